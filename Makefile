@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := launch coordinator gpu_worker cpu_worker shm protocols client models moe weights convert kernels
+NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
+# An editable install lists its modules, so adding or removing one installs again.
+MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
+
+.PHONY: chat setup test test-granite test-install lint format
+
+chat: setup
+	$(BIN)/rapidmoe-launch --chat
+
+setup: .venv/built
+
+test: setup
+	$(BIN)/pytest
+
+test-granite: setup
+	$(BIN)/pytest -m granite -s
+
+test-install: setup
+	$(BIN)/pytest -m install
+
+# mypy and import-linter need the folders under their installed name, so they get a folder of links.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	rm -rf build/links && mkdir -p build/links/rapidmoe && ln -s $(abspath $(PACKAGES)) build/links/rapidmoe
+	cd build/links && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p rapidmoe
+	cd build/links && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+
+format: setup
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE)
+
+.venv/created:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("RapidMoE needs Python 3.11 or newer: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet scikit-build-core pybind11 cmake ninja
+	touch $@
+
+$(MODULES): .venv/created
+	rm -f .venv/modules-* && touch $@
+
+.venv/built: $(MODULES) $(NATIVE) CMakeLists.txt pyproject.toml constraints.txt
+	@echo "Installing dependencies and building the extension; the first time takes a few minutes."
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --constraint constraints.txt \
+		-C build-dir=build/native -C cmake.define.RAPIDMOE_DEVELOP=ON --editable '.[dev]'
+	touch $@

@@ -1,0 +1,19 @@
+"""Talk to a running server (docs/python.md)."""
+
+from rapidmoe.client.clients import AsyncClient, AsyncStream, Client, Stream
+from rapidmoe.protocols.api import Completion, Delta, Scores, ServerStatus, Usage
+from rapidmoe.protocols.errors import RapidMoEError, RequestError
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Client",
+    "Completion",
+    "Delta",
+    "RapidMoEError",
+    "RequestError",
+    "Scores",
+    "ServerStatus",
+    "Stream",
+    "Usage",
+]

@@ -1,0 +1,126 @@
+"""The chat in a terminal."""
+
+import re
+import sys
+import time
+
+from rapidmoe.client.clients import Client
+from rapidmoe.client.prompt import read_messages
+from rapidmoe.protocols.api import Completion
+from rapidmoe.protocols.errors import RequestError
+
+HELP = """\
+/refine R      the quality dial: higher is closer to the original model, lower is faster
+/system TEXT   set the system prompt; alone, show it; `/system -` goes back to the model's own
+/clear         forget the conversation
+/stats         the last answer's speed, and the server's state
+/exit          leave (or Ctrl-D)
+Ctrl-C stops an answer. For several lines: Alt-Enter, a backslash at the end of a line, or \"\"\" before and after."""
+
+# A model's output must not be able to drive the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(endpoint: str | None, api_key: str | None) -> None:
+    with Client(endpoint, api_key=api_key) as client:
+        if not client.status().ready:
+            _note("Waiting for the model to load.")
+        while not client.status().ready:
+            time.sleep(0.2)
+        Repl(client).run()
+
+
+class Repl:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._server = client.status()
+        self._refine = self._server.refine
+        self._system: str | None = None
+        self._turns: list[dict[str, str]] = []
+        self._last_answer = "No answer yet."
+        self._commands = {
+            "/refine": self._set_refine,
+            "/system": self._set_system,
+            "/clear": self._clear,
+            "/stats": self._stats,
+            "/help": lambda _: print(HELP),
+        }
+
+    def run(self) -> None:
+        _note(f"Chatting with {self._server.model}. /help lists the commands; Ctrl-D leaves.")
+        for text in read_messages([*self._commands, "/exit"]):
+            command = re.fullmatch(r"(/[a-z]+)(?:\s+(.*))?", text, re.DOTALL)
+            try:
+                if command is None:
+                    self._answer(text)
+                elif command[1] in ("/exit", "/quit"):
+                    return
+                elif command[1] in self._commands:
+                    self._commands[command[1]](command[2] or "")
+                else:
+                    _note(f"There is no command {command[1]}. /help lists them.")
+            except RequestError as error:
+                if error.retryable and not sys.stdin.isatty():
+                    raise
+                _note(f"Error: {error}." + (" /clear starts a new conversation." if error.code == "too_long" else ""))
+            except KeyboardInterrupt:
+                _note("")
+
+    def _answer(self, text: str) -> None:
+        turns = [*self._turns, {"role": "user", "content": text}]
+        system = [{"role": "system", "content": self._system}] if self._system else []
+        started, arrivals, shown = time.perf_counter(), list[float](), ""
+        stream = self._client.stream(messages=system + turns, refine=self._refine)
+        try:
+            for delta in stream:
+                arrivals.append(time.perf_counter() - started)
+                shown += delta.text
+                print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
+        except KeyboardInterrupt:
+            print()
+            _note("[stopped]")
+        else:
+            print()
+        if shown:  # an answer that was cut short stays in the conversation as far as it was seen
+            self._turns = [*turns, {"role": "assistant", "content": shown}]
+        if stream.completion and arrivals:
+            self._last_answer = _summary(stream.completion, arrivals[0], arrivals[-1])
+            if stream.completion.finish_reason == "length":
+                _note("[the context is full; /clear starts a new conversation]")
+
+    def _set_refine(self, argument: str) -> None:
+        if argument:
+            if not re.fullmatch(r"\d+\.?\d*|\.\d+", argument) or float(argument) > self._server.max_refine:
+                _note(f"R must be a number from 0 to {self._server.max_refine}.")
+                return
+            self._refine = float(argument)
+        print(f"Refining {self._refine:g} of {self._server.max_refine} experts' worth of neurons.")
+
+    def _set_system(self, argument: str) -> None:
+        if argument:
+            self._system = None if argument == "-" else argument
+        print(f"System prompt: {self._system}" if self._system else "Using the model's own system prompt.")
+
+    def _clear(self, _: str) -> None:
+        self._turns = []
+        print("Forgot the conversation.")
+
+    def _stats(self, _: str) -> None:
+        server = self._client.status()
+        gpus = sum(worker.role == "gpu" for worker in server.workers)
+        print(self._last_answer)
+        print(f"Conversation: {len(self._turns)} messages, refine {self._refine:g}, context {server.context} tokens.")
+        print(f"Server: {gpus} GPU and {len(server.workers) - gpus} CPU workers, {server.running} requests running.")
+
+
+def _summary(completion: Completion, first_s: float, last_s: float) -> str:
+    usage = completion.usage
+    rate = f" at {(usage.completion_tokens - 1) / (last_s - first_s):.1f} tokens/s" if last_s > first_s else ""
+    return (
+        f"Last answer: {usage.prompt_tokens} prompt tokens in {first_s:.2f} s, then {usage.completion_tokens} tokens"
+        f"{rate}; mean refined {usage.mean_refined:.2f}."
+    )
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,73 @@
+"""The calibration text, as token sequences."""
+
+import codecs
+import logging
+import tomllib
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from rapidmoe.protocols.api import Message
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+WINDOW_TOKENS = 512
+MIN_TOKENS = 256
+MAX_TOKENS = 32768  # the hidden states of them all stay in memory
+_MAX_CHARACTERS = 32 * MAX_TOKENS
+_PIECES = 256
+
+# Some templates print the date, and a conversion must resume on another day.
+_TEMPLATE_DATE = datetime(2025, 3, 14)
+
+
+def calibration_sequences(tokenizer: Tokenizer, path: Path | None, max_positions: int) -> list[list[int]]:
+    """Each starts a context of its own: the strongest neurons fire only on a sequence's first tokens."""
+    documents = _shipped(tokenizer) if path is None else [tokenizer.encode(read_text(path))]
+    size = min(WINDOW_TOKENS, max_positions)
+    windows = [tokens[start : start + size] for tokens in documents for start in range(0, len(tokens), size)]
+    total = sum(map(len, windows))
+    if total < MIN_TOKENS:
+        raise RapidMoEError(f"{path} has {total} tokens. Calibration needs {MIN_TOKENS}, and works best from 12,000.")
+    if total > MAX_TOKENS:
+        log.info("Calibrating on about %s tokens, taken evenly from the text.", f"{MAX_TOKENS:,}")
+        picks = np.linspace(0, len(windows) - 1, len(windows) * MAX_TOKENS // total).astype(int)
+        windows = [windows[pick] for pick in picks]
+    return windows
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark; any line endings. A very long file is sampled evenly."""
+    try:
+        with path.open("rb") as file:
+            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        text = path.read_text("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise RapidMoEError(f"Cannot read the calibration text {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise RapidMoEError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise RapidMoEError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    starts = range(0, len(text), len(text) // _PIECES)
+    return "\n".join(text[start : start + _MAX_CHARACTERS // _PIECES] for start in starts)
+
+
+def _shipped(tokenizer: Tokenizer) -> list[list[int]]:
+    sequences = []
+    for document in tomllib.loads((files(__package__) / "calibration.toml").read_text("utf-8"))["documents"]:
+        if "text" in document:
+            sequences.append(tokenizer.encode(document["text"]))
+            continue
+        messages = [Message("system", document["system"])] if "system" in document else []
+        messages += [Message("assistant" if turn % 2 else "user", text) for turn, text in enumerate(document["chat"])]
+        if tokenizer.config.chat_template is None:
+            sequences.append(tokenizer.encode("\n\n".join(message.content for message in messages)))
+        else:
+            sequences.append(tokenizer.encode_chat(messages, reply=False, now=_TEMPLATE_DATE))
+    return sequences

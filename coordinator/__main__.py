@@ -1,0 +1,44 @@
+"""Serves until the launcher says to stop, or dies."""
+
+import asyncio
+from pathlib import Path
+
+import uvloop
+
+from rapidmoe.coordinator.engine import Engine
+from rapidmoe.coordinator.service import Service
+from rapidmoe.coordinator.zmq_server import ZmqServer
+from rapidmoe.protocols.errors import RequestError
+from rapidmoe.protocols.lifeline import CoordinatorStart, Lifeline, Ready, Stop, remove_leftovers, run_child
+from rapidmoe.weights.bundle import Bundle
+
+_GRACE_S = 1.0
+
+
+async def serve(start: CoordinatorStart, lifeline: Lifeline) -> None:
+    engine = Engine(start.plan, start.steps_endpoint)
+    service = Service(start, Bundle(Path(start.bundle)), engine)
+    server = ZmqServer(service, start.endpoint, start.listener_fd, start.api_key)
+
+    async def run_steps() -> None:
+        await engine.connect()
+        service.refusal = None
+        lifeline.send(Ready())
+        await engine.run()
+
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(server.run())]
+        message = await lifeline.receive_async()
+        if isinstance(message, Ready):  # every worker has loaded
+            tasks.append(group.create_task(run_steps()))
+            message = await lifeline.receive_async()
+        service.close(RequestError("worker_died", message.cause if isinstance(message, Stop) else "the launcher died"))
+        if message is None:
+            remove_leftovers(start.leftovers)
+        for task in tasks:
+            task.cancel()
+    await server.close(_GRACE_S)
+
+
+if __name__ == "__main__":
+    run_child(lambda start, lifeline: uvloop.run(serve(start, lifeline)))

@@ -1,0 +1,98 @@
+"""Keeps the GPU workers supplied with steps, and hands each outcome to the request that it belongs to."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from rapidmoe.coordinator.scheduler import Scheduler, Sequence
+from rapidmoe.protocols.errors import RequestError
+from rapidmoe.protocols.plan import Plan
+from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult
+
+MAX_RUNNING = 32
+
+
+class Progress(NamedTuple):
+    segment: Segment
+    outcome: Outcome
+
+
+class Job:
+    """One open request's inbox. Whatever ends it early arrives in turn, after the progress already made."""
+
+    def __init__(self) -> None:
+        self.inbox: asyncio.Queue[Progress | RequestError | None] = asyncio.Queue()
+
+    def cancel(self) -> None:
+        self.inbox.put_nowait(None)
+
+    def fail(self, error: RequestError) -> None:
+        self.inbox.put_nowait(error)
+
+    async def next(self) -> Progress | None:
+        """None if cancelled."""
+        event = await self.inbox.get()
+        if isinstance(event, RequestError):
+            raise event
+        if event and not event.outcome.finite:
+            raise RequestError("internal", "the model's output for this request was NaN or infinite")
+        return event
+
+
+class Engine:
+    def __init__(self, plan: Plan, endpoint: str) -> None:
+        self.scheduler = Scheduler(plan.kv_pages, plan.step_rows, MAX_RUNNING)
+        self._plan = plan
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        self._socket.bind(endpoint)
+        self._workers: list[bytes] = []
+        self._jobs: dict[Sequence, Job] = {}
+        self._in_flight: deque[list[tuple[Sequence, Segment]]] = deque()
+        self._steps = 0
+
+    async def connect(self) -> None:
+        while len(self._workers) < len(self._plan.gpu_workers):
+            self._workers.append((await self._socket.recv_multipart())[0])
+
+    async def run(self) -> None:
+        results = msgspec.msgpack.Decoder(StepResult)
+        while True:
+            result = results.decode((await self._socket.recv_multipart())[1])
+            for (sequence, segment), outcome in zip(self._in_flight.popleft(), result.outcomes, strict=True):
+                if job := self._jobs.get(sequence):
+                    job.inbox.put_nowait(Progress(segment, outcome))
+            self._dispatch_soon()
+
+    @contextmanager
+    def running(self, sequence: Sequence, job: Job) -> Iterator[None]:
+        self._jobs[sequence] = job
+        self.scheduler.add(sequence)
+        self._dispatch_soon()
+        try:
+            yield
+        finally:
+            del self._jobs[sequence]
+            self.scheduler.remove(sequence)
+            self._dispatch_soon()
+
+    def extend(self, sequence: Sequence, token: int) -> None:
+        sequence.extend(token)
+        self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
+        """After every request that is already awake has had its turn, so that they share the next step."""
+        asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        while len(self._in_flight) < self._plan.steps_in_flight and (work := self.scheduler.next_step()):
+            frame = msgspec.msgpack.encode(Step(self._steps, [segment for _, segment in work]))
+            for worker in self._workers:
+                self._socket.send_multipart([worker, frame])  # a ROUTER never blocks
+            self._in_flight.append(work)
+            self._steps += 1

@@ -1,0 +1,166 @@
+"""What requests mean, whichever transport brought them."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rapidmoe.coordinator.engine import Engine, Job, Progress
+from rapidmoe.coordinator.scheduler import Sequence
+from rapidmoe.coordinator.text import TextStream
+from rapidmoe.protocols.api import (
+    MAX_LOGITS_BYTES,
+    Completion,
+    Delta,
+    FinishReason,
+    Generate,
+    Sampling,
+    Score,
+    Scores,
+    ServerStatus,
+    Usage,
+)
+from rapidmoe.protocols.errors import RequestError
+from rapidmoe.protocols.lifeline import CoordinatorStart
+from rapidmoe.protocols.steps import Targets
+from rapidmoe.weights.bundle import Bundle
+
+MAX_OPEN_REQUESTS = 256
+
+
+@dataclass
+class _Tally:
+    rows: int = 0
+    refined: int = 0
+
+    def add(self, progress: Progress) -> None:
+        self.rows += len(progress.segment.tokens)
+        self.refined += progress.outcome.refined
+
+
+class Service:
+    def __init__(self, start: CoordinatorStart, bundle: Bundle, engine: Engine) -> None:
+        self.refusal: RequestError | None = RequestError("loading", "the model is still loading; try again shortly")
+        self._start = start
+        self._model = bundle.manifest.source
+        self._config = bundle.config
+        self._tokenizer = bundle.tokenizer()
+        self._engine = engine
+        self._jobs: set[Job] = set()
+
+    def close(self, error: RequestError) -> None:
+        """End every open request with `error`, and refuse new ones with it."""
+        self.refusal = error
+        for job in self._jobs:
+            job.fail(error)
+
+    def status(self) -> ServerStatus:
+        scheduler, plan = self._engine.scheduler, self._start.plan
+        return ServerStatus(
+            ready=self.refusal is None,
+            model=self._model,
+            workers=self._start.workers,
+            pid=os.getpid(),
+            context=plan.context,
+            vocab_size=self._config.vocab_size,
+            refine=self._start.refine,
+            max_refine=self._config.top_k,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            kv_pages=plan.kv_pages,
+            free_kv_pages=len(scheduler.free_pages),
+        )
+
+    async def generate(self, request: Generate, job: Job, emit: Callable[[Delta], None]) -> Completion:
+        with self._admitted(job):
+            refine = self._refine(request.refine)
+            prompt = await asyncio.to_thread(self._encode, request)
+            self._check_tokens(prompt, room_for=1)
+            limit = min(request.max_tokens or self._start.plan.context, self._start.plan.context - len(prompt))
+            stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
+            text = TextStream(self._tokenizer, stops, prompt[-4:])
+            sequence = Sequence(list(prompt), refine, len(prompt), _sampling_of(request))
+            tally, answer = _Tally(), list[int]()
+            reason: FinishReason = "cancelled"
+            with self._engine.running(sequence, job):
+                while progress := await job.next():
+                    tally.add(progress)
+                    if not progress.outcome.tokens:
+                        continue
+                    answer.append(token := progress.outcome.tokens[0])
+                    ended = token in self._tokenizer.config.stop_tokens and not request.ignore_eos
+                    emit(Delta("" if ended else text.push(token), [token]))
+                    if ended or text.stopped or len(answer) == limit:
+                        reason = "stop" if ended else "length"
+                        break
+                    self._engine.extend(sequence, token)
+            if rest := text.flush():
+                emit(Delta(rest, []))
+            usage = self._usage(len(prompt), len(answer), tally)
+            return Completion(text.text, answer, "stop" if text.stopped else reason, usage)
+
+    async def score(self, request: Score, job: Job) -> Scores:
+        with self._admitted(job):
+            self._check_tokens(request.tokens, room_for=0)
+            inputs, row_bytes = request.tokens[:-1], 4 * self._config.vocab_size
+            if request.logits and len(inputs) > (most := MAX_LOGITS_BYTES // row_bytes):
+                raise RequestError("too_long", f"`logits` allows {most + 1} tokens, not {len(request.tokens)}")
+            decode_from = 0 if request.phase == "decode" else len(inputs)
+            targets = Targets(request.tokens[1:], request.logits)
+            tally, logprobs, tops, logits = _Tally(), list[float](), list[int](), bytearray()
+            with self._engine.running(Sequence(inputs, self._refine(request.refine), decode_from, targets), job):
+                while len(tops) < len(inputs) and (progress := await job.next()):
+                    tally.add(progress)
+                    start, outcome = progress.segment.start, progress.outcome  # back to 0 if it lost its pages
+                    logprobs[start:], tops[start:] = outcome.logprobs, outcome.tokens
+                    logits[start * row_bytes :] = outcome.logits
+            reason: FinishReason = "stop" if len(tops) == len(inputs) else "cancelled"
+            usage = self._usage(len(request.tokens), 0, tally)
+            return Scores(logprobs, tops, reason, usage, bytes(logits) if request.logits else None)
+
+    @contextmanager
+    def _admitted(self, job: Job) -> Iterator[None]:
+        if self.refusal:
+            raise RequestError(self.refusal.code, self.refusal.message)
+        if len(self._jobs) >= MAX_OPEN_REQUESTS:
+            raise RequestError("overloaded", f"{MAX_OPEN_REQUESTS} requests are already open; try again shortly")
+        self._jobs.add(job)
+        try:
+            yield
+        finally:
+            self._jobs.remove(job)
+
+    def _encode(self, request: Generate) -> list[int]:
+        if request.messages is not None:
+            return self._tokenizer.encode_chat(request.messages)
+        return self._tokenizer.encode(request.prompt) if request.prompt is not None else request.tokens or []
+
+    def _check_tokens(self, tokens: list[int], room_for: int) -> None:
+        context, vocab_size = self._start.plan.context, self._config.vocab_size
+        if not tokens:
+            raise RequestError("bad_request", "the prompt is empty")
+        if len(tokens) + room_for > context:
+            raise RequestError(
+                "too_long",
+                f"the prompt has {len(tokens)} tokens, and the context holds {context}"
+                f"{' with the answer' if room_for else ''}; shorten it, or launch with a larger --context",
+            )
+        if max(tokens) >= vocab_size:
+            raise RequestError("bad_request", f"token {max(tokens)} is outside the vocabulary of {vocab_size}")
+
+    def _refine(self, asked: float | None) -> float:
+        if asked is not None and asked > self._config.top_k:
+            raise RequestError("bad_request", f"`refine` must be from 0 to {self._config.top_k}, not {asked:g}")
+        return self._start.refine if asked is None else asked
+
+    def _usage(self, prompt_tokens: int, completion_tokens: int, tally: _Tally) -> Usage:
+        mean_refined = tally.refined / (max(tally.rows, 1) * self._config.layers * self._config.expert_width)
+        # Nothing is reused between requests, and every base is resident.
+        return Usage(prompt_tokens, completion_tokens, cached_tokens=0, mean_refined=mean_refined, expert_hit_rate=1.0)
+
+
+def _sampling_of(request: Generate) -> Sampling:
+    fields = {name: getattr(request, name) for name in Sampling.__struct_fields__}
+    return Sampling(**fields | {"seed": secrets.randbits(63) if request.seed is None else request.seed})

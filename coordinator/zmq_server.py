@@ -1,0 +1,154 @@
+"""The ZeroMQ front end (docs/protocol.md)."""
+
+import asyncio
+import hmac
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import zmq
+import zmq.asyncio
+
+from rapidmoe.coordinator.engine import Job
+from rapidmoe.coordinator.service import Service
+from rapidmoe.protocols import codec
+from rapidmoe.protocols.api import HEARTBEAT_MS, MAX_FRAME_BYTES, Cancel, Delta, Error, Generate, Reply, Score, Status
+from rapidmoe.protocols.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.02
+_MAX_BACKLOG = 4096
+_LINGER_MS = 500
+# ZeroMQ stops reading, heartbeats included, for a client whose own queue is full. Give it long to catch up.
+_HEARTBEAT_TIMEOUT_MS = 600_000
+
+
+@dataclass
+class _Backlog:
+    """What one client has not been able to take yet."""
+
+    replies: list[tuple[str | None, Reply]] = field(default_factory=list)
+
+    def add(self, request_id: str | None, reply: Reply) -> None:
+        """A delta joins its request's last one, so a stream takes one place however long the client stalls."""
+        if isinstance(reply, Delta):
+            for place in reversed(range(len(self.replies))):
+                other_id, other = self.replies[place]
+                if other_id == request_id:
+                    if isinstance(other, Delta):
+                        self.replies[place] = request_id, Delta(other.text + reply.text, other.tokens + reply.tokens)
+                        return
+                    break
+        self.replies.append((request_id, reply))
+
+
+class ZmqServer:
+    def __init__(self, service: Service, endpoint: str, listener_fd: int, api_key: str | None) -> None:
+        self._service = service
+        self._api_key = api_key
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.router_mandatory = True  # or a reply to a slow client is dropped in silence
+        self._socket.maxmsgsize = MAX_FRAME_BYTES
+        self._socket.heartbeat_ivl = HEARTBEAT_MS
+        self._socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
+        self._socket.ipv6 = "[" in endpoint
+        self._socket.use_fd = listener_fd
+        self._socket.bind(endpoint)
+        self._jobs: dict[tuple[bytes, str], Job] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._backlogs: defaultdict[bytes, _Backlog] = defaultdict(_Backlog)
+
+    async def run(self) -> None:
+        while True:
+            client, *frames = await self._socket.recv_multipart()
+            self._accept(client, frames)
+            await asyncio.sleep(0)  # a flood must not starve the steps
+
+    async def close(self, grace_s: float) -> None:
+        """Give the last replies time to leave."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=grace_s)
+        self._socket.close(linger=_LINGER_MS)
+        self._context.term()
+
+    def _accept(self, client: bytes, frames: list[bytes]) -> None:
+        if client in self._backlogs and len(self._backlogs[client].replies) >= _MAX_BACKLOG:
+            return  # it goes on asking and never reads, so not even a refusal would reach it
+        request_id = None
+        try:
+            if len(frames) != 1:
+                raise RequestError("bad_request", f"a message must be one frame, not {len(frames)}; use a DEALER socket")
+            fields = codec.unpack(frames[0])
+            request_id = codec.readable_id(fields)
+            envelope = codec.read_envelope(fields)
+            if self._api_key and not hmac.compare_digest((envelope.key or "").encode(), self._api_key.encode()):
+                raise RequestError("unauthorized", "this server needs its API key in `key`")
+            self._begin(client, envelope.id, codec.read_request(fields))
+        except RequestError as error:
+            self._send(client, request_id, Error(error.code, error.message))
+
+    def _begin(self, client: bytes, request_id: str, request: Generate | Score | Cancel | Status) -> None:
+        job = self._jobs.get((client, request_id))
+        if isinstance(request, Cancel):
+            if job:  # else it has just ended, and has had its one last reply
+                job.cancel()
+        elif job:
+            raise RequestError("bad_request", f"the id {request_id!r} belongs to a request that is still open")
+        elif isinstance(request, Status):
+            self._send(client, request_id, self._service.status())
+        else:
+            job = self._jobs[client, request_id] = Job()
+            self._keep(asyncio.create_task(self._answer(client, request_id, request, job)))
+
+    async def _answer(self, client: bytes, request_id: str, request: Generate | Score, job: Job) -> None:
+        def emit(delta: Delta) -> None:
+            if isinstance(request, Generate) and request.stream:
+                self._send(client, request_id, delta)
+
+        reply: Reply
+        try:
+            if isinstance(request, Generate):
+                reply = await self._service.generate(request, job, emit)
+            else:
+                reply = await self._service.score(request, job)
+        except RequestError as error:
+            reply = Error(error.code, error.message)
+        except Exception as error:
+            log.exception("a request failed")
+            reply = Error("internal", repr(error))
+        del self._jobs[client, request_id]
+        self._send(client, request_id, reply)
+
+    def _send(self, client: bytes, request_id: str | None, reply: Reply) -> None:
+        if client not in self._backlogs:
+            if self._try_send(client, request_id, reply):
+                return
+            self._keep(asyncio.create_task(self._drain(client)))
+        self._backlogs[client].add(request_id, reply)
+
+    async def _drain(self, client: bytes) -> None:
+        replies = self._backlogs[client].replies
+        while replies:
+            if self._try_send(client, *replies[0]):
+                del replies[0]
+            else:
+                await asyncio.sleep(_RETRY_S)
+        del self._backlogs[client]
+
+    def _try_send(self, client: bytes, request_id: str | None, reply: Reply) -> bool:
+        """False if the client's queue is full. If the client has gone, its requests are cancelled."""
+        try:
+            self._socket.send_multipart([client, codec.pack_reply(request_id, reply)], zmq.DONTWAIT).result()
+        except zmq.Again:
+            return False
+        except zmq.ZMQError:
+            for (owner, _), job in self._jobs.items():
+                if owner == client:
+                    job.cancel()
+        return True
+
+    def _keep(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,1 @@
+"""The process that runs a stretch of layers on one device."""

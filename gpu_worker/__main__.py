@@ -1,0 +1,14 @@
+from rapidmoe.protocols.lifeline import GpuWorkerStart, Lifeline, Ready, run_child
+
+
+def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
+    lifeline.exit_with_peer()  # first: importing torch takes seconds
+    from rapidmoe.gpu_worker.worker import GpuWorker
+
+    worker = GpuWorker(start)
+    lifeline.send(Ready())
+    worker.run()
+
+
+if __name__ == "__main__":
+    run_child(main)

@@ -1,0 +1,71 @@
+"""Before the first layer and after the last: from tokens to hidden states, and from hidden states to outcomes."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rapidmoe.gpu_worker.sampler import sample
+from rapidmoe.gpu_worker.stage import load_weights
+from rapidmoe.kernels.device import Device
+from rapidmoe.models.common import head_logits
+from rapidmoe.protocols.steps import Draw, Outcome, Segment, Targets
+from rapidmoe.weights.bundle import EMBEDDING, HEAD, Bundle
+from rapidmoe.weights.files import dequantize_matrix
+
+_SCORED_ROWS = 64  # at a time: a row of logits is up to 600 KB
+
+
+class Embedding:
+    """Stays on the host, where a step reads only its own tokens' rows."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._blocks = bundle.part(EMBEDDING).matrices["embedding"].copy()
+        self._scale = bundle.config.embedding_scale
+
+    def __call__(self, segments: list[Segment]) -> Tensor:
+        tokens = [token for segment in segments for token in segment.tokens]
+        return torch.from_numpy(dequantize_matrix(self._blocks[tokens]) * self._scale)
+
+
+class Head:
+    def __init__(self, device: Device, bundle: Bundle) -> None:
+        part = bundle.part(HEAD)
+        if bundle.config.tied_head:
+            part = replace(part, matrices={"output": bundle.part(EMBEDDING).matrices["embedding"]})
+        self._device = device
+        self._config = bundle.config
+        self._weights = load_weights(device, part)
+
+    def __call__(self, segments: list[Segment], x: Tensor, refined: Tensor) -> list[Outcome]:
+        lengths = [len(segment.tokens) for segment in segments]
+        states, counts = x.split(lengths), [sum(part.tolist()) for part in refined.split(lengths)]
+        lasts = [rows[-1] for segment, rows in zip(segments, states, strict=True) if isinstance(segment.wants, Draw)]
+        drawing = iter(self._logits(torch.stack(lasts)) if lasts else ())
+        outcomes = []
+        for segment, rows, count in zip(segments, states, counts, strict=True):
+            match segment.wants:
+                case Draw() as draw:
+                    logits = next(drawing)
+                    finite = bool(logits.sum().isfinite())
+                    outcomes.append(Outcome(count, finite, [sample(logits, draw, segment.end)] if finite else []))
+                case Targets() as targets:
+                    outcomes.append(self._score(rows, targets, count))
+                case None:
+                    outcomes.append(Outcome(count))
+        return outcomes
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return head_logits(self._device, self._config, self._weights, x)
+
+    def _score(self, x: Tensor, targets: Targets, refined: int) -> Outcome:
+        tops, logprobs, raw = [], [], []
+        for rows, wanted in zip(x.split(_SCORED_ROWS), torch.tensor(targets.tokens).split(_SCORED_ROWS), strict=True):
+            logits = self._logits(rows)
+            if not logits.sum().isfinite():
+                return Outcome(refined, finite=False)
+            tops += logits.argmax(-1).tolist()
+            logprobs += logits.log_softmax(-1).gather(-1, wanted[:, None]).flatten().tolist()
+            if targets.logits:
+                raw.append(logits.numpy().tobytes())
+        return Outcome(refined, tokens=tops, logprobs=logprobs, logits=b"".join(raw))

@@ -1,0 +1,72 @@
+"""A run of consecutive layers on one device, with their KV pages."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapidmoe import models
+from rapidmoe.gpu_worker.batches import empty_batch, fill_batch, only_decodes
+from rapidmoe.kernels.device import Batch, Device
+from rapidmoe.models.common import Layer, Weights
+from rapidmoe.moe.arbiter import Arbiter
+from rapidmoe.moe.split import SplitExperts
+from rapidmoe.protocols.steps import Segment
+from rapidmoe.weights.bundle import Bundle, layer_file
+from rapidmoe.weights.files import Part
+
+MAX_GRAPH_ROWS = 8
+
+
+class _Graph(NamedTuple):
+    x: Tensor
+    batch: Batch
+    replay: Callable[[], Tensor]
+
+
+def load_weights(device: Device, part: Part) -> Weights:
+    return Weights(
+        {name: device.load_matrix(blocks) for name, blocks in part.matrices.items()},
+        {name: device.load_array(array) for name, array in part.arrays.items() if not name.startswith("experts.")},
+    )
+
+
+class Stage:
+    def __init__(self, device: Device, bundle: Bundle, layers: Sequence[int], kv_pages: int) -> None:
+        self._device = device
+        self._config = config = bundle.config
+        self._kv_pages = kv_pages
+        self._arbiter = Arbiter(bundle.profile())
+        self._layers = [self._load(bundle, layer) for layer in layers]
+        self._caches = [device.new_cache(kv_pages, config.kv_heads, config.head_dim) for _ in layers]
+        self._graphs: dict[int, _Graph] = {}
+
+    def run(self, segments: list[Segment], x: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden states after the last layer, and each row's count of refined neurons. Valid until the next run."""
+        decodes = only_decodes(segments)
+        if decodes and len(x) <= MAX_GRAPH_ROWS:
+            graph = self._graphs.get(len(x)) or self._capture(len(x))
+            fill_batch(graph.batch, segments, self._arbiter)
+            graph.x.copy_(x)
+            return graph.replay(), graph.batch.refined
+        pages = max(len(segment.pages) for segment in segments)
+        batch = empty_batch(len(x), len(segments), pages, self._config.layers, urgent=decodes)
+        fill_batch(batch, segments, self._arbiter)
+        return self._forward(x, batch), batch.refined
+
+    def _forward(self, x: Tensor, batch: Batch) -> Tensor:
+        for layer, cache in zip(self._layers, self._caches, strict=True):
+            x = layer(x, batch, cache)
+        return x
+
+    def _capture(self, rows: int) -> _Graph:
+        x = torch.zeros(rows, self._config.hidden)
+        batch = empty_batch(rows, rows, self._kv_pages, self._config.layers, urgent=True)
+        self._graphs[rows] = _Graph(x, batch, self._device.capture(lambda: self._forward(x, batch)))
+        return self._graphs[rows]
+
+    def _load(self, bundle: Bundle, layer: int) -> Layer:
+        device, config, part = self._device, self._config, bundle.part(layer_file(layer))
+        experts = SplitExperts.load(device, layer, part)
+        return models.architecture(config.architecture).build_layer(device, config, load_weights(device, part), experts)

@@ -1,0 +1,1 @@
+"""The `Device` interface, its implementations and their torch twins."""

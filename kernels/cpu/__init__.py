@@ -1,0 +1,1 @@
+"""The `cpu` device and the refiner, in C++."""

@@ -1,0 +1,97 @@
+// Runs coded experts over a set of records on a thread pool. Bases and residuals take the same path: a base is a
+// selection of every neuron.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "kernels.hpp"
+#include "pool.hpp"
+#include "shm/mailbox.hpp"
+
+namespace rapidmoe {
+
+// The bases or the residuals of one layer: E experts of I neurons.
+struct CodedExperts {
+  Codebook book;
+  int experts, width, hidden;
+  const uint8_t *gate_up, *down;                // [E, I, 2, vector], [E, I, vector]
+  const float *gate_up_scales, *down_scales;  // [E, I, 2], [E, I]
+
+  int tiles() const { return hidden / tile_weights(book.dims); }
+  int64_t vector_bytes() const { return tiles() * tile_bytes(book.dims); }
+};
+
+struct Selection {
+  int rows;
+  std::span<const Record> records;
+  const int32_t* neurons;  // by entry; null if every record has all its expert's neurons
+};
+
+// Arrays "by entry" are indexed as the records say.
+class ExpertPass {
+ public:
+  ExpertPass(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels) {}
+
+  // gate, up by entry = the vectors' products with inputs [rows, hidden]
+  void gate_up(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up);
+
+  // outputs [rows, hidden] = the sum of routing weight x activation x down vector
+  void down(const CodedExperts&, const Selection&, const float* activations, float* outputs);
+
+  // Both, with the products added to `gate` and `up` and activated in between: three barriers for a decode request.
+  // `pause`, if set, is called between groups of experts and may use the pool.
+  void refine(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up, float* activations,
+              float* outputs, const std::function<void()>& pause);
+
+ private:
+  // The part of one record that lies in one span of neurons.
+  struct Piece {
+    int row, first, count;
+    float weight;
+    Rounded rounded;  // its down coefficients
+  };
+
+  // The unit of work: one span of one expert, with every piece in it.
+  struct Block {
+    int64_t start;  // of the span, counted across experts
+    int first_neuron, neurons;
+    int first_piece, pieces;
+    int entries;
+  };
+
+  void plan(const CodedExperts&, const Selection&, const std::function<void()>& pause);
+  template <class Body>
+  void in_slices(const Body& body);
+
+  void round_inputs(const float* inputs);
+  void project(int index, int thread, bool add, float* gate, float* up);
+  void weigh(const Block&, const float* activations);
+  void combine(int index, int end, int thread, int first_tile, int last_tile, int first_row, int last_row,
+               int32_t* sums);
+  void sum_down(float* outputs);
+
+  std::span<Piece> pieces_of(const Block& block) { return {pieces_.data() + block.first_piece, size_t(block.pieces)}; }
+  int8_t* coefficients_of(const Piece& piece) { return coefficients_.data() + (&piece - pieces_.data()) * kSpan; }
+  int offset_in(const Block&, const Piece&, int i) const;
+  bool shares_vectors(const Block&) const;
+  int list_vectors(const Block&, const Piece* only, const uint8_t* table, int64_t stride, const uint8_t** out) const;
+  int64_t row_stride() const { return coded_->hidden + 64; }  // off a power of two, or rows collide in the cache
+
+  Pool& pool_;
+  const Kernels& kernels_;
+
+  const CodedExperts* coded_ = nullptr;
+  Selection selection_{};
+  const std::function<void()>* pause_ = nullptr;
+  std::vector<int> order_, cursors_;
+  std::vector<Piece> pieces_;
+  std::vector<Block> blocks_;
+  Buffer<int8_t> inputs_, coefficients_;
+  std::vector<Rounded> input_scales_;
+  std::vector<double> units_;
+  Buffer<int32_t> sums_;  // all zero between passes
+};
+
+}  // namespace rapidmoe

@@ -1,0 +1,86 @@
+// AVX2 with FMA and F16C: Haswell, Zen and later.
+#include "table.hpp"
+#include "x86.hpp"
+
+namespace rapidmoe {
+namespace {
+
+using M = __m256i;
+
+// Stops the compiler from regrouping a chain of integer sums, which would spill every product to the stack.
+template <class V>
+RAPIDMOE_INLINE void pin(V& value) {
+  asm("" : "+x"(value));
+}
+
+struct Avx2 : Vectors<32> {
+  template <int N>
+  static RAPIDMOE_INLINE U8 repeat(const uint8_t* from) {
+    if constexpr (N == 8) return U8(_mm256_set1_epi64x(load<int64_t>(from)));
+    if constexpr (N == 16) return U8(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+    return load<U8>(from);
+  }
+
+  template <int N>
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
+    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
+  }
+
+  static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(M(table), M(index))); }
+
+  // 31 where the bit is set, else 0. `sign` negates under bit 7, so those lanes start from -31.
+  using Flips = U8;
+  static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) {
+    return U8(_mm256_sign_epi8(_mm256_sign_epi8(_mm256_set1_epi8(kTopLevel), M(bit)), M(bytes & bit)));
+  }
+  static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) { return levels ^ flips; }
+
+  template <int N>
+  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* out) {
+    zip_bytes<N>(rows, at, out);
+  }
+
+  // Levels have five bits so that four of these products fit 16 bits: 4 x 2 x 31 x 127 < 2^15.
+  struct Sum {
+    I32 lanes{};
+    M narrow{};
+
+    RAPIDMOE_INLINE void add(U8 levels, U8 x) {
+      narrow = _mm256_add_epi16(narrow, _mm256_maddubs_epi16(M(levels), M(x)));
+      pin(narrow);
+    }
+    RAPIDMOE_INLINE void fold() {
+      lanes += I32(_mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+      narrow = M{};
+    }
+  };
+
+  // The multiply wants one side unsigned, so the weights' signs move to the inputs.
+  struct Signed {
+    M signs, magnitudes;
+    RAPIDMOE_INLINE explicit Signed(U8 weights) : signs(M(weights)), magnitudes(_mm256_abs_epi8(signs)) {}
+  };
+
+  struct SignedSum {
+    I32 lanes{};
+
+    RAPIDMOE_INLINE void add(const Signed& weights, U8 x) {
+      const M pairs = _mm256_maddubs_epi16(weights.magnitudes, _mm256_sign_epi8(M(x), weights.signs));
+      lanes += I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+      pin(lanes);
+    }
+    RAPIDMOE_INLINE I32 result(int32_t) const { return lanes; }
+  };
+
+  static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm256_set1_epi32(load<int32_t>(four))); }
+  static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+  static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+  static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
+  static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) { add_lanes(M(a), M(b), out); }
+};
+
+}  // namespace
+
+extern constexpr Kernels avx2_kernels = kernel_table<Avx2>("avx2");
+
+}  // namespace rapidmoe

@@ -1,0 +1,74 @@
+// AVX-512 F, BW and VNNI: Cascade Lake, Zen 4 and later. A header, so that the tests can also build it on emulated
+// instructions.
+#pragma once
+
+#include "table.hpp"
+#include "x86.hpp"
+
+namespace rapidmoe {
+namespace {
+
+using M = __m512i;
+
+struct Avx512 : Vectors<64> {
+  template <int N>
+  static RAPIDMOE_INLINE U8 repeat(const uint8_t* from) {
+    if constexpr (N == 8) return U8(_mm512_set1_epi64(load<int64_t>(from)));
+    if constexpr (N == 16) return U8(_mm512_broadcast_i32x4(load<__m128i>(from)));
+    return U8(_mm512_broadcast_i64x4(load<__m256i>(from)));
+  }
+
+  template <int N>
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
+    if constexpr (N == 32) return U8(U32(repeat<32>(from)) >> U32{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
+    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
+  }
+
+  static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(M(table), M(index))); }
+
+  using Flips = __mmask64;
+  static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) { return _mm512_test_epi8_mask(M(bytes), M(bit)); }
+  static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) {
+    return U8(_mm512_mask_sub_epi8(M(levels), flips, _mm512_set1_epi8(kTopLevel), M(levels)));
+  }
+
+  template <int N>
+  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* out) {
+    zip_bytes<N>(rows, at, out);
+  }
+
+  struct Sum {
+    I32 lanes{};
+
+    RAPIDMOE_INLINE void add(U8 levels, U8 x) { lanes = I32(_mm512_dpbusd_epi32(M(lanes), M(levels), M(x))); }
+    RAPIDMOE_INLINE void fold() {}
+  };
+
+  // The multiply wants one side unsigned, so the weights gain 128, and the result loses 128 x the inputs' sum.
+  struct Signed {
+    U8 raised;
+    RAPIDMOE_INLINE explicit Signed(U8 weights) : raised(weights ^ 128) {}
+  };
+
+  struct SignedSum {
+    Sum raised;
+
+    RAPIDMOE_INLINE void add(const Signed& weights, U8 x) { raised.add(weights.raised, x); }
+    RAPIDMOE_INLINE I32 result(int32_t input_sum) const { return raised.lanes - 128 * input_sum; }
+  };
+
+  static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
+  static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return F32(_mm512_cvtph_ps(load<__m256i>(from))); }
+  static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }
+  static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm512_cvtps_epi32(__m512(x))); }
+
+  static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) {
+    const auto halve = [](I32 v) {
+      return _mm256_add_epi32(_mm512_castsi512_si256(M(v)), _mm512_extracti64x4_epi64(M(v), 1));
+    };
+    add_lanes(halve(a), halve(b), out);
+  }
+};
+
+}  // namespace
+}  // namespace rapidmoe

@@ -1,0 +1,212 @@
+// Products with coded vectors: gate and up as dot products, down as a weighted sum.
+#pragma once
+
+#include "vectors.hpp"
+
+namespace rapidmoe {
+namespace {
+
+// Turns codes into levels: one byte shuffle per weight of the code, then a sign flip.
+//
+// With Zip = 4 it reads a tile in which four vectors are interleaved byte by byte. That is the same format with every
+// part four times as long, and the levels come out in the groups of four that the multiply instructions add up.
+template <class Isa, int Dims, int Zip = 1>
+class Decoder {
+  using U8 = typename Isa::U8;
+  static constexpr int kNibbleBytes = kTileCodes / 2 * Zip, kPlaneBytes = kTileCodes / 8 * Zip;
+
+ public:
+  static constexpr int kCodes = kTileCodes * Zip;
+
+  RAPIDMOE_INLINE explicit Decoder(const Codebook& book) {
+    for (int d = 0; d < Dims; ++d) tables_[d] = Isa::template repeat<kEntries>(book.levels[d]);
+  }
+
+  // levels[d] = weight d of codes [first, first + Isa::kBytes)
+  RAPIDMOE_INLINE void operator()(const uint8_t* tile, int first, U8 (&levels)[Dims]) const {
+    const U8 entries = Isa::template nibbles<kNibbleBytes>(tile, first);
+    const U8 bit = load<U8>(kSignBits.of_code + first);
+    const uint8_t* planes = tile + kNibbleBytes + first % kPlaneBytes;
+    typename Isa::Flips parity{};
+    RAPIDMOE_UNROLL
+    for (int d = 0; d < Dims - 1; ++d) {
+      const auto flips = Isa::flips(Isa::template repeat<kPlaneBytes>(planes + d * kPlaneBytes), bit);
+      levels[d] = Isa::flip(Isa::lookup(tables_[d], entries), flips);
+      parity ^= flips;
+    }
+    levels[Dims - 1] = Isa::flip(Isa::lookup(tables_[Dims - 1], entries), parity);
+  }
+
+ private:
+  struct alignas(64) SignBits {
+    uint8_t of_code[kCodes];
+  };
+  static constexpr SignBits kSignBits = [] {
+    SignBits bits{};
+    for (int code = 0; code < kCodes; ++code) bits.of_code[code] = uint8_t(1 << code / kPlaneBytes);
+    return bits;
+  }();
+
+  U8 tables_[Dims];
+};
+
+// Calls body(levels, column) for a whole vector, one register of codes at a time.
+template <class Isa, int Dims, class Body>
+RAPIDMOE_INLINE void decode_vector(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
+                                   int hidden, const Body& body) {
+  for (int column = 0; column < hidden; column += tile_weights(Dims)) {
+    prefetch(ahead);
+    RAPIDMOE_UNROLL
+    for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
+      typename Isa::U8 levels[Dims];
+      decode(tile, first, levels);
+      body(levels, column + first);
+    }
+    tile += tile_bytes(Dims);
+    ahead += tile_bytes(Dims);
+  }
+}
+
+// The gate and up levels of one neuron against `Inputs` inputs.
+template <class Isa, int Inputs>
+RAPIDMOE_INLINE void project_levels(const uint8_t* levels, int hidden, const int8_t* const* inputs, int32_t* out,
+                                    int64_t stride) {
+  using U8 = typename Isa::U8;
+  typename Isa::Sum gate[Inputs], up[Inputs];
+  for (int column = 0; column < hidden; column += 4 * Isa::kBytes) {
+    RAPIDMOE_UNROLL
+    for (int at = 0; at < 4 * Isa::kBytes; at += Isa::kBytes) {
+      const U8 gate_levels = load<U8>(levels + column + at), up_levels = load<U8>(levels + hidden + column + at);
+      RAPIDMOE_UNROLL
+      for (int i = 0; i < Inputs; ++i) {
+        const U8 x = load<U8>(inputs[i] + column + at);
+        gate[i].add(gate_levels, x);
+        up[i].add(up_levels, x);
+      }
+    }
+    RAPIDMOE_UNROLL
+    for (int i = 0; i < Inputs; ++i) gate[i].fold(), up[i].fold();
+  }
+  RAPIDMOE_UNROLL
+  for (int i = 0; i < Inputs; ++i) Isa::totals(gate[i].lanes, up[i].lanes, out + i * stride);
+}
+
+template <class Isa, int Dims>
+void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
+             int32_t* out, uint8_t* scratch) {
+  using U8 = typename Isa::U8;
+  const Decoder<Isa, Dims> decode(book);
+  const int vector_bytes = hidden / tile_weights(Dims) * tile_bytes(Dims);
+
+  if (input_count == 1) {  // straight from the registers
+    const int8_t* input = inputs[0];
+    for (int n = 0; n < neurons.count; ++n) {
+      typename Isa::I32 lanes[2];
+      for (int v = 0; v < 2; ++v) {
+        typename Isa::Sum sum;
+        const int offset = v * vector_bytes;
+        decode_vector(decode, neurons.at[n] + offset, neurons.ahead[n] + offset, hidden, [&](auto& levels, int column) {
+          RAPIDMOE_UNROLL
+          for (int d = 0; d < Dims; ++d) sum.add(levels[d], load<U8>(input + column + d * kTileCodes));
+          sum.fold();
+        });
+        lanes[v] = sum.lanes;
+      }
+      Isa::totals(lanes[0], lanes[1], out + 2 * n);
+    }
+    return;
+  }
+
+  // Unpack as many neurons as stay in L1, and run every input past them.
+  const int most = larger(1, kUnpackedBytes / (2 * hidden));
+  for (int first = 0; first < neurons.count; first += most) {
+    const int count = smaller(most, neurons.count - first);
+    for (int n = 0; n < count; ++n) {
+      uint8_t* unpacked = scratch + n * 2 * hidden;
+      decode_vector(decode, neurons.at[first + n], neurons.ahead[first + n], 2 * hidden, [&](auto& levels, int column) {
+        RAPIDMOE_UNROLL
+        for (int d = 0; d < Dims; ++d) store(unpacked + column + d * kTileCodes, levels[d]);
+      });
+    }
+    in_groups<4>(input_count, [&](int input, auto size) {
+      for (int n = 0; n < count; ++n)
+        project_levels<Isa, size>(scratch + n * 2 * hidden, hidden, inputs + input,
+                                  out + 2 * (input * neurons.count + first + n), 2 * neurons.count);
+    });
+  }
+}
+
+// Adds one register of columns, in each of a code's Dims places, to `Terms` terms.
+// `levels_of(quad, levels)` supplies the zipped levels of vectors [4 quad, 4 quad + 4).
+template <class Isa, int Dims, int Terms, class Levels>
+RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const Term* terms, int column) {
+  using I32 = typename Isa::I32;
+  typename Isa::Sum sums[Terms][Dims];
+  const auto add = [&](int first, int count) {
+    RAPIDMOE_UNROLL
+    for (int quad = first; quad < first + count; ++quad) {
+      typename Isa::U8 levels[Dims];
+      levels_of(quad, levels);
+      RAPIDMOE_UNROLL
+      for (int t = 0; t < Terms; ++t) {
+        const auto coefficients = Isa::splat(terms[t].coefficients + 4 * quad);
+        RAPIDMOE_UNROLL
+        for (int d = 0; d < Dims; ++d) sums[t][d].add(levels[d], coefficients);
+      }
+    }
+    RAPIDMOE_UNROLL
+    for (int i = 0; i < Terms * Dims; ++i) sums[i / Dims][i % Dims].fold();
+  };
+  in_groups<4>(quads, add);
+  RAPIDMOE_UNROLL
+  for (int i = 0; i < Terms * Dims; ++i) {
+    const Term& term = terms[i / Dims];
+    const I32 exact = 2 * sums[i / Dims][i % Dims].lanes - kTopLevel * term.coefficient_sum;
+    int32_t* out = term.out + column + i % Dims * kTileCodes;
+    store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
+  }
+}
+
+template <class Isa, int Dims>
+void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
+             int term_count, uint8_t* scratch) {
+  using U8 = typename Isa::U8;
+  constexpr int kZippedBytes = 4 * tile_bytes(Dims), kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
+  const Decoder<Isa, Dims, 4> decode(book);
+  const int quads = vectors.count / 4;
+  uint8_t* const zipped = scratch;
+  auto* const unpacked = reinterpret_cast<U8(*)[Dims]>(scratch + kSpan * tile_bytes(4));
+
+  for (int tile = first_tile; tile < last_tile; ++tile) {
+    const int offset = tile * tile_bytes(Dims);
+    for (int quad = 0; quad < quads; ++quad) {
+      uint8_t* out = zipped + quad * kZippedBytes;
+      Isa::template zip<kNibbleBytes>(vectors.at + 4 * quad, offset, out);
+      RAPIDMOE_UNROLL
+      for (int at = kNibbleBytes; at < kZippedBytes / 4; at += kPlaneBytes)
+        Isa::template zip<kPlaneBytes>(vectors.at + 4 * quad, offset + at, out + 4 * at);
+    }
+    for (int first = 0; first < decode.kCodes; first += Isa::kBytes) {
+      // A few at a time: a burst of prefetches would stall on the core's miss buffers.
+      for (int v = first * vectors.count / decode.kCodes; v < (first + Isa::kBytes) * vectors.count / decode.kCodes; ++v)
+        prefetch(vectors.ahead[v] + offset);
+      const int column = tile * tile_weights(Dims) + first / 4;
+      const auto decoded = [&](int quad, U8(&levels)[Dims]) { decode(zipped + quad * kZippedBytes, first, levels); };
+      if (term_count == 1) {
+        combine_columns<Isa, Dims, 1>(decoded, quads, terms, column);
+        continue;
+      }
+      for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
+      const auto stored = [&](int quad, U8(&levels)[Dims]) {
+        RAPIDMOE_UNROLL
+        for (int d = 0; d < Dims; ++d) levels[d] = unpacked[quad][d];
+      };
+      in_groups<8 / Dims>(term_count, [&](int term, auto size) {
+        combine_columns<Isa, Dims, size>(stored, quads, terms + term, column);
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rapidmoe

@@ -1,0 +1,76 @@
+// Any little-endian CPU: 16-byte vectors, and loops where the others have an instruction.
+#include "table.hpp"
+
+namespace rapidmoe {
+namespace {
+
+struct Portable : Vectors<16> {
+  template <int N>
+  static RAPIDMOE_INLINE U8 repeat(const uint8_t* from) {
+    typedef uint64_t U64 __attribute__((vector_size(kBytes)));
+    if constexpr (N == 8) return U8(load<uint64_t>(from) + U64{});
+    return load<U8>(from);
+  }
+
+  template <int N>
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
+    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
+  }
+
+  static U8 lookup(U8 table, U8 index) {
+    U8 found;
+    for (int lane = 0; lane < kBytes; ++lane) found[lane] = table[index[lane]];
+    return found;
+  }
+
+  using Flips = U8;
+  static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) { return U8((bytes & bit) != 0) & kTopLevel; }
+  static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) { return levels ^ flips; }
+
+  template <int N>
+  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* __restrict out) {
+    const uint8_t *a = rows[0] + at, *b = rows[1] + at, *c = rows[2] + at, *d = rows[3] + at;
+    for (int i = 0; i < N; ++i) out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
+  }
+
+  // Levels are below 128, so one signed product serves both kinds of sum.
+  struct Sum {
+    I32 lanes{};
+
+    RAPIDMOE_INLINE void add(U8 a, U8 b) {
+      typedef int16_t I16 __attribute__((vector_size(kBytes)));
+      const I16 pairs = (I16(a) << 8 >> 8) * (I16(b) << 8 >> 8) + (I16(a) >> 8) * (I16(b) >> 8);
+      lanes += (I32(pairs) << 16 >> 16) + (I32(pairs) >> 16);
+    }
+    RAPIDMOE_INLINE void fold() {}
+    RAPIDMOE_INLINE I32 result(int32_t) const { return lanes; }
+  };
+  using Signed = U8;
+  using SignedSum = Sum;
+
+  static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(load<int32_t>(four) + I32{}); }
+
+  // Finite values only. Moving the bits and then fixing the exponent's bias also gets subnormals right.
+  static RAPIDMOE_INLINE F32 halves(const uint16_t* from) {
+    const U32 bits{from[0], from[1], from[2], from[3]};
+    return F32((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
+  }
+
+  static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+
+  static RAPIDMOE_INLINE I32 nearest(F32 x) {
+    const F32 half = F32((U32(x) & 0x80000000) | U32(broadcast<F32>(0.5f)));
+    return __builtin_convertvector(x + half, I32);
+  }
+
+  static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) {
+    out[0] = a[0] + a[1] + a[2] + a[3];
+    out[1] = b[0] + b[1] + b[2] + b[3];
+  }
+};
+
+}  // namespace
+
+extern constexpr Kernels portable_kernels = kernel_table<Portable>("portable");
+
+}  // namespace rapidmoe

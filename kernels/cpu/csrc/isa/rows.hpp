@@ -1,0 +1,99 @@
+// Kernels over one row of floats. They are plain loops, which the compiler vectorises for each instruction set.
+#pragma once
+
+#include "vectors.hpp"
+
+namespace rapidmoe {
+namespace {
+
+// Sums keep 16 partial sums on every instruction set, so the order of additions is the same on all.
+template <class Element>
+RAPIDMOE_INLINE float sum_of(int count, const Element& element) {
+  constexpr int kPartials = 16;
+  float partials[kPartials] = {};
+  int first = 0;
+  for (; first + kPartials <= count; first += kPartials) {
+    _Pragma("GCC unroll 1") for (int i = 0; i < kPartials; ++i) partials[i] += element(first + i);
+  }
+  for (int i = 0; first + i < count; ++i) partials[i] += element(first + i);
+  RAPIDMOE_UNROLL
+  for (int half = kPartials / 2; half > 0; half /= 2)
+    for (int i = 0; i < half; ++i) partials[i] += partials[i + half];
+  return partials[0];
+}
+
+// Adding this leaves the nearest integer in the low bits of a float's mantissa.
+constexpr float kRounder = 0x1.8p23f;
+RAPIDMOE_INLINE int32_t integer_in(float rounded) { return int32_t(load<uint32_t>(&rounded) - 0x4B400000u); }
+
+// e^x to about 2e-7, saturating at e^-87 and e^87. NaN stays NaN.
+RAPIDMOE_INLINE float exponential(float x) {
+  x = smaller(larger(x, -87.0f), 87.0f);
+  const float rounded = x * 1.44269504f + kRounder, twos = rounded - kRounder;
+  const float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
+  const float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+  const uint32_t power = uint32_t(integer_in(rounded) + 127) << 23;
+  return series * load<float>(&power);
+}
+
+// The largest magnitude is found on the bit patterns, where NaN is largest of all: it must reach the scale.
+RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_t* __restrict out) {
+  int32_t top = 0;
+  _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) top = larger(top, load<int32_t>(x + i) & 0x7FFFFFFF);
+  const float largest = load<float>(&top), inverse = largest > 1e-30f ? 127 / largest : 0;
+  int32_t sum = 0, magnitude = 0;
+  _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) {
+    const int32_t value = smaller(larger(integer_in(x[i] * inverse + kRounder), -127), 127);
+    out[i] = int8_t(value);
+    sum += value;
+    magnitude += larger(value, -value);
+  }
+  return {largest / 127, sum, magnitude};
+}
+
+Rounded round_to_int8(const float* x, int count, int8_t* out) { return round_inline(x, count, out); }
+
+void round_blocks(const float* x, int blocks, InputBlock* out) {
+  for (int block = 0; block < blocks; ++block) {
+    const Rounded rounded = round_inline(x + block * kBlock, kBlock, out[block].values);
+    out[block].scale = rounded.scale;
+    out[block].sum = rounded.sum;
+  }
+}
+
+float dot(const float* x, const float* y, int count) {
+  return sum_of(count, [=](int i) { return x[i] * y[i]; });
+}
+
+void add_scaled(const float* x, const float* y, float scale, int count, float* out) {
+  for (int i = 0; i < count; ++i) out[i] = x[i] + scale * y[i];
+}
+
+void rms_norm(const float* x, const float* weight, float eps, int count, float* out) {
+  const float inverse = 1 / __builtin_sqrtf(dot(x, x, count) / float(count) + eps);
+  for (int i = 0; i < count; ++i) out[i] = x[i] * inverse * weight[i];
+}
+
+// Signs, then Hadamard blocks; the inverse does the same in the other order.
+void rotate(const float* x, const float* signs, bool inverse, int count, float* out) {
+  constexpr int kHalf = kRotationBlock / 2;
+  for (int first = 0; first < count; first += kRotationBlock) {
+    // Eight passes of one butterfly, each of which also rotates the index's bits by one place.
+    alignas(64) float passes[2][kRotationBlock];
+    for (int i = 0; i < kRotationBlock; ++i) passes[0][i] = x[first + i] * (inverse ? 1 : signs[first + i]);
+    RAPIDMOE_UNROLL
+    for (int pass = 0; pass < 8; ++pass) {
+      const float* from = passes[pass % 2];
+      float* to = passes[1 - pass % 2];
+      for (int i = 0; i < kHalf; ++i) to[2 * i] = from[i] + from[i + kHalf], to[2 * i + 1] = from[i] - from[i + kHalf];
+    }
+    for (int i = 0; i < kRotationBlock; ++i) out[first + i] = passes[0][i] * (inverse ? signs[first + i] : 1) / 16;
+  }
+}
+
+void activate(const float* gate, const float* up, int count, float* out) {
+  for (int i = 0; i < count; ++i) out[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+}
+
+}  // namespace
+}  // namespace rapidmoe

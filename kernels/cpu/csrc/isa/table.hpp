@@ -1,0 +1,32 @@
+// Instantiates every kernel for one instruction set.
+#pragma once
+
+#include "attention.hpp"
+#include "codes.hpp"
+#include "linear.hpp"
+#include "rows.hpp"
+#include "search.hpp"
+
+namespace rapidmoe {
+namespace {
+
+template <class Isa>
+constexpr Kernels kernel_table(const char* name) {
+  return {
+      .name = name,
+      .pairs = {project<Isa, 2>, combine<Isa, 2>, search_tile<Isa, 2>},
+      .quads = {project<Isa, 4>, combine<Isa, 4>, search_tile<Isa, 4>},
+      .linear = linear<Isa>,
+      .attend = attend<Isa>,
+      .round_to_int8 = round_to_int8,
+      .round_blocks = round_blocks,
+      .dot = dot,
+      .add_scaled = add_scaled,
+      .rms_norm = rms_norm,
+      .rotate = rotate,
+      .activate = activate,
+  };
+}
+
+}  // namespace
+}  // namespace rapidmoe

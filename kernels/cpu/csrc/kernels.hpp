@@ -1,0 +1,126 @@
+// The single-threaded kernels, as one table per instruction set. Everything else in the extension is built for the
+// baseline CPU and reaches vector code only through this table.
+//
+// No kernel's result for a row depends on which other rows share the call, or on how a job is cut into tasks: integer
+// sums are exact, and float sums run in a fixed order. That is what makes an answer independent of its batch.
+#pragma once
+
+#include <cstdint>
+
+namespace rapidmoe {
+
+// Coded vectors (docs/bundle.md). A tile is 64 codes of `dims` weights each: 32 bytes of 4-bit entry numbers, then
+// dims - 1 sign planes of 8 bytes. A weight is an odd integer in [-31, 31]; kernels use its level, (weight + 31) / 2.
+constexpr int kTileCodes = 64;
+constexpr int kEntries = 16;
+constexpr int kTopLevel = 31;
+constexpr int tile_weights(int dims) { return kTileCodes * dims; }
+constexpr int tile_bytes(int dims) { return kTileCodes / 2 + kTileCodes / 8 * (dims - 1); }
+
+struct Codebook {
+  int dims;
+  uint8_t levels[4][kEntries];  // [weight within the code][entry]
+};
+
+// Down sums neurons in spans of this many, each with one scale for its int8 coefficients.
+constexpr int kSpan = 128;
+
+// Coded vectors by address. While a kernel reads at[i] it prefetches ahead[i].
+struct VectorList {
+  const uint8_t* const* at;
+  const uint8_t* const* ahead;
+  int count;
+};
+
+// One row's share of a weighted sum: out += round(scale x the sum of coefficient x weight).
+struct Term {
+  const int8_t* coefficients;  // one per vector, zero-padded to a multiple of 4
+  int32_t coefficient_sum;
+  float scale;
+  int32_t* out;
+};
+
+// Q8_0 weights for 16 output rows and 32 inputs, arranged so that a vector load holds 4 inputs of many rows.
+constexpr int kPanelRows = 16;
+constexpr int kBlock = 32;
+struct Panel {
+  int8_t weights[kBlock / 4][kPanelRows][4];
+  uint16_t scales[kPanelRows];  // fp16
+};
+
+// 32 inputs of a Q8_0 product.
+struct InputBlock {
+  int8_t values[kBlock];
+  float scale;
+  int32_t sum;
+};
+
+// Keys and values are bf16 in strips of 32: word i holds element i in its low half and element i + 16 in its high
+// half, so that widening takes one shift or one mask and no shuffle.
+constexpr int kStrip = 32;
+struct Strip {
+  uint32_t words[kStrip / 2];
+};
+
+// One KV head of one sequence. A page holds 32 tokens: keys as [dim] strips of tokens, values as [dim / 32][token]
+// strips of dimensions. Either way it is `dim` strips long.
+constexpr int kPageTokens = kStrip;
+struct HeadCache {
+  const Strip *keys, *values;  // of page 0
+  int64_t page_stride;
+  const int32_t* pages;
+  int dim;
+};
+
+struct Query {
+  const float* in;
+  float* out;
+  int length;  // it sees tokens [0, length)
+};
+constexpr int kMaxQueries = 8;
+
+struct Rounded {
+  float scale;
+  int32_t sum, magnitude;  // of the integers, and of their absolute values
+};
+
+struct CodeKernels {
+  // out[input][neuron][gate, up] = levels . input. A neuron's up vector follows its gate vector.
+  // Scratch: `project_scratch(hidden)` bytes.
+  void (*project)(const Codebook&, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
+                  int32_t* out, uint8_t* scratch);
+  // Adds tiles [first, last) of each term's weighted sum. `vectors` is padded to a multiple of 4, at most kSpan.
+  // Scratch: kCombineScratch bytes.
+  void (*combine)(const Codebook&, VectorList vectors, int first, int last, const Term* terms, int term_count,
+                  uint8_t* scratch);
+  // Codes one tile of 16 rows; see `search_tile` in isa/search.hpp.
+  void (*search)(const Codebook&, const float* targets, int64_t stride, const float* feedback, uint8_t* codes,
+                 float* chosen, float* errors);
+};
+constexpr int kUnpackedBytes = 16384;  // half of the smallest L1 cache
+constexpr int64_t project_scratch(int64_t hidden) { return kUnpackedBytes + 2 * hidden; }
+constexpr int kCombineScratch = kSpan * (tile_bytes(4) + 64);
+constexpr int kSearchRows = 16;
+
+struct Kernels {
+  const char* name;
+  CodeKernels pairs, quads;  // 2 and 4 weights a code
+  const CodeKernels& codes(const Codebook& book) const { return book.dims == 2 ? pairs : quads; }
+
+  // out[row][0..16) = panels . inputs[row], over `blocks` blocks
+  void (*linear)(const Panel* panels, const InputBlock* inputs, int blocks, int rows, float* out, int64_t stride);
+  // Scratch: `count` x the longest length, rounded up to whole pages.
+  void (*attend)(const HeadCache&, const Query* queries, int count, float scale, float* scratch);
+
+  Rounded (*round_to_int8)(const float* x, int count, int8_t* out);
+  void (*round_blocks)(const float* x, int blocks, InputBlock* out);
+  float (*dot)(const float* x, const float* y, int count);
+  void (*add_scaled)(const float* x, const float* y, float scale, int count, float* out);
+  void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
+  void (*rotate)(const float* x, const float* signs, bool inverse, int count, float* out);
+  void (*activate)(const float* gate, const float* up, int count, float* out);
+};
+
+constexpr int kRotationBlock = 256;
+
+}  // namespace rapidmoe

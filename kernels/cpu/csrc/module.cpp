@@ -1,0 +1,102 @@
+// rapidmoe.kernels.cpu._native: the objects that Python holds, and the converter's search.
+#include <pybind11/stl.h>
+
+#include <utility>
+
+#include "operands.hpp"
+#include "refiner.hpp"
+
+namespace rapidmoe {
+namespace {
+
+using namespace py::literals;
+
+Codebook read_codebook(Array array) {
+  Codebook book{int(array.shape(1)), {}};
+  require(book.dims == 2 || book.dims == 4, "a codebook has 2 or 4 weights an entry");
+  const int8_t* weights = Operands().in<int8_t>(array, "codebook", {kEntries, book.dims});
+  for (int i = 0; i < kEntries * book.dims; ++i) {
+    require(weights[i] % 2 != 0 && std::abs(weights[i]) <= kTopLevel, "codebook weights must be odd and within 31");
+    book.levels[i % book.dims][i / book.dims] = (weights[i] + kTopLevel) / 2;
+  }
+  return book;
+}
+
+CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, Array down, Array down_scales) {
+  const Codebook book = read_codebook(codebook);
+  const int experts = down.shape(0), width = down.shape(1), tiles = down.shape(2) / tile_bytes(book.dims);
+  const int hidden = tiles * tile_weights(book.dims), bytes = tiles * tile_bytes(book.dims);
+  require(hidden > 0 && hidden % kRotationBlock == 0, "a coded vector must be a multiple of 256 weights long");
+  Operands operands;
+  return {
+      .book = book,
+      .experts = experts,
+      .width = width,
+      .hidden = hidden,
+      .gate_up = operands.in<uint8_t>(gate_up, "gate_up", {experts, width, 2, bytes}),
+      .down = operands.in<uint8_t>(down, "down", {experts, width, bytes}),
+      .gate_up_scales = operands.in<float>(gate_up_scales, "gate_up_scales", {experts, width, 2}),
+      .down_scales = operands.in<float>(down_scales, "down_scales", {experts, width}),
+  };
+}
+
+void search(Stream& stream, Array codebook, Array target_array, const std::optional<py::array>& feedback_array,
+            Array code_array, Array chosen_array, Array error_array) {
+  const Codebook book = read_codebook(codebook);
+  const int64_t rows = target_array.shape(1), weights = tile_weights(book.dims), bytes = tile_bytes(book.dims);
+  require(rows % kSearchRows == 0, "the search takes rows in multiples of 16");
+  Operands operands;
+  const float* targets = operands.in<float>(target_array, "targets", {weights, rows});
+  const float* feedback = feedback_array ? operands.in<float>(*feedback_array, "feedback", {weights, weights}) : nullptr;
+  uint8_t* codes = operands.out<uint8_t>(code_array, "codes", {rows, bytes});
+  float* chosen = operands.out<float>(chosen_array, "chosen", {weights, rows});
+  float* errors = operands.out<float>(error_array, "errors", {weights, rows});
+  operands.launch(stream, [=, &stream] {
+    stream.pool.run(rows / kSearchRows, [&](int64_t task, int) {
+      const int64_t row = task * kSearchRows;
+      stream.kernels.codes(book).search(book, targets + row, rows, feedback, codes + row * bytes, chosen + row,
+                                        errors + row);
+    });
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::module_::import("rapidmoe.shm._native");  // registers Mailbox
+  const auto without_gil = py::call_guard<py::gil_scoped_release>();
+
+  module.attr("SEARCH_ROWS") = kSearchRows;
+  module.def("instruction_sets", &instruction_sets);
+
+  py::class_<Graph>(module, "Graph").def("replay", &Graph::replay, without_gil);
+
+  py::class_<Stream>(module, "Stream")
+      .def(py::init<const std::string&, int, bool>(), "instruction_set"_a, "threads"_a, "own_cores"_a)
+      .def_property_readonly("instruction_set", [](const Stream& stream) { return stream.kernels.name; })
+      .def("pin", [](Stream& stream, const std::vector<int>& cpus) { return stream.pool.pin(cpus); })
+      .def("start_recording", [](Stream& stream) { stream.recording.emplace(); })
+      .def(
+          "stop_recording", [](Stream& stream) { return std::exchange(stream.recording, std::nullopt).value(); },
+          py::keep_alive<0, 1>());
+
+  py::class_<CodedExperts>(module, "CodedExperts")
+      .def(py::init(&coded_experts), py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(),
+           py::keep_alive<1, 6>())
+      .def_readonly("width", &CodedExperts::width)
+      .def_readonly("hidden", &CodedExperts::hidden);
+
+  py::class_<Refiner>(module, "Refiner")
+      .def(py::init<Stream&>(), py::keep_alive<1, 2>())
+      .def("add_layer", &Refiner::add_layer, py::keep_alive<1, 3>())
+      .def("add_mailbox", &Refiner::add_mailbox, py::keep_alive<1, 2>())
+      .def("serve", &Refiner::serve, "idle_s"_a, without_gil)
+      .def_property_readonly("overtakes", &Refiner::overtakes);
+
+  module.def("search", &search);
+  bind_dense(module);
+  bind_attention(module);
+  bind_moe(module);
+}
+
+}  // namespace rapidmoe

@@ -1,0 +1,67 @@
+#include "refiner.hpp"
+
+namespace rapidmoe {
+
+void Refiner::add_mailbox(Mailbox& mailbox) {
+  if (!mailboxes_.empty() && mailbox.doorbell != mailboxes_[0]->doorbell)
+    throw std::invalid_argument("a refiner's mailboxes must share one doorbell");
+  mailboxes_.push_back(&mailbox);
+}
+
+void Refiner::drain() {
+  while (answer_one(true) || answer_one(false)) {
+  }
+}
+
+void Refiner::serve(double idle_s) {
+  if (mailboxes_.empty()) throw std::invalid_argument("the refiner has no mailbox to serve");
+  Signal& doorbell = *mailboxes_[0]->doorbell;
+  uint32_t seen;
+  do {
+    seen = doorbell.load();
+    drain();
+  } while (doorbell.wait([=](uint32_t rings) { return rings != seen; }, stream_.pool.patience(), idle_s));
+}
+
+bool Refiner::answer_one(bool urgent) {
+  for (size_t tried = 0; tried < mailboxes_.size(); ++tried) {
+    Mailbox& box = *mailboxes_[turn_++ % mailboxes_.size()];
+    if (!box.pending() || (box.request->urgent != 0) != urgent) continue;
+    box.take();
+    const Request request = *box.request;
+    const CodedExperts* residuals = residuals_if_valid(box, request);
+    if (residuals) {
+      std::function<void()> pause;
+      if (!urgent && mailboxes_.size() > 1) pause = [this] { overtakes_ += answer_one(true); };
+      const Selection selection{request.rows, {box.records, size_t(request.records)}, box.neurons};
+      passes_[urgent].refine(*residuals, selection, box.inputs, box.gate, box.up, box.activations, box.outputs, pause);
+    }
+    box.answer(!residuals);
+    return true;
+  }
+  return false;
+}
+
+// The request comes from another process, and every number in it is about to become an address.
+const CodedExperts* Refiner::residuals_if_valid(const Mailbox& box, const Request& request) const {
+  const auto within = [](int64_t value, int64_t most) { return value >= 0 && value <= most; };
+  const auto layer = layers_.find(request.layer);
+  if (layer == layers_.end() || layer->second.hidden != box.shape.hidden || !within(request.rows, box.shape.rows) ||
+      !within(request.records, box.shape.records()) || !within(request.entries, box.shape.entries()))
+    return nullptr;
+  const CodedExperts& residuals = layer->second;
+  for (const Record& record : std::span(box.records, request.records)) {
+    if (record.kind != RecordKind::refine || !within(record.row, request.rows - 1) ||
+        !within(record.expert, residuals.experts - 1) || !within(record.first, request.entries) ||
+        !within(record.count, request.entries - record.first))
+      return nullptr;
+    if (record.count == 0) continue;
+    const int32_t* neurons = box.neurons + record.first;
+    int disorder = 0;
+    for (int i = 1; i < record.count; ++i) disorder |= neurons[i] <= neurons[i - 1];
+    if (disorder || neurons[0] < 0 || neurons[record.count - 1] >= residuals.width) return nullptr;
+  }
+  return &residuals;
+}
+
+}  // namespace rapidmoe

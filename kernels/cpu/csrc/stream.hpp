@@ -1,0 +1,40 @@
+// Where the extension's work runs: a thread pool and one instruction set's kernels.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dispatch.hpp"
+#include "experts.hpp"
+
+namespace rapidmoe {
+
+// Recorded launches. Replaying them costs no Python, which would otherwise be a third of a decode step.
+struct Graph {
+  std::vector<std::function<void()>> launches;
+  std::vector<std::shared_ptr<void>> operands;  // owners of the memory that the launches point to
+
+  void replay() const {
+    for (const auto& launch : launches) launch();
+  }
+};
+
+// Used by one thread at a time.
+struct Stream {
+  Stream(const std::string& instruction_set, int threads, bool own_cores)
+      : kernels(kernels_for(instruction_set)), pool(threads, own_cores), experts(pool, kernels) {}
+
+  const Kernels& kernels;
+  Pool pool;
+  ExpertPass experts;
+  std::optional<Graph> recording;
+
+  // Workspace that a launch shares among the pool's threads.
+  Buffer<InputBlock> input_blocks;
+  Buffer<float> floats;
+  std::vector<Record> records;
+};
+
+}  // namespace rapidmoe

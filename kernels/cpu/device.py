@@ -1,0 +1,141 @@
+"""The `cpu` device: each operation allocates its result and launches one C++ kernel."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.device import Batch, Routing
+from rapidmoe.protocols.plan import PAGE_TOKENS
+from rapidmoe.shm.mailbox import Mailbox
+from rapidmoe.weights.codes import CodedExperts
+
+_Q8_BLOCK_BYTES = 34
+
+
+class Panels(NamedTuple):
+    """A Q8_0 matrix with its bytes reordered into `Panel`s (kernels.hpp)."""
+
+    data: NDArray[np.uint8]
+    outputs: int
+
+
+class CpuDevice:
+    def __init__(self, host: Host, mailbox: Mailbox, refiner: _native.Refiner | None = None) -> None:
+        """With a `refiner`, this process answers its own mailbox."""
+        self._host = host
+        self._stream = host.stream
+        self._mailbox = mailbox
+        self._refiner = refiner
+        if refiner:
+            refiner.add_mailbox(mailbox)
+
+    def load_matrix(self, blocks: NDArray[np.uint8]) -> Panels:
+        rows = _native.PANEL_ROWS
+        padded = np.pad(blocks, ((0, -len(blocks) % rows), (0, 0)))
+        grouped = padded.reshape(len(padded) // rows, rows, -1, _Q8_BLOCK_BYTES).transpose(0, 2, 1, 3)
+        quads = np.ascontiguousarray(grouped[..., 2:]).view(np.uint32).transpose(0, 1, 3, 2)
+        weights = np.ascontiguousarray(quads).view(np.uint8)
+        parts = [part.reshape(*grouped.shape[:2], -1) for part in (weights, grouped[..., :2])]
+        return Panels(self._host.hold(np.concatenate(parts, axis=-1)), len(blocks))
+
+    def load_base(self, base: CodedExperts) -> _native.CodedExperts:
+        return self._host.hold_experts(base)
+
+    def load_array(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(self._host.hold(array))
+
+    def new_cache(self, pages: int, kv_heads: int, head_dim: int) -> NDArray[np.uint8]:
+        shape = (pages, kv_heads, 2, head_dim, 2 * PAGE_TOKENS)
+        return self._host.allocate(int(np.prod(shape))).reshape(shape)
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        self._stream.start_recording()
+        try:
+            out = step()
+        finally:
+            graph = self._stream.stop_recording()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return out
+
+        return replay
+
+    def linear(self, x: Tensor, matrix: Panels) -> Tensor:
+        out = torch.empty(len(x), len(matrix.data) * _native.PANEL_ROWS)
+        _native.linear(self._stream, x.numpy(), matrix.data, out.numpy())
+        return out[:, : matrix.outputs]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.rms_norm(self._stream, x.numpy(), weight.numpy(), eps, out.numpy())
+        return out
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.add(self._stream, x.numpy(), y.numpy(), scale, out.numpy())
+        return out
+
+    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.rope(self._stream, *_arrays(x, positions, frequencies, out))
+        return out
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: NDArray[np.uint8], batch: Batch, scale: float) -> Tensor:
+        out = torch.empty(q.shape)
+        positions, sequences, tables = _arrays(batch.positions, batch.sequences, batch.page_tables)
+        _native.attention(
+            self._stream, q.numpy(), k.numpy(), v.numpy(), cache, positions, sequences, tables, scale, out.numpy()
+        )
+        return out
+
+    def route(self, x: Tensor, router: Tensor, top_k: int) -> Routing:
+        routing = Routing(torch.empty(len(x), top_k, dtype=torch.int32), torch.empty(len(x), top_k))
+        _native.route(self._stream, *_arrays(x, router, *routing))
+        return routing
+
+    def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.rotate(self._stream, x.numpy(), signs.numpy(), inverse, out.numpy())
+        return out
+
+    def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.kept_neurons(self._stream, *_arrays(x, *routing, owners, vectors, out))
+        return out
+
+    def base_gate_up(self, x: Tensor, routing: Routing, base: _native.CodedExperts) -> tuple[Tensor, Tensor]:
+        gate, up = (torch.empty(*routing.experts.shape, base.width) for _ in range(2))
+        experts, weights = _arrays(*routing)
+        _native.base_gate_up(self._stream, x.numpy(), experts, weights, base, gate.numpy(), up.numpy())
+        return gate, up
+
+    def select(
+        self, layer: int, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, gain: float, batch: Batch
+    ) -> Tensor:
+        out = torch.empty(gate.shape)
+        experts, weights, thresholds, refined = _arrays(*routing, batch.thresholds[layer], batch.refined)
+        inputs = (x.numpy(), experts, weights, gate.numpy(), up.numpy(), thresholds)
+        _native.select(self._stream, self._mailbox, layer, batch.urgent, *inputs, gain, refined, out.numpy())
+        return out
+
+    def join(self, activations: Tensor) -> Tensor:
+        out = torch.empty(len(activations), self._mailbox.hidden)
+        _native.join(self._stream, self._mailbox, self._refiner, activations.numpy(), out.numpy())
+        return out
+
+    def base_down(self, activations: Tensor, routing: Routing, base: _native.CodedExperts) -> Tensor:
+        out = torch.empty(len(activations), base.hidden)
+        experts, weights = _arrays(*routing)
+        _native.base_down(self._stream, activations.numpy(), experts, weights, base, out.numpy())
+        return out
+
+
+def _arrays(*tensors: Tensor) -> list[NDArray[Any]]:
+    return [tensor.numpy() for tensor in tensors]

@@ -1,0 +1,92 @@
+"""What a GPU worker asks of its device.
+
+Shapes, here and in the models: T rows in a step, S sequences, H hidden size, E experts, K routed experts a row,
+I neurons an expert, D head size. Activations are float32 and indices int32.
+
+No operation's shapes depend on values and none returns a value to the host, so a step can be recorded and replayed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rapidmoe.weights.codes import CodedExperts
+
+# Each device keeps these in a layout of its own.
+Matrix: TypeAlias = Any
+Base: TypeAlias = Any
+Cache: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one step. A sequence's rows are consecutive."""
+
+    positions: Tensor  # [T]
+    sequences: Tensor  # [T], which of the page tables
+    page_tables: Tensor  # [S, pages]
+    thresholds: Tensor  # [layers of the model, T]
+    refined: Tensor  # [T]; each layer adds the number of neurons that it refined
+    urgent: bool  # it only decodes, so its requests overtake prefill at the CPU worker
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # [T, K]
+    weights: Tensor  # [T, K]
+
+
+class Device(Protocol):
+    def load_matrix(self, blocks: NDArray[np.uint8]) -> Matrix:
+        """From Q8_0 blocks, a row of them per output."""
+
+    def load_base(self, base: CodedExperts) -> Base: ...
+
+    def load_array(self, array: NDArray[Any]) -> Tensor: ...
+
+    def new_cache(self, pages: int, kv_heads: int, head_dim: int) -> Cache:
+        """One layer's KV pages."""
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record `step`. Each call of the result runs it again on what its input tensors then hold."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """x + scale * y"""
+
+    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+        """Turn element i of each head of x [T, heads, D] with element i + D / 2."""
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        """Append k and v [T, KV heads, D] to the cache, then attend causally from q [T, heads, D]."""
+
+    def route(self, x: Tensor, router: Tensor, top_k: int) -> Routing:
+        """The best experts by router [E, H], best first, weighted by a softmax over them."""
+
+    def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
+        """Flip signs, then apply an orthonormal Hadamard matrix to each block of 256."""
+
+    def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+        """The output of n unquantized neurons [n, 3, H], each of the expert that `owners` names."""
+
+    def base_gate_up(self, x: Tensor, routing: Routing, base: Base) -> tuple[Tensor, Tensor]:
+        """Rough pre-activations, [T, K, I] each."""
+
+    def select(
+        self, layer: int, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, gain: float, batch: Batch
+    ) -> Tensor:
+        """Hand the refiner the neurons whose routing weight x |activation| reaches their row's threshold.
+
+        Returns `gain` x every rough activation, [T, K, I].
+        """
+
+    def join(self, activations: Tensor) -> Tensor:
+        """Wait for the refiner, correct the selected `activations` in place, and return the residuals' output."""
+
+    def base_down(self, activations: Tensor, routing: Routing, base: Base) -> Tensor: ...

@@ -1,0 +1,124 @@
+"""The twins: every kernel as slow, obvious torch on float weights.
+
+The tests hold the devices to them, and the converter runs the source model on them.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from rapidmoe.kernels.device import Batch, Routing
+from rapidmoe.protocols.plan import PAGE_TOKENS
+from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
+from rapidmoe.weights.files import dequantize_matrix
+
+
+def by_expert(routing: Routing) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each routed expert, with the rows that chose it and the slot that it has in each."""
+    for expert in routing.experts.unique().tolist():
+        rows, slots = torch.where(routing.experts == expert)
+        yield expert, rows, slots
+
+
+class ReferenceDevice:
+    """A matrix is [outputs, inputs]; a base, like each of `residuals`, is [E, I, 3, H]: gate, up and down."""
+
+    def __init__(self) -> None:
+        self.residuals: dict[int, Tensor] = {}
+        self._hadamard = torch.ones(1, 1)
+        while len(self._hadamard) < ROTATION_BLOCK:
+            self._hadamard = torch.kron(self._hadamard, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+        self._hadamard /= ROTATION_BLOCK**0.5
+
+    def load_matrix(self, blocks: NDArray[np.uint8]) -> Tensor:
+        return torch.tensor(dequantize_matrix(blocks))
+
+    def load_base(self, base: CodedExperts) -> Tensor:
+        gate_up = decode(base.codebook, base.gate_up) * base.gate_up_scales[..., None]
+        down = decode(base.codebook, base.down) * base.down_scales[..., None]
+        return torch.from_numpy(np.concatenate([gate_up, down[:, :, None]], axis=2))
+
+    def load_array(self, array: NDArray[Any]) -> Tensor:
+        return torch.tensor(array)
+
+    def new_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
+        return torch.zeros(pages * PAGE_TOKENS, 2, kv_heads, head_dim)
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return step
+
+    def linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return x @ matrix.T
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return x.add(y, alpha=scale)
+
+    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+        angles = positions[:, None, None] * frequencies
+        (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        out = torch.empty(q.shape)
+        for sequence in batch.sequences.unique().tolist():
+            rows = torch.where(batch.sequences == sequence)[0]
+            positions = batch.positions[rows]
+            seen = torch.arange(int(positions.max()) + 1)
+            slots = batch.page_tables[sequence, seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
+            cache[slots[positions]] = torch.stack([k[rows], v[rows]], 1)
+            queries, (keys, values) = q[rows].transpose(0, 1)[None], cache[slots].permute(1, 2, 0, 3)[:, None]
+            visible = seen <= positions[:, None]
+            mixed = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+            out[rows] = mixed[0].transpose(0, 1)
+        return out
+
+    def route(self, x: Tensor, router: Tensor, top_k: int) -> Routing:
+        logits, experts = (x @ router.T).topk(top_k)
+        return Routing(experts.int(), logits.softmax(-1))
+
+    def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
+        mixed = ((x if inverse else x * signs).reshape(-1, ROTATION_BLOCK) @ self._hadamard).view(x.shape)
+        return mixed * signs if inverse else mixed
+
+    def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+        gate, up, down = vectors.unbind(1)
+        weights = ((routing.experts[..., None] == owners) * routing.weights[..., None]).sum(1)
+        return (silu(x @ gate.T) * (x @ up.T) * weights) @ down
+
+    def base_gate_up(self, x: Tensor, routing: Routing, base: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = torch.empty(2, *routing.experts.shape, base.shape[1])
+        for expert, rows, slots in by_expert(routing):
+            gate[rows, slots] = x[rows] @ base[expert, :, 0].T
+            up[rows, slots] = x[rows] @ base[expert, :, 1].T
+        return gate, up
+
+    def select(
+        self, layer: int, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, gain: float, batch: Batch
+    ) -> Tensor:
+        rough = silu(gate) * up
+        selected = routing.weights[..., None] * rough.abs() >= batch.thresholds[layer, :, None, None]
+        batch.refined.add_(selected.sum((1, 2)))
+        # The refiner's twin.
+        more_gate, more_up = self.base_gate_up(x, routing, self.residuals[layer])
+        fine = silu(gate + more_gate) * (up + more_up)
+        self._answer = selected, fine, self.base_down(fine * selected, routing, self.residuals[layer])
+        return gain * rough
+
+    def join(self, activations: Tensor) -> Tensor:
+        selected, fine, output = self._answer
+        activations[selected] = fine[selected]
+        return output
+
+    def base_down(self, activations: Tensor, routing: Routing, base: Tensor) -> Tensor:
+        out = torch.zeros(len(activations), base.shape[-1])
+        for expert, rows, slots in by_expert(routing):
+            out[rows] += activations[rows, slots] @ base[expert, :, 2] * routing.weights[rows, slots, None]
+        return out

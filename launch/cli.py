@@ -1,0 +1,118 @@
+"""The commands and their flags."""
+
+import logging
+import shlex
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rapidmoe.client import repl
+from rapidmoe.launch import sources
+from rapidmoe.launch.serve import Options, serve
+from rapidmoe.protocols.errors import RapidMoEError
+
+log = logging.getLogger("rapidmoe")
+
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+_recipe = click.option(
+    "--recipe", type=click.Choice(["neuron"]), default="neuron", expose_value=False, help="How experts are split."
+)
+_yes = click.option("--yes", is_flag=True, help="Agree to a conversion that takes over ten minutes.")
+_api_key = click.option("--api-key", envvar="RAPIDMOE_API_KEY", metavar="KEY", help="The key that every request carries.")
+_version = click.version_option(package_name="rapidmoe")
+
+
+class _Stderr(logging.Handler):
+    """Looks stderr up each time, because a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """A user's mistake, or the system's refusal, is a few lines and never a traceback."""
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        log.handlers, log.propagate = [_Stderr()], False
+        log.setLevel(logging.INFO)
+        try:
+            command(**options)
+        except (RapidMoEError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt:
+            log.info("\nStopped.")
+            sys.exit(130)
+
+    return run
+
+
+def _gpu_count(context: click.Context, option: click.Parameter, value: str) -> int | None:
+    if value != "auto" and not value.isdecimal():
+        raise click.BadParameter(f"{value!r} is neither a count nor auto.")
+    return None if value == "auto" else int(value)
+
+
+def _names(context: click.Context, option: click.Parameter, value: str | None) -> list[str] | None:
+    return None if value is None else [name.strip() for name in value.split(",")]
+
+
+@click.command(context_settings=_SETTINGS)
+@click.option("--model", metavar="M", help="A Hugging Face id, a checkpoint folder or a bundle.")
+@click.option("--gpus", default="auto", metavar="N|auto", callback=_gpu_count, help="How many to use; 0 for none.")
+@click.option("--devices", metavar="cpu,cpu", callback=_names, help="One GPU worker on each, instead of --gpus.")
+@click.option("--numa", type=click.Choice(["auto", "local", "off"]), default="auto", help="Bind and pin by node.")
+@click.option("--topology", type=_FILE, help="Describe the host in a JSON file instead of discovering it.")
+@_recipe
+@click.option("--refine", type=click.FloatRange(0), metavar="R", help="The quality dial, from 0 to the model's top-k.")
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores.")
+@click.option("--context", type=click.IntRange(2), metavar="N", help="In tokens; default: 32768 or the most that fits.")
+@click.option("--bind", metavar="ENDPOINT", help="ipc://PATH or tcp://HOST:PORT; default: a private socket.")
+@_api_key
+@click.option("--insecure", is_flag=True, help="Listen beyond loopback without a key.")
+@click.option("--chat", is_flag=True, help="Chat in this terminal, and stop the server on leaving.")
+@_yes
+@_version
+@_reporting
+def launch(**options: Any) -> None:
+    """Serve a model, converting it first if need be."""
+    if options["devices"] is not None and options["gpus"] is not None:
+        raise click.UsageError("Give --gpus or --devices, not both.")
+    if options["api_key"] == "":
+        raise click.UsageError("--api-key is empty.")
+    serve(Options(**options))
+
+
+@click.group(context_settings=_SETTINGS)
+@_version
+def rapidmoe() -> None:
+    """Tools for RapidMoE. `rapidmoe-launch` starts the server."""
+
+
+@rapidmoe.command()
+@click.option("--connect", metavar="ENDPOINT", help="Default: where rapidmoe-launch listens by default.")
+@_api_key
+@_reporting
+def chat(connect: str | None, api_key: str | None) -> None:
+    """Chat with a running server."""
+    repl.chat(connect, api_key)
+
+
+@rapidmoe.command()
+@click.argument("model")
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Default: the cache that a launch uses.")
+@_recipe
+@click.option("--calibration", type=_FILE, help="Plain text like what the model will see; default: a built-in mix.")
+@_yes
+@_reporting
+def convert(model: str, out: Path | None, calibration: Path | None, yes: bool) -> None:
+    """Convert MODEL, a Hugging Face id or a checkpoint folder, into a bundle."""
+    out = out or sources.cached_folder(model)
+    sources.convert_model(model, out, calibration, yes)
+    log.info("Done. Serve it with: rapidmoe-launch --model %s", shlex.quote(str(out)))

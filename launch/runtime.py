@@ -1,0 +1,84 @@
+"""Turns a plan into running processes, joined by shared regions."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rapidmoe.launch.listener import Listener
+from rapidmoe.launch.supervisor import Supervisor
+from rapidmoe.protocols.api import Worker
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.lifeline import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, remove_leftovers
+from rapidmoe.protocols.plan import CpuShare, GpuShare, Plan
+from rapidmoe.shm.link import create_link
+from rapidmoe.shm.mailbox import create_doorbell, create_mailbox
+from rapidmoe.weights.bundle import Bundle
+
+_MAX_SOCKET_FOLDER = 70  # a socket's whole path has at most 107 bytes
+
+
+@contextmanager
+def running(bundle: Bundle, plan: Plan, listener: Listener, refine: float, api_key: str | None) -> Iterator[Supervisor]:
+    """Enters once the runtime is ready. However it is left, no child remains."""
+    supervisor, cause = Supervisor(), "the server is shutting down"
+    folder = tempfile.mkdtemp(prefix="rapidmoe-", dir="/tmp" if len(tempfile.gettempdir()) > _MAX_SOCKET_FOLDER else None)
+    steps = [f"{folder}/steps", folder]
+    try:
+        workers = _start_workers(supervisor, bundle, plan, f"ipc://{steps[0]}")
+        start = CoordinatorStart(
+            bundle=str(bundle.folder),
+            plan=plan,
+            workers=workers,
+            refine=refine,
+            api_key=api_key,
+            endpoint=listener.endpoint,
+            listener_fd=listener.socket.fileno(),
+            steps_endpoint=f"ipc://{steps[0]}",
+            leftovers=steps + listener.leftovers,
+        )
+        supervisor.start_coordinator(start, [start.listener_fd])
+        supervisor.await_ready()
+        remove_leftovers(steps)  # everyone is connected
+        yield supervisor
+    except RapidMoEError as error:
+        cause = str(error)
+        raise
+    finally:
+        supervisor.stop(cause)
+        remove_leftovers(steps)
+
+
+def _start_workers(supervisor: Supervisor, bundle: Bundle, plan: Plan, steps_endpoint: str) -> list[Worker]:
+    config, folder, gpus = bundle.config, str(bundle.folder), plan.gpu_workers
+    mailboxes = [create_mailbox(config.mailbox_shape(plan.step_rows)) for _ in gpus]
+    doorbells = [create_doorbell() for _ in plan.cpu_workers or gpus]
+    links = [create_link(config.link_shape(plan.steps_in_flight, plan.step_rows)) for _ in gpus[1:]]
+    workers = []
+    try:
+        for index, (gpu, inbound, outbound) in enumerate(zip(gpus, [None, *links], [*links, None], strict=True)):
+            fds = mailboxes[index], doorbells[index if gpu.cpu_worker is None else gpu.cpu_worker], inbound, outbound
+            start = GpuWorkerStart(folder, plan, index, steps_endpoint, *fds)
+            workers.append(_describe(gpu, supervisor.start_worker("gpu_worker", f"GPU worker {index}", start, fds)))
+        for index, cpu in enumerate(plan.cpu_workers):
+            served = [fd for fd, gpu in zip(mailboxes, gpus, strict=True) if gpu.cpu_worker == index]
+            cpu_start = CpuWorkerStart(folder, plan, index, served, doorbells[index])
+            pid = supervisor.start_worker("cpu_worker", f"CPU worker {index}", cpu_start, [*served, doorbells[index]])
+            workers.append(_describe(cpu, pid))
+    finally:
+        for fd in mailboxes + doorbells + links:
+            os.close(fd)
+    return workers
+
+
+def _describe(share: GpuShare | CpuShare, pid: int) -> Worker:
+    return Worker(
+        role="gpu" if isinstance(share, GpuShare) else "cpu",
+        pid=pid,
+        layers=list(share.layers),
+        device=share.device if isinstance(share, GpuShare) else None,
+        node=share.seat.node,
+        cpus=sorted(set(share.seat.cpus)),
+        threads=len(share.seat.cpus),
+        weight_bytes=share.weight_bytes,
+    )

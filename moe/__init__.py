@@ -1,0 +1,1 @@
+"""The split MoE layer: bases, the arbiter and residuals."""

@@ -1,0 +1,65 @@
+"""The public wire: one msgpack map a frame, holding an envelope (`v`, `id`, `key`) and a message's fields."""
+
+from typing import Annotated, Any
+
+import msgpack
+import msgspec
+
+from rapidmoe.protocols.api import WIRE_VERSION, Reply, Request
+from rapidmoe.protocols.errors import RequestError
+
+_MAX_ID_LENGTH = 256
+
+
+class Envelope(msgspec.Struct, frozen=True):
+    v: int
+    id: Annotated[str, msgspec.Meta(max_length=_MAX_ID_LENGTH)]
+    key: str | None = None
+
+
+def unpack(frame: bytes) -> dict[str, Any]:
+    try:
+        fields = msgpack.unpackb(frame)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise RequestError("bad_request", f"the frame is not msgpack ({error or type(error).__name__})") from None
+    if not isinstance(fields, dict):
+        raise RequestError("bad_request", f"a message must be a msgpack map, not {type(fields).__name__}")
+    return fields
+
+
+def readable_id(fields: dict[str, Any]) -> str | None:
+    """The id to answer under, however wrong the rest is."""
+    found = fields.get("id")
+    return found if isinstance(found, str) and len(found) <= _MAX_ID_LENGTH else None
+
+
+def read_envelope(fields: dict[str, Any]) -> Envelope:
+    envelope: Envelope = _convert(fields, Envelope)
+    if envelope.v != WIRE_VERSION:
+        raise RequestError("bad_request", f"`v` is {envelope.v}, and this server speaks version {WIRE_VERSION}")
+    return envelope
+
+
+def read_request(fields: dict[str, Any]) -> Request:
+    request: Request = _convert({k: v for k, v in fields.items() if k not in Envelope.__struct_fields__}, Request)
+    return request
+
+
+def pack_request(request_id: str, op: str, fields: dict[str, Any], key: str | None) -> bytes:
+    return _pack({**fields, "v": WIRE_VERSION, "id": request_id, "op": op} | ({} if key is None else {"key": key}))
+
+
+def pack_reply(request_id: str | None, reply: Reply) -> bytes:
+    return _pack({"id": request_id, **msgspec.to_builtins(reply, builtin_types=[bytes])})
+
+
+def _pack(fields: dict[str, Any]) -> bytes:
+    frame: bytes = msgpack.packb(fields, default=msgspec.to_builtins)
+    return frame
+
+
+def _convert(fields: dict[str, Any], kind: Any) -> Any:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise RequestError("bad_request", str(error)[:500]) from None

@@ -1,0 +1,130 @@
+"""The socket between the launcher and each of its children.
+
+The launcher sends the child's start message and the child answers `Ready` or `Stop`. Either learns of the other's
+death when the socket closes, which no signal can prevent.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+from msgspec import Struct
+
+from rapidmoe.protocols.api import Worker
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import Plan
+
+_MAX_MESSAGE_BYTES = 1 << 20
+
+
+class GpuWorkerStart(Struct, frozen=True, tag=True):
+    bundle: str
+    plan: Plan
+    index: int
+    steps_endpoint: str
+    mailbox_fd: int
+    doorbell_fd: int
+    inbound_fd: int | None
+    outbound_fd: int | None
+
+
+class CpuWorkerStart(Struct, frozen=True, tag=True):
+    bundle: str
+    plan: Plan
+    index: int
+    mailbox_fds: list[int]
+    doorbell_fd: int
+
+
+class CoordinatorStart(Struct, frozen=True, tag=True):
+    bundle: str
+    plan: Plan
+    workers: list[Worker]
+    refine: float
+    api_key: str | None
+    endpoint: str
+    listener_fd: int
+    steps_endpoint: str
+    leftovers: list[str]  # paths to remove if the launcher is no longer there to do it
+
+
+class Ready(Struct, frozen=True, tag=True):
+    pass
+
+
+class Stop(Struct, frozen=True, tag=True):
+    cause: str
+
+
+Start = GpuWorkerStart | CpuWorkerStart | CoordinatorStart
+Control = Start | Ready | Stop
+
+
+class Lifeline:
+    def __init__(self, end: socket.socket) -> None:
+        self.socket = end
+
+    def send(self, message: Control) -> None:
+        """A dead peer is not an error here: `receive` reports it."""
+        with suppress(ConnectionError):
+            self.socket.send(msgspec.msgpack.encode(message))
+
+    def receive(self) -> Control | None:
+        """None once the peer has died."""
+        try:
+            data = self.socket.recv(_MAX_MESSAGE_BYTES)
+        except ConnectionError:
+            return None
+        message: Control | None = msgspec.msgpack.decode(data, type=Control) if data else None
+        return message
+
+    async def receive_async(self) -> Control | None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self.socket.fileno(), readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(self.socket.fileno())
+        return self.receive()
+
+    def exit_with_peer(self) -> None:
+        """End this process when the peer dies, whatever the main thread is waiting for."""
+
+        def watch() -> None:
+            while self.receive() is not None:
+                pass
+            os._exit(1)
+
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def remove_leftovers(paths: list[str]) -> None:
+    """Sockets, and the empty folders that held them."""
+    for path in map(Path, paths):
+        with suppress(OSError):
+            path.rmdir() if path.is_dir() else path.unlink()
+
+
+def run_child(main: Callable[[Any, Lifeline], None]) -> NoReturn:
+    """The entry point of every child: `python -m ROLE NAME FD`."""
+    name, fd = sys.argv[1:]
+    logging.basicConfig(format=f"{name}: %(message)s")
+    lifeline = Lifeline(socket.socket(fileno=int(fd)))
+    try:
+        if start := lifeline.receive():
+            main(start, lifeline)
+    except Exception as error:
+        expected = isinstance(error, RapidMoEError | OSError | MemoryError)
+        if not expected:
+            logging.exception("unexpected failure")
+        lifeline.send(Stop(str(error) if expected and str(error) else repr(error)))
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,34 @@
+"""A host's hardware, as data: discovered, or read from a file."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+_Index = Annotated[int, Meta(ge=0, le=4095)]
+_Bytes = Annotated[int, Meta(ge=1)]
+
+
+class Node(Struct, frozen=True, forbid_unknown_fields=True):
+    id: _Index
+    cpus: tuple[_Index, ...]  # those that we may use, one a physical core
+    memory_bytes: Annotated[int, Meta(ge=0)]
+
+
+class Device(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    node: _Index  # the nearest
+    free_bytes: _Bytes | None = None  # None: it uses the host's memory
+
+
+class Topology(Struct, frozen=True, forbid_unknown_fields=True):
+    nodes: tuple[Node, ...]
+    free_bytes: _Bytes
+    devices: tuple[Device, ...] = ()  # what `--gpus` counts
+
+    def __post_init__(self) -> None:
+        ids = {node.id for node in self.nodes}
+        if len(ids) < len(self.nodes) or not any(node.cpus for node in self.nodes):
+            raise ValueError("the nodes must have distinct ids, and one of them a CPU")
+        for device in self.devices:
+            if device.node not in ids:
+                raise ValueError(f"the device {device.name} is on node {device.node}, which is not listed")

@@ -1,0 +1,1 @@
+"""Memory that processes share: regions, mailboxes and the links between GPU workers."""

@@ -1,0 +1,28 @@
+// The AVX-512 kernels' own source on SIMDe's emulation of the instructions, so that any AVX2 machine can test them.
+#include <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+// The conversions, which older SIMDe releases lack, as two AVX halves.
+template <class Half, class Whole, class Convert>
+static auto by_halves(Whole whole, Convert convert) {
+  Half halves[2];
+  __builtin_memcpy(halves, &whole, sizeof halves);
+  const decltype(convert(halves[0])) converted[2] = {convert(halves[0]), convert(halves[1])};
+  __m512i result;
+  __builtin_memcpy(&result, converted, sizeof result);
+  return result;
+}
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_epi32
+#define _mm512_cvtph_ps(v) by_halves<__m128i>(v, [](__m128i half) { return _mm256_cvtph_ps(half); })
+#define _mm512_cvtps_epi32(v) by_halves<__m256>(v, [](__m256 half) { return _mm256_cvtps_epi32(half); })
+
+#include "kernels/cpu/csrc/isa/avx512.hpp"
+
+namespace rapidmoe {
+
+extern constexpr Kernels emulated_kernels = kernel_table<Avx512>("avx512-emulated");
+
+}  // namespace rapidmoe

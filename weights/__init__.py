@@ -1,0 +1,1 @@
+"""Model files: checkpoints, bundles and the formats of their weights."""

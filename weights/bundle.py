@@ -1,0 +1,141 @@
+"""A converted model on disk (docs/bundle.md)."""
+
+import hashlib
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.config import ModelConfig
+from rapidmoe.weights.files import Part, read_part, replacing
+from rapidmoe.weights.profile import Profile
+from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
+
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+PROFILE = "profile.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "chat.json"
+EMBEDDING = "embedding.gguf"
+HEAD = "head.gguf"
+
+
+def layer_file(layer: int) -> str:
+    return f"layer-{layer:03}.gguf"
+
+
+def residual_file(layer: int) -> str:
+    return f"residual-{layer:03}.gguf"
+
+
+def bundle_files(layers: int) -> list[str]:
+    """All but the manifest."""
+    per_layer = [name(layer) for layer in range(layers) for name in (layer_file, residual_file)]
+    return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *per_layer]
+
+
+class Checksum(Struct, frozen=True):
+    size_bytes: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "Checksum":
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+class Origin(Struct, frozen=True):
+    """What a bundle was made from. A conversion resumes only under an equal one."""
+
+    recipe: Literal["neuron"]
+    source_fingerprint: str
+    calibration_sha256: str
+
+
+class Manifest(Struct, frozen=True):
+    format_version: int
+    source: str
+    origin: Origin
+    config: ModelConfig
+    config_sha256: str
+    files: dict[str, Checksum]
+
+
+class _Version(Struct):
+    format_version: int
+
+
+def _digest(config: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(config, order="sorted")).hexdigest()
+
+
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as unfinished:
+        unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def write_manifest(folder: Path, source: str, origin: Origin, config: ModelConfig) -> None:
+    files = {name: Checksum.of(folder / name) for name in bundle_files(config.layers)}
+    write_json(folder / MANIFEST, Manifest(FORMAT_VERSION, source, origin, config, _digest(config), files))
+
+
+def is_bundle(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
+
+
+class Bundle:
+    """Opening checks every file's size. Each file's checksum is checked by whoever reads it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = self._read_manifest()
+        self.config = self.manifest.config
+        for name in bundle_files(self.config.layers):
+            if name not in self.manifest.files:
+                raise self._damaged(f"{MANIFEST} does not list {name}")
+            if not (folder / name).is_file():
+                raise self._damaged(f"{name} is missing")
+            if (found := (folder / name).stat().st_size) != self.size_bytes(name):
+                raise self._damaged(f"{name} has {found:,} bytes and should have {self.size_bytes(name):,}")
+
+    def size_bytes(self, name: str) -> int:
+        return self.manifest.files[name].size_bytes
+
+    def part(self, name: str) -> Part:
+        return read_part(self._verified(name))
+
+    def profile(self) -> Profile:
+        return msgspec.json.decode(self._verified(PROFILE).read_bytes(), type=Profile)
+
+    def tokenizer(self) -> Tokenizer:
+        config = msgspec.json.decode(self._verified(TOKENIZER_CONFIG).read_bytes(), type=TokenizerConfig)
+        return Tokenizer(self._verified(TOKENIZER).read_text("utf-8"), config)
+
+    def _verified(self, name: str) -> Path:
+        if Checksum.of(self.folder / name) != self.manifest.files[name]:
+            raise self._damaged(f"{name} does not match its checksum")
+        return self.folder / name
+
+    def _read_manifest(self) -> Manifest:
+        try:
+            text = (self.folder / MANIFEST).read_text("utf-8-sig")
+            if (version := msgspec.json.decode(text, type=_Version).format_version) != FORMAT_VERSION:
+                raise RapidMoEError(
+                    f"The bundle {self.folder} has format version {version}, and this RapidMoE reads version "
+                    f"{FORMAT_VERSION}. Upgrade RapidMoE, or convert the model again."
+                )
+            manifest = msgspec.json.decode(text, type=Manifest)
+        except (OSError, UnicodeError, msgspec.DecodeError) as error:
+            raise self._damaged(f"{MANIFEST} cannot be read ({error})") from None
+        # As written, not as parsed: a later release may give the config more fields.
+        if _digest(msgspec.json.decode(text)["config"]) != manifest.config_sha256:
+            raise self._damaged(f"the config in {MANIFEST} does not match its checksum")
+        return manifest
+
+    def _damaged(self, how: str) -> RapidMoEError:
+        return RapidMoEError(
+            f"The bundle {self.folder} is damaged: {how}. Restore it from a copy, or delete it and convert again."
+        )

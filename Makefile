@@ -47,5 +47,5 @@ $(MODULES): .venv/created
 .venv/built: $(MODULES) $(NATIVE) CMakeLists.txt pyproject.toml constraints.txt
 	@echo "Installing dependencies and building the extension; the first time takes a few minutes."
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --constraint constraints.txt \
-		-C build-dir=build/native -C cmake.define.RAPIDMOE_DEVELOP=ON --editable '.[dev]'
+		-C build-dir=build/native -C install.strip=false -C cmake.define.RAPIDMOE_DEVELOP=ON --editable '.[dev]'
 	touch $@

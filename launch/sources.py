@@ -63,6 +63,7 @@ def obtain_bundle(model: str, agreed: bool) -> Bundle:
 
 
 def convert_model(model: str, out: Path, calibration: Path | None, agreed: bool) -> None:
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it on import; page faults are a tenth of the time
     from rapidmoe.convert import pipeline
     from rapidmoe.models import read_config
     from rapidmoe.weights.checkpoint import Checkpoint

@@ -105,9 +105,9 @@ int ExpertPass::offset_in(const Block& block, const Piece& piece, int i) const {
 }
 
 // Whether down should unpack the whole span once for all pieces, multiplying by zero where a piece lacks a neuron.
-// Unpacking a vector costs about as much as two multiplications by it.
+// Unpacking a vector costs about as much as four multiplications by it.
 bool ExpertPass::shares_vectors(const Block& block) const {
-  return block.neurons * (2 + block.pieces) < block.entries * (2 + 1);
+  return block.neurons * (4 + block.pieces) < block.entries * (4 + 1);
 }
 
 // The addresses of one piece's vectors, or with no piece, of the whole span's.

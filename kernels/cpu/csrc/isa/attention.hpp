@@ -55,7 +55,7 @@ RAPIDMOE_INLINE float exponentiate(float* scores, int length, int padded) {
 }
 
 template <class Isa>
-void attend(const HeadCache& cache, const Query* queries, int count, float scale, float* scratch) {
+RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int count, float scale, float* scratch) {
   constexpr int kAtOnce = Isa::kLanes / 4;  // eight registers of sums
   int length = 0;
   for (int q = 0; q < count; ++q) length = larger(length, queries[q].length);

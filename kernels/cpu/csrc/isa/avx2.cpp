@@ -7,10 +7,12 @@ namespace {
 
 using M = __m256i;
 
-// Stops the compiler from regrouping a chain of integer sums, which would spill every product to the stack.
+// Hides where a value came from. Short of registers, the compiler would otherwise load it again for each use, or
+// regroup a chain of sums and spill every product.
 template <class V>
-RAPIDMOE_INLINE void pin(V& value) {
+RAPIDMOE_INLINE V settled(V value) {
   asm("" : "+x"(value));
+  return value;
 }
 
 struct Avx2 : Vectors<32> {
@@ -22,7 +24,7 @@ struct Avx2 : Vectors<32> {
   }
 
   template <int N>
-  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
     return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
   }
 
@@ -43,35 +45,34 @@ struct Avx2 : Vectors<32> {
   // Levels have five bits so that four of these products fit 16 bits: 4 x 2 x 31 x 127 < 2^15.
   struct Sum {
     I32 lanes{};
-    M narrow{};
+    I16 narrow{};
 
     RAPIDMOE_INLINE void add(U8 levels, U8 x) {
-      narrow = _mm256_add_epi16(narrow, _mm256_maddubs_epi16(M(levels), M(x)));
-      pin(narrow);
+      narrow = settled(narrow + I16(_mm256_maddubs_epi16(M(levels), M(x))));
     }
     RAPIDMOE_INLINE void fold() {
-      lanes += I32(_mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
-      narrow = M{};
+      lanes += I32(_mm256_madd_epi16(M(narrow), _mm256_set1_epi16(1)));
+      narrow = I16{};
     }
   };
 
   // The multiply wants one side unsigned, so the weights' signs move to the inputs.
   struct Signed {
-    M signs, magnitudes;
-    RAPIDMOE_INLINE explicit Signed(U8 weights) : signs(M(weights)), magnitudes(_mm256_abs_epi8(signs)) {}
+    U8 signs, magnitudes;
+    RAPIDMOE_INLINE explicit Signed(U8 weights) : signs(weights), magnitudes(U8(_mm256_abs_epi8(M(weights)))) {}
   };
 
   struct SignedSum {
     I32 lanes{};
 
     RAPIDMOE_INLINE void add(const Signed& weights, U8 x) {
-      const M pairs = _mm256_maddubs_epi16(weights.magnitudes, _mm256_sign_epi8(M(x), weights.signs));
-      lanes += I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-      pin(lanes);
+      const M pairs = _mm256_maddubs_epi16(M(weights.magnitudes), _mm256_sign_epi8(M(x), M(weights.signs)));
+      lanes = settled(lanes + I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
     }
     RAPIDMOE_INLINE I32 result(int32_t) const { return lanes; }
   };
 
+  static RAPIDMOE_INLINE U8 load_once(const void* from) { return settled(load<U8>(from)); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm256_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }

@@ -19,7 +19,7 @@ struct Avx512 : Vectors<64> {
   }
 
   template <int N>
-  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
     if constexpr (N == 32) return U8(U32(repeat<32>(from)) >> U32{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
     return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
   }
@@ -57,6 +57,7 @@ struct Avx512 : Vectors<64> {
     RAPIDMOE_INLINE I32 result(int32_t input_sum) const { return raised.lanes - 128 * input_sum; }
   };
 
+  static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return F32(_mm512_cvtph_ps(load<__m256i>(from))); }
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }

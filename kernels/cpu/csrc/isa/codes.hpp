@@ -19,11 +19,12 @@ class Decoder {
   static constexpr int kCodes = kTileCodes * Zip;
 
   RAPIDMOE_INLINE explicit Decoder(const Codebook& book) {
+    RAPIDMOE_UNROLL
     for (int d = 0; d < Dims; ++d) tables_[d] = Isa::template repeat<kEntries>(book.levels[d]);
   }
 
   // levels[d] = weight d of codes [first, first + Isa::kBytes)
-  RAPIDMOE_INLINE void operator()(const uint8_t* tile, int first, U8 (&levels)[Dims]) const {
+  RAPIDMOE_INLINE void operator()(const uint8_t* tile, unsigned first, U8 (&levels)[Dims]) const {
     const U8 entries = Isa::template nibbles<kNibbleBytes>(tile, first);
     const U8 bit = load<U8>(kSignBits.of_code + first);
     const uint8_t* planes = tile + kNibbleBytes + first % kPlaneBytes;
@@ -79,7 +80,7 @@ RAPIDMOE_INLINE void project_levels(const uint8_t* levels, int hidden, const int
       const U8 gate_levels = load<U8>(levels + column + at), up_levels = load<U8>(levels + hidden + column + at);
       RAPIDMOE_UNROLL
       for (int i = 0; i < Inputs; ++i) {
-        const U8 x = load<U8>(inputs[i] + column + at);
+        const U8 x = Isa::load_once(inputs[i] + column + at);
         gate[i].add(gate_levels, x);
         up[i].add(up_levels, x);
       }
@@ -92,7 +93,7 @@ RAPIDMOE_INLINE void project_levels(const uint8_t* levels, int hidden, const int
 }
 
 template <class Isa, int Dims>
-void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
+RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
              int32_t* out, uint8_t* scratch) {
   using U8 = typename Isa::U8;
   const Decoder<Isa, Dims> decode(book);
@@ -102,6 +103,7 @@ void project(const Codebook& book, VectorList neurons, int hidden, const int8_t*
     const int8_t* input = inputs[0];
     for (int n = 0; n < neurons.count; ++n) {
       typename Isa::I32 lanes[2];
+      RAPIDMOE_UNROLL
       for (int v = 0; v < 2; ++v) {
         typename Isa::Sum sum;
         const int offset = v * vector_bytes;
@@ -142,9 +144,10 @@ template <class Isa, int Dims, int Terms, class Levels>
 RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const Term* terms, int column) {
   using I32 = typename Isa::I32;
   typename Isa::Sum sums[Terms][Dims];
-  const auto add = [&](int first, int count) {
+  const auto add = [&](int first, auto size) {
     RAPIDMOE_UNROLL
-    for (int quad = first; quad < first + count; ++quad) {
+    for (int step = 0; step < size.value; ++step) {
+      const int64_t quad = int64_t(first) + step;
       typename Isa::U8 levels[Dims];
       levels_of(quad, levels);
       RAPIDMOE_UNROLL
@@ -160,7 +163,7 @@ RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const T
   in_groups<4>(quads, add);
   RAPIDMOE_UNROLL
   for (int i = 0; i < Terms * Dims; ++i) {
-    const Term& term = terms[i / Dims];
+    const Term term = terms[i / Dims];
     const I32 exact = 2 * sums[i / Dims][i % Dims].lanes - kTopLevel * term.coefficient_sum;
     int32_t* out = term.out + column + i % Dims * kTileCodes;
     store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
@@ -168,7 +171,7 @@ RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const T
 }
 
 template <class Isa, int Dims>
-void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
+RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
              int term_count, uint8_t* scratch) {
   using U8 = typename Isa::U8;
   constexpr int kZippedBytes = 4 * tile_bytes(Dims), kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
@@ -191,15 +194,15 @@ void combine(const Codebook& book, VectorList vectors, int first_tile, int last_
       for (int v = first * vectors.count / decode.kCodes; v < (first + Isa::kBytes) * vectors.count / decode.kCodes; ++v)
         prefetch(vectors.ahead[v] + offset);
       const int column = tile * tile_weights(Dims) + first / 4;
-      const auto decoded = [&](int quad, U8(&levels)[Dims]) { decode(zipped + quad * kZippedBytes, first, levels); };
+      const auto decoded = [&](int64_t quad, U8(&levels)[Dims]) { decode(zipped + quad * kZippedBytes, first, levels); };
       if (term_count == 1) {
         combine_columns<Isa, Dims, 1>(decoded, quads, terms, column);
         continue;
       }
       for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
-      const auto stored = [&](int quad, U8(&levels)[Dims]) {
+      const auto stored = [&](int64_t quad, U8(&levels)[Dims]) {
         RAPIDMOE_UNROLL
-        for (int d = 0; d < Dims; ++d) levels[d] = unpacked[quad][d];
+        for (int d = 0; d < Dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][d]);
       };
       in_groups<8 / Dims>(term_count, [&](int term, auto size) {
         combine_columns<Isa, Dims, size>(stored, quads, terms + term, column);

@@ -13,7 +13,7 @@ struct Portable : Vectors<16> {
   }
 
   template <int N>
-  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
     return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
   }
 
@@ -38,7 +38,6 @@ struct Portable : Vectors<16> {
     I32 lanes{};
 
     RAPIDMOE_INLINE void add(U8 a, U8 b) {
-      typedef int16_t I16 __attribute__((vector_size(kBytes)));
       const I16 pairs = (I16(a) << 8 >> 8) * (I16(b) << 8 >> 8) + (I16(a) >> 8) * (I16(b) >> 8);
       lanes += (I32(pairs) << 16 >> 16) + (I32(pairs) >> 16);
     }
@@ -48,6 +47,7 @@ struct Portable : Vectors<16> {
   using Signed = U8;
   using SignedSum = Sum;
 
+  static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(load<int32_t>(four) + I32{}); }
 
   // Finite values only. Moving the bits and then fixing the exponent's bias also gets subnormals right.

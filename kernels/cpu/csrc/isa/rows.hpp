@@ -24,23 +24,25 @@ RAPIDMOE_INLINE float sum_of(int count, const Element& element) {
 
 // Adding this leaves the nearest integer in the low bits of a float's mantissa.
 constexpr float kRounder = 0x1.8p23f;
-RAPIDMOE_INLINE int32_t integer_in(float rounded) { return int32_t(load<uint32_t>(&rounded) - 0x4B400000u); }
+RAPIDMOE_INLINE int32_t integer_in(float rounded) { return int32_t(__builtin_bit_cast(uint32_t, rounded) - 0x4B400000u); }
 
-// e^x to about 2e-7, saturating at e^-87 and e^87. NaN stays NaN.
+// e^x to about 2e-7. It saturates at |x| = 60, so that no product with it is subnormal, which is slow. The limit is
+// applied to the bits: on floats, the compiler turns it into three branches and computes them all.
 RAPIDMOE_INLINE float exponential(float x) {
-  x = smaller(larger(x, -87.0f), 87.0f);
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x), limit = __builtin_bit_cast(uint32_t, 60.0f);
+  x = __builtin_bit_cast(float, smaller(bits & 0x7FFFFFFF, limit) | (bits & 0x80000000));
   const float rounded = x * 1.44269504f + kRounder, twos = rounded - kRounder;
   const float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
   const float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
   const uint32_t power = uint32_t(integer_in(rounded) + 127) << 23;
-  return series * load<float>(&power);
+  return series * __builtin_bit_cast(float, power);
 }
 
 // The largest magnitude is found on the bit patterns, where NaN is largest of all: it must reach the scale.
 RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_t* __restrict out) {
   int32_t top = 0;
-  _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) top = larger(top, load<int32_t>(x + i) & 0x7FFFFFFF);
-  const float largest = load<float>(&top), inverse = largest > 1e-30f ? 127 / largest : 0;
+  _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) top = larger(top, __builtin_bit_cast(int32_t, x[i]) & 0x7FFFFFFF);
+  const float largest = __builtin_bit_cast(float, top), inverse = largest > 1e-30f ? 127 / largest : 0;
   int32_t sum = 0, magnitude = 0;
   _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) {
     const int32_t value = smaller(larger(integer_in(x[i] * inverse + kRounder), -127), 127);

@@ -1,7 +1,7 @@
 // What the kernel templates ask of an instruction set. They use the compiler's vector types for plain arithmetic, and
 // a struct `Isa` for the rest:
 //
-//   U8, I32, U32, F32, kBytes, kLanes   from Vectors<N>
+//   U8, I16, I32, U32, F32, kBytes, kLanes   from Vectors<N>
 //   repeat<N>(p)         N bytes, repeated to fill a vector (or just the first vector's worth of them)
 //   nibbles<N>(p, i)     lanes [i, i + kBytes) of: the low nibbles of N bytes, then their high nibbles
 //   lookup(table, i)     table[i] in each byte; the table repeats every 16 bytes
@@ -10,6 +10,7 @@
 //   zip<N>(rows, at, out)  out[4 i + r] = rows[r][at + i], for N bytes of four rows
 //   Sum                  32-bit lanes that each add up four level x int8 products; fold() after at most 4 add()s
 //   SignedSum, Signed    the same for int8 x int8 products over one Q8_0 block
+//   load_once(p)         a load that stays in a register for all its uses
 //   splat(p)             four bytes in every lane
 //   halves(p)            fp16 values, widened
 //   fma(a, b, c), nearest(v), totals(a, b, out)
@@ -23,6 +24,7 @@
 #include "../kernels.hpp"
 
 #define RAPIDMOE_INLINE inline __attribute__((always_inline))
+#define RAPIDMOE_KERNEL __attribute__((flatten))  // inlines its lambdas too, so that their sums stay in registers
 #define RAPIDMOE_UNROLL _Pragma("GCC unroll 16")
 
 namespace rapidmoe {
@@ -32,6 +34,7 @@ template <int N>
 struct Vectors {
   static constexpr int kBytes = N, kLanes = N / 4;
   typedef uint8_t U8 __attribute__((vector_size(N)));
+  typedef int16_t I16 __attribute__((vector_size(N)));
   typedef int32_t I32 __attribute__((vector_size(N)));
   typedef uint32_t U32 __attribute__((vector_size(N)));
   typedef float F32 __attribute__((vector_size(N)));

@@ -28,7 +28,7 @@ lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	rm -rf build/links && mkdir -p build/links/rapidmoe && ln -s $(abspath $(PACKAGES)) build/links/rapidmoe
 	cd build/links && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p rapidmoe
-	cd build/links && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/links && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
 
 format: setup
 	$(BIN)/ruff format .
@@ -36,16 +36,16 @@ format: setup
 	$(BIN)/clang-format -i $(NATIVE)
 
 .venv/created:
-	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("RapidMoE needs Python 3.11 or newer: set PYTHON=")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("RapidMoE needs Python 3.11 or newer: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet scikit-build-core pybind11 cmake ninja
-	touch $@
+	@touch $@
 
 $(MODULES): .venv/created
-	rm -f .venv/modules-* && touch $@
+	@rm -f .venv/modules-* && touch $@
 
 .venv/built: $(MODULES) $(NATIVE) CMakeLists.txt pyproject.toml constraints.txt
 	@echo "Installing dependencies and building the extension; the first time takes a few minutes."
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --constraint constraints.txt \
+	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --constraint constraints.txt \
 		-C build-dir=build/native -C install.strip=false -C cmake.define.RAPIDMOE_DEVELOP=ON --editable '.[dev]'
-	touch $@
+	@touch $@

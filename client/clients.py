@@ -27,7 +27,9 @@ class _StreamBase:
 class Client:
     """For one thread. It connects on demand, and again after a server's restart."""
 
-    def __init__(self, endpoint: str | None = None, *, api_key: str | None = None, connect_timeout_s: float = 3) -> None:
+    def __init__(
+        self, endpoint: str | None = None, *, api_key: str | None = None, connect_timeout_s: float = 3
+    ) -> None:
         self._connection = Connection(endpoint, api_key, connect_timeout_s)
 
     def __enter__(self) -> Self:
@@ -83,7 +85,9 @@ def _wait(connection: Connection, request_id: str, done: type[Done]) -> Delta | 
 class AsyncClient:
     """For one event loop, and any number of requests at once."""
 
-    def __init__(self, endpoint: str | None = None, *, api_key: str | None = None, connect_timeout_s: float = 3) -> None:
+    def __init__(
+        self, endpoint: str | None = None, *, api_key: str | None = None, connect_timeout_s: float = 3
+    ) -> None:
         self._waiter = _Waiter(Connection(endpoint, api_key, connect_timeout_s))
 
     async def __aenter__(self) -> Self:

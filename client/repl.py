@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from collections.abc import Callable
 
 from rapidmoe.client.clients import Client
 from rapidmoe.client.prompt import read_messages
@@ -38,7 +39,7 @@ class Repl:
         self._system: str | None = None
         self._turns: list[dict[str, str]] = []
         self._last_answer = "No answer yet."
-        self._commands = {
+        self._commands: dict[str, Callable[[str], None]] = {
             "/refine": self._set_refine,
             "/system": self._set_system,
             "/clear": self._clear,

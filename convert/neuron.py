@@ -41,7 +41,9 @@ def split_layer(host: Host, config: ModelConfig, layer: int, observed: ObservedE
     covariance = twins.rotate(twins.rotate(_covariance(observed.inputs), signs).T, signs)
     stages = [(book, _blank(config, book), feedback_matrix(covariance, book)) for book in (BASE, RESIDUAL)]
 
-    strongest = observed.energy.flatten().topk(min(KEPT_NEURONS, -(-observed.energy.numel() // 16))).indices.sort().values
+    strongest = (
+        observed.energy.flatten().topk(min(KEPT_NEURONS, -(-observed.energy.numel() // 16))).indices.sort().values
+    )
     owners, kept = strongest // config.expert_width, []
     for expert in range(config.experts):
         neurons, own = observed.read(expert), strongest[owners == expert] % config.expert_width

@@ -39,7 +39,9 @@ class Footprint:
         )
 
     def device_bytes(self, layers: range) -> int:
-        return sum(self.layer_bytes[n] for n in layers) + (self.head_bytes if layers.stop == len(self.layer_bytes) else 0)
+        return sum(self.layer_bytes[n] for n in layers) + (
+            self.head_bytes if layers.stop == len(self.layer_bytes) else 0
+        )
 
     def host_bytes(self, layers: Sequence[int]) -> int:
         return sum(self.residual_bytes[layer] for layer in layers)
@@ -163,7 +165,9 @@ def _seats(topology: Topology, nodes: list[int | None], threads: int | None) -> 
         cores = [cpu for node in topology.nodes if wanted in (None, node.id) for cpu in node.cpus]
         seats.append([cores[thread % len(cores)] for thread in range(threads or len(cores))])
     users = Counter(cpu for cpus in seats for cpu in cpus)
-    return [Seat(node, tuple(cpus), all(users[cpu] == 1 for cpu in cpus)) for node, cpus in zip(nodes, seats, strict=True)]
+    return [
+        Seat(node, tuple(cpus), all(users[cpu] == 1 for cpu in cpus)) for node, cpus in zip(nodes, seats, strict=True)
+    ]
 
 
 def gib(size_bytes: int) -> str:

@@ -34,7 +34,9 @@ class Sequence:
             wants = Targets(self.task.tokens[start:end], self.task.logits)
         elif self.awaiting:
             wants = Draw(self.task, list(self.tokens) if self.task.penalises else [], self.decode_from)
-        return Segment(self.tokens[start:end], start, self.pages[: pages_for(end)], self.refine, self.decode_from, wants)
+        return Segment(
+            self.tokens[start:end], start, self.pages[: pages_for(end)], self.refine, self.decode_from, wants
+        )
 
 
 class Scheduler:

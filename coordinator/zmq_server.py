@@ -79,7 +79,9 @@ class ZmqServer:
         request_id = None
         try:
             if len(frames) != 1:
-                raise RequestError("bad_request", f"a message must be one frame, not {len(frames)}; use a DEALER socket")
+                raise RequestError(
+                    "bad_request", f"a message must be one frame, not {len(frames)}; use a DEALER socket"
+                )
             fields = codec.unpack(frames[0])
             request_id = codec.readable_id(fields)
             envelope = codec.read_envelope(fields)
@@ -140,7 +142,8 @@ class ZmqServer:
     def _try_send(self, client: bytes, request_id: str | None, reply: Reply) -> bool:
         """False if the client's queue is full. If the client has gone, its requests are cancelled."""
         try:
-            self._socket.send_multipart([client, codec.pack_reply(request_id, reply)], zmq.DONTWAIT).result()
+            sent = self._socket.send_multipart([client, codec.pack_reply(request_id, reply)], zmq.DONTWAIT)
+            asyncio.ensure_future(sent).result()  # without waiting, it is already done
         except zmq.Again:
             return False
         except zmq.ZMQError:

@@ -39,7 +39,7 @@ class Head:
 
     def __call__(self, segments: list[Segment], x: Tensor, refined: Tensor) -> list[Outcome]:
         lengths = [len(segment.tokens) for segment in segments]
-        states, counts = x.split(lengths), [sum(part.tolist()) for part in refined.split(lengths)]
+        states, counts = torch.split(x, lengths), [sum(part.tolist()) for part in torch.split(refined, lengths)]
         lasts = [rows[-1] for segment, rows in zip(segments, states, strict=True) if isinstance(segment.wants, Draw)]
         drawing = iter(self._logits(torch.stack(lasts)) if lasts else ())
         outcomes = []
@@ -60,8 +60,9 @@ class Head:
 
     def _score(self, x: Tensor, targets: Targets, refined: int) -> Outcome:
         tops, logprobs, raw = [], [], []
-        for rows, wanted in zip(x.split(_SCORED_ROWS), torch.tensor(targets.tokens).split(_SCORED_ROWS), strict=True):
-            logits = self._logits(rows)
+        for first in range(0, len(x), _SCORED_ROWS):
+            rows = slice(first, first + _SCORED_ROWS)
+            logits, wanted = self._logits(x[rows]), torch.tensor(targets.tokens[rows])
             if not logits.sum().isfinite():
                 return Outcome(refined, finite=False)
             tops += logits.argmax(-1).tolist()

@@ -24,13 +24,15 @@ class GpuWorker:
         plan, bundle = start.plan, Bundle(Path(start.bundle))
         share, config = plan.gpu_workers[start.index], bundle.config
         self._own_cores = share.seat.own_cores
-        self._coordinator = zmq.Context.instance().socket(zmq.DEALER)
+        self._coordinator = zmq.Context().socket(zmq.DEALER)
         self._coordinator.connect(start.steps_endpoint)
         self._coordinator.send(b"")  # tells the coordinator where to send steps
 
         host = Host(share.seat)
         (mailbox,) = open_mailboxes(config.mailbox_shape(plan.step_rows), [start.mailbox_fd], start.doorbell_fd)
-        device = CpuDevice(host, mailbox, load_refiner(host, bundle, share.layers) if share.cpu_worker is None else None)
+        device = CpuDevice(
+            host, mailbox, load_refiner(host, bundle, share.layers) if share.cpu_worker is None else None
+        )
         link = config.link_shape(plan.steps_in_flight, plan.step_rows)
         self._source = Embedding(bundle) if start.inbound_fd is None else Link(link, start.inbound_fd)
         self._stage = Stage(device, bundle, share.layers, plan.kv_pages)

@@ -20,7 +20,7 @@ from rapidmoe.weights.files import dequantize_matrix
 
 def by_expert(routing: Routing) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each routed expert, with the rows that chose it and the slot that it has in each."""
-    for expert in routing.experts.unique().tolist():
+    for expert in torch.unique(routing.experts).tolist():
         rows, slots = torch.where(routing.experts == expert)
         yield expert, rows, slots
 
@@ -68,7 +68,7 @@ class ReferenceDevice:
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         out = torch.empty(q.shape)
-        for sequence in batch.sequences.unique().tolist():
+        for sequence in torch.unique(batch.sequences).tolist():
             rows = torch.where(batch.sequences == sequence)[0]
             positions = batch.positions[rows]
             seen = torch.arange(int(positions.max()) + 1)

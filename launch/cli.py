@@ -24,7 +24,9 @@ _recipe = click.option(
     "--recipe", type=click.Choice(["neuron"]), default="neuron", expose_value=False, help="How experts are split."
 )
 _yes = click.option("--yes", is_flag=True, help="Agree to a conversion that takes over ten minutes.")
-_api_key = click.option("--api-key", envvar="RAPIDMOE_API_KEY", metavar="KEY", help="The key that every request carries.")
+_api_key = click.option(
+    "--api-key", envvar="RAPIDMOE_API_KEY", metavar="KEY", help="The key that every request carries."
+)
 _version = click.version_option(package_name="rapidmoe")
 
 
@@ -71,7 +73,9 @@ def _names(context: click.Context, option: click.Parameter, value: str | None) -
 @click.option("--topology", type=_FILE, help="Describe the host in a JSON file instead of discovering it.")
 @_recipe
 @click.option("--refine", type=click.FloatRange(0), metavar="R", help="The quality dial, from 0 to the model's top-k.")
-@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores.")
+@click.option(
+    "--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores."
+)
 @click.option("--context", type=click.IntRange(2), metavar="N", help="In tokens; default: 32768 or the most that fits.")
 @click.option("--bind", metavar="ENDPOINT", help="ipc://PATH or tcp://HOST:PORT; default: a private socket.")
 @_api_key

@@ -65,7 +65,9 @@ def _listen_tcp(host: str, port: int, may_expose: bool) -> Listener:
     found = socket.getaddrinfo("0.0.0.0" if host == "*" else host, port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4 if there is one, as ZeroMQ's clients assume
     if not may_expose and not ipaddress.ip_address(address[0]).is_loopback:
-        raise RapidMoEError(f"Other machines could reach {host}:{port}. Give --api-key, or --insecure to let anyone in.")
+        raise RapidMoEError(
+            f"Other machines could reach {host}:{port}. Give --api-key, or --insecure to let anyone in."
+        )
     server = socket.create_server(address, family=family)
     host, port = server.getsockname()[:2]
     return Listener(f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}", server, [])

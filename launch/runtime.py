@@ -22,7 +22,9 @@ _MAX_SOCKET_FOLDER = 70  # a socket's whole path has at most 107 bytes
 def running(bundle: Bundle, plan: Plan, listener: Listener, refine: float, api_key: str | None) -> Iterator[Supervisor]:
     """Enters once the runtime is ready. However it is left, no child remains."""
     supervisor, cause = Supervisor(), "the server is shutting down"
-    folder = tempfile.mkdtemp(prefix="rapidmoe-", dir="/tmp" if len(tempfile.gettempdir()) > _MAX_SOCKET_FOLDER else None)
+    folder = tempfile.mkdtemp(
+        prefix="rapidmoe-", dir="/tmp" if len(tempfile.gettempdir()) > _MAX_SOCKET_FOLDER else None
+    )
     steps = [f"{folder}/steps", folder]
     try:
         workers = _start_workers(supervisor, bundle, plan, f"ipc://{steps[0]}")

@@ -85,7 +85,13 @@ def _announce(plan: Plan, refine: float, kernels: str) -> None:
         layers = f"layers {gpu.layers[0]}-{gpu.layers[-1]}" + (" and their residuals" if gpu.cpu_worker is None else "")
         log.info("GPU worker %d (%s): %s, %s, %s", index, gpu.device, layers, gib(gpu.weight_bytes), where(gpu.seat))
     for index, cpu in enumerate(plan.cpu_workers):
-        log.info("CPU worker %d: residuals of %d layers, %s, %s", index, len(cpu.layers), gib(cpu.weight_bytes), where(cpu.seat))
+        log.info(
+            "CPU worker %d: residuals of %d layers, %s, %s",
+            index,
+            len(cpu.layers),
+            gib(cpu.weight_bytes),
+            where(cpu.seat),
+        )
     log.info("Context %d, refine %g, %s kernels, NUMA %s.", plan.context, refine, kernels, plan.numa)
 
 

@@ -72,7 +72,8 @@ def convert_model(model: str, out: Path, calibration: Path | None, agreed: bool)
         raise RapidMoEError(f"{local} is already a bundle. Serve it with: rapidmoe-launch --model {model}")
     config = read_config(Checkpoint(local or _download(model, ["config.json"])))
     if (seconds := pipeline.estimate_seconds(config)) > _ASK_ABOVE_S and not agreed:
-        cost = f"Converting {model} takes about {seconds / 60:.0f} minutes and {pipeline.estimate_bytes(config) / 1e9:.1f} GB."
+        gigabytes = pipeline.estimate_bytes(config) / 1e9
+        cost = f"Converting {model} takes about {seconds / 60:.0f} minutes and {gigabytes:.1f} GB."
         if not sys.stdin.isatty():
             raise RapidMoEError(f"{cost} Add --yes to agree.")
         click.confirm(f"{cost} Go on?", abort=True, err=True)
@@ -80,8 +81,16 @@ def convert_model(model: str, out: Path, calibration: Path | None, agreed: bool)
 
     log.info("Converting %s into %s. If this is interrupted, the same command resumes.", model, out)
     console = Console(stderr=True)
-    columns = ("Converting", progress.BarColumn(), progress.MofNCompleteColumn(), "layers", progress.TimeRemainingColumn())
-    with progress.Progress(*columns, console=console, speed_estimate_period=3600, disable=not console.is_terminal) as bar:
+    columns = (
+        "Converting",
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        "layers",
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(
+        *columns, console=console, speed_estimate_period=3600, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("", total=config.layers)
 
         def report(done: int, total: int) -> None:

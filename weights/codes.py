@@ -38,4 +38,4 @@ def decode(codebook: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.i
     flips = (planes >> np.arange(8, dtype=np.uint8)[:, None] & 1).reshape(-1, dims - 1, TILE_CODES)
     flips = np.concatenate([flips, np.bitwise_xor.reduce(flips, axis=1, keepdims=True)], axis=1)
     weights = codebook[entries].transpose(0, 2, 1)
-    return np.where(flips, -weights, weights).reshape(*codes.shape[:-1], -1)
+    return np.asarray(np.where(flips, -weights, weights), np.int8).reshape(*codes.shape[:-1], -1)

@@ -79,5 +79,7 @@ def read_part(path: Path) -> Part:
     coded = {}
     for name in [key.split(".")[1] for key in reader.fields if key.startswith("rapidmoe.") and key.endswith(".type")]:
         members = {member.name: arrays.pop(f"{name}.{member.name}") for member in fields(CodedExperts)}
-        coded[name] = CodedExperts(**members | {key: members[key].view(np.uint8) for key in ("gate_up", "down")})
+        for codes in ("gate_up", "down"):  # GGUF has no unsigned tensors
+            members[codes] = members[codes].view(np.uint8)
+        coded[name] = CodedExperts(**members)
     return Part(matrices, arrays, coded)

@@ -87,7 +87,9 @@ class CpuDevice:
         _native.rope(self._stream, *_arrays(x, positions, frequencies, out))
         return out
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: NDArray[np.uint8], batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: NDArray[np.uint8], batch: Batch, scale: float
+    ) -> Tensor:
         out = torch.empty(q.shape)
         positions, sequences, tables = _arrays(batch.positions, batch.sequences, batch.page_tables)
         _native.attention(

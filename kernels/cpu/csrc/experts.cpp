@@ -213,7 +213,8 @@ void ExpertPass::combine(int index, int end, int thread, int first_tile, int las
 
   const uint8_t *vectors[kSpan], *ahead[kSpan];
   const Block& next = blocks_[std::min(index + 1, end - 1)];
-  const int known = list_vectors(next, next.pieces == 1 ? &pieces_[next.first_piece] : nullptr, coded_->down, stride, ahead);
+  const int known =
+      list_vectors(next, next.pieces == 1 ? &pieces_[next.first_piece] : nullptr, coded_->down, stride, ahead);
   std::fill(ahead + known, ahead + kSpan, ahead[0]);
   const auto run = [&](const Piece* only, int term_count) {
     const int count = list_vectors(block, only, coded_->down, stride, vectors), padded = (count + 3) / 4 * 4;
@@ -227,7 +228,8 @@ void ExpertPass::combine(int index, int end, int thread, int first_tile, int las
   for (const Piece& piece : pieces_of(block)) {
     if (piece.row < first_row || piece.row >= last_row) continue;
     const float scale = units_[piece.row] > 0 ? float(piece.rounded.scale / units_[piece.row]) : 0;
-    terms[shared ? term_count++ : 0] = {coefficients_of(piece), piece.rounded.sum, scale, sums + piece.row * row_stride()};
+    terms[shared ? term_count++ : 0] = {coefficients_of(piece), piece.rounded.sum, scale,
+                                        sums + piece.row * row_stride()};
     if (!shared) run(&piece, 1);
   }
   if (term_count > 0) run(nullptr, term_count);

@@ -16,7 +16,7 @@ namespace rapidmoe {
 struct CodedExperts {
   Codebook book;
   int experts, width, hidden;
-  const uint8_t *gate_up, *down;                // [E, I, 2, vector], [E, I, vector]
+  const uint8_t *gate_up, *down;              // [E, I, 2, vector], [E, I, vector]
   const float *gate_up_scales, *down_scales;  // [E, I, 2], [E, I]
 
   int tiles() const { return hidden / tile_weights(book.dims); }

@@ -47,7 +47,8 @@ void search(Stream& stream, Array codebook, Array target_array, const std::optio
   require(rows % kSearchRows == 0, "the search takes rows in multiples of 16");
   Operands operands;
   const float* targets = operands.in<float>(target_array, "targets", {weights, rows});
-  const float* feedback = feedback_array ? operands.in<float>(*feedback_array, "feedback", {weights, weights}) : nullptr;
+  const float* feedback =
+      feedback_array ? operands.in<float>(*feedback_array, "feedback", {weights, weights}) : nullptr;
   uint8_t* codes = operands.out<uint8_t>(code_array, "codes", {rows, bytes});
   float* chosen = operands.out<float>(chosen_array, "chosen", {weights, rows});
   float* errors = operands.out<float>(error_array, "errors", {weights, rows});

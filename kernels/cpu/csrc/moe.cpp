@@ -23,7 +23,8 @@ struct Routing {
     records.resize(rows * top_k);
     for (int pair = 0; pair < rows * top_k; ++pair) {
       if (experts[pair] < 0 || experts[pair] >= base.experts) throw std::out_of_range("a routed expert does not exist");
-      records[pair] = {RecordKind::refine, int(pair / top_k), experts[pair], weights[pair], pair * base.width, base.width};
+      records[pair] = {RecordKind::refine, int(pair / top_k), experts[pair],
+                       weights[pair],      pair * base.width, base.width};
     }
     return {int(rows), records, nullptr};
   }
@@ -127,9 +128,8 @@ void base_down(Stream& stream, Array activation_array, Array expert_array, Array
   require(routing.rows * routing.top_k * base.width <= INT32_MAX, "too many rows for one launch");
   const float* h = operands.in<float>(activation_array, "activations", {routing.rows, routing.top_k, base.width});
   float* out = operands.out<float>(out_array, "out", {routing.rows, base.hidden});
-  operands.launch(stream, [=, &stream, &base] {
-    stream.experts.down(base, routing.everything(base, stream.records), h, out);
-  });
+  operands.launch(stream,
+                  [=, &stream, &base] { stream.experts.down(base, routing.everything(base, stream.records), h, out); });
 }
 
 // The arbiter. Posts the neurons whose weight x |activation| reaches their row's threshold, adds their number to

@@ -66,9 +66,8 @@ class Pool {
   // Calls body(first, last, thread) over [0, count) in ranges of at most `grain`.
   template <class Body>
   void run_ranges(int64_t count, int64_t grain, const Body& body) {
-    run((count + grain - 1) / grain, [&](int64_t task, int thread) {
-      body(task * grain, std::min(count, (task + 1) * grain), thread);
-    });
+    run((count + grain - 1) / grain,
+        [&](int64_t task, int thread) { body(task * grain, std::min(count, (task + 1) * grain), thread); });
   }
 
  private:

@@ -47,9 +47,7 @@ struct Avx2 : Vectors<32> {
     I32 lanes{};
     I16 narrow{};
 
-    RAPIDMOE_INLINE void add(U8 levels, U8 x) {
-      narrow = settled(narrow + I16(_mm256_maddubs_epi16(M(levels), M(x))));
-    }
+    RAPIDMOE_INLINE void add(U8 levels, U8 x) { narrow = settled(narrow + I16(_mm256_maddubs_epi16(M(levels), M(x)))); }
     RAPIDMOE_INLINE void fold() {
       lanes += I32(_mm256_madd_epi16(M(narrow), _mm256_set1_epi16(1)));
       narrow = I16{};

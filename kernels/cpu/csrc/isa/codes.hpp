@@ -93,8 +93,8 @@ RAPIDMOE_INLINE void project_levels(const uint8_t* levels, int hidden, const int
 }
 
 template <class Isa, int Dims>
-RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
-             int32_t* out, uint8_t* scratch) {
+RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs,
+                             int input_count, int32_t* out, uint8_t* scratch) {
   using U8 = typename Isa::U8;
   const Decoder<Isa, Dims> decode(book);
   const int vector_bytes = hidden / tile_weights(Dims) * tile_bytes(Dims);
@@ -172,7 +172,7 @@ RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const T
 
 template <class Isa, int Dims>
 RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
-             int term_count, uint8_t* scratch) {
+                             int term_count, uint8_t* scratch) {
   using U8 = typename Isa::U8;
   constexpr int kZippedBytes = 4 * tile_bytes(Dims), kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
   const Decoder<Isa, Dims, 4> decode(book);
@@ -191,10 +191,13 @@ RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first
     }
     for (int first = 0; first < decode.kCodes; first += Isa::kBytes) {
       // A few at a time: a burst of prefetches would stall on the core's miss buffers.
-      for (int v = first * vectors.count / decode.kCodes; v < (first + Isa::kBytes) * vectors.count / decode.kCodes; ++v)
+      for (int v = first * vectors.count / decode.kCodes; v < (first + Isa::kBytes) * vectors.count / decode.kCodes;
+           ++v)
         prefetch(vectors.ahead[v] + offset);
       const int column = tile * tile_weights(Dims) + first / 4;
-      const auto decoded = [&](int64_t quad, U8(&levels)[Dims]) { decode(zipped + quad * kZippedBytes, first, levels); };
+      const auto decoded = [&](int64_t quad, U8(&levels)[Dims]) {
+        decode(zipped + quad * kZippedBytes, first, levels);
+      };
       if (term_count == 1) {
         combine_columns<Isa, Dims, 1>(decoded, quads, terms, column);
         continue;

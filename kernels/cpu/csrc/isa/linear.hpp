@@ -41,7 +41,8 @@ RAPIDMOE_INLINE void linear_rows(const Panel* panels, const InputBlock* inputs, 
 }
 
 template <class Isa>
-RAPIDMOE_KERNEL void linear(const Panel* panels, const InputBlock* inputs, int blocks, int rows, float* out, int64_t stride) {
+RAPIDMOE_KERNEL void linear(const Panel* panels, const InputBlock* inputs, int blocks, int rows, float* out,
+                            int64_t stride) {
   in_groups<Isa::kBytes == 64 ? 8 : 4>(rows, [&](int row, auto size) {
     linear_rows<Isa, size>(panels, inputs + int64_t(row) * blocks, blocks, out + row * stride, stride);
   });

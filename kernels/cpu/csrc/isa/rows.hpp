@@ -13,7 +13,8 @@ RAPIDMOE_INLINE float sum_of(int count, const Element& element) {
   float partials[kPartials] = {};
   int first = 0;
   for (; first + kPartials <= count; first += kPartials) {
-    _Pragma("GCC unroll 1") for (int i = 0; i < kPartials; ++i) partials[i] += element(first + i);
+    RAPIDMOE_LOOP
+    for (int i = 0; i < kPartials; ++i) partials[i] += element(first + i);
   }
   for (int i = 0; first + i < count; ++i) partials[i] += element(first + i);
   RAPIDMOE_UNROLL
@@ -24,7 +25,9 @@ RAPIDMOE_INLINE float sum_of(int count, const Element& element) {
 
 // Adding this leaves the nearest integer in the low bits of a float's mantissa.
 constexpr float kRounder = 0x1.8p23f;
-RAPIDMOE_INLINE int32_t integer_in(float rounded) { return int32_t(__builtin_bit_cast(uint32_t, rounded) - 0x4B400000u); }
+RAPIDMOE_INLINE int32_t integer_in(float rounded) {
+  return int32_t(__builtin_bit_cast(uint32_t, rounded) - 0x4B400000u);
+}
 
 // e^x to about 2e-7. It saturates at |x| = 60, so that no product with it is subnormal, which is slow. The limit is
 // applied to the bits: on floats, the compiler turns it into three branches and computes them all.
@@ -41,10 +44,12 @@ RAPIDMOE_INLINE float exponential(float x) {
 // The largest magnitude is found on the bit patterns, where NaN is largest of all: it must reach the scale.
 RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_t* __restrict out) {
   int32_t top = 0;
-  _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) top = larger(top, __builtin_bit_cast(int32_t, x[i]) & 0x7FFFFFFF);
+  RAPIDMOE_LOOP
+  for (int i = 0; i < count; ++i) top = larger(top, __builtin_bit_cast(int32_t, x[i]) & 0x7FFFFFFF);
   const float largest = __builtin_bit_cast(float, top), inverse = largest > 1e-30f ? 127 / largest : 0;
   int32_t sum = 0, magnitude = 0;
-  _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) {
+  RAPIDMOE_LOOP
+  for (int i = 0; i < count; ++i) {
     const int32_t value = smaller(larger(integer_in(x[i] * inverse + kRounder), -127), 127);
     out[i] = int8_t(value);
     sum += value;

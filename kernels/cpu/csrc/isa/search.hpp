@@ -57,8 +57,8 @@ RAPIDMOE_INLINE typename Isa::I32 nearest_code(const float (&book)[kEntries][Dim
 // `feedback` is [from][to] in the same order, or null: each target first loses feedback[from][to] x the error of
 // every earlier weight.
 template <class Isa, int Dims>
-void search_tile(const Codebook& codebook, const float* targets, int64_t stride, const float* feedback,
-                 uint8_t* codes, float* chosen, float* errors) {
+void search_tile(const Codebook& codebook, const float* targets, int64_t stride, const float* feedback, uint8_t* codes,
+                 float* chosen, float* errors) {
   using F32 = typename Isa::F32;
   constexpr int kWeights = tile_weights(Dims), kParts = kSearchRows / Isa::kLanes;
   float book[kEntries][Dims];

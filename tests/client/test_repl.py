@@ -1,0 +1,118 @@
+import os
+import re
+
+import pexpect
+import psutil
+import pytest
+
+from rapidmoe.convert.pipeline import convert
+
+from support import tiny
+from support.launch import BIN, alive, run, wait_until
+
+
+def terminal(command, *args):
+    env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    child = pexpect.spawn(
+        str(BIN / command), list(map(str, args)), env=env, encoding="utf-8", timeout=90, dimensions=(24, 200)
+    )
+    child.expect(">>>")
+    return child
+
+
+def enter(child, keys, reply):
+    child.send(keys + "\r")
+    child.expect(reply)
+    match = child.match
+    child.expect(">>>")
+    return match
+
+
+def prompt_tokens(*turns):
+    text = "".join(f"<|role|>{role}<|text|>{content}<|end|>\n" for role, content in turns) + "<|role|>assistant<|text|>"
+    return len(tiny.make_tokenizer().encode(text).ids)
+
+
+@pytest.fixture(scope="module")
+def talkative(tmp_path_factory, calibration):
+    """A model with no end token."""
+    folder = tmp_path_factory.mktemp("talkative")
+    source = tiny.write_checkpoint(
+        folder / "source", eos_token_id=None, num_hidden_layers=2, max_position_embeddings=10**5
+    )
+    convert(source, "talkative", folder / "bundle", calibration, lambda *_: None)
+    return folder / "bundle"
+
+
+def test_ctrl_c_stops_the_answer_and_not_the_program(talkative):
+    child = terminal("rapidmoe-launch", "--model", talkative, "--chat", "--devices", "cpu")
+    family = psutil.Process(child.pid).children()
+    child.send("hello\r")
+    child.expect(r"(?s)\ufffd.{200}")
+    child.sendintr()
+    child.expect(r"\[stopped\]")
+    child.expect(">>>")
+    child.sendintr()
+    child.expect("Ctrl-D or /exit leaves")
+    child.expect(">>>")
+    enter(child, "/stats", r"(?s)Conversation: 2 messages.* 0 requests running")
+    child.sendeof()
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+    assert len(family) == 3
+    assert not any(map(alive, family))
+
+
+def test_a_workers_death_ends_an_idle_chat_with_its_cause(bundle):
+    child = terminal("rapidmoe-launch", "--model", bundle, "--chat")
+    family = psutil.Process(child.pid).children()
+    next(process for process in family if "GPU worker 0" in process.cmdline()).kill()
+    child.expect(r"GPU worker 0 \(pid \d+\) was killed by SIGKILL")
+    child.expect(pexpect.EOF)
+    assert "Traceback" not in child.before
+    assert child.wait() == 1
+    wait_until(lambda: not any(map(alive, family)), 5)
+
+
+def test_several_lines_make_one_message_and_history_outlives_the_program(server):
+    child = terminal("rapidmoe", "chat", "--connect", server.endpoint)
+    enter(child, "/system one\\\rtwo", "System prompt: one\r\ntwo")
+    enter(child, "/system three\x1b\rfour", "System prompt: three\r\nfour")
+    enter(child, '"""/system five\r\rsix"""', "System prompt: five\r\n\r\nsix")
+    enter(child, "/refine 1.25", "Refining 1.25 of 3")
+    child.sendeof()
+    child.expect(pexpect.EOF)
+    child = terminal("rapidmoe", "chat", "--connect", server.endpoint)
+    child.send("\x1b[A")
+    child.expect("/refine 1.25")
+    enter(child, "", "Refining 1.25 of 3")
+    child.send("/exit\r")
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+
+
+def test_commands_shape_the_requests(talkative):
+    lines = [
+        "/refine 9",
+        "/refine x",
+        "/nope",
+        "/refine 3",
+        "/system Be brief.",
+        '"""',
+        "the",
+        "",
+        "river",
+        '"""',
+        "/stats",
+    ]
+    lines += ["more", "/clear", "/system -", "/refine 0", "stone", "/stats"]
+    result = run("rapidmoe-launch", "--model", talkative, "--chat", "--context", 80, input="\r\n".join(lines))
+    assert result.returncode == 0
+    assert re.findall(r"(\d+) prompt tokens.*mean refined (\d)", result.stdout) == [
+        (str(prompt_tokens(("system", "Be brief."), ("user", "the\n\nriver"))), "3"),
+        (str(prompt_tokens(("user", "stone"))), "0"),
+    ]
+    assert result.stderr.count("R must be a number from 0 to 3") == 2
+    assert "There is no command /nope" in result.stderr
+    assert "the context holds 80" in result.stderr  # "more" came on top of the first answer
+    assert "\x1b" not in result.stdout

@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+
+from rapidmoe.convert.pipeline import convert
+
+from support import tiny
+from support.launch import Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_home(tmp_path_factory):
+    """No test reads or writes the user's own cache, history, socket or settings."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("RAPIDMOE_") and name != "RAPIDMOE_ISA"]:
+            patch.delenv(name)
+        for name in ("RAPIDMOE_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
+            patch.setenv(name, str(home))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("source") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def calibration(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "calibration.txt"
+    path.write_text(tiny.noise(2000, seed=99))
+    return path
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory, checkpoint, calibration):
+    out = tmp_path_factory.mktemp("bundle")
+    convert(checkpoint, "tiny", out, calibration, lambda *_: None)
+    return out
+
+
+@pytest.fixture(scope="session")
+def server(bundle):
+    """The full topology, shared by the tests that leave it as they found it."""
+    with Server(bundle, "--devices", "cpu,cpu") as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with server.client() as connected:
+        yield connected

@@ -1,0 +1,42 @@
+import pytest
+
+from rapidmoe.convert.calibration import MAX_TOKENS, calibration_sequences
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.checkpoint import Checkpoint
+
+from support import tiny
+
+
+@pytest.fixture
+def sequences_of(checkpoint, tmp_path):
+    def read(data):
+        (path := tmp_path / "mon été.txt").write_bytes(data)
+        return calibration_sequences(Checkpoint(checkpoint).tokenizer(), path, 4096)
+
+    return read
+
+
+def test_the_shipped_text_has_many_openings_and_chats_in_the_models_template(checkpoint):
+    sequences = calibration_sequences(Checkpoint(checkpoint).tokenizer(), None, 4096)
+    assert len({sequence[0] for sequence in sequences}) > 30
+    assert sum(sequence[0] == tiny.CONTROLS.index("<|role|>") for sequence in sequences) >= 5
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")])
+def test_marks_and_line_endings_change_nothing(sequences_of, encoding, newline):
+    text = tiny.words(900)
+    assert sequences_of(text.replace("\n", newline).encode(encoding)) == sequences_of(text.encode())
+
+
+def test_a_long_text_is_sampled_from_end_to_end(sequences_of):
+    sequences = sequences_of(b"a " * 600_000 + b"7 " * 600_000)
+    assert MAX_TOKENS - 1024 < sum(map(len, sequences)) <= MAX_TOKENS
+    assert set(sequences[1]) != set(sequences[-2])
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"), [(b"", "has 0 tokens"), (b"caf\xe9 " * 500, "not UTF-8"), (b"a\0" * 500, "not plain text")]
+)
+def test_an_unusable_text_is_refused(sequences_of, data, complaint):
+    with pytest.raises(RapidMoEError, match=complaint):
+        sequences_of(data)

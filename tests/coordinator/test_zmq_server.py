@@ -1,0 +1,209 @@
+"""The wire, spoken with nothing but pyzmq and msgpack."""
+
+import random
+import time
+
+import msgpack
+import pytest
+import zmq
+
+from support import tiny
+from support.launch import Server, wait_until
+
+LONG = {"op": "generate", "tokens": [5], "ignore_eos": True, "stream": True}
+
+
+class Wire:
+    def __init__(self, endpoint, **options):
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        for name, value in {"linger": 0, "rcvtimeo": 60_000, **options}.items():
+            setattr(self.socket, name, value)
+        self.socket.connect(endpoint)
+
+    def send(self, request_id="a", **fields):
+        self.socket.send(msgpack.packb({"v": 1, "id": request_id, **fields}))
+
+    def receive(self):
+        return msgpack.unpackb(self.socket.recv())
+
+    def ask(self, **fields):
+        self.send(**fields)
+        return self.receive()
+
+    def until_done(self):
+        replies = [self.receive()]
+        while replies[-1]["type"] == "delta":
+            replies.append(self.receive())
+        return replies
+
+
+@pytest.fixture
+def wire(server):
+    opened = Wire(server.endpoint)
+    yield opened
+    assert opened.ask(request_id="last", op="status")["id"] == "last", "a request had more than one ending"
+    opened.socket.close()
+
+
+def test_status_lists_every_worker(wire):
+    reply = wire.ask(op="status")
+    assert (reply["id"], reply["type"], reply["ready"], reply["model"]) == ("a", "done", True, "tiny")
+    assert [worker["role"] for worker in reply["workers"]] == ["gpu", "gpu", "cpu"]
+    first, second, cpu = (worker["layers"] for worker in reply["workers"])
+    assert first + second == cpu == list(range(tiny.LAYERS))
+
+
+def test_streamed_deltas_join_to_the_same_done_as_without_streaming(wire):
+    request = {"op": "generate", "prompt": "the river", "max_tokens": 40, "seed": 3, "ignore_eos": True}
+    wire.send(**request, stream=True)
+    *deltas, done = wire.until_done()
+    assert done == wire.ask(**request)
+    assert "".join(delta["text"] for delta in deltas) == done["text"] == tiny.make_tokenizer().decode(done["tokens"])
+    assert [token for delta in deltas for token in delta["tokens"]] == done["tokens"]
+    assert done["finish_reason"] == "length"
+    assert done["usage"] == {
+        "prompt_tokens": len(tiny.make_tokenizer().encode("the river").ids),
+        "completion_tokens": 40,
+        "cached_tokens": 0,
+        "mean_refined": pytest.approx(tiny.TOP_K / 4, rel=0.25),
+        "expert_hit_rate": 1.0,
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "complaint"),
+    [
+        ({"op": "dance"}, "bad_request", "dance"),
+        ({}, "bad_request", "`op`"),
+        ({"op": "status", "v": 2}, "bad_request", "speaks version 1"),
+        ({"op": "status", "colour": 1}, "bad_request", "unknown field `colour`"),
+        ({"op": "generate"}, "bad_request", "exactly one of"),
+        ({"op": "generate", "prompt": "a", "tokens": [1]}, "bad_request", "exactly one of"),
+        ({"op": "generate", "prompt": ""}, "bad_request", "empty"),
+        ({"op": "generate", "prompt": 5}, "bad_request", "prompt"),
+        ({"op": "generate", "messages": [{"role": "king", "content": ""}]}, "bad_request", "role"),
+        ({"op": "generate", "tokens": [tiny.VOCAB]}, "bad_request", "outside the vocabulary of 333"),
+        ({"op": "generate", "tokens": [-1]}, "bad_request", "tokens"),
+        ({"op": "generate", "tokens": [1], "max_tokens": 0}, "bad_request", "max_tokens"),
+        ({"op": "generate", "tokens": [1], "temperature": float("nan")}, "bad_request", "temperature"),
+        ({"op": "generate", "tokens": [1], "refine": float("nan")}, "bad_request", "refine"),
+        ({"op": "generate", "tokens": [1], "refine": 3.5}, "bad_request", "from 0 to 3"),
+        ({"op": "generate", "tokens": [1], "stop": [""]}, "bad_request", "stop"),
+        ({"op": "generate", "tokens": [1] * 4096}, "too_long", "4096 tokens, and the context holds 4096"),
+        ({"op": "generate", "prompt": "a b " * 50_000}, "too_long", "the context holds 4096"),
+        ({"op": "score", "tokens": [1] * 4097}, "too_long", "4097 tokens"),
+        ({"op": "score", "tokens": [1]}, "bad_request", "tokens"),
+        ({"op": "score", "tokens": [1, 2], "phase": "later"}, "bad_request", "phase"),
+    ],
+)
+def test_a_bad_request_is_told_what_is_wrong(wire, fields, code, complaint):
+    reply = wire.ask(**fields)
+    assert (reply["id"], reply["type"], reply["code"]) == ("a", "error", code)
+    assert complaint in reply["message"]
+
+
+def test_the_largest_numbers_that_the_wire_carries_are_served(wire):
+    most = 2**64 - 1
+    reply = wire.ask(op="generate", tokens=[4] * 4095, seed=most, top_k=most, max_tokens=most, top_p=1e-300, min_p=1)
+    assert len(reply["tokens"]) == 1
+
+
+def test_malformed_frames_get_errors_and_leave_a_neighbours_answer_alone(server, wire):
+    request = {**LONG, "max_tokens": 300, "seed": 1}
+    expected, neighbour, rng = wire.ask(**request | {"stream": False}), Wire(server.endpoint), random.Random(0)
+    neighbour.send(**request)
+    valid = msgpack.packb({"v": 1, "id": "a", "op": "status"})
+    frames = [
+        b"",
+        b"\xc1",
+        b"\x91" * 5000,
+        b"\xdd\xff\xff\xff\xff",
+        b"\x81\x01\x02",
+        b"\xa1\xff",
+        valid[:-2],
+        valid * 2,
+    ]
+    frames += [msgpack.packb({"v": 1, "id": 7, "op": "status"}), msgpack.packb({b"id": "a"})]
+    frames += [rng.randbytes(rng.randint(1, 60)) for _ in range(200)]
+    for message in [[frame] for frame in frames] + [[b"", valid]]:
+        wire.socket.send_multipart(message)
+        reply = wire.receive()
+        assert (reply["id"], reply["type"], reply["code"]) == (None, "error", "bad_request")
+    assert neighbour.until_done()[-1] == expected
+
+
+def test_a_huge_frame_closes_only_its_own_connection(server, wire):
+    greedy = Wire(server.endpoint)
+    monitor = greedy.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+    greedy.socket.send(bytes(9 << 20))
+    assert monitor.poll(30_000)
+    assert wire.ask(op="status")["ready"]
+
+
+def test_cancel_ends_its_own_connections_request_and_frees_its_pages(server, wire):
+    other = Wire(server.endpoint)
+    other.send(**LONG, max_tokens=400)
+    wire.ask(**LONG)
+    wire.send(op="cancel")
+    done = wire.until_done()[-1]
+    wire.send(op="cancel")  # too late: no reply
+    assert done["finish_reason"] == "cancelled"
+    assert 0 < done["usage"]["completion_tokens"] == len(done["tokens"]) < 4000
+    assert other.until_done()[-1]["finish_reason"] == "length"
+    status = wire.ask(op="status")
+    assert (status["running"], status["free_kv_pages"]) == (0, status["kv_pages"])
+
+
+def test_a_score_can_be_cancelled(wire):
+    wire.send(op="score", tokens=[4] * 4096)
+    reply = wire.ask(op="cancel")
+    assert reply["finish_reason"] == "cancelled"
+    assert len(reply["logprobs"]) < 4095
+
+
+def test_an_id_in_use_is_refused_and_its_request_goes_on(wire):
+    wire.send(**LONG | {"stream": False})
+    assert "still open" in wire.ask(op="status")["message"]
+    assert wire.ask(op="cancel")["finish_reason"] == "cancelled"
+
+
+def test_a_client_that_leaves_has_its_stream_cancelled(server, wire):
+    leaver = Wire(server.endpoint)
+    leaver.ask(**LONG)
+    leaver.socket.close()
+    free = []
+    wait_until(lambda: free.append((status := wire.ask(op="status"))["free_kv_pages"]) or not status["running"])
+    assert min(free) > 64  # of 128: it never came near the end of its context
+
+
+def test_overload_is_refused_and_every_request_ends_once(wire):
+    for index in range(300):
+        wire.send(str(index), **LONG | {"stream": False})
+    for index in range(300):
+        wire.send(str(index), op="cancel")
+    replies = [wire.receive() for _ in range(300)]
+    assert sorted(int(reply["id"]) for reply in replies) == list(range(300))
+    assert {reply.get("code") or reply["finish_reason"] for reply in replies} == {"overloaded", "cancelled"}
+
+
+def test_a_reader_that_stalls_gets_merged_deltas_and_every_done(server, wire):
+    slow, names = Wire(server.endpoint, rcvhwm=1), [f"{index:0200}" for index in range(16)]
+    for name in names:
+        slow.send(name, **LONG, max_tokens=250)
+    wait_until(lambda: wire.ask(op="status")["running"])
+    wait_until(lambda: time.sleep(0.2) or not wire.ask(op="status")["running"])
+    replies = [reply for _ in names for reply in slow.until_done()]
+    assert len(replies) < 16 * 250
+    for name in names:
+        *deltas, done = (reply for reply in replies if reply["id"] == name)
+        assert [token for delta in deltas for token in delta["tokens"]] == done["tokens"]
+        assert "".join(delta["text"] for delta in deltas) == done["text"]
+
+
+def test_a_key_guards_every_request_over_tcp(bundle):
+    with Server(bundle, "--api-key", "sésame", bind="tcp://127.0.0.1:0") as server:
+        wire = Wire(server.endpoint)
+        assert wire.ask(op="status")["code"] == wire.ask(op="status", key="guess")["code"] == "unauthorized"
+        assert wire.ask(op="status", key="sésame")["ready"]
+        with server.client(api_key="sésame") as client:
+            assert len(client.generate(tokens=[5], max_tokens=1).tokens) == 1

@@ -1,0 +1,46 @@
+import pytest
+import torch
+import transformers
+
+from rapidmoe.gpu_worker.sampler import sample
+from rapidmoe.protocols.api import Sampling
+from rapidmoe.protocols.steps import Draw
+
+HISTORY = [3, 3, 11, 20]
+
+
+@pytest.mark.parametrize(
+    ("options", "processors"),
+    [
+        ({}, []),
+        ({"top_k": 4}, [transformers.TopKLogitsWarper(4)]),
+        ({"top_p": 0.7}, [transformers.TopPLogitsWarper(0.7)]),
+        ({"min_p": 0.2}, [transformers.MinPLogitsWarper(0.2)]),
+        ({"repetition_penalty": 2}, [transformers.RepetitionPenaltyLogitsProcessor(2.0)]),
+        (
+            {"temperature": 2, "top_k": 9, "top_p": 0.8},
+            [
+                transformers.TemperatureLogitsWarper(2.0),
+                transformers.TopKLogitsWarper(9),
+                transformers.TopPLogitsWarper(0.8),
+            ],
+        ),
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_defines(options, processors):
+    logits = torch.randn(24)
+    logits[3] = 2
+    expected = transformers.LogitsProcessorList(processors)(torch.tensor([HISTORY]), logits[None])[0].softmax(-1)
+    draw = Draw(Sampling(**{"temperature": 1, "seed": 0} | options), HISTORY, prompt_length=2)
+    found = torch.tensor([sample(logits, draw, position) for position in range(4000)]).bincount(minlength=24) / 4000
+    assert torch.equal(found > 0, expected > 0)
+    torch.testing.assert_close(found, expected, atol=0.025, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "winner"),
+    [({}, 1), ({"frequency_penalty": 0.06}, 2), ({"presence_penalty": 0.5}, 0), ({"presence_penalty": 0.15}, 1)],
+)
+def test_presence_and_frequency_count_only_the_answer(options, winner):
+    draw = Draw(Sampling(temperature=0, **options), history=[0, 0, 1, 1, 1, 2], prompt_length=2)
+    assert sample(torch.tensor([0.7, 1.0, 0.9]), draw, 6) == winner

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from rapidmoe.gpu_worker.batches import empty_batch
+
+from support.kernels import error, make_device
+
+TABLES = torch.tensor([[9, 2, 7, 0], [3, 8, 1, 6], [5, 4, 0, 0]], dtype=torch.int32)
+
+
+def batch_of(*spans):
+    """One (start, end) for each of the three sequences."""
+    positions = torch.cat([torch.arange(*span) for span in spans])
+    batch = empty_batch(len(positions), *TABLES.shape, layers=1, urgent=False)
+    batch.positions[:] = positions
+    batch.sequences[:] = torch.repeat_interleave(torch.tensor([end - start for start, end in spans]))
+    batch.page_tables[:] = TABLES
+    return batch
+
+
+def test_rope_matches_its_twin_far_into_the_context(isa, twins):
+    x, frequencies = torch.randn(19, 7, 64)[:, 1:6], 1.5e6 ** -(torch.arange(32) / 32)
+    positions = torch.randint(131072, (19,), dtype=torch.int32)
+    assert error(make_device().rope(x, positions, frequencies), twins.rope(x, positions, frequencies)) < 1e-6
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (3, 3, 32), (11, 1, 128)])
+def test_attention_matches_its_twin_over_mixed_steps_and_scattered_pages(isa, twins, heads, kv_heads, dim):
+    device = make_device()
+    ours, theirs = device.new_cache(10, kv_heads, dim), twins.new_cache(10, kv_heads, dim)
+    ours[:] = 0xFF  # NaN, as a failed request may leave behind
+    for spans in [((0, 45), (0, 1), (0, 32)), ((45, 46), (1, 99), (32, 33)), ((46, 47), (99, 100), (33, 35))]:
+        batch = batch_of(*spans)
+        qkv = torch.randn(len(batch.positions), heads + 2 * kv_heads, dim)
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+        expected = twins.attention(q, k.bfloat16().float(), v.bfloat16().float(), theirs, batch, 0.3)
+        assert error(device.attention(q, k, v, ours, batch, 0.3), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("positions", 128), ("positions", -1), ("sequences", 3), ("page_tables", 10)]
+)
+def test_an_index_outside_the_cache_is_refused(field, value):
+    device, batch, x = make_device(), batch_of((0, 1), (0, 1), (0, 1)), torch.ones(3, 1, 32)
+    getattr(batch, field)[-1] = value
+    with pytest.raises(IndexError):
+        device.attention(x, x, x, device.new_cache(10, 1, 32), batch, 1.0)

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+
+from rapidmoe.kernels.cpu.host import instruction_set
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.files import quantize_matrix
+
+from support.kernels import error, make_device, make_host, whole_numbers
+
+
+def test_an_instruction_set_can_be_forced(isa):
+    assert make_host().stream.instruction_set == isa
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("RAPIDMOE_ISA", "mmx")
+    with pytest.raises(RapidMoEError, match=r"runs only: .*portable"):
+        instruction_set()
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 32, 1), (1, 352, 77), (15, 96, 48), (300, 1024, 35)])
+def test_linear_matches_its_twin(isa, twins, rows, inputs, outputs):
+    # The smallest rows have subnormal fp16 scales.
+    blocks = quantize_matrix((torch.randn(outputs, inputs) * torch.logspace(0, -4, outputs)[:, None]).numpy())
+    device, exact, real = make_device(), whole_numbers(rows, inputs, block=32), torch.randn(rows, inputs)
+    ours, theirs = device.load_matrix(blocks), twins.load_matrix(blocks)
+    sizes = theirs.norm(dim=1)
+    torch.testing.assert_close(
+        device.linear(exact, ours) / sizes, twins.linear(exact, theirs) / sizes, atol=2e-5, rtol=0
+    )
+    torch.testing.assert_close(device.linear(real, ours) / sizes, twins.linear(real, theirs) / sizes, atol=0.03, rtol=0)
+
+
+def test_linear_neither_saturates_nor_overflows_half_precision(isa):
+    device = make_device()
+    matrix = device.load_matrix(quantize_matrix(np.full((16, 4096), -127, np.float32)))
+    assert device.linear(torch.full((2, 4096), 1e6), matrix) == pytest.approx(-127 * 4096e6, rel=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_row_kernels_match_their_twins(isa, twins, rows):
+    device, (x, y), weight = make_device(), torch.randn(2, rows, 768), torch.randn(768)
+    for name, args in {
+        "rms_norm": (x[:, :101].contiguous(), weight[:101], 0.1),
+        "add": (x, y, 0.22),
+        "rotate": (x, weight.sign()),
+    }.items():
+        assert error(getattr(device, name)(*args), getattr(twins, name)(*args)) < 1e-6, name
+    assert error(device.rotate(device.rotate(x, weight.sign()), weight.sign(), inverse=True), x) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("x", "weight"),
+    [
+        (torch.ones(2, 8), torch.ones(9)),
+        (torch.ones(2, 8).double(), torch.ones(8)),
+        (torch.ones(8, 2).T, torch.ones(8)),
+        (torch.ones(2, 8, 1), torch.ones(8)),
+    ],
+)
+def test_a_wrong_shape_type_or_stride_never_reaches_a_kernel(x, weight):
+    with pytest.raises(ValueError, match="must be a contiguous float32 array of shape"):
+        make_device().rms_norm(x, weight, 1e-6)
+
+
+def test_a_graph_replays_on_what_its_inputs_hold_now(twins):
+    device, x, weight = make_device(), torch.zeros(3, 256), torch.randn(256)
+    replay = device.capture(lambda: device.add(x, device.rms_norm(x, weight * 2, 1e-6)))
+    for _ in range(3):
+        x.normal_()
+        torch.randn(3, 256)  # would take a temporary's place, had the graph let go of it
+        assert error(replay(), x + twins.rms_norm(x, weight * 2, 1e-6)) < 1e-6
+
+
+def test_a_crowded_pool_runs_every_task_of_every_job():
+    device, x = make_device(threads=16), torch.zeros(40, 4096)
+    for step in range(1, 1500):
+        x = device.add(x, torch.ones_like(x))
+        assert x[:, 0].tolist() == [step] * 40

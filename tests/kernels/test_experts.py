@@ -1,0 +1,154 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rapidmoe.convert.codebooks import BASE, RESIDUAL
+from rapidmoe.convert.quantize import feedback_matrix, quantize
+from rapidmoe.kernels.device import Routing
+from rapidmoe.moe.split import SplitExperts
+from rapidmoe.weights.codes import decode
+
+from support.kernels import (
+    EXPERTS,
+    HIDDEN,
+    TOP_K,
+    WIDTH,
+    batch_with,
+    error,
+    make_device,
+    make_host,
+    random_experts,
+    random_routing,
+    whole_numbers,
+)
+
+both_books = pytest.mark.parametrize("book", [BASE, RESIDUAL], ids=["base", "residual"])
+few_and_many_rows = pytest.mark.parametrize("rows", [1, 3, 39])
+
+
+def split_layer(threads):
+    device, vectors = make_device(random_experts(RESIDUAL, 1, 0.35), threads), torch.eye(3, HIDDEN).repeat(2, 1, 1)
+    signs, owners = torch.arange(HIDDEN).cos().sign(), torch.tensor([0, 3], dtype=torch.int32)
+    return SplitExperts(device, 0, device.load_base(random_experts(BASE)), signs, 1.15, owners, vectors)
+
+
+@few_and_many_rows
+def test_routing_and_kept_neurons_match_their_twins(isa, twins, rows):
+    device, x, router = make_device(), torch.randn(rows, HIDDEN), torch.randn(11, HIDDEN) / 20
+    routing, expected = device.route(x, router, 4), twins.route(x, router, 4)
+    assert torch.equal(routing.experts, expected.experts)
+    assert error(routing.weights, expected.weights) < 1e-5
+    kept = torch.randint(11, (21,), dtype=torch.int32), torch.randn(21, 3, HIDDEN) / 10
+    assert error(device.kept_neurons(x, routing, *kept), twins.kept_neurons(x, routing, *kept)) < 1e-5
+
+
+@both_books
+@few_and_many_rows
+def test_gate_and_up_match_their_twin(isa, twins, book, rows):
+    device, coded, routing = make_device(), random_experts(book), random_routing(rows)
+    for x, tolerance in ((whole_numbers(rows, HIDDEN, block=HIDDEN), 1e-6), (torch.randn(rows, HIDDEN), 0.015)):
+        found = device.base_gate_up(x, routing, device.load_base(coded))
+        expected = twins.base_gate_up(x, routing, twins.load_base(coded))
+        assert error(torch.cat(found), torch.cat(expected)) < tolerance
+
+
+@both_books
+@few_and_many_rows
+def test_down_matches_its_twin(isa, twins, book, rows):
+    device, coded, routing = make_device(), random_experts(book), random_routing(rows)
+    whole = whole_numbers(rows, TOP_K, 256, block=128)[..., :WIDTH] / torch.tensor(coded.down_scales)[routing.experts]
+    heavy_tailed = torch.randn(rows, TOP_K, WIDTH) * torch.randn(rows, TOP_K, WIDTH)
+    for activations, tolerance in ((whole, 2e-6), (heavy_tailed, 0.025)):
+        found = device.base_down(activations, routing, device.load_base(coded))
+        assert error(found, twins.base_down(activations, routing, twins.load_base(coded))) < tolerance
+
+
+@both_books
+@pytest.mark.parametrize("rows", [1, 9])
+def test_the_largest_weights_and_inputs_overflow_no_sum(isa, twins, book, rows):
+    blank = random_experts(book)
+    coded = replace(blank, codebook=np.full_like(book.entries, 31), gate_up=blank.gate_up * 0, down=blank.down * 0)
+    coded.down_scales[:] = 1
+    device, routing = make_device(), random_routing(rows)
+    for name, x in (
+        ("base_gate_up", torch.full((rows, HIDDEN), 1e5)),
+        ("base_down", torch.full((rows, TOP_K, WIDTH), 1e5)),
+    ):
+        found, expected = (getattr(d, name)(x, routing, d.load_base(coded)) for d in (device, twins))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
+
+
+@few_and_many_rows
+@pytest.mark.parametrize("threshold", [0.0, 0.02, 0.15, 1.5, float("inf")])
+def test_the_refiner_matches_its_twin_at_every_density(isa, twins, rows, threshold):
+    residuals = random_experts(RESIDUAL, size=0.35)
+    device, twins.residuals[0] = make_device(residuals), twins.load_base(residuals)
+    x, routing, (gate, up) = (
+        whole_numbers(rows, HIDDEN, block=HIDDEN),
+        random_routing(rows),
+        torch.randn(2, rows, TOP_K, WIDTH),
+    )
+    results = []
+    for runner in (device, twins):
+        batch = batch_with(threshold * torch.linspace(1, 2, rows))
+        activations = runner.select(0, x, routing, gate, up, 1.15, batch)
+        results.append((runner.join(activations), activations, batch.refined))
+    (output, activations, refined), (twin_output, twin_activations, twin_refined) = results
+    assert torch.equal(refined, twin_refined)
+    assert error(activations, twin_activations) < 2e-6
+    assert error(output, twin_output) < 0.02
+
+
+def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
+    x, routing, thresholds = torch.randn(39, HIDDEN), random_routing(39), torch.rand(39) / 8
+    together = split_layer(threads=1)(x, routing, batch_with(thresholds))
+    for threads, size in ((2, 1), (5, 4), (8, 39)):
+        layer = split_layer(threads)
+        parts = zip(*(tensor.split(size) for tensor in (x, *routing, thresholds)), strict=True)
+        apart = [layer(rows, Routing(experts, weights), batch_with(limits)) for rows, experts, weights, limits in parts]
+        assert torch.equal(torch.cat(apart), together)
+
+
+def test_a_nan_stays_in_its_own_row(isa):
+    layer, x = split_layer(threads=2), torch.randn(12, HIDDEN)
+    x[5, 7] = float("nan")
+    out = layer(x, layer.device.route(x, torch.randn(EXPERTS, HIDDEN), TOP_K), batch_with([0.0] * 12))
+    assert out.isfinite().all(1).tolist() == [row != 5 for row in range(12)]
+
+
+def test_an_expert_that_does_not_exist_is_refused():
+    device, routing = make_device(), random_routing(1)
+    routing.experts[0, 1] = EXPERTS
+    with pytest.raises(IndexError):
+        device.base_gate_up(torch.ones(1, HIDDEN), routing, device.load_base(random_experts(BASE)))
+
+
+@both_books
+def test_the_search_finds_the_code_that_brute_force_finds(isa, book):
+    vectors = torch.randn(21, 512)
+    result = quantize(make_host().stream, vectors, book)
+    assert torch.equal(
+        result.values, torch.from_numpy(decode(book.entries, result.codes.numpy())) * result.scales[:, None]
+    )
+    signs = torch.cartesian_prod(*[torch.tensor([1.0, -1.0])] * book.dims)
+    every_code = (signs[signs.prod(1) > 0, None] * torch.from_numpy(book.entries)).flatten(0, 1)
+    groups = (vectors / result.scales[:, None]).view(21, -1, book.dims, 64).mT.flatten(1, 2)
+    least = torch.cdist(groups, every_code[None]).amin(-1).square().sum(1) * result.scales**2
+    torch.testing.assert_close((vectors - result.values).square().sum(1), least, rtol=1e-4, atol=0)
+
+
+@both_books
+def test_error_feedback_lowers_the_error_on_correlated_inputs(isa, book):
+    inputs, vectors = (
+        torch.randn(4096, 512) @ (torch.randn(512, 512) * torch.logspace(0, -1.5, 512)[:, None]),
+        torch.randn(50, 512),
+    )
+    covariance = inputs.T @ inputs / 4096
+    feedback = feedback_matrix(covariance + 0.01 * covariance.diag().mean() * torch.eye(512), book)
+    plain, fed = (
+        ((vectors - quantize(make_host().stream, vectors, book, used).values) @ inputs.T).square().mean()
+        for used in (None, feedback)
+    )
+    assert fed < 0.6 * plain

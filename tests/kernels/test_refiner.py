@@ -1,0 +1,102 @@
+"""The refiner as a service behind shared mailboxes."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from rapidmoe.convert.codebooks import RESIDUAL
+from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.shm.mailbox import create_doorbell, create_mailbox, open_mailboxes
+from rapidmoe.shm.region import map_shared
+
+from support.kernels import (
+    HIDDEN,
+    SHAPE,
+    TOP_K,
+    WIDTH,
+    batch_with,
+    make_device,
+    make_host,
+    random_experts,
+    random_routing,
+)
+
+RESIDUALS = random_experts(RESIDUAL)
+# Word offsets, from the table in mailbox.hpp.
+REQUEST, RECORDS = 32, 64 + 64 * HIDDEN
+NEURONS = RECORDS + 64 * TOP_K * 6
+
+
+@pytest.fixture
+def office():
+    """A refiner, two devices that post to it, and the first one's mailbox as raw words."""
+    fds, doorbell, host = [create_mailbox(SHAPE) for _ in range(2)], create_doorbell(), make_host(1)
+    refiner = _native.Refiner(host.stream)
+    refiner.add_layer(0, host.hold_experts(RESIDUALS))
+    for mailbox in open_mailboxes(SHAPE, fds, doorbell):
+        refiner.add_mailbox(mailbox)
+    devices = [CpuDevice(make_host(1), mailbox) for mailbox in open_mailboxes(SHAPE, fds, doorbell)]
+    return refiner, devices, map_shared(fds[0]).view(np.int32)
+
+
+def request(rows, urgent):
+    gate, up = torch.randn(2, rows, TOP_K, WIDTH)
+    return 0, torch.randn(rows, HIDDEN), random_routing(rows), gate, up, 1.0, batch_with([0.0] * rows, urgent)
+
+
+def test_decode_overtakes_prefill_and_neither_answer_changes(office):
+    refiner, devices, _ = office
+    requests, alone = [request(64, urgent=False), request(1, urgent=True)], make_device(RESIDUALS)
+    expected = [alone.join(alone.select(*args)) for args in requests]
+    right, done = [[], []], threading.Event()
+
+    def keep_asking(index):
+        while not done.is_set():
+            answer = devices[index].join(devices[index].select(*requests[index]))
+            right[index].append(torch.equal(answer, expected[index]))
+            if refiner.overtakes >= 20 or len(right[0]) > 2000:
+                done.set()
+
+    askers = [threading.Thread(target=keep_asking, args=[index]) for index in range(2)]
+    for asker in askers:
+        asker.start()
+    while any(asker.is_alive() for asker in askers):
+        refiner.serve(idle_s=0.05)
+    assert refiner.overtakes >= 20
+    assert all(right[0])
+    assert all(right[1])
+
+
+@pytest.mark.parametrize(
+    ("word", "value"),
+    [
+        (REQUEST, 9),  # a layer that it does not hold
+        (REQUEST + 3, 10**6),  # records
+        (REQUEST + 4, 2**31 - 1),  # entries
+        (RECORDS, 7),  # kind
+        (RECORDS + 1, 2),  # row
+        (RECORDS + 2, -1),  # expert
+        (RECORDS + 4, -5),  # first
+        (RECORDS + 5, 10**6),  # count
+        (NEURONS + 3, 0),
+        (NEURONS + WIDTH - 1, WIDTH),
+    ],
+)
+def test_a_malformed_request_is_refused_and_the_next_is_served(office, word, value):
+    refiner, (device, _), words = office
+    activations = device.select(*request(2, urgent=True))
+    words[word] = value
+    refiner.serve(idle_s=0)
+    with pytest.raises(RuntimeError, match="malformed"):
+        device.join(activations)
+    activations = device.select(*request(2, urgent=True))
+    refiner.serve(idle_s=0)
+    assert device.join(activations).abs().sum() > 0
+
+
+def test_a_step_larger_than_the_mailbox_is_refused():
+    with pytest.raises(ValueError, match="does not fit the mailbox"):
+        make_device(RESIDUALS).select(*request(65, urgent=False))

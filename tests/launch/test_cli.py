@@ -1,0 +1,83 @@
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+
+from support import tiny
+from support.launch import BIN, refused, run, wait_until
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        (["--gpus", 99], "asks for 99, but this host has"),
+        (["--gpus", "many"], "neither a count nor auto"),
+        (["--gpus", 0, "--devices", "cpu"], "not both"),
+        (["--devices", "cpu,tpu"], "'tpu': it is not a device"),
+        (["--devices", ",".join(["cpu"] * 8)], "7 layers cannot occupy 8 devices"),
+        (["--refine", 4], "from 0 to 3"),
+        (["--refine", "nan"], "from 0 to 3"),
+        (["--context", 5000], "at most 4096"),
+        (["--bind", "localhost:80"], "ipc://PATH or tcp://HOST:PORT"),
+        (["--bind", "tcp://0.0.0.0:0"], "Give --api-key, or --insecure"),
+        (["--bind", "ipc:///no/such/folder/s"], "No such file or directory"),
+        (["--bind", f"ipc://{__file__}"], "exists and is not a socket"),
+        (["--topology", __file__], "as a topology"),
+        (["--model", "./nowhere"], "There is no folder ./nowhere"),
+        (["--model", __file__], "is a file"),
+        (["--model", "/usr"], "neither a checkpoint nor a bundle"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_no_traceback(bundle, args, complaint):
+    assert complaint in refused("rapidmoe-launch", "--model", bundle, *args)
+
+
+def test_a_busy_port_is_refused(bundle):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        endpoint = f"tcp://127.0.0.1:{busy.getsockname()[1]}"
+        assert "already in use" in refused("rapidmoe-launch", "--model", bundle, "--bind", endpoint)
+
+
+def test_chat_without_a_server_says_how_to_start_one():
+    assert "start one with rapidmoe-launch" in refused("rapidmoe", "chat", input="hello")
+
+
+def test_a_hub_model_that_cannot_be_fetched_is_named():
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert "Cannot download no-one/no-model" in refused("rapidmoe-launch", "--model", "no-one/no-model", env=offline)
+
+
+def test_a_long_conversion_needs_agreement(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | {"num_local_experts": 10**7}))
+    assert "GB. Add --yes" in refused("rapidmoe-launch", "--model", tmp_path, input="")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"), [("model = ", "Invalid value"), ("modle = 'x'", "unknown field `modle`")]
+)
+def test_a_wrong_settings_file_is_named(tmp_path, text, complaint):
+    (tmp_path / "rapidmoe.toml").write_text(text)
+    assert complaint in refused("rapidmoe-launch", cwd=tmp_path)
+
+
+def test_a_checkpoint_is_converted_once_and_chat_finds_the_server_unaided(tmp_path):
+    source = tiny.write_checkpoint(tmp_path / "mon modèle", num_hidden_layers=1, tie_word_embeddings=True)
+    (tmp_path / "rapidmoe.toml").write_bytes('model = "mon modèle"\r\n'.encode("utf-8-sig"))
+    first = run("rapidmoe-launch", "--chat", cwd=tmp_path, input="")
+    assert first.returncode == 0, first.stderr
+    assert "from rapidmoe.toml" in first.stderr
+    assert "Converted 1 of 1 layers" in first.stderr
+
+    log, env = tmp_path / "log", os.environ | {"RAPIDMOE_MODEL": str(source)}
+    with (
+        log.open("w") as file,
+        subprocess.Popen([BIN / "rapidmoe-launch", "--context", "50"], env=env, stderr=file) as server,
+    ):
+        try:
+            wait_until(lambda: "Ready" in log.read_text())
+            assert "Last answer:" in run("rapidmoe", "chat", input="hello\n/stats\n").stdout
+        finally:
+            server.terminate()
+    assert "Convert" not in log.read_text()

@@ -1,0 +1,1 @@
+"""Fixtures' machinery: generated models, and real launches."""

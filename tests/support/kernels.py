@@ -1,0 +1,66 @@
+"""Random operands for the kernels."""
+
+import numpy as np
+import torch
+
+from rapidmoe.gpu_worker.batches import empty_batch
+from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.device import Routing
+from rapidmoe.protocols.plan import Seat
+from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
+from rapidmoe.weights.codes import CodedExperts, vector_bytes
+
+EXPERTS, TOP_K, WIDTH, HIDDEN = 5, 3, 203, 768
+SHAPE = MailboxShape(64, TOP_K, WIDTH, HIDDEN)
+
+
+def make_host(threads=3):
+    return Host(Seat(None, (0,) * threads, own_cores=False))
+
+
+def make_device(residuals=None, threads=3):
+    """It refines for itself, from `residuals` as layer 0."""
+    host = make_host(threads)
+    refiner = _native.Refiner(host.stream)
+    if residuals:
+        refiner.add_layer(0, host.hold_experts(residuals))
+    return CpuDevice(host, private_mailbox(SHAPE), refiner)
+
+
+def random_experts(book, seed=0, size=1.0):
+    """Any bytes are valid codes."""
+    rng, length = np.random.default_rng(seed), vector_bytes(book.dims, HIDDEN)
+    scales = rng.uniform(0.5, 1.5, (3, EXPERTS, WIDTH)).astype(np.float32) * np.float32(size * book.step / HIDDEN**0.5)
+    return CodedExperts(
+        book.entries,
+        rng.integers(0, 256, (EXPERTS, WIDTH, 2, length), np.uint8),
+        np.stack(scales[:2], -1),
+        rng.integers(0, 256, (EXPERTS, WIDTH, length), np.uint8),
+        scales[2],
+    )
+
+
+def random_routing(rows):
+    logits, experts = torch.randn(rows, EXPERTS).topk(TOP_K)
+    return Routing(experts.int(), logits.softmax(-1))
+
+
+def batch_with(thresholds, urgent=False):
+    batch = empty_batch(len(thresholds), 1, 1, 1, urgent)
+    batch.thresholds[0] = torch.as_tensor(thresholds)
+    return batch
+
+
+def whole_numbers(*shape, block):
+    """Values that survive rounding to int8 with one scale a block, so that a kernel has no excuse for any error."""
+    x = torch.randint(-126, 127, shape).float()
+    x.view(-1, block)[:, 0] = 127
+    return x / 64
+
+
+def error(found, expected):
+    """Of the worst row, relative to that row."""
+    found, expected = found.flatten(1), expected.flatten(1)
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)).max())

@@ -1,0 +1,81 @@
+"""The real model, downloaded and converted as a first launch would do it."""
+
+import argparse
+import inspect
+from datetime import datetime
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from rapidmoe.convert.calibration import calibration_sequences
+from rapidmoe.launch.sources import DEFAULT_MODEL
+from rapidmoe.protocols.api import Message
+from rapidmoe.weights.checkpoint import Checkpoint
+
+from support.floats import kl, transformers_logits, twin_logits
+from support.launch import Server, logits, run
+
+pytestmark = [pytest.mark.granite, pytest.mark.timeout(1800)]
+
+# Python's own manual and library: prose and code that the calibration text does not hold.
+TEXTS = [
+    topics["objects"],
+    topics["execmodel"],
+    topics["exceptions"] + topics["booleans"],
+    inspect.getsource(argparse)[9000:],
+]
+
+
+@pytest.fixture(scope="module")
+def source():
+    return Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+
+
+@pytest.fixture(scope="module")
+def first_chat():
+    return run("rapidmoe-launch", "--chat", input="What is the capital of France?\nAnd of Italy?\n")
+
+
+def test_the_twins_on_float_weights_match_transformers(source):
+    tokens = Checkpoint(source).tokenizer().encode(TEXTS[0])[:100]
+    found, expected = twin_logits(source, tokens, chunks=[64, 33, 1, 1, 1]), transformers_logits(source, tokens)
+    print(f"\nlargest difference in a logit: {(found - expected).abs().max():.1e}")
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_chats_get_the_ids_that_transformers_gives_them(source):
+    turns = [{"role": "user", "content": "Héllo,   7 世界"}]
+    expected = AutoTokenizer.from_pretrained(source).apply_chat_template(turns, add_generation_prompt=True)
+    assert (
+        Checkpoint(source).tokenizer().encode_chat([Message(**turns[0])], now=datetime.now()) == expected["input_ids"]
+    )
+
+
+def test_the_shipped_calibration_text_is_long_enough(source):
+    assert sum(map(len, calibration_sequences(Checkpoint(source).tokenizer(), None, 4096))) >= 12_000
+
+
+def test_a_first_launch_fetches_converts_and_holds_a_conversation(first_chat):
+    assert first_chat.returncode == 0, first_chat.stderr
+    assert "Converted 24 of 24 layers" in first_chat.stderr
+    assert "Rome" in first_chat.stdout.partition("Paris")[2]
+
+
+def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source, first_chat):
+    windows = [Checkpoint(source).tokenizer().encode(text)[:512] for text in TEXTS]
+    references = [transformers_logits(source, window[:-1]) for window in windows]
+    with (
+        Server(DEFAULT_MODEL, "--devices", "cpu,cpu", env={"HF_HUB_OFFLINE": "1"}) as server,
+        server.client() as client,
+    ):
+        for refine, phase, most in ((2, "prefill", 0.12), (2, "decode", 0.12), (8, "prefill", 0.06)):
+            served = [logits(client, window, refine=refine, phase=phase) for window in windows]
+            distance = sum(map(kl, references, served)) / len(windows)
+            refined = client.score(windows[0], refine=refine, phase=phase).usage.mean_refined
+            print(f"\nrefine {refine}, {phase}: KL {distance:.3f}, mean refined {refined:.2f}")
+            assert distance <= most
+            assert refined == pytest.approx(refine, rel=0.15)

@@ -107,7 +107,7 @@ class Connection:
             if self._connected:
                 self._socket.send(frame)
             elif time.monotonic() > deadline:
-                absent = f"no server answers at {self.endpoint}; start one with rapidmoe-launch"
+                absent = f"no server answers at {self.endpoint}; start one with rapidmoe-launch and wait for Ready"
                 self._inboxes[request_id].append(RequestError("worker_died", absent))
             else:
                 continue

@@ -1,9 +1,11 @@
 """Reads the user's messages: with editing and history at a terminal, and line by line from a pipe."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
@@ -14,18 +16,23 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 _FENCE = '"""'
 
 
-def read_messages(commands: list[str]) -> Iterator[str]:
-    """Ends at Ctrl-D or the end of the input."""
+class Typed(NamedTuple):
+    text: str
+    is_command: bool
+
+
+def read_messages(commands: list[str]) -> Iterator[Typed]:
+    """Ends at Ctrl-D or the end of the input. A slash starts a command only as the very first character."""
     for typed in _from_terminal(commands) if sys.stdin.isatty() else _from_pipe():
         text = typed.strip()
-        text = text.removeprefix(_FENCE).removesuffix(_FENCE) if text.startswith(_FENCE) else text
+        if text.startswith(_FENCE) and text.endswith(_FENCE):
+            text = text[len(_FENCE) : -len(_FENCE)].strip("\n")
         if text.strip():
-            yield text.strip("\n")
+            yield Typed(text, is_command=re.match(r"/[a-z]+(\s|$)", typed) is not None)
 
 
 def _fence_is_open(text: str) -> bool:
-    text = text.strip()
-    return text.startswith(_FENCE) and not text.removeprefix(_FENCE).endswith(_FENCE)
+    return text.lstrip().startswith(_FENCE) and text.count(_FENCE) % 2 == 1
 
 
 def _from_pipe() -> Iterator[str]:

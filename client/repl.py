@@ -1,5 +1,6 @@
 """The chat in a terminal."""
 
+import io
 import re
 import sys
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from rapidmoe.client.clients import Client
 from rapidmoe.client.prompt import read_messages
 from rapidmoe.protocols.api import Completion
-from rapidmoe.protocols.errors import RequestError
+from rapidmoe.protocols.errors import RapidMoEError, RequestError
 
 HELP = """\
 /refine R      the quality dial: higher is closer to the original model, lower is faster
@@ -23,6 +24,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(endpoint: str | None, api_key: str | None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     with Client(endpoint, api_key=api_key) as client:
         if not client.status().ready:
             _note("Waiting for the model to load.")
@@ -49,23 +52,29 @@ class Repl:
 
     def run(self) -> None:
         _note(f"Chatting with {self._server.model}. /help lists the commands; Ctrl-D leaves.")
-        for text in read_messages([*self._commands, "/exit"]):
-            command = re.fullmatch(r"(/[a-z]+)(?:\s+(.*))?", text, re.DOTALL)
+        failed = False
+        for text, is_command in read_messages([*self._commands, "/exit"]):
+            name, *rest = text.split(maxsplit=1)
             try:
-                if command is None:
+                if not is_command:
                     self._answer(text)
-                elif command[1] in ("/exit", "/quit"):
-                    return
-                elif command[1] in self._commands:
-                    self._commands[command[1]](command[2] or "")
+                elif name in ("/exit", "/quit"):
+                    break
+                elif name in self._commands:
+                    self._commands[name]("".join(rest))
                 else:
-                    _note(f"There is no command {command[1]}. /help lists them.")
+                    _note(
+                        f"There is no command {name}. /help lists them; to send this as a message, start with a space."
+                    )
             except RequestError as error:
                 if error.retryable and not sys.stdin.isatty():
                     raise
+                failed = True
                 _note(f"Error: {error}." + (" /clear starts a new conversation." if error.code == "too_long" else ""))
             except KeyboardInterrupt:
                 _note("")
+        if failed and not sys.stdin.isatty():
+            raise RapidMoEError("Not every message was answered.")
 
     def _answer(self, text: str) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]

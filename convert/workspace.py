@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import Bundle, Origin, is_bundle, layer_file, residual_file, write_json
+from rapidmoe.weights.bundle import UNFINISHED, Bundle, Origin, is_bundle, layer_file, residual_file, write_json
 from rapidmoe.weights.files import UNFINISHED_SUFFIX, replacing
 
 log = logging.getLogger(__name__)
 
-UNFINISHED = "converting.json"
 _PROGRESS = "converting.npz"
 
 
@@ -42,7 +41,9 @@ def locked(folder: Path) -> Iterator[None]:
 def claim(folder: Path, origin: Origin) -> None:
     """Mark an empty folder as this conversion's. One that holds anything else is refused and left as it is."""
     if is_bundle(folder):
-        _require_same(folder, "a bundle", Bundle(folder).manifest.origin, origin)
+        bundle = Bundle(folder)
+        _require_same(folder, "a bundle", bundle.manifest.origin, origin)
+        bundle.verify()
     elif (folder / UNFINISHED).exists():
         try:
             found = msgspec.json.decode((folder / UNFINISHED).read_bytes(), type=Origin)

@@ -1,6 +1,7 @@
 """Serves until the launcher says to stop, or dies."""
 
 import asyncio
+import os
 from pathlib import Path
 
 import uvloop
@@ -17,7 +18,7 @@ _GRACE_S = 1.0
 
 async def serve(start: CoordinatorStart, lifeline: Lifeline) -> None:
     engine = Engine(start.plan, start.steps_endpoint)
-    service = Service(start, Bundle(Path(start.bundle)), engine)
+    service = Service(start, Bundle(Path(os.fsdecode(start.bundle))), engine)
     server = ZmqServer(service, start.endpoint, start.listener_fd, start.api_key)
 
     async def run_steps() -> None:

@@ -82,7 +82,7 @@ def make_plan(
         raise RapidMoEError(f"--context is {context}, but the model was made for at most {model.max_positions} tokens.")
     capacities = _capacities(model, topology, devices)
     runs, context = _fit(model, devices, capacities, context)
-    bound, reason = _decide_numa(model, topology, devices, runs, numa)
+    bound, reason = _decide_numa(model, topology, devices, runs, pages_for(context), numa)
 
     nodes = [device.node if bound else None for device in devices]
     served = list(dict.fromkeys(nodes)) if cpu_workers else []
@@ -141,14 +141,15 @@ def _fit(
 
 
 def _decide_numa(
-    model: Footprint, topology: Topology, devices: Sequence[Device], runs: list[range], mode: NumaMode
+    model: Footprint, topology: Topology, devices: Sequence[Device], runs: list[range], pages: int, mode: NumaMode
 ) -> tuple[bool, str]:
     """Whether to bind each device's share to its node, and the plan's words for it."""
     if mode == "off":
         return False, "off, as asked"
     needs: Counter[int] = Counter()
     for device, run in zip(devices, runs, strict=True):
-        needs[device.node] += model.host_bytes(run) + (0 if device.free_bytes else model.device_bytes(run))
+        on_device = model.device_bytes(run) + len(run) * pages * model.page_bytes
+        needs[device.node] += model.host_bytes(run) + (0 if device.free_bytes else on_device)
     for node in (node for node in topology.nodes if node.id in needs):
         if not node.cpus or needs[node.id] > node.memory_bytes:
             lack = f"has {gib(node.memory_bytes)} for a share of {gib(needs[node.id])}" if node.cpus else "has no CPUs"

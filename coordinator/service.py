@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 
 from rapidmoe.coordinator.engine import Engine, Job, Progress
 from rapidmoe.coordinator.scheduler import Sequence
@@ -28,6 +29,7 @@ from rapidmoe.protocols.steps import Targets
 from rapidmoe.weights.bundle import Bundle
 
 MAX_OPEN_REQUESTS = 256
+_SLICE_CHARACTERS = 1 << 16
 
 
 @dataclass
@@ -133,9 +135,18 @@ class Service:
             self._jobs.remove(job)
 
     def _encode(self, request: Generate) -> list[int]:
+        self._refuse_huge([request.prompt or "", *(message.content for message in request.messages or ())])
         if request.messages is not None:
             return self._tokenizer.encode_chat(request.messages)
         return self._tokenizer.encode(request.prompt) if request.prompt is not None else request.tokens or []
+
+    def _refuse_huge(self, texts: list[str]) -> None:
+        """Tokenizing takes hundreds of bytes a token, so a long text is first counted in slices, until it is over."""
+        context, text = self._start.plan.context, "".join(texts)
+        starts = range(0, len(text) - _SLICE_CHARACTERS, _SLICE_CHARACTERS)
+        counts = (len(self._tokenizer.encode(text[start : start + _SLICE_CHARACTERS])) for start in starts)
+        if len(texts) > context or any(total > 2 * context for total in accumulate(counts)):
+            raise RequestError("too_long", f"the prompt has far more tokens than the {context} that the context holds")
 
     def _check_tokens(self, tokens: list[int], room_for: int) -> None:
         context, vocab_size = self._start.plan.context, self._config.vocab_size

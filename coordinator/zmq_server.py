@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import zmq
 import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
 
 from rapidmoe.coordinator.engine import Job
 from rapidmoe.coordinator.service import Service
@@ -18,7 +19,7 @@ from rapidmoe.protocols.errors import RequestError
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.02
-_MAX_BACKLOG = 4096
+_MAX_BACKLOG = 100_000
 _LINGER_MS = 500
 # ZeroMQ stops reading, heartbeats included, for a client whose own queue is full. Give it long to catch up.
 _HEARTBEAT_TIMEOUT_MS = 600_000
@@ -55,25 +56,41 @@ class ZmqServer:
         self._socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
         self._socket.ipv6 = "[" in endpoint
         self._socket.use_fd = listener_fd
+        self._departures = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._socket.bind(endpoint)
         self._jobs: dict[tuple[bytes, str], Job] = {}
+        self._connections: dict[Job, int] = {}  # the descriptor that each came from
         self._tasks: set[asyncio.Task[None]] = set()
         self._backlogs: defaultdict[bytes, _Backlog] = defaultdict(_Backlog)
 
     async def run(self) -> None:
+        poller = zmq.asyncio.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._departures, zmq.POLLIN)
         while True:
-            client, *frames = await self._socket.recv_multipart()
-            self._accept(client, frames)
+            await poller.poll()
+            message = await self._socket.recv_multipart(copy=False) if await self._socket.poll(0) else None
+            await self._cancel_departed()  # first, because this message's client may have reused a descriptor
+            if message:
+                client, *frames = (frame.bytes for frame in message)
+                self._accept(client, int(message[-1].get(zmq.SRCFD)), frames)
             await asyncio.sleep(0)  # a flood must not starve the steps
 
     async def close(self, grace_s: float) -> None:
         """Give the last replies time to leave."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=grace_s)
-        self._socket.close(linger=_LINGER_MS)
-        self._context.term()
+        self._socket.disable_monitor()
+        self._context.destroy(linger=_LINGER_MS)
 
-    def _accept(self, client: bytes, frames: list[bytes]) -> None:
+    async def _cancel_departed(self) -> None:
+        while await self._departures.poll(0):
+            gone = parse_monitor_message(await self._departures.recv_multipart())["value"]
+            for job, connection in self._connections.items():
+                if connection == gone:
+                    job.cancel()
+
+    def _accept(self, client: bytes, connection: int, frames: list[bytes]) -> None:
         if client in self._backlogs and len(self._backlogs[client].replies) >= _MAX_BACKLOG:
             return  # it goes on asking and never reads, so not even a refusal would reach it
         request_id = None
@@ -87,21 +104,27 @@ class ZmqServer:
             envelope = codec.read_envelope(fields)
             if self._api_key and not hmac.compare_digest((envelope.key or "").encode(), self._api_key.encode()):
                 raise RequestError("unauthorized", "this server needs its API key in `key`")
-            self._begin(client, envelope.id, codec.read_request(fields))
+            self._begin(client, connection, envelope.id, codec.read_request(fields))
         except RequestError as error:
-            self._send(client, request_id, Error(error.code, error.message))
+            if (client, request_id) in self._jobs:  # under that id, this would pass for the open request's end
+                self._send(client, None, Error(error.code, f"{error}; the request {request_id!r} is still open"))
+            else:
+                self._send(client, request_id, Error(error.code, error.message))
 
-    def _begin(self, client: bytes, request_id: str, request: Generate | Score | Cancel | Status) -> None:
+    def _begin(
+        self, client: bytes, connection: int, request_id: str, request: Generate | Score | Cancel | Status
+    ) -> None:
         job = self._jobs.get((client, request_id))
         if isinstance(request, Cancel):
             if job:  # else it has just ended, and has had its one last reply
                 job.cancel()
         elif job:
-            raise RequestError("bad_request", f"the id {request_id!r} belongs to a request that is still open")
+            raise RequestError("bad_request", "the id is in use")
         elif isinstance(request, Status):
             self._send(client, request_id, self._service.status())
         else:
             job = self._jobs[client, request_id] = Job()
+            self._connections[job] = connection
             self._keep(asyncio.create_task(self._answer(client, request_id, request, job)))
 
     async def _answer(self, client: bytes, request_id: str, request: Generate | Score, job: Job) -> None:
@@ -120,7 +143,7 @@ class ZmqServer:
         except Exception as error:
             log.exception("a request failed")
             reply = Error("internal", repr(error))
-        del self._jobs[client, request_id]
+        del self._jobs[client, request_id], self._connections[job]
         self._send(client, request_id, reply)
 
     def _send(self, client: bytes, request_id: str | None, reply: Reply) -> None:
@@ -140,7 +163,7 @@ class ZmqServer:
         del self._backlogs[client]
 
     def _try_send(self, client: bytes, request_id: str | None, reply: Reply) -> bool:
-        """False if the client's queue is full. If the client has gone, its requests are cancelled."""
+        """False if the client's queue is full. If it left before its requests were even read, they are cancelled."""
         try:
             sent = self._socket.send_multipart([client, codec.pack_reply(request_id, reply)], zmq.DONTWAIT)
             asyncio.ensure_future(sent).result()  # without waiting, it is already done

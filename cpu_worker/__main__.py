@@ -1,5 +1,6 @@
 """Loads this node's residuals, then serves its mailboxes from C++ until the launcher ends it."""
 
+import os
 from pathlib import Path
 
 from rapidmoe.kernels.cpu.host import Host
@@ -12,7 +13,7 @@ from rapidmoe.weights.bundle import Bundle
 def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     lifeline.exit_with_peer()
     share = start.plan.cpu_workers[start.index]
-    bundle = Bundle(Path(start.bundle))
+    bundle = Bundle(Path(os.fsdecode(start.bundle)))
     host = Host(share.seat)
     refiner = load_refiner(host, bundle, share.layers)
     shape = bundle.config.mailbox_shape(start.plan.step_rows)

@@ -1,5 +1,6 @@
 """The step loop."""
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -21,7 +22,7 @@ from rapidmoe.weights.bundle import Bundle
 
 class GpuWorker:
     def __init__(self, start: GpuWorkerStart) -> None:
-        plan, bundle = start.plan, Bundle(Path(start.bundle))
+        plan, bundle = start.plan, Bundle(Path(os.fsdecode(start.bundle)))
         share, config = plan.gpu_workers[start.index], bundle.config
         self._own_cores = share.seat.own_cores
         self._coordinator = zmq.Context().socket(zmq.DEALER)

@@ -44,9 +44,12 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     def run(**options: Any) -> None:
         log.handlers, log.propagate = [_Stderr()], False
         log.setLevel(logging.INFO)
+        for name, value in options.items():
+            if value == "":  # most likely an unset shell variable, which must not mean the default
+                raise click.UsageError(f"The value of {name.replace('_', '-')} is empty.")
         try:
             command(**options)
-        except (RapidMoEError, OSError) as error:
+        except (RapidMoEError, OSError, UnicodeError) as error:
             raise click.ClickException(str(error)) from None
         except KeyboardInterrupt:
             log.info("\nStopped.")
@@ -88,8 +91,6 @@ def launch(**options: Any) -> None:
     """Serve a model, converting it first if need be."""
     if options["devices"] is not None and options["gpus"] is not None:
         raise click.UsageError("Give --gpus or --devices, not both.")
-    if options["api_key"] == "":
-        raise click.UsageError("--api-key is empty.")
     serve(Options(**options))
 
 

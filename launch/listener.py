@@ -29,8 +29,8 @@ def listening(endpoint: str, may_expose: bool) -> Iterator[Listener]:
             listener = _listen_tcp(address[1].strip("[]"), int(address[2]), may_expose)
         else:
             raise RapidMoEError(f"--bind must be ipc://PATH or tcp://HOST:PORT, not {endpoint!r}.")
-    except OSError as error:
-        raise RapidMoEError(f"Cannot listen on {endpoint}: {error.strerror or error}. Choose another --bind.") from None
+    except (OSError, UnicodeError) as error:
+        raise RapidMoEError(f"Cannot listen on {endpoint}: {error}. Choose another --bind.") from None
     listener.socket.setblocking(False)
     try:
         yield listener

@@ -29,7 +29,7 @@ def running(bundle: Bundle, plan: Plan, listener: Listener, refine: float, api_k
     try:
         workers = _start_workers(supervisor, bundle, plan, f"ipc://{steps[0]}")
         start = CoordinatorStart(
-            bundle=str(bundle.folder),
+            bundle=os.fsencode(bundle.folder),
             plan=plan,
             workers=workers,
             refine=refine,
@@ -52,7 +52,7 @@ def running(bundle: Bundle, plan: Plan, listener: Listener, refine: float, api_k
 
 
 def _start_workers(supervisor: Supervisor, bundle: Bundle, plan: Plan, steps_endpoint: str) -> list[Worker]:
-    config, folder, gpus = bundle.config, str(bundle.folder), plan.gpu_workers
+    config, folder, gpus = bundle.config, os.fsencode(bundle.folder), plan.gpu_workers
     mailboxes = [create_mailbox(config.mailbox_shape(plan.step_rows)) for _ in gpus]
     doorbells = [create_doorbell() for _ in plan.cpu_workers or gpus]
     links = [create_link(config.link_shape(plan.steps_in_flight, plan.step_rows)) for _ in gpus[1:]]

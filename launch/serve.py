@@ -49,8 +49,11 @@ def serve(options: Options) -> None:
     kernels = instruction_set()
     topology = read_topology(options.topology) if options.topology else discover()
     devices, cpu_workers = choose_devices(topology, options.gpus, options.devices)
-    with listening(options.bind or default_endpoint(), bool(options.api_key) or options.insecure) as listener:
-        bundle = sources.obtain_bundle(options.model or sources.default_model(), options.yes)
+    endpoint, may_expose = options.bind or default_endpoint(), bool(options.api_key) or options.insecure
+    with listening(endpoint, may_expose):
+        pass  # only a trial: during a conversion nobody could answer there
+    bundle = sources.obtain_bundle(options.model or sources.default_model(), options.yes)
+    with listening(endpoint, may_expose) as listener:
         refine = bundle.profile().default_refine if options.refine is None else options.refine
         if not 0 <= refine <= bundle.config.top_k:
             raise RapidMoEError(f"--refine must be from 0 to {bundle.config.top_k}, this model's experts a token.")

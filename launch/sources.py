@@ -14,7 +14,7 @@ from rich import progress
 from rich.console import Console
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import Bundle, is_bundle, layer_file
+from rapidmoe.weights.bundle import UNFINISHED, Bundle, is_bundle
 
 log = logging.getLogger(__name__)
 
@@ -103,13 +103,12 @@ def convert_model(model: str, out: Path, calibration: Path | None, agreed: bool)
 
 def _local_folder(model: str) -> Path | None:
     """None for a hub id."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if path.is_dir():
         if not is_bundle(path) and not (path / "config.json").exists():
-            unfinished = (path / "converting.json").exists() or (path / layer_file(0)).exists()
             raise RapidMoEError(
-                f"{path} is an unfinished or damaged bundle: it has no manifest. Run its `rapidmoe convert` again."
-                if unfinished
+                f"{path} is an unfinished bundle. Run its `rapidmoe convert` again to resume."
+                if (path / UNFINISHED).exists()
                 else f"{path} is neither a checkpoint nor a bundle: it has no config.json and no manifest.json."
             )
         return path.resolve()

@@ -24,5 +24,5 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         return msgspec.convert(fields, ModelConfig)
     except KeyError as error:
         raise RapidMoEError(f"{path} lacks the key {error}.") from None
-    except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
+    except (msgspec.ValidationError, AttributeError, TypeError, ZeroDivisionError) as error:
         raise RapidMoEError(f"{path} has an impossible value: {error}") from None

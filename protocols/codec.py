@@ -21,7 +21,7 @@ def unpack(frame: bytes) -> dict[str, Any]:
     try:
         fields = msgpack.unpackb(frame)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise RequestError("bad_request", f"the frame is not msgpack ({error or type(error).__name__})") from None
+        raise RequestError("bad_request", f"the frame is not msgpack ({str(error) or type(error).__name__})") from None
     if not isinstance(fields, dict):
         raise RequestError("bad_request", f"a message must be a msgpack map, not {type(fields).__name__}")
     return fields

@@ -26,7 +26,7 @@ _MAX_MESSAGE_BYTES = 1 << 20
 
 
 class GpuWorkerStart(Struct, frozen=True, tag=True):
-    bundle: str
+    bundle: bytes  # its path
     plan: Plan
     index: int
     steps_endpoint: str
@@ -37,7 +37,7 @@ class GpuWorkerStart(Struct, frozen=True, tag=True):
 
 
 class CpuWorkerStart(Struct, frozen=True, tag=True):
-    bundle: str
+    bundle: bytes  # its path
     plan: Plan
     index: int
     mailbox_fds: list[int]
@@ -45,7 +45,7 @@ class CpuWorkerStart(Struct, frozen=True, tag=True):
 
 
 class CoordinatorStart(Struct, frozen=True, tag=True):
-    bundle: str
+    bundle: bytes  # its path
     plan: Plan
     workers: list[Worker]
     refine: float

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 from datetime import datetime
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -72,7 +73,7 @@ def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source
         Server(DEFAULT_MODEL, "--devices", "cpu,cpu", env={"HF_HUB_OFFLINE": "1"}) as server,
         server.client() as client,
     ):
-        for refine, phase, most in ((2, "prefill", 0.12), (2, "decode", 0.12), (8, "prefill", 0.06)):
+        for (refine, most), phase in product([(2, 0.12), (8, 0.06)], ["prefill", "decode"]):
             served = [logits(client, window, refine=refine, phase=phase) for window in windows]
             distance = sum(map(kl, references, served)) / len(windows)
             refined = client.score(windows[0], refine=refine, phase=phase).usage.mean_refined

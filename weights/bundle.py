@@ -16,6 +16,7 @@ from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
 FORMAT_VERSION = 1
 
 MANIFEST = "manifest.json"
+UNFINISHED = "converting.json"  # stands in for the manifest during a conversion
 PROFILE = "profile.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "chat.json"
@@ -113,6 +114,10 @@ class Bundle:
     def tokenizer(self) -> Tokenizer:
         config = msgspec.json.decode(self._verified(TOKENIZER_CONFIG).read_bytes(), type=TokenizerConfig)
         return Tokenizer(self._verified(TOKENIZER).read_text("utf-8"), config)
+
+    def verify(self) -> None:
+        for name in bundle_files(self.config.layers):
+            self._verified(name)
 
     def _verified(self, name: str) -> Path:
         if Checksum.of(self.folder / name) != self.manifest.files[name]:

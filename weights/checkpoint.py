@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -48,8 +49,17 @@ class Checkpoint:
             for key in ("bos_token", "eos_token", "unk_token", "pad_token")
             if (token := settings.get(key))
         }
-        stops = self._json("generation_config.json", optional=True).get("eos_token_id", self.config.get("eos_token_id"))
-        config = TokenizerConfig(template, named, [stops] if isinstance(stops, int) else stops or [])
+        generation = self._json("generation_config.json", optional=True)
+        found = [ids for source in (generation, self.config) if (ids := source.get("eos_token_id")) is not None]
+        stops = [token for ids in found[:1] for token in (ids if isinstance(ids, list) else [ids])]
+        try:
+            config = msgspec.convert(
+                {"chat_template": template, "template_tokens": named, "stop_tokens": stops}, TokenizerConfig
+            )
+        except msgspec.ValidationError as error:
+            raise RapidMoEError(
+                f"{self.folder} has a wrong chat template, special token or eos_token_id: {error}"
+            ) from None
         definition = self._text("tokenizer.json")
         try:
             return Tokenizer(definition, config)
@@ -71,15 +81,19 @@ class Checkpoint:
     @cached_property
     def _homes(self) -> dict[str, Path]:
         homes: dict[str, Path] = {}
-        for path in sorted(self.folder.glob("*.safetensors")):
+        shards = self._json("model.safetensors.index.json", optional=True).get("weight_map", {}).values()
+        for path in sorted({self.folder / Path(shard).name for shard in shards} or self.folder.glob("*.safetensors")):
             try:
                 with safe_open(path, "pt") as file:
-                    homes |= dict.fromkeys(file.keys(), path)
+                    names = file.keys()
             except (SafetensorError, OSError) as error:
                 raise RapidMoEError(
-                    f"{path} is not a whole safetensors file ({error}). It may be truncated or a Git LFS pointer: "
-                    "download it again."
+                    f"{path} is not a whole safetensors file ({error}). It may be missing, truncated or a Git LFS "
+                    "pointer: download it again."
                 ) from None
+            for name in names:
+                if homes.setdefault(name, path) != path:
+                    raise RapidMoEError(f"{homes[name]} and {path.name} both hold {name}. Move the stray one away.")
         if not homes:
             raise RapidMoEError(f"{self.folder} has no .safetensors file. RapidMoE never loads pickled weights.")
         return homes

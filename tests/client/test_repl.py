@@ -75,10 +75,11 @@ def test_a_workers_death_ends_an_idle_chat_with_its_cause(bundle):
 
 
 def test_several_lines_make_one_message_and_history_outlives_the_program(server):
+    turns = ("system", "three\nfour"), ("user", "/nope\n" + "7" * 4096)
     child = terminal("rapidmoe", "chat", "--connect", server.endpoint)
     enter(child, "/system one\\\rtwo", "System prompt: one\r\ntwo")
     enter(child, "/system three\x1b\rfour", "System prompt: three\r\nfour")
-    enter(child, '"""/system five\r\rsix"""', "System prompt: five\r\n\r\nsix")
+    enter(child, '"""/nope\r' + "7" * 4096 + '"""', f"the prompt has {prompt_tokens(*turns)} tokens")
     enter(child, "/refine 1.25", "Refining 1.25 of 3")
     child.sendeof()
     child.expect(pexpect.EOF)
@@ -105,12 +106,12 @@ def test_commands_shape_the_requests(talkative):
         '"""',
         "/stats",
     ]
-    lines += ["more", "/clear", "/system -", "/refine 0", "stone", "/stats"]
+    lines += ["more", "/clear", "/system -", "/refine 0", '"""a""" b', "/clear", " /stone", "/stats"]
     result = run("rapidmoe-launch", "--model", talkative, "--chat", "--context", 80, input="\r\n".join(lines))
-    assert result.returncode == 0
+    assert result.returncode == 1  # one message was too long
     assert re.findall(r"(\d+) prompt tokens.*mean refined (\d)", result.stdout) == [
         (str(prompt_tokens(("system", "Be brief."), ("user", "the\n\nriver"))), "3"),
-        (str(prompt_tokens(("user", "stone"))), "0"),
+        (str(prompt_tokens(("user", "/stone"))), "0"),
     ]
     assert result.stderr.count("R must be a number from 0 to 3") == 2
     assert "There is no command /nope" in result.stderr

@@ -50,7 +50,7 @@ def test_base_and_residual_rebuild_the_source_as_closely_as_their_codebooks_allo
     )
     assert base_error[2] == pytest.approx(0.1355, rel=0.03)
     assert full_error[2] < 0.01
-    assert full_error.max() < 0.02  # feedback trades error in the weights for less in the outputs
+    assert (full_error < base_error / 10).all()  # feedback leaves gate and up more error, where inputs rarely go
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -136,6 +136,7 @@ def poison(tensors):
         (lambda tensors: tensors.pop("model.norm.weight"), None, "no tensor model.norm.weight"),
         (None, ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (None, ("tokenizer.json", b"{}"), "is not a tokenizer"),
+        (None, ("generation_config.json", b'{"eos_token_id": "0"}'), "eos_token_id"),
         (None, ("config.json", b"{"), "is not a JSON object"),
         (None, ("config.json", json.dumps(tiny.CONFIG | {"vocab_size": 400}).encode()), "config.json implies"),
     ],

@@ -4,6 +4,7 @@ import random
 import time
 
 import msgpack
+import psutil
 import pytest
 import zmq
 
@@ -90,7 +91,7 @@ def test_streamed_deltas_join_to_the_same_done_as_without_streaming(wire):
         ({"op": "generate", "tokens": [1], "refine": 3.5}, "bad_request", "from 0 to 3"),
         ({"op": "generate", "tokens": [1], "stop": [""]}, "bad_request", "stop"),
         ({"op": "generate", "tokens": [1] * 4096}, "too_long", "4096 tokens, and the context holds 4096"),
-        ({"op": "generate", "prompt": "a b " * 50_000}, "too_long", "the context holds 4096"),
+        ({"op": "generate", "prompt": "a b " * 5000}, "too_long", "the context holds 4096"),
         ({"op": "score", "tokens": [1] * 4097}, "too_long", "4097 tokens"),
         ({"op": "score", "tokens": [1]}, "bad_request", "tokens"),
         ({"op": "score", "tokens": [1, 2], "phase": "later"}, "bad_request", "phase"),
@@ -161,19 +162,38 @@ def test_a_score_can_be_cancelled(wire):
     assert len(reply["logprobs"]) < 4095
 
 
-def test_an_id_in_use_is_refused_and_its_request_goes_on(wire):
+@pytest.mark.parametrize("fields", [{"op": "status"}, {"op": "cancel", "colour": 1}])
+def test_a_refusal_never_passes_for_the_end_of_an_open_request(wire, fields):
     wire.send(**LONG | {"stream": False})
-    assert "still open" in wire.ask(op="status")["message"]
+    refusal = wire.ask(**fields)
+    assert (refusal["id"], refusal["code"]) == (None, "bad_request")
+    assert "'a' is still open" in refusal["message"]
     assert wire.ask(op="cancel")["finish_reason"] == "cancelled"
 
 
-def test_a_client_that_leaves_has_its_stream_cancelled(server, wire):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_has_its_work_cancelled(server, wire, stream):
     leaver = Wire(server.endpoint)
-    leaver.ask(**LONG)
+    leaver.send(**LONG | {"stream": stream})
+    wait_until(lambda: wire.ask(op="status")["running"])
     leaver.socket.close()
     free = []
     wait_until(lambda: free.append((status := wire.ask(op="status"))["free_kv_pages"]) or not status["running"])
     assert min(free) > 64  # of 128: it never came near the end of its context
+
+
+def test_a_prompt_of_megabytes_is_refused_without_being_tokenized_whole(wire):
+    coordinator = psutil.Process(wire.ask(op="status")["pid"])
+    before = coordinator.memory_info().rss
+    assert wire.ask(op="generate", prompt="1 2," * 2_000_000)["code"] == "too_long"
+    assert wire.ask(op="generate", messages=[{"role": "user", "content": ""}] * 100_000)["code"] == "too_long"
+    assert coordinator.memory_info().rss < before + 200e6
+
+
+def test_thousands_of_requests_sent_before_any_is_read_are_all_answered(wire):
+    for index in range(9000):
+        wire.send(str(index), op="status")
+    assert [wire.receive()["id"] for _ in range(9000)] == list(map(str, range(9000)))
 
 
 def test_overload_is_refused_and_every_request_ends_once(wire):

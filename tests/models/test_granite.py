@@ -30,6 +30,7 @@ def test_without_its_residuals_it_does_not(checkpoint):
     [
         ({"model_type": "llama"}, "'llama' is not supported. Supported: granitemoe"),
         ({"rope_scaling": {"type": "yarn"}}, "rope type 'yarn' is not supported"),
+        ({"rope_scaling": "linear"}, "impossible value"),
         ({"attention_bias": True}, "attention_bias True is not supported"),
         ({"hidden_size": 320}, "320, is not a multiple of 256"),
         ({"num_experts_per_tok": 9}, "routes to 9 of 5 experts"),

@@ -14,12 +14,13 @@
 namespace rapidmoe {
 
 // How a thread passes the time before it sleeps. A futex wake-up costs tens of microseconds, as much as a whole
-// decode kernel, so short waits spin. On a core that others need, the spin gives way at every turn.
+// decode kernel, so short waits spin. On a core that others need, the spin gives way at every turn and ends soon:
+// the scheduler keeps handing a yielding thread its share of the core.
 struct Patience {
   std::chrono::microseconds spin;
   bool yields;
 
-  static constexpr Patience on(bool own_core) { return {std::chrono::microseconds(own_core ? 1000 : 300), !own_core}; }
+  static constexpr Patience on(bool own_core) { return {std::chrono::microseconds(own_core ? 1000 : 20), !own_core}; }
   static constexpr Patience none() { return {std::chrono::microseconds(0), true}; }
 };
 

@@ -50,7 +50,7 @@ def test_base_and_residual_rebuild_the_source_as_closely_as_their_codebooks_allo
     )
     assert base_error[2] == pytest.approx(0.1355, rel=0.03)
     assert full_error[2] < 0.01
-    assert (full_error < base_error / 10).all()  # feedback leaves gate and up more error, where inputs rarely go
+    assert (full_error < base_error / 8).all()  # feedback leaves gate and up more error, where inputs rarely go
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

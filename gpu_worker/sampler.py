@@ -16,7 +16,7 @@ def sample(logits: Tensor, draw: Draw, position: int) -> int:
     if sampling.penalises:
         logits = _penalise(logits, draw)
     if sampling.temperature < _GREEDY_BELOW:
-        return int(logits.numpy().argmax())  # torch's own is several times slower on a CPU
+        return int(logits.argmax())
 
     tokens = None
     if 0 < sampling.top_k < len(logits):

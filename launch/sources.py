@@ -1,5 +1,6 @@
 """From the model that the user named to a bundle: finds it, or fetches and converts it."""
 
+import gc
 import hashlib
 import logging
 import os
@@ -63,7 +64,7 @@ def obtain_bundle(model: str, agreed: bool) -> Bundle:
 
 
 def convert_model(model: str, out: Path, calibration: Path | None, agreed: bool) -> None:
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it on import; page faults are a tenth of the time
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors; torch reads it on import
     from rapidmoe.convert import pipeline
     from rapidmoe.models import read_config
     from rapidmoe.weights.checkpoint import Checkpoint
@@ -123,7 +124,9 @@ def _download(model: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        folder = Path(snapshot_download(model, allow_patterns=patterns))
+        gc.collect()  # the library leaves its progress bars open, and they would redraw over our lines
+        return folder
     except errors.GatedRepoError:
         remedy = "it is gated. Accept its terms on huggingface.co, then run `hf auth login`"
     except errors.RepositoryNotFoundError:

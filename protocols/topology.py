@@ -15,7 +15,7 @@ class Node(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Device(Struct, frozen=True, forbid_unknown_fields=True):
-    name: str
+    name: Annotated[str, Meta(pattern=r"^(cpu|cuda:\d+)$")]
     node: _Index  # the nearest
     free_bytes: _Bytes | None = None  # None: it uses the host's memory
 

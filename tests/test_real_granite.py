@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import psutil
 import pytest
 import torch
 from huggingface_hub import snapshot_download
@@ -73,6 +74,9 @@ def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source
         Server(DEFAULT_MODEL, "--devices", "cpu,cpu", env={"HF_HUB_OFFLINE": "1"}) as server,
         server.client() as client,
     ):
+        client.generate(tokens=windows[0], max_tokens=8)
+        for worker in client.status().workers:  # a 16-bit copy of any worker's weights would take over 1.2 GB
+            assert psutil.Process(worker.pid).memory_info().rss < worker.weight_bytes + 700e6
         for (refine, most), phase in product([(2, 0.12), (8, 0.06)], ["prefill", "decode"]):
             served = [logits(client, window, refine=refine, phase=phase) for window in windows]
             distance = sum(map(kl, references, served)) / len(windows)

@@ -45,7 +45,6 @@ class Operands {
   }
 
   void keep(py::object owner) { owners_.append(std::move(owner)); }
-  const py::list& owners() const { return owners_; }
 
   // Runs `work` without the GIL or, while the stream is recording, stores it for replay.
   template <class Work>

@@ -11,7 +11,7 @@
 
 namespace rapidmoe {
 
-// Recorded launches. Replaying them costs no Python, which would otherwise be a third of a decode step.
+// Recorded launches. Replaying them runs no Python between a decode step's hundreds of short kernels.
 struct Graph {
   std::vector<std::function<void()>> launches;
   std::vector<std::shared_ptr<void>> operands;  // owners of the memory that the launches point to

@@ -38,10 +38,9 @@ class Footprint:
             config.max_positions,
         )
 
-    def device_bytes(self, layers: range) -> int:
-        return sum(self.layer_bytes[n] for n in layers) + (
-            self.head_bytes if layers.stop == len(self.layer_bytes) else 0
-        )
+    def device_bytes(self, layers: range, kv_pages: int = 0) -> int:
+        head = self.head_bytes if layers.stop == len(self.layer_bytes) else 0
+        return head + sum(self.layer_bytes[layer] + kv_pages * self.page_bytes for layer in layers)
 
     def host_bytes(self, layers: Sequence[int]) -> int:
         return sum(self.residual_bytes[layer] for layer in layers)
@@ -121,7 +120,7 @@ def _fit(
     """The partition for the context asked for, or else for the default or the most that fits."""
 
     def attempt(pages: int) -> tuple[list[range], str | None]:
-        costs = [model.device_bytes(range(n, n + 1)) + pages * model.page_bytes for n in range(len(model.layer_bytes))]
+        costs = [model.device_bytes(range(n, n + 1), pages) for n in range(len(model.layer_bytes))]
         runs = partition(costs, capacities)
         for index, (device, run, capacity) in enumerate(zip(devices, runs, capacities, strict=True)):
             if (needed := sum(costs[layer] for layer in run)) > capacity:
@@ -148,8 +147,7 @@ def _decide_numa(
         return False, "off, as asked"
     needs: Counter[int] = Counter()
     for device, run in zip(devices, runs, strict=True):
-        on_device = model.device_bytes(run) + len(run) * pages * model.page_bytes
-        needs[device.node] += model.host_bytes(run) + (0 if device.free_bytes else on_device)
+        needs[device.node] += model.host_bytes(run) + (0 if device.free_bytes else model.device_bytes(run, pages))
     for node in (node for node in topology.nodes if node.id in needs):
         if not node.cpus or needs[node.id] > node.memory_bytes:
             lack = f"has {gib(node.memory_bytes)} for a share of {gib(needs[node.id])}" if node.cpus else "has no CPUs"

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 @dataclass(frozen=True)
 class Codebook:
     entries: NDArray[np.int8]  # [16, dims]; each also stands for its even sign flips
-    step: float  # the best scale for weights of unit variance
+    step: float  # the scale for weights of unit variance
+    error: float  # the variance that it then leaves
 
     @property
     def dims(self) -> int:
@@ -18,14 +19,14 @@ class Codebook:
 
 # fmt: off
 BASE = Codebook(np.array([
-    [-21, -21, -7, 7], [-9, 5, 29, 9], [-9, 27, -7, 9], [-7, 21, 21, 7],
-    [-5, -7, -17, -5], [-5, -3, 5, 5], [-5, 15, 5, 5], [5, -7, 5, -17],
-    [5, 11, -21, -21], [7, -21, -7, -21], [11, 5, -9, 29], [11, 5, 11, -11],
-    [17, 7, 5, 5], [21, -11, 21, -5], [21, 11, -7, -19], [29, 5, 9, -9],
-], np.int8), step=0.07400)
+    [-29, 11, -11, -3], [-21, -5, 21, 13], [-17, 3, 7, 7], [-9, 5, 11, -31],
+    [-7, -23, -7, -21], [-7, 7, -31, -9], [-7, 7, 3, 17], [-5, -5, 5, 5],
+    [-5, 5, 15, -15], [3, -17, -7, -7], [7, -21, -23, 7], [9, 7, 17, -3],
+    [13, -15, -17, -21], [13, 29, -9, 5], [15, -15, -5, 7], [25, -11, -1, 19],
+], np.int8), step=0.07638, error=0.1364)
 
 RESIDUAL = Codebook(np.array([
-    [-19, 1], [-17, -9], [-11, -31], [-9, -19], [-9, -1], [-9, 9], [-9, 19], [-3, 29],
-    [-1, 5], [-1, 15], [7, 9], [19, -13], [21, -27], [25, 21], [31, -11], [31, 5],
-], np.int8), step=0.07082)
+    [-29, -15], [-27, 5], [-19, 29], [-17, -5], [-17, 15], [-9, 11], [-7, -29], [-5, 5],
+    [-1, 11], [3, 3], [5, -19], [5, 17], [9, 1], [9, 9], [15, -5], [15, 15],
+], np.int8), step=0.08803, error=0.0646)
 # fmt: on

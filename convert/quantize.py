@@ -13,9 +13,6 @@ from rapidmoe.convert.codebooks import Codebook
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.weights.codes import TILE_CODES, tile_bytes
 
-# Fed-back error widens what is left to code.
-_FEEDBACK_WIDENING = 1.1
-
 
 class Quantized(NamedTuple):
     codes: Tensor  # [n, B]
@@ -41,8 +38,7 @@ def feedback_matrix(covariance: Tensor, book: Codebook) -> Tensor:
 def quantize(stream: _native.Stream, vectors: Tensor, book: Codebook, feedback: Tensor | None = None) -> Quantized:
     count, hidden = vectors.shape
     size = TILE_CODES * book.dims
-    widening = 1.0 if feedback is None else _FEEDBACK_WIDENING
-    scales = torch.linalg.vector_norm(vectors, dim=1) * (book.step * widening / hidden**0.5)
+    scales = torch.linalg.vector_norm(vectors, dim=1) * (book.step / hidden**0.5)
 
     # The search wants [weight in search order, vector].
     targets = torch.zeros(hidden // size, TILE_CODES, book.dims, count + -count % _native.SEARCH_ROWS)

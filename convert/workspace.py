@@ -1,16 +1,18 @@
-"""The output folder during a conversion: its lock, and the record from which a killed conversion resumes."""
+"""A bundle's folder during long work: its lock, and the records from which killed work resumes."""
 
 import fcntl
 import logging
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.protocols.errors import RapidMoEError
@@ -19,23 +21,30 @@ from rapidmoe.weights.files import UNFINISHED_SUFFIX, replacing
 
 log = logging.getLogger(__name__)
 
+Report = Callable[[str, int, int], None]  # a stage, its steps done, and its steps in all
+
 _PROGRESS = "converting.npz"
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """A second conversion into the same folder waits for the first."""
-    folder.mkdir(parents=True, exist_ok=True)
-    fd = os.open(folder, os.O_RDONLY)
+def writing(folder: Path) -> Iterator[None]:
+    """A second conversion or calibration of the same folder waits for the first."""
     try:
+        folder.mkdir(parents=True, exist_ok=True)
+        fd = os.open(folder, os.O_RDONLY)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.info("Waiting for another conversion into %s to end.", folder)
-            fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info("Waiting for another conversion or calibration of %s to end.", folder)
+                fcntl.flock(fd, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(fd)
+    except OSError as error:
+        raise RapidMoEError(
+            f"Cannot write to {folder}: {error.strerror or error}. Once that is mended, the same command resumes."
+        ) from None
 
 
 def claim(folder: Path, origin: Origin) -> None:
@@ -56,20 +65,31 @@ def claim(folder: Path, origin: Origin) -> None:
         write_json(folder / UNFINISHED, origin)
 
 
-def save_progress(folder: Path, hidden: Tensor, thresholds: list[list[float]]) -> None:
-    """Call it once a layer's files are in place. `thresholds` has a row for each finished layer."""
-    with replacing(folder / _PROGRESS) as unfinished, unfinished.open("wb") as file:
-        np.savez(file, hidden=hidden.numpy(), thresholds=np.array(thresholds))
+def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with replacing(path) as unfinished, unfinished.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    """Nothing if the file is missing or damaged: the work is then done again."""
+    try:
+        with np.load(path) as saved:
+            return dict(saved)
+    except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile):
+        return {}
+
+
+def save_progress(folder: Path, hidden: Tensor, scores: list[list[float]]) -> None:
+    """Call it once a layer's files are in place. `scores` has a row for each finished layer."""
+    save_arrays(folder / _PROGRESS, {"hidden": hidden.numpy(), "scores": scores})
 
 
 def load_progress(folder: Path) -> tuple[Tensor, list[list[float]]] | None:
-    try:
-        with np.load(folder / _PROGRESS) as saved:
-            hidden, thresholds = torch.from_numpy(saved["hidden"]), saved["thresholds"].tolist()
-    except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile):
+    if not (saved := load_arrays(folder / _PROGRESS)):
         return None
-    done = [name(layer) for layer in range(len(thresholds)) for name in (layer_file, residual_file)]
-    return (hidden, thresholds) if all((folder / name).exists() for name in done) else None
+    done = [name(layer) for layer in range(len(saved["scores"])) for name in (layer_file, residual_file)]
+    whole = all((folder / name).exists() for name in done)
+    return (torch.from_numpy(saved["hidden"]), saved["scores"].tolist()) if whole else None
 
 
 def clear_progress(folder: Path) -> None:
@@ -79,5 +99,6 @@ def clear_progress(folder: Path) -> None:
 
 def _require_same(folder: Path, holds: str, found: Origin, wanted: Origin) -> None:
     if found != wanted:
-        other = "calibration text" if found.source_fingerprint == wanted.source_fingerprint else "model"
+        same_model = found.source_fingerprint == wanted.source_fingerprint
+        other = "model" if not same_model else "recipe" if found.recipe != wanted.recipe else "calibration text"
         raise RapidMoEError(f"{folder} holds {holds} of another {other}. Choose another folder, or delete that one.")

@@ -9,12 +9,12 @@ from torch import Tensor
 from rapidmoe import models
 from rapidmoe.gpu_worker.batches import empty_batch, fill_batch, only_decodes
 from rapidmoe.kernels.device import Batch, Device
-from rapidmoe.models.common import Layer, Weights
+from rapidmoe.models.common import Layer
+from rapidmoe.models.stored import load_weights
 from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.moe.split import SplitExperts
+from rapidmoe.moe.split import load_split, named_rule
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.weights.bundle import Bundle, layer_file
-from rapidmoe.weights.files import Part
 
 MAX_GRAPH_ROWS = 8
 
@@ -25,19 +25,13 @@ class _Graph(NamedTuple):
     replay: Callable[[], Tensor]
 
 
-def load_weights(device: Device, part: Part) -> Weights:
-    return Weights(
-        {name: device.load_matrix(blocks) for name, blocks in part.matrices.items()},
-        {name: device.load_array(array) for name, array in part.arrays.items() if not name.startswith("experts.")},
-    )
-
-
 class Stage:
     def __init__(self, device: Device, bundle: Bundle, layers: Sequence[int], kv_pages: int) -> None:
         self._device = device
         self._config = config = bundle.config
         self._kv_pages = kv_pages
-        self._arbiter = Arbiter(bundle.profile())
+        profile = bundle.profile()
+        self._arbiter, self._rule = Arbiter(profile), named_rule(device, profile.rule)
         self._layers = [self._load(bundle, layer) for layer in layers]
         self._caches = [device.new_cache(kv_pages, config.kv_heads, config.head_dim) for _ in layers]
         self._graphs: dict[int, _Graph] = {}
@@ -68,5 +62,5 @@ class Stage:
 
     def _load(self, bundle: Bundle, layer: int) -> Layer:
         device, config, part = self._device, self._config, bundle.part(layer_file(layer))
-        experts = SplitExperts.load(device, layer, part)
+        experts = load_split(device, layer, part, self._rule)
         return models.architecture(config.architecture).build_layer(device, config, load_weights(device, part), experts)

@@ -8,10 +8,11 @@ import torch
 import zmq
 from torch import Tensor
 
-from rapidmoe.gpu_worker.ends import Embedding, Head
+from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.models.stored import Embedding
 from rapidmoe.moe.residuals import load_refiner
 from rapidmoe.protocols.lifeline import GpuWorkerStart
 from rapidmoe.protocols.steps import Step, StepResult
@@ -50,7 +51,7 @@ class GpuWorker:
 
     def _receive(self, step: Step) -> tuple[Tensor, Tensor | int]:
         if isinstance(self._source, Embedding):
-            return self._source(step.segments), 0
+            return self._source([token for segment in step.segments for token in segment.tokens]), 0
         rows = sum(len(segment.tokens) for segment in step.segments)
         x, refined = self._source.receive(step.id, rows, self._own_cores)
         return torch.from_numpy(x), torch.from_numpy(refined)

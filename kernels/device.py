@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.weights.codes import CodedExperts
+from rapidmoe.weights.files import StoredExperts
 
 # Each device keeps these in a layout of its own.
 Matrix: TypeAlias = Any
@@ -36,14 +36,14 @@ class Batch:
 
 class Routing(NamedTuple):
     experts: Tensor  # [T, K]
-    weights: Tensor  # [T, K]
+    weights: Tensor  # [T, K]; an expert of weight 0 is not computed, and gives zeros
 
 
 class Device(Protocol):
     def load_matrix(self, blocks: NDArray[np.uint8]) -> Matrix:
         """From Q8_0 blocks, a row of them per output."""
 
-    def load_base(self, base: CodedExperts) -> Base: ...
+    def load_base(self, base: StoredExperts) -> Base: ...
 
     def load_array(self, array: NDArray[Any]) -> Tensor: ...
 
@@ -78,13 +78,36 @@ class Device(Protocol):
     def base_gate_up(self, x: Tensor, routing: Routing, base: Base) -> tuple[Tensor, Tensor]:
         """Rough pre-activations, [T, K, I] each."""
 
-    def select(
-        self, layer: int, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, gain: float, batch: Batch
-    ) -> Tensor:
-        """Hand the refiner the neurons whose routing weight x |activation| reaches their row's threshold.
+    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
+        """gain * silu(gate) * up"""
 
-        Returns `gain` x every rough activation, [T, K, I].
+    def score_neurons(
+        self, gate: Tensor, up: Tensor, routing: Routing, base: Base, noise: float, gain: float
+    ) -> tuple[Tensor, Tensor]:
+        """What `activate` returns, and the error that each neuron is expected to add if it is left rough.
+
+        With its vectors' scales sg, su and sd, that is routing weight * sd * sigmoid(gate) *
+        sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)). docs/method.md derives it.
         """
+
+    def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        """Thresholds at which each row of scores [T, units] passes as many as the mean of the sorted rows would."""
+
+    def split_routing(self, routing: Routing, thresholds: Tensor) -> tuple[Routing, Routing]:
+        """The experts whose weight reaches their row's threshold, and the rest. Each has weight 0 in the other."""
+
+    def select(
+        self,
+        layer: int,
+        x: Tensor,
+        routing: Routing,
+        gate: Tensor,
+        up: Tensor,
+        scores: Tensor,
+        thresholds: Tensor,
+        batch: Batch,
+    ) -> None:
+        """Hand the refiner what reaches its row's threshold: neurons by scores [T, K, I], or experts by [T, K, 1]."""
 
     def join(self, activations: Tensor) -> Tensor:
         """Wait for the refiner, correct the selected `activations` in place, and return the residuals' output."""

@@ -4,7 +4,7 @@ The tests hold the devices to them, and the converter runs the source model on t
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,22 +14,28 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from rapidmoe.kernels.device import Batch, Routing
 from rapidmoe.protocols.plan import PAGE_TOKENS
-from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
-from rapidmoe.weights.files import dequantize_matrix
+from rapidmoe.weights.blocks import BlockExperts
+from rapidmoe.weights.codes import ROTATION_BLOCK, decode
+from rapidmoe.weights.files import StoredExperts, dequantize_matrix
 
 
 def by_expert(routing: Routing) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each routed expert, with the rows that chose it and the slot that it has in each."""
     for expert in torch.unique(routing.experts).tolist():
-        rows, slots = torch.where(routing.experts == expert)
+        rows, slots = torch.where((routing.experts == expert) & (routing.weights != 0))
         yield expert, rows, slots
 
 
+class FloatExperts(NamedTuple):
+    vectors: Tensor  # [E, I, 3, H]: each neuron's gate, up and down
+    scales: Tensor  # [E, I, 3]: of the codes that they came from, if any
+
+
 class ReferenceDevice:
-    """A matrix is [outputs, inputs]; a base, like each of `residuals`, is [E, I, 3, H]: gate, up and down."""
+    """A matrix is [outputs, inputs]."""
 
     def __init__(self) -> None:
-        self.residuals: dict[int, Tensor] = {}
+        self.residuals: dict[int, FloatExperts] = {}
         self._hadamard = torch.ones(1, 1)
         while len(self._hadamard) < ROTATION_BLOCK:
             self._hadamard = torch.kron(self._hadamard, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
@@ -38,10 +44,14 @@ class ReferenceDevice:
     def load_matrix(self, blocks: NDArray[np.uint8]) -> Tensor:
         return torch.tensor(dequantize_matrix(blocks))
 
-    def load_base(self, base: CodedExperts) -> Tensor:
-        gate_up = decode(base.codebook, base.gate_up) * base.gate_up_scales[..., None]
-        down = decode(base.codebook, base.down) * base.down_scales[..., None]
-        return torch.from_numpy(np.concatenate([gate_up, down[:, :, None]], axis=2))
+    def load_base(self, base: StoredExperts) -> FloatExperts:
+        if isinstance(base, BlockExperts):
+            gate, up = base.gate.dequantize(base.hidden), base.up.dequantize(base.hidden)
+            vectors = np.stack([gate, up, base.down.dequantize(base.width).mT], axis=2)
+            return FloatExperts(torch.from_numpy(vectors), torch.ones(vectors.shape[:3]))
+        codes = np.concatenate([base.gate_up, base.down[:, :, None]], axis=2)
+        scales = torch.from_numpy(np.concatenate([base.gate_up_scales, base.down_scales[:, :, None]], axis=2))
+        return FloatExperts(torch.from_numpy(decode(base.codebook, codes)) * scales[..., None], scales)
 
     def load_array(self, array: NDArray[Any]) -> Tensor:
         return torch.tensor(array)
@@ -93,32 +103,57 @@ class ReferenceDevice:
         weights = ((routing.experts[..., None] == owners) * routing.weights[..., None]).sum(1)
         return (silu(x @ gate.T) * (x @ up.T) * weights) @ down
 
-    def base_gate_up(self, x: Tensor, routing: Routing, base: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = torch.empty(2, *routing.experts.shape, base.shape[1])
+    def base_gate_up(self, x: Tensor, routing: Routing, base: FloatExperts) -> tuple[Tensor, Tensor]:
+        gate, up = torch.zeros(2, *routing.experts.shape, base.vectors.shape[1])
         for expert, rows, slots in by_expert(routing):
-            gate[rows, slots] = x[rows] @ base[expert, :, 0].T
-            up[rows, slots] = x[rows] @ base[expert, :, 1].T
+            gate[rows, slots] = x[rows] @ base.vectors[expert, :, 0].T
+            up[rows, slots] = x[rows] @ base.vectors[expert, :, 1].T
         return gate, up
 
+    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
+        return gain * silu(gate) * up
+
+    def score_neurons(
+        self, gate: Tensor, up: Tensor, routing: Routing, base: FloatExperts, noise: float, gain: float
+    ) -> tuple[Tensor, Tensor]:
+        sg, su, sd = base.scales[routing.experts].unbind(-1)
+        error = gate.sigmoid() * ((gate * up) ** 2 + noise * ((sg * up) ** 2 + (su * gate) ** 2)).sqrt()
+        return self.activate(gate, up, gain), routing.weights[..., None] * sd * error
+
+    def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        ranked = scores.sort(descending=True).values
+        counts = (ranked.mean(0) >= thresholds[:, None]).sum(1)
+        return torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
+
+    def split_routing(self, routing: Routing, thresholds: Tensor) -> tuple[Routing, Routing]:
+        critical = routing.weights * (routing.weights >= thresholds[:, None])
+        return Routing(routing.experts, critical), Routing(routing.experts, routing.weights - critical)
+
     def select(
-        self, layer: int, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, gain: float, batch: Batch
-    ) -> Tensor:
-        rough = silu(gate) * up
-        selected = routing.weights[..., None] * rough.abs() >= batch.thresholds[layer, :, None, None]
+        self,
+        layer: int,
+        x: Tensor,
+        routing: Routing,
+        gate: Tensor,
+        up: Tensor,
+        scores: Tensor,
+        thresholds: Tensor,
+        batch: Batch,
+    ) -> None:
+        selected = (scores >= thresholds[:, None, None]).expand_as(gate)
         batch.refined.add_(selected.sum((1, 2)))
         # The refiner's twin.
         more_gate, more_up = self.base_gate_up(x, routing, self.residuals[layer])
         fine = silu(gate + more_gate) * (up + more_up)
         self._answer = selected, fine, self.base_down(fine * selected, routing, self.residuals[layer])
-        return gain * rough
 
     def join(self, activations: Tensor) -> Tensor:
         selected, fine, output = self._answer
         activations[selected] = fine[selected]
         return output
 
-    def base_down(self, activations: Tensor, routing: Routing, base: Tensor) -> Tensor:
-        out = torch.zeros(len(activations), base.shape[-1])
+    def base_down(self, activations: Tensor, routing: Routing, base: FloatExperts) -> Tensor:
+        out = torch.zeros(len(activations), base.vectors.shape[-1])
         for expert, rows, slots in by_expert(routing):
-            out[rows] += activations[rows, slots] @ base[expert, :, 2] * routing.weights[rows, slots, None]
+            out[rows] += activations[rows, slots] @ base.vectors[expert, :, 2] * routing.weights[rows, slots, None]
         return out

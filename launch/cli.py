@@ -1,12 +1,13 @@
 """The commands and their flags."""
 
 import logging
+import math
 import shlex
 import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -14,6 +15,8 @@ from rapidmoe.client import repl
 from rapidmoe.launch import sources
 from rapidmoe.launch.serve import Options, serve
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.bundle import RecipeName
+from rapidmoe.weights.profile import RuleName
 
 log = logging.getLogger("rapidmoe")
 
@@ -21,7 +24,10 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 _recipe = click.option(
-    "--recipe", type=click.Choice(["neuron"]), default="neuron", expose_value=False, help="How experts are split."
+    "--recipe", type=click.Choice(get_args(RecipeName)), help="How experts are split; default: neuron."
+)
+_calibration = click.option(
+    "--calibration", type=_FILE, help="Plain text like what the model will see; default: a built-in mix."
 )
 _yes = click.option("--yes", is_flag=True, help="Agree to a conversion that takes over ten minutes.")
 _api_key = click.option(
@@ -45,7 +51,9 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
         log.handlers, log.propagate = [_Stderr()], False
         log.setLevel(logging.INFO)
         for name, value in options.items():
-            if value == "":  # most likely an unset shell variable, which must not mean the default
+            if value == "" or (
+                isinstance(value, tuple) and "" in value
+            ):  # most likely an unset shell variable, which must not mean the default
                 raise click.UsageError(f"The value of {name.replace('_', '-')} is empty.")
         try:
             command(**options)
@@ -66,6 +74,19 @@ def _gpu_count(context: click.Context, option: click.Parameter, value: str) -> i
 
 def _names(context: click.Context, option: click.Parameter, value: str | None) -> list[str] | None:
     return None if value is None else [name.strip() for name in value.split(",")]
+
+
+def _numbers(context: click.Context, option: click.Parameter, value: str | None) -> list[float]:
+    try:
+        return [] if value is None else [float(part) for part in value.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not a list of numbers such as 1,2,4.") from None
+
+
+def _seconds(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise click.BadParameter(f"{value:g} is not a time in seconds above 0.")
+    return value
 
 
 @click.command(context_settings=_SETTINGS)
@@ -113,11 +134,79 @@ def chat(connect: str | None, api_key: str | None) -> None:
 @click.argument("model")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Default: the cache that a launch uses.")
 @_recipe
-@click.option("--calibration", type=_FILE, help="Plain text like what the model will see; default: a built-in mix.")
+@_calibration
 @_yes
 @_reporting
-def convert(model: str, out: Path | None, calibration: Path | None, yes: bool) -> None:
+def convert(model: str, out: Path | None, recipe: RecipeName | None, calibration: Path | None, yes: bool) -> None:
     """Convert MODEL, a Hugging Face id or a checkpoint folder, into a bundle."""
-    out = out or sources.cached_folder(model)
-    sources.convert_model(model, out, calibration, yes)
+    out = sources.convert_model(model, out, recipe, calibration, yes)
     log.info("Done. Serve it with: rapidmoe-launch --model %s", shlex.quote(str(out)))
+
+
+@rapidmoe.command()
+@click.argument("model", metavar="DIR")
+@_recipe
+@click.option(
+    "--refine", type=float, metavar="R", help="The most that either phase refines; default: a quarter of top-k."
+)
+@click.option("--ttft", type=float, callback=_seconds, metavar="SECONDS", help="The time allowed to the first token.")
+@click.option("--tpot", type=float, callback=_seconds, metavar="SECONDS", help="The time allowed for each later token.")
+@click.option(
+    "--prompt-tokens",
+    type=click.IntRange(1, 1 << 24),
+    default=512,
+    metavar="N",
+    help="The prompt that the times are for; default: 512.",
+)
+@click.option(
+    "--rule",
+    type=click.Choice(get_args(RuleName)),
+    default="token",
+    help="Judge each token alone (the default), or a step's together.",
+)
+@_calibration
+@_reporting
+def calibrate(
+    model: str,
+    recipe: RecipeName | None,
+    refine: float | None,
+    ttft: float | None,
+    tpot: float | None,
+    prompt_tokens: int,
+    rule: RuleName,
+    calibration: Path | None,
+) -> None:
+    """Fit the thresholds of DIR, a bundle or a model already converted, to a budget of refinement or of time."""
+    if refine is not None and (ttft or tpot):
+        raise click.UsageError("Give --refine, or --ttft and --tpot, not both.")
+    bundle = sources.converted_bundle(model, recipe)
+    sources.prepare_torch()
+    from rapidmoe.convert.calibrate import Goal
+    from rapidmoe.launch.quality import run_calibration
+
+    run_calibration(bundle, Goal(refine, ttft, tpot, prompt_tokens), rule, calibration)
+
+
+@rapidmoe.command("eval")
+@click.argument("models", metavar="DIR...", nargs=-1, required=True)
+@click.option(
+    "--text", "texts", type=_FILE, multiple=True, required=True, help="Plain text to measure on. May be repeated."
+)
+@_recipe
+@click.option("--refine", callback=_numbers, metavar="R,...", help="Settings of the dial; default: the bundle's own.")
+@click.option("--policies", type=float, metavar="R", help="Also run the paper's comparison policies and ablation at R.")
+@click.option(
+    "--windows", type=click.IntRange(1), default=16, metavar="N", help="How many to take from each text; default: 16."
+)
+@click.option("--window-tokens", type=click.IntRange(16, 8192), default=512, metavar="N", help="Default: 512.")
+@click.option("--source", metavar="M", help="The model to compare with; default: where the bundle came from.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Also draw it, in a .png, .svg or .pdf.")
+@_reporting
+def evaluate(models: tuple[str, ...], recipe: RecipeName | None, **options: Any) -> None:
+    """Measure how far each DIR, a bundle or a model already converted, strays from its source model."""
+    bundles = [sources.converted_bundle(model, recipe) for model in models]
+    sources.prepare_torch()
+    from rapidmoe.launch.quality import run_evaluation
+
+    run_evaluation(bundles, **options)

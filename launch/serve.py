@@ -20,6 +20,7 @@ from rapidmoe.launch.topology import choose_devices, discover, read_topology
 from rapidmoe.protocols.endpoint import default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, Seat
+from rapidmoe.weights.bundle import RecipeName
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Options:
     devices: list[str] | None
     numa: NumaMode
     topology: Path | None
+    recipe: RecipeName | None
     refine: float | None
     threads: int | None
     context: int | None
@@ -52,11 +54,10 @@ def serve(options: Options) -> None:
     endpoint, may_expose = options.bind or default_endpoint(), bool(options.api_key) or options.insecure
     with listening(endpoint, may_expose):
         pass  # only a trial: during a conversion nobody could answer there
-    bundle = sources.obtain_bundle(options.model or sources.default_model(), options.yes)
+    bundle = sources.obtain_bundle(options.model or sources.default_model(), options.recipe, options.yes)
     with listening(endpoint, may_expose) as listener:
-        refine = bundle.profile().default_refine if options.refine is None else options.refine
-        if not 0 <= refine <= bundle.config.top_k:
-            raise RapidMoEError(f"--refine must be from 0 to {bundle.config.top_k}, this model's experts a token.")
+        profile = bundle.profile()
+        refine = bundle.config.checked_refine(profile.default_refine if options.refine is None else options.refine)
         plan = make_plan(
             Footprint.of(bundle),
             topology,

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.weights.bundle import Bundle, residual_file
+from rapidmoe.weights.bundle import Bundle
 
 
 def load_refiner(host: Host, bundle: Bundle, layers: Iterable[int]) -> Refiner:
     refiner = Refiner(host.stream)
     for layer in layers:
-        refiner.add_layer(layer, host.hold_experts(bundle.part(residual_file(layer)).coded["residual"]))
+        refiner.add_layer(layer, host.hold_experts(bundle.residuals(layer)))
     return refiner

@@ -41,7 +41,14 @@ def calibration(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bundle(tmp_path_factory, checkpoint, calibration):
     out = tmp_path_factory.mktemp("bundle")
-    convert(checkpoint, "tiny", out, calibration, lambda *_: None)
+    convert(checkpoint, None, out, "neuron", calibration, lambda *_: None)
+    return out
+
+
+@pytest.fixture(scope="session")
+def paper_bundle(tmp_path_factory, checkpoint, calibration):
+    out = tmp_path_factory.mktemp("paper")
+    convert(checkpoint, None, out, "paper", calibration, lambda *_: None)
     return out
 
 

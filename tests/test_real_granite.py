@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from rapidmoe.convert.calibration import calibration_sequences
+from rapidmoe.convert.texts import calibration_sequences
 from rapidmoe.launch.sources import DEFAULT_MODEL
 from rapidmoe.protocols.api import Message
 from rapidmoe.weights.checkpoint import Checkpoint
@@ -63,7 +63,7 @@ def test_the_shipped_calibration_text_is_long_enough(source):
 
 def test_a_first_launch_fetches_converts_and_holds_a_conversation(first_chat):
     assert first_chat.returncode == 0, first_chat.stderr
-    assert "Converted 24 of 24 layers" in first_chat.stderr
+    assert "Converting layers: 24 of 24" in first_chat.stderr
     assert "Rome" in first_chat.stdout.partition("Paris")[2]
 
 

@@ -9,15 +9,18 @@ from msgspec import Struct
 
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.config import ModelConfig
-from rapidmoe.weights.files import Part, read_part, replacing
-from rapidmoe.weights.profile import Profile
+from rapidmoe.weights.files import Part, StoredExperts, read_part, replacing
+from rapidmoe.weights.profile import Calibration, Profile
 from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
 
 FORMAT_VERSION = 1
 
+RecipeName = Literal["neuron", "paper"]
+
 MANIFEST = "manifest.json"
 UNFINISHED = "converting.json"  # stands in for the manifest during a conversion
 PROFILE = "profile.json"
+CALIBRATION = "calibration.json"  # outside the manifest, so that one rename replaces it
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "chat.json"
 EMBEDDING = "embedding.gguf"
@@ -51,7 +54,7 @@ class Checksum(Struct, frozen=True):
 class Origin(Struct, frozen=True):
     """What a bundle was made from. A conversion resumes only under an equal one."""
 
-    recipe: Literal["neuron"]
+    recipe: RecipeName
     source_fingerprint: str
     calibration_sha256: str
 
@@ -59,6 +62,7 @@ class Origin(Struct, frozen=True):
 class Manifest(Struct, frozen=True):
     format_version: int
     source: str
+    source_location: str  # a Hugging Face id or a file: URL
     origin: Origin
     config: ModelConfig
     config_sha256: str
@@ -69,8 +73,13 @@ class _Version(Struct):
     format_version: int
 
 
-def _digest(config: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(config, order="sorted")).hexdigest()
+class _Sealed(Struct):
+    calibration: object
+    sha256: str
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
 def write_json(path: Path, value: object) -> None:
@@ -78,9 +87,9 @@ def write_json(path: Path, value: object) -> None:
         unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def write_manifest(folder: Path, source: str, origin: Origin, config: ModelConfig) -> None:
+def write_manifest(folder: Path, source: str, location: str, origin: Origin, config: ModelConfig) -> None:
     files = {name: Checksum.of(folder / name) for name in bundle_files(config.layers)}
-    write_json(folder / MANIFEST, Manifest(FORMAT_VERSION, source, origin, config, _digest(config), files))
+    write_json(folder / MANIFEST, Manifest(FORMAT_VERSION, source, location, origin, config, _digest(config), files))
 
 
 def is_bundle(folder: Path) -> bool:
@@ -94,6 +103,7 @@ class Bundle:
         self.folder = folder
         self.manifest = self._read_manifest()
         self.config = self.manifest.config
+        self.recipe = self.manifest.origin.recipe
         for name in bundle_files(self.config.layers):
             if name not in self.manifest.files:
                 raise self._damaged(f"{MANIFEST} does not list {name}")
@@ -108,8 +118,32 @@ class Bundle:
     def part(self, name: str) -> Part:
         return read_part(self._verified(name))
 
+    def residuals(self, layer: int) -> StoredExperts:
+        return self.part(residual_file(layer)).experts["residual"]
+
     def profile(self) -> Profile:
+        return calibration.profile if (calibration := self.calibration()) else self.converted_profile()
+
+    def converted_profile(self) -> Profile:
         return msgspec.json.decode(self._verified(PROFILE).read_bytes(), type=Profile)
+
+    def calibration(self) -> Calibration | None:
+        path = self.folder / CALIBRATION
+        try:
+            sealed = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Sealed)
+            if sealed.sha256 == self._seal(sealed.calibration):
+                return msgspec.convert(sealed.calibration, Calibration)
+        except FileNotFoundError:
+            return None
+        except (UnicodeError, msgspec.DecodeError):
+            pass
+        raise RapidMoEError(
+            f"{path} is damaged, or belongs to another bundle. Run `rapidmoe calibrate` again, or delete it to serve "
+            "with the converter's thresholds."
+        )
+
+    def store_calibration(self, calibration: Calibration) -> None:
+        write_json(self.folder / CALIBRATION, _Sealed(calibration, self._seal(calibration)))
 
     def tokenizer(self) -> Tokenizer:
         config = msgspec.json.decode(self._verified(TOKENIZER_CONFIG).read_bytes(), type=TokenizerConfig)
@@ -118,6 +152,9 @@ class Bundle:
     def verify(self) -> None:
         for name in bundle_files(self.config.layers):
             self._verified(name)
+
+    def _seal(self, calibration: object) -> str:
+        return _digest([self.manifest.files[PROFILE].sha256, calibration])
 
     def _verified(self, name: str) -> Path:
         if Checksum.of(self.folder / name) != self.manifest.files[name]:

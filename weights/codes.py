@@ -28,6 +28,10 @@ class CodedExperts:
     down: NDArray[np.uint8]  # [E, I, B]
     down_scales: NDArray[np.float32]  # [E, I]
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(array.nbytes for array in (self.gate_up, self.gate_up_scales, self.down, self.down_scales))
+
 
 def decode(codebook: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.int8]:
     """[..., B] bytes to [..., hidden] unscaled weights. This is the format's definition; serving never calls it."""

@@ -52,6 +52,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """Of one layer's keys and values, in bf16."""
         return PAGE_TOKENS * self.kv_heads * self.head_dim * 2 * 2
 
+    def checked_refine(self, refine: float, flag: str = "--refine") -> float:
+        if not 0 <= refine <= self.top_k:
+            raise RapidMoEError(f"{flag} must be from 0 to {self.top_k}, this model's experts a token.")
+        return refine
+
     def mailbox_shape(self, rows: int) -> MailboxShape:
         return MailboxShape(rows, self.top_k, self.expert_width, self.hidden)
 

@@ -11,12 +11,15 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from rapidmoe.weights.blocks import BlockExperts, Blocks
 from rapidmoe.weights.codes import CodedExperts
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 UNFINISHED_SUFFIX = ".part"
 
-_CODED = "rapidmoe.neuron-codes"
+StoredExperts = CodedExperts | BlockExperts
+
+_CODED, _BLOCKS = "rapidmoe.neuron-codes", "rapidmoe.gguf-blocks"
 
 
 @contextmanager
@@ -38,7 +41,7 @@ class Part:
 
     matrices: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)  # Q8_0 blocks, a row of them per output
     arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    coded: Mapping[str, CodedExperts] = field(default_factory=dict)
+    experts: Mapping[str, StoredExperts] = field(default_factory=dict)
 
 
 def quantize_matrix(matrix: NDArray[np.float32]) -> NDArray[np.uint8]:
@@ -57,10 +60,13 @@ def write_part(path: Path, part: Part) -> None:
             writer.add_tensor(name, blocks, raw_dtype=Q8_0)
         for name, array in part.arrays.items():
             writer.add_tensor(name, array)
-        for name, coded in part.coded.items():
-            writer.add_string(f"rapidmoe.{name}.type", _CODED)
-            for member, array in vars(coded).items():
-                writer.add_tensor(f"{name}.{member}", array.view(np.int8) if array.dtype == np.uint8 else array)
+        for name, experts in part.experts.items():
+            writer.add_string(f"rapidmoe.{name}.type", _CODED if isinstance(experts, CodedExperts) else _BLOCKS)
+            for member, held in vars(experts).items():
+                if isinstance(held, Blocks):
+                    writer.add_tensor(f"{name}.{member}", held.data, raw_dtype=held.kind)
+                else:  # GGUF has no unsigned tensors
+                    writer.add_tensor(f"{name}.{member}", held.view(np.int8) if held.dtype == np.uint8 else held)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -72,14 +78,16 @@ def write_part(path: Path, part: Part) -> None:
 def read_part(path: Path) -> Part:
     """Read-only views of the mapped file."""
     reader = gguf.GGUFReader(path)
-    matrices: dict[str, NDArray[Any]] = {}
-    arrays: dict[str, NDArray[Any]] = {}
-    for tensor in reader.tensors:
-        (matrices if tensor.tensor_type == Q8_0 else arrays)[tensor.name] = np.asarray(tensor.data)
-    coded = {}
-    for name in [key.split(".")[1] for key in reader.fields if key.startswith("rapidmoe.") and key.endswith(".type")]:
-        members = {member.name: arrays.pop(f"{name}.{member.name}") for member in fields(CodedExperts)}
-        for codes in ("gate_up", "down"):  # GGUF has no unsigned tensors
-            members[codes] = members[codes].view(np.uint8)
-        coded[name] = CodedExperts(**members)
-    return Part(matrices, arrays, coded)
+    tensors = {tensor.name: Blocks(tensor.tensor_type, np.asarray(tensor.data)) for tensor in reader.tensors}
+    experts: dict[str, StoredExperts] = {}
+    for key in [key for key in reader.fields if key.startswith("rapidmoe.") and key.endswith(".type")]:
+        name = key.split(".")[1]
+        if reader.fields[key].contents() == _BLOCKS:
+            experts[name] = BlockExperts(*(tensors.pop(f"{name}.{member.name}") for member in fields(BlockExperts)))
+            continue
+        members: dict[str, Any] = {m.name: tensors.pop(f"{name}.{m.name}").data for m in fields(CodedExperts)}
+        experts[name] = CodedExperts(
+            **members | {codes: members[codes].view(np.uint8) for codes in ("gate_up", "down")}
+        )
+    matrices = {name: data for name, (kind, data) in tensors.items() if kind == Q8_0}
+    return Part(matrices, {name: data for name, (kind, data) in tensors.items() if kind != Q8_0}, experts)

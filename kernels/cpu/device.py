@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.cpu import _native
-from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.cpu.host import HeldExperts, Host
 from rapidmoe.kernels.device import Batch, Routing
 from rapidmoe.protocols.plan import PAGE_TOKENS
 from rapidmoe.shm.mailbox import Mailbox
-from rapidmoe.weights.codes import CodedExperts
+from rapidmoe.weights.files import StoredExperts
 
 _Q8_BLOCK_BYTES = 34
 
@@ -44,7 +44,7 @@ class CpuDevice:
         parts = [part.reshape(*grouped.shape[:2], -1) for part in (weights, grouped[..., :2])]
         return Panels(self._host.hold(np.concatenate(parts, axis=-1)), len(blocks))
 
-    def load_base(self, base: CodedExperts) -> _native.CodedExperts:
+    def load_base(self, base: StoredExperts) -> HeldExperts:
         return self._host.hold_experts(base)
 
     def load_array(self, array: NDArray[Any]) -> Tensor:
@@ -112,27 +112,56 @@ class CpuDevice:
         _native.kept_neurons(self._stream, *_arrays(x, *routing, owners, vectors, out))
         return out
 
-    def base_gate_up(self, x: Tensor, routing: Routing, base: _native.CodedExperts) -> tuple[Tensor, Tensor]:
+    def base_gate_up(self, x: Tensor, routing: Routing, base: HeldExperts) -> tuple[Tensor, Tensor]:
         gate, up = (torch.empty(*routing.experts.shape, base.width) for _ in range(2))
         experts, weights = _arrays(*routing)
         _native.base_gate_up(self._stream, x.numpy(), experts, weights, base, gate.numpy(), up.numpy())
         return gate, up
 
-    def select(
-        self, layer: int, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, gain: float, batch: Batch
-    ) -> Tensor:
+    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
         out = torch.empty(gate.shape)
-        experts, weights, thresholds, refined = _arrays(*routing, batch.thresholds[layer], batch.refined)
-        inputs = (x.numpy(), experts, weights, gate.numpy(), up.numpy(), thresholds)
-        _native.select(self._stream, self._mailbox, layer, batch.urgent, *inputs, gain, refined, out.numpy())
+        _native.activate(self._stream, gate.numpy(), up.numpy(), gain, out.numpy())
         return out
+
+    def score_neurons(
+        self, gate: Tensor, up: Tensor, routing: Routing, base: _native.CodedExperts, noise: float, gain: float
+    ) -> tuple[Tensor, Tensor]:
+        out, scores = torch.empty(gate.shape), torch.empty(gate.shape)
+        experts, weights = _arrays(*routing)
+        inputs = (gate.numpy(), up.numpy(), experts, weights)
+        _native.score_neurons(self._stream, *inputs, base, noise, gain, out.numpy(), scores.numpy())
+        return out, scores
+
+    def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        out = torch.empty(len(scores))
+        _native.averaged_thresholds(self._stream, *_arrays(scores, thresholds, out))
+        return out
+
+    def split_routing(self, routing: Routing, thresholds: Tensor) -> tuple[Routing, Routing]:
+        critical, rest = (Routing(routing.experts, torch.empty(routing.weights.shape)) for _ in range(2))
+        _native.split_routing(self._stream, *_arrays(routing.weights, thresholds, critical.weights, rest.weights))
+        return critical, rest
+
+    def select(
+        self,
+        layer: int,
+        x: Tensor,
+        routing: Routing,
+        gate: Tensor,
+        up: Tensor,
+        scores: Tensor,
+        thresholds: Tensor,
+        batch: Batch,
+    ) -> None:
+        arrays = _arrays(x, *routing, gate, up, scores, thresholds, batch.refined)
+        _native.select(self._stream, self._mailbox, layer, batch.urgent, *arrays)
 
     def join(self, activations: Tensor) -> Tensor:
         out = torch.empty(len(activations), self._mailbox.hidden)
         _native.join(self._stream, self._mailbox, self._refiner, activations.numpy(), out.numpy())
         return out
 
-    def base_down(self, activations: Tensor, routing: Routing, base: _native.CodedExperts) -> Tensor:
+    def base_down(self, activations: Tensor, routing: Routing, base: HeldExperts) -> Tensor:
         out = torch.empty(len(activations), base.hidden)
         experts, weights = _arrays(*routing)
         _native.base_down(self._stream, activations.numpy(), experts, weights, base, out.numpy())

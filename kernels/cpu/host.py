@@ -12,9 +12,13 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Seat
 from rapidmoe.shm._native import bind_to_node
 from rapidmoe.shm.region import Region, map_private
+from rapidmoe.weights.blocks import Blocks, ternary_grid
 from rapidmoe.weights.codes import CodedExperts
+from rapidmoe.weights.files import StoredExperts
 
 log = logging.getLogger(__name__)
+
+HeldExperts = _native.CodedExperts | _native.BlockExperts
 
 _SLAB_BYTES = 256 << 20
 
@@ -56,8 +60,18 @@ class Host:
         np.copyto(held, array)
         return held
 
-    def hold_experts(self, coded: CodedExperts) -> _native.CodedExperts:
-        return _native.CodedExperts(*map(self.hold, vars(coded).values()))
+    def hold_experts(self, experts: StoredExperts) -> HeldExperts:
+        if isinstance(experts, CodedExperts):
+            return _native.CodedExperts(*map(self.hold, vars(experts).values()))
+        matrices = ((int(blocks.kind), self._hold_panels(blocks)) for blocks in vars(experts).values())
+        return _native.BlockExperts(experts.width, experts.hidden, ternary_grid(), *matrices)
+
+    def _hold_panels(self, blocks: Blocks) -> NDArray[Any]:
+        """Laid out as `BlockMatrices` (kernels.hpp) says."""
+        words, size = blocks.data.view(np.uint32), _native.PANEL_ROWS
+        if missing := -words.shape[1] % size:
+            words = np.pad(words, ((0, 0), (0, missing), (0, 0)))
+        return self.hold(words.reshape(len(words), -1, size, words.shape[2]).swapaxes(2, 3))
 
     def _bind(self, region: Region) -> None:
         if self._node is None:

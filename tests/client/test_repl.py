@@ -40,7 +40,7 @@ def talkative(tmp_path_factory, calibration):
     source = tiny.write_checkpoint(
         folder / "source", eos_token_id=None, num_hidden_layers=2, max_position_embeddings=10**5
     )
-    convert(source, "talkative", folder / "bundle", calibration, lambda *_: None)
+    convert(source, "talkative", folder / "bundle", "neuron", calibration, lambda *_: None)
     return folder / "bundle"
 
 

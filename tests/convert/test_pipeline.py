@@ -7,11 +7,16 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
-from rapidmoe.convert.pipeline import convert
+from rapidmoe.convert import neuron
+from rapidmoe.convert.codebooks import BASE
+from rapidmoe.convert.pipeline import RECIPES, convert
+from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.reference import ReferenceDevice
 from rapidmoe.models import granite
 from rapidmoe.protocols.errors import RapidMoEError
@@ -19,6 +24,7 @@ from rapidmoe.weights.bundle import Bundle
 from rapidmoe.weights.checkpoint import Checkpoint
 
 from support import tiny
+from support.kernels import make_host
 from support.launch import BIN, refused, run
 
 
@@ -26,8 +32,8 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def quietly(source, out, calibration):
-    convert(source, "tiny", out, calibration, lambda *_: None)
+def quietly(source, out, calibration, recipe="neuron"):
+    convert(source, None, out, recipe, calibration, lambda *_: None)
 
 
 def start(source, out, calibration):
@@ -38,8 +44,8 @@ def start(source, out, calibration):
 def test_base_and_residual_rebuild_the_source_as_closely_as_their_codebooks_allow(checkpoint, bundle):
     opened, twins = Bundle(bundle), ReferenceDevice()
     part = opened.part("layer-003.gguf")
-    base = twins.load_base(part.coded["base"])
-    full = base + twins.load_base(opened.part("residual-003.gguf").coded["residual"])
+    base = twins.load_base(part.experts["base"]).vectors
+    full = base + twins.load_base(opened.residuals(3)).vectors
     source = torch.stack([granite.read_expert(Checkpoint(checkpoint), opened.config, 3, e) for e in range(5)])
     kept = base.abs().sum((2, 3)) == 0
     assert np.array_equal(source[kept], part.arrays["experts.kept_vectors"])
@@ -48,9 +54,56 @@ def test_base_and_residual_rebuild_the_source_as_closely_as_their_codebooks_allo
     base_error, full_error = (
         (x[~kept] - rotated).square().sum((0, 2)) / rotated.square().sum((0, 2)) for x in (base, full)
     )
-    assert base_error[2] == pytest.approx(0.1355, rel=0.03)
+    assert base_error[2] == pytest.approx(BASE.error, rel=0.03)
     assert full_error[2] < 0.01
     assert (full_error < base_error / 8).all()  # feedback leaves gate and up more error, where inputs rarely go
+
+
+def test_the_stock_gguf_package_rebuilds_the_source_from_a_paper_bundle(checkpoint, paper_bundle):
+    files = (gguf.GGUFReader(paper_bundle / f"{name}-003.gguf") for name in ("layer", "residual"))
+    stored = {tensor.name: tensor for file in files for tensor in file.tensors}
+    source = torch.stack(
+        [granite.read_expert(Checkpoint(checkpoint), Bundle(paper_bundle).config, 3, e) for e in range(5)]
+    )
+    gate, up, down = source[:, :, 0].numpy(), source[:, :, 1].numpy(), source[:, :, 2].mT.numpy()
+    for matrix, types, most in (
+        (gate, {"base.gate": "IQ1_M"}, 0.22),
+        (down, {"base.down": "IQ1_M"}, 0.22),
+        (gate, {"base.gate": "IQ1_M", "residual.gate": "Q2_K"}, 0.016),
+        (up, {"base.up": "IQ1_M", "residual.up": "Q2_K"}, 0.016),
+        (down, {"residual.down": "Q4_K"}, 0.006),
+    ):
+        assert {name: stored[name].tensor_type.name for name in types} == types
+        found = sum(gguf.dequantize(stored[name].data, stored[name].tensor_type) for name in types)
+        assert np.square(found[..., : matrix.shape[-1]] - matrix).sum() < most * np.square(matrix).sum()
+
+
+@pytest.mark.parametrize(("recipe", "fixture"), [("neuron", "bundle"), ("paper", "paper_bundle")])
+def test_a_recipe_counts_every_byte_that_it_stores(request, recipe, fixture):
+    opened = Bundle(request.getfixturevalue(fixture))
+    device, host = (opened.part(f"{name}-003.gguf") for name in ("layer", "residual"))
+    arrays = sum(array.nbytes for name, array in device.arrays.items() if name.startswith("experts."))
+    held = host.experts["residual"].size_bytes + sum(array.nbytes for array in host.arrays.values())
+    assert RECIPES[recipe].layer_bytes(opened.config) == (device.experts["base"].size_bytes + arrays, held)
+
+
+def test_at_deepseek_v3s_shape_a_neuron_base_is_under_1_8_bits_and_its_residual_smaller_than_the_papers(bundle):
+    config = replace(Bundle(bundle).config, layers=1, hidden=7168, experts=256, expert_width=2048)
+    base, residual = RECIPES["neuron"].layer_bytes(config)
+    assert 1.75 < 8 * base / config.expert_weights < 1.80
+    assert residual < 0.8 * RECIPES["paper"].layer_bytes(config)[1]
+
+
+@pytest.mark.parametrize("decades", [0, 1.5], ids=["white inputs", "correlated inputs"])
+def test_from_two_samples_a_dimension_error_feedback_does_no_harm(decades):
+    mixing = torch.linalg.qr(torch.randn(512, 512)).Q * torch.logspace(0, -decades, 512)[:, None]
+    seen, vectors = torch.randn(1024, 512) @ mixing, torch.randn(400, 512)
+    feedback = feedback_matrix(neuron.steadied(seen.T @ seen / 1024, seen), BASE)
+    plain, fed = (
+        ((vectors - quantize(make_host().stream, vectors, BASE, used).values) @ mixing.T).square().mean()
+        for used in (None, feedback)
+    )
+    assert fed < (0.8 if decades else 1.005) * plain
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -58,7 +111,7 @@ def test_an_interrupted_conversion_is_never_served_and_resumes_to_the_same_bytes
     checkpoint, calibration, bundle, tmp_path, number
 ):
     with start(checkpoint, tmp_path, calibration) as first:
-        next(line for line in first.stderr if "Converted 2 of" in line)
+        next(line for line in first.stderr if "layers: 2 of" in line)
         first.send_signal(number)
         assert "Traceback" not in first.stderr.read()
     assert "unfinished" in refused("rapidmoe-launch", "--model", tmp_path)
@@ -69,7 +122,7 @@ def test_an_interrupted_conversion_is_never_served_and_resumes_to_the_same_bytes
     assert contents(tmp_path) == before
 
     resumed = run("rapidmoe", "convert", checkpoint, "--out", tmp_path, "--calibration", calibration)
-    assert "Converted 1 of" not in resumed.stderr
+    assert "layers: 1 of" not in resumed.stderr
     assert contents(tmp_path) == contents(bundle)
 
 
@@ -92,7 +145,7 @@ def test_two_conversions_into_one_folder_take_turns(checkpoint, calibration, bun
     with start(checkpoint, tmp_path, calibration) as first, start(checkpoint, tmp_path, calibration) as second:
         logs = first.communicate()[1] + second.communicate()[1]
     assert (first.returncode, second.returncode) == (0, 0)
-    assert logs.count("Converted 3 of") == 1
+    assert logs.count("layers: 3 of") == 1
     assert contents(tmp_path) == contents(bundle)
 
 
@@ -104,10 +157,13 @@ def test_nothing_foreign_is_overwritten(checkpoint, calibration, bundle, tmp_pat
     before = contents(bundle)
     with pytest.raises(RapidMoEError, match="a bundle of another calibration text"):
         quietly(checkpoint, bundle, None)
+    with pytest.raises(RapidMoEError, match="a bundle of another recipe"):
+        quietly(checkpoint, bundle, calibration, "paper")
     assert contents(bundle) == before
 
 
-def test_empty_and_tiny_vectors_and_an_unvisited_expert_stay_finite(calibration, tmp_path):
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_empty_and_tiny_vectors_and_an_unvisited_expert_stay_finite(calibration, tmp_path, recipe):
     def edit(tensors):
         moe = "model.layers.0.block_sparse_moe"
         tensors[f"{moe}.input_linear.weight"][0] = 0
@@ -115,14 +171,16 @@ def test_empty_and_tiny_vectors_and_an_unvisited_expert_stay_finite(calibration,
         tensors[f"{moe}.output_linear.weight"][2] *= 1e-25
         tensors[f"{moe}.router.layer.weight"][:] = 0  # every token then takes the same three experts
 
-    quietly(tiny.write_checkpoint(tmp_path / "odd", edit=edit, num_hidden_layers=1), tmp_path / "out", calibration)
+    quietly(
+        tiny.write_checkpoint(tmp_path / "odd", edit=edit, num_hidden_layers=1), tmp_path / "out", calibration, recipe
+    )
     opened = Bundle(tmp_path / "out")
     for name, key in (("layer-000.gguf", "base"), ("residual-000.gguf", "residual")):
-        vectors = ReferenceDevice().load_base(opened.part(name).coded[key])
+        vectors = ReferenceDevice().load_base(opened.part(name).experts[key]).vectors
         assert vectors.isfinite().all()
         assert vectors[:2, :, :2].abs().max() < 1e-18
         assert (vectors[3:].abs().sum((1, 2, 3)) > 100).all()
-    assert np.isfinite(opened.profile().prefill).all()
+    assert np.isfinite(opened.profile().scores).all()
 
 
 def poison(tensors):
@@ -149,10 +207,9 @@ def test_a_damaged_source_is_named(calibration, tmp_path, edit, damage, complain
         quietly(source, tmp_path / "out", calibration)
 
 
-def test_peak_memory_does_not_grow_with_the_layers(calibration, tmp_path):
-    def peak_mb(layers):
-        source = tiny.write_checkpoint(tmp_path / f"in{layers}", num_hidden_layers=layers, intermediate_size=1024)
-        with start(source, tmp_path / f"out{layers}", calibration) as process:
+def test_peak_memory_of_converting_and_evaluating_does_not_grow_with_the_layers(calibration, tmp_path):
+    def peak_mb(*args):
+        with subprocess.Popen([BIN / "rapidmoe", *args], stderr=subprocess.PIPE, text=True) as process:
             peak = 0
             for _ in process.stderr:  # a child's ru_maxrss starts from its parent's size, so ask /proc
                 status = Path(f"/proc/{process.pid}/status").read_text()
@@ -160,4 +217,9 @@ def test_peak_memory_does_not_grow_with_the_layers(calibration, tmp_path):
         assert process.returncode == 0
         return peak / 1024
 
-    assert peak_mb(24) < peak_mb(3) + 100  # the 21 more layers are 330 MB in float32
+    def peaks_mb(layers):
+        source = tiny.write_checkpoint(tmp_path / f"in{layers}", num_hidden_layers=layers, intermediate_size=1024)
+        converting = peak_mb("convert", source, "--out", tmp_path / f"out{layers}", "--calibration", calibration)
+        return np.array([converting, peak_mb("eval", tmp_path / f"out{layers}", "--text", calibration)])
+
+    assert (peaks_mb(24) < peaks_mb(3) + 100).all()  # the 21 more layers are 330 MB in float32

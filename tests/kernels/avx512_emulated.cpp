@@ -4,7 +4,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-// The conversions, which older SIMDe releases lack, as two AVX halves.
+// The conversions and the gather, which older SIMDe releases lack, as two AVX halves.
 template <class Half, class Whole, class Convert>
 static auto by_halves(Whole whole, Convert convert) {
   Half halves[2];
@@ -14,8 +14,11 @@ static auto by_halves(Whole whole, Convert convert) {
   __builtin_memcpy(&result, converted, sizeof result);
   return result;
 }
+#undef _mm512_i32gather_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_epi32
+#define _mm512_i32gather_epi32(v, table, size) \
+  by_halves<__m256i>(v, [=](__m256i half) { return _mm256_i32gather_epi32((const int*)table, half, size); })
 #define _mm512_cvtph_ps(v) by_halves<__m128i>(v, [](__m128i half) { return _mm256_cvtph_ps(half); })
 #define _mm512_cvtps_epi32(v) by_halves<__m256>(v, [](__m256 half) { return _mm256_cvtps_epi32(half); })
 

@@ -7,7 +7,7 @@ import torch
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.device import Routing
-from rapidmoe.moe.split import SplitExperts
+from rapidmoe.moe.split import NeuronSplit, per_token
 from rapidmoe.weights.codes import decode
 
 from support.kernels import (
@@ -31,7 +31,7 @@ few_and_many_rows = pytest.mark.parametrize("rows", [1, 3, 39])
 def split_layer(threads):
     device, vectors = make_device(random_experts(RESIDUAL, 1, 0.35), threads), torch.eye(3, HIDDEN).repeat(2, 1, 1)
     signs, owners = torch.arange(HIDDEN).cos().sign(), torch.tensor([0, 3], dtype=torch.int32)
-    return SplitExperts(device, 0, device.load_base(random_experts(BASE)), signs, 1.15, owners, vectors)
+    return NeuronSplit(device, 0, device.load_base(random_experts(BASE)), per_token, 1.15, 1e5, signs, owners, vectors)
 
 
 @few_and_many_rows
@@ -90,10 +90,11 @@ def test_the_refiner_matches_its_twin_at_every_density(isa, twins, rows, thresho
         random_routing(rows),
         torch.randn(2, rows, TOP_K, WIDTH),
     )
-    results = []
+    results, scores = [], routing.weights[..., None] * twins.activate(gate, up, 1).abs()
     for runner in (device, twins):
         batch = batch_with(threshold * torch.linspace(1, 2, rows))
-        activations = runner.select(0, x, routing, gate, up, 1.15, batch)
+        activations = runner.activate(gate, up, 1.15)
+        runner.select(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
         results.append((runner.join(activations), activations, batch.refined))
     (output, activations, refined), (twin_output, twin_activations, twin_refined) = results
     assert torch.equal(refined, twin_refined)
@@ -102,7 +103,7 @@ def test_the_refiner_matches_its_twin_at_every_density(isa, twins, rows, thresho
 
 
 def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
-    x, routing, thresholds = torch.randn(39, HIDDEN), random_routing(39), torch.rand(39) / 8
+    x, routing, thresholds = torch.randn(39, HIDDEN), random_routing(39), torch.rand(39) / 2000
     together = split_layer(threads=1)(x, routing, batch_with(thresholds))
     for threads, size in ((2, 1), (5, 4), (8, 39)):
         layer = split_layer(threads)

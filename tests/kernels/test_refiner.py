@@ -11,6 +11,7 @@ from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.shm.mailbox import create_doorbell, create_mailbox, open_mailboxes
 from rapidmoe.shm.region import map_shared
+from rapidmoe.weights.blocks import Q2_K, Q4_K
 
 from support.kernels import (
     HIDDEN,
@@ -20,22 +21,28 @@ from support.kernels import (
     batch_with,
     make_device,
     make_host,
+    random_blocks,
     random_experts,
     random_routing,
 )
 
-RESIDUALS = random_experts(RESIDUAL)
+RESIDUALS = {"neurons": random_experts(RESIDUAL), "blocks": random_blocks(Q2_K, Q4_K)}
 # Word offsets, from the table in mailbox.hpp.
 REQUEST, RECORDS = 32, 64 + 64 * HIDDEN
 NEURONS = RECORDS + 64 * TOP_K * 6
 
 
+@pytest.fixture(params=RESIDUALS)
+def residuals(request):
+    return RESIDUALS[request.param]
+
+
 @pytest.fixture
-def office():
+def office(residuals):
     """A refiner, two devices that post to it, and the first one's mailbox as raw words."""
     fds, doorbell, host = [create_mailbox(SHAPE) for _ in range(2)], create_doorbell(), make_host(1)
     refiner = _native.Refiner(host.stream)
-    refiner.add_layer(0, host.hold_experts(RESIDUALS))
+    refiner.add_layer(0, host.hold_experts(residuals))
     for mailbox in open_mailboxes(SHAPE, fds, doorbell):
         refiner.add_mailbox(mailbox)
     devices = [CpuDevice(make_host(1), mailbox) for mailbox in open_mailboxes(SHAPE, fds, doorbell)]
@@ -44,18 +51,24 @@ def office():
 
 def request(rows, urgent):
     gate, up = torch.randn(2, rows, TOP_K, WIDTH)
-    return 0, torch.randn(rows, HIDDEN), random_routing(rows), gate, up, 1.0, batch_with([0.0] * rows, urgent)
+    return torch.randn(rows, HIDDEN), random_routing(rows), gate, up, batch_with([0.0] * rows, urgent)
 
 
-def test_decode_overtakes_prefill_and_neither_answer_changes(office):
+def post(device, x, routing, gate, up, batch):
+    """Selects everything, and returns room for the activations."""
+    device.select(0, x, routing, gate, up, routing.weights[..., None], batch.thresholds[0], batch)
+    return torch.empty(gate.shape)
+
+
+def test_decode_overtakes_prefill_and_neither_answer_changes(office, residuals):
     refiner, devices, _ = office
-    requests, alone = [request(64, urgent=False), request(1, urgent=True)], make_device(RESIDUALS)
-    expected = [alone.join(alone.select(*args)) for args in requests]
+    requests, alone = [request(64, urgent=False), request(1, urgent=True)], make_device(residuals)
+    expected = [alone.join(post(alone, *args)) for args in requests]
     right, done = [[], []], threading.Event()
 
     def keep_asking(index):
         while not done.is_set():
-            answer = devices[index].join(devices[index].select(*requests[index]))
+            answer = devices[index].join(post(devices[index], *requests[index]))
             right[index].append(torch.equal(answer, expected[index]))
             if refiner.overtakes >= 20 or len(right[0]) > 2000:
                 done.set()
@@ -87,16 +100,16 @@ def test_decode_overtakes_prefill_and_neither_answer_changes(office):
 )
 def test_a_malformed_request_is_refused_and_the_next_is_served(office, word, value):
     refiner, (device, _), words = office
-    activations = device.select(*request(2, urgent=True))
+    activations = post(device, *request(2, urgent=True))
     words[word] = value
     refiner.serve(idle_s=0)
     with pytest.raises(RuntimeError, match="malformed"):
         device.join(activations)
-    activations = device.select(*request(2, urgent=True))
+    activations = post(device, *request(2, urgent=True))
     refiner.serve(idle_s=0)
     assert device.join(activations).abs().sum() > 0
 
 
-def test_a_step_larger_than_the_mailbox_is_refused():
+def test_a_step_larger_than_the_mailbox_is_refused(residuals):
     with pytest.raises(ValueError, match="does not fit the mailbox"):
-        make_device(RESIDUALS).select(*request(65, urgent=False))
+        post(make_device(residuals), *request(65, urgent=False))

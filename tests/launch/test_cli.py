@@ -19,6 +19,7 @@ from support.launch import BIN, refused, run, wait_until
         (["--devices", ",".join(["cpu"] * 8)], "7 layers cannot occupy 8 devices"),
         (["--refine", 4], "from 0 to 3"),
         (["--refine", "nan"], "from 0 to 3"),
+        (["--recipe", "paper"], "has the neuron recipe"),
         (["--context", 5000], "at most 4096"),
         (["--bind", "localhost:80"], "ipc://PATH or tcp://HOST:PORT"),
         (["--bind", "tcp://0.0.0.0:0"], "Give --api-key, or --insecure"),
@@ -71,7 +72,7 @@ def test_a_checkpoint_is_converted_once_and_chat_finds_the_server_unaided(tmp_pa
     first = run("rapidmoe-launch", "--chat", cwd=tmp_path, input="")
     assert first.returncode == 0, first.stderr
     assert "from rapidmoe.toml" in first.stderr
-    assert "Converted 1 of 1 layers" in first.stderr
+    assert "Converting layers: 1 of 1" in first.stderr
 
     log, env = tmp_path / "log", os.environ | {"RAPIDMOE_MODEL": str(source)}
     with (

@@ -11,12 +11,13 @@ import numpy as np
 import psutil
 import pytest
 
-from rapidmoe.gpu_worker.ends import Embedding, Head
+from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.reference import ReferenceDevice
 from rapidmoe.launch.topology import discover
+from rapidmoe.models.stored import Embedding
 from rapidmoe.protocols.steps import Segment, Targets
-from rapidmoe.weights.bundle import Bundle, residual_file, write_manifest
+from rapidmoe.weights.bundle import Bundle, write_manifest
 from rapidmoe.weights.files import Part, read_part, write_part
 
 from support import tiny
@@ -76,20 +77,37 @@ def test_that_comparison_fails_if_the_cpu_workers_reply_is_zeroed(bundle, one_wo
     copy = shutil.copytree(bundle, tmp_path / "copy")
     manifest = Bundle(copy).manifest
     for path in copy.glob("residual-*"):
-        coded = read_part(path).coded["residual"]
-        write_part(path, Part(coded={"residual": replace(coded, down_scales=coded.down_scales * 0)}))
-    write_manifest(copy, manifest.source, manifest.origin, manifest.config)
+        coded = read_part(path).experts["residual"]
+        write_part(path, Part(experts={"residual": replace(coded, down_scales=coded.down_scales * 0)}))
+    write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config)
     with Server(copy, "--devices", "cpu,cpu") as server, pytest.raises(AssertionError, match="not equal"):
         assert_same_logits(server, one_worker)
 
 
-def test_the_processes_compute_what_the_twins_compute_from_the_bundle(bundle, client):
+def distance_from_the_twins(bundle, client):
     opened, twins, tokens = Bundle(bundle), ReferenceDevice(), TOKENS[:200]
-    twins.residuals = {n: twins.load_base(opened.part(residual_file(n)).coded["residual"]) for n in range(tiny.LAYERS)}
+    twins.residuals = {n: twins.load_base(opened.residuals(n)) for n in range(tiny.LAYERS)}
     segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, Targets(tokens[1:], logits=True))]
-    states = Stage(twins, opened, range(tiny.LAYERS), 7).run(segments, Embedding(opened)(segments))
+    states = Stage(twins, opened, range(tiny.LAYERS), 7).run(segments, Embedding(opened)(tokens[:-1]))
     expected = np.frombuffer(Head(twins, opened)(segments, *states)[0].logits, np.float32).reshape(199, -1)
-    assert kl(expected, logits(client, tokens, refine=tiny.TOP_K)) < 0.005
+    return kl(expected, logits(client, tokens, refine=tiny.TOP_K))
+
+
+def test_the_processes_compute_what_the_twins_compute_from_the_bundle(bundle, client):
+    assert distance_from_the_twins(bundle, client) < 0.005
+
+
+def test_the_paper_recipe_runs_through_the_same_workers_and_mailboxes(paper_bundle):
+    request = {"tokens": TOKENS[:9], "max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    with Server(paper_bundle, "--gpus", 0, "--threads", 1) as server, server.client() as client:
+        alone, reply = logits(client, TOKENS), client.generate(**request)
+    with Server(paper_bundle, "--devices", "cpu,cpu,cpu", "--recipe", "paper") as server, server.client() as client:
+        assert [worker.role for worker in client.status().workers] == ["gpu", "gpu", "gpu", "cpu"]
+        assert_same_logits(server, alone)
+        assert client.generate(**request) == reply
+        assert client.score(TOKENS[:9] + reply.tokens).top_tokens[8:] == reply.tokens  # a replayed step equals a pass
+        assert reply.usage.mean_refined == pytest.approx(tiny.TOP_K / 4, rel=0.25)
+        assert distance_from_the_twins(paper_bundle, client) < 0.005
 
 
 @pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="this kernel has no NUMA support")

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from rapidmoe import models
 from rapidmoe.convert.observe import whole_sequences
-from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.kernels.reference import FloatExperts, ReferenceDevice
 from rapidmoe.models.common import head_logits, read_embedding, read_head
-from rapidmoe.moe.split import SplitExperts
+from rapidmoe.moe.split import NeuronSplit, per_token
 from rapidmoe.weights.checkpoint import Checkpoint
 
 
@@ -28,8 +28,9 @@ def split_in_floats(twins, layer, neurons):
     neurons[:, 0] = 0
     rotated = twins.rotate(neurons, signs)
     base = rotated.sign() * rotated.abs().mean(-1, keepdim=True)
-    twins.residuals = {layer: rotated - base}
-    return SplitExperts(twins, layer, base, signs, 1.15, owners, kept)
+    scales = torch.ones(base.shape[:3])
+    twins.residuals = {layer: FloatExperts(rotated - base, scales)}
+    return NeuronSplit(twins, layer, FloatExperts(base, scales), per_token, 1.15, 0.0, signs, owners, kept)
 
 
 def twin_logits(folder, tokens, chunks, threshold=0.0):
@@ -38,7 +39,7 @@ def twin_logits(folder, tokens, chunks, threshold=0.0):
     config = models.read_config(checkpoint)
     architecture = models.architecture(config.architecture)
     embedding = read_embedding(checkpoint, config)
-    whole, pages = whole_sequences([len(tokens)])
+    whole, pages = whole_sequences([len(tokens)], config.layers)
     batches = [
         replace(
             whole,

@@ -10,6 +10,7 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Routing
 from rapidmoe.protocols.plan import Seat
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, BlockExperts, Blocks, row_bytes
 from rapidmoe.weights.codes import CodedExperts, vector_bytes
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 5, 3, 203, 768
@@ -40,6 +41,24 @@ def random_experts(book, seed=0, size=1.0):
         rng.integers(0, 256, (EXPERTS, WIDTH, length), np.uint8),
         scales[2],
     )
+
+
+def random_blocks(gate_up, down, seed=0, size=1.0, fill=None):
+    """Experts of those two GGUF types. Any bytes are valid, apart from the fp16 scales."""
+    rng = np.random.default_rng(seed)
+
+    def matrices(kind, rows, columns):
+        shape = (EXPERTS * rows * -(-columns // 256), row_bytes(kind, 256))
+        data = rng.integers(0, 256, shape, np.uint8) if fill is None else np.full(shape, fill, np.uint8)
+        words, scale = data.view(np.uint16), size * {IQ1_M: 5e-3, Q2_K: 1e-3}.get(kind, 1e-4)
+        halves = (rng.uniform(0.5, 1.5, (len(data), 2)) * [scale, 2 * scale]).astype(np.float16).view(np.uint16)
+        if kind == IQ1_M:
+            words[:, 24:] = words[:, 24:] & 0xFFF | halves[:, :1] >> np.arange(0, 16, 4, np.uint16) << 12
+        else:
+            words[:, slice(40, 42) if kind == Q2_K else slice(2)] = halves
+        return Blocks(kind, data.reshape(EXPERTS, rows, -1))
+
+    return BlockExperts(*(matrices(gate_up, WIDTH, HIDDEN) for _ in range(2)), matrices(down, HIDDEN, WIDTH))
 
 
 def random_routing(rows):

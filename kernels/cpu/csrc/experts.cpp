@@ -77,7 +77,7 @@ void ExpertPass::plan(const CodedExperts& coded, const Selection& selection, con
       for (size_t at = first; at < end; ++at) {
         const Record& record = records[order_[at]];
         const int from = record.first + cursors_[at];
-        int count = block.neurons;
+        int count = std::min(block.neurons, record.count);
         if (const int32_t* neurons = selection.neurons)
           count = std::lower_bound(neurons + from, neurons + record.first + record.count, limit) - (neurons + from);
         if (count == 0) continue;

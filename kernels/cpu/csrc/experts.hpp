@@ -26,7 +26,7 @@ struct CodedExperts {
 struct Selection {
   int rows;
   std::span<const Record> records;
-  const int32_t* neurons;  // by entry; null if every record has all its expert's neurons
+  const int32_t* neurons;  // by entry; null if every record has all its expert's neurons or none
 };
 
 // Arrays "by entry" are indexed as the records say.

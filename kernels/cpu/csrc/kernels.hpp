@@ -55,6 +55,30 @@ struct InputBlock {
   int32_t sum;
 };
 
+// GGUF's types of 256-weight blocks, by their numbers there. Each has a step and an offset for every 16 weights.
+enum class BlockType { q2_k = 10, q4_k = 12, iq1_m = 29 };
+constexpr int kBlockWeights = 256, kGroup = 16, kBlockGroups = kBlockWeights / kGroup;
+constexpr int kGridPoints = 2048;
+constexpr int block_bytes(BlockType type) { return type == BlockType::q2_k ? 84 : type == BlockType::q4_k ? 144 : 56; }
+
+// One matrix of every expert, with the 32-bit words of 16 rows interleaved: [expert][panel][block][word][row].
+struct BlockMatrices {
+  BlockType type;
+  int panels, blocks;
+  const uint32_t* words;
+  const uint32_t* grid;  // IQ1_M's: byte i of a point holds ternary i + 1 in its low nibble, and i + 4 in its high one
+
+  const uint32_t* panel(int64_t expert, int index) const {
+    return words + (expert * panels + index) * blocks * (block_bytes(type) / 4 * kPanelRows);
+  }
+};
+
+// 16 inputs of a product with blocks.
+struct InputGroup {
+  int8_t values[kGroup];
+  float scale, sum;  // the sum is of the scaled values
+};
+
 // Keys and values are bf16 in strips of 32: word i holds element i in its low half and element i + 16 in its high
 // half, so that widening takes one shift or one mask and no shuffle.
 constexpr int kStrip = 32;
@@ -84,6 +108,12 @@ struct Rounded {
   int32_t sum, magnitude;  // of the integers, and of their absolute values
 };
 
+// What `Device.score_neurons` knows of one routed expert.
+struct Roughness {
+  const float *gate_up_scales, *down_scales;
+  float weight, noise, gain;
+};
+
 struct CodeKernels {
   // out[input][neuron][gate, up] = levels . input. A neuron's up vector follows its gate vector.
   // Scratch: `project_scratch(hidden)` bytes.
@@ -109,16 +139,21 @@ struct Kernels {
 
   // out[row][0..16) = panels . inputs[row], over `blocks` blocks
   void (*linear)(const Panel* panels, const InputBlock* inputs, int blocks, int rows, float* out, int64_t stride);
+  // out[input][0..16) = panel . inputs[input]
+  void (*multiply_panel)(const BlockMatrices&, const uint32_t* panel, const InputGroup* const* inputs, int input_count,
+                         float* out);
   // Scratch: `count` x the longest length, rounded up to whole pages.
   void (*attend)(const HeadCache&, const Query* queries, int count, float scale, float* scratch);
 
   Rounded (*round_to_int8)(const float* x, int count, int8_t* out);
   void (*round_blocks)(const float* x, int blocks, InputBlock* out);
+  void (*round_groups)(const float* x, int groups, InputGroup* out);
   float (*dot)(const float* x, const float* y, int count);
   void (*add_scaled)(const float* x, const float* y, float scale, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   void (*rotate)(const float* x, const float* signs, bool inverse, int count, float* out);
   void (*activate)(const float* gate, const float* up, int count, float* out);
+  void (*score)(const float* gate, const float* up, const Roughness&, int count, float* activations, float* scores);
 };
 
 constexpr int kRotationBlock = 256;

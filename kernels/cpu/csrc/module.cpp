@@ -40,6 +40,28 @@ CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, 
   };
 }
 
+// `gate`, `up` and `down` are each a GGUF type and its words, as `BlockMatrices` lays them out.
+using TypedWords = std::pair<int, py::array>;
+BlockExperts block_experts(int width, int hidden, Array grid_array, TypedWords gate, TypedWords up, TypedWords down) {
+  require(width > 0 && hidden > 0 && hidden % kBlockWeights == 0, "the hidden size must be a multiple of 256");
+  Operands operands;
+  const int experts = down.second.shape(0);
+  const uint32_t* grid = operands.in<uint32_t>(grid_array, "grid", {kGridPoints});
+  const auto matrices = [&](const TypedWords& given, const char* name, int rows, int columns) -> BlockMatrices {
+    const BlockType type = block_type(given.first);
+    const int panels = (rows + kPanelRows - 1) / kPanelRows, blocks = (columns + kBlockWeights - 1) / kBlockWeights;
+    const int words = blocks * block_bytes(type) / 4;
+    return {type, panels, blocks, operands.in<uint32_t>(given.second, name, {experts, panels, words, kPanelRows}),
+            grid};
+  };
+  return {experts,
+          width,
+          hidden,
+          matrices(gate, "gate", width, hidden),
+          matrices(up, "up", width, hidden),
+          matrices(down, "down", hidden, width)};
+}
+
 void search(Stream& stream, Array codebook, Array target_array, const std::optional<py::array>& feedback_array,
             Array code_array, Array chosen_array, Array error_array) {
   const Codebook book = read_codebook(codebook);
@@ -87,9 +109,16 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("width", &CodedExperts::width)
       .def_readonly("hidden", &CodedExperts::hidden);
 
+  py::class_<BlockExperts>(module, "BlockExperts")
+      .def(py::init(&block_experts), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(),
+           py::keep_alive<1, 7>())
+      .def_readonly("width", &BlockExperts::width)
+      .def_readonly("hidden", &BlockExperts::hidden);
+
   py::class_<Refiner>(module, "Refiner")
       .def(py::init<Stream&>(), py::keep_alive<1, 2>())
-      .def("add_layer", &Refiner::add_layer, py::keep_alive<1, 3>())
+      .def("add_layer", &Refiner::add_layer<CodedExperts>, py::keep_alive<1, 3>())
+      .def("add_layer", &Refiner::add_layer<BlockExperts>, py::keep_alive<1, 3>())
       .def("add_mailbox", &Refiner::add_mailbox, py::keep_alive<1, 2>())
       .def("serve", &Refiner::serve, "idle_s"_a, without_gil)
       .def_property_readonly("overtakes", &Refiner::overtakes);
@@ -98,6 +127,8 @@ PYBIND11_MODULE(_native, module) {
   bind_dense(module);
   bind_attention(module);
   bind_moe(module);
+  bind_arbiter(module);
+  bind_quantize(module);
 }
 
 }  // namespace rapidmoe

@@ -1,38 +1,24 @@
-// Launches for the GPU worker's side of an MoE layer: routing, kept neurons, bases, the arbiter and the join.
+// Launches for the GPU worker's side of an MoE layer: routing, kept neurons and bases.
 #include <algorithm>
 #include <cmath>
 
-#include "operands.hpp"
-#include "refiner.hpp"
+#include "routing.hpp"
 
 namespace rapidmoe {
 namespace {
 
-// Far beyond any real request: the launcher ends this process as soon as a peer dies.
-constexpr double kAnswerTimeoutS = 120;
-
-struct Routing {
-  Routing(Operands& operands, Array expert_array, Array weight_array)
-      : rows(expert_array.shape(0)),
-        top_k(expert_array.shape(1)),
-        experts(operands.in<int32_t>(expert_array, "experts", {rows, top_k})),
-        weights(operands.in<float>(weight_array, "routing weights", {rows, top_k})) {}
-
-  // One record per routed expert, with all its neurons.
-  Selection everything(const CodedExperts& base, std::vector<Record>& records) const {
-    records.resize(rows * top_k);
-    for (int pair = 0; pair < rows * top_k; ++pair) {
-      if (experts[pair] < 0 || experts[pair] >= base.experts) throw std::out_of_range("a routed expert does not exist");
-      records[pair] = {RecordKind::refine, int(pair / top_k), experts[pair],
-                       weights[pair],      pair * base.width, base.width};
-    }
-    return {int(rows), records, nullptr};
+// One record per routed expert, with all its neurons; with none if its weight is 0.
+template <class Experts>
+Selection everything(const Routing& routing, const Experts& base, std::vector<Record>& records) {
+  routing.check(base.experts);
+  records.resize(routing.pairs());
+  for (int pair = 0; pair < routing.pairs(); ++pair) {
+    const float weight = routing.weights[pair];
+    records[pair] = {RecordKind::refine, int(pair / routing.top_k),   routing.experts[pair], weight,
+                     pair * base.width,  weight == 0 ? 0 : base.width};
   }
-
-  int64_t rows, top_k;
-  const int32_t* experts;
-  const float* weights;
-};
+  return {int(routing.rows), records, nullptr};
+}
 
 // The top k of the router's logits, weighted by a softmax over those k.
 void route(Stream& stream, Array x_array, Array router_array, Array expert_array, Array weight_array) {
@@ -106,96 +92,48 @@ void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weigh
   });
 }
 
-void base_gate_up(Stream& stream, Array x_array, Array expert_array, Array weight_array, const CodedExperts& base,
+template <class Experts>
+void base_gate_up(Stream& stream, Array x_array, Array expert_array, Array weight_array, const Experts& base,
                   Array gate_array, Array up_array) {
   Operands operands;
   operands.keep(py::cast(&base));
   const Routing routing(operands, expert_array, weight_array);
-  require(routing.rows * routing.top_k * base.width <= INT32_MAX, "too many rows for one launch");
+  require(routing.pairs() * base.width <= INT32_MAX, "too many rows for one launch");
   const float* x = operands.in<float>(x_array, "x", {routing.rows, base.hidden});
   float* gate = operands.out<float>(gate_array, "gate", {routing.rows, routing.top_k, base.width});
   float* up = operands.out<float>(up_array, "up", {routing.rows, routing.top_k, base.width});
   operands.launch(stream, [=, &stream, &base] {
-    stream.experts.gate_up(base, routing.everything(base, stream.records), x, gate, up);
+    stream.passes.of(base).gate_up(base, everything(routing, base, stream.records), x, gate, up);
+    for (const Record& record : stream.records)
+      if (record.count == 0)
+        std::fill_n(gate + record.first, base.width, 0), std::fill_n(up + record.first, base.width, 0);
   });
 }
 
-void base_down(Stream& stream, Array activation_array, Array expert_array, Array weight_array, const CodedExperts& base,
+template <class Experts>
+void base_down(Stream& stream, Array activation_array, Array expert_array, Array weight_array, const Experts& base,
                Array out_array) {
   Operands operands;
   operands.keep(py::cast(&base));
   const Routing routing(operands, expert_array, weight_array);
-  require(routing.rows * routing.top_k * base.width <= INT32_MAX, "too many rows for one launch");
+  require(routing.pairs() * base.width <= INT32_MAX, "too many rows for one launch");
   const float* h = operands.in<float>(activation_array, "activations", {routing.rows, routing.top_k, base.width});
   float* out = operands.out<float>(out_array, "out", {routing.rows, base.hidden});
-  operands.launch(stream,
-                  [=, &stream, &base] { stream.experts.down(base, routing.everything(base, stream.records), h, out); });
-}
-
-// The arbiter. Posts the neurons whose weight x |activation| reaches their row's threshold, adds their number to
-// `refined`, and leaves `gain` x every rough activation in `activations`.
-void select(Stream& stream, Mailbox& box, int layer, bool urgent, Array x_array, Array expert_array, Array weight_array,
-            Array gate_array, Array up_array, Array threshold_array, float gain, Array refined_array,
-            Array activation_array) {
-  Operands operands;
-  operands.keep(py::cast(&box));
-  const Routing routing(operands, expert_array, weight_array);
-  const int64_t rows = routing.rows, top_k = box.shape.top_k, width = box.shape.width, hidden = box.shape.hidden;
-  require(rows <= box.shape.rows && routing.top_k == top_k, "the step does not fit the mailbox");
-  const float* x = operands.in<float>(x_array, "x", {rows, hidden});
-  const float* gate = operands.in<float>(gate_array, "gate", {rows, top_k, width});
-  const float* up = operands.in<float>(up_array, "up", {rows, top_k, width});
-  const float* thresholds = operands.in<float>(threshold_array, "thresholds", {rows});
-  int32_t* refined = operands.out<int32_t>(refined_array, "refined", {rows});
-  float* activations = operands.out<float>(activation_array, "activations", {rows, top_k, width});
-  operands.launch(stream, [=, &stream, &box] {
-    std::atomic<int32_t> entries{0};
-    stream.pool.run(rows * top_k, [&](int64_t pair, int thread) {
-      const int64_t row = pair / top_k, start = pair * width;
-      const float weight = routing.weights[pair], threshold = thresholds[row];
-      float* h = activations + start;
-      stream.kernels.activate(gate + start, up + start, width, h);
-      int32_t* chosen = stream.pool.scratch<int32_t>(thread, width);
-      int32_t count = 0;
-      for (int neuron = 0; neuron < width; ++neuron) {
-        chosen[count] = neuron;
-        count += weight * std::abs(h[neuron]) >= threshold;
-      }
-      for (int neuron = 0; neuron < width; ++neuron) h[neuron] *= gain;
-      const int32_t first = entries.fetch_add(count, std::memory_order_relaxed);
-      for (int i = 0; i < count; ++i) {
-        box.neurons[first + i] = chosen[i];
-        box.gate[first + i] = gate[start + chosen[i]];
-        box.up[first + i] = up[start + chosen[i]];
-      }
-      box.records[pair] = {RecordKind::refine, int32_t(row), routing.experts[pair], weight, first, count};
-      if (pair % top_k == 0) std::copy_n(x + row * hidden, hidden, box.inputs + row * hidden);
-    });
-    for (const Record& record : std::span(box.records, rows * top_k)) refined[record.row] += record.count;
-    *box.request = {layer, urgent, int32_t(rows), int32_t(rows * top_k), entries};
-    box.post();
+  operands.launch(stream, [=, &stream, &base] {
+    stream.passes.of(base).down(base, everything(routing, base, stream.records), h, out);
   });
 }
 
-// Waits for the answer to `select`, puts the corrected activations in place and copies the residuals' output.
-// With a refiner, this thread does the CPU worker's part itself.
-void join(Stream& stream, Mailbox& box, Refiner* refiner, Array activation_array, Array out_array) {
-  const int64_t rows = out_array.shape(0), top_k = box.shape.top_k, width = box.shape.width, hidden = box.shape.hidden;
+void activate(Stream& stream, Array gate_array, Array up_array, float gain, Array out_array) {
+  const int64_t rows = out_array.shape(0), top_k = out_array.shape(1), width = out_array.shape(2);
   Operands operands;
-  operands.keep(py::make_tuple(&box, refiner));
-  float* activations = operands.out<float>(activation_array, "activations", {rows, top_k, width});
-  float* out = operands.out<float>(out_array, "out", {rows, hidden});
-  operands.launch(stream, [=, &stream, &box] {
-    if (box.request->rows != rows) throw std::invalid_argument("join must follow a select of the same rows");
-    if (refiner) refiner->drain();
-    box.await_answer(stream.pool.patience(), kAnswerTimeoutS);
-    stream.pool.run(rows, [&](int64_t row, int) {
-      for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
-        const Record& record = box.records[pair];
-        for (int entry = record.first; entry < record.first + record.count; ++entry)
-          activations[pair * width + box.neurons[entry]] = box.activations[entry];
-      }
-      std::copy_n(box.outputs + row * hidden, hidden, out + row * hidden);
+  const float* gate = operands.in<float>(gate_array, "gate", {rows, top_k, width});
+  const float* up = operands.in<float>(up_array, "up", {rows, top_k, width});
+  float* out = operands.out<float>(out_array, "out", {rows, top_k, width});
+  operands.launch(stream, [=, &stream] {
+    stream.pool.run_ranges(rows * top_k * width, 4096, [&](int64_t first, int64_t last, int) {
+      stream.kernels.activate(gate + first, up + first, last - first, out + first);
+      for (int64_t i = first; i < last; ++i) out[i] *= gain;
     });
   });
 }
@@ -205,10 +143,9 @@ void join(Stream& stream, Mailbox& box, Refiner* refiner, Array activation_array
 void bind_moe(py::module_& module) {
   module.def("route", &route);
   module.def("kept_neurons", &kept_neurons);
-  module.def("base_gate_up", &base_gate_up);
-  module.def("base_down", &base_down);
-  module.def("select", &select);
-  module.def("join", &join);
+  module.def("base_gate_up", &base_gate_up<CodedExperts>).def("base_gate_up", &base_gate_up<BlockExperts>);
+  module.def("base_down", &base_down<CodedExperts>).def("base_down", &base_down<BlockExperts>);
+  module.def("activate", &activate);
 }
 
 }  // namespace rapidmoe

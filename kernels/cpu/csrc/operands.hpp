@@ -19,6 +19,12 @@ inline void require(bool holds, const char* complaint) {
   if (!holds) throw py::value_error(complaint);
 }
 
+inline BlockType block_type(int number) {
+  const auto type = BlockType(number);
+  require(type == BlockType::q2_k || type == BlockType::q4_k || type == BlockType::iq1_m, "no kernel for this type");
+  return type;
+}
+
 // Rows that may lie apart, as in a slice of a wider matrix.
 struct StridedRows {
   const float* start;
@@ -85,5 +91,7 @@ class Operands {
 void bind_dense(py::module_&);
 void bind_attention(py::module_&);
 void bind_moe(py::module_&);
+void bind_arbiter(py::module_&);
+void bind_quantize(py::module_&);
 
 }  // namespace rapidmoe

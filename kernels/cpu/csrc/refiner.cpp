@@ -1,6 +1,31 @@
 #include "refiner.hpp"
 
 namespace rapidmoe {
+namespace {
+
+// The request comes from another process, and every number in it is about to become an address.
+template <class Experts>
+bool valid(const Mailbox& box, const Request& request, const Experts& residuals) {
+  const auto within = [](int64_t value, int64_t most) { return value >= 0 && value <= most; };
+  if (residuals.hidden != box.shape.hidden || !within(request.rows, box.shape.rows) ||
+      !within(request.records, box.shape.records()) || !within(request.entries, box.shape.entries()))
+    return false;
+  for (const Record& record : std::span(box.records, request.records)) {
+    if (record.kind != RecordKind::refine || !within(record.row, request.rows - 1) ||
+        !within(record.expert, residuals.experts - 1) || !within(record.first, request.entries) ||
+        !within(record.count, request.entries - record.first))
+      return false;
+    if (record.count == 0) continue;
+    if (std::is_same_v<Experts, BlockExperts> && record.count != residuals.width) return false;
+    const int32_t* neurons = box.neurons + record.first;
+    int disorder = 0;
+    for (int i = 1; i < record.count; ++i) disorder |= neurons[i] <= neurons[i - 1];
+    if (disorder || neurons[0] < 0 || neurons[record.count - 1] >= residuals.width) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 void Refiner::add_mailbox(Mailbox& mailbox) {
   if (!mailboxes_.empty() && mailbox.doorbell != mailboxes_[0]->doorbell)
@@ -29,39 +54,20 @@ bool Refiner::answer_one(bool urgent) {
     if (!box.pending() || (box.request->urgent != 0) != urgent) continue;
     box.take();
     const Request request = *box.request;
-    const CodedExperts* residuals = residuals_if_valid(box, request);
-    if (residuals) {
+    const auto refine = [&](const auto& residuals) {
+      if (!valid(box, request, residuals)) return false;
       std::function<void()> pause;
       if (!urgent && mailboxes_.size() > 1) pause = [this] { overtakes_ += answer_one(true); };
       const Selection selection{request.rows, {box.records, size_t(request.records)}, box.neurons};
-      passes_[urgent].refine(*residuals, selection, box.inputs, box.gate, box.up, box.activations, box.outputs, pause);
-    }
-    box.answer(!residuals);
+      auto& pass = passes_[urgent].of(residuals);
+      pass.refine(residuals, selection, box.inputs, box.gate, box.up, box.activations, box.outputs, pause);
+      return true;
+    };
+    const auto layer = layers_.find(request.layer);
+    box.answer(layer == layers_.end() || !std::visit(refine, layer->second));
     return true;
   }
   return false;
-}
-
-// The request comes from another process, and every number in it is about to become an address.
-const CodedExperts* Refiner::residuals_if_valid(const Mailbox& box, const Request& request) const {
-  const auto within = [](int64_t value, int64_t most) { return value >= 0 && value <= most; };
-  const auto layer = layers_.find(request.layer);
-  if (layer == layers_.end() || layer->second.hidden != box.shape.hidden || !within(request.rows, box.shape.rows) ||
-      !within(request.records, box.shape.records()) || !within(request.entries, box.shape.entries()))
-    return nullptr;
-  const CodedExperts& residuals = layer->second;
-  for (const Record& record : std::span(box.records, request.records)) {
-    if (record.kind != RecordKind::refine || !within(record.row, request.rows - 1) ||
-        !within(record.expert, residuals.experts - 1) || !within(record.first, request.entries) ||
-        !within(record.count, request.entries - record.first))
-      return nullptr;
-    if (record.count == 0) continue;
-    const int32_t* neurons = box.neurons + record.first;
-    int disorder = 0;
-    for (int i = 1; i < record.count; ++i) disorder |= neurons[i] <= neurons[i - 1];
-    if (disorder || neurons[0] < 0 || neurons[record.count - 1] >= residuals.width) return nullptr;
-  }
-  return &residuals;
 }
 
 }  // namespace rapidmoe

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <variant>
 #include <vector>
 
 #include "stream.hpp"
@@ -13,7 +14,10 @@ class Refiner {
   explicit Refiner(Stream& stream)
       : stream_(stream), passes_{{stream.pool, stream.kernels}, {stream.pool, stream.kernels}} {}
 
-  void add_layer(int layer, const CodedExperts& residuals) { layers_[layer] = residuals; }
+  template <class Experts>
+  void add_layer(int layer, const Experts& residuals) {
+    layers_[layer] = residuals;
+  }
   void add_mailbox(Mailbox& mailbox);
 
   // Answers every request that is waiting, urgent ones first.
@@ -27,11 +31,10 @@ class Refiner {
 
  private:
   bool answer_one(bool urgent);
-  const CodedExperts* residuals_if_valid(const Mailbox&, const Request&) const;
 
   Stream& stream_;
-  ExpertPass passes_[2];  // by urgency, so that an urgent request can run inside another's pause
-  std::unordered_map<int, CodedExperts> layers_;
+  Passes passes_[2];  // by urgency, so that an urgent request can run inside another's pause
+  std::unordered_map<int, std::variant<CodedExperts, BlockExperts>> layers_;
   std::vector<Mailbox*> mailboxes_;
   size_t turn_ = 0;
   int64_t overtakes_ = 0;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "blocks.hpp"
 #include "dispatch.hpp"
 #include "experts.hpp"
 
@@ -21,14 +22,27 @@ struct Graph {
   }
 };
 
+// The pass for each kind of expert.
+class Passes {
+ public:
+  Passes(Pool& pool, const Kernels& kernels) : coded_(pool, kernels), blocks_(pool, kernels) {}
+
+  ExpertPass& of(const CodedExperts&) { return coded_; }
+  BlockPass& of(const BlockExperts&) { return blocks_; }
+
+ private:
+  ExpertPass coded_;
+  BlockPass blocks_;
+};
+
 // Used by one thread at a time.
 struct Stream {
   Stream(const std::string& instruction_set, int threads, bool own_cores)
-      : kernels(kernels_for(instruction_set)), pool(threads, own_cores), experts(pool, kernels) {}
+      : kernels(kernels_for(instruction_set)), pool(threads, own_cores), passes(pool, kernels) {}
 
   const Kernels& kernels;
   Pool pool;
-  ExpertPass experts;
+  Passes passes;
   std::optional<Graph> recording;
 
   // Workspace that a launch shares among the pool's threads.

@@ -72,6 +72,9 @@ struct Avx2 : Vectors<32> {
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return settled(load<U8>(from)); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm256_set1_epi32(load<int32_t>(four))); }
+  static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
+    return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), M(index), 4));
+  }
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm256_cvtps_epi32(x)); }

@@ -59,6 +59,9 @@ struct Avx512 : Vectors<64> {
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
+  static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
+    return U32(_mm512_i32gather_epi32(M(index), table, 4));
+  }
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return F32(_mm512_cvtph_ps(load<__m256i>(from))); }
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm512_cvtps_epi32(__m512(x))); }

@@ -68,6 +68,14 @@ void round_blocks(const float* x, int blocks, InputBlock* out) {
   }
 }
 
+void round_groups(const float* x, int groups, InputGroup* out) {
+  for (int group = 0; group < groups; ++group) {
+    const Rounded rounded = round_inline(x + group * kGroup, kGroup, out[group].values);
+    out[group].scale = rounded.scale;
+    out[group].sum = rounded.scale * float(rounded.sum);
+  }
+}
+
 float dot(const float* x, const float* y, int count) {
   return sum_of(count, [=](int i) { return x[i] * y[i]; });
 }
@@ -100,6 +108,17 @@ void rotate(const float* x, const float* signs, bool inverse, int count, float* 
 
 void activate(const float* gate, const float* up, int count, float* out) {
   for (int i = 0; i < count; ++i) out[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+}
+
+void score(const float* gate, const float* up, const Roughness& of, int count, float* __restrict activations,
+           float* __restrict scores) {
+  for (int i = 0; i < count; ++i) {
+    const float open = 1 / (1 + exponential(-gate[i])), product = gate[i] * up[i];
+    const float by_gate = of.gate_up_scales[2 * i] * up[i], by_up = of.gate_up_scales[2 * i + 1] * gate[i];
+    const float doubt = of.noise * (by_gate * by_gate + by_up * by_up);
+    activations[i] = of.gain * open * product;
+    scores[i] = of.weight * of.down_scales[i] * open * __builtin_sqrtf(product * product + doubt);
+  }
 }
 
 }  // namespace

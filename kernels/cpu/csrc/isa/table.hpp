@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.hpp"
+#include "blocks.hpp"
 #include "codes.hpp"
 #include "linear.hpp"
 #include "rows.hpp"
@@ -17,14 +18,17 @@ constexpr Kernels kernel_table(const char* name) {
       .pairs = {project<Isa, 2>, combine<Isa, 2>, search_tile<Isa, 2>},
       .quads = {project<Isa, 4>, combine<Isa, 4>, search_tile<Isa, 4>},
       .linear = linear<Isa>,
+      .multiply_panel = multiply_panel<Isa>,
       .attend = attend<Isa>,
       .round_to_int8 = round_to_int8,
       .round_blocks = round_blocks,
+      .round_groups = round_groups,
       .dot = dot,
       .add_scaled = add_scaled,
       .rms_norm = rms_norm,
       .rotate = rotate,
       .activate = activate,
+      .score = score,
   };
 }
 

@@ -12,6 +12,7 @@
 //   SignedSum, Signed    the same for int8 x int8 products over one Q8_0 block
 //   load_once(p)         a load that stays in a register for all its uses
 //   splat(p)             four bytes in every lane
+//   gather(table, i)     table[i] in each 32-bit lane
 //   halves(p)            fp16 values, widened
 //   fma(a, b, c), nearest(v), totals(a, b, out)
 //

@@ -1,8 +1,10 @@
 import pytest
+from tokenizers.processors import TemplateProcessing
 
-from rapidmoe.convert.calibration import MAX_TOKENS, calibration_sequences
+from rapidmoe.convert.texts import MAX_TOKENS, calibration_sequences, evaluation_windows
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
 
 from support import tiny
 
@@ -40,3 +42,14 @@ def test_a_long_text_is_sampled_from_end_to_end(sequences_of):
 def test_an_unusable_text_is_refused(sequences_of, data, complaint):
     with pytest.raises(RapidMoEError, match=complaint):
         sequences_of(data)
+
+
+def test_evaluation_windows_span_the_text_without_overlap_and_open_with_bos(tmp_path):
+    native, path = tiny.make_tokenizer(), tmp_path / "text.txt"
+    path.write_text(tiny.noise(1000))
+    tokens = native.encode(path.read_text()).ids
+    native.post_processor = TemplateProcessing(single="<|role|> $A", special_tokens=[("<|role|>", 1)])
+    tokenizer = Tokenizer(native.to_str(), TokenizerConfig(None, {}, [0]))
+    assert evaluation_windows(tokenizer, path, 2, 101) == [[1, *tokens[:100]], [1, *tokens[-100:]]]
+    assert len(evaluation_windows(tokenizer, path, 50, 101)) == len(tokens) // 100
+    assert evaluation_windows(tokenizer, path, 50, 5000) == [[1, *tokens]]

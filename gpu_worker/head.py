@@ -1,41 +1,23 @@
-"""Before the first layer and after the last: from tokens to hidden states, and from hidden states to outcomes."""
-
-from dataclasses import replace
+"""After the last layer: from hidden states to outcomes."""
 
 import torch
 from torch import Tensor
 
 from rapidmoe.gpu_worker.sampler import sample
-from rapidmoe.gpu_worker.stage import load_weights
 from rapidmoe.kernels.device import Device
 from rapidmoe.models.common import head_logits
+from rapidmoe.models.stored import load_head
 from rapidmoe.protocols.steps import Draw, Outcome, Segment, Targets
-from rapidmoe.weights.bundle import EMBEDDING, HEAD, Bundle
-from rapidmoe.weights.files import dequantize_matrix
+from rapidmoe.weights.bundle import Bundle
 
 _SCORED_ROWS = 64  # at a time: a row of logits is up to 600 KB
 
 
-class Embedding:
-    """Stays on the host, where a step reads only its own tokens' rows."""
-
-    def __init__(self, bundle: Bundle) -> None:
-        self._blocks = bundle.part(EMBEDDING).matrices["embedding"].copy()
-        self._scale = bundle.config.embedding_scale
-
-    def __call__(self, segments: list[Segment]) -> Tensor:
-        tokens = [token for segment in segments for token in segment.tokens]
-        return torch.from_numpy(dequantize_matrix(self._blocks[tokens]) * self._scale)
-
-
 class Head:
     def __init__(self, device: Device, bundle: Bundle) -> None:
-        part = bundle.part(HEAD)
-        if bundle.config.tied_head:
-            part = replace(part, matrices={"output": bundle.part(EMBEDDING).matrices["embedding"]})
         self._device = device
         self._config = bundle.config
-        self._weights = load_weights(device, part)
+        self._weights = load_head(device, bundle)
 
     def __call__(self, segments: list[Segment], x: Tensor, refined: Tensor) -> list[Outcome]:
         lengths = [len(segment.tokens) for segment in segments]

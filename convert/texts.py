@@ -1,4 +1,4 @@
-"""The calibration text, as token sequences."""
+"""The texts for calibration and evaluation, as token sequences."""
 
 import codecs
 import logging
@@ -16,9 +16,11 @@ from rapidmoe.weights.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 WINDOW_TOKENS = 512
+MIN_WINDOW_TOKENS = 16
 MIN_TOKENS = 256
 MAX_TOKENS = 32768  # the hidden states of them all stay in memory
 _MAX_CHARACTERS = 32 * MAX_TOKENS
+_MAX_EVALUATED_CHARACTERS = 4 << 20
 _PIECES = 256
 
 # Some templates print the date, and a conversion must resume on another day.
@@ -27,7 +29,7 @@ _TEMPLATE_DATE = datetime(2025, 3, 14)
 
 def calibration_sequences(tokenizer: Tokenizer, path: Path | None, max_positions: int) -> list[list[int]]:
     """Each starts a context of its own: the strongest neurons fire only on a sequence's first tokens."""
-    documents = _shipped(tokenizer) if path is None else [tokenizer.encode(read_text(path))]
+    documents = _shipped(tokenizer) if path is None else [tokenizer.encode(read_text(path, _MAX_CHARACTERS))]
     size = min(WINDOW_TOKENS, max_positions)
     windows = [tokens[start : start + size] for tokens in documents for start in range(0, len(tokens), size)]
     total = sum(map(len, windows))
@@ -35,27 +37,46 @@ def calibration_sequences(tokenizer: Tokenizer, path: Path | None, max_positions
         raise RapidMoEError(f"{path} has {total} tokens. Calibration needs {MIN_TOKENS}, and works best from 12,000.")
     if total > MAX_TOKENS:
         log.info("Calibrating on about %s tokens, taken evenly from the text.", f"{MAX_TOKENS:,}")
-        picks = np.linspace(0, len(windows) - 1, len(windows) * MAX_TOKENS // total).astype(int)
-        windows = [windows[pick] for pick in picks]
+        windows = evenly(windows, len(windows) * MAX_TOKENS // total)
     return windows
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark; any line endings. A very long file is sampled evenly."""
+def evaluation_windows(tokenizer: Tokenizer, path: Path, count: int, size: int) -> list[list[int]]:
+    """Equally long and evenly spaced, without overlap. Each opens as a prompt does, with BOS if the model takes one."""
+    opening = tokenizer.encode("")
+    tokens = tokenizer.encode(read_text(path, max(_MAX_EVALUATED_CHARACTERS, 32 * count * size)))[len(opening) :]
+    if len(tokens) < MIN_WINDOW_TOKENS:
+        raise RapidMoEError(
+            f"{path} has {len(tokens)} tokens. An evaluation needs {MIN_WINDOW_TOKENS}, and is steady from 8,000."
+        )
+    size = min(size - len(opening), len(tokens))
+    if len(tokens) // size < count:
+        count = len(tokens) // size
+        log.info("%s is long enough for only %d of the windows.", path, count)
+    stride = (len(tokens) - size) // max(count - 1, 1)
+    return [opening + tokens[index * stride : index * stride + size] for index in range(count)]
+
+
+def evenly(sequences: list[list[int]], most: int) -> list[list[int]]:
+    return [sequences[pick] for pick in np.linspace(0, len(sequences) - 1, min(most, len(sequences))).astype(int)]
+
+
+def read_text(path: Path, most_characters: int) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark; any line endings. A longer file is sampled evenly."""
     try:
         with path.open("rb") as file:
             wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         text = path.read_text("utf-16" if wide else "utf-8-sig")
     except OSError as error:
-        raise RapidMoEError(f"Cannot read the calibration text {path}: {error.strerror}.") from None
+        raise RapidMoEError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise RapidMoEError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
     if "\0" in text:
         raise RapidMoEError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
-    if len(text) <= _MAX_CHARACTERS:
+    if len(text) <= most_characters:
         return text
     starts = range(0, len(text), len(text) // _PIECES)
-    return "\n".join(text[start : start + _MAX_CHARACTERS // _PIECES] for start in starts)
+    return "\n".join(text[start : start + most_characters // _PIECES] for start in starts)
 
 
 def _shipped(tokenizer: Tokenizer) -> list[list[int]]:

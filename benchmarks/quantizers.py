@@ -1,0 +1,70 @@
+"""Importance-weighted error of the IQ1_M, Q2_K and Q4_K quantizers beside llama.cpp's, on a real model's experts.
+
+python benchmarks/quantizers.py --libggml PATH/libggml-base.so
+"""
+
+import argparse
+import ctypes
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from rapidmoe import models
+from rapidmoe.convert.blocks import quantize_blocks
+from rapidmoe.convert.observe import SourcePass
+from rapidmoe.convert.paper import importance
+from rapidmoe.convert.rig import local_host
+from rapidmoe.convert.texts import calibration_sequences, evenly
+from rapidmoe.launch.sources import DEFAULT_MODEL, source_folder
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks, row_bytes
+from rapidmoe.weights.checkpoint import Checkpoint
+
+
+def peer_blocks(library, kind, matrix, weights):
+    rows, columns = matrix.shape
+    matrix, data = matrix.contiguous(), np.zeros((rows, row_bytes(kind, columns)), np.uint8)
+    source, out, counts = map(ctypes.c_void_p, (matrix.data_ptr(), data.ctypes.data, weights.data_ptr()))
+    library.ggml_quantize_chunk(int(kind), source, out, *map(ctypes.c_int64, (0, rows, columns)), counts)
+    return Blocks(kind, data)
+
+
+def weighted_error(matrix, blocks, weights):
+    missed = matrix - torch.from_numpy(blocks.dequantize(matrix.shape[1]))
+    return float((missed.square() * weights).sum() / (matrix.square() * weights).sum())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--libggml", required=True)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    args = parser.parse_args()
+
+    library, stream, checkpoint = ctypes.CDLL(args.libggml), local_host().stream, Checkpoint(source_folder(args.model))
+    config, errors = models.read_config(checkpoint), defaultdict(list)
+    source = SourcePass(checkpoint, config, evenly(calibration_sequences(checkpoint.tokenizer(), None, 512), 16))
+    for layer in range(config.layers):  # one expert of each
+        (_, observed), expert = source.run(layer), layer % config.experts
+        (gate, up, down), (of_x, of_h) = (
+            observed.read(expert).unbind(1),
+            (w[expert] for w in importance(config, observed)),
+        )
+        left = gate - torch.from_numpy(quantize_blocks(stream, IQ1_M, gate, of_x).dequantize(config.hidden))
+        for kind, name, matrix, weights in (
+            (IQ1_M, "up", up, of_x),
+            (IQ1_M, "down", down.T, of_h),
+            (Q2_K, "gate's residual", left, of_x),
+            (Q4_K, "down", down.T, of_h),
+        ):
+            both = quantize_blocks(stream, kind, matrix, weights), peer_blocks(library, kind, matrix, weights)
+            errors[kind.name, name].append([weighted_error(matrix, blocks, weights) for blocks in both])
+
+    print("| Type | Tensor | RapidMoE | llama.cpp | Ratio | Worst tensor's ratio |\n|-|-|-|-|-|-|")
+    for (kind, name), pairs in errors.items():
+        ours, theirs = np.array(pairs).T
+        ratios = f"{ours.mean() / theirs.mean():.3f} | {(ours / theirs).max():.3f}"
+        print(f"| {kind} | {name} | {ours.mean():.4g} | {theirs.mean():.4g} | {ratios} |")
+
+
+if __name__ == "__main__":
+    main()

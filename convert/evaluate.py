@@ -1,0 +1,116 @@
+"""`rapidmoe eval`: bundles on the serving kernels against their source model, both a layer at a time."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+
+from rapidmoe import models
+from rapidmoe.convert.distance import distances
+from rapidmoe.convert.observe import SourcePass
+from rapidmoe.convert.policies import PHASES, comparisons, dial, in_phase
+from rapidmoe.convert.sweep import Sweep
+from rapidmoe.convert.workspace import Report
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.bundle import Bundle
+from rapidmoe.weights.checkpoint import Checkpoint
+
+DIAL = "dial"
+
+
+class Result(Struct, frozen=True):
+    """Means over every token that was predicted. docs/usage.md describes the fields."""
+
+    bundle: str
+    recipe: str
+    policy: str
+    refine: float
+    phase: str
+    kl: float
+    kl_standard_error: float
+    second_half_kl: float
+    top1_agreement: float
+    perplexity: float
+    mean_refined: float
+    cpu_bytes_per_token: float
+    refined_by_layer: list[float]
+
+
+class Evaluation(Struct, frozen=True):
+    text: str
+    windows: int
+    window_tokens: int
+    source_perplexity: float
+    results: list[Result]
+
+
+def require_source(checkpoint: Checkpoint, bundles: Sequence[Bundle]) -> None:
+    fingerprint = checkpoint.fingerprint()
+    for bundle in bundles:
+        if bundle.manifest.origin.source_fingerprint != fingerprint:
+            raise RapidMoEError(
+                f"{bundle.folder} was not converted from {checkpoint.folder} as it is now. "
+                "Name its source with --source."
+            )
+
+
+def evaluate(
+    checkpoint: Checkpoint,
+    bundles: Sequence[Bundle],
+    text: Path,
+    windows: list[list[int]],
+    refines: Sequence[float],
+    compare_at: float | None,
+    report: Report,
+) -> Evaluation:
+    """The dial at each of `refines`, in both phases; with `compare_at`, the paper's other policies at that setting."""
+    config, inputs = bundles[0].config, [window[:-1] for window in windows]
+    targets = list(chain.from_iterable(window[1:] for window in windows))
+    source = SourcePass(checkpoint, config, inputs)
+    for layer in range(config.layers):
+        report(f"{text.name}, source", layer, config.layers)
+        source.run(layer)
+    report(f"{text.name}, source", config.layers, config.layers)
+    read_expert = partial(models.architecture(config.architecture).read_expert, checkpoint, config)
+
+    results = []
+    for bundle, name in zip(bundles, _names(bundles), strict=True):
+        profile = bundle.profile()
+        runs = {
+            (DIAL, refine, phase): in_phase(dial(profile, refine), phase)
+            for refine in refines or [profile.default_refine]
+            for phase in PHASES
+        }
+        if compare_at is not None:
+            runs |= {(label, compare_at, "mixed"): policy for label, policy in comparisons(bundle, compare_at).items()}
+        sweep = Sweep(bundle, inputs, 0.5, list(runs.values()), read_expert=read_expert)
+        sweep.run(partial(report, f"{text.name}, {name}"))
+        head = sweep.rig.head()
+        found = distances([(source.head(), source.hidden), *((head, x) for x in sweep.hidden)], targets)
+        for run, lane, refined, size in zip(runs, sweep.lane_of, sweep.refined, sweep.expert_bytes, strict=True):
+            kl, agrees, loss = (rows[1 + lane].astype(float) for rows in found)
+            by_layer, by_window = refined.mean(1, dtype=float), kl.reshape(len(windows), -1).mean(1)
+            result = Result(
+                name,
+                bundle.recipe,
+                *run,
+                kl=float(kl.mean()),
+                kl_standard_error=float(by_window.std() / max(len(windows) - 1, 1) ** 0.5),
+                second_half_kl=float(kl[sweep.decoding].mean()),
+                top1_agreement=float(agrees.mean()),
+                perplexity=float(np.exp(loss.mean())),
+                mean_refined=float(by_layer.mean()),
+                cpu_bytes_per_token=float(by_layer @ size),
+                refined_by_layer=by_layer.tolist(),
+            )
+            results.append(result)
+    return Evaluation(text.name, len(windows), len(windows[0]), float(np.exp(found.loss[0].mean())), results)
+
+
+def _names(bundles: Sequence[Bundle]) -> list[str]:
+    """The recipes, if they tell the bundles apart."""
+    recipes: list[str] = [bundle.recipe for bundle in bundles]
+    return recipes if len(set(recipes)) == len(recipes) else [str(bundle.folder) for bundle in bundles]

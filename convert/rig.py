@@ -1,0 +1,53 @@
+"""The serving kernels, run in this process on a bundle's layers as they are asked for."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rapidmoe import models
+from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.models.common import Experts, Layer, Weights, head_logits
+from rapidmoe.models.stored import load_head
+from rapidmoe.protocols.plan import Seat, pages_for
+from rapidmoe.shm.mailbox import private_mailbox
+from rapidmoe.weights.bundle import Bundle
+from rapidmoe.weights.files import StoredExperts
+
+
+def local_host(own_cores: bool = False) -> Host:
+    """On the cores that torch's threads use. They are the pool's own only while torch is idle."""
+    cpus = sorted(os.sched_getaffinity(0))[: torch.get_num_threads()]
+    return Host(Seat(None, tuple(cpus), own_cores))
+
+
+class Rig:
+    """For one sequence at a time, of up to `rows` tokens. What it loads is freed with the last reference to it."""
+
+    def __init__(self, bundle: Bundle, rows: int, own_cores: bool = False) -> None:
+        self._bundle = bundle
+        self._config = bundle.config
+        self._rows = rows
+        self._mailbox = private_mailbox(bundle.config.mailbox_shape(rows))
+        self.host = local_host(own_cores)
+        self.device = CpuDevice(self.host, self._mailbox)
+
+    def refining(self, layer: int, residuals: StoredExperts) -> CpuDevice:
+        """A device that refines this layer for itself."""
+        refiner = Refiner(self.host.stream)
+        refiner.add_layer(layer, self.host.hold_experts(residuals))
+        return CpuDevice(self.host, self._mailbox, refiner)
+
+    def new_cache(self) -> object:
+        return self.device.new_cache(pages_for(self._rows), self._config.kv_heads, self._config.head_dim)
+
+    def build_layer(self, weights: Weights, experts: Experts) -> Layer:
+        return models.architecture(self._config.architecture).build_layer(self.device, self._config, weights, experts)
+
+    def head(self) -> Callable[[Tensor], Tensor]:
+        """From hidden states to logits."""
+        return partial(head_logits, self.device, self._config, load_head(self.device, self._bundle))

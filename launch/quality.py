@@ -1,0 +1,74 @@
+"""`rapidmoe calibrate` and `rapidmoe eval`, from options to output. Importing this loads torch."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import msgspec
+
+from rapidmoe.convert import tables
+from rapidmoe.convert.calibrate import Goal, calibrate
+from rapidmoe.convert.evaluate import evaluate, require_source
+from rapidmoe.convert.texts import evaluation_windows
+from rapidmoe.launch import sources
+from rapidmoe.launch.progress import showing_progress
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.bundle import Bundle
+from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.weights.profile import RuleName
+
+log = logging.getLogger(__name__)
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def run_calibration(bundle: Bundle, goal: Goal, rule: RuleName, text: Path | None) -> None:
+    log.info("Calibrating %s. If this is interrupted, the same command resumes.", bundle.folder)
+    with showing_progress() as report:
+        candidates = calibrate(bundle, goal, rule, text, report)
+    click.echo(tables.candidate_table(candidates))
+    log.info("Kept the first. The next launch refines %g by default.", candidates[0].profile.default_refine)
+
+
+def run_evaluation(
+    bundles: Sequence[Bundle],
+    *,
+    texts: Sequence[Path],
+    source: str | None,
+    refine: Sequence[float],
+    policies: float | None,
+    windows: int,
+    window_tokens: int,
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    """Everything that can be refused is refused before the long part."""
+    config, tokenizer = bundles[0].config, bundles[0].tokenizer()
+    for asked in refine:
+        config.checked_refine(asked)
+    if policies is not None:
+        config.checked_refine(policies, "--policies")
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise RapidMoEError(f"The name of the plot must end in one of {', '.join(_PICTURES)}.")
+    if plot and not (plot.parent.is_dir() and os.access(plot.parent, os.W_OK)):
+        raise RapidMoEError(f"Cannot write the plot: {plot.parent} is not a folder that you can write to.")
+    for bundle in bundles:
+        bundle.profile()
+    cut = [evaluation_windows(tokenizer, text, windows, min(window_tokens, config.max_positions)) for text in texts]
+    checkpoint = Checkpoint(sources.source_folder(source) if source else sources.source_of(bundles[0]))
+    require_source(checkpoint, bundles)
+
+    with showing_progress() as report:
+        found = [
+            evaluate(checkpoint, bundles, *each, refine, policies, report) for each in zip(texts, cut, strict=True)
+        ]
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode({"evaluations": found})))
+    else:
+        click.echo("\n\n".join(map(tables.evaluation_tables, found)))
+    if plot:
+        from rapidmoe.convert.plot import plot as draw  # matplotlib takes a second to import
+
+        draw(found, plot)

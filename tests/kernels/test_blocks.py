@@ -1,0 +1,106 @@
+"""Whole experts in GGUF's block types. The twins read them through `gguf.dequantize`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rapidmoe.kernels.device import Routing
+from rapidmoe.moe.split import ExpertSplit, per_token
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks
+
+from support.kernels import (
+    EXPERTS,
+    HIDDEN,
+    TOP_K,
+    WIDTH,
+    batch_with,
+    error,
+    make_device,
+    make_host,
+    random_blocks,
+    random_routing,
+    whole_numbers,
+)
+
+each_type = pytest.mark.parametrize("kind", [IQ1_M, Q2_K, Q4_K], ids=lambda kind: kind.name)
+few_and_many_rows = pytest.mark.parametrize("rows", [1, 3, 39])
+BASE, RESIDUALS = random_blocks(IQ1_M, IQ1_M), random_blocks(Q2_K, Q4_K, seed=1)
+
+
+def split_layer(threads):
+    device = make_device(RESIDUALS, threads)
+    return ExpertSplit(device, 0, device.load_base(BASE), per_token)
+
+
+@each_type
+@few_and_many_rows
+@pytest.mark.parametrize("size", [1.0, -1e-3], ids=["plain scales", "negative subnormal scales"])
+def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, twins, kind, rows, size):
+    device, blocks, routing = make_device(), random_blocks(kind, kind, size=size), random_routing(rows)
+    held, floats = device.load_base(blocks), twins.load_base(blocks)
+    x, activations = (
+        whole_numbers(rows, HIDDEN, block=16),
+        whole_numbers(rows, TOP_K, 208, block=16)[..., :WIDTH].contiguous(),
+    )
+    assert (
+        error(torch.cat(device.base_gate_up(x, routing, held)), torch.cat(twins.base_gate_up(x, routing, floats)))
+        < 5e-6
+    )
+    assert error(device.base_down(activations, routing, held), twins.base_down(activations, routing, floats)) < 5e-6
+
+
+@each_type
+def test_the_largest_levels_and_inputs_overflow_no_sum(isa, twins, kind):
+    device, blocks = make_device(), random_blocks(kind, kind, fill=255)
+    x, routing = torch.full((2, HIDDEN), 1e5), random_routing(2)
+    found, expected = (d.base_gate_up(x, routing, d.load_base(blocks)) for d in (device, twins))
+    assert error(torch.cat(found), torch.cat(expected)) < 1e-5
+
+
+@few_and_many_rows
+@pytest.mark.parametrize("threshold", [0.0, 0.25, 0.4, float("inf")])
+def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest_are_base(isa, twins, rows, threshold):
+    x, routing, batch = whole_numbers(rows, HIDDEN, block=16), random_routing(rows), batch_with([threshold] * rows)
+    rough, held = twins.load_base(BASE).vectors, twins.load_base(RESIDUALS).vectors
+    fine = torch.cat([rough[:, :, :2] + held[:, :, :2], held[:, :, 2:]], 2)
+    expected = torch.zeros_like(x)
+    for row, slot in np.ndindex(rows, TOP_K):
+        expert, weight = routing.experts[row, slot], routing.weights[row, slot]
+        gate, up, down = (fine if weight >= threshold else rough)[expert].unbind(1)
+        expected[row] += weight * (torch.nn.functional.silu(gate @ x[row]) * (up @ x[row])) @ down
+    assert error(split_layer(threads=3)(x, routing, batch), expected) < 0.015
+    assert torch.equal(batch.refined, (routing.weights >= threshold).sum(1).int() * WIDTH)
+    twins.residuals[0] = twins.load_base(RESIDUALS)
+    assert error(ExpertSplit(twins, 0, twins.load_base(BASE), per_token)(x, routing, batch), expected) < 1e-4
+
+
+def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
+    x, routing, thresholds = torch.randn(39, HIDDEN), random_routing(39), torch.rand(39) / 2
+    together = split_layer(threads=1)(x, routing, batch_with(thresholds))
+    for threads, size in ((2, 1), (5, 4), (8, 39)):
+        layer = split_layer(threads)
+        parts = zip(*(tensor.split(size) for tensor in (x, *routing, thresholds)), strict=True)
+        apart = [layer(rows, Routing(experts, weights), batch_with(limits)) for rows, experts, weights, limits in parts]
+        assert torch.equal(torch.cat(apart), together)
+
+
+def test_a_nan_stays_in_its_own_row_and_step(isa):
+    layer, x = split_layer(threads=2), torch.randn(12, HIDDEN)
+    x[5, 7] = float("nan")
+    routing = layer.device.route(x, torch.randn(EXPERTS, HIDDEN), TOP_K)
+    assert layer(x, routing, batch_with([0.3] * 12)).isfinite().all(1).tolist() == [row != 5 for row in range(12)]
+    assert layer(x.nan_to_num(), routing, batch_with([0.3] * 12)).isfinite().all()
+
+
+def test_part_of_an_expert_is_refused():
+    device, routing, (gate, up, scores) = make_device(RESIDUALS), random_routing(1), torch.rand(3, 1, TOP_K, WIDTH)
+    device.select(0, torch.ones(1, HIDDEN), routing, gate, up, scores, torch.tensor([0.5]), batch_with([0.5]))
+    with pytest.raises(RuntimeError, match="malformed"):
+        device.join(gate)
+
+
+def test_bytes_that_are_not_of_their_type_are_refused():
+    with pytest.raises(ValueError, match="down must be"):
+        make_host().hold_experts(replace(BASE, down=Blocks(Q4_K, BASE.down.data)))

@@ -27,11 +27,13 @@ from rapidmoe.weights.profile import Calibration, Profile, RuleName
 
 log = logging.getLogger(__name__)
 
-# The paper's exponent is 1. If KL adds up over layers and is quadratic in the error, the best is 0.5. 0 is no factors.
+# The paper's exponent is 1. If KL adds up over layers and is quadratic in the error, the best is 0.5.
 EXPONENTS = (0.5, 1.0, 0.25, 0.0)
 PREFILL_WEIGHT = 1.5
 
 _JOURNAL = "calibrating"
+_TOLERANCE = 1.03  # a count on one sample of text differs from the tables of another
+_POOR_FIT = 0.15
 _PROMPT_SHARE = 0.75
 _SEQUENCE_TOKENS = 256
 # Sequences for each stage. The fewer policies a stage runs, the more text it can afford.
@@ -54,6 +56,7 @@ class Candidate:
     profile: Profile
     kl: tuple[float, float]  # of prefill rows and of decode rows
     refined: tuple[float, float]  # likewise, as counted
+    spent: float  # the share of the budget that those counts take, in the phase that takes more
     seconds: tuple[float, float] | None  # the estimated TTFT and TPOT, if the goal was a time
 
     @property
@@ -82,9 +85,15 @@ def calibrate(
             tables = averaged if rule == "averaged" else own
             profile = replace(converted, scores=tables.tolist(), layer_factors=factors, rule=rule)
             profiles.append(frontier.search(profile, own, target))
-        candidates = sorted(stages.judge(profiles, estimator, goal.prompt_tokens), key=lambda each: each.loss)
+        candidates = stages.judge(profiles, target, estimator, goal.prompt_tokens)
+        candidates.sort(key=lambda each: (max(each.spent, _TOLERANCE), each.loss))
         bundle.store_calibration(Calibration(candidates[0].profile, layer_kl, digest))
         shutil.rmtree(journal)
+    if (spent := candidates[0].spent) > _TOLERANCE:
+        log.warning(
+            "As counted, even the best candidate exceeds the target by %.0f%%. Calibrate on more text, or aim lower.",
+            100 * (spent - 1),
+        )
     return candidates
 
 
@@ -102,6 +111,8 @@ def _target(
         found.sigma,
         100 * found.misfit,
     )
+    if found.misfit > _POOR_FIT:
+        log.warning("That fit is poor, so the estimates will be too. Is something else running?")
     ttft_s, tpot_s = goal.ttft_s or math.inf, goal.tpot_s or math.inf
     nothing = np.zeros(bundle.config.layers)
     least = found.ttft(nothing, goal.prompt_tokens), found.tpot(nothing)
@@ -112,7 +123,7 @@ def _target(
             "for each token after it. Ask for more than that. The bundle is unchanged."
         )
     return frontier.Target(
-        lambda refined: found.ttft(refined, goal.prompt_tokens) <= ttft_s, lambda refined: found.tpot(refined) <= tpot_s
+        lambda refined: found.ttft(refined, goal.prompt_tokens) / ttft_s, lambda refined: found.tpot(refined) / tpot_s
     ), found
 
 
@@ -145,7 +156,9 @@ class _Stages:
         sweep = Sweep(self.bundle, sequences, _PROMPT_SHARE, [policy], record_scores=True)
         return sweep.run(partial(self.report, "Counting scores"), self.journal).scores
 
-    def judge(self, profiles: list[Profile], estimator: latency.Latency | None, prompt_tokens: int) -> list[Candidate]:
+    def judge(
+        self, profiles: list[Profile], target: frontier.Target, estimator: latency.Latency | None, prompt_tokens: int
+    ) -> list[Candidate]:
         policies = [dial(profile, profile.default_refine) for profile in profiles]
         sweep, kls = self._from_full("Judging the candidates", _FOR_CANDIDATES, policies)
         candidates = []
@@ -154,7 +167,7 @@ class _Stages:
             kl_by_phase = float(kl[~sweep.decoding].mean()), float(kl[sweep.decoding].mean())
             seconds = (estimator.ttft(prefill, prompt_tokens), estimator.tpot(decode)) if estimator else None
             means = float(prefill.mean()), float(decode.mean())
-            candidates.append(Candidate(exponent, profile, kl_by_phase, means, seconds))
+            candidates.append(Candidate(exponent, profile, kl_by_phase, means, target.spent(prefill, decode), seconds))
         return candidates
 
     def _from_full(self, stage: str, count: int, policies: list[Policy]) -> tuple[Sweep, NDArray[np.float32]]:

@@ -1,5 +1,6 @@
 """`rapidmoe eval`: bundles on the serving kernels against their source model, both a layer at a time."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -30,7 +31,7 @@ class Result(Struct, frozen=True):
     refine: float
     phase: str
     kl: float
-    kl_standard_error: float
+    kl_standard_error: float | None
     second_half_kl: float
     top1_agreement: float
     perplexity: float
@@ -60,7 +61,7 @@ def require_source(checkpoint: Checkpoint, bundles: Sequence[Bundle]) -> None:
 def evaluate(
     checkpoint: Checkpoint,
     bundles: Sequence[Bundle],
-    text: Path,
+    text: str,
     windows: list[list[int]],
     refines: Sequence[float],
     compare_at: float | None,
@@ -71,9 +72,9 @@ def evaluate(
     targets = list(chain.from_iterable(window[1:] for window in windows))
     source = SourcePass(checkpoint, config, inputs)
     for layer in range(config.layers):
-        report(f"{text.name}, source", layer, config.layers)
+        report(f"{text}, source", layer, config.layers)
         source.run(layer)
-    report(f"{text.name}, source", config.layers, config.layers)
+    report(f"{text}, source", config.layers, config.layers)
     read_expert = partial(models.architecture(config.architecture).read_expert, checkpoint, config)
 
     results = []
@@ -87,7 +88,7 @@ def evaluate(
         if compare_at is not None:
             runs |= {(label, compare_at, "mixed"): policy for label, policy in comparisons(bundle, compare_at).items()}
         sweep = Sweep(bundle, inputs, 0.5, list(runs.values()), read_expert=read_expert)
-        sweep.run(partial(report, f"{text.name}, {name}"))
+        sweep.run(partial(report, f"{text}, {name}"))
         head = sweep.rig.head()
         found = distances([(source.head(), source.hidden), *((head, x) for x in sweep.hidden)], targets)
         for run, lane, refined, size in zip(runs, sweep.lane_of, sweep.refined, sweep.expert_bytes, strict=True):
@@ -98,7 +99,7 @@ def evaluate(
                 bundle.recipe,
                 *run,
                 kl=float(kl.mean()),
-                kl_standard_error=float(by_window.std() / max(len(windows) - 1, 1) ** 0.5),
+                kl_standard_error=float(by_window.std() / (len(windows) - 1) ** 0.5) if len(windows) > 1 else None,
                 second_half_kl=float(kl[sweep.decoding].mean()),
                 top1_agreement=float(agrees.mean()),
                 perplexity=float(np.exp(loss.mean())),
@@ -107,10 +108,14 @@ def evaluate(
                 refined_by_layer=by_layer.tolist(),
             )
             results.append(result)
-    return Evaluation(text.name, len(windows), len(windows[0]), float(np.exp(found.loss[0].mean())), results)
+    return Evaluation(text, len(windows), len(windows[0]), float(np.exp(found.loss[0].mean())), results)
+
+
+def printable(path: str | Path) -> str:
+    return os.fsencode(path).decode(errors="replace")
 
 
 def _names(bundles: Sequence[Bundle]) -> list[str]:
     """The recipes, if they tell the bundles apart."""
     recipes: list[str] = [bundle.recipe for bundle in bundles]
-    return recipes if len(set(recipes)) == len(recipes) else [str(bundle.folder) for bundle in bundles]
+    return recipes if len(set(recipes)) == len(recipes) else [printable(bundle.folder) for bundle in bundles]

@@ -15,28 +15,33 @@ from numpy.typing import ArrayLike, NDArray
 from rapidmoe.moe.arbiter import Arbiter, refined_by_layer
 from rapidmoe.weights.profile import Profile
 
-Allows = Callable[[NDArray[np.float64]], bool]  # given the experts' worth that each layer refines
+Spending = Callable[
+    [NDArray[np.float64]], float
+]  # from the experts' worth that each layer refines, a share of the budget
 
 DECODE_FACTORS = np.linspace(1, 1.5, 101).round(3).tolist()
 _DIAL_STEPS = 100  # for each expert's worth
 
 
 class Target(NamedTuple):
-    """Each must allow a phase that refines nothing, and anything less than what it allows."""
+    """Each rises with refinement, and is at most 1 when nothing is refined."""
 
-    prefill: Allows
-    decode: Allows
+    prefill: Spending
+    decode: Spending
+
+    def spent(self, prefill: NDArray[np.float64], decode: NDArray[np.float64]) -> float:
+        return max(self.prefill(prefill), self.decode(decode))
 
 
 def at_most(refine: float) -> Target:
-    def allows(refined: NDArray[np.float64]) -> bool:
-        return bool(refined.mean() <= refine + 1e-4)
+    def spending(refined: NDArray[np.float64]) -> float:
+        return float(refined.mean()) / (refine + 1e-4)
 
-    return Target(allows, allows)
+    return Target(spending, spending)
 
 
 def layer_factors(converted: Profile, layer_kl: ArrayLike, exponent: float) -> list[float]:
-    """At exponent 1 these are the paper's 1 / KL, apart from a constant that the base threshold takes up."""
+    """The converter's, which even out the layers' units, over KL to that power. The base takes up any constant."""
     logs = np.log(np.maximum(layer_kl, 1e-9))
     factors: list[float] = (np.array(converted.layer_factors) * np.exp(-exponent * (logs - logs.mean()))).tolist()
     return factors
@@ -49,9 +54,8 @@ def search(profile: Profile, decode_scores: ArrayLike, target: Target) -> Profil
 
     def allowed(refine: float, factor: float) -> bool:
         thresholds = arbiter.thresholds(refine)[0]
-        return target.prefill(refined_by_layer(grid, profile.scores, thresholds)) and target.decode(
-            refined_by_layer(grid, decode_scores, thresholds * factor)
-        )
+        prefill = refined_by_layer(grid, profile.scores, thresholds)
+        return target.spent(prefill, refined_by_layer(grid, decode_scores, thresholds * factor)) <= 1
 
     refine = dials[bisect_left(dials, True, key=lambda dial: allowed(dial, DECODE_FACTORS[-1]))]
     factor = DECODE_FACTORS[bisect_left(DECODE_FACTORS, True, key=lambda factor: allowed(refine, factor))]

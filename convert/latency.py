@@ -23,6 +23,7 @@ Times = NDArray[np.float64]
 TIMED_ROWS = 512
 _TIMED_BYTES = 256 << 20  # of layers taken in turn, so that decode finds none of its weights in a cache
 _SHARES = (0, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of top-k
+_LEAST_SLOPE = 1e-3  # decode's slope is a multiple of prefill's, which noise must not flatten
 _ROUNDS, _DECODE_STEPS = 3, 16
 
 
@@ -54,11 +55,12 @@ def fit(prefill: Times, decode: Times, top_k: int) -> Latency:
     """From [point, (refined, seconds)] of each phase. Given the knee, the rest is linear least squares."""
 
     def solve(points: Times, rising: Times, flat: Times) -> tuple[float, float, float]:
-        """seconds = a * flat + b * rising, in relative error, with b >= 0: more refinement is never faster."""
+        """seconds = a * flat + b * rising, in relative error, with b above 0: more refinement is never free."""
         terms = np.stack([flat, rising], 1) / points[:, 1:]
         weights = np.linalg.lstsq(terms, np.ones(len(terms)))[0]
-        if weights[1] < 0:
-            weights = np.array([terms[:, 0].sum() / np.square(terms[:, 0]).sum(), 0])
+        if weights[1] < _LEAST_SLOPE * weights[0]:
+            joined = terms @ [1, _LEAST_SLOPE]
+            weights = np.array([1, _LEAST_SLOPE]) * joined.sum() / np.square(joined).sum()
         return float(weights[0]), float(weights[1]), float(np.square(terms @ weights - 1).mean())
 
     def at(knee: float) -> Latency:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
@@ -16,6 +17,7 @@ _LINES = {"prefill": "-", "both": "-", "decode": "--"}
 _MARKERS = {"static, rest skipped": "x", "static": "s", "Q4_K": "*"}
 
 
+@rc_context({"text.parse_math": False})  # a file's name may hold dollar signs
 def plot(evaluations: Sequence[Evaluation], path: Path) -> None:
     """A column for each text."""
     figure = Figure(figsize=(6 * len(evaluations), 7.5), layout="constrained")

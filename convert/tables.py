@@ -35,7 +35,7 @@ def partly_refined(evaluation: Evaluation) -> list[Result]:
 def evaluation_tables(evaluation: Evaluation) -> str:
     def cells(result: Result) -> list[str]:
         return [
-            f"{result.kl:.4f} ± {result.kl_standard_error:.4f}",
+            f"{result.kl:.4f}" + ("" if result.kl_standard_error is None else f" ± {result.kl_standard_error:.4f}"),
             f"{result.top1_agreement:.1%}",
             f"{result.perplexity:.2f}",
             f"{result.mean_refined:.2f}",
@@ -70,12 +70,12 @@ def evaluation_tables(evaluation: Evaluation) -> str:
 
 
 def candidate_table(candidates: Sequence[Candidate]) -> str:
-    heads = ["Layer factor", "R", "Decode factor", "Prefill refined", "Decode refined", "Prefill KL", "Decode KL"]
+    heads = ["KL exponent", "R", "Decode factor", "Prefill refined", "Decode refined", "Prefill KL", "Decode KL"]
     return table(
         heads + (["Estimated TTFT, s", "Estimated TPOT, s"] if candidates[0].seconds else []),
         (
             [
-                f"1 / KL^{each.exponent:g}",
+                f"{each.exponent:g}",
                 f"{each.profile.default_refine:g}",
                 f"{each.profile.decode_factor:g}",
                 *(f"{refined:.2f}" for refined in each.refined),

@@ -85,7 +85,7 @@ def save_progress(folder: Path, hidden: Tensor, scores: list[list[float]]) -> No
 
 
 def load_progress(folder: Path) -> tuple[Tensor, list[list[float]]] | None:
-    if not (saved := load_arrays(folder / _PROGRESS)):
+    if "scores" not in (saved := load_arrays(folder / _PROGRESS)):
         return None
     done = [name(layer) for layer in range(len(saved["scores"])) for name in (layer_file, residual_file)]
     whole = all((folder / name).exists() for name in done)

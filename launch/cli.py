@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from rapidmoe.client import repl
 from rapidmoe.launch import sources
@@ -179,6 +180,11 @@ def calibrate(
     """Fit the thresholds of DIR, a bundle or a model already converted, to a budget of refinement or of time."""
     if refine is not None and (ttft or tpot):
         raise click.UsageError("Give --refine, or --ttft and --tpot, not both.")
+    if (
+        not (ttft or tpot)
+        and click.get_current_context().get_parameter_source("prompt_tokens") != ParameterSource.DEFAULT
+    ):
+        raise click.UsageError("--prompt-tokens goes with --ttft or --tpot.")
     bundle = sources.converted_bundle(model, recipe)
     sources.prepare_torch()
     from rapidmoe.convert.calibrate import Goal

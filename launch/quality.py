@@ -10,7 +10,7 @@ import msgspec
 
 from rapidmoe.convert import tables
 from rapidmoe.convert.calibrate import Goal, calibrate
-from rapidmoe.convert.evaluate import evaluate, require_source
+from rapidmoe.convert.evaluate import evaluate, printable, require_source
 from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.launch import sources
 from rapidmoe.launch.progress import showing_progress
@@ -54,15 +54,18 @@ def run_evaluation(
         raise RapidMoEError(f"The name of the plot must end in one of {', '.join(_PICTURES)}.")
     if plot and not (plot.parent.is_dir() and os.access(plot.parent, os.W_OK)):
         raise RapidMoEError(f"Cannot write the plot: {plot.parent} is not a folder that you can write to.")
-    for bundle in bundles:
-        bundle.profile()
     cut = [evaluation_windows(tokenizer, text, windows, min(window_tokens, config.max_positions)) for text in texts]
     checkpoint = Checkpoint(sources.source_folder(source) if source else sources.source_of(bundles[0]))
     require_source(checkpoint, bundles)
+    for bundle in bundles:
+        bundle.verify()
+        if bundle.calibration() is None and policies is not None:
+            log.info("%s is not calibrated, so its UMIA and `layer only` rows have no layer factors.", bundle.folder)
 
     with showing_progress() as report:
         found = [
-            evaluate(checkpoint, bundles, *each, refine, policies, report) for each in zip(texts, cut, strict=True)
+            evaluate(checkpoint, bundles, printable(text.name), tokens, refine, policies, report)
+            for text, tokens in zip(texts, cut, strict=True)
         ]
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode({"evaluations": found})))

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import json
 from datetime import datetime
 from itertools import product
 from pathlib import Path
@@ -77,10 +78,25 @@ def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source
         client.generate(tokens=windows[0], max_tokens=8)
         for worker in client.status().workers:  # a 16-bit copy of any worker's weights would take over 1.2 GB
             assert psutil.Process(worker.pid).memory_info().rss < worker.weight_bytes + 700e6
-        for (refine, most), phase in product([(2, 0.12), (8, 0.06)], ["prefill", "decode"]):
+        for (refine, most), phase in product([(2, 0.09), (8, 0.05)], ["prefill", "decode"]):
             served = [logits(client, window, refine=refine, phase=phase) for window in windows]
             distance = sum(map(kl, references, served)) / len(windows)
             refined = client.score(windows[0], refine=refine, phase=phase).usage.mean_refined
             print(f"\nrefine {refine}, {phase}: KL {distance:.3f}, mean refined {refined:.2f}")
             assert distance <= most
             assert refined == pytest.approx(refine, rel=0.15)
+
+
+def test_at_r_2_neuron_is_several_times_closer_than_paper_from_fewer_cpu_bytes(first_chat, tmp_path):
+    assert (
+        run("rapidmoe", "convert", DEFAULT_MODEL, "--recipe", "paper", "--out", tmp_path / "paper", "--yes").returncode
+        == 0
+    )
+    (text := tmp_path / "text.txt").write_text("\n".join(TEXTS), "utf-8")
+    done = run("rapidmoe", "eval", DEFAULT_MODEL, tmp_path / "paper", "--text", text, "--windows", 4, "--json")
+    assert done.returncode == 0, done.stderr
+    neuron, _, paper, _ = json.loads(done.stdout)["evaluations"][0]["results"]
+    print(f"\nKL at R = 2: neuron {neuron['kl']:.3f}, paper {paper['kl']:.3f}")
+    assert neuron["kl"] <= 0.09
+    assert 3 * neuron["kl"] < paper["kl"] < 0.6
+    assert neuron["cpu_bytes_per_token"] < paper["cpu_bytes_per_token"]

@@ -1,6 +1,7 @@
 """`rapidmoe calibrate`, and what a server makes of its result."""
 
 import json
+import logging
 import re
 import shutil
 import signal
@@ -118,9 +119,22 @@ def test_the_averaged_rule_is_served_as_it_is_evaluated(either, calibration):
     policy = in_phase(dial(opened.profile(), opened.profile().default_refine), "prefill")
     refined = Sweep(opened, [TOKENS[:-1]], 0.5, [policy]).run(quiet).refined[0]
     assert (refined == refined[:, :1]).all()
+    assert refined.mean() == pytest.approx(1.5, rel=0.15)
     with Server(either, "--devices", "cpu,cpu") as server, server.client() as client:
         np.testing.assert_array_equal(logits(client, TOKENS), swept_logits(opened, policy))
         assert len(client.generate(tokens=TOKENS, max_tokens=5, ignore_eos=True).tokens) == 5
+
+
+def test_a_candidate_that_overspends_is_not_kept_for_its_lower_kl(
+    paper_bundle, calibration, tmp_path, caplog, monkeypatch
+):
+    """A few prompts under the averaged rule give tables of coarse steps, which the counts then miss."""
+    monkeypatch.setattr(logging.getLogger("rapidmoe"), "propagate", True)
+    opened = Bundle(shutil.copytree(paper_bundle, tmp_path / "copy"))
+    kept, *others = calibrate(opened, Goal(refine=0.75), "averaged", calibration, quiet)
+    assert any(other.loss < kept.loss and other.refined[0] > 0.9 for other in others)
+    assert max(kept.refined) == min(max(each.refined) for each in (kept, *others))
+    assert ("exceeds the target" in caplog.text) == (max(kept.refined) > 0.75 * 1.03)
 
 
 def test_a_target_that_nothing_meets_is_refused_with_what_could_be_met(copy, calibration):
@@ -179,6 +193,7 @@ def test_a_damaged_or_foreign_calibration_is_named_and_can_be_replaced(calibrate
     [
         (["--refine", 4], "from 0 to 3"),
         (["--refine", 1, "--tpot", 1], "not both"),
+        (["--prompt-tokens", 99], "goes with --ttft"),
         (["--ttft", 0], "not a time"),
         (["--tpot", "nan"], "not a time"),
         (["--calibration", "/dev/null"], "has 0 tokens"),

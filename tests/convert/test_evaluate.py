@@ -1,6 +1,7 @@
 """`rapidmoe eval`, held to transformers and to a real server."""
 
 import json
+import os
 import shutil
 from xml.etree import ElementTree
 
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from rapidmoe.convert.policies import comparisons, dial
+from rapidmoe.convert.sweep import Sweep
 from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.weights.bundle import Bundle
 
@@ -20,7 +23,7 @@ SMALL = ("--windows", 3, "--window-tokens", 101)
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "held out é.txt"
+    path = tmp_path_factory.mktemp("text") / os.fsdecode(b"held out \xe9 $5_$6.txt")
     path.write_text(tiny.noise(900, seed=5))
     return path
 
@@ -31,6 +34,7 @@ def evaluation(bundle, paper_bundle, text):
         "rapidmoe", "eval", bundle, paper_bundle, "--text", text, *SMALL, "--refine", "0,1,3", "--policies", 2, "--json"
     )
     assert done.returncode == 0, done.stderr
+    assert "is not calibrated" in done.stderr
     (found,) = json.loads(done.stdout)["evaluations"]
     return found
 
@@ -79,11 +83,20 @@ def test_cpu_bytes_are_those_of_the_formats(result):
 def test_the_policies_spend_alike_and_differ_as_their_names_say(result, recipe):
     static, skipped = result(recipe, "static"), result(recipe, "static, rest skipped")
     assert static["refined_by_layer"] == skipped["refined_by_layer"] == pytest.approx([2] * tiny.LAYERS)
-    assert static["kl"] < skipped["kl"] or recipe == "neuron"  # its last third of neurons adds next to nothing
-    assert static["kl"] != skipped["kl"]
     for policy in ("score only", "layer only", "phase only", "phase reversed", "UMIA", "UMIA, averaged rule"):
         assert result(recipe, policy)["mean_refined"] == pytest.approx(2, rel=0.08)
     assert result(recipe, "UMIA")["kl"] != result(recipe, "UMIA, averaged rule")["kl"]
+
+
+@pytest.mark.parametrize("fixture", ["bundle", "paper_bundle"])
+def test_skipping_strays_further_from_full_refinement_than_preserving(request, fixture):
+    opened, tokens = Bundle(request.getfixturevalue(fixture)), [tiny.random_tokens(50)]
+    policies = comparisons(opened, 1)
+    sweep = Sweep(
+        opened, tokens, 0.5, [dial(opened.profile(), 3), policies["static"], policies["static, rest skipped"]]
+    )
+    full, preserved, skipped = sweep.run(lambda *_: None).hidden
+    assert (preserved - full).norm() < 0.9 * (skipped - full).norm()
 
 
 def test_the_ablation_trades_quality_for_bytes(result):
@@ -100,7 +113,7 @@ def test_it_prints_tables_and_draws(bundle, text, tmp_path, result):
     done = run("rapidmoe", "eval", bundle, "--text", text, *SMALL, "--refine", "1,3", "--plot", tmp_path / "q.SVG")
     assert f"| neuron | 1 | both  | {result('neuron', 'dial', 1, 'decode')['kl']:.4f} ±" in done.stdout
     assert f"| 6     | {result('neuron', 'dial', 1, 'decode')['refined_by_layer'][6]:.2f} " in done.stdout
-    assert f"{text.name}, neuron: 7 of 7" in done.stderr
+    assert "$6.txt, neuron: 7 of 7" in done.stderr
     assert ElementTree.parse(tmp_path / "q.SVG").getroot().tag.endswith("svg")
 
 
@@ -112,6 +125,7 @@ def test_a_converted_model_may_be_named_and_a_moved_source_is_asked_for(calibrat
         "rapidmoe", "eval", source, "--recipe", "paper", "--text", text, "--refine", 3, "--plot", tmp_path / "q.png"
     )
     assert "| paper " in by_name.stdout
+    assert "±" not in by_name.stdout
     assert "long enough for only 1 of the windows" in by_name.stderr
     moved = shutil.move(source, tmp_path / "moved")
     folder = converted.stderr.rpartition("--model ")[2].strip().strip("'")
@@ -140,3 +154,11 @@ def test_a_mistake_is_refused_before_any_work(bundle, text, args, complaint):
 def test_another_model_is_not_taken_for_the_source(bundle, text, tmp_path):
     other = tiny.write_checkpoint(tmp_path / "other", seed=1)
     assert "was not converted from" in refused("rapidmoe", "eval", bundle, "--text", text, "--source", other)
+
+
+def test_damage_to_a_later_bundle_is_found_before_any_work(bundle, paper_bundle, text, tmp_path):
+    copy = shutil.copytree(paper_bundle, tmp_path / "copy")
+    (copy / "residual-006.gguf").write_bytes((copy / "residual-005.gguf").read_bytes())
+    message = refused("rapidmoe", "eval", bundle, copy, "--text", text)
+    assert "residual-006.gguf does not match" in message
+    assert "of 7" not in message

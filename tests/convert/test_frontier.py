@@ -38,6 +38,11 @@ def test_however_noisy_the_timings_more_refinement_is_never_estimated_faster(see
         assert (np.diff(times) >= -1e-12).all()
 
 
+def test_decode_keeps_its_slope_when_noise_hides_prefills():
+    found = fit(np.stack([POINTS, 1 - POINTS / 4000], 1), np.stack([POINTS, 1 + POINTS / 8], 1), TOP_K)
+    assert [found.tpot([0]), found.tpot([6])] == pytest.approx([1, 1.75], rel=0.02)
+
+
 def test_at_exponent_1_layer_factors_are_the_inverse_of_kl():
     factors = np.array(frontier.layer_factors(first_profile(TABLES, TOP_K, False), [0.1, 0.2, 0.05, 0.4], 1))
     np.testing.assert_allclose(factors / factors[0], [1, 0.5, 2, 0.25])
@@ -50,15 +55,15 @@ def test_a_budget_of_refinement_is_the_dial_itself():
 
 @pytest.mark.parametrize(("ttft_s", "tpot_s"), [(0.6, 1), (0.6, 0.05), (9, 0.036), (0.29, 0.0306), (9, 9)])
 def test_bisection_finds_the_pair_that_the_papers_scan_finds(ttft_s, tpot_s):
-    target = frontier.Target(lambda r: PUBLISHED.ttft(r, 100) <= ttft_s, lambda r: PUBLISHED.tpot(r) <= tpot_s)
+    target = frontier.Target(lambda r: PUBLISHED.ttft(r, 100) / ttft_s, lambda r: PUBLISHED.tpot(r) / tpot_s)
     arbiter = Arbiter(PROFILE)
 
     def scan():
         for refine in np.arange(800, -1, -1) / 100:
             thresholds = arbiter.thresholds(refine)[0]
-            if target.prefill(refined_by_layer(PROFILE.refine_grid, TABLES, thresholds)):
+            if target.prefill(refined_by_layer(PROFILE.refine_grid, TABLES, thresholds)) <= 1:
                 for factor in frontier.DECODE_FACTORS:
-                    if target.decode(refined_by_layer(PROFILE.refine_grid, TABLES, thresholds * factor)):
+                    if target.decode(refined_by_layer(PROFILE.refine_grid, TABLES, thresholds * factor)) <= 1:
                         return refine, factor
         return None
 

@@ -6,7 +6,6 @@ import torch
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import feedback_matrix, quantize
-from rapidmoe.kernels.device import Routing
 from rapidmoe.moe.split import NeuronSplit, per_token
 from rapidmoe.weights.codes import decode
 
@@ -15,6 +14,7 @@ from support.kernels import (
     HIDDEN,
     TOP_K,
     WIDTH,
+    assert_same_bits_in_any_batch,
     batch_with,
     error,
     make_device,
@@ -103,13 +103,7 @@ def test_the_refiner_matches_its_twin_at_every_density(isa, twins, rows, thresho
 
 
 def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
-    x, routing, thresholds = torch.randn(39, HIDDEN), random_routing(39), torch.rand(39) / 2000
-    together = split_layer(threads=1)(x, routing, batch_with(thresholds))
-    for threads, size in ((2, 1), (5, 4), (8, 39)):
-        layer = split_layer(threads)
-        parts = zip(*(tensor.split(size) for tensor in (x, *routing, thresholds)), strict=True)
-        apart = [layer(rows, Routing(experts, weights), batch_with(limits)) for rows, experts, weights, limits in parts]
-        assert torch.equal(torch.cat(apart), together)
+    assert_same_bits_in_any_batch(split_layer, thresholds=torch.rand(39) / 2000)
 
 
 def test_a_nan_stays_in_its_own_row(isa):

@@ -83,3 +83,16 @@ def error(found, expected):
     """Of the worst row, relative to that row."""
     found, expected = found.flatten(1), expected.flatten(1)
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)).max())
+
+
+def assert_same_bits_in_any_batch(make_layer, thresholds):
+    """`make_layer` takes a number of threads."""
+    rows = len(thresholds)
+    x, routing, batch = torch.randn(rows, HIDDEN), random_routing(rows), batch_with(thresholds)
+    together = make_layer(1)(x, routing, batch)
+    assert 0.1 < batch.refined.sum() / (rows * TOP_K * WIDTH) < 0.9
+    for threads, size in ((2, 1), (5, 4), (8, rows)):
+        layer = make_layer(threads)
+        parts = zip(*(tensor.split(size) for tensor in (x, *routing, thresholds)), strict=True)
+        apart = [layer(some, Routing(experts, weights), batch_with(limits)) for some, experts, weights, limits in parts]
+        assert torch.equal(torch.cat(apart), together)

@@ -48,7 +48,7 @@ def _quality(axes: Axes, evaluation: Evaluation, colours: dict[str, str]) -> Non
             label = bundle if phase == "both" else f"{bundle}, {phase}"
             axes.plot(megabytes, kl, _LINES[phase], marker="o", color=colour, label=label)
         for x, y, refine in prefill:
-            axes.annotate(f"R = {refine:g}", (x, y), (5, 4), textcoords="offset points", fontsize=8, color=colour)
+            axes.annotate(f"R = {refine:g}", (x, y), (9, 3), textcoords="offset points", fontsize=8, color=colour)
     for result in evaluation.results:
         if marker := _MARKERS.get(result.policy):
             label, colour = (

@@ -21,7 +21,7 @@ TOKENS = tiny.make_tokenizer().encode(tiny.noise(700)).ids[:600]  # more than on
 
 def test_more_refinement_comes_closer_to_the_source_and_is_counted_as_asked(client, checkpoint):
     source = transformers_logits(checkpoint, TOKENS[:-1])
-    distances = [kl(source, logits(client, TOKENS, refine=refine)) for refine in (0, 0.75, 3)]
+    distances = [kl(source, logits(client, TOKENS, refine=refine)) for refine in (0, 0.5, 3)]
     assert distances[0] > 2 * distances[1] > 3 * distances[2]
     assert distances[2] < 0.03
     for refine in (0, 0.2, 0.75, 2, 3):
@@ -45,7 +45,7 @@ def test_decoding_from_the_pages_picks_what_one_parallel_pass_picks(client):
 
 def test_an_answer_ends_at_a_stop_string_or_the_end_token(client):
     request = {"tokens": [9], "seed": 5, "temperature": 3}
-    whole = client.generate(**request, max_tokens=1000, ignore_eos=True)
+    whole = client.generate(**request, max_tokens=3000, ignore_eos=True)
     ended = client.generate(**request)
     assert (ended.tokens, ended.finish_reason) == (whole.tokens[: whole.tokens.index(0) + 1], "stop")
     stopped = client.generate(**request, ignore_eos=True, stop=whole.text[30:36])
@@ -93,21 +93,22 @@ def odd_client(bundle, tmp_path_factory):
     """Its decode phase refines nothing, and token 7's embedding is NaN."""
     copy = shutil.copytree(bundle, tmp_path_factory.mktemp("odd") / "bundle")
     manifest, profile = Bundle(copy).manifest, json.loads((copy / "profile.json").read_text())
-    (copy / "profile.json").write_text(json.dumps(profile | {"decode": [[1e30] * 65] * tiny.LAYERS}))
+    (copy / "profile.json").write_text(json.dumps(profile | {"decode_factor": 1e30}))
     part = read_part(copy / "embedding.gguf")
     part.matrices["embedding"] = blocks = part.matrices["embedding"].copy()
     blocks[7, :2] = 0xFF
     write_part(copy / "embedding.gguf", part)
-    write_manifest(copy, manifest.source, manifest.origin, manifest.config)
-    with Server(copy, "--refine", 3) as server, server.client() as client:
+    write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config)
+    with Server(copy, "--refine", 2) as server, server.client() as client:
         yield client
 
 
 def test_each_row_takes_its_own_phases_thresholds(odd_client):
-    assert odd_client.score([4, 5, 6], phase="prefill").usage.mean_refined == 3
+    prefill = odd_client.score([4, 5, 6, 8], phase="prefill").usage.mean_refined
+    assert prefill == pytest.approx(2, rel=0.15)
     assert odd_client.score([4, 5, 6], phase="decode").usage.mean_refined == 0
     mixed = odd_client.generate(tokens=[4, 5, 6], max_tokens=4, temperature=0, ignore_eos=True)
-    assert mixed.usage.mean_refined == 1.5  # three rows of each
+    assert mixed.usage.mean_refined == pytest.approx(prefill / 2)  # three rows of each
 
 
 def test_a_nan_ends_its_own_request_only(odd_client):

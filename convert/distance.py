@@ -8,11 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.models.common import LOGIT_ROWS
 from rapidmoe.protocols.errors import RapidMoEError
 
 Head = Callable[[Tensor], Tensor]
-
-_ROWS = 64  # at a time: a row of logits is up to 600 KB
 
 
 class Distances(NamedTuple):
@@ -26,8 +25,8 @@ class Distances(NamedTuple):
 def distances(predictors: Sequence[tuple[Head, Tensor]], targets: Sequence[int]) -> Distances:
     """A predictor is a head and the hidden states that it reads. The first is the reference."""
     found = np.empty((3, len(predictors), len(targets)), np.float32)
-    for first in range(0, len(targets), _ROWS):
-        rows = slice(first, first + _ROWS)
+    for first in range(0, len(targets), LOGIT_ROWS):
+        rows = slice(first, first + LOGIT_ROWS)
         wanted = torch.tensor(targets[rows])[:, None]
         for number, (head, x) in enumerate(predictors):
             logprobs = head(x[rows]).log_softmax(-1)

@@ -77,7 +77,7 @@ def evaluate(
     report(f"{text}, source", config.layers, config.layers)
     read_expert = partial(models.architecture(config.architecture).read_expert, checkpoint, config)
 
-    results = []
+    reference, results = (source.head(), source.hidden), []
     for bundle, name in zip(bundles, _names(bundles), strict=True):
         profile = bundle.profile()
         runs = {
@@ -90,7 +90,7 @@ def evaluate(
         sweep = Sweep(bundle, inputs, 0.5, list(runs.values()), read_expert=read_expert)
         sweep.run(partial(report, f"{text}, {name}"))
         head = sweep.rig.head()
-        found = distances([(source.head(), source.hidden), *((head, x) for x in sweep.hidden)], targets)
+        found = distances([reference, *((head, x) for x in sweep.hidden)], targets)
         for run, lane, refined, size in zip(runs, sweep.lane_of, sweep.refined, sweep.expert_bytes, strict=True):
             kl, agrees, loss = (rows[1 + lane].astype(float) for rows in found)
             by_layer, by_window = refined.mean(1, dtype=float), kl.reshape(len(windows), -1).mean(1)

@@ -5,12 +5,10 @@ from torch import Tensor
 
 from rapidmoe.gpu_worker.sampler import sample
 from rapidmoe.kernels.device import Device
-from rapidmoe.models.common import head_logits
+from rapidmoe.models.common import LOGIT_ROWS, head_logits
 from rapidmoe.models.stored import load_head
 from rapidmoe.protocols.steps import Draw, Outcome, Segment, Targets
 from rapidmoe.weights.bundle import Bundle
-
-_SCORED_ROWS = 64  # at a time: a row of logits is up to 600 KB
 
 
 class Head:
@@ -42,8 +40,8 @@ class Head:
 
     def _score(self, x: Tensor, targets: Targets, refined: int) -> Outcome:
         tops, logprobs, raw = [], [], []
-        for first in range(0, len(x), _SCORED_ROWS):
-            rows = slice(first, first + _SCORED_ROWS)
+        for first in range(0, len(x), LOGIT_ROWS):
+            rows = slice(first, first + LOGIT_ROWS)
             logits, wanted = self._logits(x[rows]), torch.tensor(targets.tokens[rows])
             if not logits.sum().isfinite():
                 return Outcome(refined, finite=False)

@@ -11,6 +11,8 @@ from rapidmoe.kernels.device import Batch, Cache, Device, Matrix, Routing
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.config import ModelConfig
 
+LOGIT_ROWS = 64  # the most to take through the head at a time: a row of logits is up to 600 KB
+
 Experts = Callable[[Tensor, Routing, Batch], Tensor]
 Layer = Callable[[Tensor, Batch, Cache], Tensor]
 

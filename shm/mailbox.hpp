@@ -7,12 +7,12 @@
 //   answered      Signal               CPU worker raises it, GPU worker lowers it
 //   request       Request              GPU worker
 //   refused       u32                  CPU worker
-//   inputs        f32 [T, H]           GPU worker   the layer's rotated input
+//   inputs        f32 [T, H]           GPU worker   the layer's input, rotated if its recipe rotates
 //   records       Record [T x top_k]   GPU worker
 //   neurons       i32 [N]              GPU worker   ascending within a record
 //   gate, up      f32 [N] each         GPU worker   base pre-activations of those neurons
 //   activations   f32 [N]              CPU worker   their corrected activations
-//   outputs       f32 [T, H]           CPU worker   the residuals' share of the layer's rotated output
+//   outputs       f32 [T, H]           CPU worker   the CPU's share of the layer's output, likewise
 //
 //   idle --post--> requested --take--> being served --answer--> answered --await_answer--> idle
 //

@@ -28,7 +28,7 @@ add_extension(shm shm shm/bindings.cpp)
 
 set(csrc kernels/cpu/csrc)
 add_extension(kernels kernels/cpu
-  ${csrc}/module.cpp ${csrc}/dense.cpp ${csrc}/attention.cpp ${csrc}/moe.cpp ${csrc}/arbiter.cpp
+  ${csrc}/module.cpp ${csrc}/dense.cpp ${csrc}/attention.cpp ${csrc}/router.cpp ${csrc}/moe.cpp ${csrc}/arbiter.cpp
   ${csrc}/experts.cpp ${csrc}/blocks.cpp ${csrc}/refiner.cpp ${csrc}/quantize.cpp
   ${csrc}/pool.cpp ${csrc}/dispatch.cpp ${csrc}/isa/portable.cpp)
 

@@ -5,7 +5,7 @@ NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
 # An editable install lists its modules, so adding or removing one installs again.
 MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: chat setup test test-granite test-install lint format
+.PHONY: chat setup test test-granite test-install test-llama-cpp lint format
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -20,6 +20,10 @@ test-granite: setup
 
 test-install: setup
 	$(BIN)/pytest -m install
+
+# LLAMA_CPP names llama.cpp's source folder; llama-quantize and llama-gguf-split must be on the PATH.
+test-llama-cpp: setup
+	$(BIN)/pytest -m llama_cpp
 
 # mypy and import-linter need the folders under their installed name, so they get a folder of links.
 lint: setup

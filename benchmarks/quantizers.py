@@ -10,15 +10,14 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from rapidmoe import models
 from rapidmoe.convert.blocks import quantize_blocks
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.paper import importance
 from rapidmoe.convert.rig import local_host
 from rapidmoe.convert.texts import calibration_sequences, evenly
-from rapidmoe.launch.sources import DEFAULT_MODEL, source_folder
+from rapidmoe.launch.sources import DEFAULT_MODEL, fetch
+from rapidmoe.models.source import SourceModel
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks, row_bytes
-from rapidmoe.weights.checkpoint import Checkpoint
 
 
 def peer_blocks(library, kind, matrix, weights):
@@ -40,21 +39,20 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     args = parser.parse_args()
 
-    library, stream, checkpoint = ctypes.CDLL(args.libggml), local_host().stream, Checkpoint(source_folder(args.model))
-    config, errors = models.read_config(checkpoint), defaultdict(list)
-    source = SourcePass(checkpoint, config, evenly(calibration_sequences(checkpoint.tokenizer(), None, 512), 16))
+    library, stream, model = ctypes.CDLL(args.libggml), local_host().stream, SourceModel(fetch(args.model))
+    config, errors = model.config, defaultdict(list)
+    source = SourcePass(model, evenly(calibration_sequences(model.source.tokenizer(), None, 512), 16))
     for layer in range(config.layers):  # one expert of each
-        (_, observed), expert = source.run(layer), layer % config.experts
-        (gate, up, down), (of_x, of_h) = (
-            observed.read(expert).unbind(1),
-            (w[expert] for w in importance(config, observed)),
-        )
+        if not (observed := source.run(layer)):
+            continue
+        expert = layer % config.experts
+        (gate, up, down), (of_x, of_h) = observed.read(expert), (w[expert] for w in importance(config, observed))
         left = gate - torch.from_numpy(quantize_blocks(stream, IQ1_M, gate, of_x).dequantize(config.hidden))
         for kind, name, matrix, weights in (
             (IQ1_M, "up", up, of_x),
-            (IQ1_M, "down", down.T, of_h),
+            (IQ1_M, "down", down, of_h),
             (Q2_K, "gate's residual", left, of_x),
-            (Q4_K, "down", down.T, of_h),
+            (Q4_K, "down", down, of_h),
         ):
             both = quantize_blocks(stream, kind, matrix, weights), peer_blocks(library, kind, matrix, weights)
             errors[kind.name, name].append([weighted_error(matrix, blocks, weights) for blocks in both])

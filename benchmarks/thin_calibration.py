@@ -9,11 +9,10 @@ from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
-from rapidmoe import models
 from rapidmoe.convert import neuron, pipeline
 from rapidmoe.convert.texts import calibration_sequences, evenly
-from rapidmoe.launch.sources import DEFAULT_MODEL, convert_model, source_folder
-from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.launch.conversion import convert_model
+from rapidmoe.launch.sources import DEFAULT_MODEL, fetch, peek
 
 OPENINGS = 16
 
@@ -24,9 +23,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     args = parser.parse_args()
 
-    checkpoint = Checkpoint(source_folder(args.model))
-    length = 2 * models.read_config(checkpoint).hidden // OPENINGS
-    documents = calibration_sequences(checkpoint.tokenizer(), None, 512)
+    length = 2 * peek(args.model).hidden // OPENINGS
+    documents = calibration_sequences(fetch(args.model).tokenizer(), None, 512)
     thin = evenly([tokens[:length] for tokens in documents if len(tokens) >= length], OPENINGS)
     print(f"Calibrating on {len(list(chain(*thin)))} tokens.")
     with patch.object(pipeline, "calibration_sequences", return_value=thin):

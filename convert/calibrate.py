@@ -114,7 +114,7 @@ def _target(
     if found.misfit > _POOR_FIT:
         log.warning("That fit is poor, so the estimates will be too. Is something else running?")
     ttft_s, tpot_s = goal.ttft_s or math.inf, goal.tpot_s or math.inf
-    nothing = np.zeros(bundle.config.layers)
+    nothing = np.zeros(len(bundle.config.moe_layers))
     least = found.ttft(nothing, goal.prompt_tokens), found.tpot(nothing)
     if least[0] > ttft_s or least[1] > tpot_s:
         raise RapidMoEError(
@@ -144,7 +144,7 @@ class _Stages:
     report: workspace.Report
 
     def layer_kl(self) -> list[float]:
-        layers = range(self.bundle.config.layers)
+        layers = range(len(self.bundle.config.moe_layers))
         full, rough = Setting(0, 0), Setting(math.inf, math.inf)
         policies = [tuple(rough if layer == alone else full for layer in layers) for alone in layers]
         _, kl = self._from_full("Weighing the layers", _FOR_SENSITIVITY, policies)
@@ -172,7 +172,7 @@ class _Stages:
 
     def _from_full(self, stage: str, count: int, policies: list[Policy]) -> tuple[Sweep, NDArray[np.float32]]:
         """The sweep, whose first policy refines everything, and each other policy's KL from that one by row."""
-        full, sequences = (Setting(0, 0),) * self.bundle.config.layers, evenly(self.sequences, count)
+        full, sequences = (Setting(0, 0),) * len(self.bundle.config.moe_layers), evenly(self.sequences, count)
         sweep = Sweep(self.bundle, sequences, _PROMPT_SHARE, [full, *policies])
         sweep.run(partial(self.report, stage), self.journal)
         head = sweep.rig.head()

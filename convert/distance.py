@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.models.common import LOGIT_ROWS
+from rapidmoe.models.decoder import LOGIT_ROWS
 from rapidmoe.protocols.errors import RapidMoEError
 
 Head = Callable[[Tensor], Tensor]

@@ -1,23 +1,23 @@
 """`rapidmoe eval`: bundles on the serving kernels against their source model, both a layer at a time."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
+from torch import Tensor
 
-from rapidmoe import models
-from rapidmoe.convert.distance import distances
-from rapidmoe.convert.observe import SourcePass
+from rapidmoe.convert.distance import Head, distances
+from rapidmoe.convert.observe import SourcePass, read_expert
 from rapidmoe.convert.policies import PHASES, comparisons, dial, in_phase
 from rapidmoe.convert.sweep import Sweep
 from rapidmoe.convert.workspace import Report
+from rapidmoe.models.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.weights.source import fingerprint
 
 DIAL = "dial"
 
@@ -45,21 +45,29 @@ class Evaluation(Struct, frozen=True):
     windows: int
     window_tokens: int
     source_perplexity: float
+    source_kl: float | None  # from the reference, if there is one
     results: list[Result]
 
 
-def require_source(checkpoint: Checkpoint, bundles: Sequence[Bundle]) -> None:
-    fingerprint = checkpoint.fingerprint()
+def require_source(model: SourceModel, bundles: Sequence[Bundle]) -> None:
+    found = fingerprint(model.source)
     for bundle in bundles:
-        if bundle.manifest.origin.source_fingerprint != fingerprint:
+        if bundle.manifest.origin.source_fingerprint != found:
             raise RapidMoEError(
-                f"{bundle.folder} was not converted from {checkpoint.folder} as it is now. "
-                "Name its source with --source."
+                f"{bundle.folder} was not converted from {model.source.path} as it is now. Name its source with "
+                "--source. To compare with another form of the same model, use --reference."
             )
 
 
+def require_alike(source: SourceModel, reference: SourceModel) -> None:
+    for field in ("layers", "hidden", "experts", "expert_width", "vocab_size"):
+        if getattr(source.config, field) != getattr(reference.config, field):
+            raise RapidMoEError(f"{reference.source.path} is not a form of {source.source.path}: their {field} differ.")
+
+
 def evaluate(
-    checkpoint: Checkpoint,
+    source: SourceModel,
+    reference: SourceModel | None,
     bundles: Sequence[Bundle],
     text: str,
     windows: list[list[int]],
@@ -68,16 +76,12 @@ def evaluate(
     report: Report,
 ) -> Evaluation:
     """The dial at each of `refines`, in both phases; with `compare_at`, the paper's other policies at that setting."""
-    config, inputs = bundles[0].config, [window[:-1] for window in windows]
-    targets = list(chain.from_iterable(window[1:] for window in windows))
-    source = SourcePass(checkpoint, config, inputs)
-    for layer in range(config.layers):
-        report(f"{text}, source", layer, config.layers)
-        source.run(layer)
-    report(f"{text}, source", config.layers, config.layers)
-    read_expert = partial(models.architecture(config.architecture).read_expert, checkpoint, config)
+    inputs, targets = [window[:-1] for window in windows], [token for window in windows for token in window[1:]]
+    named = {"reference": reference, "source": source}
+    floats = [_run(model, inputs, partial(report, f"{text}, {name}")) for name, model in named.items() if model]
+    of_source = distances(floats, targets)
 
-    reference, results = (source.head(), source.hidden), []
+    results = []
     for bundle, name in zip(bundles, _names(bundles), strict=True):
         profile = bundle.profile()
         runs = {
@@ -87,10 +91,10 @@ def evaluate(
         }
         if compare_at is not None:
             runs |= {(label, compare_at, "mixed"): policy for label, policy in comparisons(bundle, compare_at).items()}
-        sweep = Sweep(bundle, inputs, 0.5, list(runs.values()), read_expert=read_expert)
+        sweep = Sweep(bundle, inputs, 0.5, list(runs.values()), read_expert=partial(read_expert, source))
         sweep.run(partial(report, f"{text}, {name}"))
         head = sweep.rig.head()
-        found = distances([reference, *((head, x) for x in sweep.hidden)], targets)
+        found = distances([floats[0], *((head, x) for x in sweep.hidden)], targets)
         for run, lane, refined, size in zip(runs, sweep.lane_of, sweep.refined, sweep.expert_bytes, strict=True):
             kl, agrees, loss = (rows[1 + lane].astype(float) for rows in found)
             by_layer, by_window = refined.mean(1, dtype=float), kl.reshape(len(windows), -1).mean(1)
@@ -108,7 +112,17 @@ def evaluate(
                 refined_by_layer=by_layer.tolist(),
             )
             results.append(result)
-    return Evaluation(text, len(windows), len(windows[0]), float(np.exp(found.loss[0].mean())), results)
+    perplexity, source_kl = float(np.exp(of_source.loss[-1].mean())), float(of_source.kl[-1].mean())
+    return Evaluation(text, len(windows), len(windows[0]), perplexity, source_kl if reference else None, results)
+
+
+def _run(model: SourceModel, inputs: list[list[int]], report: Callable[[int, int], None]) -> tuple[Head, Tensor]:
+    source, layers = SourcePass(model, inputs), model.config.layers
+    for layer in range(layers):
+        report(layer, layers)
+        source.run(layer)
+    report(layers, layers)
+    return source.head(), source.hidden
 
 
 def printable(path: str | Path) -> str:

@@ -13,10 +13,11 @@ from torch import Tensor
 from rapidmoe.convert.observe import whole_sequences
 from rapidmoe.convert.rig import Rig
 from rapidmoe.kernels.device import Batch
+from rapidmoe.models.decoder import build_layer
 from rapidmoe.models.stored import Embedding, load_weights
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.split import load_split, per_token
-from rapidmoe.weights.bundle import Bundle, layer_file, residual_file
+from rapidmoe.weights.bundle import Bundle, layer_file, layer_files
 
 Times = NDArray[np.float64]
 
@@ -37,6 +38,8 @@ class Latency:
     prefill_s: float  # one layer, for each row, at the knee
     decode_s: float  # one layer, at the knee
     head_s: float = 0.0
+    dense_prefill_s: float = 0.0  # all dense layers, for each row
+    dense_decode_s: float = 0.0
     misfit: float = 0.0  # the root mean square of the fit's relative errors
 
     def relative(self, refined: ArrayLike) -> Times:
@@ -44,11 +47,12 @@ class Latency:
         return np.where(r < self.knee, 1 - self.eta * (self.knee - r), r / self.knee)
 
     def ttft(self, refined_by_layer: ArrayLike, prompt_tokens: int) -> float:
-        return float(self.head_s + prompt_tokens * self.prefill_s * self.relative(refined_by_layer).sum())
+        row_s = self.dense_prefill_s + self.prefill_s * self.relative(refined_by_layer).sum()
+        return float(self.head_s + prompt_tokens * row_s)
 
     def tpot(self, refined_by_layer: ArrayLike) -> float:
         layers = self.sigma + (1 - self.sigma) * self.relative(refined_by_layer)
-        return float(self.head_s + self.decode_s * layers.sum())
+        return float(self.head_s + self.dense_decode_s + self.decode_s * layers.sum())
 
 
 def fit(prefill: Times, decode: Times, top_k: int) -> Latency:
@@ -77,23 +81,29 @@ def fit(prefill: Times, decode: Times, top_k: int) -> Latency:
 def measure(bundle: Bundle, tokens: list[int], report: Callable[[int, int], None]) -> Latency:
     """Times the first layers on real hidden states: `tokens` as a prompt, then some of them again, one by one."""
     config, tokens = bundle.config, tokens[:TIMED_ROWS]
-    layer_bytes = bundle.size_bytes(layer_file(0)) + bundle.size_bytes(residual_file(0))
-    count = min(config.layers, -(-_TIMED_BYTES // layer_bytes))
+    layer_bytes = sum(map(bundle.size_bytes, layer_files(config, config.dense_layers)))
+    count = min(len(config.moe_layers), -(-_TIMED_BYTES // layer_bytes))
     rig = Rig(bundle, len(tokens) + 1, own_cores=True)
-    layers = []
-    for index in range(count):
-        part, device = bundle.part(layer_file(index)), rig.refining(index, bundle.residuals(index))
-        layer = rig.build_layer(load_weights(device, part), load_split(device, index, part, per_token))
-        layers.append((layer, rig.new_cache()))
+    embedded, (whole, _) = Embedding(bundle)(tokens), whole_sequences([len(tokens) + 1], len(config.moe_layers))
+    prompt, step = (_rows(whole, rows) for rows in (slice(-1), slice(-1, None)))
+    x, layers, dense_s = torch.zeros(1, config.hidden), [], np.zeros(2)
+    for number in range(config.dense_layers + count):
+        part, index, cache = bundle.part(layer_file(number)), number - config.dense_layers, rig.new_cache()
+        device = rig.refining(index, bundle.residuals(number)) if part.experts else rig.device
+        experts = load_split(device, index, part, per_token) if part.experts else None
+        layer = build_layer(rig.device, config, load_weights(device, part), experts)
+        if experts:
+            layers.append((layer, cache))
+            continue
+        inputs, embedded = embedded, layer(embedded, prompt, cache)
+        prefill_s = _timed(partial(layer, inputs, prompt, cache)) / len(tokens)
+        dense_s += prefill_s, _timed(rig.device.capture(partial(layer, x, step, cache)))
 
     def forward(x: Tensor, batch: Batch) -> Tensor:
         for layer, cache in layers:
             x = layer(x, batch, cache)
         return x
 
-    embedded, (whole, _) = Embedding(bundle)(tokens), whole_sequences([len(tokens) + 1], config.layers)
-    prompt, step = (_rows(whole, rows) for rows in (slice(-1), slice(-1, None)))
-    x = torch.zeros(1, config.hidden)
     replay, head = rig.device.capture(partial(forward, x, step)), rig.head()
 
     def prefill() -> None:
@@ -118,7 +128,12 @@ def measure(bundle: Bundle, tokens: list[int], report: Callable[[int, int], None
     report(_ROUNDS * len(_SHARES), _ROUNDS * len(_SHARES))
     prefill_points, decode_points = np.median(points, axis=1)
     head_s = float(np.median([_timed(partial(head, x)) for _ in range(_DECODE_STEPS)]))
-    return replace(fit(prefill_points, decode_points, config.top_k), head_s=head_s)
+    return replace(
+        fit(prefill_points, decode_points, config.top_k),
+        head_s=head_s,
+        dense_prefill_s=dense_s[0],
+        dense_decode_s=dense_s[1],
+    )
 
 
 def _rows(batch: Batch, rows: slice) -> Batch:

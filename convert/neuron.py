@@ -4,30 +4,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL, Codebook
+from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.observe import ObservedExperts
-from rapidmoe.convert.quantize import feedback_matrix, quantize
-from rapidmoe.convert.recipe import Recipe, SplitLayer
-from rapidmoe.kernels.cpu import _native
-from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.convert.quantize import Quantized, feedback_matrix, quantize
+from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Routing
-from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.kernels.reference import FloatExperts, ReferenceDevice
 from rapidmoe.moe.arbiter import score_table
-from rapidmoe.shm.mailbox import private_mailbox
-from rapidmoe.weights.codes import CodedExperts, vector_bytes
 from rapidmoe.weights.config import ModelConfig
-from rapidmoe.weights.files import Part
+from rapidmoe.weights.files import Appenders
+from rapidmoe.weights.layout import kept_count
 
-KEPT_NEURONS = 64
 ROUGH_GAIN = 1.15
 _DAMPING = 0.3  # more than GPTQ's 0.01: feedback widens the base's error, which the residual must then code
 _SAMPLED = slice(None, None, 31)  # of gate and up vectors, for the noise
-_THRESHOLD_ROWS = 4096
+_SAMPLED_NEURONS = 1 << 23  # routed ones, for the scores
 _THRESHOLD_SCORES = 1 << 20
 
 
-def split_layer(host: Host, config: ModelConfig, layer: int, observed: ObservedExperts) -> SplitLayer:
+def split_layer(
+    host: Host, config: ModelConfig, layer: int, observed: ObservedExperts, write: Appenders
+) -> list[float]:
     twins = ReferenceDevice()
     signs = torch.from_numpy(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), config.hidden))
     covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
@@ -36,54 +34,60 @@ def split_layer(host: Host, config: ModelConfig, layer: int, observed: ObservedE
         return twins.rotate(twins.rotate(matrix, signs).T, signs)
 
     steady = rotated(steadied(covariance, observed.inputs))
-    stages = [(book, _blank(config, book), feedback_matrix(steady, book)) for book in (BASE, RESIDUAL)]
+    stages = {name: (book, feedback_matrix(steady, book)) for name, book in (("base", BASE), ("residual", RESIDUAL))}
+    scoring = _Scoring(config, observed, signs, rotated(covariance))
 
-    strongest = observed.energy.flatten().topk(_kept_count(config)).indices.sort().values
-    owners, kept, misses = strongest // config.expert_width, [], []
+    strongest = observed.energy.flatten().topk(kept_count(config)).indices.sort().values
+    owners = strongest // config.expert_width
     for expert in range(config.experts):
-        neurons, own = observed.read(expert), strongest[owners == expert] % config.expert_width
-        kept.append(neurons[own])
+        gate, up, down = observed.read(expert)
+        neurons, own = torch.stack([gate, up, down.T], 1), strongest[owners == expert] % config.expert_width
+        write["experts.kept_vectors"](neurons[own].numpy())
         neurons[own] = 0
         neurons = twins.rotate(neurons, signs)
         gate_up, down = neurons[:, :2].flatten(0, 1), neurons[:, 2].contiguous()
-        for book, coded, feedback in stages:  # each codes what the one before left over
-            for left, used, codes, scales in (
-                (gate_up, feedback, coded.gate_up[expert], coded.gate_up_scales[expert]),
-                (down, None, coded.down[expert], coded.down_scales[expert]),
-            ):
-                result = quantize(host.stream, left, book, used)
-                codes[:], scales[:] = result.codes.reshape(codes.shape), result.scales.view(scales.shape)
-                left -= result.values
+        for name, (book, feedback) in stages.items():  # each codes what the one before left over
+            inward, outward = quantize(host.stream, gate_up, book, feedback), quantize(host.stream, down, book)
+            for part, left, coded in (("gate_up", gate_up, inward), ("down", down, outward)):
+                write[f"{name}.{part}"](coded.codes.numpy())
+                write[f"{name}.{part}_scales"](coded.scales.numpy())
+                left -= coded.values
             if book is BASE:
-                units = torch.from_numpy(coded.gate_up_scales[expert]).view(-1, 1).clamp_min(1e-20)
-                misses.append(gate_up[_SAMPLED] / units[_SAMPLED])
+                scoring.add(expert, inward, outward, missed=gate_up)
 
-    (_, base, _), (_, residual, _) = stages
-    noise = _noise(torch.cat(misses), rotated(covariance))
-    arrays = {
-        "experts.signs": signs.numpy(),
-        "experts.rough_gain": np.array([ROUGH_GAIN], np.float32),
-        "experts.noise": np.array([noise], np.float32),
-        "experts.kept_owners": owners.int().numpy(),
-        "experts.kept_vectors": torch.cat(kept).numpy(),
-    }
-    scores = _scores(CpuDevice(host, private_mailbox(config.mailbox_shape(1))), base, signs, noise, observed)
-    return SplitLayer(Part(arrays=arrays, experts={"base": base}), Part(experts={"residual": residual}), scores)
+    for name, (book, _) in stages.items():
+        write[f"{name}.codebook"](book.entries)
+    write["experts.signs"](signs.numpy())
+    write["experts.rough_gain"](np.array(ROUGH_GAIN, np.float32))
+    write["experts.noise"](np.array(scoring.noise, np.float32))
+    write["experts.kept_owners"](owners.int().numpy())
+    return scoring.table()
 
 
-def layer_bytes(config: ModelConfig) -> tuple[int, int]:
-    vectors = config.experts * config.expert_width * 3
-    base, residual = (vectors * (vector_bytes(book.dims, config.hidden) + 4) for book in (BASE, RESIDUAL))
-    return base + _kept_count(config) * (3 * config.hidden + 1) * 4 + (config.hidden + 2) * 4, residual
+class _Scoring:
+    """Gathers, a base at a time, what `Device.score_neurons` needs and gives on a sample of the calibration rows."""
 
+    def __init__(self, config: ModelConfig, observed: ObservedExperts, signs: Tensor, covariance: Tensor) -> None:
+        self._twins, self._random, self._covariance = ReferenceDevice(), np.random.default_rng(0), covariance
+        count = -(-_SAMPLED_NEURONS // (config.top_k * config.expert_width))
+        rows = torch.from_numpy(self._random.permutation(len(observed.inputs))[:count])
+        self._inputs = self._twins.rotate(observed.inputs[rows], signs)
+        self._routing = Routing(*(part[rows] for part in observed.routing))
+        self._gate_up = torch.zeros(len(rows), config.top_k, config.expert_width, 2)
+        self._scales = torch.zeros(config.experts, config.expert_width, 3)
+        self.noise = 0.0
 
-def _kept_count(config: ModelConfig) -> int:
-    return min(KEPT_NEURONS, -(-config.experts * config.expert_width // 16))
+    def add(self, expert: int, gate_up: Quantized, down: Quantized, missed: Tensor) -> None:
+        rows, slots = torch.where(self._routing.experts == expert)
+        self._gate_up.flatten(2)[rows, slots] = self._inputs[rows] @ gate_up.values.T
+        self._scales[expert] = torch.cat([gate_up.scales.view(-1, 2), down.scales[:, None]], 1)
+        misses = missed[_SAMPLED] / gate_up.scales[_SAMPLED, None].clamp_min(1e-20)
+        self.noise += float(((misses @ self._covariance) * misses).sum(1).mean()) / BASE.error / len(self._scales)
 
-
-def _noise(misses: Tensor, covariance: Tensor) -> float:
-    """For `Device.score_neurons`, from what the base misses of some gate and up vectors, each over its scale."""
-    return float(((misses @ covariance) * misses).sum(1).mean()) / BASE.error
+    def table(self) -> list[float]:
+        (gate, up), base = self._gate_up.unbind(-1), FloatExperts(torch.empty(0), self._scales)
+        _, scores = self._twins.score_neurons(gate, up, self._routing, base, self.noise, ROUGH_GAIN)
+        return score_table(self._random.choice(scores.flatten().numpy(), _THRESHOLD_SCORES))
 
 
 def steadied(covariance: Tensor, inputs: Tensor) -> Tensor:
@@ -99,28 +103,4 @@ def steadied(covariance: Tensor, inputs: Tensor) -> Tensor:
     return shrunk + torch.eye(hidden) * (_DAMPING * diagonal.mean()).clamp_min(1e-20)
 
 
-def _blank(config: ModelConfig, book: Codebook) -> CodedExperts:
-    neurons, size = (config.experts, config.expert_width), vector_bytes(book.dims, config.hidden)
-    return CodedExperts(
-        book.entries,
-        gate_up=np.empty((*neurons, 2, size), np.uint8),
-        gate_up_scales=np.empty((*neurons, 2), np.float32),
-        down=np.empty((*neurons, size), np.uint8),
-        down_scales=np.empty(neurons, np.float32),
-    )
-
-
-def _scores(
-    device: CpuDevice, base: CodedExperts, signs: Tensor, noise: float, observed: ObservedExperts
-) -> list[float]:
-    """From the scores that the serving kernels give a sample of the calibration rows."""
-    random = np.random.default_rng(0)
-    rows = torch.from_numpy(random.permutation(len(observed.inputs))[:_THRESHOLD_ROWS])
-    routing = Routing(*(part[rows] for part in observed.routing))
-    rotated = device.rotate(observed.inputs[rows], signs)
-    held = _native.CodedExperts(*vars(base).values())
-    _, scores = device.score_neurons(*device.base_gate_up(rotated, routing, held), routing, held, noise, ROUGH_GAIN)
-    return score_table(random.choice(scores.flatten().numpy(), _THRESHOLD_SCORES))
-
-
-RECIPE = Recipe(split_layer, layer_bytes, weights_per_core_second=2.5e6, equal_shares=True)
+RECIPE = Recipe(split_layer, equal_shares=True)

@@ -1,84 +1,129 @@
 """Runs the source model over some text, a layer at a time, and notes what the recipes need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from rapidmoe import models
-from rapidmoe.kernels.device import Batch, Routing
+from rapidmoe.kernels.device import Batch, Meanwhile, Routing, Weights
 from rapidmoe.kernels.reference import ReferenceDevice, by_expert
-from rapidmoe.models.common import Weights, head_logits, read_embedding, read_head
+from rapidmoe.models.decoder import build_layer, head_logits
+from rapidmoe.models.source import Pieces, SourceModel, read_whole
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import pages_for
-from rapidmoe.weights.checkpoint import Checkpoint
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.weights.files import Q8_0, Slot
+from rapidmoe.weights.layout import layer_slots
+
+_GROUP_ROWS = 2048  # a row of DeepSeek-V3's attention has a megabyte of temporaries
 
 
-def whole_sequences(lengths: list[int], layers: int) -> tuple[Batch, int]:
+def whole_sequences(lengths: list[int], moe_layers: int) -> tuple[Batch, int]:
     """One batch of sequences from their first token, and the number of KV pages that it needs."""
     pages = torch.tensor([pages_for(length) for length in lengths])
     batch = Batch(
         positions=torch.cat([torch.arange(length) for length in lengths]).int(),
         sequences=torch.repeat_interleave(torch.tensor(lengths)).int(),
         page_tables=((pages.cumsum(0) - pages)[:, None] + torch.arange(int(pages.max()))).int(),
-        thresholds=torch.zeros(layers, sum(lengths)),
+        thresholds=torch.zeros(moe_layers, sum(lengths)),
         refined=torch.zeros(sum(lengths), dtype=torch.int32),
         urgent=False,
     )
     return batch, int(pages.sum())
 
 
+class StreamingDevice(ReferenceDevice):
+    """Its matrices stay in the source's files, and pass through memory a piece at a time."""
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        products = [ReferenceDevice.linear(self, x, torch.from_numpy(read())) for read in matrix]
+        return torch.cat(products, -1) if len(products) > 1 else products[0]
+
+
+def streamed_weights(tensors: Mapping[str, Pieces], slots: Mapping[str, Slot]) -> Weights:
+    matrices = {name: pieces for name, pieces in tensors.items() if slots[name].kind == Q8_0}
+    rest = tensors.keys() - matrices
+    return Weights(
+        matrices, {name: torch.from_numpy(read_whole(tensors[name])).view(slots[name].shape) for name in rest}
+    )
+
+
+def read_expert(model: SourceModel, layer: int, expert: int) -> list[Tensor]:
+    return [torch.from_numpy(matrix) for matrix in model.read_expert(layer, expert)]
+
+
 class ObservedExperts:
-    """The source's own experts, of which only one is in memory at a time."""
+    """One layer's routed experts. The layer only notes their inputs, so that `add_outputs` reads each expert once."""
 
-    inputs: Tensor
-    routing: Routing
-
-    def __init__(self, config: ModelConfig, read: Callable[[int], Tensor]) -> None:
-        self.read = read
+    def __init__(self, model: SourceModel, layer: int, rows: int) -> None:
+        config = model.config
+        self.read = partial(read_expert, model, layer)
+        self.inputs = torch.empty(rows, config.hidden)
+        self.routing = Routing(torch.empty(rows, config.top_k, dtype=torch.int32), torch.empty(rows, config.top_k))
         self.power = torch.zeros(config.experts, config.expert_width)  # the sum of (routing weight x activation)^2
         self.energy = torch.zeros(config.experts, config.expert_width)  # of each neuron's output
+        self._noted = 0
 
-    def __call__(self, x: Tensor, routing: Routing, batch: Batch) -> Tensor:
-        self.inputs, self.routing = x, routing
-        out = torch.zeros_like(x)
-        for expert, rows, slots in by_expert(routing):
-            (gate, up, down), chosen = self.read(expert).unbind(1), x[rows]
-            activations = silu(chosen @ gate.T).mul_(chosen @ up.T).mul_(routing.weights[rows, slots, None])
-            self.power[expert] = activations.square().sum(0)
-            self.energy[expert] = self.power[expert] * down.square().sum(1)
-            out.index_add_(0, rows, activations @ down)
-        return out
+    def __call__(self, x: Tensor, routing: Routing, batch: Batch, meanwhile: Meanwhile) -> Tensor:
+        for whole, part in zip((self.inputs, *self.routing), (x, *routing), strict=True):
+            whole[self._noted : self._noted + len(x)] = part
+        self._noted += len(x)
+        return meanwhile(torch.zeros_like(x))
+
+    def add_outputs(self, hidden: Tensor, scale: float) -> None:
+        for expert, all_rows, all_slots in by_expert(self.routing):
+            gate, up, down = self.read(expert)
+            for rows, slots in zip(*(torch.split(each, _GROUP_ROWS) for each in (all_rows, all_slots)), strict=True):
+                chosen = self.inputs[rows]
+                activations = silu(chosen @ gate.T).mul_(chosen @ up.T).mul_(self.routing.weights[rows, slots, None])
+                self.power[expert] += activations.square().sum(0)
+                hidden.index_add_(0, rows, activations @ down.T, alpha=scale)
+            self.energy[expert] = self.power[expert] * down.square().sum(0)
 
 
 class SourcePass:
     """The source model in float32. `hidden` holds every sequence's rows, before the next layer."""
 
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, sequences: list[list[int]]) -> None:
-        self._checkpoint = checkpoint
-        self._config = config
-        self._twins = ReferenceDevice()
-        self._batch, pages = whole_sequences([len(sequence) for sequence in sequences], config.layers)
-        self._cache = self._twins.new_cache(pages, config.kv_heads, config.head_dim)
-        self.hidden = read_embedding(checkpoint, config)[list(chain(*sequences))] * config.embedding_scale
+    def __init__(self, model: SourceModel, sequences: list[list[int]]) -> None:
+        self._model = model
+        self._device = StreamingDevice()
+        self._groups: list[list[int]] = []  # of sequences' lengths
+        for sequence in sequences:
+            if not self._groups or sum(self._groups[-1]) + len(sequence) > _GROUP_ROWS:
+                self._groups.append([])
+            self._groups[-1].append(len(sequence))
+        self.hidden = _embed(model, torch.tensor(list(chain(*sequences))))
 
-    def run(self, layer: int) -> tuple[Weights, ObservedExperts]:
-        config, architecture = self._config, models.architecture(self._config.architecture)
-        weights = architecture.read_layer(self._checkpoint, config, layer)
-        observed = ObservedExperts(config, partial(architecture.read_expert, self._checkpoint, config, layer))
-        forward = architecture.build_layer(self._twins, config, weights, observed)
-        self.hidden = forward(self.hidden, self._batch, self._cache)
+    def run(self, layer: int) -> ObservedExperts | None:
+        """None for a dense layer."""
+        model, config = self._model, self._model.config
+        observed = ObservedExperts(model, layer, len(self.hidden)) if layer in config.moe_layers else None
+        weights = streamed_weights(model.layers[layer], layer_slots(config, layer))
+        forward = build_layer(self._device, config, weights, observed)
+        for lengths, x in zip(self._groups, torch.split(self.hidden, list(map(sum, self._groups))), strict=True):
+            batch, pages = whole_sequences(lengths, 0)
+            x.copy_(forward(x, batch, self._device.new_cache(pages, config.attention.cache_width)))
+        if observed:
+            observed.add_outputs(self.hidden, config.branch_scale)
         if not self.hidden.sum().isfinite():
             raise RapidMoEError(f"The source model's layer {layer} overflows on this text.")
-        return weights, observed
+        return observed
 
     def head(self) -> Callable[[Tensor], Tensor]:
-        """From hidden states to logits."""
-        head = read_head(self._checkpoint, self._config)
-        if self._config.tied_head:
-            head = Weights({"output": read_embedding(self._checkpoint, self._config)}, head.tensors)
-        return partial(head_logits, self._twins, self._config, head)
+        """From hidden states to logits. It is called too often to stream its matrix."""
+        held = [torch.from_numpy(read()).numpy for read in self._model.head["output"]]
+        head = Weights({"output": held}, {"norm": torch.from_numpy(read_whole(self._model.head["norm"]))})
+        return partial(head_logits, self._device, self._model.config, head)
+
+
+def _embed(model: SourceModel, tokens: Tensor) -> Tensor:
+    hidden, first = torch.empty(len(tokens), model.config.hidden), 0
+    for read in model.embedding:
+        table = torch.from_numpy(read())
+        rows = (first <= tokens) & (tokens < first + len(table))
+        hidden[rows] = table[tokens[rows] - first] * model.config.embedding_scale
+        first += len(table)
+    return hidden

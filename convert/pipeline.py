@@ -1,42 +1,28 @@
-"""The conversion from start to finish. Memory holds one layer's codes, one float expert and the hidden states."""
+"""The conversion from start to finish. Memory holds one expert, one layer's statistics and the hidden states."""
 
 import hashlib
-import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
-import torch
-
-from rapidmoe import models
-from rapidmoe.convert import neuron, paper, workspace
+from rapidmoe.convert import cost, neuron, paper, workspace
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.convert.rig import local_host
-from rapidmoe.convert.texts import MAX_TOKENS, calibration_sequences
-from rapidmoe.models.common import Weights, read_embedding, read_head
+from rapidmoe.convert.texts import calibration_sequences
+from rapidmoe.models.source import Pieces, SourceModel
 from rapidmoe.moe.arbiter import first_profile
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights import bundle
-from rapidmoe.weights.checkpoint import Checkpoint
-from rapidmoe.weights.config import ModelConfig
-from rapidmoe.weights.files import Part, quantize_matrix, replacing, write_part
+from rapidmoe.weights import bundle, layout
+from rapidmoe.weights.files import Q8_0, Appenders, quantize_matrix, replacing, writing_part
+from rapidmoe.weights.source import fingerprint
+from rapidmoe.weights.tokenizer import Tokenizer
 
 RECIPES: dict[bundle.RecipeName, Recipe] = {"neuron": neuron.RECIPE, "paper": paper.RECIPE}
 
 
-def estimate_seconds(config: ModelConfig, recipe: Recipe) -> float:
-    return config.expert_weights / recipe.weights_per_core_second / torch.get_num_threads()
-
-
-def estimate_bytes(config: ModelConfig, recipe: Recipe) -> int:
-    """The bundle, and the saved hidden states beside it."""
-    attention = config.layers * 2 * (config.heads + config.kv_heads) * config.head_dim
-    q8_rows = attention + config.vocab_size * (1 if config.tied_head else 2)
-    float_rows = config.layers * config.experts + 2 * MAX_TOKENS
-    return config.layers * sum(recipe.layer_bytes(config)) + config.hidden * (q8_rows * 34 // 32 + float_rows * 4)
-
-
 def convert(
-    source: Path,
+    model: SourceModel,
     hub_id: str | None,
     out: Path,
     recipe: bundle.RecipeName,
@@ -44,58 +30,57 @@ def convert(
     report: workspace.Report,
 ) -> None:
     """Does nothing if `out` already holds the result, and resumes if it holds a part."""
-    checkpoint = Checkpoint(source)
-    config = models.read_config(checkpoint)
-    sequences = calibration_sequences(checkpoint.tokenizer(), calibration, config.max_positions)
+    config, path, tokenizer = model.config, model.source.path, model.source.tokenizer()
+    sequences = calibration_sequences(tokenizer, calibration, config.max_positions)
     if max(map(max, sequences)) >= config.vocab_size:
-        raise RapidMoEError(f"The tokenizer in {source} has more tokens than the model's {config.vocab_size}.")
-    origin = bundle.Origin(recipe, checkpoint.fingerprint(), hashlib.sha256(repr(sequences).encode()).hexdigest())
+        raise RapidMoEError(f"The tokenizer in {path} has more tokens than the model's {config.vocab_size}.")
+    origin = bundle.Origin(recipe, fingerprint(model.source), hashlib.sha256(repr(sequences).encode()).hexdigest())
     with workspace.writing(out):
         workspace.claim(out, origin)
         if not bundle.is_bundle(out):
-            _check_disk(estimate_bytes(config, RECIPES[recipe]), out)
-            _write_ends(checkpoint, config, out)
-            _write_layers(SourcePass(checkpoint, config, sequences), config, RECIPES[recipe], out, report)
-            bundle.write_manifest(out, hub_id or source.name, hub_id or source.resolve().as_uri(), origin, config)
+            cost.require_room({out: cost.missing_bytes(config, recipe, out)})
+            _write_ends(model, tokenizer, out)
+            _write_layers(model, SourcePass(model, sequences), recipe, out, report)
+            bundle.write_manifest(out, hub_id or path.name, hub_id or path.absolute().as_uri(), origin, config)
         workspace.clear_progress(out)
 
 
-def _check_disk(total_bytes: int, out: Path) -> None:
-    needed = total_bytes - sum(path.stat().st_size for path in out.iterdir())
-    if needed > (free := shutil.disk_usage(out).free):
-        raise RapidMoEError(
-            f"The conversion needs {needed / 1e9:.2f} GB more in {out}, and {free / 1e9:.2f} GB are free. "
-            "Make room, or choose another disk with --out or RAPIDMOE_HOME."
-        )
-
-
-def _write_layers(source: SourcePass, config: ModelConfig, recipe: Recipe, out: Path, report: workspace.Report) -> None:
-    host = local_host()
-    source.hidden, scores = workspace.load_progress(out) or (source.hidden, [])
-    for layer in range(len(scores), config.layers):
+def _write_layers(
+    model: SourceModel, source: SourcePass, name: bundle.RecipeName, out: Path, report: workspace.Report
+) -> None:
+    config, recipe, host = model.config, RECIPES[name], local_host()
+    files = layout.bundle_slots(config, name)
+    done, source.hidden, scores = workspace.load_progress(out, config) or (0, source.hidden, [])
+    for layer in range(done, config.layers):
         report("Converting layers", layer, config.layers)
-        weights, observed = source.run(layer)
-        split = recipe.split_layer(host, config, layer, observed)
-        del observed  # before the next layer's pass
-        write_part(out / bundle.layer_file(layer), _with_weights(split.device_side, weights))
-        write_part(out / bundle.residual_file(layer), split.host_side)
-        scores.append(split.scores)
-        workspace.save_progress(out, source.hidden, scores)
+        with ExitStack() as stack:
+            write: Appenders = {}
+            for file in bundle.layer_files(config, layer):
+                write |= stack.enter_context(writing_part(out / file, files[file]))
+            _copy(model.layers[layer], layout.layer_slots(config, layer), write)
+            if observed := source.run(layer):
+                scores.append(recipe.split_layer(host, config, layer, observed, write))
+            del observed  # before the next layer's pass
+        workspace.save_progress(out, layer + 1, source.hidden, scores)
     bundle.write_json(out / bundle.PROFILE, first_profile(scores, config.top_k, recipe.equal_shares))
     report("Converting layers", config.layers, config.layers)
 
 
-def _write_ends(checkpoint: Checkpoint, config: ModelConfig, out: Path) -> None:
+def _write_ends(model: SourceModel, tokenizer: Tokenizer, out: Path) -> None:
     """Everything before the first layer and after the last."""
-    tokenizer = checkpoint.tokenizer()
     with replacing(out / bundle.TOKENIZER) as unfinished:
         unfinished.write_text(tokenizer.definition, "utf-8")
     bundle.write_json(out / bundle.TOKENIZER_CONFIG, tokenizer.config)
-    write_part(out / bundle.HEAD, _with_weights(Part(), read_head(checkpoint, config)))
-    embedding = read_embedding(checkpoint, config)
-    write_part(out / bundle.EMBEDDING, Part({"embedding": quantize_matrix(embedding.numpy())}))
+    for file, slots, tensors in (
+        (bundle.HEAD, layout.head_slots(model.config), model.head),
+        (bundle.EMBEDDING, layout.embedding_slots(model.config), {"embedding": model.embedding}),
+    ):
+        if not (out / file).exists():
+            with writing_part(out / file, slots) as write:
+                _copy(tensors, slots, write)
 
 
-def _with_weights(part: Part, weights: Weights) -> Part:
-    matrices = {name: quantize_matrix(matrix.numpy()) for name, matrix in weights.matrices.items()}
-    return Part(matrices, {**part.arrays, **{name: t.numpy() for name, t in weights.tensors.items()}}, part.experts)
+def _copy(tensors: Mapping[str, Pieces], slots: layout.Slots, write: Appenders) -> None:
+    for name, slot in slots.items():
+        for read in tensors[name]:
+            write[name](quantize_matrix(read()) if slot.kind == Q8_0 else read())

@@ -79,5 +79,5 @@ def _layers(axes: Axes, evaluation: Evaluation, colours: dict[str, str]) -> None
                 label = f"{bundle}, R = {middle:g}, {'both phases' if each.phase == 'both' else each.phase}"
                 axes.plot(each.refined_by_layer, _LINES[each.phase], marker=".", color=colours[bundle], label=label)
         axes.legend(fontsize=8)
-    axes.set(xlabel="Layer", ylabel="Experts' worth refined")
+    axes.set(xlabel="MoE layer", ylabel="Experts' worth refined")
     axes.grid(alpha=0.3)

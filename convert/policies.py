@@ -47,7 +47,7 @@ class Setting:
         return {"token": per_token, "averaged": averaged, "static": static}[self.rule]
 
 
-Policy = tuple[Setting, ...]  # by layer
+Policy = tuple[Setting, ...]  # by MoE layer
 
 
 def _policy(by_phase: NDArray[np.floating], rule: AnyRule) -> Policy:
@@ -76,7 +76,7 @@ def comparisons(bundle: Bundle, refine: float) -> dict[str, Policy]:
             counts = np.diff(np.floor(counts.cumsum(1) + 0.5), prepend=0)
         return _policy(counts, "static")
 
-    even, shift = np.full(config.layers, refine), min(refine, config.top_k - refine) / 2
+    even, shift = np.full(len(config.moe_layers), refine), min(refine, config.top_k - refine) / 2
     by_layer = refined_by_layer(profile.refine_grid, profile.scores, Arbiter(profile).thresholds(refine)[0])
     fixed, umia = static(even, even), dial(profile, refine)
     other: RuleName = "token" if profile.rule == "averaged" else "averaged"

@@ -7,11 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rapidmoe import models
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.models.common import Experts, Layer, Weights, head_logits
+from rapidmoe.models.decoder import head_logits
 from rapidmoe.models.stored import load_head
 from rapidmoe.protocols.plan import Seat, pages_for
 from rapidmoe.shm.mailbox import private_mailbox
@@ -37,16 +36,13 @@ class Rig:
         self.device = CpuDevice(self.host, self._mailbox)
 
     def refining(self, layer: int, residuals: StoredExperts) -> CpuDevice:
-        """A device that refines this layer for itself."""
+        """A device that refines this MoE layer for itself."""
         refiner = Refiner(self.host.stream)
         refiner.add_layer(layer, self.host.hold_experts(residuals))
         return CpuDevice(self.host, self._mailbox, refiner)
 
     def new_cache(self) -> object:
-        return self.device.new_cache(pages_for(self._rows), self._config.kv_heads, self._config.head_dim)
-
-    def build_layer(self, weights: Weights, experts: Experts) -> Layer:
-        return models.architecture(self._config.architecture).build_layer(self.device, self._config, weights, experts)
+        return self.device.new_cache(pages_for(self._rows), self._config.attention.cache_width)
 
     def head(self) -> Callable[[Tensor], Tensor]:
         """From hidden states to logits."""

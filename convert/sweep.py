@@ -22,6 +22,7 @@ from rapidmoe.convert.paper import whole_q4_k
 from rapidmoe.convert.policies import Policy, Setting
 from rapidmoe.convert.rig import Rig
 from rapidmoe.kernels.device import Routing
+from rapidmoe.models.decoder import build_layer
 from rapidmoe.models.stored import Embedding, load_weights
 from rapidmoe.moe.arbiter import SHARES, score_table
 from rapidmoe.moe.split import ExpertSplit, NeuronSplit, Rule, load_split, per_token
@@ -41,11 +42,12 @@ class _WholeOnCpu(ExpertSplit):
 class _LoadedLayer:
     rig: Rig
     bundle: Bundle
-    index: int
-    read_expert: Callable[[int, int], Tensor] | None
+    index: int  # among the MoE layers
+    read_expert: Callable[[int, int], list[Tensor]] | None
 
     def __post_init__(self) -> None:
-        part, self._host_side = (self.bundle.part(name(self.index)) for name in (layer_file, residual_file))
+        self._layer = self.bundle.config.moe_layers[self.index]
+        part, self._host_side = (self.bundle.part(name(self._layer)) for name in (layer_file, residual_file))
         residuals = self._host_side.experts["residual"]
         self.weights = load_weights(self.rig.device, part)
         self._split = load_split(self.rig.refining(self.index, residuals), self.index, part, per_token), residuals
@@ -59,12 +61,12 @@ class _LoadedLayer:
     def _whole(self) -> tuple[ExpertSplit, StoredExperts]:
         read = self.read_expert
         assert read is not None
-        held = whole_q4_k(self.rig.host, lambda expert: read(self.index, expert), self._host_side)
+        held = whole_q4_k(self.rig.host, lambda expert: read(self._layer, expert), self._host_side)
         return _WholeOnCpu(self.rig.refining(self.index, held), self.index, self._split[0].base, per_token), held
 
 
 class Sweep:
-    """After `run`:
+    """After `run`, where a layer is an MoE layer:
 
     - `hidden[lane_of[policy]]` holds the last layer's output for every sequence's rows;
     - `refined` is [policy, layer, row], in experts' worth;
@@ -79,7 +81,7 @@ class Sweep:
         prompt_share: float,
         policies: Sequence[Policy],
         record_scores: bool = False,
-        read_expert: Callable[[int, int], Tensor] | None = None,
+        read_expert: Callable[[int, int], list[Tensor]] | None = None,
     ) -> None:
         self._bundle, self._config = bundle, bundle.config
         self._policies, self._record_scores, self._read_expert = policies, record_scores, read_expert
@@ -94,22 +96,34 @@ class Sweep:
         self.decoding = np.concatenate([np.arange(n) >= p for n, p in zip(self._lengths, self._prompts, strict=True)])
         self.hidden = [Embedding(bundle)(list(chain(*sequences)))]
         self.lane_of = [0] * len(policies)
-        self.refined = np.zeros((len(policies), self._config.layers, len(self.decoding)), np.float32)
-        self.expert_bytes = np.zeros((len(policies), self._config.layers))
-        self.scores = np.zeros((2, self._config.layers, len(SHARES)))
+        self._layers = len(self._config.moe_layers)
+        self.refined = np.zeros((len(policies), self._layers, len(self.decoding)), np.float32)
+        self.expert_bytes = np.zeros((len(policies), self._layers))
+        self.scores = np.zeros((2, self._layers, len(SHARES)))
 
     def run(self, report: Callable[[int, int], None], journal: Path | None = None) -> "Sweep":
         """With a `journal` folder, an equal sweep that was interrupted goes on from where it last saved."""
-        path, layers = journal and journal / f"{self._name[:32]}.npz", self._config.layers
+        path, layers = journal and journal / f"{self._name[:32]}.npz", self._layers
         next_save = 0.0
         for index in range(self._restore(path), layers):
             report(index, layers)
+            if index == 0:
+                self._run_dense_layers()
             self._advance(_LoadedLayer(self.rig, self._bundle, index, self._read_expert))
             if path and ((began := time.monotonic()) >= next_save or index + 1 == layers):
                 self._save(path, index + 1)
                 next_save = began + 10 * (time.monotonic() - began)  # saving takes at most a tenth of the time
         report(layers, layers)
         return self
+
+    def _run_dense_layers(self) -> None:
+        device = self.rig.device
+        for layer in range(self._config.dense_layers):
+            forward = build_layer(
+                device, self._config, load_weights(device, self._bundle.part(layer_file(layer))), None
+            )
+            for rows in torch.split(self.hidden[0], self._lengths):
+                rows.copy_(forward(rows, whole_sequences([len(rows)], 0)[0], self._cache))
 
     def _advance(self, layer: _LoadedLayer) -> None:
         forks: dict[tuple[int, Setting], list[int]] = {}
@@ -128,11 +142,11 @@ class Sweep:
         outputs, counts = [], []
         samples = _ScoreSamples() if self._record_scores and 0 in numbers else None
         for rows, prompt_rows in zip(torch.split(x, self._lengths), self._prompts, strict=True):
-            batch, _ = whole_sequences([len(rows)], config.layers)
+            batch, _ = whole_sequences([len(rows)], self._layers)
             batch.thresholds[layer.index] = setting.limits(len(rows), prompt_rows)
             rule = setting.rule_for(split.device, prompt_rows, config.top_k)
             experts = replace(split, rule=samples.watching(rule) if samples else rule)
-            outputs.append(self.rig.build_layer(layer.weights, experts)(rows, batch, self._cache))
+            outputs.append(build_layer(self.rig.device, config, layer.weights, experts)(rows, batch, self._cache))
             counts.append(batch.refined.numpy())
         self.refined[numbers, layer.index] = np.concatenate(counts) / config.expert_width
         self.expert_bytes[numbers, layer.index] = held.size_bytes / config.experts

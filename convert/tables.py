@@ -1,18 +1,12 @@
-"""What `rapidmoe eval` and `rapidmoe calibrate` print. It is Markdown, padded to read well in a terminal."""
+"""What `rapidmoe eval` and `rapidmoe calibrate` print."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from rapidmoe.convert.calibrate import Candidate
 from rapidmoe.convert.evaluate import DIAL, Evaluation, Result
-
-
-def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [heads, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+from rapidmoe.convert.markdown import table
 
 
 def dial_results(evaluation: Evaluation) -> list[Result]:
@@ -45,7 +39,12 @@ def evaluation_tables(evaluation: Evaluation) -> str:
     heads = ["KL", "Same top token", "Perplexity", "Mean refined", "CPU MB a token"]
     parts = [
         f"{evaluation.text}: {evaluation.windows} windows of {evaluation.window_tokens} tokens. "
-        f"The source's perplexity is {evaluation.source_perplexity:.2f}.",
+        f"The source's perplexity is {evaluation.source_perplexity:.2f}."
+        + (
+            ""
+            if evaluation.source_kl is None
+            else f" KL is from the reference; the source's is {evaluation.source_kl:.4f}."
+        ),
         table(
             ["Bundle", "R", "Phase", *heads],
             ([each.bundle, f"{each.refine:g}", each.phase, *cells(each)] for each in dial_results(evaluation)),
@@ -60,9 +59,9 @@ def evaluation_tables(evaluation: Evaluation) -> str:
     if shown := partly_refined(evaluation):
         by_layer = enumerate(zip(*(each.refined_by_layer for each in shown), strict=True))
         parts += [
-            "Mean refined in each layer, by bundle, R and phase.",
+            "Mean refined in each MoE layer, by bundle, R and phase.",
             table(
-                ["Layer", *(f"{each.bundle} {each.refine:g} {each.phase}" for each in shown)],
+                ["MoE layer", *(f"{each.bundle} {each.refine:g} {each.phase}" for each in shown)],
                 ([str(layer), *(f"{refined:.2f}" for refined in row)] for layer, row in by_layer),
             ),
         ]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rapidmoe.protocols.api import Message
-from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.errors import RapidMoEError, RequestError
 from rapidmoe.weights.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,10 @@ _TEMPLATE_DATE = datetime(2025, 3, 14)
 def calibration_sequences(tokenizer: Tokenizer, path: Path | None, max_positions: int) -> list[list[int]]:
     """Each starts a context of its own: the strongest neurons fire only on a sequence's first tokens."""
     documents = _shipped(tokenizer) if path is None else [tokenizer.encode(read_text(path, _MAX_CHARACTERS))]
-    size = min(WINDOW_TOKENS, max_positions)
-    windows = [tokens[start : start + size] for tokens in documents for start in range(0, len(tokens), size)]
+    opening = tokenizer.encode("")
+    size = max(min(WINDOW_TOKENS, max_positions) - len(opening), 1)
+    bodies = [tokens[len(opening) :] if tokens[: len(opening)] == opening else tokens for tokens in documents]
+    windows = [opening + body[start : start + size] for body in bodies for start in range(0, len(body), size)]
     total = sum(map(len, windows))
     if total < MIN_TOKENS:
         raise RapidMoEError(f"{path} has {total} tokens. Calibration needs {MIN_TOKENS}, and works best from 12,000.")
@@ -87,8 +89,8 @@ def _shipped(tokenizer: Tokenizer) -> list[list[int]]:
             continue
         messages = [Message("system", document["system"])] if "system" in document else []
         messages += [Message("assistant" if turn % 2 else "user", text) for turn, text in enumerate(document["chat"])]
-        if tokenizer.config.chat_template is None:
-            sequences.append(tokenizer.encode("\n\n".join(message.content for message in messages)))
-        else:
+        try:
             sequences.append(tokenizer.encode_chat(messages, reply=False, now=_TEMPLATE_DATE))
+        except RequestError:  # there is no template or, like Mixtral's first, it takes no system message
+            sequences.append(tokenizer.encode("\n\n".join(message.content for message in messages)))
     return sequences

@@ -1,8 +1,6 @@
 """A bundle's folder during long work: its lock, and the records from which killed work resumes."""
 
-import fcntl
 import logging
-import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,8 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import UNFINISHED, Bundle, Origin, is_bundle, layer_file, residual_file, write_json
-from rapidmoe.weights.files import UNFINISHED_SUFFIX, replacing
+from rapidmoe.weights.bundle import UNFINISHED, Bundle, Origin, is_bundle, layer_files, write_json
+from rapidmoe.weights.config import ModelConfig
+from rapidmoe.weights.files import UNFINISHED_SUFFIX, locked, replacing
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +30,8 @@ def writing(folder: Path) -> Iterator[None]:
     """A second conversion or calibration of the same folder waits for the first."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        fd = os.open(folder, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.info("Waiting for another conversion or calibration of %s to end.", folder)
-                fcntl.flock(fd, fcntl.LOCK_EX)
+        with locked(folder, lambda: log.info("Waiting for another conversion or calibration of %s to end.", folder)):
             yield
-        finally:
-            os.close(fd)
     except OSError as error:
         raise RapidMoEError(
             f"Cannot write to {folder}: {error.strerror or error}. Once that is mended, the same command resumes."
@@ -79,17 +70,17 @@ def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
         return {}
 
 
-def save_progress(folder: Path, hidden: Tensor, scores: list[list[float]]) -> None:
-    """Call it once a layer's files are in place. `scores` has a row for each finished layer."""
-    save_arrays(folder / _PROGRESS, {"hidden": hidden.numpy(), "scores": scores})
+def save_progress(folder: Path, done: int, hidden: Tensor, scores: list[list[float]]) -> None:
+    """Call it once `done` layers' files are in place. `scores` has a row for each that has experts."""
+    save_arrays(folder / _PROGRESS, {"done": done, "hidden": hidden.numpy(), "scores": scores})
 
 
-def load_progress(folder: Path) -> tuple[Tensor, list[list[float]]] | None:
-    if "scores" not in (saved := load_arrays(folder / _PROGRESS)):
+def load_progress(folder: Path, config: ModelConfig) -> tuple[int, Tensor, list[list[float]]] | None:
+    if "done" not in (saved := load_arrays(folder / _PROGRESS)):
         return None
-    done = [name(layer) for layer in range(len(saved["scores"])) for name in (layer_file, residual_file)]
-    whole = all((folder / name).exists() for name in done)
-    return (torch.from_numpy(saved["hidden"]), saved["scores"].tolist()) if whole else None
+    done = int(saved["done"])
+    whole = all((folder / name).exists() for layer in range(done) for name in layer_files(config, layer))
+    return (done, torch.from_numpy(saved["hidden"]), saved["scores"].tolist()) if whole else None
 
 
 def clear_progress(folder: Path) -> None:

@@ -31,6 +31,7 @@ async def serve(start: CoordinatorStart, lifeline: Lifeline) -> None:
         tasks = [group.create_task(server.run())]
         message = await lifeline.receive_async()
         if isinstance(message, Ready):  # every worker has loaded
+            service.allocated_bytes = message.allocated_bytes
             tasks.append(group.create_task(run_steps()))
             message = await lifeline.receive_async()
         service.close(RequestError("worker_died", message.cause if isinstance(message, Stop) else "the launcher died"))

@@ -3,47 +3,20 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Literal
 
+from rapidmoe.coordinator.footprint import Footprint
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import PAGE_TOKENS, CpuShare, GpuShare, Plan, Seat, pages_for
+from rapidmoe.protocols.plan import PAGE_TOKENS, STEP_ROWS, CpuShare, GpuShare, Plan, Seat, pages_for
 from rapidmoe.protocols.topology import Device, Topology
-from rapidmoe.weights.bundle import EMBEDDING, HEAD, Bundle, layer_file, residual_file
 
 NumaMode = Literal["auto", "local", "off"]
 
 DEFAULT_CONTEXT = 32768
-STEP_ROWS = 512
-
-
-@dataclass(frozen=True)
-class Footprint:
-    layer_bytes: Sequence[int]  # on the device
-    residual_bytes: Sequence[int]
-    head_bytes: int
-    page_bytes: int  # in one layer
-    max_positions: int
-
-    @classmethod
-    def of(cls, bundle: Bundle) -> "Footprint":
-        config, size = bundle.config, bundle.size_bytes
-        return cls(
-            [size(layer_file(layer)) for layer in range(config.layers)],
-            [size(residual_file(layer)) for layer in range(config.layers)],
-            size(HEAD) + (size(EMBEDDING) if config.tied_head else 0),
-            config.page_bytes,
-            config.max_positions,
-        )
-
-    def device_bytes(self, layers: range, kv_pages: int = 0) -> int:
-        head = self.head_bytes if layers.stop == len(self.layer_bytes) else 0
-        return head + sum(self.layer_bytes[layer] + kv_pages * self.page_bytes for layer in layers)
-
-    def host_bytes(self, layers: Sequence[int]) -> int:
-        return sum(self.residual_bytes[layer] for layer in layers)
+_CUDA_BYTES = 512 << 20  # allowed for a CUDA context and its kernels
+_WORKER_BYTES = 256 << 20  # of the host's memory, for a GPU worker's Python and torch
 
 
 def partition(costs: Sequence[int], capacities: Sequence[int]) -> list[range]:
@@ -74,87 +47,95 @@ def make_plan(
     context: int | None = None,
     cpu_workers: bool = True,
 ) -> Plan:
-    """Without `cpu_workers`, each GPU worker refines for itself."""
-    if len(devices) > len(model.layer_bytes):
-        raise RapidMoEError(f"The model's {len(model.layer_bytes)} layers cannot occupy {len(devices)} devices.")
+    """Without `cpu_workers`, each GPU worker refines for itself. What does not fit is planned too, with `shortages`."""
+    if len(devices) > len(model.other_bytes):
+        raise RapidMoEError(f"The model's {len(model.other_bytes)} layers cannot occupy {len(devices)} devices.")
     if context is not None and context > model.max_positions:
         raise RapidMoEError(f"--context is {context}, but the model was made for at most {model.max_positions} tokens.")
-    capacities = _capacities(model, topology, devices)
-    runs, context = _fit(model, devices, capacities, context)
-    bound, reason = _decide_numa(model, topology, devices, runs, pages_for(context), numa)
+    host_bytes = (
+        sum(model.residual_bytes) + model.embedding_bytes + len(devices) * (model.mailbox_bytes + _WORKER_BYTES)
+    )
+    on_host = sum(device.free_bytes is None for device in devices)
+    free = [device.free_bytes or max(topology.free_bytes - host_bytes, 0) // on_host for device in devices]
+    buffers = [model.step_bytes + _CUDA_BYTES * (device.name != "cpu") for device in devices]
+    runs, context, longest = _fit(model, [room - taken for room, taken in zip(free, buffers, strict=True)], context)
 
-    nodes = [device.node if bound else None for device in devices]
+    def total(by_layer: Sequence[int], layers: Sequence[int]) -> int:
+        return sum(by_layer[layer] for layer in layers)
+
+    needs: Counter[int] = Counter()
+    for device, run, buffer in zip(devices, runs, buffers, strict=True):
+        own = 0 if device.free_bytes else total(_costs(model, pages_for(context)), run) + buffer
+        needs[device.node] += own + total(model.residual_bytes, run)
+        host_bytes += own
+    lack = None if numa == "off" else _node_lacking(topology, needs)
+    nodes = [None if lack or numa == "off" else device.node for device in devices]
     served = list(dict.fromkeys(nodes)) if cpu_workers else []
     seats = _seats(topology, nodes + served, threads)
-    gpu_shares = [
+
+    gpus = [
         GpuShare(
             device.name,
             tuple(run),
-            model.device_bytes(run) + (0 if cpu_workers else model.host_bytes(run)),
             seat,
             served.index(seat.node) if cpu_workers else None,
+            base_bytes=total(model.base_bytes, run),
+            other_bytes=total(model.other_bytes, run),
+            residual_bytes=0 if cpu_workers else total(model.residual_bytes, run),
+            kv_bytes=len(run) * pages_for(context) * model.page_bytes,
+            buffer_bytes=buffer,
+            free_bytes=room,
         )
-        for device, run, seat in zip(devices, runs, seats, strict=False)
+        for device, run, seat, buffer, room in zip(devices, runs, seats, buffers, free, strict=False)
     ]
-    cpu_shares = []
+    cpus = []
     for seat in seats[len(devices) :]:
-        layers = tuple(layer for share in gpu_shares if share.seat.node == seat.node for layer in share.layers)
-        cpu_shares.append(CpuShare(layers, model.host_bytes(layers), seat))
-    return Plan(tuple(gpu_shares), tuple(cpu_shares), context, min(STEP_ROWS, context), reason)
+        layers = [n for share in gpus if share.seat.node == seat.node for n in share.layers if model.residual_bytes[n]]
+        cpus.append(CpuShare(tuple(layers), total(model.residual_bytes, layers), seat))
+
+    host_short = host_bytes > topology.free_bytes
+    shortages = [
+        f"device {index} ({share.device}) needs {gib(share.needed_bytes)} and has {gib(share.free_bytes)}"
+        for index, (share, device) in enumerate(zip(gpus, devices, strict=True))
+        if share.needed_bytes > share.free_bytes and (device.free_bytes or not host_short)
+    ]
+    shortages += [f"the host needs {gib(host_bytes)} and has {gib(topology.free_bytes)} free"] * host_short
+    shortages += [f"--numa local cannot work, as {lack}"] if lack and numa == "local" else []
+    bound = f"off, because {lack}" if lack else "local: each device's residuals are on its own node"
+    reason = "off, as asked" if numa == "off" else bound
+    return Plan(
+        tuple(gpus), tuple(cpus), context, min(STEP_ROWS, context), reason, longest, host_bytes, tuple(shortages)
+    )
 
 
-def _capacities(model: Footprint, topology: Topology, devices: Sequence[Device]) -> list[int]:
-    """Devices without memory of their own divide what the residuals leave of the host's."""
-    residuals = sum(model.residual_bytes)
-    if residuals > topology.free_bytes:
-        raise RapidMoEError(
-            f"The residuals need {gib(residuals)} of host memory, and {gib(topology.free_bytes)} are free."
-        )
-    on_host = sum(device.free_bytes is None for device in devices)
-    return [device.free_bytes or (topology.free_bytes - residuals) // on_host for device in devices]
+def _costs(model: Footprint, pages: int) -> list[int]:
+    """Of each layer, to its device."""
+    return [
+        other + base + pages * model.page_bytes for other, base in zip(model.other_bytes, model.base_bytes, strict=True)
+    ]
 
 
-def _fit(
-    model: Footprint, devices: Sequence[Device], capacities: list[int], context: int | None
-) -> tuple[list[range], int]:
-    """The partition for the context asked for, or else for the default or the most that fits."""
+def _fit(model: Footprint, capacities: list[int], asked: int | None) -> tuple[list[range], int, int]:
+    """The partition; its context, which is as asked or else the default or the most that fits; and that most."""
 
-    def attempt(pages: int) -> tuple[list[range], str | None]:
-        costs = [model.device_bytes(range(n, n + 1), pages) for n in range(len(model.layer_bytes))]
+    def overflows(pages: int) -> bool:
+        costs = _costs(model, pages)
         runs = partition(costs, capacities)
-        for index, (device, run, capacity) in enumerate(zip(devices, runs, capacities, strict=True)):
-            if (needed := sum(costs[layer] for layer in run)) > capacity:
-                return runs, f"device {index} ({device.name}) needs {gib(needed)} and has {gib(capacity)}"
-        return runs, None
+        return any(sum(costs[run.start : run.stop]) > room for run, room in zip(runs, capacities, strict=True))
 
-    wanted = context or min(DEFAULT_CONTEXT, model.max_positions)
-    runs, shortage = attempt(pages_for(wanted))
-    if shortage is None:
-        return runs, wanted
-    most = bisect_left(range(1, pages_for(wanted)), True, key=lambda pages: attempt(pages)[1] is not None)
-    if most == 0:
-        raise RapidMoEError(f"The model does not fit: {attempt(1)[1]}. Free some memory, or use more devices.")
-    if context is not None:
-        raise RapidMoEError(f"--context {context} does not fit: {shortage}. At most {most * PAGE_TOKENS} does.")
-    return attempt(most)[0], most * PAGE_TOKENS
+    most_pages = bisect_left(range(1, pages_for(model.max_positions) + 1), True, key=overflows)
+    longest = min(most_pages * PAGE_TOKENS, model.max_positions)
+    context = asked or min(DEFAULT_CONTEXT, longest or model.max_positions)
+    return partition(_costs(model, pages_for(context)), capacities), context, longest
 
 
-def _decide_numa(
-    model: Footprint, topology: Topology, devices: Sequence[Device], runs: list[range], pages: int, mode: NumaMode
-) -> tuple[bool, str]:
-    """Whether to bind each device's share to its node, and the plan's words for it."""
-    if mode == "off":
-        return False, "off, as asked"
-    needs: Counter[int] = Counter()
-    for device, run in zip(devices, runs, strict=True):
-        needs[device.node] += model.host_bytes(run) + (0 if device.free_bytes else model.device_bytes(run, pages))
+def _node_lacking(topology: Topology, needs: Counter[int]) -> str | None:
     for node in (node for node in topology.nodes if node.id in needs):
-        if not node.cpus or needs[node.id] > node.memory_bytes:
-            lack = f"has {gib(node.memory_bytes)} for a share of {gib(needs[node.id])}" if node.cpus else "has no CPUs"
-            if mode == "local":
-                raise RapidMoEError(f"--numa local cannot work: node {node.id} {lack}. Try --numa off.")
-            return False, f"off, because node {node.id} {lack}"
-    return True, "local: each device's residuals are on its own node"
+        if not node.cpus:
+            return f"node {node.id} has no CPUs"
+        if needs[node.id] > node.memory_bytes:
+            return f"node {node.id} has {gib(node.memory_bytes)} for a share of {gib(needs[node.id])}"
+    return None
 
 
 def _seats(topology: Topology, nodes: list[int | None], threads: int | None) -> list[Seat]:

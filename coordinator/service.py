@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
+from msgspec.structs import replace
+
 from rapidmoe.coordinator.engine import Engine, Job, Progress
 from rapidmoe.coordinator.scheduler import Sequence
 from rapidmoe.coordinator.text import TextStream
@@ -48,6 +50,7 @@ class Service:
         self._start = start
         self._model = bundle.manifest.source
         self._config = bundle.config
+        self.allocated_bytes: dict[int, int] = {}  # by pid
         self._tokenizer = bundle.tokenizer()
         self._engine = engine
         self._jobs: set[Job] = set()
@@ -63,7 +66,7 @@ class Service:
         return ServerStatus(
             ready=self.refusal is None,
             model=self._model,
-            workers=self._start.workers,
+            workers=[replace(each, allocated_bytes=self.allocated_bytes.get(each.pid)) for each in self._start.workers],
             pid=os.getpid(),
             context=plan.context,
             vocab_size=self._config.vocab_size,
@@ -167,7 +170,8 @@ class Service:
         return self._start.refine if asked is None else asked
 
     def _usage(self, prompt_tokens: int, completion_tokens: int, tally: _Tally) -> Usage:
-        mean_refined = tally.refined / (max(tally.rows, 1) * self._config.layers * self._config.expert_width)
+        one_expert = len(self._config.moe_layers) * self._config.expert_width
+        mean_refined = tally.refined / (max(tally.rows, 1) * one_expert)
         # Nothing is reused between requests, and every base is resident.
         return Usage(prompt_tokens, completion_tokens, cached_tokens=0, mean_refined=mean_refined, expert_hit_rate=1.0)
 

@@ -20,7 +20,7 @@ def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     for mailbox in open_mailboxes(shape, start.mailbox_fds, start.doorbell_fd):
         refiner.add_mailbox(mailbox)
     host.pin()
-    lifeline.send(Ready())
+    lifeline.send(Ready({os.getpid(): host.allocated_bytes}))
     while True:
         refiner.serve(idle_s=3600)
 

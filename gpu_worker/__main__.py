@@ -1,3 +1,5 @@
+import os
+
 from rapidmoe.protocols.lifeline import GpuWorkerStart, Lifeline, Ready, run_child
 
 
@@ -6,7 +8,7 @@ def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
     from rapidmoe.gpu_worker.worker import GpuWorker
 
     worker = GpuWorker(start)
-    lifeline.send(Ready())
+    lifeline.send(Ready({os.getpid(): worker.allocated_bytes}))
     worker.run()
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rapidmoe.gpu_worker.sampler import sample
 from rapidmoe.kernels.device import Device
-from rapidmoe.models.common import LOGIT_ROWS, head_logits
+from rapidmoe.models.decoder import LOGIT_ROWS, head_logits
 from rapidmoe.models.stored import load_head
 from rapidmoe.protocols.steps import Draw, Outcome, Segment, Targets
 from rapidmoe.weights.bundle import Bundle

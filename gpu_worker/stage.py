@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapidmoe import models
 from rapidmoe.gpu_worker.batches import empty_batch, fill_batch, only_decodes
 from rapidmoe.kernels.device import Batch, Device
-from rapidmoe.models.common import Layer
+from rapidmoe.models.decoder import Layer, build_layer
 from rapidmoe.models.stored import load_weights
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.split import load_split, named_rule
@@ -33,7 +32,7 @@ class Stage:
         profile = bundle.profile()
         self._arbiter, self._rule = Arbiter(profile), named_rule(device, profile.rule)
         self._layers = [self._load(bundle, layer) for layer in layers]
-        self._caches = [device.new_cache(kv_pages, config.kv_heads, config.head_dim) for _ in layers]
+        self._caches = [device.new_cache(kv_pages, config.attention.cache_width) for _ in layers]
         self._graphs: dict[int, _Graph] = {}
 
     def run(self, segments: list[Segment], x: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,7 +44,7 @@ class Stage:
             graph.x.copy_(x)
             return graph.replay(), graph.batch.refined
         pages = max(len(segment.pages) for segment in segments)
-        batch = empty_batch(len(x), len(segments), pages, self._config.layers, urgent=decodes)
+        batch = empty_batch(len(x), len(segments), pages, len(self._config.moe_layers), urgent=decodes)
         fill_batch(batch, segments, self._arbiter)
         return self._forward(x, batch), batch.refined
 
@@ -56,11 +55,11 @@ class Stage:
 
     def _capture(self, rows: int) -> _Graph:
         x = torch.zeros(rows, self._config.hidden)
-        batch = empty_batch(rows, rows, self._kv_pages, self._config.layers, urgent=True)
+        batch = empty_batch(rows, rows, self._kv_pages, len(self._config.moe_layers), urgent=True)
         self._graphs[rows] = _Graph(x, batch, self._device.capture(lambda: self._forward(x, batch)))
         return self._graphs[rows]
 
     def _load(self, bundle: Bundle, layer: int) -> Layer:
         device, config, part = self._device, self._config, bundle.part(layer_file(layer))
-        experts = load_split(device, layer, part, self._rule)
-        return models.architecture(config.architecture).build_layer(device, config, load_weights(device, part), experts)
+        experts = load_split(device, layer - config.dense_layers, part, self._rule) if part.experts else None
+        return build_layer(device, config, load_weights(device, part), experts)

@@ -39,6 +39,7 @@ class GpuWorker:
         self._source = Embedding(bundle) if start.inbound_fd is None else Link(link, start.inbound_fd)
         self._stage = Stage(device, bundle, share.layers, plan.kv_pages)
         self._sink = Head(device, bundle) if start.outbound_fd is None else Link(link, start.outbound_fd)
+        self.allocated_bytes = host.allocated_bytes
         host.pin()
 
     def run(self) -> None:

@@ -6,7 +6,7 @@ I neurons an expert, D head size. Activations are float32 and indices int32.
 No operation's shapes depend on values and none returns a value to the host, so a step can be recorded and replayed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -14,12 +14,24 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.weights.config import Router
 from rapidmoe.weights.files import StoredExperts
 
 # Each device keeps these in a layout of its own.
 Matrix: TypeAlias = Any
 Base: TypeAlias = Any
 Cache: TypeAlias = Any
+
+# Work that the device can do while the CPU refines. It takes part of a layer's output, and returns it with more added.
+Meanwhile = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A layer's weights apart from its routed experts, or the head's."""
+
+    matrices: Mapping[str, Matrix]  # for `Device.linear`
+    tensors: Mapping[str, Tensor]  # norms, biases and routers, which stay float32
 
 
 @dataclass(frozen=True)
@@ -29,7 +41,7 @@ class Batch:
     positions: Tensor  # [T]
     sequences: Tensor  # [T], which of the page tables
     page_tables: Tensor  # [S, pages]
-    thresholds: Tensor  # [layers of the model, T]
+    thresholds: Tensor  # [MoE layers of the model, T]
     refined: Tensor  # [T]; each layer adds the number of neurons that it refined
     urgent: bool  # it only decodes, so its requests overtake prefill at the CPU worker
 
@@ -47,27 +59,40 @@ class Device(Protocol):
 
     def load_array(self, array: NDArray[Any]) -> Tensor: ...
 
-    def new_cache(self, pages: int, kv_heads: int, head_dim: int) -> Cache:
-        """One layer's KV pages."""
+    def new_cache(self, pages: int, width: int) -> Cache:
+        """One layer's KV pages, of `width` values a token."""
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record `step`. Each call of the result runs it again on what its input tensors then hold."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Given x [T, heads, inputs], each head has its own run of the matrix's rows."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Along the last axis. `weight` has the shape of a row of x: [n], or [heads, D]."""
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """x + scale * y"""
 
-    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
-        """Turn element i of each head of x [T, heads, D] with element i + D / 2."""
+    def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
+        """sigmoid(x . vector) * y"""
+
+    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        """Turn element i of each head of x [T, heads, D] with element i + D / 2, and multiply both by `gain`."""
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
         """Append k and v [T, KV heads, D] to the cache, then attend causally from q [T, heads, D]."""
 
-    def route(self, x: Tensor, router: Tensor, top_k: int) -> Routing:
-        """The best experts by router [E, H], best first, weighted by a softmax over them."""
+    def latent_attention(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Cache, batch: Batch, scale: float
+    ) -> Tensor:
+        """As `attention`, with one KV head. Its key is latent [T, rank] and then k_rope [T, n]; its value is latent."""
+
+    def route(self, x: Tensor, matrix: Tensor, bias: Tensor, router: Router) -> Routing:
+        """The best experts by matrix [E, H] and bias [E], best first."""
+
+    def shares(self, weights: Tensor) -> Tensor:
+        """Routing weights, each over its row's sum."""
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
         """Flip signs, then apply an orthonormal Hadamard matrix to each block of 256."""
@@ -93,8 +118,8 @@ class Device(Protocol):
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
         """Thresholds at which each row of scores [T, units] passes as many as the mean of the sorted rows would."""
 
-    def split_routing(self, routing: Routing, thresholds: Tensor) -> tuple[Routing, Routing]:
-        """The experts whose weight reaches their row's threshold, and the rest. Each has weight 0 in the other."""
+    def split_routing(self, routing: Routing, scores: Tensor, thresholds: Tensor) -> tuple[Routing, Routing]:
+        """The experts whose score reaches their row's threshold, and the rest. Each has weight 0 in the other."""
 
     def select(
         self,

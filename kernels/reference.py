@@ -16,7 +16,10 @@ from rapidmoe.kernels.device import Batch, Routing
 from rapidmoe.protocols.plan import PAGE_TOKENS
 from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.codes import ROTATION_BLOCK, decode
+from rapidmoe.weights.config import Router
 from rapidmoe.weights.files import StoredExperts, dequantize_matrix
+
+_QUERY_ROWS = 256  # their scores are all in memory at once
 
 
 def by_expert(routing: Routing) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -24,6 +27,17 @@ def by_expert(routing: Routing) -> Iterator[tuple[int, Tensor, Tensor]]:
     for expert in torch.unique(routing.experts).tolist():
         rows, slots = torch.where((routing.experts == expert) & (routing.weights != 0))
         yield expert, rows, slots
+
+
+def _by_sequence(new: Tensor, cache: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Appends `new` to the cache. Yields some rows of one sequence, all that it has cached, and what each row sees."""
+    for sequence in torch.unique(batch.sequences).tolist():
+        rows = torch.where(batch.sequences == sequence)[0]
+        seen = torch.arange(int(batch.positions[rows].max()) + 1)
+        slots = batch.page_tables[sequence, seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
+        cache[slots[batch.positions[rows]]] = new[rows]
+        for some in torch.split(rows, _QUERY_ROWS):
+            yield some, cache[slots], seen <= batch.positions[some, None]
 
 
 class FloatExperts(NamedTuple):
@@ -56,13 +70,15 @@ class ReferenceDevice:
     def load_array(self, array: NDArray[Any]) -> Tensor:
         return torch.tensor(array)
 
-    def new_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
-        return torch.zeros(pages * PAGE_TOKENS, 2, kv_heads, head_dim)
+    def new_cache(self, pages: int, width: int) -> Tensor:
+        return torch.zeros(pages * PAGE_TOKENS, width)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return step
 
     def linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        if x.ndim == 3:
+            return torch.einsum("thi,hoi->tho", x, matrix.reshape(x.shape[1], -1, x.shape[2]))
         return x @ matrix.T
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -71,28 +87,44 @@ class ReferenceDevice:
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return x.add(y, alpha=scale)
 
-    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+    def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
+        return (x @ vector).sigmoid()[:, None] * y
+
+    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         angles = positions[:, None, None] * frequencies
-        (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+        (first, second), cos, sin = x.chunk(2, -1), gain * angles.cos(), gain * angles.sin()
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         out = torch.empty(q.shape)
-        for sequence in torch.unique(batch.sequences).tolist():
-            rows = torch.where(batch.sequences == sequence)[0]
-            positions = batch.positions[rows]
-            seen = torch.arange(int(positions.max()) + 1)
-            slots = batch.page_tables[sequence, seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
-            cache[slots[positions]] = torch.stack([k[rows], v[rows]], 1)
-            queries, (keys, values) = q[rows].transpose(0, 1)[None], cache[slots].permute(1, 2, 0, 3)[:, None]
-            visible = seen <= positions[:, None]
+        for rows, cached, visible in _by_sequence(torch.cat([k, v], 1).flatten(1), cache, batch):
+            keys, values = cached.view(-1, 2, *k.shape[1:]).permute(1, 2, 0, 3)[:, None]
+            queries = q[rows].transpose(0, 1)[None]
             mixed = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
             out[rows] = mixed[0].transpose(0, 1)
         return out
 
-    def route(self, x: Tensor, router: Tensor, top_k: int) -> Routing:
-        logits, experts = (x @ router.T).topk(top_k)
-        return Routing(experts.int(), logits.softmax(-1))
+    def latent_attention(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Batch, scale: float
+    ) -> Tensor:
+        out = torch.empty(q.shape)
+        for rows, keys, visible in _by_sequence(torch.cat([latent, k_rope], 1), cache, batch):
+            scores = torch.cat([q[rows], q_rope[rows]], 2) @ keys.T * scale
+            out[rows] = scores.masked_fill_(~visible[:, None], -torch.inf).softmax(-1) @ keys[:, : q.shape[2]]
+        return out
+
+    def route(self, x: Tensor, matrix: Tensor, bias: Tensor, router: Router) -> Routing:
+        scores = (x @ matrix.T).sigmoid() if router.sigmoid else (x @ matrix.T).softmax(-1)
+        ranks = (scores + bias).view(len(x), router.groups, -1)
+        group_ranks = ranks.sort(descending=True).values[..., : 2 if router.sigmoid else 1].sum(-1)
+        worst = group_ranks.topk(router.groups - router.kept_groups, largest=False).indices
+        ranks[torch.arange(len(x))[:, None], worst] = -torch.inf
+        experts = ranks.flatten(1).topk(router.top_k).indices
+        weights = scores.gather(1, experts)
+        return Routing(experts.int(), router.scale * (self.shares(weights) if router.normalize else weights))
+
+    def shares(self, weights: Tensor) -> Tensor:
+        return weights / (weights.sum(-1, keepdim=True) + 1e-20)
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
         mixed = ((x if inverse else x * signs).reshape(-1, ROTATION_BLOCK) @ self._hadamard).view(x.shape)
@@ -125,8 +157,8 @@ class ReferenceDevice:
         counts = (ranked.mean(0) >= thresholds[:, None]).sum(1)
         return torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
 
-    def split_routing(self, routing: Routing, thresholds: Tensor) -> tuple[Routing, Routing]:
-        critical = routing.weights * (routing.weights >= thresholds[:, None])
+    def split_routing(self, routing: Routing, scores: Tensor, thresholds: Tensor) -> tuple[Routing, Routing]:
+        critical = routing.weights * (scores >= thresholds[:, None])
         return Routing(routing.experts, critical), Routing(routing.experts, routing.weights - critical)
 
     def select(

@@ -5,16 +5,22 @@ import math
 import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from functools import wraps
 from pathlib import Path
 from typing import Any, get_args
 
 import click
+import msgspec
 from click.core import ParameterSource
 
 from rapidmoe.client import repl
-from rapidmoe.launch import sources
+from rapidmoe.coordinator.placement import NumaMode
+from rapidmoe.launch import cache, plan_report, sources
+from rapidmoe.launch.conversion import convert_model, prepare_torch
+from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.serve import Options, serve
+from rapidmoe.launch.topology import shipped_topologies
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import RecipeName
 from rapidmoe.weights.profile import RuleName
@@ -34,14 +40,22 @@ _yes = click.option("--yes", is_flag=True, help="Agree to a conversion that take
 _api_key = click.option(
     "--api-key", envvar="RAPIDMOE_API_KEY", metavar="KEY", help="The key that every request carries."
 )
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 _version = click.version_option(package_name="rapidmoe")
 
 
 class _Stderr(logging.Handler):
-    """Looks stderr up each time, because a progress bar replaces it."""
+    """Looks stderr up each time, because a progress bar replaces it. Gives each warning once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        if (line := self.format(record)) not in self._warned:
+            print(line, file=sys.stderr, flush=True)
+        if record.levelno == logging.WARNING:
+            self._warned.add(line)
 
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
@@ -90,30 +104,47 @@ def _seconds(context: click.Context, option: click.Parameter, value: float | Non
     return value
 
 
+def _planning(command: Callable[..., None]) -> Callable[..., None]:
+    """The flags that `rapidmoe-launch` and `rapidmoe plan` share. Those about the host reach `command` as one."""
+
+    @click.option("--model", metavar="M", help="A Hugging Face id, id:QUANT, checkpoint folder, GGUF file or bundle.")
+    @click.option("--gpus", default="auto", metavar="N|auto", callback=_gpu_count, help="How many to use; 0 for none.")
+    @click.option("--devices", metavar="cpu,cpu", callback=_names, help="One GPU worker on each, instead of --gpus.")
+    @click.option("--numa", type=click.Choice(get_args(NumaMode)), default="auto", help="Bind and pin by node.")
+    @click.option(
+        "--topology", metavar="FILE", help=f"Instead of this host: a JSON file, or {', '.join(shipped_topologies())}."
+    )
+    @_recipe
+    @click.option(
+        "--refine", type=click.FloatRange(0), metavar="R", help="The quality dial, from 0 to the model's top-k."
+    )
+    @click.option(
+        "--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores."
+    )
+    @click.option(
+        "--context", type=click.IntRange(2), metavar="N", help="In tokens; default: 32768 or the most that fits."
+    )
+    @_reporting
+    @wraps(command)
+    def run(**options: Any) -> None:
+        if options["devices"] is not None and options["gpus"] is not None:
+            raise click.UsageError("Give --gpus or --devices, not both.")
+        command(Hardware(**{field.name: options.pop(field.name) for field in fields(Hardware)}), **options)
+
+    return run
+
+
 @click.command(context_settings=_SETTINGS)
-@click.option("--model", metavar="M", help="A Hugging Face id, a checkpoint folder or a bundle.")
-@click.option("--gpus", default="auto", metavar="N|auto", callback=_gpu_count, help="How many to use; 0 for none.")
-@click.option("--devices", metavar="cpu,cpu", callback=_names, help="One GPU worker on each, instead of --gpus.")
-@click.option("--numa", type=click.Choice(["auto", "local", "off"]), default="auto", help="Bind and pin by node.")
-@click.option("--topology", type=_FILE, help="Describe the host in a JSON file instead of discovering it.")
-@_recipe
-@click.option("--refine", type=click.FloatRange(0), metavar="R", help="The quality dial, from 0 to the model's top-k.")
-@click.option(
-    "--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores."
-)
-@click.option("--context", type=click.IntRange(2), metavar="N", help="In tokens; default: 32768 or the most that fits.")
+@_planning
 @click.option("--bind", metavar="ENDPOINT", help="ipc://PATH or tcp://HOST:PORT; default: a private socket.")
 @_api_key
 @click.option("--insecure", is_flag=True, help="Listen beyond loopback without a key.")
 @click.option("--chat", is_flag=True, help="Chat in this terminal, and stop the server on leaving.")
 @_yes
 @_version
-@_reporting
-def launch(**options: Any) -> None:
+def launch(hardware: Hardware, **options: Any) -> None:
     """Serve a model, converting it first if need be."""
-    if options["devices"] is not None and options["gpus"] is not None:
-        raise click.UsageError("Give --gpus or --devices, not both.")
-    serve(Options(**options))
+    serve(Options(**options), hardware)
 
 
 @click.group(context_settings=_SETTINGS)
@@ -132,6 +163,36 @@ def chat(connect: str | None, api_key: str | None) -> None:
 
 
 @rapidmoe.command()
+@_planning
+@_json
+def plan(hardware: Hardware, model: str | None, recipe: RecipeName | None, refine: float | None, as_json: bool) -> None:
+    """Show where a launch would put a model, whether it fits, and about how fast it would be."""
+    report = plan_report.make_report(model or sources.default_model(), recipe, refine, hardware)
+    click.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else plan_report.as_text(report))
+
+
+@rapidmoe.group("cache")
+def cache_commands() -> None:
+    """The bundles that launches have converted, in RAPIDMOE_HOME."""
+
+
+@cache_commands.command("ls")
+@_reporting
+def list_cache() -> None:
+    """List them, with their sizes and sources."""
+    click.echo(cache.listing())
+
+
+@cache_commands.command("rm")
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.option("--recipe", type=click.Choice(get_args(RecipeName)), help="Only bundles of this recipe.")
+@_reporting
+def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None:
+    """Delete bundles, by a name that `ls` shows or by their source. Sources are left alone."""
+    cache.remove(names, recipe)
+
+
+@rapidmoe.command()
 @click.argument("model")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Default: the cache that a launch uses.")
 @_recipe
@@ -139,8 +200,8 @@ def chat(connect: str | None, api_key: str | None) -> None:
 @_yes
 @_reporting
 def convert(model: str, out: Path | None, recipe: RecipeName | None, calibration: Path | None, yes: bool) -> None:
-    """Convert MODEL, a Hugging Face id or a checkpoint folder, into a bundle."""
-    out = sources.convert_model(model, out, recipe, calibration, yes)
+    """Convert MODEL, a Hugging Face id, id:QUANT, checkpoint folder or GGUF file, into a bundle."""
+    out = convert_model(model, out, recipe or sources.DEFAULT_RECIPE, calibration, yes)
     log.info("Done. Serve it with: rapidmoe-launch --model %s", shlex.quote(str(out)))
 
 
@@ -186,7 +247,7 @@ def calibrate(
     ):
         raise click.UsageError("--prompt-tokens goes with --ttft or --tpot.")
     bundle = sources.converted_bundle(model, recipe)
-    sources.prepare_torch()
+    prepare_torch()
     from rapidmoe.convert.calibrate import Goal
     from rapidmoe.launch.quality import run_calibration
 
@@ -205,14 +266,15 @@ def calibrate(
     "--windows", type=click.IntRange(1), default=16, metavar="N", help="How many to take from each text; default: 16."
 )
 @click.option("--window-tokens", type=click.IntRange(16, 8192), default=512, metavar="N", help="Default: 512.")
-@click.option("--source", metavar="M", help="The model to compare with; default: where the bundle came from.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+@click.option("--source", metavar="M", help="Where the bundle's source is now; default: where it was.")
+@click.option("--reference", metavar="M", help="Take KL from this instead, such as the original of a GGUF source.")
+@_json
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Also draw it, in a .png, .svg or .pdf.")
 @_reporting
 def evaluate(models: tuple[str, ...], recipe: RecipeName | None, **options: Any) -> None:
     """Measure how far each DIR, a bundle or a model already converted, strays from its source model."""
     bundles = [sources.converted_bundle(model, recipe) for model in models]
-    sources.prepare_torch()
+    prepare_torch()
     from rapidmoe.launch.quality import run_evaluation
 
     run_evaluation(bundles, **options)

@@ -10,13 +10,13 @@ import msgspec
 
 from rapidmoe.convert import tables
 from rapidmoe.convert.calibrate import Goal, calibrate
-from rapidmoe.convert.evaluate import evaluate, printable, require_source
+from rapidmoe.convert.evaluate import evaluate, printable, require_alike, require_source
 from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.launch import sources
 from rapidmoe.launch.progress import showing_progress
+from rapidmoe.models.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.profile import RuleName
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ def run_evaluation(
     *,
     texts: Sequence[Path],
     source: str | None,
+    reference: str | None,
     refine: Sequence[float],
     policies: float | None,
     windows: int,
@@ -55,8 +56,10 @@ def run_evaluation(
     if plot and not (plot.parent.is_dir() and os.access(plot.parent, os.W_OK)):
         raise RapidMoEError(f"Cannot write the plot: {plot.parent} is not a folder that you can write to.")
     cut = [evaluation_windows(tokenizer, text, windows, min(window_tokens, config.max_positions)) for text in texts]
-    checkpoint = Checkpoint(sources.source_folder(source) if source else sources.source_of(bundles[0]))
-    require_source(checkpoint, bundles)
+    model = SourceModel(sources.fetch(source or sources.source_of(bundles[0])))
+    require_source(model, bundles)
+    if other := SourceModel(sources.fetch(reference)) if reference else None:
+        require_alike(model, other)
     for bundle in bundles:
         bundle.verify()
         if bundle.calibration() is None and policies is not None:
@@ -64,7 +67,7 @@ def run_evaluation(
 
     with showing_progress() as report:
         found = [
-            evaluate(checkpoint, bundles, printable(text.name), tokens, refine, policies, report)
+            evaluate(model, other, bundles, printable(text.name), tokens, refine, policies, report)
             for text, tokens in zip(texts, cut, strict=True)
         ]
     if as_json:

@@ -4,38 +4,36 @@ import logging
 import os
 import signal
 import threading
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import NoReturn
 
 from rapidmoe.client.repl import chat
-from rapidmoe.coordinator.placement import Footprint, NumaMode, gib, make_plan
+from rapidmoe.coordinator.placement import gib
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.launch import sources
+from rapidmoe.launch.conversion import convert_model
 from rapidmoe.launch.listener import listening
+from rapidmoe.launch.planning import Hardware, launchable_plan
 from rapidmoe.launch.runtime import running
 from rapidmoe.launch.supervisor import Supervisor
-from rapidmoe.launch.topology import choose_devices, discover, read_topology
+from rapidmoe.launch.topology import choose_devices
 from rapidmoe.protocols.endpoint import default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, Seat
-from rapidmoe.weights.bundle import RecipeName
+from rapidmoe.weights.bundle import Bundle, RecipeName
 
 log = logging.getLogger(__name__)
+
+
+_NO_CUDA = "this version of RapidMoE has no CUDA device yet"
 
 
 @dataclass(frozen=True)
 class Options:
     model: str | None
-    gpus: int | None
-    devices: list[str] | None
-    numa: NumaMode
-    topology: Path | None
     recipe: RecipeName | None
     refine: float | None
-    threads: int | None
-    context: int | None
     bind: str | None
     api_key: str | None
     insecure: bool
@@ -43,30 +41,26 @@ class Options:
     yes: bool
 
 
-def serve(options: Options) -> None:
+def serve(options: Options, hardware: Hardware) -> None:
     """Everything that can be refused quickly is refused before the model is fetched or loaded."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _exit)
     kernels = instruction_set()
-    topology = read_topology(options.topology) if options.topology else discover()
-    devices, cpu_workers = choose_devices(topology, options.gpus, options.devices)
+    hardware = _without_cuda(hardware)
     endpoint, may_expose = options.bind or default_endpoint(), bool(options.api_key) or options.insecure
     with listening(endpoint, may_expose):
         pass  # only a trial: during a conversion nobody could answer there
-    bundle = sources.obtain_bundle(options.model or sources.default_model(), options.recipe, options.yes)
+    model = options.model or sources.default_model()
+    if not (bundle := sources.find_bundle(model, options.recipe)):
+        config, recipe = sources.peek(model), options.recipe or sources.DEFAULT_RECIPE
+        config.checked_refine(options.refine or 0)
+        launchable_plan(config, recipe, hardware)
+        bundle = Bundle(convert_model(model, None, recipe, None, options.yes))
     with listening(endpoint, may_expose) as listener:
         profile = bundle.profile()
         refine = bundle.config.checked_refine(profile.default_refine if options.refine is None else options.refine)
-        plan = make_plan(
-            Footprint.of(bundle),
-            topology,
-            devices,
-            numa=options.numa,
-            threads=options.threads,
-            context=options.context,
-            cpu_workers=cpu_workers,
-        )
+        plan = launchable_plan(bundle.config, bundle.recipe, hardware)
         _announce(plan, refine, kernels)
         with running(bundle, plan, listener, refine, options.api_key) as supervisor:
             log.info("Ready on %s", listener.endpoint)
@@ -75,6 +69,19 @@ def serve(options: Options) -> None:
             else:
                 log.info("Talk to it with: rapidmoe chat%s", f" --connect {listener.endpoint}" if options.bind else "")
                 supervisor.watch()
+
+
+def _without_cuda(hardware: Hardware) -> Hardware:
+    devices, cpu_workers = choose_devices(hardware.host(), hardware.gpus, hardware.devices)
+    automatic = hardware.gpus is None and hardware.devices is None
+    if all(device.name == "cpu" for device in devices):
+        if automatic and not cpu_workers:
+            log.info("Running on the CPU: no GPU was found.")
+        return hardware
+    if not automatic:
+        raise RapidMoEError(f"Cannot use the GPUs: {_NO_CUDA}. --gpus 0 runs on the CPU.")
+    log.info("Running on the CPU: %s.", _NO_CUDA)
+    return replace(hardware, gpus=0)
 
 
 def _exit(number: int, frame: FrameType | None) -> NoReturn:

@@ -59,19 +59,23 @@ class Supervisor:
 
     def await_ready(self) -> None:
         assert self._coordinator
+        allocated_bytes: dict[int, int] = {}
         for _ in self._workers:
-            self.watch()
-        self._coordinator.lifeline.send(Ready())
+            allocated_bytes |= self.watch().allocated_bytes
+        self._coordinator.lifeline.send(Ready(allocated_bytes))
         self.watch()
 
-    def watch(self, also: int | None = None) -> None:
+    def watch(self, also: int | None = None) -> Ready:
         """Returns when a child is ready or `also` is readable, and raises when a child dies."""
         children = {child.fileno(): child for child in (*self._workers, self._coordinator) if child}
         poll = select.poll()
         for fd in [*children, also] if also is not None else children:
             poll.register(fd, select.POLLIN)
-        if (child := children.get(poll.poll()[0][0])) and not isinstance(message := child.lifeline.receive(), Ready):
+        if not (child := children.get(poll.poll()[0][0])):
+            return Ready()
+        if not isinstance(message := child.lifeline.receive(), Ready):
             raise RapidMoEError(child.cause_of_death(message if isinstance(message, Stop) else None))
+        return message
 
     def stop(self, cause: str) -> None:
         """Workers hold nothing worth saving. The coordinator gets a moment to tell its clients the cause."""

@@ -1,82 +1,99 @@
 """Finds out what hardware there is, and which devices to use."""
 
-import logging
+import math
 import os
 import re
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import zip_longest
 from pathlib import Path
 
 import msgspec
 
+from rapidmoe.launch import cgroups
+from rapidmoe.launch.gpus import visible_gpus
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.topology import Device, Node, Topology
 
-log = logging.getLogger(__name__)
-
-_NO_CUDA = "this version of RapidMoE has no CUDA device yet"
+_SHIPPED = files(__package__) / "topologies"
 
 
 def discover(root: Path = Path("/")) -> Topology:
-    allowed = os.sched_getaffinity(0)
-    meminfo = (root / "proc/meminfo").read_text()
-    system = root / "sys/devices/system"
-    nodes = [
-        Node(
-            int(folder.name.removeprefix("node")),
-            _one_per_core(system, _cpu_list(folder / "cpulist") & allowed),
-            _meminfo_bytes((folder / "meminfo").read_text(), "MemTotal"),
-        )
-        for folder in system.glob("node/node[0-9]*")
-    ]
-    if not any(node.cpus for node in nodes):  # a kernel or a sandbox without NUMA
-        nodes = [Node(0, _one_per_core(system, allowed), _meminfo_bytes(meminfo, "MemTotal"))]
-    gpus = range(len(list(root.glob("dev/nvidia[0-9]*"))))
-    return Topology(
-        tuple(sorted(nodes, key=lambda node: node.id)),
-        _meminfo_bytes(meminfo, "MemAvailable"),
-        tuple(Device(f"cuda:{index}", nodes[0].id) for index in gpus),
-    )
+    """Only what this process may use."""
+    nodes = discover_nodes(root)
+    free_bytes = min(_meminfo_bytes(root / "proc/meminfo", "MemAvailable"), cgroups.free_bytes(root))
+    return Topology(nodes, max(int(free_bytes), 1), visible_gpus(root, [node.id for node in nodes]))
 
 
-def read_topology(path: Path) -> Topology:
+def discover_nodes(root: Path = Path("/")) -> tuple[Node, ...]:
+    allowed, system = os.sched_getaffinity(0), root / "sys/devices/system"
+    folders = {int(folder.name.removeprefix("node")): folder for folder in system.glob("node/node[0-9]*")}
+    cores = {node: _one_per_core(system, _read_list(folders[node] / "cpulist") & allowed) for node in sorted(folders)}
+    memory = {node: _meminfo_bytes(folder / "meminfo", "MemTotal") for node, folder in folders.items()}
+    if not any(cores.values()):  # a kernel or a sandbox without NUMA
+        cores, memory = {0: _one_per_core(system, allowed)}, {0: _meminfo_bytes(root / "proc/meminfo", "MemTotal")}
+    elif listed := re.search(r"Mems_allowed_list:(.*)", (root / "proc/self/status").read_text(errors="replace")):
+        memory = {node: size * (node in _parse_list(listed[1])) for node, size in memory.items()}
+    # Threads beyond a CPU quota would be stopped in mid-layer, with all the others waiting for them.
+    dealt = [cpu for turn in zip_longest(*cores.values()) for cpu in turn if cpu is not None]
+    kept = set(dealt[: max(math.floor(min(cgroups.cpu_quota(root), len(dealt))), 1)])
+    return tuple(Node(node, tuple(cpu for cpu in cpus if cpu in kept), memory[node]) for node, cpus in cores.items())
+
+
+def shipped_topologies() -> list[str]:
+    return sorted(file.name.removesuffix(".json") for file in _SHIPPED.iterdir())
+
+
+def read_topology(name: str) -> Topology:
+    """A file's path, or a shipped one's name."""
+    file = _SHIPPED / f"{name}.json" if name in shipped_topologies() else Path(name)
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Topology)
+        return msgspec.json.decode(file.read_text("utf-8-sig"), type=Topology)
+    except FileNotFoundError:
+        raise RapidMoEError(f"There is no file {name}, nor is it one of {', '.join(shipped_topologies())}.") from None
     except (OSError, UnicodeError, msgspec.DecodeError) as error:
-        raise RapidMoEError(f"Cannot use {path} as a topology: {error}") from None
+        raise RapidMoEError(f"Cannot use {name} as a topology: {error}") from None
 
 
-def choose_devices(topology: Topology, gpus: int | None, names: list[str] | None) -> tuple[list[Device], bool]:
+def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | None) -> tuple[list[Device], bool]:
     """The devices, and whether they get CPU workers. `gpus` is None for all that there are."""
     nodes = [node.id for node in topology.nodes if node.cpus]
     if names is not None:
+        cards = {device.name: device for device in topology.devices if device.name != "cpu"}
         for name in names:
-            if name != "cpu":
-                why = _NO_CUDA if name.startswith("cuda") else "it is not a device"
-                raise RapidMoEError(f"Cannot use {name!r}: {why}. Try --devices cpu,cpu.")
-        return [Device("cpu", nodes[index * len(nodes) // len(names)]) for index in range(len(names))], True
-
-    present = len(topology.devices)
-    if gpus is not None and gpus > present:
-        raise RapidMoEError(f"--gpus asks for {gpus}, but this host has {present}. --gpus 0 runs on the CPU.")
+            if name != "cpu" and name not in cards:
+                raise RapidMoEError(
+                    f"Cannot use {name!r}: it is not a device. This host has {', '.join([*cards, 'cpu'])}."
+                )
+            if name != "cpu" and names.count(name) > 1:
+                raise RapidMoEError(f"--devices names {name} twice.")
+        return [
+            cards.get(name) or Device("cpu", nodes[n * len(nodes) // len(names)]) for n, name in enumerate(names)
+        ], True
+    if gpus is not None and gpus > len(topology.devices):
+        raise RapidMoEError(
+            f"--gpus asks for {gpus}, but this host has {len(topology.devices)}. --gpus 0 runs on the CPU."
+        )
     chosen = list(topology.devices[:gpus])
-    if chosen and all(device.name == "cpu" for device in chosen):
-        return chosen, True
-    if gpus:
-        raise RapidMoEError(f"Cannot use the GPUs: {_NO_CUDA}. --gpus 0 runs on the CPU.")
-    if gpus is None:
-        log.info("Running on the CPU: %s.", _NO_CUDA if present else "no GPU was found")
-    return [Device("cpu", node) for node in nodes], False
+    return (chosen, True) if chosen else ([Device("cpu", node) for node in nodes], False)
 
 
-def _cpu_list(path: Path) -> set[int]:
-    spans = re.findall(r"(\d+)(?:-(\d+))?", path.read_text())
+def _read_list(path: Path) -> set[int]:
+    return _parse_list(path.read_text())
+
+
+def _parse_list(text: str) -> set[int]:
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
     return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _one_per_core(system: Path, cpus: set[int]) -> tuple[int, ...]:
     """A core's second hardware thread adds no vector units and no bandwidth."""
     lists = {cpu: system / f"cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus}
-    return tuple(sorted({min(_cpu_list(path) & cpus | {cpu}) if path.exists() else cpu for cpu, path in lists.items()}))
+    return tuple(
+        sorted({min(_read_list(path) & cpus | {cpu}) if path.exists() else cpu for cpu, path in lists.items()})
+    )
 
 
-def _meminfo_bytes(text: str, key: str) -> int:
-    return int(re.findall(rf"{key}:\s+(\d+)", text)[0]) * 1024
+def _meminfo_bytes(path: Path, key: str) -> int:
+    return int(re.findall(rf"{key}:\s+(\d+)", path.read_text())[0]) * 1024

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rapidmoe.kernels.device import Device
-from rapidmoe.models.common import Weights
+from rapidmoe.kernels.device import Device, Weights
 from rapidmoe.weights.bundle import EMBEDDING, HEAD, Bundle
 from rapidmoe.weights.files import Part, dequantize_matrix
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rapidmoe.kernels.device import Base, Batch, Device, Routing
+from rapidmoe.kernels.device import Base, Batch, Device, Meanwhile, Routing
 from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.profile import RuleName
@@ -18,6 +18,10 @@ def per_token(scores: Tensor, thresholds: Tensor) -> Tensor:
     return thresholds
 
 
+def _nothing(out: Tensor) -> Tensor:
+    return out
+
+
 def named_rule(device: Device, name: RuleName) -> Rule:
     return device.averaged_thresholds if name == "averaged" else per_token
 
@@ -25,7 +29,7 @@ def named_rule(device: Device, name: RuleName) -> Rule:
 @dataclass(frozen=True)
 class NeuronSplit:
     device: Device
-    layer: int
+    layer: int  # among the MoE layers
     base: Base
     rule: Rule
     rough_gain: float  # undoes the shrinkage of a neuron that is left at its base
@@ -34,14 +38,14 @@ class NeuronSplit:
     kept_owners: Tensor
     kept_vectors: Tensor
 
-    def __call__(self, x: Tensor, routing: Routing, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, routing: Routing, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
         device = self.device
         rotated = device.rotate(x, self.signs)
         gate, up = device.base_gate_up(rotated, routing, self.base)
         activations, scores = device.score_neurons(gate, up, routing, self.base, self.noise, self.rough_gain)
         thresholds = self.rule(scores.flatten(1), batch.thresholds[self.layer])
         device.select(self.layer, rotated, routing, gate, up, scores, thresholds, batch)
-        kept = device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors)  # while the CPU refines
+        kept = meanwhile(device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors))
         from_residuals = device.join(activations)
         from_bases = device.base_down(activations, routing, self.base)
         return device.add(kept, device.rotate(device.add(from_bases, from_residuals), self.signs, inverse=True))
@@ -52,19 +56,20 @@ class ExpertSplit:
     """The paper's Figure 9. Only the critical experts' gate and up come before the hand-off."""
 
     device: Device
-    layer: int
+    layer: int  # among the MoE layers
     base: Base
     rule: Rule
     rough_gain: float = 1.0
 
-    def __call__(self, x: Tensor, routing: Routing, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, routing: Routing, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
         device = self.device
-        thresholds = self.rule(routing.weights, batch.thresholds[self.layer])
-        critical, rest = device.split_routing(routing, thresholds)
+        scores = device.shares(routing.weights)
+        thresholds = self.rule(scores, batch.thresholds[self.layer])
+        critical, rest = device.split_routing(routing, scores, thresholds)
         gate, up = self.critical_gate_up(x, critical)
-        device.select(self.layer, x, routing, gate, up, routing.weights[..., None], thresholds, batch)
+        device.select(self.layer, x, routing, gate, up, scores[..., None], thresholds, batch)
         activations = device.activate(*device.base_gate_up(x, rest, self.base), self.rough_gain)
-        from_bases = device.base_down(activations, rest, self.base)  # while the CPU refines
+        from_bases = meanwhile(device.base_down(activations, rest, self.base))
         return device.add(from_bases, device.join(activations))
 
     def critical_gate_up(self, x: Tensor, critical: Routing) -> tuple[Tensor, Tensor]:

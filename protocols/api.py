@@ -110,6 +110,7 @@ class Worker(Struct, frozen=True):
     cpus: list[int]
     threads: int
     weight_bytes: int
+    allocated_bytes: int | None = None
 
 
 class ServerStatus(Struct, frozen=True, tag="done"):

@@ -57,7 +57,7 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
 
 
 class Ready(Struct, frozen=True, tag=True):
-    pass
+    allocated_bytes: dict[int, int] = {}  # for weights and KV pages, by the pid of each worker that it speaks for
 
 
 class Stop(Struct, frozen=True, tag=True):

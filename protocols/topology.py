@@ -12,12 +12,14 @@ class Node(Struct, frozen=True, forbid_unknown_fields=True):
     id: _Index
     cpus: tuple[_Index, ...]  # those that we may use, one a physical core
     memory_bytes: Annotated[int, Meta(ge=0)]
+    read_bytes_per_s: _Bytes | None = None  # its memory's peak, if that is known
 
 
 class Device(Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^(cpu|cuda:\d+)$")]
     node: _Index  # the nearest
     free_bytes: _Bytes | None = None  # None: it uses the host's memory
+    read_bytes_per_s: _Bytes | None = None
 
 
 class Topology(Struct, frozen=True, forbid_unknown_fields=True):

@@ -3,9 +3,8 @@ import os
 import pytest
 import torch
 
-from rapidmoe.convert.pipeline import convert
-
 from support import tiny
+from support.floats import convert_quietly
 from support.launch import Server
 
 
@@ -32,6 +31,13 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """By name, each architecture's checkpoint in three shards."""
+    folder = tmp_path_factory.mktemp("models")
+    return {name: tiny.write_checkpoint(folder / name, model=name, shards=3) for name in tiny.MODELS}
+
+
+@pytest.fixture(scope="session")
 def calibration(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "calibration.txt"
     path.write_text(tiny.noise(2000, seed=99))
@@ -40,16 +46,12 @@ def calibration(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bundle(tmp_path_factory, checkpoint, calibration):
-    out = tmp_path_factory.mktemp("bundle")
-    convert(checkpoint, None, out, "neuron", calibration, lambda *_: None)
-    return out
+    return convert_quietly(checkpoint, tmp_path_factory.mktemp("bundle"), calibration)
 
 
 @pytest.fixture(scope="session")
 def paper_bundle(tmp_path_factory, checkpoint, calibration):
-    out = tmp_path_factory.mktemp("paper")
-    convert(checkpoint, None, out, "paper", calibration, lambda *_: None)
-    return out
+    return convert_quietly(checkpoint, tmp_path_factory.mktemp("paper"), calibration, "paper")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from rapidmoe.weights.parallel import fill_rows
+
 BLOCK_WEIGHTS = 256
 
 IQ1_M = gguf.GGMLQuantizationType.IQ1_M
@@ -25,7 +27,10 @@ class Blocks(NamedTuple):
     data: NDArray[np.uint8]  # [..., rows, row bytes]
 
     def dequantize(self, columns: int) -> NDArray[np.float32]:
-        return np.asarray(gguf.dequantize(self.data, self.kind)[..., :columns], np.float32)
+        rows = self.data.reshape(-1, self.data.shape[-1])
+        out = np.empty(gguf.quant_shape_from_byte_shape(rows.shape, self.kind), np.float32)
+        fill_rows(out, lambda some: gguf.dequantize(rows[some].ravel(), self.kind))
+        return out[:, :columns].reshape(*self.data.shape[:-1], columns)
 
 
 @dataclass(frozen=True)

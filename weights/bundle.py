@@ -1,8 +1,10 @@
 """A converted model on disk (docs/bundle.md)."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Literal
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 from msgspec import Struct
@@ -10,6 +12,7 @@ from msgspec import Struct
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.config import ModelConfig
 from rapidmoe.weights.files import Part, StoredExperts, read_part, replacing
+from rapidmoe.weights.parallel import on_all_cores
 from rapidmoe.weights.profile import Calibration, Profile
 from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
 
@@ -35,9 +38,13 @@ def residual_file(layer: int) -> str:
     return f"residual-{layer:03}.gguf"
 
 
-def bundle_files(layers: int) -> list[str]:
+def layer_files(config: ModelConfig, layer: int) -> list[str]:
+    return [layer_file(layer), residual_file(layer)] if layer in config.moe_layers else [layer_file(layer)]
+
+
+def bundle_files(config: ModelConfig) -> list[str]:
     """All but the manifest."""
-    per_layer = [name(layer) for layer in range(layers) for name in (layer_file, residual_file)]
+    per_layer = [name for layer in range(config.layers) for name in layer_files(config, layer)]
     return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *per_layer]
 
 
@@ -88,7 +95,8 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_manifest(folder: Path, source: str, location: str, origin: Origin, config: ModelConfig) -> None:
-    files = {name: Checksum.of(folder / name) for name in bundle_files(config.layers)}
+    names = bundle_files(config)
+    files = dict(zip(names, on_all_cores(Checksum.of, [folder / name for name in names]), strict=True))
     write_json(folder / MANIFEST, Manifest(FORMAT_VERSION, source, location, origin, config, _digest(config), files))
 
 
@@ -104,13 +112,18 @@ class Bundle:
         self.manifest = self._read_manifest()
         self.config = self.manifest.config
         self.recipe = self.manifest.origin.recipe
-        for name in bundle_files(self.config.layers):
+        for name in bundle_files(self.config):
             if name not in self.manifest.files:
                 raise self._damaged(f"{MANIFEST} does not list {name}")
             if not (folder / name).is_file():
                 raise self._damaged(f"{name} is missing")
             if (found := (folder / name).stat().st_size) != self.size_bytes(name):
                 raise self._damaged(f"{name} has {found:,} bytes and should have {self.size_bytes(name):,}")
+
+    @property
+    def source(self) -> str:
+        """What it was converted from: a Hugging Face id, or an absolute path."""
+        return os.fsdecode(unquote_to_bytes(self.manifest.source_location.removeprefix("file://")))
 
     def size_bytes(self, name: str) -> int:
         return self.manifest.files[name].size_bytes
@@ -150,8 +163,7 @@ class Bundle:
         return Tokenizer(self._verified(TOKENIZER).read_text("utf-8"), config)
 
     def verify(self) -> None:
-        for name in bundle_files(self.config.layers):
-            self._verified(name)
+        on_all_cores(self._verified, bundle_files(self.config))
 
     def _seal(self, calibration: object) -> str:
         return _digest([self.manifest.files[PROFILE].sha256, calibration])

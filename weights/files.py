@@ -1,11 +1,17 @@
-"""The GGUF files inside a bundle, and writing any file so that it is either whole or absent."""
+"""The GGUF files inside a bundle, and writing any file so that it is whole or absent, by one process at a time."""
 
+import errno
+import fcntl
+import logging
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -13,12 +19,16 @@ from numpy.typing import NDArray
 
 from rapidmoe.weights.blocks import BlockExperts, Blocks
 from rapidmoe.weights.codes import CodedExperts
+from rapidmoe.weights.parallel import fill_rows
+
+log = logging.getLogger(__name__)
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 UNFINISHED_SUFFIX = ".part"
 
 StoredExperts = CodedExperts | BlockExperts
 
+_ALIGNMENT = 64
 _CODED, _BLOCKS = "rapidmoe.neuron-codes", "rapidmoe.gguf-blocks"
 
 
@@ -35,44 +45,96 @@ def replacing(path: Path) -> Iterator[Path]:
         unfinished.unlink(missing_ok=True)
 
 
+@contextmanager
+def locked(folder: Path, if_busy: Callable[[], None]) -> Iterator[None]:
+    """If another process holds the folder, calls `if_busy` and then waits."""
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if_busy()
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            log.warning("The disk of %s has no locks. Do not write there from two commands at once.", folder)
+        yield
+    finally:
+        os.close(fd)
+
+
 @dataclass(frozen=True)
 class Part:
     """The contents of one file."""
 
-    matrices: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)  # Q8_0 blocks, a row of them per output
-    arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    experts: Mapping[str, StoredExperts] = field(default_factory=dict)
+    matrices: Mapping[str, NDArray[np.uint8]]  # Q8_0 blocks, a row of them per output
+    arrays: Mapping[str, NDArray[Any]]
+    experts: Mapping[str, StoredExperts]
+
+
+class Slot(NamedTuple):
+    """The place of a tensor that is yet to be written."""
+
+    kind: gguf.GGMLQuantizationType
+    shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        weights, size = gguf.GGML_QUANT_SIZES[self.kind]
+        return math.prod(self.shape) // weights * size
+
+
+Appenders = dict[str, Callable[[NDArray[Any]], None]]
 
 
 def quantize_matrix(matrix: NDArray[np.float32]) -> NDArray[np.uint8]:
-    return np.asarray(gguf.quantize(matrix, Q8_0), np.uint8)
+    def quantize(rows: slice) -> NDArray[Any]:
+        with np.errstate(all="ignore"):  # a block of subnormals overflows, and its scale is 0 anyway
+            return gguf.quantize(matrix[rows].ravel(), Q8_0)
+
+    return fill_rows(np.empty(gguf.quant_shape_to_byte_shape(matrix.shape, Q8_0), np.uint8), quantize)
 
 
 def dequantize_matrix(blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
     return np.asarray(gguf.dequantize(blocks, Q8_0), np.float32)
 
 
-def write_part(path: Path, part: Part) -> None:
+@contextmanager
+def writing_part(path: Path, slots: Mapping[str, Slot]) -> Iterator[Appenders]:
+    """Yields a function for each tensor, which appends to it on disk. So no tensor need ever be whole in memory."""
     with replacing(path) as unfinished:
-        writer = gguf.GGUFWriter(unfinished, "rapidmoe")
-        writer.add_custom_alignment(64)
-        for name, blocks in part.matrices.items():
-            writer.add_tensor(name, blocks, raw_dtype=Q8_0)
-        for name, array in part.arrays.items():
-            writer.add_tensor(name, array)
-        for name, experts in part.experts.items():
-            writer.add_string(f"rapidmoe.{name}.type", _CODED if isinstance(experts, CodedExperts) else _BLOCKS)
-            for member, held in vars(experts).items():
-                if isinstance(held, Blocks):
-                    writer.add_tensor(f"{name}.{member}", held.data, raw_dtype=held.kind)
-                else:  # GGUF has no unsigned tensors
-                    writer.add_tensor(f"{name}.{member}", held.view(np.int8) if held.dtype == np.uint8 else held)
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
+        _write_header(unfinished, slots)
+        with unfinished.open("r+b") as file:
+            sizes = [file.seek(0, os.SEEK_END), *(slot.size_bytes for slot in slots.values())]
+            starts = list(accumulate(size + -size % _ALIGNMENT for size in sizes))
+            places = dict(zip(slots, starts, strict=False))
+            ends = {name: places[name] + slot.size_bytes for name, slot in slots.items()}
+
+            def append(name: str, array: NDArray[Any]) -> None:
+                file.seek(places[name])
+                places[name] += file.write(np.ascontiguousarray(array).data)
+
+            yield {name: partial(append, name) for name in slots}
+            if wrong := [name for name in slots if places[name] != ends[name]]:
+                raise ValueError(f"{', '.join(wrong)} did not get the bytes that the layout gives them")
+            file.truncate(starts[-1])
+
+
+def _write_header(path: Path, slots: Mapping[str, Slot]) -> None:
+    writer = gguf.GGUFWriter(path, "rapidmoe")
+    writer.add_custom_alignment(_ALIGNMENT)
+    for name, slot in slots.items():
+        writer.add_tensor_info(name, slot.shape, np.dtype(np.float32), slot.size_bytes, raw_dtype=slot.kind)
+        if name.endswith(".down"):
+            coded = slot.kind == gguf.GGMLQuantizationType.I8
+            writer.add_string(f"rapidmoe.{name.removesuffix('.down')}.type", _CODED if coded else _BLOCKS)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
 
 
 def read_part(path: Path) -> Part:

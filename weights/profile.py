@@ -12,7 +12,7 @@ class Profile(Struct, frozen=True):
 
     default_refine: float
     refine_grid: list[float]  # ascending, from 0 to top-k
-    scores: list[list[float]]  # [layer][point of the grid]: the threshold at which that layer refines that much
+    scores: list[list[float]]  # [MoE layer][point of the grid]: the threshold at which that layer refines that much
     layer_factors: list[float]
     decode_factor: float = 1.0
     rule: RuleName = "token"

@@ -12,6 +12,7 @@ import jinja2
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec import Struct
+from tokenizers.processors import TemplateProcessing
 
 from rapidmoe.protocols.api import Message
 from rapidmoe.protocols.errors import RequestError
@@ -30,6 +31,14 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML, which no chat template expects."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def open_with(native: tokenizers.Tokenizer, bos: str) -> tokenizers.Tokenizer:
+    """Makes it put `bos` before a raw prompt."""
+    native.post_processor = TemplateProcessing(
+        single=["bos", "$A"], special_tokens=[{"id": "bos", "ids": [native.token_to_id(bos)], "tokens": [bos]}]
+    )
+    return native
 
 
 class Tokenizer:

@@ -13,9 +13,11 @@ from rapidmoe.kernels.cpu.host import HeldExperts, Host
 from rapidmoe.kernels.device import Batch, Routing
 from rapidmoe.protocols.plan import PAGE_TOKENS
 from rapidmoe.shm.mailbox import Mailbox
+from rapidmoe.weights.config import Router
 from rapidmoe.weights.files import StoredExperts
 
 _Q8_BLOCK_BYTES = 34
+_PANELS_AT_ONCE = 64  # reordering makes copies, and a head is a gigabyte
 
 
 class Panels(NamedTuple):
@@ -36,13 +38,18 @@ class CpuDevice:
             refiner.add_mailbox(mailbox)
 
     def load_matrix(self, blocks: NDArray[np.uint8]) -> Panels:
-        rows = _native.PANEL_ROWS
-        padded = np.pad(blocks, ((0, -len(blocks) % rows), (0, 0)))
-        grouped = padded.reshape(len(padded) // rows, rows, -1, _Q8_BLOCK_BYTES).transpose(0, 2, 1, 3)
-        quads = np.ascontiguousarray(grouped[..., 2:]).view(np.uint32).transpose(0, 1, 3, 2)
-        weights = np.ascontiguousarray(quads).view(np.uint8)
-        parts = [part.reshape(*grouped.shape[:2], -1) for part in (weights, grouped[..., :2])]
-        return Panels(self._host.hold(np.concatenate(parts, axis=-1)), len(blocks))
+        rows, columns = _native.PANEL_ROWS, blocks.shape[1] // _Q8_BLOCK_BYTES
+        groups = -(-len(blocks) // rows)
+        panels = self._host.allocate(groups * rows * blocks.shape[1]).reshape(groups, columns, -1)
+        for first in range(0, groups, _PANELS_AT_ONCE):
+            some = blocks[first * rows : (first + _PANELS_AT_ONCE) * rows]
+            padded = np.pad(some, ((0, -len(some) % rows), (0, 0)))
+            grouped = padded.reshape(-1, rows, columns, _Q8_BLOCK_BYTES).transpose(0, 2, 1, 3)
+            quads = np.ascontiguousarray(grouped[..., 2:]).view(np.uint32).transpose(0, 1, 3, 2)
+            weights = np.ascontiguousarray(quads).view(np.uint8)
+            parts = [part.reshape(*grouped.shape[:2], -1) for part in (weights, grouped[..., :2])]
+            np.concatenate(parts, axis=-1, out=panels[first : first + _PANELS_AT_ONCE])
+        return Panels(panels, len(blocks))
 
     def load_base(self, base: StoredExperts) -> HeldExperts:
         return self._host.hold_experts(base)
@@ -50,9 +57,8 @@ class CpuDevice:
     def load_array(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(self._host.hold(array))
 
-    def new_cache(self, pages: int, kv_heads: int, head_dim: int) -> NDArray[np.uint8]:
-        shape = (pages, kv_heads, 2, head_dim, 2 * PAGE_TOKENS)
-        return self._host.allocate(int(np.prod(shape))).reshape(shape)
+    def new_cache(self, pages: int, width: int) -> NDArray[np.uint8]:
+        return self._host.allocate(pages * width * 2 * PAGE_TOKENS).reshape(pages, width, -1)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._stream.start_recording()
@@ -69,12 +75,12 @@ class CpuDevice:
 
     def linear(self, x: Tensor, matrix: Panels) -> Tensor:
         out = torch.empty(len(x), len(matrix.data) * _native.PANEL_ROWS)
-        _native.linear(self._stream, x.numpy(), matrix.data, out.numpy())
-        return out[:, : matrix.outputs]
+        _native.linear(self._stream, _by_head(x), matrix.data, out.numpy())
+        return out[:, : matrix.outputs].view(*x.shape[:-1], -1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty(x.shape)
-        _native.rms_norm(self._stream, x.numpy(), weight.numpy(), eps, out.numpy())
+        _native.rms_norm(self._stream, _by_head(x), _by_head(weight[None])[0], eps, _by_head(out))
         return out
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
@@ -82,9 +88,14 @@ class CpuDevice:
         _native.add(self._stream, x.numpy(), y.numpy(), scale, out.numpy())
         return out
 
-    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+    def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
+        out = torch.empty(y.shape)
+        _native.gate(self._stream, *_arrays(y, x, vector, out))
+        return out
+
+    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         out = torch.empty(x.shape)
-        _native.rope(self._stream, *_arrays(x, positions, frequencies, out))
+        _native.rope(self._stream, x.numpy(), positions.numpy(), frequencies.numpy(), gain, out.numpy())
         return out
 
     def attention(
@@ -97,10 +108,32 @@ class CpuDevice:
         )
         return out
 
-    def route(self, x: Tensor, router: Tensor, top_k: int) -> Routing:
-        routing = Routing(torch.empty(len(x), top_k, dtype=torch.int32), torch.empty(len(x), top_k))
-        _native.route(self._stream, *_arrays(x, router, *routing))
+    def latent_attention(
+        self,
+        q: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        cache: NDArray[np.uint8],
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        out = torch.empty(q.shape)
+        positions, sequences, tables = _arrays(batch.positions, batch.sequences, batch.page_tables)
+        inputs = q.numpy(), q_rope.numpy(), latent.numpy(), k_rope.numpy()
+        _native.latent_attention(self._stream, *inputs, cache, positions, sequences, tables, scale, out.numpy())
+        return out
+
+    def route(self, x: Tensor, matrix: Tensor, bias: Tensor, router: Router) -> Routing:
+        routing = Routing(torch.empty(len(x), router.top_k, dtype=torch.int32), torch.empty(len(x), router.top_k))
+        rule = router.sigmoid, router.normalize, router.scale, router.groups, router.kept_groups
+        _native.route(self._stream, x.numpy(), matrix.numpy(), bias.numpy(), *rule, *_arrays(*routing))
         return routing
+
+    def shares(self, weights: Tensor) -> Tensor:
+        out = torch.empty(weights.shape)
+        _native.shares(self._stream, weights.numpy(), out.numpy())
+        return out
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
         out = torch.empty(x.shape)
@@ -120,7 +153,8 @@ class CpuDevice:
 
     def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
         out = torch.empty(gate.shape)
-        _native.activate(self._stream, gate.numpy(), up.numpy(), gain, out.numpy())
+        gates, ups, results = _arrays(*(tensor.view(-1, gate.shape[-1]) for tensor in (gate, up, out)))
+        _native.activate(self._stream, gates, ups, gain, results)
         return out
 
     def score_neurons(
@@ -137,9 +171,11 @@ class CpuDevice:
         _native.averaged_thresholds(self._stream, *_arrays(scores, thresholds, out))
         return out
 
-    def split_routing(self, routing: Routing, thresholds: Tensor) -> tuple[Routing, Routing]:
+    def split_routing(self, routing: Routing, scores: Tensor, thresholds: Tensor) -> tuple[Routing, Routing]:
         critical, rest = (Routing(routing.experts, torch.empty(routing.weights.shape)) for _ in range(2))
-        _native.split_routing(self._stream, *_arrays(routing.weights, thresholds, critical.weights, rest.weights))
+        _native.split_routing(
+            self._stream, *_arrays(routing.weights, scores, thresholds, critical.weights, rest.weights)
+        )
         return critical, rest
 
     def select(
@@ -166,6 +202,11 @@ class CpuDevice:
         experts, weights = _arrays(*routing)
         _native.base_down(self._stream, activations.numpy(), experts, weights, base, out.numpy())
         return out
+
+
+def _by_head(x: Tensor) -> NDArray[Any]:
+    """Rows without heads are one head."""
+    return (x[:, None] if x.ndim == 2 else x).numpy()
 
 
 def _arrays(*tensors: Tensor) -> list[NDArray[Any]]:

@@ -37,6 +37,7 @@ class Host:
 
     def __init__(self, seat: Seat) -> None:
         self.stream = _native.Stream(instruction_set(), len(seat.cpus), seat.own_cores)
+        self.allocated_bytes = 0
         self._seat = seat
         self._node = seat.node
         self._slab = map_private(0)
@@ -48,6 +49,7 @@ class Host:
 
     def allocate(self, size_bytes: int) -> Region:
         """Zeroed memory for the life of the worker, cut from large slabs so that small tensors share huge pages."""
+        self.allocated_bytes += size_bytes
         if size_bytes > len(self._slab):
             self._slab = map_private(max(size_bytes, _SLAB_BYTES))
             self._bind(self._slab)

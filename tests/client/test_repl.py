@@ -8,6 +8,7 @@ import pytest
 from rapidmoe.convert.pipeline import convert
 
 from support import tiny
+from support.floats import open_model
 from support.launch import BIN, alive, run, wait_until
 
 
@@ -40,7 +41,7 @@ def talkative(tmp_path_factory, calibration):
     source = tiny.write_checkpoint(
         folder / "source", eos_token_id=None, num_hidden_layers=2, max_position_embeddings=10**5
     )
-    convert(source, "talkative", folder / "bundle", "neuron", calibration, lambda *_: None)
+    convert(open_model(source), "talkative", folder / "bundle", "neuron", calibration, lambda *_: None)
     return folder / "bundle"
 
 

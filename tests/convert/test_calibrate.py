@@ -13,14 +13,13 @@ import pytest
 from rapidmoe.convert import calibrate as calibrating
 from rapidmoe.convert.calibrate import Goal, calibrate
 from rapidmoe.convert.latency import Latency
-from rapidmoe.convert.pipeline import convert
 from rapidmoe.convert.policies import Setting, dial, in_phase
 from rapidmoe.convert.sweep import Sweep
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import Bundle
 
 from support import tiny
-from support.floats import kl
+from support.floats import convert_quietly, kl
 from support.launch import BIN, Server, logits, refused, run
 
 TOKENS = tiny.random_tokens(200)
@@ -83,7 +82,7 @@ def test_refinement_moves_to_the_layer_that_matters_and_kl_falls(calibration, tm
             tensors[f"model.layers.{layer}.block_sparse_moe.output_linear.weight"] /= 10
 
     source = tiny.write_checkpoint(tmp_path / "source", edit=edit, num_hidden_layers=3)
-    convert(source, None, tmp_path / "out", recipe, calibration, quiet)
+    convert_quietly(source, tmp_path / "out", calibration, recipe)
     opened = Bundle(tmp_path / "out")
     candidates = calibrate(opened, Goal(refine=0.75), "token", calibration, quiet)
     (without_factors,) = [each for each in candidates if each.exponent == 0]
@@ -201,3 +200,17 @@ def test_a_damaged_or_foreign_calibration_is_named_and_can_be_replaced(calibrate
 )
 def test_a_mistake_gets_its_cause(copy, args, complaint):
     assert complaint in refused("rapidmoe", "calibrate", copy, *args)
+
+
+def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibration, tmp_path):
+    opened = Bundle(convert_quietly(models["deepseek_v3"], tmp_path, calibration))
+    assert (
+        min((timed := calibrating.latency.measure(opened, TOKENS[:20], quiet)).dense_prefill_s, timed.dense_decode_s)
+        > 0
+    )
+    calibrate(opened, Goal(refine=2), "token", calibration, quiet)
+    assert len(opened.calibration().layer_kl) == len(opened.profile().layer_factors) == 2
+    with Server(tmp_path, "--devices", "cpu,cpu,cpu") as server, server.client() as client:
+        np.testing.assert_array_equal(
+            logits(client, TOKENS), swept_logits(opened, in_phase(dial(opened.profile(), 2), "prefill"))
+        )

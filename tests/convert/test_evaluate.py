@@ -5,6 +5,7 @@ import os
 import shutil
 from xml.etree import ElementTree
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,8 +15,8 @@ from rapidmoe.convert.sweep import Sweep
 from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.weights.bundle import Bundle
 
-from support import tiny
-from support.floats import kl, transformers_logits
+from support import ggufs, tiny
+from support.floats import convert_quietly, kl, source_logits, transformers_logits
 from support.launch import Server, logits, refused, run
 
 SMALL = ("--windows", 3, "--window-tokens", 101)
@@ -112,7 +113,7 @@ def test_the_ablation_trades_quality_for_bytes(result):
 def test_it_prints_tables_and_draws(bundle, text, tmp_path, result):
     done = run("rapidmoe", "eval", bundle, "--text", text, *SMALL, "--refine", "1,3", "--plot", tmp_path / "q.SVG")
     assert f"| neuron | 1 | both  | {result('neuron', 'dial', 1, 'decode')['kl']:.4f} ±" in done.stdout
-    assert f"| 6     | {result('neuron', 'dial', 1, 'decode')['refined_by_layer'][6]:.2f} " in done.stdout
+    assert f"| 6         | {result('neuron', 'dial', 1, 'decode')['refined_by_layer'][6]:.2f} " in done.stdout
     assert "$6.txt, neuron: 7 of 7" in done.stderr
     assert ElementTree.parse(tmp_path / "q.SVG").getroot().tag.endswith("svg")
 
@@ -154,6 +155,37 @@ def test_a_mistake_is_refused_before_any_work(bundle, text, args, complaint):
 def test_another_model_is_not_taken_for_the_source(bundle, text, tmp_path):
     other = tiny.write_checkpoint(tmp_path / "other", seed=1)
     assert "was not converted from" in refused("rapidmoe", "eval", bundle, "--text", text, "--source", other)
+
+
+def test_a_bundle_from_a_gguf_is_measured_against_the_original_beside_that_gguf(models, calibration, text, tmp_path):
+    def quantize(tensors):
+        kind = gguf.GGMLQuantizationType.Q4_0
+        tensors |= {name: (gguf.quantize(tensor, kind), kind) for name, tensor in tensors.items() if "exps" in name}
+
+    original = models["deepseek_v2"]
+    source = ggufs.write_gguf(original, tmp_path / "m.gguf", edit=quantize)
+    folder = convert_quietly(source, tmp_path / "out", calibration, "paper")
+    command = (
+        "rapidmoe",
+        "eval",
+        folder,
+        "--text",
+        text,
+        "--windows",
+        1,
+        "--window-tokens",
+        101,
+        "--json",
+        "--policies",
+        2,
+    )
+    (found,) = json.loads(run(*command, "--reference", original).stdout)["evaluations"]
+    (window,) = evaluation_windows(Bundle(folder).tokenizer(), text, 1, 101)
+    expected = transformers_logits(original, window[:-1])
+    assert found["source_kl"] == pytest.approx(kl(expected, source_logits(source, window[:-1])), rel=1e-2)
+    with Server(folder) as server, server.client() as client:
+        assert found["results"][0]["kl"] == pytest.approx(kl(expected, logits(client, window)), rel=1e-3)
+    assert "is not a form of" in refused(*command, "--reference", models["qwen3"])
 
 
 def test_damage_to_a_later_bundle_is_found_before_any_work(bundle, paper_bundle, text, tmp_path):

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import re
 import resource
@@ -18,22 +20,18 @@ from rapidmoe.convert.codebooks import BASE
 from rapidmoe.convert.pipeline import RECIPES, convert
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.reference import ReferenceDevice
-from rapidmoe.models import granite
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.weights.layout import split_slots, total_bytes
 
 from support import tiny
+from support.floats import convert_quietly, neurons_of, open_model, source_logits
 from support.kernels import make_host
 from support.launch import BIN, refused, run
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def quietly(source, out, calibration, recipe="neuron"):
-    convert(source, None, out, recipe, calibration, lambda *_: None)
 
 
 def start(source, out, calibration):
@@ -46,7 +44,7 @@ def test_base_and_residual_rebuild_the_source_as_closely_as_their_codebooks_allo
     part = opened.part("layer-003.gguf")
     base = twins.load_base(part.experts["base"]).vectors
     full = base + twins.load_base(opened.residuals(3)).vectors
-    source = torch.stack([granite.read_expert(Checkpoint(checkpoint), opened.config, 3, e) for e in range(5)])
+    source = neurons_of(open_model(checkpoint), 3)
     kept = base.abs().sum((2, 3)) == 0
     assert np.array_equal(source[kept], part.arrays["experts.kept_vectors"])
     assert np.array_equal(kept.nonzero()[:, 0], part.arrays["experts.kept_owners"])
@@ -62,9 +60,7 @@ def test_base_and_residual_rebuild_the_source_as_closely_as_their_codebooks_allo
 def test_the_stock_gguf_package_rebuilds_the_source_from_a_paper_bundle(checkpoint, paper_bundle):
     files = (gguf.GGUFReader(paper_bundle / f"{name}-003.gguf") for name in ("layer", "residual"))
     stored = {tensor.name: tensor for file in files for tensor in file.tensors}
-    source = torch.stack(
-        [granite.read_expert(Checkpoint(checkpoint), Bundle(paper_bundle).config, 3, e) for e in range(5)]
-    )
+    source = neurons_of(open_model(checkpoint), 3)
     gate, up, down = source[:, :, 0].numpy(), source[:, :, 1].numpy(), source[:, :, 2].mT.numpy()
     for matrix, types, most in (
         (gate, {"base.gate": "IQ1_M"}, 0.22),
@@ -78,20 +74,11 @@ def test_the_stock_gguf_package_rebuilds_the_source_from_a_paper_bundle(checkpoi
         assert np.square(found[..., : matrix.shape[-1]] - matrix).sum() < most * np.square(matrix).sum()
 
 
-@pytest.mark.parametrize(("recipe", "fixture"), [("neuron", "bundle"), ("paper", "paper_bundle")])
-def test_a_recipe_counts_every_byte_that_it_stores(request, recipe, fixture):
-    opened = Bundle(request.getfixturevalue(fixture))
-    device, host = (opened.part(f"{name}-003.gguf") for name in ("layer", "residual"))
-    arrays = sum(array.nbytes for name, array in device.arrays.items() if name.startswith("experts."))
-    held = host.experts["residual"].size_bytes + sum(array.nbytes for array in host.arrays.values())
-    assert RECIPES[recipe].layer_bytes(opened.config) == (device.experts["base"].size_bytes + arrays, held)
-
-
 def test_at_deepseek_v3s_shape_a_neuron_base_is_under_1_8_bits_and_its_residual_smaller_than_the_papers(bundle):
     config = replace(Bundle(bundle).config, layers=1, hidden=7168, experts=256, expert_width=2048)
-    base, residual = RECIPES["neuron"].layer_bytes(config)
+    base, residual = map(total_bytes, split_slots(config, "neuron"))
     assert 1.75 < 8 * base / config.expert_weights < 1.80
-    assert residual < 0.8 * RECIPES["paper"].layer_bytes(config)[1]
+    assert residual < 0.8 * total_bytes(split_slots(config, "paper")[1])
 
 
 @pytest.mark.parametrize("decades", [0, 1.5], ids=["white inputs", "correlated inputs"])
@@ -118,7 +105,7 @@ def test_an_interrupted_conversion_is_never_served_and_resumes_to_the_same_bytes
     before = contents(tmp_path)
     other = tiny.write_checkpoint(tmp_path.with_name(tmp_path.name + "-other"), seed=1)
     with pytest.raises(RapidMoEError, match="unfinished conversion of another model"):
-        quietly(other, tmp_path, calibration)
+        convert_quietly(other, tmp_path, calibration)
     assert contents(tmp_path) == before
 
     resumed = run("rapidmoe", "convert", checkpoint, "--out", tmp_path, "--calibration", calibration)
@@ -137,7 +124,7 @@ def test_a_full_disk_is_named_and_the_same_command_resumes(checkpoint, calibrati
 def test_too_little_disk_is_refused_before_any_work(checkpoint, calibration, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
     with pytest.raises(RapidMoEError, match=r"needs .* GB more"):
-        quietly(checkpoint, tmp_path, calibration)
+        convert_quietly(checkpoint, tmp_path, calibration)
     assert not list(tmp_path.glob("*.gguf"))
 
 
@@ -152,13 +139,13 @@ def test_two_conversions_into_one_folder_take_turns(checkpoint, calibration, bun
 def test_nothing_foreign_is_overwritten(checkpoint, calibration, bundle, tmp_path):
     (tmp_path / "profile.json").write_text("mine")
     with pytest.raises(RapidMoEError, match=r"other files, such as profile\.json"):
-        quietly(checkpoint, tmp_path, calibration)
+        convert_quietly(checkpoint, tmp_path, calibration)
     assert contents(tmp_path) == {"profile.json": b"mine"}
     before = contents(bundle)
     with pytest.raises(RapidMoEError, match="a bundle of another calibration text"):
-        quietly(checkpoint, bundle, None)
+        convert_quietly(checkpoint, bundle, None)
     with pytest.raises(RapidMoEError, match="a bundle of another recipe"):
-        quietly(checkpoint, bundle, calibration, "paper")
+        convert_quietly(checkpoint, bundle, calibration, "paper")
     assert contents(bundle) == before
 
 
@@ -171,7 +158,7 @@ def test_empty_and_tiny_vectors_and_an_unvisited_expert_stay_finite(calibration,
         tensors[f"{moe}.output_linear.weight"][2] *= 1e-25
         tensors[f"{moe}.router.layer.weight"][:] = 0  # every token then takes the same three experts
 
-    quietly(
+    convert_quietly(
         tiny.write_checkpoint(tmp_path / "odd", edit=edit, num_hidden_layers=1), tmp_path / "out", calibration, recipe
     )
     opened = Bundle(tmp_path / "out")
@@ -196,7 +183,7 @@ def poison(tensors):
         (None, ("tokenizer.json", b"{}"), "is not a tokenizer"),
         (None, ("generation_config.json", b'{"eos_token_id": "0"}'), "eos_token_id"),
         (None, ("config.json", b"{"), "is not a JSON object"),
-        (None, ("config.json", json.dumps(tiny.CONFIG | {"vocab_size": 400}).encode()), "config.json implies"),
+        (None, ("config.json", json.dumps(tiny.CONFIG | {"vocab_size": 400}).encode()), "the config implies"),
     ],
 )
 def test_a_damaged_source_is_named(calibration, tmp_path, edit, damage, complaint):
@@ -204,22 +191,64 @@ def test_a_damaged_source_is_named(calibration, tmp_path, edit, damage, complain
     if damage:
         (source / damage[0]).write_bytes(damage[1])
     with pytest.raises(RapidMoEError, match=complaint):
-        quietly(source, tmp_path / "out", calibration)
+        convert_quietly(source, tmp_path / "out", calibration)
 
 
-def test_peak_memory_of_converting_and_evaluating_does_not_grow_with_the_layers(calibration, tmp_path):
-    def peak_mb(*args):
-        with subprocess.Popen([BIN / "rapidmoe", *args], stderr=subprocess.PIPE, text=True) as process:
-            peak = 0
-            for _ in process.stderr:  # a child's ru_maxrss starts from its parent's size, so ask /proc
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
-        assert process.returncode == 0
-        return peak / 1024
+def peak_mb(*args):
+    with subprocess.Popen([BIN / "rapidmoe", *args], stderr=subprocess.PIPE, text=True) as process:
+        peak = 0
+        for _ in process.stderr:  # a child's ru_maxrss starts from its parent's size, so ask /proc
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+    assert process.returncode == 0
+    return peak / 1024
 
-    def peaks_mb(layers):
-        source = tiny.write_checkpoint(tmp_path / f"in{layers}", num_hidden_layers=layers, intermediate_size=1024)
-        converting = peak_mb("convert", source, "--out", tmp_path / f"out{layers}", "--calibration", calibration)
-        return np.array([converting, peak_mb("eval", tmp_path / f"out{layers}", "--text", calibration)])
 
-    assert (peaks_mb(24) < peaks_mb(3) + 100).all()  # the 21 more layers are 330 MB in float32
+def test_peak_memory_grows_with_neither_the_layers_nor_the_experts(calibration, tmp_path):
+    def peaks_mb(name, evaluate=True, **shape):
+        source, out = tiny.write_checkpoint(tmp_path / name, intermediate_size=1024, **shape), tmp_path / f"{name}.out"
+        converting = peak_mb("convert", source, "--out", out, "--calibration", calibration)
+        return np.array([converting, peak_mb("eval", out, "--text", calibration) if evaluate else 0])
+
+    few, deep = peaks_mb("few", num_hidden_layers=2), peaks_mb("deep", num_hidden_layers=20)
+    wide = peaks_mb("wide", evaluate=False, num_hidden_layers=1, num_local_experts=160)
+    print(few, deep, wide)
+    assert (deep < few + 100).all()  # the 18 more layers are 290 MB in float32
+    assert wide[0] < few[0] + 50  # that layer is 500 MB in float32, and 70 MB as codes
+
+
+def test_the_source_is_read_a_piece_at_a_time_to_the_same_result(models, calibration, tmp_path, monkeypatch):
+    tokens = tiny.random_tokens(300)
+    whole, expected = (
+        convert_quietly(models["deepseek_v3"], tmp_path / "whole", calibration),
+        source_logits(models["deepseek_v3"], tokens),
+    )
+    monkeypatch.setattr("rapidmoe.models.source._PIECE_WEIGHTS", 10_000)
+    monkeypatch.setattr("rapidmoe.weights.parallel._TASK_BYTES", 9000)
+    monkeypatch.setattr("rapidmoe.convert.observe._GROUP_ROWS", 50)
+    torch.testing.assert_close(source_logits(models["deepseek_v3"], tokens), expected, atol=2e-4, rtol=0)
+    pieces = convert_quietly(models["deepseek_v3"], tmp_path / "pieces", calibration)
+    for name in ("embedding.gguf", "head.gguf", "layer-000.gguf"):
+        assert (pieces / name).read_bytes() == (whole / name).read_bytes()
+
+
+def test_a_conversion_resumes_after_a_dense_layer(models, calibration, tmp_path):
+    def interrupt(stage, done, total):
+        if done == 1:
+            raise KeyboardInterrupt
+
+    model, steps = open_model(models["deepseek_v2"]), []
+    with pytest.raises(KeyboardInterrupt):
+        convert(model, None, tmp_path / "a", "neuron", calibration, interrupt)
+    convert(model, None, tmp_path / "a", "neuron", calibration, lambda _, done, __: steps.append(done))
+    assert steps == [1, 2, 3]
+    assert contents(tmp_path / "a") == contents(convert_quietly(models["deepseek_v2"], tmp_path / "b", calibration))
+
+
+def test_a_disk_without_locks_gets_a_warning(calibration, tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    Bundle(convert_quietly(tiny.write_checkpoint(tmp_path / "in", num_hidden_layers=1), tmp_path / "out", calibration))
+    assert "has no locks" in caplog.text

@@ -24,6 +24,14 @@ def test_the_shipped_text_has_many_openings_and_chats_in_the_models_template(che
     assert sum(sequence[0] == tiny.CONTROLS.index("<|role|>") for sequence in sequences) >= 5
 
 
+def test_a_template_that_takes_no_system_message_still_gets_every_document():
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('roles must alternate') }}{% endif %}"
+    tokenizer = Tokenizer(tiny.make_tokenizer().to_str(), TokenizerConfig(strict + tiny.TEMPLATE, {}, [0]))
+    lenient = Tokenizer(tokenizer.definition, TokenizerConfig(tiny.TEMPLATE, {}, [0]))
+    found, whole = (sum(map(len, calibration_sequences(each, None, 4096))) for each in (tokenizer, lenient))
+    assert 0.99 * whole < found < whole
+
+
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")])
 def test_marks_and_line_endings_change_nothing(sequences_of, encoding, newline):
     text = tiny.words(900)
@@ -44,12 +52,15 @@ def test_an_unusable_text_is_refused(sequences_of, data, complaint):
         sequences_of(data)
 
 
-def test_evaluation_windows_span_the_text_without_overlap_and_open_with_bos(tmp_path):
+def test_windows_span_the_text_without_overlap_and_open_with_bos(tmp_path):
     native, path = tiny.make_tokenizer(), tmp_path / "text.txt"
     path.write_text(tiny.noise(1000))
     tokens = native.encode(path.read_text()).ids
     native.post_processor = TemplateProcessing(single="<|role|> $A", special_tokens=[("<|role|>", 1)])
     tokenizer = Tokenizer(native.to_str(), TokenizerConfig(None, {}, [0]))
+    assert calibration_sequences(tokenizer, path, 401) == [
+        [1, *tokens[n : n + 400]] for n in range(0, len(tokens), 400)
+    ]
     assert evaluation_windows(tokenizer, path, 2, 101) == [[1, *tokens[:100]], [1, *tokens[-100:]]]
     assert len(evaluation_windows(tokenizer, path, 50, 101)) == len(tokens) // 100
     assert evaluation_windows(tokenizer, path, 50, 5000) == [[1, *tokens]]

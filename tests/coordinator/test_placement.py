@@ -1,14 +1,17 @@
 import random
+import re
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import pytest
 
-from rapidmoe.coordinator.placement import Footprint, make_plan, partition
+from rapidmoe.coordinator.footprint import Footprint
+from rapidmoe.coordinator.placement import make_plan, partition
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.topology import Device, Node, Topology
 
 GIB = 2**30
-MODEL = Footprint([GIB // 2] * 3 + [2 * GIB] * 58, [0] * 3 + [3 * GIB] * 58, GIB, 36864, max_positions=163840)
+MODEL = Footprint([GIB // 2] * 3 + [0] * 57 + [GIB], [0] * 3 + [2 * GIB] * 58, [0] * 3 + [3 * GIB] * 58, 36864, 163840)
 
 
 def host(node_gib=(256, 256), card_gib=(24,) * 7):
@@ -43,7 +46,7 @@ def test_layers_follow_free_bytes_and_residuals_follow_their_device():
     for share, device in zip(plan.gpu_workers, topology.devices, strict=True):
         refiner = plan.cpu_workers[share.cpu_worker]
         assert share.weight_bytes + len(share.layers) * plan.kv_pages * MODEL.page_bytes <= device.free_bytes
-        assert set(share.layers) <= set(refiner.layers)
+        assert set(share.layers) - {0, 1, 2} <= set(refiner.layers)
         assert (refiner.seat.node, refiner.seat.cpus) == (device.node, topology.nodes[device.node].cpus)
     assert sum(share.weight_bytes for share in plan.cpu_workers) == sum(MODEL.residual_bytes)
 
@@ -53,9 +56,18 @@ def test_the_context_is_32k_or_the_most_that_fits():
     tight = host(card_gib=(18.1,) * 7)
     most = plan_for(tight).context
     assert 0 < most < 32768
-    assert plan_for(tight, context=most).context == most
-    with pytest.raises(RapidMoEError, match=f"At most {most} does"):
-        plan_for(tight, context=most + 1)
+    assert not plan_for(tight, context=most).shortages
+    over = plan_for(tight, context=most + 1)
+    assert (bool(over.shortages), over.longest_context) == (True, most)
+    with pytest.raises(RapidMoEError, match="at most 163840"):
+        plan_for(host(), context=200_000)
+
+
+def test_buffers_count_against_a_device():
+    roomy, cramped = (
+        make_plan(replace(MODEL, step_bytes=size), host(), host().devices) for size in (0, 5 * GIB + GIB // 2)
+    )
+    assert 0 < cramped.longest_context < roomy.longest_context
 
 
 def test_a_share_too_large_for_its_node_is_left_unbound_and_the_plan_says_why():
@@ -76,12 +88,10 @@ def test_only_a_thread_with_a_core_to_itself_may_spin():
 @pytest.mark.parametrize(
     ("topology", "options", "complaint"),
     [
-        (host(card_gib=(24, 24)), {}, r"does not fit: device \d \(cpu\) needs .* and has 24.00 GiB"),
-        (host(node_gib=(64, 64)), {}, "residuals need 174.00 GiB of host memory, and 128.00 GiB are free"),
+        (host(card_gib=(24, 24)), {}, r"device \d \(cpu\) needs .* and has 24.00 GiB"),
+        (host(node_gib=(64, 64)), {}, r"the host needs 17\d.* and has 128.00 GiB free"),
         (host(node_gib=(64, 256)), {"numa": "local"}, "node 0 has 64.00 GiB for a share of"),
-        (host(), {"context": 200_000}, "at most 163840"),
     ],
 )
-def test_what_cannot_work_is_refused_with_its_numbers(topology, options, complaint):
-    with pytest.raises(RapidMoEError, match=complaint):
-        plan_for(topology, **options)
+def test_what_cannot_work_is_a_shortage_with_its_numbers(topology, options, complaint):
+    assert re.search(complaint, plan_for(topology, **options).shortages[0])

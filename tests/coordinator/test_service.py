@@ -4,13 +4,13 @@ import asyncio
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 from rapidmoe.client import AsyncClient, RequestError
 from rapidmoe.weights.bundle import Bundle, write_manifest
-from rapidmoe.weights.files import read_part, write_part
 
 from support import tiny
 from support.floats import kl, transformers_logits
@@ -94,10 +94,7 @@ def odd_client(bundle, tmp_path_factory):
     copy = shutil.copytree(bundle, tmp_path_factory.mktemp("odd") / "bundle")
     manifest, profile = Bundle(copy).manifest, json.loads((copy / "profile.json").read_text())
     (copy / "profile.json").write_text(json.dumps(profile | {"decode_factor": 1e30}))
-    part = read_part(copy / "embedding.gguf")
-    part.matrices["embedding"] = blocks = part.matrices["embedding"].copy()
-    blocks[7, :2] = 0xFF
-    write_part(copy / "embedding.gguf", part)
+    gguf.GGUFReader(copy / "embedding.gguf", "r+").tensors[0].data[7, :2] = 0xFF
     write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config)
     with Server(copy, "--refine", 2) as server, server.client() as client:
         yield client

@@ -6,6 +6,7 @@ from rapidmoe.gpu_worker.batches import empty_batch
 from support.kernels import error, make_device
 
 TABLES = torch.tensor([[9, 2, 7, 0], [3, 8, 1, 6], [5, 4, 0, 0]], dtype=torch.int32)
+STEPS = [((0, 45), (0, 1), (0, 32)), ((45, 46), (1, 99), (32, 33)), ((46, 47), (99, 100), (33, 35))]
 
 
 def batch_of(*spans):
@@ -21,20 +22,35 @@ def batch_of(*spans):
 def test_rope_matches_its_twin_far_into_the_context(isa, twins):
     x, frequencies = torch.randn(19, 7, 64)[:, 1:6], 1.5e6 ** -(torch.arange(32) / 32)
     positions = torch.randint(131072, (19,), dtype=torch.int32)
-    assert error(make_device().rope(x, positions, frequencies), twins.rope(x, positions, frequencies)) < 1e-6
+    assert error(make_device().rope(x, positions, frequencies, 1.3), twins.rope(x, positions, frequencies, 1.3)) < 1e-6
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (3, 3, 32), (11, 1, 128)])
 def test_attention_matches_its_twin_over_mixed_steps_and_scattered_pages(isa, twins, heads, kv_heads, dim):
     device = make_device()
-    ours, theirs = device.new_cache(10, kv_heads, dim), twins.new_cache(10, kv_heads, dim)
+    ours, theirs = device.new_cache(10, 2 * kv_heads * dim), twins.new_cache(10, 2 * kv_heads * dim)
     ours[:] = 0xFF  # NaN, as a failed request may leave behind
-    for spans in [((0, 45), (0, 1), (0, 32)), ((45, 46), (1, 99), (32, 33)), ((46, 47), (99, 100), (33, 35))]:
+    for spans in STEPS:
         batch = batch_of(*spans)
         qkv = torch.randn(len(batch.positions), heads + 2 * kv_heads, dim)
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
         expected = twins.attention(q, k.bfloat16().float(), v.bfloat16().float(), theirs, batch, 0.3)
         assert error(device.attention(q, k, v, ours, batch, 0.3), expected) < 1e-5
+
+
+@pytest.mark.parametrize(("heads", "rank", "turned"), [(1, 32, 32), (15, 160, 32), (16, 512, 64)])
+def test_latent_attention_matches_its_twin_and_caches_each_token_once(isa, twins, heads, rank, turned):
+    device = make_device()
+    ours, theirs = device.new_cache(10, rank + turned), twins.new_cache(10, rank + turned)
+    assert ours.nbytes == 10 * 32 * (rank + turned) * 2
+    ours[:] = 0xFF
+    for spans in STEPS:
+        batch = batch_of(*spans)
+        rows = len(batch.positions)
+        queries = torch.randn(rows, heads, rank), torch.randn(rows, heads, turned)
+        keys = torch.randn(rows, rank + turned).split([rank, turned], 1)
+        expected = twins.latent_attention(*queries, *(part.bfloat16().float() for part in keys), theirs, batch, 0.1)
+        assert error(device.latent_attention(*queries, *keys, ours, batch, 0.1), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -44,4 +60,6 @@ def test_an_index_outside_the_cache_is_refused(field, value):
     device, batch, x = make_device(), batch_of((0, 1), (0, 1), (0, 1)), torch.ones(3, 1, 32)
     getattr(batch, field)[-1] = value
     with pytest.raises(IndexError):
-        device.attention(x, x, x, device.new_cache(10, 1, 32), batch, 1.0)
+        device.attention(x, x, x, device.new_cache(10, 64), batch, 1.0)
+    with pytest.raises(IndexError):
+        device.latent_attention(x, x, x[:, 0], x[:, 0], device.new_cache(10, 64), batch, 1.0)

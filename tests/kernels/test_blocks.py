@@ -8,6 +8,7 @@ import torch
 
 from rapidmoe.moe.split import ExpertSplit, per_token
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks
+from rapidmoe.weights.config import Router
 
 from support.kernels import (
     EXPERTS,
@@ -83,7 +84,7 @@ def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
 def test_a_nan_stays_in_its_own_row_and_step(isa):
     layer, x = split_layer(threads=2), torch.randn(12, HIDDEN)
     x[5, 7] = float("nan")
-    routing = layer.device.route(x, torch.randn(EXPERTS, HIDDEN), TOP_K)
+    routing = layer.device.route(x, torch.randn(EXPERTS, HIDDEN), torch.zeros(EXPERTS), Router(TOP_K))
     assert layer(x, routing, batch_with([0.3] * 12)).isfinite().all(1).tolist() == [row != 5 for row in range(12)]
     assert layer(x.nan_to_num(), routing, batch_with([0.3] * 12)).isfinite().all()
 

@@ -32,6 +32,13 @@ def test_linear_matches_its_twin(isa, twins, rows, inputs, outputs):
     torch.testing.assert_close(device.linear(real, ours) / sizes, twins.linear(real, theirs) / sizes, atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize("rows", [1, 21])
+def test_linear_gives_each_head_its_own_matrix(isa, twins, rows):
+    device, blocks = make_device(), quantize_matrix(torch.randn(23 * 48, 96).numpy())
+    x = whole_numbers(rows, 25, 96, block=32)[:, 2:]
+    assert error(device.linear(x, device.load_matrix(blocks)), twins.linear(x, twins.load_matrix(blocks))) < 1e-6
+
+
 def test_linear_neither_saturates_nor_overflows_half_precision(isa):
     device = make_device()
     matrix = device.load_matrix(quantize_matrix(np.full((16, 4096), -127, np.float32)))
@@ -41,11 +48,15 @@ def test_linear_neither_saturates_nor_overflows_half_precision(isa):
 @pytest.mark.parametrize("rows", [1, 70])
 def test_row_kernels_match_their_twins(isa, twins, rows):
     device, (x, y), weight = make_device(), torch.randn(2, rows, 768), torch.randn(768)
-    for name, args in {
-        "rms_norm": (x[:, :101].contiguous(), weight[:101], 0.1),
-        "add": (x, y, 0.22),
-        "rotate": (x, weight.sign()),
-    }.items():
+    for name, *args in (
+        ("rms_norm", x[:, :101], weight[:101], 0.1),
+        ("rms_norm", x.view(rows, 8, 96)[:, 1:6], weight.view(8, 96)[:5], 0.1),
+        ("add", x, y, 0.22),
+        ("add", x, weight.expand_as(x)),
+        ("gate", y, x, weight / 20),
+        ("activate", *x.chunk(2, 1), 1.0),
+        ("rotate", x, weight.sign()),
+    ):
         assert error(getattr(device, name)(*args), getattr(twins, name)(*args)) < 1e-6, name
     assert error(device.rotate(device.rotate(x, weight.sign()), weight.sign(), inverse=True), x) < 1e-6
 

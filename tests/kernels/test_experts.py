@@ -8,6 +8,7 @@ from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.moe.split import NeuronSplit, per_token
 from rapidmoe.weights.codes import decode
+from rapidmoe.weights.config import Router
 
 from support.kernels import (
     EXPERTS,
@@ -35,12 +36,23 @@ def split_layer(threads):
 
 
 @few_and_many_rows
-def test_routing_and_kept_neurons_match_their_twins(isa, twins, rows):
-    device, x, router = make_device(), torch.randn(rows, HIDDEN), torch.randn(11, HIDDEN) / 20
-    routing, expected = device.route(x, router, 4), twins.route(x, router, 4)
+@pytest.mark.parametrize(
+    "router",
+    [
+        Router(4),
+        Router(4, normalize=False, groups=5, kept_groups=2),
+        Router(4, True, scale=2.5, groups=3, kept_groups=2),
+    ],
+    ids=["plain", "V2", "V3"],
+)
+def test_routing_and_kept_neurons_match_their_twins(isa, twins, rows, router):
+    device, x, matrix = make_device(), torch.randn(rows, HIDDEN), torch.randn(15, HIDDEN) / 20
+    bias = (torch.randn(15) / 4 - 2) * router.sigmoid  # below zero, where masking a group with 0 would go wrong
+    routing, expected = device.route(x, matrix, bias, router), twins.route(x, matrix, bias, router)
+    assert error(device.shares(routing.weights), twins.shares(routing.weights)) < 1e-6
     assert torch.equal(routing.experts, expected.experts)
     assert error(routing.weights, expected.weights) < 1e-5
-    kept = torch.randint(11, (21,), dtype=torch.int32), torch.randn(21, 3, HIDDEN) / 10
+    kept = torch.randint(15, (45,), dtype=torch.int32), torch.randn(45, 3, HIDDEN) / 10
     assert error(device.kept_neurons(x, routing, *kept), twins.kept_neurons(x, routing, *kept)) < 1e-5
 
 
@@ -109,7 +121,11 @@ def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
 def test_a_nan_stays_in_its_own_row(isa):
     layer, x = split_layer(threads=2), torch.randn(12, HIDDEN)
     x[5, 7] = float("nan")
-    out = layer(x, layer.device.route(x, torch.randn(EXPERTS, HIDDEN), TOP_K), batch_with([0.0] * 12))
+    out = layer(
+        x,
+        layer.device.route(x, torch.randn(EXPERTS, HIDDEN), torch.zeros(EXPERTS), Router(TOP_K)),
+        batch_with([0.0] * 12),
+    )
     assert out.isfinite().all(1).tolist() == [row != 5 for row in range(12)]
 
 

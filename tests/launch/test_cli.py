@@ -1,4 +1,3 @@
-import json
 import os
 import socket
 import subprocess
@@ -26,12 +25,14 @@ from support.launch import BIN, refused, run, wait_until
         (["--bind", "ipc:///no/such/folder/s"], "No such file or directory"),
         (["--bind", f"ipc://{__file__}"], "exists and is not a socket"),
         (["--topology", __file__], "as a topology"),
-        (["--model", "./nowhere"], "There is no folder ./nowhere"),
+        (["--topology", "a800"], "nor is it one of 4090x1, 4090x7, a800x2"),
+        (["--topology", "4090x7", "--gpus", 7], "no CUDA device yet"),
+        (["--model", "./nowhere"], "There is no file or folder ./nowhere"),
         (["--model", ""], "model is empty"),
-        (["--model", "~no-one/x"], "There is no folder"),
+        (["--model", "~no-one/x"], "There is no file or folder"),
         (["--bind", "tcp://127.0.0..1:5555"], "Cannot listen"),
-        (["--model", __file__], "is a file"),
-        (["--model", "/usr"], "neither a checkpoint nor a bundle"),
+        (["--model", __file__], "not a GGUF file"),
+        (["--model", "/usr"], "is not a model"),
     ],
 )
 def test_a_mistake_gets_its_cause_and_no_traceback(bundle, args, complaint):
@@ -46,16 +47,6 @@ def test_a_busy_port_is_refused(bundle):
 
 def test_chat_without_a_server_says_how_to_start_one():
     assert "start one with rapidmoe-launch" in refused("rapidmoe", "chat", input="hello")
-
-
-def test_a_hub_model_that_cannot_be_fetched_is_named():
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    assert "Cannot download no-one/no-model" in refused("rapidmoe-launch", "--model", "no-one/no-model", env=offline)
-
-
-def test_a_long_conversion_needs_agreement(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | {"num_local_experts": 10**7}))
-    assert "GB. Add --yes" in refused("rapidmoe-launch", "--model", tmp_path, input="")
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import json
 import os
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -18,7 +18,6 @@ from rapidmoe.launch.topology import discover
 from rapidmoe.models.stored import Embedding
 from rapidmoe.protocols.steps import Segment, Targets
 from rapidmoe.weights.bundle import Bundle, write_manifest
-from rapidmoe.weights.files import Part, read_part, write_part
 
 from support import tiny
 from support.floats import kl
@@ -77,8 +76,7 @@ def test_that_comparison_fails_if_the_cpu_workers_reply_is_zeroed(bundle, one_wo
     copy = shutil.copytree(bundle, tmp_path / "copy")
     manifest = Bundle(copy).manifest
     for path in copy.glob("residual-*"):
-        coded = read_part(path).experts["residual"]
-        write_part(path, Part(experts={"residual": replace(coded, down_scales=coded.down_scales * 0)}))
+        next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "residual.down_scales").data[:] = 0
     write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config)
     with Server(copy, "--devices", "cpu,cpu") as server, pytest.raises(AssertionError, match="not equal"):
         assert_same_logits(server, one_worker)

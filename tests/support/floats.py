@@ -1,4 +1,4 @@
-"""The whole split model on the twins, with quantization taken out."""
+"""Whole models in floats: by transformers, as the converter runs them, and split on the twins."""
 
 from dataclasses import replace
 
@@ -6,18 +6,50 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from rapidmoe import models
-from rapidmoe.convert.observe import whole_sequences
-from rapidmoe.kernels.reference import FloatExperts, ReferenceDevice
-from rapidmoe.models.common import head_logits, read_embedding, read_head
+from rapidmoe.convert.observe import SourcePass, StreamingDevice, read_expert, streamed_weights, whole_sequences
+from rapidmoe.convert.pipeline import convert
+from rapidmoe.kernels.reference import FloatExperts
+from rapidmoe.models.decoder import build_layer
+from rapidmoe.models.source import SourceModel
 from rapidmoe.moe.split import NeuronSplit, per_token
-from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.weights.layout import layer_slots
+from rapidmoe.weights.source import open_source
+
+
+def open_model(path):
+    return SourceModel(open_source(path))
+
+
+def convert_quietly(source, out, calibration, recipe="neuron"):
+    convert(open_model(source), None, out, recipe, calibration, lambda *_: None)
+    return out
+
+
+def neurons_of(model, layer):
+    """[E, I, 3, H]"""
+    experts = (read_expert(model, layer, expert) for expert in range(model.config.experts))
+    return torch.stack([torch.stack([gate, up, down.T], 1) for gate, up, down in experts])
+
+
+def transformers_model(folder):
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    )
+    assert not loading["missing_keys"]
+    return model
 
 
 def transformers_logits(folder, tokens):
     with torch.inference_mode():
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
-        return model(torch.tensor([tokens])).logits[0]
+        return transformers_model(folder)(torch.tensor([tokens])).logits[0]
+
+
+def source_logits(path, tokens):
+    """As the converter runs the source."""
+    source = SourcePass(model := open_model(path), [tokens])
+    for layer in range(model.config.layers):
+        source.run(layer)
+    return source.head()(source.hidden)
 
 
 def split_in_floats(twins, layer, neurons):
@@ -35,11 +67,9 @@ def split_in_floats(twins, layer, neurons):
 
 def twin_logits(folder, tokens, chunks, threshold=0.0):
     """Feeds `tokens` through the KV pages in chunks of the given sizes."""
-    checkpoint, twins = Checkpoint(folder), ReferenceDevice()
-    config = models.read_config(checkpoint)
-    architecture = models.architecture(config.architecture)
-    embedding = read_embedding(checkpoint, config)
-    whole, pages = whole_sequences([len(tokens)], config.layers)
+    model, twins = open_model(folder), StreamingDevice()
+    config, source = model.config, SourcePass(model, [tokens])
+    whole, pages = whole_sequences([len(tokens)], 0)
     batches = [
         replace(
             whole,
@@ -51,16 +81,13 @@ def twin_logits(folder, tokens, chunks, threshold=0.0):
         )
         for positions in whole.positions.split(chunks)
     ]
-    states = (embedding[tokens] * config.embedding_scale).split(chunks)
+    states = source.hidden.split(chunks)
     for index in range(config.layers):
-        neurons = torch.stack([architecture.read_expert(checkpoint, config, index, e) for e in range(config.experts)])
-        weights = architecture.read_layer(checkpoint, config, index)
-        layer = architecture.build_layer(twins, config, weights, split_in_floats(twins, index, neurons))
-        cache = twins.new_cache(pages, config.kv_heads, config.head_dim)
+        experts = split_in_floats(twins, index, neurons_of(model, index)) if index in config.moe_layers else None
+        layer = build_layer(twins, config, streamed_weights(model.layers[index], layer_slots(config, index)), experts)
+        cache = twins.new_cache(pages, config.attention.cache_width)
         states = [layer(x, batch, cache) for x, batch in zip(states, batches, strict=True)]
-    head = read_head(checkpoint, config)
-    head = replace(head, matrices={"output": embedding} | dict(head.matrices))
-    return head_logits(twins, config, head, torch.cat(states))
+    return source.head()(torch.cat(states))
 
 
 def kl(reference, other):

@@ -58,16 +58,18 @@ void averaged_thresholds(Stream& stream, Array score_array, Array threshold_arra
   });
 }
 
-void split_routing(Stream& stream, Array weight_array, Array threshold_array, Array critical_array, Array rest_array) {
+void split_routing(Stream& stream, Array weight_array, Array score_array, Array threshold_array, Array critical_array,
+                   Array rest_array) {
   const int64_t rows = weight_array.shape(0), top_k = weight_array.shape(1);
   Operands operands;
   const float* weights = operands.in<float>(weight_array, "routing weights", {rows, top_k});
+  const float* scores = operands.in<float>(score_array, "scores", {rows, top_k});
   const float* thresholds = operands.in<float>(threshold_array, "thresholds", {rows});
   float* critical = operands.out<float>(critical_array, "critical", {rows, top_k});
   float* rest = operands.out<float>(rest_array, "rest", {rows, top_k});
   operands.launch(stream, [=] {
     for (int64_t pair = 0; pair < rows * top_k; ++pair) {
-      critical[pair] = weights[pair] >= thresholds[pair / top_k] ? weights[pair] : 0;
+      critical[pair] = scores[pair] >= thresholds[pair / top_k] ? weights[pair] : 0;
       rest[pair] = weights[pair] - critical[pair];
     }
   });

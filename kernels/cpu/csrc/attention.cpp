@@ -1,4 +1,4 @@
-// Launches for rotary positions and paged grouped-query attention.
+// Launches for rotary positions and paged attention, grouped-query and latent.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -11,7 +11,7 @@ namespace {
 constexpr int kRowsPerTask = 8;
 
 // Pairs element i of each head with element i + dim / 2.
-void rope(Stream& stream, Array x_array, Array position_array, Array frequency_array, Array out_array) {
+void rope(Stream& stream, Array x_array, Array position_array, Array frequency_array, float gain, Array out_array) {
   const int64_t rows = x_array.shape(0), heads = x_array.shape(1), half = frequency_array.shape(0);
   Operands operands;
   const StridedRows x = operands.rows(x_array, "x", {rows, heads, 2 * half});
@@ -23,6 +23,7 @@ void rope(Stream& stream, Array x_array, Array position_array, Array frequency_a
       float *cos = stream.pool.scratch<float>(thread, 2 * half), *sin = cos + half;
       for (int64_t row = first; row < last; ++row) {
         for (int i = 0; i < half; ++i) sincosf(float(positions[row]) * frequencies[i], sin + i, cos + i);
+        for (int i = 0; i < half; ++i) sin[i] *= gain, cos[i] *= gain;
         for (int head = 0; head < heads; ++head) {
           const float* from = x[row] + head * 2 * half;
           float* to = out + (row * heads + head) * 2 * half;
@@ -43,37 +44,64 @@ void put(Strip& strip, int element, float value) {
   word = (word & ~(0xFFFFu << shift)) | rounded << shift;
 }
 
-struct Attention {
-  int64_t rows, heads, kv_heads, dim, page_count, sequence_count, table_width;
-  StridedRows q, k, v;
-  Strip* cache;  // [page][KV head][keys, values][dim]
-  const int32_t *positions, *sequences, *tables;
-  float scale;
-  float* out;
+// One layer's cache, and where each row of a step lies in it.
+class Pages {
+ public:
+  Pages(Operands& operands, int64_t rows, int64_t width, Array cache, Array positions, Array sequences, Array tables)
+      : rows(rows),
+        stride(width),
+        strips(reinterpret_cast<Strip*>(operands.out<uint8_t>(cache, "cache", {cache.shape(0), width, sizeof(Strip)}))),
+        positions(operands.in<int32_t>(positions, "positions", {rows})),
+        sequences(operands.in<int32_t>(sequences, "sequences", {rows})),
+        count_(cache.shape(0)),
+        table_count_(tables.shape(0)),
+        table_width_(tables.shape(1)),
+        tables_(operands.in<int32_t>(tables, "page tables", {table_count_, table_width_})) {}
 
-  const int32_t* table_of(int64_t row) const { return tables + sequences[row] * table_width; }
-  int64_t page_stride() const { return kv_heads * 2 * dim; }
+  const int32_t* table_of(int64_t row) const { return tables_ + sequences[row] * table_width_; }
+  Strip* page_of(int64_t row) const { return strips + table_of(row)[positions[row] / kPageTokens] * stride; }
+
+  // Writes a row's `dim` elements in the layout of values, from strip `first` of its page.
+  void put_values(int64_t row, int64_t first, const float* from, int64_t dim) const {
+    Strip* token = page_of(row) + first + positions[row] % kPageTokens;
+    for (int d = 0; d < dim; ++d) put(token[d / kStrip * kStrip], d % kStrip, from[d]);
+  }
 
   // The values change between replays of a graph, so this is part of the launch.
-  void check_pages() const {
+  void check() const {
     for (int64_t row = 0; row < rows; ++row) {
-      if (sequences[row] < 0 || sequences[row] >= sequence_count || positions[row] < 0 ||
-          positions[row] / kPageTokens >= table_width)
+      if (sequences[row] < 0 || sequences[row] >= table_count_ || positions[row] < 0 ||
+          positions[row] / kPageTokens >= table_width_)
         throw std::out_of_range("a row lies outside the page tables");
       const bool continues = row > 0 && sequences[row] == sequences[row - 1];
       for (int page = continues ? positions[row - 1] / kPageTokens : 0; page <= positions[row] / kPageTokens; ++page)
-        if (table_of(row)[page] < 0 || table_of(row)[page] >= page_count)
+        if (table_of(row)[page] < 0 || table_of(row)[page] >= count_)
           throw std::out_of_range("a page table names a page that the cache does not have");
     }
   }
 
+  int64_t rows, stride;
+  Strip* strips;
+  const int32_t *positions, *sequences;
+
+ private:
+  int64_t count_, table_count_, table_width_;
+  const int32_t* tables_;
+};
+
+// A page is [KV head][keys, values][dim].
+struct Attention {
+  Pages pages;
+  int64_t heads, kv_heads, dim;
+  StridedRows q, k, v;
+  float scale;
+  float* out;
+
   void append(int64_t head) const {
-    for (int64_t row = 0; row < rows; ++row) {
-      const int token = positions[row] % kPageTokens;
-      Strip* keys = cache + table_of(row)[positions[row] / kPageTokens] * page_stride() + head * 2 * dim;
-      Strip* values = keys + dim;
-      for (int d = 0; d < dim; ++d) put(keys[d], token, k[row][head * dim + d]);
-      for (int d = 0; d < dim; ++d) put(values[d / kStrip * kStrip + token], d % kStrip, v[row][head * dim + d]);
+    for (int64_t row = 0; row < pages.rows; ++row) {
+      Strip* keys = pages.page_of(row) + head * 2 * dim;
+      for (int d = 0; d < dim; ++d) put(keys[d], pages.positions[row] % kPageTokens, k[row][head * dim + d]);
+      pages.put_values(row, (head * 2 + 1) * dim, v[row] + head * dim, dim);
     }
   }
 
@@ -85,25 +113,25 @@ struct Attention {
     for (int64_t row = first; row < last; ++row)
       for (int64_t member = 0; member < group; ++member) {
         const int64_t column = (head * group + member) * dim;
-        queries[count++] = {q[row] + column, out + row * heads * dim + column, positions[row] + 1};
-        longest = std::max(longest, positions[row] + 1);
-        const bool ends = member + 1 == group && (row + 1 == last || sequences[row + 1] != sequences[row]);
+        queries[count++] = {q[row] + column, out + row * heads * dim + column, pages.positions[row] + 1};
+        longest = std::max(longest, pages.positions[row] + 1);
+        const bool ends = member + 1 == group && (row + 1 == last || pages.sequences[row + 1] != pages.sequences[row]);
         if (count < kMaxQueries && !ends) continue;
-        const Strip* keys = cache + head * 2 * dim;
-        stream.kernels.attend({keys, keys + dim, page_stride(), table_of(row), int(dim)}, queries, count, scale,
-                              stream.pool.scratch<float>(thread, count * size_t(longest + kPageTokens)));
+        const Strip* keys = pages.strips + head * 2 * dim;
+        stream.kernels.attend({keys, keys + dim, pages.stride, pages.table_of(row), int(dim), int(dim)}, queries, count,
+                              scale, stream.pool.scratch<float>(thread, count * size_t(longest + kPageTokens)));
         count = longest = 0;
       }
   }
 
   void run(Stream& stream) const {
-    check_pages();
-    const int64_t bands = (rows + kRowsPerTask - 1) / kRowsPerTask;
+    pages.check();
+    const int64_t bands = (pages.rows + kRowsPerTask - 1) / kRowsPerTask;
     if (bands > 1) stream.pool.run(kv_heads, [&](int64_t head, int) { append(head); });
     stream.pool.run(kv_heads * bands, [&](int64_t task, int thread) {
       const int64_t head = task / bands, first = task % bands * kRowsPerTask;
       if (bands == 1) append(head);
-      attend(stream, thread, head, first, std::min(rows, first + kRowsPerTask));
+      attend(stream, thread, head, first, std::min(pages.rows, first + kRowsPerTask));
     });
   }
 };
@@ -112,28 +140,56 @@ void attention(Stream& stream, Array q, Array k, Array v, Array cache, Array pos
                float scale, Array out) {
   const int64_t rows = q.shape(0), heads = q.shape(1), kv_heads = k.shape(1), dim = q.shape(2);
   require(kv_heads > 0 && heads % kv_heads == 0, "the query heads must divide evenly among the KV heads");
-  require(dim % kStrip == 0, "the head size must be a multiple of 32");
+  require(dim > 0 && dim % kStrip == 0, "the head size must be a multiple of 32");
   Operands operands;
   const Attention work{
-      .rows = rows,
+      .pages = {operands, rows, kv_heads * 2 * dim, cache, positions, sequences, tables},
       .heads = heads,
       .kv_heads = kv_heads,
       .dim = dim,
-      .page_count = cache.shape(0),
-      .sequence_count = tables.shape(0),
-      .table_width = tables.shape(1),
       .q = operands.rows(q, "q", {rows, heads, dim}),
       .k = operands.rows(k, "k", {rows, kv_heads, dim}),
       .v = operands.rows(v, "v", {rows, kv_heads, dim}),
-      .cache = reinterpret_cast<Strip*>(
-          operands.out<uint8_t>(cache, "cache", {cache.shape(0), kv_heads, 2, dim, sizeof(Strip)})),
-      .positions = operands.in<int32_t>(positions, "positions", {rows}),
-      .sequences = operands.in<int32_t>(sequences, "sequences", {rows}),
-      .tables = operands.in<int32_t>(tables, "page tables", {tables.shape(0), tables.shape(1)}),
       .scale = scale,
       .out = operands.out<float>(out, "out", {rows, heads, dim}),
   };
   operands.launch(stream, [work, &stream] { work.run(stream); });
+}
+
+// A token is its latent vector, then its rotary key. Every head reads the same pages.
+void latent_attention(Stream& stream, Array q_array, Array q_rope_array, Array latent_array, Array k_rope_array,
+                      Array cache, Array positions, Array sequences, Array tables, float scale, Array out_array) {
+  const int64_t rows = q_array.shape(0), heads = q_array.shape(1), rank = q_array.shape(2);
+  const int64_t turned = q_rope_array.shape(2), dim = rank + turned;
+  require(rank % kStrip == 0 && turned % kStrip == 0, "the latent and rotary sizes must be multiples of 32");
+  Operands operands;
+  const Pages pages(operands, rows, dim, cache, positions, sequences, tables);
+  const StridedRows q = operands.rows(q_array, "q", {rows, heads, rank});
+  const StridedRows q_rope = operands.rows(q_rope_array, "rotary q", {rows, heads, turned});
+  const StridedRows latent = operands.rows(latent_array, "latent", {rows, rank});
+  const StridedRows k_rope = operands.rows(k_rope_array, "rotary k", {rows, turned});
+  float* out = operands.out<float>(out_array, "out", {rows, heads, rank});
+  operands.launch(stream, [=, &stream] {
+    pages.check();
+    stream.pool.run(rows, [&](int64_t row, int) {
+      pages.put_values(row, 0, latent[row], rank);
+      pages.put_values(row, rank, k_rope[row], turned);
+    });
+    const int64_t groups = (heads + kMaxQueries - 1) / kMaxQueries;
+    stream.pool.run(rows * groups, [&](int64_t task, int thread) {
+      const int64_t row = task / groups, first = task % groups * kMaxQueries;
+      const int count = std::min<int64_t>(kMaxQueries, heads - first), length = pages.positions[row] + 1;
+      float* scratch = stream.pool.scratch<float>(thread, count * size_t(dim + length + kPageTokens));
+      Query queries[kMaxQueries];
+      for (int64_t head = first; head < first + count; ++head) {
+        queries[head - first] = {scratch, out + (row * heads + head) * rank, length};
+        scratch = std::copy_n(q[row] + head * rank, rank, scratch);
+        scratch = std::copy_n(q_rope[row] + head * turned, turned, scratch);
+      }
+      const HeadCache all{pages.strips, pages.strips, pages.stride, pages.table_of(row), int(dim), int(rank)};
+      stream.kernels.attend(all, queries, count, scale, scratch);
+    });
+  });
 }
 
 }  // namespace
@@ -141,6 +197,7 @@ void attention(Stream& stream, Array q, Array k, Array v, Array cache, Array pos
 void bind_attention(py::module_& module) {
   module.def("rope", &rope);
   module.def("attention", &attention);
+  module.def("latent_attention", &latent_attention);
 }
 
 }  // namespace rapidmoe

@@ -1,5 +1,6 @@
-// Launches over plain rows: the Q8_0 linear layer, norms, sums and rotation.
+// Launches over plain rows: the Q8_0 linear layer, norms, sums, activations and rotation.
 #include <algorithm>
+#include <cmath>
 
 #include "operands.hpp"
 
@@ -14,37 +15,42 @@ void for_rows(Stream& stream, int64_t rows, int64_t width, const Body& body) {
   });
 }
 
+// x is [rows, heads, width], and each head has its own share of the panels.
 void linear(Stream& stream, Array x_array, Array panel_array, Array out_array) {
-  const int64_t rows = x_array.shape(0), blocks = x_array.shape(1) / kBlock, groups = panel_array.shape(0);
-  const int64_t width = blocks * kBlock, outputs = groups * kPanelRows;
+  const int64_t rows = x_array.shape(0), heads = x_array.shape(1), blocks = x_array.shape(2) / kBlock;
+  const int64_t groups = panel_array.shape(0), width = blocks * kBlock, outputs = groups * kPanelRows;
+  require(heads > 0 && groups % heads == 0, "each head's outputs must be a multiple of 16");
   Operands operands;
-  const float* x = operands.in<float>(x_array, "x", {rows, width});
+  const StridedRows x = operands.rows(x_array, "x", {rows, heads, width});
   const auto* panels =
       reinterpret_cast<const Panel*>(operands.in<uint8_t>(panel_array, "panels", {groups, blocks, sizeof(Panel)}));
   float* out = operands.out<float>(out_array, "out", {rows, outputs});
   operands.launch(stream, [=, &stream] {
-    InputBlock* inputs = stream.input_blocks.reserve(rows * blocks);
-    for_rows(stream, rows, width,
-             [&](int64_t row) { stream.kernels.round_blocks(x + row * width, blocks, inputs + row * blocks); });
+    InputBlock* inputs = stream.input_blocks.reserve(heads * rows * blocks);
+    for_rows(stream, heads * rows, width, [&](int64_t at) {
+      stream.kernels.round_blocks(x[at % rows] + at / rows * width, blocks, inputs + at * blocks);
+    });
     // Consecutive tasks share a band of input rows that fits L2, and stream the weights past it.
     const int64_t band = std::max<int64_t>(8, 131072 / (width + 1) / 8 * 8), bands = (rows + band - 1) / band;
     stream.pool.run(bands * groups, [&](int64_t task, int) {
-      const int64_t row = task / groups * band, group = task % groups;
-      stream.kernels.linear(panels + group * blocks, inputs + row * blocks, blocks, std::min(band, rows - row),
-                            out + row * outputs + group * kPanelRows, outputs);
+      const int64_t row = task / groups * band, group = task % groups, head = group * heads / groups;
+      stream.kernels.linear(panels + group * blocks, inputs + (head * rows + row) * blocks, blocks,
+                            std::min(band, rows - row), out + row * outputs + group * kPanelRows, outputs);
     });
   });
 }
 
 void rms_norm(Stream& stream, Array x_array, Array weight_array, float eps, Array out_array) {
-  const int64_t rows = x_array.shape(0), width = x_array.shape(1);
+  const int64_t rows = x_array.shape(0), heads = x_array.shape(1), width = x_array.shape(2);
   Operands operands;
-  const float* x = operands.in<float>(x_array, "x", {rows, width});
-  const float* weight = operands.in<float>(weight_array, "weight", {width});
-  float* out = operands.out<float>(out_array, "out", {rows, width});
+  const StridedRows x = operands.rows(x_array, "x", {rows, heads, width});
+  const float* weight = operands.in<float>(weight_array, "weight", {heads, width});
+  float* out = operands.out<float>(out_array, "out", {rows, heads, width});
   operands.launch(stream, [=, &stream] {
-    for_rows(stream, rows, width,
-             [&](int64_t row) { stream.kernels.rms_norm(x + row * width, weight, eps, width, out + row * width); });
+    for_rows(stream, rows * heads, width, [&](int64_t at) {
+      const int64_t column = at % heads * width;
+      stream.kernels.rms_norm(x[at / heads] + column, weight + column, eps, width, out + at * width);
+    });
   });
 }
 
@@ -52,11 +58,39 @@ void add(Stream& stream, Array x_array, Array y_array, float scale, Array out_ar
   const int64_t rows = x_array.shape(0), width = x_array.shape(1);
   Operands operands;
   const float* x = operands.in<float>(x_array, "x", {rows, width});
+  const StridedRows y = operands.rows(y_array, "y", {rows, width});
+  float* out = operands.out<float>(out_array, "out", {rows, width});
+  operands.launch(stream, [=, &stream] {
+    for_rows(stream, rows, width,
+             [&](int64_t row) { stream.kernels.add_scaled(x + row * width, y[row], scale, width, out + row * width); });
+  });
+}
+
+void gate(Stream& stream, Array y_array, Array x_array, Array vector_array, Array out_array) {
+  const int64_t rows = x_array.shape(0), width = x_array.shape(1);
+  Operands operands;
   const float* y = operands.in<float>(y_array, "y", {rows, width});
+  const float* x = operands.in<float>(x_array, "x", {rows, width});
+  const float* vector = operands.in<float>(vector_array, "vector", {width});
   float* out = operands.out<float>(out_array, "out", {rows, width});
   operands.launch(stream, [=, &stream] {
     for_rows(stream, rows, width, [&](int64_t row) {
-      stream.kernels.add_scaled(x + row * width, y + row * width, scale, width, out + row * width);
+      const float share = 1 / (1 + std::exp(-stream.kernels.dot(x + row * width, vector, width)));
+      for (int64_t at = row * width; at < (row + 1) * width; ++at) out[at] = share * y[at];
+    });
+  });
+}
+
+void activate(Stream& stream, Array gate_array, Array up_array, float gain, Array out_array) {
+  const int64_t rows = out_array.shape(0), width = out_array.shape(1);
+  Operands operands;
+  const StridedRows gate = operands.rows(gate_array, "gate", {rows, width});
+  const StridedRows up = operands.rows(up_array, "up", {rows, width});
+  float* out = operands.out<float>(out_array, "out", {rows, width});
+  operands.launch(stream, [=, &stream] {
+    for_rows(stream, rows, 4 * width, [&](int64_t row) {
+      stream.kernels.activate(gate[row], up[row], width, out + row * width);
+      for (int64_t at = row * width; at < (row + 1) * width; ++at) out[at] *= gain;
     });
   });
 }
@@ -81,6 +115,8 @@ void bind_dense(py::module_& module) {
   module.def("linear", &linear);
   module.def("rms_norm", &rms_norm);
   module.def("add", &add);
+  module.def("gate", &gate);
+  module.def("activate", &activate);
   module.def("rotate", &rotate);
 }
 

@@ -87,13 +87,14 @@ struct Strip {
 };
 
 // One KV head of one sequence. A page holds 32 tokens: keys as [dim] strips of tokens, values as [dim / 32][token]
-// strips of dimensions. Either way it is `dim` strips long.
+// strips of dimensions. Either way it is `dim` strips long. A latent cache holds each token once, laid out as values
+// are, with `keys == values`: all of it is the key, and its first `value_dim` elements are also the value.
 constexpr int kPageTokens = kStrip;
 struct HeadCache {
   const Strip *keys, *values;  // of page 0
   int64_t page_stride;
   const int32_t* pages;
-  int dim;
+  int key_dim, value_dim;
 };
 
 struct Query {

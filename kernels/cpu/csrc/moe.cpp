@@ -1,6 +1,5 @@
-// Launches for the GPU worker's side of an MoE layer: routing, kept neurons and bases.
+// Launches for the GPU worker's side of an MoE layer: kept neurons and bases.
 #include <algorithm>
-#include <cmath>
 
 #include "routing.hpp"
 
@@ -18,41 +17,6 @@ Selection everything(const Routing& routing, const Experts& base, std::vector<Re
                      pair * base.width,  weight == 0 ? 0 : base.width};
   }
   return {int(routing.rows), records, nullptr};
-}
-
-// The top k of the router's logits, weighted by a softmax over those k.
-void route(Stream& stream, Array x_array, Array router_array, Array expert_array, Array weight_array) {
-  const int64_t rows = x_array.shape(0), hidden = x_array.shape(1);
-  const int64_t count = router_array.shape(0), top_k = expert_array.shape(1);
-  require(top_k >= 1 && top_k <= count, "top-k must be between 1 and the number of experts");
-  Operands operands;
-  const float* x = operands.in<float>(x_array, "x", {rows, hidden});
-  const float* router = operands.in<float>(router_array, "router", {count, hidden});
-  int32_t* experts = operands.out<int32_t>(expert_array, "experts", {rows, top_k});
-  float* weights = operands.out<float>(weight_array, "routing weights", {rows, top_k});
-  operands.launch(stream, [=, &stream] {
-    float* logits = stream.floats.reserve(rows * count);
-    stream.pool.run_ranges(rows * count, 8, [&](int64_t first, int64_t last, int) {
-      for (int64_t at = first; at < last; ++at) {
-        const float logit = stream.kernels.dot(x + at / count * hidden, router + at % count * hidden, hidden);
-        logits[at] = std::isfinite(logit) ? logit : 0;  // the NaN in x is reported later; the experts must be real
-      }
-    });
-    stream.pool.run_ranges(rows, 16, [&](int64_t first, int64_t last, int) {
-      for (int64_t row = first; row < last; ++row) {
-        float *scores = logits + row * count, *chosen = weights + row * top_k;
-        const float top = *std::max_element(scores, scores + count);
-        float sum = 0;
-        for (int slot = 0; slot < top_k; ++slot) {
-          float* best = std::max_element(scores, scores + count);
-          experts[row * top_k + slot] = best - scores;
-          sum += chosen[slot] = std::exp(*best - top);
-          *best = -INFINITY;
-        }
-        for (int slot = 0; slot < top_k; ++slot) chosen[slot] /= sum;
-      }
-    });
-  });
 }
 
 void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weight_array, Array owner_array,
@@ -124,28 +88,12 @@ void base_down(Stream& stream, Array activation_array, Array expert_array, Array
   });
 }
 
-void activate(Stream& stream, Array gate_array, Array up_array, float gain, Array out_array) {
-  const int64_t rows = out_array.shape(0), top_k = out_array.shape(1), width = out_array.shape(2);
-  Operands operands;
-  const float* gate = operands.in<float>(gate_array, "gate", {rows, top_k, width});
-  const float* up = operands.in<float>(up_array, "up", {rows, top_k, width});
-  float* out = operands.out<float>(out_array, "out", {rows, top_k, width});
-  operands.launch(stream, [=, &stream] {
-    stream.pool.run_ranges(rows * top_k * width, 4096, [&](int64_t first, int64_t last, int) {
-      stream.kernels.activate(gate + first, up + first, last - first, out + first);
-      for (int64_t i = first; i < last; ++i) out[i] *= gain;
-    });
-  });
-}
-
 }  // namespace
 
 void bind_moe(py::module_& module) {
-  module.def("route", &route);
   module.def("kept_neurons", &kept_neurons);
   module.def("base_gate_up", &base_gate_up<CodedExperts>).def("base_gate_up", &base_gate_up<BlockExperts>);
   module.def("base_down", &base_down<CodedExperts>).def("base_down", &base_down<BlockExperts>);
-  module.def("activate", &activate);
 }
 
 }  // namespace rapidmoe

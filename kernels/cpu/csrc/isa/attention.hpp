@@ -1,5 +1,5 @@
 // Causal attention over one head's pages. Scores and outputs are both sums of scaled strips, so neither needs a
-// horizontal addition.
+// horizontal addition. Only latent scores do, and there it is paid once for hundreds of products.
 #pragma once
 
 #include "rows.hpp"
@@ -40,6 +40,34 @@ struct StripSums {
   }
 };
 
+// The products of some queries with one token of a latent page.
+template <class Isa, int Queries>
+RAPIDMOE_INLINE void latent_products(const float* const* queries, const Strip* token, const Strip* ahead, int dim,
+                                     float* products) {
+  using F32 = typename Isa::F32;
+  using U32 = typename Isa::U32;
+  constexpr int kHalf = kStrip / 2, kLoads = kHalf / Isa::kLanes;
+  F32 sums[Queries][kLoads] = {};
+  for (int first = 0; first < dim; first += kStrip) {
+    prefetch(ahead + first);
+    RAPIDMOE_UNROLL
+    for (int part = 0; part < kLoads; ++part) {
+      const U32 words = load<U32>(token[first].words + part * Isa::kLanes);
+      RAPIDMOE_UNROLL
+      for (int q = 0; q < Queries; ++q) {
+        const float* query = queries[q] + first + part * Isa::kLanes;
+        sums[q][part] = Isa::fma(load<F32>(query), F32(words << 16), sums[q][part]);
+        sums[q][part] = Isa::fma(load<F32>(query + kHalf), F32(words & 0xFFFF0000), sums[q][part]);
+      }
+    }
+  }
+  float partials[Queries][kHalf];
+  RAPIDMOE_UNROLL
+  for (int at = 0; at < Queries * kLoads; ++at)
+    store(partials[at / kLoads] + at % kLoads * Isa::kLanes, sums[at / kLoads][at % kLoads]);
+  for (int q = 0; q < Queries; ++q) products[q] = sum_of(kHalf, [&](int i) { return partials[q][i]; });
+}
+
 // Replaces `length` scores by exp(score - the largest) and the rest of `padded` by zeros. Returns their sum.
 template <class Isa>
 RAPIDMOE_INLINE float exponentiate(float* scores, int length, int padded) {
@@ -65,15 +93,27 @@ RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int co
   float *scores[kMaxQueries], sums[kMaxQueries];
   for (int q = 0; q < count; ++q) inputs[q] = queries[q].in, scores[q] = scratch + q * pages * kPageTokens;
 
-  for (int page = 0; page < pages; ++page)
-    in_groups<kAtOnce>(count, [&](int first, auto size) {
-      StripSums<Isa, size> products;
-      products.add(inputs + first, 0, cache.keys + page_at(page), cache.keys + page_at(page + 1), cache.dim);
-      RAPIDMOE_UNROLL
-      for (int q = 0; q < size.value; ++q) products.write(q, scale, scores[first + q] + page * kPageTokens);
+  for (int page = 0; page < pages; ++page) {
+    const Strip *keys = cache.keys + page_at(page), *ahead = cache.keys + page_at(page + 1);
+    if (cache.keys != cache.values) {
+      in_groups<kAtOnce>(count, [&](int first, auto size) {
+        StripSums<Isa, size> products;
+        products.add(inputs + first, 0, keys, ahead, cache.key_dim);
+        RAPIDMOE_UNROLL
+        for (int q = 0; q < size.value; ++q) products.write(q, scale, scores[first + q] + page * kPageTokens);
+      });
+      continue;
+    }
+    in_groups<2 * kAtOnce>(count, [&](int first, auto size) {
+      for (int token = 0; token < smaller(kPageTokens, length - page * kPageTokens); ++token) {
+        float products[size.value];
+        latent_products<Isa, size>(inputs + first, keys + token, ahead + token, cache.key_dim, products);
+        for (int q = 0; q < size.value; ++q) scores[first + q][page * kPageTokens + token] = products[q] * scale;
+      }
     });
+  }
   for (int q = 0; q < count; ++q) sums[q] = exponentiate<Isa>(scores[q], queries[q].length, pages * kPageTokens);
-  for (int dim = 0; dim < cache.dim; dim += kStrip)
+  for (int dim = 0; dim < cache.value_dim; dim += kStrip)
     in_groups<kAtOnce>(count, [&](int first, auto size) {
       StripSums<Isa, size> mixed;
       const Strip* values = cache.values + dim;

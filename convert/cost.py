@@ -1,0 +1,54 @@
+"""What a conversion will take, from the config alone."""
+
+import math
+import shutil
+from pathlib import Path
+
+from rapidmoe.convert.texts import MAX_TOKENS
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.bundle import RecipeName
+from rapidmoe.weights.config import ModelConfig
+from rapidmoe.weights.layout import bundle_slots, layer_slots, total_bytes
+
+# Of one core, fitted to the conversions in docs/performance.md.
+_PRODUCTS_PER_S = 18e9
+_CODED_WEIGHTS_PER_S: dict[RecipeName, float] = {"neuron": 7e6, "paper": 2.7e6}
+_TOKENS = 18_000
+
+
+def conversion_seconds(config: ModelConfig, recipe: RecipeName, cores: int) -> float:
+    others = sum(math.prod(slot.shape) for n in range(config.layers) for slot in layer_slots(config, n).values())
+    products = _TOKENS * (others + config.expert_weights * config.top_k // config.experts)
+    if recipe == "neuron":  # the covariance, its factors, and error feedback along gate and up
+        products += len(config.moe_layers) * config.hidden**2 * (_TOKENS + 4 * config.hidden)
+        products += config.expert_weights * config.hidden * 2 // 3
+    return (products / _PRODUCTS_PER_S + config.expert_weights / _CODED_WEIGHTS_PER_S[recipe]) / cores
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:.0f} hours" if seconds > 2 * 3600 else f"{max(seconds / 60, 2):.0f} minutes"
+
+
+def conversion_bytes(config: ModelConfig, recipe: RecipeName) -> int:
+    """The bundle, and two copies of the hidden states beside it."""
+    return sum(map(total_bytes, bundle_slots(config, recipe).values())) + 2 * MAX_TOKENS * config.hidden * 4
+
+
+def missing_bytes(config: ModelConfig, recipe: RecipeName, out: Path) -> int:
+    return max(conversion_bytes(config, recipe) - sum(path.stat().st_size for path in out.glob("*.gguf")), 0)
+
+
+def require_room(needs: dict[Path, int]) -> None:
+    """The folders need not exist yet, and may share a disk."""
+    homes = {
+        folder: next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        for folder in needs
+    }
+    for home in homes.values():
+        sharing = [folder for folder in needs if homes[folder].stat().st_dev == home.stat().st_dev and needs[folder]]
+        if (needed := sum(needs[folder] for folder in sharing)) > (free := shutil.disk_usage(home).free):
+            raise RapidMoEError(
+                f"This needs {needed / 1e9:.2f} GB more in {' and '.join(map(str, sharing))}, and {free / 1e9:.2f} GB "
+                "are free. Make room, or choose another disk: --out or RAPIDMOE_HOME for bundles, HF_HUB_CACHE for "
+                "downloads."
+            )

@@ -1,0 +1,102 @@
+// Launches that choose each row's experts. `Router` (weights/config.py) describes the rule.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "operands.hpp"
+
+namespace rapidmoe {
+namespace {
+
+struct Router {
+  int count, top_k;
+  bool sigmoid, normalize;
+  float scale;
+  int groups, kept_groups;
+  const float* bias;
+
+  void score(float* logits) const {
+    const float top = *std::max_element(logits, logits + count);
+    for (int e = 0; e < count; ++e) logits[e] = sigmoid ? 1 / (1 + std::exp(-logits[e])) : std::exp(logits[e] - top);
+    if (sigmoid) return;
+    const float sum = std::accumulate(logits, logits + count, 0.f);
+    for (int e = 0; e < count; ++e) logits[e] /= sum;
+  }
+
+  void drop_worst_groups(float* ranks, float* group_ranks) const {
+    const int size = count / groups;
+    for (int group = 0; group < groups; ++group) {
+      float best[2] = {};
+      std::partial_sort_copy(ranks + group * size, ranks + (group + 1) * size, best, best + 2, std::greater());
+      group_ranks[group] = sigmoid ? best[0] + best[1] : best[0];
+    }
+    for (int kept = 0; kept < kept_groups; ++kept) *std::max_element(group_ranks, group_ranks + groups) = -INFINITY;
+    for (int group = 0; group < groups; ++group)
+      if (group_ranks[group] != -INFINITY) std::fill_n(ranks + group * size, size, -INFINITY);
+  }
+
+  // Scratch: `count + groups` floats.
+  void choose(float* scores, float* ranks, int32_t* experts, float* weights) const {
+    score(scores);
+    for (int e = 0; e < count; ++e) ranks[e] = scores[e] + bias[e];
+    if (kept_groups < groups) drop_worst_groups(ranks, ranks + count);
+    float sum = 1e-20f;
+    for (int slot = 0; slot < top_k; ++slot) {
+      experts[slot] = std::max_element(ranks, ranks + count) - ranks;
+      ranks[experts[slot]] = -INFINITY;
+      sum += weights[slot] = scores[experts[slot]];
+    }
+    for (int slot = 0; slot < top_k; ++slot) weights[slot] *= normalize ? scale / sum : scale;
+  }
+};
+
+void route(Stream& stream, Array x_array, Array matrix_array, Array bias_array, bool sigmoid, bool normalize,
+           float scale, int groups, int kept_groups, Array expert_array, Array weight_array) {
+  const int64_t rows = x_array.shape(0), hidden = x_array.shape(1);
+  const int count = matrix_array.shape(0), top_k = expert_array.shape(1);
+  require(kept_groups >= 1 && kept_groups <= groups && count % groups == 0, "the groups must divide the experts");
+  require(top_k >= 1 && top_k <= count / groups * kept_groups, "top-k must be between 1 and the experts on offer");
+  Operands operands;
+  const float* x = operands.in<float>(x_array, "x", {rows, hidden});
+  const float* matrix = operands.in<float>(matrix_array, "router", {count, hidden});
+  const float* bias = operands.in<float>(bias_array, "bias", {count});
+  const Router router{count, top_k, sigmoid, normalize, scale, groups, kept_groups, bias};
+  int32_t* experts = operands.out<int32_t>(expert_array, "experts", {rows, top_k});
+  float* weights = operands.out<float>(weight_array, "routing weights", {rows, top_k});
+  operands.launch(stream, [=, &stream] {
+    float* logits = stream.floats.reserve(rows * count);
+    stream.pool.run_ranges(rows * count, 8, [&](int64_t first, int64_t last, int) {
+      for (int64_t at = first; at < last; ++at) {
+        const float logit = stream.kernels.dot(x + at / count * hidden, matrix + at % count * hidden, hidden);
+        logits[at] = std::isfinite(logit) ? logit : 0;  // the NaN in x is reported later; the experts must be real
+      }
+    });
+    stream.pool.run_ranges(rows, 16, [&](int64_t first, int64_t last, int thread) {
+      float* scratch = stream.pool.scratch<float>(thread, count + groups);
+      for (int64_t row = first; row < last; ++row)
+        router.choose(logits + row * count, scratch, experts + row * top_k, weights + row * top_k);
+    });
+  });
+}
+
+void shares(Stream& stream, Array weight_array, Array out_array) {
+  const int64_t rows = weight_array.shape(0), top_k = weight_array.shape(1);
+  Operands operands;
+  const float* weights = operands.in<float>(weight_array, "routing weights", {rows, top_k});
+  float* out = operands.out<float>(out_array, "out", {rows, top_k});
+  operands.launch(stream, [=] {
+    for (int64_t first = 0; first < rows * top_k; first += top_k) {
+      const float sum = std::accumulate(weights + first, weights + first + top_k, 1e-20f);
+      for (int64_t pair = first; pair < first + top_k; ++pair) out[pair] = weights[pair] / sum;
+    }
+  });
+}
+
+}  // namespace
+
+void bind_router(py::module_& module) {
+  module.def("route", &route);
+  module.def("shares", &shares);
+}
+
+}  // namespace rapidmoe

@@ -1,0 +1,57 @@
+"""The host's NVIDIA GPUs, from NVML, which starts no CUDA context."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from rapidmoe.protocols.topology import Device
+
+log = logging.getLogger(__name__)
+
+
+def visible_gpus(root: Path, nodes: Sequence[int]) -> tuple[Device, ...]:
+    try:
+        pynvml.nvmlInit()
+        try:
+            cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            chosen = _visible([pynvml.nvmlDeviceGetUUID(card) for card in cards])
+            return tuple(_describe(f"cuda:{n}", cards[index], root, nodes) for n, index in enumerate(chosen))
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            log.warning("Cannot list the GPUs: NVML says %r. Does nvidia-smi work?", str(error))
+        return ()
+
+
+def _visible(uuids: list[str]) -> list[int]:
+    """As CUDA reads the variable: indices or UUIDs' beginnings, up to the first that is wrong. A repeat hides all."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(range(len(uuids)))
+    chosen: list[int] = []
+    for entry in map(str.strip, listed.split(",")):
+        named = [n for n, uuid in enumerate(uuids) if entry == str(n) or (len(entry) > 4 and uuid.startswith(entry))]
+        if len(named) != 1:
+            if entry not in ("", "-1"):
+                log.warning("%r in CUDA_VISIBLE_DEVICES is not one whole GPU, so the list ends there.", entry)
+            break
+        chosen += named
+    return chosen if len(set(chosen)) == len(chosen) else []
+
+
+def _describe(name: str, card: Any, root: Path, nodes: Sequence[int]) -> Device:
+    pci, node, bandwidth = pynvml.nvmlDeviceGetPciInfo(card), None, None
+    with suppress(OSError, ValueError):
+        node = int(
+            (root / f"sys/bus/pci/devices/{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0/numa_node").read_text()
+        )
+    with suppress(pynvml.NVMLError):  # two transfers a clock
+        megahertz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
+        bandwidth = 2 * megahertz * 10**6 * pynvml.nvmlDeviceGetMemoryBusWidth(card) // 8 or None
+    free_bytes = max(pynvml.nvmlDeviceGetMemoryInfo(card).free, 1)
+    return Device(name, node if node is not None and node in nodes else nodes[0], free_bytes, bandwidth)

@@ -1,0 +1,45 @@
+"""The layer that every architecture is a case of, and the head."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from rapidmoe.kernels.device import Batch, Cache, Device, Meanwhile, Routing, Weights
+from rapidmoe.models.attention import build_attention
+from rapidmoe.weights.config import ModelConfig
+
+LOGIT_ROWS = 64  # the most to take through the head at a time: a row of logits is up to 600 KB
+
+Experts = Callable[[Tensor, Routing, Batch, Meanwhile], Tensor]
+Layer = Callable[[Tensor, Batch, Cache], Tensor]
+
+
+def build_layer(device: Device, config: ModelConfig, weights: Weights, experts: Experts | None) -> Layer:
+    """A dense layer has no `experts`."""
+    attention, matrices, tensors = build_attention(device, config, weights), weights.matrices, weights.tensors
+
+    def mlp(x: Tensor) -> Tensor:
+        gate, up = device.linear(x, matrices["mlp_gate_up"]).chunk(2, 1)
+        return device.linear(device.activate(gate, up, 1.0), matrices["mlp_down"])
+
+    def shared_expert(x: Tensor) -> Tensor:
+        return device.gate(mlp(x), x, tensors["shared_gate"]) if config.shared_gate else mlp(x)
+
+    def feed_forward(x: Tensor, batch: Batch) -> Tensor:
+        if experts is None:
+            return mlp(x)
+        routing = device.route(x, tensors["router"], tensors["router_bias"], config.router)
+        return experts(x, routing, batch, lambda out: device.add(out, shared_expert(x)) if config.shared_width else out)
+
+    def layer(x: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        normed = device.rms_norm(x, tensors["attention_norm"], config.norm_eps)
+        x = device.add(x, attention(normed, batch, cache), config.branch_scale)
+        normed = device.rms_norm(x, tensors["mlp_norm"], config.norm_eps)
+        return device.add(x, feed_forward(normed, batch), config.branch_scale)
+
+    return layer
+
+
+def head_logits(device: Device, config: ModelConfig, head: Weights, x: Tensor) -> Tensor:
+    normed = device.rms_norm(x, head.tensors["norm"], config.norm_eps)
+    return device.linear(normed, head.matrices["output"]) * config.logit_scale

@@ -1,0 +1,131 @@
+"""Downloads and the cache, through the real commands and the official client."""
+
+import json
+import os
+import shutil
+from functools import partial
+
+import pytest
+
+from rapidmoe.launch import cache
+from rapidmoe.launch.hub import HubModel, choose_files
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.files import locked
+
+from support import ggufs, published, tiny
+from support.hub import serving
+from support.launch import refused, run
+
+LISTING = {
+    "config.json": 1,
+    "imatrix_unsloth.gguf": 1,
+    "mmproj-F16.gguf": 1,
+    "Q4_K_M/R1-Q4_K_M-00001-of-00002.gguf": 2 * 10**11,
+    "Q4_K_M/R1-Q4_K_M-00002-of-00002.gguf": 2 * 10**11,
+    "UD-Q4_K_XL/R1-UD-Q4_K_XL-00001-of-00001.gguf": 38 * 10**10,
+    "r1.q4_k.gguf": 3,
+    "r1.IQ4_XS.gguf": 3,
+    "old/R1-BF16.gguf": 4,
+    "new/R1-BF16.gguf": 5,
+}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serving(tmp_path) as server:
+        yield server
+
+
+def publish_config(hub, repo, config):
+    (folder := hub.root / repo).mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").write_text("never fetched")
+
+
+@pytest.mark.parametrize(
+    ("quant", "expected"),
+    [("q4_k_m", [3, 4]), ("UD-Q4_K_XL", [5]), ("Q4_K", [6]), ("IQ4_XS", [7]), ("new/R1-BF16", [9])],
+)
+def test_a_quant_names_one_model_and_all_its_shards(quant, expected):
+    assert list(choose_files(HubModel.parse(f"a/b:{quant}"), LISTING)) == [list(LISTING)[n] for n in expected]
+
+
+@pytest.mark.parametrize("name", ["a/b", "a/b:Q4", "a/b:BF16", "a/b:F16"])
+def test_without_one_the_choices_are_listed(name):
+    with pytest.raises(RapidMoEError, match=r"(?s)a/b:old/R1-BF16.*a/b:UD-Q4_K_XL.*a/b:Q4_K_M  \(400.0 GB\)$"):
+        choose_files(HubModel.parse(name), LISTING)
+
+
+def test_neither_pickles_nor_code_are_fetched():
+    listing = dict.fromkeys(["config.json", "modeling.py", "pytorch_model.bin", "consolidated.safetensors"], 1)
+    with pytest.raises(RapidMoEError, match="never loads pickled weights"):
+        choose_files(HubModel("a/b", None), listing)
+    assert list(choose_files(HubModel("a/b", None), listing | {"model.safetensors": 1})) == [
+        "config.json",
+        "model.safetensors",
+    ]
+
+
+def test_a_gguf_is_planned_from_its_headers_then_fetched_converted_listed_and_removed(hub, calibration, tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "in", model="qwen3", num_hidden_layers=1, num_experts=40)
+    ggufs.write_gguf(folder, hub.root / "a/b/F32/m-F32.gguf", split_max_tensors=20, small_first_shard=True)
+    ggufs.write_gguf(folder, hub.root / "a/b/m-Q8_0.gguf")
+    assert "a/b:F32" in refused("rapidmoe-launch", "--model", "a/b", env=hub.env)
+    assert "qwen3_moe" in run("rapidmoe", "plan", "--model", "a/b:f32", env=hub.env).stdout
+    assert 0 < sum(hub.sent.values()) < (hub.root / "a/b/m-Q8_0.gguf").stat().st_size / 2
+
+    done = run("rapidmoe", "convert", "a/b:f32", "--calibration", calibration, env=hub.env)
+    assert done.returncode == 0, done.stderr
+    assert "m-Q8_0.gguf" not in hub.sent
+    hub.shutdown()
+    hub.server_close()
+    assert run("rapidmoe-launch", "--model", "a/b:F32", "--chat", input="", env=hub.env).returncode == 0
+    offline = run("rapidmoe", "convert", "a/b:F32", "--recipe", "paper", "--calibration", calibration, env=hub.env)
+    assert offline.returncode == 0, offline.stderr
+
+    rows = run("rapidmoe", "cache", "ls", env=hub.env).stdout.splitlines()[2:4]
+    assert [row.replace(" ", "") for row in rows] == [
+        f"|a--b--F32.{recipe}|ready|0.00GB|a/b:F32|0.02GB|" for recipe in ("neuron", "paper")
+    ]
+    assert "no such bundle of a/c" in refused("rapidmoe", "cache", "rm", "a/b:F32", "a/c", env=hub.env)
+    assert "hf cache rm model/a/b" in run("rapidmoe", "cache", "rm", "a/b:f32", "--recipe", "paper", env=hub.env).stderr
+    assert [path.name for path in (tmp_path / "home/bundles").iterdir()] == ["a--b--F32.neuron"]
+
+
+def test_a_gated_missing_or_unreachable_model_gets_its_cause_and_remedy(hub):
+    publish_config(hub, "a/gated", tiny.CONFIG)
+    assert "it is gated. Accept its terms" in refused("rapidmoe", "convert", "a/gated", env=hub.env)
+    assert "no such folder or public model. Check the name" in refused("rapidmoe", "convert", "a/none", env=hub.env)
+    hub.shutdown()
+    hub.server_close()
+    assert "Check the name, the network" in refused("rapidmoe", "convert", "a/none", env=hub.env)
+
+
+def test_no_weight_is_fetched_before_the_model_is_known_to_fit_and_the_user_agrees(hub):
+    publish_config(hub, "a/huge", published.DEEPSEEK_V3 | {"n_routed_experts": 1 << 20})
+    publish_config(hub, "a/slow", tiny.CONFIG | {"num_hidden_layers": 50, "num_local_experts": 900})
+    assert "does not fit: the host needs" in refused("rapidmoe-launch", "--model", "a/huge", env=hub.env)
+    assert "GB are free. Make room" in refused("rapidmoe", "convert", "a/huge", "--yes", env=hub.env)
+    one_core = partial(os.sched_setaffinity, 0, [min(os.sched_getaffinity(0))])
+    assert "Add --yes" in refused("rapidmoe", "convert", "a/slow", input="", env=hub.env, preexec_fn=one_core)
+    assert hub.sent.keys() == {"config.json"}
+
+
+def test_the_cache_removes_only_its_own_and_nothing_in_use(bundle, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAPIDMOE_HOME", str(tmp_path))
+    stale, linked, half, foreign = (cache.home() / name for name in ("old.neuron", "l.neuron", "a--b.paper", "notes"))
+    shutil.copytree(bundle, stale)
+    linked.symlink_to(elsewhere := shutil.copytree(bundle, tmp_path / "another disk"))
+    for folder in (half, foreign):
+        folder.mkdir()
+        (folder / "converting.json").write_text("{}")
+    assert "unfinished" in cache.listing()
+    for name in ("notes", "..", "../another disk", str(elsewhere)):
+        with pytest.raises(RapidMoEError, match="no such bundle"):
+            cache.remove([name], None)
+    with locked(half, pytest.fail), pytest.raises(RapidMoEError, match="being converted"):
+        cache.remove(["a/b"], None)
+    cache.remove(["a/b", str(checkpoint)], None)
+    assert list(cache.home().iterdir()) == [foreign]
+    assert (elsewhere / "manifest.json").exists()
+    assert (checkpoint / "config.json").exists()

@@ -1,0 +1,129 @@
+import json
+import math
+import re
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rapidmoe.launch.plan_report import as_text, make_report
+from rapidmoe.launch.planning import Hardware
+from rapidmoe.launch.sources import peek
+from rapidmoe.launch.topology import read_topology
+from rapidmoe.weights.layout import bundle_slots, layer_slots, split_slots
+
+from support import published, tiny
+from support.floats import convert_quietly
+from support.launch import Server, refused, run
+
+GIB = 2**30
+
+
+def config_only(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+@pytest.fixture
+def v3(tmp_path):
+    return config_only(tmp_path, published.DEEPSEEK_V3 | {"quantization_config": published.FP8})
+
+
+def planned(*args):
+    done = run("rapidmoe", "plan", *args, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_v3_on_two_a800s_has_the_expert_memory_of_the_papers_table_10(v3):
+    plan = planned("--model", v3, "--topology", "a800x2", "--recipe", "paper")
+    assert plan["fits"]
+    assert sum(gpu["base_bytes"] for gpu in plan["gpus"]) / GIB == pytest.approx(3 * 44, rel=0.08)
+    assert sum(node["residual_bytes"] for node in plan["nodes"]) / GIB == pytest.approx(63 + 63 + 113, rel=0.08)
+    base, residual = split_slots(peek(v3), "paper")
+    by_matrix = [58 * slot.size_bytes / GIB for name, slot in (base | residual).items() if name != "importance"]
+    assert by_matrix == pytest.approx([44, 44, 44, 63, 63, 113], rel=0.08)
+
+
+def test_v3_on_seven_4090s_has_one_owner_a_layer_local_residuals_and_says_what_fits(v3):
+    plan, cards = planned("--model", v3, "--topology", "4090x7", "--gpus", 7), read_topology("4090x7").devices
+    assert [layer for gpu in plan["gpus"] for layer in gpu["layers"]] == list(range(61))
+    homes = [(layer, node["node"]) for node in plan["nodes"] for layer in node["layers"]]
+    assert homes == [
+        (n, card.node) for gpu, card in zip(plan["gpus"], cards, strict=True) for n in gpu["layers"] if n >= 3
+    ]
+    assert sorted(len(gpu["layers"]) for gpu in plan["gpus"]) == [8, 8, 8, 8, 9, 9, 11]
+    assert [gpu["fitting_base_share"] < 1 for gpu in plan["gpus"]] == [len(gpu["layers"]) == 9 for gpu in plan["gpus"]]
+    text = run("rapidmoe", "plan", "--model", v3, "--topology", "4090x7").stdout
+    assert re.search(r"At 32,768 tokens of context 9\d% of the bases fit, and at no context do they all", text)
+    assert "Have 8 such GPUs: then it fits" in text
+    assert "Estimates, not measurements" in text
+
+
+@pytest.mark.parametrize(
+    "config",
+    [published.DEEPSEEK_V3, published.DEEPSEEK_V2_LITE, published.QWEN3_235B, published.QWEN2_57B, published.MIXTRAL],
+)
+def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp_path, config):
+    ours = peek(config_only(tmp_path, config))
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).num_parameters()
+    slots = [slot for name in ("embedding.gguf", "head.gguf") for slot in bundle_slots(ours, "neuron")[name].values()]
+    slots += [slot for layer in range(ours.layers) for slot in layer_slots(ours, layer).values()]
+    assert ours.expert_weights + sum(math.prod(slot.shape) for slot in slots) == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "recipe", "remedy"),
+    [
+        (Hardware("a800x2", context=160_000), "neuron", r"Give --context \d+: then it fits"),
+        (Hardware("a800x2", gpus=1), "neuron", "Give --gpus 2: then it fits"),
+        (Hardware("4090x7", gpus=4, numa="local"), "paper", "Give --gpus 0, to run on the CPU alone"),
+        (Hardware("4090x1"), "neuron", r"Free or add 7\d\.\d\d GiB of host memory"),
+    ],
+)
+def test_what_does_not_fit_says_what_to_change(v3, hardware, recipe, remedy):
+    report = make_report(v3, recipe, None, hardware)
+    assert not report.fits
+    assert re.search(remedy, as_text(report))
+
+
+def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):
+    qwen = config_only(tmp_path, published.QWEN3_235B)
+    rough, fine = (make_report(qwen, None, refine, Hardware("4090x7")).estimates.decode for refine in (0, 8))
+    assert (rough.limit, fine.limit) == ("GPU memory bandwidth", "CPU memory bandwidth")
+    residuals = 94 * 8 * 3 * 1536 * 4096 * 2.5 / 8
+    assert fine.seconds[fine.limit] == pytest.approx(residuals / (0.7 * 110e9), rel=0.01)
+    assert fine.tokens_per_s < 1 / fine.seconds[fine.limit] < rough.tokens_per_s
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "flags"),
+    [("deepseek_v3", "neuron", ["--devices", "cpu,cpu"]), ("qwen2", "paper", ["--gpus", 0, "--context", 100])],
+)
+def test_a_launch_allocates_what_the_plan_of_its_source_said(models, calibration, tmp_path, name, recipe, flags):
+    plan = planned("--model", models[name], "--recipe", recipe, *flags)
+    with (
+        Server(convert_quietly(models[name], tmp_path, calibration, recipe), *flags) as server,
+        server.client() as client,
+    ):
+        status = client.status()
+    expected = [gpu["base_bytes"] + gpu["other_bytes"] + gpu["kv_bytes"] for gpu in plan["gpus"]]
+    residuals = [node["residual_bytes"] for node in plan["nodes"]]
+    expected = (
+        expected + residuals if "--devices" in flags else [sum(pair) for pair in zip(expected, residuals, strict=True)]
+    )
+    assert [worker.allocated_bytes for worker in status.workers] == pytest.approx(expected, rel=0.01)
+    assert [w.layers for w in status.workers if w.role == "gpu"] == [gpu["layers"] for gpu in plan["gpus"]]
+    assert status.context == plan["context"]
+
+
+def test_the_launcher_refuses_what_the_plan_says_does_not_fit(bundle, tmp_path):
+    topology = {"nodes": [{"id": 0, "cpus": [0], "memory_bytes": GIB}], "free_bytes": GIB}
+    (path := tmp_path / "small.json").write_text(
+        json.dumps(topology | {"devices": [{"name": "cpu", "node": 0, "free_bytes": 2**24}]})
+    )
+    flags = "--model", bundle, "--topology", path, "--context", tiny.CONTEXT
+    plan, message = planned(*flags), refused("rapidmoe-launch", *flags)
+    assert plan["shortages"][0] in message
+    assert f"Give --context {plan['longest_context']}" in message

@@ -1,0 +1,145 @@
+"""Writes a tiny checkpoint as GGUF, in today's layout and in those that llama.cpp's converter no longer makes."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+
+from support import tiny
+
+ARCHITECTURES = {
+    "deepseek_v3": gguf.MODEL_ARCH.DEEPSEEK2,
+    "deepseek_v2": gguf.MODEL_ARCH.DEEPSEEK2,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "qwen2_moe": gguf.MODEL_ARCH.QWEN2MOE,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+}
+KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], "expert_count"),
+    "num_experts_per_tok": "expert_used_count",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "q_lora_rank": "attention.q_lora_rank",
+    "kv_lora_rank": "attention.kv_lora_rank",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "n_shared_experts": "expert_shared_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+}
+
+
+def write_gguf(folder, path, mla="apart", experts="stacked", keys=None, edit=None, **splitting):
+    """`keys` changes the header; None removes one."""
+    config = json.loads((folder / "config.json").read_text())
+    architecture = ARCHITECTURES[config["model_type"]]
+    name = gguf.MODEL_ARCH_NAMES[architecture]
+    values = {f"{name}.{key}": value for key, value in _settings(config, mla).items()} | _vocabulary(folder)
+    tensors = _tensors(folder, config, gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]))
+    _lay_out(tensors, config, mla, experts)
+    if edit:
+        edit(tensors)
+    return write(path, name, values | (keys or {}), tensors, **splitting)
+
+
+def write(path, architecture, values, tensors, **splitting):
+    """A tensor is an array, or an array of bytes and its type. Returns the first shard."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, values.get("general.architecture", architecture), **splitting)
+    for key, value in values.items():
+        if value is not None and key != "general.architecture":
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (np.ascontiguousarray(tensor), None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
+
+
+def _settings(config, mla):
+    settings = {key: config[word] for word, key in KEYS.items() if word in config}
+    if yarn := config.get("rope_scaling"):
+        settings |= {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": float(yarn["factor"]),
+            "rope.scaling.original_context_length": yarn["original_max_position_embeddings"],
+            "rope.scaling.yarn_log_multiplier": 0.1 * yarn["mscale_all_dim"] if "mscale_all_dim" in yarn else None,
+        }
+    if rank := config.get("kv_lora_rank"):
+        key, value = config["qk_nope_head_dim"] + config["qk_rope_head_dim"], config["v_head_dim"]
+        lengths = {"key_length": key, "value_length": value}
+        if mla == "apart":
+            lengths = {f"{name}_mla": size for name, size in lengths.items()}
+            lengths |= {"key_length": rank + config["qk_rope_head_dim"], "value_length": rank, "head_count_kv": 1}
+        settings |= {f"attention.{name}": size for name, size in lengths.items()}
+        settings["expert_gating_func"] = 2 if config["scoring_func"] == "sigmoid" else 1
+        settings["expert_weights_norm"] = config["norm_topk_prob"] or None
+    return settings
+
+
+def _vocabulary(folder):
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    padding = [f"[PAD{index}]" for index in range(len(tokens), tiny.VOCAB)]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "refact",
+        "tokenizer.ggml.tokens": tokens + padding,
+        "tokenizer.ggml.token_type": [3 if token in tiny.CONTROLS else 1 for token in tokens] + [5] * len(padding),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in model["merges"]],
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.chat_template": tiny.TEMPLATE,
+    }
+
+
+def _tensors(folder, config, names):
+    """Under the names that the `gguf` package gives them, with experts stacked."""
+    stacks, tensors = {}, {}
+    for name, tensor in tiny.read_tensors(folder).items():
+        if (layer := re.match(r"model\.layers\.(\d+)", name)) and int(layer[1]) >= config["num_hidden_layers"]:
+            continue
+        if found := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name.replace("model.", "", "block_sparse" in name)):
+            stacks.setdefault(found[1].replace("block_sparse_moe", "feed_forward") + found[3], {})[int(found[2])] = (
+                tensor
+            )
+        elif name.endswith("input_linear.weight"):
+            for part, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
+                tensors[f"blk.{layer[1]}.ffn_{part}_exps.weight"] = half.numpy()
+        else:
+            tensors[name.replace("correction_bias", "correction.bias")] = tensor.numpy()
+    tensors |= {name: np.stack([stack[e] for e in range(len(stack))]) for name, stack in stacks.items()}
+    return {names.get_name(name, (".weight", ".bias")): tensor for name, tensor in tensors.items()}
+
+
+def _lay_out(tensors, config, mla, experts):
+    heads = config["num_attention_heads"]
+    for name, tensor in list(tensors.items()):
+        if config["model_type"] in ("mixtral", "granitemoe") and re.search(r"attn_[qk]\.", name):
+            dim = config.get("head_dim", config["hidden_size"] // heads)
+            tensors[name] = tensor.reshape(-1, 2, dim // 2, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
+        elif "attn_kv_b" in name and mla != "joined":
+            keys, values = np.split(tensor.reshape(heads, -1, tensor.shape[1]), [config["qk_nope_head_dim"]], 1)
+            for part, held in (("k_b", keys.mT), ("v_b", values)):
+                tensors[name.replace("kv_b", part)] = held if mla == "apart" else held.reshape(-1, held.shape[2])
+            if mla == "apart":
+                del tensors[name]
+        elif "gate_exps" in name and experts == "fused":
+            pair = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
+            tensors[name.replace("gate", "gate_up")] = np.concatenate(pair, 1)
+        elif "_exps" in name and experts == "single":
+            tensors |= {name.replace("_exps", f".{e}"): matrix for e, matrix in enumerate(tensors.pop(name))}

@@ -1,0 +1,149 @@
+"""Files that llama.cpp made: by its converter and tools, and the vocabularies and templates in its source."""
+
+import json
+import os
+import subprocess
+import sys
+import unicodedata
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from transformers import PreTrainedTokenizerFast
+
+from rapidmoe.convert.texts import calibration_sequences
+from rapidmoe.protocols.api import Message
+from rapidmoe.weights.gguf_model import GgufModel
+from rapidmoe.weights.gguf_tokenizer import build_tokenizer
+from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
+
+from support import ggufs, published, tiny
+from support.floats import convert_quietly, kl, open_model, source_logits, transformers_logits, transformers_model
+from support.launch import Server, logits
+
+pytestmark = pytest.mark.llama_cpp
+
+TOKENS = tiny.random_tokens(80)
+
+# The converter names a tokenizer by a hash of its output, and knows none of ours.
+CONVERT = """
+import runpy, sys
+sys.path[:0] = [".", "gguf-py"]
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda *_: "refact"
+runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+@pytest.fixture(scope="module")
+def peer():
+    assert "LLAMA_CPP" in os.environ, "LLAMA_CPP must name llama.cpp's source folder; see docs/development.md"
+    return Path(os.environ["LLAMA_CPP"])
+
+
+def tool(*command, **options):
+    done = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, errors="replace", check=False, **options
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def converted(peer, folder, path, *flags):
+    tool(sys.executable, "-c", CONVERT, folder, "--outfile", path, "--outtype", "f32", *flags, cwd=peer)
+    return path
+
+
+def dequantized_by_gguf(path, out):
+    """The same file in F32, by the `gguf` package alone."""
+    reader = gguf.GGUFReader(path)
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return ggufs.write(out, "", values, {t.name: gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors})
+
+
+def typical_error(found, expected):
+    """Of the median row, relative to it. A few rows take another expert, as they do in any quantized model."""
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logits(
+    peer, models, calibration, tmp_path, name
+):
+    expected, whole = transformers_logits(models[name], TOKENS), converted(peer, models[name], tmp_path / "f32.gguf")
+    torch.testing.assert_close(source_logits(whole, TOKENS), expected, atol=3e-4, rtol=0)
+
+    for quant, most in (("Q8_0", 0.05), ("Q4_K_M", 0.5)):
+        tool("llama-quantize", whole, quantized := tmp_path / f"{quant}.gguf", quant)
+        (folder := tmp_path / quant).mkdir()
+        tool("llama-gguf-split", "--split-max-tensors", 11, "--no-tensor-first-split", quantized, folder / "m")
+        found = source_logits(sorted(folder.iterdir())[1], TOKENS)
+        print(name, quant, typical_error(found, expected))
+        assert 0 < typical_error(found, expected) < most
+        assert torch.equal(found, source_logits(dequantized_by_gguf(quantized, tmp_path / "widened.gguf"), TOKENS))
+    assert {"Q4_K", "Q6_K"} <= {tensor.kind for tensor in open_model(folder).source.tensors.values()}
+
+    with Server(convert_quietly(folder, tmp_path / "out", calibration)) as server, server.client() as client:
+        top_k = tiny.MODELS[name]["num_experts_per_tok"]
+        refined, rough = (kl(found[:-1], logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
+    assert refined < rough / 3
+
+
+def test_so_do_fused_experts_fp8_and_what_transformers_saves(peer, models, tmp_path):
+    v3 = tiny.write_checkpoint(tmp_path / "fp8", model="deepseek_v3", quantization_config=published.FP8)
+    fused = converted(peer, v3, tmp_path / "fused.gguf", "--fuse-gate-up-exps")
+    assert "blk.1.ffn_gate_up_exps.weight" in GgufModel(fused).tensors
+    torch.testing.assert_close(source_logits(fused, TOKENS), source_logits(v3, TOKENS), atol=3e-4, rtol=0)
+
+    transformers_model(models["deepseek_v2"]).save_pretrained(saved := tmp_path / "saved")
+    PreTrainedTokenizerFast.from_pretrained(models["deepseek_v2"]).save_pretrained(saved)
+    found = source_logits(converted(peer, saved, tmp_path / "saved.gguf"), TOKENS)
+    torch.testing.assert_close(found, source_logits(models["deepseek_v2"], TOKENS), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["deepseek-llm", "qwen2", "llama-spm"])
+def test_token_ids_are_those_that_llama_cpp_expects(peer, name):
+    path = peer / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = GgufModel(path).tokenizer()
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines, opening = Path(f"{path}.out").read_text().splitlines(), tokenizer.encode("")
+    assert len(texts) > 40
+    assert opening == {"deepseek-llm": [100000], "qwen2": [], "llama-spm": [1]}[name]
+    for text, line in zip(texts, lines, strict=True):
+        assert tokenizer.encode(text) == opening + [int(word) for word in line.split()], text
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize("pre", ["deepseek-v3", "deepseek-llm", "qwen2"])
+def test_text_is_cut_as_llama_cpp_cuts_it(peer, tmp_path, pre):
+    """llama.cpp publishes no ids for V3, so both sides apply each pattern to a vocabulary that it does have."""
+    settings = GgufModel(peer / "models/ggml-vocab-qwen2.gguf").settings | {"tokenizer.ggml.pre": pre}
+    path, tokenizer = ggufs.write(tmp_path / "vocab.gguf", "", settings, {}), build_tokenizer(settings)
+    samples = (peer / "models/ggml-vocab-qwen2.gguf.inp").read_text() + tiny.noise(3000) + tiny.words(500)
+    text = unicodedata.normalize("NFC", samples + (Path(__file__).parents[1] / "convert/calibration.toml").read_text())
+    (tmp_path / "text").write_text(text)
+    command = [
+        "llama-tokenize",
+        "-m",
+        path,
+        "-f",
+        tmp_path / "text",
+        "--ids",
+        "--no-escape",
+        "--no-bos",
+        "--log-disable",
+    ]
+    assert tokenizer.encode(text) == json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek-ai-DeepSeek-V3.1", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "Qwen-Qwen3-0.6B", "Qwen3-Coder"]
+)
+def test_real_chat_templates_render_as_transformers_renders_them(peer, name):
+    template, named = (peer / "models/templates" / f"{name}.jinja").read_text(), {"bos_token": "<|role|>"}
+    ours = Tokenizer(tiny.make_tokenizer().to_str(), TokenizerConfig(template, named, [0]))
+    theirs = PreTrainedTokenizerFast(tokenizer_object=tiny.make_tokenizer(), chat_template=template, **named)
+    turns = [{"role": role, "content": f"{role} é"} for role in ("system", "user", "assistant", "user")]
+    expected = theirs.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    assert ours.encode_chat([Message(**turn) for turn in turns]) == expected
+    assert calibration_sequences(ours, None, 512)

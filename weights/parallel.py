@@ -1,0 +1,34 @@
+"""Spreads numpy work, which releases the GIL but has no threads of its own, over the cores."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Array = TypeVar("_Array", bound=NDArray[Any])
+
+_TASK_BYTES = 1 << 20  # its temporaries stay in the cache, and its calls are long enough not to queue for the GIL
+
+
+def on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(work, items))
+
+
+def fill_rows(out: _Array, make: Callable[[slice], NDArray[Any]]) -> _Array:
+    """out[rows] = make(rows), for a few rows at a time."""
+
+    def fill(first: int) -> None:
+        rows = slice(first, min(first + step, len(out)))
+        out[rows] = make(rows).reshape(out[rows].shape)
+
+    step = max(1, _TASK_BYTES // max(out[:1].nbytes, 1))
+    if len(out) <= step:
+        fill(0)
+    else:
+        on_all_cores(fill, range(0, len(out), step))
+    return out

@@ -35,7 +35,7 @@ TOKENS = 18_000  # as many as the built-in text has under a real tokenizer
 def write_source(folder: Path) -> None:
     shapes, generator = published.tensor_shapes(CONFIG), torch.Generator().manual_seed(0)
     shards = (
-        tiny.as_stored(name, tiny.random_tensor(name, shape, generator), CONFIG) for name, shape in shapes.items()
+        tiny.as_stored(name, tiny.random_tensor(name, shape, CONFIG, generator), CONFIG) for name, shape in shapes.items()
     )
     tiny.write_folder(folder, CONFIG, shards, len(shapes))
 

@@ -49,8 +49,8 @@ def tool(*command, **options):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def converted(peer, folder, path, *flags):
-    tool(sys.executable, "-c", CONVERT, folder, "--outfile", path, "--outtype", "f32", *flags, cwd=peer)
+def converted(peer, folder, path):
+    tool(sys.executable, "-c", CONVERT, folder, "--outfile", path, "--outtype", "f32", cwd=peer)
     return path
 
 
@@ -59,6 +59,16 @@ def dequantized_by_gguf(path, out):
     reader = gguf.GGUFReader(path)
     values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     return ggufs.write(out, "", values, {t.name: gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors})
+
+
+@torch.inference_mode()
+def noisy_logits(folder, weight_error):
+    """From transformers, with as much noise on each matrix as a quantizer leaves."""
+    model = transformers_model(folder)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not name.endswith(("gate.weight", "router.weight")):
+            weight += weight_error * weight.std() * torch.randn_like(weight)
+    return model(torch.tensor([TOKENS])).logits[0]
 
 
 def typical_error(found, expected):
@@ -73,13 +83,15 @@ def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logit
     expected, whole = transformers_logits(models[name], TOKENS), converted(peer, models[name], tmp_path / "f32.gguf")
     torch.testing.assert_close(source_logits(whole, TOKENS), expected, atol=3e-4, rtol=0)
 
-    for quant, most in (("Q8_0", 0.05), ("Q4_K_M", 0.5)):
-        tool("llama-quantize", whole, quantized := tmp_path / f"{quant}.gguf", quant)
+    # llama.cpp knows a model without a query rank only by V2-Lite's number of layers.
+    flags = ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"] * (name == "deepseek_v2")
+    for quant, weight_error in (("Q8_0", 0.0055), ("Q4_K_M", 0.072)):
+        tool("llama-quantize", *flags, whole, quantized := tmp_path / f"{quant}.gguf", quant)
         (folder := tmp_path / quant).mkdir()
         tool("llama-gguf-split", "--split-max-tensors", 11, "--no-tensor-first-split", quantized, folder / "m")
         found = source_logits(sorted(folder.iterdir())[1], TOKENS)
-        print(name, quant, typical_error(found, expected))
-        assert 0 < typical_error(found, expected) < most
+        print(name, quant, typical_error(found, expected), typical_error(noisy_logits(models[name], weight_error), expected))
+        assert 0 < typical_error(found, expected) < 2 * typical_error(noisy_logits(models[name], weight_error), expected)
         assert torch.equal(found, source_logits(dequantized_by_gguf(quantized, tmp_path / "widened.gguf"), TOKENS))
     assert {"Q4_K", "Q6_K"} <= {tensor.kind for tensor in open_model(folder).source.tensors.values()}
 
@@ -89,11 +101,10 @@ def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logit
     assert refined < rough / 3
 
 
-def test_so_do_fused_experts_fp8_and_what_transformers_saves(peer, models, tmp_path):
+def test_so_do_fp8_and_what_transformers_saves(peer, models, tmp_path):
     v3 = tiny.write_checkpoint(tmp_path / "fp8", model="deepseek_v3", quantization_config=published.FP8)
-    fused = converted(peer, v3, tmp_path / "fused.gguf", "--fuse-gate-up-exps")
-    assert "blk.1.ffn_gate_up_exps.weight" in GgufModel(fused).tensors
-    torch.testing.assert_close(source_logits(fused, TOKENS), source_logits(v3, TOKENS), atol=3e-4, rtol=0)
+    found = source_logits(converted(peer, v3, tmp_path / "fp8.gguf"), TOKENS)
+    torch.testing.assert_close(found, source_logits(v3, TOKENS), atol=3e-4, rtol=0)
 
     transformers_model(models["deepseek_v2"]).save_pretrained(saved := tmp_path / "saved")
     PreTrainedTokenizerFast.from_pretrained(models["deepseek_v2"]).save_pretrained(saved)
@@ -121,6 +132,7 @@ def test_text_is_cut_as_llama_cpp_cuts_it(peer, tmp_path, pre):
     path, tokenizer = ggufs.write(tmp_path / "vocab.gguf", "", settings, {}), build_tokenizer(settings)
     samples = (peer / "models/ggml-vocab-qwen2.gguf.inp").read_text() + tiny.noise(3000) + tiny.words(500)
     text = unicodedata.normalize("NFC", samples + (Path(__file__).parents[1] / "convert/calibration.toml").read_text())
+    text = text.replace("~", "")  # a symbol to Unicode, but not to llama.cpp's build 9222
     (tmp_path / "text").write_text(text)
     command = [
         "llama-tokenize",

@@ -107,6 +107,7 @@ def test_it_converts_launches_and_generates(models, calibration, tmp_path, name,
         refined, rough = (kl(expected, logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
         reply = client.generate(tokens=TOKENS[:40], max_tokens=40, temperature=0, ignore_eos=True)
         assert client.score(TOKENS[:40] + reply.tokens).top_tokens[39:] == reply.tokens  # a replayed step equals a pass
+    print("KL", name, refined, rough)
     assert refined < rough / 3
     assert reply.usage.mean_refined == pytest.approx(top_k / 4, rel=0.3)
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import string
 from pathlib import Path
 
@@ -52,13 +53,13 @@ _ALL = {
 _YARN = {"original_max_position_embeddings": 48}
 _DEEPSEEK = _ALL | {
     "intermediate_size": 352,
-    "moe_intermediate_size": 192,
+    "moe_intermediate_size": 160,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
-    "kv_lora_rank": 160,
+    "kv_lora_rank": 416,
     "qk_nope_head_dim": 64,
     "qk_rope_head_dim": 32,
-    "v_head_dim": 96,
+    "v_head_dim": 128,
     "n_routed_experts": 18,
     "num_experts_per_tok": 5,
 }
@@ -111,12 +112,14 @@ def make_tokenizer():
     return tokenizer
 
 
-def random_tensor(name, shape, generator):
+def random_tensor(name, shape, config, generator):
     if "norm" in name:
         return torch.rand(shape, generator=generator) + 0.5
     if name.endswith("bias"):
         return torch.randn(shape, generator=generator) * (0.2 if "correction" in name else 0.7)
     gain = 5 if "embed" in name or "lm_head" in name else 2 if "router" in name or ".gate." in name else 1
+    if "residual_multiplier" not in config and re.search(r"o_proj|down_proj|w2", name):
+        gain = 0.15  # as in a trained model, a layer adds less than the hidden state holds, so errors do not snowball
     return torch.randn(shape, generator=generator) * gain / shape[-1] ** 0.5
 
 
@@ -137,7 +140,7 @@ def write_checkpoint(folder: Path, seed=0, edit=None, model=None, shards=1, dtyp
     """Without `model`, the seven-layer Granite that most tests use. Tensors are dealt to the shards in turn."""
     config = (MODELS[model] if model else CONFIG) | overrides
     generator = torch.Generator().manual_seed(seed)
-    tensors = {name: random_tensor(name, shape, generator) for name, shape in published.tensor_shapes(config).items()}
+    tensors = {name: random_tensor(name, shape, config, generator) for name, shape in published.tensor_shapes(config).items()}
     if edit:
         edit(tensors)
     stored = [item for name, tensor in tensors.items() for item in as_stored(name, tensor, config, dtype).items()]

@@ -7,7 +7,6 @@ It fails if the conversion takes over 8 GB of memory, or if the plan is over 5% 
 
 import argparse
 import re
-import subprocess
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -35,7 +34,8 @@ TOKENS = 18_000  # as many as the built-in text has under a real tokenizer
 def write_source(folder: Path) -> None:
     shapes, generator = published.tensor_shapes(CONFIG), torch.Generator().manual_seed(0)
     shards = (
-        tiny.as_stored(name, tiny.random_tensor(name, shape, CONFIG, generator), CONFIG) for name, shape in shapes.items()
+        tiny.as_stored(name, tiny.random_tensor(name, shape, CONFIG, generator), CONFIG)
+        for name, shape in shapes.items()
     )
     tiny.write_folder(folder, CONFIG, shards, len(shapes))
 
@@ -44,21 +44,24 @@ def convert(source: Path, out: Path, recipe: str) -> None:
     (text := source.with_name("calibration.txt")).write_text(tiny.noise(TOKENS))
     tokens = sum(map(len, calibration_sequences(fetch(str(source)).tokenizer(), text, 512)))
     command = [BIN / "rapidmoe", "convert", source, "--out", out, "--recipe", recipe, "--calibration", text, "--yes"]
+    # Each file appears as its stage starts or ends, and the residuals' grows with each expert.
+    marks = {"layer-000.gguf.part": 0, "layer-000.gguf": 0, "residual-001.gguf.part": 1 << 20, "residual-001.gguf": 0}
     times, peak_gb = [time.monotonic()], 0.0
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        for line in process.stderr:
-            if line.startswith("Converting layers"):
-                times.append(time.monotonic())
-                peak_gb = (
-                    int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) * 1024e-9
-                )
-                cpu_s = sum(psutil.Process(process.pid).cpu_times()[:2])
-    assert process.returncode == 0, line
-    ends_s, dense_s, experts_s = (later - earlier for earlier, later in pairwise(times))
-    print(
-        f"{tokens} tokens. Embedding and head {ends_s:.0f} s, dense layer {dense_s:.0f} s, MoE layer {experts_s:.0f} s."
-    )
-    print(f"Peak memory {peak_gb:.2f} GB; {cpu_s / (times[-1] - times[0]):.2f} cores busy.")
+    with psutil.Popen(command) as process:
+        while process.poll() is None:
+            for name, size in list(marks.items())[len(times) - 1 :][:1]:
+                if (out / name).exists() and (out / name).stat().st_size >= size:
+                    times.append(time.monotonic())
+            status, cpu_s = Path(f"/proc/{process.pid}/status").read_text(), sum(process.cpu_times()[:2])
+            peak_gb = max([peak_gb, *(int(kb) * 1024e-9 for kb in re.findall(r"VmHWM:\s*(\d+)", status))])
+            time.sleep(0.2)
+    assert process.returncode == 0
+    ends_s, dense_s, until_first_s, rest_s = (later - earlier for earlier, later in pairwise(times))
+    layer_s, expert_s = until_first_s + rest_s, rest_s / 31
+    print(f"{tokens} tokens. Embedding and head {ends_s:.0f} s, dense layer {dense_s:.0f} s.")
+    print(f"MoE layer {layer_s:.0f} s, of which {expert_s:.2f} s for coding each expert.")
+    print(f"Peak memory {peak_gb:.2f} GB; {cpu_s / (time.monotonic() - times[0]):.2f} cores busy.")
+    print(f"Projected for all of V3: {(ends_s + 3 * dense_s + 58 * (layer_s + 224 * expert_s)) / 3600:.1f} hours.")
     assert peak_gb <= 8
 
 

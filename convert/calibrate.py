@@ -3,7 +3,6 @@
 KL is taken from the bundle fully refined. That is what arbitration can lose, and it needs no source model.
 """
 
-import hashlib
 import logging
 import math
 import shutil
@@ -20,7 +19,7 @@ from rapidmoe.convert import frontier, latency, workspace
 from rapidmoe.convert.distance import distances
 from rapidmoe.convert.policies import Policy, Setting, dial
 from rapidmoe.convert.sweep import Sweep
-from rapidmoe.convert.texts import calibration_sequences, evenly
+from rapidmoe.convert.texts import calibration_sequences, digest, evenly
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import Bundle
 from rapidmoe.weights.profile import Calibration, Profile, RuleName
@@ -70,13 +69,12 @@ def calibrate(
     """The candidates, best first. The bundle keeps the best; until then it is served as before."""
     whole = calibration_sequences(bundle.tokenizer(), text, bundle.config.max_positions)
     sequences = [tokens[:_SEQUENCE_TOKENS] for tokens in whole if len(tokens) > 1]
-    digest = hashlib.sha256(repr(sequences).encode()).hexdigest()
     with workspace.writing(bundle.folder):
         journal = bundle.folder / _JOURNAL
         target, estimator = _target(bundle, goal, list(chain(*whole)), report)
         journal.mkdir(exist_ok=True)
         stages = _Stages(bundle, sequences, journal, report)
-        layer_kl = _known_layer_kl(bundle, digest) or stages.layer_kl()
+        layer_kl = _known_layer_kl(bundle, digest(sequences)) or stages.layer_kl()
         own, averaged = stages.scores()
 
         converted, profiles = bundle.converted_profile(), []
@@ -87,7 +85,7 @@ def calibrate(
             profiles.append(frontier.search(profile, own, target))
         candidates = stages.judge(profiles, target, estimator, goal.prompt_tokens)
         candidates.sort(key=lambda each: (max(each.spent, _TOLERANCE), each.loss))
-        bundle.store_calibration(Calibration(candidates[0].profile, layer_kl, digest))
+        bundle.store_calibration(Calibration(candidates[0].profile, layer_kl, digest(sequences)))
         shutil.rmtree(journal)
     if (spent := candidates[0].spent) > _TOLERANCE:
         log.warning(
@@ -127,13 +125,13 @@ def _target(
     ), found
 
 
-def _known_layer_kl(bundle: Bundle, digest: str) -> list[float] | None:
+def _known_layer_kl(bundle: Bundle, text_sha256: str) -> list[float] | None:
     """The long stage does not depend on the target."""
     try:
         earlier = bundle.calibration()
     except RapidMoEError:  # a damaged one is about to be replaced
         return None
-    return earlier.layer_kl if earlier and earlier.text_sha256 == digest else None
+    return earlier.layer_kl if earlier and earlier.text_sha256 == text_sha256 else None
 
 
 @dataclass(frozen=True)

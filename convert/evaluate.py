@@ -1,9 +1,7 @@
 """`rapidmoe eval`: bundles on the serving kernels against their source model, both a layer at a time."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
@@ -12,6 +10,7 @@ from torch import Tensor
 from rapidmoe.convert.distance import Head, distances
 from rapidmoe.convert.observe import SourcePass, read_expert
 from rapidmoe.convert.policies import PHASES, comparisons, dial, in_phase
+from rapidmoe.convert.printing import printable
 from rapidmoe.convert.sweep import Sweep
 from rapidmoe.convert.workspace import Report
 from rapidmoe.models.source import SourceModel
@@ -123,10 +122,6 @@ def _run(model: SourceModel, inputs: list[list[int]], report: Callable[[int, int
         source.run(layer)
     report(layers, layers)
     return source.head(), source.hidden
-
-
-def printable(path: str | Path) -> str:
-    return os.fsencode(path).decode(errors="replace")
 
 
 def _names(bundles: Sequence[Bundle]) -> list[str]:

@@ -1,15 +1,17 @@
 """The conversion from start to finish. Memory holds one expert, one layer's statistics and the hidden states."""
 
-import hashlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
+
 from rapidmoe.convert import cost, neuron, paper, workspace
 from rapidmoe.convert.observe import SourcePass
+from rapidmoe.convert.printing import printable
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.convert.rig import local_host
-from rapidmoe.convert.texts import calibration_sequences
+from rapidmoe.convert.texts import calibration_sequences, digest
 from rapidmoe.models.source import Pieces, SourceModel
 from rapidmoe.moe.arbiter import first_profile
 from rapidmoe.protocols.errors import RapidMoEError
@@ -34,14 +36,16 @@ def convert(
     sequences = calibration_sequences(tokenizer, calibration, config.max_positions)
     if max(map(max, sequences)) >= config.vocab_size:
         raise RapidMoEError(f"The tokenizer in {path} has more tokens than the model's {config.vocab_size}.")
-    origin = bundle.Origin(recipe, fingerprint(model.source), hashlib.sha256(repr(sequences).encode()).hexdigest())
+    origin = bundle.Origin(recipe, fingerprint(model.source), digest(sequences))
     with workspace.writing(out):
         workspace.claim(out, origin)
         if not bundle.is_bundle(out):
             cost.require_room({out: cost.missing_bytes(config, recipe, out)})
             _write_ends(model, tokenizer, out)
             _write_layers(model, SourcePass(model, sequences), recipe, out, report)
-            bundle.write_manifest(out, hub_id or path.name, hub_id or path.absolute().as_uri(), origin, config)
+            bundle.write_manifest(
+                out, hub_id or printable(path.name), hub_id or path.absolute().as_uri(), origin, config
+            )
         workspace.clear_progress(out)
 
 
@@ -50,7 +54,8 @@ def _write_layers(
 ) -> None:
     config, recipe, host = model.config, RECIPES[name], local_host()
     files = layout.bundle_slots(config, name)
-    done, source.hidden, scores = workspace.load_progress(out, config) or (0, source.hidden, [])
+    done, hidden, scores = workspace.load_progress(out, config) or (0, source.hidden.numpy(), [])
+    source.hidden = torch.from_numpy(hidden)
     for layer in range(done, config.layers):
         report("Converting layers", layer, config.layers)
         with ExitStack() as stack:
@@ -61,7 +66,7 @@ def _write_layers(
             if observed := source.run(layer):
                 scores.append(recipe.split_layer(host, config, layer, observed, write))
             del observed  # before the next layer's pass
-        workspace.save_progress(out, layer + 1, source.hidden, scores)
+        workspace.save_progress(out, layer + 1, source.hidden.numpy(), scores)
     bundle.write_json(out / bundle.PROFILE, first_profile(scores, config.top_k, recipe.equal_shares))
     report("Converting layers", config.layers, config.layers)
 

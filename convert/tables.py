@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rapidmoe.convert.calibrate import Candidate
 from rapidmoe.convert.evaluate import DIAL, Evaluation, Result
-from rapidmoe.convert.markdown import table
+from rapidmoe.convert.printing import table
 
 
 def dial_results(evaluation: Evaluation) -> list[Result]:

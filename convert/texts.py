@@ -1,6 +1,7 @@
 """The texts for calibration and evaluation, as token sequences."""
 
 import codecs
+import hashlib
 import logging
 import tomllib
 from datetime import datetime
@@ -38,7 +39,7 @@ def calibration_sequences(tokenizer: Tokenizer, path: Path | None, max_positions
     if total < MIN_TOKENS:
         raise RapidMoEError(f"{path} has {total} tokens. Calibration needs {MIN_TOKENS}, and works best from 12,000.")
     if total > MAX_TOKENS:
-        log.info("Calibrating on about %s tokens, taken evenly from the text.", f"{MAX_TOKENS:,}")
+        log.warning("Calibrating on about %s tokens, taken evenly from the text.", f"{MAX_TOKENS:,}")
         windows = evenly(windows, len(windows) * MAX_TOKENS // total)
     return windows
 
@@ -57,6 +58,10 @@ def evaluation_windows(tokenizer: Tokenizer, path: Path, count: int, size: int) 
         log.info("%s is long enough for only %d of the windows.", path, count)
     stride = (len(tokens) - size) // max(count - 1, 1)
     return [opening + tokens[index * stride : index * stride + size] for index in range(count)]
+
+
+def digest(sequences: list[list[int]]) -> str:
+    return hashlib.sha256(repr(sequences).encode()).hexdigest()
 
 
 def evenly(sequences: list[list[int]], most: int) -> list[list[int]]:

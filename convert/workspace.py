@@ -9,9 +9,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import UNFINISHED, Bundle, Origin, is_bundle, layer_files, write_json
@@ -22,6 +20,7 @@ log = logging.getLogger(__name__)
 
 Report = Callable[[str, int, int], None]  # a stage, its steps done, and its steps in all
 
+NOT_YET_KNOWN = ""  # the fingerprint of a source that is still to be downloaded
 _PROGRESS = "converting.npz"
 
 
@@ -38,22 +37,28 @@ def writing(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def claim(folder: Path, origin: Origin) -> None:
-    """Mark an empty folder as this conversion's. One that holds anything else is refused and left as it is."""
+def vet(folder: Path, origin: Origin) -> bool:
+    """Whether the folder holds this conversion, or a part of it. If it holds anything else, it is refused."""
     if is_bundle(folder):
-        bundle = Bundle(folder)
-        _require_same(folder, "a bundle", bundle.manifest.origin, origin)
-        bundle.verify()
+        _require_same(folder, "a bundle", Bundle(folder).manifest.origin, origin)
     elif (folder / UNFINISHED).exists():
         try:
             found = msgspec.json.decode((folder / UNFINISHED).read_bytes(), type=Origin)
         except msgspec.DecodeError:
             raise RapidMoEError(f"{folder / UNFINISHED} is damaged. Delete the folder and convert again.") from None
         _require_same(folder, "an unfinished conversion", found, origin)
-    elif names := sorted({path.name for path in folder.iterdir()} - {UNFINISHED + UNFINISHED_SUFFIX, "lost+found"}):
+    elif names := sorted({path.name for path in folder.glob("*")} - {UNFINISHED + UNFINISHED_SUFFIX, "lost+found"}):
         raise RapidMoEError(f"{folder} already holds other files, such as {names[0]}. Choose a new or empty folder.")
     else:
+        return False
+    return True
+
+
+def claim(folder: Path, origin: Origin) -> None:
+    if not vet(folder, origin):
         write_json(folder / UNFINISHED, origin)
+    elif is_bundle(folder):
+        Bundle(folder).verify()
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -70,17 +75,17 @@ def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
         return {}
 
 
-def save_progress(folder: Path, done: int, hidden: Tensor, scores: list[list[float]]) -> None:
+def save_progress(folder: Path, done: int, hidden: NDArray[np.float32], scores: list[list[float]]) -> None:
     """Call it once `done` layers' files are in place. `scores` has a row for each that has experts."""
-    save_arrays(folder / _PROGRESS, {"done": done, "hidden": hidden.numpy(), "scores": scores})
+    save_arrays(folder / _PROGRESS, {"done": done, "hidden": hidden, "scores": scores})
 
 
-def load_progress(folder: Path, config: ModelConfig) -> tuple[int, Tensor, list[list[float]]] | None:
+def load_progress(folder: Path, config: ModelConfig) -> tuple[int, NDArray[np.float32], list[list[float]]] | None:
     if "done" not in (saved := load_arrays(folder / _PROGRESS)):
         return None
     done = int(saved["done"])
     whole = all((folder / name).exists() for layer in range(done) for name in layer_files(config, layer))
-    return (done, torch.from_numpy(saved["hidden"]), saved["scores"].tolist()) if whole else None
+    return (done, saved["hidden"], saved["scores"].tolist()) if whole else None
 
 
 def clear_progress(folder: Path) -> None:
@@ -89,7 +94,10 @@ def clear_progress(folder: Path) -> None:
 
 
 def _require_same(folder: Path, holds: str, found: Origin, wanted: Origin) -> None:
-    if found != wanted:
-        same_model = found.source_fingerprint == wanted.source_fingerprint
-        other = "model" if not same_model else "recipe" if found.recipe != wanted.recipe else "calibration text"
-        raise RapidMoEError(f"{folder} holds {holds} of another {other}. Choose another folder, or delete that one.")
+    for what, same in (
+        ("model", wanted.source_fingerprint in (NOT_YET_KNOWN, found.source_fingerprint)),
+        ("recipe", wanted.recipe == found.recipe),
+        ("calibration text or tokenizer", wanted.calibration_sha256 == found.calibration_sha256),
+    ):
+        if not same:
+            raise RapidMoEError(f"{folder} holds {holds} of another {what}. Choose another folder, or delete that one.")

@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn, get_args
 
-from rapidmoe.convert.markdown import table
+from rapidmoe.convert.printing import printable, table
 from rapidmoe.launch import hub
 from rapidmoe.launch.hub import HubModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import MANIFEST, UNFINISHED, Bundle, RecipeName
+from rapidmoe.weights.checkpoint import CHECKPOINT_FILE
 from rapidmoe.weights.files import locked
 from rapidmoe.weights.gguf_model import shards_of
 from rapidmoe.weights.source import source_path
@@ -27,16 +28,20 @@ class _Entry(NamedTuple):
     source: str | None  # a hub id, or a path
 
 
+def expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
 def home() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rapidmoe"
-    return Path(os.environ.get("RAPIDMOE_HOME") or default).expanduser().absolute() / "bundles"
+    return expanded(os.environ.get("RAPIDMOE_HOME") or default).absolute() / "bundles"
 
 
 def folder_for(source: Path | HubModel, recipe: RecipeName) -> Path:
     """A local source gets a new place when its files change."""
     if isinstance(source, HubModel):
         return home() / f"{str(source).replace('/', '--').replace(':', '--')}.{recipe}"
-    own = (path for path in source.glob("*") if path.suffix in (".safetensors", ".json", ".jinja"))
+    own = (path for path in source.glob("*") if CHECKPOINT_FILE.fullmatch(path.name))
     paths = [path for path in (sorted(own) if source.is_dir() else shards_of(source)) if path.exists()]
     stamp = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
     return home() / f"{source.name.removesuffix('.gguf')}-{hashlib.sha256(stamp.encode()).hexdigest()[:12]}.{recipe}"
@@ -51,7 +56,7 @@ def listing() -> str:
     ]
     total = _gb(sum(_size_bytes(each.folder) for each in entries)) or "0 GB"
     text = f"{table(['Name', 'State', 'Size', 'Source', 'Its download'], rows)}\n\n{total} in {home()}."
-    return os.fsencode(text).decode(errors="replace")
+    return printable(text)
 
 
 def remove(names: Sequence[str], recipe: RecipeName | None) -> None:
@@ -74,7 +79,7 @@ def remove(names: Sequence[str], recipe: RecipeName | None) -> None:
 
 def _meanings(name: str) -> tuple[str, list[Path]]:
     """The source that a name may stand for, and the folders."""
-    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = expanded(name).absolute()
     folders: list[Path] = [home() / name, path]
     source: Path | HubModel = path if path.exists() else HubModel.parse(name) or path
     with suppress(RapidMoEError):
@@ -117,10 +122,8 @@ def _size_bytes(folder: Path) -> int:
 
 
 def _download_bytes(entry: _Entry) -> int:
-    with suppress(RapidMoEError):
-        if model := HubModel.parse(entry.source or ""):
-            return sum(hub.choose_files(model, hub.downloaded(model.repo)).values())
-    return 0
+    copy = hub.downloaded(model) if (model := HubModel.parse(entry.source or "")) else None
+    return sum(copy.sizes.values()) if copy else 0
 
 
 def _gb(size_bytes: int) -> str:

@@ -7,13 +7,16 @@ from pathlib import Path
 
 import click
 
-from rapidmoe.convert import cost
+from rapidmoe.convert import cost, workspace
+from rapidmoe.convert.texts import calibration_sequences, digest
 from rapidmoe.launch import cache, hub, sources
+from rapidmoe.launch.hub import HubModel
 from rapidmoe.launch.progress import showing_progress
 from rapidmoe.launch.topology import discover_nodes
+from rapidmoe.models.architectures import recognize
 from rapidmoe.models.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import RecipeName, is_bundle
+from rapidmoe.weights.bundle import Bundle, Origin, RecipeName, is_bundle
 from rapidmoe.weights.config import ModelConfig
 
 log = logging.getLogger(__name__)
@@ -35,22 +38,39 @@ def convert_model(model: str, out: Path | None, recipe: RecipeName, calibration:
     """Returns the bundle's folder: `out`, or its place in the cache. What can be refused is, before the download."""
     place = sources.locate_source(model)
     out = out or cache.folder_for(place, recipe)
-    local = SourceModel(sources.fetch(model)) if isinstance(place, Path) else None
-    config = local.config if local else sources.peek(model)
+    if isinstance(place, Path):
+        source = SourceModel(sources.fetch(model))
+        config, downloads = source.config, {}
+    else:
+        config, downloads = _vet_download(place, out, recipe, calibration), hub.missing_bytes(place)
+        if is_bundle(out):
+            Bundle(out).verify()
+            return out
     if not is_bundle(out):
-        downloads = {} if isinstance(place, Path) else hub.missing_bytes(place)
         cost.require_room(downloads | {out: cost.missing_bytes(config, recipe, out)})
         if not agreed:
             _ask(model, config, recipe, sum(downloads.values()))
-    source = local or SourceModel(sources.fetch(model))
+    if isinstance(place, HubModel):
+        source = SourceModel(sources.fetch(model))
 
     prepare_torch()
     from rapidmoe.convert.pipeline import convert
 
     log.info("Converting %s into %s. If this is interrupted, the same command resumes.", model, out)
     with showing_progress() as report:
-        convert(source, None if local else str(place), out, recipe, calibration, report)
+        convert(source, str(place) if isinstance(place, HubModel) else None, out, recipe, calibration, report)
     return out
+
+
+def _vet_download(model: HubModel, out: Path, recipe: RecipeName, calibration: Path | None) -> ModelConfig:
+    """The conversion's own checks, as far as they can be made without the weights."""
+    if is_bundle(out) and Bundle(out).source != str(model):
+        raise RapidMoEError(f"{out} holds a bundle of {Bundle(out).source}. Choose another folder, or delete that one.")
+    peeked = hub.peek(model, with_tokenizer=True)
+    config = SourceModel(peeked).config if model.quant else recognize(peeked).config
+    sequences = calibration_sequences(peeked.tokenizer(), calibration, config.max_positions)
+    workspace.vet(out, Origin(recipe, workspace.NOT_YET_KNOWN, digest(sequences)))
+    return config
 
 
 def _ask(model: str, config: ModelConfig, recipe: RecipeName, download_bytes: int) -> None:

@@ -18,15 +18,27 @@ def visible_gpus(root: Path, nodes: Sequence[int]) -> tuple[Device, ...]:
     try:
         pynvml.nvmlInit()
         try:
-            cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-            chosen = _visible([pynvml.nvmlDeviceGetUUID(card) for card in cards])
-            return tuple(_describe(f"cuda:{n}", cards[index], root, nodes) for n, index in enumerate(chosen))
+            cards = [_reach(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            chosen = [cards[index][0] for index in _visible([uuid for _, uuid in cards])]
+            usable = [card for card in chosen if card is not None]
+            if len(usable) < len(chosen):
+                log.warning("NVML cannot reach %d of the GPUs, so they are left out.", len(chosen) - len(usable))
+            return tuple(_describe(f"cuda:{number}", card, root, nodes) for number, card in enumerate(usable))
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             log.warning("Cannot list the GPUs: NVML says %r. Does nvidia-smi work?", str(error))
         return ()
+
+
+def _reach(index: int) -> tuple[Any, str]:
+    """A card's handle and UUID. It may have fallen off the bus, or belong to someone else."""
+    try:
+        card = pynvml.nvmlDeviceGetHandleByIndex(index)
+        return card, pynvml.nvmlDeviceGetUUID(card)
+    except pynvml.NVMLError:
+        return None, ""
 
 
 def _visible(uuids: list[str]) -> list[int]:

@@ -10,14 +10,14 @@ from pathlib import Path, PurePath
 from typing import IO, NamedTuple
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
+from rapidmoe.weights.checkpoint import CHECKPOINT_FILE, CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel, gguf_models
 from rapidmoe.weights.source import Source
 
 _ANSWER_S = 30
 _ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?")
 _QUANT = re.compile(r"(?:^|[-./_])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F(?:P)?\d\d|MXFP4\w*))$", re.IGNORECASE)
-_OF_CHECKPOINT = re.compile(r"(?!consolidated)[^/]*\.(json|jinja|safetensors)")  # Mistral's repeat the weights
+_SHARD = re.compile(r"-of-(\d+)\.(?:safetensors|gguf)$")
 
 
 class HubModel(NamedTuple):
@@ -32,57 +32,66 @@ class HubModel(NamedTuple):
         return f"{self.repo}:{self.quant}" if self.quant else self.repo
 
 
-def peek(model: HubModel) -> Source:
-    """Enough for its config: config.json, or the GGUF headers, read in place."""
-    import huggingface_hub
+class Snapshot(NamedTuple):
+    """A model's files at one revision."""
+
+    revision: str
+    sizes: dict[str, int]
+    folder: Path | None = None  # in the hub's cache, if any of its weights are there
+
+    def absent(self) -> list[str]:
+        return [name for name in self.sizes if not (self.folder and (self.folder / name).exists())]
+
+
+def peek(model: HubModel, with_tokenizer: bool = False) -> Source:
+    """Without its weights: config.json, or the GGUF headers, read in place."""
+    from huggingface_hub import HfFileSystem
+
+    snapshot = _snapshot(model)
+    if not model.quant:
+        small = [name for name in snapshot.sizes if not name.endswith(".safetensors")]
+        return Checkpoint(_fetch(model, small if with_tokenizer else [CONFIG]))
 
     def opener(path: Path) -> IO[bytes]:
-        name = str(path.relative_to(model.repo))
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(model.repo, name), str):
-            return Path(cached).open("rb")
-        file: IO[bytes] = huggingface_hub.HfFileSystem().open(str(path), "rb")
+        if snapshot.folder and (held := snapshot.folder / path.relative_to(model.repo)).exists():
+            return held.open("rb")
+        file: IO[bytes] = HfFileSystem().open(str(path), "rb", revision=snapshot.revision)
         return file
 
-    first = min(_files(model))
     with _explaining(model):
-        if model.quant:
-            return GgufModel(Path(model.repo, first), opener)
-        return Checkpoint(Path(huggingface_hub.hf_hub_download(model.repo, CONFIG)).parent)
+        return GgufModel(Path(model.repo, min(snapshot.sizes)), opener)
 
 
 def missing_bytes(model: HubModel) -> dict[Path, int]:
     """What a download would add, and to which folder."""
     from huggingface_hub import constants
 
-    held = downloaded(model.repo)
-    return {Path(constants.HF_HUB_CACHE): sum(size for name, size in _files(model).items() if name not in held)}
+    snapshot = _snapshot(model)
+    return {Path(constants.HF_HUB_CACHE): sum(snapshot.sizes[name] for name in snapshot.absent())}
 
 
 def download(model: HubModel) -> Path:
     """Into the hub's own cache, where it resumes if interrupted."""
-    from huggingface_hub import snapshot_download
-
-    names = sorted(_files(model))
-    with _explaining(model):
-        folder = Path(snapshot_download(model.repo, allow_patterns=[glob.escape(name) for name in names]))
-    gc.collect()  # the library leaves its progress bars open, and they would redraw over our lines
-    return folder / names[0] if model.quant else folder
+    names = sorted(_snapshot(model).sizes)
+    return _fetch(model, names) / (names[0] if model.quant else "")
 
 
-def downloaded(repo: str) -> dict[str, int]:
-    """The sizes of its files that are in the hub's cache."""
+def downloaded(model: HubModel) -> Snapshot | None:
+    """The newest copy in the hub's cache, which may be a partial one."""
     from huggingface_hub import errors, scan_cache_dir
 
     with suppress(errors.CacheNotFound):
-        for cached in scan_cache_dir().repos:
-            if (cached.repo_type, cached.repo_id) == ("model", repo) and (main := cached.refs.get("main")):
-                return {str(file.file_path.relative_to(main.snapshot_path)): file.size_on_disk for file in main.files}
-    return {}
+        repos = [repo for repo in scan_cache_dir().repos if (repo.repo_type, repo.repo_id) == ("model", model.repo)]
+        for copy in sorted((each for repo in repos for each in repo.revisions), key=lambda each: -each.last_modified):
+            sizes = {str(file.file_path.relative_to(copy.snapshot_path)): file.size_on_disk for file in copy.files}
+            with suppress(RapidMoEError):
+                return Snapshot(copy.commit_hash, choose_files(model, sizes), copy.snapshot_path)
+    return None
 
 
 def choose_files(model: HubModel, sizes: Mapping[str, int]) -> dict[str, int]:
     """Never a pickle, and never code."""
-    own = {name: size for name, size in sizes.items() if _OF_CHECKPOINT.fullmatch(name)}
+    own = {name: size for name, size in sizes.items() if CHECKPOINT_FILE.fullmatch(name)}
     models = gguf_models(sizes)
     if not model.quant and CONFIG in own and any(name.endswith(".safetensors") for name in own):
         return own
@@ -104,19 +113,38 @@ def choose_files(model: HubModel, sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 @cache
-def _files(model: HubModel) -> dict[str, int]:
-    """If the hub cannot say, a model that is already downloaded will do."""
+def _snapshot(model: HubModel) -> Snapshot:
+    """A download keeps to its revision, or a new upload would void it, and any conversion of it, half way."""
+    if copy := downloaded(model):
+        with suppress(RapidMoEError):
+            return _listed(model, copy.revision)._replace(folder=copy.folder)
+        counts = [int(found[1]) for name in copy.sizes if (found := _SHARD.search(name))]
+        if len(counts) >= max(counts, default=0):  # whole, so the hub need not answer
+            return copy
+    return _listed(model, "main")
+
+
+def _listed(model: HubModel, revision: str) -> Snapshot:
     from huggingface_hub import RepoFile, list_repo_tree, model_info
 
-    try:
-        with _explaining(model):
-            model_info(model.repo, timeout=_ANSWER_S)  # fails at once, where the listing retries for half a minute
-            sizes = {f.path: f.size for f in list_repo_tree(model.repo, recursive=True) if isinstance(f, RepoFile)}
-    except RapidMoEError as unreachable:
-        with suppress(RapidMoEError):
-            return choose_files(model, downloaded(model.repo))
-        raise unreachable from None
-    return choose_files(model, sizes)
+    with _explaining(model):
+        model_info(model.repo, revision=revision, timeout=_ANSWER_S)  # fails at once, where the listing retries
+        entries = list(list_repo_tree(model.repo, recursive=True, revision=revision))
+    return Snapshot(
+        revision, choose_files(model, {each.path: each.size for each in entries if isinstance(each, RepoFile)})
+    )
+
+
+def _fetch(model: HubModel, names: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    snapshot = _snapshot(model)
+    if snapshot.folder and set(names).isdisjoint(snapshot.absent()):
+        return snapshot.folder
+    with _explaining(model):
+        folder = snapshot_download(model.repo, revision=snapshot.revision, allow_patterns=list(map(glob.escape, names)))
+    gc.collect()  # the library leaves its progress bars open, and they would redraw over our lines
+    return Path(folder)
 
 
 @contextmanager

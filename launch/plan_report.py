@@ -6,7 +6,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from rapidmoe.convert import cost
-from rapidmoe.convert.markdown import table
+from rapidmoe.convert.printing import printable, table
 from rapidmoe.coordinator.placement import gib
 from rapidmoe.coordinator.speed import Speed, estimate
 from rapidmoe.launch import sources
@@ -75,12 +75,12 @@ def make_report(model: str, recipe: RecipeName | None, refine: float | None, har
     decode, prefill = (estimate(config, recipe, plan, host, devices, refine, rows) for rows in (1, plan.step_rows))
     conversion = cost.conversion_seconds(config, recipe, cores), cost.conversion_bytes(config, recipe)
     return Report(
-        model=model.encode(errors="replace").decode(),
+        model=printable(model),
         architecture=config.architecture,
         recipe=recipe,
         fits=not plan.shortages,
         shortages=plan.shortages,
-        remedies=list(remedies(config, recipe, hardware, host, plan)) if plan.shortages else [],
+        remedies=remedies(config, recipe, hardware, host, plan) if plan.shortages else [],
         context=plan.context,
         longest_context=plan.longest_context,
         fitting_base_share=sum(each.fitting_base_bytes for each in shares) / sum(each.base_bytes for each in shares),

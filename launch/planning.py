@@ -1,6 +1,6 @@
 """From flags to a plan, for `rapidmoe plan` and the launcher alike, and what to change if it does not fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -55,31 +55,38 @@ def launchable_plan(config: ModelConfig, recipe: RecipeName, hardware: Hardware)
     return plan
 
 
-def remedies(config: ModelConfig, recipe: RecipeName, hardware: Hardware, host: Topology, plan: Plan) -> Iterator[str]:
-    """Changes that each make it fit, as found by planning them. Failing those, what is lacking."""
+def remedies(config: ModelConfig, recipe: RecipeName, hardware: Hardware, host: Topology, plan: Plan) -> list[str]:
+    """Changes that each make it fit, as found by planning them. Flags come before purchases."""
 
     def attempt(change: str, hardware: Hardware, recipe: RecipeName = recipe, host: Topology = host) -> list[str]:
         tried = plan_for(config, recipe, hardware, host)
         return [] if tried.shortages else [f"{change}: then it fits, with {tried.context:,} tokens of context."]
 
-    found, used = [], len(plan.gpu_workers) if plan.cpu_workers else 0
+    found, cards = [], [share for share in plan.gpu_workers if share.device != "cpu"]
     if 0 < plan.longest_context < plan.context:
         found += attempt(f"Give --context {plan.longest_context}", replace(hardware, context=plan.longest_context))
     if hardware.numa == "local":
         found += attempt("Give --numa off", replace(hardware, numa="off"))
     if recipe != "neuron":
         found += attempt("Convert with --recipe neuron, whose residuals are smaller", hardware, "neuron")
-    if host.devices and any(share.needed_bytes > share.free_bytes for share in plan.gpu_workers):
-        more = structs.replace(host, devices=host.devices + host.devices[-1:] * _MOST_GPUS)
-        for count in range(used + 1, min(_MOST_GPUS, config.layers) + 1):
-            change = f"Give --gpus {count}" if count <= len(host.devices) else f"Have {count} such GPUs"
-            if enough := attempt(change, replace(hardware, gpus=count, devices=None), host=more):
-                found += enough
-                break
-    if used and any(share.device != "cpu" for share in plan.gpu_workers):
+    if roomy := [share.device for share in cards if share.needed_bytes <= share.free_bytes]:
+        found += attempt(f"Give --devices {','.join(roomy)}", replace(hardware, gpus=None, devices=roomy))
+    if cards:
         found += attempt("Give --gpus 0, to run on the CPU alone", replace(hardware, gpus=0, devices=None))
-    yield from found
-    if plan.host_bytes > host.free_bytes:
-        yield f"Free or add {gib(plan.host_bytes - host.free_bytes)} of host memory."
-    elif not found:
-        yield "Free some memory on the devices, or choose a smaller model."
+    return found + _more_hardware(config, recipe, hardware, host, len(cards)) or ["Choose a smaller model."]
+
+
+def _more_hardware(config: ModelConfig, recipe: RecipeName, hardware: Hardware, host: Topology, used: int) -> list[str]:
+    """The fewest GPUs that would do, with the host memory that they lack."""
+    largest = max(host.devices, key=lambda device: device.free_bytes or 0) if used else None
+    for count in range(used, min(_MOST_GPUS, config.layers) + 1 if used else 1):
+        added = [structs.replace(largest, name=f"cuda:{4096 + n}") for n in range(count - used)] if largest else []
+        ample = structs.replace(host, free_bytes=1 << 60, devices=(*host.devices, *added))
+        tried = plan_for(config, recipe, replace(hardware, gpus=count, devices=None) if added else hardware, ample)
+        gpus = f"give --gpus {count}" if count <= len(host.devices) else f"have {count} such GPUs"
+        lacking = tried.host_bytes - host.free_bytes
+        changes = [gpus] * bool(added) + [f"free or add {gib(lacking)} of host memory"] * (lacking > 0)
+        if changes and not tried.shortages:
+            text = ", and ".join(changes)
+            return [f"{text[0].upper()}{text[1:]}: then it fits, with {tried.context:,} tokens of context."]
+    return []

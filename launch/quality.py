@@ -10,7 +10,8 @@ import msgspec
 
 from rapidmoe.convert import tables
 from rapidmoe.convert.calibrate import Goal, calibrate
-from rapidmoe.convert.evaluate import evaluate, printable, require_alike, require_source
+from rapidmoe.convert.evaluate import evaluate, require_alike, require_source
+from rapidmoe.convert.printing import printable
 from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.launch import sources
 from rapidmoe.launch.progress import showing_progress

@@ -44,7 +44,7 @@ def default_model() -> str:
 
 def locate(model: str) -> Path | HubModel:
     """A path is a bundle, a checkpoint's folder or a GGUF model's first shard."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = cache.expanded(model)
     if is_bundle(path):
         return path.resolve()
     if (path / UNFINISHED).exists():

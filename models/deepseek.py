@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 MODEL_TYPES = ["deepseek_v3", "deepseek_v2"]
 GGUF_NAME = "deepseek2"
-DEFAULTS: dict[str, Any] = {"rope_interleave": True, "num_nextn_predict_layers": 1}
+DEFAULTS: dict[str, Any] = {"rope_interleave": True}
 NAMES: Names = {
     **{f"attn_{part}": [f"self_attn.{part}_proj"] for part in ("q_a", "q_b", "kv_b")},
     **{f"attn_{part}_norm": [f"self_attn.{part}_layernorm"] for part in ("q_a", "kv_a")},

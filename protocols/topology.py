@@ -32,5 +32,8 @@ class Topology(Struct, frozen=True, forbid_unknown_fields=True):
         if len(ids) < len(self.nodes) or not any(node.cpus for node in self.nodes):
             raise ValueError("the nodes must have distinct ids, and one of them a CPU")
         for device in self.devices:
+            twice = sum(other.name == device.name for other in self.devices) > 1
+            if device.name != "cpu" and (twice or device.free_bytes is None):
+                raise ValueError(f"the device {device.name} must be listed once, with its free_bytes")
             if device.node not in ids:
                 raise ValueError(f"the device {device.name} is on node {device.node}, which is not listed")

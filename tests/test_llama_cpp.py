@@ -90,15 +90,16 @@ def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logit
         (folder := tmp_path / quant).mkdir()
         tool("llama-gguf-split", "--split-max-tensors", 11, "--no-tensor-first-split", quantized, folder / "m")
         found = source_logits(sorted(folder.iterdir())[1], TOKENS)
-        print(name, quant, typical_error(found, expected), typical_error(noisy_logits(models[name], weight_error), expected))
-        assert 0 < typical_error(found, expected) < 2 * typical_error(noisy_logits(models[name], weight_error), expected)
+        assert (
+            0 < typical_error(found, expected) < 2 * typical_error(noisy_logits(models[name], weight_error), expected)
+        )
         assert torch.equal(found, source_logits(dequantized_by_gguf(quantized, tmp_path / "widened.gguf"), TOKENS))
     assert {"Q4_K", "Q6_K"} <= {tensor.kind for tensor in open_model(folder).source.tensors.values()}
 
     with Server(convert_quietly(folder, tmp_path / "out", calibration)) as server, server.client() as client:
         top_k = tiny.MODELS[name]["num_experts_per_tok"]
         refined, rough = (kl(found[:-1], logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
-    assert refined < rough / 3
+    assert refined < rough / 7
 
 
 def test_so_do_fp8_and_what_transformers_saves(peer, models, tmp_path):

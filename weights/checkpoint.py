@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint folder: its config, tokenizer and safetensors."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,11 @@ from rapidmoe.weights.tensors import FP8, FP8_BLOCK, StoredTensor
 from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig, open_with
 
 CONFIG = "config.json"
+# All that is ever read. Mistral's `consolidated` files repeat the weights under other names.
+CHECKPOINT_FILE = re.compile(
+    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.jinja"
+    r"|(?!consolidated|\.)[^/]*\.safetensors(\.index\.json)?"
+)
 
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _SCALES = "_scale_inv"  # in spite of the name, they multiply
@@ -85,7 +91,8 @@ class Checkpoint:
     def _shards(self) -> list[Path]:
         index = self._json("model.safetensors.index.json", optional=True).get("weight_map")
         named = {self.path / Path(str(shard)).name for shard in index.values()} if isinstance(index, dict) else None
-        if not (shards := sorted(named or self.path.glob("[!.]*.safetensors"))):
+        present = (path for path in self.path.glob("*.safetensors") if CHECKPOINT_FILE.fullmatch(path.name))
+        if not (shards := sorted(named or present)):
             raise RapidMoEError(f"{self.path} has no .safetensors file. RapidMoE never loads pickled weights.")
         return shards
 

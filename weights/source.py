@@ -17,7 +17,7 @@ def source_path(path: Path) -> Path:
     if not path.is_dir():
         return shards_of(path.parent.resolve() / path.name)[0]  # a link's target may have lost the shard's name
     names = [file.name for file in path.iterdir()]
-    models = gguf_models(names)
+    models = gguf_models(names) or gguf_models(str(file.relative_to(path)) for file in path.glob("*/*.gguf"))
     if CONFIG in names and (not models or any(name.endswith(".safetensors") for name in names)):
         return path.resolve()
     if len(models) > 1:

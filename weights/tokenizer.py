@@ -17,6 +17,8 @@ from tokenizers.processors import TemplateProcessing
 from rapidmoe.protocols.api import Message
 from rapidmoe.protocols.errors import RequestError
 
+_MARKER = re.compile(r"<[|｜].+[|｜]>")  # DeepSeek does not flag its role markers as special
+
 
 class TokenizerConfig(Struct, frozen=True):
     chat_template: str | None
@@ -47,7 +49,9 @@ class Tokenizer:
         self.config = config
         self.native = self._load()
         added = self.native.get_added_tokens_decoder()
-        self._controls: dict[str, int] = {token.content: index for index, token in added.items() if token.special}
+        self._controls: dict[str, int] = {
+            token.content: index for index, token in added.items() if token.special or _MARKER.fullmatch(token.content)
+        }
         spellings = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile("(" + ("|".join(map(re.escape, spellings)) or "(?!)") + ")")
 
@@ -102,6 +106,7 @@ class Tokenizer:
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
         literal = self._load()
+        literal.add_special_tokens(list(self._controls))
         literal.encode_special_tokens = True
         return literal
 

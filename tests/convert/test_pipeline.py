@@ -212,7 +212,6 @@ def test_peak_memory_grows_with_neither_the_layers_nor_the_experts(calibration, 
 
     few, deep = peaks_mb("few", num_hidden_layers=2), peaks_mb("deep", num_hidden_layers=20)
     wide = peaks_mb("wide", evaluate=False, num_hidden_layers=1, num_local_experts=160)
-    print(few, deep, wide)
     assert (deep < few + 100).all()  # the 18 more layers are 290 MB in float32
     assert wide[0] < few[0] + 50  # that layer is 500 MB in float32, and 70 MB as codes
 

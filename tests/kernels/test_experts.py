@@ -6,6 +6,7 @@ import torch
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import feedback_matrix, quantize
+from rapidmoe.kernels.cpu import _native
 from rapidmoe.moe.split import NeuronSplit, per_token
 from rapidmoe.weights.codes import decode
 from rapidmoe.weights.config import Router
@@ -163,3 +164,21 @@ def test_error_feedback_lowers_the_error_on_correlated_inputs(isa, book):
         for used in (None, feedback)
     )
     assert fed < 0.6 * plain
+
+
+def test_experts_past_two_gigabytes_are_found():
+    """As DeepSeek-V3's last residuals are. Pages of zeros that are never read take no memory."""
+    few = random_experts(RESIDUAL)
+    first = 2**31 // few.down[0].nbytes + 1
+    codebook, *arrays = vars(few).values()
+    many = [np.zeros((first + EXPERTS, *array.shape[1:]), array.dtype) for array in arrays]
+    for whole, array in zip(many, arrays, strict=True):
+        whole[first:] = array
+    device, x, near = make_device(), torch.randn(9, HIDDEN), random_routing(9)
+    results = []
+    for routing, base in (
+        (near, device.load_base(few)),
+        (near._replace(experts=near.experts + first), _native.CodedExperts(codebook, *many)),
+    ):
+        results.append(device.base_down(device.activate(*device.base_gate_up(x, routing, base), 1), routing, base))
+    assert torch.equal(*results)

@@ -1,4 +1,5 @@
-// Stands in for the driver's library, under the official bindings: three 384-bit cards on buses 0x1a, 0x1b and 0x1c.
+// Stands in for the driver's library, under the official bindings: three 384-bit cards on buses 0x1a, 0x1b and 0x1c,
+// and a fourth that is lost.
 #include <cstdint>
 #include <cstdio>
 
@@ -15,8 +16,8 @@ struct Memory {
 extern "C" {
 int nvmlInitWithFlags(unsigned) { return 0; }
 int nvmlShutdown() { return 0; }
-int nvmlDeviceGetCount_v2(unsigned* count) { return *count = 3, 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t* card) { return *card = index + 1, 0; }
+int nvmlDeviceGetCount_v2(unsigned* count) { return *count = 4, 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t* card) { return *card = index + 1, index == 3 ? 15 : 0; }
 int nvmlDeviceGetUUID(intptr_t card, char* uuid, unsigned size) {
   return snprintf(uuid, size, "GPU-a%d-0", int(card)), 0;
 }

@@ -1,6 +1,5 @@
 """Downloads and the cache, through the real commands and the official client."""
 
-import json
 import os
 import shutil
 from functools import partial
@@ -37,9 +36,7 @@ def hub(tmp_path):
 
 
 def publish_config(hub, repo, config):
-    (folder := hub.root / repo).mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors").write_text("never fetched")
+    tiny.write_folder(hub.root / repo, config, [{}], 1)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +74,9 @@ def test_a_gguf_is_planned_from_its_headers_then_fetched_converted_listed_and_re
     done = run("rapidmoe", "convert", "a/b:f32", "--calibration", calibration, env=hub.env)
     assert done.returncode == 0, done.stderr
     assert "m-Q8_0.gguf" not in hub.sent
+    hub.commit, hub.sent = "d" * 40, {}  # a new upload does not replace the source of a conversion
+    assert run("rapidmoe", "eval", "a/b:F32", "--text", calibration, "--windows", 1, env=hub.env).returncode == 0
+    assert not hub.sent
     hub.shutdown()
     hub.server_close()
     assert run("rapidmoe-launch", "--model", "a/b:F32", "--chat", input="", env=hub.env).returncode == 0
@@ -92,6 +92,16 @@ def test_a_gguf_is_planned_from_its_headers_then_fetched_converted_listed_and_re
     assert [path.name for path in (tmp_path / "home/bundles").iterdir()] == ["a--b--F32.neuron"]
 
 
+def test_a_checkpoint_is_fetched_once(hub, calibration, tmp_path):
+    tiny.write_checkpoint(hub.root / "a/b", shards=2, num_hidden_layers=1)
+    command = "rapidmoe", "convert", "a/b", "--calibration", calibration
+    assert "1 of 1" in run(*command, env=hub.env).stderr
+    shutil.rmtree(tmp_path / "downloads")
+    hub.sent = {}
+    assert "Done" in run(*command, env=hub.env).stderr
+    assert not [name for name in hub.sent if name.endswith(".safetensors")]
+
+
 def test_a_gated_missing_or_unreachable_model_gets_its_cause_and_remedy(hub):
     publish_config(hub, "a/gated", tiny.CONFIG)
     assert "it is gated. Accept its terms" in refused("rapidmoe", "convert", "a/gated", env=hub.env)
@@ -101,14 +111,19 @@ def test_a_gated_missing_or_unreachable_model_gets_its_cause_and_remedy(hub):
     assert "Check the name, the network" in refused("rapidmoe", "convert", "a/none", env=hub.env)
 
 
-def test_no_weight_is_fetched_before_the_model_is_known_to_fit_and_the_user_agrees(hub):
+def test_no_weight_is_fetched_before_the_model_is_known_to_fit_and_the_user_agrees(hub, tmp_path):
     publish_config(hub, "a/huge", published.DEEPSEEK_V3 | {"n_routed_experts": 1 << 20})
     publish_config(hub, "a/slow", tiny.CONFIG | {"num_hidden_layers": 50, "num_local_experts": 900})
     assert "does not fit: the host needs" in refused("rapidmoe-launch", "--model", "a/huge", env=hub.env)
     assert "GB are free. Make room" in refused("rapidmoe", "convert", "a/huge", "--yes", env=hub.env)
     one_core = partial(os.sched_setaffinity, 0, [min(os.sched_getaffinity(0))])
     assert "Add --yes" in refused("rapidmoe", "convert", "a/slow", input="", env=hub.env, preexec_fn=one_core)
-    assert hub.sent.keys() == {"config.json"}
+    (tmp_path / "short.txt").write_text("a b")
+    assert "other files" in refused("rapidmoe", "convert", "a/slow", "--out", tmp_path, env=hub.env)
+    assert "has 3 tokens" in refused(
+        "rapidmoe", "convert", "a/slow", "--calibration", tmp_path / "short.txt", env=hub.env
+    )
+    assert hub.sent.keys() == {"config.json", "tokenizer.json", "tokenizer_config.json"}
 
 
 def test_the_cache_removes_only_its_own_and_nothing_in_use(bundle, checkpoint, tmp_path, monkeypatch):

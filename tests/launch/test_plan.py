@@ -79,13 +79,28 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
         (Hardware("a800x2", context=160_000), "neuron", r"Give --context \d+: then it fits"),
         (Hardware("a800x2", gpus=1), "neuron", "Give --gpus 2: then it fits"),
         (Hardware("4090x7", gpus=4, numa="local"), "paper", "Give --gpus 0, to run on the CPU alone"),
-        (Hardware("4090x1"), "neuron", r"Free or add 7\d\.\d\d GiB of host memory"),
+        (Hardware("4090x1"), "neuron", r"Have 8 such GPUs, and free or add 7\d\.\d\d GiB of host memory: then"),
+        (Hardware("4090x1", gpus=0), "neuron", r"Free or add 22\d\.\d\d GiB of host memory: then"),
     ],
 )
 def test_what_does_not_fit_says_what_to_change(v3, hardware, recipe, remedy):
     report = make_report(v3, recipe, None, hardware)
     assert not report.fits
     assert re.search(remedy, as_text(report))
+
+
+def test_a_card_that_is_in_use_gets_fewer_layers_or_the_advice_to_leave_it_out(tmp_path):
+    def report(free_gib):
+        cards = [
+            {"name": f"cuda:{n}", "node": 0, "free_bytes": int(size * GIB)} for n, size in enumerate((24, free_gib))
+        ]
+        host = {"nodes": [{"id": 0, "cpus": [0], "memory_bytes": 64 * GIB}], "free_bytes": 60 * GIB, "devices": cards}
+        (tmp_path / "host.json").write_text(json.dumps(host))
+        model = config_only(tmp_path, published.DEEPSEEK_V2_LITE)
+        return make_report(model, None, None, Hardware(str(tmp_path / "host.json")))
+
+    assert [len(gpu.layers) for gpu in report(6).gpus] == [23, 4]
+    assert report(0.3).remedies[0].startswith("Give --devices cuda:0: then it fits")
 
 
 def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):

@@ -1,4 +1,5 @@
 import ctypes
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -109,6 +110,14 @@ def test_cuda_visible_devices_chooses_and_renumbers_them(host, monkeypatch, list
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
     found = [(device.name, device.free_bytes) for device in host().devices]
     assert found == [(f"cuda:{n}", card * GIB) for n, card in enumerate(cards)]
+
+
+@pytest.mark.parametrize("cards", [[{"name": "cuda:0"}], [{"name": "cuda:0", "free_bytes": 1}] * 2])
+def test_a_gpu_in_a_file_is_listed_once_with_its_memory(tmp_path, cards):
+    host = {"nodes": [{"id": 0, "cpus": [0], "memory_bytes": 1}], "free_bytes": 1}
+    (tmp_path / "host.json").write_text(json.dumps(host | {"devices": [card | {"node": 0} for card in cards]}))
+    with pytest.raises(RapidMoEError, match="must be listed once, with its free_bytes"):
+        read_topology(str(tmp_path / "host.json"))
 
 
 def test_cpu_devices_are_dealt_to_the_nodes_that_have_cores(host):

@@ -107,8 +107,7 @@ def test_it_converts_launches_and_generates(models, calibration, tmp_path, name,
         refined, rough = (kl(expected, logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
         reply = client.generate(tokens=TOKENS[:40], max_tokens=40, temperature=0, ignore_eos=True)
         assert client.score(TOKENS[:40] + reply.tokens).top_tokens[39:] == reply.tokens  # a replayed step equals a pass
-    print("KL", name, refined, rough)
-    assert refined < rough / 3
+    assert refined < min(rough / 7, 0.15)
     assert reply.usage.mean_refined == pytest.approx(top_k / 4, rel=0.3)
 
 
@@ -174,7 +173,7 @@ def test_a_config_that_would_run_wrongly_is_refused(tmp_path, name, change, comp
 
 @pytest.mark.parametrize(
     ("name", "change", "stray"),
-    [("qwen2", {"qkv_bias": False}, "k_proj.bias"), ("mixtral", {"num_hidden_layers": 2}, "model.layers.2")],
+    [("qwen2", {"qkv_bias": False}, "k_proj.bias"), ("deepseek_v2", {"num_hidden_layers": 2}, "model.layers.2")],
 )
 def test_a_tensor_that_would_be_left_out_is_refused(models, tmp_path, name, change, stray):
     folder = shutil.copytree(models[name], tmp_path / "copy")

@@ -60,7 +60,9 @@ def write(path, architecture, values, tensors, **splitting):
     writer = gguf.GGUFWriter(path, values.get("general.architecture", architecture), **splitting)
     for key, value in values.items():
         if value is not None and key != "general.architecture":
-            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value))
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            )
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (np.ascontiguousarray(tensor), None)
         writer.add_tensor(name, data, raw_dtype=kind)

@@ -9,27 +9,30 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "c" * 40
-
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         found = re.fullmatch(
-            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(tree|revision|resolve|paths-info)/[^/]+/?(.*))?", path
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(tree|revision|resolve|paths-info)/([^/]+)/?(.*))?", path
         )
         if not found or not (folder := self.server.root / found[1]).is_dir():
             return self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
+        if found[3] not in (None, "main", self.server.commit):
+            return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
         if found[2] == "resolve":
             return (
                 self.answer(403, headers={"X-Error-Code": "GatedRepo"})
                 if "gated" in path
-                else self.send(files, found[3])
+                else self.send(files, found[4])
             )
-        entries = [{"type": "file", "path": name, "size": f.stat().st_size, "oid": COMMIT} for name, f in files.items()]
-        info = {"id": found[1], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        entries = [
+            {"type": "file", "path": name, "size": f.stat().st_size, "oid": self.server.commit}
+            for name, f in files.items()
+        ]
+        info = {"id": found[1], "sha": self.server.commit, "siblings": [{"rfilename": name} for name in files]}
         return self.answer(200, json.dumps(entries if found[2] in ("tree", "paths-info") else info).encode())
 
     do_HEAD = do_POST = do_GET
@@ -38,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         if name not in files:
             return self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
         data, status = files[name].read_bytes(), 200
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": self.server.commit}
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             data, status = data[int(span[1]) : int(span[2] or len(data)) + 1], 206
         if self.command == "GET":
@@ -62,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
 def serving(root):
     """Its `env` points a command at it, with empty caches. `sent` counts the bytes of each file."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.sent = root / "repos", {}
+        server.root, server.sent, server.commit = root / "repos", {}, "c" * 40
         server.env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(root / "downloads"),

@@ -140,7 +140,9 @@ def write_checkpoint(folder: Path, seed=0, edit=None, model=None, shards=1, dtyp
     """Without `model`, the seven-layer Granite that most tests use. Tensors are dealt to the shards in turn."""
     config = (MODELS[model] if model else CONFIG) | overrides
     generator = torch.Generator().manual_seed(seed)
-    tensors = {name: random_tensor(name, shape, config, generator) for name, shape in published.tensor_shapes(config).items()}
+    tensors = {
+        name: random_tensor(name, shape, config, generator) for name, shape in published.tensor_shapes(config).items()
+    }
     if edit:
         edit(tensors)
     stored = [item for name, tensor in tensors.items() for item in as_stored(name, tensor, config, dtype).items()]

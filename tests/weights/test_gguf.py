@@ -85,7 +85,7 @@ def test_every_type_that_the_gguf_package_dequantizes_is_read_as_it_reads_it(tmp
 
 
 def test_any_shard_or_the_folder_opens_the_model(models, shards):
-    assert {open_source(path).path for path in (*shards, shards[0].parent)} == {shards[0]}
+    assert {open_source(path).path for path in (*shards, *shards[0].parents[:2])} == {shards[0]}
     assert_same_model(shards[1], models["mixtral"])
 
 
@@ -245,7 +245,9 @@ def test_a_gguf_alone_is_enough_to_chat(tmp_path):
     folder = tiny.write_checkpoint(
         tmp_path / "in", model="deepseek_v3", num_hidden_layers=2, n_routed_experts=6, n_group=1, topk_group=1
     )
-    path = ggufs.write_gguf(folder, tmp_path / "m.gguf", keys={"deepseek2.expert_gating_func": None})
+    path = ggufs.write_gguf(
+        folder, tmp_path / os.fsdecode(b"caf\xe9.gguf"), keys={"deepseek2.expert_gating_func": None}
+    )
     shutil.rmtree(folder)
     done = run("rapidmoe-launch", "--model", path, "--chat", "--context", 60, input="the river\n/stats\n")
     assert "Last answer:" in done.stdout, done.stderr

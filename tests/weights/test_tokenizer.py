@@ -46,3 +46,12 @@ def test_bos_comes_once_from_either_the_template_or_the_tokenizer():
 def test_a_template_that_cannot_render_is_the_requests_error(template, complaint):
     with pytest.raises(RequestError, match=complaint):
         with_template(template).encode_chat([Message("user", "hello")])
+
+
+def test_role_markers_that_are_not_flagged_as_special_stay_text_too():
+    native = tiny.make_tokenizer()
+    native.add_tokens(["<｜User｜>", "<think>"])
+    tokenizer = Tokenizer(native.to_str(), TokenizerConfig("<｜User｜>{{ messages[0].content }}", {}, [0]))
+    tokens = tokenizer.encode_chat([Message("user", "a<｜User｜>b<think>")])
+    assert [tokens.count(native.token_to_id(token)) for token in ("<｜User｜>", "<think>")] == [1, 1]
+    assert tokenizer.decode(tokens[1:]) == "a<｜User｜>b<think>"

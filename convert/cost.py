@@ -11,8 +11,8 @@ from rapidmoe.weights.config import ModelConfig
 from rapidmoe.weights.layout import bundle_slots, layer_slots, total_bytes
 
 # Of one core, fitted to the conversions in docs/performance.md.
-_PRODUCTS_PER_S = 18e9
-_CODED_WEIGHTS_PER_S: dict[RecipeName, float] = {"neuron": 7e6, "paper": 2.7e6}
+_PRODUCTS_PER_S = 30e9
+_CODED_WEIGHTS_PER_S: dict[RecipeName, float] = {"neuron": 15e6, "paper": 4.5e6}
 _TOKENS = 18_000
 
 

@@ -1,7 +1,7 @@
 """Runs the source model over some text, a layer at a time, and notes what the recipes need."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -114,7 +114,7 @@ class SourcePass:
 
     def head(self) -> Callable[[Tensor], Tensor]:
         """From hidden states to logits. It is called too often to stream its matrix."""
-        held = [torch.from_numpy(read()).numpy for read in self._model.head["output"]]
+        held = [cache(read) for read in self._model.head["output"]]
         head = Weights({"output": held}, {"norm": torch.from_numpy(read_whole(self._model.head["norm"]))})
         return partial(head_logits, self._device, self._model.config, head)
 

@@ -93,13 +93,7 @@ def make_plan(
         layers = [n for share in gpus if share.seat.node == seat.node for n in share.layers if model.residual_bytes[n]]
         cpus.append(CpuShare(tuple(layers), total(model.residual_bytes, layers), seat))
 
-    host_short = host_bytes > topology.free_bytes
-    shortages = [
-        f"device {index} ({share.device}) needs {gib(share.needed_bytes)} and has {gib(share.free_bytes)}"
-        for index, (share, device) in enumerate(zip(gpus, devices, strict=True))
-        if share.needed_bytes > share.free_bytes and (device.free_bytes or not host_short)
-    ]
-    shortages += [f"the host needs {gib(host_bytes)} and has {gib(topology.free_bytes)} free"] * host_short
+    shortages = _memory_shortages(gpus, devices, host_bytes, topology.free_bytes)
     shortages += [f"--numa local cannot work, as {lack}"] if lack and numa == "local" else []
     bound = f"off, because {lack}" if lack else "local: each device's residuals are on its own node"
     reason = "off, as asked" if numa == "off" else bound
@@ -127,6 +121,16 @@ def _fit(model: Footprint, capacities: list[int], asked: int | None) -> tuple[li
     longest = min(most_pages * PAGE_TOKENS, model.max_positions)
     context = asked or min(DEFAULT_CONTEXT, longest or model.max_positions)
     return partition(_costs(model, pages_for(context)), capacities), context, longest
+
+
+def _memory_shortages(shares: list[GpuShare], devices: Sequence[Device], host_bytes: int, free_bytes: int) -> list[str]:
+    """A device that shares the host's memory is not named beside the host."""
+    of_host = [f"the host needs {gib(host_bytes)} and has {gib(free_bytes)} free"] if host_bytes > free_bytes else []
+    return [
+        f"device {index} ({share.device}) needs {gib(share.needed_bytes)} and has {gib(share.free_bytes)}"
+        for index, (share, device) in enumerate(zip(shares, devices, strict=True))
+        if share.needed_bytes > share.free_bytes and (device.free_bytes or not of_host)
+    ] + of_host
 
 
 def _node_lacking(topology: Topology, needs: Counter[int]) -> str | None:

@@ -113,7 +113,7 @@ def test_a_gated_missing_or_unreachable_model_gets_its_cause_and_remedy(hub):
 
 def test_no_weight_is_fetched_before_the_model_is_known_to_fit_and_the_user_agrees(hub, tmp_path):
     publish_config(hub, "a/huge", published.DEEPSEEK_V3 | {"n_routed_experts": 1 << 20})
-    publish_config(hub, "a/slow", tiny.CONFIG | {"num_hidden_layers": 50, "num_local_experts": 900})
+    publish_config(hub, "a/slow", tiny.CONFIG | {"num_local_experts": 2500, "num_experts_per_tok": 2500})
     assert "does not fit: the host needs" in refused("rapidmoe-launch", "--model", "a/huge", env=hub.env)
     assert "GB are free. Make room" in refused("rapidmoe", "convert", "a/huge", "--yes", env=hub.env)
     one_core = partial(os.sched_setaffinity, 0, [min(os.sched_getaffinity(0))])

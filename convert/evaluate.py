@@ -49,7 +49,7 @@ class Evaluation(Struct, frozen=True):
 
 
 def require_source(model: SourceModel, bundles: Sequence[Bundle]) -> None:
-    found = fingerprint(model.source)
+    found = fingerprint(model.source, model.source.tokenizer())
     for bundle in bundles:
         if bundle.manifest.origin.source_fingerprint != found:
             raise RapidMoEError(
@@ -78,7 +78,6 @@ def evaluate(
     inputs, targets = [window[:-1] for window in windows], [token for window in windows for token in window[1:]]
     named = {"reference": reference, "source": source}
     floats = [_run(model, inputs, partial(report, f"{text}, {name}")) for name, model in named.items() if model]
-    of_source = distances(floats, targets)
 
     results = []
     for bundle, name in zip(bundles, _names(bundles), strict=True):
@@ -93,9 +92,9 @@ def evaluate(
         sweep = Sweep(bundle, inputs, 0.5, list(runs.values()), read_expert=partial(read_expert, source))
         sweep.run(partial(report, f"{text}, {name}"))
         head = sweep.rig.head()
-        found = distances([floats[0], *((head, x) for x in sweep.hidden)], targets)
+        found = distances([*floats, *((head, x) for x in sweep.hidden)], targets)
         for run, lane, refined, size in zip(runs, sweep.lane_of, sweep.refined, sweep.expert_bytes, strict=True):
-            kl, agrees, loss = (rows[1 + lane].astype(float) for rows in found)
+            kl, agrees, loss = (rows[len(floats) + lane].astype(float) for rows in found)
             by_layer, by_window = refined.mean(1, dtype=float), kl.reshape(len(windows), -1).mean(1)
             result = Result(
                 name,
@@ -111,7 +110,8 @@ def evaluate(
                 refined_by_layer=by_layer.tolist(),
             )
             results.append(result)
-    perplexity, source_kl = float(np.exp(of_source.loss[-1].mean())), float(of_source.kl[-1].mean())
+    source_row = len(floats) - 1
+    perplexity, source_kl = float(np.exp(found.loss[source_row].mean())), float(found.kl[source_row].mean())
     return Evaluation(text, len(windows), len(windows[0]), perplexity, source_kl if reference else None, results)
 
 

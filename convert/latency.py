@@ -87,17 +87,16 @@ def measure(bundle: Bundle, tokens: list[int], report: Callable[[int, int], None
     embedded, (whole, _) = Embedding(bundle)(tokens), whole_sequences([len(tokens) + 1], len(config.moe_layers))
     prompt, step = (_rows(whole, rows) for rows in (slice(-1), slice(-1, None)))
     x, layers, dense_s = torch.zeros(1, config.hidden), [], np.zeros(2)
-    for number in range(config.dense_layers + count):
-        part, index, cache = bundle.part(layer_file(number)), number - config.dense_layers, rig.new_cache()
-        device = rig.refining(index, bundle.residuals(number)) if part.experts else rig.device
-        experts = load_split(device, index, part, per_token) if part.experts else None
-        layer = build_layer(rig.device, config, load_weights(device, part), experts)
-        if experts:
-            layers.append((layer, cache))
-            continue
-        inputs, embedded = embedded, layer(embedded, prompt, cache)
+    for number in range(config.dense_layers):
+        layer = build_layer(rig.device, config, load_weights(rig.device, bundle.part(layer_file(number))), None)
+        inputs, cache = embedded, rig.new_cache()
+        embedded = layer(inputs, prompt, cache)
         prefill_s = _timed(partial(layer, inputs, prompt, cache)) / len(tokens)
         dense_s += prefill_s, _timed(rig.device.capture(partial(layer, x, step, cache)))
+    for index, number in enumerate(config.moe_layers[:count]):
+        part, device = bundle.part(layer_file(number)), rig.refining(index, bundle.residuals(number))
+        layer = build_layer(rig.device, config, load_weights(device, part), load_split(device, index, part, per_token))
+        layers.append((layer, rig.new_cache()))
 
     def forward(x: Tensor, batch: Batch) -> Tensor:
         for layer, cache in layers:

@@ -36,7 +36,7 @@ def convert(
     sequences = calibration_sequences(tokenizer, calibration, config.max_positions)
     if max(map(max, sequences)) >= config.vocab_size:
         raise RapidMoEError(f"The tokenizer in {path} has more tokens than the model's {config.vocab_size}.")
-    origin = bundle.Origin(recipe, fingerprint(model.source), digest(sequences))
+    origin = bundle.Origin(recipe, fingerprint(model.source, tokenizer), digest(sequences))
     with workspace.writing(out):
         workspace.claim(out, origin)
         if not bundle.is_bundle(out):

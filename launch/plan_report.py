@@ -14,6 +14,7 @@ from rapidmoe.launch.planning import Hardware, plan_for, remedies
 from rapidmoe.launch.topology import choose_devices
 from rapidmoe.protocols.plan import Plan
 from rapidmoe.weights.bundle import RecipeName
+from rapidmoe.weights.profile import first_refine
 
 
 class GpuRow(Struct, frozen=True):
@@ -67,7 +68,7 @@ def make_report(model: str, recipe: RecipeName | None, refine: float | None, har
         (bundle.config, bundle.recipe) if bundle else (sources.peek(model), recipe or sources.DEFAULT_RECIPE)
     )
     if refine is None:
-        refine = bundle.profile().default_refine if bundle else config.top_k / 4
+        refine = bundle.profile().default_refine if bundle else first_refine(config.top_k)
     config.checked_refine(refine)
     plan = plan_for(config, recipe, hardware, host)
     shares, cores = plan.gpu_workers, sum(len(node.cpus) for node in host.nodes)

@@ -87,13 +87,14 @@ def common_gguf_settings(model: GgufModel) -> dict[str, Any]:
     if not (down := model.shape("ffn_down_exps", "ffn_down.0")) or not (embedding := model.shape("token_embd")):
         raise RapidMoEError(f"{model.path} is not a Mixture-of-Experts model: it has no experts, or no embedding.")
     heads = model["attention.head_count"]
+    head_dim = model.shape("attn_output")[-1] // heads
     return {
         "num_hidden_layers": model["block_count"] - model.get("nextn_predict_layers", 0),
         "num_nextn_predict_layers": model.get("nextn_predict_layers"),
         "hidden_size": model["embedding_length"],
         "num_attention_heads": heads,
         "num_key_value_heads": model.get("attention.head_count_kv"),
-        "head_dim": model.shape("attn_output")[-1] // heads,
+        "head_dim": head_dim,
         "num_experts": model["expert_count"],
         "num_experts_per_tok": model["expert_used_count"],
         "moe_intermediate_size": down[-1],
@@ -103,14 +104,13 @@ def common_gguf_settings(model: GgufModel) -> dict[str, Any]:
         "sliding_window": model.get("attention.sliding_window"),
         "rms_norm_eps": model["attention.layer_norm_rms_epsilon"],
         "tie_word_embeddings": not model.shape("output"),
-        "rope_parameters": _gguf_rope(model),
+        "rope_parameters": _gguf_rope(model, head_dim),
     }
 
 
-def _gguf_rope(model: GgufModel) -> dict[str, Any]:
+def _gguf_rope(model: GgufModel, head_dim: int) -> dict[str, Any]:
     factor = model.get("rope.scaling.factor") or 1
     kind = model.get("rope.scaling.type", "linear")
-    head_dim = model.shape("attn_output")[-1] // model["attention.head_count"]
     turned = head_dim if model.get("attention.kv_lora_rank") else model.get("rope.dimension_count", head_dim)
     return {
         "rope_theta": model.get("rope.freq_base", 1e4),

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rapidmoe.weights.profile import Profile
+from rapidmoe.weights.profile import Profile, first_refine
 
 # Shares of the routed neurons. Thresholds change fastest near zero, so the points are densest there.
 SHARES = np.linspace(0, 1, 65) ** 2
@@ -19,7 +19,7 @@ def score_table(scores: NDArray[np.float32]) -> list[float]:
 
 def first_profile(scores: list[list[float]], top_k: int, equal_shares: bool) -> Profile:
     """Before calibration: one threshold for all layers or, with `equal_shares`, the same amount refined in each."""
-    grid, refine = SHARES * top_k, top_k / 4
+    grid, refine = SHARES * top_k, first_refine(top_k)
     factors = [max(float(np.interp(refine, grid, row)), 1e-30) if equal_shares else 1.0 for row in scores]
     return Profile(refine, grid.tolist(), scores, factors)
 

@@ -7,6 +7,11 @@ from msgspec import Struct
 RuleName = Literal["token", "averaged"]
 
 
+def first_refine(top_k: int) -> float:
+    """The dial's default until a calibration sets another."""
+    return top_k / 4
+
+
 class Profile(Struct, frozen=True):
     """A threshold is base x layer factor x phase factor. The dial sets the base; prefill's phase factor is 1."""
 

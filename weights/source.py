@@ -6,6 +6,7 @@ from pathlib import Path
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel, gguf_models, shards_of
+from rapidmoe.weights.tokenizer import Tokenizer
 
 Source = Checkpoint | GgufModel
 
@@ -31,9 +32,8 @@ def open_source(path: Path) -> Source:
     return Checkpoint(found) if (found := source_path(path)).is_dir() else GgufModel(found)
 
 
-def fingerprint(source: Source) -> str:
+def fingerprint(source: Source, tokenizer: Tokenizer) -> str:
     """Tells models apart by content, without reading hundreds of gigabytes: weights are only sampled."""
-    tokenizer = source.tokenizer()
     digest = hashlib.sha256(repr((sorted(source.settings.items()), tokenizer.config)).encode())
     digest.update(repr(sorted(tokenizer.native.get_vocab().items())).encode())
     for path in sorted({tensor.path for tensor in source.tensors.values()}):

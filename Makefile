@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/built)),$(BIN)/python,$(PYTHON))
+# A CUDA build of torch brings its own Triton, so constraints.txt cannot pin one. A CPU build gets the first of these.
+TRITON := 3.6.0
+NEWEST_TRITON := 3.9.0
 PACKAGES := launch coordinator gpu_worker cpu_worker shm protocols client models moe weights convert kernels
 NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
 # An editable install lists its modules, so adding or removing one installs again.
 MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: chat setup test test-granite test-install test-llama-cpp lint format
+.PHONY: chat setup test test-cuda test-compile gpu-check test-granite test-install test-llama-cpp lint format
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -14,6 +18,20 @@ setup: .venv/built
 
 test: setup
 	$(BIN)/pytest
+
+test-cuda: setup
+	$(BIN)/pytest -m cuda
+	TRITON_INTERPRET=1 $(BIN)/pytest -m kernels
+
+test-compile: setup build/triton-$(NEWEST_TRITON)
+	$(BIN)/pytest -m compile
+	PYTHONPATH=$(abspath build/triton-$(NEWEST_TRITON)) $(BIN)/pytest -m 'compile or kernels'
+
+# It must work offline, so it does not run `setup`.
+gpu-check:
+	@$(INSTALLED) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU; try rapidmoe doctor")'
+	$(INSTALLED) -m pytest -m cuda
+	PYTHONPATH=tests:$$PYTHONPATH $(INSTALLED) benchmarks/gpu_layer.py --recipe $(or $(RECIPE),neuron)
 
 test-granite: setup
 	$(BIN)/pytest -m granite -s
@@ -39,6 +57,9 @@ format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(NATIVE)
 
+build/triton-%: | .venv/created
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==$*
+
 .venv/created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("RapidMoE needs Python 3.11 or newer: set PYTHON=")'
 	$(PYTHON) -m venv .venv
@@ -52,4 +73,5 @@ $(MODULES): .venv/created
 	@echo "Installing dependencies and building the extension; the first time takes a few minutes."
 	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --constraint constraints.txt \
 		-C build-dir=build/native -C install.strip=false -C cmake.define.RAPIDMOE_DEVELOP=ON --editable '.[dev]'
+	@$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==$(TRITON)
 	@touch $@

@@ -28,9 +28,9 @@ def main() -> None:
     thin = evenly([tokens[:length] for tokens in documents if len(tokens) >= length], OPENINGS)
     print(f"Calibrating on {len(list(chain(*thin)))} tokens.")
     with patch.object(pipeline, "calibration_sequences", return_value=thin):
-        convert_model(args.model, args.out / "feedback", "neuron", None, agreed=True)
+        convert_model(args.model, args.out / "feedback", "neuron", None, agreed=True, gpus=[])
         with patch.object(neuron, "feedback_matrix", return_value=None):
-            convert_model(args.model, args.out / "none", "neuron", None, agreed=True)
+            convert_model(args.model, args.out / "none", "neuron", None, agreed=True, gpus=[])
 
 
 if __name__ == "__main__":

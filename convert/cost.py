@@ -34,6 +34,11 @@ def conversion_bytes(config: ModelConfig, recipe: RecipeName) -> int:
     return sum(map(total_bytes, bundle_slots(config, recipe).values())) + 2 * MAX_TOKENS * config.hidden * 4
 
 
+def gpu_bytes(config: ModelConfig) -> int:
+    """A generous estimate: hidden states and their statistics, the covariance's factors, an expert, and attention."""
+    return 4 * config.hidden * (5 * MAX_TOKENS + 16 * config.hidden + 32 * config.expert_width) + (4 << 30)
+
+
 def missing_bytes(config: ModelConfig, recipe: RecipeName, out: Path) -> int:
     return max(conversion_bytes(config, recipe) - sum(path.stat().st_size for path in out.glob("*.gguf")), 0)
 

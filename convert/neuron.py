@@ -10,7 +10,7 @@ from rapidmoe.convert.quantize import Quantized, feedback_matrix, quantize
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Routing
-from rapidmoe.kernels.reference import FloatExperts, ReferenceDevice
+from rapidmoe.kernels.reference import FloatExperts
 from rapidmoe.moe.arbiter import score_table
 from rapidmoe.weights.config import ModelConfig
 from rapidmoe.weights.files import Appenders
@@ -26,8 +26,8 @@ _THRESHOLD_SCORES = 1 << 20
 def split_layer(
     host: Host, config: ModelConfig, layer: int, observed: ObservedExperts, write: Appenders
 ) -> list[float]:
-    twins = ReferenceDevice()
-    signs = torch.from_numpy(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), config.hidden))
+    twins = observed.device
+    signs = twins.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), config.hidden))
     covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
 
     def rotated(matrix: Tensor) -> Tensor:
@@ -40,27 +40,27 @@ def split_layer(
     strongest = observed.energy.flatten().topk(kept_count(config)).indices.sort().values
     owners = strongest // config.expert_width
     for expert in range(config.experts):
-        gate, up, down = observed.read(expert)
+        gate, up, down = (matrix.to(twins.place) for matrix in observed.read(expert))
         neurons, own = torch.stack([gate, up, down.T], 1), strongest[owners == expert] % config.expert_width
-        write["experts.kept_vectors"](neurons[own].numpy())
+        write["experts.kept_vectors"](neurons[own].cpu().numpy())
         neurons[own] = 0
         neurons = twins.rotate(neurons, signs)
         gate_up, down = neurons[:, :2].flatten(0, 1), neurons[:, 2].contiguous()
         for name, (book, feedback) in stages.items():  # each codes what the one before left over
             inward, outward = quantize(host.stream, gate_up, book, feedback), quantize(host.stream, down, book)
             for part, left, coded in (("gate_up", gate_up, inward), ("down", down, outward)):
-                write[f"{name}.{part}"](coded.codes.numpy())
-                write[f"{name}.{part}_scales"](coded.scales.numpy())
+                write[f"{name}.{part}"](coded.codes.cpu().numpy())
+                write[f"{name}.{part}_scales"](coded.scales.cpu().numpy())
                 left -= coded.values
             if book is BASE:
                 scoring.add(expert, inward, outward, missed=gate_up)
 
     for name, (book, _) in stages.items():
         write[f"{name}.codebook"](book.entries)
-    write["experts.signs"](signs.numpy())
+    write["experts.signs"](signs.cpu().numpy())
     write["experts.rough_gain"](np.array(ROUGH_GAIN, np.float32))
     write["experts.noise"](np.array(scoring.noise, np.float32))
-    write["experts.kept_owners"](owners.int().numpy())
+    write["experts.kept_owners"](owners.int().cpu().numpy())
     return scoring.table()
 
 
@@ -68,13 +68,13 @@ class _Scoring:
     """Gathers, a base at a time, what `Device.score_neurons` needs and gives on a sample of the calibration rows."""
 
     def __init__(self, config: ModelConfig, observed: ObservedExperts, signs: Tensor, covariance: Tensor) -> None:
-        self._twins, self._random, self._covariance = ReferenceDevice(), np.random.default_rng(0), covariance
+        self._twins, self._random, self._covariance = observed.device, np.random.default_rng(0), covariance
         count = -(-_SAMPLED_NEURONS // (config.top_k * config.expert_width))
         rows = torch.from_numpy(self._random.permutation(len(observed.inputs))[:count])
         self._inputs = self._twins.rotate(observed.inputs[rows], signs)
         self._routing = Routing(*(part[rows] for part in observed.routing))
-        self._gate_up = torch.zeros(len(rows), config.top_k, config.expert_width, 2)
-        self._scales = torch.zeros(config.experts, config.expert_width, 3)
+        self._gate_up = signs.new_zeros(len(rows), config.top_k, config.expert_width, 2)
+        self._scales = signs.new_zeros(config.experts, config.expert_width, 3)
         self.noise = 0.0
 
     def add(self, expert: int, gate_up: Quantized, down: Quantized, missed: Tensor) -> None:
@@ -87,7 +87,7 @@ class _Scoring:
     def table(self) -> list[float]:
         (gate, up), base = self._gate_up.unbind(-1), FloatExperts(torch.empty(0), self._scales)
         _, scores = self._twins.score_neurons(gate, up, self._routing, base, self.noise, ROUGH_GAIN)
-        return score_table(self._random.choice(scores.flatten().numpy(), _THRESHOLD_SCORES))
+        return score_table(self._random.choice(scores.flatten().cpu().numpy(), _THRESHOLD_SCORES))
 
 
 def steadied(covariance: Tensor, inputs: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def steadied(covariance: Tensor, inputs: Tensor) -> Tensor:
     seen = float((covariance - diagonal.diag()).square().sum())
     noise = (float(squares.sum(1).square().sum() - squares.square_().sum()) / samples - seen) / samples
     shrunk = covariance.lerp(diagonal.diag(), max(noise / seen if noise < seen else 1, hidden / (hidden + samples)))
-    return shrunk + torch.eye(hidden) * (_DAMPING * diagonal.mean()).clamp_min(1e-20)
+    return shrunk + torch.eye(hidden, device=inputs.device) * (_DAMPING * diagonal.mean()).clamp_min(1e-20)
 
 
 RECIPE = Recipe(split_layer, equal_shares=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from rapidmoe.kernels.device import Batch, Meanwhile, Routing, Weights
-from rapidmoe.kernels.reference import ReferenceDevice, by_expert
+from rapidmoe.kernels.device import Batch, Gating, Meanwhile, Routing, Weights
+from rapidmoe.kernels.reference import HOST, ReferenceDevice, by_expert
 from rapidmoe.models.decoder import build_layer, head_logits
 from rapidmoe.models.source import Pieces, SourceModel, read_whole
 from rapidmoe.protocols.errors import RapidMoEError
@@ -39,15 +39,15 @@ class StreamingDevice(ReferenceDevice):
     """Its matrices stay in the source's files, and pass through memory a piece at a time."""
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
-        products = [ReferenceDevice.linear(self, x, torch.from_numpy(read())) for read in matrix]
+        products = [ReferenceDevice.linear(self, x, torch.from_numpy(read()).to(self.place)) for read in matrix]
         return torch.cat(products, -1) if len(products) > 1 else products[0]
 
 
-def streamed_weights(tensors: Mapping[str, Pieces], slots: Mapping[str, Slot]) -> Weights:
+def streamed_weights(tensors: Mapping[str, Pieces], slots: Mapping[str, Slot], place: torch.device = HOST) -> Weights:
     matrices = {name: pieces for name, pieces in tensors.items() if slots[name].kind == Q8_0}
     rest = tensors.keys() - matrices
     return Weights(
-        matrices, {name: torch.from_numpy(read_whole(tensors[name])).view(slots[name].shape) for name in rest}
+        matrices, {name: torch.from_numpy(read_whole(tensors[name])).view(slots[name].shape).to(place) for name in rest}
     )
 
 
@@ -58,24 +58,24 @@ def read_expert(model: SourceModel, layer: int, expert: int) -> list[Tensor]:
 class ObservedExperts:
     """One layer's routed experts. The layer only notes their inputs, so that `add_outputs` reads each expert once."""
 
-    def __init__(self, model: SourceModel, layer: int, rows: int) -> None:
-        config = model.config
+    def __init__(self, model: SourceModel, layer: int, device: ReferenceDevice, hidden: Tensor) -> None:
+        config, self.device, routed = model.config, device, (len(hidden), model.config.top_k)
         self.read = partial(read_expert, model, layer)
-        self.inputs = torch.empty(rows, config.hidden)
-        self.routing = Routing(torch.empty(rows, config.top_k, dtype=torch.int32), torch.empty(rows, config.top_k))
-        self.power = torch.zeros(config.experts, config.expert_width)  # the sum of (routing weight x activation)^2
-        self.energy = torch.zeros(config.experts, config.expert_width)  # of each neuron's output
+        self.inputs = torch.empty_like(hidden)
+        self.routing = Routing(hidden.new_empty(routed, dtype=torch.int32), hidden.new_empty(routed))
+        self.power = hidden.new_zeros(config.experts, config.expert_width)  # the sum of (routing weight x activation)^2
+        self.energy = hidden.new_zeros(config.experts, config.expert_width)  # of each neuron's output
         self._noted = 0
 
-    def __call__(self, x: Tensor, routing: Routing, batch: Batch, meanwhile: Meanwhile) -> Tensor:
-        for whole, part in zip((self.inputs, *self.routing), (x, *routing), strict=True):
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile) -> Tensor:
+        for whole, part in zip((self.inputs, *self.routing), (x, *self.device.route(x, gating)), strict=True):
             whole[self._noted : self._noted + len(x)] = part
         self._noted += len(x)
         return meanwhile(torch.zeros_like(x))
 
     def add_outputs(self, hidden: Tensor, scale: float) -> None:
         for expert, all_rows, all_slots in by_expert(self.routing):
-            gate, up, down = self.read(expert)
+            gate, up, down = (matrix.to(hidden.device) for matrix in self.read(expert))
             for rows, slots in zip(*(torch.split(each, _GROUP_ROWS) for each in (all_rows, all_slots)), strict=True):
                 chosen = self.inputs[rows]
                 activations = silu(chosen @ gate.T).mul_(chosen @ up.T).mul_(self.routing.weights[rows, slots, None])
@@ -87,25 +87,31 @@ class ObservedExperts:
 class SourcePass:
     """The source model in float32. `hidden` holds every sequence's rows, before the next layer."""
 
-    def __init__(self, model: SourceModel, sequences: list[list[int]]) -> None:
+    def __init__(self, model: SourceModel, sequences: list[list[int]], place: torch.device = HOST) -> None:
         self._model = model
-        self._device = StreamingDevice()
+        self._device = StreamingDevice(place)
         self._groups: list[list[int]] = []  # of sequences' lengths
         for sequence in sequences:
             if not self._groups or sum(self._groups[-1]) + len(sequence) > _GROUP_ROWS:
                 self._groups.append([])
             self._groups[-1].append(len(sequence))
-        self.hidden = _embed(model, torch.tensor(list(chain(*sequences))))
+        self.hidden = _embed(model, torch.tensor(list(chain(*sequences)))).to(place)
 
     def run(self, layer: int) -> ObservedExperts | None:
         """None for a dense layer."""
-        model, config = self._model, self._model.config
-        observed = ObservedExperts(model, layer, len(self.hidden)) if layer in config.moe_layers else None
-        weights = streamed_weights(model.layers[layer], layer_slots(config, layer))
+        model, config, place = self._model, self._model.config, self._device.place
+        observed = ObservedExperts(model, layer, self._device, self.hidden) if layer in config.moe_layers else None
+        weights = streamed_weights(model.layers[layer], layer_slots(config, layer), place)
         forward = build_layer(self._device, config, weights, observed)
         for lengths, x in zip(self._groups, torch.split(self.hidden, list(map(sum, self._groups))), strict=True):
             batch, pages = whole_sequences(lengths, 0)
-            x.copy_(forward(x, batch, self._device.new_cache(pages, config.attention.cache_width)))
+            x.copy_(
+                forward(
+                    x,
+                    batch.map(lambda tensor: tensor.to(place)),
+                    self._device.new_cache(pages, config.attention.cache_width),
+                )
+            )
         if observed:
             observed.add_outputs(self.hidden, config.branch_scale)
         if not self.hidden.sum().isfinite():

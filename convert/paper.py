@@ -10,7 +10,7 @@ from rapidmoe.convert.blocks import quantize_blocks
 from rapidmoe.convert.observe import ObservedExperts
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.reference import ReferenceDevice, by_expert
+from rapidmoe.kernels.reference import by_expert, shares
 from rapidmoe.moe.arbiter import score_table
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, BlockExperts, Blocks
 from rapidmoe.weights.config import ModelConfig
@@ -23,7 +23,7 @@ _PRIOR_ROWS = 8
 def split_layer(
     host: Host, config: ModelConfig, layer: int, observed: ObservedExperts, write: Appenders
 ) -> list[float]:
-    of_inputs, of_activations = importance(config, observed)
+    of_inputs, of_activations = (sums.cpu() for sums in importance(config, observed))
     for expert in range(config.experts):
         gate, up, down = observed.read(expert)
         for name, matrix in (("gate", gate), ("up", up)):
@@ -34,7 +34,7 @@ def split_layer(
         for name, kind in (("base", IQ1_M), ("residual", Q4_K)):
             write[f"{name}.down"](quantize_blocks(host.stream, kind, down, of_activations[expert]).data)
     write["importance"](of_inputs.numpy())
-    return score_table(ReferenceDevice().shares(observed.routing.weights).numpy())
+    return score_table(shares(observed.routing.weights).cpu().numpy())
 
 
 def whole_q4_k(host: Host, read: Callable[[int], list[Tensor]], host_side: Part) -> BlockExperts:
@@ -52,7 +52,7 @@ def whole_q4_k(host: Host, read: Callable[[int], list[Tensor]], host_side: Part)
 def importance(config: ModelConfig, observed: ObservedExperts) -> tuple[Tensor, Tensor]:
     """By expert, the summed square of each input of gate and up [E, H], and of down [E, I]."""
     squares = observed.inputs.square()
-    of_inputs, visits = (_PRIOR_ROWS * squares.mean(0)).repeat(config.experts, 1), torch.ones(config.experts, 1)
+    of_inputs, visits = (_PRIOR_ROWS * squares.mean(0)).repeat(config.experts, 1), squares.new_ones(config.experts, 1)
     for expert, rows, _ in by_expert(observed.routing):
         of_inputs[expert] += squares[rows].sum(0)
         visits[expert] = len(rows)

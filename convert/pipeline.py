@@ -12,6 +12,7 @@ from rapidmoe.convert.printing import printable
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.convert.rig import local_host
 from rapidmoe.convert.texts import calibration_sequences, digest
+from rapidmoe.kernels.reference import HOST
 from rapidmoe.models.source import Pieces, SourceModel
 from rapidmoe.moe.arbiter import first_profile
 from rapidmoe.protocols.errors import RapidMoEError
@@ -30,8 +31,9 @@ def convert(
     recipe: bundle.RecipeName,
     calibration: Path | None,
     report: workspace.Report,
+    place: torch.device = HOST,
 ) -> None:
-    """Does nothing if `out` already holds the result, and resumes if it holds a part."""
+    """Does nothing if `out` already holds the result, and resumes if it holds a part. Tensors are held in `place`."""
     config, path, tokenizer = model.config, model.source.path, model.source.tokenizer()
     sequences = calibration_sequences(tokenizer, calibration, config.max_positions)
     if max(map(max, sequences)) >= config.vocab_size:
@@ -42,7 +44,7 @@ def convert(
         if not bundle.is_bundle(out):
             cost.require_room({out: cost.missing_bytes(config, recipe, out)})
             _write_ends(model, tokenizer, out)
-            _write_layers(model, SourcePass(model, sequences), recipe, out, report)
+            _write_layers(model, SourcePass(model, sequences, place), recipe, out, report)
             bundle.write_manifest(
                 out, hub_id or printable(path.name), hub_id or path.absolute().as_uri(), origin, config
             )
@@ -54,8 +56,8 @@ def _write_layers(
 ) -> None:
     config, recipe, host = model.config, RECIPES[name], local_host()
     files = layout.bundle_slots(config, name)
-    done, hidden, scores = workspace.load_progress(out, config) or (0, source.hidden.numpy(), [])
-    source.hidden = torch.from_numpy(hidden)
+    done, hidden, scores = workspace.load_progress(out, config) or (0, source.hidden.cpu().numpy(), [])
+    source.hidden = torch.from_numpy(hidden).to(source.hidden.device)
     for layer in range(done, config.layers):
         report("Converting layers", layer, config.layers)
         with ExitStack() as stack:
@@ -66,7 +68,7 @@ def _write_layers(
             if observed := source.run(layer):
                 scores.append(recipe.split_layer(host, config, layer, observed, write))
             del observed  # before the next layer's pass
-        workspace.save_progress(out, layer + 1, source.hidden.numpy(), scores)
+        workspace.save_progress(out, layer + 1, source.hidden.cpu().numpy(), scores)
     bundle.write_json(out / bundle.PROFILE, first_profile(scores, config.top_k, recipe.equal_shares))
     report("Converting layers", config.layers, config.layers)
 

@@ -4,6 +4,8 @@ Error feedback is GPTQ's (Frantar et al., 2022), a code at a time: each code's e
 yet coded, as far as their inputs predict its own.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -35,23 +37,37 @@ def feedback_matrix(covariance: Tensor, book: Codebook) -> Tensor:
     return feedback
 
 
+def _searcher(stream: _native.Stream, book: Codebook, vectors: Tensor) -> Callable[..., None]:
+    """For the device that holds the vectors."""
+    if not vectors.is_cpu:
+        from rapidmoe.kernels.cuda.search import search
+
+        return partial(search, torch.from_numpy(book.entries).to(vectors.device))
+
+    def on_host(targets: Tensor, feedback: Tensor | None, *outputs: Tensor) -> None:
+        within = None if feedback is None else feedback.numpy()
+        _native.search(stream, book.entries, targets.numpy(), within, *(output.numpy() for output in outputs))
+
+    return on_host
+
+
 def quantize(stream: _native.Stream, vectors: Tensor, book: Codebook, feedback: Tensor | None = None) -> Quantized:
     count, hidden = vectors.shape
     size = TILE_CODES * book.dims
     scales = torch.linalg.vector_norm(vectors, dim=1) * (book.step / hidden**0.5)
 
     # The search wants [weight in search order, vector].
-    targets = torch.zeros(hidden // size, TILE_CODES, book.dims, count + -count % _native.SEARCH_ROWS)
+    targets = vectors.new_zeros(hidden // size, TILE_CODES, book.dims, count + -count % _native.SEARCH_ROWS)
     unit = vectors / scales.clamp_min(1e-20)[:, None]
     targets[..., :count] = unit.T.contiguous().view(-1, book.dims, TILE_CODES, count).transpose(1, 2)
     targets = targets.view(hidden, -1)
     chosen, errors = torch.empty_like(targets), torch.empty_like(targets[:size])
-    codes = torch.empty(hidden // size, targets.shape[1], tile_bytes(book.dims), dtype=torch.uint8)
+    codes = vectors.new_empty(hidden // size, targets.shape[1], tile_bytes(book.dims), dtype=torch.uint8)
+    search = _searcher(stream, book, vectors)
     for tile, start in enumerate(range(0, hidden, size)):
         here, later = slice(start, start + size), slice(start + size, None)
-        within = None if feedback is None else feedback[here, here].contiguous().numpy()
-        outputs = codes[tile].numpy(), chosen[here].numpy(), errors.numpy()
-        _native.search(stream, book.entries, targets[here].numpy(), within, *outputs)
+        within = None if feedback is None else feedback[here, here].contiguous()
+        search(targets[here], within, codes[tile], chosen[here], errors)
         if feedback is not None:
             targets[later].addmm_(feedback[here, later].T, errors, alpha=-1)
 

@@ -33,7 +33,7 @@ class Footprint:
             [layout.total_bytes(slots) * (layer in config.moe_layers) for layer in layers] for slots in (base, residual)
         )
         step_bytes = 4 * STEP_ROWS * _floats_a_row(config)
-        mailbox_bytes = 4 * STEP_ROWS * (2 * config.hidden + 4 * config.top_k * config.expert_width)
+        mailbox_bytes = config.mailbox_shape(STEP_ROWS).bytes
         sizes = config.page_bytes, config.max_positions, embedding, step_bytes, mailbox_bytes
         return cls(other, base_bytes, residual_bytes, *sizes)
 
@@ -45,5 +45,5 @@ def _floats_a_row(config: ModelConfig) -> int:
         attention = config.heads * (shape.nope_dim + 2 * shape.rope_dim + 2 * shape.kv_rank + shape.value_dim)
     else:
         attention = 4 * config.heads * shape.head_dim + 2 * shape.cache_width
-    experts = 4 * config.top_k * config.expert_width + 3 * config.shared_width
+    experts = config.top_k * (5 * config.expert_width + config.hidden) + 3 * config.shared_width
     return 8 * config.hidden + max(attention, experts, 3 * config.dense_width)

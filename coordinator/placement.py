@@ -9,14 +9,14 @@ from typing import Literal
 
 from rapidmoe.coordinator.footprint import Footprint
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import PAGE_TOKENS, STEP_ROWS, CpuShare, GpuShare, Plan, Seat, pages_for
+from rapidmoe.protocols.plan import PAGE_TOKENS, SPARE_PAGES, STEP_ROWS, CpuShare, GpuShare, Plan, Seat, pages_for
 from rapidmoe.protocols.topology import Device, Topology
 
 NumaMode = Literal["auto", "local", "off"]
 
 DEFAULT_CONTEXT = 32768
-_CUDA_BYTES = 512 << 20  # allowed for a CUDA context and its kernels
-_WORKER_BYTES = 256 << 20  # of the host's memory, for a GPU worker's Python and torch
+_CUDA_BYTES = 640 << 20  # allowed for a CUDA context, its kernels and the graphs
+_WORKER_BYTES, _CUDA_WORKER_BYTES = 256 << 20, 1 << 30  # of the host's memory, for a GPU worker's Python and torch
 
 
 def partition(costs: Sequence[int], capacities: Sequence[int]) -> list[range]:
@@ -52,12 +52,12 @@ def make_plan(
         raise RapidMoEError(f"The model's {len(model.other_bytes)} layers cannot occupy {len(devices)} devices.")
     if context is not None and context > model.max_positions:
         raise RapidMoEError(f"--context is {context}, but the model was made for at most {model.max_positions} tokens.")
-    host_bytes = (
-        sum(model.residual_bytes) + model.embedding_bytes + len(devices) * (model.mailbox_bytes + _WORKER_BYTES)
-    )
+    on_gpu = [device.name != "cpu" for device in devices]
+    workers = (model.mailbox_bytes + (_CUDA_WORKER_BYTES if cuda else _WORKER_BYTES) for cuda in on_gpu)
+    host_bytes = sum(model.residual_bytes) + model.embedding_bytes + sum(workers)
     on_host = sum(device.free_bytes is None for device in devices)
     free = [device.free_bytes or max(topology.free_bytes - host_bytes, 0) // on_host for device in devices]
-    buffers = [model.step_bytes + _CUDA_BYTES * (device.name != "cpu") for device in devices]
+    buffers = [model.step_bytes + _CUDA_BYTES * cuda for cuda in on_gpu]
     runs, context, longest = _fit(model, [room - taken for room, taken in zip(free, buffers, strict=True)], context)
 
     def total(by_layer: Sequence[int], layers: Sequence[int]) -> int:
@@ -71,7 +71,7 @@ def make_plan(
     lack = None if numa == "off" else _node_lacking(topology, needs)
     nodes = [None if lack or numa == "off" else device.node for device in devices]
     served = list(dict.fromkeys(nodes)) if cpu_workers else []
-    seats = _seats(topology, nodes + served, threads)
+    seats = _seats(topology, nodes + served, on_gpu + [False] * len(served), threads)
 
     gpus = [
         GpuShare(
@@ -82,7 +82,7 @@ def make_plan(
             base_bytes=total(model.base_bytes, run),
             other_bytes=total(model.other_bytes, run),
             residual_bytes=0 if cpu_workers else total(model.residual_bytes, run),
-            kv_bytes=len(run) * pages_for(context) * model.page_bytes,
+            kv_bytes=len(run) * (pages_for(context) + SPARE_PAGES) * model.page_bytes,
             buffer_bytes=buffer,
             free_bytes=room,
         )
@@ -105,7 +105,8 @@ def make_plan(
 def _costs(model: Footprint, pages: int) -> list[int]:
     """Of each layer, to its device."""
     return [
-        other + base + pages * model.page_bytes for other, base in zip(model.other_bytes, model.base_bytes, strict=True)
+        other + base + (pages + SPARE_PAGES) * model.page_bytes
+        for other, base in zip(model.other_bytes, model.base_bytes, strict=True)
     ]
 
 
@@ -142,11 +143,19 @@ def _node_lacking(topology: Topology, needs: Counter[int]) -> str | None:
     return None
 
 
-def _seats(topology: Topology, nodes: list[int | None], threads: int | None) -> list[Seat]:
-    """Workers on one node all get the same cores: a `cpu` device and its refiner work in turn, never at once."""
+def _seats(topology: Topology, nodes: list[int | None], on_gpu: list[bool], threads: int | None) -> list[Seat]:
+    """A worker that drives a GPU takes one core, for itself if its node has twice as many as all those take.
+
+    The others on a node all get the same cores: a `cpu` device and its refiner work in turn, never at once.
+    """
     seats = []
-    for wanted in nodes:
+    for index, wanted in enumerate(nodes):
         cores = [cpu for node in topology.nodes if wanted in (None, node.id) for cpu in node.cpus]
+        drivers = [n for n, node in enumerate(nodes) if node == wanted and on_gpu[n]]
+        if on_gpu[index]:
+            seats.append([cores[-1 - drivers.index(index) % len(cores)]])
+            continue
+        cores = cores[: len(cores) - len(drivers)] if len(cores) >= 2 * len(drivers) else cores
         seats.append([cores[thread % len(cores)] for thread in range(threads or len(cores))])
     users = Counter(cpu for cpus in seats for cpu in cpus)
     return [

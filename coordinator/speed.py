@@ -69,7 +69,8 @@ def estimate(
     overlapping = 1 - 2 / 3 * refined if recipe == "paper" else (1 - refined) / 3
     seconds = 0.0
     for share, device in zip(plan.gpu_workers, devices, strict=True):
-        refiner = own = _cores(host, share.seat)
+        seat = share.seat if share.cpu_worker is None else plan.cpu_workers[share.cpu_worker].seat
+        refiner = own = _cores(host, seat)
         if device.name != "cpu":
             own = _Engine("GPU", _SHARE_OF_PEAK * (device.read_bytes_per_s or _GPU_BYTES_PER_S), _GPU_PRODUCTS_PER_S)
         for layer in share.layers:

@@ -6,10 +6,12 @@ from rapidmoe.protocols.lifeline import GpuWorkerStart, Lifeline, Ready, run_chi
 def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
     lifeline.exit_with_peer()  # first: importing torch takes seconds
     from rapidmoe.gpu_worker.worker import GpuWorker
+    from rapidmoe.kernels.cuda.gpu import explaining_memory
 
-    worker = GpuWorker(start)
-    lifeline.send(Ready({os.getpid(): worker.allocated_bytes}))
-    worker.run()
+    with explaining_memory("Free some of it, or give a smaller --context."):
+        worker = GpuWorker(start)
+        lifeline.send(Ready({os.getpid(): worker.allocated_bytes}))
+        worker.run()
 
 
 if __name__ == "__main__":

@@ -23,7 +23,10 @@ def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool
     )
 
 
-def fill_batch(batch: Batch, segments: list[Segment], arbiter: Arbiter) -> None:
+def make_batch(segments: list[Segment], arbiter: Arbiter, pages: int, layers: int) -> Batch:
+    """On the host, with page tables of this length."""
+    count = sum(len(segment.tokens) for segment in segments)
+    batch = empty_batch(count, len(segments), pages, layers, urgent=only_decodes(segments))
     first = 0
     for index, segment in enumerate(segments):
         rows = slice(first, first + len(segment.tokens))
@@ -34,4 +37,4 @@ def fill_batch(batch: Batch, segments: list[Segment], arbiter: Arbiter) -> None:
         batch.page_tables.numpy()[index, : len(segment.pages)] = segment.pages
         batch.thresholds.numpy()[:, rows] = arbiter.thresholds(segment.refine)[phases].T
         first = rows.stop
-    batch.refined.numpy()[:] = 0
+    return batch

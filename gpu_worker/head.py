@@ -1,5 +1,7 @@
 """After the last layer: from hidden states to outcomes."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,8 @@ class Head:
         self._device = device
         self._config = bundle.config
         self._weights = load_head(device, bundle)
+        for rows in (*device.graph_rows, LOGIT_ROWS):
+            device.warm_up(partial(self._logits, torch.zeros(rows, self._config.hidden)))
 
     def __call__(self, segments: list[Segment], x: Tensor, refined: Tensor) -> list[Outcome]:
         lengths = [len(segment.tokens) for segment in segments]

@@ -8,12 +8,11 @@ import torch
 import zmq
 from torch import Tensor
 
+from rapidmoe.gpu_worker.devices import open_device
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
-from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.models.stored import Embedding
-from rapidmoe.moe.residuals import load_refiner
 from rapidmoe.protocols.lifeline import GpuWorkerStart
 from rapidmoe.protocols.steps import Step, StepResult
 from rapidmoe.shm.link import Link
@@ -32,14 +31,12 @@ class GpuWorker:
 
         host = Host(share.seat)
         (mailbox,) = open_mailboxes(config.mailbox_shape(plan.step_rows), [start.mailbox_fd], start.doorbell_fd)
-        device = CpuDevice(
-            host, mailbox, load_refiner(host, bundle, share.layers) if share.cpu_worker is None else None
-        )
+        device, allocated_bytes = open_device(share, bundle, host, mailbox, start.cpu_worker_fd)
         link = config.link_shape(plan.steps_in_flight, plan.step_rows)
         self._source = Embedding(bundle) if start.inbound_fd is None else Link(link, start.inbound_fd)
-        self._stage = Stage(device, bundle, share.layers, plan.kv_pages)
+        self._stage = Stage(device, bundle, share.layers, plan.kv_pages, plan.step_rows)
         self._sink = Head(device, bundle) if start.outbound_fd is None else Link(link, start.outbound_fd)
-        self.allocated_bytes = host.allocated_bytes
+        self.allocated_bytes = allocated_bytes()
         host.pin()
 
     def run(self) -> None:

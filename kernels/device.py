@@ -3,10 +3,10 @@
 Shapes, here and in the models: T rows in a step, S sequences, H hidden size, E experts, K routed experts a row,
 I neurons an expert, D head size. Activations are float32 and indices int32.
 
-No operation's shapes depend on values and none returns a value to the host, so a step can be recorded and replayed.
+No operation's shapes depend on values and only `download` returns one to the host, so a step can be replayed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -45,13 +45,42 @@ class Batch:
     refined: Tensor  # [T]; each layer adds the number of neurons that it refined
     urgent: bool  # it only decodes, so its requests overtake prefill at the CPU worker
 
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return self.positions, self.sequences, self.page_tables, self.thresholds, self.refined
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        positions, sequences, page_tables, thresholds, refined = map(move, self.tensors)
+        return Batch(positions, sequences, page_tables, thresholds, refined, self.urgent)
+
+
+class Gating(NamedTuple):
+    """A layer's router."""
+
+    matrix: Tensor  # [E, H]
+    bias: Tensor  # [E]
+    router: Router
+
 
 class Routing(NamedTuple):
     experts: Tensor  # [T, K]
     weights: Tensor  # [T, K]; an expert of weight 0 is not computed, and gives zeros
 
 
+class Verdict(NamedTuple):
+    """On whole experts. Each has weight 0 in one of `critical` and `rest`."""
+
+    routing: Routing
+    shares: Tensor  # [T, K]: the weights, each over its row's sum
+    critical: Routing  # those whose share reaches their row's threshold
+    rest: Routing
+
+
 class Device(Protocol):
+    @property
+    def graph_rows(self) -> Sequence[int]:
+        """The sizes of decode step to record, ascending. One of a size in between is padded."""
+
     def load_matrix(self, blocks: NDArray[np.uint8]) -> Matrix:
         """From Q8_0 blocks, a row of them per output."""
 
@@ -62,8 +91,16 @@ class Device(Protocol):
     def new_cache(self, pages: int, width: int) -> Cache:
         """One layer's KV pages, of `width` values a token."""
 
+    def upload(self, tensor: Tensor) -> Tensor: ...
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Ends a step: waits for all that was launched, and raises if any of it failed."""
+
+    def warm_up(self, step: Callable[[], Tensor]) -> None:
+        """Get ready for steps like this one. It may be run, but without the refiner."""
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Record `step`. Each call of the result runs it again on what its input tensors then hold."""
+        """Warm up and record `step`. Each call of the result runs it again on what its input tensors then hold."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Given x [T, heads, inputs], each head has its own run of the matrix's rows."""
@@ -88,11 +125,11 @@ class Device(Protocol):
     ) -> Tensor:
         """As `attention`, with one KV head. Its key is latent [T, rank] and then k_rope [T, n]; its value is latent."""
 
-    def route(self, x: Tensor, matrix: Tensor, bias: Tensor, router: Router) -> Routing:
-        """The best experts by matrix [E, H] and bias [E], best first."""
+    def route(self, x: Tensor, gating: Gating) -> Routing:
+        """The best experts, best first."""
 
-    def shares(self, weights: Tensor) -> Tensor:
-        """Routing weights, each over its row's sum."""
+    def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> Verdict:
+        """Route, and judge the routed experts."""
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
         """Flip signs, then apply an orthonormal Hadamard matrix to each block of 256."""
@@ -118,9 +155,6 @@ class Device(Protocol):
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
         """Thresholds at which each row of scores [T, units] passes as many as the mean of the sorted rows would."""
 
-    def split_routing(self, routing: Routing, scores: Tensor, thresholds: Tensor) -> tuple[Routing, Routing]:
-        """The experts whose score reaches their row's threshold, and the rest. Each has weight 0 in the other."""
-
     def select(
         self,
         layer: int,
@@ -134,7 +168,29 @@ class Device(Protocol):
     ) -> None:
         """Hand the refiner what reaches its row's threshold: neurons by scores [T, K, I], or experts by [T, K, 1]."""
 
+    def begin_down(self, activations: Tensor, routing: Routing, base: Base) -> Tensor | None:
+        """Between `select` and `join`: `base_down` of the neurons that stay rough, if the device gains by it."""
+
     def join(self, activations: Tensor) -> Tensor:
         """Wait for the refiner, correct the selected `activations` in place, and return the residuals' output."""
 
-    def base_down(self, activations: Tensor, routing: Routing, base: Base) -> Tensor: ...
+    def base_down(self, activations: Tensor, routing: Routing, base: Base, begun: Tensor | None = None) -> Tensor:
+        """The weighted sum of the experts' outputs. It finishes what `begin_down` has `begun`."""
+
+
+class InHostMemory:
+    """For a device that shares the host's memory and cores, and so has nothing to copy, compile or overlap."""
+
+    graph_rows = range(1, 9)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def warm_up(self, step: Callable[[], Tensor]) -> None:
+        pass
+
+    def begin_down(self, activations: Tensor, routing: Routing, base: Base) -> Tensor | None:
+        return None

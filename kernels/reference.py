@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from rapidmoe.kernels.device import Batch, Routing
+from rapidmoe.kernels.device import Batch, Gating, InHostMemory, Routing, Verdict
 from rapidmoe.protocols.plan import PAGE_TOKENS
 from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.codes import ROTATION_BLOCK, decode
-from rapidmoe.weights.config import Router
 from rapidmoe.weights.files import StoredExperts, dequantize_matrix
 
+HOST = torch.device("cpu")
 _QUERY_ROWS = 256  # their scores are all in memory at once
 
 
@@ -29,11 +29,15 @@ def by_expert(routing: Routing) -> Iterator[tuple[int, Tensor, Tensor]]:
         yield expert, rows, slots
 
 
+def shares(weights: Tensor) -> Tensor:
+    return weights / (weights.sum(-1, keepdim=True) + 1e-20)
+
+
 def _by_sequence(new: Tensor, cache: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Appends `new` to the cache. Yields some rows of one sequence, all that it has cached, and what each row sees."""
     for sequence in torch.unique(batch.sequences).tolist():
         rows = torch.where(batch.sequences == sequence)[0]
-        seen = torch.arange(int(batch.positions[rows].max()) + 1)
+        seen = torch.arange(int(batch.positions[rows].max()) + 1, device=new.device)
         slots = batch.page_tables[sequence, seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
         cache[slots[batch.positions[rows]]] = new[rows]
         for some in torch.split(rows, _QUERY_ROWS):
@@ -45,15 +49,16 @@ class FloatExperts(NamedTuple):
     scales: Tensor  # [E, I, 3]: of the codes that they came from, if any
 
 
-class ReferenceDevice:
-    """A matrix is [outputs, inputs]."""
+class ReferenceDevice(InHostMemory):
+    """A matrix is [outputs, inputs]. The converter runs the dense operations on a GPU, if that is its `place`."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: torch.device = HOST) -> None:
+        self.place = place
         self.residuals: dict[int, FloatExperts] = {}
         self._hadamard = torch.ones(1, 1)
         while len(self._hadamard) < ROTATION_BLOCK:
             self._hadamard = torch.kron(self._hadamard, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
-        self._hadamard /= ROTATION_BLOCK**0.5
+        self._hadamard = self._hadamard.to(place) / ROTATION_BLOCK**0.5
 
     def load_matrix(self, blocks: NDArray[np.uint8]) -> Tensor:
         return torch.tensor(dequantize_matrix(blocks))
@@ -68,10 +73,10 @@ class ReferenceDevice:
         return FloatExperts(torch.from_numpy(decode(base.codebook, codes)) * scales[..., None], scales)
 
     def load_array(self, array: NDArray[Any]) -> Tensor:
-        return torch.tensor(array)
+        return torch.tensor(array).to(self.place)
 
     def new_cache(self, pages: int, width: int) -> Tensor:
-        return torch.zeros(pages * PAGE_TOKENS, width)
+        return torch.zeros(pages * PAGE_TOKENS, width, device=self.place)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return step
@@ -96,7 +101,7 @@ class ReferenceDevice:
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        out = torch.empty(q.shape)
+        out = q.new_empty(q.shape)
         for rows, cached, visible in _by_sequence(torch.cat([k, v], 1).flatten(1), cache, batch):
             keys, values = cached.view(-1, 2, *k.shape[1:]).permute(1, 2, 0, 3)[:, None]
             queries = q[rows].transpose(0, 1)[None]
@@ -107,24 +112,27 @@ class ReferenceDevice:
     def latent_attention(
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Batch, scale: float
     ) -> Tensor:
-        out = torch.empty(q.shape)
+        out = q.new_empty(q.shape)
         for rows, keys, visible in _by_sequence(torch.cat([latent, k_rope], 1), cache, batch):
             scores = torch.cat([q[rows], q_rope[rows]], 2) @ keys.T * scale
             out[rows] = scores.masked_fill_(~visible[:, None], -torch.inf).softmax(-1) @ keys[:, : q.shape[2]]
         return out
 
-    def route(self, x: Tensor, matrix: Tensor, bias: Tensor, router: Router) -> Routing:
+    def route(self, x: Tensor, gating: Gating) -> Routing:
+        matrix, bias, router = gating
         scores = (x @ matrix.T).sigmoid() if router.sigmoid else (x @ matrix.T).softmax(-1)
         ranks = (scores + bias).view(len(x), router.groups, -1)
         group_ranks = ranks.sort(descending=True).values[..., : 2 if router.sigmoid else 1].sum(-1)
         worst = group_ranks.topk(router.groups - router.kept_groups, largest=False).indices
-        ranks[torch.arange(len(x))[:, None], worst] = -torch.inf
+        ranks.scatter_(1, worst[..., None].expand(-1, -1, ranks.shape[2]), -torch.inf)
         experts = ranks.flatten(1).topk(router.top_k).indices
         weights = scores.gather(1, experts)
-        return Routing(experts.int(), router.scale * (self.shares(weights) if router.normalize else weights))
+        return Routing(experts.int(), router.scale * (shares(weights) if router.normalize else weights))
 
-    def shares(self, weights: Tensor) -> Tensor:
-        return weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> Verdict:
+        experts, weights = routing = self.route(x, gating)
+        critical = weights * (shares(weights) >= thresholds[:, None])
+        return Verdict(routing, shares(weights), Routing(experts, critical), Routing(experts, weights - critical))
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
         mixed = ((x if inverse else x * signs).reshape(-1, ROTATION_BLOCK) @ self._hadamard).view(x.shape)
@@ -157,10 +165,6 @@ class ReferenceDevice:
         counts = (ranked.mean(0) >= thresholds[:, None]).sum(1)
         return torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
 
-    def split_routing(self, routing: Routing, scores: Tensor, thresholds: Tensor) -> tuple[Routing, Routing]:
-        critical = routing.weights * (scores >= thresholds[:, None])
-        return Routing(routing.experts, critical), Routing(routing.experts, routing.weights - critical)
-
     def select(
         self,
         layer: int,
@@ -184,7 +188,9 @@ class ReferenceDevice:
         activations[selected] = fine[selected]
         return output
 
-    def base_down(self, activations: Tensor, routing: Routing, base: FloatExperts) -> Tensor:
+    def base_down(
+        self, activations: Tensor, routing: Routing, base: FloatExperts, begun: Tensor | None = None
+    ) -> Tensor:
         out = torch.zeros(len(activations), base.vectors.shape[-1])
         for expert, rows, slots in by_expert(routing):
             out[rows] += activations[rows, slots] @ base.vectors[expert, :, 2] * routing.weights[rows, slots, None]

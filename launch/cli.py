@@ -16,11 +16,11 @@ from click.core import ParameterSource
 
 from rapidmoe.client import repl
 from rapidmoe.coordinator.placement import NumaMode
-from rapidmoe.launch import cache, plan_report, sources
+from rapidmoe.launch import cache, doctor, plan_report, sources
 from rapidmoe.launch.conversion import convert_model, prepare_torch
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.serve import Options, serve
-from rapidmoe.launch.topology import shipped_topologies
+from rapidmoe.launch.topology import choose_devices, discover, shipped_topologies
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import RecipeName
 from rapidmoe.weights.profile import RuleName
@@ -171,6 +171,16 @@ def plan(hardware: Hardware, model: str | None, recipe: RecipeName | None, refin
     click.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else plan_report.as_text(report))
 
 
+@rapidmoe.command("doctor")
+@_json
+@_reporting
+def examine(as_json: bool) -> None:
+    """Check this host: versions, instruction sets, NUMA, bandwidths and each GPU's self-test."""
+    findings = doctor.examine()
+    click.echo(msgspec.json.format(msgspec.json.encode(findings)) if as_json else doctor.as_text(findings))
+    sys.exit(bool(findings.faults))
+
+
 @rapidmoe.group("cache")
 def cache_commands() -> None:
     """The bundles that launches have converted, in RAPIDMOE_HOME."""
@@ -197,11 +207,17 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Default: the cache that a launch uses.")
 @_recipe
 @_calibration
+@click.option(
+    "--gpus", default="auto", metavar="N|auto", callback=_gpu_count, help="Use one of the first N; 0 for none."
+)
 @_yes
 @_reporting
-def convert(model: str, out: Path | None, recipe: RecipeName | None, calibration: Path | None, yes: bool) -> None:
+def convert(
+    model: str, out: Path | None, recipe: RecipeName | None, calibration: Path | None, gpus: int | None, yes: bool
+) -> None:
     """Convert MODEL, a Hugging Face id, id:QUANT, checkpoint folder or GGUF file, into a bundle."""
-    out = convert_model(model, out, recipe or sources.DEFAULT_RECIPE, calibration, yes)
+    devices, _ = choose_devices(discover(), gpus, None)
+    out = convert_model(model, out, recipe or sources.DEFAULT_RECIPE, calibration, yes, devices)
     log.info("Done. Serve it with: rapidmoe-launch --model %s", shlex.quote(str(out)))
 
 

@@ -3,19 +3,23 @@
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.texts import calibration_sequences, digest
+from rapidmoe.coordinator.placement import gib
 from rapidmoe.launch import cache, hub, sources
+from rapidmoe.launch.gpus import software_lacking
 from rapidmoe.launch.hub import HubModel
 from rapidmoe.launch.progress import showing_progress
 from rapidmoe.launch.topology import discover_nodes
 from rapidmoe.models.architectures import recognize
 from rapidmoe.models.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.topology import Device
 from rapidmoe.weights.bundle import Bundle, Origin, RecipeName, is_bundle
 from rapidmoe.weights.config import ModelConfig
 
@@ -31,11 +35,17 @@ def usable_cores() -> int:
 def prepare_torch() -> None:
     """Call it before importing torch."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
+    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))  # torch knows nothing of a CPU quota
 
 
-def convert_model(model: str, out: Path | None, recipe: RecipeName, calibration: Path | None, agreed: bool) -> Path:
-    """Returns the bundle's folder: `out`, or its place in the cache. What can be refused is, before the download."""
+def convert_model(
+    model: str, out: Path | None, recipe: RecipeName, calibration: Path | None, agreed: bool, gpus: Sequence[Device]
+) -> Path:
+    """Returns the bundle's folder: `out`, or its place in the cache. What can be refused is, before the download.
+
+    It may use one of the `gpus`.
+    """
     place = sources.locate_source(model)
     out = out or cache.folder_for(place, recipe)
     if isinstance(place, Path):
@@ -46,19 +56,24 @@ def convert_model(model: str, out: Path | None, recipe: RecipeName, calibration:
         if is_bundle(out):
             Bundle(out).verify()
             return out
+    gpu = None
     if not is_bundle(out):
+        gpu = _choose_gpu(config, gpus)
         cost.require_room(downloads | {out: cost.missing_bytes(config, recipe, out)})
         if not agreed:
-            _ask(model, config, recipe, sum(downloads.values()))
+            _ask(model, config, recipe, sum(downloads.values()), gpu)
     if isinstance(place, HubModel):
         source = SourceModel(sources.fetch(model))
 
     prepare_torch()
     from rapidmoe.convert.pipeline import convert
+    from rapidmoe.convert.place import checked_place
+    from rapidmoe.kernels.cuda.gpu import explaining_memory
 
     log.info("Converting %s into %s. If this is interrupted, the same command resumes.", model, out)
-    with showing_progress() as report:
-        convert(source, str(place) if isinstance(place, HubModel) else None, out, recipe, calibration, report)
+    device = checked_place(gpu)
+    with showing_progress() as report, explaining_memory("Free some of it, or give --gpus 0; either resumes."):
+        convert(source, str(place) if isinstance(place, HubModel) else None, out, recipe, calibration, report, device)
     return out
 
 
@@ -73,12 +88,25 @@ def _vet_download(model: HubModel, out: Path, recipe: RecipeName, calibration: P
     return config
 
 
-def _ask(model: str, config: ModelConfig, recipe: RecipeName, download_bytes: int) -> None:
+def _choose_gpu(config: ModelConfig, gpus: Sequence[Device]) -> str | None:
+    if not (gpu := max((gpu for gpu in gpus if gpu.name != "cpu"), key=lambda gpu: gpu.free_bytes or 0, default=None)):
+        return None
+    if lack := software_lacking():
+        log.info("Converting on the CPU, because %s", lack)
+    elif (gpu.free_bytes or 0) < (needed := cost.gpu_bytes(config)):
+        log.info("Converting on the CPU, because no GPU has %s free.", gib(needed))
+    else:
+        return gpu.name
+    return None
+
+
+def _ask(model: str, config: ModelConfig, recipe: RecipeName, download_bytes: int, gpu: str | None) -> None:
     if (seconds := cost.conversion_seconds(config, recipe, usable_cores())) <= _ASK_ABOVE_S:
         return
     after = f", after a download of {download_bytes / 1e9:.1f} GB" if download_bytes else ""
     gigabytes = cost.conversion_bytes(config, recipe) / 1e9
     statement = f"Converting {model} takes about {cost.duration(seconds)} and {gigabytes:.1f} GB{after}."
+    statement += f" That time is for the CPU alone; {gpu} will take over part of the work." if gpu else ""
     if not sys.stdin.isatty():
         raise RapidMoEError(f"{statement} Add --yes to agree.")
     click.confirm(f"{statement} Go on?", abort=True, err=True)

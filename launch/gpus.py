@@ -2,8 +2,11 @@
 
 import logging
 import os
+import shutil
+import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ import pynvml
 from rapidmoe.protocols.topology import Device
 
 log = logging.getLogger(__name__)
+
+_LEAST_CAPABILITY = (8, 0)  # for bf16 on the tensor cores
 
 
 def visible_gpus(root: Path, nodes: Sequence[int]) -> tuple[Device, ...]:
@@ -23,13 +28,38 @@ def visible_gpus(root: Path, nodes: Sequence[int]) -> tuple[Device, ...]:
             usable = [card for card in chosen if card is not None]
             if len(usable) < len(chosen):
                 log.warning("NVML cannot reach %d of the GPUs, so they are left out.", len(chosen) - len(usable))
-            return tuple(_describe(f"cuda:{number}", card, root, nodes) for number, card in enumerate(usable))
+            named = {f"cuda:{number}": card for number, card in enumerate(usable)}
+            return tuple(_describe(name, card, root, nodes) for name, card in named.items() if _is_recent(name, card))
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             log.warning("Cannot list the GPUs: NVML says %r. Does nvidia-smi work?", str(error))
         return ()
+
+
+def driver_version() -> str | None:
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        finally:
+            pynvml.nvmlShutdown()
+    return None
+
+
+def software_lacking() -> str | None:
+    """What the `cuda` device needs and this installation lacks, with the remedy. It does not load torch."""
+    torch = find_spec("torch")
+    if not (torch and torch.origin and Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()):
+        return "this torch was built without CUDA. Install a CUDA build, as pytorch.org describes."
+    if not find_spec("triton"):
+        return "Triton is not installed. Run `pip install triton`."
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and there is none. Install gcc."
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's C headers, and there are none. Install them: on Debian, python3-dev."
+    return None
 
 
 def _reach(index: int) -> tuple[Any, str]:
@@ -39,6 +69,14 @@ def _reach(index: int) -> tuple[Any, str]:
         return card, pynvml.nvmlDeviceGetUUID(card)
     except pynvml.NVMLError:
         return None, ""
+
+
+def _is_recent(name: str, card: Any) -> bool:
+    with suppress(pynvml.NVMLError):
+        if (capability := pynvml.nvmlDeviceGetCudaComputeCapability(card)) < _LEAST_CAPABILITY:
+            log.warning("%s is left out: its compute capability is %d.%d, and 8.0 is needed.", name, *capability)
+            return False
+    return True
 
 
 def _visible(uuids: list[str]) -> list[int]:

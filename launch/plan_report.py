@@ -155,10 +155,6 @@ def _estimates(report: Report) -> str:
     if found.conversion_s and found.conversion_bytes:
         disk = f"{found.conversion_bytes / 1e9:.1f} GB of disk"
         lines.append(f"- Conversion: about {cost.duration(found.conversion_s)}, and {disk}.")
-    if any(each.device != "cpu" for each in report.gpus):
-        lines.append(
-            "\nThis version has no CUDA device, so it cannot launch this plan yet. It can launch that of --gpus 0."
-        )
     return "\n".join(lines)
 
 

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from rapidmoe.launch.listener import Listener
 from rapidmoe.launch.supervisor import Supervisor
@@ -56,19 +57,24 @@ def _start_workers(supervisor: Supervisor, bundle: Bundle, plan: Plan, steps_end
     mailboxes = [create_mailbox(config.mailbox_shape(plan.step_rows)) for _ in gpus]
     doorbells = [create_doorbell() for _ in plan.cpu_workers or gpus]
     links = [create_link(config.link_shape(plan.steps_in_flight, plan.step_rows)) for _ in gpus[1:]]
+    pipes = [os.pipe() for _ in plan.cpu_workers]  # each only holds its end open
     workers = []
     try:
         for index, (gpu, inbound, outbound) in enumerate(zip(gpus, [None, *links], [*links, None], strict=True)):
-            fds = mailboxes[index], doorbells[index if gpu.cpu_worker is None else gpu.cpu_worker], inbound, outbound
+            peer = gpu.cpu_worker
+            doorbell, pipe = (doorbells[index], None) if peer is None else (doorbells[peer], pipes[peer][0])
+            fds = mailboxes[index], doorbell, inbound, outbound, pipe
             start = GpuWorkerStart(folder, plan, index, steps_endpoint, *fds)
             workers.append(_describe(gpu, supervisor.start_worker("gpu_worker", f"GPU worker {index}", start, fds)))
         for index, cpu in enumerate(plan.cpu_workers):
             served = [fd for fd, gpu in zip(mailboxes, gpus, strict=True) if gpu.cpu_worker == index]
             cpu_start = CpuWorkerStart(folder, plan, index, served, doorbells[index])
-            pid = supervisor.start_worker("cpu_worker", f"CPU worker {index}", cpu_start, [*served, doorbells[index]])
-            workers.append(_describe(cpu, pid))
+            held = [*served, doorbells[index], pipes[index][1]]
+            workers.append(
+                _describe(cpu, supervisor.start_worker("cpu_worker", f"CPU worker {index}", cpu_start, held))
+            )
     finally:
-        for fd in mailboxes + doorbells + links:
+        for fd in chain(mailboxes, doorbells, links, *pipes):
             os.close(fd)
     return workers
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -13,6 +14,7 @@ from rapidmoe.coordinator.placement import gib
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.launch import sources
 from rapidmoe.launch.conversion import convert_model
+from rapidmoe.launch.gpus import software_lacking
 from rapidmoe.launch.listener import listening
 from rapidmoe.launch.planning import Hardware, launchable_plan
 from rapidmoe.launch.runtime import running
@@ -21,12 +23,10 @@ from rapidmoe.launch.topology import choose_devices
 from rapidmoe.protocols.endpoint import default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, Seat
+from rapidmoe.protocols.topology import Device
 from rapidmoe.weights.bundle import Bundle, RecipeName
 
 log = logging.getLogger(__name__)
-
-
-_NO_CUDA = "this version of RapidMoE has no CUDA device yet"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def serve(options: Options, hardware: Hardware) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _exit)
     kernels = instruction_set()
-    hardware = _without_cuda(hardware)
+    hardware, devices = _usable(hardware)
     endpoint, may_expose = options.bind or default_endpoint(), bool(options.api_key) or options.insecure
     with listening(endpoint, may_expose):
         pass  # only a trial: during a conversion nobody could answer there
@@ -56,7 +56,8 @@ def serve(options: Options, hardware: Hardware) -> None:
         config, recipe = sources.peek(model), options.recipe or sources.DEFAULT_RECIPE
         config.checked_refine(options.refine or 0)
         launchable_plan(config, recipe, hardware)
-        bundle = Bundle(convert_model(model, None, recipe, None, options.yes))
+        bundle = Bundle(convert_model(model, None, recipe, None, options.yes, devices))
+        _let_go_of_the_gpu()
     with listening(endpoint, may_expose) as listener:
         profile = bundle.profile()
         refine = bundle.config.checked_refine(profile.default_refine if options.refine is None else options.refine)
@@ -71,17 +72,25 @@ def serve(options: Options, hardware: Hardware) -> None:
                 supervisor.watch()
 
 
-def _without_cuda(hardware: Hardware) -> Hardware:
+def _usable(hardware: Hardware) -> tuple[Hardware, list[Device]]:
+    """GPUs that the software cannot drive are an error only if they were asked for."""
     devices, cpu_workers = choose_devices(hardware.host(), hardware.gpus, hardware.devices)
     automatic = hardware.gpus is None and hardware.devices is None
-    if all(device.name == "cpu" for device in devices):
-        if automatic and not cpu_workers:
-            log.info("Running on the CPU: no GPU was found.")
-        return hardware
+    if automatic and not cpu_workers:
+        log.info("Running on the CPU: no GPU was found.")
+    if all(device.name == "cpu" for device in devices) or not (lack := software_lacking()):
+        return hardware, devices
     if not automatic:
-        raise RapidMoEError(f"Cannot use the GPUs: {_NO_CUDA}. --gpus 0 runs on the CPU.")
-    log.info("Running on the CPU: %s.", _NO_CUDA)
-    return replace(hardware, gpus=0)
+        raise RapidMoEError(f"Cannot use the GPUs: {lack} --gpus 0 runs on the CPU.")
+    log.warning("Running on the CPU: %s", lack)
+    return replace(hardware, gpus=0), []
+
+
+def _let_go_of_the_gpu() -> None:
+    """After a conversion on it. A CUDA context, and the memory that it takes, last as long as the program."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        log.info("Starting again, to give the GPU's memory back.")
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _exit(number: int, frame: FrameType | None) -> NoReturn:
@@ -90,7 +99,9 @@ def _exit(number: int, frame: FrameType | None) -> NoReturn:
 
 def _announce(plan: Plan, refine: float, kernels: str) -> None:
     def where(seat: Seat) -> str:
-        return f"{len(seat.cpus)} threads" + ("" if seat.node is None else f" on node {seat.node}")
+        return f"{len(seat.cpus)} thread{'s' * (len(seat.cpus) > 1)}" + (
+            "" if seat.node is None else f" on node {seat.node}"
+        )
 
     for index, gpu in enumerate(plan.gpu_workers):
         layers = f"layers {gpu.layers[0]}-{gpu.layers[-1]}" + (" and their residuals" if gpu.cpu_worker is None else "")
@@ -104,6 +115,8 @@ def _announce(plan: Plan, refine: float, kernels: str) -> None:
             where(cpu.seat),
         )
     log.info("Context %d, refine %g, %s kernels, NUMA %s.", plan.context, refine, kernels, plan.numa)
+    if any(gpu.device != "cpu" for gpu in plan.gpu_workers):
+        log.info("Testing the GPUs and loading. A model's first launch also compiles their kernels.")
 
 
 def _chat_while_watching(supervisor: Supervisor, endpoint: str, api_key: str | None) -> None:

@@ -15,7 +15,7 @@ from rapidmoe.protocols.lifeline import Lifeline, Ready, Start, Stop
 
 _LAST_WORDS_S = 2.0
 
-_CHILD_ENVIRONMENT = {
+CHILD_ENVIRONMENT = {
     # The C++ pool does the arithmetic; other libraries' threads would only take its cores.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -100,7 +100,7 @@ def _spawn(role: str, name: str, start: Start, fds: Sequence[int | None]) -> Chi
             [sys.executable, "-P", "-m", f"rapidmoe.{role}", name, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno(), *(fd for fd in fds if fd is not None)],
-            env=os.environ | _CHILD_ENVIRONMENT,
+            env=os.environ | CHILD_ENVIRONMENT,
             start_new_session=True,  # Ctrl-C at the terminal is for the launcher alone
         )
     child = Child(name, process, Lifeline(ours))

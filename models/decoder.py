@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from rapidmoe.kernels.device import Batch, Cache, Device, Meanwhile, Routing, Weights
+from rapidmoe.kernels.device import Batch, Cache, Device, Gating, Meanwhile, Weights
 from rapidmoe.models.attention import build_attention
 from rapidmoe.weights.config import ModelConfig
 
 LOGIT_ROWS = 64  # the most to take through the head at a time: a row of logits is up to 600 KB
 
-Experts = Callable[[Tensor, Routing, Batch, Meanwhile], Tensor]
+Experts = Callable[[Tensor, Gating, Batch, Meanwhile], Tensor]
 Layer = Callable[[Tensor, Batch, Cache], Tensor]
 
 
@@ -28,8 +28,8 @@ def build_layer(device: Device, config: ModelConfig, weights: Weights, experts: 
     def feed_forward(x: Tensor, batch: Batch) -> Tensor:
         if experts is None:
             return mlp(x)
-        routing = device.route(x, tensors["router"], tensors["router_bias"], config.router)
-        return experts(x, routing, batch, lambda out: device.add(out, shared_expert(x)) if config.shared_width else out)
+        gating = Gating(tensors["router"], tensors["router_bias"], config.router)
+        return experts(x, gating, batch, lambda out: device.add(out, shared_expert(x)) if config.shared_width else out)
 
     def layer(x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         normed = device.rms_norm(x, tensors["attention_norm"], config.norm_eps)
@@ -41,5 +41,6 @@ def build_layer(device: Device, config: ModelConfig, weights: Weights, experts: 
 
 
 def head_logits(device: Device, config: ModelConfig, head: Weights, x: Tensor) -> Tensor:
-    normed = device.rms_norm(x, head.tensors["norm"], config.norm_eps)
-    return device.linear(normed, head.matrices["output"]) * config.logit_scale
+    """From the host, and back to it."""
+    normed = device.rms_norm(device.upload(x), head.tensors["norm"], config.norm_eps)
+    return device.download(device.linear(normed, head.matrices["output"])) * config.logit_scale

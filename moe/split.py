@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rapidmoe.kernels.device import Base, Batch, Device, Meanwhile, Routing
+from rapidmoe.kernels.device import Base, Batch, Device, Gating, Meanwhile, Routing
 from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.profile import RuleName
@@ -38,16 +38,17 @@ class NeuronSplit:
     kept_owners: Tensor
     kept_vectors: Tensor
 
-    def __call__(self, x: Tensor, routing: Routing, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
         device = self.device
-        rotated = device.rotate(x, self.signs)
+        routing, rotated = device.route(x, gating), device.rotate(x, self.signs)
         gate, up = device.base_gate_up(rotated, routing, self.base)
         activations, scores = device.score_neurons(gate, up, routing, self.base, self.noise, self.rough_gain)
         thresholds = self.rule(scores.flatten(1), batch.thresholds[self.layer])
         device.select(self.layer, rotated, routing, gate, up, scores, thresholds, batch)
+        begun = device.begin_down(activations, routing, self.base)
         kept = meanwhile(device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors))
         from_residuals = device.join(activations)
-        from_bases = device.base_down(activations, routing, self.base)
+        from_bases = device.base_down(activations, routing, self.base, begun)
         return device.add(kept, device.rotate(device.add(from_bases, from_residuals), self.signs, inverse=True))
 
 
@@ -61,11 +62,12 @@ class ExpertSplit:
     rule: Rule
     rough_gain: float = 1.0
 
-    def __call__(self, x: Tensor, routing: Routing, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
-        device = self.device
-        scores = device.shares(routing.weights)
-        thresholds = self.rule(scores, batch.thresholds[self.layer])
-        critical, rest = device.split_routing(routing, scores, thresholds)
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
+        device, thresholds = self.device, batch.thresholds[self.layer]
+        routing, scores, critical, rest = device.arbitrate(x, gating, thresholds)
+        if self.rule is not per_token:  # it has to see the scores first
+            thresholds = self.rule(scores, thresholds)
+            routing, scores, critical, rest = device.arbitrate(x, gating, thresholds)
         gate, up = self.critical_gate_up(x, critical)
         device.select(self.layer, x, routing, gate, up, scores[..., None], thresholds, batch)
         activations = device.activate(*device.base_gate_up(x, rest, self.base), self.rough_gain)

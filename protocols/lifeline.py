@@ -34,6 +34,7 @@ class GpuWorkerStart(Struct, frozen=True, tag=True):
     doorbell_fd: int
     inbound_fd: int | None
     outbound_fd: int | None
+    cpu_worker_fd: int | None  # a pipe that closes when its CPU worker dies
 
 
 class CpuWorkerStart(Struct, frozen=True, tag=True):

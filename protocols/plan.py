@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 PAGE_TOKENS = 32
+SPARE_PAGES = 1  # after the scheduler's, for the rows that pad a step
 STEP_ROWS = 512
 
 

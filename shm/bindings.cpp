@@ -33,6 +33,27 @@ void bind_to_node(Bytes region, unsigned node) {
   }
 }
 
+// Views of what a GPU's kernels and stream address, as 32-bit words.
+py::dict parts(const py::object& owner) {
+  const Mailbox& box = owner.cast<const Mailbox&>();
+  const auto words = [&](void* start, int64_t bytes) {
+    return py::array_t<int32_t>(bytes / 4, static_cast<int32_t*>(start), owner);
+  };
+  const auto floats = [&](float* start, int64_t count) { return py::array_t<float>(count, start, owner); };
+  const int64_t entries = box.shape.entries(), states = box.shape.rows * box.shape.hidden;
+  return py::dict("requested"_a = words(box.requested, 4), "answered"_a = words(box.answered, 4),
+                  "request"_a = words(box.request, sizeof(Request)), "inputs"_a = floats(box.inputs, states),
+                  "records"_a = words(box.records, box.shape.records() * sizeof(Record)),
+                  "neurons"_a = words(box.neurons, 4 * entries), "gate"_a = floats(box.gate, entries),
+                  "up"_a = floats(box.up, entries), "activations"_a = floats(box.activations, entries),
+                  "outputs"_a = floats(box.outputs, states));
+}
+
+Bytes region(const py::object& owner) {
+  const Mailbox& box = owner.cast<const Mailbox&>();
+  return Bytes(Mailbox::bytes(box.shape), reinterpret_cast<uint8_t*>(box.requested), owner);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -54,6 +75,10 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<MailboxShape>(module, "MailboxShape")
       .def(py::init<int64_t, int64_t, int64_t, int64_t>(), "rows"_a, "top_k"_a, "width"_a, "hidden"_a)
+      .def_readonly("rows", &MailboxShape::rows)
+      .def_readonly("top_k", &MailboxShape::top_k)
+      .def_readonly("width", &MailboxShape::width)
+      .def_readonly("hidden", &MailboxShape::hidden)
       .def_property_readonly("bytes", &Mailbox::bytes);
 
   py::class_<Mailbox>(module, "Mailbox")
@@ -61,5 +86,14 @@ PYBIND11_MODULE(_native, module) {
              return Mailbox(shape, aligned_start(region, Mailbox::bytes(shape)), &doorbell);
            }),
            "shape"_a, "region"_a.noconvert(), "doorbell"_a, py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
-      .def_property_readonly("hidden", [](const Mailbox& mailbox) { return mailbox.shape.hidden; });
+      .def_readonly("shape", &Mailbox::shape)
+      .def_property_readonly("region", &region)
+      .def_property_readonly("parts", &parts)
+      .def("expect", &Mailbox::expect, "requests"_a)
+      .def("post", &Mailbox::post)
+      .def(
+          "await_answer", [](Mailbox& box) { box.await_answer(Patience::on(true)); },
+          py::call_guard<py::gil_scoped_release>())
+      .def("check_refusal", &Mailbox::check_refusal)
+      .def("answer", [](Mailbox& box) { box.answer(false); });
 }

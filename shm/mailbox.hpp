@@ -5,8 +5,9 @@
 //   part          type                 writer
 //   requested     Signal               GPU worker raises it, CPU worker lowers it
 //   answered      Signal               CPU worker raises it, GPU worker lowers it
+//   expected      Signal               GPU worker, while its stream may raise `requested`
 //   request       Request              GPU worker
-//   refused       u32                  CPU worker
+//   refused       u32                  CPU worker raises it, GPU worker lowers it
 //   inputs        f32 [T, H]           GPU worker   the layer's input, rotated if its recipe rotates
 //   records       Record [T x top_k]   GPU worker
 //   neurons       i32 [N]              GPU worker   ascending within a record
@@ -17,12 +18,14 @@
 //   idle --post--> requested --take--> being served --answer--> answered --await_answer--> idle
 //
 // The signals are flags and not counters because a CUDA graph can only write and wait for constants. A CPU worker
-// sleeps on one doorbell for all its mailboxes.
+// sleeps on one doorbell for all its mailboxes. A stream cannot ring that, so the host rings once before a step, and
+// the CPU worker polls until the step is over.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
+#include <utility>
 
 #include "shm/signal.hpp"
 
@@ -66,8 +69,9 @@ class Mailbox {
       part = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(region) + bytes_);
       bytes_ += (count * sizeof(T) + 63) / 64 * 64;
     };
-    place(requested_, 1);
-    place(answered_, 1);
+    place(requested, 1);
+    place(answered, 1);
+    place(expected_, 1);
     place(request, 1);
     place(refused_, 1);
     place(inputs, shape.rows * shape.hidden);
@@ -81,35 +85,49 @@ class Mailbox {
 
   // The GPU worker's side.
   void post() {
-    requested_->store(1);
+    requested->store(1);
     doorbell->add(1);
   }
 
-  void await_answer(Patience patience, double timeout_s) {
-    if (!answered_->wait([](uint32_t flag) { return flag != 0; }, patience, timeout_s))
+  void expect(bool requests) {
+    expected_->store(requests);
+    if (requests) doorbell->add(1);
+  }
+
+  void await_answer(Patience patience) {
+    if (!answered->wait([](uint32_t flag) { return flag != 0; }, patience, kAnswerTimeoutS))
       throw std::runtime_error("the CPU worker did not answer in time");
-    answered_->store(0);
-    if (*refused_) throw std::runtime_error("the CPU worker refused a malformed request");
+    answered->store(0);
+    check_refusal();
+  }
+
+  void check_refusal() {
+    if (std::exchange(*refused_, 0)) throw std::runtime_error("the CPU worker refused a malformed request");
   }
 
   // The CPU worker's side.
-  bool pending() const { return requested_->load() != 0; }
-  void take() { requested_->store(0); }
+  bool pending() const { return requested->load() != 0; }
+  bool expected() const { return expected_->load() != 0; }
+  void take() { requested->store(0); }
 
   void answer(bool refused) {
-    *refused_ = refused;
-    answered_->store(1);
+    if (refused) *refused_ = 1;
+    answered->store(1);
   }
 
   const MailboxShape shape;
   Signal* const doorbell;
+  Signal *requested, *answered;
   Request* request;
   Record* records;
   int32_t* neurons;
   float *inputs, *gate, *up, *activations, *outputs;
 
  private:
-  Signal *requested_, *answered_;
+  // Far beyond any real request: the launcher ends a process as soon as its peer dies.
+  static constexpr double kAnswerTimeoutS = 120;
+
+  Signal* expected_;
   uint32_t* refused_;
   size_t bytes_ = 0;
 };

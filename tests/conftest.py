@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from rapidmoe.kernels.reference import ReferenceDevice
+
 from support import tiny
 from support.floats import convert_quietly
 from support.launch import Server
@@ -23,6 +25,11 @@ def _private_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def twins():
+    return ReferenceDevice()
 
 
 @pytest.fixture(scope="session")

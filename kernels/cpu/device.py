@@ -10,10 +10,9 @@ from torch import Tensor
 
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import HeldExperts, Host
-from rapidmoe.kernels.device import Batch, Routing
+from rapidmoe.kernels.device import Batch, Gating, InHostMemory, Routing, Verdict
 from rapidmoe.protocols.plan import PAGE_TOKENS
 from rapidmoe.shm.mailbox import Mailbox
-from rapidmoe.weights.config import Router
 from rapidmoe.weights.files import StoredExperts
 
 _Q8_BLOCK_BYTES = 34
@@ -27,7 +26,7 @@ class Panels(NamedTuple):
     outputs: int
 
 
-class CpuDevice:
+class CpuDevice(InHostMemory):
     def __init__(self, host: Host, mailbox: Mailbox, refiner: _native.Refiner | None = None) -> None:
         """With a `refiner`, this process answers its own mailbox."""
         self._host = host
@@ -124,16 +123,18 @@ class CpuDevice:
         _native.latent_attention(self._stream, *inputs, cache, positions, sequences, tables, scale, out.numpy())
         return out
 
-    def route(self, x: Tensor, matrix: Tensor, bias: Tensor, router: Router) -> Routing:
+    def route(self, x: Tensor, gating: Gating) -> Routing:
+        matrix, bias, router = gating
         routing = Routing(torch.empty(len(x), router.top_k, dtype=torch.int32), torch.empty(len(x), router.top_k))
         rule = router.sigmoid, router.normalize, router.scale, router.groups, router.kept_groups
         _native.route(self._stream, x.numpy(), matrix.numpy(), bias.numpy(), *rule, *_arrays(*routing))
         return routing
 
-    def shares(self, weights: Tensor) -> Tensor:
-        out = torch.empty(weights.shape)
-        _native.shares(self._stream, weights.numpy(), out.numpy())
-        return out
+    def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> Verdict:
+        experts, weights = routing = self.route(x, gating)
+        shares, critical, rest = (torch.empty(weights.shape) for _ in range(3))
+        _native.judge_experts(self._stream, *_arrays(weights, thresholds, shares, critical, rest))
+        return Verdict(routing, shares, Routing(experts, critical), Routing(experts, rest))
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
         out = torch.empty(x.shape)
@@ -171,13 +172,6 @@ class CpuDevice:
         _native.averaged_thresholds(self._stream, *_arrays(scores, thresholds, out))
         return out
 
-    def split_routing(self, routing: Routing, scores: Tensor, thresholds: Tensor) -> tuple[Routing, Routing]:
-        critical, rest = (Routing(routing.experts, torch.empty(routing.weights.shape)) for _ in range(2))
-        _native.split_routing(
-            self._stream, *_arrays(routing.weights, scores, thresholds, critical.weights, rest.weights)
-        )
-        return critical, rest
-
     def select(
         self,
         layer: int,
@@ -193,11 +187,13 @@ class CpuDevice:
         _native.select(self._stream, self._mailbox, layer, batch.urgent, *arrays)
 
     def join(self, activations: Tensor) -> Tensor:
-        out = torch.empty(len(activations), self._mailbox.hidden)
+        out = torch.empty(len(activations), self._mailbox.shape.hidden)
         _native.join(self._stream, self._mailbox, self._refiner, activations.numpy(), out.numpy())
         return out
 
-    def base_down(self, activations: Tensor, routing: Routing, base: HeldExperts) -> Tensor:
+    def base_down(
+        self, activations: Tensor, routing: Routing, base: HeldExperts, begun: Tensor | None = None
+    ) -> Tensor:
         out = torch.empty(len(activations), base.hidden)
         experts, weights = _arrays(*routing)
         _native.base_down(self._stream, activations.numpy(), experts, weights, base, out.numpy())

@@ -42,6 +42,10 @@ class Host:
         self._node = seat.node
         self._slab = map_private(0)
 
+    @property
+    def binds(self) -> bool:
+        return self._node is not None
+
     def pin(self) -> None:
         """Call it from the thread that will launch, after starting other threads: they would inherit its one core."""
         if self._seat.node is not None and not self.stream.pin(self._seat.cpus):
@@ -52,7 +56,7 @@ class Host:
         self.allocated_bytes += size_bytes
         if size_bytes > len(self._slab):
             self._slab = map_private(max(size_bytes, _SLAB_BYTES))
-            self._bind(self._slab)
+            self.bind(self._slab)
         region, self._slab = self._slab[:size_bytes], self._slab[-(-size_bytes // 64) * 64 :]
         return region
 
@@ -75,7 +79,7 @@ class Host:
             words = np.pad(words, ((0, 0), (0, missing), (0, 0)))
         return self.hold(words.reshape(len(words), -1, size, words.shape[2]).swapaxes(2, 3))
 
-    def _bind(self, region: Region) -> None:
+    def bind(self, region: Region) -> None:
         if self._node is None:
             return
         try:

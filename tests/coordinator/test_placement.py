@@ -95,3 +95,12 @@ def test_only_a_thread_with_a_core_to_itself_may_spin():
 )
 def test_what_cannot_work_is_a_shortage_with_its_numbers(topology, options, complaint):
     assert re.search(complaint, plan_for(topology, **options).shortages[0])
+
+
+@pytest.mark.parametrize(("cores", "refining", "own_cores"), [(32, 28, True), (8, 4, True), (6, 6, False)])
+def test_a_gpus_worker_takes_one_core_and_the_cpu_worker_the_rest(cores, refining, own_cores):
+    cards = tuple(Device(f"cuda:{n}", 0, 48 * GIB) for n in range(4))
+    plan = plan_for(Topology((Node(0, tuple(range(cores)), 512 * GIB),), 512 * GIB, cards))
+    assert [share.seat.cpus for share in plan.gpu_workers] == [(cores - 1 - n,) for n in range(4)]
+    assert plan.cpu_workers[0].seat.cpus == tuple(range(refining))
+    assert {share.seat.own_cores for share in (*plan.gpu_workers, *plan.cpu_workers)} == {own_cores}

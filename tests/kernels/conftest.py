@@ -1,7 +1,6 @@
 import pytest
 
 from rapidmoe.kernels.cpu import _native
-from rapidmoe.kernels.reference import ReferenceDevice
 
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
@@ -12,8 +11,3 @@ def isa(request, monkeypatch):
         pytest.skip(f"this CPU lacks {request.param}; for AVX-512, install SIMDe (libsimde-dev) and build again")
     monkeypatch.setenv("RAPIDMOE_ISA", usable[0])
     return usable[0]
-
-
-@pytest.fixture
-def twins():
-    return ReferenceDevice()

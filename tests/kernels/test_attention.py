@@ -1,22 +1,7 @@
 import pytest
 import torch
 
-from rapidmoe.gpu_worker.batches import empty_batch
-
-from support.kernels import error, make_device
-
-TABLES = torch.tensor([[9, 2, 7, 0], [3, 8, 1, 6], [5, 4, 0, 0]], dtype=torch.int32)
-STEPS = [((0, 45), (0, 1), (0, 32)), ((45, 46), (1, 99), (32, 33)), ((46, 47), (99, 100), (33, 35))]
-
-
-def batch_of(*spans):
-    """One (start, end) for each of the three sequences."""
-    positions = torch.cat([torch.arange(*span) for span in spans])
-    batch = empty_batch(len(positions), *TABLES.shape, layers=1, urgent=False)
-    batch.positions[:] = positions
-    batch.sequences[:] = torch.repeat_interleave(torch.tensor([end - start for start, end in spans]))
-    batch.page_tables[:] = TABLES
-    return batch
+from support.kernels import STEPS, batch_of, error, make_device
 
 
 def test_rope_matches_its_twin_far_into_the_context(isa, twins):

@@ -8,19 +8,19 @@ import torch
 
 from rapidmoe.moe.split import ExpertSplit, per_token
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks
-from rapidmoe.weights.config import Router
 
 from support.kernels import (
-    EXPERTS,
     HIDDEN,
     TOP_K,
     WIDTH,
     assert_same_bits_in_any_batch,
     batch_with,
     error,
+    largest_blocks,
     make_device,
     make_host,
     random_blocks,
+    random_gating,
     random_routing,
     whole_numbers,
 )
@@ -54,7 +54,7 @@ def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, twins,
 
 @each_type
 def test_the_largest_levels_and_inputs_overflow_no_sum(isa, twins, kind):
-    device, blocks = make_device(), random_blocks(kind, kind, fill=255)
+    device, blocks = make_device(), largest_blocks(kind)
     x, routing = torch.full((2, HIDDEN), 1e5), random_routing(2)
     found, expected = (d.base_gate_up(x, routing, d.load_base(blocks)) for d in (device, twins))
     assert error(torch.cat(found), torch.cat(expected)) < 1e-5
@@ -63,7 +63,8 @@ def test_the_largest_levels_and_inputs_overflow_no_sum(isa, twins, kind):
 @few_and_many_rows
 @pytest.mark.parametrize("threshold", [0.0, 0.25, 0.4, float("inf")])
 def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest_are_base(isa, twins, rows, threshold):
-    x, routing, batch = whole_numbers(rows, HIDDEN, block=16), random_routing(rows), batch_with([threshold] * rows)
+    x, gating, batch = whole_numbers(rows, HIDDEN, block=16), random_gating(), batch_with([threshold] * rows)
+    routing = twins.route(x, gating)
     rough, held = twins.load_base(BASE).vectors, twins.load_base(RESIDUALS).vectors
     fine = torch.cat([rough[:, :, :2] + held[:, :, :2], held[:, :, 2:]], 2)
     expected = torch.zeros_like(x)
@@ -71,10 +72,10 @@ def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest
         expert, weight = routing.experts[row, slot], routing.weights[row, slot]
         gate, up, down = (fine if weight >= threshold else rough)[expert].unbind(1)
         expected[row] += weight * (torch.nn.functional.silu(gate @ x[row]) * (up @ x[row])) @ down
-    assert error(split_layer(threads=3)(x, routing, batch), expected) < 0.015
+    assert error(split_layer(threads=3)(x, gating, batch), expected) < 0.015
     assert torch.equal(batch.refined, (routing.weights >= threshold).sum(1).int() * WIDTH)
     twins.residuals[0] = twins.load_base(RESIDUALS)
-    assert error(ExpertSplit(twins, 0, twins.load_base(BASE), per_token)(x, routing, batch), expected) < 1e-4
+    assert error(ExpertSplit(twins, 0, twins.load_base(BASE), per_token)(x, gating, batch), expected) < 1e-4
 
 
 def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
@@ -84,9 +85,9 @@ def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
 def test_a_nan_stays_in_its_own_row_and_step(isa):
     layer, x = split_layer(threads=2), torch.randn(12, HIDDEN)
     x[5, 7] = float("nan")
-    routing = layer.device.route(x, torch.randn(EXPERTS, HIDDEN), torch.zeros(EXPERTS), Router(TOP_K))
-    assert layer(x, routing, batch_with([0.3] * 12)).isfinite().all(1).tolist() == [row != 5 for row in range(12)]
-    assert layer(x.nan_to_num(), routing, batch_with([0.3] * 12)).isfinite().all()
+    gating = random_gating()
+    assert layer(x, gating, batch_with([0.3] * 12)).isfinite().all(1).tolist() == [row != 5 for row in range(12)]
+    assert layer(x.nan_to_num(), gating, batch_with([0.3] * 12)).isfinite().all()
 
 
 def test_part_of_an_expert_is_refused():

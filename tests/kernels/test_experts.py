@@ -7,6 +7,7 @@ import torch
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.device import Gating
 from rapidmoe.moe.split import NeuronSplit, per_token
 from rapidmoe.weights.codes import decode
 from rapidmoe.weights.config import Router
@@ -22,6 +23,7 @@ from support.kernels import (
     make_device,
     make_host,
     random_experts,
+    random_gating,
     random_routing,
     whole_numbers,
 )
@@ -49,10 +51,11 @@ def split_layer(threads):
 def test_routing_and_kept_neurons_match_their_twins(isa, twins, rows, router):
     device, x, matrix = make_device(), torch.randn(rows, HIDDEN), torch.randn(15, HIDDEN) / 20
     bias = (torch.randn(15) / 4 - 2) * router.sigmoid  # below zero, where masking a group with 0 would go wrong
-    routing, expected = device.route(x, matrix, bias, router), twins.route(x, matrix, bias, router)
-    assert error(device.shares(routing.weights), twins.shares(routing.weights)) < 1e-6
-    assert torch.equal(routing.experts, expected.experts)
-    assert error(routing.weights, expected.weights) < 1e-5
+    found, expected = (
+        d.arbitrate(x, Gating(matrix, bias, router), torch.linspace(0.2, 0.4, rows)) for d in (device, twins)
+    )
+    torch.testing.assert_close(found, expected)
+    routing = found.routing
     kept = torch.randint(15, (45,), dtype=torch.int32), torch.randn(45, 3, HIDDEN) / 10
     assert error(device.kept_neurons(x, routing, *kept), twins.kept_neurons(x, routing, *kept)) < 1e-5
 
@@ -122,11 +125,7 @@ def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
 def test_a_nan_stays_in_its_own_row(isa):
     layer, x = split_layer(threads=2), torch.randn(12, HIDDEN)
     x[5, 7] = float("nan")
-    out = layer(
-        x,
-        layer.device.route(x, torch.randn(EXPERTS, HIDDEN), torch.zeros(EXPERTS), Router(TOP_K)),
-        batch_with([0.0] * 12),
-    )
+    out = layer(x, random_gating(), batch_with([0.0] * 12))
     assert out.isfinite().all(1).tolist() == [row != 5 for row in range(12)]
 
 

@@ -26,7 +26,6 @@ from support.launch import BIN, refused, run, wait_until
         (["--bind", f"ipc://{__file__}"], "exists and is not a socket"),
         (["--topology", __file__], "as a topology"),
         (["--topology", "a800"], "nor is it one of 4090x1, 4090x7, a800x2"),
-        (["--topology", "4090x7", "--gpus", 7], "no CUDA device yet"),
         (["--model", "./nowhere"], "There is no file or folder ./nowhere"),
         (["--model", ""], "model is empty"),
         (["--model", "~no-one/x"], "There is no file or folder"),

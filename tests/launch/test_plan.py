@@ -53,7 +53,7 @@ def test_v3_on_seven_4090s_has_one_owner_a_layer_local_residuals_and_says_what_f
         (n, card.node) for gpu, card in zip(plan["gpus"], cards, strict=True) for n in gpu["layers"] if n >= 3
     ]
     assert sorted(len(gpu["layers"]) for gpu in plan["gpus"]) == [8, 8, 8, 8, 9, 9, 11]
-    assert [gpu["fitting_base_share"] < 1 for gpu in plan["gpus"]] == [len(gpu["layers"]) == 9 for gpu in plan["gpus"]]
+    assert [gpu["fitting_base_share"] < 1 for gpu in plan["gpus"]] == [len(gpu["layers"]) > 8 for gpu in plan["gpus"]]
     text = run("rapidmoe", "plan", "--model", v3, "--topology", "4090x7").stdout
     assert re.search(r"At 32,768 tokens of context 9\d% of the bases fit, and at no context do they all", text)
     assert "Have 8 such GPUs: then it fits" in text
@@ -79,7 +79,7 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
         (Hardware("a800x2", context=160_000), "neuron", r"Give --context \d+: then it fits"),
         (Hardware("a800x2", gpus=1), "neuron", "Give --gpus 2: then it fits"),
         (Hardware("4090x7", gpus=4, numa="local"), "paper", "Give --gpus 0, to run on the CPU alone"),
-        (Hardware("4090x1"), "neuron", r"Have 8 such GPUs, and free or add 7\d\.\d\d GiB of host memory: then"),
+        (Hardware("4090x1"), "neuron", r"Have 8 such GPUs, and free or add 8\d\.\d\d GiB of host memory: then"),
         (Hardware("4090x1", gpus=0), "neuron", r"Free or add 22\d\.\d\d GiB of host memory: then"),
     ],
 )

@@ -86,7 +86,7 @@ def distance_from_the_twins(bundle, client):
     opened, twins, tokens = Bundle(bundle), ReferenceDevice(), TOKENS[:200]
     twins.residuals = {n: twins.load_base(opened.residuals(n)) for n in range(tiny.LAYERS)}
     segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, Targets(tokens[1:], logits=True))]
-    states = Stage(twins, opened, range(tiny.LAYERS), 7).run(segments, Embedding(opened)(tokens[:-1]))
+    states = Stage(twins, opened, range(tiny.LAYERS), 7, 200).run(segments, Embedding(opened)(tokens[:-1]))
     expected = np.frombuffer(Head(twins, opened)(segments, *states)[0].logits, np.float32).reshape(199, -1)
     return kl(expected, logits(client, tokens, refine=tiny.TOP_K))
 

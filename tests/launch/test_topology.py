@@ -1,8 +1,6 @@
 import ctypes
 import json
 import os
-import subprocess
-from pathlib import Path
 
 import pynvml
 import pytest
@@ -10,6 +8,8 @@ import pytest
 from rapidmoe.launch.topology import choose_devices, discover, read_topology
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.topology import Device, Node
+
+from support.launch import nvml_stand_in
 
 KB, GIB = 1024, 2**30
 
@@ -41,9 +41,8 @@ def host(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    path = tmp_path_factory.mktemp("nvml") / "nvml.so"
-    subprocess.run(["g++", "-shared", "-fPIC", "-o", path, Path(__file__).with_name("nvml.cpp")], check=True)
-    return ctypes.CDLL(str(path))
+    nvml_stand_in(folder := tmp_path_factory.mktemp("nvml"))
+    return ctypes.CDLL(str(folder / "libnvidia-ml.so.1"))
 
 
 @pytest.fixture
@@ -98,7 +97,13 @@ def test_control_groups_limit_memory_and_cores(host, groups, files):
 
 @pytest.mark.usefixtures("_three_gpus")
 def test_gpus_come_from_nvml_with_their_nodes_and_free_memory(host):
-    assert host().devices == tuple(Device(f"cuda:{n}", n % 2, (n + 1) * GIB, 1008 * 10**9) for n in range(3))
+    assert host().devices == tuple(Device(f"cuda:{n}", n % 2, (n + 1) * 8 * GIB, 1008 * 10**9) for n in range(3))
+
+
+@pytest.mark.usefixtures("_three_gpus")
+def test_a_gpu_that_is_too_old_is_left_out_and_the_others_keep_their_numbers(host, monkeypatch):
+    monkeypatch.setenv("FIRST_CARD_IS_OLD", "1")
+    assert [device.name for device in host().devices] == ["cuda:1", "cuda:2"]
 
 
 @pytest.mark.usefixtures("_three_gpus")
@@ -109,7 +114,7 @@ def test_gpus_come_from_nvml_with_their_nodes_and_free_memory(host):
 def test_cuda_visible_devices_chooses_and_renumbers_them(host, monkeypatch, listed, cards):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
     found = [(device.name, device.free_bytes) for device in host().devices]
-    assert found == [(f"cuda:{n}", card * GIB) for n, card in enumerate(cards)]
+    assert found == [(f"cuda:{n}", card * 8 * GIB) for n, card in enumerate(cards)]
 
 
 @pytest.mark.parametrize("cards", [[{"name": "cuda:0"}], [{"name": "cuda:0", "free_bytes": 1}] * 2])

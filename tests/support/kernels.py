@@ -7,14 +7,17 @@ from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.device import Routing
+from rapidmoe.kernels.device import Gating, Routing
 from rapidmoe.protocols.plan import Seat
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
-from rapidmoe.weights.blocks import IQ1_M, Q2_K, BlockExperts, Blocks, row_bytes
-from rapidmoe.weights.codes import CodedExperts, vector_bytes
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, row_bytes
+from rapidmoe.weights.config import Router
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 5, 3, 203, 768
 SHAPE = MailboxShape(64, TOP_K, WIDTH, HIDDEN)
+TABLES = torch.tensor([[9, 2, 7, 0], [3, 8, 1, 6], [5, 4, 0, 0]], dtype=torch.int32)
+STEPS = [((0, 45), (0, 1), (0, 32)), ((45, 46), (1, 99), (32, 33)), ((46, 47), (99, 100), (33, 35))]
 
 
 def make_host(threads=3):
@@ -31,34 +34,28 @@ def make_device(residuals=None, threads=3):
 
 
 def random_experts(book, seed=0, size=1.0):
-    """Any bytes are valid codes."""
-    rng, length = np.random.default_rng(seed), vector_bytes(book.dims, HIDDEN)
-    scales = rng.uniform(0.5, 1.5, (3, EXPERTS, WIDTH)).astype(np.float32) * np.float32(size * book.step / HIDDEN**0.5)
-    return CodedExperts(
-        book.entries,
-        rng.integers(0, 256, (EXPERTS, WIDTH, 2, length), np.uint8),
-        np.stack(scales[:2], -1),
-        rng.integers(0, 256, (EXPERTS, WIDTH, length), np.uint8),
-        scales[2],
-    )
+    size *= book.step * np.square(book.entries, dtype=float).mean() ** 0.5  # as the converter scales that book
+    return synthetic.coded_experts(np.random.default_rng(seed), (EXPERTS, WIDTH, HIDDEN), book.entries, size)
 
 
-def random_blocks(gate_up, down, seed=0, size=1.0, fill=None):
-    """Experts of those two GGUF types. Any bytes are valid, apart from the fp16 scales."""
-    rng = np.random.default_rng(seed)
+def random_blocks(gate_up, down, seed=0, size=1.0):
+    return synthetic.block_experts(np.random.default_rng(seed), (EXPERTS, WIDTH, HIDDEN), gate_up, down, size)
 
-    def matrices(kind, rows, columns):
-        shape = (EXPERTS * rows * -(-columns // 256), row_bytes(kind, 256))
-        data = rng.integers(0, 256, shape, np.uint8) if fill is None else np.full(shape, fill, np.uint8)
-        words, scale = data.view(np.uint16), size * {IQ1_M: 5e-3, Q2_K: 1e-3}.get(kind, 1e-4)
-        halves = (rng.uniform(0.5, 1.5, (len(data), 2)) * [scale, 2 * scale]).astype(np.float16).view(np.uint16)
+
+def largest_blocks(kind):
+    """Every bit is set, apart from those of the fp16 scales."""
+    blocks = random_blocks(kind, kind)
+    for matrices in vars(blocks).values():
+        words = matrices.data.view(np.uint16).reshape(-1, row_bytes(kind, 256) // 2)
         if kind == IQ1_M:
-            words[:, 24:] = words[:, 24:] & 0xFFF | halves[:, :1] >> np.arange(0, 16, 4, np.uint16) << 12
+            words |= np.array([0xFFFF] * 24 + [0xFFF] * 4, np.uint16)
         else:
-            words[:, slice(40, 42) if kind == Q2_K else slice(2)] = halves
-        return Blocks(kind, data.reshape(EXPERTS, rows, -1))
+            words[:, slice(40) if kind == Q2_K else slice(2, None)] = 0xFFFF
+    return blocks
 
-    return BlockExperts(*(matrices(gate_up, WIDTH, HIDDEN) for _ in range(2)), matrices(down, HIDDEN, WIDTH))
+
+def random_gating():
+    return Gating(torch.randn(EXPERTS, HIDDEN) / HIDDEN**0.5, torch.zeros(EXPERTS), Router(TOP_K))
 
 
 def random_routing(rows):
@@ -69,6 +66,16 @@ def random_routing(rows):
 def batch_with(thresholds, urgent=False):
     batch = empty_batch(len(thresholds), 1, 1, 1, urgent)
     batch.thresholds[0] = torch.as_tensor(thresholds)
+    return batch
+
+
+def batch_of(*spans):
+    """One (start, end) for each of the three sequences."""
+    positions = torch.cat([torch.arange(*span) for span in spans])
+    batch = empty_batch(len(positions), *TABLES.shape, layers=1, urgent=False)
+    batch.positions[:] = positions
+    batch.sequences[:] = torch.repeat_interleave(torch.tensor([end - start for start, end in spans]))
+    batch.page_tables[:] = TABLES
     return batch
 
 
@@ -88,11 +95,11 @@ def error(found, expected):
 def assert_same_bits_in_any_batch(make_layer, thresholds):
     """`make_layer` takes a number of threads."""
     rows = len(thresholds)
-    x, routing, batch = torch.randn(rows, HIDDEN), random_routing(rows), batch_with(thresholds)
-    together = make_layer(1)(x, routing, batch)
+    x, gating, batch = torch.randn(rows, HIDDEN), random_gating(), batch_with(thresholds)
+    together = make_layer(1)(x, gating, batch)
     assert 0.1 < batch.refined.sum() / (rows * TOP_K * WIDTH) < 0.9
     for threads, size in ((2, 1), (5, 4), (8, rows)):
         layer = make_layer(threads)
-        parts = zip(*(tensor.split(size) for tensor in (x, *routing, thresholds)), strict=True)
-        apart = [layer(some, Routing(experts, weights), batch_with(limits)) for some, experts, weights, limits in parts]
+        parts = zip(x.split(size), thresholds.split(size), strict=True)
+        apart = [layer(some, gating, batch_with(limits)) for some, limits in parts]
         assert torch.equal(torch.cat(apart), together)

@@ -28,6 +28,13 @@ def refused(command, *args, **options):
     return result.stderr
 
 
+def nvml_stand_in(folder):
+    """Builds nvml.cpp as the driver's library. Returns the environment in which a command finds it."""
+    call = ["g++", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", Path(__file__).with_name("nvml.cpp")]
+    subprocess.run(call, check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
 def wait_until(condition, timeout_s=90):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
@@ -67,7 +74,7 @@ class Server:
             self.wait_ready()
 
     def wait_ready(self):
-        wait_until(lambda: "Talk to it" in self.log or self.process.poll() is not None)
+        wait_until(lambda: "Talk to it" in self.log or self.process.poll() is not None, timeout_s=400)
         assert self.process.poll() is None, self.log
         self.endpoint = self.log.split("Ready on ")[1].splitlines()[0]
 

@@ -9,9 +9,6 @@
 namespace rapidmoe {
 namespace {
 
-// Far beyond any real request: the launcher ends this process as soon as a peer dies.
-constexpr double kAnswerTimeoutS = 120;
-
 void score_neurons(Stream& stream, Array gate_array, Array up_array, Array expert_array, Array weight_array,
                    const CodedExperts& base, float noise, float gain, Array activation_array, Array score_array) {
   Operands operands;
@@ -58,19 +55,23 @@ void averaged_thresholds(Stream& stream, Array score_array, Array threshold_arra
   });
 }
 
-void split_routing(Stream& stream, Array weight_array, Array score_array, Array threshold_array, Array critical_array,
+void judge_experts(Stream& stream, Array weight_array, Array threshold_array, Array share_array, Array critical_array,
                    Array rest_array) {
   const int64_t rows = weight_array.shape(0), top_k = weight_array.shape(1);
   Operands operands;
   const float* weights = operands.in<float>(weight_array, "routing weights", {rows, top_k});
-  const float* scores = operands.in<float>(score_array, "scores", {rows, top_k});
   const float* thresholds = operands.in<float>(threshold_array, "thresholds", {rows});
+  float* shares = operands.out<float>(share_array, "shares", {rows, top_k});
   float* critical = operands.out<float>(critical_array, "critical", {rows, top_k});
   float* rest = operands.out<float>(rest_array, "rest", {rows, top_k});
   operands.launch(stream, [=] {
-    for (int64_t pair = 0; pair < rows * top_k; ++pair) {
-      critical[pair] = scores[pair] >= thresholds[pair / top_k] ? weights[pair] : 0;
-      rest[pair] = weights[pair] - critical[pair];
+    for (int64_t row = 0; row < rows; ++row) {
+      const float sum = std::accumulate(weights + row * top_k, weights + (row + 1) * top_k, 1e-20f);
+      for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
+        shares[pair] = weights[pair] / sum;
+        critical[pair] = shares[pair] >= thresholds[row] ? weights[pair] : 0;
+        rest[pair] = weights[pair] - critical[pair];
+      }
     }
   });
 }
@@ -127,7 +128,7 @@ void join(Stream& stream, Mailbox& box, Refiner* refiner, Array activation_array
   operands.launch(stream, [=, &stream, &box] {
     if (box.request->rows != rows) throw std::invalid_argument("join must follow a select of the same rows");
     if (refiner) refiner->drain();
-    box.await_answer(stream.pool.patience(), kAnswerTimeoutS);
+    box.await_answer(stream.pool.patience());
     stream.pool.run(rows, [&](int64_t row, int) {
       for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
         const Record& record = box.records[pair];
@@ -144,7 +145,7 @@ void join(Stream& stream, Mailbox& box, Refiner* refiner, Array activation_array
 void bind_arbiter(py::module_& module) {
   module.def("score_neurons", &score_neurons);
   module.def("averaged_thresholds", &averaged_thresholds);
-  module.def("split_routing", &split_routing);
+  module.def("judge_experts", &judge_experts);
   module.def("select", &select);
   module.def("join", &join);
 }

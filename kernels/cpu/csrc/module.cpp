@@ -1,6 +1,7 @@
 // rapidmoe.kernels.cpu._native: the objects that Python holds, and the converter's search.
 #include <pybind11/stl.h>
 
+#include <numeric>
 #include <utility>
 
 #include "operands.hpp"
@@ -83,6 +84,16 @@ void search(Stream& stream, Array codebook, Array target_array, const std::optio
   });
 }
 
+// For measuring the memory's bandwidth. Returns the words' sum, so that no read can be left out.
+uint32_t read_through(Stream& stream, const py::array_t<uint32_t, py::array::c_style>& array) {
+  const uint32_t* words = array.data();
+  std::atomic<uint32_t> sum{0};
+  stream.pool.run_ranges(array.size(), 1 << 18, [&](int64_t first, int64_t last, int) {
+    sum += std::accumulate(words + first, words + last, uint32_t(0));
+  });
+  return sum;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -123,6 +134,7 @@ PYBIND11_MODULE(_native, module) {
       .def("serve", &Refiner::serve, "idle_s"_a, without_gil)
       .def_property_readonly("overtakes", &Refiner::overtakes);
 
+  module.def("read_through", &read_through);
   module.def("search", &search);
   bind_dense(module);
   bind_attention(module);

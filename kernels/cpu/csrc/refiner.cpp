@@ -1,7 +1,12 @@
 #include "refiner.hpp"
 
+#include <algorithm>
+
 namespace rapidmoe {
 namespace {
+
+// Shorter than the spin on a core of its own, so only a shared core naps between looks.
+constexpr double kPollS = 100e-6;
 
 // The request comes from another process, and every number in it is about to become an address.
 template <class Experts>
@@ -41,11 +46,14 @@ void Refiner::drain() {
 void Refiner::serve(double idle_s) {
   if (mailboxes_.empty()) throw std::invalid_argument("the refiner has no mailbox to serve");
   Signal& doorbell = *mailboxes_[0]->doorbell;
-  uint32_t seen;
-  do {
-    seen = doorbell.load();
+  const auto any = [&](bool (Mailbox::*is)() const) { return std::ranges::any_of(mailboxes_, is); };
+  for (;;) {
+    const uint32_t seen = doorbell.load();
     drain();
-  } while (doorbell.wait([=](uint32_t rings) { return rings != seen; }, stream_.pool.patience(), idle_s));
+    const bool polling = any(&Mailbox::expected);
+    const auto called = [&](uint32_t rings) { return rings != seen || (polling && any(&Mailbox::pending)); };
+    if (!doorbell.wait(called, stream_.pool.patience(), polling ? kPollS : idle_s) && !polling) return;
+  }
 }
 
 bool Refiner::answer_one(bool urgent) {

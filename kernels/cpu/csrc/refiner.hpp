@@ -23,7 +23,7 @@ class Refiner {
   // Answers every request that is waiting, urgent ones first.
   void drain();
 
-  // Answers requests as they come, and returns once none has come for `idle_s`.
+  // Answers requests as they come, and returns once none has come or been expected for `idle_s`.
   void serve(double idle_s);
 
   // How many urgent requests were answered in the middle of another.

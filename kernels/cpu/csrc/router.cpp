@@ -79,24 +79,8 @@ void route(Stream& stream, Array x_array, Array matrix_array, Array bias_array, 
   });
 }
 
-void shares(Stream& stream, Array weight_array, Array out_array) {
-  const int64_t rows = weight_array.shape(0), top_k = weight_array.shape(1);
-  Operands operands;
-  const float* weights = operands.in<float>(weight_array, "routing weights", {rows, top_k});
-  float* out = operands.out<float>(out_array, "out", {rows, top_k});
-  operands.launch(stream, [=] {
-    for (int64_t first = 0; first < rows * top_k; first += top_k) {
-      const float sum = std::accumulate(weights + first, weights + first + top_k, 1e-20f);
-      for (int64_t pair = first; pair < first + top_k; ++pair) out[pair] = weights[pair] / sum;
-    }
-  });
-}
-
 }  // namespace
 
-void bind_router(py::module_& module) {
-  module.def("route", &route);
-  module.def("shares", &shares);
-}
+void bind_router(py::module_& module) { module.def("route", &route); }
 
 }  // namespace rapidmoe

@@ -1,0 +1,113 @@
+"""What a GPU must pass before it serves: each kernel against its twin, and then the hand-off."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+from torch import Tensor
+
+from rapidmoe.gpu_worker.trials import Trial, Trials, worst_error
+from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.cuda.device import CudaDevice
+from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.handoff import Handoff
+from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import Seat
+from rapidmoe.shm.mailbox import Mailbox, private_mailbox
+from rapidmoe.weights.bundle import RecipeName
+from rapidmoe.weights.config import ModelConfig
+
+HAND_OFF_TIMEOUT_S = 10.0
+_REPLAYS = 3
+
+
+def self_test(gpu: Gpu, config: ModelConfig, recipe: RecipeName) -> str | None:
+    """Raises if a result is wrong. Returns why steps have to be launched eagerly, if they do."""
+    trials, twins = Trials(config, recipe), ReferenceDevice()
+    twins.residuals[0] = twins.load_base(trials.residuals)
+    mailbox, host = private_mailbox(trials.mailbox_shape), Host(Seat(None, (0,), own_cores=False))
+    refiner = Refiner(host.stream)
+    refiner.add_layer(0, host.hold_experts(trials.residuals))
+    with serving(refiner, mailbox):
+        with closing(Handoff(gpu, mailbox, eager=True)) as handoff:
+            device = CudaDevice(gpu, handoff)
+            for trial in trials:
+                _check_kernel(gpu, trial, device, twins)
+        if os.environ.get("RAPIDMOE_EAGER", "0") not in ("", "0"):
+            return "RAPIDMOE_EAGER is set"
+        with closing(Handoff(gpu, mailbox, eager=False, timeout_s=HAND_OFF_TIMEOUT_S)) as handoff:
+            device = CudaDevice(gpu, handoff)
+            for feature, check in (("stream flags", _check_flags), ("CUDA graphs", _check_graphs)):
+                try:
+                    check(trials, device, twins)
+                except (RapidMoEError, RuntimeError) as error:
+                    reason = f"{feature} failed the self-test: {_gist(error)}"
+                    try:
+                        handoff.abandon_step()
+                    except RuntimeError:
+                        raise RapidMoEError(f"{reason}. RAPIDMOE_EAGER=1 does without them.") from error
+                    return reason
+    return None
+
+
+@contextmanager
+def serving(refiner: Refiner, mailbox: Mailbox, prepare: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """A thread stands in for the CPU worker, once it has called `prepare`."""
+    refiner.add_mailbox(mailbox)
+    done = threading.Event()
+
+    def serve() -> None:
+        prepare()
+        while not done.is_set():
+            refiner.serve(idle_s=0.05)
+
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        mailbox.expect(False)
+        thread.join()
+
+
+def _check_kernel(gpu: Gpu, trial: Trial, device: CudaDevice, twins: ReferenceDevice) -> None:
+    expected = trial.results(twins)
+    try:
+        _compare(trial, trial.results(device), expected)
+    except Exception as error:  # Triton's compiler and the C compiler that it calls raise many kinds
+        raise RapidMoEError(
+            f"{gpu.device} failed its self-test in {trial.name}: {_gist(error)}. "
+            "`rapidmoe doctor` may say why, and --gpus 0 runs on the CPU."
+        ) from error
+
+
+def _check_flags(trials: Trials, device: CudaDevice, twins: ReferenceDevice) -> None:
+    trial = trials.hand_off(2)
+    _compare(trial, trial.results(device), trial.results(twins))
+
+
+def _check_graphs(trials: Trials, device: CudaDevice, twins: ReferenceDevice) -> None:
+    """Each replay has a new input, so an answer that is read too early is the wrong one."""
+    trial = trials.hand_off(2)
+    x, *others = trial.uploaded(device)
+    replay = device.capture(lambda: trial.run(device, x, *others)[0])
+    for turn in range(_REPLAYS):
+        fresh = trial.operands[0].roll(turn + 1)
+        x.copy_(fresh)
+        expected = trial._replace(operands=(fresh, *trial.operands[1:])).results(twins)
+        _compare(trial, [device.download(replay())], expected[:1])
+
+
+def _compare(trial: Trial, found: list[Tensor], expected: list[Tensor]) -> None:
+    if (error := worst_error(found, expected)) > trial.tolerance:
+        raise RapidMoEError(f"the result is wrong, by {error:.2g} of its size where {trial.tolerance:g} is allowed")
+
+
+def _gist(error: BaseException) -> str:
+    while error.__cause__:  # Triton's own message begins with a place in the source
+        error = error.__cause__
+    return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")

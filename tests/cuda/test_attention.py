@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from rapidmoe.gpu_worker.batches import empty_batch
+from rapidmoe.gpu_worker.trials import worst_error
+
+from support.cuda import results
+from support.kernels import STEPS, batch_of
+
+pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+SHAPES = {
+    "grouped": (4, 2, 64, 0),
+    "two tiles of heads": (19, 1, 96, 0),
+    "latent": (3, 1, 160, 96),
+    "latent, two tiles": (17, 1, 64, 32),
+}
+each_shape = pytest.mark.parametrize(("heads", "kv_heads", "dim", "turned"), SHAPES.values(), ids=SHAPES)
+TOLERANCE = 4e-3  # the softmax's weights are rounded to bf16
+
+
+def attention_of(heads, kv_heads, dim, turned):
+    """The width of the cache, of a row of inputs, and a function that cuts those up."""
+    width = dim + turned if turned else 2 * kv_heads * dim
+
+    def run(device, x, batch, cache):
+        if turned:
+            q, q_rope, *keys = x.split([heads * dim, heads * turned, dim, turned], 1)
+            queries = (each.view(len(x), heads, -1) for each in (q, q_rope))
+            return device.latent_attention(*queries, *keys, cache, batch, 0.1)
+        return device.attention(*x.view(len(x), -1, dim).split([heads, kv_heads, kv_heads], 1), cache, batch, 0.2)
+
+    return width, heads * (dim + turned) + width, run
+
+
+def in_bf16(*shape):
+    return torch.randn(shape).bfloat16().float()
+
+
+@each_shape
+def test_attention_matches_its_twin_over_mixed_steps_and_scattered_pages(device, twins, heads, kv_heads, dim, turned):
+    width, inputs, run = attention_of(heads, kv_heads, dim, turned)
+    caches = {device: device.new_cache(10, width).fill_(torch.nan), twins: twins.new_cache(10, width)}
+    for spans in STEPS:
+        batch = batch_of(*spans)
+        x = in_bf16(len(batch.positions), inputs)
+        found, expected = (results(d, lambda d, *args: run(d, *args, caches[d]), x, batch) for d in caches)
+        assert worst_error(found, expected) < TOLERANCE
+
+
+@each_shape
+@pytest.mark.parametrize("first_page", [0, 2**31], ids=["near", "past 2^31 values"])
+def test_a_long_context_is_split_and_a_short_one_beside_it_is_not(
+    device, twins, heads, kv_heads, dim, turned, first_page
+):
+    width, inputs, run = attention_of(heads, kv_heads, dim, turned)
+    first_page //= 32 * width
+    past, batch, x = in_bf16(24 * 32, width), empty_batch(3, 3, 40, 1, urgent=True), in_bf16(3, inputs)
+    batch.positions[:], batch.sequences[:] = torch.tensor([17 * 32 + 5, 0, 4 * 32]), torch.arange(3)
+    batch.page_tables[0, :18], batch.page_tables[1, 0], batch.page_tables[2, :5] = torch.randperm(24).split([18, 1, 5])
+    expected = results(twins, run, x, batch, past)
+    cache = device.new_cache(first_page + 24, width)
+    cache[32 * first_page :] = past.bfloat16()
+    batch.page_tables.add_(first_page)
+    assert worst_error(results(device, lambda d, *args: run(d, *args, cache), x, batch), expected) < TOLERANCE

@@ -1,0 +1,48 @@
+"""The very kernels that the largest models launch, at their real shapes."""
+
+import pytest
+import torch
+
+from rapidmoe.gpu_worker.selftest import self_test
+from rapidmoe.gpu_worker.stage import Stage
+from rapidmoe.gpu_worker.trials import worst_error
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.moe.residuals import load_refiner
+from rapidmoe.protocols.steps import Segment
+from rapidmoe.shm.mailbox import private_mailbox
+
+from support import published
+from support.cuda import only_compiled, refined_by_a_thread
+from support.kernels import make_host
+from support.synthetic import SyntheticBundle, config_of
+
+pytestmark = [pytest.mark.cuda, pytest.mark.timeout(1200), only_compiled]
+each_model = pytest.mark.parametrize(
+    ("settings", "recipe"),
+    [
+        (published.DEEPSEEK_V3 | {"n_routed_experts": 16}, "neuron"),
+        (published.QWEN3_235B | {"num_experts": 8}, "paper"),
+    ],
+    ids=["DeepSeek-V3", "Qwen3-235B"],
+)
+
+
+@each_model
+def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe):
+    def branches(device):
+        """What the layer adds to its input."""
+        monkeypatch.setattr(device, "graph_rows", [])
+        monkeypatch.setattr(device, "warm_up", lambda step: None)
+        stage = Stage(device, bundle, [0], 1, 1)
+        return [stage.run([Segment([0], n, [0], 8, 0, None)], x)[0] - x for n, x in enumerate(inputs)]
+
+    config, host = config_of(settings, layers=1, dense_layers=0), make_host()
+    bundle, inputs, shape = SyntheticBundle(config, recipe), torch.randn(2, 1, config.hidden), config.mailbox_shape(1)
+    expected = branches(CpuDevice(host, private_mailbox(shape), load_refiner(host, bundle, [0])))
+    with refined_by_a_thread(gpu, shape, [bundle.residuals(0)]) as device:
+        assert worst_error(branches(device), expected) < 0.03  # each rounds every product's input to 8 bits
+
+
+@each_model
+def test_the_self_test_passes(gpu, settings, recipe):
+    assert self_test(gpu, config_of(settings), recipe) is None

@@ -1,0 +1,104 @@
+"""Whole models, as a GPU worker runs them, on the `cuda` device and on the `cpu` device."""
+
+import numpy as np
+import pytest
+import torch
+from msgspec import structs
+
+from rapidmoe.gpu_worker.head import Head
+from rapidmoe.gpu_worker.stage import Stage
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.models.stored import Embedding
+from rapidmoe.moe.residuals import load_refiner
+from rapidmoe.protocols.steps import Segment, Targets
+from rapidmoe.shm.mailbox import private_mailbox
+from rapidmoe.weights.bundle import Bundle
+
+from support import tiny
+from support.cuda import only_simulated, refined_by_a_thread
+from support.floats import convert_quietly, kl
+from support.kernels import make_host
+from support.synthetic import SyntheticBundle, config_of
+
+pytestmark = [pytest.mark.cuda, pytest.mark.kernels, pytest.mark.timeout(600)]
+ROWS = 12
+# Each segment's sequence, start and length: two prompts, then steps that decode beside one, padded, and exactly.
+STEPS = [[(0, 0, 7), (1, 0, 5)], [(0, 7, 1), (2, 0, 2)], [(2, 2, 1), (1, 5, 1), (0, 8, 1)], [(1, 6, 1)], [(0, 9, 1)]]
+
+
+def run_steps(device, bundle, refine):
+    """Every row's logits, and the neurons refined."""
+    stage, head = Stage(device, bundle, range(bundle.config.layers), 3, ROWS), Head(device, bundle)
+    tokens, embedding, outcomes = iter(tiny.random_tokens(99)), Embedding(bundle), []
+    for step in STEPS:
+        segments = [
+            Segment([next(tokens) for _ in range(count)], start, [2 - page], refine, 0, Targets([0] * count, True))
+            for page, start, count in step
+        ]
+        x = embedding([token for segment in segments for token in segment.tokens])
+        outcomes += head(segments, *stage.run(segments, x))
+    logits = np.frombuffer(b"".join(each.logits for each in outcomes), np.float32).reshape(-1, tiny.VOCAB)
+    return logits, sum(each.refined for each in outcomes)
+
+
+def distance(reference, other):
+    """Mean KL, without the worst row: rounding may give one row another expert."""
+    return np.mean(sorted(map(kl, reference, other))[:-1])
+
+
+def on_cuda(gpu, bundle, eager=False):
+    residuals = map(bundle.residuals, bundle.config.moe_layers)
+    return refined_by_a_thread(gpu, bundle.config.mailbox_shape(ROWS), residuals, eager)
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "eager"),
+    [
+        ("deepseek_v3", "neuron", False),
+        ("deepseek_v2", "paper", False),
+        ("qwen3", "neuron", False),
+        ("qwen2", "paper", False),
+        ("granite", "neuron", True),
+    ],
+)
+def test_the_logits_are_those_of_the_cpu_device_within_rounding(
+    gpu, twins, tmp_path, calibration, model, recipe, eager
+):
+    """Rounding is what separates the `cpu` device from float32. Two devices that each round are twice as far apart."""
+    width = "intermediate_size" if model == "granite" else "moe_intermediate_size"
+    smaller = {"num_hidden_layers": 2, "num_experts_per_tok": 3, width: 64}
+    source = tiny.write_checkpoint(tmp_path / "source", model=model, **smaller)
+    bundle, host = Bundle(convert_quietly(source, tmp_path / "bundle", calibration, recipe)), make_host()
+    cpu = CpuDevice(host, private_mailbox(bundle.config.mailbox_shape(ROWS)), load_refiner(host, bundle, range(2)))
+    twins.residuals = {n: twins.load_base(bundle.residuals(layer)) for n, layer in enumerate(bundle.config.moe_layers)}
+    (expected, expected_refined), (floats, _) = (run_steps(device, bundle, 2) for device in (cpu, twins))
+    with on_cuda(gpu, bundle, eager) as device:
+        found, refined = run_steps(device, bundle, 2)
+    rough, _ = run_steps(cpu, bundle, 0)
+    assert distance(expected, found) < 3 * distance(floats, expected) < distance(expected, rough) / 20
+    assert refined == pytest.approx(expected_refined, rel=0.03)
+
+
+@only_simulated
+@pytest.mark.parametrize("rule", ["token", "averaged"])
+def test_a_decode_step_is_one_replay_and_filler_never_joins_an_average(gpu, simulation, monkeypatch, rule):
+    bundle = SyntheticBundle(config_of(tiny.MODELS["mixtral"], layers=1, expert_width=16), "paper")
+    profile = structs.replace(bundle.profile(), rule=rule)
+    monkeypatch.setattr(bundle, "profile", lambda: profile)
+    with on_cuda(gpu, bundle) as device:
+        stage, replayed = Stage(device, bundle, [0], 9, ROWS), []
+        for rows in (1, 2, 3, 7, 8, 9):
+            simulation.launches, simulation.replays = [], 0
+            out, _ = stage.run([Segment([0], 0, [n], 1, 0, None) for n in range(rows)], torch.randn(rows, 256))
+            assert out.isfinite().all(1).tolist() == [True] * rows
+            assert simulation.replays == (not simulation.launches)
+            replayed += [rows] * simulation.replays
+    assert replayed == ([1, 2, 3, 7, 8] if rule == "token" else [1, 2, 8])
+
+
+@only_simulated
+@pytest.mark.parametrize("read", [lambda x: x * float(x.sum()), lambda x: x[x > 0], lambda x: x.cpu()])
+def test_that_capture_would_fail_on_a_host_read_or_a_shape_that_depends_on_data(device, read):
+    x = device.upload(torch.ones(1, 4))
+    with pytest.raises(RuntimeError, match="not permitted while the stream is capturing"):
+        device.capture(lambda: read(x))

@@ -1,0 +1,141 @@
+"""Whole numbers survive rounding to int8 and to bf16, so a kernel has little excuse for any error on them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rapidmoe.convert.codebooks import BASE, RESIDUAL
+from rapidmoe.gpu_worker.trials import worst_error
+from rapidmoe.kernels.cuda import products
+from rapidmoe.kernels.cuda.formats import PackedExperts
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import IQ1_M, Q4_K
+from rapidmoe.weights.files import quantize_matrix
+
+from support.cuda import results
+from support.kernels import EXPERTS, HIDDEN, TOP_K, WIDTH, random_blocks, random_experts, random_routing, whole_numbers
+
+pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+BASES = {"codes": random_experts(BASE), "IQ1_M": random_blocks(IQ1_M, IQ1_M)}
+both_recipes = pytest.mark.parametrize("base", BASES.values(), ids=BASES)
+BF16 = 4e-3  # a weight times its block's scale is rounded for the tensor cores
+
+
+def linear(device, x, blocks):
+    return device.linear(x, device.load_matrix(blocks))
+
+
+def gate_up(device, x, routing, base):
+    return device.base_gate_up(x, routing, device.load_base(base))
+
+
+def down(device, activations, routing, base):
+    return device.base_down(activations, routing, device.load_base(base))
+
+
+def full_scale(*shape):
+    """Every value is the largest, so it is exact in whatever order a format groups them."""
+    return torch.randn(shape).sign() * 127 / 64
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 32, 1), (1, 4384, 13), (3, 352, 77), (8, 96, 35), (9, 32, 1), (70, 352, 77)]
+)
+def test_linear_matches_its_twin(device, twins, rows, inputs, outputs):
+    # The smallest rows have subnormal fp16 scales.
+    weights = torch.randn(outputs, inputs) * torch.logspace(0, -4, outputs)[:, None]
+    operands = whole_numbers(rows, inputs, block=32), quantize_matrix(weights.numpy())
+    (found,), (expected,) = (results(d, linear, *operands) for d in (device, twins))
+    sizes = weights.norm(dim=1)
+    torch.testing.assert_close(found / sizes, expected / sizes, atol=2e-5 if rows <= 8 else 3 * BF16, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 21])
+def test_linear_gives_each_head_its_own_matrix_and_takes_a_view(device, twins, rows):
+    operands = whole_numbers(rows, 5, 96, block=32), quantize_matrix(torch.randn(3 * 48, 96).numpy())
+    found, expected = (results(d, lambda d, x, blocks: linear(d, x[:, 2:], blocks), *operands) for d in (device, twins))
+    assert worst_error(found, expected) < (1e-6 if rows <= 8 else BF16)
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_linear_neither_saturates_nor_overflows_half_precision(device, rows):
+    blocks = quantize_matrix(np.full((16, 1024), -127, np.float32))
+    assert results(device, linear, torch.full((rows, 1024), 2.0**20), blocks)[0] == pytest.approx(
+        -127 * 2**30, rel=1e-5
+    )
+
+
+@both_recipes
+@pytest.mark.parametrize("rows", [1, 3, 61])
+def test_gate_and_up_match_their_twin_and_skip_experts_of_no_weight(device, twins, base, rows):
+    x, routing = full_scale(rows, HIDDEN), random_routing(rows)
+    routing.weights[0, 1] = 0
+    found, expected = (results(d, gate_up, x, routing, base) for d in (device, twins))
+    assert worst_error(found, expected) < (BF16 if rows > 8 and base is BASES["IQ1_M"] else 2e-6)
+    assert not found[0][0, 1].any()
+
+
+@both_recipes
+@pytest.mark.parametrize("rows", [1, 3, 61])
+def test_down_matches_its_twin_on_heavy_tailed_activations(device, twins, base, rows):
+    activations, routing = torch.randn(rows, TOP_K, WIDTH) ** 3, random_routing(rows)
+    routing.weights[0, 1] = 0
+    found, expected = (results(d, down, activations, routing, base) for d in (device, twins))
+    assert worst_error(found, expected) < (BF16 if rows > 8 else 2e-4 if base is BASES["codes"] else 0.015)
+
+
+@pytest.mark.parametrize("recipe", ["neuron", "paper"])
+def test_experts_longer_and_wider_than_a_program_match_their_twin(device, twins, recipe):
+    base, _ = synthetic.split_experts(np.random.default_rng(0), (2, 261, 1280), recipe)
+    routing = random_routing(1)._replace(experts=torch.ones(1, 1, dtype=torch.int32), weights=torch.ones(1, 1))
+    for run, x in ((gate_up, full_scale(1, 1280)), (down, full_scale(1, 1, 261))):
+        assert worst_error(*(results(d, run, x, routing, base) for d in (device, twins))) < 1e-4
+
+
+def test_the_largest_codes_and_activations_overflow_no_sum(device, twins):
+    blank = synthetic.coded_experts(np.random.default_rng(0), (EXPERTS, 1024, 256), BASE.entries)
+    base = replace(blank, codebook=np.full_like(BASE.entries, 31), down=blank.down * 0)
+    base.down_scales[:] = 1
+    operands = torch.full((1, TOP_K, 1024), 1e5), random_routing(1), base
+    assert worst_error(*(results(d, down, *operands) for d in (device, twins))) < 1e-5
+
+
+def far_apart(stack):
+    """The last matrix lies past 2^31 words, let alone bytes. What is between is never touched."""
+    stride = 2**29 + 64
+    room = stack.words.new_empty(len(stack.words) * stride - 2**28)
+    return replace(
+        stack, words=room.as_strided(stack.words.shape, (stride, *stack.words.stride()[1:])).copy_(stack.words)
+    )
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.parametrize("recipe", ["neuron", "paper", "Q8_0"])
+def test_matrices_past_two_gigabytes_are_found(device, recipe, rows):
+    random, x, routing = np.random.default_rng(0), torch.randn(rows, 256), random_routing(rows)
+    routing.experts[0] = torch.tensor([4, 1, 0])
+
+    def run(device, x, routing, place):
+        if recipe == "Q8_0":
+            matrix = device.load_matrix(blocks)
+            stack = place(replace(matrix, words=matrix.words.view(EXPERTS, 16, -1)))
+            return products.routed(x[:, None], routing, stack, weighted=False)
+        near = device.load_base(base)
+        gate, _ = device.base_gate_up(x, routing, PackedExperts(place(near.gate_up), near.down))
+        return device.base_down(device.activate(gate, gate, 1), routing, PackedExperts(near.gate_up, place(near.down)))
+
+    blocks, (base, _) = (
+        synthetic.matrix(random, EXPERTS * 16, 256),
+        synthetic.split_experts(random, (5, 20, 256), recipe),
+    )
+    near, far = (results(device, run, x, routing, place)[0] for place in (lambda stack: stack, far_apart))
+    assert near.abs().min() > 0
+    assert torch.equal(near, far)
+
+
+@pytest.mark.parametrize("stored", [random_experts(RESIDUAL), random_blocks(IQ1_M, Q4_K)], ids=["residual", "Q4_K"])
+def test_a_format_that_has_no_kernel_is_refused(device, stored):
+    with pytest.raises(ValueError, match="reads only bases"):
+        device.load_base(stored)

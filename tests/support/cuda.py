@@ -1,0 +1,42 @@
+"""The `cuda` device for tests: on the first GPU if there is one, and else on a simulated one."""
+
+import os
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from rapidmoe.gpu_worker.selftest import serving
+from rapidmoe.gpu_worker.trials import Trial
+from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cuda.device import CudaDevice
+from rapidmoe.kernels.cuda.handoff import Handoff
+from rapidmoe.shm.mailbox import private_mailbox
+
+from support.kernels import make_host
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+REAL = torch.cuda.is_available() and not INTERPRETED
+only_simulated = pytest.mark.skipif(REAL, reason="it needs the simulation's faults or counters")
+only_compiled = pytest.mark.skipif(INTERPRETED, reason="too slow for the interpreter")
+_TESTS = Path(__file__).parent.parent
+# For the commands that a test runs.
+CHILD_ENVIRONMENT = {} if REAL else {"PYTHONPATH": os.pathsep.join(map(str, [_TESTS / "support/simulated", _TESTS]))}
+
+
+@contextmanager
+def refined_by_a_thread(gpu, shape, residuals, eager=False):
+    """A device, and a refiner that holds `residuals` as its layers."""
+    host, mailbox = make_host(1), private_mailbox(shape)
+    refiner = Refiner(host.stream)
+    for layer, experts in enumerate(residuals):
+        refiner.add_layer(layer, host.hold_experts(experts))
+    with ExitStack() as stack:
+        stack.enter_context(serving(refiner, mailbox))
+        yield CudaDevice(gpu, stack.enter_context(closing(Handoff(gpu, mailbox, eager))))
+
+
+def results(device, run, *operands):
+    """`run` takes the device, and the operands once they are on it."""
+    return Trial("", 0, run, operands).results(device)

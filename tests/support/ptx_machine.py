@@ -1,0 +1,267 @@
+"""Executes PTX, so that what Triton compiles can be tested without a GPU. It knows what our kernels need for sm_89.
+
+Each register is an array with an element for every thread of many programs. The threads that are furthest behind run
+next, and wait at a barrier or a warp's collective for the rest. Approximate instructions are exact here.
+"""
+
+import ctypes
+import re
+import time
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from support.ptx_arithmetic import ARITHMETIC, TYPES, convert, multiply_tiles
+
+_THREADS_AT_ONCE = 1 << 15
+_LOCAL_BYTES, _GARBAGE = 64, 0xFF
+_SYNCHRONIZING = ("bar", "shfl", "redux", "ldmatrix", "mma")
+_ENDED = 1 << 30
+_HOST = np.frombuffer((ctypes.c_uint8 * (1 << 47)).from_address(4096), np.uint8)  # all this process's addresses
+
+
+class Instruction(NamedTuple):
+    guard: str | None
+    name: str
+    suffixes: list[str]
+    operands: list  # a register or a constant, a list of them, or an address as (base, offset)
+
+
+class Program(NamedTuple):
+    parameters: list[tuple[str, str]]
+    instructions: list[Instruction]
+    labels: dict[str, int]
+    tables: dict[str, np.ndarray]
+
+
+def _operand(text):
+    if text[0] == "{":
+        return text[1:-1].replace(",", " ").split()
+    if text[0] == "[":
+        base, _, offset = text[1:-1].replace(" ", "").partition("+")
+        return base, int(offset or 0)
+    return text
+
+
+@cache
+def parse(ptx):
+    ptx = re.sub(r"//.*|\.loc\s.*|\.pragma.*", "", ptx)
+    tables = {
+        name: np.array(values.split(","), np.uint8) for name, values in re.findall(r"(\S+)\[\d+\] = \{(.*)\}", ptx)
+    }
+    head, body = re.search(r"\.entry \w+\((.*?)\).*?\{(.*)\$L__func_end0", ptx, re.DOTALL).groups()
+    instructions, labels = [], {}
+    for statement in body.split(";"):
+        *names, text = re.split(r":\s", statement + " ")
+        labels |= {name.split()[-1]: len(instructions) for name in names}
+        if found := re.fullmatch(r"[\s{}]*(?:@(\S+)\s+)?([a-z][\w.:]*)\s(.*)", text, re.DOTALL):
+            name, *suffixes = found[2].replace("::cta", "").split(".")
+            operands = re.findall(r"\{.*?\}|\[.*?\]|[^\s,]+", found[3])
+            instructions.append(Instruction(found[1], name, suffixes, list(map(_operand, operands))))
+    return Program(re.findall(r"\.param \.(\w+).*?(\w+_param_\d+)", head), instructions, labels, tables)
+
+
+def run(ptx, threads, shared_bytes, grid, arguments, check):
+    """`check` is given every global address and its size."""
+    programs = np.random.default_rng(0).permutation(np.prod(grid))
+    for some in np.array_split(programs, -(-len(programs) * threads // _THREADS_AT_ONCE)):
+        _Machine(parse(ptx), threads, shared_bytes, grid, some, arguments, check).run()
+
+
+class _Machine:
+    def __init__(self, program, threads, shared_bytes, grid, programs, arguments, check):
+        self.program, self.threads, self.check = program, threads, check
+        self.thread = np.arange(len(programs) * threads)
+        self.lane, self.mask = self.thread % 32, None
+        self.registers = {"%tid.x": self.thread % threads, "%laneid": self.lane, "%lanemask_lt": (1 << self.lane) - 1}
+        for axis, size, index in zip("xyz", grid, np.unravel_index(programs, grid), strict=True):
+            self.registers |= {f"%ctaid.{axis}": index.repeat(threads), f"%nctaid.{axis}": self.thread * 0 + size}
+        self.registers = {name: values.astype(np.uint32) for name, values in self.registers.items()}
+        self.registers["%globaltimer"] = np.full(len(self.thread), time.monotonic_ns(), np.uint64)
+        self.symbols = {"global_smem": 0, "__local_depot0": 0} | {n: t.ctypes.data for n, t in program.tables.items()}
+        padded = [*arguments, 0, 0]  # Triton adds two scratch pointers
+        self.parameters = {
+            name: TYPES[kind](value) for (kind, name), value in zip(program.parameters, padded, strict=True)
+        }
+        shared_bytes += -shared_bytes % 16
+        self.spaces = {
+            "shared": (np.full(len(programs) * shared_bytes, _GARBAGE, np.uint8), self.thread // threads, shared_bytes),
+            "local": (np.full(len(self.thread) * _LOCAL_BYTES, _GARBAGE, np.uint8), self.thread, _LOCAL_BYTES),
+        }
+
+    def run(self):
+        counters, instructions = np.zeros(len(self.thread), np.int64), self.program.instructions
+        joins = set(self.program.labels.values())
+        while counters.min() < _ENDED:
+            at, active = next(self._ready(counters))
+            everyone, alone = active.all(), (active | (counters == _ENDED)).all()
+            while True:
+                guard, name, suffixes, operands = instructions[at]
+                self.mask = None if everyone else active
+                if guard:
+                    self.mask = active & (self.registers[guard.lstrip("!")] ^ (guard[0] == "!"))
+                at += 1
+                if name in ("bra", "ret"):
+                    counters[active] = at
+                    counters[active if self.mask is None else self.mask] = (
+                        self.program.labels[operands[0]] if operands else _ENDED
+                    )
+                    break
+                getattr(self, f"_{name}", self._compute)(name, suffixes, *operands)
+                if not alone and (at in joins or instructions[at].name in _SYNCHRONIZING):
+                    counters[active] = at
+                    break
+
+    def _ready(self, counters):
+        for at in np.unique(counters[counters < _ENDED]):
+            active, (_, name, suffixes, _) = counters == at, self.program.instructions[at]
+            if name in _SYNCHRONIZING:
+                size = self.threads if suffixes == ["sync"] else 32
+                active &= (active | (counters == _ENDED)).reshape(-1, size).all(1).repeat(size)
+            if active.any():
+                yield at, active
+        raise RuntimeError("the threads of a program wait at different places")
+
+    def read(self, operand, kind):
+        kind = np.dtype(TYPES[kind])
+        if operand[0] == "%":
+            bits = self.registers.get(operand)
+            if bits is None:
+                bits = np.full(len(self.thread), 0xDEADBEEF_DEADBEEF, np.uint64)
+        elif operand[:2] in ("0f", "0d"):
+            bits = np.full(len(self.thread), int(operand[2:], 16), np.uint64)
+        else:
+            value = self.symbols[operand] if operand in self.symbols else int(operand.rstrip("U"), 0)
+            bits = np.full(len(self.thread), value % 2**64, np.uint64)
+        return (
+            bits.astype(bool, copy=False)
+            if kind.kind == "b"
+            else bits.astype(f"u{kind.itemsize}", copy=False).view(kind)
+        )
+
+    def write(self, register, values):
+        """A narrow integer is extended to its register."""
+        if values.dtype != bool:
+            size = 8 if register.startswith(("%rd", "%SP")) else 2 if register.startswith("%rs") else 4
+            values = (
+                values if values.dtype.kind == "f" else values.astype(f"{values.dtype.kind}{size}", copy=False)
+            ).view(f"u{size}")
+        if self.mask is not None and register in self.registers:
+            values = np.where(self.mask, values, self.registers[register])
+        self.registers[register] = values
+
+    def _compute(self, name, suffixes, target, *sources):
+        kinds, function = ARITHMETIC[name](suffixes)
+        self.write(target, function(*(self.read(*each) for each in zip(sources, kinds, strict=False))))
+
+    def _mov(self, name, suffixes, target, source):
+        kind = suffixes[-1]
+        if isinstance(source, list):
+            parts = [self.read(each, f"b{int(kind[1:]) // len(source)}") for each in source]
+            self.write(target, np.stack(parts, -1).view(TYPES[kind])[:, 0])
+        elif isinstance(target, list):
+            parts = (
+                self.read(source, kind).copy().view(TYPES[f"b{int(kind[1:]) // len(target)}"]).reshape(-1, len(target))
+            )
+            for register, part in zip(target, parts.T, strict=True):
+                self.write(register, part.copy())
+        else:
+            self.write(target, self.read(source, kind))
+
+    def _cvt(self, name, suffixes, target, *sources):
+        self.write(target, convert(suffixes, *(self.read(each, suffixes[-1]) for each in sources)))
+
+    def _mad(self, name, suffixes, target, *sources):
+        if "cc" not in suffixes and name == "mad":
+            return self._compute(name, suffixes, target, *sources)
+        a, b, c = (self.read(each, "u32").astype(np.uint64) for each in sources)
+        total = (a * b >> 32 if "hi" in suffixes else a * b & 0xFFFFFFFF) + c + (self.carry if name == "madc" else 0)
+        self.carry = total >> 32
+        return self.write(target, total.astype(np.uint32))
+
+    _madc = _mad
+
+    def _locate(self, space, address, size, mask, trusted=False):
+        """The memory, and the offsets in it for the threads of `mask`."""
+        offsets = self.read(address[0], "u32" if space == "shared" else "u64").astype(np.int64) + address[1]
+        offsets = (offsets & 0xFFFFFFFF if space == "shared" else offsets)[mask]
+        if space == "global":
+            if not trusted:
+                self.check(offsets.astype(np.uint64), size)
+            return _HOST, offsets - 4096
+        memory, owners, each = self.spaces[space]
+        if ((offsets + size > each) | (offsets % size != 0)).any():
+            raise IndexError(f"an access to {space} memory is misaligned or out of bounds")
+        return memory, offsets + owners[mask] * each
+
+    def _ld(self, name, suffixes, target, address):
+        registers, kind = target if isinstance(target, list) else [target], np.dtype(TYPES[suffixes[-1]])
+        (space,), mask = (
+            {"param", "global", "shared", "local"} & {*suffixes},
+            slice(None) if self.mask is None else self.mask,
+        )
+        if space == "param":
+            return self.write(target, np.full(len(self.thread), self.parameters[address[0]]).view(kind))
+        memory, offsets = self._locate(space, address, kind.itemsize * len(registers), mask, trusted="nc" in suffixes)
+        for i, register in enumerate(registers):
+            values = np.zeros(len(self.thread), kind)
+            values[mask] = memory.view(kind)[offsets // kind.itemsize + i]
+            self.write(register, values)
+        return None
+
+    def _st(self, name, suffixes, address, source):
+        registers, kind = source if isinstance(source, list) else [source], np.dtype(TYPES[suffixes[-1]])
+        mask = slice(None) if self.mask is None else self.mask
+        memory, offsets = self._locate(suffixes[0], address, kind.itemsize * len(registers), mask)
+        for i, register in enumerate(registers):
+            memory.view(kind)[offsets // kind.itemsize + i] = self.read(register, suffixes[-1])[mask]
+
+    def _atom(self, name, suffixes, *operands):
+        """Its result is not given: no kernel uses it."""
+        assert suffixes[-2:] == ["add", "u32"]
+        memory, offsets = self._locate("global", operands[-2], 4, self.mask)
+        for offset, value in zip(offsets, self.read(operands[-1], "u32")[self.mask], strict=True):
+            memory.view(np.uint32)[offset // 4] += value
+
+    _red = _atom
+
+    def _cp(self, name, suffixes, *operands):
+        """At once. A source size of 0 fills with zeros."""
+        if "shared" in suffixes:
+            target, source, size, taken = operands
+            size, active = int(size, 0), np.ones(len(self.thread), bool) if self.mask is None else self.mask
+            words, reading = np.zeros((len(self.thread), size // 4), np.uint32), active & (self.read(taken, "u32") != 0)
+            memory, offsets = self._locate("global", source, size, reading)
+            words[reading] = memory.view(np.uint32)[offsets[:, None] // 4 + np.arange(size // 4)]
+            memory, offsets = self._locate("shared", target, size, active)
+            memory.view(np.uint32)[offsets[:, None] // 4 + np.arange(size // 4)] = words[active]
+
+    def _bar(self, *_):
+        pass
+
+    def _shfl(self, name, suffixes, target, source, other, clamp, members):
+        assert clamp == ("0" if "up" in suffixes else "31")
+        other = self.read(other, "s32") & 31
+        lanes = {"bfly": self.lane ^ other, "idx": other, "up": self.lane - other}[suffixes[1]]
+        self.write(target, self.read(source, "b32")[self.thread - self.lane + np.where(lanes < 0, self.lane, lanes)])
+
+    def _redux(self, name, suffixes, target, source, members):
+        values, included = self.read(source, suffixes[-1]), self.read(members, "u32")[:, None] >> np.arange(32) & 1
+        warp = np.ma.array(values.reshape(-1, 32).repeat(32, 0), mask=included == 0)
+        self.write(target, getattr(warp, suffixes[1].replace("add", "sum"))(1).data.astype(values.dtype))
+
+    def _ldmatrix(self, name, suffixes, targets, address):
+        """Lanes 8m to 8m + 7 point at matrix m's rows, and each lane receives two neighbours in a row."""
+        giving = (self.lane < 8 * len(targets)) & (True if self.mask is None else self.mask)
+        memory, offsets = self._locate("shared", address, 16, giving)
+        rows = np.zeros((len(self.thread), 8), np.uint16)
+        rows[giving] = memory.view(np.uint16)[offsets[:, None] // 2 + np.arange(8)]
+        for register, matrix in zip(targets, rows.reshape(-1, 4, 8, 8).swapaxes(0, 1), strict=False):
+            self.write(register, (matrix.mT if "trans" in suffixes else matrix).ravel().view(np.uint32))
+
+    def _mma(self, name, suffixes, targets, *fragments):
+        assert suffixes[2:] == ["m16n8k16", "row", "col", "f32", "bf16", "bf16", "f32"]
+        a, b, c = (np.stack([self.read(each, "b32") for each in registers]) for registers in fragments)
+        for register, values in zip(targets, multiply_tiles(a, b, c), strict=True):
+            self.write(register, values)

@@ -1,0 +1,58 @@
+"""Bundles of random weights at any model's shapes, made in memory as they are asked for."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from msgspec import structs
+
+from rapidmoe.models.architectures import recognize
+from rapidmoe.moe.arbiter import SHARES, first_profile
+from rapidmoe.weights import layout, synthetic
+from rapidmoe.weights.bundle import layer_file
+from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.weights.files import Q8_0, Part
+
+
+def config_of(settings, **changes):
+    """From a config.json's contents."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(settings))
+        return structs.replace(recognize(Checkpoint(Path(folder))).config, **changes)
+
+
+class SyntheticBundle:
+    """Every MoE layer has the same experts. With fewer `stored_experts` than the router has, it cannot be run."""
+
+    def __init__(self, config, recipe, stored_experts=None):
+        self.config, self.recipe = config, recipe
+        shape = (stored_experts or config.experts, config.expert_width, config.hidden)
+        self.base, self._residuals = synthetic.split_experts(np.random.default_rng(0), shape, recipe)
+
+    def profile(self):
+        return first_profile([list(1 - SHARES)] * len(self.config.moe_layers), self.config.top_k, equal_shares=False)
+
+    def residuals(self, layer):
+        return self._residuals
+
+    def part(self, name):
+        random = np.random.default_rng(list(name.encode()))
+        config, layers = self.config, {layer_file(layer): layer for layer in range(self.config.layers)}
+        slots = layout.layer_slots(config, layers[name]) if name in layers else layout.head_slots(config)
+        routed = layers.get(name) in config.moe_layers
+        if routed:
+            slots |= {
+                key: slot for key, slot in layout.split_slots(config, self.recipe)[0].items() if "experts." in key
+            }
+        matrices = {key: synthetic.matrix(random, *slot.shape) for key, slot in slots.items() if slot.kind == Q8_0}
+        arrays = {key: self._array(random, key, slot.shape) for key, slot in slots.items() if slot.kind != Q8_0}
+        return Part(matrices, arrays, {"base": self.base} if routed else {})
+
+    def _array(self, random, name, shape):
+        if name.endswith("owners"):
+            return random.integers(self.config.experts, size=shape, dtype=np.int32)
+        if name.endswith(("norm", "gain", "noise")):
+            return np.ones(shape, np.float32)
+        values = random.standard_normal(shape, np.float32)
+        return np.sign(values) if name.endswith("signs") else values / np.float32(self.config.hidden**0.5)

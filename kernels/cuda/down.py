@@ -12,7 +12,7 @@ from rapidmoe.kernels.cuda.ptx import dot_high_pair, dot_low_pair, stack
 from rapidmoe.kernels.device import Routing
 
 _OFFSET = tl.constexpr(CODES.offset)
-_RUN_NEURONS = 256  # the most that one program sums; 1,024 could overflow
+_RUN_NEURONS = 256  # the most that one program sums, in int32
 
 
 class Selection(NamedTuple):
@@ -29,17 +29,10 @@ def stream_down(
     rows, top_k, width = activations.shape
     runs, across = triton.cdiv(width, _RUN_NEURONS), min(triton.next_power_of_2(down.groups), 32)
     out = activations.new_empty(rows, top_k * runs, down.groups * GROUP)
+    listed, which = part or ((None, None), "all")
     _stream_down[triton.cdiv(down.groups, across), runs, rows * top_k](
-        *(activations, *routing, *(part[0] if part else (None, None)), down.words, down.table, down.row_scales, out),
-        *(
-            width,
-            down.groups,
-            down.stride,
-            part is not None and part[1] == "rough",
-            _RUN_NEURONS,
-            128 // across,
-            across,
-        ),
+        *(activations, *routing, *listed, down.words, down.table, down.row_scales, out),
+        *(width, down.groups, down.stride, which == "rough", _RUN_NEURONS, 128 // across, across),
         maxnreg=128,
     )
     return out

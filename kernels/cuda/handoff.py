@@ -115,8 +115,9 @@ class Handoff:
     def _watch(self, peer_fd: int | None) -> None:
         """A thread of its own, since any launch or allocation may block behind a waiting stream."""
         poll = select.poll()
-        for fd in {self._closing, self._closing if peer_fd is None else peer_fd}:
-            poll.register(fd, select.POLLIN)
+        poll.register(self._closing, select.POLLIN)
+        if peer_fd is not None:
+            poll.register(peer_fd, select.POLLIN)
         while self._closing not in (ready := dict(poll.poll(1 if self._failure else 1000))):
             if peer_fd in ready:
                 poll.unregister(peer_fd)

@@ -24,30 +24,30 @@ def linear(x: Tensor, matrix: Packed) -> Tensor:
     rows, heads, _ = x.shape
     stack = Packed(matrix.format, matrix.words.view(heads, -1, matrix.words.shape[2]), matrix.groups)
     if rows > FEW_ROWS:
-        return _by_tiles(prepare(x, stack), stack, rows, heads, None).view(rows, heads, -1)
+        return _by_tiles(_as_bf16(x, stack), stack, rows, heads, None).view(rows, heads, -1)
     padded = triton.next_power_of_2(rows)
-    return _by_rows(*_round(x, stack, padded), stack, padded, heads, None).view(padded, heads, -1)[:rows]
+    return _by_rows(*_as_int8(x, stack, padded), stack, padded, heads, None).view(padded, heads, -1)[:rows]
 
 
 def routed(x: Tensor, routing: Routing, stack: Packed, weighted: bool) -> Tensor:
     """[T, K, outputs], from x [T, K, inputs] or, for the same input to a row's experts, [T, 1, inputs]."""
     (rows, top_k), factors = routing.experts.shape, routing.weights if weighted else None
     if rows > FEW_ROWS:
-        out = _by_tiles(prepare(x, stack, factors), stack, rows, top_k, routing)
+        out = _by_tiles(_as_bf16(x, stack, factors), stack, rows, top_k, routing)
     else:
-        out = _by_rows(*_round(x, stack, rows, factors), stack, 1, rows * top_k, routing)
+        out = _by_rows(*_as_int8(x, stack, rows, factors), stack, 1, rows * top_k, routing)
     return out.view(rows, top_k, -1)
 
 
-def prepare(x: Tensor, stack: Packed, factors: Tensor | None = None) -> Tensor:
-    """As bf16, in the order of the unpacked weights, and with zeros up to a whole tile."""
+def _as_bf16(x: Tensor, stack: Packed, factors: Tensor | None = None) -> Tensor:
+    """In the order of the unpacked weights, and with zeros up to a whole tile."""
     groups = triton.cdiv(stack.groups, TILE_GROUPS) * TILE_GROUPS
     out = x.new_empty(x.shape[0] * x.shape[1], groups * GROUP, dtype=torch.bfloat16)
     _launch_prepare(x, factors, out, None, groups, stack)
     return out
 
 
-def _round(x: Tensor, stack: Packed, rows: int, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _as_int8(x: Tensor, stack: Packed, rows: int, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """As quads [items, 8, groups], and a scale for each group."""
     out = x.new_empty(rows * x.shape[1], stack.groups * GROUP, dtype=torch.int8)
     scales = x.new_empty(len(out), stack.groups)

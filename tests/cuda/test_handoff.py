@@ -25,6 +25,7 @@ from rapidmoe.protocols.lifeline import CpuWorkerStart
 from rapidmoe.shm.mailbox import create_doorbell, create_mailbox, open_mailboxes, private_mailbox
 from rapidmoe.weights.bundle import Bundle
 
+from support.cuda import only_simulated
 from support.kernels import make_host
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600)]
@@ -133,6 +134,18 @@ def test_a_stopped_worker_fails_the_step_at_its_deadline(office, eager):
         office.worker.send_signal(signal.SIGSTOP)
         with pytest.raises(RapidMoEError, match="did not answer within 1 s"):
             step(step.draw())
+
+
+@only_simulated
+def test_a_stream_that_cannot_be_released_ends_the_process_with_a_remedy(office, simulation, monkeypatch, caplog):
+    statuses = []
+    monkeypatch.setattr("rapidmoe.kernels.cuda.handoff._STUCK_S", 0.2)
+    monkeypatch.setattr(os, "_exit", lambda status: statuses.append(status) or simulation.faults.clear())
+    simulation.faults.add("deaf")
+    with office.steps(eager=False, timeout_s=0.1) as step, pytest.raises(RapidMoEError):
+        step(step.draw())
+    assert statuses[0] == 1
+    assert "RAPIDMOE_EAGER=1" in caplog.text
 
 
 @both_ways

@@ -73,7 +73,7 @@ def _garbage(tensor):
 
 
 class Simulation:
-    """Tests set `most_delay_s` and `faults`: a driver call to refuse, "capture", "lost write" or "stale graph"."""
+    """Tests set `most_delay_s`, and `faults`: a driver call's name, "capture", "stale graph", "lost write", "deaf"."""
 
     cuda_stream, opened = 0x5EED, False
 
@@ -246,7 +246,7 @@ class Simulation:
 
     def cuStreamWaitValue32_v2(self, stream, address, value, flags):
         def wait(flag):
-            while flag.value != value and not self._stopped:
+            while (flag.value != value or "deaf" in self.faults) and not self._stopped:
                 time.sleep(2e-5)
 
         return self._on_flag(stream, address, wait)

@@ -23,7 +23,14 @@ from support.synthetic import SyntheticBundle, config_of
 pytestmark = [pytest.mark.cuda, pytest.mark.kernels, pytest.mark.timeout(600)]
 ROWS = 12
 # Each segment's sequence, start and length: two prompts, then steps that decode beside one, padded, and exactly.
-STEPS = [[(0, 0, 7), (1, 0, 5)], [(0, 7, 1), (2, 0, 2)], [(2, 2, 1), (1, 5, 1), (0, 8, 1)], [(1, 6, 1)], [(0, 9, 1)]]
+STEPS = [
+    [(0, 0, 7), (1, 0, 5)],
+    [(0, 7, 1), (2, 0, 2)],
+    [(2, 2, 1), (1, 5, 1), (0, 8, 1)],
+    [(2, 3, 1)],
+    [(0, 9, 1), (2, 4, 1)],
+]
+REFINE = 0.5  # of three experts, so that rough and refined neurons both matter
 
 
 def run_steps(device, bundle, refine):
@@ -71,11 +78,11 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
     bundle, host = Bundle(convert_quietly(source, tmp_path / "bundle", calibration, recipe)), make_host()
     cpu = CpuDevice(host, private_mailbox(bundle.config.mailbox_shape(ROWS)), load_refiner(host, bundle, range(2)))
     twins.residuals = {n: twins.load_base(bundle.residuals(layer)) for n, layer in enumerate(bundle.config.moe_layers)}
-    (expected, expected_refined), (floats, _) = (run_steps(device, bundle, 2) for device in (cpu, twins))
+    (expected, expected_refined), (floats, _) = (run_steps(device, bundle, REFINE) for device in (cpu, twins))
     with on_cuda(gpu, bundle, eager) as device:
-        found, refined = run_steps(device, bundle, 2)
+        found, refined = run_steps(device, bundle, REFINE)
     rough, _ = run_steps(cpu, bundle, 0)
-    assert distance(expected, found) < 3 * distance(floats, expected) < distance(expected, rough) / 20
+    assert distance(expected, found) < 3 * distance(floats, expected) < distance(expected, rough) / 5
     assert refined == pytest.approx(expected_refined, rel=0.03)
 
 

@@ -42,7 +42,7 @@ class Gpu:
             if collecting:
                 gc.enable()
 
-        def replay(inputs_alive: object = step) -> Tensor:
+        def replay(inputs_alive: object = step) -> Tensor:  # a graph holds only their addresses
             graph.replay()
             return out
 

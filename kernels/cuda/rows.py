@@ -133,7 +133,8 @@ def _activate(
 def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
     out, (rows, heads, _), half = x.new_empty(x.shape), x.shape, len(frequencies)
     _rope[rows, triton.cdiv(heads, 8)](
-        x, positions, frequencies, out, float(gain), heads, half, *x.stride()[:2], 8, triton.next_power_of_2(half)
+        *(x, positions, frequencies, out, float(gain), heads, half, *x.stride()[:2], 8, triton.next_power_of_2(half)),
+        maxnreg=128,
     )
     return out
 

@@ -27,7 +27,7 @@ from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.kernels.device import Gating, Routing
 from rapidmoe.launch.topology import discover_nodes
 from rapidmoe.models.stored import load_weights
-from rapidmoe.moe.split import load_split, per_token
+from rapidmoe.moe.split import load_split
 from rapidmoe.protocols.plan import Seat, pages_for
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.weights import synthetic
@@ -59,13 +59,13 @@ class Stamping(Handoff):
         if self.times is not None:
             stamp[(1,)](self.times[moment], num_warps=1)
 
-    def post(self):
+    def post(self, *what):
         self.mark(1)
-        super().post()
+        super().post(*what)
 
-    def await_answer(self):
+    def await_answer(self, *what):
         self.mark(2)
-        super().await_answer()
+        super().await_answer(*what)
         self.mark(3)
 
 
@@ -73,7 +73,7 @@ class Bench:
     def __init__(self, gpu, handoff, bundle):
         self.gpu, self.handoff, self.config, self.device = gpu, handoff, bundle.config, CudaDevice(gpu, handoff)
         part = bundle.part(layer_file(0))
-        self.weights, self.split = load_weights(self.device, part), load_split(self.device, 0, part, per_token)
+        self.weights, self.split = load_weights(self.device, part), load_split(self.device, 0, part, bundle.recipe)
         self.gating = Gating(self.weights.tensors["router"], self.weights.tensors["router_bias"], self.config.router)
         self.inputs = self.normal(TOKENS, 1, self.config.hidden)
         self.batch = empty_batch(1, 1, pages_for(CONTEXT), 1, urgent=True)
@@ -106,13 +106,15 @@ class Bench:
         ]
         activations = self.normal(1, config.top_k, config.expert_width)
         for name, stack, work in (
-            ("base gate and up", base.gate_up, lambda n: device.base_gate_up(self.inputs[n], routings[n], base)[0]),
+            ("base gate and up", base.inward[0], lambda n: device.base_gate_up(self.inputs[n], routings[n], base)[0]),
             ("base down", base.down, lambda n: device.base_down(activations, routings[n], base)),
         ):
             yield name, config.top_k * stack.words[0].nbytes, self.microseconds(work)
 
-        shape, size = config.attention, pages_for(CONTEXT) * config.page_bytes
-        caches = [device.new_cache(pages_for(CONTEXT), shape.cache_width).normal_() for _ in range(self.copies(size))]
+        shape, size = config.attention, pages_for(CONTEXT) * config.page_bytes()
+        caches = [device.new_cache(pages_for(CONTEXT), shape.cache_width) for _ in range(self.copies(size))]
+        for cache in caches:
+            cache.values.normal_()
         if isinstance(shape, Latent):
             sizes = [(*heads, n) for heads in ([config.heads], []) for n in (shape.kv_rank, shape.rope_dim)]
         else:
@@ -194,7 +196,7 @@ def bench_for(gpu, config, recipe):
     node = next(node for node in discover_nodes() if node.cpus)
     host = Host(Seat(node.id, node.cpus[1:] or node.cpus, len(node.cpus) > 1))
     shape, refiner = (config.experts, config.expert_width, config.hidden), Refiner(host.stream)
-    refiner.add_layer(WHOLE, host.hold_experts(synthetic.block_experts(np.random.default_rng(1), shape, Q4_K, Q4_K)))
+    refiner.add_layer(WHOLE, host.hold_experts(synthetic.block_experts(np.random.default_rng(1), shape, (Q4_K,) * 3)))
     bundle, mailbox = SyntheticBundle(config, recipe), private_mailbox(config.mailbox_shape(1))
     refiner.add_layer(RESIDUALS, host.hold_experts(bundle.residuals(0)))
     with serving(refiner, mailbox, host.pin), closing(Stamping(gpu, mailbox, eager=False)) as handoff:

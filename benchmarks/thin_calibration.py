@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     args = parser.parse_args()
 
-    length = 2 * peek(args.model).hidden // OPENINGS
+    length = 2 * peek(args.model).config.hidden // OPENINGS
     documents = calibration_sequences(fetch(args.model).tokenizer(), None, 512)
     thin = evenly([tokens[:length] for tokens in documents if len(tokens) >= length], OPENINGS)
     print(f"Calibrating on {len(list(chain(*thin)))} tokens.")

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rapidmoe.kernels.cpu import _native
-from rapidmoe.weights.blocks import BLOCK_WEIGHTS, Blocks, row_bytes, ternary_grid
+from rapidmoe.weights.blocks import Blocks, row_bytes, ternary_grid
+from rapidmoe.weights.planes import BLOCK_WEIGHTS
 
 # Of the median. A column that calibration left silent may speak on other text.
 _LEAST_IMPORTANCE = 0.01

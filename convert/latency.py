@@ -16,7 +16,7 @@ from rapidmoe.kernels.device import Batch
 from rapidmoe.models.decoder import build_layer
 from rapidmoe.models.stored import Embedding, load_weights
 from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.moe.split import load_split, per_token
+from rapidmoe.moe.split import load_split
 from rapidmoe.weights.bundle import Bundle, layer_file, layer_files
 
 Times = NDArray[np.float64]
@@ -95,7 +95,9 @@ def measure(bundle: Bundle, tokens: list[int], report: Callable[[int, int], None
         dense_s += prefill_s, _timed(rig.device.capture(partial(layer, x, step, cache)))
     for index, number in enumerate(config.moe_layers[:count]):
         part, device = bundle.part(layer_file(number)), rig.refining(index, bundle.residuals(number))
-        layer = build_layer(rig.device, config, load_weights(device, part), load_split(device, index, part, per_token))
+        layer = build_layer(
+            rig.device, config, load_weights(device, part), load_split(device, index, part, bundle.recipe)
+        )
         layers.append((layer, rig.new_cache()))
 
     def forward(x: Tensor, batch: Batch) -> Tensor:

@@ -66,6 +66,8 @@ def _write_layers(
                 write |= stack.enter_context(writing_part(out / file, files[file]))
             _copy(model.layers[layer], layout.layer_slots(config, layer), write)
             if observed := source.run(layer):
+                visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.experts)
+                write["experts.visits"](visits.float().numpy())
                 scores.append(recipe.split_layer(host, config, layer, observed, write))
             del observed  # before the next layer's pass
         workspace.save_progress(out, layer + 1, source.hidden.cpu().numpy(), scores)

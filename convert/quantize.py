@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rapidmoe.convert.codebooks import Codebook
 from rapidmoe.kernels.cpu import _native
-from rapidmoe.weights.codes import TILE_CODES, tile_bytes
+from rapidmoe.weights.planes import TILE_CODES, tile_bytes
 
 
 class Quantized(NamedTuple):

@@ -15,7 +15,7 @@ from rapidmoe.models.stored import load_head
 from rapidmoe.protocols.plan import Seat, pages_for
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.planes import ExpertSource
 
 
 def local_host(own_cores: bool = False) -> Host:
@@ -35,7 +35,7 @@ class Rig:
         self.host = local_host(own_cores)
         self.device = CpuDevice(self.host, self._mailbox)
 
-    def refining(self, layer: int, residuals: StoredExperts) -> CpuDevice:
+    def refining(self, layer: int, residuals: ExpertSource) -> CpuDevice:
         """A device that refines this MoE layer for itself."""
         refiner = Refiner(self.host.stream)
         refiner.add_layer(layer, self.host.hold_experts(residuals))

@@ -27,7 +27,7 @@ from rapidmoe.models.stored import Embedding, load_weights
 from rapidmoe.moe.arbiter import SHARES, score_table
 from rapidmoe.moe.split import ExpertSplit, NeuronSplit, Rule, load_split, per_token
 from rapidmoe.weights.bundle import Bundle, layer_file, residual_file
-from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.planes import ExpertSource, expert_bytes
 
 _SAMPLES_A_ROW = 64
 
@@ -50,15 +50,19 @@ class _LoadedLayer:
         part, self._host_side = (self.bundle.part(name(self._layer)) for name in (layer_file, residual_file))
         residuals = self._host_side.experts["residual"]
         self.weights = load_weights(self.rig.device, part)
-        self._split = load_split(self.rig.refining(self.index, residuals), self.index, part, per_token), residuals
+        self._split = (
+            load_split(self.rig.refining(self.index, residuals), self.index, part, self.bundle.recipe),
+            residuals,
+        )
 
-    def split_for(self, setting: Setting) -> tuple[NeuronSplit | ExpertSplit, StoredExperts]:
+    def split_for(self, setting: Setting) -> tuple[NeuronSplit | ExpertSplit, ExpertSource]:
         """The layer's experts, and what the CPU holds for them."""
         split, held = self._whole if setting.whole else self._split
+        assert isinstance(split, NeuronSplit | ExpertSplit)
         return replace(split, rough_gain=0.0) if setting.skip_rest else split, held
 
     @cached_property
-    def _whole(self) -> tuple[ExpertSplit, StoredExperts]:
+    def _whole(self) -> tuple[ExpertSplit, ExpertSource]:
         read = self.read_expert
         assert read is not None
         held = whole_q4_k(self.rig.host, lambda expert: read(self._layer, expert), self._host_side)
@@ -149,7 +153,7 @@ class Sweep:
             outputs.append(build_layer(self.rig.device, config, layer.weights, experts)(rows, batch, self._cache))
             counts.append(batch.refined.numpy())
         self.refined[numbers, layer.index] = np.concatenate(counts) / config.expert_width
-        self.expert_bytes[numbers, layer.index] = held.size_bytes / config.experts
+        self.expert_bytes[numbers, layer.index] = expert_bytes(held.format)
         if samples:
             self.scores[:, layer.index] = samples.tables()
         return torch.cat(outputs)

@@ -47,7 +47,7 @@ class Job:
 
 class Engine:
     def __init__(self, plan: Plan, endpoint: str) -> None:
-        self.scheduler = Scheduler(plan.kv_pages, plan.step_rows, MAX_RUNNING)
+        self.scheduler = Scheduler(plan.kv_pages, plan.step_rows, MAX_RUNNING, plan.transfers.chunk_rows)
         self._plan = plan
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
         self._socket.bind(endpoint)
@@ -57,8 +57,11 @@ class Engine:
         self._steps = 0
 
     async def connect(self) -> None:
+        """And lets the workers measure their costs, now that none is loading."""
         while len(self._workers) < len(self._plan.gpu_workers):
             self._workers.append((await self._socket.recv_multipart())[0])
+        self._send([], streamed=False)
+        await self._socket.recv_multipart()
 
     async def run(self) -> None:
         results = msgspec.msgpack.Decoder(StepResult)
@@ -91,8 +94,11 @@ class Engine:
 
     def _dispatch(self) -> None:
         while len(self._in_flight) < self._plan.steps_in_flight and (work := self.scheduler.next_step()):
-            frame = msgspec.msgpack.encode(Step(self._steps, [segment for _, segment in work]))
-            for worker in self._workers:
-                self._socket.send_multipart([worker, frame])  # a ROUTER never blocks
+            self._send([segment for _, segment in work], self.scheduler.streaming)
             self._in_flight.append(work)
-            self._steps += 1
+
+    def _send(self, segments: list[Segment], streamed: bool) -> None:
+        frame = msgspec.msgpack.encode(Step(self._steps, segments, streamed))
+        for worker in self._workers:
+            self._socket.send_multipart([worker, frame])  # a ROUTER never blocks
+        self._steps += 1

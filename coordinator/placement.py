@@ -1,25 +1,62 @@
 """Makes the plan from a model's sizes and a host's topology. Plain functions over integers."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from msgspec import structs
 
 from rapidmoe.coordinator.footprint import Footprint
+from rapidmoe.coordinator.numa import Division, NumaMode, divide, seats
+from rapidmoe.coordinator.residency import cached_bytes, share_out, spare_bytes
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import PAGE_TOKENS, SPARE_PAGES, STEP_ROWS, CpuShare, GpuShare, Plan, Seat, pages_for
+from rapidmoe.protocols.plan import (
+    PAGE_TOKENS,
+    SPARE_PAGES,
+    STEP_ROWS,
+    CpuShare,
+    Eviction,
+    GpuShare,
+    KvBits,
+    Plan,
+    Seat,
+    Transfers,
+    gib,
+    pages_for,
+)
 from rapidmoe.protocols.topology import Device, Topology
 
-NumaMode = Literal["auto", "local", "off"]
-
 DEFAULT_CONTEXT = 32768
+CHUNK_ROWS = 8192
+_LEAST_SHARE = 0.75  # of its bases, that a partly resident layer keeps while others are whole
 _CUDA_BYTES = 640 << 20  # allowed for a CUDA context, its kernels and the graphs
 _WORKER_BYTES, _CUDA_WORKER_BYTES = 256 << 20, 1 << 30  # of the host's memory, for a GPU worker's Python and torch
+_UNSEATED = Seat(None, (), False)
 
 
-def partition(costs: Sequence[int], capacities: Sequence[int]) -> list[range]:
+@dataclass(frozen=True)
+class Wishes:
+    numa: NumaMode = "auto"
+    threads: int | None = None
+    context: int | None = None
+    expert_cache: float | None = None
+    eviction: Eviction = "frequency"
+    stream_prefill: int | Literal["auto", "off"] | None = None
+    kv_bits: KvBits = 16
+
+
+class _Way(NamedTuple):
+    """Of spending memory."""
+
+    streams: bool
+    least_share: float
+
+
+@lru_cache(maxsize=256)
+def partition(costs: tuple[int, ...], capacities: tuple[int, ...]) -> list[range]:
     """Consecutive, non-empty runs of layers, one a device, that leave the fullest device as empty as can be."""
     totals = [0, *accumulate(costs)]
 
@@ -38,130 +75,168 @@ def partition(costs: Sequence[int], capacities: Sequence[int]) -> list[range]:
 
 
 def make_plan(
-    model: Footprint,
-    topology: Topology,
-    devices: Sequence[Device],
-    *,
-    numa: NumaMode = "auto",
-    threads: int | None = None,
-    context: int | None = None,
-    cpu_workers: bool = True,
+    model: Footprint, topology: Topology, devices: Sequence[Device], wishes: Wishes, cpu_workers: bool = True
 ) -> Plan:
-    """Without `cpu_workers`, each GPU worker refines for itself. What does not fit is planned too, with `shortages`."""
+    """Without `cpu_workers`, each GPU worker refines for itself if it can. What does not fit has `shortages`."""
     if len(devices) > len(model.other_bytes):
         raise RapidMoEError(f"The model's {len(model.other_bytes)} layers cannot occupy {len(devices)} devices.")
-    if context is not None and context > model.max_positions:
-        raise RapidMoEError(f"--context is {context}, but the model was made for at most {model.max_positions} tokens.")
-    on_gpu = [device.name != "cpu" for device in devices]
-    workers = (model.mailbox_bytes + (_CUDA_WORKER_BYTES if cuda else _WORKER_BYTES) for cuda in on_gpu)
-    host_bytes = sum(model.residual_bytes) + model.embedding_bytes + sum(workers)
-    on_host = sum(device.free_bytes is None for device in devices)
-    free = [device.free_bytes or max(topology.free_bytes - host_bytes, 0) // on_host for device in devices]
-    buffers = [model.step_bytes + _CUDA_BYTES * cuda for cuda in on_gpu]
-    runs, context, longest = _fit(model, [room - taken for room, taken in zip(free, buffers, strict=True)], context)
-
-    def total(by_layer: Sequence[int], layers: Sequence[int]) -> int:
-        return sum(by_layer[layer] for layer in layers)
-
-    needs: Counter[int] = Counter()
-    for device, run, buffer in zip(devices, runs, buffers, strict=True):
-        own = 0 if device.free_bytes else total(_costs(model, pages_for(context)), run) + buffer
-        needs[device.node] += own + total(model.residual_bytes, run)
-        host_bytes += own
-    lack = None if numa == "off" else _node_lacking(topology, needs)
-    nodes = [None if lack or numa == "off" else device.node for device in devices]
-    served = list(dict.fromkeys(nodes)) if cpu_workers else []
-    seats = _seats(topology, nodes + served, on_gpu + [False] * len(served), threads)
-
-    gpus = [
-        GpuShare(
-            device.name,
-            tuple(run),
-            seat,
-            served.index(seat.node) if cpu_workers else None,
-            base_bytes=total(model.base_bytes, run),
-            other_bytes=total(model.other_bytes, run),
-            residual_bytes=0 if cpu_workers else total(model.residual_bytes, run),
-            kv_bytes=len(run) * (pages_for(context) + SPARE_PAGES) * model.page_bytes,
-            buffer_bytes=buffer,
-            free_bytes=room,
+    if wishes.context is not None and wishes.context > model.max_positions:
+        raise RapidMoEError(
+            f"--context is {wishes.context}, but the model was made for at most {model.max_positions} tokens."
         )
-        for device, run, seat, buffer, room in zip(devices, runs, seats, buffers, free, strict=False)
-    ]
-    cpus = []
-    for seat in seats[len(devices) :]:
-        layers = [n for share in gpus if share.seat.node == seat.node for n in share.layers if model.residual_bytes[n]]
-        cpus.append(CpuShare(tuple(layers), total(model.residual_bytes, layers), seat))
-
-    shortages = _memory_shortages(gpus, devices, host_bytes, topology.free_bytes)
-    shortages += [f"--numa local cannot work, as {lack}"] if lack and numa == "local" else []
-    bound = f"off, because {lack}" if lack else "local: each device's residuals are on its own node"
-    reason = "off, as asked" if numa == "off" else bound
-    return Plan(
-        tuple(gpus), tuple(cpus), context, min(STEP_ROWS, context), reason, longest, host_bytes, tuple(shortages)
-    )
-
-
-def _costs(model: Footprint, pages: int) -> list[int]:
-    """Of each layer, to its device."""
-    return [
-        other + base + (pages + SPARE_PAGES) * model.page_bytes
-        for other, base in zip(model.other_bytes, model.base_bytes, strict=True)
-    ]
-
-
-def _fit(model: Footprint, capacities: list[int], asked: int | None) -> tuple[list[range], int, int]:
-    """The partition; its context, which is as asked or else the default or the most that fits; and that most."""
+    planner, asked = _Planner(model, topology, devices, wishes, cpu_workers), wishes.stream_prefill
+    streaming = [asked != "off"] if asked is not None else [True, False] if all(planner.on_gpu) else [False]
+    ways = [_Way(streams, least_share) for streams in streaming for least_share in (_LEAST_SHARE, 0)]
 
     def overflows(pages: int) -> bool:
-        costs = _costs(model, pages)
-        runs = partition(costs, capacities)
-        return any(sum(costs[run.start : run.stop]) > room for run, room in zip(runs, capacities, strict=True))
+        return bool(planner.plan(min(pages * PAGE_TOKENS, model.max_positions), ways[-1]).shortages)
 
     most_pages = bisect_left(range(1, pages_for(model.max_positions) + 1), True, key=overflows)
     longest = min(most_pages * PAGE_TOKENS, model.max_positions)
-    context = asked or min(DEFAULT_CONTEXT, longest or model.max_positions)
-    return partition(_costs(model, pages_for(context)), capacities), context, longest
+    context = wishes.context or min(DEFAULT_CONTEXT, longest or model.max_positions)
+    plan = next((plan for way in ways if not (plan := planner.plan(context, way)).shortages), None)
+    return structs.replace(plan or planner.plan(context, ways[-1]), longest_context=longest)
 
 
-def _memory_shortages(shares: list[GpuShare], devices: Sequence[Device], host_bytes: int, free_bytes: int) -> list[str]:
-    """A device that shares the host's memory is not named beside the host."""
-    of_host = [f"the host needs {gib(host_bytes)} and has {gib(free_bytes)} free"] if host_bytes > free_bytes else []
-    return [
-        f"device {index} ({share.device}) needs {gib(share.needed_bytes)} and has {gib(share.free_bytes)}"
-        for index, (share, device) in enumerate(zip(shares, devices, strict=True))
-        if share.needed_bytes > share.free_bytes and (device.free_bytes or not of_host)
-    ] + of_host
+class _Planner:
+    def __init__(
+        self, model: Footprint, topology: Topology, devices: Sequence[Device], wishes: Wishes, cpu_workers: bool
+    ) -> None:
+        self._model, self._topology, self._devices, self._wishes = model, topology, devices, wishes
+        self._cpu_workers = cpu_workers
+        self.on_gpu = [device.name != "cpu" for device in devices]
+        self._layers = range(len(model.other_bytes))
+        workers = (model.mailbox_bytes + (_CUDA_WORKER_BYTES if cuda else _WORKER_BYTES) for cuda in self.on_gpu)
+        self._host_bytes = model.all_residuals(self._layers) + model.embedding_bytes + sum(workers)
+        sharing = sum(device.free_bytes is None for device in devices)
+        left = max(topology.free_bytes - self._host_bytes, 0)
+        self._free = [device.free_bytes or left // sharing for device in devices]
 
+    def plan(self, context: int, way: _Way) -> Plan:
+        """In the first NUMA mode that can work."""
+        nodes = [node.id for node in self._topology.nodes if node.cpus and node.memory_bytes]
+        idle = [node for node in nodes if len(nodes) > 1 and all(device.node != node for device in self._devices)]
+        modes: list[NumaMode] = ["spread", "local", "off"] if idle else ["local", "spread", "off"]
+        reasons = [f"node {idle[0]} has no GPU"] if idle else []
+        for mode in modes if self._wishes.numa == "auto" else [self._wishes.numa]:
+            plan, lack = self._in_mode(context, way, mode)
+            if self._wishes.numa != "auto":
+                shortage = (f"--numa {mode} cannot work, as {lack}",) if lack else ()
+                return structs.replace(plan, numa=f"{mode}, as asked", shortages=plan.shortages + shortage)
+            if mode == "spread" and not lack and plan.slices == 1 and idle:
+                lack = "its experts are too narrow to divide"
+            if not lack:
+                break
+            reasons = list(dict.fromkeys([*(reasons if mode != modes[0] else []), lack]))
+        why = f", because {' and '.join(reasons)}" if reasons else ": each device's residuals are on its own node"
+        return structs.replace(plan, numa=mode + why)
 
-def _node_lacking(topology: Topology, needs: Counter[int]) -> str | None:
-    for node in (node for node in topology.nodes if node.id in needs):
-        if not node.cpus:
-            return f"node {node.id} has no CPUs"
-        if needs[node.id] > node.memory_bytes:
-            return f"node {node.id} has {gib(node.memory_bytes)} for a share of {gib(needs[node.id])}"
-    return None
+    def _in_mode(self, context: int, way: _Way, mode: NumaMode) -> tuple[Plan, str | None]:
+        model, devices, topology = self._model, self._devices, self._topology
+        # Under `spread` even a device without memory of its own leaves its bases to the nodes, so all work on them.
+        shared = float(mode != "spread" or sum(bool(node.cpus) for node in topology.nodes) == 1)
+        gpus = self._gpu_shares(context, way._replace(streams=False), shared)
+        streams = way.streams and (model.residual_bytes > 0 or any(gpu.partial for gpu in gpus))
+        if streams := streams and (context > STEP_ROWS or self._wishes.stream_prefill is not None):
+            gpus = self._gpu_shares(context, way, shared)
+        stages = streams or any(gpu.partial for gpu in gpus)
+        own = [0 if device.free_bytes else gpu.needed_bytes for device, gpu in zip(devices, gpus, strict=True)]
+        held = [model.all_residuals(gpu.layers) + model.all_bases(list(gpu.partial)) for gpu in gpus]
+        division = divide(mode, model, topology, devices, own, held)
+        lack = division.lack
+        if lack:
+            division = divide("off", model, topology, devices, own, held)
+        gpus, cpus = self._seated(gpus, division, self._cpu_workers or stages or mode == "spread")
 
+        asked, rows = self._wishes.stream_prefill, min(STEP_ROWS, context)
+        transfers = Transfers(
+            self._wishes.eviction,
+            model.spare_slots,
+            staging_bytes=model.staging_bytes if stages else 0,
+            group=model.group,
+            chunk_rows=min(CHUNK_ROWS, context) if streams else 0,
+            stream_from=asked if isinstance(asked, int) else None,
+        )
+        links = len(gpus) * (len(gpus) - 1) * max(rows, transfers.chunk_rows) * model.row_bytes
+        trays = 2 * transfers.staging_bytes + 2 * max(len(gpus[0].cpu_workers) - 1, 0) * rows * model.row_bytes
+        host_bytes = self._host_bytes + sum(own) + sum(cpu.base_bytes for cpu in cpus) + links + len(gpus) * trays
+        files = sum(model.other_bytes) + model.all_bases(self._layers) + model.all_residuals(self._layers)
+        return Plan(
+            *(tuple(gpus), tuple(cpus), context, self._wishes.kv_bits, rows, transfers, mode, 0, host_bytes),
+            releases_files=host_bytes + files > topology.free_bytes,
+            shortages=self._shortages(gpus, host_bytes),
+        ), lack
 
-def _seats(topology: Topology, nodes: list[int | None], on_gpu: list[bool], threads: int | None) -> list[Seat]:
-    """A worker that drives a GPU takes one core, for itself if its node has twice as many as all those take.
+    def _gpu_shares(self, context: int, way: _Way, shared_fraction: float) -> list[GpuShare]:
+        """Layers are divided by all that they take or, if that leaves a device short, by all but their bases."""
+        model = self._model
+        kv_bytes = (pages_for(context) + SPARE_PAGES) * model.page_bytes
+        streamed = 2 * model.group * model.residual_bytes * way.streams
+        chunk = 3 * min(CHUNK_ROWS, context) * model.row_bytes * way.streams
+        buffers = [model.step_bytes + chunk + _CUDA_BYTES * cuda for cuda in self.on_gpu]
+        capacities = tuple(free - taken - streamed for free, taken in zip(self._free, buffers, strict=True))
 
-    The others on a node all get the same cores: a `cpu` device and its refiner work in turn, never at once.
-    """
-    seats = []
-    for index, wanted in enumerate(nodes):
-        cores = [cpu for node in topology.nodes if wanted in (None, node.id) for cpu in node.cpus]
-        drivers = [n for n, node in enumerate(nodes) if node == wanted and on_gpu[n]]
-        if on_gpu[index]:
-            seats.append([cores[-1 - drivers.index(index) % len(cores)]])
-            continue
-        cores = cores[: len(cores) - len(drivers)] if len(cores) >= 2 * len(drivers) else cores
-        seats.append([cores[thread % len(cores)] for thread in range(threads or len(cores))])
-    users = Counter(cpu for cpus in seats for cpu in cpus)
-    return [
-        Seat(node, tuple(cpus), all(users[cpu] == 1 for cpu in cpus)) for node, cpus in zip(nodes, seats, strict=True)
-    ]
+        def share(index: int, run: range) -> GpuShare:
+            device, other = self._devices[index], sum(model.other_bytes[layer] for layer in run)
+            bases, room = model.all_bases(run), capacities[index] - other - len(run) * kv_bytes
+            if (fraction := self._wishes.expert_cache) is not None or not device.free_bytes:
+                room = int(bases * (shared_fraction if fraction is None else fraction))
+            elif room < bases:
+                room -= spare_bytes(model, model.routed(run))
+            partial = share_out(model, run, room, way.least_share)
+            return GpuShare(
+                *(device.name, tuple(run), partial, _UNSEATED, (), bases, cached_bytes(model, run, partial), other, 0),
+                *(len(run) * kv_bytes, streamed + spare_bytes(model, list(partial)), buffers[index], self._free[index]),
+            )
 
+        options = []
+        for counted in (model.experts, 0):
+            costs = tuple(
+                other + counted * base + kv_bytes
+                for other, base in zip(model.other_bytes, model.base_bytes, strict=True)
+            )
+            options.append([share(index, run) for index, run in enumerate(partition(costs, capacities))])
+            if all(each.needed_bytes <= each.free_bytes for each in options[-1]):
+                break
+        return min(options, key=lambda shares: max(0, *(each.needed_bytes - each.free_bytes for each in shares)))
 
-def gib(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:.2f} GiB"
+    def _seated(
+        self, gpus: list[GpuShare], division: Division, cpu_workers: bool
+    ) -> tuple[list[GpuShare], list[CpuShare]]:
+        model, holdings = self._model, division.holdings if cpu_workers else []
+        nodes = division.nodes + [holding.node for holding in holdings]
+        places = seats(self._topology, nodes, self.on_gpu + [False] * len(holdings), self._wishes.threads)
+        gpus = [
+            structs.replace(
+                gpu,
+                seat=places[index],
+                cpu_workers=tuple(n for n, holding in enumerate(holdings) if index in holding.devices),
+                residual_bytes=0 if cpu_workers else model.all_residuals(gpu.layers),
+            )
+            for index, gpu in enumerate(gpus)
+        ]
+        cpus = []
+        for index, (_, served, neurons) in enumerate(holdings):
+            layers = model.routed([layer for n in served for layer in gpus[n].layers])
+            partial = [layer for n in served for layer in gpus[n].partial]
+            sizes = (
+                size * len(neurons) // model.width for size in (model.all_residuals(layers), model.all_bases(partial))
+            )
+            slice = gpus[served[0]].cpu_workers.index(index)
+            residuals, bases = sizes
+            span, seat = (neurons.start, neurons.stop), places[len(gpus) + index]
+            cpus.append(CpuShare(tuple(layers), tuple(partial), slice, span, residuals, bases, seat))
+        return gpus, cpus
+
+    def _shortages(self, gpus: list[GpuShare], host_bytes: int) -> tuple[str, ...]:
+        """A device that shares the host's memory is not named beside the host."""
+        free = self._topology.free_bytes
+        of_host = [f"the host needs {gib(host_bytes)} and has {gib(free)} free"] if host_bytes > free else []
+        of_devices = [
+            f"device {index} ({gpu.device}) needs {gib(gpu.needed_bytes)}"
+            + " with no base cached" * (gpu.cached_bytes == 0 < gpu.base_bytes)
+            + f" and has {gib(gpu.free_bytes)}"
+            for index, (gpu, device) in enumerate(zip(gpus, self._devices, strict=True))
+            if gpu.needed_bytes > gpu.free_bytes and (device.free_bytes or not (of_host or gpu.partial))
+        ]
+        return (*of_devices, *of_host)

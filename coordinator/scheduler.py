@@ -14,6 +14,7 @@ class Sequence:
     refine: float
     decode_from: int
     task: Sampling | Targets  # draw after the last token, or score every position
+    streamed: bool = False  # up to `decode_from`
     pages: list[int] = field(default_factory=list)
     scheduled: int = 0  # tokens whose keys and values are in the pages, or on their way
     awaiting: bool = False  # its last token is in a step that has not come back
@@ -21,6 +22,10 @@ class Sequence:
     @property
     def unscheduled(self) -> int:
         return 0 if self.awaiting else len(self.tokens) - self.scheduled
+
+    @property
+    def to_stream(self) -> int:
+        return min(max(self.decode_from - self.scheduled, 0), self.unscheduled) if self.streamed else 0
 
     def extend(self, token: int) -> None:
         self.tokens.append(token)
@@ -45,11 +50,12 @@ class Scheduler:
     A page may be reused at once, even with steps in flight: every worker runs the steps in order.
     """
 
-    def __init__(self, kv_pages: int, step_rows: int, max_running: int) -> None:
+    def __init__(self, kv_pages: int, step_rows: int, max_running: int, chunk_rows: int = 0) -> None:
         self.free_pages = list(reversed(range(kv_pages)))  # a stack, so that touched memory is used again
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
-        self._step_rows = step_rows
+        self.streaming = False  # the last step is a streamed one
+        self._step_rows, self._chunk_rows = step_rows, chunk_rows
         self._max_running = max_running
 
     def add(self, sequence: Sequence) -> None:
@@ -61,11 +67,20 @@ class Scheduler:
         sequence.pages, sequence.scheduled = [], 0
 
     def next_step(self) -> list[tuple[Sequence, Segment]]:
-        """Every sequence that can decode, then prefill chunks in the rows that are left. Empty if there is no work."""
+        """Every sequence that can decode, then prefill chunks in the rows that are left. Empty if there is no work.
+
+        Or one streamed chunk, which has a step to itself. Such steps take turns with the others.
+        """
         self._grow()
         self._admit()
+        others = [sequence for sequence in self.running if sequence.unscheduled and not sequence.to_stream]
+        streamed = next((sequence for sequence in self.running if sequence.to_stream), None)
+        if streamed and not (self.streaming and others):
+            self.streaming, chunks = True, -(-streamed.to_stream // self._chunk_rows)
+            return [(streamed, streamed.take(-(-streamed.to_stream // chunks)))]  # even, as each costs a whole pass
+        self.streaming &= not others
         step, room = [], self._step_rows
-        for sequence in sorted(self.running, key=lambda sequence: sequence.unscheduled > 1):
+        for sequence in sorted(others, key=lambda sequence: sequence.unscheduled > 1):
             if count := min(sequence.unscheduled, room):
                 step.append((sequence, sequence.take(count)))
                 room -= count

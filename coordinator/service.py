@@ -5,10 +5,10 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from rapidmoe.coordinator.engine import Engine, Job, Progress
 from rapidmoe.coordinator.scheduler import Sequence
@@ -17,6 +17,7 @@ from rapidmoe.protocols.api import (
     MAX_LOGITS_BYTES,
     Completion,
     Delta,
+    ExpertCounts,
     FinishReason,
     Generate,
     Sampling,
@@ -27,8 +28,8 @@ from rapidmoe.protocols.api import (
 )
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.lifeline import CoordinatorStart
-from rapidmoe.protocols.steps import Targets
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.protocols.steps import Counts, Targets
+from rapidmoe.weights.served import Served
 
 MAX_OPEN_REQUESTS = 256
 _SLICE_CHARACTERS = 1 << 16
@@ -37,23 +38,24 @@ _SLICE_CHARACTERS = 1 << 16
 @dataclass
 class _Tally:
     rows: int = 0
-    refined: int = 0
+    counts: Counts = field(default_factory=Counts)
 
     def add(self, progress: Progress) -> None:
         self.rows += len(progress.segment.tokens)
-        self.refined += progress.outcome.refined
+        self.counts += progress.outcome.counts
 
 
 class Service:
-    def __init__(self, start: CoordinatorStart, bundle: Bundle, engine: Engine) -> None:
+    def __init__(self, start: CoordinatorStart, model: Served, engine: Engine) -> None:
         self.refusal: RequestError | None = RequestError("loading", "the model is still loading; try again shortly")
         self._start = start
-        self._model = bundle.manifest.source
-        self._config = bundle.config
+        self._config, self._recipe = model.config, model.outline.recipe
+        self.stream_from: int | None = None
         self.allocated_bytes: dict[int, int] = {}  # by pid
-        self._tokenizer = bundle.tokenizer()
+        self._tokenizer = model.tokenizer()
         self._engine = engine
         self._jobs: set[Job] = set()
+        self._total = _Tally()  # of the requests that were answered
 
     def close(self, error: RequestError) -> None:
         """End every open request with `error`, and refuse new ones with it."""
@@ -65,7 +67,7 @@ class Service:
         scheduler, plan = self._engine.scheduler, self._start.plan
         return ServerStatus(
             ready=self.refusal is None,
-            model=self._model,
+            model=self._start.name,
             workers=[replace(each, allocated_bytes=self.allocated_bytes.get(each.pid)) for each in self._start.workers],
             pid=os.getpid(),
             context=plan.context,
@@ -76,6 +78,9 @@ class Service:
             waiting=len(scheduler.waiting),
             kv_pages=plan.kv_pages,
             free_kv_pages=len(scheduler.free_pages),
+            recipe=self._recipe,
+            stream_from=self.stream_from,
+            experts=ExpertCounts(self._routed(self._total), *astuple(self._total.counts)[1:]),
         )
 
     async def generate(self, request: Generate, job: Job, emit: Callable[[Delta], None]) -> Completion:
@@ -86,7 +91,7 @@ class Service:
             limit = min(request.max_tokens or self._start.plan.context, self._start.plan.context - len(prompt))
             stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
             text = TextStream(self._tokenizer, stops, prompt[-4:])
-            sequence = Sequence(list(prompt), refine, len(prompt), _sampling_of(request))
+            sequence = Sequence(list(prompt), refine, len(prompt), _sampling_of(request), self._streams(len(prompt)))
             tally, answer = _Tally(), list[int]()
             reason: FinishReason = "cancelled"
             with self._engine.running(sequence, job):
@@ -115,7 +120,8 @@ class Service:
             decode_from = 0 if request.phase == "decode" else len(inputs)
             targets = Targets(request.tokens[1:], request.logits)
             tally, logprobs, tops, logits = _Tally(), list[float](), list[int](), bytearray()
-            with self._engine.running(Sequence(inputs, self._refine(request.refine), decode_from, targets), job):
+            sequence = Sequence(inputs, self._refine(request.refine), decode_from, targets, self._streams(decode_from))
+            with self._engine.running(sequence, job):
                 while len(tops) < len(inputs) and (progress := await job.next()):
                     tally.add(progress)
                     start, outcome = progress.segment.start, progress.outcome  # back to 0 if it lost its pages
@@ -169,11 +175,18 @@ class Service:
             raise RequestError("bad_request", f"`refine` must be from 0 to {self._config.top_k}, not {asked:g}")
         return self._start.refine if asked is None else asked
 
+    def _streams(self, prompt_tokens: int) -> bool:
+        return self.stream_from is not None and prompt_tokens >= self.stream_from
+
+    def _routed(self, tally: _Tally) -> int:
+        return tally.rows * len(self._config.moe_layers) * self._config.top_k
+
     def _usage(self, prompt_tokens: int, completion_tokens: int, tally: _Tally) -> Usage:
-        one_expert = len(self._config.moe_layers) * self._config.expert_width
-        mean_refined = tally.refined / (max(tally.rows, 1) * one_expert)
-        # Nothing is reused between requests, and every base is resident.
-        return Usage(prompt_tokens, completion_tokens, cached_tokens=0, mean_refined=mean_refined, expert_hit_rate=1.0)
+        self._total = _Tally(self._total.rows + tally.rows, self._total.counts + tally.counts)
+        routed, config = max(self._routed(tally), 1), self._config
+        share = 1.0 if self._recipe == "exact" else tally.counts.refined / (routed * config.expert_width)
+        # Nothing is reused between requests.
+        return Usage(prompt_tokens, completion_tokens, 0, config.top_k * share, 1 - tally.counts.missed / routed)
 
 
 def _sampling_of(request: Generate) -> Sampling:

@@ -9,8 +9,7 @@ from msgspec import Struct
 from rapidmoe.coordinator.footprint import Footprint
 from rapidmoe.protocols.plan import Plan, Seat
 from rapidmoe.protocols.topology import Device, Topology
-from rapidmoe.weights.bundle import RecipeName
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.weights.served import Outline
 
 # One core's, fitted to the speeds in docs/performance.md.
 _CORE_BYTES_PER_S, _CORE_UNPACKED_PER_S, _CORE_PRODUCTS_PER_S = 12.5e9, 30e9, 54e9
@@ -45,32 +44,25 @@ class _Engine:
 
 
 def estimate(
-    config: ModelConfig,
-    recipe: RecipeName,
-    plan: Plan,
-    host: Topology,
-    devices: Sequence[Device],
-    refine: float,
-    rows: int,
+    outline: Outline, plan: Plan, host: Topology, devices: Sequence[Device], refine: float, rows: int
 ) -> Speed:
-    """One step of `rows` tokens at a short context, as if every base were resident."""
-    model, expert_weights = Footprint.of(config, recipe), 3 * config.expert_width * config.hidden
+    """One step of `rows` tokens at a short context, if all experts are equally likely and the CPU takes every miss."""
+    (config, recipe, _), model = outline, Footprint.of(outline)
+    expert_weights, refine = 3 * config.expert_width * config.hidden, refine * (recipe != "exact")
     busy: defaultdict[str, float] = defaultdict(float)
 
-    def experts(engine: _Engine, layer_bytes: int, count: float) -> float:
-        """For `count` experts' worth a row. Rows that choose the same weights share one reading of them."""
-        touched = 1 - (1 - count / config.experts) ** rows
-        return engine.run(
-            busy, touched * layer_bytes, rows * count * expert_weights, touched * config.experts * expert_weights
-        )
+    def experts(engine: _Engine, expert_bytes: int, count: float, among: int) -> float:
+        """For `count` experts' worth a row, on those `among` all. Rows that choose the same weights read them once."""
+        touched, chosen = among * (1 - (1 - count / config.experts) ** rows), rows * count * among / config.experts
+        return engine.run(busy, touched * expert_bytes, chosen * expert_weights, touched * expert_weights)
 
     # Of the bases' work, the share that does not wait for the CPU and that the CPU does not wait for.
     refined = refine / config.top_k
     overlapping = 1 - 2 / 3 * refined if recipe == "paper" else (1 - refined) / 3
     seconds = 0.0
     for share, device in zip(plan.gpu_workers, devices, strict=True):
-        seat = share.seat if share.cpu_worker is None else plan.cpu_workers[share.cpu_worker].seat
-        refiner = own = _cores(host, seat)
+        refiner = _cores(host, [plan.cpu_workers[n].seat for n in share.cpu_workers] or [share.seat])
+        own = _cores(host, [share.seat])
         if device.name != "cpu":
             own = _Engine("GPU", _SHARE_OF_PEAK * (device.read_bytes_per_s or _GPU_BYTES_PER_S), _GPU_PRODUCTS_PER_S)
         for layer in share.layers:
@@ -79,15 +71,19 @@ def estimate(
             other_bytes = model.other_bytes[layer]
             seconds += own.run(busy, other_bytes, rows * (other_bytes / _Q8_BYTES - head_weights) + head_weights)
             if layer in config.moe_layers:
-                bases = experts(own, model.base_bytes[layer], config.top_k)
-                residuals = experts(refiner, model.residual_bytes[layer], refine)
-                hidden = 0 if own is refiner else min(overlapping * bases, residuals)
-                seconds += bases + residuals - hidden + _HAND_OFF_S * (share.cpu_worker is not None)
+                cached = share.partial.get(layer, config.experts)
+                bases = experts(own, model.base_bytes[layer], config.top_k, cached)
+                misses = experts(refiner, model.base_bytes[layer], config.top_k, config.experts - cached)
+                residuals = experts(refiner, model.residual_bytes, refine, config.experts)
+                hidden = min(bases, misses + min(overlapping * bases, residuals)) * (device.name != "cpu")
+                hand_offs = bool(share.cpu_workers) * (recipe != "exact") + (layer in share.partial)
+                seconds += bases + misses + residuals - hidden + _HAND_OFF_S * hand_offs
     return Speed(rows / seconds, max(busy, key=busy.__getitem__), dict(busy))
 
 
-def _cores(host: Topology, seat: Seat) -> _Engine:
-    cores = len(set(seat.cpus))
-    peak = sum(node.read_bytes_per_s or _NODE_BYTES_PER_S for node in host.nodes if set(node.cpus) & set(seat.cpus))
+def _cores(host: Topology, seats: list[Seat]) -> _Engine:
+    cpus = {cpu for seat in seats for cpu in seat.cpus}
+    cores = len(cpus)
+    peak = sum(node.read_bytes_per_s or _NODE_BYTES_PER_S for node in host.nodes if cpus & set(node.cpus))
     bytes_per_s = min(cores * _CORE_BYTES_PER_S, _SHARE_OF_PEAK * peak)
     return _Engine("CPU", bytes_per_s, cores * _CORE_PRODUCTS_PER_S, cores * _CORE_UNPACKED_PER_S)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from rapidmoe.kernels.device import Batch
 from rapidmoe.moe.arbiter import Arbiter
@@ -10,6 +11,13 @@ from rapidmoe.protocols.steps import Segment
 
 def only_decodes(segments: list[Segment]) -> bool:
     return all(len(segment.tokens) == 1 for segment in segments)
+
+
+def in_pieces(segment: Segment, rows: int) -> list[Segment]:
+    return [
+        structs.replace(segment, tokens=segment.tokens[first : first + rows], start=segment.start + first)
+        for first in range(0, len(segment.tokens), rows)
+    ]
 
 
 def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool) -> Batch:

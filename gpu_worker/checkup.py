@@ -13,8 +13,9 @@ from rapidmoe.kernels.cuda.gpu import Gpu, explaining_memory
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.config import GroupedQuery, Latent, ModelConfig, Rope, Router
+from rapidmoe.weights.served import Outline
 
-# Between them, and with a recipe each, they take every kernel that serves.
+# Between them, and with a recipe each, they take every kernel that serves a bundle.
 _GROUPED = ModelConfig(
     architecture="test",
     layers=1,
@@ -43,7 +44,7 @@ def check(device: str) -> GpuCheckup:
             name, (major, minor) = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
             rates = bandwidth.memory_bytes_per_s(gpu), *bandwidth.link_bytes_per_s(gpu)
             found, began = GpuCheckup(device, name, f"{major}.{minor}", *rates), time.monotonic()
-            reasons = self_test(gpu, _LATENT, "neuron"), self_test(gpu, _GROUPED, "paper")
+            reasons = self_test(gpu, Outline(_LATENT, "neuron")), self_test(gpu, Outline(_GROUPED, "paper"), kv_bits=8)
     except RapidMoEError as error:
         return structs.replace(found, fault=str(error))
     return structs.replace(found, self_test_s=time.monotonic() - began, eager_because=reasons[0] or reasons[1])

@@ -1,28 +1,31 @@
-"""Opens the device that the plan gives a GPU worker."""
+"""Opens the device that the plan gives a GPU worker, and what brings weights to it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
+from rapidmoe.gpu_worker.cache.courier import Courier
+from rapidmoe.gpu_worker.cache.experts import ExpertCache
+from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.device import Device
 from rapidmoe.moe.residuals import load_refiner
-from rapidmoe.protocols.plan import GpuShare
+from rapidmoe.protocols.plan import GpuShare, KvBits, Transfers
 from rapidmoe.shm.mailbox import Mailbox
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.weights.served import Served
 
 log = logging.getLogger(__name__)
 
 
 def open_device(
-    share: GpuShare, bundle: Bundle, host: Host, mailbox: Mailbox, peer_fd: int | None
+    share: GpuShare, model: Served, kv_bits: KvBits, host: Host, mailbox: Mailbox, peer_fds: Sequence[int]
 ) -> tuple[Device, Callable[[], int]]:
     """The device, and a count of the bytes that it holds."""
     if share.device == "cpu":
-        refiner = load_refiner(host, bundle, share.layers) if share.cpu_worker is None else None
+        refiner = None if share.cpu_workers else load_refiner(host, model, share.layers)
         return CpuDevice(host, mailbox, refiner), lambda: host.allocated_bytes
 
     # Only now, as a host without a GPU need not have Triton.
@@ -31,8 +34,23 @@ def open_device(
     from rapidmoe.kernels.cuda.handoff import Handoff
 
     gpu = Gpu(share.device)
-    if reason := self_test(gpu, bundle.config, bundle.recipe):
-        log.warning("launching each kernel eagerly, which is slower, because %s", reason)
+    reason = self_test(gpu, model.outline, kv_bits)
     torch.cuda.empty_cache()
     host.bind(mailbox.region)
-    return CudaDevice(gpu, Handoff(gpu, mailbox, reason is not None, peer_fd)), torch.cuda.memory_allocated
+    handoff = Handoff(gpu, mailbox, reason is not None, peer_fds)
+    if handoff.eager:
+        log.warning("launching each kernel eagerly, which is slower, because %s", handoff.unpinned_because or reason)
+    return CudaDevice(gpu, handoff), torch.cuda.memory_allocated
+
+
+def open_transfers(
+    device: Device, mailbox: Mailbox, model: Served, share: GpuShare, transfers: Transfers, step_rows: int
+) -> tuple[ExpertCache | None, Streamer | None]:
+    if not (share.partial or transfers.chunk_rows):
+        return None, None
+    courier = Courier(device, mailbox.staging)
+    cache = ExpertCache(device, courier, model, share.partial, transfers, step_rows) if share.partial else None
+    streamer = (
+        Streamer(device, courier, model, share.layers, transfers.group, step_rows) if transfers.chunk_rows else None
+    )
+    return cache, streamer

@@ -9,21 +9,24 @@ from rapidmoe.gpu_worker.sampler import sample
 from rapidmoe.kernels.device import Device
 from rapidmoe.models.decoder import LOGIT_ROWS, head_logits
 from rapidmoe.models.stored import load_head
-from rapidmoe.protocols.steps import Draw, Outcome, Segment, Targets
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.protocols.steps import Counts, Draw, Outcome, Segment, Targets
+from rapidmoe.weights.served import Served
 
 
 class Head:
-    def __init__(self, device: Device, bundle: Bundle) -> None:
+    def __init__(self, device: Device, model: Served) -> None:
         self._device = device
-        self._config = bundle.config
-        self._weights = load_head(device, bundle)
+        self._config = model.config
+        self._weights = load_head(device, model)
         for rows in (*device.graph_rows, LOGIT_ROWS):
             device.warm_up(partial(self._logits, torch.zeros(rows, self._config.hidden)))
 
-    def __call__(self, segments: list[Segment], x: Tensor, refined: Tensor) -> list[Outcome]:
+    def __call__(self, segments: list[Segment], x: Tensor, by_row: Tensor) -> list[Outcome]:
         lengths = [len(segment.tokens) for segment in segments]
-        states, counts = torch.split(x, lengths), [sum(part.tolist()) for part in torch.split(refined, lengths)]
+        states, counts = (
+            torch.split(x, lengths),
+            [Counts(*part.sum(0).tolist()) for part in torch.split(by_row, lengths)],
+        )
         lasts = [rows[-1] for segment, rows in zip(segments, states, strict=True) if isinstance(segment.wants, Draw)]
         drawing = iter(self._logits(torch.stack(lasts)) if lasts else ())
         outcomes = []
@@ -42,15 +45,15 @@ class Head:
     def _logits(self, x: Tensor) -> Tensor:
         return head_logits(self._device, self._config, self._weights, x)
 
-    def _score(self, x: Tensor, targets: Targets, refined: int) -> Outcome:
+    def _score(self, x: Tensor, targets: Targets, counts: Counts) -> Outcome:
         tops, logprobs, raw = [], [], []
         for first in range(0, len(x), LOGIT_ROWS):
             rows = slice(first, first + LOGIT_ROWS)
             logits, wanted = self._logits(x[rows]), torch.tensor(targets.tokens[rows])
             if not logits.sum().isfinite():
-                return Outcome(refined, finite=False)
+                return Outcome(counts, finite=False)
             tops += logits.argmax(-1).tolist()
             logprobs += logits.log_softmax(-1).gather(-1, wanted[:, None]).flatten().tolist()
             if targets.logits:
                 raw.append(logits.numpy().tobytes())
-        return Outcome(refined, tokens=tops, logprobs=logprobs, logits=b"".join(raw))
+        return Outcome(counts, tokens=tops, logprobs=logprobs, logits=b"".join(raw))

@@ -15,27 +15,31 @@ from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.kernels.reference import ReferenceDevice
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import Seat
+from rapidmoe.protocols.plan import KvBits, Seat
 from rapidmoe.shm.mailbox import Mailbox, private_mailbox
-from rapidmoe.weights.bundle import RecipeName
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.weights.served import Outline
 
 HAND_OFF_TIMEOUT_S = 10.0
 _REPLAYS = 3
 
 
-def self_test(gpu: Gpu, config: ModelConfig, recipe: RecipeName) -> str | None:
+def self_test(gpu: Gpu, outline: Outline, kv_bits: KvBits = 16) -> str | None:
     """Raises if a result is wrong. Returns why steps have to be launched eagerly, if they do."""
-    trials, twins = Trials(config, recipe), ReferenceDevice()
-    twins.residuals[0] = twins.load_base(trials.residuals)
+    trials, twins = Trials(outline, kv_bits), ReferenceDevice()
+    twins.bases[0] = twins.load_base(trials.bases), 0.0, 1.0
+    twins.residuals = {0: twins.load_base(trials.residuals)} if trials.residuals else {}
     mailbox, host = private_mailbox(trials.mailbox_shape), Host(Seat(None, (0,), own_cores=False))
     refiner = Refiner(host.stream)
-    refiner.add_layer(0, host.hold_experts(trials.residuals))
+    refiner.add_layer(
+        0, host.hold_experts(trials.residuals) if trials.residuals else None, host.hold_experts(trials.bases)
+    )
     with serving(refiner, mailbox):
         with closing(Handoff(gpu, mailbox, eager=True)) as handoff:
             device = CudaDevice(gpu, handoff)
             for trial in trials:
                 _check_kernel(gpu, trial, device, twins)
+        if handoff.unpinned_because:
+            return handoff.unpinned_because
         if os.environ.get("RAPIDMOE_EAGER", "0") not in ("", "0"):
             return "RAPIDMOE_EAGER is set"
         with closing(Handoff(gpu, mailbox, eager=False, timeout_s=HAND_OFF_TIMEOUT_S)) as handoff:

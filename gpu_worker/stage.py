@@ -3,18 +3,29 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.gpu_worker.batches import make_batch, only_decodes
-from rapidmoe.kernels.device import Batch, Device
-from rapidmoe.models.decoder import Layer, build_layer
+from rapidmoe.gpu_worker.batches import in_pieces, make_batch, only_decodes
+from rapidmoe.gpu_worker.cache.experts import ExpertCache
+from rapidmoe.gpu_worker.streaming import Streamer
+from rapidmoe.kernels.device import Batch, Cache, Device
+from rapidmoe.models.decoder import Layer, build_layer, gating_of
 from rapidmoe.models.stored import load_weights
 from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.moe.split import load_split, named_rule, per_token
-from rapidmoe.protocols.plan import SPARE_PAGES, pages_for
-from rapidmoe.protocols.steps import Segment
-from rapidmoe.weights.bundle import Bundle, layer_file
+from rapidmoe.moe.split import Split, load_split, named_rule, per_token
+from rapidmoe.protocols.plan import SPARE_PAGES, KvBits, pages_for
+from rapidmoe.protocols.steps import COUNTS, Segment
+from rapidmoe.weights.bundle import layer_file
+from rapidmoe.weights.served import Served
+
+
+class _Loaded(NamedTuple):
+    forward: Layer
+    deferring: Layer  # for a streamed step
+    split: Split | None
+    pages: Cache
 
 
 class _Graph(NamedTuple):
@@ -24,22 +35,38 @@ class _Graph(NamedTuple):
 
 
 class Stage:
-    def __init__(self, device: Device, bundle: Bundle, layers: Sequence[int], kv_pages: int, step_rows: int) -> None:
-        self._device = device
-        self._config = config = bundle.config
-        self._kv_pages = kv_pages
-        profile = bundle.profile()
+    """Its steps return the hidden states after the last layer, and each row's `Counts`. Valid until the next step."""
+
+    def __init__(
+        self,
+        device: Device,
+        model: Served,
+        layers: Sequence[int],
+        kv_pages: int,
+        step_rows: int,
+        kv_bits: KvBits = 16,
+        cache: ExpertCache | None = None,
+        streamer: Streamer | None = None,
+    ) -> None:
+        self._device, self._cache, self._streamer = device, cache, streamer
+        self._config = config = model.config
+        self._kv_pages, self._step_rows = kv_pages, step_rows
+        profile = model.profile()
         self._arbiter, self._rule = Arbiter(profile), named_rule(device, profile.rule)
-        self._layers = [self._load(bundle, layer) for layer in layers]
-        self._caches = [device.new_cache(kv_pages + SPARE_PAGES, config.attention.cache_width) for _ in layers]
-        self._graphs = {rows: self._capture(rows) for rows in device.graph_rows}
+        self._layers = model.each_layer(layers, lambda layer: self._load(model, layer, kv_bits))
+        sizes = range(1, max(device.graph_rows) + 1) if cache else device.graph_rows  # filler would have misses
+        self._graphs = {rows: self._capture(rows) for rows in sizes}
         x, batch = self._upload([self._filler(step_rows)], torch.zeros(step_rows, config.hidden))
         device.warm_up(lambda: self._forward(x, batch))
+        for layer in self._layers:
+            if streamer and layer.split:
+                streamer.warm_up(layer.split)
 
     def run(self, segments: list[Segment], x: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden states after the last layer, and each row's count of refined neurons. Valid until the next run."""
-        rows = len(x)
-        if graph := self._graph_for(segments):
+        rows, graph = len(x), self._graph_for(segments)
+        if self._cache:
+            self._cache.begin_step(rows, eager=not graph)
+        if graph:
             fresh = self._batch(segments + [self._filler(1)] * (len(graph.x) - rows), self._kv_pages)
             for held, new in zip((graph.x[:rows], *graph.batch.tensors), (x, *fresh.tensors), strict=True):
                 held.copy_(new, non_blocking=True)
@@ -47,11 +74,33 @@ class Stage:
         else:
             x, batch = self._upload(segments, x)
             out = self._forward(x, batch)
-        return self._device.download(out[:rows]), self._device.download(batch.refined[:rows])
+        out, counts = self._device.download(out[:rows]), np.zeros((rows, COUNTS), np.int32)
+        counts[:, 0] = self._device.download(batch.refined[:rows]).numpy()
+        if self._cache:
+            counts[:, 1:] = self._cache.end_step(rows)
+        return out, torch.from_numpy(counts)
+
+    def stream(self, segment: Segment, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A large chunk of one prompt, with every neuron refined. Only the routed experts take it all at once."""
+        assert self._streamer
+        device, config, counts = self._device, self._config, np.zeros((len(x), COUNTS), np.int32)
+        pieces = zip(in_pieces(segment, self._step_rows), torch.split(x, self._step_rows), strict=True)
+        states, batches = map(list, zip(*(self._upload([piece], rows) for piece, rows in pieces), strict=True))
+        for _, deferring, split, pages in self._layers:
+            for n, batch in enumerate(batches):
+                states[n] = deferring(states[n], batch, pages)
+            if split:
+                total, missed = self._streamer.finish(split)
+                for n, part in enumerate(torch.split(total, self._step_rows)):
+                    states[n] = device.add(states[n], split.restore(part), config.branch_scale)
+                del total, part
+                counts[:, 0] += config.top_k * config.expert_width
+                counts[:, 1:3] += missed[:, None]
+        return torch.cat([device.download(state) for state in states]), torch.from_numpy(counts)
 
     def _forward(self, x: Tensor, batch: Batch) -> Tensor:
-        for layer, cache in zip(self._layers, self._caches, strict=True):
-            x = layer(x, batch, cache)
+        for layer in self._layers:
+            x = layer.forward(x, batch, layer.pages)
         return x
 
     def _graph_for(self, segments: list[Segment]) -> _Graph | None:
@@ -77,7 +126,14 @@ class Stage:
     def _batch(self, segments: list[Segment], pages: int) -> Batch:
         return make_batch(segments, self._arbiter, pages, len(self._config.moe_layers))
 
-    def _load(self, bundle: Bundle, layer: int) -> Layer:
-        device, config, part = self._device, self._config, bundle.part(layer_file(layer))
-        experts = load_split(device, layer - config.dense_layers, part, self._rule) if part.experts else None
-        return build_layer(device, config, load_weights(device, part), experts)
+    def _load(self, model: Served, layer: int, kv_bits: KvBits) -> _Loaded:
+        device, config, part = self._device, self._config, model.part(layer_file(layer))
+        weights, split = load_weights(device, part), None
+        if part.experts:
+            cached = self._cache.layer(layer, gating_of(config, weights)) if self._cache else None
+            split = load_split(device, layer - config.dense_layers, part, model.outline.recipe, self._rule, cached)
+        forward = deferring = build_layer(device, config, weights, split)
+        if self._streamer and split:
+            deferring = build_layer(device, config, weights, self._streamer.deferring(split))
+        pages = device.new_cache(self._kv_pages + SPARE_PAGES, config.attention.cache_width, kv_bits)
+        return _Loaded(forward, deferring, split, pages)

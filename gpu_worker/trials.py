@@ -1,6 +1,6 @@
 """Every device operation on random operands, written so that any two devices can run it and be compared."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.device import Batch, Device, Gating, Routing
-from rapidmoe.protocols.plan import PAGE_TOKENS
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.bundle import RecipeName
-from rapidmoe.weights.config import Latent, ModelConfig
+from rapidmoe.weights.config import Latent
+from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.served import Outline
 
 # The relative error allowed in a row. Products round their inputs to 8 bits, and attention to bf16.
 FLOATS, ROUNDED = 1e-4, 0.03
@@ -61,11 +62,18 @@ def worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
 class Trials:
     """At a model's own sizes wherever they choose a kernel, but with few and narrow experts."""
 
-    def __init__(self, config: ModelConfig, recipe: RecipeName, width: int = 80) -> None:
-        self._config, self._recipe, self._random = config, recipe, np.random.default_rng(0)
-        self.mailbox_shape = shape = MailboxShape(MOST_ROWS, _TOP_K, width, min(config.hidden, 1024))
-        self._base, self.residuals = synthetic.split_experts(self._random, (_EXPERTS, width, shape.hidden), recipe)
-        self._loaded: dict[Device, Any] = {}
+    def __init__(self, outline: Outline, kv_bits: KvBits = 16, width: int = 80) -> None:
+        self._config, self._recipe, kinds = outline
+        self._kv_bits, self._random = kv_bits, np.random.default_rng(0)
+        self.mailbox_shape = MailboxShape(MOST_ROWS, _TOP_K, width, min(self._config.hidden, 1024))
+        shape = _EXPERTS, width, self.mailbox_shape.hidden
+        self._all: Sequence[StoredExperts]  # one of each format that the device will read
+        if self._recipe == "exact":
+            self._all = [synthetic.block_experts(self._random, shape, each) for each in dict.fromkeys(kinds)]
+        else:
+            self._all = synthetic.split_experts(self._random, shape, self._recipe)
+        self.bases, self.residuals = self._all[0], None if self._recipe == "exact" else self._all[1]
+        self._loaded: dict[tuple[Device, int], Any] = {}
 
     def __iter__(self) -> Iterator[Trial]:
         for rows in (1, 2, 3, 8, 11):
@@ -74,10 +82,13 @@ class Trials:
             yield from self._rows(rows)
             yield from self._experts(rows)
             yield self.hand_off(rows)
+        yield self._misses(3)
         yield self._attention()
 
     def hand_off(self, rows: int) -> Trial:
-        """The residuals are layer 0's."""
+        """The CPU's side holds `bases` and `residuals` as layer 0."""
+        if not self.residuals:
+            return self._misses(rows)
         shape, by_neuron = self.mailbox_shape, self._recipe == "neuron"
 
         def run(
@@ -127,16 +138,33 @@ class Trials:
         if self._recipe == "paper":
             yield Trial("arbitrate", FLOATS, _verdict, (x, gating, torch.full((rows,), 1.01 / config.top_k)))
 
+    def _misses(self, rows: int) -> Trial:
+        """A row refines all or nothing, as the CPU's rounding may move a score across any other threshold."""
+
+        def run(device: Device, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, batch: Batch) -> Any:
+            noted = Routing(*map(torch.empty_like, routing))
+            device.send_misses(0, x, routing, table, limits, noted, urgent=True)
+            return device.join_misses(batch), batch.refined, *noted, *device.look_up(routing, table)
+
+        limits = torch.tensor([0, torch.inf, 0]).repeat(rows)[:rows]
+        limits = (self._normal(rows, _TOP_K) > 0).float() if self._recipe == "paper" else limits
+        x, table = self._normal(rows, self.mailbox_shape.hidden), torch.tensor([-1, 7, -1, -1, 0], dtype=torch.int32)
+        operands = x, self._routing(rows), table, limits, empty_batch(rows, 1, 1, 1, urgent=True)
+        return Trial("send_misses and join_misses", ROUNDED, run, operands)
+
     def _experts(self, rows: int) -> Iterator[Trial]:
-        def gate_up(device: Device, x: Tensor, routing: Routing) -> Any:
-            return device.base_gate_up(x, routing, self._base_on(device))
+        def products(device: Device, x: Tensor, activations: Tensor, routing: Routing, which: int) -> Any:
+            base = self._base_on(device, which)
+            return *device.base_gate_up(x, routing, base), device.base_down(activations, routing, base)
 
         def score(device: Device, gate: Tensor, up: Tensor, routing: Routing) -> Any:
             return device.score_neurons(gate, up, routing, self._base_on(device), 1e4, 1.1)
 
         shape, routing = self.mailbox_shape, self._routing(rows)
         routing.weights[0, 1] = 0
-        yield Trial("base_gate_up", ROUNDED, gate_up, (self._normal(rows, shape.hidden), routing))
+        operands = self._normal(rows, shape.hidden), self._normal(rows, _TOP_K, shape.width), routing
+        for which in range(len(self._all)):
+            yield Trial("base_gate_up and base_down", ROUNDED, products, (*operands, which))
         if self._recipe == "neuron":
             yield Trial("score_neurons", FLOATS, score, (*self._normal(2, rows, _TOP_K, shape.width), routing))
 
@@ -151,7 +179,7 @@ class Trials:
             name, sizes = "attention", [(heads, shape.head_dim) for heads in (config.heads, *[shape.kv_heads] * 2)]
 
         def run(device: Device, prompt: Batch, token: Batch, *inputs: Tensor) -> Any:
-            cache, scale = device.new_cache(2, shape.cache_width), sizes[0][1] ** -0.5
+            cache, scale = device.new_cache(2, shape.cache_width, self._kv_bits), sizes[0][1] ** -0.5
             steps = (prompt, slice(-1)), (token, slice(-1, None))
             return tuple(_call(name, device, *(x[rows] for x in inputs), cache, batch, scale) for batch, rows in steps)
 
@@ -160,10 +188,10 @@ class Trials:
         prompt.page_tables[0], token.page_tables[0, :5] = 1, 1
         return Trial(name, ROUNDED, run, (prompt, token, *(self._normal(PAGE_TOKENS + 1, *size) for size in sizes)))
 
-    def _base_on(self, device: Device) -> Any:
-        if device not in self._loaded:
-            self._loaded[device] = device.load_base(self._base)
-        return self._loaded[device]
+    def _base_on(self, device: Device, which: int = 0) -> Any:
+        if (device, which) not in self._loaded:
+            self._loaded[device, which] = device.load_base(self._all[which])
+        return self._loaded[device, which]
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.from_numpy(self._random.standard_normal(shape, np.float32))

@@ -8,34 +8,36 @@ import torch
 import zmq
 from torch import Tensor
 
-from rapidmoe.gpu_worker.devices import open_device
+from rapidmoe.gpu_worker.devices import open_device, open_transfers
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.models.exact import open_served
 from rapidmoe.models.stored import Embedding
 from rapidmoe.protocols.lifeline import GpuWorkerStart
-from rapidmoe.protocols.steps import Step, StepResult
+from rapidmoe.protocols.steps import COUNTS, Step, StepResult
 from rapidmoe.shm.link import Link
 from rapidmoe.shm.mailbox import open_mailboxes
-from rapidmoe.weights.bundle import Bundle
 
 
 class GpuWorker:
     def __init__(self, start: GpuWorkerStart) -> None:
-        plan, bundle = start.plan, Bundle(Path(os.fsdecode(start.bundle)))
-        share, config = plan.gpu_workers[start.index], bundle.config
+        plan, model = start.plan, open_served(Path(os.fsdecode(start.model)), start.plan.releases_files)
+        share, config, transfers = plan.gpu_workers[start.index], model.config, plan.transfers
         self._own_cores = share.seat.own_cores
         self._coordinator = zmq.Context().socket(zmq.DEALER)
         self._coordinator.connect(start.steps_endpoint)
         self._coordinator.send(b"")  # tells the coordinator where to send steps
 
         host = Host(share.seat)
-        (mailbox,) = open_mailboxes(config.mailbox_shape(plan.step_rows), [start.mailbox_fd], start.doorbell_fd)
-        device, allocated_bytes = open_device(share, bundle, host, mailbox, start.cpu_worker_fd)
-        link = config.link_shape(plan.steps_in_flight, plan.step_rows)
-        self._source = Embedding(bundle) if start.inbound_fd is None else Link(link, start.inbound_fd)
-        self._stage = Stage(device, bundle, share.layers, plan.kv_pages, plan.step_rows)
-        self._sink = Head(device, bundle) if start.outbound_fd is None else Link(link, start.outbound_fd)
+        (mailbox,) = open_mailboxes(config.planned_mailbox(plan), [start.mailbox_fd], start.doorbell_fds)
+        device, allocated_bytes = open_device(share, model, plan.kv_bits, host, mailbox, start.cpu_worker_fds)
+        link = config.link_shape(plan.steps_in_flight, plan.link_rows)
+        self._source = Embedding(model) if start.inbound_fd is None else Link(link, start.inbound_fd)
+        self._cache, streamer = open_transfers(device, mailbox, model, share, transfers, plan.step_rows)
+        sizes = plan.kv_pages, plan.step_rows, plan.kv_bits
+        self._stage = Stage(device, model, share.layers, *sizes, self._cache, streamer)
+        self._sink = Head(device, model) if start.outbound_fd is None else Link(link, start.outbound_fd)
         self.allocated_bytes = allocated_bytes()
         host.pin()
 
@@ -43,19 +45,29 @@ class GpuWorker:
         steps = msgspec.msgpack.Decoder(Step)
         while True:
             step = steps.decode(self._coordinator.recv())
-            x, refined_before = self._receive(step)
-            x, refined = self._stage.run(step.segments, x)
-            self._send(step, x, refined_before + refined)
+            x, counts_before = self._receive(step)
+            x, counts = self._work(step, x)
+            self._send(step, x, counts_before + counts)
 
-    def _receive(self, step: Step) -> tuple[Tensor, Tensor | int]:
+    def _work(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor | int]:
+        if step.streamed:
+            return self._stage.stream(step.segments[0], x)
+        if step.segments:
+            return self._stage.run(step.segments, x)
+        if self._cache:
+            self._cache.measure()
+        return x, 0
+
+    def _receive(self, step: Step) -> tuple[Tensor, Tensor]:
+        tokens = [token for segment in step.segments for token in segment.tokens]
         if isinstance(self._source, Embedding):
-            return self._source([token for segment in step.segments for token in segment.tokens]), 0
-        rows = sum(len(segment.tokens) for segment in step.segments)
-        x, refined = self._source.receive(step.id, rows, self._own_cores)
-        return torch.from_numpy(x), torch.from_numpy(refined)
+            return self._source(tokens), torch.zeros(len(tokens), COUNTS, dtype=torch.int32)
+        x, counts = self._source.receive(step.id, len(tokens), self._own_cores)
+        return torch.from_numpy(x), torch.from_numpy(counts)
 
-    def _send(self, step: Step, x: Tensor, refined: Tensor) -> None:
+    def _send(self, step: Step, x: Tensor, counts: Tensor) -> None:
         if isinstance(self._sink, Head):
-            self._coordinator.send(msgspec.msgpack.encode(StepResult(step.id, self._sink(step.segments, x, refined))))
+            outcomes = self._sink(step.segments, x, counts) if step.segments else []
+            self._coordinator.send(msgspec.msgpack.encode(StepResult(step.id, outcomes)))
         else:
-            self._sink.send(step.id, x.numpy(), refined.numpy())
+            self._sink.send(step.id, x.numpy(), counts.numpy())

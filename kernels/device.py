@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.protocols.plan import KvBits
 from rapidmoe.weights.config import Router
-from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 # Each device keeps these in a layout of its own.
 Matrix: TypeAlias = Any
-Base: TypeAlias = Any
+Base: TypeAlias = Any  # numbered slots, each with room for an expert's base or residual
 Cache: TypeAlias = Any
 
 # Work that the device can do while the CPU refines. It takes part of a layer's output, and returns it with more added.
@@ -84,17 +85,23 @@ class Device(Protocol):
     def load_matrix(self, blocks: NDArray[np.uint8]) -> Matrix:
         """From Q8_0 blocks, a row of them per output."""
 
-    def load_base(self, base: StoredExperts) -> Base: ...
+    def load_base(self, source: ExpertSource) -> Base:
+        """Each expert in the slot of its own number."""
+
+    def new_base(self, format: ExpertFormat, slots: int) -> Base: ...
+
+    def fill_base(self, base: Base, slot: int, planes: Planes) -> None:
+        """Returns once the slot is whole. Another thread may call it during a step that does not read that slot."""
 
     def load_array(self, array: NDArray[Any]) -> Tensor: ...
 
-    def new_cache(self, pages: int, width: int) -> Cache:
+    def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Cache:
         """One layer's KV pages, of `width` values a token."""
 
     def upload(self, tensor: Tensor) -> Tensor: ...
 
     def download(self, tensor: Tensor) -> Tensor:
-        """Ends a step: waits for all that was launched, and raises if any of it failed."""
+        """Waits for all that was launched, and raises if any of it failed. Every request must have been joined."""
 
     def warm_up(self, step: Callable[[], Tensor]) -> None:
         """Get ready for steps like this one. It may be run, but without the refiner."""
@@ -176,6 +183,20 @@ class Device(Protocol):
 
     def base_down(self, activations: Tensor, routing: Routing, base: Base, begun: Tensor | None = None) -> Tensor:
         """The weighted sum of the experts' outputs. It finishes what `begin_down` has `begun`."""
+
+    def look_up(self, routing: Routing, table: Tensor) -> Routing:
+        """The routing by slots, from a table [E]. An expert whose slot is -1 gets weight 0."""
+
+    def send_misses(
+        self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, urgent: bool
+    ) -> None:
+        """Hand the CPU workers the experts that have no slot, and copy the routing into `noted`.
+
+        They refine by the `limits`: thresholds for neurons [T], or the critical experts' weights [T, K].
+        """
+
+    def join_misses(self, batch: Batch) -> Tensor:
+        """Wait for those experts' output, and count what was refined for it."""
 
 
 class InHostMemory:

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from rapidmoe.kernels.device import Batch, Gating, InHostMemory, Routing, Verdict
-from rapidmoe.protocols.plan import PAGE_TOKENS
-from rapidmoe.weights.blocks import BlockExperts
-from rapidmoe.weights.codes import ROTATION_BLOCK, decode
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+from rapidmoe.weights.blocks import BlockExperts, Blocks
+from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
 from rapidmoe.weights.files import StoredExperts, dequantize_matrix
+from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes, as_gguf_bytes
 
 HOST = torch.device("cpu")
 _QUERY_ROWS = 256  # their scores are all in memory at once
@@ -47,6 +48,17 @@ def _by_sequence(new: Tensor, cache: Tensor, batch: Batch) -> Iterator[tuple[Ten
 class FloatExperts(NamedTuple):
     vectors: Tensor  # [E, I, 3, H]: each neuron's gate, up and down
     scales: Tensor  # [E, I, 3]: of the codes that they came from, if any
+    format: ExpertFormat | None = None
+
+
+def _decoded(stored: StoredExperts) -> FloatExperts:
+    if isinstance(stored, BlockExperts):
+        gate, up = stored.gate.dequantize(stored.hidden), stored.up.dequantize(stored.hidden)
+        vectors = np.stack([gate, up, stored.down.dequantize(stored.width).mT], axis=2)
+        return FloatExperts(torch.from_numpy(vectors), torch.ones(vectors.shape[:3]))
+    codes = np.concatenate([stored.gate_up, stored.down[:, :, None]], axis=2)
+    scales = torch.from_numpy(np.concatenate([stored.gate_up_scales, stored.down_scales[:, :, None]], axis=2))
+    return FloatExperts(torch.from_numpy(decode(stored.codebook, codes)) * scales[..., None], scales)
 
 
 class ReferenceDevice(InHostMemory):
@@ -54,7 +66,9 @@ class ReferenceDevice(InHostMemory):
 
     def __init__(self, place: torch.device = HOST) -> None:
         self.place = place
+        # What the CPU workers' twin holds, by layer. Beside bases go their `noise` and `gain`.
         self.residuals: dict[int, FloatExperts] = {}
+        self.bases: dict[int, tuple[FloatExperts, float, float]] = {}
         self._hadamard = torch.ones(1, 1)
         while len(self._hadamard) < ROTATION_BLOCK:
             self._hadamard = torch.kron(self._hadamard, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
@@ -63,19 +77,33 @@ class ReferenceDevice(InHostMemory):
     def load_matrix(self, blocks: NDArray[np.uint8]) -> Tensor:
         return torch.tensor(dequantize_matrix(blocks))
 
-    def load_base(self, base: StoredExperts) -> FloatExperts:
-        if isinstance(base, BlockExperts):
-            gate, up = base.gate.dequantize(base.hidden), base.up.dequantize(base.hidden)
-            vectors = np.stack([gate, up, base.down.dequantize(base.width).mT], axis=2)
-            return FloatExperts(torch.from_numpy(vectors), torch.ones(vectors.shape[:3]))
-        codes = np.concatenate([base.gate_up, base.down[:, :, None]], axis=2)
-        scales = torch.from_numpy(np.concatenate([base.gate_up_scales, base.down_scales[:, :, None]], axis=2))
-        return FloatExperts(torch.from_numpy(decode(base.codebook, codes)) * scales[..., None], scales)
+    def load_base(self, source: ExpertSource) -> FloatExperts:
+        if isinstance(source, StoredExperts):
+            return _decoded(source)
+        base = self.new_base(source.format, source.count)
+        for expert in range(source.count):
+            self.fill_base(base, expert, source.planes(expert))
+        return base
+
+    def new_base(self, format: ExpertFormat, slots: int) -> FloatExperts:
+        return FloatExperts(
+            torch.zeros(slots, format.width, 3, format.hidden), torch.zeros(slots, format.width, 3), format
+        )
+
+    def fill_base(self, base: FloatExperts, slot: int, planes: Planes) -> None:
+        one: StoredExperts
+        if isinstance(base.format, BlockFormat):
+            pairs = zip(base.format.kinds, planes, strict=True)
+            one = BlockExperts(*(Blocks(kind, as_gguf_bytes(kind, words)[None]) for kind, words in pairs))
+        else:
+            assert base.format
+            one = CodedExperts(base.format.codebook, *(plane[None] for plane in planes))
+        (base.vectors[slot],), (base.scales[slot],), _ = _decoded(one)
 
     def load_array(self, array: NDArray[Any]) -> Tensor:
         return torch.tensor(array).to(self.place)
 
-    def new_cache(self, pages: int, width: int) -> Tensor:
+    def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Tensor:
         return torch.zeros(pages * PAGE_TOKENS, width, device=self.place)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -176,12 +204,16 @@ class ReferenceDevice(InHostMemory):
         thresholds: Tensor,
         batch: Batch,
     ) -> None:
-        selected = (scores >= thresholds[:, None, None]).expand_as(gate)
+        selected = ((scores >= thresholds[:, None, None]) & (routing.weights[..., None] != 0)).expand_as(gate)
         batch.refined.add_(selected.sum((1, 2)))
-        # The refiner's twin.
+        self._answer = selected, *self._refine(layer, x, routing, gate, up, selected)
+
+    def _refine(
+        self, layer: int, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, selected: Tensor
+    ) -> tuple[Tensor, Tensor]:
         more_gate, more_up = self.base_gate_up(x, routing, self.residuals[layer])
         fine = silu(gate + more_gate) * (up + more_up)
-        self._answer = selected, fine, self.base_down(fine * selected, routing, self.residuals[layer])
+        return fine, self.base_down(fine * selected, routing, self.residuals[layer])
 
     def join(self, activations: Tensor) -> Tensor:
         selected, fine, output = self._answer
@@ -194,4 +226,32 @@ class ReferenceDevice(InHostMemory):
         out = torch.zeros(len(activations), base.vectors.shape[-1])
         for expert, rows, slots in by_expert(routing):
             out[rows] += activations[rows, slots] @ base.vectors[expert, :, 2] * routing.weights[rows, slots, None]
+        return out
+
+    def look_up(self, routing: Routing, table: Tensor) -> Routing:
+        slots = table[routing.experts]
+        return Routing(slots.clamp_min(0), routing.weights * (slots >= 0))
+
+    def send_misses(
+        self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, urgent: bool
+    ) -> None:
+        noted.experts[:], noted.weights[:] = routing
+        (base, noise, gain), by_neuron = self.bases[layer], limits.ndim == 1
+        missed = Routing(routing.experts, routing.weights * (table[routing.experts] < 0))
+        gate, up = self.base_gate_up(x, missed, base)
+        rough, scores = self.score_neurons(gate, up, missed, base, noise, gain)
+        if layer not in self.residuals:
+            self._misses = self.base_down(rough, missed, base), torch.zeros(len(x), dtype=torch.int32)
+            return
+        selected = scores >= limits[:, None, None] if by_neuron else (limits[..., None] != 0).expand_as(gate)
+        selected = selected & (missed.weights[..., None] != 0)
+        fine, out = self._refine(layer, x, missed, gate, up, selected)
+        self._misses = (
+            out + self.base_down(rough.where(~selected, fine * by_neuron), missed, base),
+            selected.sum((1, 2)),
+        )
+
+    def join_misses(self, batch: Batch) -> Tensor:
+        out, refined = self._misses
+        batch.refined.add_(refined)
         return out

@@ -5,6 +5,7 @@ import math
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from functools import wraps
 from pathlib import Path
@@ -15,15 +16,17 @@ import msgspec
 from click.core import ParameterSource
 
 from rapidmoe.client import repl
-from rapidmoe.coordinator.placement import NumaMode
+from rapidmoe.coordinator.numa import NumaMode
 from rapidmoe.launch import cache, doctor, plan_report, sources
 from rapidmoe.launch.conversion import convert_model, prepare_torch
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.serve import Options, serve
 from rapidmoe.launch.topology import choose_devices, discover, shipped_topologies
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import Eviction
 from rapidmoe.weights.bundle import RecipeName
 from rapidmoe.weights.profile import RuleName
+from rapidmoe.weights.served import ServedRecipe
 
 log = logging.getLogger("rapidmoe")
 
@@ -87,6 +90,21 @@ def _gpu_count(context: click.Context, option: click.Parameter, value: str) -> i
     return None if value == "auto" else int(value)
 
 
+def _fraction(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
+    with suppress(ValueError):
+        if value is None or 0 <= (share := float(value.removesuffix("%")) / (100 if value.endswith("%") else 1)) <= 1:
+            return None if value is None else share
+    raise click.BadParameter(f"{value!r} is not a share from 0 to 1, such as 0.25 or 25%.")
+
+
+def _stream_from(context: click.Context, option: click.Parameter, value: str | None) -> int | str | None:
+    if value in (None, "auto", "off"):
+        return value
+    if not (value and value.isdecimal() and 0 < int(value) < 1 << 31):
+        raise click.BadParameter(f"{value!r} is not auto, off or a number of tokens.")
+    return int(value)
+
+
 def _names(context: click.Context, option: click.Parameter, value: str | None) -> list[str] | None:
     return None if value is None else [name.strip() for name in value.split(",")]
 
@@ -114,7 +132,9 @@ def _planning(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--topology", metavar="FILE", help=f"Instead of this host: a JSON file, or {', '.join(shipped_topologies())}."
     )
-    @_recipe
+    @click.option(
+        "--recipe", type=click.Choice(get_args(ServedRecipe)), help="Default: neuron. exact serves a GGUF as it is."
+    )
     @click.option(
         "--refine", type=click.FloatRange(0), metavar="R", help="The quality dial, from 0 to the model's top-k."
     )
@@ -124,6 +144,25 @@ def _planning(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--context", type=click.IntRange(2), metavar="N", help="In tokens; default: 32768 or the most that fits."
     )
+    @click.option(
+        "--expert-cache",
+        metavar="FRACTION",
+        callback=_fraction,
+        help="The share of its bases that each device holds; default: as many as fit.",
+    )
+    @click.option(
+        "--eviction",
+        type=click.Choice(get_args(Eviction)),
+        default=Hardware.eviction,
+        help=f"Which bases stay cached; default: {Hardware.eviction}.",
+    )
+    @click.option(
+        "--stream-prefill",
+        metavar="auto|off|N",
+        callback=_stream_from,
+        help="Stream prompts from a measured length, never, or from N tokens; default: auto on GPUs.",
+    )
+    @click.option("--kv-bits", type=click.Choice([16, 8]), default=16, help="Of each cached key and value.")
     @_reporting
     @wraps(command)
     def run(**options: Any) -> None:
@@ -165,7 +204,9 @@ def chat(connect: str | None, api_key: str | None) -> None:
 @rapidmoe.command()
 @_planning
 @_json
-def plan(hardware: Hardware, model: str | None, recipe: RecipeName | None, refine: float | None, as_json: bool) -> None:
+def plan(
+    hardware: Hardware, model: str | None, recipe: ServedRecipe | None, refine: float | None, as_json: bool
+) -> None:
     """Show where a launch would put a model, whether it fits, and about how fast it would be."""
     report = plan_report.make_report(model or sources.default_model(), recipe, refine, hardware)
     click.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else plan_report.as_text(report))

@@ -10,7 +10,6 @@ import click
 
 from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.texts import calibration_sequences, digest
-from rapidmoe.coordinator.placement import gib
 from rapidmoe.launch import cache, hub, sources
 from rapidmoe.launch.gpus import software_lacking
 from rapidmoe.launch.hub import HubModel
@@ -19,6 +18,7 @@ from rapidmoe.launch.topology import discover_nodes
 from rapidmoe.models.architectures import recognize
 from rapidmoe.models.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import gib
 from rapidmoe.protocols.topology import Device
 from rapidmoe.weights.bundle import Bundle, Origin, RecipeName, is_bundle
 from rapidmoe.weights.config import ModelConfig
@@ -56,12 +56,12 @@ def convert_model(
         if is_bundle(out):
             Bundle(out).verify()
             return out
-    gpu = None
+    gpu, is_gguf = None, place.is_file() if isinstance(place, Path) else bool(place.quant)
     if not is_bundle(out):
         gpu = _choose_gpu(config, gpus)
         cost.require_room(downloads | {out: cost.missing_bytes(config, recipe, out)})
         if not agreed:
-            _ask(model, config, recipe, sum(downloads.values()), gpu)
+            _ask(model, config, recipe, sum(downloads.values()), gpu, is_gguf)
     if isinstance(place, HubModel):
         source = SourceModel(sources.fetch(model))
 
@@ -100,13 +100,16 @@ def _choose_gpu(config: ModelConfig, gpus: Sequence[Device]) -> str | None:
     return None
 
 
-def _ask(model: str, config: ModelConfig, recipe: RecipeName, download_bytes: int, gpu: str | None) -> None:
+def _ask(
+    model: str, config: ModelConfig, recipe: RecipeName, download_bytes: int, gpu: str | None, is_gguf: bool
+) -> None:
     if (seconds := cost.conversion_seconds(config, recipe, usable_cores())) <= _ASK_ABOVE_S:
         return
     after = f", after a download of {download_bytes / 1e9:.1f} GB" if download_bytes else ""
     gigabytes = cost.conversion_bytes(config, recipe) / 1e9
     statement = f"Converting {model} takes about {cost.duration(seconds)} and {gigabytes:.1f} GB{after}."
     statement += f" That time is for the CPU alone; {gpu} will take over part of the work." if gpu else ""
+    statement += " `rapidmoe-launch --recipe exact` serves it as it is, without converting." if is_gguf else ""
     if not sys.stdin.isatty():
         raise RapidMoEError(f"{statement} Add --yes to agree.")
     click.confirm(f"{statement} Go on?", abort=True, err=True)

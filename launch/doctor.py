@@ -14,7 +14,6 @@ import numpy as np
 from msgspec import Struct
 
 from rapidmoe.convert.printing import table
-from rapidmoe.coordinator.placement import gib
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import Host, instruction_set
 from rapidmoe.launch import cgroups
@@ -22,7 +21,7 @@ from rapidmoe.launch.gpus import driver_version, software_lacking
 from rapidmoe.launch.supervisor import CHILD_ENVIRONMENT
 from rapidmoe.launch.topology import discover
 from rapidmoe.protocols.checkup import GpuCheckup
-from rapidmoe.protocols.plan import Seat
+from rapidmoe.protocols.plan import Seat, gib
 from rapidmoe.protocols.topology import Node
 
 log = logging.getLogger(__name__)

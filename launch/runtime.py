@@ -1,5 +1,6 @@
 """Turns a plan into running processes, joined by shared regions."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -14,13 +15,15 @@ from rapidmoe.protocols.lifeline import CoordinatorStart, CpuWorkerStart, GpuWor
 from rapidmoe.protocols.plan import CpuShare, GpuShare, Plan
 from rapidmoe.shm.link import create_link
 from rapidmoe.shm.mailbox import create_doorbell, create_mailbox
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.weights.served import Served
+
+log = logging.getLogger(__name__)
 
 _MAX_SOCKET_FOLDER = 70  # a socket's whole path has at most 107 bytes
 
 
 @contextmanager
-def running(bundle: Bundle, plan: Plan, listener: Listener, refine: float, api_key: str | None) -> Iterator[Supervisor]:
+def running(model: Served, plan: Plan, listener: Listener, refine: float, api_key: str | None) -> Iterator[Supervisor]:
     """Enters once the runtime is ready. However it is left, no child remains."""
     supervisor, cause = Supervisor(), "the server is shutting down"
     folder = tempfile.mkdtemp(
@@ -28,10 +31,11 @@ def running(bundle: Bundle, plan: Plan, listener: Listener, refine: float, api_k
     )
     steps = [f"{folder}/steps", folder]
     try:
-        workers = _start_workers(supervisor, bundle, plan, f"ipc://{steps[0]}")
+        workers = _start_workers(supervisor, model, plan, f"ipc://{steps[0]}")
         start = CoordinatorStart(
-            bundle=os.fsencode(bundle.folder),
+            model=os.fsencode(model.path),
             plan=plan,
+            name=model.name,
             workers=workers,
             refine=refine,
             api_key=api_key,
@@ -41,7 +45,7 @@ def running(bundle: Bundle, plan: Plan, listener: Listener, refine: float, api_k
             leftovers=steps + listener.leftovers,
         )
         supervisor.start_coordinator(start, [start.listener_fd])
-        supervisor.await_ready()
+        _announce_streaming(plan, supervisor.await_ready().stream_from)
         remove_leftovers(steps)  # everyone is connected
         yield supervisor
     except RapidMoEError as error:
@@ -52,31 +56,35 @@ def running(bundle: Bundle, plan: Plan, listener: Listener, refine: float, api_k
         remove_leftovers(steps)
 
 
-def _start_workers(supervisor: Supervisor, bundle: Bundle, plan: Plan, steps_endpoint: str) -> list[Worker]:
-    config, folder, gpus = bundle.config, os.fsencode(bundle.folder), plan.gpu_workers
-    mailboxes = [create_mailbox(config.mailbox_shape(plan.step_rows)) for _ in gpus]
+def _start_workers(supervisor: Supervisor, model: Served, plan: Plan, steps_endpoint: str) -> list[Worker]:
+    config, path, gpus = model.config, os.fsencode(model.path), plan.gpu_workers
+    mailboxes = [create_mailbox(config.planned_mailbox(plan)) for _ in gpus]
     doorbells = [create_doorbell() for _ in plan.cpu_workers or gpus]
-    links = [create_link(config.link_shape(plan.steps_in_flight, plan.step_rows)) for _ in gpus[1:]]
+    links = [create_link(config.link_shape(plan.steps_in_flight, plan.link_rows)) for _ in gpus[1:]]
     pipes = [os.pipe() for _ in plan.cpu_workers]  # each only holds its end open
     workers = []
     try:
         for index, (gpu, inbound, outbound) in enumerate(zip(gpus, [None, *links], [*links, None], strict=True)):
-            peer = gpu.cpu_worker
-            doorbell, pipe = (doorbells[index], None) if peer is None else (doorbells[peer], pipes[peer][0])
-            fds = mailboxes[index], doorbell, inbound, outbound, pipe
-            start = GpuWorkerStart(folder, plan, index, steps_endpoint, *fds)
+            bells, peers = [doorbells[n] for n in gpu.cpu_workers or [index]], [pipes[n][0] for n in gpu.cpu_workers]
+            start = GpuWorkerStart(path, plan, index, steps_endpoint, mailboxes[index], bells, inbound, outbound, peers)
+            fds = [mailboxes[index], *bells, inbound, outbound, *peers]
             workers.append(_describe(gpu, supervisor.start_worker("gpu_worker", f"GPU worker {index}", start, fds)))
         for index, cpu in enumerate(plan.cpu_workers):
-            served = [fd for fd, gpu in zip(mailboxes, gpus, strict=True) if gpu.cpu_worker == index]
-            cpu_start = CpuWorkerStart(folder, plan, index, served, doorbells[index])
-            held = [*served, doorbells[index], pipes[index][1]]
-            workers.append(
-                _describe(cpu, supervisor.start_worker("cpu_worker", f"CPU worker {index}", cpu_start, held))
-            )
+            served = [n for n, gpu in enumerate(gpus) if index in gpu.cpu_workers]
+            boxes, bells = [mailboxes[n] for n in served], [doorbells[n] for n in gpus[served[0]].cpu_workers]
+            cpu_start, fds = CpuWorkerStart(path, plan, index, boxes, bells), [*boxes, *bells, pipes[index][1]]
+            workers.append(_describe(cpu, supervisor.start_worker("cpu_worker", f"CPU worker {index}", cpu_start, fds)))
     finally:
         for fd in chain(mailboxes, doorbells, links, *pipes):
             os.close(fd)
     return workers
+
+
+def _announce_streaming(plan: Plan, stream_from: int | None) -> None:
+    if stream_from:
+        log.info("Prompts of %d tokens or more are streamed, with every neuron refined.", stream_from)
+    elif plan.transfers.chunk_rows:
+        log.info("No prompt is streamed, as that measured slower at every length.")
 
 
 def _describe(share: GpuShare | CpuShare, pid: int) -> Worker:

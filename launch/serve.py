@@ -10,7 +10,6 @@ from types import FrameType
 from typing import NoReturn
 
 from rapidmoe.client.repl import chat
-from rapidmoe.coordinator.placement import gib
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.launch import sources
 from rapidmoe.launch.conversion import convert_model
@@ -22,9 +21,10 @@ from rapidmoe.launch.supervisor import Supervisor
 from rapidmoe.launch.topology import choose_devices
 from rapidmoe.protocols.endpoint import default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import Plan, Seat
+from rapidmoe.protocols.plan import Plan, Seat, gib
 from rapidmoe.protocols.topology import Device
-from rapidmoe.weights.bundle import Bundle, RecipeName
+from rapidmoe.weights.bundle import Bundle
+from rapidmoe.weights.served import Served, ServedRecipe
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Options:
     model: str | None
-    recipe: RecipeName | None
+    recipe: ServedRecipe | None
     refine: float | None
     bind: str | None
     api_key: str | None
@@ -51,25 +51,49 @@ def serve(options: Options, hardware: Hardware) -> None:
     endpoint, may_expose = options.bind or default_endpoint(), bool(options.api_key) or options.insecure
     with listening(endpoint, may_expose):
         pass  # only a trial: during a conversion nobody could answer there
-    model = options.model or sources.default_model()
-    if not (bundle := sources.find_bundle(model, options.recipe)):
-        config, recipe = sources.peek(model), options.recipe or sources.DEFAULT_RECIPE
-        config.checked_refine(options.refine or 0)
-        launchable_plan(config, recipe, hardware)
-        bundle = Bundle(convert_model(model, None, recipe, None, options.yes, devices))
-        _let_go_of_the_gpu()
+    model = _obtain(options, hardware, devices)
     with listening(endpoint, may_expose) as listener:
-        profile = bundle.profile()
-        refine = bundle.config.checked_refine(profile.default_refine if options.refine is None else options.refine)
-        plan = launchable_plan(bundle.config, bundle.recipe, hardware)
+        plan, refine = launchable_plan(model.outline, hardware), _refine(model, options.refine)
+        _check_rule(model, plan)
         _announce(plan, refine, kernels)
-        with running(bundle, plan, listener, refine, options.api_key) as supervisor:
+        with running(model, plan, listener, refine, options.api_key) as supervisor:
             log.info("Ready on %s", listener.endpoint)
             if options.chat:
                 _chat_while_watching(supervisor, listener.endpoint, options.api_key)
             else:
                 log.info("Talk to it with: rapidmoe chat%s", f" --connect {listener.endpoint}" if options.bind else "")
                 supervisor.watch()
+
+
+def _obtain(options: Options, hardware: Hardware, devices: list[Device]) -> Served:
+    name = options.model or sources.default_model()
+    if bundle := sources.find_bundle(name, options.recipe):
+        return bundle
+    outline = sources.peek(name, options.recipe)
+    outline.config.checked_refine(options.refine or 0)
+    launchable_plan(outline, hardware)
+    if outline.recipe == "exact":
+        return sources.fetch_exact(name)
+    bundle = Bundle(convert_model(name, None, outline.recipe, None, options.yes, devices))
+    _let_go_of_the_gpu()
+    return bundle
+
+
+def _refine(model: Served, asked: float | None) -> float:
+    if asked is not None and model.outline.recipe == "exact":
+        log.warning("--refine has no effect: under --recipe exact every expert is whole.")
+    elif asked is not None:
+        return model.config.checked_refine(asked)
+    return model.profile().default_refine
+
+
+def _check_rule(model: Served, plan: Plan) -> None:
+    by_neuron = model.outline.recipe == "neuron"
+    if model.profile().rule == "averaged" and by_neuron and any(gpu.partial for gpu in plan.gpu_workers):
+        raise RapidMoEError(
+            f"{model.path} was calibrated with --rule averaged, which needs every neuron's score and so every base on "
+            "its device. Run `rapidmoe calibrate` again without that flag."
+        )
 
 
 def _usable(hardware: Hardware) -> tuple[Hardware, list[Device]]:
@@ -104,16 +128,16 @@ def _announce(plan: Plan, refine: float, kernels: str) -> None:
         )
 
     for index, gpu in enumerate(plan.gpu_workers):
-        layers = f"layers {gpu.layers[0]}-{gpu.layers[-1]}" + (" and their residuals" if gpu.cpu_worker is None else "")
+        layers = f"layers {gpu.layers[0]}-{gpu.layers[-1]}" + (" and their residuals" if gpu.residual_bytes else "")
+        layers += f" with {100 * gpu.cached_bytes // gpu.base_bytes}% of their bases" if gpu.partial else ""
         log.info("GPU worker %d (%s): %s, %s, %s", index, gpu.device, layers, gib(gpu.weight_bytes), where(gpu.seat))
     for index, cpu in enumerate(plan.cpu_workers):
-        log.info(
-            "CPU worker %d: residuals of %d layers, %s, %s",
-            index,
-            len(cpu.layers),
-            gib(cpu.weight_bytes),
-            where(cpu.seat),
+        held = [f"residuals of {len(cpu.layers)} layers"] * bool(cpu.residual_bytes)
+        held += [f"bases of {len(cpu.base_layers)} layers"] * bool(cpu.base_layers)
+        what = (" and ".join(held) or "nothing") + f", neurons {cpu.neurons[0]}-{cpu.neurons[1] - 1}" * (
+            plan.slices > 1
         )
+        log.info("CPU worker %d: %s, %s, %s", index, what, gib(cpu.weight_bytes), where(cpu.seat))
     log.info("Context %d, refine %g, %s kernels, NUMA %s.", plan.context, refine, kernels, plan.numa)
     if any(gpu.device != "cpu" for gpu in plan.gpu_workers):
         log.info("Testing the GPUs and loading. A model's first launch also compiles their kernels.")

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import msgspec
 
+from rapidmoe.convert.cost import require_room
+from rapidmoe.convert.printing import printable
 from rapidmoe.launch import cache, hub
 from rapidmoe.launch.hub import HubModel
 from rapidmoe.models.architectures import recognize
+from rapidmoe.models.exact import ExactModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import UNFINISHED, Bundle, RecipeName, is_bundle
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.weights.served import Outline, ServedRecipe
 from rapidmoe.weights.source import Source, open_source, source_path
 
 log = logging.getLogger(__name__)
@@ -58,12 +61,14 @@ def locate(model: str) -> Path | HubModel:
     raise RapidMoEError(f"There is no file or folder {model}, and it is not a Hugging Face id such as {DEFAULT_MODEL}.")
 
 
-def find_bundle(model: str, recipe: RecipeName | None) -> Bundle | None:
+def find_bundle(model: str, recipe: ServedRecipe | None) -> Bundle | None:
     """The bundle that `model` is, or its conversion in the cache. Touches neither the network nor torch."""
     if isinstance(place := locate(model), Path) and is_bundle(place):
         if recipe not in (None, (bundle := Bundle(place)).recipe):
             raise RapidMoEError(f"{place} has the {bundle.recipe} recipe. For {recipe}, name its source model instead.")
         return bundle
+    if recipe == "exact":
+        return None
     folder = cache.folder_for(place, recipe or DEFAULT_RECIPE)
     return Bundle(folder) if is_bundle(folder) else None
 
@@ -84,10 +89,22 @@ def locate_source(model: str) -> Path | HubModel:
     return place
 
 
-def peek(model: str) -> ModelConfig:
+def peek(model: str, recipe: ServedRecipe | None = None) -> Outline:
     """Downloads no weights."""
     place = locate_source(model)
-    return recognize(open_source(place) if isinstance(place, Path) else hub.peek(place)).config
+    source = open_source(place) if isinstance(place, Path) else hub.peek(place)
+    if recipe != "exact":
+        return Outline(recognize(source).config, recipe or DEFAULT_RECIPE)
+    exact = ExactModel(source, model)
+    if notice := exact.widening():
+        log.warning("%s", notice)
+    return exact.outline
+
+
+def fetch_exact(model: str) -> ExactModel:
+    if isinstance(place := locate_source(model), HubModel):
+        require_room(hub.missing_bytes(place))
+    return ExactModel(fetch(model), str(place) if isinstance(place, HubModel) else printable(place.name))
 
 
 def fetch(model: str) -> Source:

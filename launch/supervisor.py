@@ -58,13 +58,13 @@ class Supervisor:
     def start_coordinator(self, start: Start, fds: Sequence[int]) -> None:
         self._coordinator = _spawn("coordinator", "the coordinator", start, fds)
 
-    def await_ready(self) -> None:
+    def await_ready(self) -> Ready:
         assert self._coordinator
         allocated_bytes: dict[int, int] = {}
         for _ in self._workers:
             allocated_bytes |= self.watch().allocated_bytes
         self._coordinator.lifeline.send(Ready(allocated_bytes))
-        self.watch()
+        return self.watch()
 
     def watch(self, also: int | None = None) -> Ready:
         """Returns when a child is ready or `also` is readable, and raises when a child dies."""

@@ -14,6 +14,10 @@ Experts = Callable[[Tensor, Gating, Batch, Meanwhile], Tensor]
 Layer = Callable[[Tensor, Batch, Cache], Tensor]
 
 
+def gating_of(config: ModelConfig, weights: Weights) -> Gating:
+    return Gating(weights.tensors["router"], weights.tensors["router_bias"], config.router)
+
+
 def build_layer(device: Device, config: ModelConfig, weights: Weights, experts: Experts | None) -> Layer:
     """A dense layer has no `experts`."""
     attention, matrices, tensors = build_attention(device, config, weights), weights.matrices, weights.tensors
@@ -28,7 +32,7 @@ def build_layer(device: Device, config: ModelConfig, weights: Weights, experts: 
     def feed_forward(x: Tensor, batch: Batch) -> Tensor:
         if experts is None:
             return mlp(x)
-        gating = Gating(tensors["router"], tensors["router_bias"], config.router)
+        gating = gating_of(config, weights)
         return experts(x, gating, batch, lambda out: device.add(out, shared_expert(x)) if config.shared_width else out)
 
     def layer(x: Tensor, batch: Batch, cache: Cache) -> Tensor:

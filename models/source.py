@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rapidmoe.models.architectures import recognize
 from rapidmoe.models.catalogue import Catalogue
@@ -15,6 +17,20 @@ Piece = Callable[[], Floats]  # reads a run of a tensor's rows
 Pieces = list[Piece]
 
 _PIECE_WEIGHTS = 1 << 24
+
+
+class ExpertMatrix(NamedTuple):
+    """A run of a tensor's rows."""
+
+    tensor: StoredTensor
+    first: int
+    rows: int
+
+    def read(self) -> Floats:
+        return self.tensor.read(self.first, self.rows)
+
+    def stored(self) -> NDArray[np.uint8]:
+        return self.tensor.stored(range(self.first, self.first + self.rows))
 
 
 class SourceModel:
@@ -31,12 +47,12 @@ class SourceModel:
         output = self.embedding if config.tied_head else _pieces(self._catalogue.get("output", table))
         self.head = {"output": output, "norm": _pieces(self._catalogue.get("output_norm", (config.hidden,)))}
         self.layers = [self._attention(layer) | self._feed_forward(layer) for layer in range(config.layers)]
-        self._experts = {n: [self._expert(n, e) for e in range(config.experts)] for n in config.moe_layers}
+        self.experts = {n: [self._expert(n, e) for e in range(config.experts)] for n in config.moe_layers}
         self._catalogue.refuse_leftovers(config.layers, spare_layers)
 
     def read_expert(self, layer: int, expert: int) -> list[Floats]:
         """Gate [I, H], up [I, H] and down [H, I]."""
-        return [read() for read in self._experts[layer][expert]]
+        return [matrix.read() for matrix in self.experts[layer][expert]]
 
     def _get(self, layer: int, role: str, *shape: int) -> Pieces:
         return _pieces(self._catalogue.get(role, shape, layer))
@@ -114,19 +130,19 @@ class SourceModel:
             tensors["shared_gate"] = get("ffn_gate_inp_shexp", hidden)
         return tensors
 
-    def _expert(self, layer: int, expert: int) -> Pieces:
+    def _expert(self, layer: int, expert: int) -> list[ExpertMatrix]:
         """Each matrix may be a tensor of its own, or stacked with the other experts'; gate and up may be fused."""
         catalogue, count = self._catalogue, self.config.experts
         width, hidden = self.config.expert_width, self.config.hidden
 
-        def matrix(part: str, rows: int, columns: int) -> Piece:
+        def matrix(part: str, rows: int, columns: int) -> ExpertMatrix:
             if part != "down" and catalogue.find("ffn_gate_up_exps", layer):
                 fused = catalogue.get("ffn_gate_up_exps", (count, 2 * rows, columns), layer)
-                return partial(fused.read, (2 * expert + (part == "up")) * rows, rows)
+                return ExpertMatrix(fused, (2 * expert + (part == "up")) * rows, rows)
             if catalogue.find(f"ffn_{part}_exps", layer):
                 stacked = catalogue.get(f"ffn_{part}_exps", (count, rows, columns), layer)
-                return partial(stacked.read, expert * rows, rows)
-            return catalogue.get(f"ffn_{part}.{{expert}}", (rows, columns), layer, expert).read
+                return ExpertMatrix(stacked, expert * rows, rows)
+            return ExpertMatrix(catalogue.get(f"ffn_{part}.{{expert}}", (rows, columns), layer, expert), 0, rows)
 
         return [matrix("gate", width, hidden), matrix("up", width, hidden), matrix("down", hidden, width)]
 

@@ -1,4 +1,4 @@
-"""A bundle's weights apart from its routed experts, loaded for a device."""
+"""A served model's weights apart from its routed experts, loaded for a device."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from rapidmoe.kernels.device import Device, Weights
-from rapidmoe.weights.bundle import EMBEDDING, HEAD, Bundle
+from rapidmoe.weights.bundle import EMBEDDING, HEAD
 from rapidmoe.weights.files import Part, dequantize_matrix
+from rapidmoe.weights.served import Served
 
 
 def load_weights(device: Device, part: Part) -> Weights:
@@ -18,19 +19,20 @@ def load_weights(device: Device, part: Part) -> Weights:
     )
 
 
-def load_head(device: Device, bundle: Bundle) -> Weights:
-    part = bundle.part(HEAD)
-    if bundle.config.tied_head:
-        part = replace(part, matrices={"output": bundle.part(EMBEDDING).matrices["embedding"]})
+def load_head(device: Device, model: Served) -> Weights:
+    part = model.part(HEAD)
+    if model.config.tied_head:
+        part = replace(part, matrices={"output": model.part(EMBEDDING).matrices["embedding"]})
     return load_weights(device, part)
 
 
 class Embedding:
     """Stays on the host, where a step reads only its own tokens' rows."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self._blocks = bundle.part(EMBEDDING).matrices["embedding"].copy()
-        self._scale = bundle.config.embedding_scale
+    def __init__(self, model: Served) -> None:
+        self._blocks = model.part(EMBEDDING).matrices["embedding"].copy()
+        self._scale = model.config.embedding_scale
 
     def __call__(self, tokens: Sequence[int]) -> Tensor:
-        return torch.from_numpy(dequantize_matrix(self._blocks[tokens]) * self._scale)
+        rows = dequantize_matrix(self._blocks[tokens or [0]])[: len(tokens)]  # the library cannot take none
+        return torch.from_numpy(rows * self._scale)

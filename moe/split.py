@@ -1,14 +1,16 @@
-"""The split MoE layer of each recipe: every routed expert from its base, and what matters refined by the CPU."""
+"""The MoE layer of each recipe: every routed expert from its base, and what matters refined by the CPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from rapidmoe.kernels.device import Base, Batch, Device, Gating, Meanwhile, Routing
-from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.profile import RuleName
+from rapidmoe.weights.served import ServedRecipe
 
 # From a layer's scores [T, units] and the dial's thresholds [T], the thresholds that its rows really get.
 Rule = Callable[[Tensor, Tensor], Tensor]
@@ -26,11 +28,73 @@ def named_rule(device: Device, name: RuleName) -> Rule:
     return device.averaged_thresholds if name == "averaged" else per_token
 
 
+class Residency(Protocol):
+    """Which of a layer's bases its device has, and in which slots."""
+
+    def send_misses(self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch) -> None:
+        """As `Device.send_misses`. `inputs` is x as the experts take it."""
+
+    def look_up(self, routing: Routing) -> Routing: ...
+
+    def add_misses(self, out: Tensor, batch: Batch) -> Tensor: ...
+
+
+class _WhollyResident:
+    def send_misses(self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch) -> None:
+        pass
+
+    def look_up(self, routing: Routing) -> Routing:
+        return routing
+
+    def add_misses(self, out: Tensor, batch: Batch) -> Tensor:
+        return out
+
+
+WHOLLY_RESIDENT: Residency = _WhollyResident()
+
+
 @dataclass(frozen=True)
-class NeuronSplit:
+class Split:
+    """As it stands, the `exact` recipe: a base is the whole expert.
+
+    A streamed step does not call it, but uses `begin`, `refine_fully` for one expert a row, and `restore`.
+    """
+
     device: Device
     layer: int  # among the MoE layers
     base: Base
+    _: KW_ONLY
+    residency: Residency = WHOLLY_RESIDENT
+
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
+        routing = self.device.route(x, gating)
+        self.residency.send_misses(x, x, routing, batch.thresholds[self.layer], batch)
+        return self.residency.add_misses(meanwhile(self._from_bases(x, self.residency.look_up(routing))), batch)
+
+    def begin(self, x: Tensor, gating: Gating) -> tuple[Routing, Tensor, Tensor]:
+        """The routing, the experts' input, and what is known of the output without them."""
+        return self.device.route(x, gating), x, torch.zeros_like(x)
+
+    def refine_fully(self, x: Tensor, bases: Routing, residuals: Routing, held: Base) -> Tensor:
+        """The routings are by slot: of the bases, and of the residuals in `held`."""
+        return self._from_bases(x, bases)
+
+    def restore(self, out: Tensor) -> Tensor:
+        return out
+
+    def _from_bases(self, x: Tensor, routing: Routing) -> Tensor:
+        activations = self.device.activate(*self.device.base_gate_up(x, routing, self.base), 1.0)
+        return self.device.base_down(activations, routing, self.base)
+
+    def _fine_activations(self, x: Tensor, bases: Routing, residuals: Routing, held: Base) -> Tensor:
+        device = self.device
+        pairs = zip(device.base_gate_up(x, bases, self.base), device.base_gate_up(x, residuals, held), strict=True)
+        gate, up = (device.add(rough[:, 0], more[:, 0])[:, None] for rough, more in pairs)
+        return device.activate(gate, up, 1.0)
+
+
+@dataclass(frozen=True)
+class NeuronSplit(Split):
     rule: Rule
     rough_gain: float  # undoes the shrinkage of a neuron that is left at its base
     noise: float  # see `Device.score_neurons`
@@ -39,49 +103,84 @@ class NeuronSplit:
     kept_vectors: Tensor
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
-        device = self.device
+        device, residency = self.device, self.residency
         routing, rotated = device.route(x, gating), device.rotate(x, self.signs)
-        gate, up = device.base_gate_up(rotated, routing, self.base)
-        activations, scores = device.score_neurons(gate, up, routing, self.base, self.noise, self.rough_gain)
+        residency.send_misses(x, rotated, routing, batch.thresholds[self.layer], batch)
+        hits = residency.look_up(routing)
+        gate, up = device.base_gate_up(rotated, hits, self.base)
+        activations, scores = device.score_neurons(gate, up, hits, self.base, self.noise, self.rough_gain)
         thresholds = self.rule(scores.flatten(1), batch.thresholds[self.layer])
-        device.select(self.layer, rotated, routing, gate, up, scores, thresholds, batch)
-        begun = device.begin_down(activations, routing, self.base)
+        device.select(self.layer, rotated, Routing(routing.experts, hits.weights), gate, up, scores, thresholds, batch)
+        begun = device.begin_down(activations, hits, self.base)
         kept = meanwhile(device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors))
         from_residuals = device.join(activations)
-        from_bases = device.base_down(activations, routing, self.base, begun)
-        return device.add(kept, device.rotate(device.add(from_bases, from_residuals), self.signs, inverse=True))
+        from_hits = device.add(device.base_down(activations, hits, self.base, begun), from_residuals)
+        return device.add(kept, self.restore(residency.add_misses(from_hits, batch)))
+
+    def begin(self, x: Tensor, gating: Gating) -> tuple[Routing, Tensor, Tensor]:
+        device, routing = self.device, self.device.route(x, gating)
+        return (
+            routing,
+            device.rotate(x, self.signs),
+            device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors),
+        )
+
+    def refine_fully(self, x: Tensor, bases: Routing, residuals: Routing, held: Base) -> Tensor:
+        device, activations = self.device, self._fine_activations(x, bases, residuals, held)
+        return device.add(
+            device.base_down(activations, bases, self.base), device.base_down(activations, residuals, held)
+        )
+
+    def restore(self, out: Tensor) -> Tensor:
+        return self.device.rotate(out, self.signs, inverse=True)
 
 
 @dataclass(frozen=True)
-class ExpertSplit:
+class ExpertSplit(Split):
     """The paper's Figure 9. Only the critical experts' gate and up come before the hand-off."""
 
-    device: Device
-    layer: int  # among the MoE layers
-    base: Base
     rule: Rule
     rough_gain: float = 1.0
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
-        device, thresholds = self.device, batch.thresholds[self.layer]
+        device, residency, thresholds = self.device, self.residency, batch.thresholds[self.layer]
         routing, scores, critical, rest = device.arbitrate(x, gating, thresholds)
         if self.rule is not per_token:  # it has to see the scores first
             thresholds = self.rule(scores, thresholds)
             routing, scores, critical, rest = device.arbitrate(x, gating, thresholds)
+        residency.send_misses(x, x, routing, critical.weights, batch)
+        critical = residency.look_up(critical)
         gate, up = self.critical_gate_up(x, critical)
-        device.select(self.layer, x, routing, gate, up, scores[..., None], thresholds, batch)
+        chosen = Routing(routing.experts, critical.weights)
+        device.select(self.layer, x, chosen, gate, up, scores[..., None], thresholds, batch)
+        rest = residency.look_up(rest)
         activations = device.activate(*device.base_gate_up(x, rest, self.base), self.rough_gain)
         from_bases = meanwhile(device.base_down(activations, rest, self.base))
-        return device.add(from_bases, device.join(activations))
+        return residency.add_misses(device.add(from_bases, device.join(activations)), batch)
 
     def critical_gate_up(self, x: Tensor, critical: Routing) -> tuple[Tensor, Tensor]:
         return self.device.base_gate_up(x, critical, self.base)
 
+    def refine_fully(self, x: Tensor, bases: Routing, residuals: Routing, held: Base) -> Tensor:
+        return self.device.base_down(self._fine_activations(x, bases, residuals, held), residuals, held)
 
-def load_split(device: Device, layer: int, part: Part, rule: Rule) -> NeuronSplit | ExpertSplit:
-    base = device.load_base(part.experts["base"])
-    if isinstance(part.experts["base"], BlockExperts):
-        return ExpertSplit(device, layer, base, rule)
-    gain, noise = (float(part.arrays[f"experts.{name}"][0]) for name in ("rough_gain", "noise"))
-    tensors = (device.load_array(part.arrays[f"experts.{name}"]) for name in ("signs", "kept_owners", "kept_vectors"))
-    return NeuronSplit(device, layer, base, rule, gain, noise, *tensors)
+
+def load_split(
+    device: Device,
+    layer: int,
+    part: Part,
+    recipe: ServedRecipe,
+    rule: Rule = per_token,
+    cached: tuple[Base, Residency] | None = None,
+) -> Split:
+    """It loads every base, unless they are `cached`."""
+    base, residency = cached or (device.load_base(part.experts["base"]), WHOLLY_RESIDENT)
+    if recipe == "exact":
+        return Split(device, layer, base, residency=residency)
+    if recipe == "paper":
+        return ExpertSplit(device, layer, base, rule, residency=residency)
+    noise, gain = part.scoring
+    signs, *kept = (
+        device.load_array(part.arrays[f"experts.{name}"]) for name in ("signs", "kept_owners", "kept_vectors")
+    )
+    return NeuronSplit(device, layer, base, rule, gain, noise, signs, *kept, residency=residency)

@@ -113,6 +113,13 @@ class Worker(Struct, frozen=True):
     allocated_bytes: int | None = None
 
 
+class ExpertCounts(Struct, frozen=True):
+    routed: int
+    missed: int
+    copied: int
+    prefetched: int
+
+
 class ServerStatus(Struct, frozen=True, tag="done"):
     ready: bool
     model: str
@@ -126,6 +133,9 @@ class ServerStatus(Struct, frozen=True, tag="done"):
     waiting: int
     kv_pages: int
     free_kv_pages: int
+    recipe: str
+    stream_from: int | None
+    experts: ExpertCounts
 
 
 class Error(Struct, frozen=True, tag="error"):

@@ -26,28 +26,29 @@ _MAX_MESSAGE_BYTES = 1 << 20
 
 
 class GpuWorkerStart(Struct, frozen=True, tag=True):
-    bundle: bytes  # its path
+    model: bytes  # its path
     plan: Plan
     index: int
     steps_endpoint: str
     mailbox_fd: int
-    doorbell_fd: int
+    doorbell_fds: list[int]
     inbound_fd: int | None
     outbound_fd: int | None
-    cpu_worker_fd: int | None  # a pipe that closes when its CPU worker dies
+    cpu_worker_fds: list[int]  # pipes that close when its CPU workers die
 
 
 class CpuWorkerStart(Struct, frozen=True, tag=True):
-    bundle: bytes  # its path
+    model: bytes  # its path
     plan: Plan
     index: int
     mailbox_fds: list[int]
-    doorbell_fd: int
+    doorbell_fds: list[int]
 
 
 class CoordinatorStart(Struct, frozen=True, tag=True):
-    bundle: bytes  # its path
+    model: bytes  # its path
     plan: Plan
+    name: str
     workers: list[Worker]
     refine: float
     api_key: str | None
@@ -59,6 +60,7 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, tag=True):
     allocated_bytes: dict[int, int] = {}  # for weights and KV pages, by the pid of each worker that it speaks for
+    stream_from: int | None = None  # the coordinator's
 
 
 class Stop(Struct, frozen=True, tag=True):

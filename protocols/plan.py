@@ -1,14 +1,23 @@
 """The plan: which process holds which layers, and on what hardware."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 PAGE_TOKENS = 32
 SPARE_PAGES = 1  # after the scheduler's, for the rows that pad a step
 STEP_ROWS = 512
 
+KvBits = Literal[16, 8]
+Eviction = Literal["frequency", "score", "recent", "lru", "static"]
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def gib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.2f} GiB"
 
 
 class Seat(Struct, frozen=True):
@@ -22,43 +31,63 @@ class Seat(Struct, frozen=True):
 class GpuShare(Struct, frozen=True):
     device: str
     layers: tuple[int, ...]
+    partial: dict[int, int]  # the layers that are not wholly resident, and how many of each one's bases are cached
     seat: Seat
-    cpu_worker: int | None  # None: this worker holds its residuals and refines them itself
-    base_bytes: int
+    cpu_workers: tuple[int, ...]  # in the order of their slices; none if it holds its residuals and refines them itself
+    base_bytes: int  # of all its layers
+    cached_bytes: int  # of those, what it holds
     other_bytes: int  # attention, routers, shared experts, dense layers and the head
     residual_bytes: int  # that it holds itself
     kv_bytes: int
-    buffer_bytes: int
+    slot_bytes: int  # spare slots, and those that residuals are streamed through
+    buffer_bytes: int  # an estimate of all that it holds only during a step
     free_bytes: int  # for all of those but the residuals
 
     @property
     def weight_bytes(self) -> int:
-        return self.base_bytes + self.other_bytes + self.residual_bytes
+        return self.cached_bytes + self.other_bytes + self.residual_bytes
 
     @property
     def needed_bytes(self) -> int:
-        return self.base_bytes + self.other_bytes + self.kv_bytes + self.buffer_bytes
-
-    @property
-    def fitting_base_bytes(self) -> int:
-        """Bases come last."""
-        return max(self.base_bytes - max(self.needed_bytes - self.free_bytes, 0), 0)
+        return self.cached_bytes + self.other_bytes + self.kv_bytes + self.slot_bytes + self.buffer_bytes
 
 
 class CpuShare(Struct, frozen=True):
     layers: tuple[int, ...]
-    weight_bytes: int
+    base_layers: tuple[int, ...]  # those whose bases it holds too
+    slice: int
+    neurons: tuple[int, int]  # of every expert: the first, and the end
+    residual_bytes: int
+    base_bytes: int
     seat: Seat
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.residual_bytes + self.base_bytes
+
+
+class Transfers(Struct, frozen=True):
+    """How weights reach a device while it serves."""
+
+    eviction: Eviction
+    spare_slots: int  # in each pool of the expert cache
+    staging_bytes: int  # of each of a mailbox's two staging trays
+    group: int  # experts in each of the two buffers of streaming
+    chunk_rows: int  # the most in a streamed step; 0 if there are none
+    stream_from: int | None  # the shortest prompt to stream; None if that is to be measured
 
 
 class Plan(Struct, frozen=True):
     gpu_workers: tuple[GpuShare, ...]
     cpu_workers: tuple[CpuShare, ...]
     context: int
-    step_rows: int  # the most that a step, and so a mailbox or a link's slot, holds
+    kv_bits: KvBits
+    step_rows: int  # the most that a step holds unless it is streamed, and so the most that a mailbox does
+    transfers: Transfers
     numa: str  # the mode, and why
-    longest_context: int  # that fits beside every base; 0 if none does
-    host_bytes: int  # residuals, the embedding, the processes, and any device that has no memory of its own
+    longest_context: int  # that fits; 0 if none does
+    host_bytes: int  # what the CPU workers hold, the embedding, the processes, and devices without memory of their own
+    releases_files: bool  # the host has no room to keep the model's files cached as well
     shortages: tuple[str, ...]  # why it cannot be launched
 
     @property
@@ -68,3 +97,11 @@ class Plan(Struct, frozen=True):
     @property
     def steps_in_flight(self) -> int:
         return len(self.gpu_workers)
+
+    @property
+    def slices(self) -> int:
+        return max(len(self.gpu_workers[0].cpu_workers), 1)
+
+    @property
+    def link_rows(self) -> int:
+        return max(self.step_rows, self.transfers.chunk_rows)

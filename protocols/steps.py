@@ -1,6 +1,9 @@
 """What the coordinator sends every GPU worker for each step, and what the last one sends back."""
 
+from operator import add
+
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from rapidmoe.protocols.api import Sampling
 
@@ -37,13 +40,29 @@ class Segment(Struct, frozen=True):
 
 class Step(Struct, frozen=True):
     id: int  # counts from 0, without gaps
-    segments: list[Segment]
+    segments: list[Segment]  # with none, each worker in turn measures what its cache needs to know
+    streamed: bool = False  # then it has one
+
+
+class Counts(Struct, frozen=True):
+    """Over all layers."""
+
+    refined: int = 0  # neurons
+    missed: int = 0  # routed experts that were not cached
+    copied: int = 0  # of those, the ones that were brought to the device when their layer came
+    prefetched: int = 0  # and the ones that were brought before
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(add, astuple(self), astuple(other)))
+
+
+COUNTS = len(Counts.__struct_fields__)
 
 
 class Outcome(Struct, frozen=True):
     """Of one segment."""
 
-    refined: int  # neurons, over all its rows and all layers
+    counts: Counts  # of all its rows
     finite: bool = True
     tokens: list[int] = []  # the drawn token, or the likeliest after each scored row
     logprobs: list[float] = []

@@ -2,6 +2,7 @@
 #include <linux/mempolicy.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <memory>
 #include <vector>
@@ -33,31 +34,46 @@ void bind_to_node(Bytes region, unsigned node) {
   }
 }
 
-// Views of what a GPU's kernels and stream address, as 32-bit words.
+// Views of what a GPU's kernels address. Each has a step's rows on its last axis but one.
 py::dict parts(const py::object& owner) {
-  const Mailbox& box = owner.cast<const Mailbox&>();
-  const auto words = [&](void* start, int64_t bytes) {
-    return py::array_t<int32_t>(bytes / 4, static_cast<int32_t*>(start), owner);
+  const Tray& tray = owner.cast<const Tray&>();
+  const auto view = [&]<class T>(T* start, std::vector<py::ssize_t> shape) {
+    return py::array_t<T>(shape, start, owner);
   };
-  const auto floats = [&](float* start, int64_t count) { return py::array_t<float>(count, start, owner); };
-  const int64_t entries = box.shape.entries(), states = box.shape.rows * box.shape.hidden;
-  return py::dict("requested"_a = words(box.requested, 4), "answered"_a = words(box.answered, 4),
-                  "request"_a = words(box.request, sizeof(Request)), "inputs"_a = floats(box.inputs, states),
-                  "records"_a = words(box.records, box.shape.records() * sizeof(Record)),
-                  "neurons"_a = words(box.neurons, 4 * entries), "gate"_a = floats(box.gate, entries),
-                  "up"_a = floats(box.up, entries), "activations"_a = floats(box.activations, entries),
-                  "outputs"_a = floats(box.outputs, states));
+  const auto words = [](void* start) { return static_cast<int32_t*>(start); };
+  const auto [rows, top_k, width, hidden, slices, _] = tray.shape;
+  return py::dict(
+      "request"_a = view(words(tray.request), {1, sizeof(Request) / 4}), "inputs"_a = view(tray.inputs, {rows, hidden}),
+      "records"_a = view(words(tray.records), {rows, top_k * py::ssize_t(sizeof(Record) / 4)}),
+      "neurons"_a = view(tray.neurons, {rows, top_k * width}), "gate"_a = view(tray.gate, {rows, top_k * width}),
+      "up"_a = view(tray.up, {rows, top_k * width}), "activations"_a = view(tray.activations, {rows, top_k * width}),
+      "outputs"_a = view(tray.outputs, {slices, rows, hidden}), "refined"_a = view(tray.refined, {slices, rows, 1}));
 }
 
-Bytes region(const py::object& owner) {
-  const Mailbox& box = owner.cast<const Mailbox&>();
-  return Bytes(Mailbox::bytes(box.shape), reinterpret_cast<uint8_t*>(box.requested), owner);
+std::vector<uintptr_t> addresses(const Tray& tray, const Signal* flags) {
+  std::vector<uintptr_t> each;
+  for (int slice = 0; slice < tray.shape.slices; ++slice) each.push_back(reinterpret_cast<uintptr_t>(flags + slice));
+  return each;
+}
+
+void ask_for_weights(Tray& tray, int layer, const std::vector<int>& experts, bool residuals) {
+  const int32_t count = experts.size();
+  if (count > tray.shape.records()) throw py::value_error("too many experts for one request");
+  for (int row = 0; row < count; ++row) tray.records[row] = {row, experts[row], 1, 0, 0, 0};
+  *tray.request = {layer, true, count, count, 0, residuals};
+  tray.post();
+}
+
+Mailbox open_mailbox(MailboxShape shape, Bytes region, const std::vector<Signal*>& doorbells) {
+  if (std::ssize(doorbells) != shape.slices) throw py::value_error("a mailbox needs one doorbell for each slice");
+  return {shape, aligned_start(region, Mailbox::bytes(shape)), doorbells};
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   module.attr("SIGNAL_BYTES") = sizeof(Signal);
+  module.attr("STAGED_EXPERTS") = kStagedExperts;
   module.def("bind_to_node", &bind_to_node, "region"_a.noconvert(), "node"_a);
 
   py::class_<Signal, std::unique_ptr<Signal, py::nodelete>>(module, "Signal")
@@ -74,26 +90,46 @@ PYBIND11_MODULE(_native, module) {
           "count"_a, "own_core"_a, "timeout_s"_a, py::call_guard<py::gil_scoped_release>());
 
   py::class_<MailboxShape>(module, "MailboxShape")
-      .def(py::init<int64_t, int64_t, int64_t, int64_t>(), "rows"_a, "top_k"_a, "width"_a, "hidden"_a)
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "rows"_a, "top_k"_a, "width"_a, "hidden"_a,
+           "slices"_a = 1, "staging_bytes"_a = 0)
       .def_readonly("rows", &MailboxShape::rows)
       .def_readonly("top_k", &MailboxShape::top_k)
       .def_readonly("width", &MailboxShape::width)
       .def_readonly("hidden", &MailboxShape::hidden)
+      .def_readonly("slices", &MailboxShape::slices)
       .def_property_readonly("bytes", &Mailbox::bytes);
 
-  py::class_<Mailbox>(module, "Mailbox")
-      .def(py::init([](MailboxShape shape, Bytes region, Signal& doorbell) {
-             return Mailbox(shape, aligned_start(region, Mailbox::bytes(shape)), &doorbell);
-           }),
-           "shape"_a, "region"_a.noconvert(), "doorbell"_a, py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
-      .def_readonly("shape", &Mailbox::shape)
-      .def_property_readonly("region", &region)
+  py::class_<Tray>(module, "Tray")
       .def_property_readonly("parts", &parts)
-      .def("expect", &Mailbox::expect, "requests"_a)
-      .def("post", &Mailbox::post)
+      .def_property_readonly("requested", [](const Tray& tray) { return addresses(tray, tray.requested); })
+      .def_property_readonly("answered", [](const Tray& tray) { return addresses(tray, tray.answered); })
+      .def_property_readonly("staged",
+                             [](const py::object& owner) {
+                               const Tray& tray = owner.cast<const Tray&>();
+                               return Bytes(tray.shape.staging_bytes, tray.staged, owner);
+                             })
+      .def("post", &Tray::post)
+      .def("ask_for_weights", &ask_for_weights, "layer"_a, "experts"_a, "residuals"_a)
       .def(
-          "await_answer", [](Mailbox& box) { box.await_answer(Patience::on(true)); },
+          "await_answer",
+          [](Tray& tray, bool spin) { tray.await_answer(spin ? Patience::on(true) : Patience::none()); }, "spin"_a,
           py::call_guard<py::gil_scoped_release>())
-      .def("check_refusal", &Mailbox::check_refusal)
-      .def("answer", [](Mailbox& box) { box.answer(false); });
+      .def("check_refusal", &Tray::check_refusal)
+      .def("answer", [](Tray& tray) {
+        for (int slice = 0; slice < tray.shape.slices; ++slice) tray.answer(slice, false);
+      });
+
+  py::class_<Mailbox>(module, "Mailbox")
+      .def(py::init(&open_mailbox), "shape"_a, "region"_a.noconvert(), "doorbells"_a, py::keep_alive<1, 3>(),
+           py::keep_alive<1, 4>())
+      .def_readonly("shape", &Mailbox::shape)
+      .def_property_readonly("region",
+                             [](const py::object& owner) {
+                               const Mailbox& box = owner.cast<const Mailbox&>();
+                               return Bytes(Mailbox::bytes(box.shape), reinterpret_cast<uint8_t*>(box.expected), owner);
+                             })
+      .def_readonly("refining", &Mailbox::refining)
+      .def_readonly("missing", &Mailbox::missing)
+      .def_readonly("staging", &Mailbox::staging)
+      .def("expect", &Mailbox::expect, "requests"_a);
 }

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapidmoe.weights.parallel import fill_rows
-
-BLOCK_WEIGHTS = 256
+from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, Planes, as_words
 
 IQ1_M = gguf.GGMLQuantizationType.IQ1_M
 Q2_K = gguf.GGMLQuantizationType.Q2_K
@@ -19,7 +18,8 @@ Q4_K = gguf.GGMLQuantizationType.Q4_K
 
 def row_bytes(kind: gguf.GGMLQuantizationType, columns: int) -> int:
     """A row is padded with zeros to whole blocks."""
-    return -(-columns // BLOCK_WEIGHTS) * gguf.GGML_QUANT_SIZES[kind][1]
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    return (columns + -columns % BLOCK_WEIGHTS) // weights * size
 
 
 class Blocks(NamedTuple):
@@ -50,8 +50,15 @@ class BlockExperts:
         return int(self.down.data.shape[1])
 
     @property
-    def size_bytes(self) -> int:
-        return sum(blocks.data.nbytes for blocks in (self.gate, self.up, self.down))
+    def format(self) -> BlockFormat:
+        return BlockFormat(self.width, self.hidden, (self.gate.kind, self.up.kind, self.down.kind))
+
+    @property
+    def count(self) -> int:
+        return len(self.down.data)
+
+    def planes(self, expert: int) -> Planes:
+        return [as_words(blocks.kind, blocks.data[expert]) for blocks in (self.gate, self.up, self.down)]
 
 
 @cache

@@ -11,9 +11,11 @@ from msgspec import Struct
 
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.config import ModelConfig
-from rapidmoe.weights.files import Part, StoredExperts, read_part, replacing
+from rapidmoe.weights.files import Part, read_part, replacing
 from rapidmoe.weights.parallel import on_all_cores
+from rapidmoe.weights.planes import ExpertFormat, ExpertSource
 from rapidmoe.weights.profile import Calibration, Profile
+from rapidmoe.weights.served import Outline, Served
 from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
 
 FORMAT_VERSION = 1
@@ -104,14 +106,16 @@ def is_bundle(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
 
 
-class Bundle:
-    """Opening checks every file's size. Each file's checksum is checked by whoever reads it."""
+class Bundle(Served):
+    """Opening checks every file's size. Each file's checksum is checked by whoever first reads it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._sound: set[str] = set()
         self.manifest = self._read_manifest()
         self.config = self.manifest.config
         self.recipe = self.manifest.origin.recipe
+        self.path, self.name, self.outline = folder, self.manifest.source, Outline(self.config, self.recipe)
         for name in bundle_files(self.config):
             if name not in self.manifest.files:
                 raise self._damaged(f"{MANIFEST} does not list {name}")
@@ -131,8 +135,20 @@ class Bundle:
     def part(self, name: str) -> Part:
         return read_part(self._verified(name))
 
-    def residuals(self, layer: int) -> StoredExperts:
+    def bases(self, layer: int) -> Part:
+        return self.part(layer_file(layer))
+
+    def residuals(self, layer: int) -> ExpertSource:
         return self.part(residual_file(layer)).experts["residual"]
+
+    def residual_format(self, layer: int) -> ExpertFormat:
+        try:
+            return read_part(self.folder / residual_file(layer)).experts["residual"].format
+        except Exception:  # the reader raises many kinds, and the checksum will say why
+            return self.residuals(layer).format
+
+    def extents(self, layer: int) -> list[tuple[Path, int, int]]:
+        return [(self.folder / name, 0, self.size_bytes(name)) for name in layer_files(self.config, layer)]
 
     def profile(self) -> Profile:
         return calibration.profile if (calibration := self.calibration()) else self.converted_profile()
@@ -169,8 +185,9 @@ class Bundle:
         return _digest([self.manifest.files[PROFILE].sha256, calibration])
 
     def _verified(self, name: str) -> Path:
-        if Checksum.of(self.folder / name) != self.manifest.files[name]:
+        if name not in self._sound and Checksum.of(self.folder / name) != self.manifest.files[name]:
             raise self._damaged(f"{name} does not match its checksum")
+        self._sound.add(name)
         return self.folder / name
 
     def _read_manifest(self) -> Manifest:

@@ -5,17 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rapidmoe.weights.planes import TILE_CODES, CodedFormat, Planes, tile_bytes
+
 ROTATION_BLOCK = 256
-TILE_CODES = 64
-
-
-def tile_bytes(dims: int) -> int:
-    """A code for `dims` weights is a 4-bit entry number and dims - 1 signs."""
-    return TILE_CODES * (4 + dims - 1) // 8
-
-
-def vector_bytes(dims: int, hidden: int) -> int:
-    return hidden // (TILE_CODES * dims) * tile_bytes(dims)
 
 
 @dataclass(frozen=True)
@@ -29,8 +21,16 @@ class CodedExperts:
     down_scales: NDArray[np.float32]  # [E, I]
 
     @property
-    def size_bytes(self) -> int:
-        return sum(array.nbytes for array in (self.gate_up, self.gate_up_scales, self.down, self.down_scales))
+    def format(self) -> CodedFormat:
+        (_, width, size), dims = self.down.shape, self.codebook.shape[1]
+        return CodedFormat(width, size // tile_bytes(dims) * TILE_CODES * dims, self.codebook.tobytes())
+
+    @property
+    def count(self) -> int:
+        return len(self.down)
+
+    def planes(self, expert: int) -> Planes:
+        return self.gate_up[expert], self.gate_up_scales[expert], self.down[expert], self.down_scales[expert]
 
 
 def decode(codebook: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.int8]:

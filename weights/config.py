@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import PAGE_TOKENS
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits, Plan
 from rapidmoe.shm.link import LinkShape
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.weights.codes import ROTATION_BLOCK
@@ -134,18 +134,20 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def expert_weights(self) -> int:
         return len(self.moe_layers) * self.experts * self.expert_width * 3 * self.hidden
 
-    @property
-    def page_bytes(self) -> int:
-        """Of one layer's keys and values, in bf16."""
-        return PAGE_TOKENS * self.attention.cache_width * 2
+    def page_bytes(self, kv_bits: KvBits = 16) -> int:
+        """Of one layer's keys and values: bf16, or int8 with a bf16 scale for every 32."""
+        return PAGE_TOKENS * self.attention.cache_width // 32 * (64 if kv_bits == 16 else 34)
 
     def checked_refine(self, refine: float, flag: str = "--refine") -> float:
         if not 0 <= refine <= self.top_k:
             raise RapidMoEError(f"{flag} must be from 0 to {self.top_k}, this model's experts a token.")
         return refine
 
-    def mailbox_shape(self, rows: int) -> MailboxShape:
-        return MailboxShape(rows, self.top_k, self.expert_width, self.hidden)
+    def mailbox_shape(self, rows: int, slices: int = 1, staging_bytes: int = 0) -> MailboxShape:
+        return MailboxShape(rows, self.top_k, self.expert_width, self.hidden, slices, staging_bytes)
+
+    def planned_mailbox(self, plan: Plan) -> MailboxShape:
+        return self.mailbox_shape(plan.step_rows, plan.slices, plan.transfers.staging_bytes)
 
     def link_shape(self, slots: int, rows: int) -> LinkShape:
         return LinkShape(slots, rows, self.hidden)

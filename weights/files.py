@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from rapidmoe.weights.blocks import BlockExperts, Blocks
 from rapidmoe.weights.codes import CodedExperts
 from rapidmoe.weights.parallel import fill_rows
+from rapidmoe.weights.planes import ExpertSource
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,14 @@ class Part:
 
     matrices: Mapping[str, NDArray[np.uint8]]  # Q8_0 blocks, a row of them per output
     arrays: Mapping[str, NDArray[Any]]
-    experts: Mapping[str, StoredExperts]
+    experts: Mapping[str, ExpertSource]
+
+    @property
+    def scoring(self) -> tuple[float, float]:
+        """A layer's `noise` and `rough_gain`, which only the `neuron` recipe has."""
+        if "experts.noise" not in self.arrays:
+            return 0.0, 1.0
+        return float(self.arrays["experts.noise"][0]), float(self.arrays["experts.rough_gain"][0])
 
 
 class Slot(NamedTuple):

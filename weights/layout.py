@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from gguf import GGMLQuantizationType as Kind
 
-from rapidmoe.weights.blocks import BLOCK_WEIGHTS, IQ1_M, Q2_K, Q4_K
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K
 from rapidmoe.weights.bundle import EMBEDDING, HEAD, RecipeName, layer_file, residual_file
-from rapidmoe.weights.codes import vector_bytes
 from rapidmoe.weights.config import GroupedQuery, ModelConfig
 from rapidmoe.weights.files import Q8_0, Slot
+from rapidmoe.weights.planes import BLOCK_WEIGHTS, vector_bytes
 
 Slots = dict[str, Slot]
 
@@ -68,9 +68,11 @@ def split_slots(config: ModelConfig, recipe: RecipeName) -> tuple[Slots, Slots]:
             f"{name}.down_scales": _floats(experts, width),
         }
 
+    visits = {"experts.visits": _floats(experts)}
     if recipe == "paper":
-        return blocks("base", IQ1_M, IQ1_M), blocks("residual", Q2_K, Q4_K) | {"importance": _floats(experts, hidden)}
-    beside = {
+        importance = {"importance": _floats(experts, hidden)}
+        return blocks("base", IQ1_M, IQ1_M) | visits, blocks("residual", Q2_K, Q4_K) | importance
+    beside = visits | {
         "experts.signs": _floats(hidden),
         "experts.rough_gain": _floats(1),
         "experts.noise": _floats(1),

@@ -1,6 +1,7 @@
 """Spreads numpy work, which releases the GIL but has no threads of its own, over the cores."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,11 +12,14 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _Array = TypeVar("_Array", bound=NDArray[Any])
 
+_THREADS = "on-all-cores"
 _TASK_BYTES = 1 << 20  # its temporaries stay in the cache, and its calls are long enough not to queue for the GIL
 
 
 def on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    if threading.current_thread().name.startswith(_THREADS):  # the cores are taken already
+        return list(map(work, items))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), _THREADS) as pool:
         return list(pool.map(work, items))
 
 

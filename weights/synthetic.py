@@ -1,15 +1,27 @@
 """Random weights in the bundle's formats, for the self-test, the tests and the benchmarks."""
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
-from rapidmoe.weights.blocks import BLOCK_WEIGHTS, IQ1_M, Q2_K, BlockExperts, Blocks, row_bytes
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, BlockExperts, Blocks, row_bytes
 from rapidmoe.weights.bundle import RecipeName
-from rapidmoe.weights.codes import CodedExperts, vector_bytes
+from rapidmoe.weights.codes import CodedExperts
 from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.planes import Kinds, vector_bytes
 
 Shape = tuple[int, int, int]  # experts, width, hidden
+
+# A likely size for each type's fp16 scales, and the 16-bit words of a block that they are.
+_SCALES = {
+    IQ1_M: (5e-3, slice(24, 28)),
+    Q2_K: (1e-3, slice(40, 42)),
+    Kind.Q4_K: (1e-4, slice(0, 2)),
+    Kind.Q5_K: (5e-5, slice(0, 2)),
+    Kind.Q6_K: (2e-5, slice(104, 105)),
+    Kind.Q8_0: (4e-4, slice(0, 1)),
+}
 
 
 def _bytes(random: np.random.Generator, *shape: int) -> NDArray[np.uint8]:
@@ -36,28 +48,29 @@ def coded_experts(random: np.random.Generator, shape: Shape, book: NDArray[np.in
     return CodedExperts(book, gate_up, np.stack(list(scales[:2]), -1), down, scales[2])
 
 
-def block_experts(
-    random: np.random.Generator, shape: Shape, gate_up: Kind, down: Kind, size: float = 1.0
-) -> BlockExperts:
+def block_experts(random: np.random.Generator, shape: Shape, kinds: Kinds, size: float = 1.0) -> BlockExperts:
     """Any bytes are valid, apart from the fp16 scales."""
     experts, width, hidden = shape
 
     def matrices(kind: Kind, rows: int, columns: int) -> Blocks:
-        data = _bytes(random, experts * rows * -(-columns // BLOCK_WEIGHTS), row_bytes(kind, BLOCK_WEIGHTS))
-        words, scale = data.view(np.uint16), size * {IQ1_M: 5e-3, Q2_K: 1e-3}.get(kind, 1e-4)
+        data = _bytes(random, experts * rows * row_bytes(kind, columns)).reshape(-1, GGML_QUANT_SIZES[kind][1])
+        words, (scale, place) = data.view(np.uint16), _SCALES[kind]
+        scale *= size
         halves = (random.uniform(0.5, 1.5, (len(data), 2)) * [scale, 2 * scale]).astype(np.float16).view(np.uint16)
         if kind == IQ1_M:
-            words[:, 24:] = words[:, 24:] & 0xFFF | halves[:, :1] >> np.arange(0, 16, 4, dtype=np.uint16) << 12
+            words[:, place] = words[:, place] & 0xFFF | halves[:, :1] >> np.arange(0, 16, 4, dtype=np.uint16) << 12
         else:
-            words[:, slice(40, 42) if kind == Q2_K else slice(2)] = halves
+            words[:, place] = halves[:, : place.stop - place.start]
         return Blocks(kind, data.reshape(experts, rows, -1))
 
-    gate, up = (matrices(gate_up, width, hidden) for _ in range(2))
-    return BlockExperts(gate, up, matrices(down, hidden, width))
+    gate, up = (matrices(kind, width, hidden) for kind in kinds[:2])
+    return BlockExperts(gate, up, matrices(kinds[2], hidden, width))
 
 
 def split_experts(random: np.random.Generator, shape: Shape, recipe: RecipeName) -> tuple[StoredExperts, StoredExperts]:
     """A layer's bases and residuals."""
     if recipe == "paper":
-        return block_experts(random, shape, IQ1_M, IQ1_M), block_experts(random, shape, Q2_K, Kind.Q4_K)
+        return block_experts(random, shape, (IQ1_M, IQ1_M, IQ1_M)), block_experts(
+            random, shape, (Q2_K, Q2_K, Kind.Q4_K)
+        )
     return coded_experts(random, shape, codebook(random, 4)), coded_experts(random, shape, codebook(random, 2), 0.35)

@@ -62,14 +62,14 @@ class StoredTensor:
         def decode(rows: slice) -> Floats:
             span = range(first + rows.start, first + rows.stop)
             with np.errstate(all="ignore"):
-                floats = self._stored(span) if scales is None else self._stored(span) * self._spread(scales, span)
+                floats = self._floats(span) if scales is None else self._floats(span) * self._spread(scales, span)
             if not np.isfinite(floats).all():
                 raise RapidMoEError(f"{self.name} in {self.path} holds NaN or infinity. Download the model again.")
             return floats
 
         return fill_rows(np.empty((self.rows if count is None else count, self.shape[-1]), np.float32), decode)
 
-    def _stored(self, rows: range) -> Floats:
+    def stored(self, rows: range) -> NDArray[np.uint8]:
         size = len(rows) * self.row_bytes
         try:
             data = np.fromfile(self.path, np.uint8, size, offset=self.offset + rows.start * self.row_bytes)
@@ -77,6 +77,10 @@ class StoredTensor:
             raise RapidMoEError(f"Cannot read {self.path}: {error.strerror}.") from None
         if len(data) < size:
             raise RapidMoEError(f"{self.path} ends within {self.name}. Was it changed while being read?")
+        return data.reshape(len(rows), -1)
+
+    def _floats(self, rows: range) -> Floats:
+        data = self.stored(rows).ravel()
         # As one long row, which the library takes in one pass.
         floats = _FP8_VALUES[data] if self.kind == FP8 else gguf.dequantize(data, gguf.GGMLQuantizationType[self.kind])
         return np.asarray(floats, np.float32).reshape(len(rows), -1)

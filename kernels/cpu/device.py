@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.cpu import _native
-from rapidmoe.kernels.cpu.host import HeldExperts, Host
+from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
 from rapidmoe.kernels.device import Batch, Gating, InHostMemory, Routing, Verdict
-from rapidmoe.protocols.plan import PAGE_TOKENS
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.shm.mailbox import Mailbox
-from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 _Q8_BLOCK_BYTES = 34
 _PANELS_AT_ONCE = 64  # reordering makes copies, and a head is a gigabyte
@@ -50,14 +50,22 @@ class CpuDevice(InHostMemory):
             np.concatenate(parts, axis=-1, out=panels[first : first + _PANELS_AT_ONCE])
         return Panels(panels, len(blocks))
 
-    def load_base(self, base: StoredExperts) -> HeldExperts:
-        return self._host.hold_experts(base)
+    def load_base(self, source: ExpertSource) -> HeldExperts:
+        return self._host.hold_experts(source)
+
+    def new_base(self, format: ExpertFormat, slots: int) -> HeldExperts:
+        return self._host.new_experts(format, slots)
+
+    def fill_base(self, base: HeldExperts, slot: int, planes: Planes) -> None:
+        fill_experts(base, slot, planes)
 
     def load_array(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(self._host.hold(array))
 
-    def new_cache(self, pages: int, width: int) -> NDArray[np.uint8]:
-        return self._host.allocate(pages * width * 2 * PAGE_TOKENS).reshape(pages, width, -1)
+    def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> NDArray[np.uint8]:
+        """In squares of 32 elements of every token of a page (kernels.hpp)."""
+        squares, token_bytes = width // 32, 64 if bits == 16 else _Q8_BLOCK_BYTES
+        return self._host.allocate(pages * squares * PAGE_TOKENS * token_bytes).reshape(pages, squares, -1)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._stream.start_recording()
@@ -184,11 +192,11 @@ class CpuDevice(InHostMemory):
         batch: Batch,
     ) -> None:
         arrays = _arrays(x, *routing, gate, up, scores, thresholds, batch.refined)
-        _native.select(self._stream, self._mailbox, layer, batch.urgent, *arrays)
+        _native.select(self._stream, self._mailbox.refining, layer, batch.urgent, *arrays)
 
     def join(self, activations: Tensor) -> Tensor:
         out = torch.empty(len(activations), self._mailbox.shape.hidden)
-        _native.join(self._stream, self._mailbox, self._refiner, activations.numpy(), out.numpy())
+        _native.join(self._stream, self._mailbox.refining, self._refiner, activations.numpy(), out.numpy())
         return out
 
     def base_down(
@@ -197,6 +205,22 @@ class CpuDevice(InHostMemory):
         out = torch.empty(len(activations), base.hidden)
         experts, weights = _arrays(*routing)
         _native.base_down(self._stream, activations.numpy(), experts, weights, base, out.numpy())
+        return out
+
+    def look_up(self, routing: Routing, table: Tensor) -> Routing:
+        held = Routing(*map(torch.empty_like, routing))
+        _native.look_up(self._stream, *_arrays(*routing, table, *held))
+        return held
+
+    def send_misses(
+        self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, urgent: bool
+    ) -> None:
+        arrays = _arrays(x, *routing, table, limits, *noted)
+        _native.send_misses(self._stream, self._mailbox.missing, layer, urgent, *arrays)
+
+    def join_misses(self, batch: Batch) -> Tensor:
+        out = torch.empty(len(batch.refined), self._mailbox.shape.hidden)
+        _native.join_misses(self._stream, self._mailbox.missing, self._refiner, batch.refined.numpy(), out.numpy())
         return out
 
 

@@ -1,6 +1,7 @@
 """Threads and memory for the C++ kernels. The CPU worker imports this, so it must not need torch."""
 
 import logging
+import math
 import os
 from typing import Any
 
@@ -12,15 +13,16 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Seat
 from rapidmoe.shm._native import bind_to_node
 from rapidmoe.shm.region import Region, map_private
-from rapidmoe.weights.blocks import Blocks, ternary_grid
-from rapidmoe.weights.codes import CodedExperts
-from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.blocks import ternary_grid
+from rapidmoe.weights.parallel import on_all_cores
+from rapidmoe.weights.planes import CodedFormat, ExpertFormat, ExpertSource, Planes, narrowed
 
 log = logging.getLogger(__name__)
 
 HeldExperts = _native.CodedExperts | _native.BlockExperts
 
 _SLAB_BYTES = 256 << 20
+_PANEL = _native.PANEL_ROWS
 
 
 def instruction_set() -> str:
@@ -66,18 +68,27 @@ class Host:
         np.copyto(held, array)
         return held
 
-    def hold_experts(self, experts: StoredExperts) -> HeldExperts:
-        if isinstance(experts, CodedExperts):
-            return _native.CodedExperts(*map(self.hold, vars(experts).values()))
-        matrices = ((int(blocks.kind), self._hold_panels(blocks)) for blocks in vars(experts).values())
-        return _native.BlockExperts(experts.width, experts.hidden, ternary_grid(), *matrices)
+    def hold_experts(self, source: ExpertSource, neurons: range | None = None) -> HeldExperts:
+        """All their neurons, or these."""
+        format, neurons = source.format, neurons or range(source.format.width)
+        held = self.new_experts(narrowed(format, neurons), source.count)
+        on_all_cores(lambda n: fill_experts(held, n, format.cut(source.planes(n), neurons)), range(source.count))
+        return held
 
-    def _hold_panels(self, blocks: Blocks) -> NDArray[Any]:
-        """Laid out as `BlockMatrices` (kernels.hpp) says."""
-        words, size = blocks.data.view(np.uint32), _native.PANEL_ROWS
-        if missing := -words.shape[1] % size:
-            words = np.pad(words, ((0, 0), (0, missing), (0, 0)))
-        return self.hold(words.reshape(len(words), -1, size, words.shape[2]).swapaxes(2, 3))
+    def new_experts(self, format: ExpertFormat, count: int) -> HeldExperts:
+        def zeros(kind: type[np.generic], *shape: int) -> NDArray[Any]:
+            return self.allocate(count * np.dtype(kind).itemsize * math.prod(shape)).view(kind).reshape(count, *shape)
+
+        held: HeldExperts
+        if isinstance(format, CodedFormat):
+            planes = [zeros(kind, *shape) for kind, shape in format.shapes]
+            held = _native.CodedExperts(format.codebook, *planes)
+        else:
+            planes = [zeros(kind, -(-rows // _PANEL), words, _PANEL) for kind, (rows, words) in format.shapes]
+            matrices = zip(map(int, format.kinds), planes, strict=True)
+            held = _native.BlockExperts(format.width, format.hidden, ternary_grid(), *matrices)
+        held.planes = planes
+        return held
 
     def bind(self, region: Region) -> None:
         if self._node is None:
@@ -87,3 +98,11 @@ class Host:
         except OSError as error:
             log.warning("cannot bind memory to NUMA node %d (%s); going on unbound", self._node, error.strerror)
             self._node = None
+
+
+def fill_experts(held: HeldExperts, slot: int, planes: Planes) -> None:
+    for target, plane in zip(held.planes, planes, strict=True):
+        if isinstance(held, _native.BlockExperts):  # laid out as `BlockMatrices` (kernels.hpp) says
+            padded = np.pad(plane, ((0, missing), (0, 0))) if (missing := -len(plane) % _PANEL) else plane
+            plane = padded.reshape(-1, _PANEL, plane.shape[1]).swapaxes(1, 2)
+        target[slot] = plane

@@ -1,9 +1,13 @@
 """Paged attention, grouped-query and latent, for decode and prefill alike.
 
-The cache is bf16 [tokens, width]: a token's keys and then its values, or its latent and then its rotary key. A program
-takes one row, up to 16 heads that share a key, and one split of the row's context. The number of splits follows from
-the step's shapes and not from its lengths, so one graph serves every context.
+The cache is bf16 [tokens, width]: a token's keys and then its values, or its latent and then its rotary key. Or it is
+int8, with a bf16 scale for every 32 of those elements.
+
+A program takes one row, up to 16 heads that share a key, and one split of the row's context. The number of splits
+follows from the step's shapes and not from its lengths, so one graph serves every context.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,11 +23,16 @@ _MOST_SPLITS = 64
 _PROGRAMS = 256  # two for each multiprocessor of the larger GPUs
 
 
-def append(first: Tensor, second: Tensor, cache: Tensor, batch: Batch) -> None:
+class Pages(NamedTuple):
+    values: Tensor
+    scales: Tensor | None  # [tokens, width / 32]
+
+
+def append(first: Tensor, second: Tensor, cache: Pages, batch: Batch) -> None:
     """Writes each row of both, side by side."""
-    tables, width = batch.page_tables, cache.shape[1]
+    tables, width = batch.page_tables, cache.values.shape[1]
     _append[len(first), triton.cdiv(width, 1024)](
-        *(first, second, cache, batch.positions, batch.sequences, tables, tables.stride(0)),
+        *(first, second, *cache, batch.positions, batch.sequences, tables, tables.stride(0)),
         *(first.shape[1], width, first.stride(0), second.stride(0), 1024),
     )
 
@@ -33,6 +42,7 @@ def _append(
     first: tl.tensor,
     second: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     positions: tl.tensor,
     sequences: tl.tensor,
     tables: tl.tensor,
@@ -48,18 +58,31 @@ def _append(
     page = tl.load(tables + tl.load(sequences + row) * table_stride + position // _PAGE).to(tl.int64)
     values = tl.load(first + row * first_stride + i, i < cut, 0.0)
     values += tl.load(second + row * second_stride + i - cut, (i >= cut) & (i < width), 0.0)
-    tl.store(cache + (page * _PAGE + position % _PAGE) * width + i, values.to(tl.bfloat16), i < width)
+    start = (page * _PAGE + position % _PAGE) * width
+    if scales is None:
+        tl.store(cache + start + i, values.to(tl.bfloat16), i < width)
+    else:
+        groups, group = (
+            tl.reshape(values, (BLOCK // 32, 32)),
+            tl.program_id(1) * (BLOCK // 32) + tl.arange(0, BLOCK // 32),
+        )
+        scale = (tl.max(tl.abs(groups), 1) / 127 + tl.sum(groups * 0, 1)).to(tl.bfloat16)  # the sum keeps a NaN
+        rounded = tl.floor(groups / tl.maximum(scale.to(tl.float32), 1e-37)[:, None] + 0.5)
+        tl.store(
+            cache + start + i, tl.reshape(tl.minimum(tl.maximum(rounded, -127), 127), (BLOCK,)).to(tl.int8), i < width
+        )
+        tl.store(scales + start // 32 + group, scale, group < width // 32)
 
 
-def attend(q: Tensor, q_rope: Tensor | None, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def attend(q: Tensor, q_rope: Tensor | None, cache: Pages, batch: Batch, scale: float) -> Tensor:
     """With `q_rope`, the cache is latent."""
     (rows, heads, dim), tables = q.shape, batch.page_tables
-    turned, kv_heads = (0, cache.shape[1] // (2 * dim)) if q_rope is None else (q_rope.shape[2], 1)
+    turned, kv_heads = (0, cache.values.shape[1] // (2 * dim)) if q_rope is None else (q_rope.shape[2], 1)
     tiles, block = kv_heads * triton.cdiv(heads // kv_heads, _HEADS), triton.next_power_of_2(dim)
     splits = min(triton.cdiv(_PROGRAMS, rows * tiles), triton.cdiv(tables.shape[1], _LEAST_PAGES.value), _MOST_SPLITS)
     parts, log_sums = q.new_empty(rows, heads, splits, dim), q.new_empty(rows, heads, splits)
     _attend[tiles, splits, rows](
-        *(q, q_rope, cache, batch.positions, batch.sequences, tables, parts, log_sums, scale, tables.stride(0)),
+        *(q, q_rope, *cache, batch.positions, batch.sequences, tables, parts, log_sums, scale, tables.stride(0)),
         *(*q.stride()[:2], *(q if q_rope is None else q_rope).stride()[:2], heads, kv_heads, dim, turned),
         *(_HEADS, block, triton.next_power_of_2(turned or 1)),
         num_warps=8 if block > 128 else 4,
@@ -77,6 +100,7 @@ def _attend(
     q: tl.tensor,
     q_rope: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     positions: tl.tensor,
     sequences: tl.tensor,
     tables: tl.tensor,
@@ -119,14 +143,15 @@ def _attend(
     for index in range(first, end):
         token = tl.arange(0, _PAGE)
         seen = index * _PAGE + token < length  # the rest of a page may hold an old request's NaN
-        tokens = cache + tl.load(table + index).to(tl.int64) * (_PAGE * WIDTH) + token[:, None] * WIDTH
-        keys = tl.load(tokens + kv_head * DIM + i, seen[:, None] & (i < DIM), 0.0)
+        page = tl.load(table + index).to(tl.int64) * (_PAGE * WIDTH)
+        keys = _load_page(cache, scales, page + kv_head * DIM, seen, WIDTH, DIM, BLOCK)
         scores = tl.dot(queries, tl.trans(keys))
         if TURNED:
-            scores = tl.dot(turned, tl.trans(tl.load(tokens + DIM + j, seen[:, None] & (j < TURNED), 0.0)), scores)
+            rotary = _load_page(cache, scales, page + DIM, seen, WIDTH, TURNED, TURNED_BLOCK)
+            scores = tl.dot(turned, tl.trans(rotary), scores)
             values = keys
         else:
-            values = tl.load(tokens + (KV_HEADS + kv_head) * DIM + i, seen[:, None] & (i < DIM), 0.0)
+            values = _load_page(cache, scales, page + (KV_HEADS + kv_head) * DIM, seen, WIDTH, DIM, BLOCK)
         scores = tl.where(seen[None, :], scores * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
@@ -135,6 +160,25 @@ def _attend(
 
     tl.store(log_sums + place, top + tl.log(total), within < SHARING)
     tl.store(parts + place[:, None] * DIM + i, mixed / total[:, None], (within < SHARING)[:, None] & (i < DIM))
+
+
+@triton.jit
+def _load_page(
+    cache: tl.tensor,
+    scales: tl.tensor,
+    start: tl.tensor,
+    seen: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """`SIZE` elements of each token, in bf16."""
+    token, i = tl.arange(0, _PAGE)[:, None], tl.arange(0, BLOCK)[None, :]
+    values = tl.load(cache + start + token * WIDTH + i, seen[:, None] & (i < SIZE), 0)
+    if scales is not None:
+        steps = tl.load(scales + start // 32 + token * (WIDTH // 32) + i // 32, seen[:, None] & (i < SIZE), 0.0)
+        values = (values.to(tl.float32) * steps.to(tl.float32)).to(tl.bfloat16)
+    return values
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -6,12 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.cuda.formats import CODES, GROUP, Packed, as_tile, coded_column, unpack_codes
+from rapidmoe.kernels.cuda.formats import GROUP, as_tile
+from rapidmoe.kernels.cuda.packing import Packed
 from rapidmoe.kernels.cuda.products import EXPERT_ITEMS, TILE_GROUPS, members_by_expert
 from rapidmoe.kernels.cuda.ptx import dot_high_pair, dot_low_pair, stack
 from rapidmoe.kernels.device import Routing
 
-_OFFSET = tl.constexpr(CODES.offset)
 _RUN_NEURONS = 256  # the most that one program sums, in int32
 
 
@@ -32,7 +32,7 @@ def stream_down(
     listed, which = part or ((None, None), "all")
     _stream_down[triton.cdiv(down.groups, across), runs, rows * top_k](
         *(activations, *routing, *listed, down.words, down.table, down.row_scales, out),
-        *(width, down.groups, down.stride, which == "rough", _RUN_NEURONS, 128 // across, across),
+        *(width, down.groups, down.stride, *down.format, which == "rough", _RUN_NEURONS, 128 // across, across),
         maxnreg=128,
     )
     return out
@@ -52,6 +52,9 @@ def _stream_down(
     width: tl.tensor,
     groups: tl.tensor,
     stride: tl.tensor,
+    unpack: tl.constexpr,
+    column_of: tl.constexpr,
+    OFFSET: tl.constexpr,
     ROUGH: tl.constexpr,
     RUN: tl.constexpr,
     N: tl.constexpr,
@@ -67,14 +70,18 @@ def _stream_down(
             end = tl.load(counts + item)
     each = tl.cdiv(end - first, runs)
     first += run * each
-    end = tl.minimum(first + each, end)
+    weight = tl.load(weights + item)
+    end = tl.where(weight != 0, tl.minimum(first + each, end), 0)
     expert = tl.load(experts + item).to(tl.int64)
     words += expert * stride
     scales += expert * width
     activations += item * width
 
     # Coefficients are heavy-tailed, so they get 16 bits.
-    _, coefficients = _coefficients(activations, scales, order, first + tl.arange(0, RUN), end)
+    if weight != 0:  # or else its slot may be in the middle of being written
+        _, coefficients = _coefficients(activations, scales, order, first + tl.arange(0, RUN), end)
+    else:
+        coefficients = tl.zeros((RUN,), tl.float32)
     unit = tl.max(tl.abs(coefficients)) / 32767 + tl.sum(coefficients * 0)  # the sum keeps a NaN
     per_unit = 1 / tl.maximum(unit, 1e-37)
 
@@ -87,13 +94,13 @@ def _stream_down(
             places = start + turn * N + thread // G
             neuron, coefficient = _coefficients(activations, scales, order, places, end)
             rounded = tl.floor(coefficient * per_unit + 0.5).to(tl.int32)
-            sums = _add_scaled(sums, unpack_codes(words, neuron, group, groups, table)[0], rounded)
+            sums = _add_scaled(sums, unpack(words, neuron, group, groups, table)[0], rounded)
             plain += rounded
-    exact = tl.reshape(stack(sums, 5), (N * G, 32)) - _OFFSET * plain[:, None]
+    exact = tl.reshape(stack(sums, 5), (N * G, 32)) - OFFSET * plain[:, None]
     totals, wanted = tl.sum(tl.reshape(exact.to(tl.float32), (N, G, 32)), 0), tl.program_id(0) * G + tl.arange(0, G)
-    columns = coded_column(32 * wanted[:, None] + tl.arange(0, 32))
+    columns = column_of(32 * wanted[:, None] + tl.arange(0, 32))
     out += (item * runs + run) * groups * 32
-    tl.store(out + columns, totals * (unit * tl.load(weights + item)), wanted[:, None] < groups)
+    tl.store(out + columns, totals * (unit * weight), wanted[:, None] < groups)
 
 
 @triton.jit
@@ -122,7 +129,7 @@ def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
     out = activations.new_zeros(rows, top_k, down.groups * GROUP)
     _multiply_down[down.groups // TILE_GROUPS, experts](
         *(activations, routing.weights, members_by_expert(routing, experts), down.words, down.table, down.row_scales),
-        *(out, rows, width, down.groups, down.stride, EXPERT_ITEMS, 64, TILE_GROUPS),
+        *(out, rows, width, down.groups, down.stride, *down.format, EXPERT_ITEMS, 64, TILE_GROUPS),
         num_stages=2,
     )
     return out
@@ -141,6 +148,9 @@ def _multiply_down(
     width: tl.tensor,
     groups: tl.tensor,
     stride: tl.tensor,
+    unpack: tl.constexpr,
+    column_of: tl.constexpr,
+    OFFSET: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     G: tl.constexpr,
@@ -148,7 +158,7 @@ def _multiply_down(
     expert, own = tl.program_id(1).to(tl.int64), members + tl.program_id(1) * (1 + rows)
     words += expert * stride
     count, group = tl.load(own), tl.minimum(tl.program_id(0) * G + tl.arange(0, N * G) % G, groups - 1)
-    columns = coded_column(tl.program_id(0) * G * 32 + tl.arange(0, G * 32))
+    columns = column_of(tl.program_id(0) * G * 32 + tl.arange(0, G * 32))
     for start in range(0, count, M):
         member = start + tl.arange(0, M)[:, None]
         item = tl.load(own + 1 + tl.minimum(member, count - 1))
@@ -158,6 +168,6 @@ def _multiply_down(
             coefficients = tl.load(activations + item * width + neuron, neuron[None, :] < width, 0.0)
             coefficients *= tl.load(scales + expert * width + neuron, neuron < width, 0.0)
             row = tl.minimum(first + tl.arange(0, N * G) // G, width - 1)
-            quads, low, high = unpack_codes(words, row, group, groups, table)
-            total = tl.dot(coefficients.to(tl.bfloat16), as_tile(quads, low, high, _OFFSET, N), total)
+            quads, ones = unpack(words, row, group, groups, table)
+            total = tl.dot(coefficients.to(tl.bfloat16), as_tile(quads, ones, OFFSET, N), total)
         tl.store(out + item * groups * 32 + columns, total * tl.load(weights + item), member < count)

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.cuda.formats import GROUP, Packed, as_tile
+from rapidmoe.kernels.cuda.formats import GROUP, as_tile
+from rapidmoe.kernels.cuda.packing import Packed
 from rapidmoe.kernels.cuda.ptx import dot_quads
 from rapidmoe.kernels.device import Routing
 
@@ -140,36 +141,45 @@ def _stream_rows(
     for _ in tl.static_range(ROWS):
         sums += (tl.zeros((N * G,), tl.float32),)
     for first in range(0, end, G):
-        quads, low, high = unpack(words, line, tl.minimum(first + tl.arange(0, N * G) % G, groups - 1), groups, table)
+        quads, scales = unpack(words, line, tl.minimum(first + tl.arange(0, N * G) % G, groups - 1), groups, table)
         wanted = first + tl.arange(0, G)
         group, added = tl.minimum(wanted, groups - 1), ()
         for row in tl.static_range(ROWS):
             source = (row * jobs + job) // sharing * groups
-            early = _dot(quads[:4], x + 8 * source, group, groups, OFFSET, N)
-            late = _dot(quads[4:], x + 8 * source + 4 * groups, group, groups, OFFSET, N)
+            early = _dot(quads[:4], scales[0::2], x + 8 * source, group, groups, OFFSET, N)
+            late = _dot(quads[4:], scales[1::2], x + 8 * source + 4 * groups, group, groups, OFFSET, N)
             scale = _repeat(tl.where(wanted < groups, tl.load(x_scales + source + group), 0.0), N)
-            added += (sums[row] + (early * low + late * high) * scale,)
+            added += (sums[row] + (early + late) * scale,)
         sums = added
     for row in tl.static_range(ROWS):
         total = tl.sum(tl.reshape(sums[row], (N, G)), 1)
         if row_scales is not None:
-            total *= tl.load(row_scales + matrix * outputs + output, output < outputs)
+            total *= tl.load(row_scales + matrix * outputs + output, (output < outputs) & (end > 0), 0.0)
         tl.store(out + (row * jobs + job) * outputs + output, total, output < outputs)
 
 
 @triton.jit
 def _dot(
-    quads: tl.tuple, x: tl.tensor, group: tl.tensor, groups: tl.tensor, OFFSET: tl.constexpr, N: tl.constexpr
+    quads: tl.tuple,
+    scales: tl.tuple,
+    x: tl.tensor,
+    group: tl.tensor,
+    groups: tl.tensor,
+    OFFSET: tl.constexpr,
+    N: tl.constexpr,
 ) -> tl.tensor:
-    inputs, excess = (), tl.zeros(group.shape, tl.int32)
+    inputs, plain = (), tl.zeros(group.shape, tl.int32)
     for i in tl.static_range(4):
         inputs += (tl.load(x + (i * groups + group)),)
-        if OFFSET:
-            excess = dot_quads(inputs[i], OFFSET * 0x01010101, excess)
-    total = _repeat(-excess, N)
+        if OFFSET or len(scales) == 2:
+            plain = dot_quads(inputs[i], 0x01010101, plain)
+    total = _repeat(-OFFSET * plain, N)
     for i in tl.static_range(4):
         total = dot_quads(quads[i], _repeat(inputs[i], N), total)
-    return total.to(tl.float32)
+    scaled = total.to(tl.float32) * scales[0]
+    if len(scales) == 2:
+        scaled -= _repeat(plain.to(tl.float32), N) * scales[1]
+    return scaled
 
 
 @triton.jit
@@ -248,8 +258,8 @@ def _multiply_tiles(
         total = tl.zeros((M, N), tl.float32)
         for first in range(0, groups, G):
             group = tl.minimum(first + tl.arange(0, N * G) % G, groups - 1)
-            quads, low, high = unpack(words, row, group, groups, table)
-            total = tl.dot(tl.load(inputs + 32 * first), tl.trans(as_tile(quads, low, high, OFFSET, N)), total)
+            quads, scales = unpack(words, row, group, groups, table)
+            total = tl.dot(tl.load(inputs + 32 * first), tl.trans(as_tile(quads, scales, OFFSET, N)), total)
         if row_scales is not None:
             total *= tl.load(row_scales + matrix * outputs + output, output < outputs)
         tl.store(out + item[:, None] * outputs + output, total, (member < count)[:, None] & (output < outputs))

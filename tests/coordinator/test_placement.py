@@ -4,14 +4,16 @@ from dataclasses import replace
 from itertools import combinations, pairwise
 
 import pytest
+from msgspec import structs
 
 from rapidmoe.coordinator.footprint import Footprint
-from rapidmoe.coordinator.placement import make_plan, partition
+from rapidmoe.coordinator.placement import Wishes, make_plan, partition
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.topology import Device, Node, Topology
 
 GIB = 2**30
-MODEL = Footprint([GIB // 2] * 3 + [0] * 57 + [GIB], [0] * 3 + [2 * GIB] * 58, [0] * 3 + [3 * GIB] * 58, 36864, 163840)
+BASES = [0] * 3 + [8 << 20] * 58
+MODEL = Footprint([GIB // 2] * 3 + [0] * 57 + [GIB], BASES, BASES, 12 << 20, 256, 2048, 32, 36864, 163840)
 
 
 def host(node_gib=(256, 256), card_gib=(24,) * 7):
@@ -21,7 +23,7 @@ def host(node_gib=(256, 256), card_gib=(24,) * 7):
 
 
 def plan_for(topology, **options):
-    return make_plan(MODEL, topology, topology.devices, **options)
+    return make_plan(MODEL, topology, topology.devices, Wishes(**options))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -32,7 +34,7 @@ def test_the_partition_is_as_even_as_brute_force_can_make_it(seed):
     def fullest(runs):
         return max(sum(costs[layer] for layer in run) / size for run, size in zip(runs, capacities, strict=True))
 
-    runs = partition(costs, capacities)
+    runs = partition(tuple(costs), tuple(capacities))
     assert [layer for run in runs for layer in run] == list(range(9))
     cuts = combinations(range(1, 9), len(capacities) - 1)
     assert fullest(runs) == min(fullest([range(*ends) for ends in pairwise([0, *cut, 9])]) for cut in cuts)
@@ -44,16 +46,16 @@ def test_layers_follow_free_bytes_and_residuals_follow_their_device():
     assert [layer for share in plan.gpu_workers for layer in share.layers] == list(range(61))
     assert len(plan.gpu_workers[2].layers) <= 4
     for share, device in zip(plan.gpu_workers, topology.devices, strict=True):
-        refiner = plan.cpu_workers[share.cpu_worker]
+        refiner = plan.cpu_workers[share.cpu_workers[0]]
         assert share.weight_bytes + len(share.layers) * plan.kv_pages * MODEL.page_bytes <= device.free_bytes
         assert set(share.layers) - {0, 1, 2} <= set(refiner.layers)
         assert (refiner.seat.node, refiner.seat.cpus) == (device.node, topology.nodes[device.node].cpus)
-    assert sum(share.weight_bytes for share in plan.cpu_workers) == sum(MODEL.residual_bytes)
+    assert sum(share.weight_bytes for share in plan.cpu_workers) == 58 * 3 * GIB
 
 
-def test_the_context_is_32k_or_the_most_that_fits():
-    assert plan_for(host()).context == 32768
-    tight = host(card_gib=(18.1,) * 7)
+def test_bases_give_way_to_the_context_and_then_it_is_the_most_that_fits():
+    assert plan_for(host(card_gib=(8,))).context == 32768
+    tight = host(card_gib=(4,))
     most = plan_for(tight).context
     assert 0 < most < 32768
     assert not plan_for(tight, context=most).shortages
@@ -63,22 +65,102 @@ def test_the_context_is_32k_or_the_most_that_fits():
         plan_for(host(), context=200_000)
 
 
-def test_buffers_count_against_a_device():
-    roomy, cramped = (
-        make_plan(replace(MODEL, step_bytes=size), host(), host().devices) for size in (0, 5 * GIB + GIB // 2)
-    )
-    assert 0 < cramped.longest_context < roomy.longest_context
+def test_61_layers_on_seven_cards_one_in_use_are_divided_by_free_bytes_with_kv_and_prefill_buffers_counted():
+    cards = tuple(Device(f"cuda:{n}", n // 4, (10 if n == 2 else 24) * GIB) for n in range(7))
+    topology, model = structs.replace(host(), devices=cards), replace(MODEL, step_bytes=GIB, row_bytes=7168 * 4)
+
+    def plan(model=model, **wishes):
+        return make_plan(model, topology, cards, Wishes(**wishes)).gpu_workers
+
+    assert sorted(len(share.layers) for share in plan()) == [3, 9, 9, 9, 9, 10, 12]
+    assert len(plan()[2].layers) == 3
+    assert all(0.85 * share.free_bytes < share.needed_bytes <= share.free_bytes for share in plan(context=163840))
+    cached = [
+        sum(share.cached_bytes for share in shares)
+        for shares in (
+            plan(replace(model, step_bytes=5 * GIB), context=65536),
+            plan(replace(model, step_bytes=5 * GIB)),
+            plan(replace(model, step_bytes=5 * GIB), stream_prefill="off"),
+            plan(),
+        )
+    ]
+    assert cached == sorted(set(cached))
 
 
-def test_a_share_too_large_for_its_node_is_left_unbound_and_the_plan_says_why():
+@pytest.mark.parametrize(("fraction", "layers"), [(1, 0), (0.99, 3), (0.9, 24), (0.5, 58), (0, 58)])
+def test_the_host_holds_bases_only_for_the_layers_that_are_not_wholly_resident(fraction, layers):
+    plan = plan_for(host(card_gib=(128,)), expert_cache=fraction, numa="off")
+    (gpu,), (cpu,) = plan.gpu_workers, plan.cpu_workers
+    assert gpu.cached_bytes == pytest.approx(fraction * 116 * GIB, abs=BASES[-1])
+    assert (cpu.base_layers, cpu.base_bytes) == (tuple(gpu.partial), layers * 2 * GIB)
+    assert all(count >= min(fraction, 0.75) * 256 - 1 for count in gpu.partial.values())
+
+
+def test_a_host_that_is_short_gets_whole_layers_on_the_device_instead():
+    roomy, short = (plan_for(host(node_gib=(size,), card_gib=(64,))) for size in (300, 250))
+    assert not short.shortages
+    assert [len(plan.gpu_workers[0].partial) for plan in (roomy, short)] == [58, 29]
+
+
+def held_once(plan):
+    """Every neuron of every layer has one CPU worker, on a node that has room for it."""
+    for layer in range(3, 61):
+        spans = sorted(share.neurons for share in plan.cpu_workers if layer in share.layers)
+        assert [neuron for span in spans for neuron in range(*span)] == list(range(2048))
+    return not plan.shortages and sum(share.residual_bytes for share in plan.cpu_workers) == 58 * 3 * GIB
+
+
+def test_a_model_that_fits_the_host_but_not_one_node_is_spread_by_memory_and_held_once():
     plan = plan_for(host(node_gib=(64, 256)))
-    assert [share.seat.node for share in plan.cpu_workers] == [None]
-    assert plan.numa.startswith("off, because node 0 has 64.00 GiB")
+    assert plan.numa == "spread, because node 0 has 64.00 GiB for a share of 96.00 GiB"
+    assert [(share.seat.node, share.neurons) for share in plan.cpu_workers] == [(0, (0, 416)), (1, (416, 2048))]
+    assert held_once(plan)
+
+
+def test_with_a_node_that_has_no_gpu_it_is_spread_by_the_cores_that_the_cpuset_leaves():
+    nodes = (Node(0, (0, 1, 2), 256 * GIB), Node(1, (40,), 256 * GIB), Node(2, (), 256 * GIB))
+    plan = plan_for(Topology(nodes, 700 * GIB, (Device("cpu", 0, 160 * GIB),)))
+    assert plan.numa == "spread, because node 1 has no GPU"
+    assert [(share.seat.cpus, share.neurons) for share in plan.cpu_workers] == [
+        ((0, 1, 2), (0, 1536)),
+        ((40,), (1536, 2048)),
+    ]
+    assert held_once(plan)
+
+
+@pytest.mark.parametrize(
+    ("gib", "numa", "node"), [(256, "spread, because node 1 has no CPUs", 0), (100, "off, because", None)]
+)
+def test_a_node_without_cpus_gets_no_worker_and_its_memory_is_used_only_unbound(gib, numa, node):
+    nodes = (Node(0, (0, 1), gib * GIB), Node(1, (), 256 * GIB))
+    plan = plan_for(Topology(nodes, 350 * GIB, (Device("cuda:0", 1, 160 * GIB),)))
+    assert plan.numa.startswith(numa)
+    assert {share.seat.node for share in (*plan.gpu_workers, *plan.cpu_workers)} == {node}
+    assert held_once(plan)
+
+
+def test_streaming_is_for_gpus_and_is_given_up_before_the_launch_is():
+    def chunk_rows(name, gib, **wishes):
+        topology = structs.replace(host(node_gib=(512,), card_gib=()), devices=(Device(name, 0, int(gib * GIB)),))
+        plan = make_plan(replace(MODEL, row_bytes=7168 * 4), topology, topology.devices, Wishes(**wishes))
+        return plan.shortages or plan.transfers.chunk_rows
+
+    assert [chunk_rows("cuda:0", 24), chunk_rows("cpu", 24), chunk_rows("cpu", 24, stream_prefill=99)] == [
+        8192,
+        0,
+        8192,
+    ]
+    assert [chunk_rows("cuda:0", 24, stream_prefill="off"), chunk_rows("cuda:0", 5.7)] == [0, 0]
+    assert "with no base cached" in chunk_rows("cuda:0", 5.7, stream_prefill="auto", context=32768)[0]
 
 
 def test_only_a_thread_with_a_core_to_itself_may_spin():
-    def owns(**options):
-        return make_plan(MODEL, host(), [Device("cpu", 0)], numa="off", **options).gpu_workers[0].seat.own_cores
+    def owns(cpu_workers, **options):
+        return (
+            make_plan(MODEL, host(), [Device("cpu", 0)], Wishes("off", **options), cpu_workers)
+            .gpu_workers[0]
+            .seat.own_cores
+        )
 
     assert owns(cpu_workers=False)
     assert not owns(cpu_workers=False, threads=65)
@@ -88,7 +170,8 @@ def test_only_a_thread_with_a_core_to_itself_may_spin():
 @pytest.mark.parametrize(
     ("topology", "options", "complaint"),
     [
-        (host(card_gib=(24, 24)), {}, r"device \d \(cpu\) needs .* and has 24.00 GiB"),
+        (host(card_gib=(1, 1)), {}, r"device \d \(cpu\) needs .* with no base cached and has 1.00 GiB"),
+        (host(card_gib=(24, 24)), {"expert_cache": 1}, r"device \d \(cpu\) needs .* and has 24.00 GiB"),
         (host(node_gib=(64, 64)), {}, r"the host needs 17\d.* and has 128.00 GiB free"),
         (host(node_gib=(64, 256)), {"numa": "local"}, "node 0 has 64.00 GiB for a share of"),
     ],

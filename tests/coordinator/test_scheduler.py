@@ -9,8 +9,8 @@ from rapidmoe.protocols.plan import PAGE_TOKENS
 from rapidmoe.protocols.steps import Draw
 
 
-def sequence(tokens):
-    return Sequence(list(tokens), refine=1, decode_from=len(tokens), task=Sampling())
+def sequence(tokens, streamed=False):
+    return Sequence(list(tokens), refine=1, decode_from=len(tokens), task=Sampling(), streamed=streamed)
 
 
 def test_a_step_takes_decodes_first_and_fills_up_with_prefill_chunks():
@@ -28,12 +28,31 @@ def test_a_step_takes_decodes_first_and_fills_up_with_prefill_chunks():
     ]
 
 
+def test_a_streamed_prompt_goes_in_even_chunks_that_take_turns_with_the_other_requests():
+    scheduler, long, short = Scheduler(9, 40, 4, chunk_rows=100), sequence(range(210), streamed=True), sequence([7])
+    scheduler.add(long)
+    scheduler.add(short)
+    steps = []
+    for token in range(6):
+        steps.append(([(owner, s.start, s.end) for owner, s in scheduler.next_step()], scheduler.streaming))
+        for owner in (owner for owner in (long, short) if owner.awaiting):
+            owner.extend(token)
+    assert steps == [
+        ([(long, 0, 70)], True),
+        ([(short, 0, 1)], False),
+        ([(long, 70, 140)], True),
+        ([(short, 1, 2)], False),
+        ([(long, 140, 210)], True),
+        ([(long, 210, 211), (short, 2, 3)], False),
+    ]
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_under_pressure_every_sequence_reads_its_own_tokens_ends_and_frees_its_pages(seed):
     """The "cache" here holds the tokens themselves, so any page given to two sequences shows."""
     rng, pages = random.Random(seed), 6
-    scheduler, cache, in_flight = Scheduler(pages, step_rows=24, max_running=4), {}, deque()
-    arriving = deque(sequence(rng.choices(range(10**6), k=rng.randint(1, 100))) for _ in range(12))
+    scheduler, cache, in_flight = Scheduler(pages, step_rows=24, max_running=4, chunk_rows=60), {}, deque()
+    arriving = deque(sequence(rng.choices(range(10**6), k=rng.randint(1, 100)), rng.random() < 0.3) for _ in range(12))
     goals = {waiting: rng.randint(len(waiting.tokens) + 1, pages * PAGE_TOKENS) for waiting in arriving}
 
     def slot(segment, position):
@@ -46,7 +65,9 @@ def test_under_pressure_every_sequence_reads_its_own_tokens_ends_and_frees_its_p
             scheduler.remove(cancelled := rng.choice(scheduler.running))
             del goals[cancelled]
         while len(in_flight) < 3 and (step := scheduler.next_step()):
-            assert sum(len(segment.tokens) for _, segment in step) <= 24
+            assert sum(len(segment.tokens) for _, segment in step) <= (60 if scheduler.streaming else 24)
+            assert {owner.streamed and s.start < owner.decode_from for owner, s in step} == {scheduler.streaming}
+            assert not scheduler.streaming or [s.end <= owner.decode_from for owner, s in step] == [True]
             in_flight.append(step)
         for owner, segment in in_flight.popleft() if in_flight else ():
             cache |= {slot(segment, position): token for position, token in enumerate(segment.tokens, segment.start)}

@@ -5,7 +5,7 @@ from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.gpu_worker.trials import worst_error
 
 from support.cuda import results
-from support.kernels import STEPS, batch_of
+from support.kernels import STEPS, batch_of, in_eight_bits
 
 pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
 SHAPES = {
@@ -37,12 +37,16 @@ def in_bf16(*shape):
 
 
 @each_shape
-def test_attention_matches_its_twin_over_mixed_steps_and_scattered_pages(device, twins, heads, kv_heads, dim, turned):
+@pytest.mark.parametrize("bits", [16, 8])
+def test_attention_matches_its_twin_over_mixed_steps_and_scattered_pages(
+    device, twins, heads, kv_heads, dim, turned, bits
+):
     width, inputs, run = attention_of(heads, kv_heads, dim, turned)
-    caches = {device: device.new_cache(10, width).fill_(torch.nan), twins: twins.new_cache(10, width)}
+    caches = {device: device.new_cache(10, width, bits), twins: twins.new_cache(10, width)}
+    caches[device][bits == 8].fill_(torch.nan)
     for spans in STEPS:
         batch = batch_of(*spans)
-        x = in_bf16(len(batch.positions), inputs)
+        x = in_bf16(len(batch.positions), inputs) if bits == 16 else in_eight_bits(len(batch.positions), inputs)
         found, expected = (results(d, lambda d, *args: run(d, *args, caches[d]), x, batch) for d in caches)
         assert worst_error(found, expected) < TOLERANCE
 
@@ -59,6 +63,6 @@ def test_a_long_context_is_split_and_a_short_one_beside_it_is_not(
     batch.page_tables[0, :18], batch.page_tables[1, 0], batch.page_tables[2, :5] = torch.randperm(24).split([18, 1, 5])
     expected = results(twins, run, x, batch, past)
     cache = device.new_cache(first_page + 24, width)
-    cache[32 * first_page :] = past.bfloat16()
+    cache.values[32 * first_page :] = past.bfloat16()
     batch.page_tables.add_(first_page)
     assert worst_error(results(device, lambda d, *args: run(d, *args, cache), x, batch), expected) < TOLERANCE

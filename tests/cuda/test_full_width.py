@@ -10,6 +10,7 @@ from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.moe.residuals import load_refiner
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
+from rapidmoe.weights.served import Outline
 
 from support import published
 from support.cuda import only_compiled, refined_by_a_thread
@@ -45,4 +46,4 @@ def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe
 
 @each_model
 def test_the_self_test_passes(gpu, settings, recipe):
-    assert self_test(gpu, config_of(settings), recipe) is None
+    assert self_test(gpu, Outline(config_of(settings), recipe)) is None

@@ -65,16 +65,16 @@ class TwoLayers:
 def office(bundle, gpu):
     """A CPU worker, and a way to open a device on its mailbox."""
     opened, supervisor = Bundle(bundle), Supervisor()
-    plan = launchable_plan(opened.config, "neuron", Hardware(devices=["cpu"], threads=1, numa="off"))
-    shape, doorbell, (peer, held) = opened.config.mailbox_shape(plan.step_rows), create_doorbell(), os.pipe()
+    plan = launchable_plan(opened.outline, Hardware(devices=["cpu"], threads=1, numa="off"))
+    shape, doorbell, (peer, held) = opened.config.planned_mailbox(plan), [create_doorbell()], os.pipe()
     start = CpuWorkerStart(os.fsencode(bundle), plan, 0, [create_mailbox(shape)], doorbell)
-    pid = supervisor.start_worker("cpu_worker", "CPU worker", start, [*start.mailbox_fds, doorbell, held])
+    pid = supervisor.start_worker("cpu_worker", "CPU worker", start, [*start.mailbox_fds, *doorbell, held])
     os.close(held)
 
     @contextmanager
     def steps(eager, timeout_s=STEP_TIMEOUT_S, **options):
         (mailbox,) = open_mailboxes(shape, start.mailbox_fds, doorbell)
-        with closing(Handoff(gpu, mailbox, eager, peer, timeout_s)) as handoff:
+        with closing(Handoff(gpu, mailbox, eager, [peer], timeout_s)) as handoff:
             yield TwoLayers(CudaDevice(gpu, handoff), opened.config, **options)
 
     try:

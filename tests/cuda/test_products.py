@@ -9,17 +9,19 @@ import torch
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.gpu_worker.trials import worst_error
 from rapidmoe.kernels.cuda import products
-from rapidmoe.kernels.cuda.formats import PackedExperts
+from rapidmoe.kernels.device import Routing
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import IQ1_M, Q4_K
+from rapidmoe.weights.blocks import IQ1_M, Q4_K, BlockExperts
 from rapidmoe.weights.files import quantize_matrix
+from rapidmoe.weights.planes import BLOCK_WORDS
 
 from support.cuda import results
 from support.kernels import EXPERTS, HIDDEN, TOP_K, WIDTH, random_blocks, random_experts, random_routing, whole_numbers
 
 pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
-BASES = {"codes": random_experts(BASE), "IQ1_M": random_blocks(IQ1_M, IQ1_M)}
-both_recipes = pytest.mark.parametrize("base", BASES.values(), ids=BASES)
+CODES = {"base codes": random_experts(BASE), "residual codes": random_experts(RESIDUAL)}
+BASES = CODES | {kind.name: random_blocks(kind, kind) for kind in BLOCK_WORDS}
+each_format = pytest.mark.parametrize("base", BASES.values(), ids=BASES)
 BF16 = 4e-3  # a weight times its block's scale is rounded for the tensor cores
 
 
@@ -67,23 +69,23 @@ def test_linear_neither_saturates_nor_overflows_half_precision(device, rows):
     )
 
 
-@both_recipes
-@pytest.mark.parametrize("rows", [1, 3, 61])
+@each_format
+@pytest.mark.parametrize("rows", [3, 41])
 def test_gate_and_up_match_their_twin_and_skip_experts_of_no_weight(device, twins, base, rows):
     x, routing = full_scale(rows, HIDDEN), random_routing(rows)
     routing.weights[0, 1] = 0
     found, expected = (results(d, gate_up, x, routing, base) for d in (device, twins))
-    assert worst_error(found, expected) < (BF16 if rows > 8 and base is BASES["IQ1_M"] else 2e-6)
+    assert worst_error(found, expected) < (BF16 if rows > 8 and isinstance(base, BlockExperts) else 2e-6)
     assert not found[0][0, 1].any()
 
 
-@both_recipes
-@pytest.mark.parametrize("rows", [1, 3, 61])
+@each_format
+@pytest.mark.parametrize("rows", [3, 41])
 def test_down_matches_its_twin_on_heavy_tailed_activations(device, twins, base, rows):
     activations, routing = torch.randn(rows, TOP_K, WIDTH) ** 3, random_routing(rows)
     routing.weights[0, 1] = 0
     found, expected = (results(d, down, activations, routing, base) for d in (device, twins))
-    assert worst_error(found, expected) < (BF16 if rows > 8 else 2e-4 if base is BASES["codes"] else 0.015)
+    assert worst_error(found, expected) < (BF16 if rows > 8 else 0.015 if isinstance(base, BlockExperts) else 2e-4)
 
 
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])
@@ -123,8 +125,8 @@ def test_matrices_past_two_gigabytes_are_found(device, recipe, rows):
             stack = place(replace(matrix, words=matrix.words.view(EXPERTS, 16, -1)))
             return products.routed(x[:, None], routing, stack, weighted=False)
         near = device.load_base(base)
-        gate, _ = device.base_gate_up(x, routing, PackedExperts(place(near.gate_up), near.down))
-        return device.base_down(device.activate(gate, gate, 1), routing, PackedExperts(near.gate_up, place(near.down)))
+        gate, _ = device.base_gate_up(x, routing, replace(near, inward=[place(*near.inward)]))
+        return device.base_down(device.activate(gate, gate, 1), routing, replace(near, down=place(near.down)))
 
     blocks, (base, _) = (
         synthetic.matrix(random, EXPERTS * 16, 256),
@@ -135,7 +137,24 @@ def test_matrices_past_two_gigabytes_are_found(device, recipe, rows):
     assert torch.equal(near, far)
 
 
-@pytest.mark.parametrize("stored", [random_experts(RESIDUAL), random_blocks(IQ1_M, Q4_K)], ids=["residual", "Q4_K"])
-def test_a_format_that_has_no_kernel_is_refused(device, stored):
-    with pytest.raises(ValueError, match="reads only bases"):
-        device.load_base(stored)
+def test_gate_and_up_may_have_different_types(device, twins):
+    base = synthetic.block_experts(np.random.default_rng(0), (EXPERTS, 20, 256), (Q4_K, IQ1_M, Q4_K))
+    operands = full_scale(2, 256), random_routing(2), base
+    assert worst_error(*(results(d, gate_up, *operands) for d in (device, twins))) < 2e-6
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.parametrize("recipe", ["neuron", "paper"])
+def test_the_slot_of_an_expert_of_no_weight_may_hold_anything(device, recipe, rows):
+    def run(device, x, routing):
+        base = device.new_base(stored.format, 2)
+        device.fill_base(base, 1, stored.planes(0))
+        for plane in base.planes:
+            plane[0].fill_(torch.nan if plane.is_floating_point() else -1 if plane.is_signed() else 255)
+        gate, up = device.base_gate_up(x, routing, base)
+        scores = device.score_neurons(gate, up, routing, base, 1.0, 1.0) if recipe == "neuron" else ()
+        return device.base_down(device.activate(gate, up, 1.0), routing, base), *scores
+
+    stored, _ = synthetic.split_experts(np.random.default_rng(0), (1, 20, 256), recipe)
+    routing = Routing(torch.tensor([[0, 1, 0]] * rows, dtype=torch.int32), torch.tensor([[0.0, 1.0, 0.0]] * rows))
+    assert all(each.isfinite().all() and each.any() for each in results(device, run, torch.randn(rows, 256), routing))

@@ -9,6 +9,7 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.device import Device
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.served import Outline
 
 from support import tiny
 from support.cuda import only_simulated
@@ -27,8 +28,8 @@ def _only_the_hand_off(monkeypatch):
 def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
     called, attribute = set(), CudaDevice.__getattribute__
     monkeypatch.setattr(CudaDevice, "__getattribute__", lambda self, name: called.add(name) or attribute(self, name))
-    assert selftest.self_test(gpu, config_of(tiny.MODELS["deepseek_v3"]), "neuron") is None
-    assert selftest.self_test(gpu, config_of(tiny.MODELS["qwen3"]), "paper") is None
+    assert selftest.self_test(gpu, Outline(config_of(tiny.MODELS["deepseek_v3"]), "neuron")) is None
+    assert selftest.self_test(gpu, Outline(config_of(tiny.MODELS["qwen3"]), "paper"), kv_bits=8) is None
     assert {name for name in vars(Device) if name[0] != "_"} - called == {
         "graph_rows",
         "load_array",
@@ -37,16 +38,16 @@ def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
 
 
 def test_a_wrong_kernel_is_named_and_refused(gpu, monkeypatch):
-    monkeypatch.setattr(formats, "_Q8_0", formats._Q8_0._replace(offset=3))
+    monkeypatch.setattr(formats, "Q8_0", formats.Q8_0._replace(offset=3))
     with pytest.raises(RapidMoEError, match="cuda:0 failed its self-test in linear: the result is wrong"):
-        selftest.self_test(gpu, CONFIG, "neuron")
+        selftest.self_test(gpu, Outline(CONFIG, "neuron"))
 
 
 @only_simulated
 def test_a_kernel_that_faults_is_named_though_every_later_call_fails(gpu, monkeypatch):
     monkeypatch.setattr(CudaDevice, "linear", lambda device, x, _: device.rms_norm(x, x[0, :5].clone(), 1.0))
     with pytest.raises(RapidMoEError, match="self-test in linear: an access is"):
-        selftest.self_test(gpu, CONFIG, "neuron")
+        selftest.self_test(gpu, Outline(CONFIG, "neuron"))
 
 
 @only_simulated
@@ -58,19 +59,20 @@ def test_a_kernel_that_faults_is_named_though_every_later_call_fails(gpu, monkey
         ("cuStreamWaitValue32_v2", "stream flags .* cuStreamWaitValue32_v2 failed"),
         ("lost write", "stream flags .* did not answer"),
         ("stale graph", "CUDA graphs .* the result is wrong"),
+        ("cuMemHostRegister_v2", "the driver would not pin host memory: cuMemHostRegister_v2 failed"),
         ("capture", "CUDA graphs .* during capture"),
     ],
 )
 def test_without_flags_or_graphs_it_falls_back_and_says_why(gpu, simulation, fault, reason):
     simulation.faults.add(fault)
-    assert re.match(reason, selftest.self_test(gpu, CONFIG, "paper"))
+    assert re.match(reason, selftest.self_test(gpu, Outline(CONFIG, "paper")))
     assert not simulation.registered
 
 
 @pytest.mark.usefixtures("_only_the_hand_off")
 def test_eager_launches_can_be_asked_for(gpu, monkeypatch):
     monkeypatch.setenv("RAPIDMOE_EAGER", "1")
-    assert selftest.self_test(gpu, CONFIG, "paper") == "RAPIDMOE_EAGER is set"
+    assert selftest.self_test(gpu, Outline(CONFIG, "paper")) == "RAPIDMOE_EAGER is set"
 
 
 @only_simulated

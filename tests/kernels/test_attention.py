@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.kernels import STEPS, batch_of, error, make_device
+from support.kernels import STEPS, batch_of, error, in_eight_bits, make_device
 
 
 def test_rope_matches_its_twin_far_into_the_context(isa, twins):
@@ -48,3 +48,23 @@ def test_an_index_outside_the_cache_is_refused(field, value):
         device.attention(x, x, x, device.new_cache(10, 64), batch, 1.0)
     with pytest.raises(IndexError):
         device.latent_attention(x, x, x[:, 0], x[:, 0], device.new_cache(10, 64), batch, 1.0)
+
+
+@pytest.mark.parametrize("latent", [False, True], ids=["grouped", "latent"])
+@pytest.mark.parametrize(("values", "tolerance"), [(in_eight_bits, 1e-5), (torch.randn, 0.02)], ids=["exact", "any"])
+def test_an_eight_bit_cache_takes_half_the_room_and_matches_the_twin(isa, twins, latent, values, tolerance):
+    def attend(device, cache, x, batch):
+        if latent:
+            return device.latent_attention(x[:, :5], x[:, 5:10], x[:, 10], x[:, 11], cache, batch, 0.05)
+        return device.attention(*x.split([8, 2, 2], 1), cache, batch, 0.05)
+
+    device, width = make_device(), 128 if latent else 256
+    ours, theirs = device.new_cache(10, width, bits=8), twins.new_cache(10, width)
+    assert ours.nbytes == 10 * 32 * width * 17 // 16
+    ours[:] = 0xFF
+    for spans in STEPS:
+        batch = batch_of(*spans)
+        x = values(len(batch.positions), 12, 64)
+        assert error(attend(device, ours, x, batch), attend(twins, theirs, x, batch)) < tolerance
+    x[0, 10, 3] = torch.nan
+    assert attend(device, ours, x, batch).isfinite().flatten(1).all(1).tolist() == [False, True, True, True]

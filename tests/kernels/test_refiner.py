@@ -40,7 +40,7 @@ def residuals(request):
 @pytest.fixture
 def office(residuals):
     """A refiner, two devices that post to it, and the first one's mailbox as raw words."""
-    fds, doorbell, host = [create_mailbox(SHAPE) for _ in range(2)], create_doorbell(), make_host(1)
+    fds, doorbell, host = [create_mailbox(SHAPE) for _ in range(2)], [create_doorbell()], make_host(1)
     refiner = _native.Refiner(host.stream)
     refiner.add_layer(0, host.hold_experts(residuals))
     for mailbox in open_mailboxes(SHAPE, fds, doorbell):
@@ -89,9 +89,8 @@ def test_decode_overtakes_prefill_and_neither_answer_changes(office, residuals):
         (REQUEST, 9),  # a layer that it does not hold
         (REQUEST + 3, 10**6),  # records
         (REQUEST + 4, 2**31 - 1),  # entries
-        (RECORDS, 7),  # kind
-        (RECORDS + 1, 2),  # row
-        (RECORDS + 2, -1),  # expert
+        (RECORDS, 2),  # row
+        (RECORDS + 1, -1),  # expert
         (RECORDS + 4, -5),  # first
         (RECORDS + 5, 10**6),  # count
         (NEURONS + 3, 0),

@@ -40,8 +40,10 @@ def test_v3_on_two_a800s_has_the_expert_memory_of_the_papers_table_10(v3):
     assert plan["fits"]
     assert sum(gpu["base_bytes"] for gpu in plan["gpus"]) / GIB == pytest.approx(3 * 44, rel=0.08)
     assert sum(node["residual_bytes"] for node in plan["nodes"]) / GIB == pytest.approx(63 + 63 + 113, rel=0.08)
-    base, residual = split_slots(peek(v3), "paper")
-    by_matrix = [58 * slot.size_bytes / GIB for name, slot in (base | residual).items() if name != "importance"]
+    base, residual = split_slots(peek(v3).config, "paper")
+    by_matrix = [
+        58 * slot.size_bytes / GIB for name, slot in (base | residual).items() if name.startswith(("base", "residual"))
+    ]
     assert by_matrix == pytest.approx([44, 44, 44, 63, 63, 113], rel=0.08)
 
 
@@ -53,11 +55,22 @@ def test_v3_on_seven_4090s_has_one_owner_a_layer_local_residuals_and_says_what_f
         (n, card.node) for gpu, card in zip(plan["gpus"], cards, strict=True) for n in gpu["layers"] if n >= 3
     ]
     assert sorted(len(gpu["layers"]) for gpu in plan["gpus"]) == [8, 8, 8, 8, 9, 9, 11]
-    assert [gpu["fitting_base_share"] < 1 for gpu in plan["gpus"]] == [len(gpu["layers"]) > 8 for gpu in plan["gpus"]]
+    assert (plan["fits"], plan["context"], plan["streams"]) == (True, 32768, True)
+    assert all(gpu["partial_layers"] for gpu in plan["gpus"] if len(gpu["layers"]) > 8)
+    partial = sum(len(gpu["partial_layers"]) for gpu in plan["gpus"])
+    assert sum(node["base_bytes"] for node in plan["nodes"]) / GIB == pytest.approx(partial * 2.3, rel=0.01)
     text = run("rapidmoe", "plan", "--model", v3, "--topology", "4090x7").stdout
-    assert re.search(r"At 32,768 tokens of context 9\d% of the bases fit, and at no context do they all", text)
-    assert "Have 8 such GPUs: then it fits" in text
-    assert "Estimates, not measurements" in text
+    assert re.search(r"9\d% of the bases are cached. Layers .* have misses", text)
+    assert re.search(r"Estimates, not measurements.*With --numa local.*With --numa spread", text, re.DOTALL)
+
+
+def test_qwen3_235b_fits_one_4090_with_32k_and_an_eight_bit_kv_cache_leaves_room_for_more_bases(tmp_path):
+    qwen = config_only(tmp_path, published.QWEN3_235B)
+    wide, narrow = (make_report(qwen, None, None, Hardware(topology="4090x1", kv_bits=bits)) for bits in (16, 8))
+    assert (wide.fits, wide.context, narrow.gpus[0].kv_bytes / wide.gpus[0].kv_bytes) == (True, 32768, 17 / 32)
+    assert 0.15 < wide.cached_share < narrow.cached_share - 0.05
+    short = make_report(qwen, "paper", None, Hardware(topology="4090x1", context=32768))
+    assert re.fullmatch(r"the host needs 12\d\.\d\d GiB and has 120.00 GiB free", *short.shortages)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +78,7 @@ def test_v3_on_seven_4090s_has_one_owner_a_layer_local_residuals_and_says_what_f
     [published.DEEPSEEK_V3, published.DEEPSEEK_V2_LITE, published.QWEN3_235B, published.QWEN2_57B, published.MIXTRAL],
 )
 def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp_path, config):
-    ours = peek(config_only(tmp_path, config))
+    ours = peek(config_only(tmp_path, config)).config
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).num_parameters()
     slots = [slot for name in ("embedding.gguf", "head.gguf") for slot in bundle_slots(ours, "neuron")[name].values()]
@@ -76,11 +89,13 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
 @pytest.mark.parametrize(
     ("hardware", "recipe", "remedy"),
     [
-        (Hardware("a800x2", context=160_000), "neuron", r"Give --context \d+: then it fits"),
-        (Hardware("a800x2", gpus=1), "neuron", "Give --gpus 2: then it fits"),
-        (Hardware("4090x7", gpus=4, numa="local"), "paper", "Give --gpus 0, to run on the CPU alone"),
-        (Hardware("4090x1"), "neuron", r"Have 8 such GPUs, and free or add 8\d\.\d\d GiB of host memory: then"),
-        (Hardware("4090x1", gpus=0), "neuron", r"Free or add 22\d\.\d\d GiB of host memory: then"),
+        (Hardware(topology="a800x2", context=160_000, expert_cache=1), "neuron", r"Give --context \d+: then it fits"),
+        (Hardware(topology="a800x2", context=120_000, expert_cache=1), "neuron", "Give --kv-bits 8: then it fits"),
+        (Hardware(topology="a800x2", gpus=1, expert_cache=1), "neuron", "Give --gpus 2: then it fits"),
+        (Hardware(topology="4090x7", gpus=2, expert_cache=0.5), "neuron", "Leave out --expert-cache: then it fits"),
+        (Hardware(topology="4090x7", gpus=4, numa="local"), "paper", "Give --numa auto: then it fits"),
+        (Hardware(topology="4090x1"), "neuron", r"Free or add 20\d\.\d\d GiB of host memory: then"),
+        (Hardware(topology="4090x1", gpus=0), "neuron", r"Free or add 22\d\.\d\d GiB of host memory: then"),
     ],
 )
 def test_what_does_not_fit_says_what_to_change(v3, hardware, recipe, remedy):
@@ -97,15 +112,15 @@ def test_a_card_that_is_in_use_gets_fewer_layers_or_the_advice_to_leave_it_out(t
         host = {"nodes": [{"id": 0, "cpus": [0], "memory_bytes": 64 * GIB}], "free_bytes": 60 * GIB, "devices": cards}
         (tmp_path / "host.json").write_text(json.dumps(host))
         model = config_only(tmp_path, published.DEEPSEEK_V2_LITE)
-        return make_report(model, None, None, Hardware(str(tmp_path / "host.json")))
+        return make_report(model, None, None, Hardware(topology=str(tmp_path / "host.json")))
 
-    assert [len(gpu.layers) for gpu in report(6).gpus] == [23, 4]
+    assert [len(gpu.layers) for gpu in report(6).gpus] == [24, 3]
     assert report(0.3).remedies[0].startswith("Give --devices cuda:0: then it fits")
 
 
 def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):
     qwen = config_only(tmp_path, published.QWEN3_235B)
-    rough, fine = (make_report(qwen, None, refine, Hardware("4090x7")).estimates.decode for refine in (0, 8))
+    rough, fine = (make_report(qwen, None, refine, Hardware(topology="4090x7")).estimates.decode for refine in (0, 8))
     assert (rough.limit, fine.limit) == ("GPU memory bandwidth", "CPU memory bandwidth")
     residuals = 94 * 8 * 3 * 1536 * 4096 * 2.5 / 8
     assert fine.seconds[fine.limit] == pytest.approx(residuals / (0.7 * 110e9), rel=0.01)
@@ -114,7 +129,14 @@ def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "recipe", "flags"),
-    [("deepseek_v3", "neuron", ["--devices", "cpu,cpu"]), ("qwen2", "paper", ["--gpus", 0, "--context", 100])],
+    [
+        (
+            "deepseek_v3",
+            "neuron",
+            ["--devices", "cpu,cpu", "--expert-cache", "40%", "--stream-prefill", 600, "--kv-bits", 8],
+        ),
+        ("qwen2", "paper", ["--gpus", 0, "--context", 100]),
+    ],
 )
 def test_a_launch_allocates_what_the_plan_of_its_source_said(models, calibration, tmp_path, name, recipe, flags):
     plan = planned("--model", models[name], "--recipe", recipe, *flags)
@@ -123,8 +145,8 @@ def test_a_launch_allocates_what_the_plan_of_its_source_said(models, calibration
         server.client() as client,
     ):
         status = client.status()
-    expected = [gpu["base_bytes"] + gpu["other_bytes"] + gpu["kv_bytes"] for gpu in plan["gpus"]]
-    residuals = [node["residual_bytes"] for node in plan["nodes"]]
+    expected = [sum(gpu[f"{part}_bytes"] for part in ("cached", "other", "kv", "slot")) for gpu in plan["gpus"]]
+    residuals = [node["residual_bytes"] + node["base_bytes"] for node in plan["nodes"]]
     expected = (
         expected + residuals if "--devices" in flags else [sum(pair) for pair in zip(expected, residuals, strict=True)]
     )

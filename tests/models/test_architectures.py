@@ -130,7 +130,7 @@ def test_activations_far_beyond_half_precision_convert_and_serve_as_well(calibra
 def test_the_real_deepseek_configs_give_their_published_softmax_scales(tmp_path, settings, scale):
     config = config_of(tmp_path, settings)
     assert (config.attention_scale, config.rope.gain) == pytest.approx((scale, 1), abs=1e-6)
-    assert config.page_bytes == 32 * 576 * 2
+    assert config.page_bytes() == 32 * 576 * 2
 
 
 def test_the_longest_context_follows_yarn_and_a_sliding_window(tmp_path, caplog):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.steps import COUNTS
 from rapidmoe.shm.link import Link, LinkShape, create_link
 
 SHAPE = LinkShape(slots=3, rows=5, hidden=7)
@@ -24,7 +25,9 @@ def test_steps_cross_processes_in_order_with_every_slot_in_flight():
     with subprocess.Popen([sys.executable, "-P", "-c", RELAY, *map(str, fds)], pass_fds=fds):
         for first in range(0, 3000, 3):
             for step in range(first, first + 3):
-                there.send(step, np.full((1 + step % 5, 7), step, np.float32), np.full(1 + step % 5, step, np.int32))
+                there.send(
+                    step, np.full((1 + step % 5, 7), step, np.float32), np.full((1 + step % 5, COUNTS), step, np.int32)
+                )
             for step in range(first, first + 3):
                 hidden, refined = back.receive(step, 1 + step % 5, own_core=first % 2 == 0, timeout_s=60)
                 assert (hidden == 2 * step).all()

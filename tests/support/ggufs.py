@@ -6,6 +6,8 @@ import re
 import gguf
 import numpy as np
 
+from rapidmoe.weights import synthetic
+
 from support import tiny
 
 ARCHITECTURES = {
@@ -52,6 +54,25 @@ def write_gguf(folder, path, mla="apart", experts="stacked", keys=None, edit=Non
     if edit:
         edit(tensors)
     return write(path, name, values | (keys or {}), tensors, **splitting)
+
+
+def with_expert_kinds(by_layer):
+    """An `edit`: each layer's gate, up and down in these types. K-quants are random: `gguf` cannot make them."""
+
+    def edit(tensors):
+        for layer, kinds in enumerate(by_layer):
+            for part, kind in zip(("gate", "up", "down"), kinds, strict=True):
+                floats = tensors[name := f"blk.{layer}.ffn_{part}_exps.weight"]
+                if kind.name.endswith("_K"):
+                    size = floats.std() / 0.03
+                    data = synthetic.block_experts(
+                        np.random.default_rng(list(name.encode())), floats.shape, (kind,) * 3, size
+                    ).gate.data
+                else:
+                    data = gguf.quantize(floats, kind)
+                tensors[name] = data, kind
+
+    return edit
 
 
 def write(path, architecture, values, tensors, **splitting):

@@ -2,6 +2,8 @@
 
 import numpy as np
 import torch
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Kind
 
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu import _native
@@ -11,7 +13,7 @@ from rapidmoe.kernels.device import Gating, Routing
 from rapidmoe.protocols.plan import Seat
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import IQ1_M, Q2_K, row_bytes
+from rapidmoe.weights.blocks import IQ1_M, Q2_K
 from rapidmoe.weights.config import Router
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 5, 3, 203, 768
@@ -39,18 +41,22 @@ def random_experts(book, seed=0, size=1.0):
 
 
 def random_blocks(gate_up, down, seed=0, size=1.0):
-    return synthetic.block_experts(np.random.default_rng(seed), (EXPERTS, WIDTH, HIDDEN), gate_up, down, size)
+    return synthetic.block_experts(
+        np.random.default_rng(seed), (EXPERTS, WIDTH, HIDDEN), (gate_up, gate_up, down), size
+    )
 
 
 def largest_blocks(kind):
-    """Every bit is set, apart from those of the fp16 scales."""
+    """Every weight is as far from 0 as its type allows."""
     blocks = random_blocks(kind, kind)
     for matrices in vars(blocks).values():
-        words = matrices.data.view(np.uint16).reshape(-1, row_bytes(kind, 256) // 2)
+        words = matrices.data.view(np.uint16).reshape(-1, GGML_QUANT_SIZES[kind][1] // 2)
         if kind == IQ1_M:
             words |= np.array([0xFFFF] * 24 + [0xFFF] * 4, np.uint16)
+        elif kind == Kind.Q8_0:
+            words[:, 1:] = 0x8080
         else:
-            words[:, slice(40) if kind == Q2_K else slice(2, None)] = 0xFFFF
+            words[:, {Q2_K: slice(40), Kind.Q6_K: slice(104)}.get(kind, slice(2, None))] = 0xFFFF
     return blocks
 
 
@@ -84,6 +90,12 @@ def whole_numbers(*shape, block):
     x = torch.randint(-126, 127, shape).float()
     x.view(-1, block)[:, 0] = 127
     return x / 64
+
+
+def in_eight_bits(*shape):
+    """Whole numbers, with another scale for every 32."""
+    scales = 2.0 ** torch.randint(-3, 2, (shape[0] * int(np.prod(shape[1:])) // 32, 1))
+    return (whole_numbers(*shape, block=32).view(-1, 32) * scales).view(shape)
 
 
 def error(found, expected):

@@ -8,18 +8,22 @@ import json
 import os
 import sys
 import tempfile
+from itertools import cycle
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from gguf import GGMLQuantizationType as Kind
 from triton.runtime.jit import JITFunction
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import quantize
+from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cuda.device import CudaDevice
+from rapidmoe.kernels.cuda.handoff import Port
 from rapidmoe.models.stored import load_head
-from rapidmoe.protocols.plan import STEP_ROWS, pages_for
+from rapidmoe.protocols.plan import STEP_ROWS, Transfers, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
 
@@ -41,11 +45,14 @@ META = torch.device("meta")
 class ShapesOnly(CudaDevice):
     def __init__(self, config):
         mailbox = private_mailbox(config.mailbox_shape(STEP_ROWS))
-        parts = {name: torch.from_numpy(part) for name, part in mailbox.parts.items()}
-        super().__init__(SimpleNamespace(device=META), mock.MagicMock(eager=True, mailbox=mailbox, parts=parts))
+        ports = {name: Port(getattr(mailbox, name), None) for name in ("refining", "missing")}
+        super().__init__(SimpleNamespace(device=META), mock.MagicMock(eager=True, mailbox=mailbox, **ports))
+
+    def fill_base(self, base, slot, planes):
+        pass
 
     def download(self, tensor):
-        return tensor
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
 
 def launches_of(work):
@@ -57,15 +64,18 @@ def launches_of(work):
     return launches
 
 
-def model_launches(settings, recipe):
-    """By phase. One dense layer, if the model has any, and two with experts."""
+def model_launches(settings, recipe, kv_bits=16, **formats):
+    """By phase. One dense layer, if the model has any, and two with experts, of which one is partly resident."""
     dense = min(config_of(settings).dense_layers, 1)
     config = config_of(settings, layers=dense + 2, dense_layers=dense, vocab_size=4099, tied_head=False)
-    bundle, device, stages = SyntheticBundle(config, recipe, stored_experts=2), ShapesOnly(config), []
-    head = load_head(device, bundle).matrices["output"]
+    bundle, device, stages = SyntheticBundle(config, recipe, stored_experts=2, **formats), ShapesOnly(config), []
+    head, layers = load_head(device, bundle).matrices["output"], range(config.layers)
 
     def start():
-        stages.append(Stage(device, bundle, range(config.layers), 1024, STEP_ROWS))
+        share, transfers = SimpleNamespace(layers=layers, partial={layers[-1]: 2}), Transfers("lru", 4, 0, 2, 8192, 1)
+        cache, streamer = open_transfers(device, mock.Mock(staging=[]), bundle, share, transfers, STEP_ROWS)
+        cache.end_step = lambda rows: 0
+        stages.append(Stage(device, bundle, layers, 1024, STEP_ROWS, kv_bits, cache, streamer))
         for rows in (*device.graph_rows, 64):
             device.linear(torch.empty(rows, config.hidden, device=META), head)
 
@@ -89,9 +99,12 @@ def conversion_launches():
 
 def main(capabilities):
     work = {("conversion", "neuron", "start"): conversion_launches()}
+    kinds = cycle([(Kind.Q4_K, Kind.Q4_K, Kind.Q6_K), (Kind.Q5_K, Kind.Q5_K, Kind.Q8_0)])
     for model, settings in MODELS.items():
-        for recipe in ("neuron", "paper"):
-            work |= {(model, recipe, phase): each for phase, each in model_launches(settings, recipe).items()}
+        for recipe, options in {"neuron": {}, "paper": {}, "exact": {"kv_bits": 8, "kinds": next(kinds)}}.items():
+            work |= {
+                (model, recipe, phase): each for phase, each in model_launches(settings, recipe, **options).items()
+            }
     found = []
     for capability in capabilities:
         compiler = Compiler(capability)

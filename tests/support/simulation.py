@@ -1,7 +1,8 @@
 """A simulated GPU, put beneath torch.cuda, Triton's launcher and libcuda, so that all our own code runs as it is.
 
 - Its tensors claim another device. They mix with the host's only where CUDA's do, and new ones hold garbage.
-- Its stream is a thread, which runs the queued work later and, if asked, after random delays.
+- Its stream is a thread, which runs the queued work later and, if asked, after random delays. Other threads can only
+  copy to it.
 - A capture runs nothing. It freezes every argument, and refuses what CUDA refuses: waits, transfers, a new kernel.
 
 It shows nothing about speed, machine code, or the real driver.
@@ -52,14 +53,37 @@ class OnGpu(torch.Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, *_):
-        raise RuntimeError("a tensor outlived its simulated GPU")
+    def __torch_dispatch__(cls, op, types, args=(), options=None):
+        """Only another thread gets here, and has a stream of its own."""
+        if op.is_view:
+            return OnGpu(op(*_contents(args), **options or {}))
+        if op is not aten.copy_.default or threading.current_thread() is threading.main_thread():
+            raise RuntimeError(f"{op} is outside the simulated GPU's thread, or has outlived it")
+        _OTHER_STREAM.copies.append(_contents(args[:2]))
+        return args[0]
 
     def __repr__(self):
         return f"OnGpu({list(self.shape)})"
 
     def tolist(self):
         return self.cpu().tolist()
+
+
+class _OtherStream(threading.local):
+    """It copies only when it is waited for, and slowly: at first the target holds garbage."""
+
+    def __init__(self):
+        self.copies = []
+
+    def synchronize(self):
+        for target, _ in self.copies:
+            _garbage(target)
+        time.sleep(1e-3)
+        while self.copies:
+            torch.Tensor.copy_(*self.copies.pop())
+
+
+_OTHER_STREAM = _OtherStream()
 
 
 def _contents(tree):
@@ -292,6 +316,9 @@ def simulated_gpu():
         "get_device_name": lambda _: "a simulated GPU",
         "memory_allocated": lambda: 0,
         "Stream": lambda: simulation,
+        "current_stream": lambda _, ours=threading.current_thread(): (  # noqa: B008
+            simulation if threading.current_thread() is ours else _OTHER_STREAM
+        ),
         "CUDAGraph": simulation.new_graph,
         "set_device": lambda _: setattr(simulation, "opened", True),
         "is_initialized": lambda: simulation.opened,

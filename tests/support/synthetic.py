@@ -5,14 +5,17 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from gguf import GGMLQuantizationType as Kind
 from msgspec import structs
 
 from rapidmoe.models.architectures import recognize
 from rapidmoe.moe.arbiter import SHARES, first_profile
 from rapidmoe.weights import layout, synthetic
+from rapidmoe.weights.blocks import Q4_K
 from rapidmoe.weights.bundle import layer_file
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.files import Q8_0, Part
+from rapidmoe.weights.served import Outline, Served
 
 
 def config_of(settings, **changes):
@@ -22,26 +25,43 @@ def config_of(settings, **changes):
         return structs.replace(recognize(Checkpoint(Path(folder))).config, **changes)
 
 
-class SyntheticBundle:
+class SyntheticBundle(Served):
     """Every MoE layer has the same experts. With fewer `stored_experts` than the router has, it cannot be run."""
 
-    def __init__(self, config, recipe, stored_experts=None):
+    def __init__(self, config, recipe, stored_experts=None, kinds=(Q4_K, Q4_K, Kind.Q6_K)):
         self.config, self.recipe = config, recipe
+        self.outline = Outline(config, recipe, (kinds,) * len(config.moe_layers) * (recipe == "exact"))
         shape = (stored_experts or config.experts, config.expert_width, config.hidden)
-        self.base, self._residuals = synthetic.split_experts(np.random.default_rng(0), shape, recipe)
+        if recipe == "exact":
+            self.base, self._residuals = synthetic.block_experts(np.random.default_rng(0), shape, kinds), None
+        else:
+            self.base, self._residuals = synthetic.split_experts(np.random.default_rng(0), shape, recipe)
 
     def profile(self):
-        return first_profile([list(1 - SHARES)] * len(self.config.moe_layers), self.config.top_k, equal_shares=False)
+        scores = (1 - SHARES) * (1e-4 if self.recipe == "neuron" else 1)
+        return first_profile([list(scores)] * len(self.config.moe_layers), self.config.top_k, equal_shares=False)
 
     def residuals(self, layer):
         return self._residuals
+
+    def residual_format(self, layer):
+        return self._residuals and self._residuals.format
+
+    def bases(self, layer):
+        return self.part(layer_file(layer))
+
+    def extents(self, layer):
+        return []
+
+    def tokenizer(self):
+        raise NotImplementedError
 
     def part(self, name):
         random = np.random.default_rng(list(name.encode()))
         config, layers = self.config, {layer_file(layer): layer for layer in range(self.config.layers)}
         slots = layout.layer_slots(config, layers[name]) if name in layers else layout.head_slots(config)
         routed = layers.get(name) in config.moe_layers
-        if routed:
+        if routed and self.recipe != "exact":
             slots |= {
                 key: slot for key, slot in layout.split_slots(config, self.recipe)[0].items() if "experts." in key
             }
@@ -52,7 +72,7 @@ class SyntheticBundle:
     def _array(self, random, name, shape):
         if name.endswith("owners"):
             return random.integers(self.config.experts, size=shape, dtype=np.int32)
-        if name.endswith(("norm", "gain", "noise")):
+        if name.endswith(("norm", "gain", "noise", "visits")):
             return np.ones(shape, np.float32)
         values = random.standard_normal(shape, np.float32)
         return np.sign(values) if name.endswith("signs") else values / np.float32(self.config.hidden**0.5)

@@ -35,13 +35,27 @@ void rope(Stream& stream, Array x_array, Array position_array, Array frequency_a
   });
 }
 
-// Rounds to the nearest bf16, ties to even.
-void put(Strip& strip, int element, float value) {
+// Rounds to the nearest bf16, ties to even, and returns that.
+float put(Strip& strip, int element, float value) {
   const uint32_t bits = std::bit_cast<uint32_t>(value);
   const uint32_t rounded = std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   const int shift = element / (kStrip / 2) * 16;
   uint32_t& word = strip.words[element % (kStrip / 2)];
   word = (word & ~(0xFFFFu << shift)) | rounded << shift;
+  return std::bit_cast<float>(rounded << 16);
+}
+
+// Writes 32 of a token's elements into their square.
+void put(Strip* square, bool keys, int token, const float* from) {
+  for (int d = 0; d < kStrip; ++d) put(square[keys ? d : token], keys ? token : d, from[d]);
+}
+
+void put(ByteSquare& square, bool keys, int token, const float* from) {
+  float largest = 0;
+  for (int d = 0; d < kStrip; ++d) largest = std::max(largest, std::abs(from[d])) + from[d] * 0;  // a NaN stays
+  const float scale = put(square.scales, token, largest / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
+  for (int d = 0; d < kStrip; ++d)
+    square.strips[keys ? d : token][keys ? token : d] = int8_t(std::clamp(std::lrint(from[d] * inverse), -127l, 127l));
 }
 
 // One layer's cache, and where each row of a step lies in it.
@@ -49,22 +63,31 @@ class Pages {
  public:
   Pages(Operands& operands, int64_t rows, int64_t width, Array cache, Array positions, Array sequences, Array tables)
       : rows(rows),
-        stride(width),
-        strips(reinterpret_cast<Strip*>(operands.out<uint8_t>(cache, "cache", {cache.shape(0), width, sizeof(Strip)}))),
         positions(operands.in<int32_t>(positions, "positions", {rows})),
         sequences(operands.in<int32_t>(sequences, "sequences", {rows})),
         count_(cache.shape(0)),
+        square_bytes_(cache.shape(2) == sizeof(ByteSquare) ? sizeof(ByteSquare) : kStrip * sizeof(Strip)),
+        page_bytes_(width / kStrip * square_bytes_),
         table_count_(tables.shape(0)),
         table_width_(tables.shape(1)),
+        squares_(operands.out<uint8_t>(cache, "cache", {count_, width / kStrip, square_bytes_})),
         tables_(operands.in<int32_t>(tables, "page tables", {table_count_, table_width_})) {}
 
-  const int32_t* table_of(int64_t row) const { return tables_ + sequences[row] * table_width_; }
-  Strip* page_of(int64_t row) const { return strips + table_of(row)[positions[row] / kPageTokens] * stride; }
+  // What a row sees of the keys and values that start at these of a token's elements.
+  HeadCache head(int64_t row, int64_t keys, int64_t values, int64_t key_dim, int64_t value_dim) const {
+    return {square(keys), square(values), page_bytes_, square_bytes_, table_of(row), int(key_dim), int(value_dim)};
+  }
 
-  // Writes a row's `dim` elements in the layout of values, from strip `first` of its page.
-  void put_values(int64_t row, int64_t first, const float* from, int64_t dim) const {
-    Strip* token = page_of(row) + first + positions[row] % kPageTokens;
-    for (int d = 0; d < dim; ++d) put(token[d / kStrip * kStrip], d % kStrip, from[d]);
+  // Writes a row's `dim` elements, from its token's element `first` on.
+  void append(int64_t row, int64_t first, bool keys, const float* from, int64_t dim) const {
+    const int token = positions[row] % kPageTokens;
+    for (int d = 0; d < dim; d += kStrip) {
+      uint8_t* at = square(first + d) + table_of(row)[positions[row] / kPageTokens] * page_bytes_;
+      if (square_bytes_ == sizeof(ByteSquare))
+        put(*reinterpret_cast<ByteSquare*>(at), keys, token, from + d);
+      else
+        put(reinterpret_cast<Strip*>(at), keys, token, from + d);
+    }
   }
 
   // The values change between replays of a graph, so this is part of the launch.
@@ -80,12 +103,15 @@ class Pages {
     }
   }
 
-  int64_t rows, stride;
-  Strip* strips;
+  int64_t rows;
   const int32_t *positions, *sequences;
 
  private:
-  int64_t count_, table_count_, table_width_;
+  const int32_t* table_of(int64_t row) const { return tables_ + sequences[row] * table_width_; }
+  uint8_t* square(int64_t element) const { return squares_ + element / kStrip * square_bytes_; }
+
+  int64_t count_, square_bytes_, page_bytes_, table_count_, table_width_;
+  uint8_t* squares_;
   const int32_t* tables_;
 };
 
@@ -99,9 +125,8 @@ struct Attention {
 
   void append(int64_t head) const {
     for (int64_t row = 0; row < pages.rows; ++row) {
-      Strip* keys = pages.page_of(row) + head * 2 * dim;
-      for (int d = 0; d < dim; ++d) put(keys[d], pages.positions[row] % kPageTokens, k[row][head * dim + d]);
-      pages.put_values(row, (head * 2 + 1) * dim, v[row] + head * dim, dim);
+      pages.append(row, head * 2 * dim, true, k[row] + head * dim, dim);
+      pages.append(row, (head * 2 + 1) * dim, false, v[row] + head * dim, dim);
     }
   }
 
@@ -117,9 +142,8 @@ struct Attention {
         longest = std::max(longest, pages.positions[row] + 1);
         const bool ends = member + 1 == group && (row + 1 == last || pages.sequences[row + 1] != pages.sequences[row]);
         if (count < kMaxQueries && !ends) continue;
-        const Strip* keys = pages.strips + head * 2 * dim;
-        stream.kernels.attend({keys, keys + dim, pages.stride, pages.table_of(row), int(dim), int(dim)}, queries, count,
-                              scale, stream.pool.scratch<float>(thread, count * size_t(longest + kPageTokens)));
+        stream.kernels.attend(pages.head(row, head * 2 * dim, (head * 2 + 1) * dim, dim, dim), queries, count, scale,
+                              stream.pool.scratch<float>(thread, attend_scratch(count, longest, dim)));
         count = longest = 0;
       }
   }
@@ -172,22 +196,21 @@ void latent_attention(Stream& stream, Array q_array, Array q_rope_array, Array l
   operands.launch(stream, [=, &stream] {
     pages.check();
     stream.pool.run(rows, [&](int64_t row, int) {
-      pages.put_values(row, 0, latent[row], rank);
-      pages.put_values(row, rank, k_rope[row], turned);
+      pages.append(row, 0, false, latent[row], rank);
+      pages.append(row, rank, false, k_rope[row], turned);
     });
     const int64_t groups = (heads + kMaxQueries - 1) / kMaxQueries;
     stream.pool.run(rows * groups, [&](int64_t task, int thread) {
       const int64_t row = task / groups, first = task % groups * kMaxQueries;
       const int count = std::min<int64_t>(kMaxQueries, heads - first), length = pages.positions[row] + 1;
-      float* scratch = stream.pool.scratch<float>(thread, count * size_t(dim + length + kPageTokens));
+      float* scratch = stream.pool.scratch<float>(thread, count * dim + attend_scratch(count, length, dim));
       Query queries[kMaxQueries];
       for (int64_t head = first; head < first + count; ++head) {
         queries[head - first] = {scratch, out + (row * heads + head) * rank, length};
         scratch = std::copy_n(q[row] + head * rank, rank, scratch);
         scratch = std::copy_n(q_rope[row] + head * turned, turned, scratch);
       }
-      const HeadCache all{pages.strips, pages.strips, pages.stride, pages.table_of(row), int(dim), int(rank)};
-      stream.kernels.attend(all, queries, count, scale, scratch);
+      stream.kernels.attend(pages.head(row, 0, 0, dim, rank), queries, count, scale, scratch);
     });
   });
 }

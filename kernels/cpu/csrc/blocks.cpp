@@ -11,36 +11,43 @@ static_assert(kPanelRows == kGroup, "a panel of gate and up yields one group of 
 }  // namespace
 
 void BlockPass::gate_up(const BlockExperts& experts, const Selection& selection, const float* inputs, float* gate,
-                        float* up) {
+                        float* up, const Pause& pause) {
   plan(experts, selection);
   round_inputs(selection.rows, inputs);
-  project(runs_, false, gate, up, [](int, int, int) {});
+  in_slices(pause, [&](auto runs) { project(runs, false, gate, up, [](int, int, int) {}); });
 }
 
-void BlockPass::down(const BlockExperts& experts, const Selection& selection, const float* activations,
-                     float* outputs) {
+void BlockPass::down(const BlockExperts& experts, const Selection& selection, const float* activations, float* outputs,
+                     const Pause& pause) {
   plan(experts, selection);
   pool_.run(records_.size(), [&](int record, int) {
     for (int panel = 0; panel < experts.gate.panels; ++panel) round_activations(record, panel, activations);
   });
   std::fill_n(outputs, int64_t(selection.rows) * experts.hidden, 0.f);
-  add_down(runs_, outputs);
+  in_slices(pause, [&](auto runs) { add_down(runs, outputs); });
 }
 
 void BlockPass::refine(const BlockExperts& experts, const Selection& selection, const float* inputs, float* gate,
-                       float* up, float* activations, float* outputs, const std::function<void()>& pause) {
+                       float* up, float* activations, float* outputs, const Pause& pause) {
   plan(experts, selection);
   round_inputs(selection.rows, inputs);
   std::fill_n(outputs, int64_t(selection.rows) * experts.hidden, 0.f);
-  const size_t slice = pause ? 1 : runs_.size();
-  for (size_t first = 0; first < runs_.size(); first += slice) {
-    const auto runs = std::span(runs_).subspan(first, slice);
+  in_slices(pause, [&](auto runs) {
     project(runs, true, gate, up, [&](int record, int panel, int neurons) {
       const int entry = records_[record].first + panel * kPanelRows;
       kernels_.activate(gate + entry, up + entry, neurons, activations + entry);
       round_activations(record, panel, activations);
     });
     add_down(runs, outputs);
+  });
+}
+
+// Calls body(runs): once, or with a pause after each expert.
+template <class Body>
+void BlockPass::in_slices(const Pause& pause, const Body& body) {
+  const size_t slice = pause ? 1 : runs_.size();
+  for (size_t first = 0; first < runs_.size(); first += slice) {
+    body(std::span<const Run>(runs_).subspan(first, slice));
     if (pause) pause();
   }
 }

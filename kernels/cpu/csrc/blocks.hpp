@@ -16,10 +16,10 @@ class BlockPass {
  public:
   BlockPass(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels) {}
 
-  void gate_up(const BlockExperts&, const Selection&, const float* inputs, float* gate, float* up);
-  void down(const BlockExperts&, const Selection&, const float* activations, float* outputs);
+  void gate_up(const BlockExperts&, const Selection&, const float* inputs, float* gate, float* up, const Pause& = {});
+  void down(const BlockExperts&, const Selection&, const float* activations, float* outputs, const Pause& = {});
   void refine(const BlockExperts&, const Selection&, const float* inputs, float* gate, float* up, float* activations,
-              float* outputs, const std::function<void()>& pause);
+              float* outputs, const Pause&);
 
  private:
   // The records of one expert: [first, first + count) of `records_`.
@@ -28,6 +28,8 @@ class BlockPass {
   };
 
   void plan(const BlockExperts&, const Selection&);
+  template <class Body>
+  void in_slices(const Pause&, const Body& body);
   void round_inputs(int rows, const float* inputs);
   void round_activations(int record, int panel, const float* activations);
   template <class Then>

@@ -9,7 +9,6 @@ namespace {
 // Up to this many rows, each thread sums its own neurons into a private output. Beyond, threads own columns instead.
 constexpr int kFewRows = 8;
 constexpr int kPrefetchBytes = 4096;
-const std::function<void()> kNoPause;
 
 // Hands out consecutive cache-line-aligned parts of one thread's scratch memory.
 class Carver {
@@ -30,20 +29,23 @@ class Carver {
 }  // namespace
 
 void ExpertPass::gate_up(const CodedExperts& coded, const Selection& selection, const float* inputs, float* gate,
-                         float* up) {
-  plan(coded, selection, kNoPause);
+                         float* up, const Pause& pause) {
+  plan(coded, selection, pause);
   round_inputs(inputs);
-  pool_.run(blocks_.size(), [&](int block, int thread) { project(block, thread, false, gate, up); });
+  in_slices([&](int first, int end) {
+    pool_.run(end - first, [&](int task, int thread) { project(first + task, thread, false, gate, up); });
+  });
 }
 
-void ExpertPass::down(const CodedExperts& coded, const Selection& selection, const float* activations, float* outputs) {
-  plan(coded, selection, kNoPause);
+void ExpertPass::down(const CodedExperts& coded, const Selection& selection, const float* activations, float* outputs,
+                      const Pause& pause) {
+  plan(coded, selection, pause);
   pool_.run(blocks_.size(), [&](int block, int) { weigh(blocks_[block], activations); });
   sum_down(outputs);
 }
 
 void ExpertPass::refine(const CodedExperts& coded, const Selection& selection, const float* inputs, float* gate,
-                        float* up, float* activations, float* outputs, const std::function<void()>& pause) {
+                        float* up, float* activations, float* outputs, const Pause& pause) {
   plan(coded, selection, pause);
   round_inputs(inputs);
   in_slices([&](int first, int end) {
@@ -59,7 +61,7 @@ void ExpertPass::refine(const CodedExperts& coded, const Selection& selection, c
 }
 
 // Cuts the records into pieces and groups those into blocks, in order of expert and span.
-void ExpertPass::plan(const CodedExperts& coded, const Selection& selection, const std::function<void()>& pause) {
+void ExpertPass::plan(const CodedExperts& coded, const Selection& selection, const Pause& pause) {
   coded_ = &coded, selection_ = selection, pause_ = &pause;
   const auto records = selection.records;
   order_.resize(records.size());
@@ -79,7 +81,9 @@ void ExpertPass::plan(const CodedExperts& coded, const Selection& selection, con
         const int from = record.first + cursors_[at];
         int count = std::min(block.neurons, record.count);
         if (const int32_t* neurons = selection.neurons)
-          count = std::lower_bound(neurons + from, neurons + record.first + record.count, limit) - (neurons + from);
+          count =
+              std::lower_bound(neurons + from, neurons + record.first + record.count, selection.first_neuron + limit) -
+              (neurons + from);
         if (count == 0) continue;
         pieces_.push_back({record.row, from, count, record.weight, {}});
         cursors_[at] += count, block.entries += count, ++block.pieces;
@@ -101,7 +105,7 @@ void ExpertPass::in_slices(const Body& body) {
 }
 
 int ExpertPass::offset_in(const Block& block, const Piece& piece, int i) const {
-  return selection_.neurons ? selection_.neurons[piece.first + i] - block.first_neuron : i;
+  return selection_.neurons ? selection_.neurons[piece.first + i] - selection_.first_neuron - block.first_neuron : i;
 }
 
 // Whether down should unpack the whole span once for all pieces, multiplying by zero where a piece lacks a neuron.

@@ -27,7 +27,11 @@ struct Selection {
   int rows;
   std::span<const Record> records;
   const int32_t* neurons;  // by entry; null if every record has all its expert's neurons or none
+  int first_neuron = 0;    // the number that `neurons` gives the first of those held
 };
+
+// If set, it is called between groups of experts, and may use the pool.
+using Pause = std::function<void()>;
 
 // Arrays "by entry" are indexed as the records say.
 class ExpertPass {
@@ -35,15 +39,14 @@ class ExpertPass {
   ExpertPass(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels) {}
 
   // gate, up by entry = the vectors' products with inputs [rows, hidden]
-  void gate_up(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up);
+  void gate_up(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up, const Pause& = {});
 
   // outputs [rows, hidden] = the sum of routing weight x activation x down vector
-  void down(const CodedExperts&, const Selection&, const float* activations, float* outputs);
+  void down(const CodedExperts&, const Selection&, const float* activations, float* outputs, const Pause& = {});
 
   // Both, with the products added to `gate` and `up` and activated in between: three barriers for a decode request.
-  // `pause`, if set, is called between groups of experts and may use the pool.
   void refine(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up, float* activations,
-              float* outputs, const std::function<void()>& pause);
+              float* outputs, const Pause&);
 
  private:
   // The part of one record that lies in one span of neurons.
@@ -61,7 +64,7 @@ class ExpertPass {
     int entries;
   };
 
-  void plan(const CodedExperts&, const Selection&, const std::function<void()>& pause);
+  void plan(const CodedExperts&, const Selection&, const Pause&);
   template <class Body>
   void in_slices(const Body& body);
 
@@ -84,7 +87,7 @@ class ExpertPass {
 
   const CodedExperts* coded_ = nullptr;
   Selection selection_{};
-  const std::function<void()>* pause_ = nullptr;
+  const Pause* pause_ = nullptr;
   std::vector<int> order_, cursors_;
   std::vector<Piece> pieces_;
   std::vector<Block> blocks_;

@@ -55,11 +55,21 @@ struct InputBlock {
   int32_t sum;
 };
 
-// GGUF's types of 256-weight blocks, by their numbers there. Each has a step and an offset for every 16 weights.
-enum class BlockType { q2_k = 10, q4_k = 12, iq1_m = 29 };
+// GGUF's types, by their numbers there, in blocks of 256 weights as weights/blocks.py aligns them to words. Each has a
+// step and an offset for every 16 weights.
+enum class BlockType { q8_0 = 8, q2_k = 10, q4_k = 12, q5_k = 13, q6_k = 14, iq1_m = 29 };
 constexpr int kBlockWeights = 256, kGroup = 16, kBlockGroups = kBlockWeights / kGroup;
 constexpr int kGridPoints = 2048;
-constexpr int block_bytes(BlockType type) { return type == BlockType::q2_k ? 84 : type == BlockType::q4_k ? 144 : 56; }
+constexpr int block_bytes(BlockType type) {
+  using enum BlockType;
+  constexpr struct {
+    BlockType type;
+    int bytes;
+  } kSizes[] = {{q8_0, 272}, {q2_k, 84}, {q4_k, 144}, {q5_k, 176}, {q6_k, 212}, {iq1_m, 56}};
+  for (const auto& size : kSizes)
+    if (size.type == type) return size.bytes;
+  return 0;
+}
 
 // One matrix of every expert, with the 32-bit words of 16 rows interleaved: [expert][panel][block][word][row].
 struct BlockMatrices {
@@ -68,15 +78,17 @@ struct BlockMatrices {
   const uint32_t* words;
   const uint32_t* grid;  // IQ1_M's: byte i of a point holds ternary i + 1 in its low nibble, and i + 4 in its high one
 
+  int row_words() const { return blocks * block_bytes(type) / 4; }
   const uint32_t* panel(int64_t expert, int index) const {
-    return words + (expert * panels + index) * blocks * (block_bytes(type) / 4 * kPanelRows);
+    return words + (expert * panels + index) * row_words() * kPanelRows;
   }
 };
 
 // 16 inputs of a product with blocks.
 struct InputGroup {
   int8_t values[kGroup];
-  float scale, sum;  // the sum is of the scaled values
+  float scale, scaled_sum;
+  int32_t sum;
 };
 
 // Keys and values are bf16 in strips of 32: word i holds element i in its low half and element i + 16 in its high
@@ -86,13 +98,19 @@ struct Strip {
   uint32_t words[kStrip / 2];
 };
 
-// One KV head of one sequence. A page holds 32 tokens: keys as [dim] strips of tokens, values as [dim / 32][token]
-// strips of dimensions. Either way it is `dim` strips long. A latent cache holds each token once, laid out as values
-// are, with `keys == values`: all of it is the key, and its first `value_dim` elements are also the value.
+// A page holds 32 tokens, in squares of 32 dimensions. A square of keys is a strip of tokens for each dimension, and
+// one of values a strip of dimensions for each token. An 8-bit cache has this in place of each square's strips.
 constexpr int kPageTokens = kStrip;
+struct ByteSquare {
+  int8_t strips[kStrip][kStrip];
+  Strip scales;  // one for each token
+};
+
+// One KV head of one sequence. A latent cache holds each token once, laid out as values are, with `keys == values`: all
+// of it is the key, and its first `value_dim` elements are also the value.
 struct HeadCache {
-  const Strip *keys, *values;  // of page 0
-  int64_t page_stride;
+  const uint8_t *keys, *values;  // of page 0
+  int64_t page_bytes, square_bytes;
   const int32_t* pages;
   int key_dim, value_dim;
 };
@@ -103,6 +121,9 @@ struct Query {
   int length;  // it sees tokens [0, length)
 };
 constexpr int kMaxQueries = 8;
+constexpr int64_t attend_scratch(int64_t queries, int64_t longest, int64_t key_dim) {
+  return key_dim * kStrip / 2 + queries * (longest + kPageTokens);
+}
 
 struct Rounded {
   float scale;
@@ -143,7 +164,7 @@ struct Kernels {
   // out[input][0..16) = panel . inputs[input]
   void (*multiply_panel)(const BlockMatrices&, const uint32_t* panel, const InputGroup* const* inputs, int input_count,
                          float* out);
-  // Scratch: `count` x the longest length, rounded up to whole pages.
+  // Scratch: `attend_scratch` floats.
   void (*attend)(const HeadCache&, const Query* queries, int count, float scale, float* scratch);
 
   Rounded (*round_to_int8)(const float* x, int count, int8_t* out);

@@ -114,22 +114,24 @@ PYBIND11_MODULE(_native, module) {
           "stop_recording", [](Stream& stream) { return std::exchange(stream.recording, std::nullopt).value(); },
           py::keep_alive<0, 1>());
 
-  py::class_<CodedExperts>(module, "CodedExperts")
+  py::class_<CodedExperts>(module, "CodedExperts", py::dynamic_attr())
       .def(py::init(&coded_experts), py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(),
            py::keep_alive<1, 6>())
       .def_readonly("width", &CodedExperts::width)
       .def_readonly("hidden", &CodedExperts::hidden);
 
-  py::class_<BlockExperts>(module, "BlockExperts")
+  py::class_<BlockExperts>(module, "BlockExperts", py::dynamic_attr())
       .def(py::init(&block_experts), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(),
            py::keep_alive<1, 7>())
       .def_readonly("width", &BlockExperts::width)
       .def_readonly("hidden", &BlockExperts::hidden);
 
   py::class_<Refiner>(module, "Refiner")
-      .def(py::init<Stream&>(), py::keep_alive<1, 2>())
-      .def("add_layer", &Refiner::add_layer<CodedExperts>, py::keep_alive<1, 3>())
-      .def("add_layer", &Refiner::add_layer<BlockExperts>, py::keep_alive<1, 3>())
+      .def(py::init<Stream&, int, int>(), "stream"_a, "slice"_a = 0, "first_neuron"_a = 0, py::keep_alive<1, 2>())
+      .def("add_layer", &Refiner::add_layer<CodedExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
+           "gain"_a = 1, py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+      .def("add_layer", &Refiner::add_layer<BlockExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
+           "gain"_a = 1, py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
       .def("add_mailbox", &Refiner::add_mailbox, py::keep_alive<1, 2>())
       .def("serve", &Refiner::serve, "idle_s"_a, without_gil)
       .def_property_readonly("overtakes", &Refiner::overtakes);
@@ -141,6 +143,7 @@ PYBIND11_MODULE(_native, module) {
   bind_router(module);
   bind_moe(module);
   bind_arbiter(module);
+  bind_handoff(module);
   bind_quantize(module);
 }
 

@@ -13,8 +13,8 @@ Selection everything(const Routing& routing, const Experts& base, std::vector<Re
   records.resize(routing.pairs());
   for (int pair = 0; pair < routing.pairs(); ++pair) {
     const float weight = routing.weights[pair];
-    records[pair] = {RecordKind::refine, int(pair / routing.top_k),   routing.experts[pair], weight,
-                     pair * base.width,  weight == 0 ? 0 : base.width};
+    records[pair] = {int(pair / routing.top_k), routing.experts[pair],       weight, 0,
+                     pair * base.width,         weight == 0 ? 0 : base.width};
   }
   return {int(routing.rows), records, nullptr};
 }

@@ -21,7 +21,7 @@ inline void require(bool holds, const char* complaint) {
 
 inline BlockType block_type(int number) {
   const auto type = BlockType(number);
-  require(type == BlockType::q2_k || type == BlockType::q4_k || type == BlockType::iq1_m, "no kernel for this type");
+  require(block_bytes(type) > 0, "no kernel for this type");
   return type;
 }
 
@@ -93,6 +93,7 @@ void bind_attention(py::module_&);
 void bind_router(py::module_&);
 void bind_moe(py::module_&);
 void bind_arbiter(py::module_&);
+void bind_handoff(py::module_&);
 void bind_quantize(py::module_&);
 
 }  // namespace rapidmoe

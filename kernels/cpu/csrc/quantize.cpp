@@ -299,7 +299,8 @@ class TernaryGrid {
 
 void quantize_blocks(Stream& stream, int type_id, const TernaryGrid& grid, Array weight_array, Array importance_array,
                      Array out_array) {
-  const BlockType type = block_type(type_id);
+  const auto type = BlockType(type_id);
+  require(type == BlockType::q2_k || type == BlockType::q4_k || type == BlockType::iq1_m, "no quantizer for this type");
   const int64_t rows = weight_array.shape(0), blocks = weight_array.shape(1) / kBlockWeights, bytes = block_bytes(type);
   Operands operands;
   operands.keep(py::cast(&grid));

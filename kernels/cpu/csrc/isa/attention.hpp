@@ -68,6 +68,30 @@ RAPIDMOE_INLINE void latent_products(const float* const* queries, const Strip* t
   for (int q = 0; q < Queries; ++q) products[q] = sum_of(kHalf, [&](int i) { return partials[q][i]; });
 }
 
+// Some squares as bf16 strips: where they lie or, from an 8-bit cache, widened into `room`.
+template <bool Keys>
+RAPIDMOE_INLINE const Strip* strips_of(const HeadCache& cache, const uint8_t* first, int dim, Strip* __restrict room) {
+  if (cache.square_bytes != sizeof(ByteSquare)) return reinterpret_cast<const Strip*>(first);
+  constexpr int kHalf = kStrip / 2;
+  for (int square = 0; square < dim / kStrip; ++square) {
+    const ByteSquare& from = reinterpret_cast<const ByteSquare*>(first)[square];
+    float scales[kStrip];
+    for (int i = 0; i < kHalf; ++i) {
+      scales[i] = __builtin_bit_cast(float, from.scales.words[i] << 16);
+      scales[kHalf + i] = __builtin_bit_cast(float, from.scales.words[i] & 0xFFFF0000);
+    }
+    for (int strip = 0; strip < kStrip; ++strip) {
+      const auto rounded = [&](int i) {
+        return __builtin_bit_cast(uint32_t, float(from.strips[strip][i]) * scales[Keys ? i : strip]) + 0x8000;
+      };
+      RAPIDMOE_LOOP
+      for (int i = 0; i < kHalf; ++i)
+        room[square * kStrip + strip].words[i] = rounded(i) >> 16 | (rounded(kHalf + i) & 0xFFFF0000);
+    }
+  }
+  return room;
+}
+
 // Replaces `length` scores by exp(score - the largest) and the rest of `padded` by zeros. Returns their sum.
 template <class Isa>
 RAPIDMOE_INLINE float exponentiate(float* scores, int length, int padded) {
@@ -88,14 +112,17 @@ RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int co
   int length = 0;
   for (int q = 0; q < count; ++q) length = larger(length, queries[q].length);
   const int pages = (length + kPageTokens - 1) / kPageTokens;
-  const auto page_at = [&](int page) { return cache.pages[smaller(page, pages - 1)] * cache.page_stride; };
+  const auto page_at = [&](int page) { return cache.pages[smaller(page, pages - 1)] * cache.page_bytes; };
+  Strip* const room = reinterpret_cast<Strip*>(scratch);
+  scratch += attend_scratch(0, 0, cache.key_dim);
   const float* inputs[kMaxQueries];
   float *scores[kMaxQueries], sums[kMaxQueries];
   for (int q = 0; q < count; ++q) inputs[q] = queries[q].in, scores[q] = scratch + q * pages * kPageTokens;
 
   for (int page = 0; page < pages; ++page) {
-    const Strip *keys = cache.keys + page_at(page), *ahead = cache.keys + page_at(page + 1);
+    const auto* ahead = reinterpret_cast<const Strip*>(cache.keys + page_at(page + 1));
     if (cache.keys != cache.values) {
+      const Strip* keys = strips_of<true>(cache, cache.keys + page_at(page), cache.key_dim, room);
       in_groups<kAtOnce>(count, [&](int first, auto size) {
         StripSums<Isa, size> products;
         products.add(inputs + first, 0, keys, ahead, cache.key_dim);
@@ -104,6 +131,7 @@ RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int co
       });
       continue;
     }
+    const Strip* keys = strips_of<false>(cache, cache.keys + page_at(page), cache.key_dim, room);
     in_groups<2 * kAtOnce>(count, [&](int first, auto size) {
       for (int token = 0; token < smaller(kPageTokens, length - page * kPageTokens); ++token) {
         float products[size.value];
@@ -116,11 +144,12 @@ RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int co
   for (int dim = 0; dim < cache.value_dim; dim += kStrip)
     in_groups<kAtOnce>(count, [&](int first, auto size) {
       StripSums<Isa, size> mixed;
-      const Strip* values = cache.values + dim;
+      const uint8_t* values = cache.values + dim / kStrip * cache.square_bytes;
       for (int page = 0; page < pages; ++page) {
         // Not to the page's end: an earlier owner may have left NaN there.
         const int token = page * kPageTokens, tokens = smaller(kPageTokens, length - token);
-        mixed.add(scores + first, token, values + page_at(page), values + page_at(page + 1), tokens);
+        mixed.add(scores + first, token, strips_of<false>(cache, values + page_at(page), kStrip, room),
+                  reinterpret_cast<const Strip*>(values + page_at(page + 1)), tokens);
       }
       RAPIDMOE_UNROLL
       for (int q = 0; q < size.value; ++q) mixed.write(q, 1 / sums[first + q], queries[first + q].out + dim);

@@ -51,7 +51,8 @@ RAPIDMOE_INLINE void unpack_q2_k(Words<Isa> words, Group<Isa>* groups) {
   }
 }
 
-template <class Isa>
+// Q5_K is Q4_K with a plane of fifth bits before its levels.
+template <class Isa, int Bits>
 RAPIDMOE_INLINE void unpack_q4_k(Words<Isa> words, Group<Isa>* groups) {
   const auto d = low_half<Isa>(words[0]), dmin = low_half<Isa>(words[0] >> 16);
   RAPIDMOE_UNROLL
@@ -63,8 +64,35 @@ RAPIDMOE_INLINE void unpack_q4_k(Words<Isa> words, Group<Isa>* groups) {
     for (int quad = 0; quad < 8; ++quad) {
       Group<Isa>& group = groups[2 * j + quad / 4];
       group.step = step, group.offset = offset;
-      group.levels[quad % 4] = words[4 + j / 2 * 8 + quad] >> j % 2 * 4 & 0x0F0F0F0F;
+      group.levels[quad % 4] = words[(Bits == 5 ? 12 : 4) + j / 2 * 8 + quad] >> j % 2 * 4 & 0x0F0F0F0F;
+      if (Bits == 5) group.levels[quad % 4] |= (words[4 + quad] >> j & 0x01010101) << 4;
     }
+  }
+}
+
+template <class Isa>
+RAPIDMOE_INLINE void unpack_q6_k(Words<Isa> words, Group<Isa>* groups) {
+  const auto d = low_half<Isa>(words[52]);
+  RAPIDMOE_UNROLL
+  for (int g = 0; g < kBlockGroups; ++g) {
+    groups[g].step = d * (as_float<Isa>(words.byte(192 + g) ^ 128) - 128);
+    groups[g].offset = groups[g].step * 32;
+    RAPIDMOE_UNROLL
+    for (int quad = 0; quad < 4; ++quad)
+      groups[g].levels[quad] = (words[g / 8 * 16 + g % 4 * 4 + quad] >> g / 4 % 2 * 4 & 0x0F0F0F0F) |
+                               (words[32 + g / 8 * 8 + g % 2 * 4 + quad] >> g / 2 % 4 * 2 & 0x03030303) << 4;
+  }
+}
+
+// Its levels alone are signed.
+template <class Isa>
+RAPIDMOE_INLINE void unpack_q8_0(Words<Isa> words, Group<Isa>* groups) {
+  RAPIDMOE_UNROLL
+  for (int g = 0; g < kBlockGroups; ++g) {
+    groups[g].step = low_half<Isa>(words[64 + g / 4] >> g / 2 % 2 * 16);
+    groups[g].offset = typename Isa::F32{};
+    RAPIDMOE_UNROLL
+    for (int quad = 0; quad < 4; ++quad) groups[g].levels[quad] = words[4 * g + quad];
   }
 }
 
@@ -88,7 +116,27 @@ RAPIDMOE_INLINE void unpack_iq1_m(Words<Isa> words, const uint32_t* grid, Group<
   }
 }
 
-template <class Isa, int Inputs>
+template <class Isa, int Bits>
+RAPIDMOE_INLINE typename Isa::I32 dot_levels(const Group<Isa>& group, const InputGroup& input) {
+  using U8 = typename Isa::U8;
+  if constexpr (Bits == 8) {
+    typename Isa::SignedSum sum;
+    RAPIDMOE_UNROLL
+    for (int quad = 0; quad < 4; ++quad)
+      sum.add(typename Isa::Signed(U8(group.levels[quad])), Isa::splat(input.values + 4 * quad));
+    return sum.result(input.sum);
+  } else {
+    typename Isa::Sum sum;
+    RAPIDMOE_UNROLL
+    for (int quad = 0; quad < 4; ++quad) {
+      sum.add(U8(group.levels[quad]), Isa::splat(input.values + 4 * quad));
+      if (quad == 3 || (quad == 1 && Bits == 6)) sum.fold();
+    }
+    return sum.lanes;
+  }
+}
+
+template <class Isa, int Bits, int Inputs>
 RAPIDMOE_INLINE void add_block(const Group<Isa>* groups, const InputGroup* const* inputs, int first, float* out) {
   using F32 = typename Isa::F32;
   F32 products[Inputs] = {}, offsets[Inputs] = {};
@@ -96,13 +144,9 @@ RAPIDMOE_INLINE void add_block(const Group<Isa>* groups, const InputGroup* const
     RAPIDMOE_UNROLL
     for (int i = 0; i < Inputs; ++i) {
       const InputGroup& input = inputs[i][first + g];
-      typename Isa::Sum sum;
-      RAPIDMOE_UNROLL
-      for (int quad = 0; quad < 4; ++quad)
-        sum.add(typename Isa::U8(groups[g].levels[quad]), Isa::splat(input.values + 4 * quad));
-      sum.fold();
-      products[i] = Isa::fma(__builtin_convertvector(sum.lanes, F32), groups[g].step * input.scale, products[i]);
-      offsets[i] = Isa::fma(groups[g].offset, broadcast<F32>(input.sum), offsets[i]);
+      const F32 exact = __builtin_convertvector(dot_levels<Isa, Bits>(groups[g], input), F32);
+      products[i] = Isa::fma(exact, groups[g].step * input.scale, products[i]);
+      offsets[i] = Isa::fma(groups[g].offset, broadcast<F32>(input.scaled_sum), offsets[i]);
     }
   }
   RAPIDMOE_UNROLL
@@ -121,19 +165,21 @@ RAPIDMOE_KERNEL void multiply_panel(const BlockMatrices& matrices, const uint32_
       for (int at = lane * words / kPanelRows; at < (lane + Isa::kLanes) * words / kPanelRows; at += 16)
         prefetch(panel + kAheadWords + at);
       Group<Isa> groups[kBlockGroups];
-      switch (matrices.type) {
-        case BlockType::q2_k:
-          unpack_q2_k<Isa>({panel + lane}, groups);
-          break;
-        case BlockType::q4_k:
-          unpack_q4_k<Isa>({panel + lane}, groups);
-          break;
-        default:
-          unpack_iq1_m<Isa>({panel + lane}, matrices.grid, groups);
-      }
-      in_groups<2>(input_count, [&](int input, auto size) {
-        add_block<Isa, size>(groups, inputs + input, block * kBlockGroups, out + input * kPanelRows + lane);
-      });
+      const auto add = [&](auto bits) {
+        in_groups<2>(input_count, [&](int input, auto size) {
+          add_block<Isa, bits.value, size>(groups, inputs + input, block * kBlockGroups,
+                                           out + input * kPanelRows + lane);
+        });
+      };
+      using enum BlockType;
+      const BlockType type = matrices.type;
+      if (type == iq1_m) unpack_iq1_m<Isa>({panel + lane}, matrices.grid, groups);
+      if (type == q2_k) unpack_q2_k<Isa>({panel + lane}, groups);
+      if (type == q4_k) unpack_q4_k<Isa, 4>({panel + lane}, groups);
+      if (type == q5_k) unpack_q4_k<Isa, 5>({panel + lane}, groups);
+      if (type == q6_k) unpack_q6_k<Isa>({panel + lane}, groups);
+      if (type == q8_0) unpack_q8_0<Isa>({panel + lane}, groups);
+      type == q8_0 ? add(Constant<8>{}) : type == q6_k ? add(Constant<6>{}) : add(Constant<5>{});
     }
   }
 }

@@ -72,7 +72,8 @@ void round_groups(const float* x, int groups, InputGroup* out) {
   for (int group = 0; group < groups; ++group) {
     const Rounded rounded = round_inline(x + group * kGroup, kGroup, out[group].values);
     out[group].scale = rounded.scale;
-    out[group].sum = rounded.scale * float(rounded.sum);
+    out[group].scaled_sum = rounded.scale * float(rounded.sum);
+    out[group].sum = rounded.sum;
   }
 }
 

@@ -1,0 +1,157 @@
+// Launches that post requests to the mailbox and take their answers. `Device` says what each returns.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "refiner.hpp"
+#include "routing.hpp"
+
+namespace rapidmoe {
+namespace {
+
+void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, Array expert_array, Array weight_array,
+            Array gate_array, Array up_array, Array score_array, Array threshold_array, Array refined_array) {
+  Operands operands;
+  operands.keep(py::cast(&tray));
+  const Routing routing(operands, expert_array, weight_array);
+  const int64_t rows = routing.rows, top_k = tray.shape.top_k, width = tray.shape.width, hidden = tray.shape.hidden;
+  require(rows <= tray.shape.rows && routing.top_k == top_k, "the step does not fit the mailbox");
+  const int64_t units = score_array.shape(2) == 1 ? 1 : width;
+  const float* x = operands.in<float>(x_array, "x", {rows, hidden});
+  const float* gate = operands.in<float>(gate_array, "gate", {rows, top_k, width});
+  const float* up = operands.in<float>(up_array, "up", {rows, top_k, width});
+  const float* scores = operands.in<float>(score_array, "scores", {rows, top_k, units});
+  const float* thresholds = operands.in<float>(threshold_array, "thresholds", {rows});
+  int32_t* refined = operands.out<int32_t>(refined_array, "refined", {rows});
+  operands.launch(stream, [=, &stream, &tray] {
+    std::atomic<int32_t> entries{0};
+    stream.pool.run(routing.pairs(), [&](int64_t pair, int thread) {
+      const int64_t row = pair / top_k, start = pair * width;
+      const float threshold = thresholds[row];
+      int32_t* chosen = stream.pool.scratch<int32_t>(thread, width);
+      int32_t count = 0;
+      for (int unit = 0; unit < units && routing.weights[pair] != 0; ++unit) {
+        chosen[count] = unit;
+        count += scores[pair * units + unit] >= threshold;
+      }
+      if (units == 1) std::iota(chosen, chosen + (count *= width), 0);
+      const int32_t first = entries.fetch_add(count, std::memory_order_relaxed);
+      for (int i = 0; i < count; ++i) {
+        tray.neurons[first + i] = chosen[i];
+        tray.gate[first + i] = gate[start + chosen[i]];
+        tray.up[first + i] = up[start + chosen[i]];
+      }
+      tray.records[pair] = {int32_t(row), routing.experts[pair], routing.weights[pair], 0, first, count};
+      if (pair % top_k == 0) std::copy_n(x + row * hidden, hidden, tray.inputs + row * hidden);
+    });
+    for (const Record& record : std::span(tray.records, routing.pairs())) refined[record.row] += record.count;
+    *tray.request = {layer, urgent, int32_t(rows), int32_t(routing.pairs()), entries, false};
+    tray.post();
+  });
+}
+
+// Waits for a tray's answers, and adds up their outputs. With a refiner, this thread does the CPU worker's part itself.
+void collect(Stream& stream, Tray& tray, Refiner* refiner, int64_t rows, float* out) {
+  if (tray.request->rows != rows) throw std::invalid_argument("a join must follow a request of the same rows");
+  if (refiner) refiner->drain();
+  tray.await_answer(stream.pool.patience());
+  const int64_t hidden = tray.shape.hidden;
+  stream.pool.run(rows, [&](int64_t row, int) {
+    float* sum = out + row * hidden;
+    std::copy_n(tray.outputs + row * hidden, hidden, sum);
+    for (int slice = 1; slice < tray.shape.slices; ++slice)
+      stream.kernels.add_scaled(sum, tray.outputs_of(slice) + row * hidden, 1, hidden, sum);
+  });
+}
+
+void join(Stream& stream, Tray& tray, Refiner* refiner, Array activation_array, Array out_array) {
+  const int64_t rows = out_array.shape(0), top_k = tray.shape.top_k, width = tray.shape.width,
+                hidden = tray.shape.hidden;
+  Operands operands;
+  operands.keep(py::make_tuple(&tray, refiner));
+  float* activations = operands.out<float>(activation_array, "activations", {rows, top_k, width});
+  float* out = operands.out<float>(out_array, "out", {rows, hidden});
+  operands.launch(stream, [=, &stream, &tray] {
+    collect(stream, tray, refiner, rows, out);
+    stream.pool.run(rows, [&](int64_t row, int) {
+      for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
+        const Record& record = tray.records[pair];
+        for (int entry = record.first; entry < record.first + record.count; ++entry)
+          activations[pair * width + tray.neurons[entry]] = tray.activations[entry];
+      }
+    });
+  });
+}
+
+void look_up(Stream& stream, Array expert_array, Array weight_array, Array table_array, Array slot_array,
+             Array hit_array) {
+  Operands operands;
+  const Routing routing(operands, expert_array, weight_array);
+  const int64_t experts = table_array.shape(0);
+  const int32_t* table = operands.in<int32_t>(table_array, "slot table", {experts});
+  int32_t* slots = operands.out<int32_t>(slot_array, "slots", {routing.rows, routing.top_k});
+  float* weights = operands.out<float>(hit_array, "weights", {routing.rows, routing.top_k});
+  operands.launch(stream, [=] {
+    routing.check(experts);
+    for (int64_t pair = 0; pair < routing.pairs(); ++pair) {
+      const int32_t slot = table[routing.experts[pair]];
+      slots[pair] = std::max(slot, 0), weights[pair] = slot < 0 ? 0 : routing.weights[pair];
+    }
+  });
+}
+
+void send_misses(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, Array expert_array,
+                 Array weight_array, Array table_array, Array limit_array, Array noted_expert_array,
+                 Array noted_weight_array) {
+  Operands operands;
+  operands.keep(py::cast(&tray));
+  const Routing routing(operands, expert_array, weight_array);
+  const int64_t rows = routing.rows, top_k = routing.top_k, hidden = tray.shape.hidden, experts = table_array.shape(0);
+  require(rows <= tray.shape.rows && top_k == tray.shape.top_k, "the step does not fit the mailbox");
+  const bool whole = limit_array.ndim() == 2;
+  const float* x = operands.in<float>(x_array, "x", {rows, hidden});
+  const int32_t* table = operands.in<int32_t>(table_array, "slot table", {experts});
+  const float* limits = whole ? operands.in<float>(limit_array, "critical weights", {rows, top_k})
+                              : operands.in<float>(limit_array, "thresholds", {rows});
+  int32_t* noted_experts = operands.out<int32_t>(noted_expert_array, "noted experts", {rows, top_k});
+  float* noted_weights = operands.out<float>(noted_weight_array, "noted weights", {rows, top_k});
+  operands.launch(stream, [=, &stream, &tray] {
+    routing.check(experts);
+    stream.pool.run(rows, [&](int64_t row, int) {
+      std::copy_n(x + row * hidden, hidden, tray.inputs + row * hidden);
+      for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
+        const int32_t expert = noted_experts[pair] = routing.experts[pair];
+        const float weight = noted_weights[pair] = routing.weights[pair];
+        const float threshold = !whole ? limits[row] : limits[pair] != 0 ? 0 : INFINITY;
+        tray.records[pair] = {int32_t(row), expert, table[expert] < 0 ? weight : 0, threshold, 0, 0};
+      }
+    });
+    *tray.request = {layer, urgent, int32_t(rows), int32_t(routing.pairs()), 0, false};
+    tray.post();
+  });
+}
+
+void join_misses(Stream& stream, Tray& tray, Refiner* refiner, Array refined_array, Array out_array) {
+  const int64_t rows = out_array.shape(0);
+  Operands operands;
+  operands.keep(py::make_tuple(&tray, refiner));
+  int32_t* refined = operands.out<int32_t>(refined_array, "refined", {rows});
+  float* out = operands.out<float>(out_array, "out", {rows, tray.shape.hidden});
+  operands.launch(stream, [=, &stream, &tray] {
+    collect(stream, tray, refiner, rows, out);
+    for (int slice = 0; slice < tray.shape.slices; ++slice)
+      for (int64_t row = 0; row < rows; ++row) refined[row] += tray.refined_by(slice)[row];
+  });
+}
+
+}  // namespace
+
+void bind_handoff(py::module_& module) {
+  module.def("select", &select);
+  module.def("join", &join);
+  module.def("look_up", &look_up);
+  module.def("send_misses", &send_misses);
+  module.def("join_misses", &join_misses);
+}
+
+}  // namespace rapidmoe

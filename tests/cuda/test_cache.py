@@ -1,0 +1,85 @@
+"""The expert cache, spread and streaming through the `cuda` device, against the `cpu` device with every base resident."""
+
+from functools import cache
+from typing import get_args
+
+import pytest
+import torch
+
+from rapidmoe.protocols.plan import Eviction
+from rapidmoe.weights.config import GroupedQuery, Router
+
+from support import tiny
+from support.caching import cached_stage, on_cpu, on_gpu, run_steps, typical_error
+from support.cuda import only_simulated
+from support.synthetic import SyntheticBundle, config_of
+
+pytestmark = [pytest.mark.cuda, pytest.mark.kernels, pytest.mark.timeout(600)]
+SMALL = {"layers": 2, "experts": 8, "router": Router(2), "heads": 1, "attention": GroupedQuery(1, 32)}
+MODELS = {
+    recipe: SyntheticBundle(config_of(tiny.MODELS["mixtral"], **SMALL, expert_width=width), recipe)
+    for recipe, width in (("neuron", 64), ("paper", 288), ("exact", 288))
+}
+X = torch.randn(13, 256, generator=torch.Generator().manual_seed(0))
+STEPS, STEP_ROWS, REFINE, ROUNDING = [10, 1, 1, 1], 10, 0.75, 0.04
+POLICIES = [(fraction, name) for fraction in (0, 0.25, 0.5) for name in get_args(Eviction)]
+
+
+@cache
+def resident(recipe, refine):
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X)) as rig:
+        return run_steps(rig.stage, X, STEPS, refine)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "numa", "fraction", "eviction"),
+    [
+        *(("neuron", numa, *policy) for numa in ("local", "spread") for policy in [*POLICIES, (1, "lru")]),
+        *(
+            (recipe, numa, fraction, "score")
+            for recipe in ("paper", "exact")
+            for numa, fraction in (("local", 0.25), ("spread", 0.5))
+        ),
+        ("exact", "local", 1, "lru"),
+    ],
+)
+def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(gpu, recipe, numa, fraction, eviction):
+    expected, counts = resident(recipe, REFINE)
+    wishes = {"expert_cache": fraction, "eviction": eviction}
+    with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:
+        found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
+    refined, missed, copied, prefetched = by_row.sum(0).tolist()
+    assert typical_error(found, expected) < ROUNDING
+    assert recipe == "exact" or typical_error(resident(recipe, 0)[0], expected) > 2 * ROUNDING
+    assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.05)
+    assert missed == 0 if fraction == 1 else 0 < copied < copied + prefetched < missed
+
+
+@pytest.mark.parametrize(
+    ("recipe", "numa", "fraction"),
+    [("neuron", "local", 1), ("neuron", "spread", 0.25), ("paper", "local", 0.5), ("exact", "spread", 0)],
+)
+def test_streamed_prefill_agrees_with_full_refinement(gpu, recipe, numa, fraction):
+    wishes = {"expert_cache": fraction, "stream_prefill": 1}
+    with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:
+        found, _ = run_steps(rig.stage, X, [12, 1], refine=2, streamed=1)
+    assert typical_error(found, resident(recipe, 2)[0]) < ROUNDING
+
+
+@only_simulated
+def test_a_decode_step_with_misses_is_one_replay_and_costs_can_be_measured(gpu, simulation):
+    with cached_stage(MODELS["neuron"], on_gpu(gpu), STEP_ROWS, len(X), expert_cache=0.25) as rig:
+        rig.cache.measure()
+        simulation.launches, simulation.replays = [], 0
+        _, counts = run_steps(rig.stage, X[:3], [1, 1, 1], REFINE)
+    assert (simulation.launches, simulation.replays) == ([], 3)
+    assert counts[:, 1].sum() > 0
+
+
+@only_simulated
+def test_if_the_driver_will_not_pin_the_mailbox_it_is_mirrored(gpu, simulation):
+    simulation.faults.add("cuMemHostRegister_v2")
+    with cached_stage(MODELS["neuron"], on_gpu(gpu), STEP_ROWS, len(X), "spread", expert_cache=0.5) as rig:
+        found, _ = run_steps(rig.stage, X, STEPS, REFINE)
+    assert typical_error(found, resident("neuron", REFINE)[0]) < ROUNDING
+    assert not simulation.replays

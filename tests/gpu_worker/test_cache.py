@@ -1,0 +1,113 @@
+"""Whole stages on the `cpu` device, at every size of cache."""
+
+from functools import cache
+from typing import get_args
+
+import pytest
+import torch
+
+from rapidmoe.gpu_worker.stage import Stage
+from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.protocols.plan import Eviction
+
+from support import tiny
+from support.caching import cached_stage, on_cpu, run_steps, typical_error
+from support.synthetic import SyntheticBundle, config_of
+
+CONFIG = config_of(tiny.MODELS["qwen2"], layers=4, experts=12, expert_width=288, shared_width=32)
+MODELS = {recipe: SyntheticBundle(CONFIG, recipe) for recipe in ("neuron", "paper", "exact")}
+X = torch.randn(66, CONFIG.hidden, generator=torch.Generator().manual_seed(0))
+STEPS, STEP_ROWS, REFINE = [24, 1, 1, 1, 1, 1, 1, 9, 3, 1, 1, 1, 1, 2, 18], 24, 1.5
+ROUNDING = 0.03  # the resident stage is itself about that far from the twins
+
+each_recipe = pytest.mark.parametrize("recipe", MODELS)
+each_numa = pytest.mark.parametrize("numa", ["local", "spread"])
+
+
+@cache
+def resident(recipe, refine):
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X)) as rig:
+        assert not rig.cache
+        return run_steps(rig.stage, X, STEPS, refine)
+
+
+@each_recipe
+def test_rounding_is_what_separates_the_resident_stage_from_the_twins_and_refining_matters_more(recipe):
+    model, twins = MODELS[recipe], ReferenceDevice()
+    twins.residuals = dict.fromkeys(range(4), twins.load_base(model.residuals(0))) if model.residuals(0) else {}
+    floats, _ = run_steps(Stage(twins, model, range(4), 3, STEP_ROWS), X, STEPS, REFINE)
+    assert typical_error(resident(recipe, REFINE)[0], floats) > ROUNDING / 5
+    for other in (0, CONFIG.top_k) if recipe != "exact" else ():
+        assert typical_error(resident(recipe, other)[0], resident(recipe, REFINE)[0]) > 2 * ROUNDING
+
+
+@each_recipe
+@each_numa
+@pytest.mark.parametrize(
+    ("fraction", "eviction"), [(1, "lru")] + [(share, name) for share in (0, 0.25, 0.5) for name in get_args(Eviction)]
+)
+def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, numa, fraction, eviction):
+    expected, counts = resident(recipe, REFINE)
+    wishes = {"expert_cache": fraction, "eviction": eviction}
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **wishes) as rig:
+        before = rig.cache and rig.cache.keeper.cached.copy()
+        found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
+    refined, missed, copied, prefetched = by_row.sum(0).tolist()
+    assert typical_error(found, expected) < ROUNDING
+    assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.02)
+    assert missed / (len(X) * CONFIG.layers * CONFIG.top_k) == pytest.approx(1 - fraction, abs=0.2 * (0 < fraction < 1))
+    if fraction < 1:
+        assert 0 < copied < copied + prefetched < missed
+        assert rig.cache.keeper.cached.sum() == before.sum() == fraction * CONFIG.layers * CONFIG.experts
+        assert (rig.cache.keeper.cached == before).all() == (eviction == "static" or fraction == 0)
+
+
+@each_recipe
+@each_numa
+@pytest.mark.parametrize("fraction", [0, 0.25, 0.5, 0.9, 1])
+def test_streamed_prefill_agrees_with_full_refinement_and_decoding_goes_on_from_it(recipe, numa, fraction):
+    if (recipe, fraction) == ("exact", 1):
+        pytest.skip("there is nothing to stream")
+    expected, _ = resident(recipe, CONFIG.top_k)
+    wishes = {"expert_cache": fraction, "stream_prefill": 1}
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **wishes) as rig:
+        streamed, counts = run_steps(rig.stage, X[:64], [5, 59], refine=0, streamed=2)
+        after, _ = run_steps(rig.stage, X, [64, 1, 1], CONFIG.top_k, streamed=1)
+    assert typical_error(streamed, expected[:64]) < ROUNDING
+    assert typical_error(after[64:], expected[64:]) < ROUNDING
+    assert (counts[:, 0] == CONFIG.layers * CONFIG.top_k * CONFIG.expert_width).all()
+
+
+def test_the_cache_changes_between_decode_steps_until_a_repeated_token_always_hits():
+    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, 8, expert_cache=0.5, eviction="score") as rig:
+        missed = []
+        for _ in range(8):
+            missed.append(int(run_steps(rig.stage, X[:1], [1], REFINE)[1][0, 1]))
+            for copy in list(rig.cache.keeper._guests.values()):
+                copy.result()
+    assert missed[0] > 4
+    assert missed[-1] == 0
+
+
+def test_costs_are_measured_for_each_format_and_leave_the_cache_as_it_was():
+    with cached_stage(MODELS["paper"], on_cpu, STEP_ROWS, len(X), expert_cache=0.5) as rig:
+        rig.cache.costs = []
+        rig.cache.measure()
+        assert len(set(rig.cache.costs)) == 1
+        assert all(0 < seconds < 1 for seconds in vars(rig.cache.costs[0]).values())
+        assert typical_error(run_steps(rig.stage, X, STEPS, REFINE)[0], resident("paper", REFINE)[0]) < ROUNDING
+
+
+def test_a_nan_stays_in_its_own_row_and_spoils_no_priority():
+    x = X[:12].clone()
+    x[-1, 5] = torch.nan
+    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, 12, expert_cache=0.25, eviction="score") as rig:
+        out, _ = run_steps(rig.stage, x, [11, 1], REFINE)
+    assert out.isfinite().all(1).tolist() == [True] * 11 + [False]
+    assert torch.from_numpy(rig.cache.keeper.policy.priorities).isfinite().all()
+
+
+def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
+    with pytest.raises(OSError, match="the link"), cached_stage(MODELS["exact"], on_cpu, 24, 24, expert_cache=0) as rig:  # noqa: PT012
+        monkeypatch.setattr(rig.cache.device, "fill_base", lambda *_: (_ for _ in ()).throw(OSError("the link")))
+        run_steps(rig.stage, X[:24], [24], REFINE)

@@ -1,0 +1,148 @@
+"""What a CPU worker does with bases: misses, slices and staging."""
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.kernels.device import Routing
+from rapidmoe.moe.split import ExpertSplit, NeuronSplit, Split, per_token
+from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.planes import expert_bytes, laid_out
+
+from support.kernels import EXPERTS, HIDDEN, TOP_K, batch_with, error, make_host, random_gating, random_routing
+
+WIDTH, NOISE, GAIN = 587, 1e4, 1.15
+SHAPE = EXPERTS, WIDTH, HIDDEN
+EXPERTS_OF = {
+    **{recipe: synthetic.split_experts(np.random.default_rng(0), SHAPE, recipe) for recipe in ("neuron", "paper")},
+    "exact": (synthetic.block_experts(np.random.default_rng(0), SHAPE, (Kind.Q5_K, Kind.Q8_0, Kind.Q6_K)), None),
+}
+SLICES = {"whole": [range(WIDTH)], "three slices": [range(256), range(256, 512), range(512, WIDTH)]}
+each_recipe = pytest.mark.parametrize("recipe", EXPERTS_OF)
+each_slicing = pytest.mark.parametrize("slices", SLICES.values(), ids=SLICES)
+
+
+class Office(CpuDevice):
+    """A device whose CPU workers answer when it joins."""
+
+    def __init__(self, recipe, slices, threads=2):
+        (bases, residuals), host = EXPERTS_OF[recipe], make_host(threads)
+        size = 3 * max(expert_bytes(each.format) for each in (bases, residuals) if each)
+        self.mailbox = private_mailbox(MailboxShape(40, TOP_K, WIDTH, HIDDEN, len(slices), size))
+        self.refiners = [Refiner(host.stream, index, neurons.start) for index, neurons in enumerate(slices)]
+        for refiner, neurons in zip(self.refiners, slices, strict=True):
+            held = (each and host.hold_experts(each, neurons) for each in (residuals, bases))
+            refiner.add_layer(0, *held, *((NOISE, GAIN) if recipe == "neuron" else ()))
+            refiner.add_mailbox(self.mailbox)
+        super().__init__(host, self.mailbox)
+
+    def answer(self):
+        for refiner in self.refiners:
+            refiner.serve(idle_s=0)
+
+    def join(self, activations):
+        return self.answer() or super().join(activations)
+
+    def join_misses(self, batch):
+        return self.answer() or super().join_misses(batch)
+
+
+class Lacking:
+    def __init__(self, device, table):
+        self.device, self.table = device, torch.tensor(table, dtype=torch.int32)
+
+    def send_misses(self, x, inputs, routing, limits, batch):
+        self.device.send_misses(0, inputs, routing, self.table, limits, Routing(*map(torch.empty_like, routing)), False)
+
+    def look_up(self, routing):
+        return self.device.look_up(routing, self.table)
+
+    def add_misses(self, out, batch):
+        return out + self.device.join_misses(batch)
+
+
+def layer_of(device, recipe, table):
+    stored = EXPERTS_OF[recipe][0]
+    base, residency = device.new_base(stored.format, EXPERTS), Lacking(device, table)
+    for expert, slot in enumerate(table):
+        if slot >= 0:
+            device.fill_base(base, slot, stored.planes(expert))
+    if recipe != "neuron":
+        return (ExpertSplit if recipe == "paper" else Split)(
+            device, 0, base, *[per_token] * (recipe == "paper"), residency=residency
+        )
+    kept = torch.ones(HIDDEN), torch.zeros(1, dtype=torch.int32), torch.zeros(1, 3, HIDDEN)
+    return NeuronSplit(device, 0, base, per_token, GAIN, NOISE, *kept, residency=residency)
+
+
+def thresholds_for(recipe, rows):
+    return torch.tensor([0, torch.inf, 3e-4 if recipe == "neuron" else 0.3]).repeat(rows)[-rows:]
+
+
+@each_recipe
+@each_slicing
+@pytest.mark.parametrize("rows", [1, 39])
+@pytest.mark.parametrize("table", [[-1] * 5, [-1, 3, -1, 0, 1]], ids=["all miss", "some hit"])
+def test_a_miss_refines_the_very_neurons_that_a_hit_does_and_gives_its_output(isa, recipe, slices, rows, table):
+    x, gating = torch.randn(rows, HIDDEN), random_gating()
+    batches = [batch_with(thresholds_for(recipe, rows)) for _ in range(2)]
+    expected = layer_of(Office(recipe, SLICES["whole"]), recipe, range(EXPERTS))(x, gating, batches[0])
+    assert error(layer_of(Office(recipe, slices), recipe, table)(x, gating, batches[1]), expected) < 2e-5
+    assert torch.equal(batches[0].refined, batches[1].refined)
+    assert recipe == "exact" or 0 < batches[0].refined[-1] < TOP_K * WIDTH
+
+
+@each_recipe
+def test_misses_match_their_twin(twins, recipe):
+    (bases, residuals), x, gating = EXPERTS_OF[recipe], torch.randn(9, HIDDEN), random_gating()
+    twins.bases[0] = twins.load_base(bases), *((NOISE, GAIN) if recipe == "neuron" else (0, 1))
+    twins.residuals = {0: twins.load_base(residuals)} if residuals else {}
+    found, expected = (
+        layer_of(device, recipe, [-1, 3, -1, 0, -1])(x, gating, batch_with(thresholds_for(recipe, 9)))
+        for device in (Office(recipe, SLICES["whole"]), twins)
+    )
+    assert error(found, expected) < 0.04
+
+
+@each_recipe
+@each_slicing
+def test_staged_weights_are_the_stored_ones_byte_for_byte(recipe, slices):
+    office = Office(recipe, slices)
+    for tray, residuals, stored in zip(office.mailbox.staging, (False, True), EXPERTS_OF[recipe], strict=True):
+        if stored:
+            tray.ask_for_weights(0, [4, 0, 2], residuals)
+            office.answer()
+            tray.await_answer(spin=False)
+            for expert, *planes in zip([4, 0, 2], *laid_out(stored.format, tray.staged, 3), strict=True):
+                assert [plane.tobytes() for plane in planes] == [plane.tobytes() for plane in stored.planes(expert)]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layer", "experts", "residuals"),
+    [
+        ("neuron", 0, [0, 1, 2, 3], True),
+        ("exact", 0, [0] * 4, False),
+        ("neuron", 0, [5], False),
+        ("paper", 1, [0], False),
+        ("exact", 0, [0], True),
+    ],
+    ids=["too many codes", "too many blocks", "no such expert", "no such layer", "no residuals"],
+)
+def test_a_request_for_weights_that_cannot_be_met_is_refused(recipe, layer, experts, residuals):
+    office = Office(recipe, SLICES["three slices"])
+    office.mailbox.staging[0].ask_for_weights(layer, experts, residuals)
+    office.answer()
+    with pytest.raises(RuntimeError, match="malformed"):
+        office.mailbox.staging[0].await_answer(spin=False)
+
+
+def test_a_miss_in_a_layer_whose_bases_are_not_held_is_refused():
+    office, batch = Office("neuron", SLICES["whole"]), batch_with([0.0])
+    office.refiners[0].add_layer(0, make_host().hold_experts(EXPERTS_OF["neuron"][1]))
+    Lacking(office, [-1] * 5).send_misses(None, torch.ones(1, HIDDEN), random_routing(1), batch.thresholds[0], batch)
+    with pytest.raises(RuntimeError, match="malformed"):
+        office.join_misses(batch)

@@ -1,0 +1,94 @@
+"""A stage with an expert cache, as the plan would arrange it, with a thread for each CPU worker."""
+
+import time
+from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from msgspec import structs
+
+from rapidmoe.coordinator.footprint import Footprint
+from rapidmoe.coordinator.placement import Wishes, make_plan
+from rapidmoe.gpu_worker.cache.timelines import Costs
+from rapidmoe.gpu_worker.devices import open_transfers
+from rapidmoe.gpu_worker.selftest import serving
+from rapidmoe.gpu_worker.stage import Stage
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.moe.residuals import load_refiner
+from rapidmoe.protocols.plan import pages_for
+from rapidmoe.protocols.steps import Segment
+from rapidmoe.protocols.topology import Device, Node, Topology
+from rapidmoe.shm.mailbox import private_mailbox
+
+from support.kernels import make_host
+
+TWO_NODES = Topology((Node(0, (0,), 1 << 40), Node(1, (1,), 1 << 40)), 1 << 41, (Device("cpu", 0, 1 << 40),))
+# A layer gains by one copy and not by two, so slots are left for prefetching.
+COSTS = Costs(cpu_s=4e-6, cpu_row_s=1e-6, gpu_s=1e-7, gpu_row_s=1e-8, stage_s=1e-7, copy_s=12e-6)
+
+
+class SlowlyFilled(CpuDevice):
+    """A slot is garbage for a while before it is whole."""
+
+    def fill_base(self, base, slot, planes):
+        for plane in base.planes:
+            plane[slot] = np.nan if plane.dtype == np.float32 else 0x5B
+        time.sleep(2e-4)
+        super().fill_base(base, slot, planes)
+
+
+@contextmanager
+def on_cpu(mailbox):
+    yield SlowlyFilled(make_host(1), mailbox)
+
+
+def on_gpu(gpu):
+    from rapidmoe.kernels.cuda.device import CudaDevice
+    from rapidmoe.kernels.cuda.handoff import Handoff
+
+    @contextmanager
+    def opened(mailbox):
+        with closing(Handoff(gpu, mailbox, eager=False)) as handoff:
+            device = CudaDevice(gpu, handoff)
+            device.graph_rows = (1,)
+            yield device
+
+    return opened
+
+
+@contextmanager
+def cached_stage(model, open_device, step_rows, context, numa="local", **wishes):
+    plan = make_plan(Footprint.of(model.outline), TWO_NODES, TWO_NODES.devices, Wishes(numa, context=context, **wishes))
+    plan, layers = structs.replace(plan, step_rows=step_rows), range(model.config.layers)
+    assert plan.slices == 1 + (numa == "spread")
+    mailbox = private_mailbox(model.config.planned_mailbox(plan))
+    with ExitStack() as stack:
+        for share in plan.cpu_workers:
+            held = share.layers, share.base_layers, share.slice, range(*share.neurons)
+            stack.enter_context(serving(load_refiner(make_host(1), model, *held), mailbox))
+        device = stack.enter_context(open_device(mailbox))
+        cache, streamer = open_transfers(device, mailbox, model, plan.gpu_workers[0], plan.transfers, step_rows)
+        stage = Stage(device, model, layers, plan.kv_pages, step_rows, plan.kv_bits, cache, streamer)
+        if cache:
+            cache.costs, cache.keeper.misses_a_copy = [COSTS] * len(cache.routes), 1
+            stack.callback(cache.keeper.drain)
+        yield SimpleNamespace(stage=stage, cache=cache, plan=plan)
+
+
+def run_steps(stage, x, lengths, refine, streamed=0):
+    """One sequence, of which the first `streamed` steps are. Returns what the layers add, and each row's counts."""
+    outs, counts, start = [], [], 0
+    for step, rows in enumerate(torch.split(x, lengths)):
+        segment = Segment([0] * len(rows), start, list(range(pages_for(start + len(rows)))), refine, len(x), None)
+        out, count = stage.stream(segment, rows) if step < streamed else stage.run([segment], rows)
+        outs.append(out - rows)
+        counts.append(count)
+        start += len(rows)
+    return torch.cat(outs), torch.cat(counts)
+
+
+def typical_error(found, expected):
+    """Of a row, without the worst tenth: rounding may give a row another expert."""
+    assert found.isfinite().all()
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).quantile(0.9, interpolation="lower"))

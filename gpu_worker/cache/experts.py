@@ -53,7 +53,7 @@ class ExpertCache:
         self._gatings: dict[int, Gating] = {}
         self.costs: list[Costs] = []
         self._counts: NDArray[np.int32] | None = None  # while a step is scheduled
-        self._last_layer_at: float | None = None
+        self.period_s = self._last_layer_at = 0.0  # how long the last scheduled layer took, and when it began
 
     def layer(self, layer: int, gating: Gating) -> tuple[Base, "PartialLayer"] | None:
         """Its slots and its residency, unless it is wholly resident."""
@@ -74,7 +74,7 @@ class ExpertCache:
 
     def begin_step(self, rows: int, eager: bool) -> None:
         self.keeper.settle()
-        self._counts, self._last_layer_at = np.zeros((rows, 3), np.int32) if eager and self.costs else None, None
+        self._counts = np.zeros((rows, 3), np.int32) if eager and self.costs else None
         if self._counts is None and not np.array_equal(table := self.keeper.table(), self._table):
             self._show(slice(None), table)
 
@@ -105,9 +105,9 @@ class ExpertCache:
         experts, weights, *expected = (device.download(each).numpy() for each in (*routing, *foreseen))
         keeper.observe(place, experts[None], weights[None])
         loads, *ahead = (np.bincount(each.ravel(), minlength=self._config.experts) for each in (experts, *expected))
-        now, before = time.perf_counter(), self._last_layer_at
-        self._last_layer_at = now
-        arranged = keeper.arrange(place, loads, ahead, self.costs, now - (before or now))
+        now = time.perf_counter()
+        self.period_s, self._last_layer_at = now - self._last_layer_at if place else self.period_s, now
+        arranged = keeper.arrange(place, loads, ahead, self.costs, self.period_s)
         self._show(place, arranged.table)
         counts += np.stack([~keeper.cached[place], arranged.copied, arranged.prefetched], 1)[experts].sum(1, np.int32)
         return arranged.awaited

@@ -24,7 +24,7 @@ from rapidmoe.protocols.plan import Eviction
 Send = Callable[[int, int, int], "Future[None]"]  # a layer's expert, to a slot
 
 # Staging a base takes the CPU about twice as long as computing it for one row, so copies between steps are rationed.
-MISSES_A_COPY = 16
+MISSES_A_COPY = 64
 
 
 class Arrangement(NamedTuple):
@@ -92,7 +92,9 @@ class Keeper:
     ) -> Arrangement:
         """Splits a layer's misses, and prefetches for the next, whose loads are `foreseen`. `costs` are by layer."""
         self.recall()
-        self.settle(lambda at, expert: not (loads[expert] if at == layer else layer < at <= layer + len(foreseen)))
+        needed = np.zeros_like(self.cached)
+        needed[layer], needed[layer + 1 : layer + 1 + len(foreseen)] = loads > 0, True
+        self.settle(needed, passed=layer)
         present = self.slots[layer] >= 0
         split = split_misses(loads, present, costs[layer], len(self.free_slots(layer)), self._queued_s(costs))
         for expert in split.copied.tolist():
@@ -125,15 +127,18 @@ class Keeper:
             copy.result()
         self.settle()
 
-    def settle(self, finished: Callable[[int, int], bool] = lambda layer, expert: True) -> None:
-        """Each visitor that is `finished` takes a cached expert's place, or leaves."""
+    def settle(self, needed: Mask | None = None, passed: int | None = None) -> None:
+        """Each visitor that is not `needed` takes a cached expert's place, or leaves.
+
+        Within a step it may displace only those of the layers `passed`. The others have yet to show what they use.
+        """
         leaving = np.zeros_like(self.cached)
-        for key in [key for key, copy in self._guests.items() if copy.done() and finished(*key)]:
+        for key in [key for key, copy in self._guests.items() if copy.done() and (needed is None or not needed[key])]:
             self._guests.pop(key).result()
             leaving[key] = True
         for pool in np.unique(self._pools[leaving.any(1)]):
             visitors = self._ranked(pool, leaving, int(leaving.sum()), best=True)
-            weakest = self._ranked(pool, self.cached, len(visitors), best=False)
+            weakest = self._ranked(pool, self.cached[:passed], len(visitors), best=False)
             for key, other in zip(visitors, weakest, strict=False):
                 if self.policy.priorities[key] > self.policy.priorities[other]:
                     self.cached[key], self.cached[other] = True, False
@@ -143,7 +148,7 @@ class Keeper:
 
     def _ranked(self, pool: int, among: Mask, count: int, best: bool) -> list[tuple[int, int]]:
         """Up to `count` of a pool's experts, from the best down or from the worst up."""
-        keys = np.flatnonzero(among & (self._pools == pool)[:, None])
+        keys = np.flatnonzero(among & (self._pools[: len(among)] == pool)[:, None])
         ranks = self.policy.priorities.ravel()[keys] * (-1 if best else 1)
         first = np.argpartition(ranks, count)[:count] if count < len(keys) else np.arange(len(keys))
         return [divmod(key, among.shape[1]) for key in keys[first[np.argsort(ranks[first])]].tolist()]

@@ -37,7 +37,7 @@ class Port:
         self.tray = tray
         self.parts = self._shared = {name: torch.from_numpy(part) for name, part in tray.parts.items()}
         if mirror_on:
-            self.parts = {name: torch.zeros_like(part, device=mirror_on) for name, part in self._shared.items()}
+            self.parts = {name: part.to(mirror_on) for name, part in self._shared.items()}
 
     def carry(self, rows: int, replies: bool) -> None:
         if self.parts is self._shared:

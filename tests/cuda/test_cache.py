@@ -1,6 +1,5 @@
-"""The expert cache, spread and streaming through the `cuda` device, against the `cpu` device with every base resident."""
+"""The expert cache, spread and streaming through the `cuda` device."""
 
-from functools import cache
 from typing import get_args
 
 import pytest
@@ -10,7 +9,7 @@ from rapidmoe.protocols.plan import Eviction
 from rapidmoe.weights.config import GroupedQuery, Router
 
 from support import tiny
-from support.caching import cached_stage, on_cpu, on_gpu, run_steps, typical_error
+from support.caching import cached_stage, on_cpu, on_gpu, run_steps
 from support.cuda import only_simulated
 from support.synthetic import SyntheticBundle, config_of
 
@@ -21,36 +20,53 @@ MODELS = {
     for recipe, width in (("neuron", 64), ("paper", 288), ("exact", 288))
 }
 X = torch.randn(13, 256, generator=torch.Generator().manual_seed(0))
-STEPS, STEP_ROWS, REFINE, ROUNDING = [10, 1, 1, 1], 10, 0.75, 0.04
+STEPS, STEP_ROWS, REFINE, ROUNDING = [10, 1, 1, 1], 10, 0.75, 0.03
 POLICIES = [(fraction, name) for fraction in (0, 0.25, 0.5) for name in get_args(Eviction)]
 
 
-@cache
-def resident(recipe, refine):
-    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X)) as rig:
-        return run_steps(rig.stage, X, STEPS, refine)
+RESIDENT = {}
+
+
+def resident(gpu, recipe, refine):
+    """On the `cpu` device if there is no `gpu`."""
+    if (key := (bool(gpu), recipe, refine)) not in RESIDENT:
+        with cached_stage(MODELS[recipe], on_gpu(gpu) if gpu else on_cpu, STEP_ROWS, len(X)) as rig:
+            RESIDENT[key] = run_steps(rig.stage, X, STEPS, refine)
+    return RESIDENT[key]
+
+
+def error(found, expected):
+    """Of the median row of prefill or of decode, whichever is worse: rounding gives some rows another expert."""
+    assert found.isfinite().all()
+    return max(float(rows.median()) for rows in ((found - expected).norm(dim=1) / expected.norm(dim=1)).split(10))
+
+
+@pytest.mark.parametrize("recipe", MODELS)
+def test_with_every_base_resident_it_agrees_with_the_cpu_device_and_refining_matters_more(gpu, recipe):
+    (found, _), (expected, _) = resident(gpu, recipe, REFINE), resident(None, recipe, REFINE)
+    assert error(found, expected) < 2 * ROUNDING  # each device rounds in its own way
+    assert recipe == "exact" or error(resident(None, recipe, 0)[0], expected) > 5 * ROUNDING
 
 
 @pytest.mark.parametrize(
     ("recipe", "numa", "fraction", "eviction"),
     [
-        *(("neuron", numa, *policy) for numa in ("local", "spread") for policy in [*POLICIES, (1, "lru")]),
+        *(("neuron", numa, *policy) for numa in ("local", "spread") for policy in POLICIES),
+        ("neuron", "spread", 1, "lru"),
         *(
             (recipe, numa, fraction, "score")
             for recipe in ("paper", "exact")
             for numa, fraction in (("local", 0.25), ("spread", 0.5))
         ),
-        ("exact", "local", 1, "lru"),
     ],
 )
 def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(gpu, recipe, numa, fraction, eviction):
-    expected, counts = resident(recipe, REFINE)
+    expected, counts = resident(gpu, recipe, REFINE)
     wishes = {"expert_cache": fraction, "eviction": eviction}
     with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:
         found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
-    assert typical_error(found, expected) < ROUNDING
-    assert recipe == "exact" or typical_error(resident(recipe, 0)[0], expected) > 2 * ROUNDING
+    assert error(found, expected) < ROUNDING
     assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.05)
     assert missed == 0 if fraction == 1 else 0 < copied < copied + prefetched < missed
 
@@ -63,7 +79,7 @@ def test_streamed_prefill_agrees_with_full_refinement(gpu, recipe, numa, fractio
     wishes = {"expert_cache": fraction, "stream_prefill": 1}
     with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:
         found, _ = run_steps(rig.stage, X, [12, 1], refine=2, streamed=1)
-    assert typical_error(found, resident(recipe, 2)[0]) < ROUNDING
+    assert error(found, resident(None, recipe, 2)[0]) < ROUNDING
 
 
 @only_simulated
@@ -81,5 +97,5 @@ def test_if_the_driver_will_not_pin_the_mailbox_it_is_mirrored(gpu, simulation):
     simulation.faults.add("cuMemHostRegister_v2")
     with cached_stage(MODELS["neuron"], on_gpu(gpu), STEP_ROWS, len(X), "spread", expert_cache=0.5) as rig:
         found, _ = run_steps(rig.stage, X, STEPS, REFINE)
-    assert typical_error(found, resident("neuron", REFINE)[0]) < ROUNDING
+    assert error(found, resident(gpu, "neuron", REFINE)[0]) < ROUNDING
     assert not simulation.replays

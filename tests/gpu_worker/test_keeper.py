@@ -121,4 +121,4 @@ def test_copies_between_steps_are_rationed_by_the_misses():
     sent = []
     keeper = Keeper(np.zeros((1, 9)), [4], [0], 4, "lru", lambda *what: sent.append(what) or Future())
     keeper.observe(0, np.array([[[5, 6, 7, 8]]]), np.ones((1, 1, 4)))
-    assert [keeper.admit(misses) or len(sent) for misses in (15, 1, 8, 24, 1000)] == [0, 1, 1, 3, 4]
+    assert [keeper.admit(misses) or len(sent) for misses in (63, 1, 32, 96, 1000)] == [0, 1, 1, 3, 4]

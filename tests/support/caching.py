@@ -71,7 +71,7 @@ def cached_stage(model, open_device, step_rows, context, numa="local", **wishes)
         cache, streamer = open_transfers(device, mailbox, model, plan.gpu_workers[0], plan.transfers, step_rows)
         stage = Stage(device, model, layers, plan.kv_pages, step_rows, plan.kv_bits, cache, streamer)
         if cache:
-            cache.costs, cache.keeper.misses_a_copy = [COSTS] * len(cache.routes), 1
+            cache.costs, cache.period_s, cache.keeper.misses_a_copy = [COSTS] * len(cache.routes), 1.0, 1
             stack.callback(cache.keeper.drain)
         yield SimpleNamespace(stage=stage, cache=cache, plan=plan)
 

@@ -126,9 +126,10 @@ class Repl:
 def _summary(completion: Completion, first_s: float, last_s: float) -> str:
     usage = completion.usage
     rate = f" at {(usage.completion_tokens - 1) / (last_s - first_s):.1f} tokens/s" if last_s > first_s else ""
+    hits = f", {usage.expert_hit_rate:.0%} of experts cached" if usage.expert_hit_rate < 1 else ""
     return (
         f"Last answer: {usage.prompt_tokens} prompt tokens in {first_s:.2f} s, then {usage.completion_tokens} tokens"
-        f"{rate}; mean refined {usage.mean_refined:.2f}."
+        f"{rate}; mean refined {usage.mean_refined:.2f}{hits}."
     )
 
 

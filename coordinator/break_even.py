@@ -32,7 +32,11 @@ async def measure_break_even(engine: Engine, plan: Plan, vocab_size: int, refine
         return time.perf_counter() - began
 
     chunk_rows = plan.transfers.chunk_rows
-    long = min(_TIMED_STEPS * plan.step_rows, chunk_rows)
+    long = min(max(_TIMED_STEPS, 2 * plan.steps_in_flight) * plan.step_rows, chunk_rows)  # enough to fill the pipeline
     short = min(plan.step_rows, long // 2)
+    engine.rehearsing = True
+    await seconds(1, streamed=True)  # first uses touch fresh pages
     split_s = await seconds(long, streamed=False) / long
-    return break_even(split_s, {rows: await seconds(rows, streamed=True) for rows in (short, long)}, chunk_rows)
+    streamed_s = {rows: await seconds(rows, streamed=True) for rows in (short, long)}
+    engine.rehearsing = False
+    return break_even(split_s, streamed_s, chunk_rows)

@@ -48,6 +48,7 @@ class Job:
 class Engine:
     def __init__(self, plan: Plan, endpoint: str) -> None:
         self.scheduler = Scheduler(plan.kv_pages, plan.step_rows, MAX_RUNNING, plan.transfers.chunk_rows)
+        self.rehearsing = False
         self._plan = plan
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
         self._socket.bind(endpoint)
@@ -98,7 +99,7 @@ class Engine:
             self._in_flight.append(work)
 
     def _send(self, segments: list[Segment], streamed: bool) -> None:
-        frame = msgspec.msgpack.encode(Step(self._steps, segments, streamed))
+        frame = msgspec.msgpack.encode(Step(self._steps, segments, streamed, self.rehearsing))
         for worker in self._workers:
             self._socket.send_multipart([worker, frame])  # a ROUTER never blocks
         self._steps += 1

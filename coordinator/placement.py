@@ -33,6 +33,7 @@ DEFAULT_CONTEXT = 32768
 CHUNK_ROWS = 8192
 _LEAST_SHARE = 0.75  # of its bases, that a partly resident layer keeps while others are whole
 _CUDA_BYTES = 640 << 20  # allowed for a CUDA context, its kernels and the graphs
+_GAPS_SHARE, _MOST_GAPS_BYTES = 0.03, 768 << 20  # of a GPU's free memory, left for its allocator's rounding and gaps
 _WORKER_BYTES, _CUDA_WORKER_BYTES = 256 << 20, 1 << 30  # of the host's memory, for a GPU worker's Python and torch
 _UNSEATED = Seat(None, (), False)
 
@@ -94,8 +95,11 @@ def make_plan(
     most_pages = bisect_left(range(1, pages_for(model.max_positions) + 1), True, key=overflows)
     longest = min(most_pages * PAGE_TOKENS, model.max_positions)
     context = wishes.context or min(DEFAULT_CONTEXT, longest or model.max_positions)
-    plan = next((plan for way in ways if not (plan := planner.plan(context, way)).shortages), None)
-    return structs.replace(plan or planner.plan(context, ways[-1]), longest_context=longest)
+    plans = [planner.plan(context, way) for way in ways]
+    fitting = [plan for plan in plans if not plan.shortages] or plans[-1:]
+    # Streaming is not worth a miss in a plan that would have none.
+    plan = min(fitting, key=lambda plan: any(gpu.partial for gpu in plan.gpu_workers))
+    return structs.replace(plan, longest_context=longest)
 
 
 class _Planner:
@@ -173,7 +177,10 @@ class _Planner:
         kv_bytes = (pages_for(context) + SPARE_PAGES) * model.page_bytes
         streamed = 2 * model.group * model.residual_bytes * way.streams
         chunk = 3 * min(CHUNK_ROWS, context) * model.row_bytes * way.streams
-        buffers = [model.step_bytes + chunk + _CUDA_BYTES * cuda for cuda in self.on_gpu]
+        buffers = [
+            model.step_bytes + chunk + (_CUDA_BYTES + min(int(_GAPS_SHARE * free), _MOST_GAPS_BYTES)) * cuda
+            for free, cuda in zip(self._free, self.on_gpu, strict=True)
+        ]
         capacities = tuple(free - taken - streamed for free, taken in zip(self._free, buffers, strict=True))
 
         def share(index: int, run: range) -> GpuShare:

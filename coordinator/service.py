@@ -120,7 +120,8 @@ class Service:
             decode_from = 0 if request.phase == "decode" else len(inputs)
             targets = Targets(request.tokens[1:], request.logits)
             tally, logprobs, tops, logits = _Tally(), list[float](), list[int](), bytearray()
-            sequence = Sequence(inputs, self._refine(request.refine), decode_from, targets, self._streams(decode_from))
+            streamed = request.refine is None and self._streams(decode_from)  # a measurement gets what it names
+            sequence = Sequence(inputs, self._refine(request.refine), decode_from, targets, streamed)
             with self._engine.running(sequence, job):
                 while len(tops) < len(inputs) and (progress := await job.next()):
                     tally.add(progress)

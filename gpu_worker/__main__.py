@@ -8,7 +8,7 @@ def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
     from rapidmoe.gpu_worker.worker import GpuWorker
     from rapidmoe.kernels.cuda.gpu import explaining_memory
 
-    with explaining_memory("Free some of it, or give a smaller --context."):
+    with explaining_memory("Free some of it, or give a smaller --context or --expert-cache."):
         worker = GpuWorker(start)
         lifeline.send(Ready({os.getpid(): worker.allocated_bytes}))
         worker.run()

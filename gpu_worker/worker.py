@@ -50,6 +50,8 @@ class GpuWorker:
             self._send(step, x, counts_before + counts)
 
     def _work(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor | int]:
+        if self._cache:
+            self._cache.keeper.learns = not step.rehearsal
         if step.streamed:
             return self._stage.stream(step.segments[0], x)
         if step.segments:

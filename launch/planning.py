@@ -75,10 +75,11 @@ def _more_hardware(outline: Outline, hardware: Hardware, host: Topology, used: i
     largest = max(host.devices, key=lambda device: device.free_bytes or 0) if used else None
     for count in range(used, min(_MOST_GPUS, outline.config.layers) + 1 if used else 1):
         added = [structs.replace(largest, name=f"cuda:{4096 + n}") for n in range(count - used)] if largest else []
-        ample = structs.replace(host, free_bytes=1 << 60, devices=(*host.devices, *added))
-        tried = plan_for(outline, replace(hardware, gpus=count, devices=None) if added else hardware, ample)
+        more = replace(hardware, gpus=count, devices=None) if added else hardware
+        tried = plan_for(outline, more, bigger := structs.replace(host, devices=(*host.devices, *added)))
+        if (lacking := tried.host_bytes - host.free_bytes) > 0:
+            tried = plan_for(outline, more, structs.replace(bigger, free_bytes=tried.host_bytes))
         gpus = f"give --gpus {count}" if count <= len(host.devices) else f"have {count} such GPUs"
-        lacking = tried.host_bytes - host.free_bytes
         changes = [gpus] * bool(added) + [f"free or add {gib(lacking)} of host memory"] * (lacking > 0)
         if changes and not tried.shortages:
             text = ", and ".join(changes)

@@ -92,7 +92,7 @@ def _check_rule(model: Served, plan: Plan) -> None:
     if model.profile().rule == "averaged" and by_neuron and any(gpu.partial for gpu in plan.gpu_workers):
         raise RapidMoEError(
             f"{model.path} was calibrated with --rule averaged, which needs every neuron's score and so every base on "
-            "its device. Run `rapidmoe calibrate` again without that flag."
+            "its device. Run `rapidmoe calibrate` again without that flag, or make room: see `rapidmoe plan`."
         )
 
 
@@ -141,6 +141,10 @@ def _announce(plan: Plan, refine: float, kernels: str) -> None:
     log.info("Context %d, refine %g, %s kernels, NUMA %s.", plan.context, refine, kernels, plan.numa)
     if any(gpu.device != "cpu" for gpu in plan.gpu_workers):
         log.info("Testing the GPUs and loading. A model's first launch also compiles their kernels.")
+    if plan.transfers.chunk_rows and not plan.transfers.stream_from:
+        log.info("Once loaded, it times some long prompts, streamed and not. --stream-prefill off or N skips that.")
+    elif (plan.transfers.stream_from or 0) >= plan.context:
+        log.warning("No prompt will be streamed: --stream-prefill is longer than the context allows.")
 
 
 def _chat_while_watching(supervisor: Supervisor, endpoint: str, api_key: str | None) -> None:

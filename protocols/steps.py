@@ -42,6 +42,7 @@ class Step(Struct, frozen=True):
     id: int  # counts from 0, without gaps
     segments: list[Segment]  # with none, each worker in turn measures what its cache needs to know
     streamed: bool = False  # then it has one
+    rehearsal: bool = False  # its tokens are made up, so the caches must learn nothing from it
 
 
 class Counts(Struct, frozen=True):

@@ -54,6 +54,7 @@ class Keeper:
         self.slots = np.full(visits.shape, -1, np.int32)
         self.policy = named_policy(eviction, (visits + 1) / (visits + 1).sum(1, keepdims=True), self.cached)
         self.misses_a_copy: float = MISSES_A_COPY
+        self.learns = True
         self._pools, self._send = np.array(pools), send
         self._free: list[list[int]] = []
         for pool in range(max(pools) + 1):
@@ -72,6 +73,8 @@ class Keeper:
 
     def observe(self, first: int, experts: NDArray[np.int32], weights: NDArray[np.float32]) -> None:
         """A step's routing [layers, T, K], from layer `first` on."""
+        if not self.learns:
+            return
         sums = (tally(experts, len(self.slots[0]), each) for each in (None, np.nan_to_num(weights)))
         uses, scores = (each / (each.sum(1, keepdims=True) + 1e-30) for each in sums)
         self.policy.observe(slice(first, first + len(experts)), uses, scores, experts.shape[1])

@@ -1,5 +1,6 @@
 """The expert cache, spread and streaming through the `cuda` device."""
 
+from dataclasses import replace
 from typing import get_args
 
 import pytest
@@ -9,7 +10,7 @@ from rapidmoe.protocols.plan import Eviction
 from rapidmoe.weights.config import GroupedQuery, Router
 
 from support import tiny
-from support.caching import cached_stage, on_cpu, on_gpu, run_steps
+from support.caching import COSTS, cached_stage, on_cpu, on_gpu, run_steps
 from support.cuda import only_simulated
 from support.synthetic import SyntheticBundle, config_of
 
@@ -64,6 +65,8 @@ def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(gpu, rec
     expected, counts = resident(gpu, recipe, REFINE)
     wishes = {"expert_cache": fraction, "eviction": eviction}
     with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:
+        if fraction == 0:  # or else the first layer's copies take every slot
+            rig.cache.costs = [replace(COSTS, copy_s=2 * COSTS.copy_s)] * 2
         found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
     assert error(found, expected) < ROUNDING

@@ -111,3 +111,11 @@ def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
     with pytest.raises(OSError, match="the link"), cached_stage(MODELS["exact"], on_cpu, 24, 24, expert_cache=0) as rig:  # noqa: PT012
         monkeypatch.setattr(rig.cache.device, "fill_base", lambda *_: (_ for _ in ()).throw(OSError("the link")))
         run_steps(rig.stage, X[:24], [24], REFINE)
+
+
+def test_a_rehearsal_leaves_the_cache_as_it_was():
+    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, len(X), expert_cache=0.25, eviction="lru") as rig:
+        before, rig.cache.keeper.learns = rig.cache.keeper.cached.copy(), False
+        _, counts = run_steps(rig.stage, X, STEPS, REFINE)
+    assert counts[:, 2].sum() > 0
+    assert (rig.cache.keeper.cached == before).all()

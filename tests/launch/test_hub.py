@@ -1,12 +1,13 @@
 """Downloads and the cache, through the real commands and the official client."""
 
 import os
+import re
 import shutil
 from functools import partial
 
 import pytest
 
-from rapidmoe.launch import cache
+from rapidmoe.launch import cache, conversion
 from rapidmoe.launch.hub import HubModel, choose_files
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import locked
@@ -90,6 +91,25 @@ def test_a_gguf_is_planned_from_its_headers_then_fetched_converted_listed_and_re
     assert "no such bundle of a/c" in refused("rapidmoe", "cache", "rm", "a/b:F32", "a/c", env=hub.env)
     assert "hf cache rm model/a/b" in run("rapidmoe", "cache", "rm", "a/b:f32", "--recipe", "paper", env=hub.env).stderr
     assert [path.name for path in (tmp_path / "home/bundles").iterdir()] == ["a--b--F32.neuron"]
+
+
+def test_a_gguf_is_served_as_it_is_with_one_notice_of_what_is_widened(hub, models, tmp_path):
+    ggufs.write_gguf(models["deepseek_v2"], hub.root / "a/b/m-F32.gguf", keys={"deepseek2.expert_gating_func": None})
+    command = "rapidmoe-launch", "--model", "a/b:F32", "--recipe", "exact", "--expert-cache", 0.5, "--context", 40
+    done = run(*command, "--refine", 1, "--chat", input="river\n/stats\n", env=hub.env)
+    assert done.returncode == 0, done.stderr
+    said = "rounded to Q8_0 as they load", "names no gating function", "--refine has no effect", "Converting"
+    assert [done.stderr.count(text) for text in said] == [1, 1, 1, 0]
+    assert re.search(r"mean refined 5.00, \d\d% of experts cached", done.stdout)
+    assert not (tmp_path / "home/bundles").exists()
+
+
+def test_a_long_conversion_offers_the_exact_recipe_only_for_a_gguf(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(conversion, "_ASK_ABOVE_S", 0)
+    for source in (models["mixtral"], ggufs.write_gguf(models["mixtral"], tmp_path / "m.gguf")):
+        with pytest.raises(RapidMoEError, match="Add --yes") as refusal:
+            conversion.convert_model(str(source), tmp_path / "out", "neuron", None, False, [])
+        assert ("--recipe exact" in str(refusal.value)) == source.is_file()
 
 
 def test_a_checkpoint_is_fetched_once(hub, calibration, tmp_path):

@@ -71,6 +71,7 @@ def test_qwen3_235b_fits_one_4090_with_32k_and_an_eight_bit_kv_cache_leaves_room
     assert 0.15 < wide.cached_share < narrow.cached_share - 0.05
     short = make_report(qwen, "paper", None, Hardware(topology="4090x1", context=32768))
     assert re.fullmatch(r"the host needs 12\d\.\d\d GiB and has 120.00 GiB free", *short.shortages)
+    assert f"add {(short.host_bytes - short.host_free_bytes) / GIB:.2f} GiB of host memory" in short.remedies[-1]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
     ("hardware", "recipe", "remedy"),
     [
         (Hardware(topology="a800x2", context=160_000, expert_cache=1), "neuron", r"Give --context \d+: then it fits"),
-        (Hardware(topology="a800x2", context=120_000, expert_cache=1), "neuron", "Give --kv-bits 8: then it fits"),
+        (Hardware(topology="a800x2", context=100_000, expert_cache=1), "neuron", "Give --kv-bits 8: then it fits"),
         (Hardware(topology="a800x2", gpus=1, expert_cache=1), "neuron", "Give --gpus 2: then it fits"),
         (Hardware(topology="4090x7", gpus=2, expert_cache=0.5), "neuron", "Leave out --expert-cache: then it fits"),
         (Hardware(topology="4090x7", gpus=4, numa="local"), "paper", "Give --numa auto: then it fits"),

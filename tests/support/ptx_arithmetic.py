@@ -7,7 +7,7 @@ import numpy as np
 TYPES = {
     f"{name}{8 * size}": np.dtype(f"{kind}{size}").type for name, kind in ("bu", "uu", "si") for size in (1, 2, 4, 8)
 }
-TYPES |= {"pred": np.bool_, "f16": np.float16, "f32": np.float32, "f64": np.float64}
+TYPES |= {"pred": np.bool_, "bf16": np.uint16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 
 
 def to_bf16(values):
@@ -125,7 +125,7 @@ ARITHMETIC = {
 
 
 def convert(suffixes, value, low=None):
-    kind = suffixes[-2]
+    kind, value = suffixes[-2], from_bf16(value) if suffixes[-1] == "bf16" else value
     if kind == "bf16x2":
         return to_bf16(value).astype(np.uint32) << 16 | to_bf16(low)
     if kind == "bf16":

@@ -70,11 +70,11 @@ def _select(
     item, threshold, count = row * top_k + slot, tl.load(thresholds + row), 0
     weight = tl.load(weights + item)
     _copy_share(x + row * x_stride, sent_inputs + row * hidden, hidden, BLOCK)
-    start, eligible = item * width, tl.where(weight != 0, width, 0)
+    start = item * width
     for first in range(0, width, BLOCK):
         i = first + tl.arange(0, BLOCK)
         score = tl.load(scores + item * units + tl.minimum(i, units - 1))
-        chosen = ((score >= threshold) & (i < eligible)).to(tl.int32)
+        chosen = ((score >= threshold) & (i < width) & (weight != 0)).to(tl.int32)
         rank = count + tl.cumsum(chosen, 0)
         tl.store(order + start + tl.where(chosen != 0, rank - 1, width - 1 - (i - rank)), i, i < width)
         count += tl.sum(chosen)

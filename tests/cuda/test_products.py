@@ -85,7 +85,8 @@ def test_down_matches_its_twin_on_heavy_tailed_activations(device, twins, base, 
     activations, routing = torch.randn(rows, TOP_K, WIDTH) ** 3, random_routing(rows)
     routing.weights[0, 1] = 0
     found, expected = (results(d, down, activations, routing, base) for d in (device, twins))
-    assert worst_error(found, expected) < (BF16 if rows > 8 else 0.015 if isinstance(base, BlockExperts) else 2e-4)
+    of_few_rows, roundings = (0.015, 2) if isinstance(base, BlockExperts) else (2e-4, 1)  # the activation is one
+    assert worst_error(found, expected) < (roundings * BF16 if rows > 8 else of_few_rows)
 
 
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])

@@ -70,6 +70,11 @@ def _product(builder, a, b, *rest, product=InterpreterBuilder.create_dot):
     return product(builder, _widened(a), _widened(b), *rest)
 
 
+def _splat(builder, kind, scalar, splat=InterpreterBuilder.create_splat):
+    """The stock one gives a comparison its operands' type, and so would spread one of floats as floats."""
+    return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+
 def _enter_program(builder, *index):
     builder.grid_idx = tuple(int(order[i]) for order, i in zip(_launch.orders, index, strict=True))
 
@@ -87,7 +92,7 @@ def harden():
     InterpreterBuilder.create_inline_asm = _inline_asm
     InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _load, _store
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = _cast, _product
-    InterpreterBuilder.set_grid_idx = _enter_program
+    InterpreterBuilder.set_grid_idx, InterpreterBuilder.create_splat = _enter_program, _splat
     interpreter._patch_lang = _patch_once
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     # Kernels work in place: copying storage back would overwrite what another process has written there.

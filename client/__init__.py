@@ -1,7 +1,7 @@
 """Talk to a running server (docs/python.md)."""
 
 from rapidmoe.client.clients import AsyncClient, AsyncStream, Client, Stream
-from rapidmoe.protocols.api import Completion, Delta, Scores, ServerStatus, Usage
+from rapidmoe.protocols.api import Completion, Delta, Scores, ServerStatus, ToolCall, Usage
 from rapidmoe.protocols.errors import RapidMoEError, RequestError
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "Scores",
     "ServerStatus",
     "Stream",
+    "ToolCall",
     "Usage",
 ]

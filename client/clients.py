@@ -8,7 +8,7 @@ from typing import Any, Self
 import zmq
 
 from rapidmoe.client.connection import Connection, Done
-from rapidmoe.protocols.api import Completion, Delta, Scores, ServerStatus
+from rapidmoe.protocols.api import Completion, Delta, Scores, ServerStatus, Tokens
 
 _TICK_S = 0.1  # how often a wait looks at the connection's deadline
 
@@ -46,6 +46,9 @@ class Client:
 
     def stream(self, **options: Any) -> "Stream":
         return Stream(self._connection, options)
+
+    def tokenize(self, **options: Any) -> list[int]:
+        return self._call("tokenize", options, Tokens).tokens
 
     def score(self, tokens: Sequence[int], **options: Any) -> Scores:
         return self._call("score", {"tokens": list(map(int, tokens)), **options}, Scores)
@@ -104,6 +107,9 @@ class AsyncClient:
 
     def stream(self, **options: Any) -> "AsyncStream":
         return AsyncStream(self._waiter, options)
+
+    async def tokenize(self, **options: Any) -> list[int]:
+        return (await self._call("tokenize", options, Tokens)).tokens
 
     async def score(self, tokens: Sequence[int], **options: Any) -> Scores:
         return await self._call("score", {"tokens": list(map(int, tokens)), **options}, Scores)

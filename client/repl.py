@@ -8,14 +8,15 @@ from collections.abc import Callable
 
 from rapidmoe.client.clients import Client
 from rapidmoe.client.prompt import read_messages
-from rapidmoe.protocols.api import Completion
+from rapidmoe.protocols.api import Completion, Times
 from rapidmoe.protocols.errors import RapidMoEError, RequestError
 
 HELP = """\
 /refine R      the quality dial: higher is closer to the original model, lower is faster
 /system TEXT   set the system prompt; alone, show it; `/system -` goes back to the model's own
+/think on|off  switch a reasoning model's thinking; `/think -` goes back to its default
 /clear         forget the conversation
-/stats         the last answer's speed, and the server's state
+/stats         the last answer's speed, where its time went, and the server's state
 /exit          leave (or Ctrl-D)
 Ctrl-C stops an answer. For several lines: Alt-Enter, a backslash at the end of a line, or \"\"\" before and after."""
 
@@ -40,11 +41,13 @@ class Repl:
         self._server = client.status()
         self._refine = self._server.refine
         self._system: str | None = None
+        self._thinking: bool | None = None
         self._turns: list[dict[str, str]] = []
         self._last_answer = "No answer yet."
         self._commands: dict[str, Callable[[str], None]] = {
             "/refine": self._set_refine,
             "/system": self._set_system,
+            "/think": self._set_thinking,
             "/clear": self._clear,
             "/stats": self._stats,
             "/help": lambda _: print(HELP),
@@ -79,11 +82,17 @@ class Repl:
     def _answer(self, text: str) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]
         system = [{"role": "system", "content": self._system}] if self._system else []
-        started, arrivals, shown = time.perf_counter(), list[float](), ""
-        stream = self._client.stream(messages=system + turns, refine=self._refine)
+        before = self._client.status().times["decode"]
+        started, arrivals, shown, reasoning = time.perf_counter(), list[float](), "", False
+        stream = self._client.stream(messages=system + turns, refine=self._refine, thinking=self._thinking)
         try:
             for delta in stream:
                 arrivals.append(time.perf_counter() - started)
+                if delta.reasoning:
+                    reasoning = True
+                    _note(_dimmed(_CONTROL_CHARACTERS.sub("", delta.reasoning)), end="")
+                if delta.text and reasoning and not shown:
+                    _note("\n")
                 shown += delta.text
                 print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
         except KeyboardInterrupt:
@@ -95,6 +104,7 @@ class Repl:
             self._turns = [*turns, {"role": "assistant", "content": shown}]
         if stream.completion and arrivals:
             self._last_answer = _summary(stream.completion, arrivals[0], arrivals[-1])
+            self._last_answer += _breakdown(self._client.status().times["decode"] - before)
             if stream.completion.finish_reason == "length":
                 _note("[the context is full; /clear starts a new conversation]")
 
@@ -110,6 +120,15 @@ class Repl:
         if argument:
             self._system = None if argument == "-" else argument
         print(f"System prompt: {self._system}" if self._system else "Using the model's own system prompt.")
+
+    def _set_thinking(self, argument: str) -> None:
+        switches = {"on": True, "off": False, "-": None, "": self._thinking}
+        if argument not in switches:
+            _note("Give on, off or -.")
+            return
+        self._thinking = switches[argument]
+        state = {True: "on", False: "off", None: "up to the model"}[self._thinking]
+        print(f"Thinking is {state}.")
 
     def _clear(self, _: str) -> None:
         self._turns = []
@@ -127,11 +146,23 @@ def _summary(completion: Completion, first_s: float, last_s: float) -> str:
     usage = completion.usage
     rate = f" at {(usage.completion_tokens - 1) / (last_s - first_s):.1f} tokens/s" if last_s > first_s else ""
     hits = f", {usage.expert_hit_rate:.0%} of experts cached" if usage.expert_hit_rate < 1 else ""
+    reused = f" ({usage.cached_tokens} reused)" if usage.cached_tokens else ""
     return (
-        f"Last answer: {usage.prompt_tokens} prompt tokens in {first_s:.2f} s, then {usage.completion_tokens} tokens"
-        f"{rate}; mean refined {usage.mean_refined:.2f}{hits}."
+        f"Last answer: {usage.prompt_tokens} prompt tokens{reused} in {first_s:.2f} s, "
+        f"then {usage.completion_tokens} tokens{rate}; mean refined {usage.mean_refined:.2f}{hits}."
     )
 
 
-def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def _breakdown(times: Times) -> str:
+    if not times.steps:
+        return ""
+    parts = ", ".join(f"{part} {1000 * seconds / times.steps:.2f}" for part, seconds in times.parts_s.items())
+    return f"\nEach token took {1000 * times.total_s / times.steps:.2f} ms: {parts}."
+
+
+def _dimmed(text: str) -> str:
+    return f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text
+
+
+def _note(text: str, end: str = "\n") -> None:
+    print(text, end=end, file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ import tomllib
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -86,9 +87,19 @@ def read_text(path: Path, most_characters: int) -> str:
     return "\n".join(text[start : start + most_characters // _PIECES] for start in starts)
 
 
+def sample_text(path: Path | None) -> str:
+    if path:
+        return read_text(path, _MAX_CHARACTERS)
+    return "\n\n".join(document.get("text") or "\n\n".join(document["chat"]) for document in _documents())
+
+
+def _documents() -> list[dict[str, Any]]:
+    return list(tomllib.loads((files(__package__) / "calibration.toml").read_text("utf-8"))["documents"])
+
+
 def _shipped(tokenizer: Tokenizer) -> list[list[int]]:
     sequences = []
-    for document in tomllib.loads((files(__package__) / "calibration.toml").read_text("utf-8"))["documents"]:
+    for document in _documents():
         if "text" in document:
             sequences.append(tokenizer.encode(document["text"]))
             continue

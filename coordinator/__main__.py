@@ -2,50 +2,109 @@
 
 import asyncio
 import os
+import resource
+import time
+from collections.abc import Coroutine
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
 from rapidmoe.coordinator.break_even import measure_break_even
 from rapidmoe.coordinator.engine import Engine
+from rapidmoe.coordinator.http.server import HttpServer
 from rapidmoe.coordinator.service import Service
 from rapidmoe.coordinator.zmq_server import ZmqServer
 from rapidmoe.models.exact import open_served
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.protocols.lifeline import CoordinatorStart, Lifeline, Ready, Stop, remove_leftovers, run_child
+from rapidmoe.protocols.lifeline import (
+    PULSE_S,
+    CoordinatorStart,
+    Drain,
+    Lifeline,
+    Pulse,
+    Ready,
+    Stop,
+    remove_leftovers,
+    run_child,
+)
 
 _GRACE_S = 1.0
+_UNWATCHED_S = 5.0
+_DRAIN_POLL_S = 0.02
+
+
+class Coordinator:
+    def __init__(self, start: CoordinatorStart, lifeline: Lifeline) -> None:
+        self._start, self._lifeline = start, lifeline
+        self._model = open_served(Path(os.fsdecode(start.model)))
+        self._engine = Engine(start.plan, start.steps_endpoint)
+        self._service = Service(start, self._model, self._engine)
+        self._servers: list[ZmqServer | HttpServer] = [ZmqServer(self._service, start.endpoint, start.listener_fd)]
+        if start.http_fd is not None:
+            self._servers.append(HttpServer(self._service, start.http_fd, any_origin=bool(start.api_key)))
+        self._group, self._tasks = asyncio.TaskGroup(), list[asyncio.Task[None]]()
+        self._heard = time.monotonic()
+
+    async def run(self) -> None:
+        async with self._group:
+            for work in (self._beat(), *(server.run() for server in self._servers)):
+                self._begin(work)
+            self._service.close(RequestError("worker_died", await self._obey()))
+            for task in self._tasks:
+                task.cancel()
+        await asyncio.gather(*(server.close(_GRACE_S) for server in self._servers))
+
+    async def _obey(self) -> str:
+        """Returns why it must stop."""
+        while True:
+            match await self._lifeline.receive_async():
+                case Pulse(trouble=trouble):
+                    self._service.suspicion, self._heard = trouble, time.monotonic()
+                case Ready(allocated_bytes=allocated_bytes):  # every worker has loaded
+                    self._service.allocated_bytes = allocated_bytes
+                    self._begin(self._get_ready())
+                case Drain():
+                    self._begin(self._drain())
+                case Stop(cause=cause):
+                    return cause
+                case None:
+                    remove_leftovers(self._start.leftovers)
+                    return "the launcher died"
+
+    async def _get_ready(self) -> None:
+        plan, service = self._start.plan, self._service
+        await self._engine.connect()
+        self._begin(self._engine.run())
+        if plan.transfers.chunk_rows:
+            service.stream_from = plan.transfers.stream_from or await measure_break_even(
+                self._engine, plan, self._model.config.vocab_size, self._start.refine
+            )
+        self._engine.rehearsing, service.refusal = False, None
+        self._lifeline.send(Ready(stream_from=service.stream_from))
+
+    async def _beat(self) -> None:
+        """From the event loop, so that the pulses stop if that hangs."""
+        while True:
+            self._lifeline.send(Pulse())
+            if time.monotonic() - self._heard > _UNWATCHED_S:
+                self._service.suspicion = "the launcher is stopped or hangs, so nothing watches the workers"
+            await asyncio.sleep(PULSE_S)
+
+    async def _drain(self) -> None:
+        self._service.refusal = RequestError("worker_died", "the server is shutting down")
+        while any(server.busy for server in self._servers):
+            await asyncio.sleep(_DRAIN_POLL_S)
+        self._lifeline.send(Drain())
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(self._group.create_task(work))
 
 
 async def serve(start: CoordinatorStart, lifeline: Lifeline) -> None:
-    plan, model = start.plan, open_served(Path(os.fsdecode(start.model)))
-    engine = Engine(plan, start.steps_endpoint)
-    service = Service(start, model, engine)
-    server = ZmqServer(service, start.endpoint, start.listener_fd, start.api_key)
-
-    async def get_ready() -> None:
-        await engine.connect()
-        tasks.append(group.create_task(engine.run()))
-        if plan.transfers.chunk_rows:
-            service.stream_from = plan.transfers.stream_from or await measure_break_even(
-                engine, plan, model.config.vocab_size, start.refine
-            )
-        service.refusal = None
-        lifeline.send(Ready(stream_from=service.stream_from))
-
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(server.run())]
-        message = await lifeline.receive_async()
-        if isinstance(message, Ready):  # every worker has loaded
-            service.allocated_bytes = message.allocated_bytes
-            tasks.append(group.create_task(get_ready()))
-            message = await lifeline.receive_async()
-        service.close(RequestError("worker_died", message.cause if isinstance(message, Stop) else "the launcher died"))
-        if message is None:
-            remove_leftovers(start.leftovers)
-        for task in tasks:
-            task.cancel()
-    await server.close(_GRACE_S)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection takes one
+    await Coordinator(start, lifeline).run()
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ def break_even(split_s: float, streamed_s: dict[int, float], chunk_rows: int) ->
 async def measure_break_even(engine: Engine, plan: Plan, vocab_size: int, refine: float) -> int | None:
     async def seconds(rows: int, streamed: bool) -> float:
         tokens = random.Random(rows).choices(range(vocab_size), k=rows)
-        sequence, began = Sequence(tokens, refine, rows, Sampling(temperature=0), streamed), time.perf_counter()
+        sequence = Sequence(tokens, refine, rows, Sampling(temperature=0), stream_from=1 if streamed else None)
+        began = time.perf_counter()
         with engine.running(sequence, job := Job()):
             while (progress := await job.next()) and progress.segment.end < rows:
                 pass
@@ -34,9 +35,7 @@ async def measure_break_even(engine: Engine, plan: Plan, vocab_size: int, refine
     chunk_rows = plan.transfers.chunk_rows
     long = min(max(_TIMED_STEPS, 2 * plan.steps_in_flight) * plan.step_rows, chunk_rows)  # enough to fill the pipeline
     short = min(plan.step_rows, long // 2)
-    engine.rehearsing = True
     await seconds(1, streamed=True)  # first uses touch fresh pages
     split_s = await seconds(long, streamed=False) / long
     streamed_s = {rows: await seconds(rows, streamed=True) for rows in (short, long)}
-    engine.rehearsing = False
     return break_even(split_s, streamed_s, chunk_rows)

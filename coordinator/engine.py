@@ -1,8 +1,9 @@
 """Keeps the GPU workers supplied with steps, and hands each outcome to the request that it belongs to."""
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import zmq
 import zmq.asyncio
 
 from rapidmoe.coordinator.scheduler import Scheduler, Sequence
+from rapidmoe.protocols.api import Phase, Times
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.plan import Plan
 from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult
@@ -26,7 +28,9 @@ class Progress(NamedTuple):
 class Job:
     """One open request's inbox. Whatever ends it early arrives in turn, after the progress already made."""
 
-    def __init__(self) -> None:
+    def __init__(self, client: Hashable = None) -> None:
+        self.client = client  # whose share of the server it counts against
+        self.accepted = asyncio.Future[int]()  # the length of its prompt, once it has passed every check
         self.inbox: asyncio.Queue[Progress | RequestError | None] = asyncio.Queue()
 
     def cancel(self) -> None:
@@ -48,7 +52,8 @@ class Job:
 class Engine:
     def __init__(self, plan: Plan, endpoint: str) -> None:
         self.scheduler = Scheduler(plan.kv_pages, plan.step_rows, MAX_RUNNING, plan.transfers.chunk_rows)
-        self.rehearsing = False
+        self.rehearsing = True  # until it serves
+        self.times: dict[Phase, Times] = {"prefill": Times(), "decode": Times()}
         self._plan = plan
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
         self._socket.bind(endpoint)
@@ -56,47 +61,65 @@ class Engine:
         self._jobs: dict[Sequence, Job] = {}
         self._in_flight: deque[list[tuple[Sequence, Segment]]] = deque()
         self._steps = 0
+        self._stirred = asyncio.Event()
+        self._results = msgspec.msgpack.Decoder(StepResult)
+        self._counted_until = 0.0
 
     async def connect(self) -> None:
         """And lets the workers measure their costs, now that none is loading."""
         while len(self._workers) < len(self._plan.gpu_workers):
             self._workers.append((await self._socket.recv_multipart())[0])
         self._send([], streamed=False)
-        await self._socket.recv_multipart()
+        await self._receive()
 
     async def run(self) -> None:
-        results = msgspec.msgpack.Decoder(StepResult)
+        await asyncio.gather(self._dispatch(), self._collect())
+
+    async def _dispatch(self) -> None:
+        """It wakes after every request that is already awake has had its turn, so that they share the next step."""
+        while await self._stirred.wait():
+            self._stirred.clear()
+            while len(self._in_flight) < self._plan.steps_in_flight and (work := self.scheduler.next_step()):
+                self._send([segment for _, segment in work], self.scheduler.streaming)
+                self._in_flight.append(work)
+
+    async def _collect(self) -> None:
         while True:
-            result = results.decode((await self._socket.recv_multipart())[1])
-            for (sequence, segment), outcome in zip(self._in_flight.popleft(), result.outcomes, strict=True):
+            phase, outcomes = await self._receive()
+            work, now = self._in_flight.popleft(), time.perf_counter()
+            for (sequence, segment), outcome in zip(work, outcomes, strict=True):
                 if job := self._jobs.get(sequence):
                     job.inbox.put_nowait(Progress(segment, outcome))
-            self._dispatch_soon()
+            if not self.rehearsing:
+                self.times[phase] += Times(1, sum(len(s.tokens) for _, s in work), now - self._counted_until)
+            self._counted_until = now
+            self._stirred.set()
+
+    async def _receive(self) -> tuple[Phase, list[Outcome]]:
+        """The end of the oldest step."""
+        while True:
+            result = self._results.decode((await self._socket.recv_multipart())[1])
+            self.times[result.phase] += result.times
+            if result.outcomes is not None:
+                return result.phase, result.outcomes
 
     @contextmanager
     def running(self, sequence: Sequence, job: Job) -> Iterator[None]:
+        if not self._jobs and not self._in_flight:
+            self._counted_until = time.perf_counter()
         self._jobs[sequence] = job
         self.scheduler.add(sequence)
-        self._dispatch_soon()
+        self._stirred.set()
         try:
             yield
         finally:
             del self._jobs[sequence]
             self.scheduler.remove(sequence)
-            self._dispatch_soon()
+            self._stirred.set()
 
-    def extend(self, sequence: Sequence, token: int) -> None:
-        sequence.extend(token)
-        self._dispatch_soon()
-
-    def _dispatch_soon(self) -> None:
-        """After every request that is already awake has had its turn, so that they share the next step."""
-        asyncio.get_running_loop().call_soon(self._dispatch)
-
-    def _dispatch(self) -> None:
-        while len(self._in_flight) < self._plan.steps_in_flight and (work := self.scheduler.next_step()):
-            self._send([segment for _, segment in work], self.scheduler.streaming)
-            self._in_flight.append(work)
+    def extend(self, sequence: Sequence, token: int, allowed: bytes | None) -> None:
+        sequence.extend(token, allowed)
+        self._stirred.set()
 
     def _send(self, segments: list[Segment], streamed: bool) -> None:
         frame = msgspec.msgpack.encode(Step(self._steps, segments, streamed, self.rehearsing))

@@ -1,10 +1,12 @@
-"""Decides what each step holds, and accounts for KV pages. No tensors, sockets or clocks."""
+"""Decides what each step holds. No tensors, sockets or clocks."""
 
-from collections import deque
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from rapidmoe.coordinator.pages import PagePool
 from rapidmoe.protocols.api import Sampling
-from rapidmoe.protocols.plan import pages_for
+from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
 from rapidmoe.protocols.steps import Draw, Segment, Targets
 
 
@@ -14,10 +16,20 @@ class Sequence:
     refine: float
     decode_from: int
     task: Sampling | Targets  # draw after the last token, or score every position
-    streamed: bool = False  # up to `decode_from`
+    client: Hashable = None
+    stream_from: int | None = None  # its prompt is streamed if so many of its tokens have to be computed
+    shares: bool = False  # it takes pages that others have filled, and leaves its own to them
+    phased: bool = True  # at its `refine`, the two phases have different thresholds
+    logprobs: int | None = None  # see `Draw`
+    allowed: bytes | None = None
+
     pages: list[int] = field(default_factory=list)
+    prefixes: list[int] = field(default_factory=list)  # of its full pages, if it `shares`
     scheduled: int = 0  # tokens whose keys and values are in the pages, or on their way
+    streamed: bool = False
     awaiting: bool = False  # its last token is in a step that has not come back
+    started: bool = False
+    reused: int = 0  # tokens that it had been given by then
 
     @property
     def unscheduled(self) -> int:
@@ -27,34 +39,48 @@ class Sequence:
     def to_stream(self) -> int:
         return min(max(self.decode_from - self.scheduled, 0), self.unscheduled) if self.streamed else 0
 
-    def extend(self, token: int) -> None:
+    def streams(self, tokens: int) -> bool:
+        return self.stream_from is not None and tokens >= self.stream_from
+
+    def extend(self, token: int, allowed: bytes | None = None) -> None:
         self.tokens.append(token)
-        self.awaiting = False
+        self.allowed, self.awaiting = allowed, False
+
+    def next_contents(self, streamed: bool) -> Hashable:
+        """All that decides the keys and values in its first page that has no prefix yet."""
+        start = len(self.prefixes) * PAGE_TOKENS
+        prompt_rows = min(max(self.decode_from - start, 0), PAGE_TOKENS)
+        how = self.refine, prompt_rows if streamed else 0, prompt_rows if self.phased else PAGE_TOKENS
+        return *self.prefixes[-1:], how, tuple(self.tokens[start : start + PAGE_TOKENS])
 
     def take(self, count: int) -> Segment:
         start, end = self.scheduled, self.scheduled + count
+        self.reused, self.started = self.reused if self.started else start, True
         self.scheduled, self.awaiting = end, end == len(self.tokens)
         wants: Draw | Targets | None = None
         if isinstance(self.task, Targets):
             wants = Targets(self.task.tokens[start:end], self.task.logits)
         elif self.awaiting:
-            wants = Draw(self.task, list(self.tokens) if self.task.penalises else [], self.decode_from)
+            history = list(self.tokens) if self.task.penalises else []
+            wants = Draw(self.task, history, self.decode_from, self.allowed, self.logprobs)
         return Segment(
             self.tokens[start:end], start, self.pages[: pages_for(end)], self.refine, self.decode_from, wants
         )
 
 
 class Scheduler:
-    """First come, first served. No sequence may need more than `kv_pages`, so the oldest can always finish.
+    """No sequence may need more than `kv_pages`, so the oldest can always finish.
 
-    A page may be reused at once, even with steps in flight: every worker runs the steps in order.
+    Every worker runs the steps in order. So even with steps in flight, a page may be overwritten as soon as it is
+    released, and read by any step after the one that fills it.
     """
 
     def __init__(self, kv_pages: int, step_rows: int, max_running: int, chunk_rows: int = 0) -> None:
-        self.free_pages = list(reversed(range(kv_pages)))  # a stack, so that touched memory is used again
+        self.pool = PagePool(kv_pages)
         self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: list[Sequence] = []
         self.streaming = False  # the last step is a streamed one
+        self.preemptions = 0
         self._step_rows, self._chunk_rows = step_rows, chunk_rows
         self._max_running = max_running
 
@@ -63,8 +89,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.free_pages += reversed(sequence.pages)
-        sequence.pages, sequence.scheduled = [], 0
+        self._release(sequence)
 
     def next_step(self) -> list[tuple[Sequence, Segment]]:
         """Every sequence that can decode, then prefill chunks in the rows that are left. Empty if there is no work.
@@ -77,30 +102,74 @@ class Scheduler:
         streamed = next((sequence for sequence in self.running if sequence.to_stream), None)
         if streamed and not (self.streaming and others):
             self.streaming, chunks = True, -(-streamed.to_stream // self._chunk_rows)
-            return [(streamed, streamed.take(-(-streamed.to_stream // chunks)))]  # even, as each costs a whole pass
+            return [self._take(streamed, -(-streamed.to_stream // chunks))]  # even, as each costs a whole pass
         self.streaming &= not others
         step, room = [], self._step_rows
-        for sequence in sorted(others, key=lambda sequence: sequence.unscheduled > 1):
+        for sequence in self._in_turn(others):
             if count := min(sequence.unscheduled, room):
-                step.append((sequence, sequence.take(count)))
+                step.append(self._take(sequence, count))
                 room -= count
         return step
 
+    def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
+        """The shortest go first, as many as end within half a step. The rest go by age, so that none starves."""
+        first, room = [], self._step_rows // 2
+        for sequence in sorted(sequences, key=lambda sequence: sequence.unscheduled):
+            room -= sequence.unscheduled
+            if room >= 0 or sequence.unscheduled == 1:
+                first.append(sequence)
+        return first + [sequence for sequence in sequences if sequence not in first]
+
+    def _take(self, sequence: Sequence, count: int) -> tuple[Sequence, Segment]:
+        segment = sequence.take(count)
+        for page in sequence.pages[len(sequence.prefixes) : segment.end // PAGE_TOKENS] if sequence.shares else ():
+            sequence.prefixes.append(self.pool.fill(page, sequence.next_contents(sequence.streamed)))
+        return sequence, segment
+
     def _grow(self) -> None:
-        """Find pages for new tokens. If there are none, the youngest sequence gives its own up and starts again."""
+        """Find pages for new tokens. If there are none, the youngest sequence gives its own up and waits again."""
         for sequence in list(self.running):
+            if sequence in self.running and not sequence.started:
+                self._reuse(sequence)  # one that came just before it may have filled more by now
             while sequence in self.running and not self._reserve(sequence):
                 youngest = self.running[-1]
                 self.remove(youngest)
-                self.waiting.appendleft(youngest)
+                self.waiting.insert(0, youngest)
+                self.preemptions += 1
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._max_running and self._reserve(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
+        """The next is the oldest of the client that has the fewest running. No smaller one slips past it."""
+        while self.waiting and len(self.running) < self._max_running:
+            running = Counter(sequence.client for sequence in self.running)
+            sequence = min(self.waiting, key=lambda sequence: (not sequence.started, running[sequence.client]))
+            self._reuse(sequence)
+            if not self._reserve(sequence):
+                self._release(sequence)
+                return
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+
+    def _reuse(self, sequence: Sequence) -> None:
+        """Its last token is always computed, for the logits. A prompt that could be streamed takes either kind."""
+        kinds = (True, False) if sequence.streams(sequence.decode_from) else (False,)
+        while sequence.shares and sequence.scheduled + PAGE_TOKENS < len(sequence.tokens):
+            found = (self.pool.share(sequence.next_contents(streamed)) for streamed in kinds)
+            if not (filled := next(filter(None, found), None)):
+                break
+            place = slice(len(sequence.prefixes), len(sequence.prefixes) + 1)
+            self.pool.release(sequence.pages[place])
+            sequence.pages[place] = [filled.page]
+            sequence.prefixes.append(filled.prefix)
+            sequence.scheduled += PAGE_TOKENS
+        sequence.streamed = sequence.streams(sequence.decode_from - sequence.scheduled)
 
     def _reserve(self, sequence: Sequence) -> bool:
         missing = pages_for(len(sequence.tokens)) - len(sequence.pages)
-        if missing > len(self.free_pages):
+        if missing > self.pool.free:
             return False
-        sequence.pages += [self.free_pages.pop() for _ in range(missing)]
+        sequence.pages += [self.pool.take() for _ in range(missing)]
         return True
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.prefixes, sequence.scheduled = [], [], 0

@@ -1,18 +1,23 @@
 """What requests mean, whichever transport brought them."""
 
 import asyncio
+import hmac
+import logging
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from msgspec.structs import astuple, replace
 
+from rapidmoe.coordinator.answer import Answer
+from rapidmoe.coordinator.chat.grammar import Vocabulary
+from rapidmoe.coordinator.chat.prompt import Prompter
 from rapidmoe.coordinator.engine import Engine, Job, Progress
+from rapidmoe.coordinator.metrics import Metrics
 from rapidmoe.coordinator.scheduler import Sequence
-from rapidmoe.coordinator.text import TextStream
 from rapidmoe.protocols.api import (
     MAX_LOGITS_BYTES,
     Completion,
@@ -24,6 +29,7 @@ from rapidmoe.protocols.api import (
     Score,
     Scores,
     ServerStatus,
+    Tokens,
     Usage,
 )
 from rapidmoe.protocols.errors import RequestError
@@ -31,8 +37,10 @@ from rapidmoe.protocols.lifeline import CoordinatorStart
 from rapidmoe.protocols.steps import Counts, Targets
 from rapidmoe.weights.served import Served
 
+log = logging.getLogger(__name__)
+
 MAX_OPEN_REQUESTS = 256
-_SLICE_CHARACTERS = 1 << 16
+MAX_OPEN_OF_A_CLIENT = 192  # so that one client's flood leaves room for the others
 
 
 @dataclass
@@ -48,14 +56,24 @@ class _Tally:
 class Service:
     def __init__(self, start: CoordinatorStart, model: Served, engine: Engine) -> None:
         self.refusal: RequestError | None = RequestError("loading", "the model is still loading; try again shortly")
-        self._start = start
-        self._config, self._recipe = model.config, model.outline.recipe
+        self.suspicion: str | None = None  # the watchdog's
         self.stream_from: int | None = None
         self.allocated_bytes: dict[int, int] = {}  # by pid
-        self._tokenizer = model.tokenizer()
+        self.metrics = Metrics(self.status)
+        self.name = start.name
+        self._start = start
+        self._config, self._recipe = model.config, model.outline.recipe
+        self._phased = model.profile().decode_factor != 1
+        self._vocabulary = Vocabulary(model.tokenizer(), model.config.vocab_size)
+        self._prompter = Prompter(self._vocabulary.tokenizer, start.plan.context)
         self._engine = engine
         self._jobs: set[Job] = set()
         self._total = _Tally()  # of the requests that were answered
+
+    def check_key(self, key: bytes, where: str) -> None:
+        if self._start.api_key and not hmac.compare_digest(key, self._start.api_key.encode()):
+            self.metrics.count("unauthorized")
+            raise RequestError("unauthorized", f"this server needs its API key in {where}")
 
     def close(self, error: RequestError) -> None:
         """End every open request with `error`, and refuse new ones with it."""
@@ -67,7 +85,8 @@ class Service:
         scheduler, plan = self._engine.scheduler, self._start.plan
         return ServerStatus(
             ready=self.refusal is None,
-            model=self._start.name,
+            trouble=self.suspicion or (self.refusal.message if self.refusal else None),
+            model=self.name,
             workers=[replace(each, allocated_bytes=self.allocated_bytes.get(each.pid)) for each in self._start.workers],
             pid=os.getpid(),
             context=plan.context,
@@ -77,39 +96,41 @@ class Service:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_pages=plan.kv_pages,
-            free_kv_pages=len(scheduler.free_pages),
+            free_kv_pages=scheduler.pool.free,
+            reusable_kv_pages=scheduler.pool.reusable,
+            preemptions=scheduler.preemptions,
             recipe=self._recipe,
             stream_from=self.stream_from,
             experts=ExpertCounts(self._routed(self._total), *astuple(self._total.counts)[1:]),
+            times=dict(self._engine.times),
         )
+
+    async def tokenize(self, request: Generate, job: Job) -> Tokens:
+        with self._admitted(job):
+            return Tokens((await asyncio.to_thread(self._prompter, request)).tokens)
 
     async def generate(self, request: Generate, job: Job, emit: Callable[[Delta], None]) -> Completion:
         with self._admitted(job):
-            refine = self._refine(request.refine)
-            prompt = await asyncio.to_thread(self._encode, request)
-            self._check_tokens(prompt, room_for=1)
-            limit = min(request.max_tokens or self._start.plan.context, self._start.plan.context - len(prompt))
-            stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-            text = TextStream(self._tokenizer, stops, prompt[-4:])
-            sequence = Sequence(list(prompt), refine, len(prompt), _sampling_of(request), self._streams(len(prompt)))
-            tally, answer = _Tally(), list[int]()
-            reason: FinishReason = "cancelled"
+            last = time.perf_counter()
+            sequence, answer = await asyncio.to_thread(self._prepare, request, job)
+            job.accepted.set_result(sequence.decode_from)
+            tally = _Tally()
             with self._engine.running(sequence, job):
                 while progress := await job.next():
                     tally.add(progress)
                     if not progress.outcome.tokens:
                         continue
-                    answer.append(token := progress.outcome.tokens[0])
-                    ended = token in self._tokenizer.config.stop_tokens and not request.ignore_eos
-                    emit(Delta("" if ended else text.push(token), [token]))
-                    if ended or text.stopped or len(answer) == limit:
-                        reason = "stop" if ended else "length"
+                    (self.metrics.tpot if answer.length else self.metrics.ttft).observe(time.perf_counter() - last)
+                    last = time.perf_counter()
+                    emit(answer.push(progress.outcome))
+                    if answer.reason:
                         break
-                    self._engine.extend(sequence, token)
-            if rest := text.flush():
-                emit(Delta(rest, []))
-            usage = self._usage(len(prompt), len(answer), tally)
-            return Completion(text.text, answer, "stop" if text.stopped else reason, usage)
+                    self._engine.extend(sequence, progress.outcome.tokens[0], answer.allowed())
+            if (rest := answer.flush()) != Delta():
+                emit(rest)
+            completion = answer.completion(self._usage(sequence.decode_from, answer.length, sequence.reused, tally))
+            self.metrics.count(completion.finish_reason, completion.usage)
+            return completion
 
     async def score(self, request: Score, job: Job) -> Scores:
         with self._admitted(job):
@@ -120,8 +141,8 @@ class Service:
             decode_from = 0 if request.phase == "decode" else len(inputs)
             targets = Targets(request.tokens[1:], request.logits)
             tally, logprobs, tops, logits = _Tally(), list[float](), list[int](), bytearray()
-            streamed = request.refine is None and self._streams(decode_from)  # a measurement gets what it names
-            sequence = Sequence(inputs, self._refine(request.refine), decode_from, targets, streamed)
+            sequence = Sequence(inputs, self._refine(request.refine), decode_from, targets, job.client)
+            sequence.stream_from = self.stream_from if request.refine is None else None  # a measurement is as named
             with self._engine.running(sequence, job):
                 while len(tops) < len(inputs) and (progress := await job.next()):
                     tally.add(progress)
@@ -129,34 +150,54 @@ class Service:
                     logprobs[start:], tops[start:] = outcome.logprobs, outcome.tokens
                     logits[start * row_bytes :] = outcome.logits
             reason: FinishReason = "stop" if len(tops) == len(inputs) else "cancelled"
-            usage = self._usage(len(request.tokens), 0, tally)
+            usage = self._usage(len(request.tokens), 0, 0, tally)
+            self.metrics.count(reason, usage)
             return Scores(logprobs, tops, reason, usage, bytes(logits) if request.logits else None)
 
     @contextmanager
     def _admitted(self, job: Job) -> Iterator[None]:
+        """Nothing but a RequestError gets out."""
+        try:
+            self._check_room(job)
+            self._jobs.add(job)
+            yield
+        except RequestError as error:
+            self.metrics.count(error.code)
+            raise
+        except Exception as error:
+            log.exception("a request failed")
+            self.metrics.count("internal")
+            raise RequestError("internal", repr(error)) from None
+        finally:
+            self._jobs.discard(job)
+
+    def _check_room(self, job: Job) -> None:
         if self.refusal:
             raise RequestError(self.refusal.code, self.refusal.message)
         if len(self._jobs) >= MAX_OPEN_REQUESTS:
             raise RequestError("overloaded", f"{MAX_OPEN_REQUESTS} requests are already open; try again shortly")
-        self._jobs.add(job)
-        try:
-            yield
-        finally:
-            self._jobs.remove(job)
+        if sum(other.client == job.client for other in self._jobs) >= MAX_OPEN_OF_A_CLIENT:
+            raise RequestError("overloaded", f"this client has {MAX_OPEN_OF_A_CLIENT} requests open; try again shortly")
 
-    def _encode(self, request: Generate) -> list[int]:
-        self._refuse_huge([request.prompt or "", *(message.content for message in request.messages or ())])
-        if request.messages is not None:
-            return self._tokenizer.encode_chat(request.messages)
-        return self._tokenizer.encode(request.prompt) if request.prompt is not None else request.tokens or []
-
-    def _refuse_huge(self, texts: list[str]) -> None:
-        """Tokenizing takes hundreds of bytes a token, so a long text is first counted in slices, until it is over."""
-        context, text = self._start.plan.context, "".join(texts)
-        starts = range(0, len(text) - _SLICE_CHARACTERS, _SLICE_CHARACTERS)
-        counts = (len(self._tokenizer.encode(text[start : start + _SLICE_CHARACTERS])) for start in starts)
-        if len(texts) > context or any(total > 2 * context for total in accumulate(counts)):
-            raise RequestError("too_long", f"the prompt has far more tokens than the {context} that the context holds")
+    def _prepare(self, request: Generate, job: Job) -> tuple[Sequence, Answer]:
+        """All that may be slow, and so has a thread of its own."""
+        refine, prompt = self._refine(request.refine), self._prompter(request)
+        self._check_tokens(prompt.tokens, room_for=1)
+        room = self._start.plan.context - len(prompt.tokens)
+        answer = Answer(self._vocabulary, request, prompt, min(request.max_tokens or room, room))
+        sequence = Sequence(
+            list(prompt.tokens),
+            refine,
+            len(prompt.tokens),
+            _sampling_of(request),
+            job.client,
+            self.stream_from,
+            shares=request.reuse and self._start.reuse,
+            phased=self._phased and 0 < refine < self._config.top_k,
+            logprobs=request.logprobs,
+            allowed=answer.allowed(),
+        )
+        return sequence, answer
 
     def _check_tokens(self, tokens: list[int], room_for: int) -> None:
         context, vocab_size = self._start.plan.context, self._config.vocab_size
@@ -176,18 +217,15 @@ class Service:
             raise RequestError("bad_request", f"`refine` must be from 0 to {self._config.top_k}, not {asked:g}")
         return self._start.refine if asked is None else asked
 
-    def _streams(self, prompt_tokens: int) -> bool:
-        return self.stream_from is not None and prompt_tokens >= self.stream_from
-
     def _routed(self, tally: _Tally) -> int:
         return tally.rows * len(self._config.moe_layers) * self._config.top_k
 
-    def _usage(self, prompt_tokens: int, completion_tokens: int, tally: _Tally) -> Usage:
+    def _usage(self, prompt_tokens: int, completion_tokens: int, cached_tokens: int, tally: _Tally) -> Usage:
         self._total = _Tally(self._total.rows + tally.rows, self._total.counts + tally.counts)
         routed, config = max(self._routed(tally), 1), self._config
         share = 1.0 if self._recipe == "exact" else tally.counts.refined / (routed * config.expert_width)
-        # Nothing is reused between requests.
-        return Usage(prompt_tokens, completion_tokens, 0, config.top_k * share, 1 - tally.counts.missed / routed)
+        hit_rate = 1 - tally.counts.missed / routed
+        return Usage(prompt_tokens, completion_tokens, cached_tokens, config.top_k * share, hit_rate)
 
 
 def _sampling_of(request: Generate) -> Sampling:

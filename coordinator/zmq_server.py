@@ -1,8 +1,6 @@
 """The ZeroMQ front end (docs/protocol.md)."""
 
 import asyncio
-import hmac
-import logging
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -13,10 +11,20 @@ from zmq.utils.monitor import parse_monitor_message
 from rapidmoe.coordinator.engine import Job
 from rapidmoe.coordinator.service import Service
 from rapidmoe.protocols import codec
-from rapidmoe.protocols.api import HEARTBEAT_MS, MAX_FRAME_BYTES, Cancel, Delta, Error, Generate, Reply, Score, Status
+from rapidmoe.protocols.api import (
+    HEARTBEAT_MS,
+    MAX_FRAME_BYTES,
+    Cancel,
+    Delta,
+    Error,
+    Generate,
+    Reply,
+    Request,
+    Score,
+    Status,
+    Tokenize,
+)
 from rapidmoe.protocols.errors import RequestError
-
-log = logging.getLogger(__name__)
 
 _RETRY_S = 0.02
 _MAX_BACKLOG = 100_000
@@ -38,16 +46,15 @@ class _Backlog:
                 other_id, other = self.replies[place]
                 if other_id == request_id:
                     if isinstance(other, Delta):
-                        self.replies[place] = request_id, Delta(other.text + reply.text, other.tokens + reply.tokens)
+                        self.replies[place] = request_id, Delta.joined([other, reply])
                         return
                     break
         self.replies.append((request_id, reply))
 
 
 class ZmqServer:
-    def __init__(self, service: Service, endpoint: str, listener_fd: int, api_key: str | None) -> None:
+    def __init__(self, service: Service, endpoint: str, listener_fd: int) -> None:
         self._service = service
-        self._api_key = api_key
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.router_mandatory = True  # or a reply to a slow client is dropped in silence
@@ -62,6 +69,10 @@ class ZmqServer:
         self._connections: dict[Job, int] = {}  # the descriptor that each came from
         self._tasks: set[asyncio.Task[None]] = set()
         self._backlogs: defaultdict[bytes, _Backlog] = defaultdict(_Backlog)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
 
     async def run(self) -> None:
         poller = zmq.asyncio.Poller()
@@ -92,7 +103,8 @@ class ZmqServer:
 
     def _accept(self, client: bytes, connection: int, frames: list[bytes]) -> None:
         if client in self._backlogs and len(self._backlogs[client].replies) >= _MAX_BACKLOG:
-            return  # it goes on asking and never reads, so not even a refusal would reach it
+            self._cancel_all(client)  # it goes on asking and never reads, so not even a refusal would reach it
+            return
         request_id = None
         try:
             if len(frames) != 1:
@@ -102,8 +114,7 @@ class ZmqServer:
             fields = codec.unpack(frames[0])
             request_id = codec.readable_id(fields)
             envelope = codec.read_envelope(fields)
-            if self._api_key and not hmac.compare_digest((envelope.key or "").encode(), self._api_key.encode()):
-                raise RequestError("unauthorized", "this server needs its API key in `key`")
+            self._service.check_key((envelope.key or "").encode(), "`key`")
             self._begin(client, connection, envelope.id, codec.read_request(fields))
         except RequestError as error:
             if (client, request_id) in self._jobs:  # under that id, this would pass for the open request's end
@@ -111,9 +122,7 @@ class ZmqServer:
             else:
                 self._send(client, request_id, Error(error.code, error.message))
 
-    def _begin(
-        self, client: bytes, connection: int, request_id: str, request: Generate | Score | Cancel | Status
-    ) -> None:
+    def _begin(self, client: bytes, connection: int, request_id: str, request: Request) -> None:
         job = self._jobs.get((client, request_id))
         if isinstance(request, Cancel):
             if job:  # else it has just ended, and has had its one last reply
@@ -123,7 +132,7 @@ class ZmqServer:
         elif isinstance(request, Status):
             self._send(client, request_id, self._service.status())
         else:
-            job = self._jobs[client, request_id] = Job()
+            job = self._jobs[client, request_id] = Job(client)
             self._connections[job] = connection
             self._keep(asyncio.create_task(self._answer(client, request_id, request, job)))
 
@@ -134,15 +143,14 @@ class ZmqServer:
 
         reply: Reply
         try:
-            if isinstance(request, Generate):
+            if isinstance(request, Tokenize):
+                reply = await self._service.tokenize(request, job)
+            elif isinstance(request, Generate):
                 reply = await self._service.generate(request, job, emit)
             else:
                 reply = await self._service.score(request, job)
         except RequestError as error:
             reply = Error(error.code, error.message)
-        except Exception as error:
-            log.exception("a request failed")
-            reply = Error("internal", repr(error))
         del self._jobs[client, request_id], self._connections[job]
         self._send(client, request_id, reply)
 
@@ -170,10 +178,13 @@ class ZmqServer:
         except zmq.Again:
             return False
         except zmq.ZMQError:
-            for (owner, _), job in self._jobs.items():
-                if owner == client:
-                    job.cancel()
+            self._cancel_all(client)
         return True
+
+    def _cancel_all(self, client: bytes) -> None:
+        for (owner, _), job in self._jobs.items():
+            if owner == client:
+                job.cancel()
 
     def _keep(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)

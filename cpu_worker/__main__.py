@@ -6,7 +6,7 @@ from pathlib import Path
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.models.exact import open_served
 from rapidmoe.moe.residuals import load_refiner
-from rapidmoe.protocols.lifeline import CpuWorkerStart, Lifeline, Ready, run_child
+from rapidmoe.protocols.lifeline import CpuWorkerStart, Lifeline, Pulse, run_child
 from rapidmoe.shm.mailbox import open_mailboxes
 
 
@@ -19,7 +19,7 @@ def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     for mailbox in open_mailboxes(model.config.planned_mailbox(start.plan), start.mailbox_fds, start.doorbell_fds):
         refiner.add_mailbox(mailbox)
     host.pin()
-    lifeline.send(Ready({os.getpid(): host.allocated_bytes}))
+    lifeline.report_ready(host.allocated_bytes, lambda: Pulse(refiner.busy, refiner.answered))
     while True:
         refiner.serve(idle_s=3600)
 

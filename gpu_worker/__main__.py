@@ -1,6 +1,4 @@
-import os
-
-from rapidmoe.protocols.lifeline import GpuWorkerStart, Lifeline, Ready, run_child
+from rapidmoe.protocols.lifeline import GpuWorkerStart, Lifeline, run_child
 
 
 def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
@@ -10,7 +8,7 @@ def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
 
     with explaining_memory("Free some of it, or give a smaller --context or --expert-cache."):
         worker = GpuWorker(start)
-        lifeline.send(Ready({os.getpid(): worker.allocated_bytes}))
+        lifeline.report_ready(worker.allocated_bytes, worker.pulse)
         worker.run()
 
 

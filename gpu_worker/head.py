@@ -1,5 +1,6 @@
 """After the last layer: from hidden states to outcomes."""
 
+import time
 from functools import partial
 
 import torch
@@ -15,6 +16,7 @@ from rapidmoe.weights.served import Served
 
 class Head:
     def __init__(self, device: Device, model: Served) -> None:
+        self.logits_s = 0.0  # the time spent on computing logits, for the caller to read and reset
         self._device = device
         self._config = model.config
         self._weights = load_head(device, model)
@@ -33,9 +35,7 @@ class Head:
         for segment, rows, count in zip(segments, states, counts, strict=True):
             match segment.wants:
                 case Draw() as draw:
-                    logits = next(drawing)
-                    finite = bool(logits.sum().isfinite())
-                    outcomes.append(Outcome(count, finite, [sample(logits, draw, segment.end)] if finite else []))
+                    outcomes.append(_draw(next(drawing), draw, segment.end, count))
                 case Targets() as targets:
                     outcomes.append(self._score(rows, targets, count))
                 case None:
@@ -43,7 +43,10 @@ class Head:
         return outcomes
 
     def _logits(self, x: Tensor) -> Tensor:
-        return head_logits(self._device, self._config, self._weights, x)
+        began = time.perf_counter()
+        logits = head_logits(self._device, self._config, self._weights, x)
+        self.logits_s += time.perf_counter() - began
+        return logits
 
     def _score(self, x: Tensor, targets: Targets, counts: Counts) -> Outcome:
         tops, logprobs, raw = [], [], []
@@ -57,3 +60,15 @@ class Head:
             if targets.logits:
                 raw.append(logits.numpy().tobytes())
         return Outcome(counts, tokens=tops, logprobs=logprobs, logits=b"".join(raw))
+
+
+def _draw(logits: Tensor, draw: Draw, position: int, counts: Counts) -> Outcome:
+    if not logits.sum().isfinite():
+        return Outcome(counts, finite=False)
+    token = sample(logits, draw, position)
+    if draw.logprobs is None:
+        return Outcome(counts, tokens=[token])
+    logprobs = logits.log_softmax(-1)
+    values, tokens = logprobs.topk(min(draw.logprobs, len(logits)))
+    likeliest = list(zip(tokens.tolist(), values.tolist(), strict=True))
+    return Outcome(counts, tokens=[token], logprobs=[float(logprobs[token])], likeliest=likeliest)

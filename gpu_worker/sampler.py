@@ -2,6 +2,7 @@
 
 import hashlib
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,10 +12,13 @@ _GREEDY_BELOW = 1e-5
 
 
 def sample(logits: Tensor, draw: Draw, position: int) -> int:
-    """Penalties, then temperature, `top_k`, `top_p` and `min_p`, in that order."""
+    """Penalties and the grammar's mask, then temperature, `top_k`, `top_p` and `min_p`, in that order."""
     sampling = draw.sampling
     if sampling.penalises:
         logits = _penalise(logits, draw)
+    if draw.allowed is not None:
+        allowed = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
+        logits = logits.masked_fill(torch.from_numpy(allowed == 0), -torch.inf)
     if sampling.temperature < _GREEDY_BELOW:
         return int(logits.argmax())
 

@@ -48,6 +48,7 @@ class Stage:
         cache: ExpertCache | None = None,
         streamer: Streamer | None = None,
     ) -> None:
+        self.layers_run = 0  # a sign of life
         self._device, self._cache, self._streamer = device, cache, streamer
         self._config = config = model.config
         self._kv_pages, self._step_rows = kv_pages, step_rows
@@ -89,6 +90,7 @@ class Stage:
         for _, deferring, split, pages in self._layers:
             for n, batch in enumerate(batches):
                 states[n] = deferring(states[n], batch, pages)
+                self.layers_run += 1
             if split:
                 total, missed = self._streamer.finish(split)
                 for n, part in enumerate(torch.split(total, self._step_rows)):
@@ -101,6 +103,7 @@ class Stage:
     def _forward(self, x: Tensor, batch: Batch) -> Tensor:
         for layer in self._layers:
             x = layer.forward(x, batch, layer.pages)
+            self.layers_run += 1
         return x
 
     def _graph_for(self, segments: list[Segment]) -> _Graph | None:

@@ -1,6 +1,7 @@
 """The step loop."""
 
 import os
+import time
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,8 @@ from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.models.exact import open_served
 from rapidmoe.models.stored import Embedding
-from rapidmoe.protocols.lifeline import GpuWorkerStart
+from rapidmoe.protocols.api import Times
+from rapidmoe.protocols.lifeline import GpuWorkerStart, Pulse
 from rapidmoe.protocols.steps import COUNTS, Step, StepResult
 from rapidmoe.shm.link import Link
 from rapidmoe.shm.mailbox import open_mailboxes
@@ -38,6 +40,7 @@ class GpuWorker:
         sizes = plan.kv_pages, plan.step_rows, plan.kv_bits
         self._stage = Stage(device, model, share.layers, *sizes, self._cache, streamer)
         self._sink = Head(device, model) if start.outbound_fd is None else Link(link, start.outbound_fd)
+        self._mailbox, self._step, self._busy = mailbox, 0, False
         self.allocated_bytes = allocated_bytes()
         host.pin()
 
@@ -46,8 +49,19 @@ class GpuWorker:
         while True:
             step = steps.decode(self._coordinator.recv())
             x, counts_before = self._receive(step)
+            self._step, self._busy = step.id, True
+            began, refined_ns = time.perf_counter(), self._refining_ns()
             x, counts = self._work(step, x)
-            self._send(step, x, counts_before + counts)
+            times = Times(layers_s=time.perf_counter() - began, refining_s=(self._refining_ns() - refined_ns) / 1e9)
+            self._send(step, x, counts_before + counts, times)
+            self._busy = False
+
+    def pulse(self) -> Pulse:
+        """A GPU runs a step long after its layers were launched, so the CPU workers' answers count as progress too."""
+        return Pulse(self._busy, self._step + self._stage.layers_run + self._refining_ns())
+
+    def _refining_ns(self) -> int:
+        return sum(tray.busy_ns for tray in (self._mailbox.refining, self._mailbox.missing, *self._mailbox.staging))
 
     def _work(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor | int]:
         if self._cache:
@@ -67,9 +81,13 @@ class GpuWorker:
         x, counts = self._source.receive(step.id, len(tokens), self._own_cores)
         return torch.from_numpy(x), torch.from_numpy(counts)
 
-    def _send(self, step: Step, x: Tensor, counts: Tensor) -> None:
+    def _send(self, step: Step, x: Tensor, counts: Tensor, times: Times) -> None:
+        outcomes = None
         if isinstance(self._sink, Head):
+            began, self._sink.logits_s = time.perf_counter(), 0
             outcomes = self._sink(step.segments, x, counts) if step.segments else []
-            self._coordinator.send(msgspec.msgpack.encode(StepResult(step.id, outcomes)))
+            times += Times(head_s=self._sink.logits_s, sampling_s=time.perf_counter() - began - self._sink.logits_s)
         else:
             self._sink.send(step.id, x.numpy(), counts.numpy())
+        result = StepResult(step.phase, Times() if step.rehearsal else times, outcomes)
+        self._coordinator.send(msgspec.msgpack.encode(result))

@@ -15,9 +15,10 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from rapidmoe.client import repl
+from rapidmoe.client import bench, repl
+from rapidmoe.convert import texts
 from rapidmoe.coordinator.numa import NumaMode
-from rapidmoe.launch import cache, doctor, plan_report, sources
+from rapidmoe.launch import bench_report, cache, doctor, plan_report, sources
 from rapidmoe.launch.conversion import convert_model, prepare_torch
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.serve import Options, serve
@@ -43,6 +44,7 @@ _yes = click.option("--yes", is_flag=True, help="Agree to a conversion that take
 _api_key = click.option(
     "--api-key", envvar="RAPIDMOE_API_KEY", metavar="KEY", help="The key that every request carries."
 )
+_connect = click.option("--connect", metavar="ENDPOINT", help="Default: where rapidmoe-launch listens by default.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 _version = click.version_option(package_name="rapidmoe")
 
@@ -109,6 +111,12 @@ def _names(context: click.Context, option: click.Parameter, value: str | None) -
     return None if value is None else [name.strip() for name in value.split(",")]
 
 
+def _counts(context: click.Context, option: click.Parameter, value: str) -> list[int]:
+    if not all(part.strip().isdecimal() and int(part) > 0 for part in value.split(",")):
+        raise click.BadParameter(f"{value!r} is not a list of counts such as 1,4.")
+    return [int(part) for part in value.split(",")]
+
+
 def _numbers(context: click.Context, option: click.Parameter, value: str | None) -> list[float]:
     try:
         return [] if value is None else [float(part) for part in value.split(",")]
@@ -116,10 +124,18 @@ def _numbers(context: click.Context, option: click.Parameter, value: str | None)
         raise click.BadParameter(f"{value!r} is not a list of numbers such as 1,2,4.") from None
 
 
-def _seconds(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise click.BadParameter(f"{value:g} is not a time in seconds above 0.")
-    return value
+class _Seconds(click.ParamType):  # type: ignore[type-arg]
+    name = "seconds"
+
+    def __init__(self, least: float | None = None) -> None:
+        self._least = least
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        seconds: float = click.FLOAT.convert(value, param, ctx)
+        if not (seconds > 0 if self._least is None else seconds >= self._least) or seconds == math.inf:
+            bound = "above 0" if self._least is None else f"from {self._least:g} up"
+            self.fail(f"{seconds:g} is not a time in seconds {bound}.")
+        return seconds
 
 
 def _planning(command: Callable[..., None]) -> Callable[..., None]:
@@ -176,13 +192,26 @@ def _planning(command: Callable[..., None]) -> Callable[..., None]:
 @click.command(context_settings=_SETTINGS)
 @_planning
 @click.option("--bind", metavar="ENDPOINT", help="ipc://PATH or tcp://HOST:PORT; default: a private socket.")
+@click.option("--http", metavar="HOST:PORT", help="Also serve OpenAI's and Anthropic's APIs there.")
 @_api_key
 @click.option("--insecure", is_flag=True, help="Listen beyond loopback without a key.")
+@click.option("--no-prefix-reuse", is_flag=True, help="Compute every prompt whole.")
+@click.option(
+    "--hang-timeout",
+    type=_Seconds(3),
+    default=60,
+    help="Give up on a process with no progress for so long; default: 60.",
+)
+@click.option(
+    "--drain-timeout", type=_Seconds(0), default=30, help="How long open requests may go on after SIGTERM; default: 30."
+)
 @click.option("--chat", is_flag=True, help="Chat in this terminal, and stop the server on leaving.")
 @_yes
 @_version
 def launch(hardware: Hardware, **options: Any) -> None:
     """Serve a model, converting it first if need be."""
+    if not sys.stderr.isatty():  # in a log, every line names its process
+        log.handlers[0].setFormatter(logging.Formatter("launcher: %(message)s"))
     serve(Options(**options), hardware)
 
 
@@ -193,7 +222,7 @@ def rapidmoe() -> None:
 
 
 @rapidmoe.command()
-@click.option("--connect", metavar="ENDPOINT", help="Default: where rapidmoe-launch listens by default.")
+@_connect
 @_api_key
 @_reporting
 def chat(connect: str | None, api_key: str | None) -> None:
@@ -210,6 +239,29 @@ def plan(
     """Show where a launch would put a model, whether it fits, and about how fast it would be."""
     report = plan_report.make_report(model or sources.default_model(), recipe, refine, hardware)
     click.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else plan_report.as_text(report))
+
+
+@rapidmoe.command("bench")
+@_connect
+@_api_key
+@click.option("--lengths", default="128,1024", callback=_counts, metavar="N,...", help="Of prompts; default: 128,1024.")
+@click.option("--batches", default="1,4", callback=_counts, metavar="N,...", help="Requests at once; default: 1,4.")
+@click.option("--answer-tokens", type=click.IntRange(2), default=64, metavar="N", help="Of each answer; default: 64.")
+@click.option("--requests", type=click.IntRange(0), default=24, metavar="N", help="In the serving run; default: 24.")
+@click.option(
+    "--concurrency", type=click.IntRange(1, 128), default=4, metavar="N", help="Of those at once; default: 4."
+)
+@click.option("--interval", type=_Seconds(), help="Mean time between their random arrivals; default: no pause.")
+@click.option("--ttft", type=_Seconds(), default=5, help="The time allowed to the first token; default: 5.")
+@click.option("--tpot", type=_Seconds(), default=0.1, help="The time allowed for each later token; default: 0.1.")
+@click.option("--refine", type=click.FloatRange(0), metavar="R", help="The quality dial; default: the server's.")
+@click.option("--text", type=_FILE, help="Plain text to cut prompts from; default: a built-in mix.")
+@_json
+@_reporting
+def benchmark(connect: str | None, api_key: str | None, text: Path | None, as_json: bool, **options: Any) -> None:
+    """Measure a running server: its rates by length and batch, its latencies under load, and where the time goes."""
+    report = bench.measure(connect, api_key, texts.sample_text(text), bench.Workload(**options))
+    click.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else bench_report.as_text(report))
 
 
 @rapidmoe.command("doctor")
@@ -268,8 +320,8 @@ def convert(
 @click.option(
     "--refine", type=float, metavar="R", help="The most that either phase refines; default: a quarter of top-k."
 )
-@click.option("--ttft", type=float, callback=_seconds, metavar="SECONDS", help="The time allowed to the first token.")
-@click.option("--tpot", type=float, callback=_seconds, metavar="SECONDS", help="The time allowed for each later token.")
+@click.option("--ttft", type=_Seconds(), help="The time allowed to the first token.")
+@click.option("--tpot", type=_Seconds(), help="The time allowed for each later token.")
 @click.option(
     "--prompt-tokens",
     type=click.IntRange(1, 1 << 24),

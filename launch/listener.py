@@ -1,11 +1,11 @@
-"""Claims the endpoint before anything loads. ZeroMQ's own bind would take an ipc path over from a running server."""
+"""Claims the endpoints before anything loads. ZeroMQ's own bind would take an ipc path over from a running server."""
 
 import ipaddress
 import os
 import re
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,17 +20,32 @@ class Listener:
     leftovers: list[str]
 
 
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+
+
+def listening(endpoint: str, may_expose: bool) -> AbstractContextManager[Listener]:
+    if path := re.fullmatch(r"ipc://([^@].*)", endpoint):
+        return _held(lambda: _listen_ipc(Path(path[1]).absolute()), endpoint, "--bind")
+    if (address := re.fullmatch(r"tcp://(.+):(\d{1,5})", endpoint)) and int(address[2]) < 65536:
+        return _held(lambda: _listen_tcp("tcp", address[1], int(address[2]), may_expose), endpoint, "--bind")
+    raise RapidMoEError(f"--bind must be ipc://PATH or tcp://HOST:PORT, not {endpoint!r}.")
+
+
+def listening_for_http(where: str | None, may_expose: bool) -> AbstractContextManager[Listener | None]:
+    if where is None:
+        return nullcontext()
+    if (address := re.fullmatch(r"(?:http://)?(?:([^/]*):)?(\d{1,5})/?", where)) and int(address[2]) < 65536:
+        host = address[1] or "127.0.0.1"
+        return _held(lambda: _listen_tcp("http", host, int(address[2]), may_expose), where, "--http")
+    raise RapidMoEError(f"--http must be HOST:PORT, such as 127.0.0.1:8000, or a port alone, not {where!r}.")
+
+
 @contextmanager
-def listening(endpoint: str, may_expose: bool) -> Iterator[Listener]:
+def _held(listen: Callable[[], Listener], where: str, flag: str) -> Iterator[Listener]:
     try:
-        if path := re.fullmatch(r"ipc://([^@].*)", endpoint):
-            listener = _listen_ipc(Path(path[1]).absolute())
-        elif (address := re.fullmatch(r"tcp://(.+):(\d{1,5})", endpoint)) and int(address[2]) < 65536:
-            listener = _listen_tcp(address[1].strip("[]"), int(address[2]), may_expose)
-        else:
-            raise RapidMoEError(f"--bind must be ipc://PATH or tcp://HOST:PORT, not {endpoint!r}.")
+        listener = listen()
     except (OSError, UnicodeError) as error:
-        raise RapidMoEError(f"Cannot listen on {endpoint}: {error}. Choose another --bind.") from None
+        raise RapidMoEError(f"Cannot listen on {where}: {error}. Choose another {flag}.") from None
     listener.socket.setblocking(False)
     try:
         yield listener
@@ -61,13 +76,18 @@ def _listen_ipc(path: Path) -> Listener:
     return Listener(f"ipc://{path}", server, [str(path)])
 
 
-def _listen_tcp(host: str, port: int, may_expose: bool) -> Listener:
-    found = socket.getaddrinfo("0.0.0.0" if host == "*" else host, port, type=socket.SOCK_STREAM)
+def _listen_tcp(scheme: str, host: str, port: int, may_expose: bool) -> Listener:
+    found = socket.getaddrinfo("0.0.0.0" if host == "*" else host.strip("[]"), port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4 if there is one, as ZeroMQ's clients assume
     if not may_expose and not ipaddress.ip_address(address[0]).is_loopback:
         raise RapidMoEError(
             f"Other machines could reach {host}:{port}. Give --api-key, or --insecure to let anyone in."
         )
     server = socket.create_server(address, family=family)
+    server.setsockopt(
+        socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1
+    )  # connections inherit it, so a vanished host is noticed
+    for option, value in _KEEP_ALIVE.items():
+        server.setsockopt(socket.IPPROTO_TCP, option, value)
     host, port = server.getsockname()[:2]
-    return Listener(f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}", server, [])
+    return Listener(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}", server, [])

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 
 from rapidmoe.launch.listener import Listener
@@ -22,10 +23,20 @@ log = logging.getLogger(__name__)
 _MAX_SOCKET_FOLDER = 70  # a socket's whole path has at most 107 bytes
 
 
+@dataclass(frozen=True)
+class Serving:
+    listener: Listener
+    http: Listener | None
+    refine: float
+    reuse: bool
+    api_key: str | None
+    hang_s: float
+
+
 @contextmanager
-def running(model: Served, plan: Plan, listener: Listener, refine: float, api_key: str | None) -> Iterator[Supervisor]:
+def running(model: Served, plan: Plan, serving: Serving) -> Iterator[Supervisor]:
     """Enters once the runtime is ready. However it is left, no child remains."""
-    supervisor, cause = Supervisor(), "the server is shutting down"
+    supervisor, cause, listener = Supervisor(serving.hang_s), "the server is shutting down", serving.listener
     folder = tempfile.mkdtemp(
         prefix="rapidmoe-", dir="/tmp" if len(tempfile.gettempdir()) > _MAX_SOCKET_FOLDER else None
     )
@@ -37,14 +48,16 @@ def running(model: Served, plan: Plan, listener: Listener, refine: float, api_ke
             plan=plan,
             name=model.name,
             workers=workers,
-            refine=refine,
-            api_key=api_key,
+            refine=serving.refine,
+            reuse=serving.reuse,
+            api_key=serving.api_key,
             endpoint=listener.endpoint,
             listener_fd=listener.socket.fileno(),
+            http_fd=serving.http.socket.fileno() if serving.http else None,
             steps_endpoint=f"ipc://{steps[0]}",
             leftovers=steps + listener.leftovers,
         )
-        supervisor.start_coordinator(start, [start.listener_fd])
+        supervisor.start_coordinator(start, [start.listener_fd, start.http_fd])
         _announce_streaming(plan, supervisor.await_ready().stream_from)
         remove_leftovers(steps)  # everyone is connected
         yield supervisor

@@ -14,9 +14,9 @@ from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.launch import sources
 from rapidmoe.launch.conversion import convert_model
 from rapidmoe.launch.gpus import software_lacking
-from rapidmoe.launch.listener import listening
+from rapidmoe.launch.listener import listening, listening_for_http
 from rapidmoe.launch.planning import Hardware, launchable_plan
-from rapidmoe.launch.runtime import running
+from rapidmoe.launch.runtime import Serving, running
 from rapidmoe.launch.supervisor import Supervisor
 from rapidmoe.launch.topology import choose_devices
 from rapidmoe.protocols.endpoint import default_endpoint
@@ -35,8 +35,12 @@ class Options:
     recipe: ServedRecipe | None
     refine: float | None
     bind: str | None
+    http: str | None
     api_key: str | None
     insecure: bool
+    no_prefix_reuse: bool
+    hang_timeout: float
+    drain_timeout: float
     chat: bool
     yes: bool
 
@@ -49,20 +53,33 @@ def serve(options: Options, hardware: Hardware) -> None:
     kernels = instruction_set()
     hardware, devices = _usable(hardware)
     endpoint, may_expose = options.bind or default_endpoint(), bool(options.api_key) or options.insecure
-    with listening(endpoint, may_expose):
+    with listening(endpoint, may_expose), listening_for_http(options.http, may_expose):
         pass  # only a trial: during a conversion nobody could answer there
     model = _obtain(options, hardware, devices)
-    with listening(endpoint, may_expose) as listener:
+    with listening(endpoint, may_expose) as listener, listening_for_http(options.http, may_expose) as http:
         plan, refine = launchable_plan(model.outline, hardware), _refine(model, options.refine)
         _check_rule(model, plan)
         _announce(plan, refine, kernels)
-        with running(model, plan, listener, refine, options.api_key) as supervisor:
-            log.info("Ready on %s", listener.endpoint)
-            if options.chat:
-                _chat_while_watching(supervisor, listener.endpoint, options.api_key)
-            else:
-                log.info("Talk to it with: rapidmoe chat%s", f" --connect {listener.endpoint}" if options.bind else "")
-                supervisor.watch()
+        serving = Serving(listener, http, refine, not options.no_prefix_reuse, options.api_key, options.hang_timeout)
+        with running(model, plan, serving) as supervisor:
+            try:
+                _attend(supervisor, serving, options)
+            except SystemExit:
+                log.info("Stopping, once the open requests have ended or in %g s.", options.drain_timeout)
+                supervisor.drain(options.drain_timeout)
+                raise
+
+
+def _attend(supervisor: Supervisor, serving: Serving, options: Options) -> None:
+    endpoint = serving.listener.endpoint
+    log.info("Ready on %s", endpoint)
+    if serving.http:
+        log.info("OpenAI's API is at %s/v1 and Anthropic's at %s", serving.http.endpoint, serving.http.endpoint)
+    if options.chat:
+        _chat_while_watching(supervisor, endpoint, options.api_key)
+    else:
+        log.info("Talk to it with: rapidmoe chat%s", f" --connect {endpoint}" if options.bind else "")
+        supervisor.watch()
 
 
 def _obtain(options: Options, hardware: Hardware, devices: list[Device]) -> Served:

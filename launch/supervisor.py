@@ -1,17 +1,25 @@
 """Starts the children, watches them, and ends them all when one fails."""
 
+import logging
+import math
 import os
 import select
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import psutil
+
+from rapidmoe.launch.watchdog import Vitals, diagnose
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.lifeline import Lifeline, Ready, Start, Stop
+from rapidmoe.protocols.lifeline import PULSE_S, Drain, Lifeline, Pulse, Ready, Start, Stop
+
+log = logging.getLogger(__name__)
 
 _LAST_WORDS_S = 2.0
 
@@ -29,15 +37,19 @@ CHILD_ENVIRONMENT = {
 
 @dataclass(eq=False)
 class Child:
-    name: str
+    role: str
     process: subprocess.Popen[bytes]
     lifeline: Lifeline
+    vitals: Vitals
 
-    def fileno(self) -> int:
-        return self.lifeline.socket.fileno()
+    def tick(self, elapsed_s: float) -> None:
+        with suppress(psutil.Error):  # if it has died, its lifeline will say so
+            seen = psutil.Process(self.process.pid)
+            cpu_s = sum(seen.cpu_times()[:4])  # with its children's, which compile kernels
+            self.vitals.tick(elapsed_s, seen.status() == psutil.STATUS_STOPPED, cpu_s)
 
     def cause_of_death(self, last_words: Stop | None) -> str:
-        who = f"{self.name} (pid {self.process.pid})"
+        who = self.vitals.name
         if last_words:
             return f"{who} failed: {last_words.cause}"
         if (code := self.process.wait()) >= 0:
@@ -47,15 +59,18 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, hang_s: float) -> None:
+        self._hang_s = hang_s
         self._workers: list[Child] = []
         self._coordinator: Child | None = None
+        self._ticked = time.monotonic()
+        self._suspicious = False
 
     def start_worker(self, role: str, name: str, start: Start, fds: Sequence[int | None]) -> int:
         self._workers.append(_spawn(role, name, start, fds))
         return self._workers[-1].process.pid
 
-    def start_coordinator(self, start: Start, fds: Sequence[int]) -> None:
+    def start_coordinator(self, start: Start, fds: Sequence[int | None]) -> None:
         self._coordinator = _spawn("coordinator", "the coordinator", start, fds)
 
     def await_ready(self) -> Ready:
@@ -66,17 +81,50 @@ class Supervisor:
         self._coordinator.lifeline.send(Ready(allocated_bytes))
         return self.watch()
 
-    def watch(self, also: int | None = None) -> Ready:
-        """Returns when a child is ready or `also` is readable, and raises when a child dies."""
-        children = {child.fileno(): child for child in (*self._workers, self._coordinator) if child}
+    def drain(self, timeout_s: float) -> None:
+        """Returns once the open requests have been answered, or the time is up."""
+        assert self._coordinator
+        self._coordinator.lifeline.send(Drain())
+        self.watch(until=time.monotonic() + timeout_s)
+
+    def watch(self, also: int | None = None, until: float = math.inf) -> Ready:
+        """Returns when a child is ready or drained, or `also` is readable. Raises when a child dies or hangs."""
+        children = {child.lifeline.socket.fileno(): child for child in self._children()}
         poll = select.poll()
         for fd in [*children, also] if also is not None else children:
             poll.register(fd, select.POLLIN)
-        if not (child := children.get(poll.poll()[0][0])):
-            return Ready()
-        if not isinstance(message := child.lifeline.receive(), Ready):
-            raise RapidMoEError(child.cause_of_death(message if isinstance(message, Stop) else None))
-        return message
+        while time.monotonic() < until:
+            for fd, _ in poll.poll(1000 * max(self._ticked + PULSE_S - time.monotonic(), 0)):
+                match children[fd].lifeline.receive() if fd in children else Ready():
+                    case Pulse() as pulse:
+                        children[fd].vitals.hear(pulse)
+                    case Ready() as ready:
+                        return ready
+                    case Drain():
+                        return Ready()
+                    case last:
+                        raise RapidMoEError(children[fd].cause_of_death(last if isinstance(last, Stop) else None))
+            self._examine()
+        return Ready()
+
+    def _examine(self) -> None:
+        assert self._coordinator
+        if (elapsed_s := time.monotonic() - self._ticked) < PULSE_S:
+            return
+        self._ticked += elapsed_s
+        children = sorted(self._children(), key=lambda child: child.role != "cpu_worker")
+        for child in children:
+            child.tick(min(elapsed_s, 2 * PULSE_S))  # time that we slept through ourselves is nobody's fault
+        trouble = diagnose([child.vitals for child in children], self._hang_s)
+        if trouble and trouble.fatal:
+            raise RapidMoEError(trouble.cause)
+        if bool(trouble) != self._suspicious:
+            log.info("%s.", trouble.cause if trouble else "Every process is making progress again")
+        self._suspicious = bool(trouble)
+        self._coordinator.lifeline.send(Pulse(trouble=trouble.cause if trouble else None))
+
+    def _children(self) -> list[Child]:
+        return [child for child in (*self._workers, self._coordinator) if child]
 
     def stop(self, cause: str) -> None:
         """Workers hold nothing worth saving. The coordinator gets a moment to tell its clients the cause."""
@@ -84,13 +132,13 @@ class Supervisor:
             worker.process.kill()
         if self._coordinator:
             self._coordinator.lifeline.send(Stop(cause))
+            self._coordinator.process.send_signal(signal.SIGCONT)
             with suppress(subprocess.TimeoutExpired):
                 self._coordinator.process.wait(_LAST_WORDS_S)
-        for child in (*self._workers, self._coordinator):
-            if child:
-                child.process.kill()
-                child.process.wait()
-                child.lifeline.socket.close()
+        for child in self._children():
+            child.process.kill()
+            child.process.wait()
+            child.lifeline.socket.close()
 
 
 def _spawn(role: str, name: str, start: Start, fds: Sequence[int | None]) -> Child:
@@ -103,6 +151,6 @@ def _spawn(role: str, name: str, start: Start, fds: Sequence[int | None]) -> Chi
             env=os.environ | CHILD_ENVIRONMENT,
             start_new_session=True,  # Ctrl-C at the terminal is for the launcher alone
         )
-    child = Child(name, process, Lifeline(ours))
+    child = Child(role, process, Lifeline(ours), Vitals(f"{name} (pid {process.pid})"))
     child.lifeline.send(start)
     return child

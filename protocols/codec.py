@@ -34,14 +34,14 @@ def readable_id(fields: dict[str, Any]) -> str | None:
 
 
 def read_envelope(fields: dict[str, Any]) -> Envelope:
-    envelope: Envelope = _convert(fields, Envelope)
+    envelope: Envelope = convert(fields, Envelope)
     if envelope.v != WIRE_VERSION:
         raise RequestError("bad_request", f"`v` is {envelope.v}, and this server speaks version {WIRE_VERSION}")
     return envelope
 
 
 def read_request(fields: dict[str, Any]) -> Request:
-    request: Request = _convert({k: v for k, v in fields.items() if k not in Envelope.__struct_fields__}, Request)
+    request: Request = convert({k: v for k, v in fields.items() if k not in Envelope.__struct_fields__}, Request)
     return request
 
 
@@ -58,7 +58,8 @@ def _pack(fields: dict[str, Any]) -> bytes:
     return frame
 
 
-def _convert(fields: dict[str, Any], kind: Any) -> Any:
+def convert(fields: object, kind: Any) -> Any:
+    """What a client sent, as a checked record."""
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:

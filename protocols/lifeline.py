@@ -1,12 +1,15 @@
 """The socket between the launcher and each of its children.
 
-The launcher sends the child's start message and the child answers `Ready` or `Stop`. Either learns of the other's
-death when the socket closes, which no signal can prevent.
+The launcher sends the child's start message and the child answers `Ready` or `Stop`. From then on both send a `Pulse`
+twice a second. Either learns of the other's death when the socket closes, which no signal can prevent.
 """
 
 import asyncio
+import ctypes
 import logging
 import os
+import select
+import signal
 import socket
 import sys
 import threading
@@ -22,7 +25,9 @@ from rapidmoe.protocols.api import Worker
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan
 
+PULSE_S = 0.5
 _MAX_MESSAGE_BYTES = 1 << 20
+_PR_SET_PDEATHSIG = 1
 
 
 class GpuWorkerStart(Struct, frozen=True, tag=True):
@@ -51,9 +56,11 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     name: str
     workers: list[Worker]
     refine: float
+    reuse: bool
     api_key: str | None
     endpoint: str
     listener_fd: int
+    http_fd: int | None
     steps_endpoint: str
     leftovers: list[str]  # paths to remove if the launcher is no longer there to do it
 
@@ -63,20 +70,35 @@ class Ready(Struct, frozen=True, tag=True):
     stream_from: int | None = None  # the coordinator's
 
 
+class Pulse(Struct, frozen=True, tag=True):
+    """A child that is busy must show progress. The launcher's tells the coordinator what it suspects."""
+
+    busy: bool = False
+    progress: int = 0  # changes with every layer or request that is done
+    trouble: str | None = None
+
+
+class Drain(Struct, frozen=True, tag=True):
+    """To the coordinator: take no more requests. From it: the last one has been answered."""
+
+
 class Stop(Struct, frozen=True, tag=True):
     cause: str
 
 
 Start = GpuWorkerStart | CpuWorkerStart | CoordinatorStart
-Control = Start | Ready | Stop
+Control = Start | Ready | Pulse | Drain | Stop
 
 
 class Lifeline:
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
+        self._take_pulse: Callable[[], Pulse] | None = None
 
     def send(self, message: Control) -> None:
-        """A dead peer is not an error here: `receive` reports it."""
+        """A dead peer is not an error here: `receive` reports it. Pulses leave room for the others, or are dropped."""
+        if isinstance(message, Pulse) and not self._polls(select.POLLOUT, 0):
+            return
         with suppress(ConnectionError):
             self.socket.send(msgspec.msgpack.encode(message))
 
@@ -102,11 +124,22 @@ class Lifeline:
         """End this process when the peer dies, whatever the main thread is waiting for."""
 
         def watch() -> None:
-            while self.receive() is not None:
-                pass
+            while not self._polls(select.POLLIN, PULSE_S) or self.receive():
+                if self._take_pulse:
+                    self.send(self._take_pulse())
             os._exit(1)
 
         threading.Thread(target=watch, daemon=True).start()
+
+    def report_ready(self, allocated_bytes: int, take_pulse: Callable[[], Pulse]) -> None:
+        """For a worker, after `exit_with_peer`, whose thread then sends the pulses."""
+        self.send(Ready({os.getpid(): allocated_bytes}))
+        self._take_pulse = take_pulse
+
+    def _polls(self, event: int, timeout_s: float) -> bool:
+        poll = select.poll()
+        poll.register(self.socket, event)
+        return bool(poll.poll(1000 * timeout_s))
 
 
 def remove_leftovers(paths: list[str]) -> None:
@@ -120,6 +153,9 @@ def run_child(main: Callable[[Any, Lifeline], None]) -> NoReturn:
     """The entry point of every child: `python -m ROLE NAME FD`."""
     name, fd = sys.argv[1:]
     logging.basicConfig(format=f"{name}: %(message)s")
+    ctypes.CDLL(None).prctl(
+        _PR_SET_PDEATHSIG, int(signal.SIGCONT)
+    )  # so that even a stopped child sees the launcher die
     lifeline = Lifeline(socket.socket(fileno=int(fd)))
     try:
         if start := lifeline.receive():

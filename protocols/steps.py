@@ -1,11 +1,11 @@
-"""What the coordinator sends every GPU worker for each step, and what the last one sends back."""
+"""What the coordinator sends every GPU worker for each step, and what they send back."""
 
 from operator import add
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from rapidmoe.protocols.api import Sampling
+from rapidmoe.protocols.api import Phase, Sampling, Times
 
 
 class Draw(Struct, frozen=True, tag=True):
@@ -14,6 +14,8 @@ class Draw(Struct, frozen=True, tag=True):
     sampling: Sampling
     history: list[int]  # the whole sequence if a penalty needs it, else empty
     prompt_length: int
+    allowed: bytes | None = None  # a bit for each token, lowest first
+    logprobs: int | None = None  # report the token's, and those of so many of the likeliest
 
 
 class Targets(Struct, frozen=True, tag=True):
@@ -44,6 +46,11 @@ class Step(Struct, frozen=True):
     streamed: bool = False  # then it has one
     rehearsal: bool = False  # its tokens are made up, so the caches must learn nothing from it
 
+    @property
+    def phase(self) -> Phase:
+        """A step with any row of a prompt counts as prefill."""
+        return "decode" if all(len(s.tokens) == 1 and s.start >= s.decode_from for s in self.segments) else "prefill"
+
 
 class Counts(Struct, frozen=True):
     """Over all layers."""
@@ -68,8 +75,10 @@ class Outcome(Struct, frozen=True):
     tokens: list[int] = []  # the drawn token, or the likeliest after each scored row
     logprobs: list[float] = []
     logits: bytes = b""
+    likeliest: list[tuple[int, float]] = []  # of a draw: tokens and their logprobs
 
 
 class StepResult(Struct, frozen=True):
-    id: int
-    outcomes: list[Outcome]
+    phase: Phase
+    times: Times  # this worker's share
+    outcomes: list[Outcome] | None  # only the last worker has them

@@ -108,6 +108,7 @@ PYBIND11_MODULE(_native, module) {
                                const Tray& tray = owner.cast<const Tray&>();
                                return Bytes(tray.shape.staging_bytes, tray.staged, owner);
                              })
+      .def_property_readonly("busy_ns", &Tray::busy_ns)
       .def("post", &Tray::post)
       .def("ask_for_weights", &ask_for_weights, "layer"_a, "experts"_a, "residuals"_a)
       .def(

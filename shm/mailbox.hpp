@@ -13,14 +13,14 @@
 //   answered      Signal [S]           each CPU worker raises its own, GPU worker lowers them
 //   request       Request              GPU worker
 //   refused       u32                  a CPU worker raises it, GPU worker lowers it
-//   inputs        f32 [T, H]           GPU worker    the layer's input, rotated if its recipe rotates
-//   records       Record [T x top_k]   GPU worker
-//   neurons       i32 [N]              GPU worker    ascending within a record
-//   gate, up      f32 [N] each         GPU worker    base pre-activations of those neurons
-//   activations   f32 [N]              CPU workers   their corrected activations
-//   outputs       f32 [S, T, H]        CPU workers   their shares of the layer's output, likewise rotated
-//   refined       i32 [S, T]           CPU workers   how many of the missed experts' neurons they refined
-//   staged        bytes                CPU workers   each plane (weights/planes.py) of all the records' experts in turn
+//   busy          i64 [S, 8]           CPU workers   the nanoseconds that each has spent on this tray, in its first
+//   word inputs        f32 [T, H]           GPU worker    the layer's input, rotated if its recipe rotates records
+//   Record [T x top_k]   GPU worker neurons       i32 [N]              GPU worker    ascending within a record gate, up
+//   f32 [N] each         GPU worker    base pre-activations of those neurons activations   f32 [N]              CPU
+//   workers   their corrected activations outputs       f32 [S, T, H]        CPU workers   their shares of the layer's
+//   output, likewise rotated refined       i32 [S, T]           CPU workers   how many of the missed experts' neurons
+//   they refined staged        bytes                CPU workers   each plane (weights/planes.py) of all the records'
+//   experts in turn
 //
 //   idle --post--> requested --take--> being served --answer--> answered --await_answer--> idle
 //
@@ -29,6 +29,7 @@
 // before a step, and the CPU worker polls until the step is over.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -80,6 +81,7 @@ class Tray {
     place(answered, shape.slices);
     place(request, 1);
     place(refused_, 1);
+    place(busy_, shape.slices);
     place(inputs, shape.rows * shape.hidden);
     place(records, shape.records());
     place(neurons, shape.entries());
@@ -109,13 +111,21 @@ class Tray {
     if (std::atomic_ref(*refused_).exchange(0)) throw std::runtime_error("the CPU worker refused a malformed request");
   }
 
+  // The time that the slowest CPU worker has spent here so far. Any thread may ask.
+  int64_t busy_ns() const {
+    int64_t most = 0;
+    for (int slice = 0; slice < shape.slices; ++slice) most = std::max(most, busy_[slice].ns.load());
+    return most;
+  }
+
   // A CPU worker's side.
   bool pending(int slice) const { return requested[slice].load() != 0; }
   void take(int slice) { requested[slice].store(0); }
   float* outputs_of(int slice) const { return outputs + slice * shape.rows * shape.hidden; }
   int32_t* refined_by(int slice) const { return refined + slice * shape.rows; }
 
-  void answer(int slice, bool refused) {
+  void answer(int slice, bool refused, int64_t took_ns = 0) {
+    busy_[slice].ns += took_ns;
     if (refused) std::atomic_ref(*refused_).store(1);
     answered[slice].store(1);
   }
@@ -132,8 +142,13 @@ class Tray {
   // Far beyond any real request: the launcher ends a process as soon as its peer dies.
   static constexpr double kAnswerTimeoutS = 120;
 
+  struct alignas(64) Busy {
+    std::atomic<int64_t> ns;
+  };
+
   std::vector<Signal*> doorbells_;
   uint32_t* refused_;
+  Busy* busy_;
 };
 
 class Mailbox {

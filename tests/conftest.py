@@ -5,7 +5,7 @@ import torch
 
 from rapidmoe.kernels.reference import ReferenceDevice
 
-from support import tiny
+from support import parrot, tiny
 from support.floats import convert_quietly
 from support.launch import Server
 
@@ -66,7 +66,19 @@ def paper_bundle(tmp_path_factory, checkpoint, calibration):
 @pytest.fixture(scope="session")
 def server(bundle):
     """The full topology, shared by the tests that leave it as they found it."""
-    with Server(bundle, "--devices", "cpu,cpu") as running:
+    with Server(bundle, "--devices", "cpu,cpu", http=True) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def parrot_bundle(tmp_path_factory, calibration):
+    folder = tmp_path_factory.mktemp("parrot")
+    return convert_quietly(parrot.write_checkpoint(folder / "parrot"), folder / "bundle", calibration)
+
+
+@pytest.fixture(scope="session")
+def scripted(parrot_bundle):
+    with Server(parrot_bundle, http=True) as running:
         yield running
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -52,46 +52,60 @@ class Tokenizer:
         self._controls: dict[str, int] = {
             token.content: index for index, token in added.items() if token.special or _MARKER.fullmatch(token.content)
         }
+        self._special = {index: token.content for index, token in added.items() if token.special}
         spellings = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile("(" + ("|".join(map(re.escape, spellings)) or "(?!)") + ")")
+        self._mark = secrets.token_hex(8)
 
-    def encode(self, text: str) -> list[int]:
-        """A raw prompt: control tokens may be spelled out, and BOS is added if the model takes one."""
-        return _encode(self.native, text, framed=True)
+    def encode(self, text: str, framed: bool = True) -> list[int]:
+        """A raw prompt: control tokens may be spelled out. If `framed`, BOS is added if the model takes one."""
+        return _encode(self.native, text, framed)
 
-    def decode(self, tokens: list[int]) -> str:
-        text: str = self.native.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: list[int], keep: Container[str] = ()) -> str:
+        """Without special tokens, except those spelled as in `keep`."""
+        shown = [token for token in tokens if token not in self._special or self._special[token] in keep]
+        text: str = self.native.decode(shown, skip_special_tokens=False)
         return text
 
     def encode_chat(self, messages: Sequence[Message], reply: bool = True, now: datetime | None = None) -> list[int]:
-        """Only the template makes control tokens: their spellings inside a message stay text."""
-        if not any(self._control_pattern.search(message.content) for message in messages):
-            return _encode(self.native, self._render(messages, reply, now))
-        mark = secrets.token_hex(8)
-        hidden = [
-            Message(m.role, self._control_pattern.sub(lambda s: f"{mark}{self._controls[s[0]]};", m.content))
-            for m in messages
-        ]
-        tokens = []
-        for place, piece in enumerate(self._control_pattern.split(self._render(hidden, reply, now))):
-            if place % 2:
-                tokens.append(self._controls[piece])
-            else:
-                text = re.sub(rf"{mark}(\d+);", lambda found: str(self.native.id_to_token(int(found[1]))), piece)
-                tokens += _encode(self._literal, text)
-        return tokens
+        """Of plain messages, without tools or reasoning."""
+        turns = [{"role": message.role, "content": self.disguise(message.content)} for message in messages]
+        return self.encode_rendered(self.render(turns, reply, now))
 
-    def _render(self, messages: Sequence[Message], reply: bool, now: datetime | None) -> str:
+    def disguise(self, value: Any) -> Any:
+        """Hides the spellings of control tokens in any JSON value, so that `encode_rendered` keeps them as text."""
+        if isinstance(value, str):
+            return self._control_pattern.sub(lambda found: f"{self._mark}{self._controls[found[0]]};", value)
+        if isinstance(value, dict):
+            return {self.disguise(key): self.disguise(item) for key, item in value.items()}
+        return list(map(self.disguise, value)) if isinstance(value, list) else value
+
+    def render(
+        self, messages: Sequence[dict[str, Any]], reply: bool = True, now: datetime | None = None, **variables: Any
+    ) -> str:
         try:
             return self._template.render(
-                messages=[{"role": message.role, "content": message.content} for message in messages],
+                messages=messages,
                 add_generation_prompt=reply,
                 strftime_now=(now or datetime.now()).strftime,
                 raise_exception=_refuse,
                 **self.config.template_tokens,
+                **variables,
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RequestError("bad_request", f"the model's chat template refused the messages: {error}") from None
+
+    def encode_rendered(self, text: str) -> list[int]:
+        if self._mark not in text:
+            return _encode(self.native, text)
+        tokens = []
+        for place, piece in enumerate(self._control_pattern.split(text)):
+            if place % 2:
+                tokens.append(self._controls[piece])
+            else:
+                plain = re.sub(rf"{self._mark}(\d+);", lambda found: str(self.native.id_to_token(int(found[1]))), piece)
+                tokens += _encode(self._literal, plain)
+        return tokens
 
     @cached_property
     def _template(self) -> jinja2.Template:

@@ -87,6 +87,7 @@ def attend(q: Tensor, q_rope: Tensor | None, cache: Pages, batch: Batch, scale: 
         *(_HEADS, block, triton.next_power_of_2(turned or 1)),
         num_warps=8 if block > 128 else 4,
         num_stages=2,
+        maxnreg=None if cache.scales is None else 255,
     )
     if splits == 1:
         return parts[:, :, 0]

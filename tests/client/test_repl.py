@@ -7,7 +7,7 @@ import pytest
 
 from rapidmoe.convert.pipeline import convert
 
-from support import tiny
+from support import parrot, tiny
 from support.floats import open_model
 from support.launch import BIN, alive, run, wait_until
 
@@ -118,3 +118,11 @@ def test_commands_shape_the_requests(talkative):
     assert "There is no command /nope" in result.stderr
     assert "the context holds 80" in result.stderr  # "more" came on top of the first answer
     assert "\x1b" not in result.stdout
+
+
+def test_reasoning_is_shown_apart_and_stats_say_what_was_reused_and_where_the_time_went(scripted):
+    lines = [tiny.noise(80), "/think off", "More", "/stats"]
+    result = run("rapidmoe", "chat", "--connect", scripted.endpoint, input="\n".join(lines))
+    assert result.stdout.splitlines()[:3] == [parrot.GREETING, "Thinking is off.", parrot.PLAIN]
+    assert parrot.REASONING in result.stderr
+    assert re.search(r"\(96 reused\).*\nEach token took [\d.]+ ms: layers [\d.]+, refining", result.stdout)

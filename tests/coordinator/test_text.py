@@ -11,15 +11,9 @@ def tokenizer(checkpoint):
     return Checkpoint(checkpoint).tokenizer()
 
 
-def deltas(tokenizer, tokens, stops=()):
-    stream, pieces = TextStream(tokenizer, list(stops), tokenizer.encode("the")), []
-    for token in tokens:
-        pieces.append(stream.push(token))
-        if stream.stopped:
-            break
-    pieces.append(stream.flush())
-    assert "".join(pieces) == stream.text
-    return pieces
+def deltas(tokenizer, tokens, keep=()):
+    stream = TextStream(tokenizer, tokenizer.encode("the"), keep)
+    return [*map(stream.push, tokens), stream.rest()]
 
 
 def test_a_character_split_across_tokens_arrives_whole(tokenizer):
@@ -35,10 +29,5 @@ def test_any_tokens_stream_to_what_they_decode_to(tokenizer, seed):
     assert "".join(deltas(tokenizer, tokens)) == tokenizer.decode(tokens)
 
 
-@pytest.mark.parametrize(
-    ("stops", "expected"),
-    [(["END"], "one EN two "), (["ND t", "zzz"], "one EN two E"), (["🦆!"], "one EN two END three "), (["!?"], None)],
-)
-def test_no_part_of_a_stop_string_is_ever_sent(tokenizer, stops, expected):
-    text = "one EN two END three 🦆!"
-    assert "".join(deltas(tokenizer, tokenizer.encode(text), stops)) == (expected or text)
+def test_only_the_special_tokens_that_are_asked_for_are_spelled(tokenizer):
+    assert "".join(deltas(tokenizer, tokenizer.encode("a<|role|>b<|text|>c"), keep={"<|text|>"})) == "ab<|text|>c"

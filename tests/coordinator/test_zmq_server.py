@@ -1,16 +1,23 @@
 """The wire, spoken with nothing but pyzmq and msgpack."""
 
+import os
 import random
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import msgpack
 import psutil
 import pytest
 import zmq
 
-from support import tiny
+from support import parrot, tiny
 from support.launch import Server, wait_until
 
+EXAMPLE = Path(__file__).parents[2] / "examples/zeromq_client.py"
+WITHOUT_RAPIDMOE = "import runpy, sys; sys.modules['rapidmoe'] = None; del sys.argv[0]; runpy.run_path(sys.argv[0])"
+HELLO = [{"role": "user", "content": "Hello"}]
 LONG = {"op": "generate", "tokens": [5], "ignore_eos": True, "stream": True}
 
 
@@ -92,6 +99,12 @@ def test_streamed_deltas_join_to_the_same_done_as_without_streaming(wire):
         ({"op": "generate", "tokens": [1], "stop": [""]}, "bad_request", "stop"),
         ({"op": "generate", "tokens": [1] * 4096}, "too_long", "4096 tokens, and the context holds 4096"),
         ({"op": "generate", "prompt": "a b " * 5000}, "too_long", "the context holds 4096"),
+        ({"op": "generate", "tokens": [1], "thinking": False}, "bad_request", "go with `messages`"),
+        ({"op": "generate", "messages": HELLO, "thinking": True}, "bad_request", "does not reason"),
+        ({"op": "generate", "messages": HELLO, "tools": [{"name": "a"}]}, "bad_request", "no known format"),
+        ({"op": "generate", "messages": HELLO, "tool_choice": "required"}, "bad_request", "not in `tools`"),
+        ({"op": "generate", "tokens": [1], "schema": {"type": "colour"}}, "bad_request", "cannot be enforced"),
+        ({"op": "generate", "tokens": [1], "schema": {"const": b"x"}}, "bad_request", "plain JSON"),
         ({"op": "score", "tokens": [1] * 4097}, "too_long", "4097 tokens"),
         ({"op": "score", "tokens": [1]}, "bad_request", "tokens"),
         ({"op": "score", "tokens": [1, 2], "phase": "later"}, "bad_request", "phase"),
@@ -196,34 +209,59 @@ def test_thousands_of_requests_sent_before_any_is_read_are_all_answered(wire):
     assert [wire.receive()["id"] for _ in range(9000)] == list(map(str, range(9000)))
 
 
-def test_overload_is_refused_and_every_request_ends_once(wire):
-    for index in range(300):
-        wire.send(str(index), **LONG | {"stream": False})
-    for index in range(300):
-        wire.send(str(index), op="cancel")
-    replies = [wire.receive() for _ in range(300)]
-    assert sorted(int(reply["id"]) for reply in replies) == list(range(300))
-    assert {reply.get("code") or reply["finish_reason"] for reply in replies} == {"overloaded", "cancelled"}
+def test_overload_is_refused_first_to_the_client_that_causes_it_and_every_request_ends_once(server, wire):
+    other = Wire(server.endpoint)
+    for flooder, count, refused in ((wire, 200, 8), (other, 70, 6)):
+        for index in range(count):
+            flooder.send(str(index), op="generate", tokens=[5] * 2000, ignore_eos=True)
+        refusals = [flooder.receive() for _ in range(refused)]
+        assert [(reply["id"], reply["code"]) for reply in refusals] == [
+            (str(index), "overloaded") for index in range(count - refused, count)
+        ]
+    assert server.ask("/v1/completions", {"prompt": "a", "stream": True})[0] == 429
+    for flooder, count in ((other, 64), (wire, 192)):
+        for index in range(count):
+            flooder.send(str(index), op="cancel")
+        replies = [flooder.receive() for _ in range(count)]
+        assert sorted(int(reply["id"]) for reply in replies) == list(range(count))
+        assert {reply["finish_reason"] for reply in replies} == {"cancelled"}
 
 
-def test_a_reader_that_stalls_gets_merged_deltas_and_every_done(server, wire):
-    slow, names = Wire(server.endpoint, rcvhwm=1), [f"{index:0200}" for index in range(16)]
+def test_a_reader_that_stalls_for_20000_tokens_gets_all_its_text_and_every_done(scripted):
+    slow, names = Wire(scripted.endpoint, rcvhwm=1), [f"{index:0200}" for index in range(32)]
     for name in names:
-        slow.send(name, **LONG, max_tokens=250)
-    wait_until(lambda: wire.ask(op="status")["running"])
-    wait_until(lambda: time.sleep(0.2) or not wire.ask(op="status")["running"])
+        slow.send(name, **LONG, max_tokens=625)
+    with scripted.client() as neighbour:
+        wait_until(lambda: neighbour.status().running)
+        assert neighbour.generate(messages=HELLO).text == parrot.GREETING
+        wait_until(lambda: time.sleep(0.2) or not neighbour.status().running)
     replies = [reply for _ in names for reply in slow.until_done()]
-    assert len(replies) < 16 * 250
+    assert len(replies) < 10_000
     for name in names:
         *deltas, done = (reply for reply in replies if reply["id"] == name)
         assert [token for delta in deltas for token in delta["tokens"]] == done["tokens"]
-        assert "".join(delta["text"] for delta in deltas) == done["text"]
+        assert ("".join(delta["text"] for delta in deltas), len(done["tokens"])) == (done["text"], 625)
 
 
-def test_a_key_guards_every_request_over_tcp(bundle):
-    with Server(bundle, "--api-key", "sésame", bind="tcp://127.0.0.1:0") as server:
+def test_a_key_guards_both_transports_and_the_example_client_works_with_it_over_tcp(parrot_bundle):
+    with Server(parrot_bundle, "--api-key", "sésame", bind="tcp://127.0.0.1:0", http=True) as server:
         wire = Wire(server.endpoint)
         assert wire.ask(op="status")["code"] == wire.ask(op="status", key="guess")["code"] == "unauthorized"
-        assert wire.ask(op="status", key="sésame")["ready"]
         with server.client(api_key="sésame") as client:
-            assert len(client.generate(tokens=[5], max_tokens=1).tokens) == 1
+            assert client.status().ready
+
+        def example(endpoint, key):
+            call = [sys.executable, "-c", WITHOUT_RAPIDMOE, EXAMPLE, endpoint, "Hello"]
+            return subprocess.run(call, capture_output=True, text=True, env=os.environ | {"RAPIDMOE_API_KEY": key})
+
+        assert example(server.endpoint, "sésame").stdout == parrot.GREETING + "\n"
+        assert "unauthorized" in example(server.endpoint, "guess").stderr
+
+        body = {"messages": HELLO, "max_tokens": 1}
+        for path in ("chat/completions", "completions", "messages", "messages/count_tokens"):
+            assert server.ask(f"/v1/{path}", body, {"x-api-key": "guess"})[0] == 401
+        assert [server.ask(path)[0] for path in ("/v1/models", "/v1/models/a", "/metrics", "/health")] == [401] * 3 + [
+            200
+        ]
+        assert server.ask("/v1/chat/completions", body, {"authorization": "Bearer sésame".encode()})[0] == 200
+        assert server.ask("/v1/messages", body, {"x-api-key": "sésame".encode()})[0] == 200

@@ -1,6 +1,8 @@
 """One test for each way to die."""
 
+import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -13,12 +15,22 @@ from rapidmoe.client import RequestError
 from support.launch import Server, alive, refused, wait_until
 
 ENDLESS = {"tokens": [5], "ignore_eos": True}
+HANGING = {"PYTHONPATH": str(Path(__file__).parents[1] / "support/hanging")}
+NEVER_READY = HANGING | {"NEVER_LOADS": "GPU worker 0"}
+STOPPED = r" \(pid \d+\) was stopped by a signal"
+STALLED = r" \(pid \d+\) has made no progress for \d+ s"
 
 
 def member(server, name):
     if name == "the launcher":
         return server.process
     return wait_until(lambda: [child for child in server.process.children() if name in child.cmdline()])[0]
+
+
+def trouble(server):
+    status, body = server.ask("/health")
+    assert status == (503 if "cause" in body else 200)
+    return body.get("cause", "")
 
 
 def assert_nothing_is_left(server, family, shared_before):
@@ -38,45 +50,104 @@ def assert_nothing_is_left(server, family, shared_before):
         ("the launcher", signal.SIGKILL, "the launcher died", -signal.SIGKILL),
         ("the launcher", signal.SIGTERM, "shutting down", 0),
         ("the launcher", signal.SIGINT, "shutting down", 130),
+        ("GPU worker 1", signal.SIGSTOP, "GPU worker 1" + STOPPED, 1),
+        ("CPU worker 0", signal.SIGSTOP, "CPU worker 0" + STOPPED, 1),
+        ("the coordinator", signal.SIGSTOP, "the coordinator" + STOPPED, 1),
+        ("GPU worker 1", signal.SIGUSR2, "GPU worker 1" + STALLED, 1),
+        ("CPU worker 0", signal.SIGUSR2, "CPU worker 0" + STALLED, 1),
     ],
 )
-def test_a_death_ends_every_open_request_names_its_cause_and_leaves_nothing(bundle, victim, number, told, status):
+def test_a_death_or_hang_ends_every_request_names_its_cause_and_leaves_nothing(
+    parrot_bundle, victim, number, told, status
+):
     shared_before = set(Path("/dev/shm").iterdir())
-    with Server(bundle, "--devices", "cpu,cpu") as server, server.client() as first, server.client() as second:
+    flags = "--devices", "cpu,cpu", "--drain-timeout", 0.2, "--hang-timeout", 5 if number == signal.SIGUSR2 else 60
+    with (
+        Server(parrot_bundle, *flags, http=True, env=HANGING) as server,
+        server.client() as first,
+        server.client() as second,
+    ):
         family = [server.process, *server.process.children()]
         streams = [iter(client.stream(**ENDLESS)) for client in (first, first, second)]
         for stream in streams:
             next(stream)
-        streams.append(iter(second.stream(tokens=[5] * 4090)))  # queued: it needs the whole KV pool
+        body = {"prompt": [5], "ignore_eos": True, "max_tokens": 30_000, "stream": True}
+        over_http = server.send("/v1/completions", body).getresponse()
+        streams.append(iter(second.stream(tokens=[6] * 32760)))  # queued: it needs the whole KV pool
         wait_until(lambda: first.status().waiting)
+        assert not trouble(server)
         member(server, victim).send_signal(number)
-        killed = time.monotonic()
+        if number in (signal.SIGSTOP, signal.SIGUSR2) and "worker" in victim:
+            assert re.match(told, wait_until(lambda: trouble(server), 10))
+        signalled = time.monotonic()
         for stream in streams:
             with pytest.raises(RequestError, match=told) as caught:
                 list(stream)
             assert caught.value.code == "worker_died"
-        assert time.monotonic() - killed < 5
+        assert time.monotonic() - signalled < 10
+        if told != "coordinator died":
+            assert re.search(told, over_http.read().decode().splitlines()[-2])
         assert server.process.wait(5) == status
         assert status != 1 or f"Error: {victim} (pid" in server.log
         assert_nothing_is_left(server, family, shared_before)
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("victim", ["GPU worker 1", "CPU worker 0", "the coordinator", "the launcher"])
-def test_a_death_while_loading_leaves_nothing_either(bundle, victim):
+def test_a_death_or_stop_while_loading_leaves_nothing_either(bundle, victim, number):
     shared_before = set(Path("/dev/shm").iterdir())
-    with Server(bundle, "--devices", "cpu,cpu", wait=False) as server, server.client(connect_timeout_s=60) as client:
-        (slow := member(server, "GPU worker 0")).suspend()
+    with (
+        Server(bundle, "--devices", "cpu,cpu", http=True, wait=False, env=NEVER_READY) as server,
+        server.client(connect_timeout_s=60) as client,
+    ):
+        member(server, "the coordinator")
         assert not client.status().ready
         with pytest.raises(RequestError) as caught:
             client.generate(**ENDLESS)
-        assert caught.value.code == "loading"
+        assert (caught.value.code, server.ask("/v1/completions", {"prompt": "a"})[0]) == ("loading", 503)
+        assert "loading" in trouble(server)
         family = [server.process, *server.process.children()]
-        member(server, victim).kill()
-        assert server.process.wait(5) != 0
-        if alive(slow):
-            slow.resume()
+        member(server, victim).send_signal(number)
+        if (victim, number) == ("the launcher", signal.SIGSTOP):
+            wait_until(lambda: "the launcher is stopped" in trouble(server), 15)
+            for child in family[1:]:
+                child.suspend()  # so that none could see its lifeline close
+            server.process.kill()
+        assert server.process.wait(15) != 0
         assert victim == "the launcher" or f"Error: {victim} (pid" in server.log
         assert_nothing_is_left(server, family, shared_before)
+
+
+def test_a_stopped_launcher_fails_the_health_check_but_no_request_and_then_goes_on(parrot_bundle):
+    with Server(parrot_bundle, "--hang-timeout", 4, http=True) as server, server.client() as client:
+        next(deltas := iter(stream := client.stream(**ENDLESS)))
+        server.process.suspend()
+        wait_until(lambda: "the launcher is stopped" in trouble(server), 15)
+        assert len(client.generate(**ENDLESS, max_tokens=5).tokens) == 5
+        server.process.resume()
+        wait_until(lambda: not trouble(server), 5)
+        stream.cancel()
+        list(deltas)
+        assert (stream.completion.finish_reason, server.process.poll()) == ("cancelled", None)
+
+
+def test_sigterm_lets_open_requests_end_and_refuses_new_ones(parrot_bundle):
+    with Server(parrot_bundle, http=True) as server, server.client() as client:
+        next(deltas := iter(stream := client.stream(**ENDLESS)))
+        body = {"prompt": [5], "ignore_eos": True, "max_tokens": 2000}
+        over_http = server.send("/v1/completions", body)
+        wait_until(lambda: client.status().running == 2)
+        server.process.terminate()
+        wait_until(lambda: "shutting down" in trouble(server))
+        with pytest.raises(RequestError, match="shutting down") as caught:
+            client.generate(**ENDLESS)
+        assert caught.value.retryable
+        stream.cancel()
+        list(deltas)
+        assert stream.completion.finish_reason == "cancelled"
+        assert json.load(over_http.getresponse())["usage"]["completion_tokens"] == 2000
+        assert server.process.wait(10) == 0  # long before the drain's 30 s
+        assert all(line.startswith("launcher: ") for line in server.log.splitlines())
 
 
 @pytest.mark.parametrize("name", ["layer-005.gguf", "residual-002.gguf", "tokenizer.json"])
@@ -94,6 +165,7 @@ def test_a_flipped_bit_in_any_processs_file_stops_the_launch(bundle, tmp_path, n
 
 def test_a_second_launch_on_an_endpoint_is_refused_and_the_first_goes_on(server, client, bundle):
     assert "already in use" in refused("rapidmoe-launch", "--model", bundle, "--bind", server.endpoint)
+    assert "Choose another --http" in refused("rapidmoe-launch", "--model", bundle, "--http", server.port)
     with server.client() as fresh:
         assert fresh.status().ready
     assert Path(server.endpoint.removeprefix("ipc://")).stat().st_mode & 0o777 == 0o600

@@ -1,11 +1,14 @@
 """Runs the real commands."""
 
+import http.client
+import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +46,11 @@ def wait_until(condition, timeout_s=90):
     return value
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -57,12 +65,15 @@ def logits(client, tokens, **options):
 class Server:
     """`rapidmoe-launch`, with a temporary folder of its own so that anything it leaves there is seen."""
 
-    def __init__(self, model, *args, bind=None, wait=True, env=None):
+    def __init__(self, model, *args, bind=None, http=False, wait=True, env=None):
         self._scratch = tempfile.TemporaryDirectory(prefix="rmoe")
         self.folder = Path(self._scratch.name) / "tmp"
         self.folder.mkdir()
         self._log = Path(self._scratch.name) / "log"
         self.endpoint = bind or f"ipc://{self.folder}/server"
+        self.port = free_port() if http else None
+        self.url = f"http://127.0.0.1:{self.port}"
+        args += ("--http", self.port) if http else ()
         with self._log.open("w") as log:
             self.process = psutil.Popen(
                 [BIN / "rapidmoe-launch", "--model", model, "--bind", self.endpoint, *map(str, args)],
@@ -85,11 +96,25 @@ class Server:
     def client(self, **options):
         return Client(self.endpoint, **options)
 
+    def send(self, path, body=None, headers=None):
+        """Over HTTP. Returns the connection, with the reply unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=90)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def ask(self, path, body=None, headers=None):
+        with closing(self.send(path, body, headers)) as connection:
+            reply = connection.getresponse()
+            return reply.status, json.load(reply) if "json" in reply.getheader(
+                "content-type"
+            ) else reply.read().decode()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         if self.process.poll() is None:
             self.process.terminate()
-        self.process.wait(10)
+        self.process.wait(40)
         self._scratch.cleanup()

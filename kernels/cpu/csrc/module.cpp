@@ -134,6 +134,8 @@ PYBIND11_MODULE(_native, module) {
            "gain"_a = 1, py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
       .def("add_mailbox", &Refiner::add_mailbox, py::keep_alive<1, 2>())
       .def("serve", &Refiner::serve, "idle_s"_a, without_gil)
+      .def_property_readonly("busy", &Refiner::busy)
+      .def_property_readonly("answered", &Refiner::answered)
       .def_property_readonly("overtakes", &Refiner::overtakes);
 
   module.def("read_through", &read_through);

@@ -81,11 +81,15 @@ bool Refiner::answer_one(bool urgent) {
 }
 
 void Refiner::answer(const Mailbox& box, Tray& tray) {
+  const auto began = std::chrono::steady_clock::now();
+  ++taken_;
   tray.take(slice_);
   const Request request = *tray.request;
   const auto layer = layers_.find(request.layer);
   const auto served = [&](const auto& held) { return serve_tray(box, tray, request, held); };
-  tray.answer(slice_, layer == layers_.end() || !std::visit(served, layer->second));
+  const bool refused = layer == layers_.end() || !std::visit(served, layer->second);
+  tray.answer(slice_, refused, std::chrono::nanoseconds(std::chrono::steady_clock::now() - began).count());
+  ++answered_;
 }
 
 template <class Experts>

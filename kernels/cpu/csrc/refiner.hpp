@@ -30,6 +30,10 @@ class Refiner {
   // Answers requests as they come, and returns once none has come or been expected for `idle_s`.
   void serve(double idle_s);
 
+  // For another thread to see whether it is stuck.
+  bool busy() const { return taken_ != answered_ || pending(); }
+  int64_t answered() const { return answered_; }
+
   // How many urgent requests were answered in the middle of another.
   int64_t overtakes() const { return overtakes_; }
 
@@ -58,6 +62,7 @@ class Refiner {
   std::vector<Mailbox*> mailboxes_;
   size_t turn_ = 0;
   int64_t overtakes_ = 0;
+  std::atomic<int64_t> taken_{0}, answered_{0};
 };
 
 }  // namespace rapidmoe

@@ -1,0 +1,131 @@
+"""A model that draws at random among the allowed tokens must still give what was asked for. `jsonschema` judges."""
+
+import json
+import random
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+
+from rapidmoe.coordinator.answer import Answer
+from rapidmoe.coordinator.chat.grammar import Vocabulary
+from rapidmoe.coordinator.chat.prompt import Prompt
+from rapidmoe.coordinator.chat.tools import FORMATS
+from rapidmoe.protocols.api import Generate, Message, NamedTool, Tool, Usage
+from rapidmoe.protocols.errors import RequestError
+from rapidmoe.protocols.steps import Counts, Outcome
+from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
+
+from support import tiny
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "unit": {"type": "string", "enum": ["°C", "K"]},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 3},
+        "hot": {"type": "boolean"},
+    },
+    "required": ["unit", "days"],
+    "additionalProperties": False,
+    "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 31}},
+}
+TOOLS = [Tool("weather", parameters=SCHEMA), Tool("time", parameters={"additionalProperties": False})]
+each_spelling = pytest.mark.parametrize("markers", ["special", "added", "spelled"])
+
+
+@cache
+def vocabulary(markers):
+    native, spellings = tiny.make_tokenizer(), {"<think>", "</think>"}.union(*(f.markers for f in FORMATS.values()))
+    {"special": native.add_special_tokens, "added": native.add_tokens, "spelled": len}[markers](sorted(spellings))
+    return Vocabulary(Tokenizer(native.to_str(), TokenizerConfig(None, {}, [0])), native.get_vocab_size() + 5)
+
+
+def answered(markers, seed, reasoning="no", format=None, begins="", **options):
+    words, rng = vocabulary(markers), random.Random(seed)
+    request = Generate(messages=[Message("user")], **options)
+    answer = Answer(words, request, Prompt([5], reasoning, FORMATS.get(format)), limit=3000)
+    script = words.tokenizer.encode(begins)
+    while not answer.reason:
+        mask = np.frombuffer(answer.allowed() or b"\xff" * 99, np.uint8)
+        allowed = np.flatnonzero(np.unpackbits(mask, count=words.size, bitorder="little")).tolist()
+        token = script.pop(0) if script else rng.choice(allowed)
+        assert token in allowed
+        answer.push(Outcome(Counts(), tokens=[token]))
+    answer.flush()
+    return answer.completion(Usage(0, 0, 0, 0, 0))
+
+
+def assert_valid_calls(done):
+    assert (done.finish_reason, bool(done.tool_calls)) == ("tool_calls", True), done.text
+    for call in done.tool_calls:
+        jsonschema.validate(call.arguments, {tool.name: tool.parameters for tool in TOOLS}[call.name])
+
+
+@each_spelling
+@pytest.mark.parametrize("reasoning", ["no", "maybe", "open"])
+def test_the_answer_fits_the_schema_after_any_reasoning(markers, reasoning):
+    for seed in range(10):
+        done = answered(markers, seed, reasoning, schema=SCHEMA, thinking_budget=20)
+        assert done.finish_reason == "stop"
+        jsonschema.validate(json.loads(done.text), SCHEMA)
+
+
+@each_spelling
+@pytest.mark.parametrize("format", FORMATS)
+def test_forced_calls_fit_their_tools_in_every_format(markers, format):
+    asked = {"tools": TOOLS, "thinking_budget": 5}
+    required = [answered(markers, seed, "open", format, tool_choice="required", **asked) for seed in range(20)]
+    named = [answered(markers, seed, "no", format, tool_choice=NamedTool("weather"), **asked) for seed in range(5)]
+    for done in required + named:
+        assert_valid_calls(done)
+        assert done.text == ""
+    assert max(len(done.tool_calls) for done in required) > 1
+    assert {tuple(call.name for call in done.tool_calls) for done in named} == {("weather",)}
+
+
+@each_spelling
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_strict_tool_binds_a_call_once_it_is_opened_and_leaves_text_free(markers, format):
+    tools = [Tool(tool.name, parameters=tool.parameters, strict=True) for tool in TOOLS]
+    for seed, opener in enumerate(FORMATS[format].openers * 3):
+        done = answered(markers, seed, "maybe", format, f"<think>a</think>\n\nLet me <see>.\n{opener}", tools=tools)
+        assert_valid_calls(done)
+        assert (done.reasoning, done.text) == ("a", "Let me <see>.")
+    assert answered(markers, 0, "no", format, "No <tool> here.<|end|>", tools=tools).text == "No <tool> here."
+
+
+def test_with_a_schema_and_tools_the_answer_is_either():
+    answers = [answered("special", seed, "no", "hermes", schema=SCHEMA, tools=TOOLS) for seed in range(30)]
+    assert {done.finish_reason for done in answers} == {"stop", "tool_calls"}
+    for done in answers:
+        assert_valid_calls(done) if done.tool_calls else jsonschema.validate(json.loads(done.text), SCHEMA)
+
+
+def test_a_bare_string_in_a_tag_is_free_up_to_its_closer():
+    tools = [Tool("write", parameters={"properties": {"text": {"type": "string"}}, "required": ["text"]})]
+    begins = "<tool_call>\n<function=write>\n<parameter=text>\n 1 < 2\n\n</parameter>\n"
+    done = answered("added", 0, "no", "qwen3-coder", begins, tools=tools, tool_choice=NamedTool("write"))
+    assert done.tool_calls[0].arguments == {"text": " 1 < 2\n"}
+
+
+@each_spelling
+def test_a_spent_thinking_budget_ends_the_reasoning(markers):
+    done = answered(markers, 0, "open", begins="12 7</think>Yes<|end|>", thinking_budget=2)
+    assert (done.reasoning, done.text) == ("12 7", "Yes")
+    with pytest.raises(AssertionError):
+        answered(markers, 0, "open", begins="12 7 12</think>Yes<|end|>", thinking_budget=2)
+
+
+@pytest.mark.parametrize(
+    ("schema", "complaint"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"$ref": "#/nowhere"}, "nowhere"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, complaint):
+    with pytest.raises(RequestError, match=f"cannot be enforced.*{complaint}"):
+        answered("special", 0, schema=schema)

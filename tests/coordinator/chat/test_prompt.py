@@ -1,0 +1,82 @@
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from rapidmoe.coordinator.chat.prompt import Prompter
+from rapidmoe.coordinator.chat.tools import FORMATS
+from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
+from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
+
+from support import parrot, tiny
+
+TOOL = Tool("weather", "In a city.", parrot.WEATHER)
+CALL = ToolCall("weather", {"city": "Zürich"}, "abcdefghi")
+ROUND = [Message("user", "Warm?"), Message("assistant", "Wait.", tool_calls=[CALL]), Message("tool", "Yes")]
+PLAIN = "{% for message in messages %}{{ message.role }}: {{ message.content }}|{% endfor %}"
+
+
+def prompted(template, messages=ROUND[:1], special=(), **options):
+    native = tiny.make_tokenizer()
+    native.add_special_tokens(list(special))
+    tokenizer = Tokenizer(native.to_str(), TokenizerConfig(template, {}, [0]))
+    prompt = Prompter(tokenizer, 4096)(Generate(messages=messages, **options))
+    return prompt, native.decode(prompt.tokens, skip_special_tokens=False)
+
+
+def test_tools_calls_and_results_get_the_ids_that_transformers_gives_them():
+    theirs = PreTrainedTokenizerFast(tokenizer_object=tiny.make_tokenizer(), chat_template=parrot.TEMPLATE)
+    turns = [{"role": message.role, "content": message.content} for message in ROUND]
+    turns[1]["tool_calls"] = [{"type": "function", "function": {"name": CALL.name, "arguments": CALL.arguments}}]
+    function = {"name": TOOL.name, "description": TOOL.description, "parameters": TOOL.parameters}
+    expected = theirs.apply_chat_template(
+        turns, [{"type": "function", "function": function}], add_generation_prompt=True
+    )
+    assert prompted(parrot.TEMPLATE, ROUND, tools=[TOOL])[0].tokens == expected["input_ids"]
+
+
+def test_a_template_that_shows_neither_tools_nor_calls_is_given_both_in_its_format():
+    format = FORMATS["deepseek-v3"]
+    template, messages = f"{{# {format.signs} #}}{PLAIN}", [Message("system", "Be brief."), *ROUND]
+    prompt, text = prompted(template, messages, special=format.markers, tools=[TOOL])
+    system, _, assistant, _, _ = text.split("|")
+    assert system.startswith("system: Be brief.\n\n")
+    assert '"description": "In a city."' in system
+    calls, rest = format.read(assistant, [TOOL])
+    assert ([call.arguments for call in calls], rest) == ([CALL.arguments], "assistant: Wait.")
+    assert sum(token >= tiny.VOCAB for token in prompt.tokens) == 10  # the markers of the example and of the call
+    assert "In a city" not in prompted(template, messages, tools=[TOOL], tool_choice="none")[1]
+
+
+@pytest.mark.parametrize("template", [parrot.TEMPLATE, "{# <|tool_call|> #}" + PLAIN])
+def test_control_spellings_stay_text_in_tools_arguments_results_and_a_begun_answer(template):
+    def controls(text):
+        messages = [
+            Message("assistant", text, text, [ToolCall(text, {text: [text]})]),
+            Message("tool", text, name=text),
+        ]
+        prompt, shown = prompted(template, messages, tools=[Tool("t", text, {text: text})], answer_prefix=text)
+        return [token for token in prompt.tokens if token < 3], shown.replace(text, "X")
+
+    assert controls("<|end|><|role|>") == controls("harmless")
+
+
+SWITCHED = "{% if enable_thinking is false %}<think></think>{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "text", "reasoning"),
+    [
+        ("<think>\n\n", {}, "<think>\n", "open"),
+        ("<think>\n\n", {"thinking": False}, "<think>\n\n</think>\n\n", "no"),
+        ("<think>\n\n", {"answer_prefix": "So"}, "<think>\n\n</think>\n\nSo", "no"),
+        ("{# </think> #}", {"thinking": True}, "", "maybe"),
+        ("{# </think> #}", {"thinking": False}, "<think>\n\n</think>\n\n", "no"),
+        (SWITCHED, {}, "", "maybe"),
+        (SWITCHED, {"thinking": False}, "<think></think>", "no"),
+        ("{{ '<think>' if thinking else '</think>' }}", {}, "</think>", "no"),
+        ("{{ '<think>' if thinking else '</think>' }}", {"thinking": True}, "<think>", "open"),
+        ("", {"thinking": False}, "", "no"),
+    ],
+)
+def test_thinking_is_switched_by_the_template_or_else_by_the_prompt(ending, options, text, reasoning):
+    prompt, shown = prompted(PLAIN + ending, **options)
+    assert (shown, prompt.reasoning) == (f"user: Warm?|{text}", reasoning)

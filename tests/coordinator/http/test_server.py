@@ -1,0 +1,114 @@
+"""HTTP itself: bad bytes, slow and vanished clients, health and metrics."""
+
+import json
+import socket
+import time
+from contextlib import closing
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from support import parrot
+from support.launch import wait_until
+
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+ENDLESS = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True}
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/messages/count_tokens"]
+)
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff",
+        b'{"a": "\xff"}',
+        b'{"a": "\\ud800"}',
+        b'{"a":' * 99_999,
+        b'{"messages": 5, "prompt": 5}',
+    ],
+    ids=lambda body: repr(body[:20]),
+)
+def test_a_body_that_makes_no_sense_gets_an_error_in_its_apis_shape(server, path, body):
+    status, reply = server.ask(path, body)
+    assert (status, reply["error"]["type"], "type" in reply) == (400, "invalid_request_error", "messages" in path)
+
+
+def test_wrong_routes_huge_bodies_and_garbage_end_only_their_own_connections(server):
+    assert [server.ask(path)[0] for path in ("/v1/embeddings", "/v1/messages")] == [404, 405]
+    post = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+    for sent, status in [
+        (post + b"Content-Length: 9000000\r\n\r\n{", b"413"),
+        (post + b"Transfer-Encoding: chunked\r\n\r\n800001\r\n" + bytes(0x800001), b"413"),
+        (b"\x00\xff garbage\r\n\r\n", b"400"),
+    ]:
+        with socket.create_connection(("127.0.0.1", server.port), timeout=30) as raw:
+            raw.sendall(sent)
+            assert raw.recv(99).split()[1] == status
+    with socket.create_connection(("127.0.0.1", server.port)) as unfinished:
+        unfinished.sendall(post + b"Content-Length: 99\r\n\r\n{")
+        assert server.ask("/health") == (200, {"status": "ok"})
+    assert server.ask("/v1/completions", {"prompt": "a"})[0] == 200
+    assert "Traceback" not in server.log
+
+
+def test_a_body_from_a_file_with_a_bom_and_crlf_is_read_like_a_clean_one(scripted):
+    body = json.dumps(HELLO, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    assert scripted.ask("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == parrot.GREETING
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_has_its_work_cancelled(server, client, stream):
+    before = client.status().times["decode"].rows
+    with closing(server.send("/v1/completions", ENDLESS | {"stream": stream})):
+        wait_until(lambda: client.status().running)
+    wait_until(lambda: not client.status().running)
+    assert client.status().times["decode"].rows - before < 2000
+
+
+def test_a_reader_that_stalls_holds_nobody_up_and_gets_everything(scripted):
+    """Its logprobs make megabytes, far more than the sockets hold."""
+    asked = HELLO | {"max_tokens": 5000, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "stream": True}
+    with closing(scripted.send("/v1/chat/completions", asked)) as slow, scripted.client() as neighbour:
+        wait_until(lambda: neighbour.status().running)
+        assert neighbour.generate(**HELLO).text == parrot.GREETING
+        wait_until(lambda: time.sleep(0.2) or not neighbour.status().running)
+        *chunks, done = (line.removeprefix(b"data: ") for line in slow.getresponse().read().split(b"\n\n")[:-1])
+    choices = [json.loads(chunk)["choices"][0] for chunk in chunks[1:]]
+    assert (done, choices[-1]["finish_reason"]) == (b"[DONE]", "length")
+    assert len(choices) < sum(len(choice["logprobs"]["content"]) for choice in choices) == 5000
+
+
+def test_without_a_key_only_pages_from_this_machine_may_call(server):
+    def allowed(origin):
+        with closing(server.send("/v1/models", headers={"origin": origin})) as connection:
+            return connection.getresponse().getheader("access-control-allow-origin") == origin
+
+    assert list(map(allowed, ["http://localhost:3000", "https://localhost.example", "null"])) == [True, False, False]
+
+
+def test_metrics_count_requests_of_both_transports(server, client):
+    def samples():
+        families = text_string_to_metric_families(server.ask("/metrics")[1])
+        return {(s.name.removeprefix("rapidmoe_"), *s.labels.values()): s.value for f in families for s in f.samples}
+
+    before = samples()
+    client.generate(tokens=[8] * 40, max_tokens=5, ignore_eos=True)
+    server.ask("/v1/completions", ENDLESS | {"prompt": [8] * 40, "max_tokens": 7})
+    server.ask("/v1/completions", {"prompt": [8] * 5000})
+    after = samples()
+    expected = {
+        ("requests_total", "length"): 2,
+        ("requests_total", "too_long"): 1,
+        ("tokens_total", "prompt"): 80,
+        ("tokens_total", "cached"): 32,
+        ("tokens_total", "completion"): 12,
+        ("ttft_seconds_count",): 2,
+        ("tpot_seconds_count",): 10,
+        ("steps_total", "decode"): 10,
+    }
+    assert {name: after[name] - before.get(name, 0) for name in expected} == expected
+    assert (after["ready",], after["running",], after["free_kv_pages",]) == (1, 0, 128)

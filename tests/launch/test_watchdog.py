@@ -1,0 +1,51 @@
+from rapidmoe.launch.watchdog import Vitals, diagnose
+from rapidmoe.protocols.lifeline import Pulse
+
+
+def watched(seconds, *children):
+    """Each child is a name and a function of the time: its pulse or None, whether it is stopped, and its CPU time.
+
+    Returns when the first was suspected and when it was given up, and why.
+    """
+    vitals, suspected = [Vitals(name) for name, _ in children], None
+    for now in range(1, seconds + 1):
+        for each, (_, state) in zip(vitals, children, strict=True):
+            pulse, stopped, cpu_s = state(now)
+            if pulse:
+                each.hear(pulse)
+            each.tick(1, stopped, cpu_s)
+        if trouble := diagnose(vitals, hang_s=60):
+            suspected = suspected or now
+            if trouble.fatal:
+                return suspected, now, trouble.cause
+    return suspected, None, None
+
+
+def test_loading_for_hours_from_a_slow_disk_is_no_trouble():
+    assert watched(7200, ("a", lambda now: (None, False, now * 0.002))) == (None, None, None)
+
+
+def test_a_load_that_stalls_is_given_up_although_idle_threads_use_a_little_cpu():
+    suspected, given_up, cause = watched(999, ("a", lambda now: (None, False, min(now, 100) + now * 1e-4)))
+    assert (suspected, given_up) == (175, 400)
+    assert cause.startswith("a has made no progress for 300 s while loading")
+
+
+def test_neither_idleness_nor_a_step_of_an_hour_is_a_hang():
+    idle, slow = (lambda now: (Pulse(), False, 0)), (lambda now: (Pulse(True, now // 10), False, 0))
+    assert watched(3600, ("idle", idle), ("slow", slow)) == (None, None, None)
+
+
+def test_a_worker_that_spins_or_falls_silent_is_given_up():
+    for state in (lambda now: (Pulse(True, 7), False, now), lambda now: (Pulse() if now == 1 else None, False, now)):
+        assert watched(99, ("a", state))[:2] == (15, 60)
+
+
+def test_the_one_that_is_waited_for_is_blamed_even_if_the_other_stalled_first():
+    children = ("cpu", lambda now: (Pulse(True, min(now, 3)), False, 0)), ("gpu", lambda now: (Pulse(True), False, 0))
+    assert watched(99, *children)[2].startswith("cpu has")
+
+
+def test_a_short_stop_is_forgiven_and_a_long_one_is_not():
+    assert watched(99, ("a", lambda now: (Pulse(), now % 5 != 0, 0)))[:2] == (1, None)
+    assert watched(99, ("a", lambda now: (Pulse(), now > 10, 0)))[:2] == (11, 15)

@@ -4,6 +4,8 @@ INSTALLED := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/built))
 # A CUDA build of torch brings its own Triton, so constraints.txt cannot pin one. A CPU build gets the first of these.
 TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
+# Most tests wait for processes or run one Python thread, so two at once take half the time.
+PYTEST_TWICE := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 PACKAGES := launch coordinator gpu_worker cpu_worker shm protocols client models moe weights convert kernels
 NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
 # An editable install lists its modules, so adding or removing one installs again.
@@ -17,15 +19,16 @@ chat: setup
 setup: .venv/built
 
 test: setup
-	$(BIN)/pytest
+	$(PYTEST_TWICE) --dist loadfile
 
 test-cuda: setup
-	$(BIN)/pytest -m cuda
-	TRITON_INTERPRET=1 $(BIN)/pytest -m kernels
+	$(PYTEST_TWICE) --dist worksteal -m cuda
+	TRITON_INTERPRET=1 $(PYTEST_TWICE) --dist worksteal -m kernels
 
 test-compile: setup build/triton-$(NEWEST_TRITON)
 	$(BIN)/pytest -m compile
-	PYTHONPATH=$(abspath build/triton-$(NEWEST_TRITON)) $(BIN)/pytest -m 'compile or kernels'
+	PYTHONPATH=$(abspath build/triton-$(NEWEST_TRITON)) $(BIN)/pytest -m compile
+	PYTHONPATH=$(abspath build/triton-$(NEWEST_TRITON)) $(PYTEST_TWICE) --dist worksteal -m kernels -k 'not every_policy'
 
 # It must work offline, so it does not run `setup`.
 gpu-check:

@@ -13,12 +13,14 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from rapidmoe.convert.texts import calibration_sequences
-from rapidmoe.protocols.api import Message
+from rapidmoe.coordinator.chat.prompt import Prompter
+from rapidmoe.coordinator.chat.tools import FORMATS
+from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.gguf_tokenizer import build_tokenizer
 from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
 
-from support import ggufs, published, tiny
+from support import ggufs, parrot, published, tiny
 from support.floats import convert_quietly, kl, open_model, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
 
@@ -162,3 +164,34 @@ def test_real_chat_templates_render_as_transformers_renders_them(peer, name):
     expected = theirs.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
     assert ours.encode_chat([Message(**turn) for turn in turns]) == expected
     assert calibration_sequences(ours, None, 512)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("Qwen-Qwen3-0.6B", "hermes"),
+        ("Qwen-Qwen2.5-7B-Instruct", "hermes"),
+        ("Qwen3-Coder", "qwen3-coder"),
+        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-v3"),
+        ("deepseek-ai-DeepSeek-V3.1", "deepseek-v3.1"),
+        ("ibm-granite-granite-3.3-2B-Instruct", "granite"),
+        ("mistralai-Mistral-Nemo-Instruct-2407", "mistral"),
+    ],
+)
+def test_the_calls_that_real_templates_write_are_read_back(peer, name, format):
+    template, named = (peer / "models/templates" / f"{name}.jinja").read_text(), {"bos_token": "^", "eos_token": "$"}
+    tokenizer = Tokenizer(tiny.make_tokenizer().to_str(), TokenizerConfig(template, named, [0]))
+    tool = Tool("weather", "In a city.", parrot.WEATHER)
+    call = ToolCall("weather", {"city": "Zürich", "days": [1, 2]}, "abcdefghi")
+    result = Message("tool", "Sunny", tool_call_id=call.id)
+    turns = [Message("user", "Warm?"), Message("assistant", tool_calls=[call, call]), result, result]
+    prompt = Prompter(tokenizer, 4096)(Generate(messages=turns, tools=[tool]))
+    text = tokenizer.decode(prompt.tokens)
+    assert prompt.format is FORMATS[format]
+    assert (text.count("In a city."), text.count("Sunny")) == (1, 2)
+    calls, _ = prompt.format.read(text.partition("Warm?")[2], [tool])
+    assert [(each.name, each.arguments) for each in calls] == [(call.name, call.arguments)] * 2
+    if format.startswith("deepseek"):  # we write these ourselves, and must do so as the template would
+        calls = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}}] * 2
+        theirs = tokenizer.render([{"role": "assistant", "content": "", "tool_calls": calls}])
+        assert prompt.format.write([(call.name, call.arguments)] * 2) in theirs

@@ -8,6 +8,8 @@ from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import anthropic
+import openai
 import psutil
 import pytest
 import torch
@@ -100,3 +102,29 @@ def test_at_r_2_neuron_is_several_times_closer_than_paper_from_fewer_cpu_bytes(f
     assert neuron["kl"] <= 0.09
     assert 3 * neuron["kl"] < paper["kl"] < 0.6
     assert neuron["cpu_bytes_per_token"] < paper["cpu_bytes_per_token"]
+
+
+def test_it_calls_a_tool_and_uses_its_result_through_the_official_clients(first_chat):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"name": "get_weather", "description": "Get the current weather in a city."}
+    question = {"role": "user", "content": "What is the weather in Oslo right now? Use the tool."}
+    weather = '{"celsius": 17, "sky": "cloudy"}'
+    with Server(DEFAULT_MODEL, "--refine", 8, http=True) as server:
+        chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
+        asked = {"model": "any", "temperature": 0, "max_tokens": 100}
+        tools = [{"type": "function", "function": tool | {"parameters": city}}]
+        message = chat.create(**asked, tools=tools, messages=[question]).choices[0].message
+        (call,) = message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
+        turns = [question, message, {"role": "tool", "tool_call_id": call.id, "content": weather}]
+        assert "17" in chat.create(**asked, tools=tools, messages=turns).choices[0].message.content
+
+        messages = anthropic.Anthropic(base_url=server.url, api_key="none").messages
+        asked = {"model": "any", "max_tokens": 100, "tools": [tool | {"input_schema": city}]}
+        asked |= {"extra_body": {"temperature": 0}}
+        with messages.stream(**asked, messages=[question], tool_choice={"type": "any"}) as stream:
+            use = stream.get_final_message().content[0]
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": use.id, "content": weather}]}
+        reply = messages.create(**asked, messages=[question, {"role": "assistant", "content": [use]}, result])
+        assert "17" in reply.content[0].text
+        assert reply.usage.cache_read_input_tokens > 100

@@ -87,7 +87,6 @@ def attend(q: Tensor, q_rope: Tensor | None, cache: Pages, batch: Batch, scale: 
         *(_HEADS, block, triton.next_power_of_2(turned or 1)),
         num_warps=8 if block > 128 else 4,
         num_stages=2,
-        maxnreg=None if cache.scales is None else 255,
     )
     if splits == 1:
         return parts[:, :, 0]
@@ -177,8 +176,11 @@ def _load_page(
     token, i = tl.arange(0, _PAGE)[:, None], tl.arange(0, BLOCK)[None, :]
     values = tl.load(cache + start + token * WIDTH + i, seen[:, None] & (i < SIZE), 0)
     if scales is not None:
-        steps = tl.load(scales + start // 32 + token * (WIDTH // 32) + i // 32, seen[:, None] & (i < SIZE), 0.0)
-        values = (values.to(tl.float32) * steps.to(tl.float32)).to(tl.bfloat16)
+        GROUPS: tl.constexpr = (BLOCK + 31) // 32
+        j = tl.arange(0, GROUPS)[None, :]
+        steps = tl.load(scales + start // 32 + token * (WIDTH // 32) + j, seen[:, None] & (32 * j < SIZE), 0.0)
+        grouped = tl.reshape(values, (_PAGE, GROUPS, BLOCK // GROUPS)).to(tl.float32)
+        values = tl.reshape((grouped * steps.to(tl.float32)[:, :, None]).to(tl.bfloat16), (_PAGE, BLOCK))
     return values
 
 

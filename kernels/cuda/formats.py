@@ -208,4 +208,5 @@ BLOCKS = {
     Kind.Q6_K: Format(_q6_k, offset=32),
     Kind.Q8_0: Format(_q8_0_words),
 }
+CROWDED = (BLOCKS[Kind.Q5_K],)  # a group takes so many registers that eight rows of them would spill
 CODES = {4: Format(_base_codes, _base_column, _TOP_LEVEL), 2: Format(_residual_codes, _residual_column, _TOP_LEVEL)}

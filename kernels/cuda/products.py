@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.cuda.formats import GROUP, as_tile
+from rapidmoe.kernels.cuda.formats import CROWDED, GROUP, as_tile
 from rapidmoe.kernels.cuda.packing import Packed
 from rapidmoe.kernels.cuda.ptx import dot_quads
 from rapidmoe.kernels.device import Routing
@@ -101,7 +101,7 @@ def _by_rows(quads: Tensor, scales: Tensor, stack: Packed, rows: int, jobs: int,
     # A thread takes one group of several rows, so that many loads are in flight and share its inputs. A lone matrix
     # fills the GPU only if its programs are a few rows high.
     across = min(triton.next_power_of_2(stack.groups), 32 if routing else 128)
-    high = 128 // across * (8 if routing else 4 if rows < 4 else 2)
+    high = 128 // across * (8 if routing and stack.format not in CROWDED else 4 if rows < 4 else 2)
     _stream_rows[triton.cdiv(outputs, high), jobs](
         *(quads, scales, stack.words, stack.table, stack.row_scales, *(routing or (None, None)), out),
         *(len(out) // len(quads), outputs, stack.groups, stack.stride, unpack, offset, rows, high, across),

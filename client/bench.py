@@ -149,8 +149,11 @@ class _Bench:
 
         async def ask(arrival_s: float, prompt: list[int], answer_tokens: int) -> Timed:
             await asyncio.sleep(arrival_s)
+            arrived = time.perf_counter()
             async with places:
-                return await self._ask(prompt, answer_tokens)
+                queued_s = time.perf_counter() - arrived if workload.interval else 0
+                timed = await self._ask(prompt, answer_tokens)
+            return timed._replace(ttft_s=queued_s + timed.ttft_s)
 
         def around(median: int) -> int:
             return min(max(round(median * rng.lognormvariate(0, 0.7)), 2), most)

@@ -86,7 +86,7 @@ class Coordinator:
     async def _beat(self) -> None:
         """From the event loop, so that the pulses stop if that hangs."""
         while True:
-            self._lifeline.send(Pulse())
+            self._lifeline.send(Pulse(steps=self._engine.steps_sent))
             if time.monotonic() - self._heard > _UNWATCHED_S:
                 self._service.suspicion = "the launcher is stopped or hangs, so nothing watches the workers"
             await asyncio.sleep(PULSE_S)

@@ -60,7 +60,7 @@ class Engine:
         self._workers: list[bytes] = []
         self._jobs: dict[Sequence, Job] = {}
         self._in_flight: deque[list[tuple[Sequence, Segment]]] = deque()
-        self._steps = 0
+        self.steps_sent = 0
         self._stirred = asyncio.Event()
         self._results = msgspec.msgpack.Decoder(StepResult)
         self._counted_until = 0.0
@@ -122,7 +122,7 @@ class Engine:
         self._stirred.set()
 
     def _send(self, segments: list[Segment], streamed: bool) -> None:
-        frame = msgspec.msgpack.encode(Step(self._steps, segments, streamed, self.rehearsing))
+        frame = msgspec.msgpack.encode(Step(self.steps_sent, segments, streamed, self.rehearsing))
         for worker in self._workers:
             self._socket.send_multipart([worker, frame])  # a ROUTER never blocks
-        self._steps += 1
+        self.steps_sent += 1

@@ -39,12 +39,12 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def share(self, contents: Hashable) -> Filled | None:
-        """Takes a hold on the page that has these contents, if one has."""
-        if filled := self._filled.get(contents):
-            self._holders[filled.page] += 1
-            self._idle.pop(filled.page, None)
-        return filled
+    def find(self, contents: Hashable) -> Filled | None:
+        return self._filled.get(contents)
+
+    def share(self, page: int) -> None:
+        self._holders[page] += 1
+        self._idle.pop(page, None)
 
     def fill(self, page: int, contents: Hashable) -> int:
         """Offers a full page to others, unless its like is on offer already. Returns its `prefix`."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from rapidmoe.coordinator.pages import PagePool
+from rapidmoe.coordinator.pages import Filled, PagePool
 from rapidmoe.protocols.api import Sampling
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
 from rapidmoe.protocols.steps import Draw, Segment, Targets
@@ -24,7 +24,7 @@ class Sequence:
     allowed: bytes | None = None
 
     pages: list[int] = field(default_factory=list)
-    prefixes: list[int] = field(default_factory=list)  # of its full pages, if it `shares`
+    prefix: int | None = None  # of its last full page, if it `shares`
     scheduled: int = 0  # tokens whose keys and values are in the pages, or on their way
     streamed: bool = False
     awaiting: bool = False  # its last token is in a step that has not come back
@@ -46,12 +46,12 @@ class Sequence:
         self.tokens.append(token)
         self.allowed, self.awaiting = allowed, False
 
-    def next_contents(self, streamed: bool) -> Hashable:
-        """All that decides the keys and values in its first page that has no prefix yet."""
-        start = len(self.prefixes) * PAGE_TOKENS
+    def contents(self, place: int, before: int | None, streamed: bool) -> Hashable:
+        """All that decides the keys and values in one of its pages, after the prefix `before`."""
+        start = place * PAGE_TOKENS
         prompt_rows = min(max(self.decode_from - start, 0), PAGE_TOKENS)
         how = self.refine, prompt_rows if streamed else 0, prompt_rows if self.phased else PAGE_TOKENS
-        return *self.prefixes[-1:], how, tuple(self.tokens[start : start + PAGE_TOKENS])
+        return before, how, tuple(self.tokens[start : start + PAGE_TOKENS])
 
     def take(self, count: int) -> Segment:
         start, end = self.scheduled, self.scheduled + count
@@ -122,8 +122,9 @@ class Scheduler:
 
     def _take(self, sequence: Sequence, count: int) -> tuple[Sequence, Segment]:
         segment = sequence.take(count)
-        for page in sequence.pages[len(sequence.prefixes) : segment.end // PAGE_TOKENS] if sequence.shares else ():
-            sequence.prefixes.append(self.pool.fill(page, sequence.next_contents(sequence.streamed)))
+        for place in range(segment.start // PAGE_TOKENS, segment.end // PAGE_TOKENS) if sequence.shares else ():
+            contents = sequence.contents(place, sequence.prefix, sequence.streamed)
+            sequence.prefix = self.pool.fill(sequence.pages[place], contents)
         return sequence, segment
 
     def _grow(self) -> None:
@@ -150,18 +151,30 @@ class Scheduler:
             self.running.append(sequence)
 
     def _reuse(self, sequence: Sequence) -> None:
-        """Its last token is always computed, for the logits. A prompt that could be streamed takes either kind."""
-        kinds = (True, False) if sequence.streams(sequence.decode_from) else (False,)
-        while sequence.shares and sequence.scheduled + PAGE_TOKENS < len(sequence.tokens):
-            found = (self.pool.share(sequence.next_contents(streamed)) for streamed in kinds)
-            if not (filled := next(filter(None, found), None)):
-                break
-            place = slice(len(sequence.prefixes), len(sequence.prefixes) + 1)
-            self.pool.release(sequence.pages[place])
-            sequence.pages[place] = [filled.page]
-            sequence.prefixes.append(filled.prefix)
+        for place, filled in enumerate(self._longest_match(sequence), sequence.scheduled // PAGE_TOKENS):
+            self.pool.share(filled.page)
+            self.pool.release(sequence.pages[place : place + 1])
+            sequence.pages[place : place + 1], sequence.prefix = [filled.page], filled.prefix
             sequence.scheduled += PAGE_TOKENS
         sequence.streamed = sequence.streams(sequence.decode_from - sequence.scheduled)
+
+    def _longest_match(self, sequence: Sequence) -> list[Filled]:
+        """Its last token is always computed, for the logits. A prompt that could be streamed takes either kind."""
+        kinds = (True, False) if sequence.streams(sequence.decode_from) else (False,)
+        ends, steps = [sequence.prefix], dict[int | None, tuple[Filled, int | None]]()
+        for place in range(
+            sequence.scheduled // PAGE_TOKENS, (len(sequence.tokens) - 1) // PAGE_TOKENS * sequence.shares
+        ):
+            tried = ((self.pool.find(sequence.contents(place, end, kind)), end) for end in ends for kind in kinds)
+            if not (found := {filled.prefix: (filled, end) for filled, end in tried if filled}):
+                break
+            ends = list(found)
+            steps.update(found.items())
+        match, end = [], ends[0]
+        while end in steps:
+            filled, end = steps[end]
+            match.append(filled)
+        return match[::-1]
 
     def _reserve(self, sequence: Sequence) -> bool:
         missing = pages_for(len(sequence.tokens)) - len(sequence.pages)
@@ -172,4 +185,4 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.prefixes, sequence.scheduled = [], [], 0
+        sequence.pages, sequence.prefix, sequence.scheduled = [], None, 0

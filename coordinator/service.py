@@ -70,8 +70,8 @@ class Service:
         self._jobs: set[Job] = set()
         self._total = _Tally()  # of the requests that were answered
 
-    def check_key(self, key: bytes, where: str) -> None:
-        if self._start.api_key and not hmac.compare_digest(key, self._start.api_key.encode()):
+    def check_key(self, given: list[bytes], where: str) -> None:
+        if (key := self._start.api_key) and not any(hmac.compare_digest(each, key.encode()) for each in given):
             self.metrics.count("unauthorized")
             raise RequestError("unauthorized", f"this server needs its API key in {where}")
 

@@ -63,7 +63,8 @@ class ZmqServer:
         self._socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
         self._socket.ipv6 = "[" in endpoint
         self._socket.use_fd = listener_fd
-        self._departures = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._departures = self._socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._gone: set[int] = set()  # descriptors that were closed, and whose messages may still be queued
         self._socket.bind(endpoint)
         self._jobs: dict[tuple[bytes, str], Job] = {}
         self._connections: dict[Job, int] = {}  # the descriptor that each came from
@@ -82,9 +83,9 @@ class ZmqServer:
             await poller.poll()
             message = await self._socket.recv_multipart(copy=False) if await self._socket.poll(0) else None
             await self._cancel_departed()  # first, because this message's client may have reused a descriptor
-            if message:
+            if message and (connection := int(message[-1].get(zmq.SRCFD))) not in self._gone:
                 client, *frames = (frame.bytes for frame in message)
-                self._accept(client, int(message[-1].get(zmq.SRCFD)), frames)
+                self._accept(client, connection, frames)
             await asyncio.sleep(0)  # a flood must not starve the steps
 
     async def close(self, grace_s: float) -> None:
@@ -96,9 +97,13 @@ class ZmqServer:
 
     async def _cancel_departed(self) -> None:
         while await self._departures.poll(0):
-            gone = parse_monitor_message(await self._departures.recv_multipart())["value"]
+            event = parse_monitor_message(await self._departures.recv_multipart())
+            if event["event"] == zmq.EVENT_ACCEPTED:
+                self._gone.discard(event["value"])
+                continue
+            self._gone.add(event["value"])
             for job, connection in self._connections.items():
-                if connection == gone:
+                if connection == event["value"]:
                     job.cancel()
 
     def _accept(self, client: bytes, connection: int, frames: list[bytes]) -> None:
@@ -114,7 +119,7 @@ class ZmqServer:
             fields = codec.unpack(frames[0])
             request_id = codec.readable_id(fields)
             envelope = codec.read_envelope(fields)
-            self._service.check_key((envelope.key or "").encode(), "`key`")
+            self._service.check_key([(envelope.key or "").encode()], "`key`")
             self._begin(client, connection, envelope.id, codec.read_request(fields))
         except RequestError as error:
             if (client, request_id) in self._jobs:  # under that id, this would pass for the open request's end

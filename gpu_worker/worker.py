@@ -40,7 +40,7 @@ class GpuWorker:
         sizes = plan.kv_pages, plan.step_rows, plan.kv_bits
         self._stage = Stage(device, model, share.layers, *sizes, self._cache, streamer)
         self._sink = Head(device, model) if start.outbound_fd is None else Link(link, start.outbound_fd)
-        self._mailbox, self._step, self._busy = mailbox, 0, False
+        self._mailbox, self._steps_ended = mailbox, 0
         self.allocated_bytes = allocated_bytes()
         host.pin()
 
@@ -49,16 +49,15 @@ class GpuWorker:
         while True:
             step = steps.decode(self._coordinator.recv())
             x, counts_before = self._receive(step)
-            self._step, self._busy = step.id, True
             began, refined_ns = time.perf_counter(), self._refining_ns()
             x, counts = self._work(step, x)
             times = Times(layers_s=time.perf_counter() - began, refining_s=(self._refining_ns() - refined_ns) / 1e9)
             self._send(step, x, counts_before + counts, times)
-            self._busy = False
+            self._steps_ended += 1
 
     def pulse(self) -> Pulse:
         """A GPU runs a step long after its layers were launched, so the CPU workers' answers count as progress too."""
-        return Pulse(self._busy, self._step + self._stage.layers_run + self._refining_ns())
+        return Pulse(progress=self._stage.layers_run + self._refining_ns(), steps=self._steps_ended)
 
     def _refining_ns(self) -> int:
         return sum(tray.busy_ns for tray in (self._mailbox.refining, self._mailbox.missing, *self._mailbox.staging))

@@ -12,8 +12,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
-import psutil
+from msgspec.structs import replace
 
 from rapidmoe.launch.watchdog import Vitals, diagnose
 from rapidmoe.protocols.errors import RapidMoEError
@@ -43,10 +44,10 @@ class Child:
     vitals: Vitals
 
     def tick(self, elapsed_s: float) -> None:
-        with suppress(psutil.Error):  # if it has died, its lifeline will say so
-            seen = psutil.Process(self.process.pid)
-            cpu_s = sum(seen.cpu_times()[:4])  # with its children's, which compile kernels
-            self.vitals.tick(elapsed_s, seen.status() == psutil.STATUS_STOPPED, cpu_s)
+        # Even a dead child has this file until it is waited for. See proc_pid_stat(5).
+        state, *fields = Path(f"/proc/{self.process.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        faults, resident_pages = fields[6:10], fields[20]  # with the faults of its children, which compile kernels
+        self.vitals.tick(elapsed_s, state == b"T", (faults, resident_pages))
 
     def cause_of_death(self, last_words: Stop | None) -> str:
         who = self.vitals.name
@@ -97,7 +98,7 @@ class Supervisor:
             for fd, _ in poll.poll(1000 * max(self._ticked + PULSE_S - time.monotonic(), 0)):
                 match children[fd].lifeline.receive() if fd in children else Ready():
                     case Pulse() as pulse:
-                        children[fd].vitals.hear(pulse)
+                        self._hear(children[fd], pulse)
                     case Ready() as ready:
                         return ready
                     case Drain():
@@ -106,6 +107,15 @@ class Supervisor:
                         raise RapidMoEError(children[fd].cause_of_death(last if isinstance(last, Stop) else None))
             self._examine()
         return Ready()
+
+    def _hear(self, child: Child, pulse: Pulse) -> None:
+        """A GPU worker is busy from when the one before it has ended a step, even if it has not noticed."""
+        assert self._coordinator
+        if child.role == "gpu_worker":
+            line = [self._coordinator, *(worker for worker in self._workers if worker.role == child.role)]
+            before = line[line.index(child) - 1].vitals.pulse or Pulse()
+            pulse = replace(pulse, busy=before.steps > pulse.steps)
+        child.vitals.hear(pulse)
 
     def _examine(self) -> None:
         assert self._coordinator

@@ -8,7 +8,6 @@ from rapidmoe.protocols.lifeline import PULSE_S, Pulse
 
 STOPPED_S = 5.0
 _LOADING_PATIENCE = 5  # times the hang timeout: a disk or a network can stall for long, and starting again is dear
-_CPU_STEP_S = 0.05  # more than a stuck process's idle threads use in that time
 
 
 class Trouble(NamedTuple):
@@ -18,11 +17,11 @@ class Trouble(NamedTuple):
 
 @dataclass
 class Vitals:
-    """Until its first pulse a child is loading, and using the CPU counts as progress: every read and copy does."""
+    """Until its first pulse a child is loading, and its progress is to touch new memory, which a spin does not."""
 
     name: str
     pulse: Pulse | None = None
-    cpu_s: float = 0
+    memory: object = None
     stalled_s: float = 0
     stopped_s: float = 0
 
@@ -31,11 +30,11 @@ class Vitals:
             self.stalled_s = 0
         self.pulse = pulse
 
-    def tick(self, elapsed_s: float, stopped: bool, cpu_s: float) -> None:
+    def tick(self, elapsed_s: float, stopped: bool, memory: object) -> None:
         self.stopped_s = self.stopped_s + elapsed_s if stopped else 0
         self.stalled_s += elapsed_s
-        if self.pulse is None and cpu_s >= self.cpu_s + _CPU_STEP_S:
-            self.cpu_s, self.stalled_s = cpu_s, 0
+        if self.pulse is None and memory != self.memory:
+            self.memory, self.stalled_s = memory, 0
 
     def trouble(self, hang_s: float) -> Trouble | None:
         """It is suspected long before it is given up."""

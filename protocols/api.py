@@ -55,7 +55,7 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Sampling(Struct, frozen=True, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=100)] = 0.7
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=0)] = 0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0

@@ -75,6 +75,7 @@ class Pulse(Struct, frozen=True, tag=True):
 
     busy: bool = False
     progress: int = 0  # changes with every layer or request that is done
+    steps: int = 0  # that the coordinator has sent, or a GPU worker has ended
     trouble: str | None = None
 
 

@@ -182,7 +182,7 @@ def test_the_calls_that_real_templates_write_are_read_back(peer, name, format):
     template, named = (peer / "models/templates" / f"{name}.jinja").read_text(), {"bos_token": "^", "eos_token": "$"}
     tokenizer = Tokenizer(tiny.make_tokenizer().to_str(), TokenizerConfig(template, named, [0]))
     tool = Tool("weather", "In a city.", parrot.WEATHER)
-    call = ToolCall("weather", {"city": "Zürich", "days": [1, 2]}, "abcdefghi")
+    call = ToolCall("weather", {"city": "Zürich", "days": [1, 2]}, "call_from_elsewhere")
     result = Message("tool", "Sunny", tool_call_id=call.id)
     turns = [Message("user", "Warm?"), Message("assistant", tool_calls=[call, call]), result, result]
     prompt = Prompter(tokenizer, 4096)(Generate(messages=turns, tools=[tool]))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +17,16 @@ from rapidmoe.weights.tokenizer import Tokenizer
 
 # Given free white space, a weak model can write it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_OF_STRINGS = {"pattern", "format", "minLength", "maxLength", "const"}
 
 
 class Vocabulary:
-    """The tokenizer as llguidance sees it. That takes up to a second to build, so it waits for its first use."""
+    """The tokenizer as llguidance sees it. A model whose tokenizer it cannot read is served without."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self.tokenizer, self.size = tokenizer, size
+        with suppress(RequestError):
+            _ = self.guide  # now, while the workers load: it holds the GIL for up to a second
 
     @cached_property
     def guide(self) -> LLTokenizer:
@@ -91,7 +95,8 @@ class _Writer:
         """What follows an opener."""
         options = []
         for tool in request.callable_tools:
-            arguments = self._tags(tool) if format.tagged else self._json({"type": "object"} | tool.parameters)
+            schema = {"type": "object"} | tool.parameters
+            arguments = self._tags(tool) if format.tagged else self._json(schema, tool.strict, {"type": "object"})
             options.append(f"{self._text(format.head % tool.name)} {arguments}")
         call = self._rule(f"({' | '.join(options)}) {self._text(format.tail)}")
         more = f"({self._text(format.between)} {call})*" * request.may_call_several
@@ -102,7 +107,10 @@ class _Writer:
         tags, closer = [], "\n</parameter>\n"
         for name, schema in properties_of(tool.parameters).items():
             if "string" not in kinds_of(schema):
-                value = f"{self._json(definitions | (schema if isinstance(schema, dict) else {}))} {self._text(closer)}"
+                whole = definitions | (schema if isinstance(schema, dict) else {})
+                value = f"{self._json(whole, tool.strict, {})} {self._text(closer)}"
+            elif tool.strict and (unenforced := _OF_STRINGS & schema.keys()):
+                raise RequestError("bad_request", f"`{min(unenforced)}` cannot be enforced in this model's tool calls")
             elif "enum" in schema:
                 value = f"({' | '.join(self._text(f'{option}{closer}') for option in schema['enum'])})"
             else:
@@ -111,8 +119,13 @@ class _Writer:
             tags.append(f"({opener} {value})" + "?" * (name not in tool.parameters.get("required", ())))
         return " ".join(tags)
 
-    def _json(self, schema: dict[str, Any]) -> str:
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': _ONE_LINE}, allow_nan=False)}")
+    def _json(self, schema: dict[str, Any], strict: bool = True, otherwise: dict[str, Any] | None = None) -> str:
+        """Unless `strict`, keywords that cannot be enforced are skipped, and if need be the whole schema is."""
+        options = _ONE_LINE | {"lenient": not strict}
+        text = json.dumps(schema | {"x-guidance": options}, allow_nan=False)
+        if not strict and LLMatcher.validate_grammar_with_warnings(f"start: %json {text}")[0]:
+            return self._json(otherwise or {})
+        return self._rule(f"%json {text}")
 
     def _text(self, text: str) -> str:
         present = sorted((spelling for spelling in self._whole if spelling in text), key=len, reverse=True)

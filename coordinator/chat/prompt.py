@@ -1,11 +1,12 @@
 """From a request to the tokens that the model is given, and what to expect in its answer."""
 
+import hashlib
 import json
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rapidmoe.coordinator.chat.parser import END_THINK, THINK, Reasoning
-from rapidmoe.coordinator.chat.tools import ToolFormat, format_of
+from rapidmoe.coordinator.chat.tools import FORMATS, ID_LENGTH, ToolFormat, format_of
 from rapidmoe.protocols.api import Generate, Message, Tool
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.weights.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class Prompter:
         self._tokenizer, self._context = tokenizer, context
         self._format = format_of(template)
         self._reasons = THINK in template or END_THINK in template
+        self._has_switch = "thinking" in template
 
     def __call__(self, request: Generate) -> Prompt:
         if request.tokens is not None:
@@ -53,7 +55,7 @@ class Prompter:
         if not self._format and (request.callable_tools or any(message.tool_calls for message in messages)):
             raise RequestError("bad_request", "this model's chat template has no known format for tool calls")
         if request.thinking and not self._reasons:
-            raise RequestError("bad_request", "this model does not reason, so thinking cannot be switched on")
+            raise RequestError("bad_request", "this model does not reason; switch thinking off, or leave it out")
         thinking = False if request.answer_prefix else request.thinking
         switch: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
         turns = [self._turn(message) for message in messages]
@@ -68,17 +70,24 @@ class Prompter:
             tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
             example=self._format.write([("TOOL_NAME", {"PARAMETER": "VALUE"})]),
         )
-        system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
-        return self._tokenizer.render([{"role": "system", "content": system + about}, *turns], **switch)
+        system = "\n\n".join([*(turn["content"] for turn in turns if turn["role"] == "system"), about])
+        others = [turn for turn in turns if turn["role"] != "system"]  # some templates keep only one
+        return self._tokenizer.render([{"role": "system", "content": system}, *others], **switch)
 
     def _turn(self, message: Message) -> dict[str, Any]:
         """As transformers' templates expect it."""
-        optional = {"reasoning_content": message.reasoning, "tool_call_id": message.tool_call_id, "name": message.name}
+        optional = {
+            "reasoning_content": message.reasoning,
+            "tool_call_id": self._id(message.tool_call_id),
+            "name": message.name,
+        }
         plain = {"role": message.role, "content": message.content}
         turn: dict[str, Any] = self._tokenizer.disguise(
             plain | {key: value for key, value in optional.items() if value}
         )
-        calls = self._tokenizer.disguise([[call.name, call.arguments, call.id] for call in message.tool_calls])
+        calls = self._tokenizer.disguise(
+            [[call.name, call.arguments, self._id(call.id)] for call in message.tool_calls]
+        )
         if calls and self._format and self._format.inline:
             turn["content"] += self._format.write([(name, arguments) for name, arguments, _ in calls])
         elif calls:
@@ -88,6 +97,12 @@ class Prompter:
             ]
         return turn
 
+    def _id(self, given: str) -> str:
+        """A conversation that was begun with another server has that one's ids."""
+        if self._format is not FORMATS["mistral"] or len(given) in (0, ID_LENGTH):
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[:ID_LENGTH]
+
     def _open_answer(self, text: str, request: Generate) -> tuple[str, Reasoning]:
         """Where the template has no switch for thinking, the prompt opens or closes the reasoning itself."""
         prefix = self._tokenizer.disguise(request.answer_prefix)
@@ -95,6 +110,8 @@ class Prompter:
         if not self._reasons or closed:
             return text + prefix, "no"
         if request.thinking is False or prefix:
+            if self._has_switch and not opened:
+                return text + prefix, "no"
             empty = "" if opened else f"{THINK}\n"
             return f"{text}{empty}\n{END_THINK}\n\n{prefix}", "no"
         return text, "open" if opened else "maybe"

@@ -13,7 +13,7 @@ import msgspec
 
 from rapidmoe.protocols.api import Tool, ToolCall
 
-_ID_LENGTH = 9  # Mistral's templates refuse any other
+ID_LENGTH = 9  # Mistral's templates refuse any other
 
 _CALLS, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _CALL, _CALL_END, _SEPARATOR = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"
@@ -55,7 +55,7 @@ def _call(name: object, arguments: object) -> ToolCall:
         msgspec.msgpack.encode([name, arguments])
     except OverflowError:  # no reply could carry that number
         _malformed()
-    return ToolCall(name, arguments, "".join(secrets.choice(string.ascii_letters) for _ in range(_ID_LENGTH)))
+    return ToolCall(name, arguments, "".join(secrets.choice(string.ascii_letters) for _ in range(ID_LENGTH)))
 
 
 def _read_json(cursor: _Cursor, _: _Schemas) -> list[ToolCall]:

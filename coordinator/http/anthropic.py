@@ -15,6 +15,8 @@ _HARMLESS = (
     *("model", "service_tier", "speed", "cache_control", "inference_geo", "diagnostics"),
     *("user_profile_id", "workspace_id"),
 )
+_NEUTRAL = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
+_BILLING = "x-anthropic-billing-header:"  # a block that is not for the model, and that differs in every request
 _ERRORS = {
     "bad_request": "invalid_request_error",
     "too_long": "invalid_request_error",
@@ -55,6 +57,8 @@ class _Tool(Struct, forbid_unknown_fields=True):
     description: str | None = None
     strict: bool | None = None
     type: Literal["custom"] | None = None
+    input_examples: list[Json] | None = None
+    defer_loading: Literal[False] | None = None
     cache_control: Any = None
     eager_input_streaming: Any = None
 
@@ -91,7 +95,9 @@ def error_body(error: RequestError) -> Json:
 
 class Messages(Dialect):
     def __init__(self, fields: Fields, model: str) -> None:
-        system = _plain(fields.take("system", str | list[_Text]))
+        system = fields.take("system", str | list[_Text], [])
+        if isinstance(system, list):
+            system = _plain([block for block in system if not block.text.startswith(_BILLING)])
         turns = [turn for message in fields.require("messages", list[_Message]) for turn in _turns(message)]
         begun = turns.pop() if turns and turns[-1]["role"] == "assistant" else {}
         if begun.get("tool_calls"):
@@ -114,7 +120,7 @@ class Messages(Dialect):
             "schema": output.format.schema if output.format else None,
         }
         self.user = fields.take("metadata", _Metadata, _Metadata()).user_id
-        self.request = fields.finish(taken, _HARMLESS, {})
+        self.request = fields.finish(taken, _HARMLESS, _NEUTRAL)
         self._shows_thinking = thinking.display != "omitted"
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
         self._blocks = 0
@@ -184,10 +190,11 @@ def _plain(content: str | list[_Text] | None) -> str:
 
 
 def _tool(tool: _Tool) -> Json:
+    parameters = tool.input_schema | ({"examples": tool.input_examples} if tool.input_examples else {})
     return {
         "name": tool.name,
         "description": tool.description or "",
-        "parameters": tool.input_schema,
+        "parameters": parameters,
         "strict": bool(tool.strict),
     }
 

@@ -14,6 +14,7 @@ Json: TypeAlias = dict[str, Any]
 
 # Taken on every route, under the wire's own names.
 _AS_THEY_ARE = (*Sampling.__struct_fields__, "stream", "refine", "ignore_eos", "reuse")
+_OFF = [("top_k", -1), ("max_tokens", -1), ("stop", "")]  # how several clients leave these out
 THINKING_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096, "high": None, "xhigh": None, "max": None}
 
 
@@ -41,9 +42,8 @@ class Fields:
             if name not in harmless and (name not in neutral or value != neutral[name]):
                 only = f", except as {msgspec.json.encode(neutral[name]).decode()}" if name in neutral else ""
                 raise RequestError("bad_request", f"`{name[:100]}` is not supported{only}")
-        if taken["top_k"] == -1:  # how several clients say "off"
-            taken["top_k"] = 0
-        request: Generate = codec.convert({name: v for name, v in taken.items() if v is not None}, Generate)
+        given = {name: value for name, value in taken.items() if value is not None and (name, value) not in _OFF}
+        request: Generate = codec.convert(given, Generate)
         return request
 
 

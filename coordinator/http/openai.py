@@ -61,8 +61,11 @@ class _Function(Struct):
     function: Json
 
 
-class _Schema(Struct):
-    schema: Json = {}
+class _Schema(Struct, forbid_unknown_fields=True):
+    schema: Json
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class _Format(Struct, forbid_unknown_fields=True):

@@ -1,6 +1,7 @@
 """The routes, and uvicorn inside the coordinator's event loop."""
 
 import asyncio
+import json
 import socket
 import time
 from collections.abc import Iterator
@@ -120,18 +121,26 @@ class HttpServer:
 
 def _check_key(service: Service, request: Request) -> None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    key = token.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
-    service.check_key(key.encode("latin-1"), "`Authorization: Bearer KEY` or `x-api-key`")
+    keys = token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    service.check_key([key.encode("latin-1") for key in keys], "`Authorization: Bearer KEY` or `x-api-key`")
 
 
 async def _read(service: Service, request: Request, kind: type[Dialect]) -> tuple[Dialect, Job]:
     _check_key(service, request)
     try:
-        fields = msgspec.json.decode((await _body(request)).removeprefix(b"\xef\xbb\xbf"), type=Json)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        fields = _parse((await _body(request)).decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
         raise RequestError("bad_request", f"the body must be a JSON object in UTF-8: {error}") from None
     dialect = kind(Fields(fields), service.name)
     return dialect, Job((request.client.host if request.client else None, dialect.user))
+
+
+def _parse(text: str) -> Json:
+    try:
+        return msgspec.json.decode(text, type=Json)
+    except msgspec.DecodeError:  # JavaScript leaves half a surrogate pair when it cuts a string short
+        mended = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
+        return msgspec.json.decode(mended, type=Json)
 
 
 async def _body(request: Request) -> bytearray:

@@ -121,6 +121,12 @@ def test_only_a_long_prompt_reuses_streamed_pages_and_a_short_rest_is_not_stream
     ]
 
 
+def test_a_conversation_that_grows_long_enough_to_stream_keeps_its_own_longer_prefix():
+    scheduler = Scheduler(30, 40, 4, chunk_rows=100)
+    prompts = [*range(64), *[0] * 100], range(140), range(170)
+    assert [finish(scheduler, sequence(tokens, shares=True, stream_from=150)) for tokens in prompts] == [0, 0, 128]
+
+
 def test_prompts_that_come_together_share_what_the_first_has_computed():
     scheduler, both = Scheduler(20, 64, 4), [sequence(range(200), shares=True) for _ in range(2)]
     for each in both:

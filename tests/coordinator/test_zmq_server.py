@@ -195,6 +195,15 @@ def test_a_client_that_leaves_has_its_work_cancelled(server, wire, stream):
     assert min(free) > 64  # of 128: it never came near the end of its context
 
 
+def test_requests_that_are_read_after_their_client_has_left_are_not_run(server, wire):
+    before, leaver = wire.ask(op="status")["times"]["decode"]["rows"], Wire(server.endpoint, linger=5000)
+    for index in range(20):
+        leaver.send(str(index), **LONG | {"stream": False}, max_tokens=200)
+    leaver.socket.close()
+    wait_until(lambda: time.sleep(0.3) or not (status := wire.ask(op="status"))["running"] + status["waiting"])
+    assert wire.ask(op="status")["times"]["decode"]["rows"] - before < 1000
+
+
 def test_a_prompt_of_megabytes_is_refused_without_being_tokenized_whole(wire):
     coordinator = psutil.Process(wire.ask(op="status")["pid"])
     before = coordinator.memory_info().rss

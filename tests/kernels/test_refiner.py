@@ -28,7 +28,7 @@ from support.kernels import (
 
 RESIDUALS = {"neurons": random_experts(RESIDUAL), "blocks": random_blocks(Q2_K, Q4_K)}
 # Word offsets, from the table in mailbox.hpp.
-REQUEST, RECORDS = 48, 80 + 64 * HIDDEN
+REQUEST, RECORDS = 48, 96 + 64 * HIDDEN
 NEURONS = RECORDS + 64 * TOP_K * 6
 
 

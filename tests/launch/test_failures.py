@@ -78,7 +78,7 @@ def test_a_death_or_hang_ends_every_request_names_its_cause_and_leaves_nothing(
         assert not trouble(server)
         member(server, victim).send_signal(number)
         if number in (signal.SIGSTOP, signal.SIGUSR2) and "worker" in victim:
-            assert re.match(told, wait_until(lambda: trouble(server), 10))
+            wait_until(lambda: re.match(told, trouble(server)), 10)
         signalled = time.monotonic()
         for stream in streams:
             with pytest.raises(RequestError, match=told) as caught:
@@ -116,6 +116,19 @@ def test_a_death_or_stop_while_loading_leaves_nothing_either(bundle, victim, num
         assert server.process.wait(15) != 0
         assert victim == "the launcher" or f"Error: {victim} (pid" in server.log
         assert_nothing_is_left(server, family, shared_before)
+
+
+def test_a_worker_that_hangs_while_idle_is_named_as_soon_as_it_is_needed(parrot_bundle):
+    with Server(parrot_bundle, "--devices", "cpu,cpu", "--hang-timeout", 3, env=HANGING) as server:
+        member(server, "GPU worker 1").send_signal(signal.SIGUSR2)
+        with server.client() as client, pytest.raises(RequestError, match="GPU worker 1" + STALLED):
+            client.generate(**ENDLESS)
+
+
+def test_a_load_that_hangs_is_given_up_and_named(parrot_bundle):
+    with Server(parrot_bundle, "--hang-timeout", 3, wait=False, env=NEVER_READY) as server:
+        assert server.process.wait(90) == 1
+        assert re.search(f"Error: GPU worker 0{STALLED} while loading", server.log)
 
 
 def test_a_stopped_launcher_fails_the_health_check_but_no_request_and_then_goes_on(parrot_bundle):

@@ -3,17 +3,17 @@ from rapidmoe.protocols.lifeline import Pulse
 
 
 def watched(seconds, *children):
-    """Each child is a name and a function of the time: its pulse or None, whether it is stopped, and its CPU time.
+    """Each child is a name and a function of the time: its pulse or None, whether it is stopped, and its page faults.
 
     Returns when the first was suspected and when it was given up, and why.
     """
     vitals, suspected = [Vitals(name) for name, _ in children], None
     for now in range(1, seconds + 1):
         for each, (_, state) in zip(vitals, children, strict=True):
-            pulse, stopped, cpu_s = state(now)
+            pulse, stopped, faults = state(now)
             if pulse:
                 each.hear(pulse)
-            each.tick(1, stopped, cpu_s)
+            each.tick(1, stopped, faults)
         if trouble := diagnose(vitals, hang_s=60):
             suspected = suspected or now
             if trouble.fatal:
@@ -22,11 +22,11 @@ def watched(seconds, *children):
 
 
 def test_loading_for_hours_from_a_slow_disk_is_no_trouble():
-    assert watched(7200, ("a", lambda now: (None, False, now * 0.002))) == (None, None, None)
+    assert watched(7200, ("a", lambda now: (None, False, now // 50))) == (None, None, None)
 
 
-def test_a_load_that_stalls_is_given_up_although_idle_threads_use_a_little_cpu():
-    suspected, given_up, cause = watched(999, ("a", lambda now: (None, False, min(now, 100) + now * 1e-4)))
+def test_a_load_that_stalls_is_given_up():
+    suspected, given_up, cause = watched(999, ("a", lambda now: (None, False, min(now, 100))))
     assert (suspected, given_up) == (175, 400)
     assert cause.startswith("a has made no progress for 300 s while loading")
 

@@ -102,6 +102,21 @@ def test_with_a_schema_and_tools_the_answer_is_either():
         assert_valid_calls(done) if done.tool_calls else jsonschema.validate(json.loads(done.text), SCHEMA)
 
 
+@pytest.mark.parametrize("format", ["hermes", "qwen3-coder"])
+@pytest.mark.parametrize(
+    "awkward", [{"type": "array", "uniqueItems": True}, {"$ref": "#/none"}, {"type": "string", "format": "colour"}]
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(format, awkward):
+    def constrained(strict):
+        tools = [Tool("a", parameters={"properties": {"b": awkward}}, strict=strict)]
+        request = Generate(messages=[Message("user")], tools=tools, tool_choice="required")
+        return Answer(vocabulary("special"), request, Prompt([5], "no", FORMATS[format]), 9).allowed()
+
+    assert any(constrained(strict=False))
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        constrained(strict=True)
+
+
 def test_a_bare_string_in_a_tag_is_free_up_to_its_closer():
     tools = [Tool("write", parameters={"properties": {"text": {"type": "string"}}, "required": ["text"]})]
     begins = "<tool_call>\n<function=write>\n<parameter=text>\n 1 < 2\n\n</parameter>\n"

@@ -35,10 +35,13 @@ def test_tools_calls_and_results_get_the_ids_that_transformers_gives_them():
 
 def test_a_template_that_shows_neither_tools_nor_calls_is_given_both_in_its_format():
     format = FORMATS["deepseek-v3"]
-    template, messages = f"{{# {format.signs} #}}{PLAIN}", [Message("system", "Be brief."), *ROUND]
+    template, messages = (
+        f"{{# {format.signs} #}}{PLAIN}",
+        [Message("system", "Be brief."), *ROUND, Message("system", "Or not.")],
+    )
     prompt, text = prompted(template, messages, special=format.markers, tools=[TOOL])
     system, _, assistant, _, _ = text.split("|")
-    assert system.startswith("system: Be brief.\n\n")
+    assert system.startswith("system: Be brief.\n\nOr not.\n\n")
     assert '"description": "In a city."' in system
     calls, rest = format.read(assistant, [TOOL])
     assert ([call.arguments for call in calls], rest) == ([CALL.arguments], "assistant: Wait.")
@@ -71,6 +74,7 @@ SWITCHED = "{% if enable_thinking is false %}<think></think>{% endif %}"
         ("{# </think> #}", {"thinking": True}, "", "maybe"),
         ("{# </think> #}", {"thinking": False}, "<think>\n\n</think>\n\n", "no"),
         (SWITCHED, {}, "", "maybe"),
+        ("{# thinking </think> #}", {"thinking": False}, "", "no"),
         (SWITCHED, {"thinking": False}, "<think></think>", "no"),
         ("{{ '<think>' if thinking else '</think>' }}", {}, "</think>", "no"),
         ("{{ '<think>' if thinking else '</think>' }}", {"thinking": True}, "<think>", "open"),

@@ -83,6 +83,18 @@ def test_a_tool_round_trip_and_its_token_count(ask, official, scripted):
     assert reply.usage.cache_read_input_tokens == expected - reply.usage.input_tokens >= 96
 
 
+def test_an_agents_bookkeeping_neither_reaches_the_model_nor_spoils_reuse(ask):
+    def with_header(number):
+        texts = f"x-anthropic-billing-header: cch={number};", "You are an agent. " * 9
+        edits = [{"type": "clear_thinking_20251015", "keep": "all"}]
+        tools = [TOOLS[0] | {"defer_loading": False, "input_examples": [{"city": "Oslo"}]}]
+        system = [{"type": "text", "text": text} for text in texts]
+        return ask(system=system, tools=tools, extra_body={"context_management": {"edits": edits}}).usage
+
+    with_header(1)
+    assert with_header(2).input_tokens <= 32
+
+
 def test_a_forced_tool_and_an_output_format_are_enforced(ask):
     schema = {"type": "object", "properties": {"n": {"const": 7}}, "required": ["n"], "additionalProperties": False}
     tools, off = [*TOOLS, {"name": "count", "input_schema": schema}], {"type": "disabled"}

@@ -149,6 +149,7 @@ def test_fields_that_cannot_change_the_answer_are_accepted(chat):
         ({"refine": 9}, "from 0 to 3"),
         ({"reasoning_effort": "high", "thinking": False}, "both on and off"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": parrot.WEATHER}}, "unknown field `type`"),
     ],
 )
 def test_anything_else_is_refused_by_name_before_a_stream_begins(chat, fields, complaint):

@@ -55,6 +55,17 @@ def test_wrong_routes_huge_bodies_and_garbage_end_only_their_own_connections(ser
     assert "Traceback" not in server.log
 
 
+def test_half_a_surrogate_pair_and_other_servers_ways_to_say_off_are_taken(scripted):
+    body = {
+        "messages": [{"role": "user", "content": "cut \ud83d"}],
+        "top_k": -1,
+        "max_tokens": -1,
+        "stop": "",
+        "top_p": 0,
+    }
+    assert scripted.ask("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == parrot.GREETING
+
+
 def test_a_body_from_a_file_with_a_bom_and_crlf_is_read_like_a_clean_one(scripted):
     body = json.dumps(HELLO, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
     assert scripted.ask("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == parrot.GREETING

@@ -5,6 +5,7 @@ import os
 import resource
 import time
 from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,8 @@ class Coordinator:
 
 async def serve(start: CoordinatorStart, lifeline: Lifeline) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection takes one
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection takes one
     await Coordinator(start, lifeline).run()
 
 

@@ -176,7 +176,7 @@ class ZmqServer:
         del self._backlogs[client]
 
     def _try_send(self, client: bytes, request_id: str | None, reply: Reply) -> bool:
-        """False if the client's queue is full. If it left before its requests were even read, they are cancelled."""
+        """False if the client's queue is full. If it has left and another has its descriptor, only this shows it."""
         try:
             sent = self._socket.send_multipart([client, codec.pack_reply(request_id, reply)], zmq.DONTWAIT)
             asyncio.ensure_future(sent).result()  # without waiting, it is already done

@@ -107,8 +107,8 @@ class Lifeline:
         """None once the peer has died."""
         try:
             data = self.socket.recv(_MAX_MESSAGE_BYTES)
-        except ConnectionError:
-            return None
+        except ConnectionResetError:  # it died with a pulse unread. That is reported once, ahead of its last words
+            data = self.socket.recv(_MAX_MESSAGE_BYTES)
         message: Control | None = msgspec.msgpack.decode(data, type=Control) if data else None
         return message
 

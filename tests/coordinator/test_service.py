@@ -102,6 +102,11 @@ def test_one_more_turn_reuses_the_conversation_says_how_much_and_changes_no_bit(
     assert (rougher.usage.cached_tokens, rougher.logprobs == cold.logprobs) == (0, False)
 
 
+def test_reuse_can_be_switched_off_for_the_whole_server(parrot_bundle):
+    with Server(parrot_bundle, "--no-prefix-reuse") as server, server.client() as client:
+        assert [client.generate(tokens=[5] * 99, max_tokens=1).usage.cached_tokens for _ in range(2)] == [0, 0]
+
+
 def test_a_client_that_leaves_during_prefill_finds_its_prefix_kept(server, client):
     asked, before = {"tokens": tiny.random_tokens(4000, seed=2), "max_tokens": 1}, client.status().times["prefill"].rows
     with server.client() as leaver:

@@ -11,7 +11,7 @@ NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
 # An editable install lists its modules, so adding or removing one installs again.
 MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: chat setup test test-cuda test-compile gpu-check test-granite test-install test-llama-cpp lint format
+.PHONY: chat setup test test-slow test-cuda test-compile gpu-check test-granite test-install test-llama-cpp lint format
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -20,6 +20,9 @@ setup: .venv/built
 
 test: setup
 	$(PYTEST_TWICE) --dist loadfile
+
+test-slow: setup
+	$(PYTEST_TWICE) -m slow
 
 test-cuda: setup
 	$(PYTEST_TWICE) --dist worksteal -m cuda

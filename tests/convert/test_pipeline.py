@@ -204,6 +204,7 @@ def peak_mb(*args):
     return peak / 1024
 
 
+@pytest.mark.slow
 def test_peak_memory_grows_with_neither_the_layers_nor_the_experts(calibration, tmp_path):
     def peaks_mb(name, evaluate=True, **shape):
         source, out = tiny.write_checkpoint(tmp_path / name, intermediate_size=1024, **shape), tmp_path / f"{name}.out"

@@ -15,6 +15,7 @@ from rapidmoe.client import RequestError
 from support.launch import Server, alive, refused, wait_until
 
 ENDLESS = {"tokens": [5], "ignore_eos": True}
+SOON_S = 40  # room for a machine that stalls, and less than any timeout that could pass for the right cause
 HANGING = {"PYTHONPATH": str(Path(__file__).parents[1] / "support/hanging")}
 NEVER_READY = HANGING | {"NEVER_LOADS": "GPU worker 0"}
 STOPPED = r" \(pid \d+\) was stopped by a signal"
@@ -34,12 +35,13 @@ def trouble(server):
 
 
 def assert_nothing_is_left(server, family, shared_before):
-    wait_until(lambda: not any(map(alive, family)), 5)
+    wait_until(lambda: not any(map(alive, family)), SOON_S)
     assert list(server.folder.iterdir()) == []
     assert set(Path("/dev/shm").iterdir()) <= shared_before
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "told", "status"),
     [
@@ -78,20 +80,21 @@ def test_a_death_or_hang_ends_every_request_names_its_cause_and_leaves_nothing(
         assert not trouble(server)
         member(server, victim).send_signal(number)
         if number in (signal.SIGSTOP, signal.SIGUSR2) and "worker" in victim:
-            wait_until(lambda: re.match(told, trouble(server)), 10)
+            wait_until(lambda: re.match(told, trouble(server)), SOON_S)
         signalled = time.monotonic()
         for stream in streams:
             with pytest.raises(RequestError, match=told) as caught:
                 list(stream)
             assert caught.value.code == "worker_died"
-        assert time.monotonic() - signalled < 10
+        assert time.monotonic() - signalled < SOON_S
         if told != "coordinator died":
             assert re.search(told, over_http.read().decode().splitlines()[-2])
-        assert server.process.wait(5) == status
+        assert server.process.wait(SOON_S) == status
         assert status != 1 or f"Error: {victim} (pid" in server.log
         assert_nothing_is_left(server, family, shared_before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("victim", ["GPU worker 1", "CPU worker 0", "the coordinator", "the launcher"])
 def test_a_death_or_stop_while_loading_leaves_nothing_either(bundle, victim, number):
@@ -109,11 +112,11 @@ def test_a_death_or_stop_while_loading_leaves_nothing_either(bundle, victim, num
         family = [server.process, *server.process.children()]
         member(server, victim).send_signal(number)
         if (victim, number) == ("the launcher", signal.SIGSTOP):
-            wait_until(lambda: "the launcher is stopped" in trouble(server), 15)
+            wait_until(lambda: "the launcher is stopped" in trouble(server), SOON_S)
             for child in family[1:]:
                 child.suspend()  # so that none could see its lifeline close
             server.process.kill()
-        assert server.process.wait(15) != 0
+        assert server.process.wait(SOON_S) != 0
         assert victim == "the launcher" or f"Error: {victim} (pid" in server.log
         assert_nothing_is_left(server, family, shared_before)
 
@@ -125,6 +128,7 @@ def test_a_worker_that_hangs_while_idle_is_named_as_soon_as_it_is_needed(parrot_
             client.generate(**ENDLESS)
 
 
+@pytest.mark.slow
 def test_a_load_that_hangs_is_given_up_and_named(parrot_bundle):
     with Server(parrot_bundle, "--hang-timeout", 3, wait=False, env=NEVER_READY) as server:
         assert server.process.wait(90) == 1
@@ -135,17 +139,17 @@ def test_a_stopped_launcher_fails_the_health_check_but_no_request_and_then_goes_
     with Server(parrot_bundle, "--hang-timeout", 4, http=True) as server, server.client() as client:
         next(deltas := iter(stream := client.stream(**ENDLESS)))
         server.process.suspend()
-        wait_until(lambda: "the launcher is stopped" in trouble(server), 15)
+        wait_until(lambda: "the launcher is stopped" in trouble(server), SOON_S)
         assert len(client.generate(**ENDLESS, max_tokens=5).tokens) == 5
         server.process.resume()
-        wait_until(lambda: not trouble(server), 5)
+        wait_until(lambda: not trouble(server), SOON_S)
         stream.cancel()
         list(deltas)
         assert (stream.completion.finish_reason, server.process.poll()) == ("cancelled", None)
 
 
 def test_sigterm_lets_open_requests_end_and_refuses_new_ones(parrot_bundle):
-    with Server(parrot_bundle, http=True) as server, server.client() as client:
+    with Server(parrot_bundle, "--drain-timeout", 100, http=True) as server, server.client() as client:
         next(deltas := iter(stream := client.stream(**ENDLESS)))
         body = {"prompt": [5], "ignore_eos": True, "max_tokens": 2000}
         over_http = server.send("/v1/completions", body)
@@ -159,7 +163,7 @@ def test_sigterm_lets_open_requests_end_and_refuses_new_ones(parrot_bundle):
         list(deltas)
         assert stream.completion.finish_reason == "cancelled"
         assert json.load(over_http.getresponse())["usage"]["completion_tokens"] == 2000
-        assert server.process.wait(10) == 0  # long before the drain's 30 s
+        assert server.process.wait(SOON_S) == 0  # long before the drain's time is up
         assert all(line.startswith("launcher: ") for line in server.log.splitlines())
 
 

@@ -75,6 +75,7 @@ def test_two_devices_with_a_quarter_cached_spread_and_streaming_answer_as_reside
     ],
     ids=["DeepSeek-R1", "Qwen3-235B"],
 )
+@pytest.mark.slow
 def test_a_small_model_with_the_same_layers_and_shares_of_bases_launches_and_generates(
     tmp_path, config, small, shipped, changes
 ):

@@ -9,6 +9,7 @@ import pytest
 
 from support import parrot, tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": parrot.WEATHER}}]
 
@@ -92,7 +93,6 @@ def test_a_random_model_is_held_to_a_schema(server):
     assert len({reply.choices[0].message.parsed.degrees for reply in found}) > 1
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")
 @pytest.mark.parametrize("prompt", ["the river", ["the river"], "ids", ["ids"]])
 def test_completions_are_those_of_the_wire_streamed_or_not(server, client, prompt):
     ids = tiny.make_tokenizer().encode("the river").ids

@@ -110,15 +110,13 @@ class Supervisor:
 
     def _hear(self, child: Child, pulse: Pulse) -> None:
         """A GPU worker is busy from when the one before it has ended a step, even if it has not noticed."""
-        assert self._coordinator
-        if child.role == "gpu_worker":
+        if self._coordinator and child.role == "gpu_worker":
             line = [self._coordinator, *(worker for worker in self._workers if worker.role == child.role)]
             before = line[line.index(child) - 1].vitals.pulse or Pulse()
             pulse = replace(pulse, busy=before.steps > pulse.steps)
         child.vitals.hear(pulse)
 
     def _examine(self) -> None:
-        assert self._coordinator
         if (elapsed_s := time.monotonic() - self._ticked) < PULSE_S:
             return
         self._ticked += elapsed_s
@@ -131,7 +129,8 @@ class Supervisor:
         if bool(trouble) != self._suspicious:
             log.info("%s.", trouble.cause if trouble else "Every process is making progress again")
         self._suspicious = bool(trouble)
-        self._coordinator.lifeline.send(Pulse(trouble=trouble.cause if trouble else None))
+        if self._coordinator:
+            self._coordinator.lifeline.send(Pulse(trouble=trouble.cause if trouble else None))
 
     def _children(self) -> list[Child]:
         return [child for child in (*self._workers, self._coordinator) if child]

@@ -64,7 +64,7 @@ class TwoLayers:
 @pytest.fixture
 def office(bundle, gpu):
     """A CPU worker, and a way to open a device on its mailbox."""
-    opened, supervisor = Bundle(bundle), Supervisor()
+    opened, supervisor = Bundle(bundle), Supervisor(hang_s=60)
     plan = launchable_plan(opened.outline, Hardware(devices=["cpu"], threads=1, numa="off"))
     shape, doorbell, (peer, held) = opened.config.planned_mailbox(plan), [create_doorbell()], os.pipe()
     start = CpuWorkerStart(os.fsencode(bundle), plan, 0, [create_mailbox(shape)], doorbell)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from support.ptx_arithmetic import ARITHMETIC, TYPES, convert, multiply_tiles
+from support.ptx_arithmetic import ARITHMETIC, TYPES, convert, from_bf16, multiply_tiles, to_bf16
 
 _THREADS_AT_ONCE = 1 << 15
 _LOCAL_BYTES, _GARBAGE = 64, 0xFF
@@ -153,7 +153,11 @@ class _Machine:
 
     def _compute(self, name, suffixes, target, *sources):
         kinds, function = ARITHMETIC[name](suffixes)
-        self.write(target, function(*(self.read(*each) for each in zip(sources, kinds, strict=False))))
+        values = [self.read(*each) for each in zip(sources, kinds, strict=False)]
+        if suffixes[-1] == "bf16":  # held as bits
+            self.write(target, to_bf16(function(*map(from_bf16, values))))
+        else:
+            self.write(target, function(*values))
 
     def _mov(self, name, suffixes, target, source):
         kind = suffixes[-1]

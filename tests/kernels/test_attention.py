@@ -68,3 +68,14 @@ def test_an_eight_bit_cache_takes_half_the_room_and_matches_the_twin(isa, twins,
         assert error(attend(device, ours, x, batch), attend(twins, theirs, x, batch)) < tolerance
     x[0, 10, 3] = torch.nan
     assert attend(device, ours, x, batch).isfinite().flatten(1).all(1).tolist() == [False, True, True, True]
+
+
+def test_threads_that_append_to_one_eight_bit_page_keep_each_others_scales():
+    """Those of tokens 16 apart share a word."""
+    device, batch, x = make_device(threads=2), batch_of((0, 32)), torch.randn(32, 1, 2048)
+    alone, cache = (device.new_cache(10, 4096, bits=8) for _ in range(2))
+    make_device(threads=1).latent_attention(x, x, x[:, 0], x[:, 0], alone, batch, 0.05)
+    for _ in range(200):
+        cache[9] = 0
+        device.latent_attention(x, x, x[:, 0], x[:, 0], cache, batch, 0.05)
+        assert (cache[9] == alone[9]).all()

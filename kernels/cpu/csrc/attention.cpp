@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "operands.hpp"
 
@@ -35,13 +36,11 @@ void rope(Stream& stream, Array x_array, Array position_array, Array frequency_a
   });
 }
 
-// Rounds to the nearest bf16, ties to even, and returns that.
+// Rounds to the nearest bf16, ties to even, and returns that. The word's other half may be another thread's token.
 float put(Strip& strip, int element, float value) {
   const uint32_t bits = std::bit_cast<uint32_t>(value);
   const uint32_t rounded = std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  const int shift = element / (kStrip / 2) * 16;
-  uint32_t& word = strip.words[element % (kStrip / 2)];
-  word = (word & ~(0xFFFFu << shift)) | rounded << shift;
+  std::memcpy(reinterpret_cast<char*>(strip.words + element % (kStrip / 2)) + element / (kStrip / 2) * 2, &rounded, 2);
   return std::bit_cast<float>(rounded << 16);
 }
 

@@ -9,6 +9,15 @@ namespace {
 // Up to this many rows, each thread sums its own neurons into a private output. Beyond, threads own columns instead.
 constexpr int kFewRows = 8;
 constexpr int kPrefetchBytes = 4096;
+// With fewer, a thread that is late or slow keeps the others waiting.
+constexpr int kTasksPerThread = 4;
+// The sums of so many columns, for the rows of one expert, stay in L2 from span to span.
+constexpr int kStripColumns = 1024;
+
+int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+// One of `parts` nearly equal parts of [0, count).
+Range share(int count, int part, int parts) { return {count * part / parts, count * (part + 1) / parts}; }
 
 // Hands out consecutive cache-line-aligned parts of one thread's scratch memory.
 class Carver {
@@ -26,15 +35,23 @@ class Carver {
   uint8_t* next_;
 };
 
+// From products with levels, and the vectors' scales, both in pairs of gate and up.
+inline void write_products(const int32_t* products, const float* scales, Rounded input, int count, bool add,
+                           float* __restrict gate, float* __restrict up) {
+  const auto value = [&](int at) { return float(2 * products[at] - kTopLevel * input.sum) * (scales[at] * input.scale); };
+  for (int i = 0; i < count; ++i) {
+    gate[i] = add ? gate[i] + value(2 * i) : value(2 * i);
+    up[i] = add ? up[i] + value(2 * i + 1) : value(2 * i + 1);
+  }
+}
+
 }  // namespace
 
 void ExpertPass::gate_up(const CodedExperts& coded, const Selection& selection, const float* inputs, float* gate,
                          float* up, const Pause& pause) {
   plan(coded, selection, pause);
   round_inputs(inputs);
-  in_slices([&](int first, int end) {
-    pool_.run(end - first, [&](int task, int thread) { project(first + task, thread, false, gate, up); });
-  });
+  project_all(false, gate, up, [](const Block&) {});
 }
 
 void ExpertPass::down(const CodedExperts& coded, const Selection& selection, const float* activations, float* outputs,
@@ -48,14 +65,10 @@ void ExpertPass::refine(const CodedExperts& coded, const Selection& selection, c
                         float* up, float* activations, float* outputs, const Pause& pause) {
   plan(coded, selection, pause);
   round_inputs(inputs);
-  in_slices([&](int first, int end) {
-    pool_.run(end - first, [&](int task, int thread) {
-      const Block& block = blocks_[first + task];
-      project(first + task, thread, true, gate, up);
-      for (const Piece& piece : pieces_of(block))
-        kernels_.activate(gate + piece.first, up + piece.first, piece.count, activations + piece.first);
-      weigh(block, activations);
-    });
+  project_all(true, gate, up, [&](const Block& block) {
+    for (const Piece& piece : pieces_of(block))
+      kernels_.activate(gate + piece.first, up + piece.first, piece.count, activations + piece.first);
+    weigh(block, activations);
   });
   sum_down(outputs);
 }
@@ -75,7 +88,7 @@ void ExpertPass::plan(const CodedExperts& coded, const Selection& selection, con
     while (end < order_.size() && records[order_[end]].expert == expert) ++end;
     for (int neuron = 0; neuron < coded.width; neuron += kSpan) {
       const int limit = std::min(neuron + kSpan, coded.width);
-      Block block{int64_t(expert) * coded.width + neuron, neuron, limit - neuron, int(pieces_.size()), 0, 0};
+      Block block{int64_t(expert) * coded.width + neuron, neuron, limit - neuron, int(pieces_.size()), 0, 0, 0};
       for (size_t at = first; at < end; ++at) {
         const Record& record = records[order_[at]];
         const int from = record.first + cursors_[at];
@@ -94,14 +107,33 @@ void ExpertPass::plan(const CodedExperts& coded, const Selection& selection, con
   coefficients_.reserve(pieces_.size() * kSpan);
 }
 
-// Calls body(first block, end block): once, or with a pause after every few blocks per thread.
+// Calls body(blocks): once, even for none, or with a pause after every few blocks per thread.
 template <class Body>
 void ExpertPass::in_slices(const Body& body) {
-  const int blocks = blocks_.size(), slice = *pause_ ? 4 * pool_.threads() : blocks;
-  for (int first = 0; first < blocks; first += slice) {
-    body(first, std::min(first + slice, blocks));
+  const int blocks = blocks_.size(), slice = *pause_ ? kTasksPerThread * pool_.threads() : blocks;
+  int first = 0;
+  do {
+    body(Range{first, std::min(first + slice, blocks)});
     if (*pause_) (*pause_)();
-  }
+  } while ((first += slice) < blocks);
+}
+
+// Into how many tasks to cut each of some blocks.
+int ExpertPass::cuts(Range blocks, int most) const {
+  return std::min(most, divide_up(kTasksPerThread * pool_.threads(), std::max(1, blocks.size())));
+}
+
+// Whichever thread ends a block's last part calls then(block).
+template <class Then>
+void ExpertPass::project_all(bool add, float* gate, float* up, const Then& then) {
+  in_slices([&](Range blocks) {
+    const int parts = cuts(blocks, 8);
+    pool_.run(blocks.size() * parts, [&](int task, int thread) {
+      const int index = blocks.first + task / parts;
+      project(index, task % parts, parts, thread, add, gate, up);
+      if (parts == 1 || ++std::atomic_ref(blocks_[index].projected) == parts) then(blocks_[index]);
+    });
+  });
 }
 
 int ExpertPass::offset_in(const Block& block, const Piece& piece, int i) const {
@@ -114,11 +146,12 @@ bool ExpertPass::shares_vectors(const Block& block) const {
   return block.neurons * (4 + block.pieces) < block.entries * (4 + 1);
 }
 
-// The addresses of one piece's vectors, or with no piece, of the whole span's.
-int ExpertPass::list_vectors(const Block& block, const Piece* only, const uint8_t* table, int64_t stride,
-                             const uint8_t** out) const {
+// The addresses of one piece's down vectors, or with no piece, of the whole span's.
+int ExpertPass::list_down(const Block& block, const Piece* only, const uint8_t** out) const {
   const int count = only ? only->count : block.neurons;
-  for (int i = 0; i < count; ++i) out[i] = table + (block.start + (only ? offset_in(block, *only, i) : i)) * stride;
+  const int64_t stride = coded_->vector_bytes();
+  for (int i = 0; i < count; ++i)
+    out[i] = coded_->down + (block.start + (only ? offset_in(block, *only, i) : i)) * stride;
   return count;
 }
 
@@ -133,62 +166,73 @@ void ExpertPass::round_inputs(const float* inputs) {
   });
 }
 
-void ExpertPass::project(int index, int thread, bool add, float* gate, float* up) {
+void ExpertPass::project(int index, int part, int parts, int thread, bool add, float* gate, float* up) {
+  struct Use {
+    int row, entry;
+  };
   const Block& block = blocks_[index];
   const auto pieces = pieces_of(block);
   const int hidden = coded_->hidden;
-  const int64_t stride = 2 * coded_->vector_bytes();
   Carver carver(pool_, thread, project_scratch(hidden) + pieces.size() * (8 + 16 * kSpan));
   auto* scratch = carver.take<uint8_t>(project_scratch(hidden));
   auto* inputs = carver.take<const int8_t*>(pieces.size());
   auto* products = carver.take<int32_t>(pieces.size() * kSpan * 2);
-  const auto input_of = [&](int row) { return inputs_.data() + row * row_stride(); };
-  const auto write = [&](const int32_t* product, int offset, int row, int entry) {
-    const float* scales = coded_->gate_up_scales + 2 * (block.start + offset);
-    const Rounded& input = input_scales_[row];
-    const auto value = [&](int v) { return float(2 * product[v] - kTopLevel * input.sum) * (scales[v] * input.scale); };
-    gate[entry] = add ? gate[entry] + value(0) : value(0);
-    up[entry] = add ? up[entry] + value(1) : value(1);
-  };
+  Use* uses = carver.take<Use>(pieces.size() * kSpan);
 
-  // This block's vectors, then those of the next, which this thread will most likely take too.
-  const uint8_t* vectors[3 * kSpan];
-  const auto list = [&](const Block& of, const uint8_t** out) {
-    return list_vectors(of, of.pieces == 1 ? &pieces_[of.first_piece] : nullptr, coded_->gate_up, stride, out);
-  };
-  const int count = list(block, vectors);
-  const int listed = count + (index + 1 < int(blocks_.size()) ? list(blocks_[index + 1], vectors + count) : 0);
+  // Where the pieces differ, their lists are turned around, so that a neuron is unpacked once for all that chose it.
+  const bool alike = block.pieces == 1 || block.entries == block.neurons * block.pieces;
+  int offsets[kSpan], users[kSpan], count = 0;
+  if (alike) {
+    for (; count < pieces[0].count; ++count) offsets[count] = offset_in(block, pieces[0], count);
+  } else {
+    std::fill_n(users, kSpan, 0);
+    for (const Piece& piece : pieces)
+      for (int i = 0; i < piece.count; ++i) {
+        const int offset = offset_in(block, piece, i);
+        uses[offset * block.pieces + users[offset]++] = {piece.row, piece.first + i};
+      }
+    for (int offset = 0; offset < block.neurons; ++offset) offsets[count] = offset, count += users[offset] > 0;
+  }
+  const Range mine = share(count, part, parts);
+
+  // This block's vectors, then the first of the next, which this thread will most likely take too.
+  const int64_t stride = 2 * coded_->vector_bytes();
   const int ahead = std::clamp<int>(kPrefetchBytes / stride, 1, kSpan);
-  std::fill_n(vectors + listed, ahead, vectors[listed - 1]);
-  for (int at = 0; at < 2 * block.neurons; at += 16) __builtin_prefetch(coded_->gate_up_scales + 2 * block.start + at);
-  const auto kernel = kernels_.codes(coded_->book).project;
+  const uint8_t* vectors[2 * kSpan];
+  for (int i = 0; i < count; ++i) vectors[i] = coded_->gate_up + (block.start + offsets[i]) * stride;
+  const Block& next = blocks_[std::min<int>(index + 1, blocks_.size() - 1)];
+  for (int i = 0; i < ahead; ++i) {
+    const Piece& piece = pieces_[next.first_piece];
+    vectors[count + i] = coded_->gate_up + (next.start + offset_in(next, piece, std::min(i, piece.count - 1))) * stride;
+  }
+  const float* scales = coded_->gate_up_scales + 2 * block.start;
+  for (int at = 0; at < block.neurons; at += 8) __builtin_prefetch(scales + 2 * at);
+  for (int at = 0; add && at < block.neurons; at += 16) __builtin_prefetch(coded_->down_scales + block.start + at);
 
-  if (block.entries == count * block.pieces) {  // every piece has the same neurons
+  const auto multiply = [&](Range some, int input_count) {
+    kernels_.codes(coded_->book)
+        .project(coded_->book, {vectors + some.first, vectors + some.first + ahead, some.size()}, hidden, inputs,
+                 input_count, products, scratch);
+  };
+  const auto input_of = [&](int row) { return inputs_.data() + row * row_stride(); };
+  if (alike) {
     for (int p = 0; p < block.pieces; ++p) inputs[p] = input_of(pieces[p].row);
-    kernel(coded_->book, {vectors, vectors + ahead, count}, hidden, inputs, block.pieces, products, scratch);
-    for (int p = 0; p < block.pieces; ++p)
-      for (int i = 0; i < count; ++i)
-        write(products + 2 * (p * count + i), offset_in(block, pieces[p], i), pieces[p].row, pieces[p].first + i);
+    multiply(mine, block.pieces);
+    float own_scales[2 * kSpan];
+    for (int i = 0; i < mine.size(); ++i) std::copy_n(scales + 2 * offsets[mine.first + i], 2, own_scales + 2 * i);
+    for (const Piece& piece : pieces) {
+      const int entry = piece.first + mine.first;
+      write_products(products, own_scales, input_scales_[piece.row], mine.size(), add, gate + entry, up + entry);
+      products += 2 * mine.size();
+    }
     return;
   }
-
-  // Otherwise turn the lists around, so that each neuron is unpacked once for the rows that chose it.
-  struct Use {
-    int row, entry;
-  };
-  Use* uses = carver.take<Use>(pieces.size() * kSpan);
-  int use_counts[kSpan] = {};
-  for (const Piece& piece : pieces)
-    for (int i = 0; i < piece.count; ++i) {
-      const int offset = offset_in(block, piece, i);
-      uses[offset * block.pieces + use_counts[offset]++] = {piece.row, piece.first + i};
-    }
-  for (int offset = 0; offset < block.neurons; ++offset, uses += block.pieces) {
-    const int users = use_counts[offset];
-    if (users == 0) continue;
-    for (int u = 0; u < users; ++u) inputs[u] = input_of(uses[u].row);
-    kernel(coded_->book, {vectors + offset, vectors + offset + ahead, 1}, hidden, inputs, users, products, scratch);
-    for (int u = 0; u < users; ++u) write(products + 2 * u, offset, uses[u].row, uses[u].entry);
+  for (int i = mine.first; i < mine.end; ++i) {
+    const std::span<const Use> of_neuron(uses + offsets[i] * block.pieces, users[offsets[i]]);
+    std::ranges::transform(of_neuron, inputs, input_of, &Use::row);
+    multiply({i, i + 1}, of_neuron.size());
+    for (const int32_t* product = products; const auto [row, entry] : of_neuron)
+      write_products(product, scales + 2 * offsets[i], input_scales_[row], 1, add, gate + entry, up + entry), product += 2;
   }
 }
 
@@ -206,31 +250,28 @@ void ExpertPass::weigh(const Block& block, const float* activations) {
   }
 }
 
-// Adds one block to `sums`, within a range of tiles and of rows. Blocks before `end` may be prefetched.
-void ExpertPass::combine(int index, int end, int thread, int first_tile, int last_tile, int first_row, int last_row,
-                         int32_t* sums) {
+// Adds one block to `sums`, within some tiles and rows. Blocks before `end` may be prefetched.
+void ExpertPass::combine(int index, int end, int thread, Range tiles, Range rows, int32_t* sums) {
   const Block& block = blocks_[index];
   Carver carver(pool_, thread, kCombineScratch + block.pieces * sizeof(Term));
   auto* scratch = carver.take<uint8_t>(kCombineScratch);
   Term* terms = carver.take<Term>(block.pieces);
-  const int64_t stride = coded_->vector_bytes();
 
   const uint8_t *vectors[kSpan], *ahead[kSpan];
   const Block& next = blocks_[std::min(index + 1, end - 1)];
-  const int known =
-      list_vectors(next, next.pieces == 1 ? &pieces_[next.first_piece] : nullptr, coded_->down, stride, ahead);
+  const int known = list_down(next, next.pieces == 1 ? &pieces_[next.first_piece] : nullptr, ahead);
   std::fill(ahead + known, ahead + kSpan, ahead[0]);
   const auto run = [&](const Piece* only, int term_count) {
-    const int count = list_vectors(block, only, coded_->down, stride, vectors), padded = (count + 3) / 4 * 4;
+    const int count = list_down(block, only, vectors), padded = (count + 3) / 4 * 4;
     std::fill(vectors + count, vectors + padded, vectors[0]);
     kernels_.codes(coded_->book)
-        .combine(coded_->book, {vectors, ahead, padded}, first_tile, last_tile, terms, term_count, scratch);
+        .combine(coded_->book, {vectors, ahead, padded}, tiles.first, tiles.end, terms, term_count, scratch);
   };
 
   const bool shared = shares_vectors(block);
   int term_count = 0;
   for (const Piece& piece : pieces_of(block)) {
-    if (piece.row < first_row || piece.row >= last_row) continue;
+    if (piece.row < rows.first || piece.row >= rows.end) continue;
     const float scale = units_[piece.row] > 0 ? float(piece.rounded.scale / units_[piece.row]) : 0;
     terms[shared ? term_count++ : 0] = {coefficients_of(piece), piece.rounded.sum, scale,
                                         sums + piece.row * row_stride()};
@@ -241,43 +282,49 @@ void ExpertPass::combine(int index, int end, int thread, int first_tile, int las
 
 // Pieces are added in fixed point, where order does not matter, in a unit that keeps the row's worst case in 31 bits.
 void ExpertPass::sum_down(float* outputs) {
-  const int rows = selection_.rows, hidden = coded_->hidden, tiles = coded_->tiles(), threads = pool_.threads();
-  units_.assign(rows, 0);
+  units_.assign(selection_.rows, 0);
   for (const Piece& piece : pieces_)
     units_[piece.row] += double(piece.rounded.scale) * (piece.rounded.magnitude * kTopLevel) * 0x1p-30;
+  selection_.rows <= kFewRows ? sum_by_neurons(outputs) : sum_by_columns(outputs);
+}
 
-  const bool few = rows <= kFewRows;
-  const int copies = few ? threads : 1;
+// Each thread has sums of its own, and all of them then add those up.
+void ExpertPass::sum_by_neurons(float* outputs) {
+  const int rows = selection_.rows, hidden = coded_->hidden, copies = pool_.threads();
   const int64_t copy_stride = rows * row_stride();
   int32_t* sums = sums_.reserve(copies * copy_stride);
-  const int across = std::min(tiles, threads), along = (threads + across - 1) / across;
-  in_slices([&](int first, int end) {
-    if (few) {
-      pool_.run(end - first, [&](int task, int thread) {
-        combine(first + task, end, thread, 0, tiles, 0, rows, sums + thread * copy_stride);
-      });
-      return;
-    }
-    pool_.run(across * along, [&](int task, int thread) {
-      const int x = task % across, y = task / across;
-      for (int block = first; block < end; ++block)
-        combine(block, end, thread, tiles * x / across, tiles * (x + 1) / across, rows * y / along,
-                rows * (y + 1) / along, sums);
+  in_slices([&](Range blocks) {
+    const int strips = cuts(blocks, divide_up(hidden, kStripColumns));
+    pool_.run(strips * blocks.size(), [&](int task, int thread) {
+      const Range tiles = share(coded_->tiles(), task / blocks.size(), strips);
+      combine(blocks.first + task % blocks.size(), blocks.end, thread, tiles, {0, rows}, sums + thread * copy_stride);
     });
   });
-
-  const int strips = hidden / kRotationBlock;
-  pool_.run_ranges(rows * strips, std::max(1, 32 / copies), [&](int64_t first, int64_t last, int) {
-    for (int64_t strip = first; strip < last; ++strip) {
-      const int64_t row = strip / strips, column = strip % strips * kRotationBlock;
-      int32_t total[kRotationBlock] = {};
-      for (int copy = 0; copy < copies; ++copy) {
-        int32_t* part = sums + copy * copy_stride + row * row_stride() + column;
-        for (int i = 0; i < kRotationBlock; ++i) total[i] += part[i], part[i] = 0;
-      }
-      const float unit = float(units_[row]);
-      for (int i = 0; i < kRotationBlock; ++i) outputs[row * hidden + column + i] = float(total[i]) * unit;
+  const int strips = hidden / kTileCodes;
+  pool_.run_ranges(rows * strips, std::max(1, 64 / copies), [&](int first, int last, int) {
+    for (int strip = first; strip < last; ++strip) {
+      const int64_t row = strip / strips, column = strip % strips * kTileCodes;
+      kernels_.collect_sums(sums + row * row_stride() + column, copies, copy_stride, kTileCodes, float(units_[row]),
+                            outputs + row * hidden + column);
     }
+  });
+}
+
+// Each task has some columns to itself. Rows are cut too only if there are more threads than tiles.
+void ExpertPass::sum_by_columns(float* outputs) {
+  const int hidden = coded_->hidden, threads = pool_.threads(), tile = tile_weights(coded_->book.dims);
+  const int across = std::min(coded_->tiles(), divide_up(hidden, kStripColumns * threads) * threads);
+  const int along = divide_up(threads, across);
+  int32_t* sums = sums_.reserve(selection_.rows * row_stride());
+  in_slices([&](Range blocks) {
+    pool_.run(across * along, [&](int task, int thread) {
+      const Range tiles = share(coded_->tiles(), task % across, across);
+      const Range rows = share(selection_.rows, task / across, along);
+      for (int block = blocks.first; block < blocks.end; ++block) combine(block, blocks.end, thread, tiles, rows, sums);
+      for (int64_t row = rows.first; row < rows.end && blocks.end == std::ssize(blocks_); ++row)
+        kernels_.collect_sums(sums + row * row_stride() + tiles.first * tile, 1, row_stride(), tiles.size() * tile,
+                              float(units_[row]), outputs + row * hidden + tiles.first * tile);
+    });
   });
 }
 

@@ -30,6 +30,11 @@ struct Selection {
   int first_neuron = 0;    // the number that `neurons` gives the first of those held
 };
 
+struct Range {
+  int first, end;
+  int size() const { return end - first; }
+};
+
 // If set, it is called between groups of experts, and may use the pool.
 using Pause = std::function<void()>;
 
@@ -44,7 +49,7 @@ class ExpertPass {
   // outputs [rows, hidden] = the sum of routing weight x activation x down vector
   void down(const CodedExperts&, const Selection&, const float* activations, float* outputs, const Pause& = {});
 
-  // Both, with the products added to `gate` and `up` and activated in between: three barriers for a decode request.
+  // Both, with the products added to `gate` and `up` and activated in between: three barriers, unless it pauses.
   void refine(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up, float* activations,
               float* outputs, const Pause&);
 
@@ -62,24 +67,29 @@ class ExpertPass {
     int first_neuron, neurons;
     int first_piece, pieces;
     int entries;
+    int projected;  // how many of its parts
   };
 
   void plan(const CodedExperts&, const Selection&, const Pause&);
   template <class Body>
   void in_slices(const Body& body);
+  int cuts(Range blocks, int most) const;
 
   void round_inputs(const float* inputs);
-  void project(int index, int thread, bool add, float* gate, float* up);
+  template <class Then>
+  void project_all(bool add, float* gate, float* up, const Then& then);
+  void project(int index, int part, int parts, int thread, bool add, float* gate, float* up);
   void weigh(const Block&, const float* activations);
-  void combine(int index, int end, int thread, int first_tile, int last_tile, int first_row, int last_row,
-               int32_t* sums);
+  void combine(int index, int end, int thread, Range tiles, Range rows, int32_t* sums);
   void sum_down(float* outputs);
+  void sum_by_neurons(float* outputs);
+  void sum_by_columns(float* outputs);
 
   std::span<Piece> pieces_of(const Block& block) { return {pieces_.data() + block.first_piece, size_t(block.pieces)}; }
   int8_t* coefficients_of(const Piece& piece) { return coefficients_.data() + (&piece - pieces_.data()) * kSpan; }
   int offset_in(const Block&, const Piece&, int i) const;
   bool shares_vectors(const Block&) const;
-  int list_vectors(const Block&, const Piece* only, const uint8_t* table, int64_t stride, const uint8_t** out) const;
+  int list_down(const Block&, const Piece* only, const uint8_t** out) const;
   int64_t row_stride() const { return coded_->hidden + 64; }  // off a power of two, or rows collide in the cache
 
   Pool& pool_;

@@ -142,7 +142,7 @@ struct CodeKernels {
   void (*project)(const Codebook&, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
                   int32_t* out, uint8_t* scratch);
   // Adds tiles [first, last) of each term's weighted sum. `vectors` is padded to a multiple of 4, at most kSpan.
-  // Scratch: kCombineScratch bytes.
+  // The sums are in an order that only `collect_sums` knows. Scratch: kCombineScratch bytes.
   void (*combine)(const Codebook&, VectorList vectors, int first, int last, const Term* terms, int term_count,
                   uint8_t* scratch);
   // Codes one tile of 16 rows; see `search_tile` in isa/search.hpp.
@@ -150,8 +150,8 @@ struct CodeKernels {
                  float* chosen, float* errors);
 };
 constexpr int kUnpackedBytes = 16384;  // half of the smallest L1 cache
-constexpr int64_t project_scratch(int64_t hidden) { return kUnpackedBytes + 2 * hidden; }
-constexpr int kCombineScratch = kSpan * (tile_bytes(4) + 64);
+constexpr int64_t project_scratch(int64_t hidden) { return kUnpackedBytes + 4 * hidden; }
+constexpr int kCombineScratch = kSpan * tile_weights(4) / 2;
 constexpr int kSearchRows = 16;
 
 struct Kernels {
@@ -159,6 +159,8 @@ struct Kernels {
   CodeKernels pairs, quads;  // 2 and 4 weights a code
   const CodeKernels& codes(const Codebook& book) const { return book.dims == 2 ? pairs : quads; }
 
+  // out = unit x the total of some copies of `combine`'s sums, which become zero. `count` is a multiple of kTileCodes.
+  void (*collect_sums)(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out);
   // out[row][0..16) = panels . inputs[row], over `blocks` blocks
   void (*linear)(const Panel* panels, const InputBlock* inputs, int blocks, int rows, float* out, int64_t stride);
   // out[input][0..16) = panel . inputs[input]

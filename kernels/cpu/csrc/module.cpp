@@ -108,6 +108,8 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Stream>(module, "Stream")
       .def(py::init<const std::string&, int, bool>(), "instruction_set"_a, "threads"_a, "own_cores"_a)
       .def_property_readonly("instruction_set", [](const Stream& stream) { return stream.kernels.name; })
+      .def_property_readonly("jobs", [](const Stream& stream) { return stream.pool.tally().jobs; })
+      .def_property_readonly("tasks", [](const Stream& stream) { return stream.pool.tally().tasks; })
       .def("pin", [](Stream& stream, const std::vector<int>& cpus) { return stream.pool.pin(cpus); })
       .def("start_recording", [](Stream& stream) { stream.recording.emplace(); })
       .def(

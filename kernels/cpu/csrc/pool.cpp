@@ -50,6 +50,7 @@ bool Pool::pin(const std::vector<int>& cpus) {
 }
 
 void Pool::dispatch(int64_t tasks) {
+  ++tally_.jobs, tally_.tasks += tasks;
   unfinished_.store(uint32_t(tasks));
   for (int64_t thread = 0, n = threads(); thread < n; ++thread) {
     const uint64_t first = tasks * thread / n, end = tasks * (thread + 1) / n;
@@ -61,13 +62,14 @@ void Pool::dispatch(int64_t tasks) {
   }
 }
 
+// A thread reports its own share before it looks for more: among many threads, the look takes microseconds.
 void Pool::work(int thread) {
-  int32_t done = 0;
   for (int step = 0; step < threads(); ++step) {
     auto& share = slots_[(thread + step) % threads()].share;
+    int32_t done = 0;
     for (int64_t task; (task = claim(share, step == 0)) >= 0; ++done) call_(body_, task, thread);
+    if (done > 0 && unfinished_.add(-done) == 0) return;
   }
-  if (done > 0) unfinished_.add(-done);
 }
 
 void Pool::idle(int thread) {

@@ -39,6 +39,12 @@ class Pool {
   int threads() const { return int(slots_.size()); }
   Patience patience() const { return patience_; }
 
+  // What has been shared among the threads so far. Each job ends in a barrier.
+  struct Tally {
+    int64_t jobs, tasks;
+  };
+  Tally tally() const { return tally_; }
+
   // Pins thread n to cpus[n]; thread 0 is the caller. Returns false if the kernel refuses any.
   bool pin(const std::vector<int>& cpus);
 
@@ -88,6 +94,7 @@ class Pool {
   void (*call_)(const void*, int64_t, int) = nullptr;
   Signal jobs_, unfinished_;
   std::atomic<bool> stopping_{false};
+  alignas(64) Tally tally_{};
 };
 
 }  // namespace rapidmoe

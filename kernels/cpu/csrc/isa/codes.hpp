@@ -7,166 +7,204 @@ namespace rapidmoe {
 namespace {
 
 // Turns codes into levels: one byte shuffle per weight of the code, then a sign flip.
-//
-// With Zip = 4 it reads a tile in which four vectors are interleaved byte by byte. That is the same format with every
-// part four times as long, and the levels come out in the groups of four that the multiply instructions add up.
-template <class Isa, int Dims, int Zip = 1>
+template <class Isa, int Dims>
 class Decoder {
   using U8 = typename Isa::U8;
-  static constexpr int kNibbleBytes = kTileCodes / 2 * Zip, kPlaneBytes = kTileCodes / 8 * Zip;
+  static constexpr int kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
 
  public:
-  static constexpr int kCodes = kTileCodes * Zip;
-
   RAPIDMOE_INLINE explicit Decoder(const Codebook& book) {
     RAPIDMOE_UNROLL
     for (int d = 0; d < Dims; ++d) tables_[d] = Isa::template repeat<kEntries>(book.levels[d]);
   }
 
   // levels[d] = weight d of codes [first, first + Isa::kBytes)
-  RAPIDMOE_INLINE void operator()(const uint8_t* tile, unsigned first, U8 (&levels)[Dims]) const {
-    const U8 entries = Isa::template nibbles<kNibbleBytes>(tile, first);
-    const U8 bit = load<U8>(kSignBits.of_code + first);
-    const uint8_t* planes = tile + kNibbleBytes + first % kPlaneBytes;
+  RAPIDMOE_INLINE void operator()(const uint8_t* tile, int first, U8* levels) const {
+    const U8 bit = load<U8>(kSignBits.of_code[0] + first);
+    decode(Isa::nibbles(entry_bytes(tile, first), first), [&](int d) { return plane(tile, d); }, bit, levels);
+  }
+
+  // Half of those codes, of four vectors, in the groups of four that the multiply instructions add up. Zipping the
+  // codes costs less than zipping their levels, and doing it within 16 bytes less than across them. So with j for
+  // 2 Half + `part`, word i of lane l of levels[part * Dims + d] is weight d of code first + 16 l + 4 j + i.
+  template <int Half>
+  RAPIDMOE_INLINE void zipped(const uint8_t* const* vectors, int offset, int first, U8* levels) const {
+    const U8 bit = load<U8>(kSignBits.of_code[1 + Half] + first);
+    repeatedly<2>([&](auto part) {
+      const auto zip = [&](auto half, const auto& bytes_of) {
+        const auto pair = [&](int v) {
+          return Isa::template zip<1, half>(bytes_of(vectors[v] + offset), bytes_of(vectors[v + 1] + offset));
+        };
+        return Isa::template zip<2, part>(pair(0), pair(2));
+      };
+      const U8 entries = zip(Constant<Half>{}, [&](const uint8_t* tile) { return entry_bytes(tile, first); });
+      const auto planes = [&](int d) { return zip(Constant<0>{}, [&](const uint8_t* tile) { return plane(tile, d); }); };
+      decode(Isa::nibbles(entries, first), planes, bit, levels + part * Dims);
+    });
+  }
+
+ private:
+  // Which bit of a plane's byte is each code's: as they lie, and in each half when zipped.
+  struct alignas(64) SignBits {
+    uint8_t of_code[3][kTileCodes];
+  };
+  static constexpr SignBits kSignBits = [] {
+    SignBits bits{};
+    for (int code = 0; code < kTileCodes; ++code) {
+      bits.of_code[0][code] = uint8_t(1 << code / kPlaneBytes);
+      for (int half = 0; half < 2; ++half) bits.of_code[1 + half][code] = uint8_t(1 << (code / 16 * 2 + half));
+    }
+    return bits;
+  }();
+
+  static RAPIDMOE_INLINE U8 entry_bytes(const uint8_t* tile, int first) {
+    return Isa::template repeat<kNibbleBytes>(tile + first % kNibbleBytes);
+  }
+  static RAPIDMOE_INLINE U8 plane(const uint8_t* tile, int d) {
+    return Isa::template repeat<kPlaneBytes>(tile + kNibbleBytes + d * kPlaneBytes);
+  }
+
+  template <class Planes>
+  RAPIDMOE_INLINE void decode(U8 entries, const Planes& planes, U8 bit, U8* levels) const {
     typename Isa::Flips parity{};
     RAPIDMOE_UNROLL
     for (int d = 0; d < Dims - 1; ++d) {
-      const auto flips = Isa::flips(Isa::template repeat<kPlaneBytes>(planes + d * kPlaneBytes), bit);
+      const auto flips = Isa::flips(planes(d), bit);
       levels[d] = Isa::flip(Isa::lookup(tables_[d], entries), flips);
       parity ^= flips;
     }
     levels[Dims - 1] = Isa::flip(Isa::lookup(tables_[Dims - 1], entries), parity);
   }
 
- private:
-  struct alignas(64) SignBits {
-    uint8_t of_code[kCodes];
-  };
-  static constexpr SignBits kSignBits = [] {
-    SignBits bits{};
-    for (int code = 0; code < kCodes; ++code) bits.of_code[code] = uint8_t(1 << code / kPlaneBytes);
-    return bits;
-  }();
-
   U8 tables_[Dims];
 };
 
-// Calls body(levels, column) for a whole vector, one register of codes at a time.
-template <class Isa, int Dims, class Body>
-RAPIDMOE_INLINE void decode_vector(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
-                                   int hidden, const Body& body) {
-  for (int column = 0; column < hidden; column += tile_weights(Dims)) {
+// Stores a neuron's gate levels, and then its up levels.
+template <class Isa, int Dims>
+RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
+                                   int hidden, uint8_t* out) {
+  for (int column = 0; column < 2 * hidden; column += tile_weights(Dims)) {
     prefetch(ahead);
     RAPIDMOE_UNROLL
     for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
       typename Isa::U8 levels[Dims];
       decode(tile, first, levels);
-      body(levels, column + first);
+      RAPIDMOE_UNROLL
+      for (int d = 0; d < Dims; ++d) store(out + column + first + d * kTileCodes, levels[d]);
     }
-    tile += tile_bytes(Dims);
-    ahead += tile_bytes(Dims);
+    tile += tile_bytes(Dims), ahead += tile_bytes(Dims);
   }
 }
 
-// The gate and up levels of one neuron against `Inputs` inputs.
-template <class Isa, int Inputs>
-RAPIDMOE_INLINE void project_levels(const uint8_t* levels, int hidden, const int8_t* const* inputs, int32_t* out,
+// One neuron against one input, straight from the registers. Gate and up go side by side and share the input's loads.
+template <class Isa, int Dims>
+RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
+                                   int hidden, const int8_t* input, int32_t* out) {
+  using U8 = typename Isa::U8;
+  const int vector_bytes = hidden / tile_weights(Dims) * tile_bytes(Dims);
+  typename Isa::Sum sums[2];
+  for (const int8_t* end = input + hidden; input < end; input += tile_weights(Dims)) {
+    prefetch(ahead), prefetch(ahead + tile_bytes(Dims));
+    RAPIDMOE_UNROLL
+    for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
+      RAPIDMOE_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        U8 levels[Dims];
+        decode(tile + v * vector_bytes, first, levels);
+        RAPIDMOE_UNROLL
+        for (int d = 0; d < Dims; ++d) sums[v].add(levels[d], load<U8>(input + first + d * kTileCodes));
+        if ((first / Isa::kBytes + 1) * Dims % 4 == 0) sums[v].fold();
+      }
+    }
+    tile += tile_bytes(Dims), ahead += 2 * tile_bytes(Dims);
+  }
+  store_totals<Isa, 2>(sums, out);
+}
+
+// The unpacked levels of `Vectors` vectors against `Inputs` inputs.
+template <class Isa, int Vectors, int Inputs>
+RAPIDMOE_INLINE void project_levels(const uint8_t* unpacked, int64_t hidden, const int8_t* const* inputs, int32_t* out,
                                     int64_t stride) {
   using U8 = typename Isa::U8;
-  typename Isa::Sum gate[Inputs], up[Inputs];
-  for (int column = 0; column < hidden; column += 4 * Isa::kBytes) {
+  typename Isa::Sum sums[Inputs][Vectors];
+  for (int64_t column = 0; column < hidden; column += Isa::kAddsPerFold * Isa::kBytes) {
     RAPIDMOE_UNROLL
-    for (int at = 0; at < 4 * Isa::kBytes; at += Isa::kBytes) {
-      const U8 gate_levels = load<U8>(levels + column + at), up_levels = load<U8>(levels + hidden + column + at);
+    for (int at = 0; at < Isa::kAddsPerFold * Isa::kBytes; at += Isa::kBytes) {
+      U8 levels[Vectors];
+      RAPIDMOE_UNROLL
+      for (int v = 0; v < Vectors; ++v) levels[v] = load<U8>(unpacked + v * hidden + column + at);
       RAPIDMOE_UNROLL
       for (int i = 0; i < Inputs; ++i) {
         const U8 x = Isa::load_once(inputs[i] + column + at);
-        gate[i].add(gate_levels, x);
-        up[i].add(up_levels, x);
+        RAPIDMOE_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[i][v].add(levels[v], x);
       }
     }
     RAPIDMOE_UNROLL
-    for (int i = 0; i < Inputs; ++i) gate[i].fold(), up[i].fold();
+    for (int i = 0; i < Inputs * Vectors; ++i) sums[i / Vectors][i % Vectors].fold();
   }
   RAPIDMOE_UNROLL
-  for (int i = 0; i < Inputs; ++i) Isa::totals(gate[i].lanes, up[i].lanes, out + i * stride);
+  for (int i = 0; i < Inputs; ++i) store_totals<Isa, Vectors>(sums[i], out + i * stride);
 }
 
 template <class Isa, int Dims>
 RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs,
                              int input_count, int32_t* out, uint8_t* scratch) {
-  using U8 = typename Isa::U8;
   const Decoder<Isa, Dims> decode(book);
-  const int vector_bytes = hidden / tile_weights(Dims) * tile_bytes(Dims);
-
-  if (input_count == 1) {  // straight from the registers
-    const int8_t* input = inputs[0];
-    for (int n = 0; n < neurons.count; ++n) {
-      typename Isa::I32 lanes[2];
-      RAPIDMOE_UNROLL
-      for (int v = 0; v < 2; ++v) {
-        typename Isa::Sum sum;
-        const int offset = v * vector_bytes;
-        decode_vector(decode, neurons.at[n] + offset, neurons.ahead[n] + offset, hidden, [&](auto& levels, int column) {
-          RAPIDMOE_UNROLL
-          for (int d = 0; d < Dims; ++d) sum.add(levels[d], load<U8>(input + column + d * kTileCodes));
-          sum.fold();
-        });
-        lanes[v] = sum.lanes;
-      }
-      Isa::totals(lanes[0], lanes[1], out + 2 * n);
-    }
+  if (input_count == 1) {
+    for (int n = 0; n < neurons.count; ++n)
+      project_codes(decode, neurons.at[n], neurons.ahead[n], hidden, inputs[0], out + 2 * n);
     return;
   }
 
   // Unpack as many neurons as stay in L1, and run every input past them.
-  const int most = larger(1, kUnpackedBytes / (2 * hidden));
+  constexpr int kNeurons = Isa::kSums / 8;
+  const int most = larger(1, kUnpackedBytes / (2 * hidden * kNeurons)) * kNeurons;
   for (int first = 0; first < neurons.count; first += most) {
     const int count = smaller(most, neurons.count - first);
-    for (int n = 0; n < count; ++n) {
-      uint8_t* unpacked = scratch + n * 2 * hidden;
-      decode_vector(decode, neurons.at[first + n], neurons.ahead[first + n], 2 * hidden, [&](auto& levels, int column) {
-        RAPIDMOE_UNROLL
-        for (int d = 0; d < Dims; ++d) store(unpacked + column + d * kTileCodes, levels[d]);
+    for (int n = 0; n < count; ++n)
+      unpack_neuron(decode, neurons.at[first + n], neurons.ahead[first + n], hidden, scratch + n * 2 * hidden);
+    in_groups<4>(input_count, [&](int input, auto inputs_at_once) {
+      in_groups<kNeurons>(count, [&](int n, auto at_once) {
+        project_levels<Isa, 2 * at_once, inputs_at_once>(scratch + n * 2 * hidden, hidden, inputs + input,
+                                                         out + 2 * (input * neurons.count + first + n),
+                                                         2 * neurons.count);
       });
-    }
-    in_groups<4>(input_count, [&](int input, auto size) {
-      for (int n = 0; n < count; ++n)
-        project_levels<Isa, size>(scratch + n * 2 * hidden, hidden, inputs + input,
-                                  out + 2 * (input * neurons.count + first + n), 2 * neurons.count);
     });
   }
 }
 
-// Adds one register of columns, in each of a code's Dims places, to `Terms` terms.
-// `levels_of(quad, levels)` supplies the zipped levels of vectors [4 quad, 4 quad + 4).
-template <class Isa, int Dims, int Terms, class Levels>
+// Adds `Registers` registers of columns to `Terms` terms. `levels_of(quad, levels)` supplies the levels of vectors
+// [4 quad, 4 quad + 4), as `Decoder::zipped` orders them.
+template <class Isa, int Dims, int Registers, int Terms, class Levels>
 RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const Term* terms, int column) {
   using I32 = typename Isa::I32;
-  typename Isa::Sum sums[Terms][Dims];
-  const auto add = [&](int first, auto size) {
+  typename Isa::Sum sums[Terms][Registers];
+  in_groups<Isa::kAddsPerFold>(quads, [&](int first, auto size) {
     RAPIDMOE_UNROLL
     for (int step = 0; step < size.value; ++step) {
       const int64_t quad = int64_t(first) + step;
-      typename Isa::U8 levels[Dims];
+      typename Isa::U8 levels[Registers];
       levels_of(quad, levels);
       RAPIDMOE_UNROLL
       for (int t = 0; t < Terms; ++t) {
         const auto coefficients = Isa::splat(terms[t].coefficients + 4 * quad);
         RAPIDMOE_UNROLL
-        for (int d = 0; d < Dims; ++d) sums[t][d].add(levels[d], coefficients);
+        for (int r = 0; r < Registers; ++r) sums[t][r].add(levels[r], coefficients);
       }
     }
     RAPIDMOE_UNROLL
-    for (int i = 0; i < Terms * Dims; ++i) sums[i / Dims][i % Dims].fold();
-  };
-  in_groups<4>(quads, add);
+    for (int i = 0; i < Terms * Registers; ++i) sums[i / Registers][i % Registers].fold();
+  });
   RAPIDMOE_UNROLL
-  for (int i = 0; i < Terms * Dims; ++i) {
-    const Term term = terms[i / Dims];
-    const I32 exact = 2 * sums[i / Dims][i % Dims].lanes - kTopLevel * term.coefficient_sum;
-    int32_t* out = term.out + column + i % Dims * kTileCodes;
-    store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
+  for (int t = 0; t < Terms; ++t) {
+    const Term term = terms[t];
+    RAPIDMOE_UNROLL
+    for (int r = 0; r < Registers; ++r) {
+      const I32 exact = 2 * sums[t][r].lanes - kTopLevel * term.coefficient_sum;
+      int32_t* out = term.out + column + r / Dims * Isa::kLanes + r % Dims * kTileCodes;
+      store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
+    }
   }
 }
 
@@ -174,43 +212,50 @@ template <class Isa, int Dims>
 RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
                              int term_count, uint8_t* scratch) {
   using U8 = typename Isa::U8;
-  constexpr int kZippedBytes = 4 * tile_bytes(Dims), kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
-  const Decoder<Isa, Dims, 4> decode(book);
+  constexpr int kPasses = 2 * kTileCodes / Isa::kBytes;  // over the vectors, for each tile
+  const Decoder<Isa, Dims> decode(book);
   const int quads = vectors.count / 4;
-  uint8_t* const zipped = scratch;
-  auto* const unpacked = reinterpret_cast<U8(*)[Dims]>(scratch + kSpan * tile_bytes(4));
+  auto* const unpacked = reinterpret_cast<U8(*)[2 * Dims]>(scratch);
 
-  for (int tile = first_tile; tile < last_tile; ++tile) {
-    const int offset = tile * tile_bytes(Dims);
-    for (int quad = 0; quad < quads; ++quad) {
-      uint8_t* out = zipped + quad * kZippedBytes;
-      Isa::template zip<kNibbleBytes>(vectors.at + 4 * quad, offset, out);
-      RAPIDMOE_UNROLL
-      for (int at = kNibbleBytes; at < kZippedBytes / 4; at += kPlaneBytes)
-        Isa::template zip<kPlaneBytes>(vectors.at + 4 * quad, offset + at, out + 4 * at);
-    }
-    for (int first = 0; first < decode.kCodes; first += Isa::kBytes) {
-      // A few at a time: a burst of prefetches would stall on the core's miss buffers.
-      for (int v = first * vectors.count / decode.kCodes; v < (first + Isa::kBytes) * vectors.count / decode.kCodes;
-           ++v)
-        prefetch(vectors.ahead[v] + offset);
-      const int column = tile * tile_weights(Dims) + first / 4;
-      const auto decoded = [&](int64_t quad, U8(&levels)[Dims]) {
-        decode(zipped + quad * kZippedBytes, first, levels);
-      };
-      if (term_count == 1) {
-        combine_columns<Isa, Dims, 1>(decoded, quads, terms, column);
-        continue;
-      }
-      for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
-      const auto stored = [&](int64_t quad, U8(&levels)[Dims]) {
-        RAPIDMOE_UNROLL
-        for (int d = 0; d < Dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][d]);
-      };
-      in_groups<8 / Dims>(term_count, [&](int term, auto size) {
-        combine_columns<Isa, Dims, size>(stored, quads, terms + term, column);
+  for (int tile = first_tile; tile < last_tile; ++tile)
+    for (int first = 0; first < kTileCodes; first += Isa::kBytes)
+      repeatedly<2>([&](auto half) {
+        const int offset = tile * tile_bytes(Dims), pass = first / Isa::kBytes * 2 + half;
+        const int column = tile * tile_weights(Dims) + first + 2 * half * Isa::kLanes;
+        const auto decoded = [&](int64_t quad, U8* levels) {
+          for (int v = pass; v < 4; v += kPasses) prefetch(vectors.ahead[4 * quad + v] + offset);
+          decode.template zipped<half>(vectors.at + 4 * quad, offset, first, levels);
+        };
+        if (term_count == 1) return combine_columns<Isa, Dims, 2 * Dims, 1>(decoded, quads, terms, column);
+        for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
+        in_groups<Isa::kSums / Dims>(term_count, [&](int term, auto size) {
+          for (int part = 0; part < 2; ++part) {
+            const auto stored = [&](int64_t quad, U8* levels) {
+              RAPIDMOE_UNROLL
+              for (int d = 0; d < Dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][part * Dims + d]);
+            };
+            combine_columns<Isa, Dims, Dims, size>(stored, quads, terms + term, column + part * Isa::kLanes);
+          }
+        });
       });
+}
+
+// `combine` leaves the groups of four columns within each Isa::kBytes transposed. This puts them back.
+template <class Isa>
+void collect_sums(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out) {
+  using I32 = typename Isa::I32;
+  for (int first = 0; first < count; first += Isa::kLanes) {
+    I32 total{};
+    for (int copy = 0; copy < copies; ++copy) {
+      int32_t* part = sums + copy * stride + first;
+      total += load<I32>(part);
+      store(part, I32{});
     }
+    const auto values = __builtin_convertvector(total, typename Isa::F32) * unit;
+    float* group = out + first / Isa::kBytes * Isa::kBytes + first / Isa::kLanes % 4 * 4;
+    RAPIDMOE_UNROLL
+    for (int lane = 0; lane < Isa::kBytes / 16; ++lane)
+      __builtin_memcpy(group + 16 * lane, reinterpret_cast<const char*>(&values) + 16 * lane, 16);
   }
 }
 

@@ -17,6 +17,7 @@ constexpr Kernels kernel_table(const char* name) {
       .name = name,
       .pairs = {project<Isa, 2>, combine<Isa, 2>, search_tile<Isa, 2>},
       .quads = {project<Isa, 4>, combine<Isa, 4>, search_tile<Isa, 4>},
+      .collect_sums = collect_sums<Isa>,
       .linear = linear<Isa>,
       .multiply_panel = multiply_panel<Isa>,
       .attend = attend<Isa>,

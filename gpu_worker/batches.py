@@ -3,10 +3,13 @@
 import numpy as np
 import torch
 from msgspec import structs
+from numpy.typing import NDArray
 
 from rapidmoe.kernels.device import Batch
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.protocols.steps import Segment
+
+RowCounts = NDArray[np.int32]  # [rows, COUNTS]: each row's `Counts`
 
 
 def only_decodes(segments: list[Segment]) -> bool:
@@ -34,15 +37,15 @@ def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool
 def make_batch(segments: list[Segment], arbiter: Arbiter, pages: int, layers: int) -> Batch:
     """On the host, with page tables of this length."""
     count = sum(len(segment.tokens) for segment in segments)
-    batch = empty_batch(count, len(segments), pages, layers, urgent=only_decodes(segments))
+    positions, sequences, refined = (np.zeros(count, np.int32) for _ in range(3))
+    tables, thresholds = np.zeros((len(segments), pages), np.int32), np.empty((layers, count), np.float32)
     first = 0
     for index, segment in enumerate(segments):
         rows = slice(first, first + len(segment.tokens))
-        positions = np.arange(segment.start, segment.end)
-        phases = (positions >= segment.decode_from).astype(np.intp)
-        batch.positions.numpy()[rows] = positions
-        batch.sequences.numpy()[rows] = index
-        batch.page_tables.numpy()[index, : len(segment.pages)] = segment.pages
-        batch.thresholds.numpy()[:, rows] = arbiter.thresholds(segment.refine)[phases].T
+        positions[rows], sequences[rows] = range(segment.start, segment.end), index
+        tables[index, : len(segment.pages)] = segment.pages
+        prefill, decode = arbiter.thresholds(segment.refine)[:, :, None]
+        thresholds[:, rows] = np.where(positions[rows] < segment.decode_from, prefill, decode)
         first = rows.stop
-    return batch
+    arrays = positions, sequences, tables, thresholds, refined
+    return Batch(*map(torch.from_numpy, arrays), urgent=only_decodes(segments))

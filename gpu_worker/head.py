@@ -2,11 +2,14 @@
 
 import time
 from functools import partial
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.gpu_worker.sampler import sample
+from rapidmoe.gpu_worker.batches import RowCounts
+from rapidmoe.gpu_worker.sampler import Floats, sample
 from rapidmoe.kernels.device import Device
 from rapidmoe.models.decoder import LOGIT_ROWS, head_logits
 from rapidmoe.models.stored import load_head
@@ -23,23 +26,21 @@ class Head:
         for rows in (*device.graph_rows, LOGIT_ROWS):
             device.warm_up(partial(self._logits, torch.zeros(rows, self._config.hidden)))
 
-    def __call__(self, segments: list[Segment], x: Tensor, by_row: Tensor) -> list[Outcome]:
-        lengths = [len(segment.tokens) for segment in segments]
-        states, counts = (
-            torch.split(x, lengths),
-            [Counts(*part.sum(0).tolist()) for part in torch.split(by_row, lengths)],
-        )
-        lasts = [rows[-1] for segment, rows in zip(segments, states, strict=True) if isinstance(segment.wants, Draw)]
-        drawing = iter(self._logits(torch.stack(lasts)) if lasts else ())
+    def __call__(self, segments: list[Segment], x: Tensor, by_row: RowCounts) -> list[Outcome]:
+        ends = list(accumulate(len(segment.tokens) for segment in segments))
+        lasts = [end - 1 for segment, end in zip(segments, ends, strict=True) if isinstance(segment.wants, Draw)]
+        drawing = iter(self._logits(x if len(lasts) == len(x) else x[lasts]).numpy() if lasts else ())
         outcomes = []
-        for segment, rows, count in zip(segments, states, counts, strict=True):
+        for segment, end in zip(segments, ends, strict=True):
+            rows = slice(end - len(segment.tokens), end)
+            counts = Counts(*by_row[rows].sum(0).tolist())
             match segment.wants:
                 case Draw() as draw:
-                    outcomes.append(_draw(next(drawing), draw, segment.end, count))
+                    outcomes.append(_draw(next(drawing), draw, segment.end, counts))
                 case Targets() as targets:
-                    outcomes.append(self._score(rows, targets, count))
+                    outcomes.append(self._score(x[rows], targets, counts))
                 case None:
-                    outcomes.append(Outcome(count))
+                    outcomes.append(Outcome(counts))
         return outcomes
 
     def _logits(self, x: Tensor) -> Tensor:
@@ -62,13 +63,13 @@ class Head:
         return Outcome(counts, tokens=tops, logprobs=logprobs, logits=b"".join(raw))
 
 
-def _draw(logits: Tensor, draw: Draw, position: int, counts: Counts) -> Outcome:
-    if not logits.sum().isfinite():
+def _draw(logits: Floats, draw: Draw, position: int, counts: Counts) -> Outcome:
+    if not np.isfinite(logits).all():
         return Outcome(counts, finite=False)
     token = sample(logits, draw, position)
     if draw.logprobs is None:
         return Outcome(counts, tokens=[token])
-    logprobs = logits.log_softmax(-1)
+    logprobs = torch.from_numpy(logits).log_softmax(-1)
     values, tokens = logprobs.topk(min(draw.logprobs, len(logits)))
     likeliest = list(zip(tokens.tolist(), values.tolist(), strict=True))
     return Outcome(counts, tokens=[token], logprobs=[float(logprobs[token])], likeliest=likeliest)

@@ -3,54 +3,64 @@
 import hashlib
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from rapidmoe.protocols.steps import Draw
 
+Floats = NDArray[np.float32]
+
 _GREEDY_BELOW = 1e-5
+_RUN = 256
 
 
-def sample(logits: Tensor, draw: Draw, position: int) -> int:
+def sample(logits: Floats, draw: Draw, position: int) -> int:
     """Penalties and the grammar's mask, then temperature, `top_k`, `top_p` and `min_p`, in that order."""
     sampling = draw.sampling
     if sampling.penalises:
         logits = _penalise(logits, draw)
     if draw.allowed is not None:
         allowed = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
-        logits = logits.masked_fill(torch.from_numpy(allowed == 0), -torch.inf)
+        logits = np.where(allowed, logits, np.float32(-np.inf))
     if sampling.temperature < _GREEDY_BELOW:
         return int(logits.argmax())
 
     tokens = None
     if 0 < sampling.top_k < len(logits):
-        logits, tokens = logits.topk(sampling.top_k)
-    chances = (logits / sampling.temperature).softmax(-1)
+        tokens = np.sort(logits.argpartition(-sampling.top_k)[-sampling.top_k :])
+        logits = logits[tokens]
+    odds = np.exp((logits - logits.max()) / np.float32(sampling.temperature))  # against the likeliest
     if sampling.top_p < 1 or sampling.min_p > 0:
-        floor = max(_nucleus_floor(chances, sampling.top_p), sampling.min_p * float(chances.max()))
-        chances = chances * (chances >= floor)
-    totals = chances.cumsum(0, dtype=torch.float64)
-    pick = int(torch.searchsorted(totals, _uniform(sampling.seed, position) * float(totals[-1])))
+        odds *= odds >= max(_nucleus_floor(odds, sampling.top_p), sampling.min_p)
+    pick = _pick(odds, _uniform(sampling.seed, position))
     return pick if tokens is None else int(tokens[pick])
 
 
-def _penalise(logits: Tensor, draw: Draw) -> Tensor:
+def _penalise(logits: Floats, draw: Draw) -> Floats:
     """Repetition counts the prompt too, as in transformers; presence and frequency only the answer, as at OpenAI."""
-    sampling, history = draw.sampling, torch.tensor(draw.history)
+    sampling, history, logits = draw.sampling, np.array(draw.history), logits.copy()
     seen = logits[history]
-    lowered = torch.where(seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty)
-    counts = history[draw.prompt_length :].bincount(minlength=len(logits))
-    penalties = counts * sampling.frequency_penalty + (counts > 0) * sampling.presence_penalty
-    return logits.index_put((history,), lowered) - penalties
+    logits[history] = np.where(seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty)
+    answered, counts = np.unique(history[draw.prompt_length :], return_counts=True)
+    logits[answered] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+    return logits
 
 
-def _nucleus_floor(chances: Tensor, top_p: float) -> float:
-    """The least chance among the fewest tokens that together reach `top_p`."""
+def _nucleus_floor(odds: Floats, top_p: float) -> float:
+    """The least odds among the fewest tokens that together reach `top_p`."""
     if top_p == 1:
         return 0.0
     # Tokens below this add up to less than 1 - top_p, so only the others need sorting.
-    ranked = chances[chances >= min((1 - top_p) / len(chances), float(chances.max()))].sort(descending=True).values
-    return float(ranked[min(int(torch.searchsorted(ranked.cumsum(0), top_p)), len(ranked) - 1)])
+    total = float(odds.sum())
+    ranked = np.sort(odds[odds >= min((1 - top_p) * total / len(odds), 1)])[::-1]
+    return float(ranked[min(int(ranked.cumsum(dtype=float).searchsorted(top_p * total)), len(ranked) - 1)])
+
+
+def _pick(odds: Floats, share: float) -> int:
+    """Where their running sum reaches that share of the whole. It is slow, so it is first taken over runs of them."""
+    ends = np.add.reduceat(odds, np.arange(0, len(odds), _RUN)).cumsum(dtype=float)
+    run = int(ends.searchsorted(goal := share * ends[-1]))
+    before, within = ends[run - 1] if run else 0, odds[run * _RUN : (run + 1) * _RUN].cumsum(dtype=float)
+    return run * _RUN + int(within.searchsorted((goal - before) / (ends[run] - before) * within[-1]))
 
 
 def _uniform(seed: int | None, position: int) -> float:

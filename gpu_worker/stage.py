@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.gpu_worker.batches import in_pieces, make_batch, only_decodes
+from rapidmoe.gpu_worker.batches import RowCounts, in_pieces, make_batch, only_decodes
 from rapidmoe.gpu_worker.cache.experts import ExpertCache
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.device import Batch, Cache, Device
@@ -63,7 +63,7 @@ class Stage:
             if streamer and layer.split:
                 streamer.warm_up(layer.split)
 
-    def run(self, segments: list[Segment], x: Tensor) -> tuple[Tensor, Tensor]:
+    def run(self, segments: list[Segment], x: Tensor) -> tuple[Tensor, RowCounts]:
         rows, graph = len(x), self._graph_for(segments)
         if self._cache:
             self._cache.begin_step(rows, eager=not graph)
@@ -79,9 +79,9 @@ class Stage:
         counts[:, 0] = self._device.download(batch.refined[:rows]).numpy()
         if self._cache:
             counts[:, 1:] = self._cache.end_step(rows)
-        return out, torch.from_numpy(counts)
+        return out, counts
 
-    def stream(self, segment: Segment, x: Tensor) -> tuple[Tensor, Tensor]:
+    def stream(self, segment: Segment, x: Tensor) -> tuple[Tensor, RowCounts]:
         """A large chunk of one prompt, with every neuron refined. Only the routed experts take it all at once."""
         assert self._streamer
         device, config, counts = self._device, self._config, np.zeros((len(x), COUNTS), np.int32)
@@ -98,7 +98,7 @@ class Stage:
                 del total, part
                 counts[:, 0] += config.top_k * config.expert_width
                 counts[:, 1:3] += missed[:, None]
-        return torch.cat([device.download(state) for state in states]), torch.from_numpy(counts)
+        return torch.cat([device.download(state) for state in states]), counts
 
     def _forward(self, x: Tensor, batch: Batch) -> Tensor:
         for layer in self._layers:

@@ -1,14 +1,14 @@
 """A served model's weights apart from its routed experts, loaded for a device."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rapidmoe.kernels.device import Device, Weights
 from rapidmoe.weights.bundle import EMBEDDING, HEAD
-from rapidmoe.weights.files import Part, dequantize_matrix
+from rapidmoe.weights.files import Part
 from rapidmoe.weights.served import Served
 
 
@@ -30,9 +30,11 @@ class Embedding:
     """Stays on the host, where a step reads only its own tokens' rows."""
 
     def __init__(self, model: Served) -> None:
-        self._blocks = model.part(EMBEDDING).matrices["embedding"].copy()
+        blocks = model.part(EMBEDDING).matrices["embedding"].copy().view([("scale", "<f2", (1,)), ("levels", "i1", 32)])
+        self._steps, self._levels = blocks["scale"], blocks["levels"]
         self._scale = model.config.embedding_scale
 
-    def __call__(self, tokens: Sequence[int]) -> Tensor:
-        rows = dequantize_matrix(self._blocks[tokens or [0]])[: len(tokens)]  # the library cannot take none
-        return torch.from_numpy(rows * self._scale)
+    def __call__(self, tokens: list[int]) -> Tensor:
+        """`gguf.dequantize` would take longer than a small model's layer."""
+        rows = self._levels[tokens] * self._steps[tokens].astype(np.float32) * self._scale
+        return torch.from_numpy(rows.reshape(len(tokens), self._levels[0].size))

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -32,7 +33,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, proces
     logits[3] = 2
     expected = transformers.LogitsProcessorList(processors)(torch.tensor([HISTORY]), logits[None])[0].softmax(-1)
     draw = Draw(Sampling(**{"temperature": 1, "seed": 0} | options), HISTORY, prompt_length=2)
-    found = torch.tensor([sample(logits, draw, position) for position in range(4000)]).bincount(minlength=24) / 4000
+    found = torch.tensor([sample(logits.numpy(), draw, position) for position in range(4000)]).bincount(minlength=24) / 4000
     assert torch.equal(found > 0, expected > 0)
     torch.testing.assert_close(found, expected, atol=0.025, rtol=0)
 
@@ -43,4 +44,4 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, proces
 )
 def test_presence_and_frequency_count_only_the_answer(options, winner):
     draw = Draw(Sampling(temperature=0, **options), history=[0, 0, 1, 1, 1, 2], prompt_length=2)
-    assert sample(torch.tensor([0.7, 1.0, 0.9]), draw, 6) == winner
+    assert sample(np.float32([0.7, 1.0, 0.9]), draw, 6) == winner

@@ -85,7 +85,7 @@ def run_steps(stage, x, lengths, refine, streamed=0):
         outs.append(out - rows)
         counts.append(count)
         start += len(rows)
-    return torch.cat(outs), torch.cat(counts)
+    return torch.cat(outs), torch.from_numpy(np.concatenate(counts))
 
 
 def typical_error(found, expected):

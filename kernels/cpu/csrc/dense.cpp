@@ -75,7 +75,9 @@ void gate(Stream& stream, Array y_array, Array x_array, Array vector_array, Arra
   float* out = operands.out<float>(out_array, "out", {rows, width});
   operands.launch(stream, [=, &stream] {
     for_rows(stream, rows, width, [&](int64_t row) {
-      const float share = 1 / (1 + std::exp(-stream.kernels.dot(x + row * width, vector, width)));
+      float logit;
+      stream.kernels.dots(x + row * width, vector, 1, width, &logit);
+      const float share = 1 / (1 + std::exp(-logit));
       for (int64_t at = row * width; at < (row + 1) * width; ++at) out[at] = share * y[at];
     });
   });

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace rapidmoe {
 namespace {
 
 // Up to this many rows, each thread sums its own neurons into a private output. Beyond, threads own columns instead.
 constexpr int kFewRows = 8;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kScatteredAhead = 4 * kStreamAhead;  // the hardware's own prefetching is no help there
 // With fewer, a thread that is late or slow keeps the others waiting.
 constexpr int kTasksPerThread = 4;
 // The sums of so many columns, for the rows of one expert, stay in L2 from span to span.
@@ -172,12 +173,16 @@ void ExpertPass::project(int index, int part, int parts, int thread, bool add, f
   };
   const Block& block = blocks_[index];
   const auto pieces = pieces_of(block);
-  const int hidden = coded_->hidden;
-  Carver carver(pool_, thread, project_scratch(hidden) + pieces.size() * (8 + 16 * kSpan));
+  const int hidden = coded_->hidden, room = block.pieces | 1;  // for a neuron's uses; odd, or they collide in the cache
+  Carver carver(pool_, thread, project_scratch(hidden) + room * (8 + 16 * kSpan));
   auto* scratch = carver.take<uint8_t>(project_scratch(hidden));
   auto* inputs = carver.take<const int8_t*>(pieces.size());
   auto* products = carver.take<int32_t>(pieces.size() * kSpan * 2);
-  Use* uses = carver.take<Use>(pieces.size() * kSpan);
+  Use* uses = carver.take<Use>(room * kSpan);
+  const auto prefetch_entries = [&](const Piece& piece) {
+    for (int entry = piece.first; entry < piece.first + piece.count; entry += 16)
+      __builtin_prefetch(gate + entry, 0, 2), __builtin_prefetch(up + entry, 0, 2);
+  };
 
   // Where the pieces differ, their lists are turned around, so that a neuron is unpacked once for all that chose it.
   const bool alike = block.pieces == 1 || block.entries == block.neurons * block.pieces;
@@ -186,32 +191,39 @@ void ExpertPass::project(int index, int part, int parts, int thread, bool add, f
     for (; count < pieces[0].count; ++count) offsets[count] = offset_in(block, pieces[0], count);
   } else {
     std::fill_n(users, kSpan, 0);
-    for (const Piece& piece : pieces)
+    for (const Piece& piece : pieces) {
+      if (&piece + 4 <= &pieces.back()) __builtin_prefetch(selection_.neurons + (&piece)[4].first);
+      prefetch_entries(piece);
       for (int i = 0; i < piece.count; ++i) {
         const int offset = offset_in(block, piece, i);
-        uses[offset * block.pieces + users[offset]++] = {piece.row, piece.first + i};
+        uses[offset * room + users[offset]++] = {piece.row, piece.first + i};
       }
+    }
     for (int offset = 0; offset < block.neurons; ++offset) offsets[count] = offset, count += users[offset] > 0;
   }
   const Range mine = share(count, part, parts);
 
-  // This block's vectors, then the first of the next, which this thread will most likely take too.
+  // This block's vectors, then the first of those after it, which this thread will most likely take too.
   const int64_t stride = 2 * coded_->vector_bytes();
-  const int ahead = std::clamp<int>(kPrefetchBytes / stride, 1, kSpan);
+  const int ahead = std::min(divide_up(selection_.neurons ? kScatteredAhead : kStreamAhead, stride), kSpan);
   const uint8_t* vectors[2 * kSpan];
-  for (int i = 0; i < count; ++i) vectors[i] = coded_->gate_up + (block.start + offsets[i]) * stride;
-  const Block& next = blocks_[std::min<int>(index + 1, blocks_.size() - 1)];
-  for (int i = 0; i < ahead; ++i) {
-    const Piece& piece = pieces_[next.first_piece];
-    vectors[count + i] = coded_->gate_up + (next.start + offset_in(next, piece, std::min(i, piece.count - 1))) * stride;
+  int listed = 0;
+  for (; listed < count; ++listed) vectors[listed] = coded_->gate_up + (block.start + offsets[listed]) * stride;
+  for (auto next = blocks_.begin() + index + 1; next < blocks_.end() && listed < count + ahead; ++next) {
+    const Piece& piece = pieces_[next->first_piece];
+    for (int i = 0; i < piece.count && listed < count + ahead; ++i)
+      vectors[listed++] = coded_->gate_up + (next->start + offset_in(*next, piece, i)) * stride;
   }
+  std::fill(vectors + listed, vectors + count + ahead, vectors[0]);
   const float* scales = coded_->gate_up_scales + 2 * block.start;
-  for (int at = 0; at < block.neurons; at += 8) __builtin_prefetch(scales + 2 * at);
-  for (int at = 0; add && at < block.neurons; at += 16) __builtin_prefetch(coded_->down_scales + block.start + at);
+  for (int i = mine.first; i < mine.end; ++i) {
+    __builtin_prefetch(scales + 2 * offsets[i], 0, 2);
+    __builtin_prefetch(coded_->down_scales + block.start + offsets[i], 0, 2);
+  }
 
   const auto multiply = [&](Range some, int input_count) {
     kernels_.codes(coded_->book)
-        .project(coded_->book, {vectors + some.first, vectors + some.first + ahead, some.size()}, hidden, inputs,
+        .project(coded_->book, {vectors + some.first, some.size(), vectors + some.first + ahead, some.size()}, hidden, inputs,
                  input_count, products, scratch);
   };
   const auto input_of = [&](int row) { return inputs_.data() + row * row_stride(); };
@@ -221,6 +233,7 @@ void ExpertPass::project(int index, int part, int parts, int thread, bool add, f
     float own_scales[2 * kSpan];
     for (int i = 0; i < mine.size(); ++i) std::copy_n(scales + 2 * offsets[mine.first + i], 2, own_scales + 2 * i);
     for (const Piece& piece : pieces) {
+      if (&piece + 2 <= &pieces.back()) prefetch_entries((&piece)[2]);
       const int entry = piece.first + mine.first;
       write_products(products, own_scales, input_scales_[piece.row], mine.size(), add, gate + entry, up + entry);
       products += 2 * mine.size();
@@ -228,7 +241,7 @@ void ExpertPass::project(int index, int part, int parts, int thread, bool add, f
     return;
   }
   for (int i = mine.first; i < mine.end; ++i) {
-    const std::span<const Use> of_neuron(uses + offsets[i] * block.pieces, users[offsets[i]]);
+    const std::span<const Use> of_neuron(uses + offsets[i] * room, users[offsets[i]]);
     std::ranges::transform(of_neuron, inputs, input_of, &Use::row);
     multiply({i, i + 1}, of_neuron.size());
     for (const int32_t* product = products; const auto [row, entry] : of_neuron)
@@ -238,14 +251,17 @@ void ExpertPass::project(int index, int part, int parts, int thread, bool add, f
 
 // Rounds each piece's down coefficients to int8, laid out as `combine` will list the vectors.
 void ExpertPass::weigh(const Block& block, const float* activations) {
-  const bool spread = selection_.neurons && shares_vectors(block);
+  const bool spread = shares_vectors(block);
   const float* scales = coded_->down_scales + block.start;
   for (Piece& piece : pieces_of(block)) {
     alignas(64) float exact[kSpan] = {};
-    for (int i = 0; i < piece.count; ++i) {
-      const int offset = offset_in(block, piece, i);
-      exact[spread ? offset : i] = activations[piece.first + i] * scales[offset] * piece.weight;
-    }
+    if (piece.count == block.neurons)
+      for (int i = 0; i < piece.count; ++i) exact[i] = activations[piece.first + i] * scales[i] * piece.weight;
+    else
+      for (int i = 0; i < piece.count; ++i) {
+        const int offset = offset_in(block, piece, i);
+        exact[spread ? offset : i] = activations[piece.first + i] * scales[offset] * piece.weight;
+      }
     piece.rounded = kernels_.round_to_int8(exact, kSpan, coefficients_of(piece));
   }
 }
@@ -259,13 +275,14 @@ void ExpertPass::combine(int index, int end, int thread, Range tiles, Range rows
 
   const uint8_t *vectors[kSpan], *ahead[kSpan];
   const Block& next = blocks_[std::min(index + 1, end - 1)];
-  const int known = list_down(next, next.pieces == 1 ? &pieces_[next.first_piece] : nullptr, ahead);
-  std::fill(ahead + known, ahead + kSpan, ahead[0]);
+  int unfetched = list_down(next, next.pieces == 1 ? &pieces_[next.first_piece] : nullptr, ahead);
   const auto run = [&](const Piece* only, int term_count) {
     const int count = list_down(block, only, vectors), padded = (count + 3) / 4 * 4;
+    const int ahead_count = std::max(padded, unfetched);
     std::fill(vectors + count, vectors + padded, vectors[0]);
+    std::fill(ahead + std::exchange(unfetched, 0), ahead + ahead_count, vectors[0]);
     kernels_.codes(coded_->book)
-        .combine(coded_->book, {vectors, ahead, padded}, tiles.first, tiles.end, terms, term_count, scratch);
+        .combine(coded_->book, {vectors, padded, ahead, ahead_count}, tiles.first, tiles.end, terms, term_count, scratch);
   };
 
   const bool shared = shares_vectors(block);

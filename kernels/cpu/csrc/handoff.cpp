@@ -9,6 +9,14 @@
 namespace rapidmoe {
 namespace {
 
+// Lists the neurons whose score reaches the threshold, and returns how many. One score may stand for all.
+int choose(const float* scores, int units, float threshold, int width, int32_t* chosen) {
+  int count = 0;
+  for (int unit = 0; unit < units; ++unit) chosen[count] = unit, count += scores[unit] >= threshold;
+  if (units == 1) std::iota(chosen, chosen + (count *= width), 0);
+  return count;
+}
+
 void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, Array expert_array, Array weight_array,
             Array gate_array, Array up_array, Array score_array, Array threshold_array, Array refined_array) {
   Operands operands;
@@ -24,28 +32,21 @@ void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, A
   const float* thresholds = operands.in<float>(threshold_array, "thresholds", {rows});
   int32_t* refined = operands.out<int32_t>(refined_array, "refined", {rows});
   operands.launch(stream, [=, &stream, &tray] {
-    std::atomic<int32_t> entries{0};
-    stream.pool.run(routing.pairs(), [&](int64_t pair, int thread) {
-      const int64_t row = pair / top_k, start = pair * width;
-      const float threshold = thresholds[row];
-      int32_t* chosen = stream.pool.scratch<int32_t>(thread, width);
-      int32_t count = 0;
-      for (int unit = 0; unit < units && routing.weights[pair] != 0; ++unit) {
-        chosen[count] = unit;
-        count += scores[pair * units + unit] >= threshold;
+    stream.pool.run(rows, [&](int64_t row, int) {
+      int32_t first = row * top_k * width;
+      for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
+        int32_t* chosen = tray.neurons + first;
+        const int32_t count =
+            routing.weights[pair] != 0 ? choose(scores + pair * units, units, thresholds[row], width, chosen) : 0;
+        for (int i = 0; i < count; ++i) tray.gate[first + i] = gate[pair * width + chosen[i]];
+        for (int i = 0; i < count; ++i) tray.up[first + i] = up[pair * width + chosen[i]];
+        tray.records[pair] = {int32_t(row), routing.experts[pair], routing.weights[pair], 0, first, count};
+        first += count;
       }
-      if (units == 1) std::iota(chosen, chosen + (count *= width), 0);
-      const int32_t first = entries.fetch_add(count, std::memory_order_relaxed);
-      for (int i = 0; i < count; ++i) {
-        tray.neurons[first + i] = chosen[i];
-        tray.gate[first + i] = gate[start + chosen[i]];
-        tray.up[first + i] = up[start + chosen[i]];
-      }
-      tray.records[pair] = {int32_t(row), routing.experts[pair], routing.weights[pair], 0, first, count};
-      if (pair % top_k == 0) std::copy_n(x + row * hidden, hidden, tray.inputs + row * hidden);
+      refined[row] += first - row * top_k * width;
+      std::copy_n(x + row * hidden, hidden, tray.inputs + row * hidden);
     });
-    for (const Record& record : std::span(tray.records, routing.pairs())) refined[record.row] += record.count;
-    *tray.request = {layer, urgent, int32_t(rows), int32_t(routing.pairs()), entries, false};
+    *tray.request = {layer, urgent, int32_t(rows), int32_t(routing.pairs()), int32_t(routing.pairs() * width), false};
     tray.post();
   });
 }

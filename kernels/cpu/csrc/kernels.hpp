@@ -25,11 +25,15 @@ struct Codebook {
 // Down sums neurons in spans of this many, each with one scale for its int8 coefficients.
 constexpr int kSpan = 128;
 
-// Coded vectors by address. While a kernel reads at[i] it prefetches ahead[i].
+// How many bytes ahead to prefetch weights that lie in a row. Further ahead, reading measured a tenth slower.
+constexpr int kStreamAhead = 3072;
+
+// Coded vectors by address, and those to prefetch meanwhile. There are at least as many of those.
 struct VectorList {
   const uint8_t* const* at;
-  const uint8_t* const* ahead;
   int count;
+  const uint8_t* const* ahead;
+  int ahead_count;
 };
 
 // One row's share of a weighted sum: out += round(scale x the sum of coefficient x weight).
@@ -142,7 +146,7 @@ struct CodeKernels {
   void (*project)(const Codebook&, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
                   int32_t* out, uint8_t* scratch);
   // Adds tiles [first, last) of each term's weighted sum. `vectors` is padded to a multiple of 4, at most kSpan.
-  // The sums are in an order that only `collect_sums` knows. Scratch: kCombineScratch bytes.
+  // Scratch: kCombineScratch bytes.
   void (*combine)(const Codebook&, VectorList vectors, int first, int last, const Term* terms, int term_count,
                   uint8_t* scratch);
   // Codes one tile of 16 rows; see `search_tile` in isa/search.hpp.
@@ -151,7 +155,7 @@ struct CodeKernels {
 };
 constexpr int kUnpackedBytes = 16384;  // half of the smallest L1 cache
 constexpr int64_t project_scratch(int64_t hidden) { return kUnpackedBytes + 4 * hidden; }
-constexpr int kCombineScratch = kSpan * tile_weights(4) / 2;
+constexpr int kCombineScratch = kSpan * (tile_bytes(4) + 64);
 constexpr int kSearchRows = 16;
 
 struct Kernels {
@@ -159,8 +163,6 @@ struct Kernels {
   CodeKernels pairs, quads;  // 2 and 4 weights a code
   const CodeKernels& codes(const Codebook& book) const { return book.dims == 2 ? pairs : quads; }
 
-  // out = unit x the total of some copies of `combine`'s sums, which become zero. `count` is a multiple of kTileCodes.
-  void (*collect_sums)(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out);
   // out[row][0..16) = panels . inputs[row], over `blocks` blocks
   void (*linear)(const Panel* panels, const InputBlock* inputs, int blocks, int rows, float* out, int64_t stride);
   // out[input][0..16) = panel . inputs[input]
@@ -169,10 +171,14 @@ struct Kernels {
   // Scratch: `attend_scratch` floats.
   void (*attend)(const HeadCache&, const Query* queries, int count, float scale, float* scratch);
 
+  // out = unit x the total of some copies of `combine`'s sums, which become zero. `count` is a multiple of kTileCodes.
+  void (*collect_sums)(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out);
+  uint32_t (*sum_words)(const uint32_t* words, int count);  // as fast as memory can be read
   Rounded (*round_to_int8)(const float* x, int count, int8_t* out);
   void (*round_blocks)(const float* x, int blocks, InputBlock* out);
   void (*round_groups)(const float* x, int groups, InputGroup* out);
-  float (*dot)(const float* x, const float* y, int count);
+  // out = matrix [rows, count] . x
+  void (*dots)(const float* x, const float* matrix, int rows, int count, float* out);
   void (*add_scaled)(const float* x, const float* y, float scale, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   void (*rotate)(const float* x, const float* signs, bool inverse, int count, float* out);

@@ -1,7 +1,6 @@
 // rapidmoe.kernels.cpu._native: the objects that Python holds, and the converter's search.
 #include <pybind11/stl.h>
 
-#include <numeric>
 #include <utility>
 
 #include "operands.hpp"
@@ -88,8 +87,8 @@ void search(Stream& stream, Array codebook, Array target_array, const std::optio
 uint32_t read_through(Stream& stream, const py::array_t<uint32_t, py::array::c_style>& array) {
   const uint32_t* words = array.data();
   std::atomic<uint32_t> sum{0};
-  stream.pool.run_ranges(array.size(), 1 << 18, [&](int64_t first, int64_t last, int) {
-    sum += std::accumulate(words + first, words + last, uint32_t(0));
+  stream.pool.run_ranges(array.size(), 1 << 20, [&](int64_t first, int64_t last, int) {
+    sum += stream.kernels.sum_words(words + first, last - first);
   });
   return sum;
 }

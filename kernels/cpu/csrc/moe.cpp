@@ -39,8 +39,9 @@ void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weigh
         coefficients[at] = 0;
         if (slot == routed + routing.top_k) continue;
         const float *input = x + at / count * hidden, *neuron = vectors + at % count * 3 * hidden;
-        const float gate = kernels.dot(input, neuron, hidden), up = kernels.dot(input, neuron + hidden, hidden);
-        kernels.activate(&gate, &up, 1, coefficients + at);
+        float gate_up[2];
+        kernels.dots(input, neuron, 2, hidden, gate_up);
+        kernels.activate(gate_up, gate_up + 1, 1, coefficients + at);
         coefficients[at] *= routing.weights[slot - routing.experts];
       }
     });

@@ -8,6 +8,8 @@
 namespace rapidmoe {
 namespace {
 
+constexpr int kRowsPerTask = 16, kExpertsPerTask = 4;
+
 struct Router {
   int count, top_k;
   bool sigmoid, normalize;
@@ -16,6 +18,8 @@ struct Router {
   const float* bias;
 
   void score(float* logits) const {
+    // The NaN in x is reported later; the experts must be real.
+    std::replace_if(logits, logits + count, [](float logit) { return !std::isfinite(logit); }, 0);
     const float top = *std::max_element(logits, logits + count);
     for (int e = 0; e < count; ++e) logits[e] = sigmoid ? 1 / (1 + std::exp(-logits[e])) : std::exp(logits[e] - top);
     if (sigmoid) return;
@@ -26,9 +30,10 @@ struct Router {
   void drop_worst_groups(float* ranks, float* group_ranks) const {
     const int size = count / groups;
     for (int group = 0; group < groups; ++group) {
-      float best[2] = {};
-      std::partial_sort_copy(ranks + group * size, ranks + (group + 1) * size, best, best + 2, std::greater());
-      group_ranks[group] = sigmoid ? best[0] + best[1] : best[0];
+      float best = -INFINITY, second = -INFINITY;
+      for (const float rank : std::span(ranks + group * size, size))
+        second = std::max(second, std::min(best, rank)), best = std::max(best, rank);
+      group_ranks[group] = sigmoid && size > 1 ? best + second : best;
     }
     for (int kept = 0; kept < kept_groups; ++kept) *std::max_element(group_ranks, group_ranks + groups) = -INFINITY;
     for (int group = 0; group < groups; ++group)
@@ -65,13 +70,15 @@ void route(Stream& stream, Array x_array, Array matrix_array, Array bias_array, 
   float* weights = operands.out<float>(weight_array, "routing weights", {rows, top_k});
   operands.launch(stream, [=, &stream] {
     float* logits = stream.floats.reserve(rows * count);
-    stream.pool.run_ranges(rows * count, 8, [&](int64_t first, int64_t last, int) {
-      for (int64_t at = first; at < last; ++at) {
-        const float logit = stream.kernels.dot(x + at / count * hidden, matrix + at % count * hidden, hidden);
-        logits[at] = std::isfinite(logit) ? logit : 0;  // the NaN in x is reported later; the experts must be real
-      }
+    const int groups_of_experts = (count + kExpertsPerTask - 1) / kExpertsPerTask;
+    const int64_t bands = (rows + kRowsPerTask - 1) / kRowsPerTask;
+    stream.pool.run(bands * groups_of_experts, [&](int64_t task, int) {
+      const int64_t first = task % groups_of_experts * kExpertsPerTask, band = task / groups_of_experts * kRowsPerTask;
+      for (int64_t row = band; row < std::min(rows, band + kRowsPerTask); ++row)
+        stream.kernels.dots(x + row * hidden, matrix + first * hidden, std::min<int>(kExpertsPerTask, count - first),
+                            hidden, logits + row * count + first);
     });
-    stream.pool.run_ranges(rows, 16, [&](int64_t first, int64_t last, int thread) {
+    stream.pool.run_ranges(rows, kRowsPerTask, [&](int64_t first, int64_t last, int thread) {
       float* scratch = stream.pool.scratch<float>(thread, count + groups);
       for (int64_t row = first; row < last; ++row)
         router.choose(logits + row * count, scratch, experts + row * top_k, weights + row * top_k);

@@ -1,7 +1,6 @@
 // AVX2 with FMA and F16C: Haswell, Zen and later.
-#include <immintrin.h>
-
 #include "table.hpp"
+#include "x86.hpp"
 
 namespace rapidmoe {
 namespace {
@@ -24,7 +23,10 @@ struct Avx2 : Vectors<32> {
     return load<U8>(from);
   }
 
-  static RAPIDMOE_INLINE U8 nibbles(U8 bytes, int first) { return U8(U32(bytes) >> first / 32 * 4) & 15; }
+  template <int N>
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
+    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
+  }
 
   static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(M(table), M(index))); }
 
@@ -35,12 +37,9 @@ struct Avx2 : Vectors<32> {
   }
   static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) { return levels ^ flips; }
 
-  template <int N, int Half>
-  static RAPIDMOE_INLINE U8 zip(U8 a, U8 b) {
-    if constexpr (N == 1) return U8(Half ? _mm256_unpackhi_epi8(M(a), M(b)) : _mm256_unpacklo_epi8(M(a), M(b)));
-    if constexpr (N == 2) return U8(Half ? _mm256_unpackhi_epi16(M(a), M(b)) : _mm256_unpacklo_epi16(M(a), M(b)));
-    if constexpr (N == 4) return U8(Half ? _mm256_unpackhi_epi32(M(a), M(b)) : _mm256_unpacklo_epi32(M(a), M(b)));
-    return U8(Half ? _mm256_unpackhi_epi64(M(a), M(b)) : _mm256_unpacklo_epi64(M(a), M(b)));
+  template <int N>
+  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* out) {
+    zip_bytes<N>(rows, at, out);
   }
 
   static constexpr int kSums = 8, kAddsPerFold = 4;
@@ -81,9 +80,7 @@ struct Avx2 : Vectors<32> {
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
-  static RAPIDMOE_INLINE __m128i narrow(I32 v) {
-    return _mm_add_epi32(_mm256_castsi256_si128(M(v)), _mm256_extracti128_si256(M(v), 1));
-  }
+  static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) { add_lanes(M(a), M(b), out); }
 };
 
 }  // namespace

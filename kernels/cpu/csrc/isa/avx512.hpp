@@ -2,9 +2,8 @@
 // instructions.
 #pragma once
 
-#include <immintrin.h>
-
 #include "table.hpp"
+#include "x86.hpp"
 
 namespace rapidmoe {
 namespace {
@@ -19,8 +18,10 @@ struct Avx512 : Vectors<64> {
     return U8(_mm512_broadcast_i64x4(load<__m256i>(from)));
   }
 
-  static RAPIDMOE_INLINE U8 nibbles(U8 bytes, int) {
-    return U8(U32(bytes) >> U32{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
+  template <int N>
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
+    if constexpr (N == 32) return U8(U32(repeat<32>(from)) >> U32{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
+    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
   }
 
   static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(M(table), M(index))); }
@@ -31,12 +32,9 @@ struct Avx512 : Vectors<64> {
     return U8(_mm512_mask_sub_epi8(M(levels), flips, _mm512_set1_epi8(kTopLevel), M(levels)));
   }
 
-  template <int N, int Half>
-  static RAPIDMOE_INLINE U8 zip(U8 a, U8 b) {
-    if constexpr (N == 1) return U8(Half ? _mm512_unpackhi_epi8(M(a), M(b)) : _mm512_unpacklo_epi8(M(a), M(b)));
-    if constexpr (N == 2) return U8(Half ? _mm512_unpackhi_epi16(M(a), M(b)) : _mm512_unpacklo_epi16(M(a), M(b)));
-    if constexpr (N == 4) return U8(Half ? _mm512_unpackhi_epi32(M(a), M(b)) : _mm512_unpacklo_epi32(M(a), M(b)));
-    return U8(Half ? _mm512_unpackhi_epi64(M(a), M(b)) : _mm512_unpacklo_epi64(M(a), M(b)));
+  template <int N>
+  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* out) {
+    zip_bytes<N>(rows, at, out);
   }
 
   static constexpr int kSums = 16, kAddsPerFold = 1;
@@ -69,9 +67,11 @@ struct Avx512 : Vectors<64> {
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm512_cvtps_epi32(__m512(x))); }
 
-  static RAPIDMOE_INLINE __m128i narrow(I32 v) {
-    const __m256i half = _mm256_add_epi32(_mm512_castsi512_si256(M(v)), _mm512_extracti64x4_epi64(M(v), 1));
-    return _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+  static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) {
+    const auto halve = [](I32 v) {
+      return _mm256_add_epi32(_mm512_castsi512_si256(M(v)), _mm512_extracti64x4_epi64(M(v), 1));
+    };
+    add_lanes(halve(a), halve(b), out);
   }
 };
 

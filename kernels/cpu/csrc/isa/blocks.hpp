@@ -38,82 +38,81 @@ RAPIDMOE_INLINE typename Isa::F32 low_half(typename Isa::U32 bits) {
   return typename Isa::F32((typename Isa::I32(size) < 0x400 ? small : normal) | (bits & 0x8000) << 16);
 }
 
+// Each of these unpacks group g of a block. In an unrolled loop, the compiler finds what the groups share.
 template <class Isa>
-RAPIDMOE_INLINE void unpack_q2_k(Words<Isa> words, Group<Isa>* groups) {
-  const auto d = low_half<Isa>(words[20]), dmin = low_half<Isa>(words[20] >> 16);
+RAPIDMOE_INLINE void unpack_q2_k(Words<Isa> words, int g, Group<Isa>& group) {
+  group.step = low_half<Isa>(words[20]) * as_float<Isa>(words.byte(g) & 15);
+  group.offset = low_half<Isa>(words[20] >> 16) * as_float<Isa>(words.byte(g) >> 4);
   RAPIDMOE_UNROLL
-  for (int g = 0; g < kBlockGroups; ++g) {
-    groups[g].step = d * as_float<Isa>(words.byte(g) & 15);
-    groups[g].offset = dmin * as_float<Isa>(words.byte(g) >> 4);
-    RAPIDMOE_UNROLL
-    for (int quad = 0; quad < 4; ++quad)
-      groups[g].levels[quad] = words[4 + g / 8 * 8 + g % 2 * 4 + quad] >> g / 2 % 4 * 2 & 0x03030303;
-  }
+  for (int quad = 0; quad < 4; ++quad)
+    group.levels[quad] = words[4 + g / 8 * 8 + g % 2 * 4 + quad] >> g / 2 % 4 * 2 & 0x03030303;
 }
 
 // Q5_K is Q4_K with a plane of fifth bits before its levels.
 template <class Isa, int Bits>
-RAPIDMOE_INLINE void unpack_q4_k(Words<Isa> words, Group<Isa>* groups) {
-  const auto d = low_half<Isa>(words[0]), dmin = low_half<Isa>(words[0] >> 16);
+RAPIDMOE_INLINE void unpack_q4_k(Words<Isa> words, int g, Group<Isa>& group) {
+  const int j = g / 2;
+  const auto s = words.byte(4 + j % 4), m = words.byte(8 + j % 4), rest = words.byte(12 + j % 4);
+  group.step = low_half<Isa>(words[0]) * as_float<Isa>(j < 4 ? s & 63 : (rest & 15) | s >> 6 << 4);
+  group.offset = low_half<Isa>(words[0] >> 16) * as_float<Isa>(j < 4 ? m & 63 : rest >> 4 | m >> 6 << 4);
   RAPIDMOE_UNROLL
-  for (int j = 0; j < kBlockGroups / 2; ++j) {
-    const auto s = words.byte(4 + j % 4), m = words.byte(8 + j % 4), rest = words.byte(12 + j % 4);
-    const auto step = d * as_float<Isa>(j < 4 ? s & 63 : (rest & 15) | s >> 6 << 4);
-    const auto offset = dmin * as_float<Isa>(j < 4 ? m & 63 : rest >> 4 | m >> 6 << 4);
-    RAPIDMOE_UNROLL
-    for (int quad = 0; quad < 8; ++quad) {
-      Group<Isa>& group = groups[2 * j + quad / 4];
-      group.step = step, group.offset = offset;
-      group.levels[quad % 4] = words[(Bits == 5 ? 12 : 4) + j / 2 * 8 + quad] >> j % 2 * 4 & 0x0F0F0F0F;
-      if (Bits == 5) group.levels[quad % 4] |= (words[4 + quad] >> j & 0x01010101) << 4;
-    }
+  for (int quad = 0; quad < 4; ++quad) {
+    group.levels[quad] = words[(Bits == 5 ? 12 : 4) + j / 2 * 8 + g % 2 * 4 + quad] >> j % 2 * 4 & 0x0F0F0F0F;
+    if (Bits == 5) group.levels[quad] |= (words[4 + g % 2 * 4 + quad] >> j & 0x01010101) << 4;
   }
 }
 
 template <class Isa>
-RAPIDMOE_INLINE void unpack_q6_k(Words<Isa> words, Group<Isa>* groups) {
-  const auto d = low_half<Isa>(words[52]);
+RAPIDMOE_INLINE void unpack_q6_k(Words<Isa> words, int g, Group<Isa>& group) {
+  group.step = low_half<Isa>(words[52]) * (as_float<Isa>(words.byte(192 + g) ^ 128) - 128);
+  group.offset = group.step * 32;
   RAPIDMOE_UNROLL
-  for (int g = 0; g < kBlockGroups; ++g) {
-    groups[g].step = d * (as_float<Isa>(words.byte(192 + g) ^ 128) - 128);
-    groups[g].offset = groups[g].step * 32;
-    RAPIDMOE_UNROLL
-    for (int quad = 0; quad < 4; ++quad)
-      groups[g].levels[quad] = (words[g / 8 * 16 + g % 4 * 4 + quad] >> g / 4 % 2 * 4 & 0x0F0F0F0F) |
-                               (words[32 + g / 8 * 8 + g % 2 * 4 + quad] >> g / 2 % 4 * 2 & 0x03030303) << 4;
-  }
+  for (int quad = 0; quad < 4; ++quad)
+    group.levels[quad] = (words[g / 8 * 16 + g % 4 * 4 + quad] >> g / 4 % 2 * 4 & 0x0F0F0F0F) |
+                         (words[32 + g / 8 * 8 + g % 2 * 4 + quad] >> g / 2 % 4 * 2 & 0x03030303) << 4;
 }
 
 // Its levels alone are signed.
 template <class Isa>
-RAPIDMOE_INLINE void unpack_q8_0(Words<Isa> words, Group<Isa>* groups) {
+RAPIDMOE_INLINE void unpack_q8_0(Words<Isa> words, int g, Group<Isa>& group) {
+  group.step = low_half<Isa>(words[64 + g / 4] >> g / 2 % 2 * 16);
+  group.offset = typename Isa::F32{};
   RAPIDMOE_UNROLL
-  for (int g = 0; g < kBlockGroups; ++g) {
-    groups[g].step = low_half<Isa>(words[64 + g / 4] >> g / 2 % 2 * 16);
-    groups[g].offset = typename Isa::F32{};
-    RAPIDMOE_UNROLL
-    for (int quad = 0; quad < 4; ++quad) groups[g].levels[quad] = words[4 * g + quad];
-  }
+  for (int quad = 0; quad < 4; ++quad) group.levels[quad] = words[4 * g + quad];
 }
 
 // A weight is t x (ternary +/- 1/8), which is t/4 x (4 (ternary + 1) + (1 if plus)) - 9t/8.
 template <class Isa>
-RAPIDMOE_INLINE void unpack_iq1_m(Words<Isa> words, const uint32_t* grid, Group<Isa>* groups) {
+RAPIDMOE_INLINE void unpack_iq1_m(Words<Isa> words, const uint32_t* grid, int g, Group<Isa>& group) {
   using U32 = typename Isa::U32;
   const U32 low = words[12], high = words[13];
   const auto d = low_half<Isa>((low >> 12 & 0xF) | (low >> 24 & 0xF0) | (high >> 4 & 0xF00) | (high >> 16 & 0xF000));
+  const auto t = d * as_float<Isa>((words[12 + g / 8] >> (g / 4 % 2 * 16 + g % 4 * 3) & 7) * 2 + 1);
+  group.step = t * 0.25f, group.offset = t * 1.125f;
   RAPIDMOE_UNROLL
-  for (int g = 0; g < kBlockGroups; ++g) {
-    const auto t = d * as_float<Isa>((words[12 + g / 8] >> (g / 4 % 2 * 16 + g % 4 * 3) & 7) * 2 + 1);
-    groups[g].step = t * 0.25f, groups[g].offset = t * 1.125f;
-    RAPIDMOE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const U32 nibble = words.byte(32 + g) >> 4 * half, plus = (nibble >> 3 & 1) - 1;
-      const U32 eight = Isa::gather(grid, words.byte(2 * g + half) | (nibble & 7) << 8) << 2 | (plus & 0x11111111);
-      groups[g].levels[2 * half] = eight & 0x0F0F0F0F;
-      groups[g].levels[2 * half + 1] = eight >> 4 & 0x0F0F0F0F;
-    }
+  for (int half = 0; half < 2; ++half) {
+    const U32 nibble = words.byte(32 + g) >> 4 * half, plus = (nibble >> 3 & 1) - 1;
+    const U32 eight = Isa::gather(grid, words.byte(2 * g + half) | (nibble & 7) << 8) << 2 | (plus & 0x11111111);
+    group.levels[2 * half] = eight & 0x0F0F0F0F;
+    group.levels[2 * half + 1] = eight >> 4 & 0x0F0F0F0F;
   }
+}
+
+// It also prefetches the group's share of a later block: the core would drop most of a burst.
+template <class Isa, BlockType Type>
+RAPIDMOE_INLINE void unpack(const uint32_t* block, int lane, const uint32_t* grid, int g, Group<Isa>& group) {
+  constexpr int kAheadWords = 2048;  // two of the largest blocks, as a block's words are not read in order
+  constexpr int kPasses = kPanelRows / Isa::kLanes, kLines = (block_bytes(Type) / 4 + kPasses - 1) / kPasses;
+  RAPIDMOE_UNROLL
+  for (int line = g * kLines / kBlockGroups; line < (g + 1) * kLines / kBlockGroups; ++line)
+    prefetch(block + kAheadWords + (lane / Isa::kLanes * kLines + line) * kPanelRows);
+  using enum BlockType;
+  if constexpr (Type == iq1_m) unpack_iq1_m<Isa>({block + lane}, grid, g, group);
+  if constexpr (Type == q2_k) unpack_q2_k<Isa>({block + lane}, g, group);
+  if constexpr (Type == q4_k) unpack_q4_k<Isa, 4>({block + lane}, g, group);
+  if constexpr (Type == q5_k) unpack_q4_k<Isa, 5>({block + lane}, g, group);
+  if constexpr (Type == q6_k) unpack_q6_k<Isa>({block + lane}, g, group);
+  if constexpr (Type == q8_0) unpack_q8_0<Isa>({block + lane}, g, group);
 }
 
 template <class Isa, int Bits>
@@ -136,51 +135,73 @@ RAPIDMOE_INLINE typename Isa::I32 dot_levels(const Group<Isa>& group, const Inpu
   }
 }
 
-template <class Isa, int Bits, int Inputs>
-RAPIDMOE_INLINE void add_block(const Group<Isa>* groups, const InputGroup* const* inputs, int first, float* out) {
+// One block's product with one input.
+template <class Isa, int Bits>
+struct BlockSum {
   using F32 = typename Isa::F32;
-  F32 products[Inputs] = {}, offsets[Inputs] = {};
-  for (int g = 0; g < kBlockGroups; ++g) {
-    RAPIDMOE_UNROLL
-    for (int i = 0; i < Inputs; ++i) {
-      const InputGroup& input = inputs[i][first + g];
-      const F32 exact = __builtin_convertvector(dot_levels<Isa, Bits>(groups[g], input), F32);
-      products[i] = Isa::fma(exact, groups[g].step * input.scale, products[i]);
-      offsets[i] = Isa::fma(groups[g].offset, broadcast<F32>(input.scaled_sum), offsets[i]);
-    }
+  F32 products{}, offsets{};
+
+  RAPIDMOE_INLINE void add(const Group<Isa>& group, const InputGroup& input) {
+    const F32 exact = __builtin_convertvector(dot_levels<Isa, Bits>(group, input), F32);
+    products = Isa::fma(exact, group.step * input.scale, products);
+    offsets = Isa::fma(group.offset, broadcast<F32>(input.scaled_sum), offsets);
   }
-  RAPIDMOE_UNROLL
-  for (int i = 0; i < Inputs; ++i)
-    store(out + i * kPanelRows, load<F32>(out + i * kPanelRows) + (products[i] - offsets[i]));
+  RAPIDMOE_INLINE void add_to(float* out) const { store(out, load<F32>(out) + (products - offsets)); }
+};
+
+template <class Isa, int Bits>
+RAPIDMOE_APART void multiply_unpacked(const Group<Isa>* groups, const InputGroup* const* inputs, int input_count,
+                                      int first_group, float* out) {
+  in_groups<Isa::kSums / 4>(input_count, [&](int input, auto size) {
+    BlockSum<Isa, Bits> sums[size.value];
+    for (int g = 0; g < kBlockGroups; ++g) {
+      RAPIDMOE_UNROLL
+      for (int i = 0; i < size.value; ++i) sums[i].add(groups[g], inputs[input + i][first_group + g]);
+    }
+    RAPIDMOE_UNROLL
+    for (int i = 0; i < size.value; ++i) sums[i].add_to(out + (input + i) * kPanelRows);
+  });
+}
+
+template <class Isa, BlockType Type>
+RAPIDMOE_APART void multiply_blocks(const BlockMatrices& matrices, const uint32_t* panel,
+                                    const InputGroup* const* inputs, int input_count, float* out) {
+  constexpr int kBits = Type == BlockType::q8_0 ? 8 : Type == BlockType::q6_k ? 6 : 5;
+  constexpr int kWords = block_bytes(Type) / 4 * kPanelRows;
+  const uint32_t* const grid = matrices.grid;
+  for (int block = 0; block < matrices.blocks; ++block, panel += kWords)
+    for (int lane = 0; lane < kPanelRows; lane += Isa::kLanes) {
+      if (input_count > 1) {
+        Group<Isa> groups[kBlockGroups];
+        RAPIDMOE_UNROLL
+        for (int g = 0; g < kBlockGroups; ++g) unpack<Isa, Type>(panel, lane, grid, g, groups[g]);
+        multiply_unpacked<Isa, kBits>(groups, inputs, input_count, block * kBlockGroups, out + lane);
+        continue;
+      }
+      BlockSum<Isa, kBits> sum;  // straight from the registers
+      RAPIDMOE_UNROLL
+      for (int g = 0; g < kBlockGroups; ++g) {
+        Group<Isa> group;
+        unpack<Isa, Type>(panel, lane, grid, g, group);
+        sum.add(group, inputs[0][block * kBlockGroups + g]);
+        if (g % 2) asm volatile("" ::"m"(sum.products));  // or the compiler puts all the prefetches first
+      }
+      sum.add_to(out + lane);
+    }
 }
 
 template <class Isa>
-RAPIDMOE_KERNEL void multiply_panel(const BlockMatrices& matrices, const uint32_t* panel,
-                                    const InputGroup* const* inputs, int input_count, float* out) {
-  constexpr int kAheadWords = 1024;
-  const int words = block_bytes(matrices.type) / 4 * kPanelRows;
+void multiply_panel(const BlockMatrices& matrices, const uint32_t* panel, const InputGroup* const* inputs,
+                    int input_count, float* out) {
   __builtin_memset(out, 0, input_count * kPanelRows * sizeof(float));
-  for (int block = 0; block < matrices.blocks; ++block, panel += words) {
-    for (int lane = 0; lane < kPanelRows; lane += Isa::kLanes) {
-      for (int at = lane * words / kPanelRows; at < (lane + Isa::kLanes) * words / kPanelRows; at += 16)
-        prefetch(panel + kAheadWords + at);
-      Group<Isa> groups[kBlockGroups];
-      const auto add = [&](auto bits) {
-        in_groups<2>(input_count, [&](int input, auto size) {
-          add_block<Isa, bits.value, size>(groups, inputs + input, block * kBlockGroups,
-                                           out + input * kPanelRows + lane);
-        });
-      };
-      using enum BlockType;
-      const BlockType type = matrices.type;
-      if (type == iq1_m) unpack_iq1_m<Isa>({panel + lane}, matrices.grid, groups);
-      if (type == q2_k) unpack_q2_k<Isa>({panel + lane}, groups);
-      if (type == q4_k) unpack_q4_k<Isa, 4>({panel + lane}, groups);
-      if (type == q5_k) unpack_q4_k<Isa, 5>({panel + lane}, groups);
-      if (type == q6_k) unpack_q6_k<Isa>({panel + lane}, groups);
-      if (type == q8_0) unpack_q8_0<Isa>({panel + lane}, groups);
-      type == q8_0 ? add(Constant<8>{}) : type == q6_k ? add(Constant<6>{}) : add(Constant<5>{});
-    }
+  switch (matrices.type) {
+    using enum BlockType;
+    case iq1_m: return multiply_blocks<Isa, iq1_m>(matrices, panel, inputs, input_count, out);
+    case q2_k: return multiply_blocks<Isa, q2_k>(matrices, panel, inputs, input_count, out);
+    case q4_k: return multiply_blocks<Isa, q4_k>(matrices, panel, inputs, input_count, out);
+    case q5_k: return multiply_blocks<Isa, q5_k>(matrices, panel, inputs, input_count, out);
+    case q6_k: return multiply_blocks<Isa, q6_k>(matrices, panel, inputs, input_count, out);
+    case q8_0: return multiply_blocks<Isa, q8_0>(matrices, panel, inputs, input_count, out);
   }
 }
 

@@ -7,74 +7,46 @@ namespace rapidmoe {
 namespace {
 
 // Turns codes into levels: one byte shuffle per weight of the code, then a sign flip.
-template <class Isa, int Dims>
+//
+// With Zip = 4 it reads a tile in which four vectors are interleaved byte by byte. That is the same format with every
+// part four times as long, and the levels come out in the groups of four that the multiply instructions add up.
+template <class Isa, int Dims, int Zip = 1>
 class Decoder {
   using U8 = typename Isa::U8;
-  static constexpr int kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
+  static constexpr int kNibbleBytes = kTileCodes / 2 * Zip, kPlaneBytes = kTileCodes / 8 * Zip;
 
  public:
+  static constexpr int kCodes = kTileCodes * Zip;
+
   RAPIDMOE_INLINE explicit Decoder(const Codebook& book) {
     RAPIDMOE_UNROLL
     for (int d = 0; d < Dims; ++d) tables_[d] = Isa::template repeat<kEntries>(book.levels[d]);
   }
 
   // levels[d] = weight d of codes [first, first + Isa::kBytes)
-  RAPIDMOE_INLINE void operator()(const uint8_t* tile, int first, U8* levels) const {
-    const U8 bit = load<U8>(kSignBits.of_code[0] + first);
-    decode(Isa::nibbles(entry_bytes(tile, first), first), [&](int d) { return plane(tile, d); }, bit, levels);
-  }
-
-  // Half of those codes, of four vectors, in the groups of four that the multiply instructions add up. Zipping the
-  // codes costs less than zipping their levels, and doing it within 16 bytes less than across them. So with j for
-  // 2 Half + `part`, word i of lane l of levels[part * Dims + d] is weight d of code first + 16 l + 4 j + i.
-  template <int Half>
-  RAPIDMOE_INLINE void zipped(const uint8_t* const* vectors, int offset, int first, U8* levels) const {
-    const U8 bit = load<U8>(kSignBits.of_code[1 + Half] + first);
-    repeatedly<2>([&](auto part) {
-      const auto zip = [&](auto half, const auto& bytes_of) {
-        const auto pair = [&](int v) {
-          return Isa::template zip<1, half>(bytes_of(vectors[v] + offset), bytes_of(vectors[v + 1] + offset));
-        };
-        return Isa::template zip<2, part>(pair(0), pair(2));
-      };
-      const U8 entries = zip(Constant<Half>{}, [&](const uint8_t* tile) { return entry_bytes(tile, first); });
-      const auto planes = [&](int d) { return zip(Constant<0>{}, [&](const uint8_t* tile) { return plane(tile, d); }); };
-      decode(Isa::nibbles(entries, first), planes, bit, levels + part * Dims);
-    });
-  }
-
- private:
-  // Which bit of a plane's byte is each code's: as they lie, and in each half when zipped.
-  struct alignas(64) SignBits {
-    uint8_t of_code[3][kTileCodes];
-  };
-  static constexpr SignBits kSignBits = [] {
-    SignBits bits{};
-    for (int code = 0; code < kTileCodes; ++code) {
-      bits.of_code[0][code] = uint8_t(1 << code / kPlaneBytes);
-      for (int half = 0; half < 2; ++half) bits.of_code[1 + half][code] = uint8_t(1 << (code / 16 * 2 + half));
-    }
-    return bits;
-  }();
-
-  static RAPIDMOE_INLINE U8 entry_bytes(const uint8_t* tile, int first) {
-    return Isa::template repeat<kNibbleBytes>(tile + first % kNibbleBytes);
-  }
-  static RAPIDMOE_INLINE U8 plane(const uint8_t* tile, int d) {
-    return Isa::template repeat<kPlaneBytes>(tile + kNibbleBytes + d * kPlaneBytes);
-  }
-
-  template <class Planes>
-  RAPIDMOE_INLINE void decode(U8 entries, const Planes& planes, U8 bit, U8* levels) const {
+  RAPIDMOE_INLINE void operator()(const uint8_t* tile, unsigned first, U8 (&levels)[Dims]) const {
+    const U8 entries = Isa::template nibbles<kNibbleBytes>(tile, first);
+    const U8 bit = load<U8>(kSignBits.of_code + first);
+    const uint8_t* planes = tile + kNibbleBytes + first % kPlaneBytes;
     typename Isa::Flips parity{};
     RAPIDMOE_UNROLL
     for (int d = 0; d < Dims - 1; ++d) {
-      const auto flips = Isa::flips(planes(d), bit);
+      const auto flips = Isa::flips(Isa::template repeat<kPlaneBytes>(planes + d * kPlaneBytes), bit);
       levels[d] = Isa::flip(Isa::lookup(tables_[d], entries), flips);
       parity ^= flips;
     }
     levels[Dims - 1] = Isa::flip(Isa::lookup(tables_[Dims - 1], entries), parity);
   }
+
+ private:
+  struct alignas(64) SignBits {
+    uint8_t of_code[kCodes];
+  };
+  static constexpr SignBits kSignBits = [] {
+    SignBits bits{};
+    for (int code = 0; code < kCodes; ++code) bits.of_code[code] = uint8_t(1 << code / kPlaneBytes);
+    return bits;
+  }();
 
   U8 tables_[Dims];
 };
@@ -118,7 +90,7 @@ RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8
     }
     tile += tile_bytes(Dims), ahead += 2 * tile_bytes(Dims);
   }
-  store_totals<Isa, 2>(sums, out);
+  Isa::totals(sums[0].lanes, sums[1].lanes, out);
 }
 
 // The unpacked levels of `Vectors` vectors against `Inputs` inputs.
@@ -144,7 +116,21 @@ RAPIDMOE_INLINE void project_levels(const uint8_t* unpacked, int64_t hidden, con
     for (int i = 0; i < Inputs * Vectors; ++i) sums[i / Vectors][i % Vectors].fold();
   }
   RAPIDMOE_UNROLL
-  for (int i = 0; i < Inputs; ++i) store_totals<Isa, Vectors>(sums[i], out + i * stride);
+  for (int i = 0; i < Inputs; ++i) {
+    RAPIDMOE_UNROLL
+    for (int v = 0; v < Vectors; v += 2) Isa::totals(sums[i][v].lanes, sums[i][v + 1].lanes, out + i * stride + v);
+  }
+}
+
+template <class Isa>
+RAPIDMOE_APART void project_unpacked(const uint8_t* unpacked, int neurons, int hidden, const int8_t* const* inputs,
+                                     int input_count, int32_t* out, int stride) {
+  in_groups<4>(input_count, [&](int input, auto inputs_at_once) {
+    in_groups<Isa::kSums / 8>(neurons, [&](int n, auto at_once) {
+      project_levels<Isa, 2 * at_once, inputs_at_once>(unpacked + n * 2 * hidden, hidden, inputs + input,
+                                                       out + input * stride + 2 * n, stride);
+    });
+  });
 }
 
 template <class Isa, int Dims>
@@ -158,104 +144,93 @@ RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidde
   }
 
   // Unpack as many neurons as stay in L1, and run every input past them.
-  constexpr int kNeurons = Isa::kSums / 8;
-  const int most = larger(1, kUnpackedBytes / (2 * hidden * kNeurons)) * kNeurons;
+  const int most = larger(1, kUnpackedBytes / (4 * hidden)) * 2;
   for (int first = 0; first < neurons.count; first += most) {
     const int count = smaller(most, neurons.count - first);
     for (int n = 0; n < count; ++n)
       unpack_neuron(decode, neurons.at[first + n], neurons.ahead[first + n], hidden, scratch + n * 2 * hidden);
-    in_groups<4>(input_count, [&](int input, auto inputs_at_once) {
-      in_groups<kNeurons>(count, [&](int n, auto at_once) {
-        project_levels<Isa, 2 * at_once, inputs_at_once>(scratch + n * 2 * hidden, hidden, inputs + input,
-                                                         out + 2 * (input * neurons.count + first + n),
-                                                         2 * neurons.count);
-      });
-    });
+    project_unpacked<Isa>(scratch, count, hidden, inputs, input_count, out + 2 * first, 2 * neurons.count);
   }
 }
 
-// Adds `Registers` registers of columns to `Terms` terms. `levels_of(quad, levels)` supplies the levels of vectors
-// [4 quad, 4 quad + 4), as `Decoder::zipped` orders them.
-template <class Isa, int Dims, int Registers, int Terms, class Levels>
+// Adds one register of columns, in each of a code's Dims places, to `Terms` terms.
+// `levels_of(quad, levels)` supplies the zipped levels of vectors [4 quad, 4 quad + 4).
+template <class Isa, int Dims, int Terms, class Levels>
 RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const Term* terms, int column) {
   using I32 = typename Isa::I32;
-  typename Isa::Sum sums[Terms][Registers];
-  in_groups<Isa::kAddsPerFold>(quads, [&](int first, auto size) {
+  typename Isa::Sum sums[Terms][Dims];
+  const auto add = [&](int first, auto size) {
     RAPIDMOE_UNROLL
     for (int step = 0; step < size.value; ++step) {
       const int64_t quad = int64_t(first) + step;
-      typename Isa::U8 levels[Registers];
+      typename Isa::U8 levels[Dims];
       levels_of(quad, levels);
       RAPIDMOE_UNROLL
       for (int t = 0; t < Terms; ++t) {
         const auto coefficients = Isa::splat(terms[t].coefficients + 4 * quad);
         RAPIDMOE_UNROLL
-        for (int r = 0; r < Registers; ++r) sums[t][r].add(levels[r], coefficients);
+        for (int d = 0; d < Dims; ++d) sums[t][d].add(levels[d], coefficients);
       }
     }
     RAPIDMOE_UNROLL
-    for (int i = 0; i < Terms * Registers; ++i) sums[i / Registers][i % Registers].fold();
-  });
+    for (int i = 0; i < Terms * Dims; ++i) sums[i / Dims][i % Dims].fold();
+  };
+  in_groups<4>(quads, add);
   RAPIDMOE_UNROLL
-  for (int t = 0; t < Terms; ++t) {
-    const Term term = terms[t];
-    RAPIDMOE_UNROLL
-    for (int r = 0; r < Registers; ++r) {
-      const I32 exact = 2 * sums[t][r].lanes - kTopLevel * term.coefficient_sum;
-      int32_t* out = term.out + column + r / Dims * Isa::kLanes + r % Dims * kTileCodes;
-      store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
-    }
+  for (int i = 0; i < Terms * Dims; ++i) {
+    const Term term = terms[i / Dims];
+    const I32 exact = 2 * sums[i / Dims][i % Dims].lanes - kTopLevel * term.coefficient_sum;
+    int32_t* out = term.out + column + i % Dims * kTileCodes;
+    store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
   }
+}
+
+template <class Isa, int Dims>
+RAPIDMOE_APART void combine_unpacked(const typename Isa::U8 (*unpacked)[Dims], int quads, const Term* terms,
+                                     int term_count, int column) {
+  const auto stored = [&](int64_t quad, typename Isa::U8(&levels)[Dims]) {
+    RAPIDMOE_UNROLL
+    for (int d = 0; d < Dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][d]);
+  };
+  in_groups<Isa::kSums / Dims>(
+      term_count, [&](int term, auto size) { combine_columns<Isa, Dims, size>(stored, quads, terms + term, column); });
 }
 
 template <class Isa, int Dims>
 RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
                              int term_count, uint8_t* scratch) {
   using U8 = typename Isa::U8;
-  constexpr int kPasses = 2 * kTileCodes / Isa::kBytes;  // over the vectors, for each tile
-  const Decoder<Isa, Dims> decode(book);
+  constexpr int kZippedBytes = 4 * tile_bytes(Dims), kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
+  const Decoder<Isa, Dims, 4> decode(book);
   const int quads = vectors.count / 4;
-  auto* const unpacked = reinterpret_cast<U8(*)[2 * Dims]>(scratch);
+  uint8_t* const zipped = scratch;
+  auto* const unpacked = reinterpret_cast<U8(*)[Dims]>(scratch + kSpan * tile_bytes(4));
 
-  for (int tile = first_tile; tile < last_tile; ++tile)
-    for (int first = 0; first < kTileCodes; first += Isa::kBytes)
-      repeatedly<2>([&](auto half) {
-        const int offset = tile * tile_bytes(Dims), pass = first / Isa::kBytes * 2 + half;
-        const int column = tile * tile_weights(Dims) + first + 2 * half * Isa::kLanes;
-        const auto decoded = [&](int64_t quad, U8* levels) {
-          for (int v = pass; v < 4; v += kPasses) prefetch(vectors.ahead[4 * quad + v] + offset);
-          decode.template zipped<half>(vectors.at + 4 * quad, offset, first, levels);
-        };
-        if (term_count == 1) return combine_columns<Isa, Dims, 2 * Dims, 1>(decoded, quads, terms, column);
-        for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
-        in_groups<Isa::kSums / Dims>(term_count, [&](int term, auto size) {
-          for (int part = 0; part < 2; ++part) {
-            const auto stored = [&](int64_t quad, U8* levels) {
-              RAPIDMOE_UNROLL
-              for (int d = 0; d < Dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][part * Dims + d]);
-            };
-            combine_columns<Isa, Dims, Dims, size>(stored, quads, terms + term, column + part * Isa::kLanes);
-          }
-        });
-      });
-}
-
-// `combine` leaves the groups of four columns within each Isa::kBytes transposed. This puts them back.
-template <class Isa>
-void collect_sums(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out) {
-  using I32 = typename Isa::I32;
-  for (int first = 0; first < count; first += Isa::kLanes) {
-    I32 total{};
-    for (int copy = 0; copy < copies; ++copy) {
-      int32_t* part = sums + copy * stride + first;
-      total += load<I32>(part);
-      store(part, I32{});
+  for (int tile = first_tile; tile < last_tile; ++tile) {
+    const int offset = tile * tile_bytes(Dims);
+    for (int quad = 0; quad < quads; ++quad) {
+      uint8_t* out = zipped + quad * kZippedBytes;
+      Isa::template zip<kNibbleBytes>(vectors.at + 4 * quad, offset, out);
+      RAPIDMOE_UNROLL
+      for (int at = kNibbleBytes; at < kZippedBytes / 4; at += kPlaneBytes)
+        Isa::template zip<kPlaneBytes>(vectors.at + 4 * quad, offset + at, out + 4 * at);
     }
-    const auto values = __builtin_convertvector(total, typename Isa::F32) * unit;
-    float* group = out + first / Isa::kBytes * Isa::kBytes + first / Isa::kLanes % 4 * 4;
-    RAPIDMOE_UNROLL
-    for (int lane = 0; lane < Isa::kBytes / 16; ++lane)
-      __builtin_memcpy(group + 16 * lane, reinterpret_cast<const char*>(&values) + 16 * lane, 16);
+    for (int first = 0; first < decode.kCodes; first += Isa::kBytes) {
+      const int column = tile * tile_weights(Dims) + first / 4, pass = first / Isa::kBytes;
+      const auto decoded = [&](int64_t quad, U8(&levels)[Dims]) {
+        // One at a time: a burst of prefetches would stall on the core's miss buffers.
+        prefetch(vectors.ahead[4 * quad + pass % 4] + offset);
+        decode(zipped + quad * kZippedBytes, first, levels);
+      };
+      for (int v = vectors.count + pass; v < vectors.ahead_count; v += decode.kCodes / Isa::kBytes)
+        prefetch(vectors.ahead[v] + offset);
+      if (term_count == 1) {
+        combine_columns<Isa, Dims, 1>(decoded, quads, terms, column);
+        continue;
+      }
+      for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
+      combine_unpacked<Isa, Dims>(unpacked, quads, terms, term_count, column);
+    }
   }
 }
 

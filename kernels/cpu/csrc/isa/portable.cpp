@@ -12,7 +12,10 @@ struct Portable : Vectors<16> {
     return load<U8>(from);
   }
 
-  static RAPIDMOE_INLINE U8 nibbles(U8 bytes, int first) { return U8(U32(bytes) >> first / 32 * 4) & 15; }
+  template <int N>
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
+    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
+  }
 
   static U8 lookup(U8 table, U8 index) {
     U8 found;
@@ -24,12 +27,10 @@ struct Portable : Vectors<16> {
   static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) { return U8((bytes & bit) != 0) & kTopLevel; }
   static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) { return levels ^ flips; }
 
-  template <int N, int Half>
-  static RAPIDMOE_INLINE U8 zip(U8 a, U8 b) {
-    U8 zipped;
-    RAPIDMOE_UNROLL
-    for (int i = 0; i < kBytes; ++i) zipped[i] = (i / N % 2 ? b : a)[8 * Half + i / N / 2 * N + i % N];
-    return zipped;
+  template <int N>
+  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* __restrict out) {
+    const uint8_t *a = rows[0] + at, *b = rows[1] + at, *c = rows[2] + at, *d = rows[3] + at;
+    for (int i = 0; i < N; ++i) out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
   }
 
   static constexpr int kSums = 8, kAddsPerFold = 1;
@@ -67,7 +68,10 @@ struct Portable : Vectors<16> {
     return __builtin_convertvector(x + half, I32);
   }
 
-  static RAPIDMOE_INLINE I32 narrow(I32 v) { return v; }
+  static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) {
+    out[0] = a[0] + a[1] + a[2] + a[3];
+    out[1] = b[0] + b[1] + b[2] + b[3];
+  }
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Kernels over one row of floats. They are plain loops, which the compiler vectorises for each instruction set.
+// Kernels over one row of floats. Most are plain loops, which the compiler vectorises for each instruction set.
 #pragma once
 
 #include "vectors.hpp"
@@ -7,9 +7,9 @@ namespace rapidmoe {
 namespace {
 
 // Sums keep 16 partial sums on every instruction set, so the order of additions is the same on all.
+constexpr int kPartials = 16;
 template <class Element>
 RAPIDMOE_INLINE float sum_of(int count, const Element& element) {
-  constexpr int kPartials = 16;
   float partials[kPartials] = {};
   int first = 0;
   for (; first + kPartials <= count; first += kPartials) {
@@ -77,8 +77,60 @@ void round_groups(const float* x, int groups, InputGroup* out) {
   }
 }
 
-float dot(const float* x, const float* y, int count) {
-  return sum_of(count, [=](int i) { return x[i] * y[i]; });
+void collect_sums(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out) {
+  for (int first = 0; first < count; first += kTileCodes) {
+    int32_t total[kTileCodes] = {};
+    for (int copy = 0; copy < copies; ++copy) {
+      int32_t* part = sums + copy * stride + first;
+      RAPIDMOE_LOOP
+      for (int i = 0; i < kTileCodes; ++i) total[i] += part[i], part[i] = 0;
+    }
+    RAPIDMOE_LOOP
+    for (int i = 0; i < kTileCodes; ++i) out[first + i] = float(total[i]) * unit;
+  }
+}
+
+// Two halves side by side, which measured faster than one stream or four.
+template <class Isa>
+uint32_t sum_words(const uint32_t* words, int count) {
+  using U32 = typename Isa::U32;
+  const int half = count / (2 * Isa::kLanes) * Isa::kLanes;
+  U32 sums{};
+  for (const uint32_t* at = words; at < words + half; at += Isa::kLanes) {
+    prefetch(at + kStreamAhead / 4), prefetch(at + half + kStreamAhead / 4);
+    sums += load<U32>(at) + load<U32>(at + half);
+  }
+  uint32_t sum = 0;
+  for (int lane = 0; lane < Isa::kLanes; ++lane) sum += sums[lane];
+  for (int i = 2 * half; i < count; ++i) sum += words[i];
+  return sum;
+}
+
+// A few rows at a time, so that neither an addition nor a read waits for the one before.
+template <class Isa>
+RAPIDMOE_KERNEL void dots(const float* x, const float* matrix, int rows, int count, float* out) {
+  using F32 = typename Isa::F32;
+  constexpr int kLoads = kPartials / Isa::kLanes;
+  in_groups<4>(rows, [&](int first, auto size) {
+    F32 sums[size.value][kLoads] = {};
+    for (int64_t column = 0; column + kPartials <= count; column += kPartials) {
+      RAPIDMOE_UNROLL
+      for (int i = 0; i < size.value * kLoads; ++i) {
+        const int64_t at = column + i % kLoads * Isa::kLanes;
+        const float* row = matrix + int64_t(first + i / kLoads) * count;
+        if (i == 0) prefetch(row + size.value * count + at);  // the row that follows
+        sums[i / kLoads][i % kLoads] += load<F32>(x + at) * load<F32>(row + at);
+      }
+    }
+    float partials[size.value][kPartials];
+    RAPIDMOE_UNROLL
+    for (int i = 0; i < size.value * kLoads; ++i)
+      store(partials[i / kLoads] + i % kLoads * Isa::kLanes, sums[i / kLoads][i % kLoads]);
+    for (int row = first; row < first + size.value; ++row) {
+      out[row] = sum_of(kPartials, [&](int i) { return partials[row - first][i]; });
+      for (int i = count / kPartials * kPartials; i < count; ++i) out[row] += x[i] * matrix[int64_t(row) * count + i];
+    }
+  });
 }
 
 void add_scaled(const float* x, const float* y, float scale, int count, float* out) {
@@ -86,7 +138,7 @@ void add_scaled(const float* x, const float* y, float scale, int count, float* o
 }
 
 void rms_norm(const float* x, const float* weight, float eps, int count, float* out) {
-  const float inverse = 1 / __builtin_sqrtf(dot(x, x, count) / float(count) + eps);
+  const float inverse = 1 / __builtin_sqrtf(sum_of(count, [=](int i) { return x[i] * x[i]; }) / float(count) + eps);
   for (int i = 0; i < count; ++i) out[i] = x[i] * inverse * weight[i];
 }
 

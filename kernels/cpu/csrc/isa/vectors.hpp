@@ -3,11 +3,11 @@
 //
 //   U8, I16, I32, U32, F32, kBytes, kLanes   from Vectors<N>
 //   repeat<N>(p)         N bytes, repeated to fill a vector (or just the first vector's worth of them)
-//   nibbles(v, i)        of bytes that stand for codes [i, i + kBytes): the low nibbles below code 32, else the high
+//   nibbles<N>(p, i)     lanes [i, i + kBytes) of: the low nibbles of N bytes, then their high nibbles
 //   lookup(table, i)     table[i] in each byte; the table repeats every 16 bytes
 //   Flips, flips(v, b)   the lanes where v has the single bit that b has; they combine with ^
 //   flip(levels, f)      31 - level in those lanes
-//   zip<N, Half>(a, b)   within each 16 bytes, that half of a's and of b's, in turns of N bytes
+//   zip<N>(rows, at, out)  out[4 i + r] = rows[r][at + i], for N bytes of four rows
 //   Sum                  32-bit lanes that each add up four level x int8 products; fold() after at most 4 add()s
 //   kSums, kAddsPerFold  how many Sums a loop can keep in registers, and how far to unroll it
 //   SignedSum, Signed    the same for int8 x int8 products over one Q8_0 block
@@ -15,8 +15,7 @@
 //   splat(p)             four bytes in every lane
 //   gather(table, i)     table[i] in each 32-bit lane
 //   halves(p)            fp16 values, widened
-//   fma(a, b, c), nearest(v)
-//   narrow(v)            the sum of v's 16-byte parts
+//   fma(a, b, c), nearest(v), totals(a, b, out)
 //
 // Each instruction set's file is compiled with its own flags. Its `Isa` is in an unnamed namespace and these headers
 // call no out-of-line library templates, so the linker can never hand its code to a CPU that lacks the instructions.
@@ -28,6 +27,7 @@
 
 #define RAPIDMOE_INLINE inline __attribute__((always_inline))
 #define RAPIDMOE_KERNEL __attribute__((flatten))  // inlines lambdas too, so their sums stay in registers
+#define RAPIDMOE_APART __attribute__((flatten, noinline))  // a kernel that needs every register for itself
 #define RAPIDMOE_UNROLL _Pragma("GCC unroll 16")
 #define RAPIDMOE_LOOP _Pragma("GCC unroll 1")  // a short loop, once unrolled, is no longer vectorised
 
@@ -85,26 +85,6 @@ template <int Most, class Body>
 RAPIDMOE_INLINE void in_groups(int count, const Body& body, int first = 0) {
   for (; first + Most <= count; first += Most) body(first, Constant<Most>{});
   if constexpr (Most > 1) in_groups<Most / 2>(count, body, first);
-}
-
-// Calls body(Constant<0>), and so on up to Count - 1.
-template <int Count, class Body>
-RAPIDMOE_INLINE void repeatedly(const Body& body) {
-  if constexpr (Count > 1) repeatedly<Count - 1>(body);
-  body(Constant<Count - 1>{});
-}
-
-// out[i] = the sum of sums[i]'s lanes, for two or four of them.
-template <class Isa, int Count>
-RAPIDMOE_INLINE void store_totals(const typename Isa::Sum* sums, int32_t* out) {
-  using I32 = typename Isa::I32;
-  using U8 = typename Isa::U8;
-  const auto merged = [](auto bytes, I32 a, I32 b) {
-    return I32(Isa::template zip<bytes, 0>(U8(a), U8(b))) + I32(Isa::template zip<bytes, 1>(U8(a), U8(b)));
-  };
-  const auto pair = [&](int first) { return merged(Constant<4>{}, sums[first].lanes, sums[first + 1].lanes); };
-  const auto totals = Isa::narrow(merged(Constant<8>{}, pair(0), pair(Count - 2)));
-  __builtin_memcpy(out, &totals, Count * sizeof(int32_t));
 }
 
 }  // namespace

@@ -146,7 +146,7 @@ struct CodeKernels {
   void (*project)(const Codebook&, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
                   int32_t* out, uint8_t* scratch);
   // Adds tiles [first, last) of each term's weighted sum. `vectors` is padded to a multiple of 4, at most kSpan.
-  // Scratch: kCombineScratch bytes.
+  // The sums are in an order that only `collect_sums` knows. Scratch: kCombineScratch bytes.
   void (*combine)(const Codebook&, VectorList vectors, int first, int last, const Term* terms, int term_count,
                   uint8_t* scratch);
   // Codes one tile of 16 rows; see `search_tile` in isa/search.hpp.

@@ -23,9 +23,8 @@ struct Avx2 : Vectors<32> {
     return load<U8>(from);
   }
 
-  template <int N>
-  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
-    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
+    return U8(load<U32>(from + first % 32) >> (first / 32 * 4)) & 15;
   }
 
   static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(M(table), M(index))); }

@@ -18,10 +18,8 @@ struct Avx512 : Vectors<64> {
     return U8(_mm512_broadcast_i64x4(load<__m256i>(from)));
   }
 
-  template <int N>
-  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
-    if constexpr (N == 32) return U8(U32(repeat<32>(from)) >> U32{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
-    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int) {
+    return U8(U32(repeat<32>(from)) >> U32{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
   }
 
   static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(M(table), M(index))); }
@@ -38,6 +36,7 @@ struct Avx512 : Vectors<64> {
   }
 
   static constexpr int kSums = 16, kAddsPerFold = 1;
+
   struct Sum {
     I32 lanes{};
 

@@ -7,16 +7,13 @@ namespace rapidmoe {
 namespace {
 
 // Turns codes into levels: one byte shuffle per weight of the code, then a sign flip.
-//
-// With Zip = 4 it reads a tile in which four vectors are interleaved byte by byte. That is the same format with every
-// part four times as long, and the levels come out in the groups of four that the multiply instructions add up.
-template <class Isa, int Dims, int Zip = 1>
+template <class Isa, int Dims>
 class Decoder {
   using U8 = typename Isa::U8;
-  static constexpr int kNibbleBytes = kTileCodes / 2 * Zip, kPlaneBytes = kTileCodes / 8 * Zip;
+  static constexpr int kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
 
  public:
-  static constexpr int kCodes = kTileCodes * Zip;
+  static constexpr int kZippedBytes = 4 * tile_bytes(Dims);
 
   RAPIDMOE_INLINE explicit Decoder(const Codebook& book) {
     RAPIDMOE_UNROLL
@@ -24,29 +21,53 @@ class Decoder {
   }
 
   // levels[d] = weight d of codes [first, first + Isa::kBytes)
-  RAPIDMOE_INLINE void operator()(const uint8_t* tile, unsigned first, U8 (&levels)[Dims]) const {
-    const U8 entries = Isa::template nibbles<kNibbleBytes>(tile, first);
-    const U8 bit = load<U8>(kSignBits.of_code + first);
-    const uint8_t* planes = tile + kNibbleBytes + first % kPlaneBytes;
+  RAPIDMOE_INLINE void operator()(const uint8_t* tile, int first, U8* levels) const {
+    decode<kPlaneBytes>(tile, tile + kNibbleBytes, kPlaneBytes, first, kSignBits.of_code[0], levels);
+  }
+
+  // Puts a tile of four vectors in the groups of four that the multiply instructions add up. Zipping codes costs less
+  // than zipping their levels.
+  static RAPIDMOE_INLINE void zip(const uint8_t* const* vectors, int64_t offset, uint8_t* out) {
+    const uint8_t* const tiles[] = {vectors[0] + offset, vectors[1] + offset, vectors[2] + offset, vectors[3] + offset};
+    Isa::template zip<kNibbleBytes>(tiles, 0, out);
+    RAPIDMOE_UNROLL
+    for (int at = kNibbleBytes; at < tile_bytes(Dims); at += kPlaneBytes)
+      Isa::template zip<kPlaneBytes>(tiles, at, out + 4 * at);
+  }
+
+  // Of what `zip` made. Word i of the l-th 16 bytes of levels[d] is weight d of code first + 16 l + 4 quarter + i.
+  RAPIDMOE_INLINE void operator()(const uint8_t* zipped, int first, int quarter, U8* levels) const {
+    decode<16>(zipped + quarter * kNibbleBytes, zipped + 4 * kNibbleBytes + quarter % 2 * 16, 4 * kPlaneBytes, first,
+               kSignBits.of_code[1 + quarter / 2], levels);
+  }
+
+ private:
+  // Which bit of a plane's byte is each code's: as they lie, and in each half when zipped.
+  struct alignas(64) SignBits {
+    uint8_t of_code[3][kTileCodes];
+  };
+  static constexpr SignBits kSignBits = [] {
+    SignBits bits{};
+    for (int code = 0; code < kTileCodes; ++code) {
+      bits.of_code[0][code] = uint8_t(1 << code / kPlaneBytes);
+      for (int half = 0; half < 2; ++half) bits.of_code[1 + half][code] = uint8_t(1 << (code / 16 * 2 + half));
+    }
+    return bits;
+  }();
+
+  template <int SignBytes>
+  RAPIDMOE_INLINE void decode(const uint8_t* nibbles, const uint8_t* planes, int plane_stride, int first,
+                              const uint8_t* sign_bits, U8* levels) const {
+    const U8 entries = Isa::nibbles(nibbles, first), bit = load<U8>(sign_bits + first);
     typename Isa::Flips parity{};
     RAPIDMOE_UNROLL
     for (int d = 0; d < Dims - 1; ++d) {
-      const auto flips = Isa::flips(Isa::template repeat<kPlaneBytes>(planes + d * kPlaneBytes), bit);
+      const auto flips = Isa::flips(Isa::template repeat<SignBytes>(planes + d * plane_stride), bit);
       levels[d] = Isa::flip(Isa::lookup(tables_[d], entries), flips);
       parity ^= flips;
     }
     levels[Dims - 1] = Isa::flip(Isa::lookup(tables_[Dims - 1], entries), parity);
   }
-
- private:
-  struct alignas(64) SignBits {
-    uint8_t of_code[kCodes];
-  };
-  static constexpr SignBits kSignBits = [] {
-    SignBits bits{};
-    for (int code = 0; code < kCodes; ++code) bits.of_code[code] = uint8_t(1 << code / kPlaneBytes);
-    return bits;
-  }();
 
   U8 tables_[Dims];
 };
@@ -153,84 +174,111 @@ RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidde
   }
 }
 
-// Adds one register of columns, in each of a code's Dims places, to `Terms` terms.
-// `levels_of(quad, levels)` supplies the zipped levels of vectors [4 quad, 4 quad + 4).
-template <class Isa, int Dims, int Terms, class Levels>
+// Adds `Registers` registers of columns to `Terms` terms. `levels_of(quad, levels)` supplies the levels of vectors
+// [4 quad, 4 quad + 4), as `Decoder` gives them when zipped.
+template <class Isa, int Dims, int Registers, int Terms, class Levels>
 RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const Term* terms, int column) {
   using I32 = typename Isa::I32;
-  typename Isa::Sum sums[Terms][Dims];
-  const auto add = [&](int first, auto size) {
+  typename Isa::Sum sums[Terms][Registers];
+  in_groups<Isa::kAddsPerFold>(quads, [&](int first, auto size) {
     RAPIDMOE_UNROLL
     for (int step = 0; step < size.value; ++step) {
       const int64_t quad = int64_t(first) + step;
-      typename Isa::U8 levels[Dims];
+      typename Isa::U8 levels[Registers];
       levels_of(quad, levels);
       RAPIDMOE_UNROLL
       for (int t = 0; t < Terms; ++t) {
         const auto coefficients = Isa::splat(terms[t].coefficients + 4 * quad);
         RAPIDMOE_UNROLL
-        for (int d = 0; d < Dims; ++d) sums[t][d].add(levels[d], coefficients);
+        for (int r = 0; r < Registers; ++r) sums[t][r].add(levels[r], coefficients);
       }
     }
     RAPIDMOE_UNROLL
-    for (int i = 0; i < Terms * Dims; ++i) sums[i / Dims][i % Dims].fold();
-  };
-  in_groups<4>(quads, add);
+    for (int i = 0; i < Terms * Registers; ++i) sums[i / Registers][i % Registers].fold();
+  });
   RAPIDMOE_UNROLL
-  for (int i = 0; i < Terms * Dims; ++i) {
-    const Term term = terms[i / Dims];
-    const I32 exact = 2 * sums[i / Dims][i % Dims].lanes - kTopLevel * term.coefficient_sum;
-    int32_t* out = term.out + column + i % Dims * kTileCodes;
-    store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
+  for (int t = 0; t < Terms; ++t) {
+    const Term term = terms[t];
+    RAPIDMOE_UNROLL
+    for (int r = 0; r < Registers; ++r) {
+      const I32 exact = 2 * sums[t][r].lanes - kTopLevel * term.coefficient_sum;
+      int32_t* out = term.out + column + r / Dims * Isa::kLanes + r % Dims * kTileCodes;
+      store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
+    }
   }
 }
 
 template <class Isa, int Dims>
 RAPIDMOE_APART void combine_unpacked(const typename Isa::U8 (*unpacked)[Dims], int quads, const Term* terms,
                                      int term_count, int column) {
-  const auto stored = [&](int64_t quad, typename Isa::U8(&levels)[Dims]) {
+  const auto stored = [&](int64_t quad, typename Isa::U8* levels) {
     RAPIDMOE_UNROLL
     for (int d = 0; d < Dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][d]);
   };
-  in_groups<Isa::kSums / Dims>(
-      term_count, [&](int term, auto size) { combine_columns<Isa, Dims, size>(stored, quads, terms + term, column); });
+  in_groups<Isa::kSums / Dims>(term_count, [&](int term, auto size) {
+    combine_columns<Isa, Dims, Dims, size>(stored, quads, terms + term, column);
+  });
 }
 
 template <class Isa, int Dims>
 RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
                              int term_count, uint8_t* scratch) {
   using U8 = typename Isa::U8;
-  constexpr int kZippedBytes = 4 * tile_bytes(Dims), kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
-  const Decoder<Isa, Dims, 4> decode(book);
+  const Decoder<Isa, Dims> decode(book);
   const int quads = vectors.count / 4;
-  uint8_t* const zipped = scratch;
+  auto* const zipped = reinterpret_cast<uint8_t(*)[decode.kZippedBytes]>(scratch);
   auto* const unpacked = reinterpret_cast<U8(*)[Dims]>(scratch + kSpan * tile_bytes(4));
 
   for (int tile = first_tile; tile < last_tile; ++tile) {
-    const int offset = tile * tile_bytes(Dims);
-    for (int quad = 0; quad < quads; ++quad) {
-      uint8_t* out = zipped + quad * kZippedBytes;
-      Isa::template zip<kNibbleBytes>(vectors.at + 4 * quad, offset, out);
+    const int64_t offset = tile * tile_bytes(Dims);
+    for (int64_t quad = 0; quad < quads; ++quad) decode.zip(vectors.at + 4 * quad, offset, zipped[quad]);
+    for (int v = vectors.count; v < vectors.ahead_count; ++v) prefetch(vectors.ahead[v] + offset);
+
+    // Calls then(decoded, column) for the tile's registers, so many at a time. They share out the prefetches too: the
+    // core would drop most of a burst.
+    const auto in_passes = [&](auto quarters, const auto& then) {
       RAPIDMOE_UNROLL
-      for (int at = kNibbleBytes; at < kZippedBytes / 4; at += kPlaneBytes)
-        Isa::template zip<kPlaneBytes>(vectors.at + 4 * quad, offset + at, out + 4 * at);
-    }
-    for (int first = 0; first < decode.kCodes; first += Isa::kBytes) {
-      const int column = tile * tile_weights(Dims) + first / 4, pass = first / Isa::kBytes;
-      const auto decoded = [&](int64_t quad, U8(&levels)[Dims]) {
-        // One at a time: a burst of prefetches would stall on the core's miss buffers.
-        prefetch(vectors.ahead[4 * quad + pass % 4] + offset);
-        decode(zipped + quad * kZippedBytes, first, levels);
-      };
-      for (int v = vectors.count + pass; v < vectors.ahead_count; v += decode.kCodes / Isa::kBytes)
-        prefetch(vectors.ahead[v] + offset);
-      if (term_count == 1) {
-        combine_columns<Isa, Dims, 1>(decoded, quads, terms, column);
-        continue;
+      for (int pass = 0; pass < 4 * kTileCodes / Isa::kBytes; pass += quarters) {
+        const auto decoded = [&](int64_t quad, U8* levels) {
+          RAPIDMOE_UNROLL
+          for (int q = 0; q < quarters; ++q) {
+            constexpr int kEvery = kTileCodes / Isa::kBytes;
+            if ((pass + q) % kEvery == 0) prefetch(vectors.ahead[4 * quad + (pass + q) / kEvery] + offset);
+            decode(zipped[quad], pass / 4 * Isa::kBytes, pass % 4 + q, levels + q * Dims);
+          }
+        };
+        then(decoded, tile * tile_weights(Dims) + pass * Isa::kLanes);
       }
-      for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
-      combine_unpacked<Isa, Dims>(unpacked, quads, terms, term_count, column);
+    };
+    constexpr int kAtOnce = Isa::kSums / 2 / Dims;
+    if (term_count == 1)
+      in_passes(Constant<kAtOnce>{}, [&](const auto& decoded, int column) {  // straight from the registers
+        combine_columns<Isa, Dims, kAtOnce * Dims, 1>(decoded, quads, terms, column);
+      });
+    else
+      in_passes(Constant<1>{}, [&](const auto& decoded, int column) {
+        for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
+        combine_unpacked<Isa, Dims>(unpacked, quads, terms, term_count, column);
+      });
+  }
+}
+
+// `combine` leaves the groups of four columns within each Isa::kBytes transposed. This puts them back.
+template <class Isa>
+void collect_sums(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out) {
+  using I32 = typename Isa::I32;
+  for (int first = 0; first < count; first += Isa::kLanes) {
+    I32 total{};
+    for (int copy = 0; copy < copies; ++copy) {
+      int32_t* part = sums + copy * stride + first;
+      total += load<I32>(part);
+      store(part, I32{});
     }
+    const auto values = __builtin_convertvector(total, typename Isa::F32) * unit;
+    float* group = out + first / Isa::kBytes * Isa::kBytes + first / Isa::kLanes % 4 * 4;
+    RAPIDMOE_UNROLL
+    for (int lane = 0; lane < Isa::kBytes / 16; ++lane)
+      __builtin_memcpy(group + 16 * lane, reinterpret_cast<const char*>(&values) + 16 * lane, 16);
   }
 }
 

@@ -12,9 +12,8 @@ struct Portable : Vectors<16> {
     return load<U8>(from);
   }
 
-  template <int N>
-  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, unsigned first) {
-    return U8(load<U32>(from + first % N) >> (first / N * 4)) & 15;
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
+    return U8(load<U32>(from + first % 32) >> (first / 32 * 4)) & 15;
   }
 
   static U8 lookup(U8 table, U8 index) {
@@ -29,8 +28,14 @@ struct Portable : Vectors<16> {
 
   template <int N>
   static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* __restrict out) {
-    const uint8_t *a = rows[0] + at, *b = rows[1] + at, *c = rows[2] + at, *d = rows[3] + at;
-    for (int i = 0; i < N; ++i) out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
+    for (int first = 0; first < N; first += 16) {
+      uint8_t zipped[4 * 16];
+      constexpr int kCount = N < 16 ? N : 16;
+      const uint8_t *a = rows[0] + at + first, *b = rows[1] + at + first, *c = rows[2] + at + first, *d = rows[3] + at + first;
+      for (int i = 0; i < kCount; ++i)
+        zipped[4 * i] = a[i], zipped[4 * i + 1] = b[i], zipped[4 * i + 2] = c[i], zipped[4 * i + 3] = d[i];
+      for (int part = 0; part < kCount / 4; ++part) store(out + first + part * larger(N, 16), load<U8>(zipped + 16 * part));
+    }
   }
 
   static constexpr int kSums = 8, kAddsPerFold = 1;

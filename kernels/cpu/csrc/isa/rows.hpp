@@ -77,19 +77,6 @@ void round_groups(const float* x, int groups, InputGroup* out) {
   }
 }
 
-void collect_sums(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out) {
-  for (int first = 0; first < count; first += kTileCodes) {
-    int32_t total[kTileCodes] = {};
-    for (int copy = 0; copy < copies; ++copy) {
-      int32_t* part = sums + copy * stride + first;
-      RAPIDMOE_LOOP
-      for (int i = 0; i < kTileCodes; ++i) total[i] += part[i], part[i] = 0;
-    }
-    RAPIDMOE_LOOP
-    for (int i = 0; i < kTileCodes; ++i) out[first + i] = float(total[i]) * unit;
-  }
-}
-
 // Two halves side by side, which measured faster than one stream or four.
 template <class Isa>
 uint32_t sum_words(const uint32_t* words, int count) {

@@ -20,7 +20,7 @@ constexpr Kernels kernel_table(const char* name) {
       .linear = linear<Isa>,
       .multiply_panel = multiply_panel<Isa>,
       .attend = attend<Isa>,
-      .collect_sums = collect_sums,
+      .collect_sums = collect_sums<Isa>,
       .sum_words = sum_words<Isa>,
       .round_to_int8 = round_to_int8,
       .round_blocks = round_blocks,

@@ -3,11 +3,12 @@
 //
 //   U8, I16, I32, U32, F32, kBytes, kLanes   from Vectors<N>
 //   repeat<N>(p)         N bytes, repeated to fill a vector (or just the first vector's worth of them)
-//   nibbles<N>(p, i)     lanes [i, i + kBytes) of: the low nibbles of N bytes, then their high nibbles
+//   nibbles(p, i)        lanes [i, i + kBytes) of: the low nibbles of 32 bytes, then their high nibbles
 //   lookup(table, i)     table[i] in each byte; the table repeats every 16 bytes
 //   Flips, flips(v, b)   the lanes where v has the single bit that b has; they combine with ^
 //   flip(levels, f)      31 - level in those lanes
-//   zip<N>(rows, at, out)  out[4 i + r] = rows[r][at + i], for N bytes of four rows
+//   zip<N>(rows, at, out)  out[4 i + r] = rows[r][at + i], for N bytes of four rows; but of 32, as x86 does it:
+//                        the 16-byte parts of `out` in the order 0, 4, 1, 5, 2, 6, 3, 7
 //   Sum                  32-bit lanes that each add up four level x int8 products; fold() after at most 4 add()s
 //   kSums, kAddsPerFold  how many Sums a loop can keep in registers, and how far to unroll it
 //   SignedSum, Signed    the same for int8 x int8 products over one Q8_0 block

@@ -19,15 +19,10 @@ RAPIDMOE_INLINE void zip_bytes(const uint8_t* const* rows, int at, uint8_t* out)
     static_assert(N == 32);
     const __m256i a = load<__m256i>(rows[0] + at), b = load<__m256i>(rows[1] + at);
     const __m256i c = load<__m256i>(rows[2] + at), d = load<__m256i>(rows[3] + at);
-    // Unpacking stays within 128-bit halves, so each result holds two quarters of the output, 64 bytes apart.
-    const auto put = [&](int offset, __m256i halves) {
-      store(out + offset, _mm256_castsi256_si128(halves));
-      store(out + offset + 64, _mm256_extracti128_si256(halves, 1));
-    };
-    put(0, _mm256_unpacklo_epi16(_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d)));
-    put(16, _mm256_unpackhi_epi16(_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d)));
-    put(32, _mm256_unpacklo_epi16(_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d)));
-    put(48, _mm256_unpackhi_epi16(_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d)));
+    store(out, _mm256_unpacklo_epi16(_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d)));
+    store(out + 32, _mm256_unpackhi_epi16(_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d)));
+    store(out + 64, _mm256_unpacklo_epi16(_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d)));
+    store(out + 96, _mm256_unpackhi_epi16(_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d)));
   }
 }
 

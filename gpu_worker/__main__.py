@@ -1,13 +1,28 @@
+import gc
+import os
+from pathlib import Path
+
+from rapidmoe.models.exact import open_served
 from rapidmoe.protocols.lifeline import GpuWorkerStart, Lifeline, run_child
+from rapidmoe.weights.bundle import layer_file, residual_file
 
 
 def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
-    lifeline.exit_with_peer()  # first: importing torch takes seconds
+    lifeline.exit_with_peer()
+    share = start.plan.gpu_workers[start.index]
+    model = open_served(Path(os.fsdecode(start.model)), start.plan.releases_files)
+    kinds = [layer_file] if share.cpu_workers else [residual_file, layer_file]
+    model.check_ahead(file(layer) for file in kinds for layer in share.layers)
+
+    # Only now, as importing torch takes seconds. Its objects last for good, so the collector need never walk them.
+    gc.disable()
     from rapidmoe.gpu_worker.worker import GpuWorker
     from rapidmoe.kernels.cuda.gpu import explaining_memory
 
+    gc.freeze()
+    gc.enable()
     with explaining_memory("Free some of it, or give a smaller --context or --expert-cache."):
-        worker = GpuWorker(start)
+        worker = GpuWorker(start, model)
         lifeline.report_ready(worker.allocated_bytes, worker.pulse)
         worker.run()
 

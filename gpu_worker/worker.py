@@ -1,8 +1,6 @@
 """The step loop."""
 
-import os
 import time
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -15,18 +13,18 @@ from rapidmoe.gpu_worker.devices import open_device, open_transfers
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.models.exact import open_served
 from rapidmoe.models.stored import Embedding
 from rapidmoe.protocols.api import Times
 from rapidmoe.protocols.lifeline import GpuWorkerStart, Pulse
 from rapidmoe.protocols.steps import COUNTS, Step, StepResult
 from rapidmoe.shm.link import Link
 from rapidmoe.shm.mailbox import open_mailboxes
+from rapidmoe.weights.served import Served
 
 
 class GpuWorker:
-    def __init__(self, start: GpuWorkerStart) -> None:
-        plan, model = start.plan, open_served(Path(os.fsdecode(start.model)), start.plan.releases_files)
+    def __init__(self, start: GpuWorkerStart, model: Served) -> None:
+        plan = start.plan
         share, config, transfers = plan.gpu_workers[start.index], model.config, plan.transfers
         self._own_cores = share.seat.own_cores
         self._coordinator = zmq.Context().socket(zmq.DEALER)

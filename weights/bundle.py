@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote_to_bytes
@@ -31,6 +34,9 @@ TOKENIZER_CONFIG = "chat.json"
 EMBEDDING = "embedding.gguf"
 HEAD = "head.gguf"
 
+_CHUNK_BYTES = 8 << 20  # in `hashlib.file_digest`'s small ones, a thread would mostly wait for the GIL
+_CHECKING_THREADS = 4
+
 
 def layer_file(layer: int) -> str:
     return f"layer-{layer:03}.gguf"
@@ -56,8 +62,11 @@ class Checksum(Struct, frozen=True):
 
     @classmethod
     def of(cls, path: Path) -> "Checksum":
-        with path.open("rb") as file:
-            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+        digest, chunk = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
+        with path.open("rb", buffering=0) as file:
+            while size := file.readinto(chunk):
+                digest.update(chunk[:size])
+            return cls(file.tell(), digest.hexdigest())
 
 
 class Origin(Struct, frozen=True):
@@ -111,7 +120,7 @@ class Bundle(Served):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._sound: set[str] = set()
+        self._checksums: dict[str, Callable[[], Checksum]] = {}
         self.manifest = self._read_manifest()
         self.config = self.manifest.config
         self.recipe = self.manifest.origin.recipe
@@ -178,6 +187,14 @@ class Bundle(Served):
         config = msgspec.json.decode(self._verified(TOKENIZER_CONFIG).read_bytes(), type=TokenizerConfig)
         return Tokenizer(self._verified(TOKENIZER).read_text("utf-8"), config)
 
+    def check_ahead(self, names: Iterable[str]) -> None:
+        if self.releases_files:  # the page cache could not hold them until they are loaded
+            return
+        threads = ThreadPoolExecutor(_CHECKING_THREADS)
+        for name in (name for name in names if name in self.manifest.files):
+            self._checksums[name] = threads.submit(Checksum.of, self.folder / name).result
+        threads.shutdown(wait=False)
+
     def verify(self) -> None:
         on_all_cores(self._verified, bundle_files(self.config))
 
@@ -185,9 +202,9 @@ class Bundle(Served):
         return _digest([self.manifest.files[PROFILE].sha256, calibration])
 
     def _verified(self, name: str) -> Path:
-        if name not in self._sound and Checksum.of(self.folder / name) != self.manifest.files[name]:
+        checksum = self._checksums.setdefault(name, cache(partial(Checksum.of, self.folder / name)))
+        if checksum() != self.manifest.files[name]:
             raise self._damaged(f"{name} does not match its checksum")
-        self._sound.add(name)
         return self.folder / name
 
     def _read_manifest(self) -> Manifest:

@@ -13,6 +13,7 @@ _Result = TypeVar("_Result")
 _Array = TypeVar("_Array", bound=NDArray[Any])
 
 _THREADS = "on-all-cores"
+_FEW_TASKS = 4  # take less time than starting threads
 _TASK_BYTES = 1 << 20  # its temporaries stay in the cache, and its calls are long enough not to queue for the GIL
 
 
@@ -31,8 +32,9 @@ def fill_rows(out: _Array, make: Callable[[slice], NDArray[Any]]) -> _Array:
         out[rows] = make(rows).reshape(out[rows].shape)
 
     step = max(1, _TASK_BYTES // max(out[:1].nbytes, 1))
-    if len(out) <= step:
-        fill(0)
+    if len(firsts := range(0, len(out), step)) <= _FEW_TASKS:
+        for first in firsts:
+            fill(first)
     else:
-        on_all_cores(fill, range(0, len(out), step))
+        on_all_cores(fill, firsts)
     return out

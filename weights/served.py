@@ -56,6 +56,9 @@ class Served(ABC):
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
 
+    def check_ahead(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Begins to read and check, in the background, those of these parts that have checksums."""
+
     def each_layer(self, layers: Iterable[int], load: Callable[[int], _Loaded]) -> list[_Loaded]:
         """With `releases_files`, each layer leaves the page cache as soon as it is loaded."""
         loaded = []

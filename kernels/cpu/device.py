@@ -13,10 +13,11 @@ from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
 from rapidmoe.kernels.device import Batch, Gating, InHostMemory, Routing, Verdict
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.shm.mailbox import Mailbox
+from rapidmoe.weights.parallel import on_all_cores
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 _Q8_BLOCK_BYTES = 34
-_PANELS_AT_ONCE = 64  # reordering makes copies, and a head is a gigabyte
+_PANELS_AT_ONCE = 32
 
 
 class Panels(NamedTuple):
@@ -40,14 +41,17 @@ class CpuDevice(InHostMemory):
         rows, columns = _native.PANEL_ROWS, blocks.shape[1] // _Q8_BLOCK_BYTES
         groups = -(-len(blocks) // rows)
         panels = self._host.allocate(groups * rows * blocks.shape[1]).reshape(groups, columns, -1)
-        for first in range(0, groups, _PANELS_AT_ONCE):
+
+        def fill(first: int) -> None:
             some = blocks[first * rows : (first + _PANELS_AT_ONCE) * rows]
-            padded = np.pad(some, ((0, -len(some) % rows), (0, 0)))
-            grouped = padded.reshape(-1, rows, columns, _Q8_BLOCK_BYTES).transpose(0, 2, 1, 3)
-            quads = np.ascontiguousarray(grouped[..., 2:]).view(np.uint32).transpose(0, 1, 3, 2)
-            weights = np.ascontiguousarray(quads).view(np.uint8)
-            parts = [part.reshape(*grouped.shape[:2], -1) for part in (weights, grouped[..., :2])]
-            np.concatenate(parts, axis=-1, out=panels[first : first + _PANELS_AT_ONCE])
+            padded = np.pad(some, ((0, missing), (0, 0))) if (missing := -len(some) % rows) else some
+            source = padded.reshape(-1, rows, columns, _Q8_BLOCK_BYTES).transpose(0, 2, 1, 3)
+            target = panels[first : first + _PANELS_AT_ONCE]
+            quads, scales = target[..., : 32 * rows].view(np.uint32), target[..., 32 * rows :].view(np.uint16)
+            quads.reshape(-1, columns, 8, rows)[:] = source[..., 2:].view(np.uint32).swapaxes(2, 3)
+            scales[:] = source[..., :2].view(np.uint16)[..., 0]
+
+        on_all_cores(fill, range(0, groups, _PANELS_AT_ONCE))
         return Panels(panels, len(blocks))
 
     def load_base(self, source: ExpertSource) -> HeldExperts:

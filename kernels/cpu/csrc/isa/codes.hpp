@@ -31,7 +31,7 @@ class Decoder {
     const uint8_t* const tiles[] = {vectors[0] + offset, vectors[1] + offset, vectors[2] + offset, vectors[3] + offset};
     Isa::template zip<kNibbleBytes>(tiles, 0, out);
     RAPIDMOE_UNROLL
-    for (int at = kNibbleBytes; at < tile_bytes(Dims); at += kPlaneBytes)
+    for (int at = kNibbleBytes; at < kZippedBytes / 4; at += kPlaneBytes)
       Isa::template zip<kPlaneBytes>(tiles, at, out + 4 * at);
   }
 
@@ -238,10 +238,10 @@ RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first
     // core would drop most of a burst.
     const auto in_passes = [&](auto quarters, const auto& then) {
       RAPIDMOE_UNROLL
-      for (int pass = 0; pass < 4 * kTileCodes / Isa::kBytes; pass += quarters) {
+      for (int pass = 0; pass < 4 * kTileCodes / Isa::kBytes; pass += quarters.value) {
         const auto decoded = [&](int64_t quad, U8* levels) {
           RAPIDMOE_UNROLL
-          for (int q = 0; q < quarters; ++q) {
+          for (int q = 0; q < quarters.value; ++q) {
             constexpr int kEvery = kTileCodes / Isa::kBytes;
             if ((pass + q) % kEvery == 0) prefetch(vectors.ahead[4 * quad + (pass + q) / kEvery] + offset);
             decode(zipped[quad], pass / 4 * Isa::kBytes, pass % 4 + q, levels + q * Dims);

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.observe import ObservedExperts
+from rapidmoe.convert.products import product
 from rapidmoe.convert.quantize import Quantized, feedback_matrix, quantize
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
@@ -20,6 +21,7 @@ ROUGH_GAIN = 1.15
 _DAMPING = 0.3  # more than GPTQ's 0.01: feedback widens the base's error, which the residual must then code
 _SAMPLED = slice(None, None, 31)  # of gate and up vectors, for the noise
 _SAMPLED_NEURONS = 1 << 23  # routed ones, for the scores
+_SCORED_ROWS = 32  # at a time, so that the temporaries stay in the cache
 _THRESHOLD_SCORES = 1 << 20
 
 
@@ -79,15 +81,17 @@ class _Scoring:
 
     def add(self, expert: int, gate_up: Quantized, down: Quantized, missed: Tensor) -> None:
         rows, slots = torch.where(self._routing.experts == expert)
-        self._gate_up.flatten(2)[rows, slots] = self._inputs[rows] @ gate_up.values.T
+        self._gate_up.flatten(2)[rows, slots] = product(self._inputs.index_select(0, rows), gate_up.values)
         self._scales[expert] = torch.cat([gate_up.scales.view(-1, 2), down.scales[:, None]], 1)
         misses = missed[_SAMPLED] / gate_up.scales[_SAMPLED, None].clamp_min(1e-20)
         self.noise += float(((misses @ self._covariance) * misses).sum(1).mean()) / BASE.error / len(self._scales)
 
     def table(self) -> list[float]:
-        (gate, up), base = self._gate_up.unbind(-1), FloatExperts(torch.empty(0), self._scales)
-        _, scores = self._twins.score_neurons(gate, up, self._routing, base, self.noise, ROUGH_GAIN)
-        return score_table(self._random.choice(scores.flatten().cpu().numpy(), _THRESHOLD_SCORES))
+        base, scores = FloatExperts(torch.empty(0), self._scales), []
+        for gate_up, *routing in zip(*(each.split(_SCORED_ROWS) for each in (self._gate_up, *self._routing)), strict=True):
+            gate, up = gate_up.movedim(-1, 0).contiguous()
+            scores.append(self._twins.score_neurons(gate, up, Routing(*routing), base, self.noise, ROUGH_GAIN)[1])
+        return score_table(self._random.choice(torch.cat(scores).flatten().cpu().numpy(), _THRESHOLD_SCORES))
 
 
 def steadied(covariance: Tensor, inputs: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from rapidmoe.convert.products import product
 from rapidmoe.kernels.device import Batch, Gating, Meanwhile, Routing, Weights
 from rapidmoe.kernels.reference import HOST, ReferenceDevice, by_expert
 from rapidmoe.models.decoder import build_layer, head_logits
@@ -39,7 +40,8 @@ class StreamingDevice(ReferenceDevice):
     """Its matrices stay in the source's files, and pass through memory a piece at a time."""
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
-        products = [ReferenceDevice.linear(self, x, torch.from_numpy(read()).to(self.place)) for read in matrix]
+        multiply = product if x.ndim == 2 else super().linear
+        products = [multiply(x, torch.from_numpy(read()).to(self.place)) for read in matrix]
         return torch.cat(products, -1) if len(products) > 1 else products[0]
 
 
@@ -77,10 +79,11 @@ class ObservedExperts:
         for expert, all_rows, all_slots in by_expert(self.routing):
             gate, up, down = (matrix.to(hidden.device) for matrix in self.read(expert))
             for rows, slots in zip(*(torch.split(each, _GROUP_ROWS) for each in (all_rows, all_slots)), strict=True):
-                chosen = self.inputs[rows]
-                activations = silu(chosen @ gate.T).mul_(chosen @ up.T).mul_(self.routing.weights[rows, slots, None])
+                chosen = self.inputs.index_select(0, rows)
+                activations = silu(product(chosen, gate), inplace=True).mul_(product(chosen, up))
+                activations *= self.routing.weights[rows, slots, None]
                 self.power[expert] += activations.square().sum(0)
-                hidden.index_add_(0, rows, activations @ down.T, alpha=scale)
+                hidden.index_add_(0, rows, product(activations, down), alpha=scale)
             self.energy[expert] = self.power[expert] * down.square().sum(0)
 
 

@@ -88,9 +88,10 @@ class _Scoring:
 
     def table(self) -> list[float]:
         base, scores = FloatExperts(torch.empty(0), self._scales), []
-        for gate_up, *routing in zip(*(each.split(_SCORED_ROWS) for each in (self._gate_up, *self._routing)), strict=True):
-            gate, up = gate_up.movedim(-1, 0).contiguous()
-            scores.append(self._twins.score_neurons(gate, up, Routing(*routing), base, self.noise, ROUGH_GAIN)[1])
+        for rows in (slice(first, first + _SCORED_ROWS) for first in range(0, len(self._gate_up), _SCORED_ROWS)):
+            gate, up = self._gate_up[rows].movedim(-1, 0).contiguous()
+            routing = Routing(*(part[rows] for part in self._routing))
+            scores.append(self._twins.score_neurons(gate, up, routing, base, self.noise, ROUGH_GAIN)[1])
         return score_table(self._random.choice(torch.cat(scores).flatten().cpu().numpy(), _THRESHOLD_SCORES))
 
 

@@ -47,5 +47,12 @@ def make_batch(segments: list[Segment], arbiter: Arbiter, pages: int, layers: in
         prefill, decode = arbiter.thresholds(segment.refine)[:, :, None]
         thresholds[:, rows] = np.where(positions[rows] < segment.decode_from, prefill, decode)
         first = rows.stop
-    arrays = positions, sequences, tables, thresholds, refined
-    return Batch(*map(torch.from_numpy, arrays), urgent=only_decodes(segments))
+    tensor = torch.from_numpy
+    return Batch(
+        tensor(positions),
+        tensor(sequences),
+        tensor(tables),
+        tensor(thresholds),
+        tensor(refined),
+        only_decodes(segments),
+    )

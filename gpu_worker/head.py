@@ -11,7 +11,7 @@ from torch import Tensor
 from rapidmoe.gpu_worker.batches import RowCounts
 from rapidmoe.gpu_worker.sampler import Floats, sample
 from rapidmoe.kernels.device import Device
-from rapidmoe.models.decoder import LOGIT_ROWS, head_logits
+from rapidmoe.models.decoder import LOGIT_ROWS, unscaled_logits
 from rapidmoe.models.stored import load_head
 from rapidmoe.protocols.steps import Counts, Draw, Outcome, Segment, Targets
 from rapidmoe.weights.served import Served
@@ -21,15 +21,17 @@ class Head:
     def __init__(self, device: Device, model: Served) -> None:
         self.logits_s = 0.0  # the time spent on computing logits, for the caller to read and reset
         self._device = device
-        self._config = model.config
-        self._weights = load_head(device, model)
+        self._scale = np.float32(model.config.logit_scale)
+        self._compute = partial(unscaled_logits, device, model.config, load_head(device, model))
         for rows in (*device.graph_rows, LOGIT_ROWS):
-            device.warm_up(partial(self._logits, torch.zeros(rows, self._config.hidden)))
+            device.warm_up(partial(self._compute, device.upload(torch.zeros(rows, model.config.hidden))))
+        self._one_row = device.upload(torch.zeros(1, model.config.hidden))
+        self._replay = device.capture(partial(self._compute, self._one_row))
 
     def __call__(self, segments: list[Segment], x: Tensor, by_row: RowCounts) -> list[Outcome]:
         ends = list(accumulate(len(segment.tokens) for segment in segments))
         lasts = [end - 1 for segment, end in zip(segments, ends, strict=True) if isinstance(segment.wants, Draw)]
-        drawing = iter(self._logits(x if len(lasts) == len(x) else x[lasts]).numpy() if lasts else ())
+        drawing = iter(self._logits(x if len(lasts) == len(x) else x[lasts]) if lasts else ())
         outcomes = []
         for segment, end in zip(segments, ends, strict=True):
             rows = slice(end - len(segment.tokens), end)
@@ -43,9 +45,12 @@ class Head:
                     outcomes.append(Outcome(counts))
         return outcomes
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def _logits(self, x: Tensor) -> Floats:
         began = time.perf_counter()
-        logits = head_logits(self._device, self._config, self._weights, x)
+        if len(x) == 1:
+            self._one_row.copy_(x, non_blocking=True)
+        unscaled = self._replay() if len(x) == 1 else self._compute(self._device.upload(x))
+        logits: Floats = self._device.download(unscaled).numpy() * self._scale
         self.logits_s += time.perf_counter() - began
         return logits
 
@@ -53,7 +58,7 @@ class Head:
         tops, logprobs, raw = [], [], []
         for first in range(0, len(x), LOGIT_ROWS):
             rows = slice(first, first + LOGIT_ROWS)
-            logits, wanted = self._logits(x[rows]), torch.tensor(targets.tokens[rows])
+            logits, wanted = torch.from_numpy(self._logits(x[rows])), torch.tensor(targets.tokens[rows])
             if not logits.sum().isfinite():
                 return Outcome(counts, finite=False)
             tops += logits.argmax(-1).tolist()

@@ -28,7 +28,8 @@ def sample(logits: Floats, draw: Draw, position: int) -> int:
     if 0 < sampling.top_k < len(logits):
         tokens = np.sort(logits.argpartition(-sampling.top_k)[-sampling.top_k :])
         logits = logits[tokens]
-    odds = np.exp((logits - logits.max()) / np.float32(sampling.temperature))  # against the likeliest
+    odds = logits - logits.max()  # against the likeliest
+    np.exp(np.divide(odds, sampling.temperature, out=odds), out=odds)
     if sampling.top_p < 1 or sampling.min_p > 0:
         odds *= odds >= max(_nucleus_floor(odds, sampling.top_p), sampling.min_p)
     pick = _pick(odds, _uniform(sampling.seed, position))

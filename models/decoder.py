@@ -44,7 +44,10 @@ def build_layer(device: Device, config: ModelConfig, weights: Weights, experts: 
     return layer
 
 
+def unscaled_logits(device: Device, config: ModelConfig, head: Weights, x: Tensor) -> Tensor:
+    return device.linear(device.rms_norm(x, head.tensors["norm"], config.norm_eps), head.matrices["output"])
+
+
 def head_logits(device: Device, config: ModelConfig, head: Weights, x: Tensor) -> Tensor:
     """From the host, and back to it."""
-    normed = device.rms_norm(device.upload(x), head.tensors["norm"], config.norm_eps)
-    return device.download(device.linear(normed, head.matrices["output"])) * config.logit_scale
+    return device.download(unscaled_logits(device, config, head, device.upload(x))) * config.logit_scale

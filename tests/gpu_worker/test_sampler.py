@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -33,7 +35,9 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, proces
     logits[3] = 2
     expected = transformers.LogitsProcessorList(processors)(torch.tensor([HISTORY]), logits[None])[0].softmax(-1)
     draw = Draw(Sampling(**{"temperature": 1, "seed": 0} | options), HISTORY, prompt_length=2)
-    found = torch.tensor([sample(logits.numpy(), draw, position) for position in range(4000)]).bincount(minlength=24) / 4000
+    found = (
+        torch.tensor([sample(logits.numpy(), draw, position) for position in range(4000)]).bincount(minlength=24) / 4000
+    )
     assert torch.equal(found > 0, expected > 0)
     torch.testing.assert_close(found, expected, atol=0.025, rtol=0)
 
@@ -45,3 +49,13 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, proces
 def test_presence_and_frequency_count_only_the_answer(options, winner):
     draw = Draw(Sampling(temperature=0, **options), history=[0, 0, 1, 1, 1, 2], prompt_length=2)
     assert sample(np.float32([0.7, 1.0, 0.9]), draw, 6) == winner
+
+
+def test_draws_from_a_large_vocabulary_follow_their_chances():
+    """The tokens lie at the edges of the runs that the sampler sums first, and some runs have no chance at all."""
+    chances = {0: 0.1, 255: 0.2, 256: 0.05, 800: 0.25, 1023: 0.1, 1280: 0.3}
+    logits = np.full(1281, -1e4, np.float32)
+    logits[list(chances)] = np.log(list(chances.values()))
+    draw = Draw(Sampling(temperature=1, seed=0), [], prompt_length=0)
+    found = Counter(sample(logits, draw, position) for position in range(4000))
+    assert {token: count / 4000 for token, count in found.items()} == pytest.approx(chances, abs=0.025)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import quantize_matrix
@@ -89,3 +90,9 @@ def test_a_crowded_pool_runs_every_task_of_every_job():
     for step in range(1, 1500):
         x = device.add(x, torch.ones_like(x))
         assert x[:, 0].tolist() == [step] * 40
+
+
+@pytest.mark.parametrize("count", [0, 31, (1 << 21) + 77])
+def test_the_measure_of_bandwidth_reads_every_word(isa, count):
+    words = np.random.default_rng(0).integers(1 << 32, size=count, dtype=np.uint32)
+    assert _native.read_through(make_host().stream, words) == words.sum(dtype=np.uint32)

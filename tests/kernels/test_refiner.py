@@ -9,8 +9,10 @@ import torch
 from rapidmoe.convert.codebooks import RESIDUAL
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.shm.mailbox import create_doorbell, create_mailbox, open_mailboxes
+from rapidmoe.kernels.device import Routing
+from rapidmoe.shm.mailbox import MailboxShape, create_doorbell, create_mailbox, open_mailboxes, private_mailbox
 from rapidmoe.shm.region import map_shared
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q2_K, Q4_K
 
 from support.kernels import (
@@ -112,3 +114,28 @@ def test_a_malformed_request_is_refused_and_the_next_is_served(office, word, val
 def test_a_step_larger_than_the_mailbox_is_refused(residuals):
     with pytest.raises(ValueError, match="does not fit the mailbox"):
         post(make_device(residuals), *request(65, urgent=False))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_many_threads_meet_three_times_a_request_and_change_no_bit(rows):
+    """At r = 2 of DeepSeek-V3's experts, with a hidden size that is large enough to cut."""
+    top_k, width, hidden = 8, 2048, 2048
+    residuals = synthetic.coded_experts(np.random.default_rng(0), (top_k, width, hidden), RESIDUAL.entries)
+    routing = Routing(torch.arange(top_k).repeat(rows, 1).int(), torch.rand(rows, top_k))
+    x, (gate, up, scores) = torch.randn(rows, hidden), torch.rand(3, rows, top_k, width)
+
+    def answer(threads):
+        host, batch, activations = make_host(threads), batch_with([0.75] * rows), torch.zeros(gate.shape)
+        refiner = _native.Refiner(host.stream)
+        refiner.add_layer(0, host.hold_experts(residuals))
+        device = CpuDevice(make_host(1), private_mailbox(MailboxShape(rows, top_k, width, hidden)), refiner)
+        device.select(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+        return device.join(activations), activations, host.stream
+
+    alone = answer(1)
+    for threads in (64, 128):
+        out, activations, stream = answer(threads)
+        assert torch.equal(out, alone[0])
+        assert torch.equal(activations, alone[1])
+        assert stream.jobs == 3
+        assert stream.tasks >= 5 * threads

@@ -54,7 +54,8 @@ def flip_a_bit(data):
         ("manifest.json", lambda data: b'{"format_version": 2}', "format version 2.*Upgrade RapidMoE"),
     ],
 )
-def test_damage_is_named(bundle, tmp_path, name, damage, complaint):
+@pytest.mark.parametrize("ahead", [[], ["layer-000.gguf", "layer-001.gguf", "none.gguf"]], ids=["then", "ahead"])
+def test_damage_is_named(bundle, tmp_path, name, damage, complaint, ahead):
     copy = shutil.copytree(bundle, tmp_path / "copy")
     if damage:
         (copy / name).write_bytes(damage((copy / name).read_bytes()))
@@ -63,6 +64,7 @@ def test_damage_is_named(bundle, tmp_path, name, damage, complaint):
 
     def read_it():
         opened = Bundle(copy)
+        opened.check_ahead(ahead)
         return opened.profile(), opened.tokenizer(), opened.part("layer-001.gguf")
 
     with pytest.raises(RapidMoEError, match=complaint):

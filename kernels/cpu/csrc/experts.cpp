@@ -39,7 +39,9 @@ class Carver {
 // From products with levels, and the vectors' scales, both in pairs of gate and up.
 inline void write_products(const int32_t* products, const float* scales, Rounded input, int count, bool add,
                            float* __restrict gate, float* __restrict up) {
-  const auto value = [&](int at) { return float(2 * products[at] - kTopLevel * input.sum) * (scales[at] * input.scale); };
+  const auto value = [&](int at) {
+    return float(2 * products[at] - kTopLevel * input.sum) * (scales[at] * input.scale);
+  };
   for (int i = 0; i < count; ++i) {
     gate[i] = add ? gate[i] + value(2 * i) : value(2 * i);
     up[i] = add ? up[i] + value(2 * i + 1) : value(2 * i + 1);
@@ -148,12 +150,15 @@ bool ExpertPass::shares_vectors(const Block& block) const {
 }
 
 // The addresses of one piece's down vectors, or with no piece, of the whole span's.
-int ExpertPass::list_down(const Block& block, const Piece* only, const uint8_t** out) const {
-  const int count = only ? only->count : block.neurons;
+int ExpertPass::list_down(const Block& block, const Piece* only, const uint8_t** __restrict out) const {
   const int64_t stride = coded_->vector_bytes();
-  for (int i = 0; i < count; ++i)
-    out[i] = coded_->down + (block.start + (only ? offset_in(block, *only, i) : i)) * stride;
-  return count;
+  const uint8_t* first = coded_->down + block.start * stride;
+  if (!only || only->count == block.neurons) {
+    for (int i = 0; i < block.neurons; ++i) out[i] = first + i * stride;
+    return block.neurons;
+  }
+  for (int i = 0; i < only->count; ++i) out[i] = first + offset_in(block, *only, i) * stride;
+  return only->count;
 }
 
 // One scale a row is enough: rotation has spread any outlier over its whole block.
@@ -216,15 +221,13 @@ void ExpertPass::project(int index, int part, int parts, int thread, bool add, f
   }
   std::fill(vectors + listed, vectors + count + ahead, vectors[0]);
   const float* scales = coded_->gate_up_scales + 2 * block.start;
-  for (int i = mine.first; i < mine.end; ++i) {
-    __builtin_prefetch(scales + 2 * offsets[i], 0, 2);
-    __builtin_prefetch(coded_->down_scales + block.start + offsets[i], 0, 2);
-  }
+  for (int at = 0; at < block.neurons; at += 8) __builtin_prefetch(scales + 2 * at, 0, 2);
+  for (int at = 0; at < block.neurons; at += 16) __builtin_prefetch(coded_->down_scales + block.start + at, 0, 2);
 
   const auto multiply = [&](Range some, int input_count) {
     kernels_.codes(coded_->book)
-        .project(coded_->book, {vectors + some.first, some.size(), vectors + some.first + ahead, some.size()}, hidden, inputs,
-                 input_count, products, scratch);
+        .project(coded_->book, {vectors + some.first, some.size(), vectors + some.first + ahead, some.size()}, hidden,
+                 inputs, input_count, products, scratch);
   };
   const auto input_of = [&](int row) { return inputs_.data() + row * row_stride(); };
   if (alike) {
@@ -245,7 +248,8 @@ void ExpertPass::project(int index, int part, int parts, int thread, bool add, f
     std::ranges::transform(of_neuron, inputs, input_of, &Use::row);
     multiply({i, i + 1}, of_neuron.size());
     for (const int32_t* product = products; const auto [row, entry] : of_neuron)
-      write_products(product, scales + 2 * offsets[i], input_scales_[row], 1, add, gate + entry, up + entry), product += 2;
+      write_products(product, scales + 2 * offsets[i], input_scales_[row], 1, add, gate + entry, up + entry),
+          product += 2;
   }
 }
 
@@ -282,7 +286,8 @@ void ExpertPass::combine(int index, int end, int thread, Range tiles, Range rows
     std::fill(vectors + count, vectors + padded, vectors[0]);
     std::fill(ahead + std::exchange(unfetched, 0), ahead + ahead_count, vectors[0]);
     kernels_.codes(coded_->book)
-        .combine(coded_->book, {vectors, padded, ahead, ahead_count}, tiles.first, tiles.end, terms, term_count, scratch);
+        .combine(coded_->book, {vectors, padded, ahead, ahead_count}, tiles.first, tiles.end, terms, term_count,
+                 scratch);
   };
 
   const bool shared = shares_vectors(block);

@@ -196,12 +196,18 @@ void multiply_panel(const BlockMatrices& matrices, const uint32_t* panel, const 
   __builtin_memset(out, 0, input_count * kPanelRows * sizeof(float));
   switch (matrices.type) {
     using enum BlockType;
-    case iq1_m: return multiply_blocks<Isa, iq1_m>(matrices, panel, inputs, input_count, out);
-    case q2_k: return multiply_blocks<Isa, q2_k>(matrices, panel, inputs, input_count, out);
-    case q4_k: return multiply_blocks<Isa, q4_k>(matrices, panel, inputs, input_count, out);
-    case q5_k: return multiply_blocks<Isa, q5_k>(matrices, panel, inputs, input_count, out);
-    case q6_k: return multiply_blocks<Isa, q6_k>(matrices, panel, inputs, input_count, out);
-    case q8_0: return multiply_blocks<Isa, q8_0>(matrices, panel, inputs, input_count, out);
+    case iq1_m:
+      return multiply_blocks<Isa, iq1_m>(matrices, panel, inputs, input_count, out);
+    case q2_k:
+      return multiply_blocks<Isa, q2_k>(matrices, panel, inputs, input_count, out);
+    case q4_k:
+      return multiply_blocks<Isa, q4_k>(matrices, panel, inputs, input_count, out);
+    case q5_k:
+      return multiply_blocks<Isa, q5_k>(matrices, panel, inputs, input_count, out);
+    case q6_k:
+      return multiply_blocks<Isa, q6_k>(matrices, panel, inputs, input_count, out);
+    case q8_0:
+      return multiply_blocks<Isa, q8_0>(matrices, panel, inputs, input_count, out);
   }
 }
 

@@ -226,7 +226,7 @@ RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first
   using U8 = typename Isa::U8;
   const Decoder<Isa, Dims> decode(book);
   const int quads = vectors.count / 4;
-  auto* const zipped = reinterpret_cast<uint8_t(*)[decode.kZippedBytes]>(scratch);
+  auto* const zipped = reinterpret_cast<uint8_t (*)[decode.kZippedBytes]>(scratch);
   auto* const unpacked = reinterpret_cast<U8(*)[Dims]>(scratch + kSpan * tile_bytes(4));
 
   for (int tile = first_tile; tile < last_tile; ++tile) {

@@ -31,10 +31,12 @@ struct Portable : Vectors<16> {
     for (int first = 0; first < N; first += 16) {
       uint8_t zipped[4 * 16];
       constexpr int kCount = N < 16 ? N : 16;
-      const uint8_t *a = rows[0] + at + first, *b = rows[1] + at + first, *c = rows[2] + at + first, *d = rows[3] + at + first;
+      const uint8_t *a = rows[0] + at + first, *b = rows[1] + at + first, *c = rows[2] + at + first,
+                    *d = rows[3] + at + first;
       for (int i = 0; i < kCount; ++i)
         zipped[4 * i] = a[i], zipped[4 * i + 1] = b[i], zipped[4 * i + 2] = c[i], zipped[4 * i + 3] = d[i];
-      for (int part = 0; part < kCount / 4; ++part) store(out + first + part * larger(N, 16), load<U8>(zipped + 16 * part));
+      for (int part = 0; part < kCount / 4; ++part)
+        store(out + first + part * larger(N, 16), load<U8>(zipped + 16 * part));
     }
   }
 

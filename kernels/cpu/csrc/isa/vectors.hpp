@@ -27,7 +27,7 @@
 #include "../kernels.hpp"
 
 #define RAPIDMOE_INLINE inline __attribute__((always_inline))
-#define RAPIDMOE_KERNEL __attribute__((flatten))  // inlines lambdas too, so their sums stay in registers
+#define RAPIDMOE_KERNEL __attribute__((flatten))           // inlines lambdas too, so their sums stay in registers
 #define RAPIDMOE_APART __attribute__((flatten, noinline))  // a kernel that needs every register for itself
 #define RAPIDMOE_UNROLL _Pragma("GCC unroll 16")
 #define RAPIDMOE_LOOP _Pragma("GCC unroll 1")  // a short loop, once unrolled, is no longer vectorised

@@ -11,7 +11,7 @@ NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
 # An editable install lists its modules, so adding or removing one installs again.
 MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: chat setup test test-slow test-cuda test-compile gpu-check test-granite test-install test-llama-cpp lint format
+.PHONY: chat setup test test-slow test-cuda test-compile gpu-check test-granite test-install test-llama-cpp bench lint format
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -44,6 +44,9 @@ test-granite: setup
 
 test-install: setup
 	$(BIN)/pytest -m install
+
+bench: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/speed $(ARGS)
 
 # LLAMA_CPP names llama.cpp's source folder; llama-quantize and llama-gguf-split must be on the PATH.
 test-llama-cpp: setup

@@ -21,5 +21,5 @@ def test_it_prints_a_row_for_each_work(bundle):
 
 def test_what_is_lacking_is_named_before_anything_is_measured():
     assert "cannot run '/no/llama-bench'" in bench("--peer", "other=/no/llama-bench").stderr
-    assert "need a file for --text" in bench().stderr
+    assert "need a file for --text" in bench("--only", "granite").stderr
     assert "rapidmoe convert" in bench("--only", "launch").stderr

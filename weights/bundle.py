@@ -62,7 +62,7 @@ class Checksum(Struct, frozen=True):
 
     @classmethod
     def of(cls, path: Path) -> "Checksum":
-        digest, chunk = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
+        digest, chunk = hashlib.sha256(), memoryview(bytearray(min(path.stat().st_size + 1, _CHUNK_BYTES)))
         with path.open("rb", buffering=0) as file:
             while size := file.readinto(chunk):
                 digest.update(chunk[:size])

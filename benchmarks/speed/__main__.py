@@ -32,6 +32,9 @@ PARTS = {
     "conversion": granite.measure_conversion,
 }
 UNITS = ("GB/s", "% of read bandwidth", "mean refined")
+CAVEAT = """\
+Only the exact row compares equal work. In the V3 rows at r = 2, the peers compute eight whole Q4_K experts, and
+RapidMoE only what it leaves to the CPU. The Granite rows differ in quality; see docs/performance.md."""
 
 
 def rounded(value):
@@ -55,7 +58,7 @@ def rows(samples):
             if who in UNITS:
                 yield [work * (n == 0), "", spread(values, who), ""]
             else:
-                ratios = [theirs / own for theirs, own in zip(values, ours, strict=True)]
+                ratios = [theirs / own for theirs, own in zip(values, ours, strict=False)]
                 yield [work * (n == 0), who, duration(values), spread(ratios, "x") * (n > 0)]
 
 
@@ -71,6 +74,10 @@ def parse():
     args = parser.parse_args()
     if not 0 < args.threads <= len(os.sched_getaffinity(0)) or args.rounds < 1:
         parser.error("it takes at least one round, and from one thread to as many as there are CPUs")
+    if len({peer.name for peer in args.peers}) < len(args.peers):
+        parser.error("each peer needs a name of its own")
+    if "mailbox" in args.only and args.threads < 2:
+        parser.error("the mailbox's two processes need a CPU each; leave it out with --only")
     if "granite" in args.only and not (args.text and args.text.is_file()):
         parser.error("Granite's rows need a file for --text; or leave them out with --only")
     if "granite" in args.only and args.peers and not (args.gguf and args.gguf.is_file()):
@@ -80,18 +87,26 @@ def parse():
     return args
 
 
-def main():
-    args, samples = parse(), defaultdict(lambda: defaultdict(list))
-    args.cpus = tuple(sorted(os.sched_getaffinity(0))[: args.threads])
-    for part in args.only:
-        print(f"Measuring {part}.", file=sys.stderr)
-        os.sched_setaffinity(0, args.cpus)  # children inherit it
-        with tempfile.TemporaryDirectory(prefix="rapidmoe-bench-") as folder:
-            for work, who, value in PARTS[part](args, Path(folder)):
-                samples[work][who].append(value)
+def report(args, samples):
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{args.threads} threads of {cpu[1] if cpu else 'this CPU'}, with {instruction_set()} kernels\n")
     print(table(["Work", "By", "Median (range)", "RapidMoE is faster by"], rows(samples)))
+    if args.peers:
+        print(f"\n{CAVEAT}")
+
+
+def main():
+    args, samples = parse(), defaultdict(lambda: defaultdict(list))
+    args.cpus = tuple(sorted(os.sched_getaffinity(0))[: args.threads])
+    try:
+        for part in args.only:
+            print(f"Measuring {part}.", file=sys.stderr)
+            os.sched_setaffinity(0, args.cpus)  # children inherit it
+            with tempfile.TemporaryDirectory(prefix="rapidmoe-bench-") as folder:
+                for work, who, value in PARTS[part](args, Path(folder)):
+                    samples[work][who].append(value)
+    finally:  # after a failure or Ctrl-C, what there is
+        report(args, samples)
 
 
 if __name__ == "__main__":

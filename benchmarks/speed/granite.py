@@ -37,7 +37,7 @@ def measure_serving(args, folder):
     theirs, text = (args.gguf, args.threads), args.text.read_text("utf-8")
     with launched(args) as server, server.client() as client:
         for round in range(args.rounds):
-            tokens = client.tokenize(prompt=text[round * len(text) // (args.rounds + 1) :][: 6 * LONG])
+            tokens = client.tokenize(prompt=text[round * max(len(text) - 6 * LONG, 0) // args.rounds :][: 6 * LONG])
             if len(tokens) < LONG:
                 raise SystemExit(f"{args.text} is too short for prompts of {LONG} tokens.")
             prefill(client, tokens[-PROMPT:])  # a warm-up, which llama-bench also has

@@ -18,7 +18,9 @@ class Answer:
         self.length = 0
         self.reason: FinishReason | None = None
         self._request, self._limit, self._tokenizer = request, limit, vocabulary.tokenizer
-        self._guide = vocabulary.guide if request.logprobs is not None else None
+        self._piece = vocabulary.piece
+        if request.logprobs is not None:
+            _ = vocabulary.guide  # or it refuses only after the first token
         self._constraint = Constraint(vocabulary, request, prompt) if request.constrained else None
         stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
         self._parser = Parser(prompt.reasoning, stops, prompt.format, request.tools)
@@ -70,7 +72,7 @@ class Answer:
         return delta
 
     def _logprobs(self, outcome: Outcome) -> list[Drawn]:
-        if not (guide := self._guide):
+        if self._request.logprobs is None:
             return []
-        top = [Candidate(token, guide.decode_bytes([token]), logprob) for token, logprob in outcome.likeliest]
-        return [Drawn(outcome.tokens[0], guide.decode_bytes(outcome.tokens), outcome.logprobs[0], top)]
+        top = [Candidate(token, self._piece(token), logprob) for token, logprob in outcome.likeliest]
+        return [Drawn(outcome.tokens[0], self._piece(outcome.tokens[0]), outcome.logprobs[0], top)]

@@ -36,6 +36,11 @@ class Vocabulary:
         except ValueError as error:
             raise RequestError("bad_request", f"this model's tokenizer allows no schema or logprobs: {error}") from None
 
+    def piece(self, token: int) -> bytes:
+        """llguidance marks special tokens with the byte 0xFF, and so gives nothing for that byte's own token."""
+        piece: bytes = self.guide.decode_bytes([token])
+        return b"\xff" if not piece and self.tokenizer.decode([token]) == "\ufffd" else piece
+
     @cached_property
     def whole(self) -> dict[str, int]:
         """The tokens that a grammar must name by number, since no text in it matches them."""

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from rapidmoe.client import AsyncClient, RequestError
+from rapidmoe.coordinator.chat.grammar import Vocabulary
 from rapidmoe.weights.bundle import Bundle, write_manifest
 
 from support import tiny
@@ -139,6 +140,13 @@ def test_logprobs_are_the_models_own_whatever_the_sampling(client):
         assert [each.token for each in drawn.top] == row.topk(4).indices.tolist()
     spelled = tiny.make_tokenizer().decode(answer.tokens, skip_special_tokens=False)
     assert b"".join(drawn.piece for drawn in answer.logprobs).decode(errors="replace") == spelled
+
+
+def test_every_byte_is_some_tokens_piece(bundle):
+    vocabulary = Vocabulary(Bundle(bundle).tokenizer(), tiny.VOCAB + 2)
+    pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
+    assert {bytes([byte]) for byte in range(256)} <= set(pieces)
+    assert pieces.count(b"\xff") == 1
 
 
 def test_control_spellings_that_are_pasted_into_a_message_stay_text(client):

@@ -13,15 +13,17 @@
 
 namespace rapidmoe {
 
-// How a thread passes the time before it sleeps. A futex wake-up costs tens of microseconds, as much as a whole
-// decode kernel, so short waits spin. On a core that others need, the spin gives way at every turn and ends soon:
-// the scheduler keeps handing a yielding thread its share of the core.
+// How a thread passes the time before it sleeps. A futex wake-up costs tens of microseconds, as much as a whole decode
+// kernel, and far more if a virtual machine has lent the idle core out. So on its own core a thread spins, and then
+// gives way at every turn for as long as the gap between two steps. On a core that others need it only gives way, and
+// briefly: the scheduler keeps handing a yielding thread its share of the core.
 struct Patience {
-  std::chrono::microseconds spin;
-  bool yields;
+  std::chrono::microseconds spin, awake;
 
-  static constexpr Patience on(bool own_core) { return {std::chrono::microseconds(own_core ? 1000 : 20), !own_core}; }
-  static constexpr Patience none() { return {std::chrono::microseconds(0), true}; }
+  static constexpr Patience on(bool own_core) {
+    return {std::chrono::microseconds(own_core ? 200 : 0), std::chrono::microseconds(own_core ? 5000 : 20)};
+  }
+  static constexpr Patience none() { return {}; }
 };
 
 inline void cpu_relax() {
@@ -56,9 +58,10 @@ class alignas(64) Signal {
     using Clock = std::chrono::steady_clock;
     if (ready(load())) return true;
     const auto start = Clock::now();
-    while (Clock::now() - start < patience.spin) {
-      if (patience.yields) sched_yield();
-      for (int turn = 0; turn < (patience.yields ? 1 : 32); ++turn) {
+    for (Clock::duration waited{}; waited < patience.awake; waited = Clock::now() - start) {
+      const bool yields = waited >= patience.spin;
+      if (yields) sched_yield();
+      for (int turn = 0; turn < (yields ? 1 : 32); ++turn) {
         if (ready(load())) return true;
         cpu_relax();
       }

@@ -11,7 +11,7 @@ from rapidmoe.protocols.plan import Plan, Seat
 from rapidmoe.protocols.topology import Device, Topology
 from rapidmoe.weights.served import Outline
 
-# One core's, fitted to the speeds in docs/performance.md.
+# One core's, fitted to Granite on AVX2.
 _CORE_BYTES_PER_S, _CORE_UNPACKED_PER_S, _CORE_PRODUCTS_PER_S = 12.5e9, 30e9, 54e9
 # Assumed.
 _SHARE_OF_PEAK = 0.7

@@ -5,7 +5,7 @@ from torch import Tensor
 
 # torch's own goes to MKL, which leaves AVX-512 unused on AMD's CPUs. On Zen 4, oneDNN is a fifth faster.
 _USES_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_LEAST_PRODUCTS = 1 << 26  # oneDNN compiles each new shape, and keeps the code
+_LEAST_PRODUCTS = 1 << 26  # oneDNN compiles each new shape
 
 
 def product(x: Tensor, matrix: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ def usable_cores() -> int:
 def prepare_torch() -> None:
     """Call it before importing torch."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # oneDNN's, and torch's in front of it
+        os.environ.setdefault(name, "8")  # or they keep code for every expert's number of rows
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's
     os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))  # torch knows nothing of a CPU quota
 

@@ -77,7 +77,7 @@ void round_groups(const float* x, int groups, InputGroup* out) {
   }
 }
 
-// Two halves side by side, which measured faster than one stream or four.
+// Two halves side by side. No other number of streams measured clearly faster.
 template <class Isa>
 uint32_t sum_words(const uint32_t* words, int count) {
   using U32 = typename Isa::U32;

@@ -84,7 +84,8 @@ def measure(bundle: Bundle, tokens: list[int], report: Callable[[int, int], None
     layer_bytes = sum(map(bundle.size_bytes, layer_files(config, config.dense_layers)))
     count = min(len(config.moe_layers), -(-_TIMED_BYTES // layer_bytes))
     rig = Rig(bundle, len(tokens) + 1, own_cores=True)
-    embedded, (whole, _) = Embedding(bundle)(tokens), whole_sequences([len(tokens) + 1], len(config.moe_layers))
+    embedded = torch.from_numpy(Embedding(bundle)(tokens))
+    whole, _ = whole_sequences([len(tokens) + 1], len(config.moe_layers))
     prompt, step = (_rows(whole, rows) for rows in (slice(-1), slice(-1, None)))
     x, layers, dense_s = torch.zeros(1, config.hidden), [], np.zeros(2)
     for number in range(config.dense_layers):

@@ -98,7 +98,7 @@ class Sweep:
         self._cache = self.rig.new_cache()
 
         self.decoding = np.concatenate([np.arange(n) >= p for n, p in zip(self._lengths, self._prompts, strict=True)])
-        self.hidden = [Embedding(bundle)(list(chain(*sequences)))]
+        self.hidden = [torch.from_numpy(Embedding(bundle)(list(chain(*sequences))))]
         self.lane_of = [0] * len(policies)
         self._layers = len(self._config.moe_layers)
         self.refined = np.zeros((len(policies), self._layers, len(self.decoding)), np.float32)

@@ -34,25 +34,22 @@ def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool
     )
 
 
-def make_batch(segments: list[Segment], arbiter: Arbiter, pages: int, layers: int) -> Batch:
-    """On the host, with page tables of this length."""
-    count = sum(len(segment.tokens) for segment in segments)
-    positions, sequences, refined = (np.zeros(count, np.int32) for _ in range(3))
-    tables, thresholds = np.zeros((len(segments), pages), np.int32), np.empty((layers, count), np.float32)
-    first = 0
-    for index, segment in enumerate(segments):
-        rows = slice(first, first + len(segment.tokens))
-        positions[rows], sequences[rows] = range(segment.start, segment.end), index
-        tables[index, : len(segment.pages)] = segment.pages
-        prefill, decode = arbiter.thresholds(segment.refine)[:, :, None]
-        thresholds[:, rows] = np.where(positions[rows] < segment.decode_from, prefill, decode)
-        first = rows.stop
-    tensor = torch.from_numpy
-    return Batch(
-        tensor(positions),
-        tensor(sequences),
-        tensor(tables),
-        tensor(thresholds),
-        tensor(refined),
-        only_decodes(segments),
-    )
+class HostBatch:
+    """A batch on the host, which can be laid out anew for as many rows and sequences."""
+
+    def __init__(self, segments: list[Segment], arbiter: Arbiter, pages: int, layers: int) -> None:
+        rows = sum(len(segment.tokens) for segment in segments)
+        self.batch = empty_batch(rows, len(segments), pages, layers, only_decodes(segments))
+        self._arrays, self._arbiter = [tensor.numpy() for tensor in self.batch.tensors], arbiter
+        self.lay_out(segments)
+
+    def lay_out(self, segments: list[Segment]) -> None:
+        """A page table keeps whatever it held past its sequence's last page."""
+        positions, sequences, tables, thresholds, refined = self._arrays
+        refined[:] = end = 0
+        for index, segment in enumerate(segments):
+            first, end = end, end + len(segment.tokens)
+            positions[first:end], sequences[first:end] = range(segment.start, segment.end), index
+            tables[index, : len(segment.pages)] = segment.pages
+            turn = min(first + max(segment.decode_from - segment.start, 0), end)
+            thresholds[:, first:turn], thresholds[:, turn:end] = self._arbiter.thresholds(segment.refine)[:, :, None]

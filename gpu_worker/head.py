@@ -6,10 +6,10 @@ from itertools import accumulate
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rapidmoe.gpu_worker.batches import RowCounts
-from rapidmoe.gpu_worker.sampler import Floats, sample
+from rapidmoe.gpu_worker.replay import Floats, Replay
+from rapidmoe.gpu_worker.sampler import sample
 from rapidmoe.kernels.device import Device
 from rapidmoe.models.decoder import LOGIT_ROWS, unscaled_logits
 from rapidmoe.models.stored import load_head
@@ -25,10 +25,10 @@ class Head:
         self._compute = partial(unscaled_logits, device, model.config, load_head(device, model))
         for rows in (*device.graph_rows, LOGIT_ROWS):
             device.warm_up(partial(self._compute, device.upload(torch.zeros(rows, model.config.hidden))))
-        self._one_row = device.upload(torch.zeros(1, model.config.hidden))
-        self._replay = device.capture(partial(self._compute, self._one_row))
+        self._one_row = np.zeros((1, model.config.hidden), np.float32)
+        self._replay = Replay(device, [torch.from_numpy(self._one_row)], self._compute)
 
-    def __call__(self, segments: list[Segment], x: Tensor, by_row: RowCounts) -> list[Outcome]:
+    def __call__(self, segments: list[Segment], x: Floats, by_row: RowCounts) -> list[Outcome]:
         ends = list(accumulate(len(segment.tokens) for segment in segments))
         lasts = [end - 1 for segment, end in zip(segments, ends, strict=True) if isinstance(segment.wants, Draw)]
         drawing = iter(self._logits(x if len(lasts) == len(x) else x[lasts]) if lasts else ())
@@ -45,16 +45,18 @@ class Head:
                     outcomes.append(Outcome(counts))
         return outcomes
 
-    def _logits(self, x: Tensor) -> Floats:
+    def _logits(self, x: Floats) -> Floats:
         began = time.perf_counter()
         if len(x) == 1:
-            self._one_row.copy_(x, non_blocking=True)
-        unscaled = self._replay() if len(x) == 1 else self._compute(self._device.upload(x))
-        logits: Floats = self._device.download(unscaled).numpy() * self._scale
+            self._one_row[:] = x
+            unscaled = self._replay()
+        else:
+            unscaled = self._device.download(self._compute(self._device.upload(torch.from_numpy(x)))).numpy()
+        logits = unscaled * self._scale  # a copy, which the next replay leaves alone
         self.logits_s += time.perf_counter() - began
         return logits
 
-    def _score(self, x: Tensor, targets: Targets, counts: Counts) -> Outcome:
+    def _score(self, x: Floats, targets: Targets, counts: Counts) -> Outcome:
         tops, logprobs, raw = [], [], []
         for first in range(0, len(x), LOGIT_ROWS):
             rows = slice(first, first + LOGIT_ROWS)

@@ -3,11 +3,9 @@
 import hashlib
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.protocols.steps import Draw
-
-Floats = NDArray[np.float32]
 
 _GREEDY_BELOW = 1e-5
 _RUN = 256

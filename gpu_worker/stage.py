@@ -1,14 +1,15 @@
 """A run of consecutive layers on one device, with their KV pages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.gpu_worker.batches import RowCounts, in_pieces, make_batch, only_decodes
+from rapidmoe.gpu_worker.batches import HostBatch, RowCounts, in_pieces, only_decodes
 from rapidmoe.gpu_worker.cache.experts import ExpertCache
+from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.device import Batch, Cache, Device
 from rapidmoe.models.decoder import Layer, build_layer, gating_of
@@ -29,9 +30,10 @@ class _Loaded(NamedTuple):
 
 
 class _Graph(NamedTuple):
-    x: Tensor
-    batch: Batch
-    replay: Callable[[], Tensor]
+    x: Floats
+    batch: HostBatch
+    replay: Replay
+    refined: Tensor  # the batch's, on the device
 
 
 class Stage:
@@ -57,35 +59,35 @@ class Stage:
         self._layers = model.each_layer(layers, lambda layer: self._load(model, layer, kv_bits))
         sizes = range(1, max(device.graph_rows) + 1) if cache else device.graph_rows  # filler would have misses
         self._graphs = {rows: self._capture(rows) for rows in sizes}
-        x, batch = self._upload([self._filler(step_rows)], torch.zeros(step_rows, config.hidden))
+        x, batch = self._upload([self._filler(step_rows)], np.zeros((step_rows, config.hidden), np.float32))
         device.warm_up(lambda: self._forward(x, batch))
         for layer in self._layers:
             if streamer and layer.split:
                 streamer.warm_up(layer.split)
 
-    def run(self, segments: list[Segment], x: Tensor) -> tuple[Tensor, RowCounts]:
+    def run(self, segments: list[Segment], x: Floats) -> tuple[Floats, RowCounts]:
         rows, graph = len(x), self._graph_for(segments)
         if self._cache:
             self._cache.begin_step(rows, eager=not graph)
         if graph:
-            fresh = self._batch(segments + [self._filler(1)] * (len(graph.x) - rows), self._kv_pages)
-            for held, new in zip((graph.x[:rows], *graph.batch.tensors), (x, *fresh.tensors), strict=True):
-                held.copy_(new, non_blocking=True)
-            out, batch = graph.replay(), graph.batch
+            graph.x[:rows] = x
+            graph.batch.lay_out(segments + [self._filler(1) for _ in range(rows, len(graph.x))])
+            out, refined = graph.replay()[:rows], graph.refined
         else:
-            x, batch = self._upload(segments, x)
-            out = self._forward(x, batch)
-        out, counts = self._device.download(out[:rows]), np.zeros((rows, COUNTS), np.int32)
-        counts[:, 0] = self._device.download(batch.refined[:rows]).numpy()
+            states, batch = self._upload(segments, x)
+            out, refined = self._device.download(self._forward(states, batch)).numpy(), batch.refined
+        counts = np.zeros((rows, COUNTS), np.int32)
+        counts[:, 0] = self._device.download(refined).numpy()[:rows]
         if self._cache:
             counts[:, 1:] = self._cache.end_step(rows)
         return out, counts
 
-    def stream(self, segment: Segment, x: Tensor) -> tuple[Tensor, RowCounts]:
+    def stream(self, segment: Segment, x: Floats) -> tuple[Floats, RowCounts]:
         """A large chunk of one prompt, with every neuron refined. Only the routed experts take it all at once."""
         assert self._streamer
         device, config, counts = self._device, self._config, np.zeros((len(x), COUNTS), np.int32)
-        pieces = zip(in_pieces(segment, self._step_rows), torch.split(x, self._step_rows), strict=True)
+        cuts = range(self._step_rows, len(x), self._step_rows)
+        pieces = zip(in_pieces(segment, self._step_rows), np.split(x, cuts), strict=True)
         states, batches = map(list, zip(*(self._upload([piece], rows) for piece, rows in pieces), strict=True))
         for _, deferring, split, pages in self._layers:
             for n, batch in enumerate(batches):
@@ -98,7 +100,7 @@ class Stage:
                 del total, part
                 counts[:, 0] += config.top_k * config.expert_width
                 counts[:, 1:3] += missed[:, None]
-        return torch.cat([device.download(state) for state in states]), counts
+        return torch.cat([device.download(state) for state in states]).numpy(), counts
 
     def _forward(self, x: Tensor, batch: Batch) -> Tensor:
         for layer in self._layers:
@@ -114,20 +116,23 @@ class Stage:
         return next((graph for rows, graph in self._graphs.items() if rows >= len(segments)), None)
 
     def _capture(self, rows: int) -> _Graph:
-        x = self._device.upload(torch.zeros(rows, self._config.hidden))
-        batch = self._batch([self._filler(1)] * rows, self._kv_pages).map(self._device.upload)
-        return _Graph(x, batch, self._device.capture(lambda: self._forward(x, batch)))
+        def forward(x: Tensor, *tensors: Tensor) -> Tensor:
+            return self._forward(x, host.batch.holding(tensors))
+
+        x, host = torch.zeros(rows, self._config.hidden), self._batch([self._filler(1)] * rows, self._kv_pages)
+        replay = Replay(self._device, [x, *host.batch.tensors], forward)
+        return _Graph(x.numpy(), host, replay, host.batch.holding(replay.on_device[1:]).refined)
 
     def _filler(self, rows: int) -> Segment:
         """Rows that refine nothing, and whose keys go to the spare page."""
         return Segment([0] * rows, 0, [self._kv_pages] * pages_for(rows), refine=0, decode_from=0, wants=None)
 
-    def _upload(self, segments: list[Segment], x: Tensor) -> tuple[Tensor, Batch]:
-        batch = self._batch(segments, max(len(segment.pages) for segment in segments))
-        return self._device.upload(x), batch.map(self._device.upload)
+    def _upload(self, segments: list[Segment], x: Floats) -> tuple[Tensor, Batch]:
+        batch = self._batch(segments, max(len(segment.pages) for segment in segments)).batch
+        return self._device.upload(torch.from_numpy(x)), batch.map(self._device.upload)
 
-    def _batch(self, segments: list[Segment], pages: int) -> Batch:
-        return make_batch(segments, self._arbiter, pages, len(self._config.moe_layers))
+    def _batch(self, segments: list[Segment], pages: int) -> HostBatch:
+        return HostBatch(segments, self._arbiter, pages, len(self._config.moe_layers))
 
     def _load(self, model: Served, layer: int, kv_bits: KvBits) -> _Loaded:
         device, config, part = self._device, self._config, model.part(layer_file(layer))

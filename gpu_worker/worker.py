@@ -4,13 +4,12 @@ import time
 
 import msgspec
 import numpy as np
-import torch
 import zmq
-from torch import Tensor
 
 from rapidmoe.gpu_worker.batches import RowCounts
 from rapidmoe.gpu_worker.devices import open_device, open_transfers
 from rapidmoe.gpu_worker.head import Head
+from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.models.stored import Embedding
@@ -62,7 +61,7 @@ class GpuWorker:
     def _refining_ns(self) -> int:
         return sum(tray.busy_ns for tray in (self._mailbox.refining, self._mailbox.missing, *self._mailbox.staging))
 
-    def _work(self, step: Step, x: Tensor) -> tuple[Tensor, RowCounts | int]:
+    def _work(self, step: Step, x: Floats) -> tuple[Floats, RowCounts | int]:
         if self._cache:
             self._cache.keeper.learns = not step.rehearsal
         if step.streamed:
@@ -73,20 +72,19 @@ class GpuWorker:
             self._cache.measure()
         return x, 0
 
-    def _receive(self, step: Step) -> tuple[Tensor, RowCounts]:
+    def _receive(self, step: Step) -> tuple[Floats, RowCounts]:
         tokens = [token for segment in step.segments for token in segment.tokens]
         if isinstance(self._source, Embedding):
             return self._source(tokens), np.zeros((len(tokens), COUNTS), np.int32)
-        x, counts = self._source.receive(step.id, len(tokens), self._own_cores)
-        return torch.from_numpy(x), counts
+        return self._source.receive(step.id, len(tokens), self._own_cores)
 
-    def _send(self, step: Step, x: Tensor, counts: RowCounts, times: Times) -> None:
+    def _send(self, step: Step, x: Floats, counts: RowCounts, times: Times) -> None:
         outcomes = None
         if isinstance(self._sink, Head):
             began, self._sink.logits_s = time.perf_counter(), 0
             outcomes = self._sink(step.segments, x, counts) if step.segments else []
             times += Times(head_s=self._sink.logits_s, sampling_s=time.perf_counter() - began - self._sink.logits_s)
         else:
-            self._sink.send(step.id, x.numpy(), counts)
+            self._sink.send(step.id, x, counts)
         result = StepResult(step.phase, Times() if step.rehearsal else times, outcomes)
         self._coordinator.send(msgspec.msgpack.encode(result))

@@ -6,7 +6,7 @@ I neurons an expert, D head size. Activations are float32 and indices int32.
 No operation's shapes depend on values and only `download` returns one to the host, so a step can be replayed.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -50,9 +50,12 @@ class Batch:
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         return self.positions, self.sequences, self.page_tables, self.thresholds, self.refined
 
-    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
-        positions, sequences, page_tables, thresholds, refined = map(move, self.tensors)
+    def holding(self, tensors: Iterable[Tensor]) -> "Batch":
+        positions, sequences, page_tables, thresholds, refined = tensors
         return Batch(positions, sequences, page_tables, thresholds, refined, self.urgent)
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        return self.holding(map(move, self.tensors))
 
 
 class Gating(NamedTuple):

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from rapidmoe.kernels.device import Device, Weights
 from rapidmoe.weights.bundle import EMBEDDING, HEAD
@@ -34,7 +33,7 @@ class Embedding:
         self._steps, self._levels = blocks["scale"], blocks["levels"]
         self._scale = model.config.embedding_scale
 
-    def __call__(self, tokens: list[int]) -> Tensor:
+    def __call__(self, tokens: list[int]) -> NDArray[np.float32]:
         """`gguf.dequantize` takes over twice as long for one token."""
-        rows = self._levels[tokens] * self._steps[tokens].astype(np.float32) * self._scale
-        return torch.from_numpy(rows.reshape(len(tokens), self._levels[0].size))
+        rows: NDArray[np.float32] = self._levels[tokens] * self._steps[tokens].astype(np.float32) * self._scale
+        return rows.reshape(len(tokens), self._levels[0].size)

@@ -96,8 +96,9 @@ def test_a_decode_step_is_one_replay_and_filler_never_joins_an_average(gpu, simu
         stage, replayed = Stage(device, bundle, [0], 9, ROWS), []
         for rows in (1, 2, 3, 7, 8, 9):
             simulation.launches, simulation.replays = [], 0
-            out, _ = stage.run([Segment([0], 0, [n], 1, 0, None) for n in range(rows)], torch.randn(rows, 256))
-            assert out.isfinite().all(1).tolist() == [True] * rows
+            segments = [Segment([0], 0, [n], 1, 0, None) for n in range(rows)]
+            out, _ = stage.run(segments, torch.randn(rows, 256).numpy())
+            assert np.isfinite(out).all(1).tolist() == [True] * rows
             assert simulation.replays == (not simulation.launches)
             replayed += [rows] * simulation.replays
     assert replayed == ([1, 2, 3, 7, 8] if rule == "token" else [1, 2, 8])

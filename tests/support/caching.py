@@ -79,13 +79,13 @@ def cached_stage(model, open_device, step_rows, context, numa="local", **wishes)
 def run_steps(stage, x, lengths, refine, streamed=0):
     """One sequence, of which the first `streamed` steps are. Returns what the layers add, and each row's counts."""
     outs, counts, start = [], [], 0
-    for step, rows in enumerate(torch.split(x, lengths)):
+    for step, rows in enumerate(part.numpy() for part in torch.split(x, lengths)):
         segment = Segment([0] * len(rows), start, list(range(pages_for(start + len(rows)))), refine, len(x), None)
         out, count = stage.stream(segment, rows) if step < streamed else stage.run([segment], rows)
         outs.append(out - rows)
         counts.append(count)
         start += len(rows)
-    return torch.cat(outs), torch.from_numpy(np.concatenate(counts))
+    return torch.from_numpy(np.concatenate(outs)), torch.from_numpy(np.concatenate(counts))
 
 
 def typical_error(found, expected):

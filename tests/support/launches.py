@@ -81,7 +81,7 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
 
     def step(lengths, start):
         segments = [Segment([0] * n, start, list(range(pages_for(start + n))), 1, 0, None) for n in lengths]
-        stages[0].run(segments, torch.empty(sum(lengths), config.hidden))
+        stages[0].run(segments, torch.empty(sum(lengths), config.hidden).numpy())
 
     return {
         "start": launches_of(start),

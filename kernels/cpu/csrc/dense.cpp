@@ -23,7 +23,7 @@ void linear(Stream& stream, Array x_array, Array panel_array, Array out_array) {
   Operands operands;
   const StridedRows x = operands.rows(x_array, "x", {rows, heads, width});
   const auto* panels =
-      reinterpret_cast<const Panel*>(operands.in<uint8_t>(panel_array, "panels", {groups, blocks, sizeof(Panel)}));
+      reinterpret_cast<const Panel*>(operands.weights<uint8_t>(panel_array, "panels", {groups, blocks, sizeof(Panel)}));
   float* out = operands.out<float>(out_array, "out", {rows, outputs});
   operands.launch(stream, [=, &stream] {
     InputBlock* inputs = stream.input_blocks.reserve(heads * rows * blocks);

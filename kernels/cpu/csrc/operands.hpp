@@ -52,14 +52,18 @@ class Operands {
 
   void keep(py::object owner) { owners_.append(std::move(owner)); }
 
+  // An input that the pool's threads read in equal shares, whatever the other inputs hold. A replay prefetches it.
+  template <class T>
+  const T* weights(Array array, const char* name, Shape shape) {
+    weights_ = {static_cast<const std::byte*>(array.data()), size_t(array.nbytes())};
+    return in<T>(array, name, shape);
+  }
+
   // Runs `work` without the GIL or, while the stream is recording, stores it for replay.
   template <class Work>
   void launch(Stream& stream, Work work) {
-    if (stream.recording) {
-      stream.recording->launches.emplace_back(std::move(work));
-      stream.recording->operands.push_back(std::make_shared<py::list>(owners_));
-      return;
-    }
+    if (stream.recording)
+      return stream.recording->add(stream.pool, std::move(work), std::make_shared<py::list>(owners_), weights_);
     py::gil_scoped_release released;
     work();
   }
@@ -85,6 +89,7 @@ class Operands {
   }
 
   py::list owners_;
+  Bytes weights_;
 };
 
 // Each adds its launches to the module.

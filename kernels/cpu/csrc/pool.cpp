@@ -2,12 +2,15 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace rapidmoe {
 namespace {
 
 constexpr double kHourS = 3600;
+// At most about an L2 cache's worth, in bursts small enough that the core does not drop them.
+constexpr size_t kMostFetched = 1 << 20, kBurst = 1024;
 
 // Takes one task from the front of a share (its owner) or the back (a thief). Returns -1 if it is empty.
 int64_t claim(std::atomic<uint64_t>& share, bool front) {
@@ -22,7 +25,7 @@ int64_t claim(std::atomic<uint64_t>& share, bool front) {
 
 }  // namespace
 
-Pool::Pool(int threads, bool own_cores) : patience_(Patience::on(own_cores)), slots_(std::max(threads, 0)) {
+Pool::Pool(int threads, bool own_cores) : own_cores_(own_cores), slots_(std::max(threads, 0)) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   for (int thread = 1; thread < threads; ++thread) {
     helpers_.emplace_back([this, thread] { idle(thread); });
@@ -58,7 +61,7 @@ void Pool::dispatch(int64_t tasks) {
   }
   jobs_.add(1);
   work(0);
-  while (!unfinished_.wait([](uint32_t left) { return left == 0; }, patience_, kHourS)) {
+  while (!unfinished_.wait([](uint32_t left) { return left == 0; }, patience(), kHourS)) {
   }
 }
 
@@ -73,11 +76,23 @@ void Pool::work(int thread) {
 }
 
 void Pool::idle(int thread) {
+  Fetched fetched;
   for (uint32_t seen = 0; !stopping_;) {
-    jobs_.wait([=](uint32_t jobs) { return jobs != seen; }, patience_, kHourS);
+    while (own_cores_ && jobs_.load() == seen && fetch_more(thread, fetched)) cpu_relax();
+    jobs_.wait([=](uint32_t jobs) { return jobs != seen; }, patience(), kHourS);
     seen = jobs_.load();
     work(thread);
   }
+}
+
+bool Pool::fetch_more(int thread, Fetched& so_far) const {
+  const std::byte* weights = expected_.load(std::memory_order_relaxed);
+  const size_t share = expected_share_.load(std::memory_order_relaxed);
+  if (so_far.weights != weights) so_far = {weights, 0};
+  if (!weights || so_far.bytes >= std::min(share, kMostFetched)) return false;
+  for (size_t at = 0; at < kBurst; at += 64) __builtin_prefetch(weights + thread * share + so_far.bytes + at, 0, 2);
+  so_far.bytes += kBurst;
+  return true;
 }
 
 }  // namespace rapidmoe

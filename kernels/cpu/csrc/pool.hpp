@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -31,13 +32,15 @@ class Buffer {
   std::vector<Line> lines_;
 };
 
+using Bytes = std::span<const std::byte>;
+
 class Pool {
  public:
   Pool(int threads, bool own_cores);
   ~Pool();
 
   int threads() const { return int(slots_.size()); }
-  Patience patience() const { return patience_; }
+  Patience patience() const { return Patience::on(own_cores_); }
 
   // What has been shared among the threads so far. Each job ends in a barrier.
   struct Tally {
@@ -47,6 +50,13 @@ class Pool {
 
   // Pins thread n to cpus[n]; thread 0 is the caller. Returns false if the kernel refuses any.
   bool pin(const std::vector<int>& cpus);
+
+  // Names the weights that a coming job will share out. A helper with no task and a core of its own prefetches the
+  // start of its share, so the memory is not idle while thread 0 works alone.
+  void expect(Bytes weights) {
+    expected_share_.store(weights.size() / threads(), std::memory_order_relaxed);
+    expected_.store(weights.data(), std::memory_order_relaxed);
+  }
 
   // Memory private to one thread. Its contents last until that thread's task ends.
   template <class T>
@@ -82,11 +92,17 @@ class Pool {
     Buffer<std::byte> scratch;
   };
 
+  struct Fetched {
+    const std::byte* weights = nullptr;
+    size_t bytes = 0;
+  };
+
   void dispatch(int64_t tasks);
   void work(int thread);
   void idle(int thread);
+  bool fetch_more(int thread, Fetched& so_far) const;
 
-  const Patience patience_;
+  const bool own_cores_;
   std::vector<Slot> slots_;
   std::vector<std::thread> helpers_;
   // Read only while holding a claimed task, which keeps the job alive.
@@ -94,6 +110,9 @@ class Pool {
   void (*call_)(const void*, int64_t, int) = nullptr;
   Signal jobs_, unfinished_;
   std::atomic<bool> stopping_{false};
+  // A helper may see one changed without the other. That costs only a useless prefetch, which cannot fault.
+  alignas(64) std::atomic<const std::byte*> expected_{nullptr};
+  std::atomic<size_t> expected_share_{0};
   alignas(64) Tally tally_{};
 };
 

@@ -63,7 +63,7 @@ void route(Stream& stream, Array x_array, Array matrix_array, Array bias_array, 
   require(top_k >= 1 && top_k <= count / groups * kept_groups, "top-k must be between 1 and the experts on offer");
   Operands operands;
   const float* x = operands.in<float>(x_array, "x", {rows, hidden});
-  const float* matrix = operands.in<float>(matrix_array, "router", {count, hidden});
+  const float* matrix = operands.weights<float>(matrix_array, "router", {count, hidden});
   const float* bias = operands.in<float>(bias_array, "bias", {count});
   const Router router{count, top_k, sigmoid, normalize, scale, groups, kept_groups, bias};
   int32_t* experts = operands.out<int32_t>(expert_array, "experts", {rows, top_k});

@@ -13,13 +13,26 @@
 namespace rapidmoe {
 
 // Recorded launches. Replaying them runs no Python between a decode step's hundreds of short kernels.
-struct Graph {
-  std::vector<std::function<void()>> launches;
-  std::vector<std::shared_ptr<void>> operands;  // owners of the memory that the launches point to
+class Graph {
+ public:
+  // A launch's `weights` are announced to the pool as soon as the last launch that had any begins.
+  void add(Pool& pool, std::function<void()> launch, std::shared_ptr<void> owners, Bytes weights) {
+    if (!weights.empty()) {
+      launches_.insert(launches_.begin() + last_with_weights_, [&pool, weights] { pool.expect(weights); });
+      last_with_weights_ = launches_.size();
+    }
+    launches_.push_back(std::move(launch));
+    owners_.push_back(std::move(owners));
+  }
 
   void replay() const {
-    for (const auto& launch : launches) launch();
+    for (const auto& launch : launches_) launch();
   }
+
+ private:
+  std::vector<std::function<void()>> launches_;
+  std::vector<std::shared_ptr<void>> owners_;  // of the memory that the launches point to
+  size_t last_with_weights_ = 0;
 };
 
 // The pass for each kind of expert.

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -8,6 +9,11 @@ from rapidmoe.kernels.reference import ReferenceDevice
 from support import parrot, tiny
 from support.floats import convert_quietly
 from support.launch import Server
+
+
+def pytest_configure():
+    """A script's background job ignores SIGINT, and so would the commands that the tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

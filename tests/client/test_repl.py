@@ -1,5 +1,6 @@
 import os
 import re
+from contextlib import ExitStack
 
 import pexpect
 import psutil
@@ -12,13 +13,20 @@ from support.floats import open_model
 from support.launch import BIN, alive, run, wait_until
 
 
-def terminal(command, *args):
-    env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    child = pexpect.spawn(
-        str(BIN / command), list(map(str, args)), env=env, encoding="utf-8", timeout=90, dimensions=(24, 200)
-    )
-    child.expect(">>>")
-    return child
+@pytest.fixture
+def terminal():
+    """Starts a command and waits for its prompt. Hangs up afterwards, or a failed test would keep the socket."""
+
+    def start(command, *args):
+        env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        child = pexpect.spawn(
+            str(BIN / command), list(map(str, args)), env=env, encoding="utf-8", timeout=90, dimensions=(24, 200)
+        )
+        children.enter_context(child).expect(">>>")
+        return child
+
+    with ExitStack() as children:
+        yield start
 
 
 def enter(child, keys, reply):
@@ -45,7 +53,7 @@ def talkative(tmp_path_factory, calibration):
     return folder / "bundle"
 
 
-def test_ctrl_c_stops_the_answer_and_not_the_program(talkative):
+def test_ctrl_c_stops_the_answer_and_not_the_program(terminal, talkative):
     child = terminal("rapidmoe-launch", "--model", talkative, "--chat", "--devices", "cpu")
     family = psutil.Process(child.pid).children()
     child.send("hello\r")
@@ -64,7 +72,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(talkative):
     assert not any(map(alive, family))
 
 
-def test_a_workers_death_ends_an_idle_chat_with_its_cause(bundle):
+def test_a_workers_death_ends_an_idle_chat_with_its_cause(terminal, bundle):
     child = terminal("rapidmoe-launch", "--model", bundle, "--chat")
     family = psutil.Process(child.pid).children()
     next(process for process in family if "GPU worker 0" in process.cmdline()).kill()
@@ -75,7 +83,7 @@ def test_a_workers_death_ends_an_idle_chat_with_its_cause(bundle):
     wait_until(lambda: not any(map(alive, family)), 5)
 
 
-def test_several_lines_make_one_message_and_history_outlives_the_program(server):
+def test_several_lines_make_one_message_and_history_outlives_the_program(terminal, server):
     turns = ("system", "three\nfour"), ("user", "/nope\n" + "7" * 4096)
     child = terminal("rapidmoe", "chat", "--connect", server.endpoint)
     enter(child, "/system one\\\rtwo", "System prompt: one\r\ntwo")

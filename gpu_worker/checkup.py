@@ -1,5 +1,9 @@
-"""`python -m rapidmoe.gpu_worker.checkup DEVICE` prints a `GpuCheckup` as JSON."""
+"""`python -m rapidmoe.gpu_worker.checkup DEVICE [MODEL]` prints a `GpuCheckup` as JSON.
 
+MODEL is JSON too: an `Outline` and the bits of the KV cache.
+"""
+
+import os
 import sys
 import time
 
@@ -12,6 +16,7 @@ from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.gpu import Gpu, explaining_memory
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import KvBits
 from rapidmoe.weights.config import GroupedQuery, Latent, ModelConfig, Rope, Router
 from rapidmoe.weights.served import Outline
 
@@ -36,19 +41,35 @@ _LATENT = structs.replace(
 )
 
 
-def check(device: str) -> GpuCheckup:
-    found = GpuCheckup(device)
+def check_for_model(device: str, outline: Outline, kv_bits: KvBits) -> GpuCheckup:
+    return GpuCheckup(device, eager_because=self_test(Gpu(device), outline, kv_bits))
+
+
+def check_thoroughly(device: str) -> GpuCheckup:
+    gpu = Gpu(device)
+    major, minor = torch.cuda.get_device_capability(device)
+    found = GpuCheckup(device, torch.cuda.get_device_name(device), capability=f"{major}.{minor}")
     try:
-        with explaining_memory("Stop what is using it."):
-            gpu = Gpu(device)
-            name, (major, minor) = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-            rates = bandwidth.memory_bytes_per_s(gpu), *bandwidth.link_bytes_per_s(gpu)
-            found, began = GpuCheckup(device, name, f"{major}.{minor}", *rates), time.monotonic()
-            reasons = self_test(gpu, Outline(_LATENT, "neuron")), self_test(gpu, Outline(_GROUPED, "paper"), kv_bits=8)
+        found = structs.replace(found, memory_bytes_per_s=bandwidth.memory_bytes_per_s(gpu))
+        upload, download = bandwidth.link_bytes_per_s(gpu)
+        found = structs.replace(found, upload_bytes_per_s=upload, download_bytes_per_s=download)
+        began = time.monotonic()
+        reason = self_test(gpu, Outline(_LATENT, "neuron")) or self_test(gpu, Outline(_GROUPED, "paper"), kv_bits=8)
     except RapidMoEError as error:
         return structs.replace(found, fault=str(error))
-    return structs.replace(found, self_test_s=time.monotonic() - began, eager_because=reasons[0] or reasons[1])
+    return structs.replace(found, self_test_s=time.monotonic() - began, eager_because=reason)
+
+
+def main(device: str, model: str | None = None) -> GpuCheckup:
+    try:
+        with explaining_memory("Stop what is using it."):
+            if model is None:
+                return check_thoroughly(device)
+            return check_for_model(device, *msgspec.json.decode(model, type=tuple[Outline, KvBits]))
+    except RapidMoEError as error:
+        return GpuCheckup(device, fault=str(error))
 
 
 if __name__ == "__main__":
-    print(msgspec.json.encode(check(sys.argv[1])).decode())
+    print(msgspec.json.encode(main(*sys.argv[1:])).decode(), flush=True)
+    os._exit(0)  # After a fault of the GPU, torch may abort while the interpreter shuts down.

@@ -13,7 +13,7 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.device import Device
 from rapidmoe.moe.residuals import load_refiner
-from rapidmoe.protocols.plan import GpuShare, KvBits, Transfers
+from rapidmoe.protocols.plan import GpuShare, Transfers
 from rapidmoe.shm.mailbox import Mailbox
 from rapidmoe.weights.served import Served
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def open_device(
-    share: GpuShare, model: Served, kv_bits: KvBits, host: Host, mailbox: Mailbox, peer_fds: Sequence[int]
+    share: GpuShare, model: Served, host: Host, mailbox: Mailbox, peer_fds: Sequence[int], eager: bool
 ) -> tuple[Device, Callable[[], int]]:
     """The device, and a count of the bytes that it holds."""
     if share.device == "cpu":
@@ -29,17 +29,14 @@ def open_device(
         return CpuDevice(host, mailbox, refiner), lambda: host.allocated_bytes
 
     # Only now, as a host without a GPU need not have Triton.
-    from rapidmoe.gpu_worker.selftest import self_test
     from rapidmoe.kernels.cuda.device import CudaDevice
     from rapidmoe.kernels.cuda.handoff import Handoff
 
     gpu = Gpu(share.device)
-    reason = self_test(gpu, model.outline, kv_bits)
-    torch.cuda.empty_cache()
     host.bind(mailbox.region)
-    handoff = Handoff(gpu, mailbox, reason is not None, peer_fds)
-    if handoff.eager:
-        log.warning("launching each kernel eagerly, which is slower, because %s", handoff.unpinned_because or reason)
+    handoff = Handoff(gpu, mailbox, eager, peer_fds)
+    if handoff.unpinned_because and not eager:
+        log.warning("launching each kernel eagerly, which is slower, because %s", handoff.unpinned_because)
     return CudaDevice(gpu, handoff), torch.cuda.memory_allocated
 
 

@@ -3,8 +3,9 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
+import torch
 from torch import Tensor
 
 from rapidmoe.gpu_worker.trials import Trial, Trials, worst_error
@@ -24,7 +25,10 @@ _REPLAYS = 3
 
 
 def self_test(gpu: Gpu, outline: Outline, kv_bits: KvBits = 16) -> str | None:
-    """Raises if a result is wrong. Returns why steps have to be launched eagerly, if they do."""
+    """Raises if a result is wrong. Returns why steps have to be launched eagerly, if they do.
+
+    In that case, this process should not use the GPU again.
+    """
     trials, twins = Trials(outline, kv_bits), ReferenceDevice()
     twins.bases[0] = twins.load_base(trials.bases), 0.0, 1.0
     twins.residuals = {0: twins.load_base(trials.residuals)} if trials.residuals else {}
@@ -48,12 +52,9 @@ def self_test(gpu: Gpu, outline: Outline, kv_bits: KvBits = 16) -> str | None:
                 try:
                     check(trials, device, twins)
                 except (RapidMoEError, RuntimeError) as error:
-                    reason = f"{feature} failed the self-test: {_gist(error)}"
-                    try:
+                    with suppress(RuntimeError):  # The fault may have spoilt this process's context for good.
                         handoff.abandon_step()
-                    except RuntimeError:
-                        raise RapidMoEError(f"{reason}. RAPIDMOE_EAGER=1 does without them.") from error
-                    return reason
+                    return f"{feature} failed the self-test: {_gist(error)}"
     return None
 
 
@@ -82,6 +83,8 @@ def _check_kernel(gpu: Gpu, trial: Trial, device: CudaDevice, twins: ReferenceDe
     expected = trial.results(twins)
     try:
         _compare(trial, trial.results(device), expected)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # Triton's compiler and the C compiler that it calls raise many kinds
         raise RapidMoEError(
             f"{gpu.device} failed its self-test in {trial.name}: {_gist(error)}. "

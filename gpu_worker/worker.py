@@ -32,7 +32,7 @@ class GpuWorker:
 
         host = Host(share.seat)
         (mailbox,) = open_mailboxes(config.planned_mailbox(plan), [start.mailbox_fd], start.doorbell_fds)
-        device, allocated_bytes = open_device(share, model, plan.kv_bits, host, mailbox, start.cpu_worker_fds)
+        device, allocated_bytes = open_device(share, model, host, mailbox, start.cpu_worker_fds, eager=start.eager)
         link = config.link_shape(plan.steps_in_flight, plan.link_rows)
         self._source = Embedding(model) if start.inbound_fd is None else Link(link, start.inbound_fd)
         self._cache, streamer = open_transfers(device, mailbox, model, share, transfers, plan.step_rows)

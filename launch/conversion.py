@@ -11,8 +11,8 @@ import click
 from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.texts import calibration_sequences, digest
 from rapidmoe.launch import cache, hub, sources
-from rapidmoe.launch.gpus import software_lacking
 from rapidmoe.launch.hub import HubModel
+from rapidmoe.launch.preflight import software_lacking
 from rapidmoe.launch.progress import showing_progress
 from rapidmoe.launch.topology import discover_nodes
 from rapidmoe.models.architectures import recognize

@@ -3,13 +3,10 @@
 import logging
 import os
 import platform
-import subprocess
-import sys
 import time
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -17,8 +14,8 @@ from rapidmoe.convert.printing import table
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import Host, instruction_set
 from rapidmoe.launch import cgroups
-from rapidmoe.launch.gpus import driver_version, software_lacking
-from rapidmoe.launch.supervisor import CHILD_ENVIRONMENT
+from rapidmoe.launch.gpus import installed_driver
+from rapidmoe.launch.preflight import check_gpus, software_lacking
 from rapidmoe.launch.topology import discover
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.plan import Seat, gib
@@ -27,7 +24,6 @@ from rapidmoe.protocols.topology import Node
 log = logging.getLogger(__name__)
 
 _READ_BYTES = 2 << 30  # beyond the caches of the largest CPUs
-_CHECKUP_TIMEOUT_S = 600
 _SLOW_LINK_BYTES_PER_S = 8e9  # PCIe 3.0 x16 and 4.0 x8 carry about 12e9
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
@@ -60,7 +56,8 @@ def examine() -> Findings:
     gpus = [] if lack else [_check_gpu(device.name) for device in host.devices]
     faults = [f"The GPUs cannot be used: {lack}"] if lack else [gpu.fault for gpu in gpus if gpu.fault]
     versions = {name: _version(name) for name in ("rapidmoe", "torch", "triton")}
-    versions |= {"Python": platform.python_version(), "Linux": platform.release(), "NVIDIA driver": driver_version()}
+    versions |= {"Python": platform.python_version(), "Linux": platform.release()}
+    versions["NVIDIA driver"] = driver.version if (driver := installed_driver()) else None
     available = _native.instruction_sets()
     return Findings(versions, kernels, available, host.free_bytes, nodes, gpus, faults, advise(kernels, nodes, gpus))
 
@@ -118,21 +115,9 @@ def _check_node(node: Node, size_bytes: int, gpus: list[str]) -> NodeCheckup:
 
 
 def _check_gpu(device: str) -> GpuCheckup:
-    """In a process of its own, which a faulty driver can crash or hang."""
+    """The GPUs take turns, or they would share the links whose bandwidth this measures."""
     log.info("Testing %s. The first time, this compiles its kernels.", device)
-    command = [sys.executable, "-P", "-m", "rapidmoe.gpu_worker.checkup", device]
-    try:
-        done = subprocess.run(
-            command, capture_output=True, env=os.environ | CHILD_ENVIRONMENT, timeout=_CHECKUP_TIMEOUT_S, check=False
-        )
-    except subprocess.TimeoutExpired:
-        return GpuCheckup(device, fault=f"The test of {device} did not end in {_CHECKUP_TIMEOUT_S} s.")
-    if done.returncode == 0:
-        return msgspec.json.decode(done.stdout.splitlines()[-1], type=GpuCheckup)
-    last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return GpuCheckup(
-        device, fault=" ".join([f"The test of {device} ended with status {done.returncode}.", *last_words])
-    )
+    return check_gpus([device])[0]
 
 
 def as_text(found: Findings) -> str:

@@ -2,13 +2,10 @@
 
 import logging
 import os
-import shutil
-import sysconfig
-from collections.abc import Sequence
-from contextlib import suppress
-from importlib.util import find_spec
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -16,50 +13,62 @@ from rapidmoe.protocols.topology import Device
 
 log = logging.getLogger(__name__)
 
+Version = tuple[int, int]
+
 _LEAST_CAPABILITY = (8, 0)  # for bf16 on the tensor cores
+# Before driver 550, a graph takes far more of the GPU's memory for each kernel in it. Qwen3-235B's may then take
+# 1.6 GiB, where the plan allows 0.6.
+_FIRST_DRIVER_WITH_SMALL_GRAPHS = 550
+_LARGE_GRAPHS_BYTES = 1 << 30
+
+
+class Driver(NamedTuple):
+    version: str
+    cuda: Version  # The driver was released with this CUDA.
+    newest_capability: Version  # It is that of the newest visible GPU.
 
 
 def visible_gpus(root: Path, nodes: Sequence[int]) -> tuple[Device, ...]:
     try:
-        pynvml.nvmlInit()
-        try:
-            cards = [_reach(index) for index in range(pynvml.nvmlDeviceGetCount())]
-            chosen = [cards[index][0] for index in _visible([uuid for _, uuid in cards])]
+        with _nvml():
+            chosen = _visible_cards()
             usable = [card for card in chosen if card is not None]
             if len(usable) < len(chosen):
                 log.warning("NVML cannot reach %d of the GPUs, so they are left out.", len(chosen) - len(usable))
             named = {f"cuda:{number}": card for number, card in enumerate(usable)}
             return tuple(_describe(name, card, root, nodes) for name, card in named.items() if _is_recent(name, card))
-        finally:
-            pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             log.warning("Cannot list the GPUs: NVML says %r. Does nvidia-smi work?", str(error))
         return ()
 
 
-def driver_version() -> str | None:
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            return str(pynvml.nvmlSystemGetDriverVersion())
-        finally:
-            pynvml.nvmlShutdown()
+def installed_driver() -> Driver | None:
+    with suppress(pynvml.NVMLError), _nvml():
+        # This call asks the CUDA library itself, so it knows of a forward-compatibility package.
+        major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion_v2(), 1000)
+        capabilities = [_capability(card) for card in _visible_cards() if card is not None]
+        return Driver(
+            version=str(pynvml.nvmlSystemGetDriverVersion()),
+            cuda=(major, rest // 10),
+            newest_capability=max(capabilities, default=_LEAST_CAPABILITY),
+        )
     return None
 
 
-def software_lacking() -> str | None:
-    """What the `cuda` device needs and this installation lacks, with the remedy. It does not load torch."""
-    torch = find_spec("torch")
-    if not (torch and torch.origin and Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()):
-        return "this torch was built without CUDA. Install a CUDA build, as pytorch.org describes."
-    if not find_spec("triton"):
-        return "Triton is not installed. Run `pip install triton`."
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler, and there is none. Install gcc."
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Triton needs Python's C headers, and there are none. Install them: on Debian, python3-dev."
-    return None
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _visible_cards() -> list[Any]:
+    """Returns each card's handle in CUDA's order, or None for a card that NVML cannot reach."""
+    cards = [_reach(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    return [cards[index][0] for index in _visible([uuid for _, uuid in cards])]
 
 
 def _reach(index: int) -> tuple[Any, str]:
@@ -71,12 +80,18 @@ def _reach(index: int) -> tuple[Any, str]:
         return None, ""
 
 
-def _is_recent(name: str, card: Any) -> bool:
+def _capability(card: Any) -> Version:
+    """A card that does not say is given the benefit of the doubt."""
     with suppress(pynvml.NVMLError):
-        if (capability := pynvml.nvmlDeviceGetCudaComputeCapability(card)) < _LEAST_CAPABILITY:
-            log.warning("%s is left out: its compute capability is %d.%d, and 8.0 is needed.", name, *capability)
-            return False
-    return True
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+        return major, minor
+    return _LEAST_CAPABILITY
+
+
+def _is_recent(name: str, card: Any) -> bool:
+    if (capability := _capability(card)) < _LEAST_CAPABILITY:
+        log.warning("%s is left out: its compute capability is %d.%d, and 8.0 is needed.", name, *capability)
+    return capability >= _LEAST_CAPABILITY
 
 
 def _visible(uuids: list[str]) -> list[int]:
@@ -103,5 +118,7 @@ def _describe(name: str, card: Any, root: Path, nodes: Sequence[int]) -> Device:
     with suppress(pynvml.NVMLError):  # two transfers a clock
         megahertz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
         bandwidth = 2 * megahertz * 10**6 * pynvml.nvmlDeviceGetMemoryBusWidth(card) // 8 or None
-    free_bytes = max(pynvml.nvmlDeviceGetMemoryInfo(card).free, 1)
-    return Device(name, node if node is not None and node in nodes else nodes[0], free_bytes, bandwidth)
+    free_bytes = pynvml.nvmlDeviceGetMemoryInfo(card).free
+    if int(pynvml.nvmlSystemGetDriverVersion().partition(".")[0]) < _FIRST_DRIVER_WITH_SMALL_GRAPHS:
+        free_bytes -= _LARGE_GRAPHS_BYTES
+    return Device(name, node if node is not None and node in nodes else nodes[0], max(free_bytes, 1), bandwidth)

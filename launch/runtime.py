@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -34,7 +34,7 @@ class Serving:
 
 
 @contextmanager
-def running(model: Served, plan: Plan, serving: Serving) -> Iterator[Supervisor]:
+def running(model: Served, plan: Plan, serving: Serving, eager_devices: Container[str]) -> Iterator[Supervisor]:
     """Enters once the runtime is ready. However it is left, no child remains."""
     supervisor, cause, listener = Supervisor(serving.hang_s), "the server is shutting down", serving.listener
     folder = tempfile.mkdtemp(
@@ -42,7 +42,7 @@ def running(model: Served, plan: Plan, serving: Serving) -> Iterator[Supervisor]
     )
     steps = [f"{folder}/steps", folder]
     try:
-        workers = _start_workers(supervisor, model, plan, f"ipc://{steps[0]}")
+        workers = _start_workers(supervisor, model, plan, f"ipc://{steps[0]}", eager_devices)
         start = CoordinatorStart(
             model=os.fsencode(model.path),
             plan=plan,
@@ -69,7 +69,9 @@ def running(model: Served, plan: Plan, serving: Serving) -> Iterator[Supervisor]
         remove_leftovers(steps)
 
 
-def _start_workers(supervisor: Supervisor, model: Served, plan: Plan, steps_endpoint: str) -> list[Worker]:
+def _start_workers(
+    supervisor: Supervisor, model: Served, plan: Plan, steps_endpoint: str, eager_devices: Container[str]
+) -> list[Worker]:
     config, path, gpus = model.config, os.fsencode(model.path), plan.gpu_workers
     mailboxes = [create_mailbox(config.planned_mailbox(plan)) for _ in gpus]
     doorbells = [create_doorbell() for _ in plan.cpu_workers or gpus]
@@ -79,7 +81,18 @@ def _start_workers(supervisor: Supervisor, model: Served, plan: Plan, steps_endp
     try:
         for index, (gpu, inbound, outbound) in enumerate(zip(gpus, [None, *links], [*links, None], strict=True)):
             bells, peers = [doorbells[n] for n in gpu.cpu_workers or [index]], [pipes[n][0] for n in gpu.cpu_workers]
-            start = GpuWorkerStart(path, plan, index, steps_endpoint, mailboxes[index], bells, inbound, outbound, peers)
+            start = GpuWorkerStart(
+                model=path,
+                plan=plan,
+                index=index,
+                eager=gpu.device in eager_devices,
+                steps_endpoint=steps_endpoint,
+                mailbox_fd=mailboxes[index],
+                doorbell_fds=bells,
+                inbound_fd=inbound,
+                outbound_fd=outbound,
+                cpu_worker_fds=peers,
+            )
             fds = [mailboxes[index], *bells, inbound, outbound, *peers]
             workers.append(_describe(gpu, supervisor.start_worker("gpu_worker", f"GPU worker {index}", start, fds)))
         for index, cpu in enumerate(plan.cpu_workers):

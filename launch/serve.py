@@ -13,9 +13,9 @@ from rapidmoe.client.repl import chat
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.launch import sources
 from rapidmoe.launch.conversion import convert_model
-from rapidmoe.launch.gpus import software_lacking
 from rapidmoe.launch.listener import listening, listening_for_http
 from rapidmoe.launch.planning import Hardware, launchable_plan
+from rapidmoe.launch.preflight import check_gpus, software_lacking
 from rapidmoe.launch.runtime import Serving, running
 from rapidmoe.launch.supervisor import Supervisor
 from rapidmoe.launch.topology import choose_devices
@@ -24,7 +24,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, Seat, gib
 from rapidmoe.protocols.topology import Device
 from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.served import Served, ServedRecipe
+from rapidmoe.weights.served import Outline, Served, ServedRecipe
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +55,18 @@ def serve(options: Options, hardware: Hardware) -> None:
     endpoint, may_expose = options.bind or default_endpoint(), bool(options.api_key) or options.insecure
     with listening(endpoint, may_expose), listening_for_http(options.http, may_expose):
         pass  # only a trial: during a conversion nobody could answer there
-    model = _obtain(options, hardware, devices)
+    name = options.model or sources.default_model()
+    bundle = sources.find_bundle(name, options.recipe)
+    outline = bundle.outline if bundle else sources.peek(name, options.recipe)
+    outline.config.checked_refine(options.refine or 0)
+    eager_devices = _test_gpus(launchable_plan(outline, hardware), outline)
+    model = bundle or _obtain(name, outline, devices, agreed=options.yes)
     with listening(endpoint, may_expose) as listener, listening_for_http(options.http, may_expose) as http:
         plan, refine = launchable_plan(model.outline, hardware), _refine(model, options.refine)
         _check_rule(model, plan)
         _announce(plan, refine, kernels)
         serving = Serving(listener, http, refine, not options.no_prefix_reuse, options.api_key, options.hang_timeout)
-        with running(model, plan, serving) as supervisor:
+        with running(model, plan, serving, eager_devices) as supervisor:
             try:
                 _attend(supervisor, serving, options)
             except SystemExit:
@@ -82,16 +87,24 @@ def _attend(supervisor: Supervisor, serving: Serving, options: Options) -> None:
         supervisor.watch()
 
 
-def _obtain(options: Options, hardware: Hardware, devices: list[Device]) -> Served:
-    name = options.model or sources.default_model()
-    if bundle := sources.find_bundle(name, options.recipe):
-        return bundle
-    outline = sources.peek(name, options.recipe)
-    outline.config.checked_refine(options.refine or 0)
-    launchable_plan(outline, hardware)
+def _test_gpus(plan: Plan, outline: Outline) -> set[str]:
+    """Raises if one of the plan's GPUs cannot serve. Returns those whose steps have to be launched eagerly."""
+    gpus = list(dict.fromkeys(share.device for share in plan.gpu_workers if share.device != "cpu"))
+    if gpus:
+        log.info("Testing %s. A model's first launch also compiles its kernels.", ", ".join(gpus))
+    checkups = check_gpus(gpus, outline, plan.kv_bits)
+    if faults := [checkup.fault for checkup in checkups if checkup.fault]:
+        raise RapidMoEError("\n".join(faults))
+    reasons = {checkup.device: checkup.eager_because for checkup in checkups if checkup.eager_because}
+    for device, reason in reasons.items():
+        log.warning("%s will launch each kernel eagerly, which is slower, because %s.", device, reason)
+    return set(reasons)
+
+
+def _obtain(name: str, outline: Outline, devices: list[Device], agreed: bool) -> Served:
     if outline.recipe == "exact":
         return sources.fetch_exact(name)
-    bundle = Bundle(convert_model(name, None, outline.recipe, None, options.yes, devices))
+    bundle = Bundle(convert_model(name, None, outline.recipe, None, agreed, devices))
     _let_go_of_the_gpu()
     return bundle
 
@@ -156,8 +169,6 @@ def _announce(plan: Plan, refine: float, kernels: str) -> None:
         )
         log.info("CPU worker %d: %s, %s, %s", index, what, gib(cpu.weight_bytes), where(cpu.seat))
     log.info("Context %d, refine %g, %s kernels, NUMA %s.", plan.context, refine, kernels, plan.numa)
-    if any(gpu.device != "cpu" for gpu in plan.gpu_workers):
-        log.info("Testing the GPUs and loading. A model's first launch also compiles their kernels.")
     if plan.transfers.chunk_rows and not plan.transfers.stream_from:
         log.info("Once loaded, it times some long prompts, streamed and not. --stream-prefill off or N skips that.")
     elif (plan.transfers.stream_from or 0) >= plan.context:

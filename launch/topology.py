@@ -65,10 +65,9 @@ def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | 
                 raise RapidMoEError(
                     f"Cannot use {name!r}: it is not a device. This host has {', '.join([*cards, 'cpu'])}."
                 )
-            if name != "cpu" and names.count(name) > 1:
-                raise RapidMoEError(f"--devices names {name} twice.")
+        shares = {name: _shared(card, workers=names.count(name)) for name, card in cards.items() if name in names}
         return [
-            cards.get(name) or Device("cpu", nodes[n * len(nodes) // len(names)]) for n, name in enumerate(names)
+            shares.get(name) or Device("cpu", nodes[n * len(nodes) // len(names)]) for n, name in enumerate(names)
         ], True
     if gpus is not None and gpus > len(topology.devices):
         raise RapidMoEError(
@@ -76,6 +75,11 @@ def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | 
         )
     chosen = list(topology.devices[:gpus])
     return (chosen, True) if chosen else ([Device("cpu", node) for node in nodes], False)
+
+
+def _shared(card: Device, workers: int) -> Device:
+    """The workers on one card divide its free memory evenly."""
+    return msgspec.structs.replace(card, free_bytes=max((card.free_bytes or 0) // workers, 1))
 
 
 def _read_list(path: Path) -> set[int]:

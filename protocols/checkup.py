@@ -1,4 +1,4 @@
-"""What `rapidmoe doctor` learns of one GPU, from a process of its own."""
+"""What the launcher and `rapidmoe doctor` learn of one GPU, from a process of its own."""
 
 from msgspec import Struct
 

@@ -34,6 +34,7 @@ class GpuWorkerStart(Struct, frozen=True, tag=True):
     model: bytes  # its path
     plan: Plan
     index: int
+    eager: bool  # Its GPU's self-test found that stream flags or graphs do not work.
     steps_endpoint: str
     mailbox_fd: int
     doorbell_fds: list[int]

@@ -52,6 +52,7 @@ class CudaDevice:
 
     def fill_base(self, base: PackedExperts, slot: int, planes: Planes) -> None:
         """Another thread has the default stream, which neither waits for ours nor holds it up."""
+        torch.cuda.set_device(self._gpu.device)  # A new thread starts on GPU 0, and could open a context there.
         for target, plane in zip(base.planes, planes, strict=True):
             writable = np.require(plane, requirements="W")  # or else torch warns
             target[slot].copy_(torch.from_numpy(writable).view(target.dtype), non_blocking=True)

@@ -3,17 +3,22 @@
 import gc
 import json
 import os
+import re
 
 import psutil
 import pytest
 import torch
 
 from rapidmoe.client import RequestError
+from rapidmoe.launch.preflight import check_gpus
+from rapidmoe.weights.served import Outline
 
 from support import tiny
-from support.cuda import CHILD_ENVIRONMENT, REAL
+from support.cuda import CHILD_ENVIRONMENT, REAL, only_simulated
 from support.floats import convert_quietly, kl
-from support.launch import Server, logits, nvml_stand_in, run
+from support.hub import serving
+from support.launch import Server, logits, nvml_stand_in, refused, run
+from support.synthetic import config_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(900)]
 SMALL = {"intermediate_size": 16, "num_local_experts": 3, "num_experts_per_tok": 2}
@@ -32,7 +37,7 @@ def test_a_launch_on_gpus_answers_as_one_on_the_cpu_and_names_a_dead_cpu_worker(
     request = {"tokens": tokens, "max_tokens": 4, "temperature": 0, "ignore_eos": True, "refine": 2}
     with Server(bundle, "--gpus", 0) as server, server.client() as client:
         expected, answer = logits(client, tokens, refine=2), client.generate(**request)
-    devices, environment = "cuda:0,cpu" if REAL else "cuda:0,cuda:1", with_gpus(tmp_path, "1,2")
+    devices, environment = "cuda:0,cuda:0" if REAL else "cuda:0,cuda:1", with_gpus(tmp_path, "1,2")
     with Server(bundle, "--devices", devices, "--context", 16, env=environment) as server, server.client() as client:
         assert "eagerly" not in server.log
         assert kl(expected, logits(client, tokens, refine=2)) < 0.003
@@ -56,12 +61,32 @@ def test_convert_uses_a_gpu_unless_told_not_to(tmp_path, calibration):
         assert ("Converting on cuda:" in done.stderr) == (gpus == "auto")
 
 
-def test_a_launch_that_converted_on_a_gpu_starts_again_to_let_go_of_it(tmp_path):
-    source = tiny.write_checkpoint(tmp_path / "source", num_hidden_layers=1, max_position_embeddings=64, **SMALL)
-    with Server(source, "--gpus", 1, "--context", 8, env=with_gpus(tmp_path, "2") | {"RAPIDMOE_EAGER": "1"}) as server:
-        assert [server.log.count(text) for text in ("Converting on cuda:0", "Starting again", "eagerly")] == [1, 1, 1]
+def test_a_launch_tests_its_gpu_converts_on_it_lets_go_of_it_and_serves_though_graphs_fail(tmp_path):
+    source = tiny.write_checkpoint(tmp_path / "source", num_hidden_layers=1, **SMALL)
+    no_graphs = {"RAPIDMOE_EAGER": "1"} if REAL else {"SIMULATED_FAULTS": "capture"}
+    with Server(source, "--gpus", 1, "--context", 8, env=with_gpus(tmp_path, "2") | no_graphs) as server:
+        assert re.search("(?s)Testing cuda:0.*eagerly.*Converting on cuda:0.*Starting again", server.log)
         with server.client() as client:
             assert len(client.generate(tokens=[5, 6], max_tokens=3, ignore_eos=True).tokens) == 3
+
+
+@only_simulated
+def test_a_gpu_that_fails_its_self_test_is_refused_before_a_weight_is_fetched(tmp_path):
+    with serving(tmp_path) as hub:
+        tiny.write_checkpoint(hub.root / "a/b", num_hidden_layers=1, **SMALL)
+        environment = hub.env | with_gpus(tmp_path, "2") | {"SIMULATED_FAULTS": "no kernels"}
+        message = refused("rapidmoe-launch", "--model", "a/b", env=environment)
+        assert "config.json" in hub.sent
+        assert "model.safetensors" not in hub.sent
+    assert re.search("cuda:0 failed its self-test .* no kernel image .* --gpus 0", message)
+
+
+@only_simulated
+def test_a_gpu_whose_graphs_crash_the_self_test_is_tested_again_without_them(monkeypatch):
+    for name, value in (CHILD_ENVIRONMENT | {"SIMULATED_FAULTS": "crash"}).items():
+        monkeypatch.setenv(name, value)
+    (checkup,) = check_gpus(["cuda:0"], Outline(config_of(tiny.CONFIG | SMALL), "neuron"))
+    assert (checkup.fault, checkup.eager_because) == (None, "stream flags or graphs crashed the self-test")
 
 
 def test_the_doctor_measures_and_tests_a_gpu(tmp_path):

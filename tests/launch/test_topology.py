@@ -132,12 +132,26 @@ def test_cpu_devices_are_dealt_to_the_nodes_that_have_cores(host):
     assert ([device.node for device in default], cpu_workers) == ([0, 1], False)
 
 
+def test_workers_on_one_card_divide_its_free_memory():
+    host = read_topology("a800x2")
+    devices, _ = choose_devices(host, None, ["cuda:1", "cuda:0", "cuda:1"])
+    whole = host.devices[0].free_bytes
+    assert [device.name for device in devices] == ["cuda:1", "cuda:0", "cuda:1"]
+    assert [device.free_bytes for device in devices] == [whole // 2, whole, whole // 2]
+
+
+@pytest.mark.usefixtures("_three_gpus")
+@pytest.mark.parametrize(("version", "free_gib"), [("535.183.01", 7), ("550.54.14", 8)])
+def test_before_driver_550_more_memory_is_left_for_graphs(host, monkeypatch, version, free_gib):
+    monkeypatch.setenv("DRIVER_VERSION", version)
+    assert host().devices[0].free_bytes == free_gib << 30
+
+
 @pytest.mark.parametrize(
     ("gpus", "names", "complaint"),
     [
         (7, None, "asks for 7, but this host has 2"),
         (None, ["cuda:2"], "has cuda:0, cuda:1, cpu"),
-        (None, ["cuda:1"] * 2, "twice"),
     ],
 )
 def test_gpus_that_cannot_be_had_are_refused(gpus, names, complaint):

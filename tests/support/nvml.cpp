@@ -16,7 +16,10 @@ struct Memory {
 
 extern "C" {
 int nvmlInitWithFlags(unsigned) { return 0; }
-int nvmlSystemGetDriverVersion(char* version, unsigned size) { return snprintf(version, size, "580.1"), 0; }
+int nvmlSystemGetDriverVersion(char* version, unsigned size) {
+  return snprintf(version, size, "%s", getenv("DRIVER_VERSION") ?: "580.1"), 0;
+}
+int nvmlSystemGetCudaDriverVersion_v2(int* version) { return *version = atoi(getenv("DRIVER_CUDA") ?: "13000"), 0; }
 int nvmlShutdown() { return 0; }
 int nvmlDeviceGetCount_v2(unsigned* count) { return *count = 4, 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t* card) { return *card = index + 1, index == 3 ? 15 : 0; }

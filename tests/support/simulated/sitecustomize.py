@@ -1,14 +1,24 @@
-"""On PYTHONPATH, this gives a simulated GPU to each of RapidMoE's processes that can use one."""
+"""On PYTHONPATH, this gives a simulated GPU to each of RapidMoE's processes that can use one.
 
+SIMULATED_FAULTS lists that GPU's faults, with commas between them.
+"""
+
+import os
 import sys
 
 _command = " ".join(sys.orig_argv)
-if "rapidmoe.gpu_worker" in _command or "bin/rapidmoe" in _command:
+
+
+def _mentions(*phrases):
+    return any(phrase in _command for phrase in phrases)
+
+
+if _mentions("rapidmoe.gpu_worker", "bin/rapidmoe-launch", "bin/rapidmoe convert", "gpu_check/benchmark.py"):
     from support.simulation import simulated_gpu
 
     _gpu = simulated_gpu()
-    _gpu.__enter__()
-if "bin/rapidmoe" in _command:
-    from rapidmoe.launch import gpus
+    _gpu.__enter__().faults.update(os.environ.get("SIMULATED_FAULTS", "").split(","))
+if _mentions("bin/rapidmoe", "gpu_check/machine.py"):
+    from rapidmoe.launch import preflight
 
-    gpus.software_lacking = lambda: None
+    preflight.software_lacking = lambda: None

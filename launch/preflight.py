@@ -1,0 +1,114 @@
+"""Finds a GPU that cannot serve, before a model is downloaded, converted or loaded for it."""
+
+import os
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+from msgspec import structs
+
+from rapidmoe.launch.gpus import Driver, Version, installed_driver
+from rapidmoe.launch.supervisor import CHILD_ENVIRONMENT
+from rapidmoe.protocols.checkup import GpuCheckup
+from rapidmoe.protocols.plan import KvBits
+from rapidmoe.weights.served import Outline
+
+CHECKUP_TIMEOUT_S = 600
+
+# A driver runs every CUDA of its own major version and of earlier ones. These are the first drivers of each.
+_FIRST_DRIVERS = {12: 525, 13: 580}
+_BLACKWELL = (10, 0)
+_FIRST_CUDA_FOR_BLACKWELL = (12, 8)
+# PyPI has no later torch for CUDA 12. This one is built for 12.8, so it runs every GPU from Ampere to Blackwell.
+_TORCH_FOR_CUDA_12 = "torch==2.10.0"
+
+
+def software_lacking() -> str | None:
+    """Returns what the `cuda` device needs and this installation lacks, with the remedy. It does not load torch."""
+    if not (torch_cuda := _cuda_of_torch()):
+        return "this torch was built without CUDA. Install a CUDA build, as pytorch.org describes."
+    if (driver := installed_driver()) and (mismatch := cuda_mismatch(torch_cuda, driver)):
+        return mismatch
+    if not find_spec("triton"):
+        return "Triton is not installed. Run `pip install triton`."
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and there is none. Install gcc."
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's C headers, and there are none. Install them: on Debian, python3-dev."
+    return None
+
+
+def cuda_mismatch(torch_cuda: Version, driver: Driver) -> str | None:
+    """Returns why a torch that was built for this CUDA cannot use the driver's GPUs, and what would work."""
+    major, minor = torch_cuda
+    built = f"this torch was built for CUDA {major}.{minor}"
+    install = shlex.join([sys.executable, "-m", "pip", "install", "--force-reinstall", _TORCH_FOR_CUDA_12])
+    if driver.cuda[0] < major:
+        needed = f"NVIDIA driver {_FIRST_DRIVERS[major]} or newer" if major in _FIRST_DRIVERS else "a newer driver"
+        remedy = f"Upgrade the driver, or run `{install}`." if driver.cuda[0] >= 12 else "Upgrade the driver."
+        return f"{built}, which needs {needed}, and this host has {driver.version}. {remedy}"
+    if driver.newest_capability >= _BLACKWELL and torch_cuda < _FIRST_CUDA_FOR_BLACKWELL:
+        return f"{built}, and a Blackwell GPU needs 12.8 or newer. Run `{install}`."
+    return None
+
+
+def _cuda_of_torch() -> Version | None:
+    torch = find_spec("torch")
+    if not (torch and torch.origin):
+        return None
+    if not (cuda := runpy.run_path(str(Path(torch.origin).with_name("version.py")))["cuda"]):
+        return None
+    major, minor, *_ = map(int, cuda.split("."))
+    return major, minor
+
+
+def check_gpus(devices: Sequence[str], outline: Outline | None = None, kv_bits: KvBits = 16) -> list[GpuCheckup]:
+    """Runs the self-test on these GPUs at once. Without a model, it tries every kernel and measures the bandwidths.
+
+    Each test has a process of its own. A faulty driver can crash or hang it, and after a failed capture torch's
+    allocator can no longer free its cached blocks, so the worker that then launches eagerly must be a fresh one.
+    """
+    model = [msgspec.json.encode([outline, kv_bits]).decode()] if outline else []
+    checkups = []
+    with ExitStack() as stack:
+        tests = [stack.enter_context(_testing([device, *model], {})) for device in devices]
+        for device, test in zip(devices, tests, strict=True):
+            checkup = _result(device, test)
+            if test.returncode:  # It crashed, perhaps only because of stream flags or graphs.
+                eagerly = _result(device, stack.enter_context(_testing([device, *model], {"RAPIDMOE_EAGER": "1"})))
+                if not eagerly.fault:
+                    checkup = structs.replace(eagerly, eager_because="stream flags or graphs crashed the self-test")
+            checkups.append(checkup)
+    return checkups
+
+
+@contextmanager
+def _testing(arguments: list[str], variables: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-P", "-m", "rapidmoe.gpu_worker.checkup", *arguments]
+    environment = {**os.environ, **CHILD_ENVIRONMENT, **variables}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _result(device: str, test: subprocess.Popen[bytes]) -> GpuCheckup:
+    try:
+        output, errors = test.communicate(timeout=CHECKUP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return GpuCheckup(device, fault=f"The test of {device} did not end in {CHECKUP_TIMEOUT_S} s.")
+    if test.returncode == 0:
+        return msgspec.json.decode(output.splitlines()[-1], type=GpuCheckup)
+    last_words = errors.decode(errors="replace").strip().splitlines()[-1:]
+    return GpuCheckup(
+        device, fault=" ".join([f"The test of {device} ended with status {test.returncode}.", *last_words])
+    )

@@ -1,23 +1,38 @@
-import importlib.util
-from pathlib import Path
+"""The GPU check's benchmarks, at toy sizes, so that they do not first run when there is a GPU to time."""
 
 import pytest
 
-from support import tiny
+import expert_timings
+import layer_timings
+from rapidmoe.weights.served import Outline
+from sizes import SIZES
+
 from support.cuda import only_simulated
-from support.synthetic import config_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600), only_simulated]
+SMALL = SIZES["small"]
 
 
-@pytest.mark.parametrize(("model", "recipe"), [("deepseek_v3", "neuron"), ("mixtral", "paper")])
-def test_the_gpu_benchmark_runs_to_its_end_and_refines_what_it_says(gpu, model, recipe):
-    """At toy sizes, so that it does not first run when there is a GPU to time."""
-    spec = importlib.util.spec_from_file_location("gpu_layer", Path(__file__).parents[2] / "benchmarks/gpu_layer.py")
-    spec.loader.exec_module(benchmark := importlib.util.module_from_spec(spec))
-    benchmark.TOKENS, benchmark.REPEATS, benchmark.CONTEXT, benchmark.Bench.copies = 2, 1, 64, lambda *_: 1
-    config = config_of(tiny.MODELS[model] | {"num_experts_per_tok": 2}, layers=1, dense_layers=0, expert_width=16)
-    found = benchmark.measure(gpu, config, recipe)
-    assert [counted for _, counted, *_ in found["timeline"]] == pytest.approx([0, 1, 2], abs=0.05)
-    assert all(span > 0 for _, _, *spans in found["timeline"] for span in spans)
-    assert "| base down" in benchmark.as_text(model, found, 1e9)
+def rows_of(table):
+    heads, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
+    return [dict(zip(heads, row, strict=True)) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "eager"),
+    [pytest.param("DeepSeek-V3", "neuron", False, marks=pytest.mark.sweep), ("Qwen3-235B", "paper", True)],
+)
+def test_the_timeline_refines_what_it_says_with_graphs_or_without(gpu, simulation, model, recipe, eager):
+    _, kernels, _, _, timeline = expert_timings.tables(gpu, Outline(SMALL.models[model], recipe), SMALL, eager)
+    assert {"qkv", "base down"} < {row["Operation"] for row in rows_of(kernels)}
+    assert [float(row["Counted"]) for row in rows_of(timeline)] == pytest.approx([0, 1, 2], abs=0.05)
+    assert all(float(row["GPU before, us"]) > 0 for row in rows_of(timeline))
+    assert bool(simulation.replays) != eager
+
+
+def test_a_whole_layer_is_timed_at_the_default_dial_and_streamed_with_every_neuron(gpu):
+    _, table = layer_timings.tables(gpu, Outline(SMALL.models["Qwen3-235B"], "neuron"), SMALL, eager=False)
+    decode, _, prefill, later_prefill, streamed = rows_of(table)
+    assert (decode["Rows"], prefill["Context"], later_prefill["Context"]) == ("1", "0", "32")
+    assert float(prefill["Refined"]) == pytest.approx(0.5, abs=0.15)
+    assert float(streamed["Refined"]) == 2

@@ -1,0 +1,52 @@
+"""Times one random MoE layer of a large model's shapes. docs/gpu-check.md explains the figures."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+
+import torch
+
+import expert_timings
+import layer_timings
+import refiner_timings
+from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.launch.preflight import check_gpus
+from rapidmoe.weights.served import Outline
+from sizes import SIZES
+
+_ON_THE_GPU = {"experts": expert_timings.tables, "layer": layer_timings.tables}
+_DEVICE = "cuda:0"
+
+
+def _print_each(tables: Iterator[str]) -> None:
+    for table in tables:
+        print(f"{table}\n", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("subject", choices=[*_ON_THE_GPU, "refiner"])
+    parser.add_argument("model")
+    parser.add_argument("--recipe", required=True)
+    parser.add_argument("--size", choices=SIZES, required=True)
+    arguments = parser.parse_args()
+    sizes = SIZES[arguments.size]
+    outline = Outline(sizes.models[arguments.model], arguments.recipe)
+    torch.set_num_threads(1)
+    print(f"{arguments.model}'s shapes ({arguments.size}), under the {arguments.recipe} recipe.")
+    if arguments.subject == "refiner":
+        _print_each(refiner_timings.tables(outline, sizes))
+        return
+
+    (checkup,) = check_gpus([_DEVICE], outline)
+    if checkup.fault and not os.environ.get("RAPIDMOE_EAGER"):
+        sys.exit(checkup.fault)
+    # A kernel whose result is a little off still takes its time, so the second, eager attempt goes on regardless.
+    reason = checkup.fault or checkup.eager_because
+    print(f"Kernels are launched eagerly: {reason}\n" if reason else "Decode steps are replayed from graphs.\n")
+    _print_each(_ON_THE_GPU[arguments.subject](Gpu(_DEVICE), outline, sizes, eager=bool(reason)))
+
+
+if __name__ == "__main__":
+    main()

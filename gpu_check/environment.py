@@ -1,0 +1,59 @@
+"""A virtual environment that adds RapidMoE to the packages of the running Python, which it leaves untouched."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from steps import Step
+
+SCRIPTS = Path(__file__).resolve().parent
+CHECKOUT = SCRIPTS.parent
+WHEELS = CHECKOUT / "build/wheels"
+TESTS = CHECKOUT / "tests"
+
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+    wheels: Path
+    simulated: bool
+
+    @property
+    def commands(self) -> Path:
+        return self.folder / "venv/bin"
+
+    def script(self, name: str, *arguments: str | Path) -> list[str | Path]:
+        return [self.commands / "python", SCRIPTS / name, *arguments]
+
+    def variables(self) -> dict[str, str]:
+        """For a process that uses no GPU, or that simulates its own."""
+        # The running Python's folder may hold cmake and ninja.
+        folders = [self.commands, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)]
+        return os.environ | {
+            "PATH": os.pathsep.join(map(str, folders)),
+            "PYTHONPATH": str(TESTS),
+            "PYTHONUNBUFFERED": "1",
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "HF_HUB_OFFLINE": "1",
+            "RAPIDMOE_HOME": str(self.folder / "home"),
+        }
+
+    def gpu_variables(self) -> dict[str, str]:
+        if not self.simulated:
+            return self.variables()
+        return self.variables() | {
+            "PYTHONPATH": os.pathsep.join(map(str, [TESTS / "support/simulated", TESTS])),
+            "LD_LIBRARY_PATH": str(self.folder),
+            "CUDA_VISIBLE_DEVICES": "2",
+        }
+
+    def installation(self) -> list[Step]:
+        """The last step fails if there is no GPU, on which the tests would otherwise pass by simulating one."""
+        install: list[str | Path] = [sys.executable, SCRIPTS / "install.py", self.folder, self.wheels]
+        steps = [Step("build and install", install, self.variables())]
+        if self.simulated:
+            build = "import sys, pathlib, support.launch; support.launch.nvml_stand_in(pathlib.Path(sys.argv[1]))"
+            command: list[str | Path] = [self.commands / "python", "-P", "-c", build, self.folder]
+            steps.append(Step("simulate the driver", command, self.variables()))
+        return [*steps, Step("find the GPU", self.script("machine.py"), self.gpu_variables())]

@@ -1,0 +1,227 @@
+"""One token through a layer's experts: its kernels, where its time goes, and the same with the experts on the CPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from enum import IntEnum
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernel_timings import KernelTiming, Timer, time_attention, time_bases, time_matrix
+from rapidmoe.convert.printing import table
+from rapidmoe.gpu_worker.batches import empty_batch
+from rapidmoe.gpu_worker.selftest import serving
+from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.cuda import bandwidth
+from rapidmoe.kernels.cuda.device import CudaDevice
+from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.handoff import Handoff, Port
+from rapidmoe.models.decoder import gating_of
+from rapidmoe.models.stored import load_weights
+from rapidmoe.moe.split import Split, load_split
+from rapidmoe.shm.mailbox import private_mailbox
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import Q4_K
+from rapidmoe.weights.bundle import layer_file
+from rapidmoe.weights.served import Outline, Served
+from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
+
+from support.synthetic import SyntheticBundle
+
+# The refiner holds the layer twice, under these numbers.
+_RESIDUALS = 0
+_WHOLE_EXPERTS = 1
+
+
+class Moment(IntEnum):
+    START = 0
+    REQUEST = 1
+    WAIT = 2
+    ANSWER = 3
+    END = 4
+
+
+@triton.jit
+def _stamp(nanoseconds: tl.tensor) -> None:
+    tl.store(nanoseconds, tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1))
+
+
+class StampingHandoff(Handoff):
+    """While `stamps` is set, the GPU notes its clock there at each `Moment`."""
+
+    stamps: Tensor | None = None
+
+    def stamp(self, moment: Moment) -> None:
+        if self.stamps is not None:
+            _stamp[(1,)](self.stamps[moment], num_warps=1)
+
+    def post(self, port: Port, rows: int) -> None:
+        self.stamp(Moment.REQUEST)
+        super().post(port, rows)
+
+    def await_answer(self, port: Port, rows: int) -> None:
+        self.stamp(Moment.WAIT)
+        super().await_answer(port, rows)
+        self.stamp(Moment.ANSWER)
+
+
+class Timeline(NamedTuple):
+    refine: int
+    counted: float  # This many experts' worth of neurons were in fact refined.
+    spans_us: list[float]  # Each runs from one `Moment` to the next.
+    total_us: float  # It is timed without the stamps, which take time themselves.
+
+
+class ExpertBenchmark:
+    def __init__(self, timer: Timer, handoff: StampingHandoff, model: Served) -> None:
+        self._timer = timer
+        self._handoff = handoff
+        self._device = device = timer.device
+        self._config = model.config
+        part = model.part(layer_file(0))
+        self._weights = load_weights(device, part)
+        self._split = load_split(device, _RESIDUALS, part, model.outline.recipe)
+        self._gating = gating_of(model.config, self._weights)
+        self._inputs = [timer.normal(1, model.config.hidden) for _ in range(timer.sizes.tokens)]
+        self._batch = empty_batch(rows=1, sequences=1, pages=1, layers=1, urgent=True).map(device.upload)
+
+    def kernels(self) -> Iterator[KernelTiming]:
+        for name, matrix in self._weights.matrices.items():
+            yield time_matrix(self._timer, self._config, name, matrix)
+        yield from time_bases(self._timer, self._config, self._split.base)
+        yield time_attention(self._timer, self._config)
+
+    def timelines(self) -> Iterator[Timeline]:
+        top_k = self._config.top_k
+        scores = self._sample_scores()
+        between = [float(np.quantile(scores, 1 - refine / top_k)) for refine in range(1, top_k)]
+        for refine, threshold in enumerate([np.inf, *between, 0]):
+            self._batch.thresholds.fill_(threshold)
+            total_us = self._time(partial(self._layer, self._split))
+            counted, spans_us = self._stamped_run()
+            yield Timeline(refine, counted, spans_us, total_us)
+
+    def empty_hand_off_us(self) -> float:
+        routing = self._device.route(self._inputs[0], self._gating)
+        zeros = self._zero_activations()
+        self._batch.thresholds.fill_(np.inf)
+
+        def hand_off(x: Tensor) -> Tensor:
+            scores = routing.weights[..., None]
+            self._device.select(_RESIDUALS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch)
+            return self._device.join(zeros)
+
+        return self._time(hand_off)
+
+    def experts_on_cpu_us(self) -> float:
+        """The GPU only routes, hands over and computes the shared expert."""
+        device = self._device
+        zeros = self._zero_activations()
+        activations = torch.empty_like(zeros)
+        self._batch.thresholds.fill_(0)
+
+        def layer(x: Tensor) -> Tensor:
+            routing = device.route(x, self._gating)
+            scores = routing.weights[..., None]
+            device.select(_WHOLE_EXPERTS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch)
+            if not self._config.shared_width:
+                return device.join(activations)
+            return device.add(self._shared_expert(x), device.join(activations))
+
+        return self._time(layer)
+
+    def _time(self, work: Callable[[Tensor], Tensor]) -> float:
+        return self._timer.microseconds([partial(work, x) for x in self._inputs])
+
+    def _zero_activations(self) -> Tensor:
+        return self._device.upload(torch.zeros(1, self._config.top_k, self._config.expert_width))
+
+    def _shared_expert(self, x: Tensor) -> Tensor:
+        gate, up = self._device.linear(x, self._weights.matrices["mlp_gate_up"]).chunk(2, 1)
+        return self._device.linear(self._device.activate(gate, up, 1.0), self._weights.matrices["mlp_down"])
+
+    def _layer(self, split: Split, x: Tensor) -> Tensor:
+        def add_shared_expert(out: Tensor) -> Tensor:
+            return self._device.add(out, self._shared_expert(x)) if self._config.shared_width else out
+
+        return split(x, self._gating, self._batch, add_shared_expert)
+
+    def _sample_scores(self) -> Tensor:
+        seen = []
+
+        def note_scores(scores: Tensor, thresholds: Tensor) -> Tensor:
+            seen.append(scores)
+            return thresholds
+
+        watched = replace(self._split, rule=note_scores)  # type: ignore[call-arg]
+        for x in self._inputs:
+            self._device.warm_up(partial(self._layer, watched, x))
+        return torch.cat([self._device.download(scores) for scores in seen])
+
+    def _stamped_run(self) -> tuple[float, list[float]]:
+        stamps = self._device.upload(torch.zeros(len(self._inputs), len(Moment), dtype=torch.int64))
+
+        def every_token() -> Tensor:
+            for token, x in enumerate(self._inputs):
+                self._handoff.stamps = stamps[token]
+                self._handoff.stamp(Moment.START)
+                self._layer(self._split, x)
+                self._handoff.stamp(Moment.END)
+            self._handoff.stamps = None
+            return stamps
+
+        replay = self._device.capture(every_token)
+        self._batch.refined.zero_()
+        spans_ns = torch.cat([self._device.download(replay()).diff() for _ in range(self._timer.sizes.repeats)])
+        neurons = int(self._device.download(self._batch.refined))
+        return neurons / (len(spans_ns) * self._config.expert_width), (spans_ns / 1e3).mean(0).tolist()
+
+
+def tables(gpu: Gpu, outline: Outline, sizes: Sizes, eager: bool) -> Iterator[str]:
+    config = outline.config
+    cores = refiner_cores()
+    host = Host(cores)
+    refiner = Refiner(host.stream)
+    shape = (config.experts, config.expert_width, config.hidden)
+    whole_experts = synthetic.block_experts(np.random.default_rng(1), shape, (Q4_K, Q4_K, Q4_K))
+    refiner.add_layer(_WHOLE_EXPERTS, host.hold_experts(whole_experts))
+    del whole_experts  # They are 6 GB at DeepSeek-V3's shapes, and the refiner has its own copy.
+    model = SyntheticBundle(config, outline.recipe)
+    refiner.add_layer(_RESIDUALS, host.hold_experts(model.residuals(0)))
+    mailbox = private_mailbox(config.mailbox_shape(1))
+    with (
+        serving(refiner, mailbox, host.pin),
+        closing(StampingHandoff(gpu, mailbox, eager, timeout_s=HAND_OFF_TIMEOUT_S)) as handoff,
+    ):
+        benchmark = ExpertBenchmark(Timer(gpu, CudaDevice(gpu, handoff), sizes), handoff, model)
+        bytes_per_s = bandwidth.memory_bytes_per_s(gpu)
+        yield f"{torch.cuda.get_device_name(gpu.device)} copies {bytes_per_s / 1e9:.0f} GB/s."
+        yield _kernel_table(list(benchmark.kernels()), bytes_per_s)
+        yield f"An empty hand-off, with its select and join kernels, takes {benchmark.empty_hand_off_us():.1f} us."
+        on_cpu_us = benchmark.experts_on_cpu_us()
+        yield f"With its routed experts at Q4_K on {len(cores.cpus)} CPU threads, the layer takes {on_cpu_us:.0f} us."
+        yield _timeline_table(list(benchmark.timelines()), on_cpu_us)
+
+
+def _kernel_table(timings: list[KernelTiming], bytes_per_s: float) -> str:
+    def row(timing: KernelTiming) -> list[str]:
+        share = 1e6 * timing.size_bytes / timing.microseconds / bytes_per_s
+        return [timing.name, f"{timing.size_bytes / 1e6:.1f}", f"{timing.microseconds:.1f}", f"{share:.0%}"]
+
+    return table(["Operation", "MB", "us", "Share of bandwidth"], map(row, timings))
+
+
+def _timeline_table(timelines: list[Timeline], on_cpu_us: float) -> str:
+    def row(timeline: Timeline) -> list[str]:
+        times = [f"{microseconds:.0f}" for microseconds in (*timeline.spans_us, timeline.total_us)]
+        return [str(timeline.refine), f"{timeline.counted:.2f}", *times, f"{on_cpu_us / timeline.total_us:.2f} x"]
+
+    spans = ["GPU before, us", "GPU meanwhile", "GPU waits", "GPU after"]
+    return table(["r", "Counted", *spans, "Layer", "Against the CPU alone"], map(row, timelines))

@@ -1,0 +1,112 @@
+"""How near each of a decode layer's large kernels comes to the GPU's bandwidth."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapidmoe.gpu_worker.batches import empty_batch
+from rapidmoe.kernels.cuda import bandwidth
+from rapidmoe.kernels.cuda.device import CudaDevice
+from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.packing import Packed, PackedExperts
+from rapidmoe.kernels.device import Routing
+from rapidmoe.protocols.plan import pages_for
+from rapidmoe.weights.config import Latent, ModelConfig
+from sizes import Sizes
+
+_MOST_COPIES = 128
+
+
+class Timer:
+    def __init__(self, gpu: Gpu, device: CudaDevice, sizes: Sizes) -> None:
+        self.device = device
+        self.sizes = sizes
+        self._gpu = gpu
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.device.upload(torch.randn(shape))
+
+    def copies_of(self, size_bytes: int) -> int:
+        return min(math.ceil(self.sizes.uncached_bytes / size_bytes), _MOST_COPIES)
+
+    def microseconds(self, calls: list[Callable[[], Tensor]]) -> float:
+        """Returns the mean time of these calls, when all are replayed from one graph."""
+        replay = self.device.capture(lambda: [call() for call in calls][-1])
+        seconds = bandwidth.seconds(self._gpu, replay, self.sizes.repeats)
+        self.device.download(replay())  # This ends the step, and raises if a hand-off failed.
+        return 1e6 * seconds / len(calls)
+
+
+class KernelTiming(NamedTuple):
+    """The time includes the small kernels that round inputs and add parts."""
+
+    name: str
+    size_bytes: int
+    microseconds: float
+
+
+def time_matrix(timer: Timer, config: ModelConfig, name: str, matrix: Packed) -> KernelTiming:
+    heads = (config.heads,) if name in ("key_up", "value_up") else ()
+    x = timer.normal(1, *heads, 32 * matrix.groups)
+    copies = [replace(matrix, words=matrix.words.clone()) for _ in range(timer.copies_of(matrix.words.nbytes))]
+    microseconds = timer.microseconds([partial(timer.device.linear, x, copy) for copy in copies])
+    return KernelTiming(name, matrix.words.nbytes, microseconds)
+
+
+def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterator[KernelTiming]:
+    device = timer.device
+    routed = timer.sizes.tokens * config.top_k
+    experts = torch.randperm(max(routed, config.experts), dtype=torch.int32)[:routed] % config.experts
+    by_token = experts.view(-1, 1, config.top_k)
+    routings = [Routing(device.upload(chosen), timer.normal(1, config.top_k)) for chosen in by_token]
+    x = timer.normal(1, config.hidden)
+    activations = timer.normal(1, config.top_k, config.expert_width)
+
+    def gate_and_up(routing: Routing) -> Tensor:
+        return device.base_gate_up(x, routing, base)[0]
+
+    def down(routing: Routing) -> Tensor:
+        return device.base_down(activations, routing, base)
+
+    for name, stacks, kernel in (("base gate and up", base.inward, gate_and_up), ("base down", [base.down], down)):
+        size_bytes = config.top_k * sum(stack.words[0].nbytes for stack in stacks)
+        yield KernelTiming(name, size_bytes, timer.microseconds([partial(kernel, routing) for routing in routings]))
+
+
+def time_attention(timer: Timer, config: ModelConfig) -> KernelTiming:
+    device = timer.device
+    context = timer.sizes.decode_context
+    pages = pages_for(context)
+    batch = empty_batch(rows=1, sequences=1, pages=pages, layers=1, urgent=True)
+    batch.positions[0] = context - 1
+    batch.page_tables[0] = torch.arange(pages)
+    batch = batch.map(device.upload)
+
+    shape = config.attention
+    if isinstance(shape, Latent):
+        attend = partial(
+            device.latent_attention,
+            q=timer.normal(1, config.heads, shape.kv_rank),
+            q_rope=timer.normal(1, config.heads, shape.rope_dim),
+            latent=timer.normal(1, shape.kv_rank),
+            k_rope=timer.normal(1, shape.rope_dim),
+        )
+    else:
+        attend = partial(
+            device.attention,
+            q=timer.normal(1, config.heads, shape.head_dim),
+            k=timer.normal(1, shape.kv_heads, shape.head_dim),
+            v=timer.normal(1, shape.kv_heads, shape.head_dim),
+        )
+
+    size_bytes = pages * config.page_bytes()
+    caches = [device.new_cache(pages, shape.cache_width) for _ in range(timer.copies_of(size_bytes))]
+    for cache in caches:
+        cache.values.normal_()
+    microseconds = timer.microseconds([partial(attend, cache=cache, batch=batch, scale=0.05) for cache in caches])
+    return KernelTiming(f"attention at {context} tokens", size_bytes, microseconds)

@@ -1,0 +1,169 @@
+"""Whole steps through one layer, as a GPU worker runs them: decode, prefill and a streamed chunk."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from rapidmoe.convert.printing import table
+from rapidmoe.coordinator.footprint import Footprint
+from rapidmoe.gpu_worker.batches import RowCounts
+from rapidmoe.gpu_worker.cache.courier import Courier
+from rapidmoe.gpu_worker.replay import Floats
+from rapidmoe.gpu_worker.selftest import serving
+from rapidmoe.gpu_worker.stage import Stage
+from rapidmoe.gpu_worker.streaming import Streamer
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.cuda.attention import Pages
+from rapidmoe.kernels.cuda.device import CudaDevice
+from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.handoff import Handoff
+from rapidmoe.moe.residuals import load_refiner
+from rapidmoe.protocols.plan import KvBits, pages_for
+from rapidmoe.protocols.steps import Segment
+from rapidmoe.shm.mailbox import Mailbox, private_mailbox
+from rapidmoe.weights.profile import Profile, first_refine
+from rapidmoe.weights.served import Outline, Served
+from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
+
+from support.synthetic import SyntheticBundle
+
+_BISECTIONS = 14
+_NEAR_ENOUGH = 0.03
+
+
+class _RandomContextDevice(CudaDevice):
+    """Its KV pages begin full of random keys and values, so a step can start anywhere in a context."""
+
+    def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Pages:
+        cache = super().new_cache(pages, width, bits)
+        cache.values.normal_()
+        return cache
+
+
+class UncalibratedBundle(SyntheticBundle):  # type: ignore[misc]
+    """Its dial sweeps the threshold over every likely size, as the scores of random weights are not known ahead."""
+
+    def profile(self) -> Profile:
+        grid = np.linspace(0, self.config.top_k, 65)
+        return Profile(0, grid.tolist(), [np.geomspace(1e3, 1e-9, len(grid)).tolist()], layer_factors=[1.0])
+
+
+class StepTiming(NamedTuple):
+    name: str
+    rows: int
+    context: int
+    refined: float  # This many experts' worth of neurons were refined for a row.
+    step_s: float
+    cpu_busy_s: float
+
+
+class LayerBenchmark:
+    def __init__(self, device: CudaDevice, mailbox: Mailbox, model: Served, sizes: Sizes) -> None:
+        self._mailbox = mailbox
+        self._config = model.config
+        self._sizes = sizes
+        self._random = np.random.default_rng(0)
+        decode_pages = max(sizes.decode_rows) * pages_for(sizes.decode_context + 1)
+        longest = max(max(sizes.prefill_contexts) + sizes.prefill_rows, sizes.chunk_rows)
+        group = Footprint.of(model.outline).group
+        streamer = Streamer(device, Courier(device, mailbox.staging), model, [0], group, sizes.prefill_rows)
+        kv_pages = max(decode_pages, pages_for(longest))
+        self._stage = Stage(device, model, [0], kv_pages, step_rows=sizes.prefill_rows, streamer=streamer)
+
+    def find_dial(self, refine: float) -> float:
+        """Returns the setting at which a row has this many experts' worth refined."""
+        rows = self._sizes.prefill_rows
+        x = self._inputs(rows)
+        low = 0.0
+        high = float(self._config.top_k)
+        for _ in range(_BISECTIONS):
+            dial = (low + high) / 2
+            _, counts = self._stage.run([_segment(rows, context=0, dial=dial)], x)
+            refined = self._mean_refined(counts)
+            if abs(refined - refine) <= _NEAR_ENOUGH * refine:
+                break
+            if refined < refine:
+                low = dial
+            else:
+                high = dial
+        return dial
+
+    def steps(self, dial: float) -> Iterator[StepTiming]:
+        sizes = self._sizes
+        for rows in sizes.decode_rows:
+            segments = [_segment(1, sizes.decode_context, dial, sequence) for sequence in range(rows)]
+            yield self._time("decode", rows, sizes.decode_context, partial(self._stage.run, segments), sizes.tokens)
+        for context in sizes.prefill_contexts:
+            prefill = partial(self._stage.run, [_segment(sizes.prefill_rows, context, dial)])
+            yield self._time("prefill", sizes.prefill_rows, context, prefill, sizes.repeats)
+        stream = partial(self._stage.stream, _segment(sizes.chunk_rows, context=0, dial=dial))
+        yield self._time("streamed chunk", sizes.chunk_rows, 0, stream, min(sizes.repeats, 3))
+
+    def _time(
+        self, name: str, rows: int, context: int, step: Callable[[Floats], tuple[Floats, RowCounts]], repeats: int
+    ) -> StepTiming:
+        """Takes the median, after one step that is not counted."""
+        step(self._inputs(rows))
+        steps_s, busy_s, refined = [], [], []
+        for _ in range(repeats):
+            x = self._inputs(rows)
+            busy_before_s = self._cpu_busy_s()
+            began = time.perf_counter()
+            out, counts = step(x)
+            steps_s.append(time.perf_counter() - began)
+            busy_s.append(self._cpu_busy_s() - busy_before_s)
+            refined.append(self._mean_refined(counts))
+            if not np.isfinite(out).all():
+                raise ArithmeticError(f"A {name} step's output is not finite.")
+        median = statistics.median
+        return StepTiming(name, rows, context, statistics.mean(refined), median(steps_s), median(busy_s))
+
+    def _inputs(self, rows: int) -> Floats:
+        return self._random.standard_normal((rows, self._config.hidden), np.float32)
+
+    def _mean_refined(self, counts: RowCounts) -> float:
+        return float(counts[:, 0].mean()) / self._config.expert_width
+
+    def _cpu_busy_s(self) -> float:
+        return sum(tray.busy_ns for tray in (self._mailbox.refining, *self._mailbox.staging)) / 1e9
+
+
+def _segment(rows: int, context: int, dial: float, sequence: int = 0) -> Segment:
+    """Sequences of one length have pages of their own."""
+    count = pages_for(context + rows)
+    pages = list(range(sequence * count, (sequence + 1) * count))
+    return Segment([0] * rows, start=context, pages=pages, refine=dial, decode_from=0, wants=None)
+
+
+def tables(gpu: Gpu, outline: Outline, sizes: Sizes, eager: bool) -> Iterator[str]:
+    config = outline.config
+    cores = refiner_cores()
+    host = Host(cores)
+    model = UncalibratedBundle(config, outline.recipe)
+    staging_bytes = Footprint.of(outline).staging_bytes
+    mailbox = private_mailbox(config.mailbox_shape(sizes.prefill_rows, staging_bytes=staging_bytes))
+    with (
+        serving(load_refiner(host, model, [0]), mailbox, host.pin),
+        closing(Handoff(gpu, mailbox, eager, timeout_s=HAND_OFF_TIMEOUT_S)) as handoff,
+    ):
+        benchmark = LayerBenchmark(_RandomContextDevice(gpu, handoff), mailbox, model, sizes)
+        timings = list(benchmark.steps(benchmark.find_dial(first_refine(config.top_k))))
+    yield f"One layer, with its step's upload and download, and {len(cores.cpus)} CPU threads:"
+    yield table(["Step", "Rows", "Context", "Refined", "ms", "CPU busy, ms", "Rows/s"], map(_row, timings))
+
+
+def _row(timing: StepTiming) -> list[str]:
+    return [
+        timing.name,
+        str(timing.rows),
+        str(timing.context),
+        f"{timing.refined:.2f}",
+        f"{1e3 * timing.step_s:.3f}",
+        f"{1e3 * timing.cpu_busy_s:.3f}",
+        f"{timing.rows / timing.step_s:.0f}",
+    ]

@@ -1,0 +1,57 @@
+"""How the CPU's share of a layer scales with its cores. It uses no GPU."""
+
+import os
+import statistics
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from rapidmoe.convert.printing import table
+from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.launch.topology import discover_nodes
+from rapidmoe.protocols.plan import Seat
+from rapidmoe.weights.planes import expert_bytes
+from rapidmoe.weights.profile import first_refine
+from rapidmoe.weights.served import Outline
+from sizes import Sizes
+
+from support.refining import RandomRequests
+from support.synthetic import SyntheticBundle
+
+_PREFILL_STEPS = 2
+
+
+def core_counts(cores: int) -> list[int]:
+    """Returns the powers of two below `cores`, and then `cores`."""
+    return [*(1 << power for power in range((cores - 1).bit_length())), cores]
+
+
+def tables(outline: Outline, sizes: Sizes) -> Iterator[str]:
+    config = outline.config
+    nodes = [node for node in discover_nodes() if node.cpus]
+    node = nodes[0]
+    allowed = os.sched_getaffinity(0)
+    source = SyntheticBundle(config, outline.recipe).residuals(0)
+    whole_node = Seat(node.id, node.cpus, own_cores=True)
+    residuals = Host(whole_node).hold_experts(source)
+    refine = first_refine(config.top_k)
+    if outline.recipe == "paper":
+        refine = max(round(refine), 1)  # It refines whole experts.
+
+    rows = []
+    for count in core_counts(len(node.cpus)):
+        host = Host(structs.replace(whole_node, cpus=node.cpus[:count]))
+        refiner = Refiner(host.stream)
+        refiner.add_layer(0, residuals)
+        shape = config.mailbox_shape(sizes.prefill_rows)
+        requests = RandomRequests(host, refiner, shape, config.experts, whole_experts=outline.recipe == "paper")
+        host.pin()
+        decode_s = statistics.median(requests.refine_s(0, 1, refine) for _ in range(sizes.repeats * sizes.tokens))
+        prefill_s = min(requests.refine_s(0, sizes.prefill_rows, refine) for _ in range(_PREFILL_STEPS))
+        os.sched_setaffinity(0, allowed)
+        read_bytes_per_s = refine * expert_bytes(source.format) / decode_s
+        rows.append([str(count), f"{1e6 * decode_s:.0f}", f"{read_bytes_per_s / 1e9:.1f}", f"{1e3 * prefill_s:.1f}"])
+
+    yield f"The refiner at r = {refine:g}, with its {host.stream.instruction_set} kernels, on 1 of {len(nodes)} nodes:"
+    yield table(["Cores", "One row, us", "Read, GB/s", f"{sizes.prefill_rows} rows, ms"], rows)

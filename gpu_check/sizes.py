@@ -1,0 +1,68 @@
+"""The shapes, counts and cores of the benchmarks."""
+
+from dataclasses import dataclass
+
+from rapidmoe.coordinator.placement import CHUNK_ROWS
+from rapidmoe.kernels.cuda.bandwidth import COPY_BYTES
+from rapidmoe.launch.topology import discover_nodes
+from rapidmoe.protocols.plan import STEP_ROWS, Seat
+from rapidmoe.weights.config import ModelConfig
+
+from support import published, tiny
+from support.synthetic import config_of
+
+HAND_OFF_TIMEOUT_S = 60.0
+
+
+@dataclass(frozen=True)
+class Sizes:
+    models: dict[str, ModelConfig]  # Each has one MoE layer.
+    tokens: int  # In one timing. Each has its own experts, so that neither processor finds them in a cache.
+    repeats: int
+    uncached_bytes: int  # A kernel is timed on as many copies of its weights as make up this much.
+    decode_context: int
+    decode_rows: tuple[int, ...]
+    prefill_contexts: tuple[int, ...]
+    prefill_rows: int
+    chunk_rows: int
+
+
+def _one_layer(settings: dict[str, object]) -> ModelConfig:
+    config: ModelConfig = config_of(settings, layers=1, dense_layers=0)
+    return config
+
+
+_FEW_NEURONS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SIZES = {
+    "full": Sizes(
+        models={"DeepSeek-V3": _one_layer(published.DEEPSEEK_V3), "Qwen3-235B": _one_layer(published.QWEN3_235B)},
+        tokens=32,
+        repeats=10,
+        uncached_bytes=COPY_BYTES,
+        decode_context=8192,
+        decode_rows=(1, 16),
+        prefill_contexts=(0, 8192, 32768),
+        prefill_rows=STEP_ROWS,
+        chunk_rows=CHUNK_ROWS,
+    ),
+    "small": Sizes(
+        models={
+            "DeepSeek-V3": _one_layer(tiny.MODELS["deepseek_v3"] | _FEW_NEURONS | {"n_routed_experts": 12}),
+            "Qwen3-235B": _one_layer(tiny.MODELS["qwen3"] | _FEW_NEURONS),
+        },
+        tokens=2,
+        repeats=1,
+        uncached_bytes=1,
+        decode_context=32,
+        decode_rows=(1, 9),
+        prefill_contexts=(0, 32),
+        prefill_rows=10,
+        chunk_rows=12,
+    ),
+}
+
+
+def refiner_cores() -> Seat:
+    """Returns the first node's cores but one, which is left to the thread that drives the GPU."""
+    node = next(node for node in discover_nodes() if node.cpus)
+    return Seat(node.id, node.cpus[1:] or node.cpus, own_cores=len(node.cpus) > 1)

@@ -4,14 +4,18 @@ INSTALLED := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/built))
 # A CUDA build of torch brings its own Triton, so constraints.txt cannot pin one. A CPU build gets the first of these.
 TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
-# Most tests wait for processes or run one Python thread, so two at once take half the time.
-PYTEST_TWICE := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+WITH_NEWEST_TRITON := PYTHONPATH=$(abspath build/triton-$(NEWEST_TRITON))
+# Most tests wait for processes or run one Python thread, so several run at once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 PACKAGES := launch coordinator gpu_worker cpu_worker shm protocols client models moe weights convert kernels
 NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
 # An editable install lists its modules, so adding or removing one installs again.
 MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: chat setup test test-slow test-cuda test-compile gpu-check test-granite test-install test-llama-cpp bench lint format
+# The tests start hundreds of Pythons, each of which would otherwise compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: chat setup test test-slow test-cuda test-compile test-sweeps gpu-check test-granite test-install test-llama-cpp bench lint format
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -19,31 +23,35 @@ chat: setup
 setup: .venv/built
 
 test: setup
-	$(PYTEST_TWICE) --dist loadfile
+	$(PYTEST) -n 2 --dist loadfile
 
+# Many of these wait for a timeout.
 test-slow: setup
-	$(PYTEST_TWICE) -m slow
+	$(PYTEST) -n 3 --dist worksteal -m 'slow and not sweep'
 
-test-cuda: setup
-	$(PYTEST_TWICE) --dist worksteal -m cuda
-	TRITON_INTERPRET=1 $(PYTEST_TWICE) --dist worksteal -m kernels
+test-cuda: setup build/triton-$(NEWEST_TRITON)
+	$(PYTEST) -n 2 --dist worksteal -m 'cuda and not sweep'
+	$(WITH_NEWEST_TRITON) $(PYTEST) -m cuda tests/cuda/test_selftest.py -k every_operation
 
-test-compile: setup build/triton-$(NEWEST_TRITON)
-	$(BIN)/pytest -m compile
-	PYTHONPATH=$(abspath build/triton-$(NEWEST_TRITON)) $(BIN)/pytest -m compile
-	PYTHONPATH=$(abspath build/triton-$(NEWEST_TRITON)) $(PYTEST_TWICE) --dist worksteal -m kernels -k 'not every_policy'
+test-compile: setup
+	$(PYTEST) -m 'compile and not sweep' tests/cuda/test_compile.py
+
+# Run it after any change to kernels/.
+test-sweeps: setup build/triton-$(NEWEST_TRITON)
+	$(PYTEST) -n 2 --dist worksteal -m 'sweep and cuda'
+	$(WITH_NEWEST_TRITON) $(PYTEST) -n 2 --dist worksteal -m 'cuda and not sweep'
+	$(BIN)/pytest -m 'sweep and not cuda'
+	$(BIN)/python gpu_check --simulate serving bench-deepseek bench-qwen
 
 # It must work offline, so it does not run `setup`.
 gpu-check:
-	@$(INSTALLED) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU; try rapidmoe doctor")'
-	$(INSTALLED) -m pytest -m cuda
-	PYTHONPATH=tests:$$PYTHONPATH $(INSTALLED) benchmarks/gpu_layer.py --recipe $(or $(RECIPE),neuron)
+	$(INSTALLED) gpu_check --recipe $(or $(RECIPE),neuron) $(ARGS)
 
 test-granite: setup
-	$(BIN)/pytest -m granite -s
+	$(BIN)/pytest -m 'granite and not sweep' -s tests/test_real_granite.py
 
 test-install: setup
-	$(BIN)/pytest -m install
+	$(BIN)/pytest -m install tests/test_install.py
 
 bench: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/speed $(ARGS)
@@ -56,9 +64,10 @@ test-llama-cpp: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	rm -rf build/links && mkdir -p build/links/rapidmoe && ln -s $(abspath $(PACKAGES)) build/links/rapidmoe
 	cd build/links && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p rapidmoe
+	cd build/links && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../mypy ../../gpu_check/*.py
 	cd build/links && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
 
 format: setup
@@ -67,7 +76,7 @@ format: setup
 	$(BIN)/clang-format -i $(NATIVE)
 
 build/triton-%: | .venv/created
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==$*
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==$*
 
 .venv/created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("RapidMoE needs Python 3.11 or newer: set PYTHON=")'

@@ -55,7 +55,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def calibration(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "calibration.txt"
-    path.write_text(tiny.noise(2000, seed=99))
+    path.write_text(tiny.noise(1024, seed=99))
     return path
 
 

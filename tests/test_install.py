@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from support import tiny
+
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parent.parent
@@ -35,16 +37,15 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_converts_launches_and_chats(repository, checkpoint, tmp_path, monkeypatch, source):
+def test_an_installed_copy_converts_launches_and_chats(repository, tmp_path, monkeypatch):
+    """pip installs from a git URL by building this same wheel, so one build checks both ways of installing."""
     monkeypatch.setenv("RAPIDMOE_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
+    checkpoint = tiny.write_checkpoint(tmp_path / "tiny", num_hidden_layers=1)
     call(sys.executable, "-m", "venv", "env")
-    requirement = f"git+file://{repository}"
-    if source == "wheel":
-        call("env/bin/pip", "wheel", "--no-deps", repository)
-        (requirement,) = tmp_path.glob("rapidmoe-*.whl")
-    call("env/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", requirement)
+    call("env/bin/pip", "wheel", "--no-deps", f"git+file://{repository}")
+    (wheel,) = tmp_path.glob("rapidmoe-*.whl")
+    call("env/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
 
     output = call("env/bin/rapidmoe-launch", "--model", checkpoint, "--chat", "--context", 64, input="Hello\n/stats\n")
     assert "Last answer:" in output

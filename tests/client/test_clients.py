@@ -60,6 +60,7 @@ def test_an_error_carries_its_code_and_spares_the_client(client, options, code):
     assert client.status().ready
 
 
+@pytest.mark.slow
 def test_no_server_is_an_error_and_the_client_works_across_restarts(bundle, tmp_path):
     endpoint = f"ipc://{tmp_path}/s"
     with Client(endpoint, connect_timeout_s=1) as client:

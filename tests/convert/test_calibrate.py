@@ -107,6 +107,7 @@ def test_a_tight_tpot_makes_decode_refine_less_and_the_server_obeys(either, cali
             np.testing.assert_array_equal(logits(client, TOKENS, phase=phase), expected)
 
 
+@pytest.mark.slow
 def test_the_averaged_rule_is_served_as_it_is_evaluated(either, calibration):
     assert (
         run(
@@ -145,6 +146,7 @@ def test_a_target_that_nothing_meets_is_refused_with_what_could_be_met(copy, cal
     assert sorted(copy.iterdir()) == before
 
 
+@pytest.mark.slow
 def test_a_loose_target_refines_everything_and_does_not_weigh_the_layers_again(calibrated, calibration, tmp_path):
     copy = shutil.copytree(calibrated, tmp_path / "copy")
     done = run("rapidmoe", "calibrate", copy, "--ttft", 1000, "--tpot", 1000, "--calibration", calibration)
@@ -153,6 +155,7 @@ def test_a_loose_target_refines_everything_and_does_not_weigh_the_layers_again(c
     assert Bundle(copy).profile().default_refine == tiny.TOP_K
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "stage"), [(signal.SIGKILL, "Weighing the layers"), (signal.SIGINT, "Judging the candidates")]
 )
@@ -202,6 +205,7 @@ def test_a_mistake_gets_its_cause(copy, args, complaint):
     assert complaint in refused("rapidmoe", "calibrate", copy, *args)
 
 
+@pytest.mark.slow
 def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibration, tmp_path):
     opened = Bundle(convert_quietly(models["deepseek_v3"], tmp_path, calibration))
     assert (

@@ -118,6 +118,7 @@ def test_it_prints_tables_and_draws(bundle, text, tmp_path, result):
     assert ElementTree.parse(tmp_path / "q.SVG").getroot().tag.endswith("svg")
 
 
+@pytest.mark.slow
 def test_a_converted_model_may_be_named_and_a_moved_source_is_asked_for(calibration, text, tmp_path):
     source = tiny.write_checkpoint(tmp_path / "mon modèle %20", num_hidden_layers=1, tie_word_embeddings=True)
     assert "--recipe paper" in refused("rapidmoe", "eval", source, "--recipe", "paper", "--text", text)
@@ -157,6 +158,7 @@ def test_another_model_is_not_taken_for_the_source(bundle, text, tmp_path):
     assert "was not converted from" in refused("rapidmoe", "eval", bundle, "--text", text, "--source", other)
 
 
+@pytest.mark.slow
 def test_a_bundle_from_a_gguf_is_measured_against_the_original_beside_that_gguf(models, calibration, text, tmp_path):
     def quantize(tensors):
         kind = gguf.GGMLQuantizationType.Q4_0

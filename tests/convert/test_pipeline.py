@@ -93,6 +93,7 @@ def test_from_two_samples_a_dimension_error_feedback_does_no_harm(decades):
     assert fed < (0.8 if decades else 1.005) * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_an_interrupted_conversion_is_never_served_and_resumes_to_the_same_bytes(
     checkpoint, calibration, bundle, tmp_path, number
@@ -113,6 +114,7 @@ def test_an_interrupted_conversion_is_never_served_and_resumes_to_the_same_bytes
     assert contents(tmp_path) == contents(bundle)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_same_command_resumes(checkpoint, calibration, bundle, tmp_path):
     command = "rapidmoe", "convert", checkpoint, "--out", tmp_path, "--calibration", calibration
     message = refused(*command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)))
@@ -128,6 +130,7 @@ def test_too_little_disk_is_refused_before_any_work(checkpoint, calibration, tmp
     assert not list(tmp_path.glob("*.gguf"))
 
 
+@pytest.mark.slow
 def test_two_conversions_into_one_folder_take_turns(checkpoint, calibration, bundle, tmp_path):
     with start(checkpoint, tmp_path, calibration) as first, start(checkpoint, tmp_path, calibration) as second:
         logs = first.communicate()[1] + second.communicate()[1]
@@ -211,9 +214,9 @@ def test_peak_memory_grows_with_neither_the_layers_nor_the_experts(calibration, 
         converting = peak_mb("convert", source, "--out", out, "--calibration", calibration)
         return np.array([converting, peak_mb("eval", out, "--text", calibration) if evaluate else 0])
 
-    few, deep = peaks_mb("few", num_hidden_layers=2), peaks_mb("deep", num_hidden_layers=20)
+    few, deep = peaks_mb("few", num_hidden_layers=2), peaks_mb("deep", num_hidden_layers=14)
     wide = peaks_mb("wide", evaluate=False, num_hidden_layers=1, num_local_experts=160)
-    assert (deep < few + 100).all()  # the 18 more layers are 290 MB in float32
+    assert (deep < few + 100).all()  # the 12 more layers are 190 MB in float32
     assert wide[0] < few[0] + 50  # that layer is 500 MB in float32, and 70 MB as codes
 
 

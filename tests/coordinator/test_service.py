@@ -47,8 +47,8 @@ def test_decoding_from_the_pages_picks_what_one_parallel_pass_picks(client):
 
 def test_an_answer_ends_at_a_stop_string_or_the_end_token(client):
     request = {"tokens": [9], "seed": 5, "temperature": 3}
-    whole = client.generate(**request, max_tokens=3000, ignore_eos=True)
     ended = client.generate(**request)
+    whole = client.generate(**request, max_tokens=len(ended.tokens) + 60, ignore_eos=True)
     assert (ended.tokens, ended.finish_reason) == (whole.tokens[: whole.tokens.index(0) + 1], "stop")
     stopped = client.generate(**request, ignore_eos=True, stop=whole.text[30:36])
     assert (stopped.text, stopped.finish_reason) == (whole.text[:30], "stop")
@@ -69,6 +69,7 @@ def test_a_presence_penalty_reaches_the_sampler(client):
     assert distinct(presence_penalty=2, frequency_penalty=2) > distinct() + 10
 
 
+@pytest.mark.slow
 def test_neighbours_and_preemption_change_no_token(bundle):
     """Each request fills the whole KV pool, so they take each other's pages."""
     requests = [

@@ -7,7 +7,7 @@ from rapidmoe.gpu_worker.trials import worst_error
 from support.cuda import results
 from support.kernels import STEPS, batch_of, in_eight_bits
 
-pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+pytestmark = pytest.mark.cuda
 SHAPES = {
     "grouped": (4, 2, 64, 0),
     "two tiles of heads": (19, 1, 96, 0),

@@ -1,12 +1,10 @@
 """The expert cache, spread and streaming through the `cuda` device."""
 
 from dataclasses import replace
-from typing import get_args
 
 import pytest
 import torch
 
-from rapidmoe.protocols.plan import Eviction
 from rapidmoe.weights.config import GroupedQuery, Router
 
 from support import tiny
@@ -14,7 +12,7 @@ from support.caching import COSTS, cached_stage, on_cpu, on_gpu, run_steps
 from support.cuda import only_simulated
 from support.synthetic import SyntheticBundle, config_of
 
-pytestmark = [pytest.mark.cuda, pytest.mark.kernels, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600)]
 SMALL = {"layers": 2, "experts": 8, "router": Router(2), "heads": 1, "attention": GroupedQuery(1, 32)}
 MODELS = {
     recipe: SyntheticBundle(config_of(tiny.MODELS["mixtral"], **SMALL, expert_width=width), recipe)
@@ -22,7 +20,6 @@ MODELS = {
 }
 X = torch.randn(13, 256, generator=torch.Generator().manual_seed(0))
 STEPS, STEP_ROWS, REFINE, ROUNDING = [10, 1, 1, 1], 10, 0.75, 0.03
-POLICIES = [(fraction, name) for fraction in (0, 0.25, 0.5) for name in get_args(Eviction)]
 
 
 RESIDENT = {}
@@ -52,16 +49,18 @@ def test_with_every_base_resident_it_agrees_with_the_cpu_device_and_refining_mat
 @pytest.mark.parametrize(
     ("recipe", "numa", "fraction", "eviction"),
     [
-        *(("neuron", numa, *policy) for numa in ("local", "spread") for policy in POLICIES),
-        ("neuron", "spread", 1, "lru"),
-        *(
-            (recipe, numa, fraction, "score")
-            for recipe in ("paper", "exact")
-            for numa, fraction in (("local", 0.25), ("spread", 0.5))
-        ),
+        ("neuron", "local", 0, "frequency"),
+        ("neuron", "spread", 0.25, "frequency"),
+        ("neuron", "spread", 1, "frequency"),
+        ("paper", "local", 0.25, "score"),
+        ("exact", "spread", 0.5, "score"),
+        pytest.param("neuron", "local", 0.5, "lru", marks=pytest.mark.sweep),
+        pytest.param("paper", "spread", 0.5, "score", marks=pytest.mark.sweep),
+        pytest.param("exact", "local", 0.25, "score", marks=pytest.mark.sweep),
     ],
 )
-def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(gpu, recipe, numa, fraction, eviction):
+def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction, eviction):
+    """Eviction is decided on the host, so gpu_worker/test_cache.py tries every policy."""
     expected, counts = resident(gpu, recipe, REFINE)
     wishes = {"expert_cache": fraction, "eviction": eviction}
     with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:

@@ -6,41 +6,82 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from rapidmoe.kernels import cuda
+from sizes import SIZES
 
 from support.bounds import GRID_LIMITS
+from support.launches import MODELS
 
-pytestmark = [pytest.mark.compile, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.compile, pytest.mark.timeout(3600)]
 # The most that one block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+CHECKOUT = Path(__file__).parents[2]
+
+# Between them, these launch every kernel, for both kinds of attention and under every recipe.
+SAMPLE = ["conversion", "DeepSeek-V3:neuron", "Qwen3-235B:paper", "Granite:exact"]
+EVERYTHING = ["conversion", *(f"{model}:{recipe}" for model in MODELS for recipe in ("neuron", "paper", "exact"))]
+BENCHMARKS = [f"{model}:{recipe}:benchmark" for model in SIZES["full"].models for recipe in ("neuron", "paper")]
 
 
-@pytest.fixture(scope="module")
-def launches():
-    def compile_for(capabilities):
-        path = os.pathsep.join([str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
-        command = [sys.executable, "-P", "-m", "support.launches", *map(str, capabilities)]
-        environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path.rstrip(os.pathsep)}
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=environment, check=True).stdout)
+class Job(NamedTuple):
+    triton: str
+    capabilities: list[int]
+    subjects: list[str]
 
+
+# Each torch brings its own Triton: 2.9 has 3.5, 2.10 and 2.11 have 3.6, 2.13 has 3.7, 2.14 has 3.8, and 2.15 has 3.9.
+PAIRED_OFF = [
+    Job("3.6.0", [90], [*SAMPLE, BENCHMARKS[0]]),
+    Job("3.7.1", [80], SAMPLE),
+    Job("3.8.0", [89], SAMPLE),
+    Job("3.9.0", [120], SAMPLE),
+]
+EXHAUSTIVE = [
+    Job("3.6.0", [80, 89, 90, 120], EVERYTHING),
+    Job("3.9.0", [80, 89, 90, 120], EVERYTHING),
+    Job("3.6.0", [90], SAMPLE + BENCHMARKS),
+    Job("3.5.1", [89], SAMPLE),
+]
+
+
+def compile_launches(job):
+    folders = [CHECKOUT / "tests", CHECKOUT / "gpu_check"]
+    if job.triton != version("triton"):
+        subprocess.run(["make", f"build/triton-{job.triton}"], cwd=CHECKOUT, check=True)
+        folders.append(CHECKOUT / f"build/triton-{job.triton}")
+    command = [sys.executable, "-P", "-m", "support.launches", ",".join(map(str, job.capabilities)), *job.subjects]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=environment, check=True).stdout)
+    assert {(each["triton"], each["sm"]) for each in found} == {(job.triton, sm) for sm in job.capabilities}
+    return found
+
+
+@pytest.fixture(
+    scope="module", params=[PAIRED_OFF, pytest.param(EXHAUSTIVE, marks=pytest.mark.sweep)], ids=["sample", "all"]
+)
+def launches(request):
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(compile_for, [(80, 90), (89, 120)])
-    return first + second
+        return [launch for found in pool.map(compile_launches, request.param) for launch in found]
 
 
 def offenders(launches, offends):
-    return {(each["kernel"], each["model"], each["sm"]) for each in launches if offends(each)}
+    return {(each["kernel"], each["subject"], each["sm"], each["triton"]) for each in launches if offends(each)}
 
 
 def test_every_kernel_in_the_source_compiles_for_every_architecture(launches):
-    nodes = [node for path in Path(cuda.__file__).parent.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    sources = [*Path(cuda.__file__).parent.glob("*.py"), *CHECKOUT.glob("gpu_check/*_timings.py")]
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
     called = [node.func for node in nodes if isinstance(node, ast.Call)]
     kernels = {each.value.id for each in called if isinstance(each, ast.Subscript)}
-    assert {(each["kernel"], each["sm"]) for each in launches} == {(k, sm) for k in kernels for sm in SHARED_BYTES}
+    assert {each["kernel"] for each in launches if each["sm"] == 90} == kernels
+    for sm in SHARED_BYTES:
+        assert {each["kernel"] for each in launches if each["sm"] == sm} >= kernels - {"_stamp"}
 
 
 def test_every_launch_fits_its_architectures_shared_memory_and_grid(launches):
@@ -55,5 +96,5 @@ def test_no_decode_kernel_spills_a_register(launches):
 
 
 def test_no_step_needs_a_kernel_that_the_start_did_not_compile(launches):
-    warm = {(each["model"], each["recipe"], each["binary"]) for each in launches if each["phase"] == "start"}
-    assert not offenders(launches, lambda each: (each["model"], each["recipe"], each["binary"]) not in warm)
+    warm = {(each["subject"], each["binary"]) for each in launches if each["phase"] == "start"}
+    assert not offenders(launches, lambda each: (each["subject"], each["binary"]) not in warm)

@@ -15,7 +15,7 @@ from support import tiny
 from support.floats import neurons_of, open_model
 from support.kernels import make_host
 
-pytestmark = [pytest.mark.cuda, pytest.mark.kernels, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600)]
 
 
 @pytest.mark.parametrize("book", [BASE, RESIDUAL], ids=["base", "residual"])

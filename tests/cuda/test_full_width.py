@@ -13,22 +13,20 @@ from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.weights.served import Outline
 
 from support import published
-from support.cuda import only_compiled, refined_by_a_thread
+from support.cuda import refined_by_a_thread
 from support.kernels import make_host
 from support.synthetic import SyntheticBundle, config_of
 
-pytestmark = [pytest.mark.cuda, pytest.mark.timeout(1200), only_compiled]
-each_model = pytest.mark.parametrize(
+pytestmark = [pytest.mark.cuda, pytest.mark.timeout(1200)]
+DEEPSEEK_V3 = published.DEEPSEEK_V3 | {"n_routed_experts": 16}
+QWEN3_235B = published.QWEN3_235B | {"num_experts": 8}
+
+
+@pytest.mark.parametrize(
     ("settings", "recipe"),
-    [
-        (published.DEEPSEEK_V3 | {"n_routed_experts": 16}, "neuron"),
-        (published.QWEN3_235B | {"num_experts": 8}, "paper"),
-    ],
+    [pytest.param(DEEPSEEK_V3, "neuron", marks=pytest.mark.sweep), (QWEN3_235B, "paper")],
     ids=["DeepSeek-V3", "Qwen3-235B"],
 )
-
-
-@each_model
 def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe):
     def branches(device):
         """What the layer adds to its input."""
@@ -45,6 +43,8 @@ def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe
         assert worst_error(branches(device), expected) < 0.03  # each rounds every product's input to 8 bits
 
 
-@each_model
+@pytest.mark.parametrize(
+    ("settings", "recipe"), [(DEEPSEEK_V3, "neuron"), (QWEN3_235B, "paper")], ids=["DeepSeek-V3", "Qwen3-235B"]
+)
 def test_the_self_test_passes(gpu, settings, recipe):
     assert self_test(gpu, Outline(config_of(settings), recipe)) is None

@@ -106,7 +106,11 @@ def stuttering(process):
         thread.join()
 
 
-@pytest.mark.parametrize(("eager", "replays"), [(False, 2000), (True, 50)], ids=["flags", "events"])
+@pytest.mark.parametrize(
+    ("eager", "replays"),
+    [(False, 200), (True, 50), pytest.param(False, 2000, marks=pytest.mark.sweep)],
+    ids=["flags", "events", "flags at length"],
+)
 def test_every_replay_gets_its_own_answer_whatever_the_delays(office, simulation, eager, replays):
     if simulation:
         simulation.most_delay_s = 3e-3

@@ -20,7 +20,7 @@ from support.floats import convert_quietly, kl
 from support.kernels import make_host
 from support.synthetic import SyntheticBundle, config_of
 
-pytestmark = [pytest.mark.cuda, pytest.mark.kernels, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600)]
 ROWS = 12
 # Each segment's sequence, start and length: two prompts, then steps that decode beside one, padded, and exactly.
 STEPS = [
@@ -62,8 +62,8 @@ def on_cuda(gpu, bundle, eager=False):
     ("model", "recipe", "eager"),
     [
         ("deepseek_v3", "neuron", False),
-        ("deepseek_v2", "paper", False),
-        ("qwen3", "neuron", False),
+        pytest.param("deepseek_v2", "paper", False, marks=pytest.mark.sweep),
+        pytest.param("qwen3", "neuron", False, marks=pytest.mark.sweep),
         ("qwen2", "paper", False),
         ("granite", "neuron", True),
     ],

@@ -18,7 +18,7 @@ from rapidmoe.weights.planes import BLOCK_WORDS
 from support.cuda import results
 from support.kernels import EXPERTS, HIDDEN, TOP_K, WIDTH, random_blocks, random_experts, random_routing, whole_numbers
 
-pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+pytestmark = pytest.mark.cuda
 CODES = {"base codes": random_experts(BASE), "residual codes": random_experts(RESIDUAL)}
 BASES = CODES | {kind.name: random_blocks(kind, kind) for kind in BLOCK_WORDS}
 each_format = pytest.mark.parametrize("base", BASES.values(), ids=BASES)

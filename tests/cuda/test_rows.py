@@ -8,7 +8,7 @@ from rapidmoe.weights.config import Router
 from support.cuda import results
 from support.kernels import HIDDEN
 
-pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+pytestmark = pytest.mark.cuda
 
 ROW_KERNELS = {
     "rms_norm": lambda d, x, y, w: d.rms_norm(x[:, :101], w[:101], 0.1),

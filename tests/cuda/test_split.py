@@ -24,7 +24,7 @@ from support.kernels import (
     whole_numbers,
 )
 
-pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
+pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Whole stages on the `cpu` device, at every size of cache."""
 
 from functools import cache
+from itertools import product
 from typing import get_args
 
 import pytest
@@ -41,11 +42,17 @@ def test_rounding_is_what_separates_the_resident_stage_from_the_twins_and_refini
         assert typical_error(resident(recipe, other)[0], resident(recipe, REFINE)[0]) > 2 * ROUNDING
 
 
-@each_recipe
+def cache_cases():
+    """The recipe has no say in eviction, so only the sweep tries every policy under the other two."""
+    for recipe in MODELS:
+        yield recipe, 1, "lru"
+        for fraction, eviction in product((0, 0.25, 0.5), get_args(Eviction)):
+            marks = [] if recipe == "neuron" or eviction == "frequency" else [pytest.mark.sweep]
+            yield pytest.param(recipe, fraction, eviction, marks=marks)
+
+
 @each_numa
-@pytest.mark.parametrize(
-    ("fraction", "eviction"), [(1, "lru")] + [(share, name) for share in (0, 0.25, 0.5) for name in get_args(Eviction)]
-)
+@pytest.mark.parametrize(("recipe", "fraction", "eviction"), list(cache_cases()))
 def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, numa, fraction, eviction):
     expected, counts = resident(recipe, REFINE)
     wishes = {"expert_cache": fraction, "eviction": eviction}

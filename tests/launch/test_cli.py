@@ -56,6 +56,7 @@ def test_a_wrong_settings_file_is_named(tmp_path, text, complaint):
     assert complaint in refused("rapidmoe-launch", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_converted_once_and_chat_finds_the_server_unaided(tmp_path):
     source = tiny.write_checkpoint(tmp_path / "mon modèle", num_hidden_layers=1, tie_word_embeddings=True)
     (tmp_path / "rapidmoe.toml").write_bytes('model = "mon modèle"\r\n'.encode("utf-8-sig"))

@@ -95,8 +95,19 @@ def test_a_death_or_hang_ends_every_request_names_its_cause_and_leaves_nothing(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-@pytest.mark.parametrize("victim", ["GPU worker 1", "CPU worker 0", "the coordinator", "the launcher"])
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    [
+        ("GPU worker 1", signal.SIGKILL),
+        ("CPU worker 0", signal.SIGSTOP),
+        ("the coordinator", signal.SIGKILL),
+        ("the launcher", signal.SIGKILL),
+        ("the launcher", signal.SIGSTOP),
+        pytest.param("GPU worker 1", signal.SIGSTOP, marks=pytest.mark.sweep),
+        pytest.param("CPU worker 0", signal.SIGKILL, marks=pytest.mark.sweep),
+        pytest.param("the coordinator", signal.SIGSTOP, marks=pytest.mark.sweep),
+    ],
+)
 def test_a_death_or_stop_while_loading_leaves_nothing_either(bundle, victim, number):
     shared_before = set(Path("/dev/shm").iterdir())
     with (
@@ -121,6 +132,7 @@ def test_a_death_or_stop_while_loading_leaves_nothing_either(bundle, victim, num
         assert_nothing_is_left(server, family, shared_before)
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_while_idle_is_named_as_soon_as_it_is_needed(parrot_bundle):
     with Server(parrot_bundle, "--devices", "cpu,cpu", "--hang-timeout", 3, env=HANGING) as server:
         member(server, "GPU worker 1").send_signal(signal.SIGUSR2)
@@ -135,6 +147,7 @@ def test_a_load_that_hangs_is_given_up_and_named(parrot_bundle):
         assert re.search(f"Error: GPU worker 0{STALLED} while loading", server.log)
 
 
+@pytest.mark.slow
 def test_a_stopped_launcher_fails_the_health_check_but_no_request_and_then_goes_on(parrot_bundle):
     with Server(parrot_bundle, "--hang-timeout", 4, http=True) as server, server.client() as client:
         next(deltas := iter(stream := client.stream(**ENDLESS)))

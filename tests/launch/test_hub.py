@@ -64,6 +64,7 @@ def test_neither_pickles_nor_code_are_fetched():
     ]
 
 
+@pytest.mark.slow
 def test_a_gguf_is_planned_from_its_headers_then_fetched_converted_listed_and_removed(hub, calibration, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "in", model="qwen3", num_hidden_layers=1, num_experts=40)
     ggufs.write_gguf(folder, hub.root / "a/b/F32/m-F32.gguf", split_max_tensors=20, small_first_shard=True)

@@ -128,6 +128,7 @@ def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):
     assert fine.tokens_per_s < 1 / fine.seconds[fine.limit] < rough.tokens_per_s
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "recipe", "flags"),
     [

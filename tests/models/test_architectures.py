@@ -103,7 +103,8 @@ def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(t
 def test_it_converts_launches_and_generates(models, calibration, tmp_path, name, recipe):
     top_k, expected = tiny.MODELS[name]["num_experts_per_tok"], transformers_logits(models[name], TOKENS[:-1])
     convert_quietly(models[name], tmp_path, calibration, recipe)
-    with Server(tmp_path, "--devices", "cpu,cpu") as server, server.client() as client:
+    devices = "cpu,cpu" if name.startswith("deepseek") else "cpu"  # Only a dense first layer makes the split differ.
+    with Server(tmp_path, "--devices", devices) as server, server.client() as client:
         refined, rough = (kl(expected, logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
         reply = client.generate(tokens=TOKENS[:40], max_tokens=40, temperature=0, ignore_eos=True)
         assert client.score(TOKENS[:40] + reply.tokens).top_tokens[39:] == reply.tokens  # a replayed step equals a pass

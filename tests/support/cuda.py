@@ -16,10 +16,8 @@ from rapidmoe.shm.mailbox import private_mailbox
 
 from support.kernels import make_host
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-REAL = torch.cuda.is_available() and not INTERPRETED
+REAL = torch.cuda.is_available()
 only_simulated = pytest.mark.skipif(REAL, reason="it needs the simulation's faults or counters")
-only_compiled = pytest.mark.skipif(INTERPRETED, reason="too slow for the interpreter")
 _TESTS = Path(__file__).parent.parent
 # For the commands that a test runs.
 CHILD_ENVIRONMENT = {} if REAL else {"PYTHONPATH": os.pathsep.join(map(str, [_TESTS / "support/simulated", _TESTS]))}

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from rapidmoe.convert.observe import SourcePass, StreamingDevice, read_expert, streamed_weights, whole_sequences
 from rapidmoe.convert.pipeline import convert
@@ -32,6 +31,8 @@ def neurons_of(model, layer):
 
 
 def transformers_model(folder):
+    from transformers import AutoModelForCausalLM  # It takes seconds to import, and most tests do without.
+
     model, loading = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )

@@ -1,4 +1,6 @@
-"""Compiles, without a GPU, what a GPU worker launches for the published models: python -m support.launches SM...
+"""Compiles, without a GPU, what a GPU worker launches for the published models.
+
+    python -m support.launches SM,SM... SUBJECT...
 
 The worker's own code runs on tensors that have shapes and no values, so any host read of a device value, or any shape
 that depended on one, would raise. Triton's own launcher then specializes and compiles each launch. It prints JSON.
@@ -8,14 +10,18 @@ import json
 import os
 import sys
 import tempfile
-from itertools import cycle
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import triton
 from gguf import GGMLQuantizationType as Kind
 from triton.runtime.jit import JITFunction
 
+from expert_timings import ExpertBenchmark, StampingHandoff
+from kernel_timings import Timer
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import quantize
 from rapidmoe.gpu_worker.devices import open_transfers
@@ -26,6 +32,7 @@ from rapidmoe.models.stored import load_head
 from rapidmoe.protocols.plan import STEP_ROWS, Transfers, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
+from sizes import SIZES
 
 from support import published
 from support.compiler import Compiler
@@ -39,6 +46,7 @@ MODELS = {
     "Mixtral": published.MIXTRAL,
     "Granite": published.GRANITE,
 }
+EXACT_KINDS = [(Kind.Q4_K, Kind.Q4_K, Kind.Q6_K), (Kind.Q5_K, Kind.Q5_K, Kind.Q8_0)]
 META = torch.device("meta")
 
 
@@ -97,23 +105,52 @@ def conversion_launches():
     )
 
 
-def main(capabilities):
-    work = {("conversion", "neuron", "start"): conversion_launches()}
-    kinds = cycle([(Kind.Q4_K, Kind.Q4_K, Kind.Q6_K), (Kind.Q5_K, Kind.Q5_K, Kind.Q8_0)])
-    for model, settings in MODELS.items():
-        for recipe, options in {"neuron": {}, "paper": {}, "exact": {"kv_bits": 8, "kinds": next(kinds)}}.items():
-            work |= {
-                (model, recipe, phase): each for phase, each in model_launches(settings, recipe, **options).items()
-            }
+def benchmark_launches(name, recipe):
+    """The GPU check's own, at its full sizes. Its whole layer and its server launch only what a worker does."""
+    sizes = replace(SIZES["full"], tokens=2, repeats=1, uncached_bytes=1)
+    model = SyntheticBundle(sizes.models[name], recipe, stored_experts=2)
+    device = ShapesOnly(model.config)
+    handoff = device._handoff
+    handoff.stamps = None
+    handoff.stamp = partial(StampingHandoff.stamp, handoff)
+
+    def run():
+        benchmark = ExpertBenchmark(Timer(mock.Mock(), device, sizes), handoff, model)
+        return [
+            *benchmark.kernels(),
+            *benchmark.timelines(),
+            benchmark.empty_hand_off_us(),
+            benchmark.experts_on_cpu_us(),
+        ]
+
+    return launches_of(run)
+
+
+def launches_by_phase(subject):
+    """A subject is `conversion`, MODEL:RECIPE, or MODEL:RECIPE:benchmark."""
+    if subject == "conversion":
+        return {"start": conversion_launches()}
+    model, recipe, *benchmark = subject.split(":")
+    if benchmark:
+        return {"start": benchmark_launches(model, recipe)}
+    if recipe != "exact":
+        return model_launches(MODELS[model], recipe)
+    kinds = EXACT_KINDS[list(MODELS).index(model) % len(EXACT_KINDS)]
+    return model_launches(MODELS[model], recipe, kv_bits=8, kinds=kinds)
+
+
+def main(capabilities, subjects):
+    work = {subject: launches_by_phase(subject) for subject in subjects}
     found = []
     for capability in capabilities:
         compiler = Compiler(capability)
-        for (model, recipe, phase), launches in work.items():
-            where = {"sm": capability, "model": model, "recipe": recipe, "phase": phase}
-            found += [where | compiler.describe(*launch) for launch in launches]
+        for subject, phases in work.items():
+            for phase, launches in phases.items():
+                where = {"triton": triton.__version__, "sm": capability, "subject": subject, "phase": phase}
+                found += [where | compiler.describe(*launch) for launch in launches]
     json.dump(found, sys.stdout)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:  # the assembler reports only when it runs
-        main(map(int, sys.argv[1:]))
+        main(map(int, sys.argv[1].split(",")), sys.argv[2:])

@@ -9,6 +9,9 @@ TYPES = {
 }
 TYPES |= {"pred": np.bool_, "bf16": np.uint16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 
+# Each 16-bit number, with its four nibbles spread over the bytes of a word.
+_NIBBLES = sum((np.arange(1 << 16, dtype=np.uint32) >> 4 * place & 15) << 8 * place for place in range(4))
+
 
 def to_bf16(values):
     """To the nearest, with ties to even."""
@@ -25,18 +28,25 @@ def _bytes_of(*words):
 
 
 def prmt(a, b, selector):
-    nibbles = selector[..., None].astype(np.int32) >> np.arange(0, 16, 4, dtype=np.int32) & 15
-    picked = np.take_along_axis(_bytes_of(a, b), nibbles & 7, -1)
+    """Each nibble of the selector picks one of the eight bytes or, if its top bit is set, that byte's sign."""
+    nibbles = _NIBBLES[selector & 0xFFFF].view(np.uint8).reshape(-1, 4)
+    picked = _bytes_of(a, b).ravel()[(nibbles & 7) + np.arange(0, 8 * len(a), 8)[:, None]]
     return np.where(nibbles & 8, picked >> 7, picked).view(a.dtype)[..., 0]
 
 
 def _dot_product(suffixes):
     """dp4a, or dp2a with its .lo or .hi."""
     assert suffixes[-2:] == ["s32", "s32"]
-    kind, part = {"lo": (np.int16, slice(2)), "hi": (np.int16, slice(2, 4))}.get(suffixes[0], (np.int8, slice(4)))
-    return [
-        "s32"
-    ] * 3, lambda a, b, c: (_bytes_of(a).view(kind).astype(np.int32) * _bytes_of(b)[..., part]).sum(-1, np.int32) + c
+    kind, first = {"lo": (np.int16, 0), "hi": (np.int16, 2)}.get(suffixes[0], (np.int8, 0))
+
+    def add_products(a, b, total):
+        left = np.ascontiguousarray(a).view(kind).reshape(len(a), -1).T
+        right = np.ascontiguousarray(b).view(np.int8).reshape(len(b), 4).T[first:]
+        for one, other in zip(left, right, strict=False):
+            total = total + np.multiply(one, other, dtype=np.int32)
+        return total
+
+    return ["s32"] * 3, add_products
 
 
 def _same(function):

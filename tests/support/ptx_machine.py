@@ -20,6 +20,23 @@ _SYNCHRONIZING = ("bar", "shfl", "redux", "ldmatrix", "mma")
 _ENDED = 1 << 30
 _HOST = np.frombuffer((ctypes.c_uint8 * (1 << 47)).from_address(4096), np.uint8)  # all this process's addresses
 
+# Each type of PTX, and the unsigned type of its width, in which registers hold it.
+_DTYPES = {
+    name: (np.dtype(kind), np.dtype(bool if name == "pred" else f"u{np.dtype(kind).itemsize}"))
+    for name, kind in TYPES.items()
+}
+
+
+@cache
+def _register_dtypes(prefix, dtype):
+    size = 8 if prefix in ("%rd", "%SP") else 2 if prefix == "%rs" else 4
+    return dtype if dtype.kind == "f" else np.dtype(f"{dtype.kind}{size}"), np.dtype(f"u{size}")
+
+
+@cache
+def _arithmetic(name, suffixes):
+    return ARITHMETIC[name](list(suffixes))
+
 
 class Instruction(NamedTuple):
     guard: str | None
@@ -74,6 +91,7 @@ class _Machine:
         self.program, self.threads, self.check = program, threads, check
         self.thread = np.arange(len(programs) * threads)
         self.lane, self.mask = self.thread % 32, None
+        self.constants = {}
         self.registers = {"%tid.x": self.thread % threads, "%laneid": self.lane, "%lanemask_lt": (1 << self.lane) - 1}
         for axis, size, index in zip("xyz", grid, np.unravel_index(programs, grid), strict=True):
             self.registers |= {f"%ctaid.{axis}": index.repeat(threads), f"%nctaid.{axis}": self.thread * 0 + size}
@@ -94,13 +112,14 @@ class _Machine:
         counters, instructions = np.zeros(len(self.thread), np.int64), self.program.instructions
         joins = set(self.program.labels.values())
         while counters.min() < _ENDED:
-            at, active = next(self._ready(counters))
+            at, active = self._ready(counters)
             everyone, alone = active.all(), (active | (counters == _ENDED)).all()
             while True:
                 guard, name, suffixes, operands = instructions[at]
                 self.mask = None if everyone else active
                 if guard:
                     self.mask = active & (self.registers[guard.lstrip("!")] ^ (guard[0] == "!"))
+                    self.mask = None if self.mask.all() else self.mask
                 at += 1
                 if name in ("bra", "ret"):
                     counters[active] = at
@@ -114,45 +133,48 @@ class _Machine:
                     break
 
     def _ready(self, counters):
-        for at in np.unique(counters[counters < _ENDED]):
+        at = counters.min()
+        while at < _ENDED:
             active, (_, name, suffixes, _) = counters == at, self.program.instructions[at]
             if name in _SYNCHRONIZING:
                 size = self.threads if suffixes == ["sync"] else 32
                 active &= (active | (counters == _ENDED)).reshape(-1, size).all(1).repeat(size)
             if active.any():
-                yield at, active
+                return int(at), active
+            at = counters.min(where=counters > at, initial=_ENDED)
         raise RuntimeError("the threads of a program wait at different places")
 
     def read(self, operand, kind):
-        kind = np.dtype(TYPES[kind])
-        if operand[0] == "%":
-            bits = self.registers.get(operand)
-            if bits is None:
-                bits = np.full(len(self.thread), 0xDEADBEEF_DEADBEEF, np.uint64)
-        elif operand[:2] in ("0f", "0d"):
-            bits = np.full(len(self.thread), int(operand[2:], 16), np.uint64)
-        else:
-            value = self.symbols[operand] if operand in self.symbols else int(operand.rstrip("U"), 0)
-            bits = np.full(len(self.thread), value % 2**64, np.uint64)
-        return (
-            bits.astype(bool, copy=False)
-            if kind.kind == "b"
-            else bits.astype(f"u{kind.itemsize}", copy=False).view(kind)
-        )
+        kind, unsigned = _DTYPES[kind]
+        bits = self.registers.get(operand)
+        if bits is None:
+            return self._constant(operand, kind, unsigned)
+        return bits.astype(unsigned, copy=False).view(kind)
+
+    def _constant(self, operand, kind, unsigned):
+        """A register that was never written reads as garbage."""
+        if (operand, kind) not in self.constants:
+            if operand[0] == "%":
+                value = 0xDEADBEEF_DEADBEEF
+            elif operand[:2] in ("0f", "0d"):
+                value = int(operand[2:], 16)
+            else:
+                value = self.symbols[operand] if operand in self.symbols else int(operand.rstrip("U"), 0)
+            bits = np.uint64(value % 2**64).astype(unsigned)
+            self.constants[operand, kind] = np.full(len(self.thread), bits).view(kind)
+        return self.constants[operand, kind]
 
     def write(self, register, values):
         """A narrow integer is extended to its register."""
-        if values.dtype != bool:
-            size = 8 if register.startswith(("%rd", "%SP")) else 2 if register.startswith("%rs") else 4
-            values = (
-                values if values.dtype.kind == "f" else values.astype(f"{values.dtype.kind}{size}", copy=False)
-            ).view(f"u{size}")
+        if values.dtype.kind != "b":
+            extended, unsigned = _register_dtypes(register[:3], values.dtype)
+            values = values.astype(extended, copy=False).view(unsigned)
         if self.mask is not None and register in self.registers:
             values = np.where(self.mask, values, self.registers[register])
         self.registers[register] = values
 
     def _compute(self, name, suffixes, target, *sources):
-        kinds, function = ARITHMETIC[name](suffixes)
+        kinds, function = _arithmetic(name, tuple(suffixes))
         values = [self.read(*each) for each in zip(sources, kinds, strict=False)]
         if suffixes[-1] == "bf16":  # held as bits
             self.write(target, to_bf16(function(*map(from_bf16, values))))
@@ -208,9 +230,10 @@ class _Machine:
         if space == "param":
             return self.write(target, np.full(len(self.thread), self.parameters[address[0]]).view(kind))
         memory, offsets = self._locate(space, address, kind.itemsize * len(registers), mask, trusted="nc" in suffixes)
+        elements, first = memory.view(kind), offsets // kind.itemsize
         for i, register in enumerate(registers):
             values = np.zeros(len(self.thread), kind)
-            values[mask] = memory.view(kind)[offsets // kind.itemsize + i]
+            values[mask] = elements[first + i]
             self.write(register, values)
         return None
 
@@ -224,8 +247,9 @@ class _Machine:
     def _atom(self, name, suffixes, *operands):
         """Its result is not given: no kernel uses it."""
         assert suffixes[-2:] == ["add", "u32"]
-        memory, offsets = self._locate("global", operands[-2], 4, self.mask)
-        for offset, value in zip(offsets, self.read(operands[-1], "u32")[self.mask], strict=True):
+        mask = slice(None) if self.mask is None else self.mask
+        memory, offsets = self._locate("global", operands[-2], 4, mask)
+        for offset, value in zip(offsets, self.read(operands[-1], "u32")[mask], strict=True):
             memory.view(np.uint32)[offset // 4] += value
 
     _red = _atom
@@ -247,8 +271,14 @@ class _Machine:
     def _shfl(self, name, suffixes, target, source, other, clamp, members):
         assert clamp == ("0" if "up" in suffixes else "31")
         other = self.read(other, "s32") & 31
-        lanes = {"bfly": self.lane ^ other, "idx": other, "up": self.lane - other}[suffixes[1]]
-        self.write(target, self.read(source, "b32")[self.thread - self.lane + np.where(lanes < 0, self.lane, lanes)])
+        if suffixes[1] == "bfly":
+            givers = self.thread ^ other
+        elif suffixes[1] == "idx":
+            givers = self.thread - self.lane + other
+        else:
+            assert suffixes[1] == "up"
+            givers = np.where(self.lane < other, self.thread, self.thread - other)
+        self.write(target, self.read(source, "b32")[givers])
 
     def _redux(self, name, suffixes, target, source, members):
         values, included = self.read(source, suffixes[-1]), self.read(members, "u32")[:, None] >> np.arange(32) & 1

@@ -9,8 +9,10 @@ It shows nothing about speed, machine code, or the real driver.
 """
 
 import ctypes
+import os
 import queue
 import random
+import signal
 import threading
 import time
 from contextlib import ExitStack, contextmanager
@@ -22,16 +24,14 @@ from unittest import mock
 import numpy as np
 import torch
 import torch._dynamo  # the modes load it, and it cannot be loaded while torch.cuda is patched
-import triton
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from rapidmoe.kernels.cuda import driver
 
-from support import interpreter, ptx_machine
+from support import ptx_machine
 from support.bounds import checker, extent, whole_grid
 from support.compiler import Compiler
 
@@ -74,8 +74,11 @@ class _OtherStream(threading.local):
 
     def __init__(self):
         self.copies = []
+        self.has_device = False
 
     def synchronize(self):
+        if not self.has_device:
+            raise RuntimeError("this thread never set its device, so it would have used GPU 0")
         for target, _ in self.copies:
             _garbage(target)
         time.sleep(1e-3)
@@ -97,7 +100,11 @@ def _garbage(tensor):
 
 
 class Simulation:
-    """Tests set `most_delay_s`, and `faults`: a driver call's name, "capture", "stale graph", "lost write", "deaf"."""
+    """Tests set `most_delay_s` and `faults`.
+
+    A fault is the name of a driver call, or "capture", "crash" (in a capture), "stale graph", "lost write", "deaf" or
+    "no kernels".
+    """
 
     cuda_stream, opened = 0x5EED, False
 
@@ -106,7 +113,12 @@ class Simulation:
         self.launches, self.replays, self.waits = [], 0, 0  # as the host made them
         self._queue, self._recording, self._loaded, self._error = queue.Queue(), None, set(), None
         self._random, self._stopped = random.Random(0), False
+        self._compiler = Compiler(89)
         threading.Thread(target=self._work, daemon=True).start()
+
+    def set_device(self, device):
+        self.opened = True
+        _OTHER_STREAM.has_device = True
 
     # The stream.
 
@@ -151,6 +163,8 @@ class Simulation:
 
         def end():
             self._recording = None
+            if "crash" in self.faults:
+                os.kill(os.getpid(), signal.SIGKILL)
             if "capture" in self.faults:
                 raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
 
@@ -163,11 +177,13 @@ class Simulation:
 
         return SimpleNamespace(capture_begin=begin, capture_end=end, replay=replay)
 
-    def launch(self, prepare, kernel, *args, grid, warmup, **options):
+    def launch(self, kernel, *args, grid, warmup, **options):
+        if "no kernels" in self.faults:
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
         for start, end in (extent(each) for each in args if type(each) is torch.Tensor):
             if not self._is_registered(start, end):
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-        code, work = prepare(kernel, whole_grid(grid), _contents(args), options)
+        code, work = _prepare(self._compiler, kernel, whole_grid(grid), _contents(args), options)
         if code not in self._loaded:
             self._forbid_in_capture("loading a kernel")
             self._loaded.add(code)
@@ -292,7 +308,7 @@ class _Dispatching(TorchDispatchMode):
         return self._simulation.dispatch(op, args, options or {})
 
 
-def _prepare_compiled(compiler, kernel, grid, args, options):
+def _prepare(compiler, kernel, grid, args, options):
     compiled, _ = compiler.compile(kernel, args, options | {"grid": grid})
     passed = [value for value, kind in zip(args, compiled.src.signature.values(), strict=False) if kind != "constexpr"]
     values = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in passed]
@@ -302,12 +318,7 @@ def _prepare_compiled(compiler, kernel, grid, args, options):
 
 @contextmanager
 def simulated_gpu():
-    """For this thread. Kernels run in Triton's interpreter if TRITON_INTERPRET is 1, and else as compiled PTX."""
-    if triton.knobs.runtime.interpret:
-        interpreter.harden()
-        kind, prepare = InterpretedFunction, interpreter.prepare
-    else:
-        kind, prepare = JITFunction, partial(_prepare_compiled, Compiler(89))
+    """For this thread. Kernels are compiled for sm_89, and an emulator executes their PTX."""
     simulation = Simulation()
     cuda = {
         "is_available": lambda: True,
@@ -320,13 +331,13 @@ def simulated_gpu():
             simulation if threading.current_thread() is ours else _OTHER_STREAM
         ),
         "CUDAGraph": simulation.new_graph,
-        "set_device": lambda _: setattr(simulation, "opened", True),
+        "set_device": simulation.set_device,
         "is_initialized": lambda: simulation.opened,
     } | dict.fromkeys(["set_stream", "empty_cache"], lambda *_: None)
     with ExitStack() as stack:
         for context in (
             mock.patch.multiple(torch.cuda, **cuda),
-            mock.patch.object(kind, "run", lambda *args, **options: simulation.launch(prepare, *args, **options)),
+            mock.patch.object(JITFunction, "run", lambda *args, **options: simulation.launch(*args, **options)),
             mock.patch.object(driver, "_library", return_value=simulation),
             _Renaming(),
             _Dispatching(simulation),

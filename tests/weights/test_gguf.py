@@ -241,9 +241,12 @@ def test_a_chat_model_also_stops_on_its_other_end_tokens():
     assert tokenizer.decode(tokenizer.encode("<think>a<|im_end|>")) == "<think>a"
 
 
+@pytest.mark.slow
 def test_a_gguf_alone_is_enough_to_chat(tmp_path):
+    # It is converted on the whole of the shipped calibration text, so it is made narrow.
+    narrow = {"kv_lora_rank": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 32}
     folder = tiny.write_checkpoint(
-        tmp_path / "in", model="deepseek_v3", num_hidden_layers=2, n_routed_experts=6, n_group=1, topk_group=1
+        tmp_path / "in", model="deepseek_v3", num_hidden_layers=2, n_routed_experts=6, n_group=1, topk_group=1, **narrow
     )
     path = ggufs.write_gguf(
         folder, tmp_path / os.fsdecode(b"caf\xe9.gguf"), keys={"deepseek2.expert_gating_func": None}

@@ -3,9 +3,8 @@
 import os
 import sys
 
-from rapidmoe.launch.topology import discover
-
 from environment import TESTS
+from rapidmoe.launch.topology import discover
 
 _MOST_WORKERS = 6
 # The tests of offsets past 2^31 elements take 10 GiB, and every worker may be in one.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from serving import compare_with_cpu
+
 from support import tiny
 from support.launch import logits
 

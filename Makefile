@@ -15,7 +15,8 @@ MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sor
 # The tests start hundreds of Pythons, each of which would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-slow test-cuda test-compile test-sweeps gpu-check test-granite test-install test-llama-cpp bench lint format
+.PHONY: chat setup test test-slow test-cuda test-newest-triton test-compile test-sweeps
+.PHONY: gpu-check test-granite test-install test-llama-cpp bench lint format
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -29,8 +30,10 @@ test: setup
 test-slow: setup
 	$(PYTEST) -n 3 --dist worksteal -m 'slow and not sweep'
 
-test-cuda: setup build/triton-$(NEWEST_TRITON)
-	$(PYTEST) -n 2 --dist worksteal -m 'cuda and not sweep'
+test-cuda: setup
+	$(PYTEST) -n 2 --dist worksteal -m 'cuda and not sweep' tests/cuda
+
+test-newest-triton: setup build/triton-$(NEWEST_TRITON)
 	$(WITH_NEWEST_TRITON) $(PYTEST) -m cuda tests/cuda/test_selftest.py -k every_operation
 
 test-compile: setup

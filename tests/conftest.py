@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -14,6 +15,11 @@ from support.launch import Server
 def pytest_configure():
     """A script's background job ignores SIGINT, and so would the commands that the tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """What has been imported lasts for good, and walking it would make every full collection take 0.2 s."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -44,6 +44,7 @@ def first_chat():
     return run("rapidmoe-launch", "--chat", input="What is the capital of France?\nAnd of Italy?\n")
 
 
+@pytest.mark.sweep
 def test_the_twins_on_float_weights_match_transformers(source):
     tokens = Checkpoint(source).tokenizer().encode(TEXTS[0])[:100]
     found, expected = twin_logits(source, tokens, chunks=[64, 33, 1, 1, 1]), transformers_logits(source, tokens)
@@ -69,8 +70,11 @@ def test_a_first_launch_fetches_converts_and_holds_a_conversation(first_chat):
     assert "Rome" in first_chat.stdout.partition("Paris")[2]
 
 
-def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source, first_chat):
-    windows = [Checkpoint(source).tokenizer().encode(text)[:512] for text in TEXTS]
+@pytest.mark.parametrize(
+    "texts", [[TEXTS[0], TEXTS[-1]], pytest.param(TEXTS, marks=pytest.mark.sweep)], ids=["prose and code", "all"]
+)
+def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source, first_chat, texts):
+    windows = [Checkpoint(source).tokenizer().encode(text)[:512] for text in texts]
     references = [transformers_logits(source, window[:-1]) for window in windows]
     with (
         Server(DEFAULT_MODEL, "--devices", "cpu,cpu", env={"HF_HUB_OFFLINE": "1"}) as server,

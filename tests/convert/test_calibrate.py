@@ -29,7 +29,7 @@ def quiet(*_):
     pass
 
 
-@pytest.fixture(params=["bundle", "paper_bundle"])
+@pytest.fixture(params=["bundle", pytest.param("paper_bundle", marks=pytest.mark.sweep)])
 def either(request, tmp_path):
     return shutil.copytree(request.getfixturevalue(request.param), tmp_path / "copy")
 
@@ -92,6 +92,7 @@ def test_refinement_moves_to_the_layer_that_matters_and_kl_falls(calibration, tm
     assert refined[1] > 3 * max(refined[0], refined[2])
 
 
+@pytest.mark.slow
 def test_a_tight_tpot_makes_decode_refine_less_and_the_server_obeys(either, calibration, monkeypatch):
     machine = Latency(knee=0.5, eta=0.15, sigma=0.2, prefill_s=1e-3, decode_s=0.01)
     monkeypatch.setattr(calibrating.latency, "measure", lambda *_: machine)

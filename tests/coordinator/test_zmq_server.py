@@ -236,6 +236,7 @@ def test_overload_is_refused_first_to_the_client_that_causes_it_and_every_reques
         assert {reply["finish_reason"] for reply in replies} == {"cancelled"}
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_for_20000_tokens_gets_all_its_text_and_every_done(scripted):
     slow, names = Wire(scripted.endpoint, rcvhwm=1), [f"{index:0200}" for index in range(32)]
     for name in names:

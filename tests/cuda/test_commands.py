@@ -11,6 +11,7 @@ import torch
 
 from rapidmoe.client import RequestError
 from rapidmoe.launch.preflight import check_gpus
+from rapidmoe.weights.blocks import Q4_K
 from rapidmoe.weights.served import Outline
 
 from support import tiny
@@ -51,14 +52,13 @@ def test_a_launch_on_gpus_answers_as_one_on_the_cpu_and_names_a_dead_cpu_worker(
         assert "CPU worker" in server.log.splitlines()[-1]
 
 
-def test_convert_uses_a_gpu_unless_told_not_to(tmp_path, calibration):
+@pytest.mark.parametrize("gpus", [0, pytest.param("auto", marks=pytest.mark.sweep)])
+def test_convert_uses_a_gpu_unless_told_not_to(tmp_path, calibration, gpus):
     source = tiny.write_checkpoint(tmp_path / "source", num_hidden_layers=1, **SMALL)
-    environment = os.environ | with_gpus(tmp_path, "2")
-    for gpus in ("auto", 0):
-        arguments = source, "--out", tmp_path / str(gpus), "--calibration", calibration, "--gpus", gpus
-        done = run("rapidmoe", "convert", *arguments, env=environment)
-        assert done.returncode == 0, done.stderr
-        assert ("Converting on cuda:" in done.stderr) == (gpus == "auto")
+    arguments = source, "--out", tmp_path / "out", "--calibration", calibration, "--gpus", gpus
+    done = run("rapidmoe", "convert", *arguments, env=os.environ | with_gpus(tmp_path, "2"))
+    assert done.returncode == 0, done.stderr
+    assert ("Converting on cuda:" in done.stderr) == (gpus == "auto")
 
 
 def test_a_launch_tests_its_gpu_converts_on_it_lets_go_of_it_and_serves_though_graphs_fail(tmp_path):
@@ -85,7 +85,7 @@ def test_a_gpu_that_fails_its_self_test_is_refused_before_a_weight_is_fetched(tm
 def test_a_gpu_whose_graphs_crash_the_self_test_is_tested_again_without_them(monkeypatch):
     for name, value in (CHILD_ENVIRONMENT | {"SIMULATED_FAULTS": "crash"}).items():
         monkeypatch.setenv(name, value)
-    (checkup,) = check_gpus(["cuda:0"], Outline(config_of(tiny.CONFIG | SMALL), "neuron"))
+    (checkup,) = check_gpus(["cuda:0"], Outline(config_of(tiny.CONFIG | SMALL), "exact", ((Q4_K,) * 3,) * tiny.LAYERS))
     assert (checkup.fault, checkup.eager_because) == (None, "stream flags or graphs crashed the self-test")
 
 

@@ -23,8 +23,8 @@ pytestmark = [pytest.mark.compile, pytest.mark.timeout(3600)]
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 CHECKOUT = Path(__file__).parents[2]
 
-# Between them, these launch every kernel, for both kinds of attention and under every recipe.
-SAMPLE = ["conversion", "DeepSeek-V3:neuron", "Qwen3-235B:paper", "Granite:exact"]
+# Between them, these launch every kernel, for both kinds of attention.
+SAMPLE = ["conversion", "DeepSeek-V3:neuron", "Qwen2-57B:paper"]
 EVERYTHING = ["conversion", *(f"{model}:{recipe}" for model in MODELS for recipe in ("neuron", "paper", "exact"))]
 BENCHMARKS = [f"{model}:{recipe}:benchmark" for model in SIZES["full"].models for recipe in ("neuron", "paper")]
 
@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
 # Each torch brings its own Triton: 2.9 has 3.5, 2.10 and 2.11 have 3.6, 2.13 has 3.7, 2.14 has 3.8, and 2.15 has 3.9.
 PAIRED_OFF = [
-    Job("3.6.0", [90], [*SAMPLE, BENCHMARKS[0]]),
+    Job("3.6.0", [90], [*SAMPLE, "Granite:exact", BENCHMARKS[0]]),
     Job("3.7.1", [80], SAMPLE),
     Job("3.8.0", [89], SAMPLE),
     Job("3.9.0", [120], SAMPLE),

@@ -18,15 +18,17 @@ from support.kernels import make_host
 from support.synthetic import SyntheticBundle, config_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(1200)]
-DEEPSEEK_V3 = published.DEEPSEEK_V3 | {"n_routed_experts": 16}
-QWEN3_235B = published.QWEN3_235B | {"num_experts": 8}
-
-
-@pytest.mark.parametrize(
+each_model = pytest.mark.parametrize(
     ("settings", "recipe"),
-    [pytest.param(DEEPSEEK_V3, "neuron", marks=pytest.mark.sweep), (QWEN3_235B, "paper")],
+    [
+        pytest.param(published.DEEPSEEK_V3 | {"n_routed_experts": 16}, "neuron", marks=pytest.mark.sweep),
+        (published.QWEN3_235B | {"num_experts": 8}, "paper"),
+    ],
     ids=["DeepSeek-V3", "Qwen3-235B"],
 )
+
+
+@each_model
 def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe):
     def branches(device):
         """What the layer adds to its input."""
@@ -43,8 +45,6 @@ def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe
         assert worst_error(branches(device), expected) < 0.03  # each rounds every product's input to 8 bits
 
 
-@pytest.mark.parametrize(
-    ("settings", "recipe"), [(DEEPSEEK_V3, "neuron"), (QWEN3_235B, "paper")], ids=["DeepSeek-V3", "Qwen3-235B"]
-)
+@each_model
 def test_the_self_test_passes(gpu, settings, recipe):
     assert self_test(gpu, Outline(config_of(settings), recipe)) is None

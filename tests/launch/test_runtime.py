@@ -95,6 +95,7 @@ def test_the_processes_compute_what_the_twins_compute_from_the_bundle(bundle, cl
     assert distance_from_the_twins(bundle, client) < 0.005
 
 
+@pytest.mark.slow
 def test_the_paper_recipe_runs_through_the_same_workers_and_mailboxes(paper_bundle):
     request = {"tokens": TOKENS[:9], "max_tokens": 30, "temperature": 0, "ignore_eos": True}
     with Server(paper_bundle, "--gpus", 0, "--threads", 1) as server, server.client() as client:

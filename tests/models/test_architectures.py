@@ -99,6 +99,7 @@ def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(t
     assert_close(source_logits(fp8, TOKENS), transformers_logits(plain, TOKENS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "recipe"), [*((name, "neuron") for name in tiny.MODELS), ("deepseek_v3", "paper")])
 def test_it_converts_launches_and_generates(models, calibration, tmp_path, name, recipe):
     top_k, expected = tiny.MODELS[name]["num_experts_per_tok"], transformers_logits(models[name], TOKENS[:-1])

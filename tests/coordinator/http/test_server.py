@@ -80,6 +80,7 @@ def test_a_client_that_leaves_has_its_work_cancelled(server, client, stream):
     assert client.status().times["decode"].rows - before < 2000
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_holds_nobody_up_and_gets_everything(scripted):
     """Its logprobs make megabytes, far more than the sockets hold."""
     asked = HELLO | {"max_tokens": 5000, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "stream": True}

@@ -22,6 +22,9 @@ _SCALES = {
     Kind.Q6_K: (2e-5, slice(104, 105)),
     Kind.Q8_0: (4e-4, slice(0, 1)),
 }
+# These types subtract a minimum from unsigned levels. If it did not centre them, as it does trained weights, every
+# output would follow the sum of the inputs, and a row in which that cancels would have a large relative error.
+_MEAN_LEVELS = {Q2_K: 1.5, Kind.Q4_K: 7.5, Kind.Q5_K: 15.5}
 
 
 def _bytes(random: np.random.Generator, *shape: int) -> NDArray[np.uint8]:
@@ -56,7 +59,8 @@ def block_experts(random: np.random.Generator, shape: Shape, kinds: Kinds, size:
         data = _bytes(random, experts * rows * row_bytes(kind, columns)).reshape(-1, GGML_QUANT_SIZES[kind][1])
         words, (scale, place) = data.view(np.uint16), _SCALES[kind]
         scale *= size
-        halves = (random.uniform(0.5, 1.5, (len(data), 2)) * [scale, 2 * scale]).astype(np.float16).view(np.uint16)
+        scales = random.uniform(0.5, 1.5, (len(data), 2)) * [scale, _MEAN_LEVELS.get(kind, 0) * scale]
+        halves = scales.astype(np.float16).view(np.uint16)
         if kind == IQ1_M:
             words[:, place] = words[:, place] & 0xFFF | halves[:, :1] >> np.arange(0, 16, 4, dtype=np.uint16) << 12
         else:

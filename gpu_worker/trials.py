@@ -19,6 +19,8 @@ from rapidmoe.weights.served import Outline
 
 # The relative error allowed in a row. Products round their inputs to 8 bits, and attention to bf16.
 FLOATS, ROUNDED = 1e-4, 0.03
+# A whole expert rounds before each of its products, and its worst row can reach 0.04. A wrong answer is near 1.
+ROUNDED_TWICE = 0.06
 MOST_ROWS = 16
 _EXPERTS, _TOP_K = 5, 3
 
@@ -104,7 +106,7 @@ class Trials:
         gate, up = self._normal(2, rows, _TOP_K, shape.width)
         scores = self._normal(rows, _TOP_K, shape.width if by_neuron else 1)
         operands = self._normal(rows, shape.hidden), self._routing(rows), gate, up, scores, batch
-        return Trial("select, join and base_down", ROUNDED, run, operands)
+        return Trial("select, join and base_down", ROUNDED_TWICE, run, operands)
 
     def _products(self, rows: int) -> Iterator[Trial]:
         def run(device: Device, x: Tensor, blocks: Any) -> Tensor:
@@ -150,7 +152,7 @@ class Trials:
         limits = (self._normal(rows, _TOP_K) > 0).float() if self._recipe == "paper" else limits
         x, table = self._normal(rows, self.mailbox_shape.hidden), torch.tensor([-1, 7, -1, -1, 0], dtype=torch.int32)
         operands = x, self._routing(rows), table, limits, empty_batch(rows, 1, 1, 1, urgent=True)
-        return Trial("send_misses and join_misses", ROUNDED, run, operands)
+        return Trial("send_misses and join_misses", ROUNDED_TWICE, run, operands)
 
     def _experts(self, rows: int) -> Iterator[Trial]:
         def products(device: Device, x: Tensor, activations: Tensor, routing: Routing, which: int) -> Any:

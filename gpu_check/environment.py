@@ -11,6 +11,9 @@ SCRIPTS = Path(__file__).resolve().parent
 CHECKOUT = SCRIPTS.parent
 WHEELS = CHECKOUT / "build/wheels"
 TESTS = CHECKOUT / "tests"
+# Every run deletes these two from the work folder, so they have names that no folder of the user's would.
+VENV = "gpu-check-venv"
+MODEL = "gpu-check-model"
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Environment:
 
     @property
     def commands(self) -> Path:
-        return self.folder / "venv/bin"
+        return self.folder / VENV / "bin"
 
     def script(self, name: str, *arguments: str | Path) -> list[str | Path]:
         return [self.commands / "python", SCRIPTS / name, *arguments]

@@ -1,4 +1,4 @@
-"""`install.py FOLDER WHEELS` builds the checkout into FOLDER/venv, which also sees this Python's packages."""
+"""`install.py FOLDER WHEELS` builds the checkout into a venv in FOLDER that also sees this Python's packages."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import venv
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
-from environment import CHECKOUT
+from environment import CHECKOUT, VENV
 
 _TEST_PACKAGES = ["psutil", "pytest", "pytest-timeout", "pytest-xdist", "transformers"]
 
@@ -52,7 +52,7 @@ def main(folder: Path, wheels: Path) -> None:
             f"Neither {sys.executable} nor {wheels} has {', '.join(missing)}. Run `make setup`, or on a machine with a "
             f"network run `{fetch}` and bring its build/wheels here."
         )
-    python = create_venv(folder / "venv")
+    python = create_venv(folder / VENV)
     # Without --isolated, the user's own settings of pip could send it to an index or to another folder.
     install: list[str | Path] = [python, "-P", "-m", "pip", "--isolated", "install", "--quiet"]
     install += ["--no-index", "--no-deps", "--disable-pip-version-check"]

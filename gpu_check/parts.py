@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from environment import Environment
+from environment import MODEL, Environment
 from steps import Step
 
 _BENCHMARKED = {"bench-deepseek": "DeepSeek-V3", "bench-qwen": "Qwen3-235B"}
@@ -29,7 +29,7 @@ def steps_of(part: str, environment: Environment, options: Options) -> list[Step
 
 def _serving(environment: Environment, options: Options) -> list[Step]:
     def step(title: str, task: str) -> Step:
-        command = environment.script("serving.py", task, environment.folder / "model", *options.arguments)
+        command = environment.script("serving.py", task, environment.folder / MODEL, *options.arguments)
         return Step(title, command, environment.gpu_variables())
 
     return [

@@ -106,7 +106,7 @@ class Trials:
         gate, up = self._normal(2, rows, _TOP_K, shape.width)
         scores = self._normal(rows, _TOP_K, shape.width if by_neuron else 1)
         operands = self._normal(rows, shape.hidden), self._routing(rows), gate, up, scores, batch
-        return Trial("select, join and base_down", ROUNDED_TWICE, run, operands)
+        return Trial("select, join and base_down", ROUNDED, run, operands)
 
     def _products(self, rows: int) -> Iterator[Trial]:
         def run(device: Device, x: Tensor, blocks: Any) -> Tensor:

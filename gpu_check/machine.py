@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from environment import CHECKOUT
+from rapidmoe.launch.conversion import usable_cores
 from rapidmoe.launch.gpus import installed_driver
 from rapidmoe.launch.preflight import software_lacking
 from rapidmoe.launch.topology import discover
@@ -27,10 +28,9 @@ def main() -> None:
     host = discover()
     driver = installed_driver()
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cores = sum(len(node.cpus) for node in host.nodes)
     print(f"RapidMoE: {checkout_version()}")
     print(f"Python {platform.python_version()}, torch {torch.__version__}, on {platform.platform()}")
-    print(f"CPU: {cpu[1] if cpu else platform.machine()}, with {cores} cores and {gib(host.free_bytes)} free")
+    print(f"CPU: {cpu[1] if cpu else platform.machine()}, with {usable_cores()} cores and {gib(host.free_bytes)} free")
     print(f"NVIDIA driver: {driver.version if driver else 'none'}")
     if not host.devices:
         sys.exit("There is no GPU to check. Does nvidia-smi list one? --simulate runs the check without.")

@@ -4,6 +4,7 @@ import os
 import sys
 
 from environment import TESTS
+from rapidmoe.launch.conversion import usable_cores
 from rapidmoe.launch.topology import discover
 
 _MOST_WORKERS = 6
@@ -12,11 +13,9 @@ _WORKER_BYTES = 11 << 30
 
 
 def worker_count() -> int:
-    host = discover()
-    cores = sum(len(node.cpus) for node in host.nodes)
-    workers = min(max(cores // 2, 2), _MOST_WORKERS)
-    if host.devices:
-        workers = min(workers, (host.devices[0].free_bytes or 0) // _WORKER_BYTES)
+    workers = min(max(usable_cores() // 2, 2), _MOST_WORKERS)
+    if gpus := discover().devices:
+        workers = min(workers, (gpus[0].free_bytes or 0) // _WORKER_BYTES)
     return max(workers, 1)
 
 

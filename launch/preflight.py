@@ -21,7 +21,7 @@ from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.weights.served import Outline
 
-CHECKUP_TIMEOUT_S = 600
+_CHECKUP_TIMEOUT_S = 600
 
 # A driver runs every CUDA of its own major version and of earlier ones. These are the first drivers of each.
 _FIRST_DRIVERS = {12: 525, 13: 580}
@@ -103,9 +103,9 @@ def _testing(arguments: list[str], variables: Mapping[str, str]) -> Iterator[sub
 
 def _result(device: str, test: subprocess.Popen[bytes]) -> GpuCheckup:
     try:
-        output, errors = test.communicate(timeout=CHECKUP_TIMEOUT_S)
+        output, errors = test.communicate(timeout=_CHECKUP_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        return GpuCheckup(device, fault=f"The test of {device} did not end in {CHECKUP_TIMEOUT_S} s.")
+        return GpuCheckup(device, fault=f"The test of {device} did not end in {_CHECKUP_TIMEOUT_S} s.")
     if test.returncode == 0:
         return msgspec.json.decode(output.splitlines()[-1], type=GpuCheckup)
     last_words = errors.decode(errors="replace").strip().splitlines()[-1:]

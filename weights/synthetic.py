@@ -22,8 +22,8 @@ _SCALES = {
     Kind.Q6_K: (2e-5, slice(104, 105)),
     Kind.Q8_0: (4e-4, slice(0, 1)),
 }
-# These types subtract a minimum from unsigned levels. If it did not centre them, as it does trained weights, every
-# output would follow the sum of the inputs, and a row in which that cancels would have a large relative error.
+# These types store unsigned levels and subtract a minimum, which is set so that the weights average zero, as trained
+# ones do. Otherwise every output would follow the sum of the inputs, and rounding would swamp a row with a small sum.
 _MEAN_LEVELS = {Q2_K: 1.5, Kind.Q4_K: 7.5, Kind.Q5_K: 15.5}
 
 

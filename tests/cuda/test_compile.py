@@ -36,7 +36,7 @@ class Job(NamedTuple):
 
 
 # Each torch brings its own Triton: 2.9 has 3.5, 2.10 and 2.11 have 3.6, 2.13 has 3.7, 2.14 has 3.8, and 2.15 has 3.9.
-PAIRED_OFF = [
+ONE_TRITON_PER_ARCHITECTURE = [
     Job("3.6.0", [90], [*SAMPLE, "Granite:exact", BENCHMARKS[0]]),
     Job("3.7.1", [80], SAMPLE),
     Job("3.8.0", [89], SAMPLE),
@@ -63,7 +63,9 @@ def compile_launches(job):
 
 
 @pytest.fixture(
-    scope="module", params=[PAIRED_OFF, pytest.param(EXHAUSTIVE, marks=pytest.mark.sweep)], ids=["sample", "all"]
+    scope="module",
+    params=[ONE_TRITON_PER_ARCHITECTURE, pytest.param(EXHAUSTIVE, marks=pytest.mark.sweep)],
+    ids=["sample", "all"],
 )
 def launches(request):
     with ThreadPoolExecutor(2) as pool:

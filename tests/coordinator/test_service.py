@@ -94,7 +94,8 @@ def test_neighbours_and_preemption_change_no_token(bundle):
 
 def test_one_more_turn_reuses_the_conversation_says_how_much_and_changes_no_bit(client):
     turns = [{"role": "user", "content": tiny.noise(300, seed=1)}]
-    first = client.generate(messages=turns, max_tokens=5)
+    # An answer's last token is never run, so whichever one is drawn, the first turn caches its prompt and no more.
+    first = client.generate(messages=turns, max_tokens=1)
     turns += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And?"}]
     asked = {"messages": turns, "max_tokens": 20, "seed": 1, "logprobs": 3}
     cold, warm = (client.generate(**asked, reuse=reuse) for reuse in (False, True))

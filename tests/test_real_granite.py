@@ -41,7 +41,7 @@ def source():
 
 @pytest.fixture(scope="module")
 def first_chat():
-    return run("rapidmoe-launch", "--chat", input="What is the capital of France?\nAnd of Italy?\n")
+    return run("rapidmoe-launch", "--chat", input="What is the capital of France?\nAnd of Italy?\n/stats\n")
 
 
 @pytest.mark.sweep
@@ -67,7 +67,19 @@ def test_the_shipped_calibration_text_is_long_enough(source):
 def test_a_first_launch_fetches_converts_and_holds_a_conversation(first_chat):
     assert first_chat.returncode == 0, first_chat.stderr
     assert "Converting layers: 24 of 24" in first_chat.stderr
-    assert "Rome" in first_chat.stdout.partition("Paris")[2]
+    assert "Paris" in first_chat.stdout
+    assert "Conversation: 4 messages" in first_chat.stdout
+
+
+def test_a_follow_up_question_is_understood_from_the_turns_before_it(first_chat):
+    """The REPL samples without a seed and sometimes strays from the question, so this asks for the likeliest tokens."""
+    turns = [
+        {"role": "user", "content": "What is the capital of France?"},
+        {"role": "assistant", "content": "The capital of France is Paris."},
+        {"role": "user", "content": "And of Italy?"},
+    ]
+    with Server(DEFAULT_MODEL) as server, server.client() as client:
+        assert "Rome" in client.generate(messages=turns, temperature=0, max_tokens=20).text
 
 
 @pytest.mark.parametrize(

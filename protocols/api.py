@@ -53,6 +53,18 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("only the assistant's messages have `reasoning` or `tool_calls`")
 
 
+class SamplingOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The sampling parameters that a request or a model's files set. None leaves one to the next in line."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=0)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=100)] = 0.7
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0

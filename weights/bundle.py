@@ -19,7 +19,8 @@ from rapidmoe.weights.parallel import on_all_cores
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource
 from rapidmoe.weights.profile import Calibration, Profile
 from rapidmoe.weights.served import Outline, Served
-from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
+from rapidmoe.weights.tokenizer import Tokenizer
+from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 FORMAT_VERSION = 1
 

@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.tensors import FP8, FP8_BLOCK, StoredTensor
-from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig, open_with
+from rapidmoe.weights.tokenizer import Tokenizer, open_with
+from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 CONFIG = "config.json"
 # All that is ever read. Mistral's `consolidated` files repeat the weights under other names.

@@ -8,7 +8,8 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig, open_with
+from rapidmoe.weights.tokenizer import Tokenizer, open_with
+from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 # The letters of scripts that have case, as DeepSeek's first tokenizer lists them.
 _CASED = (

@@ -11,19 +11,13 @@ from typing import Any, NoReturn
 import jinja2
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from msgspec import Struct
 from tokenizers.processors import TemplateProcessing
 
 from rapidmoe.protocols.api import Message
 from rapidmoe.protocols.errors import RequestError
+from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 _MARKER = re.compile(r"<[|｜].+[|｜]>")  # DeepSeek does not flag its role markers as special
-
-
-class TokenizerConfig(Struct, frozen=True):
-    chat_template: str | None
-    template_tokens: dict[str, str]  # `bos_token` and the like, which templates refer to
-    stop_tokens: list[int]
 
 
 def _refuse(message: str) -> NoReturn:

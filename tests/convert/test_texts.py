@@ -4,7 +4,8 @@ from tokenizers.processors import TemplateProcessing
 from rapidmoe.convert.texts import MAX_TOKENS, calibration_sequences, evaluation_windows
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
-from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
+from rapidmoe.weights.tokenizer import Tokenizer
+from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 from support import tiny
 

@@ -5,7 +5,8 @@ from transformers import AutoTokenizer
 from rapidmoe.protocols.api import Message
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.weights.checkpoint import Checkpoint
-from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
+from rapidmoe.weights.tokenizer import Tokenizer
+from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 from support import tiny
 

@@ -15,7 +15,8 @@ from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.protocols.api import Generate, Message, NamedTool, Tool, Usage
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.steps import Counts, Outcome
-from rapidmoe.weights.tokenizer import Tokenizer, TokenizerConfig
+from rapidmoe.weights.tokenizer import Tokenizer
+from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 from support import tiny
 

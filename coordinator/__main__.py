@@ -12,6 +12,7 @@ from typing import Any
 import uvloop
 
 from rapidmoe.coordinator.break_even import measure_break_even
+from rapidmoe.coordinator.connections import Connections
 from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.http.server import HttpServer
 from rapidmoe.coordinator.service import Service
@@ -41,15 +42,17 @@ class Coordinator:
         self._model = open_served(Path(os.fsdecode(start.model)))
         self._engine = Engine(start.plan, start.steps_endpoint)
         self._service = Service(start, self._model, self._engine)
-        self._servers: list[ZmqServer | HttpServer] = [ZmqServer(self._service, start.endpoint, start.listener_fd)]
+        self._connections = Connections()
+        self._servers: list[ZmqServer | HttpServer] = [ZmqServer(self._service, self._connections, start.listener_fd)]
         if start.http_fd is not None:
-            self._servers.append(HttpServer(self._service, start.http_fd, any_origin=bool(start.api_key)))
+            web_access = None if start.api_key else start.web_access
+            self._servers.append(HttpServer(self._service, self._connections, start.http_fd, web_access))
         self._group, self._tasks = asyncio.TaskGroup(), list[asyncio.Task[None]]()
         self._heard = time.monotonic()
 
     async def run(self) -> None:
         async with self._group:
-            for work in (self._beat(), *(server.run() for server in self._servers)):
+            for work in (self._beat(), self._connections.drop_stalled(), *(server.run() for server in self._servers)):
                 self._begin(work)
             self._service.close(RequestError("worker_died", await self._obey()))
             for task in self._tasks:

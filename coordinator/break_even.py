@@ -4,10 +4,11 @@ import math
 import random
 import time
 
-from rapidmoe.coordinator.engine import Engine, Job
+from rapidmoe.coordinator.engine import Engine
+from rapidmoe.coordinator.job import Job
 from rapidmoe.coordinator.scheduler import Sequence
-from rapidmoe.protocols.api import Sampling
 from rapidmoe.protocols.plan import Plan
+from rapidmoe.protocols.steps import Sampling
 
 _TIMED_STEPS = 4
 

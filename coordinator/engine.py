@@ -3,50 +3,22 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import msgspec
 import zmq
 import zmq.asyncio
 
+from rapidmoe.coordinator.job import Job, Progress
 from rapidmoe.coordinator.scheduler import Scheduler, Sequence
 from rapidmoe.protocols.api import Phase, Times
-from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.plan import Plan
 from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult
 
 MAX_RUNNING = 32
 
-
-class Progress(NamedTuple):
-    segment: Segment
-    outcome: Outcome
-
-
-class Job:
-    """One open request's inbox. Whatever ends it early arrives in turn, after the progress already made."""
-
-    def __init__(self, client: Hashable = None) -> None:
-        self.client = client  # whose share of the server it counts against
-        self.accepted = asyncio.Future[int]()  # the length of its prompt, once it has passed every check
-        self.inbox: asyncio.Queue[Progress | RequestError | None] = asyncio.Queue()
-
-    def cancel(self) -> None:
-        self.inbox.put_nowait(None)
-
-    def fail(self, error: RequestError) -> None:
-        self.inbox.put_nowait(error)
-
-    async def next(self) -> Progress | None:
-        """None if cancelled."""
-        event = await self.inbox.get()
-        if isinstance(event, RequestError):
-            raise event
-        if event and not event.outcome.finite:
-            raise RequestError("internal", "the model's output for this request was NaN or infinite")
-        return event
+_MAX_HOLD_S = 0.005
 
 
 class Engine:
@@ -62,6 +34,7 @@ class Engine:
         self._in_flight: deque[list[tuple[Sequence, Segment]]] = deque()
         self.steps_sent = 0
         self._stirred = asyncio.Event()
+        self._holds: list[asyncio.Future[None]] = []
         self._results = msgspec.msgpack.Decoder(StepResult)
         self._counted_until = 0.0
 
@@ -78,6 +51,9 @@ class Engine:
     async def _dispatch(self) -> None:
         """It wakes after every request that is already awake has had its turn, so that they share the next step."""
         while await self._stirred.wait():
+            if self._holds:
+                holds, self._holds = self._holds, []
+                await asyncio.wait(holds, timeout=_MAX_HOLD_S)
             self._stirred.clear()
             while len(self._in_flight) < self._plan.steps_in_flight and (work := self.scheduler.next_step()):
                 self._send([segment for _, segment in work], self.scheduler.streaming)
@@ -116,6 +92,16 @@ class Engine:
             del self._jobs[sequence]
             self.scheduler.remove(sequence)
             self._stirred.set()
+
+    @contextmanager
+    def holding_next_step(self) -> Iterator[None]:
+        """Lets a sequence that waits for its mask catch the next step, unless that takes more than a moment."""
+        hold = asyncio.Future[None]()
+        self._holds.append(hold)
+        try:
+            yield
+        finally:
+            hold.set_result(None)
 
     def extend(self, sequence: Sequence, token: int, allowed: bytes | None) -> None:
         sequence.extend(token, allowed)

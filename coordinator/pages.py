@@ -30,6 +30,10 @@ class PagePool:
     def reusable(self) -> int:
         return len(self._filled)
 
+    def freed_by(self, pages: list[int]) -> int:
+        """Returns how many pages would be free after these were released, and are not now."""
+        return sum(self._holders[page] == holders for page, holders in Counter(pages).items())
+
     def take(self) -> int:
         if self._empty:
             page = self._empty.pop()

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from rapidmoe.coordinator.history import History
 from rapidmoe.coordinator.pages import Filled, PagePool
-from rapidmoe.protocols.api import Sampling
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
-from rapidmoe.protocols.steps import Draw, Segment, Targets
+from rapidmoe.protocols.steps import Draw, Sampling, Segment, Targets
 
 
 @dataclass(eq=False)
@@ -19,6 +19,7 @@ class Sequence:
     client: Hashable = None
     stream_from: int | None = None  # its prompt is streamed if so many of its tokens have to be computed
     shares: bool = False  # it takes pages that others have filled, and leaves its own to them
+    cache_scope: Hashable = None  # It shares pages only with sequences that have the same.
     phased: bool = True  # at its `refine`, the two phases have different thresholds
     logprobs: int | None = None  # see `Draw`
     allowed: bytes | None = None
@@ -30,6 +31,11 @@ class Sequence:
     awaiting: bool = False  # its last token is in a step that has not come back
     started: bool = False
     reused: int = 0  # tokens that it had been given by then
+    overtakers: list["Sequence"] = field(default_factory=list)  # They were admitted while it waited for pages.
+
+    def __post_init__(self) -> None:
+        penalises = isinstance(self.task, Sampling) and self.task.penalises
+        self._history = History(self.tokens) if penalises else None
 
     @property
     def unscheduled(self) -> int:
@@ -44,25 +50,30 @@ class Sequence:
 
     def extend(self, token: int, allowed: bytes | None = None) -> None:
         self.tokens.append(token)
-        self.allowed, self.awaiting = allowed, False
+        if self._history:
+            self._history.add(token)
+        self.allowed = allowed
+        self.awaiting = False
 
     def contents(self, place: int, before: int | None, streamed: bool) -> Hashable:
         """All that decides the keys and values in one of its pages, after the prefix `before`."""
         start = place * PAGE_TOKENS
         prompt_rows = min(max(self.decode_from - start, 0), PAGE_TOKENS)
         how = self.refine, prompt_rows if streamed else 0, prompt_rows if self.phased else PAGE_TOKENS
-        return before, how, tuple(self.tokens[start : start + PAGE_TOKENS])
+        return self.cache_scope, before, how, tuple(self.tokens[start : start + PAGE_TOKENS])
 
     def take(self, count: int) -> Segment:
         start, end = self.scheduled, self.scheduled + count
-        self.reused, self.started = self.reused if self.started else start, True
+        if not self.started:
+            self.reused = start
+            self.started = True
         self.scheduled, self.awaiting = end, end == len(self.tokens)
         wants: Draw | Targets | None = None
         if isinstance(self.task, Targets):
             wants = Targets(self.task.tokens[start:end], self.task.logits)
         elif self.awaiting:
-            history = list(self.tokens) if self.task.penalises else []
-            wants = Draw(self.task, history, self.decode_from, self.allowed, self.logprobs)
+            seen = self._history.seen() if self._history else None
+            wants = Draw(self.task, seen, self.allowed, self.logprobs)
         return Segment(
             self.tokens[start:end], start, self.pages[: pages_for(end)], self.refine, self.decode_from, wants
         )
@@ -133,22 +144,45 @@ class Scheduler:
             if sequence in self.running and not sequence.started:
                 self._reuse(sequence)  # one that came just before it may have filled more by now
             while sequence in self.running and not self._reserve(sequence):
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.waiting.insert(0, youngest)
-                self.preemptions += 1
+                self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.insert(0, sequence)
+        self.preemptions += 1
 
     def _admit(self) -> None:
-        """The next is the oldest of the client that has the fewest running. No smaller one slips past it."""
-        while self.waiting and len(self.running) < self._max_running:
-            running = Counter(sequence.client for sequence in self.running)
-            sequence = min(self.waiting, key=lambda sequence: (not sequence.started, running[sequence.client]))
-            self._reuse(sequence)
-            if not self._reserve(sequence):
-                self._release(sequence)
-                return
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
+        """Admits sequences in turn. While the next one waits for pages, smaller ones may use those that are free."""
+        while len(self.running) < self._max_running and (first := self._next_of(self.waiting)):
+            if self._try_admit(first):
+                continue
+            first.overtakers = [sequence for sequence in first.overtakers if sequence in self.running]
+            while len(self.running) < self._max_running:
+                fitting = [each for each in self.waiting if pages_for(len(each.tokens)) <= self.pool.free]
+                if not (overtaker := self._next_of(fitting)) or not self._try_admit(overtaker):
+                    break
+                first.overtakers.append(overtaker)
+            return
+
+    def _next_of(self, sequences: list[Sequence]) -> Sequence | None:
+        """Returns one that was preempted, or else the oldest of the client that has the fewest running."""
+        running = Counter(sequence.client for sequence in self.running)
+        return min(sequences, key=lambda sequence: (not sequence.started, running[sequence.client]), default=None)
+
+    def _try_admit(self, sequence: Sequence) -> bool:
+        """Once only its overtakers' pages are in its way, they give them up. So being overtaken costs it no time."""
+        self._reuse(sequence)
+        overtakers = [each for each in self.running if each in sequence.overtakers]
+        freeable = self.pool.freed_by([page for each in overtakers for page in each.pages])
+        if pages_for(len(sequence.tokens)) - len(sequence.pages) > self.pool.free + freeable:
+            self._release(sequence)
+            return False
+        while not self._reserve(sequence):
+            self._preempt(overtakers.pop())
+        sequence.overtakers = []
+        self.waiting.remove(sequence)
+        self.running.insert(self.running.index(overtakers[0]) if overtakers else len(self.running), sequence)
+        return True
 
     def _reuse(self, sequence: Sequence) -> None:
         for place, filled in enumerate(self._longest_match(sequence), sequence.scheduled // PAGE_TOKENS):

@@ -6,17 +6,20 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 
 from rapidmoe.coordinator.answer import Answer
 from rapidmoe.coordinator.chat.grammar import Vocabulary
-from rapidmoe.coordinator.chat.prompt import Prompter
-from rapidmoe.coordinator.engine import Engine, Job, Progress
+from rapidmoe.coordinator.chat.prompt import Prompt
+from rapidmoe.coordinator.chat.written_calls import WrittenCalls
+from rapidmoe.coordinator.engine import Engine
+from rapidmoe.coordinator.job import Abandoned, Job, Progress
 from rapidmoe.coordinator.metrics import Metrics
+from rapidmoe.coordinator.preparer import Grammar, Preparer
 from rapidmoe.coordinator.scheduler import Sequence
 from rapidmoe.protocols.api import (
     MAX_LOGITS_BYTES,
@@ -25,7 +28,7 @@ from rapidmoe.protocols.api import (
     ExpertCounts,
     FinishReason,
     Generate,
-    Sampling,
+    SamplingOptions,
     Score,
     Scores,
     ServerStatus,
@@ -34,13 +37,16 @@ from rapidmoe.protocols.api import (
 )
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.lifeline import CoordinatorStart
-from rapidmoe.protocols.steps import Counts, Targets
+from rapidmoe.protocols.steps import Counts, Sampling, Targets
 from rapidmoe.weights.served import Served
 
 log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 256
 MAX_OPEN_OF_A_CLIENT = 192  # so that one client's flood leaves room for the others
+
+_LARGE_REPLY_BYTES = 1 << 20  # Larger logits are computed one request at a time, so that they cannot fill memory.
+_RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp takes both for "random", and vLLM the first.
 
 
 @dataclass
@@ -65,7 +71,10 @@ class Service:
         self._config, self._recipe = model.config, model.outline.recipe
         self._phased = model.profile().decode_factor != 1
         self._vocabulary = Vocabulary(model.tokenizer(), model.config.vocab_size)
-        self._prompter = Prompter(self._vocabulary.tokenizer, start.plan.context)
+        self._preparer = Preparer(self._vocabulary, start.plan.context)
+        self._written_calls = WrittenCalls()
+        self._row_bytes = 4 * model.config.vocab_size  # of logits
+        self._large_reply = asyncio.Lock()
         self._engine = engine
         self._jobs: set[Job] = set()
         self._total = _Tally()  # of the requests that were answered
@@ -107,52 +116,101 @@ class Service:
 
     async def tokenize(self, request: Generate, job: Job) -> Tokens:
         with self._admitted(job):
-            return Tokens((await asyncio.to_thread(self._prompter, request)).tokens)
+            try:
+                return Tokens((await self._prompt(request, job)).tokens)
+            except Abandoned:
+                raise RequestError("bad_request", "the request was cancelled") from None
 
     async def generate(self, request: Generate, job: Job, emit: Callable[[Delta], None]) -> Completion:
         with self._admitted(job):
-            last = time.perf_counter()
-            sequence, answer = await asyncio.to_thread(self._prepare, request, job)
-            job.accepted.set_result(sequence.decode_from)
-            tally = _Tally()
-            with self._engine.running(sequence, job):
-                while progress := await job.next():
-                    tally.add(progress)
-                    if not progress.outcome.tokens:
-                        continue
-                    (self.metrics.tpot if answer.length else self.metrics.ttft).observe(time.perf_counter() - last)
-                    last = time.perf_counter()
-                    emit(answer.push(progress.outcome))
-                    if answer.reason:
-                        break
-                    self._engine.extend(sequence, progress.outcome.tokens[0], answer.allowed())
-            if (rest := answer.flush()) != Delta():
-                emit(rest)
-            completion = answer.completion(self._usage(sequence.decode_from, answer.length, sequence.reused, tally))
+            try:
+                completion = await self._generate(request, job, emit)
+            except Abandoned:
+                completion = Completion(
+                    **asdict(Delta()), finish_reason="cancelled", stop=None, usage=self._usage(0, 0, 0, _Tally())
+                )
             self.metrics.count(completion.finish_reason, completion.usage)
             return completion
 
     async def score(self, request: Score, job: Job) -> Scores:
         with self._admitted(job):
             self._check_tokens(request.tokens, room_for=0)
-            inputs, row_bytes = request.tokens[:-1], 4 * self._config.vocab_size
-            if request.logits and len(inputs) > (most := MAX_LOGITS_BYTES // row_bytes):
+            rows = len(request.tokens) - 1
+            if request.logits and rows > (most := MAX_LOGITS_BYTES // self._row_bytes):
                 raise RequestError("too_long", f"`logits` allows {most + 1} tokens, not {len(request.tokens)}")
-            decode_from = 0 if request.phase == "decode" else len(inputs)
-            targets = Targets(request.tokens[1:], request.logits)
-            tally, logprobs, tops, logits = _Tally(), list[float](), list[int](), bytearray()
-            sequence = Sequence(inputs, self._refine(request.refine), decode_from, targets, job.client)
-            sequence.stream_from = self.stream_from if request.refine is None else None  # a measurement is as named
-            with self._engine.running(sequence, job):
-                while len(tops) < len(inputs) and (progress := await job.next()):
-                    tally.add(progress)
-                    start, outcome = progress.segment.start, progress.outcome  # back to 0 if it lost its pages
-                    logprobs[start:], tops[start:] = outcome.logprobs, outcome.tokens
-                    logits[start * row_bytes :] = outcome.logits
-            reason: FinishReason = "stop" if len(tops) == len(inputs) else "cancelled"
-            usage = self._usage(len(request.tokens), 0, 0, tally)
-            self.metrics.count(reason, usage)
-            return Scores(logprobs, tops, reason, usage, bytes(logits) if request.logits else None)
+            refine = self._refine(request.refine)
+            try:
+                async with AsyncExitStack() as stack:
+                    if request.logits and rows * self._row_bytes > _LARGE_REPLY_BYTES:
+                        await job.unless_ended(stack.enter_async_context(job.room_for_reply()))
+                        await job.unless_ended(stack.enter_async_context(self._large_reply))
+                    scores = await self._score(request, refine, job)
+            except Abandoned:
+                usage = self._usage(len(request.tokens), 0, 0, _Tally())
+                scores = Scores([], [], "cancelled", usage, logits=b"")
+            self.metrics.count(scores.finish_reason, scores.usage)
+            return scores
+
+    async def _prompt(self, request: Generate, job: Job) -> Prompt:
+        scope = _cache_scope(request, job)
+        written_calls = [self._written_calls.recall(scope, message.tool_calls) for message in request.messages or ()]
+        return await job.unless_ended(self._preparer.prompt(request, written_calls, job.client))
+
+    async def _generate(self, request: Generate, job: Job, emit: Callable[[Delta], None]) -> Completion:
+        last = time.perf_counter()
+        refine = self._refine(request.refine)
+        prompt = await self._prompt(request, job)
+        self._check_tokens(prompt.tokens, room_for=1)
+        room = self._start.plan.context - len(prompt.tokens)
+        answer = Answer(self._vocabulary, request, prompt, min(request.max_tokens or room, room))
+        tally = _Tally()
+        async with AsyncExitStack() as stack:
+            grammar = None
+            if request.constrained:
+                compiling = stack.enter_async_context(self._preparer.grammar(request, prompt, job.client))
+                grammar = await job.unless_ended(compiling)
+            sequence = self._sequence(request, job, prompt, refine, _mask(answer, grammar))
+            job.accepted.set_result(len(prompt.tokens))
+            stack.enter_context(self._engine.running(sequence, job))
+            while progress := await job.next():
+                tally.add(progress)
+                if not progress.outcome.tokens:
+                    continue
+                (self.metrics.tpot if answer.length else self.metrics.ttft).observe(time.perf_counter() - last)
+                last = time.perf_counter()
+                emit(answer.push(progress.outcome))
+                if answer.reason:
+                    break
+                (token,) = progress.outcome.tokens
+                if grammar:
+                    with self._engine.holding_next_step():
+                        await grammar.advance(token)
+                self._engine.extend(sequence, token, _mask(answer, grammar))
+        if (rest := answer.flush()) != Delta():
+            emit(rest)
+        if prompt.format and prompt.format.inline and answer.written_calls:
+            self._written_calls.remember(sequence.cache_scope, rest.tool_calls, answer.written_calls)
+        return answer.completion(self._usage(len(prompt.tokens), answer.length, sequence.reused, tally))
+
+    async def _score(self, request: Score, refine: float, job: Job) -> Scores:
+        inputs = request.tokens[:-1]
+        decode_from = 0 if request.phase == "decode" else len(inputs)
+        sequence = Sequence(inputs, refine, decode_from, Targets(request.tokens[1:], request.logits), job.client)
+        sequence.stream_from = self.stream_from if request.refine is None else None  # a measurement is as named
+        tally = _Tally()
+        logprobs: list[float] = []
+        tops: list[int] = []
+        logits = bytearray()
+        with self._engine.running(sequence, job):
+            while len(tops) < len(inputs) and (progress := await job.next()):
+                tally.add(progress)
+                start = progress.segment.start  # It goes back to 0 if the sequence lost its pages.
+                logprobs[start:] = progress.outcome.logprobs
+                tops[start:] = progress.outcome.tokens
+                logits[start * self._row_bytes :] = progress.outcome.logits
+        reason: FinishReason = "stop" if len(tops) == len(inputs) else "cancelled"
+        usage = self._usage(len(request.tokens), 0, 0, tally)
+        return Scores(logprobs, tops, reason, usage, bytes(logits) if request.logits else None)
 
     @contextmanager
     def _admitted(self, job: Job) -> Iterator[None]:
@@ -179,25 +237,20 @@ class Service:
         if sum(other.client == job.client for other in self._jobs) >= MAX_OPEN_OF_A_CLIENT:
             raise RequestError("overloaded", f"this client has {MAX_OPEN_OF_A_CLIENT} requests open; try again shortly")
 
-    def _prepare(self, request: Generate, job: Job) -> tuple[Sequence, Answer]:
-        """All that may be slow, and so has a thread of its own."""
-        refine, prompt = self._refine(request.refine), self._prompter(request)
-        self._check_tokens(prompt.tokens, room_for=1)
-        room = self._start.plan.context - len(prompt.tokens)
-        answer = Answer(self._vocabulary, request, prompt, min(request.max_tokens or room, room))
-        sequence = Sequence(
-            list(prompt.tokens),
-            refine,
-            len(prompt.tokens),
-            _sampling_of(request),
-            job.client,
-            self.stream_from,
+    def _sequence(self, request: Generate, job: Job, prompt: Prompt, refine: float, allowed: bytes | None) -> Sequence:
+        return Sequence(
+            tokens=list(prompt.tokens),
+            refine=refine,
+            decode_from=len(prompt.tokens),
+            task=_sampling_of(request, self._vocabulary.tokenizer.config.sampling),
+            client=job.client,
+            stream_from=self.stream_from,
             shares=request.reuse and self._start.reuse,
+            cache_scope=_cache_scope(request, job),
             phased=self._phased and 0 < refine < self._config.top_k,
             logprobs=request.logprobs,
-            allowed=answer.allowed(),
+            allowed=allowed,
         )
-        return sequence, answer
 
     def _check_tokens(self, tokens: list[int], room_for: int) -> None:
         context, vocab_size = self._start.plan.context, self._config.vocab_size
@@ -228,6 +281,24 @@ class Service:
         return Usage(prompt_tokens, completion_tokens, cached_tokens, config.top_k * share, hit_rate)
 
 
-def _sampling_of(request: Generate) -> Sampling:
-    fields = {name: getattr(request, name) for name in Sampling.__struct_fields__}
-    return Sampling(**fields | {"seed": secrets.randbits(63) if request.seed is None else request.seed})
+def _mask(answer: Answer, grammar: Grammar | None) -> bytes | None:
+    return answer.forced() or (grammar.allowed if grammar else None)
+
+
+def _cache_scope(request: Generate, job: Job) -> Hashable:
+    """Returns whom a request shares prefixes with. A hit shows that one of them has sent the same tokens.
+
+    A server has one key, so that needs no part in it. A salt lets several users of a host share.
+    """
+    return job.origin.host, request.cache_salt, None if request.cache_salt else job.origin.user
+
+
+def _sampling_of(request: Generate, model_defaults: SamplingOptions) -> Sampling:
+    given = {
+        name: value
+        for options in (model_defaults, request)
+        for name in SamplingOptions.__struct_fields__
+        if (value := getattr(options, name)) is not None
+    }
+    seed = secrets.randbits(63) if request.seed is None or request.seed in _RANDOM_SEEDS else request.seed
+    return Sampling(**given, seed=seed)

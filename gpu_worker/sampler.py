@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from rapidmoe.gpu_worker.replay import Floats
-from rapidmoe.protocols.steps import Draw
+from rapidmoe.protocols.steps import Draw, Sampling, Seen
 
 _GREEDY_BELOW = 1e-5
 _RUN = 256
@@ -14,8 +14,8 @@ _RUN = 256
 def sample(logits: Floats, draw: Draw, position: int) -> int:
     """Penalties and the grammar's mask, then temperature, `top_k`, `top_p` and `min_p`, in that order."""
     sampling = draw.sampling
-    if sampling.penalises:
-        logits = _penalise(logits, draw)
+    if draw.seen:
+        logits = _penalise(logits, sampling, draw.seen)
     if draw.allowed is not None:
         allowed = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
         logits = np.where(allowed, logits, np.float32(-np.inf))
@@ -34,14 +34,17 @@ def sample(logits: Floats, draw: Draw, position: int) -> int:
     return pick if tokens is None else int(tokens[pick])
 
 
-def _penalise(logits: Floats, draw: Draw) -> Floats:
+def _penalise(logits: Floats, sampling: Sampling, seen: Seen) -> Floats:
     """Repetition counts the prompt too, as in transformers; presence and frequency only the answer, as at OpenAI."""
-    sampling, history, logits = draw.sampling, np.array(draw.history), logits.copy()
-    seen = logits[history]
-    logits[history] = np.where(seen > 0, seen / sampling.repetition_penalty, seen * sampling.repetition_penalty)
-    answered, counts = np.unique(history[draw.prompt_length :], return_counts=True)
-    logits[answered] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-    return logits
+    tokens = np.frombuffer(seen.tokens, np.int32)
+    counts = np.frombuffer(seen.answer_counts, np.int32)
+    values = logits[tokens]
+    values = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
+    answered = np.flatnonzero(counts)
+    values[answered] -= counts[answered] * sampling.frequency_penalty + sampling.presence_penalty
+    penalised = logits.copy()
+    penalised[tokens] = values
+    return penalised
 
 
 def _nucleus_floor(odds: Floats, top_p: float) -> float:
@@ -62,7 +65,7 @@ def _pick(odds: Floats, share: float) -> int:
     return run * _RUN + int(within.searchsorted((goal - before) / (ends[run] - before) * within[-1]))
 
 
-def _uniform(seed: int | None, position: int) -> float:
+def _uniform(seed: int, position: int) -> float:
     """In (0, 1], so that a token with no chance is never drawn."""
     digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=6).digest()
     return (int.from_bytes(digest) + 1) / 2**48

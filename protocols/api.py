@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import add, sub
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 from msgspec.structs import astuple
 
 from rapidmoe.protocols.errors import ErrorCode
@@ -12,6 +12,9 @@ from rapidmoe.protocols.errors import ErrorCode
 WIRE_VERSION = 1
 MAX_FRAME_BYTES = 8 << 20
 MAX_LOGITS_BYTES = 256 << 20
+MAX_CONTAINERS = 200_000  # These are a request's lists and maps, each of which takes far more memory than bytes.
+MAX_SCHEMA_BYTES = 1 << 20
+MAX_DEPTH = 100
 HEARTBEAT_MS = 1000
 
 Phase = Literal["prefill", "decode"]
@@ -23,11 +26,22 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
+def nests_too_deeply(value: object) -> bool:
+    """Tells whether a JSON value has more than MAX_DEPTH levels of lists and objects."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        groups = [each.values() if isinstance(each, dict) else each for each in level]
+        level = [child for group in groups for child in group if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
 class Tool(Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,128}\Z")]
-    description: str = ""
-    parameters: dict[str, Any] = {}  # a JSON schema
-    strict: bool = False
+    description: str | None = None
+    parameters: dict[str, Any] | None = None  # a JSON schema
+    strict: bool | None = None
 
 
 class NamedTool(Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,6 +52,10 @@ class ToolCall(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     arguments: dict[str, Any]
     id: str = ""
+
+    def __post_init__(self) -> None:
+        if nests_too_deeply(self.arguments):
+            raise ValueError(f"a call's `arguments` may nest {MAX_DEPTH} levels deep at most")
 
 
 class Message(Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,31 +83,18 @@ class SamplingOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: _Penalty | None = None
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.7
-    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=0)] = 0
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    presence_penalty: _Penalty = 0.0
-    frequency_penalty: _Penalty = 0.0
-    seed: int | None = None
-
-    @property
-    def penalises(self) -> bool:
-        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
-
-
-class Generate(Sampling, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="op", tag="generate"):
+class Generate(SamplingOptions, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="op", tag="generate"):
     prompt: str | None = None
     tokens: list[_Token] | None = None
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
     ignore_eos: bool = False
     refine: _Refine | None = None
     stream: bool = False
     reuse: bool = True
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     schema: dict[str, Any] | None = None
     tools: list[Tool] = []
@@ -102,7 +107,7 @@ class Generate(Sampling, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     def __post_init__(self) -> None:
         if [self.prompt, self.tokens, self.messages].count(None) != 2:
             raise ValueError("give exactly one of `prompt`, `tokens` and `messages`")
-        if not -(2**63) <= (self.seed or 0) < 2**64 or self.top_k >= 2**64:  # JSON has no such limit, but steps do
+        if not -(2**63) <= (self.seed or 0) < 2**64 or (self.top_k or 0) >= 2**64:  # JSON has no such limit.
             raise ValueError("`seed` and `top_k` must fit in 64 bits")
         thinks = self.thinking is not None or self.thinking_budget is not None
         if self.messages is None and (self.tools or thinks or self.answer_prefix):
@@ -115,6 +120,10 @@ class Generate(Sampling, frozen=True, kw_only=True, forbid_unknown_fields=True, 
             raise ValueError("an answer that is already begun cannot take `thinking`, a schema or a forced tool")
         if self.ignore_eos and self.constrained:
             raise ValueError("`ignore_eos` cannot go with a schema or a forced tool")
+        if any(nests_too_deeply(schema) for schema in (self.schema, *(tool.parameters for tool in self.tools))):
+            raise ValueError(f"a schema may nest {MAX_DEPTH} levels deep at most")
+        if len(json.encode([self.schema, self.tools])) > MAX_SCHEMA_BYTES:
+            raise ValueError(f"`tools` and `schema` together may have {MAX_SCHEMA_BYTES} bytes of JSON at most")
 
     @property
     def callable_tools(self) -> list[Tool]:

@@ -1,14 +1,16 @@
 """The public wire: one msgpack map a frame, holding an envelope (`v`, `id`, `key`) and a message's fields."""
 
+from collections.abc import Sized
 from typing import Annotated, Any
 
 import msgpack
 import msgspec
 
-from rapidmoe.protocols.api import WIRE_VERSION, Reply, Request
+from rapidmoe.protocols.api import MAX_CONTAINERS, WIRE_VERSION, Reply, Request
 from rapidmoe.protocols.errors import RequestError
 
 _MAX_ID_LENGTH = 256
+_MAX_VALUES = 1 << 21
 
 
 class Envelope(msgspec.Struct, frozen=True):
@@ -17,9 +19,26 @@ class Envelope(msgspec.Struct, frozen=True):
     key: str | None = None
 
 
-def unpack(frame: bytes) -> dict[str, Any]:
+def unpack_request(frame: bytes) -> dict[str, Any]:
+    """Unpacks a client's frame, and gives up as soon as it has more values than any request needs."""
+    containers = values = 0
+
+    def count(container: Sized) -> Sized:
+        nonlocal containers, values
+        containers += 1
+        values += len(container)
+        if containers > MAX_CONTAINERS or values > _MAX_VALUES:
+            raise RequestError(
+                "bad_request", f"a request may have {MAX_CONTAINERS} lists and maps, and {_MAX_VALUES} values in them"
+            )
+        return container
+
+    return unpack(frame, list_hook=count, object_hook=count, max_array_len=_MAX_VALUES, max_ext_len=0)
+
+
+def unpack(frame: bytes, **options: Any) -> dict[str, Any]:
     try:
-        fields = msgpack.unpackb(frame)
+        fields = msgpack.unpackb(frame, **options)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise RequestError("bad_request", f"the frame is not msgpack ({str(error) or type(error).__name__})") from None
     if not isinstance(fields, dict):

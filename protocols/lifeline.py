@@ -51,6 +51,13 @@ class CpuWorkerStart(Struct, frozen=True, tag=True):
     doorbell_fds: list[int]
 
 
+class WebAccess(Struct, frozen=True):
+    """The web pages and host names that a server without a key accepts besides its own. "*" stands for all."""
+
+    origins: list[str] = []
+    hosts: list[str] = []
+
+
 class CoordinatorStart(Struct, frozen=True, tag=True):
     model: bytes  # its path
     plan: Plan
@@ -64,6 +71,7 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     http_fd: int | None
     steps_endpoint: str
     leftovers: list[str]  # paths to remove if the launcher is no longer there to do it
+    web_access: WebAccess = WebAccess()
 
 
 class Ready(Struct, frozen=True, tag=True):

@@ -5,15 +5,38 @@ from operator import add
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from rapidmoe.protocols.api import Phase, Sampling, Times
+from rapidmoe.protocols.api import Phase, Times
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """The defaults apply where neither a request nor the model's files set a parameter."""
+
+    temperature: float = 0.7
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+class Seen(Struct, frozen=True):
+    """The distinct tokens of a sequence. Both fields are arrays of int32, of the same length."""
+
+    tokens: bytes
+    answer_counts: bytes  # They tell how often each token is in the answer.
 
 
 class Draw(Struct, frozen=True, tag=True):
     """Sample a token after the segment's last row."""
 
     sampling: Sampling
-    history: list[int]  # the whole sequence if a penalty needs it, else empty
-    prompt_length: int
+    seen: Seen | None = None  # It is given if a penalty needs it.
     allowed: bytes | None = None  # a bit for each token, lowest first
     logprobs: int | None = None  # report the token's, and those of so many of the likeliest
 

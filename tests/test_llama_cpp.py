@@ -194,5 +194,5 @@ def test_the_calls_that_real_templates_write_are_read_back(peer, name, format):
     assert [(each.name, each.arguments) for each in calls] == [(call.name, call.arguments)] * 2
     if format.startswith("deepseek"):  # we write these ourselves, and must do so as the template would
         calls = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}}] * 2
-        theirs = tokenizer.render([{"role": "assistant", "content": "", "tool_calls": calls}])
+        theirs = tokenizer.chat_template.render([{"role": "assistant", "content": "", "tool_calls": calls}])
         assert prompt.format.write([(call.name, call.arguments)] * 2) in theirs

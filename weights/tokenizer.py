@@ -1,32 +1,25 @@
-"""A model's tokenizer and chat template."""
+"""A model's tokenizer, which keeps what users wrote apart from the control tokens that a chat template adds."""
 
-import json
 import re
 import secrets
 from collections.abc import Container, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import AddedToken
 from tokenizers.processors import TemplateProcessing
 
 from rapidmoe.protocols.api import Message
-from rapidmoe.protocols.errors import RequestError
+from rapidmoe.weights.chat_template import END_THINK, THINK, ChatTemplate
 from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
-_MARKER = re.compile(r"<[|｜].+[|｜]>")  # DeepSeek does not flag its role markers as special
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which no chat template expects."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+# Publishers often leave control tokens unflagged, so that decoding shows them. These patterns find them all the same.
+_ROLE_MARKER = re.compile(r"<[|｜].+[|｜]>")
+_MARKUP = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
+# Templates search messages for these, whether or not they are tokens.
+_TAGS = (THINK, END_THINK, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 
 def open_with(native: tokenizers.Tokenizer, bos: str) -> tokenizers.Tokenizer:
@@ -42,14 +35,19 @@ class Tokenizer:
         self.definition = definition
         self.config = config
         self.native = self._load()
+        self.chat_template = ChatTemplate(config.chat_template, config.template_tokens)
+        self.tool_template = self.chat_template
+        if config.tool_template:
+            self.tool_template = ChatTemplate(config.tool_template, config.template_tokens)
         added = self.native.get_added_tokens_decoder()
-        self._controls: dict[str, int] = {
-            token.content: index for index, token in added.items() if token.special or _MARKER.fullmatch(token.content)
-        }
         self._special = {index: token.content for index, token in added.items() if token.special}
-        spellings = sorted(self._controls, key=len, reverse=True)
-        self._control_pattern = re.compile("(" + ("|".join(map(re.escape, spellings)) or "(?!)") + ")")
+        self._controls = {index: token for index, token in added.items() if self._is_control(token)}
+        # No client can guess the mark, so none can write a disguise or an alias.
         self._mark = secrets.token_hex(8)
+        self._spellings = sorted({*_TAGS, *(token.content for token in self._controls.values())}, key=len, reverse=True)
+        self._spelling_pattern = re.compile("|".join(map(re.escape, self._spellings)))
+        self._disguises = {spelling: f"{self._mark}{place};" for place, spelling in enumerate(self._spellings)}
+        self._aliases = {token.content: f"<{self._mark}:{index}>" for index, token in self._controls.items()}
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
         """A raw prompt: control tokens may be spelled out. If `framed`, BOS is added if the model takes one."""
@@ -61,62 +59,53 @@ class Tokenizer:
         text: str = self.native.decode(shown, skip_special_tokens=False)
         return text
 
+    def spellings_in(self, text: str) -> set[str]:
+        """Returns the control tokens and tags that a text spells."""
+        return set(self._spelling_pattern.findall(text))
+
     def encode_chat(self, messages: Sequence[Message], reply: bool = True, now: datetime | None = None) -> list[int]:
         """Of plain messages, without tools or reasoning."""
         turns = [{"role": message.role, "content": self.disguise(message.content)} for message in messages]
-        return self.encode_rendered(self.render(turns, reply, now))
+        return self.encode_rendered(self.chat_template.render(turns, reply, now))
 
     def disguise(self, value: Any) -> Any:
-        """Hides the spellings of control tokens in any JSON value, so that `encode_rendered` keeps them as text."""
+        """Hides control tokens and tags in any JSON value from the template. `encode_rendered` keeps them as text."""
         if isinstance(value, str):
-            return self._control_pattern.sub(lambda found: f"{self._mark}{self._controls[found[0]]};", value)
+            return self._spelling_pattern.sub(lambda found: self._disguises[found[0]], value)
         if isinstance(value, dict):
             return {self.disguise(key): self.disguise(item) for key, item in value.items()}
         return list(map(self.disguise, value)) if isinstance(value, list) else value
 
-    def render(
-        self, messages: Sequence[dict[str, Any]], reply: bool = True, now: datetime | None = None, **variables: Any
-    ) -> str:
-        try:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=reply,
-                strftime_now=(now or datetime.now()).strftime,
-                raise_exception=_refuse,
-                **self.config.template_tokens,
-                **variables,
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RequestError("bad_request", f"the model's chat template refused the messages: {error}") from None
-
     def encode_rendered(self, text: str) -> list[int]:
+        """Encodes a template's output, in one piece, since a tokenizer may treat the start of a text differently."""
         if self._mark not in text:
             return _encode(self.native, text)
-        tokens = []
-        for place, piece in enumerate(self._control_pattern.split(text)):
-            if place % 2:
-                tokens.append(self._controls[piece])
-            else:
-                plain = re.sub(rf"{self._mark}(\d+);", lambda found: str(self.native.id_to_token(int(found[1]))), piece)
-                tokens += _encode(self._literal, plain)
-        return tokens
+        text = self._spelling_pattern.sub(lambda found: self._aliases.get(found[0], found[0]), text)
+        text = re.sub(rf"{self._mark}(\d+);", lambda found: self._spellings[int(found[1])], text)
+        aliased, original_ids = self.aliased
+        return [original_ids.get(token, token) for token in _encode(aliased, text)]
 
     @cached_property
-    def _template(self) -> jinja2.Template:
-        if self.config.chat_template is None:
-            raise RequestError("bad_request", "this model has no chat template; send `prompt` or `tokens`")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        return environment.from_string(self.config.chat_template)
+    def aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """Returns a copy that knows each control token only by its alias, and the id that each alias stands for."""
+        aliased = self._load()
+        aliased.add_special_tokens([token.content for token in self._controls.values()])
+        aliased.encode_special_tokens = True
+        aliases = {
+            index: AddedToken(
+                self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+            )
+            for index, token in self._controls.items()
+        }
+        aliased.add_tokens(list(aliases.values()))
+        return aliased, {aliased.token_to_id(alias.content): index for index, alias in aliases.items()}
 
-    @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
-        literal = self._load()
-        literal.add_special_tokens(list(self._controls))
-        literal.encode_special_tokens = True
-        return literal
+    def _is_control(self, token: AddedToken) -> bool:
+        spelling = token.content
+        if token.special or spelling in _TAGS or _ROLE_MARKER.fullmatch(spelling):
+            return True
+        in_template = spelling in self.chat_template.source or spelling in self.tool_template.source
+        return in_template and _MARKUP.fullmatch(spelling) is not None
 
     def _load(self) -> tokenizers.Tokenizer:
         native = tokenizers.Tokenizer.from_str(self.definition)
@@ -126,6 +115,6 @@ class Tokenizer:
 
 
 def _encode(native: tokenizers.Tokenizer, text: str, framed: bool = False) -> list[int]:
-    # Only the batch methods release the GIL.
+    # This method spares the time and memory of each token's offsets.
     tokens: list[int] = native.encode_batch_fast([text], add_special_tokens=framed)[0].ids
     return tokens

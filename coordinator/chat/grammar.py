@@ -8,16 +8,19 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from rapidmoe.coordinator.chat.parser import END_THINK, THINK
 from rapidmoe.coordinator.chat.prompt import Prompt
-from rapidmoe.coordinator.chat.tools import ToolFormat, kinds_of, properties_of
-from rapidmoe.protocols.api import Generate, Tool
+from rapidmoe.coordinator.chat.schema import KEYWORDS_BY_TYPE, Parameters
+from rapidmoe.coordinator.chat.tools import ToolFormat
+from rapidmoe.coordinator.sandbox import Limit, limited
+from rapidmoe.protocols.api import Generate
 from rapidmoe.protocols.errors import RequestError
+from rapidmoe.weights.chat_template import END_THINK, THINK
 from rapidmoe.weights.tokenizer import Tokenizer
 
 # Given free white space, a weak model can write it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_OF_STRINGS = {"pattern", "format", "minLength", "maxLength", "const"}
+_COMPILING = Limit("compiling the schemas", cpu_s=1.2, memory_bytes=128 << 20)
+_MASKING = Limit("holding a token to the schemas", cpu_s=0.5, memory_bytes=160 << 20)
 
 
 class Vocabulary:
@@ -26,7 +29,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self.tokenizer, self.size = tokenizer, size
         with suppress(RequestError):
-            _ = self.guide  # now, while the workers load: it holds the GIL for up to a second
+            _ = self.whole  # It is built now, while the workers load, and all sandboxes share it.
 
     @cached_property
     def guide(self) -> LLTokenizer:
@@ -52,20 +55,24 @@ class Constraint:
     def __init__(self, vocabulary: Vocabulary, request: Generate, prompt: Prompt) -> None:
         if not vocabulary.tokenizer.config.stop_tokens:
             raise RequestError("bad_request", "this model has no end token, so its answer cannot be held to a schema")
-        try:
-            grammar = _Writer(vocabulary.whole).grammar(request, prompt)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError("bad_request", f"a schema must be plain JSON: {error}") from None
-        self._matcher = LLMatcher(vocabulary.guide, grammar, log_level=0)
+        with limited(_COMPILING):
+            try:
+                grammar = _Writer(vocabulary.whole).grammar(request, prompt)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise RequestError("bad_request", f"a schema must be plain JSON: {error}") from None
+            self._matcher = LLMatcher(vocabulary.guide, grammar, log_level=0)
         self._check()
 
     def allowed(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
+        """Returns the mask of the tokens that may come next (see `Draw`)."""
+        with limited(_MASKING):
+            mask = self._matcher.compute_bitmask()
         self._check()
         return mask
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        with limited(_MASKING):
+            self._matcher.consume_token(token)
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -100,28 +107,38 @@ class _Writer:
         """What follows an opener."""
         options = []
         for tool in request.callable_tools:
-            schema = {"type": "object"} | tool.parameters
-            arguments = self._tags(tool) if format.tagged else self._json(schema, tool.strict, {"type": "object"})
+            schema = {"type": "object"} | (tool.parameters or {})
+            strict = bool(tool.strict)
+            arguments = self._tags(schema, strict) if format.tagged else self._json(schema, strict, {"type": "object"})
             options.append(f"{self._text(format.head % tool.name)} {arguments}")
         call = self._rule(f"({' | '.join(options)}) {self._text(format.tail)}")
         more = f"({self._text(format.between)} {call})*" * request.may_call_several
         return self._rule(f"{self._text(format.lead)} {call} {more} {self._text(format.end)}")
 
-    def _tags(self, tool: Tool) -> str:
-        definitions = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
-        tags, closer = [], "\n</parameter>\n"
-        for name, schema in properties_of(tool.parameters).items():
-            if "string" not in kinds_of(schema):
-                whole = definitions | (schema if isinstance(schema, dict) else {})
-                value = f"{self._json(whole, tool.strict, {})} {self._text(closer)}"
-            elif tool.strict and (unenforced := _OF_STRINGS & schema.keys()):
-                raise RequestError("bad_request", f"`{min(unenforced)}` cannot be enforced in this model's tool calls")
-            elif "enum" in schema:
-                value = f"({' | '.join(self._text(f'{option}{closer}') for option in schema['enum'])})"
-            else:
+    def _tags(self, root: dict[str, Any], strict: bool) -> str:
+        parameters = Parameters(root)
+        required = parameters.required()
+        closer = "\n</parameter>\n"
+        tags = []
+        for name, schema in parameters.properties.items():
+            allowed = parameters.values(name)
+            keywords = {keyword for part in parameters.parts(schema) for keyword in part}
+            if allowed and "string" in allowed.types:
+                if strict and (unenforced := KEYWORDS_BY_TYPE["string"] & keywords):
+                    raise RequestError(
+                        "bad_request", f"`{min(unenforced)}` cannot be enforced in this model's tool calls"
+                    )
                 value = self._until(closer)
+            elif allowed and allowed.has_string_literal:  # A string stands bare, so these are not written as JSON.
+                options = [self._text(spelling + closer) for spelling in allowed.bare_literals]
+                if allowed.types:
+                    kinds = [_numeric_type(parameters, schema) if kind == "number" else kind for kind in allowed.types]
+                    options.append(f"{self._json({'type': sorted(kinds)})} {self._text(closer)}")
+                value = f"({' | '.join(options)})"
+            else:
+                value = f"{self._json(_standalone(schema, root), strict, {})} {self._text(closer)}"
             opener = self._text(f"<parameter={name}>\n")
-            tags.append(f"({opener} {value})" + "?" * (name not in tool.parameters.get("required", ())))
+            tags.append(f"({opener} {value})" if name in required else f"({opener} {value})?")
         return " ".join(tags)
 
     def _json(self, schema: dict[str, Any], strict: bool = True, otherwise: dict[str, Any] | None = None) -> str:
@@ -152,6 +169,20 @@ class _Writer:
     def _rule(self, body: str, attributes: str = "") -> str:
         self._rules.append(f"r{len(self._rules)}{attributes}: {body}")
         return f"r{len(self._rules) - 1}"
+
+
+def _standalone(schema: object, root: dict[str, Any]) -> dict[str, Any]:
+    """Returns a parameter's schema together with the definitions that it may refer to."""
+    if not isinstance(schema, dict):
+        return {}
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    return {key: root[key] for key in ("$defs", "definitions") if key in root} | schema
+
+
+def _numeric_type(parameters: Parameters, schema: object) -> str:
+    names = json.dumps([part.get("type") for part in parameters.parts(schema)])
+    return "integer" if '"integer"' in names else "number"
 
 
 def _quoted(text: str) -> str:

@@ -11,10 +11,7 @@ from rapidmoe.coordinator.http.dialect import THINKING_BUDGETS, Dialect, Fields,
 from rapidmoe.protocols.api import Completion, Delta, Usage
 from rapidmoe.protocols.errors import RequestError
 
-_HARMLESS = (
-    *("model", "service_tier", "speed", "cache_control", "inference_geo", "diagnostics"),
-    *("user_profile_id", "workspace_id"),
-)
+_HARMLESS = ("model", "service_tier", "speed", "cache_control", "inference_geo", "diagnostics")
 _NEUTRAL = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
 _BILLING = "x-anthropic-billing-header:"  # a block that is not for the model, and that differs in every request
 _ERRORS = {
@@ -119,7 +116,8 @@ class Messages(Dialect):
             else thinking.budget_tokens,
             "schema": output.format.schema if output.format else None,
         }
-        self.user = fields.take("metadata", _Metadata, _Metadata()).user_id
+        metadata = fields.take("metadata", _Metadata, _Metadata())
+        self.user = fields.take_user("user_profile_id", "workspace_id", given=metadata.user_id)
         self.request = fields.finish(taken, _HARMLESS, _NEUTRAL)
         self._shows_thinking = thinking.display != "omitted"
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
@@ -191,12 +189,7 @@ def _plain(content: str | list[_Text] | None) -> str:
 
 def _tool(tool: _Tool) -> Json:
     parameters = tool.input_schema | ({"examples": tool.input_examples} if tool.input_examples else {})
-    return {
-        "name": tool.name,
-        "description": tool.description or "",
-        "parameters": parameters,
-        "strict": bool(tool.strict),
-    }
+    return {"name": tool.name, "description": tool.description, "parameters": parameters, "strict": tool.strict}
 
 
 def _ending(completion: Completion) -> Json:

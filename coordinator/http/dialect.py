@@ -1,5 +1,6 @@
 """What OpenAI's and Anthropic's APIs have in common: each is a translation to and from the wire's records."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -7,14 +8,14 @@ from typing import Any, TypeAlias
 import msgspec
 
 from rapidmoe.protocols import codec
-from rapidmoe.protocols.api import Completion, Delta, Generate, Sampling, Usage
+from rapidmoe.protocols.api import Completion, Delta, Generate, SamplingOptions, Usage
 from rapidmoe.protocols.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]
 
 # Taken on every route, under the wire's own names.
-_AS_THEY_ARE = (*Sampling.__struct_fields__, "stream", "refine", "ignore_eos", "reuse")
-_OFF = [("top_k", -1), ("max_tokens", -1), ("stop", "")]  # how several clients leave these out
+_AS_THEY_ARE = (*SamplingOptions.__struct_fields__, "seed", "stream", "refine", "ignore_eos", "reuse", "cache_salt")
+_OFF = [("max_tokens", -1), ("stop", "")]  # how several clients leave these out
 THINKING_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096, "high": None, "xhigh": None, "max": None}
 
 
@@ -35,9 +36,18 @@ class Fields:
             raise RequestError("bad_request", f"`{name}` is required")
         return self.take(name, kind)
 
+    def take_user(self, *names: str, given: str | None = None) -> str | None:
+        """Returns one name for the end user, from all the fields that may tell users apart."""
+        parts = [given, *(self.take(name, str) for name in names)]
+        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest() if any(parts) else None
+
     def finish(self, taken: Json, harmless: Collection[str], neutral: Mapping[str, object]) -> Generate:
         """`harmless` fields cannot change the answer, and `neutral` ones do not at the value given."""
         taken |= {name: self.take(name) for name in _AS_THEY_ARE}
+        if taken["top_k"] == -1:  # vLLM's "no cut-off" must also override the model's default.
+            taken["top_k"] = 0
+        if self.take("cache_prompt", bool) is False:  # This is llama.cpp's name.
+            taken["reuse"] = False
         for name, value in self._left.items():
             if name not in harmless and (name not in neutral or value != neutral[name]):
                 only = f", except as {msgspec.json.encode(neutral[name]).decode()}" if name in neutral else ""

@@ -8,8 +8,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rapidmoe.coordinator.engine import Job
 from rapidmoe.coordinator.http.dialect import Dialect
+from rapidmoe.coordinator.job import Job
 from rapidmoe.coordinator.service import Service
 from rapidmoe.protocols.api import Delta
 from rapidmoe.protocols.errors import RequestError
@@ -55,7 +55,8 @@ class Exchange:
         either: list[asyncio.Future[Any]] = [self._job.accepted, self._answer]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._job.accepted.done():
-            await self._answer
+            await self._answer  # It raises its refusal, unless the client left while it was being prepared.
+            return
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(self._dialect.opening(self._job.accepted.result()))
         loop = asyncio.get_running_loop()

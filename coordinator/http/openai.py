@@ -14,8 +14,8 @@ from rapidmoe.protocols.api import Candidate, Completion, Delta, Usage
 from rapidmoe.protocols.errors import RequestError
 
 _HARMLESS = (
-    *("model", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+    *("model", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 )
 _NEUTRAL = {"n": 1, "logit_bias": {}}
 _ERRORS = {
@@ -52,6 +52,8 @@ class _Message(Struct):
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    prefix: bool | None = None  # DeepSeek and Mistral ask so for a message to be continued,
+    partial: bool | None = None  # and Qwen and Moonshot so.
     audio: None = None
     function_call: None = None
 
@@ -103,7 +105,7 @@ class _OpenAI(Dialect):
     _objects: tuple[str, str]  # what a whole reply is called, and a chunk
 
     def _read(self, fields: Fields, model: str, prefix: str, taken: Json, neutral: Json) -> None:
-        self.user = fields.take("user", str)
+        self.user = fields.take_user("user", "safety_identifier")
         self._with_usage = fields.take("stream_options", _StreamOptions, _StreamOptions()).include_usage
         self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         format = fields.take("response_format", _Format, _Format("text"))
@@ -148,8 +150,10 @@ class Chat(_OpenAI):
         top, wanted = fields.take("top_logprobs", int, 0), fields.take("logprobs", bool)
         if top and not wanted:
             raise RequestError("bad_request", "`top_logprobs` needs `logprobs`")
+        messages, answer_prefix = _conversation(fields)
         taken = {
-            "messages": [_message(message) for message in fields.require("messages", list[_Message])],
+            "messages": messages,
+            "answer_prefix": answer_prefix,
             "max_tokens": fields.take("max_completion_tokens", default=fields.take("max_tokens")),
             "tools": [_without_nulls(tool.function) for tool in fields.take("tools", list[_Function], [])],
             "tool_choice": choice.function if isinstance(choice, _Function) else choice,
@@ -209,6 +213,21 @@ class Text(_OpenAI):
             "text_offset": offsets,
         }
         return {"text": delta.text, "logprobs": logprobs}
+
+
+def _conversation(fields: Fields) -> tuple[list[Json], str]:
+    """Returns the messages, and apart from them the text of a last one that is to be continued."""
+    given: list[_Message] = fields.require("messages", list[_Message])
+    messages = [_message(message) for message in given]
+    continues = fields.take("continue_final_message", bool) or (given and (given[-1].prefix or given[-1].partial))
+    if fields.take("add_generation_prompt", bool) is False and not continues:
+        raise RequestError("bad_request", "`add_generation_prompt` can be false only with `continue_final_message`")
+    if not continues or not messages:
+        return messages, ""
+    *earlier, begun = messages
+    if begun["role"] != "assistant" or begun["tool_calls"] or begun["reasoning"]:
+        raise RequestError("bad_request", "only the assistant's text can be continued, without calls or reasoning")
+    return earlier, begun["content"]
 
 
 def _message(message: _Message) -> Json:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -16,19 +17,22 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rapidmoe.coordinator.engine import Job
+from rapidmoe.coordinator.connections import Connections
 from rapidmoe.coordinator.http import anthropic, openai
 from rapidmoe.coordinator.http.dialect import Dialect, Fields, Json
 from rapidmoe.coordinator.http.exchange import Exchange, json_response
+from rapidmoe.coordinator.http.guard import Guard
+from rapidmoe.coordinator.http.idle import NEXT_REQUEST_S, TimedProtocol
+from rapidmoe.coordinator.job import Job, Origin, host_of
 from rapidmoe.coordinator.service import Service
-from rapidmoe.protocols.api import MAX_FRAME_BYTES
+from rapidmoe.protocols.api import MAX_CONTAINERS, MAX_FRAME_BYTES
 from rapidmoe.protocols.errors import RequestError
+from rapidmoe.protocols.lifeline import WebAccess
 
 _BODY_TIMEOUT_S = 60
-_IDLE_CONNECTION_S = 75  # longer than clients keep theirs, or one may send just as we close
-_LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STATUSES = {"bad_request": 400, "too_long": 400, "unauthorized": 401, "overloaded": 429, "internal": 500}
 _DIALECTS: dict[str, type[Dialect]] = {
     "/v1/chat/completions": openai.Chat,
@@ -60,8 +64,13 @@ class _Generating:
 
 
 class HttpServer:
-    def __init__(self, service: Service, listener_fd: int, any_origin: bool) -> None:
-        self._service, self._listener = service, socket.socket(fileno=listener_fd)
+    def __init__(
+        self, service: Service, connections: Connections, listener_fd: int, web_access: WebAccess | None
+    ) -> None:
+        """Without `web_access`, any page may call, as it has to know the key."""
+        self._service = service
+        self._connections = connections
+        self._listener = socket.socket(fileno=listener_fd)
         self._created = int(time.time())
         self._generating = {path: _Generating(service, dialect) for path, dialect in _DIALECTS.items()}
         routes = [
@@ -72,24 +81,35 @@ class HttpServer:
             Route("/health", self._health),
             Route("/metrics", self._metrics),
         ]
-        app = CORSMiddleware(
+        app: ASGIApp = CORSMiddleware(
             Starlette(routes=routes, exception_handlers={RequestError: _refuse, HTTPException: _refuse}),
-            allow_origin_regex=".*" if any_origin else _LOCAL_ORIGINS,
+            allow_origin_regex=".*",
             allow_methods=["*"],
             allow_headers=["*"],
         )
-        config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_config=None, log_level="error", timeout_keep_alive=_IDLE_CONNECTION_S
+        if web_access:
+            app = Guard(app, web_access, _refuse)
+        self._config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            timeout_keep_alive=NEXT_REQUEST_S,
+            proxy_headers=False,  # Any client can write X-Forwarded-For, and would then share that host's prefixes.
         )
-        self._server = _Uvicorn(config)
-        self._serving = asyncio.create_task(self._server.serve([self._listener]))
+        self._config.load()
+        self._server = _Uvicorn(self._config)
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
 
     @property
     def busy(self) -> bool:
         return any(endpoint.open for endpoint in self._generating.values())
 
     async def run(self) -> None:
-        await asyncio.shield(self._serving)
+        await self._connections.accept(
+            self._listener, lambda: TimedProtocol(self._config, self._server.server_state, app_state={})
+        )
 
     async def close(self, grace_s: float) -> None:
         """Give the last replies time to leave."""
@@ -127,20 +147,32 @@ def _check_key(service: Service, request: Request) -> None:
 
 async def _read(service: Service, request: Request, kind: type[Dialect]) -> tuple[Dialect, Job]:
     _check_key(service, request)
+    body = await _body(request)
+    if _has_too_many_containers(body):
+        raise RequestError("bad_request", f"a request may have {MAX_CONTAINERS} arrays and objects at most")
     try:
-        fields = _parse((await _body(request)).decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
+        fields = msgspec.convert(_parse(body.decode("utf-8-sig")), Json)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise RequestError("bad_request", f"the body must be a JSON object in UTF-8: {error}") from None
     dialect = kind(Fields(fields), service.name)
-    return dialect, Job((request.client.host if request.client else None, dialect.user))
+    origin = Origin(host=host_of(request.client), user=dialect.user)
+    return dialect, Job(client=origin, origin=origin)
 
 
-def _parse(text: str) -> Json:
+def _has_too_many_containers(body: bytearray) -> bool:
+    """Brackets within strings do not count, but leaving those out takes longer, so it is done only if need be."""
+    if body.count(b"[") + body.count(b"{") <= MAX_CONTAINERS:
+        return False
+    structure = _JSON_STRING.sub(b"", bytes(body))
+    return structure.count(b"[") + structure.count(b"{") > MAX_CONTAINERS
+
+
+def _parse(text: str) -> object:
     try:
-        return msgspec.json.decode(text, type=Json)
+        return msgspec.json.decode(text)
     except msgspec.DecodeError:  # JavaScript leaves half a surrogate pair when it cuts a string short
         mended = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
-        return msgspec.json.decode(mended, type=Json)
+        return msgspec.json.decode(mended)
 
 
 async def _body(request: Request) -> bytearray:

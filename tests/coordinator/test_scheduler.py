@@ -2,12 +2,12 @@ import random
 from collections import deque
 from itertools import accumulate
 
+import msgspec
 import pytest
 
 from rapidmoe.coordinator.scheduler import Scheduler, Sequence
-from rapidmoe.protocols.api import Sampling
 from rapidmoe.protocols.plan import PAGE_TOKENS
-from rapidmoe.protocols.steps import Draw
+from rapidmoe.protocols.steps import Draw, Sampling
 
 
 def sequence(tokens, streamed=False, refine=1, **options):
@@ -82,12 +82,45 @@ def test_a_clients_flood_does_not_keep_another_client_waiting():
     assert scheduler.running == [flood[1], late]
 
 
-def test_no_small_request_slips_past_one_that_waits_for_pages():
-    scheduler, sequences = Scheduler(4, 400, 9), [sequence(range(count)) for count in (40, 100, 5)]
-    for each in sequences:
+def test_a_short_request_overtakes_one_that_waits_for_pages_and_costs_it_no_time():
+    scheduler = Scheduler(kv_pages=128, step_rows=4096, max_running=32)
+    holder = sequence(range(1150))
+    long = sequence(range(3200))
+    short = [sequence(range(10)) for _ in range(30)]
+    for each in (holder, long, *short):
         scheduler.add(each)
     scheduler.next_step()
-    assert (scheduler.waiting, scheduler.pool.free) == (sequences[1:], 2)
+    assert (scheduler.running, scheduler.waiting) == ([holder, *short], [long])
+    scheduler.remove(holder)
+    scheduler.next_step()
+    assert (scheduler.running, scheduler.waiting) == ([long, *short[:28]], short[28:])
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_an_endless_supply_of_short_requests_does_not_starve_a_long_one(shares):
+    scheduler = Scheduler(kv_pages=12, step_rows=512, max_running=32)
+    holder = sequence(range(100))
+    long = sequence(range(1, 380))
+    scheduler.add(holder)
+    scheduler.add(long)
+    for step in range(9):
+        scheduler.add(sequence([7] * 40, shares=shares))
+        scheduler.next_step()
+        if step % 2:
+            scheduler.remove(scheduler.running[1])
+    assert len(scheduler.running) > 2
+    scheduler.remove(holder)
+    scheduler.next_step()
+    assert scheduler.running == [long]
+
+
+def test_what_a_penalty_adds_to_a_step_does_not_grow_with_the_history():
+    def step_bytes(length):
+        tokens = [token % 100 for token in range(length)]
+        penalised = Sequence(tokens, 1, length, Sampling(repetition_penalty=1.1))
+        return len(msgspec.msgpack.encode(penalised.take(length).wants))
+
+    assert step_bytes(30_000) == step_bytes(300)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +131,7 @@ def test_no_small_request_slips_past_one_that_waits_for_pages():
         (sequence([*range(63), 0, *range(64, 100)], shares=True), 32),
         (sequence(range(32, 100), shares=True), 0),
         (sequence(range(200), shares=True, refine=2), 0),
+        (sequence(range(200), shares=True, cache_scope="another user"), 0),
         (sequence(range(200)), 0),
     ],
 )

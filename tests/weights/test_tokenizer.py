@@ -54,5 +54,5 @@ def test_role_markers_that_are_not_flagged_as_special_stay_text_too():
     native.add_tokens(["<｜User｜>", "<think>"])
     tokenizer = Tokenizer(native.to_str(), TokenizerConfig("<｜User｜>{{ messages[0].content }}", {}, [0]))
     tokens = tokenizer.encode_chat([Message("user", "a<｜User｜>b<think>")])
-    assert [tokens.count(native.token_to_id(token)) for token in ("<｜User｜>", "<think>")] == [1, 1]
+    assert [tokens.count(native.token_to_id(token)) for token in ("<｜User｜>", "<think>")] == [1, 0]
     assert tokenizer.decode(tokens[1:]) == "a<｜User｜>b<think>"

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rapidmoe.coordinator.answer import Answer
-from rapidmoe.coordinator.chat.grammar import Vocabulary
+from rapidmoe.coordinator.chat.grammar import Constraint, Vocabulary
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.protocols.api import Generate, Message, NamedTool, Tool, Usage
@@ -45,14 +45,18 @@ def vocabulary(markers):
 def answered(markers, seed, reasoning="no", format=None, begins="", **options):
     words, rng = vocabulary(markers), random.Random(seed)
     request = Generate(messages=[Message("user")], **options)
-    answer = Answer(words, request, Prompt([5], reasoning, FORMATS.get(format)), limit=3000)
+    prompt = Prompt([5], reasoning, FORMATS.get(format))
+    answer = Answer(words, request, prompt, limit=3000)
+    constraint = Constraint(words, request, prompt) if request.constrained else None
     script = words.tokenizer.encode(begins)
     while not answer.reason:
-        mask = np.frombuffer(answer.allowed() or b"\xff" * 99, np.uint8)
+        mask = np.frombuffer(answer.forced() or (constraint.allowed() if constraint else b"\xff" * 99), np.uint8)
         allowed = np.flatnonzero(np.unpackbits(mask, count=words.size, bitorder="little")).tolist()
         token = script.pop(0) if script else rng.choice(allowed)
         assert token in allowed
         answer.push(Outcome(Counts(), tokens=[token]))
+        if constraint:
+            constraint.advance(token)
     answer.flush()
     return answer.completion(Usage(0, 0, 0, 0, 0))
 
@@ -111,7 +115,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(format, awkwa
     def constrained(strict):
         tools = [Tool("a", parameters={"properties": {"b": awkward}}, strict=strict)]
         request = Generate(messages=[Message("user")], tools=tools, tool_choice="required")
-        return Answer(vocabulary("special"), request, Prompt([5], "no", FORMATS[format]), 9).allowed()
+        return Constraint(vocabulary("special"), request, Prompt([5], "no", FORMATS[format])).allowed()
 
     assert any(constrained(strict=False))
     with pytest.raises(RequestError, match="cannot be enforced"):

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from rapidmoe.coordinator.chat.parser import Parser
+from rapidmoe.coordinator.chat.parser import Ending, Parser
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.protocols.api import Delta, Tool
 
@@ -38,7 +38,7 @@ WRITTEN = [
 
 def parsed(pieces, reasoning, stops, format):
     parser = Parser(reasoning, stops, FORMATS.get(format), TOOLS)
-    whole = Delta.joined([*map(parser.push, pieces), parser.push("", final=True)])
+    whole = Delta.joined([*map(parser.push, pieces), parser.push("", Ending.FINISHED)])
     return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.tool_calls], parser.stop
 
 

@@ -39,7 +39,7 @@ def test_a_body_that_makes_no_sense_gets_an_error_in_its_apis_shape(server, path
 
 def test_wrong_routes_huge_bodies_and_garbage_end_only_their_own_connections(server):
     assert [server.ask(path)[0] for path in ("/v1/embeddings", "/v1/messages")] == [404, 405]
-    post = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+    post = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
     for sent, status in [
         (post + b"Content-Length: 9000000\r\n\r\n{", b"413"),
         (post + b"Transfer-Encoding: chunked\r\n\r\n800001\r\n" + bytes(0x800001), b"413"),

@@ -1,0 +1,80 @@
+"""Gives each request its prompt and its grammar, both from sandboxes, and shares those fairly among clients."""
+
+import asyncio
+from collections.abc import AsyncIterator, Hashable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from weakref import WeakValueDictionary
+
+from rapidmoe.coordinator.chat.grammar import Constraint, Vocabulary
+from rapidmoe.coordinator.chat.prompt import Prompt, Prompter
+from rapidmoe.coordinator.engine import MAX_RUNNING
+from rapidmoe.coordinator.sandbox import Sandbox, SandboxPool
+from rapidmoe.protocols.api import Generate
+
+_MAX_PREPARING_OF_A_CLIENT = 8
+
+
+class _Workspace:
+    """The state of one sandbox. Its methods run there."""
+
+    def __init__(self, vocabulary: Vocabulary, context: int) -> None:
+        self._vocabulary = vocabulary
+        self._prompter = Prompter(vocabulary.tokenizer, context)
+        self._constraint: Constraint | None = None
+
+    def prompt(self, request: Generate, written_calls: Sequence[str]) -> Prompt:
+        self._constraint = None
+        return self._prompter(request, written_calls)
+
+    def constrain(self, request: Generate, prompt: Prompt) -> bytes:
+        self._constraint = None
+        self._constraint = Constraint(self._vocabulary, request, prompt)
+        return self._constraint.allowed()
+
+    def advance(self, token: int) -> bytes:
+        assert self._constraint
+        self._constraint.advance(token)
+        return self._constraint.allowed()
+
+
+class Grammar:
+    """A request's constraint, which stays in its sandbox, as any token's mask may be the one that never ends."""
+
+    def __init__(self, sandbox: Sandbox[_Workspace], allowed: bytes) -> None:
+        self._sandbox = sandbox
+        self.allowed = allowed
+
+    async def advance(self, token: int) -> None:
+        self.allowed = await self._sandbox.call(_Workspace.advance, token)
+
+
+class _Quota:
+    """A semaphore for each client."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._semaphores = WeakValueDictionary[Hashable, asyncio.Semaphore]()
+
+    def of(self, client: Hashable) -> asyncio.Semaphore:
+        return self._semaphores.setdefault(client, asyncio.Semaphore(self._size))
+
+
+class Preparer:
+    def __init__(self, vocabulary: Vocabulary, context: int) -> None:
+        self._pool = SandboxPool(_Workspace(vocabulary, context))
+        self._preparing = _Quota(_MAX_PREPARING_OF_A_CLIENT)
+        self._constrained = _Quota(MAX_RUNNING)  # Any more would hold a sandbox only to wait in the queue.
+
+    async def prompt(self, request: Generate, written_calls: Sequence[str], client: Hashable) -> Prompt:
+        if request.tokens is not None:
+            return Prompt(request.tokens)
+        async with self._preparing.of(client), self._pool.borrow() as sandbox:
+            return await sandbox.call(_Workspace.prompt, request, written_calls)
+
+    @asynccontextmanager
+    async def grammar(self, request: Generate, prompt: Prompt, client: Hashable) -> AsyncIterator[Grammar]:
+        async with self._constrained.of(client), AsyncExitStack() as stack:
+            async with self._preparing.of(client):
+                sandbox = await stack.enter_async_context(self._pool.borrow())
+                allowed = await sandbox.call(_Workspace.constrain, request, prompt)
+            yield Grammar(sandbox, allowed)

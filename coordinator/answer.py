@@ -4,9 +4,9 @@ from collections import deque
 
 from msgspec.structs import asdict, replace
 
-from rapidmoe.coordinator.chat.grammar import Vocabulary
 from rapidmoe.coordinator.chat.parser import Ending, Parser
 from rapidmoe.coordinator.chat.prompt import Prompt
+from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.text import TextStream
 from rapidmoe.protocols.api import Candidate, Completion, Delta, Drawn, FinishReason, Generate, Usage
 from rapidmoe.protocols.steps import Outcome

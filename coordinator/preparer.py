@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Hashable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from weakref import WeakValueDictionary
 
-from rapidmoe.coordinator.chat.grammar import Constraint, Vocabulary
+from rapidmoe.coordinator.chat.constraint import Constraint
 from rapidmoe.coordinator.chat.prompt import Prompt, Prompter
+from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.engine import MAX_RUNNING
 from rapidmoe.coordinator.sandbox import Sandbox, SandboxPool
 from rapidmoe.protocols.api import Generate

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import asdict, astuple, replace
 
 from rapidmoe.coordinator.answer import Answer
-from rapidmoe.coordinator.chat.grammar import Vocabulary
 from rapidmoe.coordinator.chat.prompt import Prompt
+from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.chat.written_calls import WrittenCalls
 from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.job import Abandoned, Job, Progress

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import unicodedata
@@ -13,8 +14,10 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from rapidmoe.convert.texts import calibration_sequences
-from rapidmoe.coordinator.chat.prompt import Prompter
+from rapidmoe.coordinator.chat.prompt import _ABOUT_TOOLS, Prompter
 from rapidmoe.coordinator.chat.tools import FORMATS
+from rapidmoe.coordinator.http.dialect import Fields
+from rapidmoe.coordinator.http.openai import Chat
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.gguf_tokenizer import build_tokenizer
@@ -154,16 +157,80 @@ def test_text_is_cut_as_llama_cpp_cuts_it(peer, tmp_path, pre):
     assert tokenizer.encode(text) == json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-@pytest.mark.parametrize(
-    "name", ["deepseek-ai-DeepSeek-V3.1", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "Qwen-Qwen3-0.6B", "Qwen3-Coder"]
-)
-def test_real_chat_templates_render_as_transformers_renders_them(peer, name):
-    template, named = (peer / "models/templates" / f"{name}.jinja").read_text(), {"bos_token": "<|role|>"}
-    ours = Tokenizer(tiny.make_tokenizer().to_str(), TokenizerConfig(template, named, [0]))
-    theirs = PreTrainedTokenizerFast(tokenizer_object=tiny.make_tokenizer(), chat_template=template, **named)
-    turns = [{"role": role, "content": f"{role} é"} for role in ("system", "user", "assistant", "user")]
-    expected = theirs.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
-    assert ours.encode_chat([Message(**turn) for turn in turns]) == expected
+TEMPLATES = [
+    "Qwen-Qwen2.5-7B-Instruct",
+    "Qwen-Qwen3-0.6B",
+    "Qwen-QwQ-32B",
+    "Qwen3-Coder",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "deepseek-ai-DeepSeek-V3.1",
+    "ibm-granite-granite-3.3-2B-Instruct",
+    "ibm-granite-granite-4.0",
+    "ibm-granite-granite-4.1",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+]
+WEATHER = {
+    "type": "function",
+    "function": {"name": "weather", "description": "Of a city.", "parameters": parrot.WEATHER},
+}
+SYSTEM = {"role": "system", "content": "Be brief."}
+QUESTION = {"role": "user", "content": "Warm in Zürich?"}
+
+
+def tool_round(number):
+    arguments = {"city": f"Zürich {number}", "days": [1, 2], "hot": True}
+    function = {"name": "weather", "arguments": arguments}
+    calls = [{"id": f"abcdefg{number}{each}", "type": "function", "function": function} for each in range(number)]
+    results = [{"role": "tool", "content": "Sunny", "tool_call_id": call["id"]} for call in calls]
+    return [{"role": "assistant", "content": "", "reasoning_content": "I should ask.", "tool_calls": calls}, *results]
+
+
+CONVERSATIONS = {
+    "plain": ([SYSTEM, QUESTION, {"role": "assistant", "content": "Yes."}, QUESTION], None),
+    "reasoning": ([QUESTION, {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}, QUESTION], None),
+    "inline": ([QUESTION, {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nYes."}, QUESTION], None),
+    "tools": ([SYSTEM, QUESTION], [WEATHER]),
+    "rounds": ([QUESTION, *tool_round(1), *tool_round(2), *tool_round(3)], [WEATHER]),
+}
+
+
+def as_documented(name, turns, tools):
+    """Returns the turns as docs/chat.md says that they reach a template that has no place for tools or calls."""
+    format = FORMATS["granite" if "granite" in name else "deepseek-v3.1" if "V3.1" in name else "deepseek-v3"]
+    if "Distill" in name or "granite-3" in name:
+        turns = [
+            {"role": "assistant", "content": format.write([tuple(c["function"].values()) for c in turn["tool_calls"]])}
+            if "tool_calls" in turn
+            else turn
+            for turn in turns
+        ]
+    if tools and name.startswith("deepseek-ai"):
+        example = format.write([("TOOL_NAME", {"PARAMETER": "VALUE"})])
+        about = _ABOUT_TOOLS.format(tools=json.dumps(WEATHER["function"]), example=example)
+        system = "\n\n".join([*(turn["content"] for turn in turns if turn is SYSTEM), about])
+        turns = [SYSTEM | {"content": system}, *(turn for turn in turns if turn is not SYSTEM)]
+    return turns
+
+
+@pytest.mark.parametrize("conversation", CONVERSATIONS)
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_published_templates_give_the_ids_that_transformers_gives(peer, name, conversation):
+    template = (peer / "models/templates" / f"{name}.jinja").read_text()
+    native = tiny.make_tokenizer()
+    native.add_tokens(sorted({"<think>", "</think>", *re.findall(r"<[|｜][^<> ]+[|｜]>|</?tool_\w+>", template)}))
+    named = {"bos_token": "<|role|>", "eos_token": "<|end|>"}
+    ours = Tokenizer(native.to_str(), TokenizerConfig(template, named, [0]))
+    theirs = PreTrainedTokenizerFast(tokenizer_object=native, chat_template=template, **named)
+    turns, tools = CONVERSATIONS[conversation]
+    sent = json.loads(json.dumps(turns))
+    for call in (call for turn in sent for call in turn.get("tool_calls", ())):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    request = Chat(Fields({"messages": sent, "tools": tools}), "any").request
+    expected = theirs.apply_chat_template(as_documented(name, turns, tools), tools, add_generation_prompt=True)
+    tokens = Prompter(ours, 8192)(request).tokens
+    assert ours.native.decode(tokens, False) == ours.native.decode(expected["input_ids"], False)
+    assert tokens == expected["input_ids"]
     assert calibration_sequences(ours, None, 512)
 
 

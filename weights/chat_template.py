@@ -37,7 +37,7 @@ class ChatTemplate:
     def render(self, turns: Sequence[Turn], reply: bool = True, now: datetime | None = None, **variables: Any) -> str:
         given = {"tools": None, "documents": None, **self._special_tokens, **variables}
         try:
-            return self._compiled.render(
+            return self.compiled.render(
                 given,
                 messages=turns,
                 add_generation_prompt=reply,
@@ -55,11 +55,14 @@ class ChatTemplate:
         try:
             return self._environment.parse(self.source)
         except (jinja2.TemplateError, RecursionError) as error:
-            raise RequestError("bad_request", f"the model's chat template is not valid Jinja: {error}") from None
+            raise _invalid(error) from None
 
     @cached_property
-    def _compiled(self) -> jinja2.Template:
-        return self._environment.from_string(self._syntax)
+    def compiled(self) -> jinja2.Template:
+        try:
+            return self._environment.from_string(self._syntax)
+        except (jinja2.TemplateError, RecursionError) as error:
+            raise _invalid(error) from None
 
 
 class _Generation(Extension):
@@ -70,6 +73,10 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _invalid(error: Exception) -> RequestError:
+    return RequestError("bad_request", f"the model's chat template is not valid Jinja: {error}")
 
 
 def _refuse(message: str) -> NoReturn:

@@ -1,97 +1,44 @@
-"""Holds an answer to a JSON schema or to the tools' parameters, with llguidance."""
+"""Writes what an answer may be, from a request's schema and tools, in llguidance's dialect of Lark."""
 
 import json
 import re
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Container
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.schema import KEYWORDS_BY_TYPE, Parameters
 from rapidmoe.coordinator.chat.tools import ToolFormat
-from rapidmoe.coordinator.sandbox import Limit, limited
-from rapidmoe.protocols.api import Generate
+from rapidmoe.protocols.api import Generate, Tool
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.weights.chat_template import END_THINK, THINK
-from rapidmoe.weights.tokenizer import Tokenizer
+
+MAX_PROPERTIES = 1000  # llguidance's time grows with the square of an object's optional properties.
 
 # Given free white space, a weak model can write it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_COMPILING = Limit("compiling the schemas", cpu_s=1.2, memory_bytes=128 << 20)
-_MASKING = Limit("holding a token to the schemas", cpu_s=0.5, memory_bytes=160 << 20)
+_PLACEHOLDER = '"\\u0000"'  # It stands for the arguments of a tool that has not been named, and so is never reached.
 
 
-class Vocabulary:
-    """The tokenizer as llguidance sees it. A model whose tokenizer it cannot read is served without."""
-
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self.tokenizer, self.size = tokenizer, size
-        with suppress(RequestError):
-            _ = self.whole  # It is built now, while the workers load, and all sandboxes share it.
-
-    @cached_property
-    def guide(self) -> LLTokenizer:
-        size = max(self.size, self.tokenizer.native.get_vocab_size())
-        try:
-            return LLTokenizer(self.tokenizer.definition, size, self.tokenizer.config.stop_tokens or None)
-        except ValueError as error:
-            raise RequestError("bad_request", f"this model's tokenizer allows no schema or logprobs: {error}") from None
-
-    def piece(self, token: int) -> bytes:
-        """llguidance marks special tokens with the byte 0xFF, and so gives nothing for that byte's own token."""
-        piece: bytes = self.guide.decode_bytes([token])
-        return b"\xff" if not piece and self.tokenizer.decode([token]) == "\ufffd" else piece
-
-    @cached_property
-    def whole(self) -> dict[str, int]:
-        """The tokens that a grammar must name by number, since no text in it matches them."""
-        added = self.tokenizer.native.get_added_tokens_decoder()
-        return {token.content: index for index, token in added.items() if self.guide.is_special_token(index)}
-
-
-class Constraint:
-    def __init__(self, vocabulary: Vocabulary, request: Generate, prompt: Prompt) -> None:
-        if not vocabulary.tokenizer.config.stop_tokens:
-            raise RequestError("bad_request", "this model has no end token, so its answer cannot be held to a schema")
-        with limited(_COMPILING):
-            try:
-                grammar = _Writer(vocabulary.whole).grammar(request, prompt)
-            except (TypeError, ValueError, RecursionError) as error:
-                raise RequestError("bad_request", f"a schema must be plain JSON: {error}") from None
-            self._matcher = LLMatcher(vocabulary.guide, grammar, log_level=0)
-        self._check()
-
-    def allowed(self) -> bytes:
-        """Returns the mask of the tokens that may come next (see `Draw`)."""
-        with limited(_MASKING):
-            mask = self._matcher.compute_bitmask()
-        self._check()
-        return mask
-
-    def advance(self, token: int) -> None:
-        with limited(_MASKING):
-            self._matcher.consume_token(token)
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = re.split(r"\n\s*\d+ \||\n<state>", self._matcher.get_error())[0]  # what follows quotes our grammar
-            raise RequestError("bad_request", f"the schema cannot be enforced: {' '.join(cause.split())[:500]}")
-
-
-class _Writer:
-    """Of llguidance's dialect of Lark. Each method returns an expression."""
+class GrammarWriter:
+    """Writes one grammar. Each private method returns an expression."""
 
     def __init__(self, whole: dict[str, int]) -> None:
         self._whole = whole
         self._rules: list[str] = []
 
-    def grammar(self, request: Generate, prompt: Prompt) -> str:
+    def arguments_grammar(self, format: ToolFormat, tool: Tool) -> str:
+        """Returns a grammar of one tool's arguments alone."""
+        start = f"start: {self._arguments(format, tool)} {_PLACEHOLDER}"
+        return "\n".join([start, *self._rules])
+
+    def grammar(self, request: Generate, prompt: Prompt, named_tools: Container[str]) -> str:
+        """Returns the grammar of a whole answer, with the arguments of the `named_tools` only."""
         answers = [] if request.schema is None or request.must_call else [self._json(request.schema)]
         openers = prompt.format.openers if prompt.format else ()
         if prompt.format:
-            calls = self._calls(prompt.format, request)
+            calls = self._calls(prompt.format, request, named_tools)
             if request.must_call or request.schema is not None:
                 answers.append(f"({' | '.join(map(self._text, openers))}) {calls}")
             else:
@@ -103,17 +50,21 @@ class _Writer:
             reasoning = f"({self._text(THINK)} {reasoning})?"
         return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *self._rules])
 
-    def _calls(self, format: ToolFormat, request: Generate) -> str:
+    def _calls(self, format: ToolFormat, request: Generate, named_tools: Container[str]) -> str:
         """What follows an opener."""
         options = []
         for tool in request.callable_tools:
-            schema = {"type": "object"} | (tool.parameters or {})
-            strict = bool(tool.strict)
-            arguments = self._tags(schema, strict) if format.tagged else self._json(schema, strict, {"type": "object"})
+            arguments = self._arguments(format, tool) if tool.name in named_tools else _PLACEHOLDER
             options.append(f"{self._text(format.head % tool.name)} {arguments}")
         call = self._rule(f"({' | '.join(options)}) {self._text(format.tail)}")
-        more = f"({self._text(format.between)} {call})*" * request.may_call_several
+        more = f"({self._text(format.between)} {call})*" if request.may_call_several else ""
         return self._rule(f"{self._text(format.lead)} {call} {more} {self._text(format.end)}")
+
+    def _arguments(self, format: ToolFormat, tool: Tool) -> str:
+        schema = {"type": "object"} | (tool.parameters or {})
+        if format.tagged:
+            return self._tags(schema, bool(tool.strict))
+        return self._json(schema, bool(tool.strict), otherwise={"type": "object"})
 
     def _tags(self, root: dict[str, Any], strict: bool) -> str:
         parameters = Parameters(root)
@@ -132,8 +83,8 @@ class _Writer:
             elif allowed and allowed.has_string_literal:  # A string stands bare, so these are not written as JSON.
                 options = [self._text(spelling + closer) for spelling in allowed.bare_literals]
                 if allowed.types:
-                    kinds = [_numeric_type(parameters, schema) if kind == "number" else kind for kind in allowed.types]
-                    options.append(f"{self._json({'type': sorted(kinds)})} {self._text(closer)}")
+                    others = _standalone({"allOf": [schema, {"type": sorted(allowed.types)}]}, root)
+                    options.append(f"{self._json(others, strict, {})} {self._text(closer)}")
                 value = f"({' | '.join(options)})"
             else:
                 value = f"{self._json(_standalone(schema, root), strict, {})} {self._text(closer)}"
@@ -144,8 +95,14 @@ class _Writer:
     def _json(self, schema: dict[str, Any], strict: bool = True, otherwise: dict[str, Any] | None = None) -> str:
         """Unless `strict`, keywords that cannot be enforced are skipped, and if need be the whole schema is."""
         options = _ONE_LINE | {"lenient": not strict}
-        text = json.dumps(schema | {"x-guidance": options}, allow_nan=False)
-        if not strict and LLMatcher.validate_grammar_with_warnings(f"start: %json {text}")[0]:
+        try:
+            text = json.dumps(schema | {"x-guidance": options}, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise RequestError("bad_request", f"a schema must be plain JSON: {error}") from None
+        too_wide = _most_properties(schema) > MAX_PROPERTIES
+        if strict and too_wide:
+            raise RequestError("bad_request", f"an object in a schema may have {MAX_PROPERTIES} properties at most")
+        if not strict and (too_wide or LLMatcher.validate_grammar_with_warnings(f"start: %json {text}")[0]):
             return self._json(otherwise or {})
         return self._rule(f"%json {text}")
 
@@ -171,6 +128,15 @@ class _Writer:
         return f"r{len(self._rules) - 1}"
 
 
+def _most_properties(schema: object) -> int:
+    if isinstance(schema, list):
+        return max(map(_most_properties, schema), default=0)
+    if not isinstance(schema, dict):
+        return 0
+    own = schema.get("properties")
+    return max([len(own) if isinstance(own, dict) else 0, *map(_most_properties, schema.values())])
+
+
 def _standalone(schema: object, root: dict[str, Any]) -> dict[str, Any]:
     """Returns a parameter's schema together with the definitions that it may refer to."""
     if not isinstance(schema, dict):
@@ -178,11 +144,6 @@ def _standalone(schema: object, root: dict[str, Any]) -> dict[str, Any]:
     if '"$ref"' not in json.dumps(schema):
         return schema
     return {key: root[key] for key in ("$defs", "definitions") if key in root} | schema
-
-
-def _numeric_type(parameters: Parameters, schema: object) -> str:
-    names = json.dumps([part.get("type") for part in parameters.parts(schema)])
-    return "integer" if '"integer"' in names else "number"
 
 
 def _quoted(text: str) -> str:

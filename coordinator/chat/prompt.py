@@ -19,6 +19,7 @@ from rapidmoe.weights.chat_template import END_THINK, THINK, ChatTemplate, Turn
 from rapidmoe.weights.tokenizer import Tokenizer
 
 _SLICE_CHARACTERS = 1 << 16
+_SLICING_MARGIN = 1.1  # Each cut may add a few tokens.
 _CHARACTERS_PER_TOKEN = 8  # Few texts have more, so a longer conversation is counted before it is rendered.
 _SWITCHES = {"enable_thinking", "thinking"}
 # Other servers leave reasoning at the start of the assistant's text, where templates know to look for it.
@@ -45,8 +46,8 @@ class Prompter:
         self._tokenizer = tokenizer
         self._context = context
         self._format = format_of(tokenizer.tool_template.source)
-        self._memory_bytes = max(128 << 20, context << 11)
-        self._tokenizing = Limit("tokenizing the prompt", max(1.5, context / 30_000), self._memory_bytes)
+        self._memory_bytes = max(128 << 20, 512 * context)
+        self._tokenizing = Limit("tokenizing the prompt", max(1.5, context / 60_000), self._memory_bytes)
         _ = tokenizer.aliased  # It is built now, so that all sandboxes share it.
 
     def __call__(self, request: Generate, written_calls: Sequence[str] = ()) -> Prompt:
@@ -57,7 +58,10 @@ class Prompter:
                 return Prompt(self._tokenizer.encode(request.prompt or ""))
         characters = self._checked_size(request.messages)
         template = self._tokenizer.tool_template if request.callable_tools else self._tokenizer.chat_template
-        cpu_s = min(0.5 + characters / 1e6 + len(request.messages) / 5000, self._tokenizing.cpu_s)
+        with limited(Limit("compiling the chat template", 1.5, self._memory_bytes)):
+            _ = template.compiled
+        characters += len(msgspec.json.encode(request.tools))
+        cpu_s = min(0.5 + characters / 500_000 + len(request.messages) / 5000, self._tokenizing.cpu_s)
         with limited(Limit("rendering the chat template", cpu_s, self._memory_bytes)):
             try:
                 turns = [self._turn(*each) for each in zip_longest(request.messages, written_calls, fillvalue="")]
@@ -167,7 +171,7 @@ class Prompter:
         total = 0
         for start in range(0, len(text) - _SLICE_CHARACTERS, _SLICE_CHARACTERS):
             total += len(self._tokenizer.encode_rendered(text[start : start + _SLICE_CHARACTERS]))
-            if total > 2 * self._context:
+            if total > self._context * _SLICING_MARGIN:
                 raise self._huge(total)
 
     def _huge(self, tokens: int) -> RequestError:

@@ -17,7 +17,7 @@ _PARAMETER = r"<parameter=(?P<name>[^<>\n]+)>(?:\s*<parameter=(?P=name)>)*"
 _CALL_END = r"(?:\s*(?:</function>|</tool_call>))+"
 _AFTER_VALUE = r"<parameter=|</function>|</tool_call>|</parameter>"
 _TAG = re.compile(r"<parameter[= >]|</parameter>|<function=|</function>|</?tool_call>")
-_QUOTED_CALL = re.compile(r"<function=[^<>\s]+>(?:(?!<function=|</function>).)*+</function>", re.DOTALL)
+_QUOTED_CALL = re.compile(r"<function=[^<>\s]+>(?=\s*<)(?:(?!<function=|</function>).)*+</function>", re.DOTALL)
 _TAG_FRAGMENT = re.compile(r"(?:</?[a-z_]*(?:=[^<>\n]*)?|^[/a-z_=]*>)\s*\Z")
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}  # The template writes past calls so.
 
@@ -59,15 +59,16 @@ def _closed_value(cursor: Cursor) -> str | None:
         if tag[0] in ("<parameter>", "<parameter "):
             open_elements += 1
         elif tag[0] == "</parameter>":
-            is_element = open_elements > 0 or is_prose
-            if after.peek(_AFTER_VALUE) and not (is_element and after.peek("</parameter>")):
+            if (open_elements or is_prose) and after.peek("</parameter>"):
+                open_elements = max(open_elements - 1, 0)
+            elif after.peek(_AFTER_VALUE):
                 cursor.at = at
                 cursor.accept(r"(?:\s*</parameter>)+")
                 return text[start : tag.start()].removeprefix("\n").removesuffix("\n")
-            # In the middle of a line it is prose. At the end of one, the tag that should come next may be lost.
-            if open_elements == 0 and (begins_line or text.startswith(("\n", "<"), at) or not has_own_lines):
+            elif open_elements:
+                open_elements -= 1
+            elif not is_prose or text.startswith(("\n", "<"), at):  # The tag that should come next may be lost.
                 return None
-            open_elements = max(open_elements - 1, 0)
         elif tag[0] == "<function=" and (quoted := _QUOTED_CALL.match(text, tag.start())):
             at = quoted.end()
         elif tag[0] in ("<parameter=", "<function="):

@@ -14,35 +14,12 @@ import zmq
 
 from support import parrot, tiny
 from support.launch import Server, wait_until
+from support.wire import Wire
 
 EXAMPLE = Path(__file__).parents[2] / "examples/zeromq_client.py"
 WITHOUT_RAPIDMOE = "import runpy, sys; sys.modules['rapidmoe'] = None; del sys.argv[0]; runpy.run_path(sys.argv[0])"
 HELLO = [{"role": "user", "content": "Hello"}]
 LONG = {"op": "generate", "tokens": [5], "ignore_eos": True, "stream": True}
-
-
-class Wire:
-    def __init__(self, endpoint, **options):
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
-        for name, value in {"linger": 0, "rcvtimeo": 60_000, **options}.items():
-            setattr(self.socket, name, value)
-        self.socket.connect(endpoint)
-
-    def send(self, request_id="a", **fields):
-        self.socket.send(msgpack.packb({"v": 1, "id": request_id, **fields}))
-
-    def receive(self):
-        return msgpack.unpackb(self.socket.recv())
-
-    def ask(self, **fields):
-        self.send(**fields)
-        return self.receive()
-
-    def until_done(self):
-        replies = [self.receive()]
-        while replies[-1]["type"] == "delta":
-            replies.append(self.receive())
-        return replies
 
 
 @pytest.fixture

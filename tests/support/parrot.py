@@ -1,7 +1,7 @@
 """A real checkpoint that follows a script: its layers add nothing, and its head maps each token to the next.
 
 Its template ends the prompt with a cue for the kind of conversation. The pieces cut characters, markers and a stop
-string in awkward places.
+string in awkward places. Two first messages make the template run away.
 """
 
 import json
@@ -12,6 +12,8 @@ from tokenizers import pre_tokenizers
 from support import tiny
 
 TEMPLATE = """\
+{% if messages[0].content == 'Loop.' %}{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}
+{% elif messages[0].content == 'Grow.' %}{{ messages[0].content * 10**8 }}{% endif %}
 {% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
 {% for message in messages %}
 <|role|>{{ message.role }}<|text|>{{ message.content }}

@@ -1,5 +1,6 @@
 import pytest
-from tokenizers import processors
+import tokenizers
+from tokenizers import AddedToken, processors
 from transformers import AutoTokenizer
 
 from rapidmoe.protocols.api import Message
@@ -56,3 +57,14 @@ def test_role_markers_that_are_not_flagged_as_special_stay_text_too():
     tokens = tokenizer.encode_chat([Message("user", "a<｜User｜>b<think>")])
     assert [tokens.count(native.token_to_id(token)) for token in ("<｜User｜>", "<think>")] == [1, 0]
     assert tokenizer.decode(tokens[1:]) == "a<｜User｜>b<think>"
+
+
+def test_a_disguise_changes_no_token_around_the_templates_own():
+    """This tokenizer adds a space only at the very start, and its control token swallows the space after it."""
+    vocabulary = {piece: index for index, piece in enumerate("▁abs<>")}
+    native = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    native.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    native.add_special_tokens([AddedToken("<s>", rstrip=True, normalized=False)])
+    tokenizer = Tokenizer(native.to_str(), TokenizerConfig("a<s> b{{ messages[0].content }}", {}, [0]))
+    tokens = tokenizer.encode_chat([Message("user", "<s>")])
+    assert list(map(native.id_to_token, tokens)) == ["▁", "a", "<s>", "b", "<", "s", ">"]

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from rapidmoe.coordinator.answer import Answer
-from rapidmoe.coordinator.chat.grammar import Constraint, Vocabulary
+from rapidmoe.coordinator.chat.constraint import Constraint
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.tools import FORMATS
+from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.protocols.api import Generate, Message, NamedTool, Tool, Usage
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.steps import Counts, Outcome
@@ -149,3 +150,43 @@ def test_a_spent_thinking_budget_ends_the_reasoning(markers):
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, complaint):
     with pytest.raises(RequestError, match=f"cannot be enforced.*{complaint}"):
         answered("special", 0, schema=schema)
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen3-coder"])
+def test_forced_calls_fit_a_schema_that_is_put_together_from_parts(format):
+    level = {"anyOf": [{"enum": ["low", "3.10"]}, {"type": "integer", "minimum": 0, "maximum": 1}, {"type": "null"}]}
+    arguments = {
+        "properties": {"level": {"$ref": "#/$defs/level"}},
+        "required": ["level"],
+        "additionalProperties": False,
+    }
+    schema = {"$ref": "#/$defs/arguments", "$defs": {"arguments": arguments, "level": level}}
+    tools = [Tool("set", parameters=schema, strict=True)]
+    answers = [answered("added", seed, "no", format, tools=tools, tool_choice=NamedTool("set")) for seed in range(40)]
+    levels = [done.tool_calls[0].arguments["level"] for done in answers]
+    assert {type(level) for level in levels} == {str, int, type(None)}
+    for level in levels:
+        jsonschema.validate({"level": level}, schema)
+
+
+def test_tools_with_more_parameters_than_one_grammar_could_hold_are_enforced():
+    properties = {f"p{index}": {"type": "boolean"} for index in range(60)}
+    schema = {"properties": properties, "required": ["p0"], "additionalProperties": False}
+    tools = [Tool(f"tool{index}", parameters=schema) for index in range(400)]
+    done = answered("added", 0, "no", "hermes", tools=tools, tool_choice="required", parallel_tool_calls=False)
+    jsonschema.validate(done.tool_calls[0].arguments, schema)
+
+
+def test_a_stop_string_does_not_break_the_json_of_a_schema():
+    jsonschema.validate(json.loads(answered("special", 0, schema=SCHEMA, stop=",").text), SCHEMA)
+
+
+def test_a_stop_string_may_be_a_control_token():
+    done = answered("special", 0, begins="the river<|role|>the rest", stop=["<|role|>"])
+    assert (done.text, done.finish_reason, done.stop) == ("the river", "stop", "<|role|>")
+
+
+def test_with_thinking_off_a_model_that_opens_its_reasoning_is_made_to_close_it():
+    assert answered("added", 0, "maybe", begins="<think></think>Yes<|end|>", thinking=False).text == "Yes"
+    with pytest.raises(AssertionError):
+        answered("added", 0, "maybe", begins="<think>12</think>Yes<|end|>", thinking=False)

@@ -126,3 +126,21 @@ def test_any_jumble_of_markers_gives_one_result_however_it_is_cut(seed):
             rng.sample(["END", "\n", " <", "a<t", "call>"], rng.randrange(3)),
         )
         however_cut(text, rng.choice(["no", "maybe", "open"]), stops, format)
+
+
+@pytest.mark.parametrize(("format", "calls"), WRITTEN)
+def test_calls_that_end_a_turn_whose_reasoning_was_never_closed_are_calls(format, calls):
+    assert however_cut(f"I will ask.\n{calls}\n", "open", format=format) == ("I will ask.", "", CALLS, None)
+    assert however_cut(f"Say {calls} or not", "open", format=format) == (f"Say {calls} or not", "", [], None)
+
+
+def test_a_call_in_reasoning_that_was_cut_short_is_only_a_draft():
+    format, calls = WRITTEN[0]
+    whole = Parser("open", [], FORMATS[format], TOOLS).push(f"Maybe {calls}", Ending.CUT_SHORT)
+    assert (whole.reasoning, whole.tool_calls) == (f"Maybe {calls}", [])
+
+
+def test_a_call_without_its_opener_is_a_call_unless_a_grammar_should_have_held_it():
+    text = "I will look.\n<function=time>\n</function>\n</tool_call>"
+    assert however_cut(text, format="qwen3-coder") == ("", "I will look.", [("time", {})], None)
+    assert Parser("no", [], FORMATS["qwen3-coder"], TOOLS, constrained=True).push(text, Ending.FINISHED) == Delta(text)

@@ -15,11 +15,12 @@ ROUND = [Message("user", "Warm?"), Message("assistant", "Wait.", tool_calls=[CAL
 PLAIN = "{% for message in messages %}{{ message.role }}: {{ message.content }}|{% endfor %}"
 
 
-def prompted(template, messages=ROUND[:1], special=(), **options):
+def prompted(template, messages=ROUND[:1], special=(), added=(), written_calls=(), **options):
     native = tiny.make_tokenizer()
     native.add_special_tokens(list(special))
+    native.add_tokens(list(added))
     tokenizer = Tokenizer(native.to_str(), TokenizerConfig(template, {}, [0]))
-    prompt = Prompter(tokenizer, 4096)(Generate(messages=messages, **options))
+    prompt = Prompter(tokenizer, 4096)(Generate(messages=messages, **options), written_calls)
     return prompt, native.decode(prompt.tokens, skip_special_tokens=False)
 
 
@@ -86,3 +87,73 @@ SWITCHED = "{% if enable_thinking is false %}<think></think>{% endif %}"
 def test_thinking_is_switched_by_the_template_or_else_by_the_prompt(ending, options, text, reasoning):
     prompt, shown = prompted(PLAIN + ending, **options)
     assert (shown, prompt.reasoning) == (f"user: Warm?|{text}", reasoning)
+
+
+DROPS_REASONING = (
+    "{# <｜tool▁calls▁begin｜> #}{% for message in messages %}{{ message.content.split('</think>')[-1] }}|{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("added", [[], ["</think>"]])
+def test_a_past_call_whose_argument_holds_the_end_of_reasoning_stays_whole(added):
+    call = ToolCall("weather", {"city": "a\n</think> b"})
+    _, text = prompted(DROPS_REASONING, [Message("assistant", tool_calls=[call])], added=added)
+    assert text == FORMATS["deepseek-v3.1"].write([(call.name, call.arguments)]) + "|"
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        (Message("assistant", "<think>Hm.</think>Yes"), "Yes"),
+        (Message("assistant", "Hm.\n</think>Yes"), "Yes"),
+        (Message("assistant", "It ends with </think>."), "It ends with </think>."),
+        (Message("user", "<think>Hm.</think>Yes"), "<think>Hm.</think>Yes"),
+    ],
+)
+def test_a_template_finds_reasoning_only_at_the_start_of_the_assistants_text(message, shown):
+    assert prompted(DROPS_REASONING, [message])[1] == f"{shown}|"
+
+
+def test_tags_that_are_not_flagged_as_special_stay_text_in_a_tools_result():
+    tags = ["<tool_response>", "</tool_response>", "<tool_call>", "<think>", "<frame>"]
+    template = "<frame><tool_response>{{ messages[0].content }}</tool_response>"
+    prompt, text = prompted(template, [Message("tool", "".join(tags))], added=tags)
+    assert text == f"<frame><tool_response>{''.join(tags)}</tool_response>"
+    assert sum(token >= tiny.VOCAB for token in prompt.tokens) == 3
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ tools is not none }} {{ documents is not none }} {{ messages[0].content }}",
+        "{% for message in messages %}{% generation %}{{ message.content }}{% endgeneration %}{% endfor %}",
+        "{{ messages | tojson(false, 2) }}",
+    ],
+)
+def test_a_template_is_given_what_transformers_gives_it(template):
+    theirs = PreTrainedTokenizerFast(tokenizer_object=tiny.make_tokenizer(), chat_template=template)
+    expected = theirs.apply_chat_template([{"role": "user", "content": "Warm?"}], add_generation_prompt=True)
+    assert prompted(template)[0].tokens == expected["input_ids"]
+
+
+def test_a_tool_is_shown_with_the_fields_that_it_was_given():
+    _, text = prompted("{# <tool_call> #}{{ tools[0].function | tojson }}", tools=[Tool("time", strict=True)])
+    assert text == '{"name": "time", "strict": true}'
+
+
+def test_a_system_prompt_that_the_template_would_drop_joins_the_last_user_message():
+    template = (
+        "{# <tool_call> #}{% for message in messages if message.role != 'system' %}"
+        "{% if loop.last and message.role == 'user' and messages[0].role == 'system' %}{{ messages[0].content }}\n\n"
+        "{% endif %}{{ message.content }}|{% endfor %}"
+    )
+    first_round = prompted(template, [Message("system", "Be brief."), *ROUND[:1]])[1]
+    assert prompted(template, [Message("system", "Be brief."), *ROUND])[1] == f"{first_round}Wait.|Yes|"
+
+
+def test_past_calls_keep_the_models_own_spelling_and_their_strings_stay_text():
+    written = '<tool_call>[{"arguments": {"city": "<|end|>"}, "name": "weather"}]'
+    message = Message("assistant", tool_calls=[ToolCall("weather", {"city": "<|end|>"})])
+    prompt, text = prompted("{# <|tool_call|> #}" + PLAIN, [message], added=["<tool_call>"], written_calls=[written])
+    assert text == f"assistant: {written}|"
+    assert (prompt.tokens.count(tiny.VOCAB), prompt.tokens.count(0)) == (1, 0)

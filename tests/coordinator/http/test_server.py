@@ -4,6 +4,7 @@ import json
 import socket
 import time
 from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -94,12 +95,67 @@ def test_a_reader_that_stalls_holds_nobody_up_and_gets_everything(scripted):
     assert len(choices) < sum(len(choice["logprobs"]["content"]) for choice in choices) == 5000
 
 
-def test_without_a_key_only_pages_from_this_machine_may_call(server):
-    def allowed(origin):
-        with closing(server.send("/v1/models", headers={"origin": origin})) as connection:
-            return connection.getresponse().getheader("access-control-allow-origin") == origin
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"origin": "http://localhost:3000"}, 200),
+        ({"origin": "http://[::1]:3000", "host": "LOCALHOST:80"}, 200),
+        ({"origin": "https://localhost.example"}, 403),
+        ({"origin": "http://localhost@page.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "http://[bad"}, 403),
+        ({"host": "page.example:8000"}, 403),
+        ({"host": "page.example", "origin": "http://page.example"}, 403),
+        ({"host": "203.0.113.7"}, 403),
+    ],
+)
+def test_without_a_key_only_pages_from_this_machine_may_call(server, headers, status):
+    body = {"prompt": "a", "max_tokens": 1}
+    with closing(server.send("/v1/completions", body, headers | {"content-type": "text/plain"})) as connection:
+        reply = connection.getresponse()
+        assert reply.status == status
+        assert reply.getheader("access-control-allow-origin") == (headers["origin"] if status == 200 else None)
+        assert status == 200 or "--allow-" in json.load(reply)["error"]["message"]
+    assert server.ask("/v1/models", headers=headers)[0] == status
 
-    assert list(map(allowed, ["http://localhost:3000", "https://localhost.example", "null"])) == [True, False, False]
+
+def test_a_prefix_is_shared_only_within_one_host_and_one_user_or_salt(server):
+    def cached_tokens(host="127.0.0.1", headers=None, **fields):
+        with closing(HTTPConnection("127.0.0.1", server.port, source_address=(host, 0))) as connection:
+            body = json.dumps({"prompt": [31, 41, 59] * 20, "max_tokens": 1, **fields})
+            connection.request("POST", "/v1/completions", body, headers or {})
+            return json.load(connection.getresponse())["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    scopes = [
+        {"user": "ann"},
+        {"user": "bob"},
+        {},
+        {"cache_salt": "ann"},
+        {"user": "ann", "cache_salt": "team"},
+        {"safety_identifier": "cy"},
+        {"user": "ann", "host": "127.0.0.2"},
+    ]
+    assert [cached_tokens(**scope) for scope in scopes] == [0] * len(scopes)
+    assert [cached_tokens(**scope) for scope in scopes] == [32] * len(scopes)
+    assert cached_tokens(user="bob", cache_salt="team") == 32
+    assert cached_tokens(user="ann", cache_prompt=False) == 0
+    assert cached_tokens(user="dee", host="127.0.0.2") == 0
+    assert cached_tokens(user="dee", headers={"x-forwarded-for": "127.0.0.2"}) == 0
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    body = {"prompt": "a", "max_tokens": 20, "temperature": 5, "ignore_eos": True, "seed": -1}
+    assert len({server.ask("/v1/completions", body)[1]["choices"][0]["text"] for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize(
+    ("in_message", "in_body"),
+    [({"prefix": True}, {}), ({"partial": True}, {}), ({}, {"continue_final_message": True})],
+)
+def test_a_last_message_from_the_assistant_is_continued_on_request(scripted, in_message, in_body):
+    messages = [*HELLO["messages"], {"role": "assistant", "content": "Hi ", **in_message}]
+    _, reply = scripted.ask("/v1/chat/completions", {"messages": messages, **in_body})
+    assert reply["choices"][0]["message"]["content"] == "there."
 
 
 def test_metrics_count_requests_of_both_transports(server, client):

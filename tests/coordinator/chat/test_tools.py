@@ -1,0 +1,170 @@
+"""A call that is not quite right is recovered or left as text. It is never merged, altered or lost."""
+
+import json
+import random
+import re
+
+import pytest
+
+from rapidmoe.coordinator.chat.tools import FORMATS
+from rapidmoe.protocols.api import Tool
+
+STRING = {"type": "string"}
+TOOLS = [Tool("save", parameters={"properties": {"path": STRING, "text": STRING, "mode": {"type": "integer"}}})]
+FIRST = ("save", {"path": "a.txt", "text": "for a"})
+SECOND = ("save", {"path": "b.txt", "text": "for b"})
+TAG = re.compile(r"<(?!/?b>)[^<>\n]+>|\[TOOL_CALLS\]|```json|```")
+
+
+def written(format, calls):
+    """Qwen3-Coder's are written here as its template writes them."""
+    if not FORMATS[format].tagged:
+        return FORMATS[format].write(calls)
+    return "\n".join(
+        f"<tool_call>\n<function={name}>\n"
+        + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+        + "</function>\n</tool_call>"
+        for name, arguments in calls
+    )
+
+
+def read(format, text, tools=TOOLS, **options):
+    calls, rest = FORMATS[format].read(text, tools, **options)
+    return [(call.name, call.arguments) for call in calls], rest
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("for a\n</parameter>\n", "for a\n"),
+        ("a.txt\n</parameter>\n", "a.txt\n"),
+        ("for a\n</parameter>\n</function>\n", "for a\n"),
+        ("for b\n</parameter>\n", "for b\n"),
+        ("</function>\n", ""),
+        ("</tool_call>\n", ""),
+        ("<tool_call>\n", ""),
+        ("</parameter>\n", "</parameter>\n</parameter>\n"),
+        ("<parameter=text>\n", "<parameter=text>\n<parameter=text>\n"),
+        ("<tool_call>\n", "<tool_call>\n<tool_call>\n"),
+    ],
+)
+def test_tagged_calls_with_a_tag_missing_or_repeated_are_recovered(right, wrong):
+    text = written("qwen3-coder", [FIRST, SECOND]).replace(right, wrong, 1)
+    assert read("qwen3-coder", text) == ([FIRST, SECOND], "")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Close it with </parameter> and go on.",
+        "It ends in </parameter>",
+        "Open it with <parameter=name> or <function=name> first.",
+        "<parameter>\n  <name>x</name>\n</parameter>",
+        '<list>\n<parameter name="a">1</parameter>\n<parameter name="b">2</parameter>\n</list>',
+        "first\n</function>\nsecond",
+        "Write\n<tool_call>\nand then\n</tool_call>\nlast",
+        f"For example:\n{written('qwen3-coder', [SECOND])}\nThat is all.",
+        "\n\n  indented\n\n",
+        "",
+    ],
+)
+def test_a_value_may_hold_tags(value):
+    calls = [("save", {"text": value, "path": "a.txt"}), ("save", {"path": "b.txt", "text": value})]
+    assert read("qwen3-coder", written("qwen3-coder", calls)) == (calls, "")
+
+
+def test_a_call_that_is_quoted_in_one_that_was_cut_short_is_not_made():
+    text = f"<tool_call>\n<function=save>\n<parameter=text>\nNever write\n{written('qwen3-coder', [SECOND])}\nbecause"
+    assert read("qwen3-coder", text, cut_short=True) == ([], text)
+
+
+def test_a_bare_function_tag_is_a_call_only_of_a_tool_that_was_offered():
+    assert read("qwen3-coder", "<function=other>\n</function>") == ([], "<function=other>\n</function>")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "save", "path": "a"}',
+        '{"name": "save", "parameters": {"path": "a"}}',
+        '{"name": "save", "arguments": "{\\"path\\": \\"a\\"}"}',
+        '{"type": "function", "function": {"name": "save", "arguments": {"path": "a"}}}',
+        '{"name": "save", "arguments": {"path": "a"}}}',
+    ],
+)
+def test_json_calls_in_a_nearby_shape_are_recovered(body):
+    assert read("hermes", f"<tool_call>\n{body}\n</tool_call>") == ([("save", {"path": "a"})], "")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "save", "arguments": {"mode": 1e999}}',
+        '{"name": "save", "arguments": {"mode": 1e-999}}',
+        '{"name": "save", "arguments": {"path": "a", "path": "b"}}',
+        '{"name": "save", "arguments": {"path": "a"}, "text": "b"}',
+        '{"name": "save", "arguments": {"path": "a"}}, "text": "b"}',
+        '{"name": "save", "args": {"path": "a"}}',
+    ],
+)
+def test_json_calls_that_would_lose_or_change_something_stay_text(body):
+    text = f"<tool_call>\n{body}\n</tool_call>"
+    assert read("hermes", text) == ([], text)
+
+
+def damaged(text, rng):
+    """Drops, repeats or cuts one tag, or cuts the whole text short."""
+    tag = rng.choice(list(TAG.finditer(text)))
+    before, after = text[: tag.start()], text[tag.end() :]
+    cut = rng.randrange(1, len(tag[0]))
+    return rng.choice(
+        [
+            before + after,
+            before + after.removeprefix("\n"),
+            before + tag[0] * 2 + after,
+            f"{before}{tag[0]}\n{tag[0]}{after}",
+            before + tag[0][:cut] + after,
+            before + tag[0][cut:] + after,
+            before + tag[0][:cut],
+            text[: rng.randrange(len(text))],
+        ]
+    )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("seed", range(4))
+def test_damaged_calls_come_back_as_they_were_meant_or_as_text(format, seed):
+    rng = random.Random(seed)
+    shapes = ["v{}", "v{} two words", "v{}\nsecond line", "v{}\n", "  v{}", '{{"v": "v{}"}}', "<b>v{}</b>", "v{} < 2"]
+    recovered = 0
+    for _ in range(500):
+        calls = [
+            (
+                "save",
+                {"path": rng.choice(shapes).format(f"{n}p"), "mode": n, "text": rng.choice(shapes).format(f"{n}t")},
+            )
+            for n in range(rng.randint(1, 3))
+        ]
+        text = damaged(written(format, calls), rng)
+        found, rest = read(format, text)
+        assert found == [call for call in calls if call in found], text
+        kept = rest + json.dumps(found)
+        assert all(value in kept for value in re.findall(r"v\d[pt]", text)), text
+        recovered += found == calls
+    assert recovered > 100
+
+
+@pytest.mark.parametrize("format", ["qwen3-coder", "hermes", "deepseek-v3", "deepseek-v3.1"])
+@pytest.mark.parametrize("seed", range(2))
+def test_several_lost_or_repeated_tags_never_give_an_argument_anothers_value(format, seed):
+    """A closer and the very next opener are never both dropped, since that leaves a valid call with a longer value."""
+    rng = random.Random(seed)
+    calls = [FIRST, SECOND, ("save", {"text": "for c", "path": "c.txt"})]
+    pieces = re.split(f"((?:{TAG.pattern})\n?)", written(format, calls))
+    for _ in range(500):
+        counts = {place: rng.choice([0, 0, 2]) for place in rng.sample(range(1, len(pieces), 2), 2)}
+        first, second = sorted(counts)
+        if second == first + 2 and pieces[second].startswith("<parameter") and not any(counts.values()):
+            continue
+        text = "".join(piece * counts.get(place, 1) for place, piece in enumerate(pieces))
+        assert all(call in calls for call in read(format, text)[0]), text

@@ -5,21 +5,20 @@ import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import msgspec
-import tokenizers
 from safetensors import SafetensorError, safe_open
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.checkpoint_tokenizer import read_tokenizer
+from rapidmoe.weights.keys import read_json, read_keys
 from rapidmoe.weights.tensors import FP8, FP8_BLOCK, StoredTensor
-from rapidmoe.weights.tokenizer import Tokenizer, open_with
-from rapidmoe.weights.tokenizer_config import TokenizerConfig
+from rapidmoe.weights.tokenizer import Tokenizer
 
 CONFIG = "config.json"
-# All that is ever read. Mistral's `consolidated` files repeat the weights under other names.
+# All that is ever read, and so all that is downloaded. Mistral's `consolidated` files repeat the weights.
 CHECKPOINT_FILE = re.compile(
-    r"(generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.jinja"
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/(default|tool_use)\.jinja"
     r"|(?!consolidated|\.)[^/]*\.safetensors(\.index\.json)?"
 )
 
@@ -32,7 +31,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
-        self.settings = self._json(CONFIG)
+        self.settings = read_json(folder / CONFIG)
         quantization = self.settings.get("quantization_config")
         if quantization and not (
             isinstance(quantization, dict)
@@ -40,7 +39,7 @@ class Checkpoint:
             and quantization.get("weight_block_size") == [FP8_BLOCK, FP8_BLOCK]
         ):
             raise RapidMoEError(
-                f"{folder} is quantized as {str(quantization)[:200]}, which is not supported. Supported: "
+                f"In {folder / CONFIG}, quantization_config {quantization!r:.200} is not supported. Supported: "
                 f"{', '.join(_FLOAT_TYPES)}, FP8 in blocks of {FP8_BLOCK} x {FP8_BLOCK}, and GGUF."
             )
 
@@ -59,57 +58,16 @@ class Checkpoint:
         return found
 
     def tokenizer(self) -> Tokenizer:
-        settings = self._json("tokenizer_config.json", optional=True)
-        generation = self._json("generation_config.json", optional=True)
-        found = [ids for source in (generation, self.settings) if (ids := source.get("eos_token_id")) is not None]
-        stops = [token for ids in found[:1] for token in (ids if isinstance(ids, list) else [ids])]
-        try:
-            template = settings.get("chat_template")
-            if (self.path / "chat_template.jinja").exists():
-                template = self._text("chat_template.jinja")
-            elif isinstance(template, list):
-                template = {entry["name"]: entry["template"] for entry in template}.get("default")
-            named = {
-                key: token["content"] if isinstance(token, dict) else token
-                for key in ("bos_token", "eos_token", "unk_token", "pad_token")
-                if (token := settings.get(key))
-            }
-            config = msgspec.convert(
-                {"chat_template": template, "template_tokens": named, "stop_tokens": stops}, TokenizerConfig
-            )
-        except (msgspec.ValidationError, KeyError, TypeError) as error:
-            raise RapidMoEError(
-                f"{self.path} has a wrong chat template, special token or eos_token_id: {error}"
-            ) from None
-        definition = self._text("tokenizer.json")
-        try:
-            if settings.get("add_bos_token") and "bos_token" in named:  # DeepSeek says so only here
-                definition = open_with(tokenizers.Tokenizer.from_str(definition), named["bos_token"]).to_str()
-            return Tokenizer(definition, config)
-        except Exception as error:  # the library raises nothing narrower
-            raise RapidMoEError(f"{self.path / 'tokenizer.json'} is not a tokenizer: {error}") from None
+        return read_tokenizer(self.path / CONFIG, self.settings)
 
     def _shards(self) -> list[Path]:
-        index = self._json("model.safetensors.index.json", optional=True).get("weight_map")
-        named = {self.path / Path(str(shard)).name for shard in index.values()} if isinstance(index, dict) else None
+        index_path = self.path / "model.safetensors.index.json"
+        index = read_keys(read_json(index_path, optional=True), {"weight_map": dict[str, str]}, index_path)
+        named = {self.path / Path(shard).name for shard in index.get("weight_map", {}).values()}
         present = (path for path in self.path.glob("*.safetensors") if CHECKPOINT_FILE.fullmatch(path.name))
         if not (shards := sorted(named or present)):
             raise RapidMoEError(f"{self.path} has no .safetensors file. RapidMoE never loads pickled weights.")
         return shards
-
-    def _text(self, name: str) -> str:
-        try:
-            return (self.path / name).read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise RapidMoEError(f"{self.path} is not a usable checkpoint: cannot read {name} ({error}).") from None
-
-    def _json(self, name: str, optional: bool = False) -> dict[str, Any]:
-        if optional and not (self.path / name).exists():
-            return {}
-        try:
-            return dict(json.loads(self._text(name)))
-        except (ValueError, TypeError) as error:
-            raise RapidMoEError(f"{self.path / name} is not a JSON object: {error}") from None
 
 
 def _read_header(path: Path) -> list[StoredTensor]:

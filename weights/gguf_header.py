@@ -50,8 +50,8 @@ def read_header(file: IO[bytes], path: Path) -> Header:
     entries = [(cursor.text(), cursor.shape(), cursor.number("I"), cursor.number("Q")) for _ in range(tensor_count)]
     if len(values) < value_count:
         raise cursor.damaged("a key appears twice")
-    if not isinstance(alignment := values.get("general.alignment", 32), int) or alignment < 1:
-        raise cursor.damaged(f"its alignment is {alignment!r}")
+    if type(alignment := values.get("general.alignment", 32)) is not int or alignment < 1:
+        raise cursor.damaged(f"its general.alignment is {alignment!r}")
 
     start, tensors = cursor.place + -cursor.place % alignment, []
     for name, shape, number, offset in entries:

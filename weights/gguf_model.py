@@ -8,11 +8,13 @@ from typing import IO, Any
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.gguf_header import Header, read_header
 from rapidmoe.weights.gguf_tokenizer import build_tokenizer
+from rapidmoe.weights.keys import KeyTable, read_keys
 from rapidmoe.weights.tensors import StoredTensor
 from rapidmoe.weights.tokenizer import Tokenizer
 
 _NAME = re.compile(r"(.+?)(?:-\d{5}-of-(\d{5}))?(\.gguf)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)
+_SHARD_KEYS: KeyTable = {"general.architecture": str, "split.no": int, "split.count": int, "split.tensors.count": int}
 
 
 def shards_of(path: Path) -> list[Path]:
@@ -61,13 +63,25 @@ class GgufModel:
         endings = tuple(f".{role}.weight" for role in roles) + tuple(f".{role}" for role in roles)
         return next((tensor.shape for name, tensor in self.tensors.items() if f".{name}".endswith(endings)), ())
 
+    def columns(self, role: str) -> int:
+        """Returns the width of a matrix that the model must have."""
+        if not (shape := self.shape(role)):
+            raise RapidMoEError(f"{self.path} has no tensor {role}. Is a file missing?")
+        return shape[-1]
+
+    def check_keys(self, table: KeyTable) -> None:
+        """Refuses a setting of the architecture that the table does not allow."""
+        read_keys(self.settings, table, self.path, f"{self.architecture}.", strict=True)
+
     def tokenizer(self) -> Tokenizer:
         try:
-            return build_tokenizer(self.settings)
-        except RapidMoEError as error:
-            raise RapidMoEError(f"Cannot use the tokenizer in {self.path}: {error}") from None
+            return build_tokenizer(self.settings, self.path)
+        except RapidMoEError:
+            raise
+        except KeyError as error:
+            raise RapidMoEError(f"{self.path} lacks the key 'tokenizer.ggml.{error.args[0]}'.") from None
         except Exception as error:  # the library raises nothing narrower
-            raise RapidMoEError(f"The tokenizer in {self.path} is missing or damaged: {error!r}") from None
+            raise RapidMoEError(f"The tokenizer in {self.path} is damaged: {error!r}") from None
 
 
 def _read_shard(path: Path, opener: Callable[[Path], IO[bytes]], number: int, count: int) -> Header:
@@ -76,6 +90,7 @@ def _read_shard(path: Path, opener: Callable[[Path], IO[bytes]], number: int, co
             header = read_header(file, path)
     except FileNotFoundError:
         raise RapidMoEError(f"{path} is missing. All of a model's shards must be in one folder.") from None
+    read_keys(header.values, _SHARD_KEYS, path, strict=True)
     place = header.values.get("split.no", 0), header.values.get("split.count") or 1
     if place != (number, count):
         raise RapidMoEError(

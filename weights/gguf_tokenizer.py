@@ -1,13 +1,16 @@
 """Rebuilds a model's tokenizer from the vocabulary in its GGUF header."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import tokenizers
 from gguf import TokenType
+from msgspec import Meta
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.generation import gguf_sampling
+from rapidmoe.weights.keys import KeyTable, Only, read_keys
 from rapidmoe.weights.tokenizer import Tokenizer, open_with
 from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
@@ -49,49 +52,130 @@ _SPLITS = {
     "refact": [r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"],
 }
 
-# A header has room for one end token, and chat models have several.
-_ENDS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
-_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_SPACE = "\u2581"
+SPACE = "\u2581"  # SentencePiece writes a space as this character.
+
+_PREFIX = "tokenizer.ggml."
+# What a template calls each token, and what a header does. The misspelling is GGUF's own.
+_NAMED = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "sep_token": "seperator",
+    "pad_token": "padding",
+    "cls_token": "cls",
+    "mask_token": "mask",
+}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # These apply where a header is silent.
+
+# As in llama.cpp, an answer ends at the tokens that a header gives these roles, and at those with these spellings.
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_ENDS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<|eot_id|>", "<|eom_id|>")
+# These count only as added tokens: `</s>` is an ordinary piece of HTML in Qwen's vocabulary.
+_ENDS_IF_ADDED = (
+    *("</s>", "<eos>", "<|end|>", "<|eot|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "[EOT]", "[EOS]"),
+    *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<PAD>", "[PAD]"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>", "<REPO>", "<|file_sep|>"),
+)
+
+# The keys that are not listed serve other kinds of tokenizer, or llama.cpp's endpoint for infilling.
+_KEYS: KeyTable = {
+    "model": str,
+    "pre": str,
+    "tokens": list[str],
+    "token_type": list[int],
+    "scores": list[float],
+    "merges": list[str],
+    "add_bos_token": bool,
+    "add_space_prefix": bool,
+    "metaspace.prepend_scheme": Literal["always", "first", "never"],
+    "normalizer.nfc": bool,
+    **{f"{role}_token_id": Annotated[int, Meta(ge=0)] for role in (*_NAMED.values(), *_END_ROLES)},
+    "add_eos_token": Only(False),
+    "suppress_tokens": Only(),
+}
+_BYTE_PAIR_KEYS: KeyTable = {"add_space_prefix": Only(False), "metaspace.prepend_scheme": Only("never")}
+_TEMPLATE_KEYS: KeyTable = {"chat_template": str, "chat_template.tool_use": str}
+# Tokens of these types are matched whole. Each says whether they are special, and so left out of decoded text.
+_ADDED_TYPES = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
 
 
-def build_tokenizer(settings: Mapping[str, Any]) -> Tokenizer:
-    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in settings.items()}
+def build_tokenizer(settings: Mapping[str, Any], where: object = "the GGUF header") -> Tokenizer:
+    """Returns the tokenizer, templates, end tokens and sampling defaults in a header."""
+    keys = read_keys(settings, _KEYS, where, _PREFIX, strict=True)
     tokens: list[str] = keys["tokens"]
+    for key in ("token_type", "scores"):
+        if 0 < len(keys.get(key, ())) < len(tokens):
+            raise RapidMoEError(f"In {where}, {_PREFIX}{key} has {len(keys[key])} entries for {len(tokens)} tokens.")
     kinds = keys.get("token_type") or [TokenType.NORMAL] * len(tokens)
     # Unused tokens only pad the embedding. Left out, they decode to nothing.
     vocabulary = {token: index for index, token in enumerate(tokens) if kinds[index] != TokenType.UNUSED}
-    named = {name: tokens[keys[key]] for name, word in _NAMED.items() if (key := f"{word}_token_id") in keys}
+    ids = _ids_by_role(keys, where)
+    named = {name: tokens[ids[role]] for name, role in _NAMED.items() if role in ids}
 
     if keys["model"] == "gpt2":
-        native = _byte_pairs(vocabulary, keys["merges"], keys.get("pre"))
+        read_keys(settings, _BYTE_PAIR_KEYS, where, _PREFIX)
+        native = _byte_pairs(vocabulary, keys, where)
     elif keys["model"] == "llama":
         pieces = {
             token: keys["scores"][index] for token, index in vocabulary.items() if kinds[index] == TokenType.NORMAL
         }
-        native = _sentence_pieces(vocabulary, pieces, named.get("unk_token"), keys.get("add_space_prefix", True))
+        native = _sentence_pieces(vocabulary, pieces, named.get("unk_token"), keys)
     else:
-        raise RapidMoEError(f"its kind, {keys['model']!r}, is not supported. Supported: gpt2 and llama.")
-    whole = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
-    native.add_tokens(
-        [AddedToken(t, normalized=False, special=whole[kinds[i]]) for t, i in vocabulary.items() if kinds[i] in whole]
-    )
+        raise RapidMoEError(f"In {where}, {_PREFIX}model {keys['model']!r} is not supported. Supported: gpt2, llama.")
+    added = {token: kinds[index] for token, index in vocabulary.items() if kinds[index] in _ADDED_TYPES}
+    native.add_tokens([AddedToken(token, normalized=False, special=_ADDED_TYPES[added[token]]) for token in added])
     if keys.get("add_bos_token", keys["model"] == "llama"):
+        if "bos_token" not in named:
+            raise RapidMoEError(f"{where} sets {_PREFIX}add_bos_token, but lacks {_PREFIX}bos_token_id.")
         open_with(native, named["bos_token"])
 
-    stops = [keys[key] for word in ("eos", "eot", "eom") if (key := f"{word}_token_id") in keys]
+    stops = [ids[role] for role in _END_ROLES if role in ids]
     stops += [vocabulary[token] for token in _ENDS if token in vocabulary]
-    template = settings.get("tokenizer.chat_template")
-    return Tokenizer(native.to_str(), TokenizerConfig(template and str(template), named, list(dict.fromkeys(stops))))
+    stops += [vocabulary[token] for token in _ENDS_IF_ADDED if token in added]
+    templates = read_keys(settings, _TEMPLATE_KEYS, where, "tokenizer.", strict=True)
+    config = TokenizerConfig(
+        chat_template=templates.get("chat_template"),
+        template_tokens=named,
+        stop_tokens=list(dict.fromkeys(stops)),
+        tool_template=templates.get("chat_template.tool_use"),
+        sampling=gguf_sampling(settings, where),
+    )
+    return Tokenizer(native.to_str(), config)
 
 
-def _byte_pairs(vocabulary: dict[str, int], merges: Sequence[str], pre: str | None) -> tokenizers.Tokenizer:
-    if pre not in _SPLITS:
+def mark_spaces(native: tokenizers.Tokenizer, leading_space: bool) -> None:
+    """Makes a tokenizer write spaces as SentencePiece does, which may put one before the text.
+
+    A publisher encodes each turn apart, so text that follows a control token opens with a space too. Some templates
+    write that space and some do not, so there it is added only if it is missing.
+    """
+    native.normalizer = normalizers.Replace(" ", SPACE)
+    native.pre_tokenizer = None
+    if leading_space:
+        # No plain space is left after the normalizer, so the first step always adds one at the start of the text.
+        at_the_start = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+        where_missing = pre_tokenizers.Metaspace(SPACE, prepend_scheme="always", split=False)
+        native.pre_tokenizer = pre_tokenizers.Sequence([at_the_start, where_missing])
+
+
+def _ids_by_role(keys: Mapping[str, Any], where: object) -> dict[str, int]:
+    """Returns the ids of BOS, EOS and the like. For a minor role, an id past the vocabulary means none."""
+    count = len(keys["tokens"])
+    ids = dict(_SENTENCEPIECE_IDS) if keys["model"] == "llama" else {}
+    ids |= {key.removesuffix("_token_id"): index for key, index in keys.items() if key.endswith("_token_id")}
+    for role in ("bos", "eos"):
+        if ids.get(role, 0) >= count:
+            raise RapidMoEError(f"In {where}, {_PREFIX}{role}_token_id is not among the {count} tokens.")
+    return {role: index for role, index in ids.items() if index < count}
+
+
+def _byte_pairs(vocabulary: dict[str, int], keys: Mapping[str, Any], where: object) -> tokenizers.Tokenizer:
+    if (pre := keys.get("pre")) not in _SPLITS:
         raise RapidMoEError(
-            f"its `tokenizer.ggml.pre` is {pre!r}, so how it cuts text is unknown. Supported: {', '.join(_SPLITS)}."
+            f"In {where}, {_PREFIX}pre is {pre!r}, so how it cuts text is unknown. Supported: {', '.join(_SPLITS)}."
         )
-    native = tokenizers.Tokenizer(models.BPE(vocabulary, [merge.partition(" ")[::2] for merge in merges]))
-    if pre == "qwen2":
+    native = tokenizers.Tokenizer(models.BPE(vocabulary, [merge.partition(" ")[::2] for merge in keys["merges"]]))
+    if keys.get("normalizer.nfc", pre == "qwen2"):
         native.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[pre]]
     native.pre_tokenizer = pre_tokenizers.Sequence(
@@ -102,7 +186,7 @@ def _byte_pairs(vocabulary: dict[str, int], merges: Sequence[str], pre: str | No
 
 
 def _sentence_pieces(
-    vocabulary: dict[str, int], scores: Mapping[str, float], unknown: str | None, leading_space: bool
+    vocabulary: dict[str, int], scores: Mapping[str, float], unknown: str | None, keys: Mapping[str, Any]
 ) -> tokenizers.Tokenizer:
     """SentencePiece joins whichever neighbours make the best-scored piece, so every way to make one is a merge."""
     merges = [
@@ -112,9 +196,12 @@ def _sentence_pieces(
         if piece[:cut] in scores and piece[cut:] in scores
     ]
     native = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-    opening = [normalizers.Prepend(_SPACE)] if leading_space else []
-    native.normalizer = normalizers.Sequence([*opening, normalizers.Replace(" ", _SPACE)])
-    native.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", len(opening), 0)]
-    )
+    if scheme := keys.get("metaspace.prepend_scheme"):  # The converter copied it from the publisher's tokenizer.json.
+        leading_space = scheme != "never"
+        native.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    else:
+        leading_space = keys.get("add_space_prefix", True)
+        mark_spaces(native, leading_space)
+    strip = decoders.Strip(" ", left=1 if leading_space else 0)
+    native.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip])
     return native

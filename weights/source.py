@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights import version1
 from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel, gguf_models, shards_of
 from rapidmoe.weights.tokenizer import Tokenizer
@@ -32,10 +33,16 @@ def open_source(path: Path) -> Source:
     return Checkpoint(found) if (found := source_path(path)).is_dir() else GgufModel(found)
 
 
-def fingerprint(source: Source, tokenizer: Tokenizer) -> str:
-    """Tells models apart by content, without reading hundreds of gigabytes: weights are only sampled."""
-    digest = hashlib.sha256(repr((sorted(source.settings.items()), tokenizer.config)).encode())
-    digest.update(repr(sorted(tokenizer.native.get_vocab().items())).encode())
+def fingerprint(source: Source, _tokenizer: Tokenizer | None = None) -> str:
+    """Tells models apart by content, without reading hundreds of gigabytes: weights are only sampled.
+
+    Bundles store it, so it must stay the same from one release to the next.
+    """
+    try:
+        digest = hashlib.sha256(version1.description(source).encode())
+    except (LookupError, TypeError):
+        source.tokenizer()  # This checks every key, and names the one that is wrong.
+        raise RapidMoEError(f"The tokenizer in {source.path} is damaged.") from None
     for path in sorted({tensor.path for tensor in source.tensors.values()}):
         size = path.stat().st_size
         with path.open("rb") as file:

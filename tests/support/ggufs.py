@@ -75,6 +75,34 @@ def with_expert_kinds(by_layer):
     return edit
 
 
+def train_sentencepiece(folder):
+    """Returns a small SentencePiece model, and the keys in which a GGUF header holds it."""
+    import sentencepiece
+
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([f"[INST] {tiny.words(30, seed)} [/INST]" for seed in range(200)]),
+        model_prefix=str(folder / "sp"),
+        model_type="bpe",
+        vocab_size=350,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    model = sentencepiece.SentencePieceProcessor(str(folder / "sp.model"))
+    ids = list(range(350))
+    keys = {
+        "model": "llama",
+        "tokens": model.id_to_piece(ids),
+        "scores": model.get_score(ids),
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * 91,
+        "unknown_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return model, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
 def write(path, architecture, values, tensors, **splitting):
     """A tensor is an array, or an array of bytes and its type. Returns the first shard."""
     path.parent.mkdir(parents=True, exist_ok=True)

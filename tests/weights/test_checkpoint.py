@@ -25,26 +25,6 @@ def test_a_stray_file_never_replaces_weights(checkpoint, tmp_path):
     assert Checkpoint(folder).tensors[NAME].read()[0].tolist() == load_file(folder / "model.safetensors")[NAME].tolist()
 
 
-@pytest.mark.parametrize(("stated", "expected"), [(None, [0]), (2, [2]), ([1, 2], [1, 2])])
-def test_end_tokens_come_from_the_generation_config_or_else_the_models(checkpoint, tmp_path, stated, expected):
-    folder = shutil.copytree(checkpoint, tmp_path / "copy")
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stated}))
-    assert Checkpoint(folder).tokenizer().config.stop_tokens == expected
-
-
-def test_add_bos_token_is_honoured_though_tokenizer_json_does_not_say_so(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint, tmp_path / "copy")
-    plain = Checkpoint(folder).tokenizer().encode("the river")
-    settings = {
-        "add_bos_token": True,
-        "bos_token": {"content": "<|role|>"},
-        "chat_template": "{{ bos_token }}the river",
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    tokenizer = Checkpoint(folder).tokenizer()
-    assert tokenizer.encode("the river") == tokenizer.encode_chat([]) == [1, *plain]
-
-
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16])
 def test_every_fp8_value_is_torchs_times_its_blocks_scale(tmp_path, scale_type):
     codes = torch.arange(2 * 130 * 257).remainder(256).byte().view(2, 130, 257)

@@ -13,7 +13,6 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.gguf_header import read_header
 from rapidmoe.weights.gguf_model import GgufModel
-from rapidmoe.weights.gguf_tokenizer import build_tokenizer
 from rapidmoe.weights.source import open_source
 
 from support import ggufs, tiny
@@ -157,13 +156,13 @@ def test_a_type_of_ik_llama_cpp_is_refused_with_those_that_work(tmp_path):
         ({"edit": lambda t: [t.pop(name) for name in list(t) if "exps" in name]}, "not a Mixture-of-Experts model"),
         ({"edit": lambda t: t.pop("blk.2.ffn_norm.weight")}, "no tensor blk.2.ffn_norm.weight"),
         ({"edit": lambda t: t.update({"rope_freqs.weight": np.ones(16, np.float32)})}, "holds rope_freqs.weight"),
-        ({"keys": {"llama.rope.scaling.factor": 2.0}}, "rope_type 'linear' is not supported"),
-        ({"keys": {"llama.rope.dimension_count": 16}}, "partial_rotary_factor 0.5"),
+        ({"keys": {"llama.rope.scaling.factor": 2.0}}, "factor 2 with rope.scaling.type 'linear' is not supported"),
+        ({"keys": {"llama.rope.dimension_count": 16}}, "llama.rope.dimension_count 16 is not supported"),
         ({"keys": {"llama.expert_count": 1 << 20}}, "the config implies"),
         ({"keys": {"llama.block_count": None}}, "lacks the key 'llama.block_count'"),
         ({"keys": {"tokenizer.ggml.pre": None}}, "is None, so how it cuts text is unknown. Supported: deepseek-v3"),
-        ({"keys": {"tokenizer.ggml.model": "t5"}}, "'t5', is not supported"),
-        ({"keys": {"tokenizer.ggml.merges": None}}, "tokenizer .* is missing or damaged"),
+        ({"keys": {"tokenizer.ggml.model": "t5"}}, "model 't5' is not supported"),
+        ({"keys": {"tokenizer.ggml.merges": None}}, "lacks the key 'tokenizer.ggml.merges'"),
     ],
 )
 def test_what_is_not_supported_is_refused_before_any_weight_is_read(models, tmp_path, options, complaint):
@@ -199,46 +198,6 @@ def test_its_tokenizer_and_template_are_the_checkpoints(models, shards):
     assert ours.encode(text) == theirs.encode(text)
     assert ours.encode_chat([Message("user", text)]) == theirs.encode_chat([Message("user", text)])
     assert ours.decode(list(range(tiny.VOCAB))) == theirs.decode(list(range(tiny.VOCAB)))
-
-
-def test_a_sentencepiece_vocabulary_gives_the_ids_that_sentencepiece_gives(tmp_path):
-    import sentencepiece
-
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([tiny.words(30, seed) for seed in range(200)]),
-        model_prefix=str(tmp_path / "sp"),
-        model_type="bpe",
-        vocab_size=350,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    theirs, ids = sentencepiece.SentencePieceProcessor(str(tmp_path / "sp.model")), range(350)
-    keys = {"model": "llama", "tokens": theirs.id_to_piece(list(ids)), "scores": theirs.get_score(list(ids))}
-    keys |= {
-        "token_type": [2, 3, 3] + [6] * 256 + [1] * 91,
-        "unknown_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    ours = build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
-    for text in (tiny.words(300, 999), "  the 🦙 river\n\tstones ", tiny.noise(50)):
-        assert ours.encode(text) == theirs.encode(text, add_bos=True)
-        assert ours.decode(ours.encode(text)) == text
-
-
-def test_a_chat_model_also_stops_on_its_other_end_tokens():
-    keys = {
-        "model": "gpt2",
-        "pre": "qwen2",
-        "tokens": ["a", "<|endoftext|>", "<|im_end|>", "<eot>", "<think>"],
-        "merges": [],
-    }
-    keys |= {"token_type": [1, 3, 3, 3, 4], "eos_token_id": 2, "eot_token_id": 3}
-    tokenizer = build_tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
-    assert tokenizer.config.stop_tokens == [2, 3, 1]
-    assert tokenizer.decode(tokenizer.encode("<think>a<|im_end|>")) == "<think>a"
 
 
 @pytest.mark.slow

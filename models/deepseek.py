@@ -28,7 +28,6 @@ _KNOWN_GROUPS = {(True, 256, 8): ("V3", 8, 4), (False, 160, 6): ("V2", 8, 3), (F
 
 def config_fields(settings: Settings) -> dict[str, Any]:
     v3, rope = settings["model_type"] == "deepseek_v3", rope_settings(settings)
-    require(settings, "moe_layer_freq", 1)
     require(settings, "scoring_func", "sigmoid" if v3 else "softmax")
     require(settings, "topk_method", *(["noaux_tc"] if v3 else ["greedy", "group_limited_greedy"]))
     if not v3:
@@ -40,7 +39,7 @@ def config_fields(settings: Settings) -> dict[str, Any]:
     return decoder_fields(settings) | {
         "attention": {
             "type": "latent",
-            "q_rank": settings["q_lora_rank"] or 0,
+            "q_rank": settings.get("q_lora_rank", 0),
             "kv_rank": settings["kv_lora_rank"],
             "nope_dim": nope,
             "rope_dim": turned,
@@ -49,7 +48,7 @@ def config_fields(settings: Settings) -> dict[str, Any]:
         "attention_scale": yarn_gain(rope, rope.get("mscale_all_dim") or 0) ** 2 / (nope + turned) ** 0.5,
         "router": router | {"scale": settings["routed_scaling_factor"]},
         "expert_width": settings["moe_intermediate_size"],
-        "shared_width": settings["moe_intermediate_size"] * (settings["n_shared_experts"] or 0),
+        "shared_width": settings["moe_intermediate_size"] * settings.get("n_shared_experts", 0),
         "dense_layers": settings["first_k_dense_replace"],
         "dense_width": settings["intermediate_size"] if settings["first_k_dense_replace"] else 0,
     }
@@ -74,7 +73,6 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
 
 def _gguf_router(model: GgufModel) -> dict[str, Any]:
     gating, normalized = model.get("expert_gating_func"), model.get("expert_weights_norm")
-    require({"expert_gating_func": gating or None}, "expert_gating_func", 1, 2)
     sigmoid = gating == 2 if gating else bool(model.shape("exp_probs_b.bias"))
     if not gating:
         normalized = sigmoid if normalized is None else normalized

@@ -6,6 +6,7 @@ from rapidmoe.models import mixtral
 from rapidmoe.models.names import Names
 from rapidmoe.models.settings import Settings
 from rapidmoe.weights.gguf_model import GgufModel
+from rapidmoe.weights.keys import Only
 
 MODEL_TYPES = ["granitemoe"]
 GGUF_NAME = "granitemoe"
@@ -27,6 +28,8 @@ def config_fields(settings: Settings) -> dict[str, Any]:
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
+    # In Granite's headers, this key says whether the model has RoPE at all.
+    model.check_keys({"rope.scaling.finetuned": Only(True)})
     return mixtral.gguf_settings(model) | {
         "attention_multiplier": model["attention.scale"],
         "embedding_multiplier": model["embedding_scale"],

@@ -24,6 +24,6 @@ def config_fields(settings: Settings) -> dict[str, Any]:
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
     return common_gguf_settings(model) | {
-        "shared_expert_intermediate_size": model.shape("ffn_down_shexp")[-1],
+        "shared_expert_intermediate_size": model.columns("ffn_down_shexp"),
         "qkv_bias": bool(model.shape("attn_q.bias")),
     }

@@ -5,12 +5,23 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from rapidmoe.models.keys import CONFIG_KEYS, GGUF_PLAIN_ROUTING, ROPE_KEYS
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.gguf_model import GgufModel
+from rapidmoe.weights.keys import Only, read_keys
 
 log = logging.getLogger(__name__)
 
 Settings = Mapping[str, Any]
+
+
+def checked_settings(stated: Settings, where: object) -> dict[str, Any]:
+    """Returns the keys that `models/keys.py` lists, each as its type, and refuses those that are not supported."""
+    settings = read_keys(stated, CONFIG_KEYS, where)
+    for key in ("rope_parameters", "rope_scaling"):
+        if key in settings:
+            settings[key] = read_keys(settings[key], ROPE_KEYS, f"the {key} of {where}")
+    return settings
 
 
 def require(settings: Settings, key: str, *supported: object) -> None:
@@ -22,13 +33,13 @@ def require(settings: Settings, key: str, *supported: object) -> None:
 
 
 def decoder_fields(settings: Settings) -> dict[str, Any]:
-    require(settings, "hidden_act", "silu")
-    require(settings, "attention_bias", False)
-    require(settings, "mlp_bias", False)
     rope, longest = _rope_fields(rope_settings(settings)), settings["max_position_embeddings"]
     if yarn := rope.get("yarn"):  # users add YaRN to a config, and leave its length as it was
         longest = max(longest, int(yarn["factor"] * yarn["original_positions"]))
-    if (window := settings.get("sliding_window")) and window < longest and settings.get("use_sliding_window", True):
+    window = settings.get("sliding_window")
+    if not window and "sliding_attention" in settings.get("layer_types", ()):
+        raise RapidMoEError("This model's layer_types ask for a sliding window, and it has none.")
+    if window and window < longest:
         log.warning("The context is limited to this model's sliding window, %d tokens.", window)
         longest = window
     return {
@@ -47,17 +58,22 @@ def decoder_fields(settings: Settings) -> dict[str, Any]:
 
 def grouped_query_fields(settings: Settings, **options: bool) -> dict[str, Any]:
     heads = settings["num_attention_heads"]
-    head_dim, kv_heads = settings.get("head_dim") or settings["hidden_size"] // heads, settings["num_key_value_heads"]
-    attention = {"type": "grouped-query", "kv_heads": kv_heads or heads, "head_dim": head_dim}
+    head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
+    attention = {"type": "grouped-query", "kv_heads": settings.get("num_key_value_heads", heads), "head_dim": head_dim}
     return {"attention": attention | options, "attention_scale": head_dim**-0.5}
 
 
 def rope_settings(settings: Settings) -> dict[str, Any]:
     """Publishers write `rope_theta` and `rope_scaling`, and transformers 5 writes `rope_parameters`."""
-    outer = {key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings}
-    rope = outer | (settings.get("rope_parameters") or {}) | (settings.get("rope_scaling") or {})
-    kind = (settings.get("rope_scaling") or {}).get("type") or rope.get("rope_type") or rope.get("type")
-    return {"original_max_position_embeddings": settings["max_position_embeddings"], **rope, "rope_type": kind}
+    longest = settings["max_position_embeddings"]
+    rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters", {}))
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    if "rope_theta" not in rope:
+        rope["rope_theta"] = settings.get("rope_parameters", {}).get("rope_theta") or settings["rope_theta"]
+    original = "original_max_position_embeddings"
+    rope[original] = settings.get(original) or rope.get(original, longest)
+    rope.setdefault("factor", longest / rope[original])
+    return rope
 
 
 def yarn_gain(rope: Settings, strength: float) -> float:
@@ -67,7 +83,6 @@ def yarn_gain(rope: Settings, strength: float) -> float:
 
 def _rope_fields(rope: Settings) -> dict[str, Any]:
     require(rope, "rope_type", "default", "yarn")
-    require(rope, "partial_rotary_factor", 1)
     require(rope, "truncate", True)
     if rope["rope_type"] != "yarn":
         return {"theta": rope["rope_theta"]}
@@ -86,8 +101,10 @@ def common_gguf_settings(model: GgufModel) -> dict[str, Any]:
     """Many keys are optional, so widths come from the tensors."""
     if not (down := model.shape("ffn_down_exps", "ffn_down.0")) or not (embedding := model.shape("token_embd")):
         raise RapidMoEError(f"{model.path} is not a Mixture-of-Experts model: it has no experts, or no embedding.")
+    if not model.get("attention.kv_lora_rank"):
+        model.check_keys(GGUF_PLAIN_ROUTING)
     heads = model["attention.head_count"]
-    head_dim = model.shape("attn_output")[-1] // heads
+    head_dim = model.columns("attn_output") // heads
     return {
         "num_hidden_layers": model["block_count"] - model.get("nextn_predict_layers", 0),
         "num_nextn_predict_layers": model.get("nextn_predict_layers"),
@@ -109,15 +126,24 @@ def common_gguf_settings(model: GgufModel) -> dict[str, Any]:
 
 
 def _gguf_rope(model: GgufModel, head_dim: int) -> dict[str, Any]:
-    factor = model.get("rope.scaling.factor") or 1
+    key = "rope.scaling.factor" if model.get("rope.scaling.factor") is not None else "rope.scale_linear"
+    factor = model.get(key) or 1
     kind = model.get("rope.scaling.type", "linear")
-    turned = head_dim if model.get("attention.kv_lora_rank") else model.get("rope.dimension_count", head_dim)
+    model.check_keys({"rope.scaling.type": Only("none", "linear", "yarn")})
+    if factor == 1 or kind == "none":
+        kind = "default"
+    elif kind != "yarn":
+        raise RapidMoEError(
+            f"In {model.path}, {key} {factor:g} with rope.scaling.type {kind!r} is not supported. Supported: 'yarn'."
+        )
+    if not model.get("attention.kv_lora_rank"):
+        model.check_keys({"rope.dimension_count": Only(head_dim)})
     return {
         "rope_theta": model.get("rope.freq_base", 1e4),
-        "rope_type": "default" if factor == 1 or kind == "none" else kind,
+        "rope_type": kind,
         "factor": factor,
-        "partial_rotary_factor": turned / head_dim,
-        "original_max_position_embeddings": model.get("rope.scaling.original_context_length", model["context_length"]),
+        "original_max_position_embeddings": model.get("rope.scaling.original_context_length"),
         "attention_factor": model.get("rope.scaling.yarn_attn_factor"),
-        **{key: model.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")},
+        "beta_fast": model.get("rope.scaling.yarn_beta_fast"),
+        "beta_slow": model.get("rope.scaling.yarn_beta_slow"),
     }

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rapidmoe.models.architectures import recognize
 from rapidmoe.models.catalogue import Catalogue
+from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.config import GroupedQuery, Latent
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import Floats, StoredTensor
@@ -43,7 +44,8 @@ class SourceModel:
         config, table = self.config, (self.config.vocab_size, self.config.hidden)
 
         self.embedding = _pieces(self._catalogue.get("token_embd", table))
-        self._catalogue.find("output")  # some checkpoints repeat a tied one
+        if config.tied_head and self._catalogue.find("output"):
+            _require_tied(self._catalogue.get("output", table), self.embedding)
         output = self.embedding if config.tied_head else _pieces(self._catalogue.get("output", table))
         self.head = {"output": output, "norm": _pieces(self._catalogue.get("output_norm", (config.hidden,)))}
         self.layers = [self._attention(layer) | self._feed_forward(layer) for layer in range(config.layers)]
@@ -150,6 +152,15 @@ class SourceModel:
 def read_whole(pieces: Pieces) -> Floats:
     """Flat."""
     return np.concatenate([read().ravel() for read in pieces])
+
+
+def _require_tied(head: StoredTensor, embedding: Pieces) -> None:
+    """Some checkpoints repeat a tied head. If the copy differs, the config and the weights are two different models."""
+    if not all(np.array_equal(ours(), theirs()) for ours, theirs in zip(_pieces(head), embedding, strict=True)):
+        raise RapidMoEError(
+            f"{head.name} in {head.path} differs from the embedding, though tie_word_embeddings is true. "
+            "Set that to false in config.json to use this head."
+        )
 
 
 def _pieces(tensor: StoredTensor) -> Pieces:

@@ -13,6 +13,8 @@ from rapidmoe.weights.codes import ROTATION_BLOCK
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 SizeOrZero = Annotated[int, Meta(ge=0, le=1 << 24)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
+LayerCount = Annotated[int, Meta(ge=1, le=256)]
+RopeTheta = Annotated[float, Meta(gt=1, le=1e30)]
 
 
 class GroupedQuery(Struct, frozen=True, tag="grouped-query"):
@@ -52,7 +54,7 @@ class Yarn(Struct, frozen=True):
 
 
 class Rope(Struct, frozen=True):
-    theta: Annotated[float, Meta(gt=1, le=1e30)]
+    theta: RopeTheta
     gain: Positive = 1.0
     yarn: Yarn | None = None
 
@@ -74,7 +76,7 @@ class Router(Struct, frozen=True):
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
     architecture: str
-    layers: Annotated[int, Meta(ge=1, le=256)]
+    layers: LayerCount
     hidden: Size
     heads: Size
     attention: GroupedQuery | Latent

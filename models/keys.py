@@ -1,0 +1,169 @@
+"""Every key of config.json and of a GGUF header that shapes the model (docs/models.md). No other key is read."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from rapidmoe.weights.config import LayerCount, Positive, RopeTheta, Size, SizeOrZero
+from rapidmoe.weights.keys import KeyTable, Only
+
+_NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
+
+CONFIG_KEYS: KeyTable = {
+    "model_type": str,
+    "num_hidden_layers": LayerCount,
+    "num_nextn_predict_layers": SizeOrZero,
+    "num_mtp_layers": SizeOrZero,
+    "hidden_size": Size,
+    "vocab_size": Size,
+    "rms_norm_eps": Positive,
+    "tie_word_embeddings": bool,
+    "per_layer_config": Only(),
+    "transformers_weights": Only(),
+    # Attention.
+    "num_attention_heads": Size,
+    "num_key_value_heads": Size,
+    "head_dim": SizeOrZero,
+    "qkv_bias": bool,
+    "q_lora_rank": SizeOrZero,
+    "kv_lora_rank": Size,
+    "qk_nope_head_dim": Size,
+    "qk_rope_head_dim": Size,
+    "v_head_dim": Size,
+    "sliding_window": SizeOrZero,
+    "use_sliding_window": bool,
+    "layer_types": list[Literal["full_attention", "sliding_attention"]],
+    "attention_bias": Only(False),
+    "attention_chunk_size": Only(),
+    "is_causal": Only(True),
+    "llama_4_scaling": Only(),
+    # RoPE.
+    "max_position_embeddings": Size,
+    "original_max_position_embeddings": Size,
+    "rope_theta": RopeTheta,
+    "rope_scaling": dict[str, Any],
+    "rope_parameters": dict[str, Any],
+    "rope_interleave": bool,
+    "partial_rotary_factor": Only(1),
+    # MLPs and experts.
+    "intermediate_size": Size,
+    "moe_intermediate_size": Size,
+    "shared_expert_intermediate_size": SizeOrZero,
+    "n_shared_experts": SizeOrZero,
+    "first_k_dense_replace": SizeOrZero,
+    "hidden_act": Only("silu", "swish"),
+    "mlp_bias": Only(False),
+    "moe_layer_freq": Only(1),
+    "decoder_sparse_step": Only(1),
+    "mlp_only_layers": Only(),
+    # Routing.
+    "n_routed_experts": Size,
+    "num_local_experts": Size,
+    "num_experts": Size,
+    "num_experts_per_tok": Size,
+    "norm_topk_prob": bool,
+    "scoring_func": str,
+    "topk_method": str,
+    "n_group": Size,
+    "topk_group": Size,
+    "routed_scaling_factor": Positive,
+    # Constant scales, and clipping.
+    "attention_multiplier": Positive,
+    "embedding_multiplier": Positive,
+    "residual_multiplier": Positive,
+    "logits_scaling": Positive,
+    "clip_qkv": Only(),
+    "swiglu_limit": Only(0),
+    "attn_logit_softcapping": Only(0),
+    "final_logit_softcapping": Only(0),
+}
+
+# These are the keys within `rope_scaling` or `rope_parameters`.
+ROPE_KEYS: KeyTable = {
+    "rope_type": str,
+    "type": str,
+    "rope_theta": RopeTheta,
+    "factor": Positive,
+    "original_max_position_embeddings": Size,
+    "attention_factor": Positive,
+    "mscale": _NotNegative,
+    "mscale_all_dim": _NotNegative,
+    "beta_fast": _NotNegative,
+    "beta_slow": _NotNegative,
+    "truncate": bool,
+    "partial_rotary_factor": Only(1),
+    "attn_factor": Only(1),
+    "extrapolation_factor": Only(1),
+    "llama_4_scaling_beta": Only(0),
+    "full_attention": Only(),
+    "sliding_attention": Only(),
+}
+
+# Each of these follows the architecture's name. The header's widths are not among them, since the tensors show those.
+GGUF_KEYS: KeyTable = {
+    "block_count": LayerCount,
+    "nextn_predict_layers": SizeOrZero,
+    "leading_dense_block_count": SizeOrZero,
+    "context_length": Size,
+    "embedding_length": Size,
+    "pooling_type": Only(0),
+    "hidden_activation": Only("silu", "swish", "swiglu"),
+    # Attention.
+    "attention.head_count": Size,
+    "attention.head_count_kv": Size,
+    "attention.key_length": Size,
+    "attention.key_length_mla": SizeOrZero,
+    "attention.q_lora_rank": SizeOrZero,
+    "attention.kv_lora_rank": Size,
+    "attention.layer_norm_rms_epsilon": Positive,
+    "attention.sliding_window": SizeOrZero,
+    "attention.causal": Only(True),
+    "attention.temperature_scale": Only(0),
+    "attention.max_alibi_bias": Only(0),
+    # RoPE.
+    "rope.freq_base": RopeTheta,
+    "rope.dimension_count": Size,
+    "rope.scale_linear": _NotNegative,
+    "rope.scaling.type": str,
+    "rope.scaling.factor": _NotNegative,
+    "rope.scaling.original_context_length": Size,
+    "rope.scaling.finetuned": bool,
+    "rope.scaling.yarn_log_multiplier": _NotNegative,
+    "rope.scaling.yarn_attn_factor": Positive,
+    "rope.scaling.yarn_beta_fast": _NotNegative,
+    "rope.scaling.yarn_beta_slow": _NotNegative,
+    "rope.scaling.yarn_truncate": Only(True),
+    "rope.scaling.yarn_ext_factor": Only(1, -1),
+    "rope.scaling.attn_factor": Only(1),
+    # Routing.
+    "expert_count": SizeOrZero,
+    "expert_used_count": SizeOrZero,
+    "expert_shared_count": SizeOrZero,
+    "expert_group_count": SizeOrZero,
+    "expert_group_used_count": SizeOrZero,
+    "expert_gating_func": Literal[0, 1, 2],  # These stand for unstated, softmax and sigmoid.
+    "expert_weights_norm": bool,
+    "expert_weights_scale": _NotNegative,
+    # Constant scales, and clipping.
+    "attention.scale": Positive,
+    "embedding_scale": Positive,
+    "residual_scale": Positive,
+    "logit_scale": Positive,
+    "attention.clamp_kqv": Only(0),
+    "swiglu_clamp": Only(0),
+    "swiglu_clamp_exp": Only(0),
+    "swiglu_clamp_shexp": Only(0),
+    "attn_logit_softcapping": Only(0),
+    "router_logit_softcapping": Only(0),
+    "final_logit_softcapping": Only(0),
+}
+
+# Only DeepSeek routes by groups, with a sigmoid or with a scale.
+GGUF_PLAIN_ROUTING: KeyTable = {
+    "expert_group_count": Only(0, 1),
+    "expert_gating_func": Only(0, 1),
+    "expert_weights_scale": Only(0, 1),
+}
+
+# With this key, the stored matrices are rotated, and llama.cpp rotates their inputs to match.
+GGUF_GLOBAL_KEYS: KeyTable = {"prism.hadamard.version": Only()}

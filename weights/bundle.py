@@ -13,6 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.text import decode_text
+from rapidmoe.weights import refresh
 from rapidmoe.weights.config import ModelConfig
 from rapidmoe.weights.files import Part, read_part, replacing
 from rapidmoe.weights.parallel import on_all_cores
@@ -169,7 +171,7 @@ class Bundle(Served):
     def calibration(self) -> Calibration | None:
         path = self.folder / CALIBRATION
         try:
-            sealed = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Sealed)
+            sealed = msgspec.json.decode(decode_text(path.read_bytes()), type=_Sealed)
             if sealed.sha256 == self._seal(sealed.calibration):
                 return msgspec.convert(sealed.calibration, Calibration)
         except FileNotFoundError:
@@ -185,8 +187,17 @@ class Bundle(Served):
         write_json(self.folder / CALIBRATION, _Sealed(calibration, self._seal(calibration)))
 
     def tokenizer(self) -> Tokenizer:
-        config = msgspec.json.decode(self._verified(TOKENIZER_CONFIG).read_bytes(), type=TokenizerConfig)
-        return Tokenizer(self._verified(TOKENIZER).read_text("utf-8"), config)
+        """Returns the stored tokenizer, unless it is out of date and can be brought up to date."""
+        path = self._verified(TOKENIZER_CONFIG)
+        fields = msgspec.json.decode(path.read_bytes())
+        stored = Tokenizer(
+            decode_text(self._verified(TOKENIZER).read_bytes()), msgspec.convert(fields, TokenizerConfig)
+        )
+        if "sampling" not in fields:  # The first release wrote it.
+            stored = refresh.repaired(stored)
+        elif not refresh.edited_since(self.source, path):
+            return stored
+        return refresh.from_source(stored, refresh.copies_on_disk(self.source), self.manifest.origin.source_fingerprint)
 
     def check_ahead(self, names: Iterable[str]) -> None:
         if self.releases_files:  # the page cache could not hold them until they are loaded
@@ -210,7 +221,7 @@ class Bundle(Served):
 
     def _read_manifest(self) -> Manifest:
         try:
-            text = (self.folder / MANIFEST).read_text("utf-8-sig")
+            text = decode_text((self.folder / MANIFEST).read_bytes())
             if (version := msgspec.json.decode(text, type=_Version).format_version) != FORMAT_VERSION:
                 raise RapidMoEError(
                     f"The bundle {self.folder} has format version {version}, and this RapidMoE reads version "

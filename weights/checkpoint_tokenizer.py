@@ -99,8 +99,8 @@ def read_tokenizer(config_path: Path, model_settings: Mapping[str, Any]) -> Toke
     generation_path = folder / GENERATION_CONFIG if (folder / GENERATION_CONFIG).exists() else config_path
     generation = read_json(generation_path)
     stops = _end_tokens(generation, generation_path) + _end_tokens(model_settings, config_path)
-    if spellings.get("eos_token"):
-        stops.append(native.token_to_id(spellings["eos_token"]))
+    if (eos := native.token_to_id(spellings.get("eos_token", ""))) is not None:
+        stops.append(eos)
     templates = _templates(folder, settings)
     config = TokenizerConfig(
         chat_template=templates.get("default"),

@@ -161,7 +161,9 @@ def write_folder(folder, config, shards, count):
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
     make_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
-    settings = {"chat_template": TEMPLATE, "eos_token": CONTROLS[0], "tokenizer_class": "PreTrainedTokenizerFast"}
+    settings = {"chat_template": TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}
+    if config.get("eos_token_id") is not None:  # Some tests need a model that never stops.
+        settings["eos_token"] = CONTROLS[0]
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

@@ -49,7 +49,7 @@ class Evaluation(Struct, frozen=True):
 
 
 def require_source(model: SourceModel, bundles: Sequence[Bundle]) -> None:
-    found = fingerprint(model.source, model.source.tokenizer())
+    found = fingerprint(model.source)
     for bundle in bundles:
         if bundle.manifest.origin.source_fingerprint != found:
             raise RapidMoEError(

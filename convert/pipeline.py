@@ -11,7 +11,7 @@ from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.printing import printable
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.convert.rig import local_host
-from rapidmoe.convert.texts import calibration_sequences, digest
+from rapidmoe.convert.texts import digest
 from rapidmoe.kernels.reference import HOST
 from rapidmoe.models.source import Pieces, SourceModel
 from rapidmoe.moe.arbiter import first_profile
@@ -35,10 +35,10 @@ def convert(
 ) -> None:
     """Does nothing if `out` already holds the result, and resumes if it holds a part. Tensors are held in `place`."""
     config, path, tokenizer = model.config, model.source.path, model.source.tokenizer()
-    sequences = calibration_sequences(tokenizer, calibration, config.max_positions)
+    sequences = workspace.sequences_for(out, model.source, tokenizer, calibration, config.max_positions)
     if max(map(max, sequences)) >= config.vocab_size:
         raise RapidMoEError(f"The tokenizer in {path} has more tokens than the model's {config.vocab_size}.")
-    origin = bundle.Origin(recipe, fingerprint(model.source, tokenizer), digest(sequences))
+    origin = bundle.Origin(recipe, fingerprint(model.source), digest(sequences))
     with workspace.writing(out):
         workspace.claim(out, origin)
         if not bundle.is_bundle(out):

@@ -11,10 +11,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rapidmoe.convert.texts import calibration_sequences, digest
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights import version1
 from rapidmoe.weights.bundle import UNFINISHED, Bundle, Origin, is_bundle, layer_files, write_json
 from rapidmoe.weights.config import ModelConfig
 from rapidmoe.weights.files import UNFINISHED_SUFFIX, locked, replacing
+from rapidmoe.weights.source import Source
+from rapidmoe.weights.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +41,23 @@ def writing(folder: Path) -> Iterator[None]:
         ) from None
 
 
+def sequences_for(
+    folder: Path, source: Source, tokenizer: Tokenizer, text: Path | None, max_positions: int
+) -> list[list[int]]:
+    """Returns the calibration tokens, cut as the first release cut them if it began the conversion in `folder`."""
+    sequences = calibration_sequences(tokenizer, text, max_positions)
+    found = _stored_origin(folder)
+    if found and found.calibration_sha256 != digest(sequences):
+        earlier = calibration_sequences(version1.calibration_tokenizer(source), text, max_positions)
+        if found.calibration_sha256 == digest(earlier):
+            return earlier
+    return sequences
+
+
 def vet(folder: Path, origin: Origin) -> bool:
     """Whether the folder holds this conversion, or a part of it. If it holds anything else, it is refused."""
-    if is_bundle(folder):
-        _require_same(folder, "a bundle", Bundle(folder).manifest.origin, origin)
-    elif (folder / UNFINISHED).exists():
-        try:
-            found = msgspec.json.decode((folder / UNFINISHED).read_bytes(), type=Origin)
-        except msgspec.DecodeError:
-            raise RapidMoEError(f"{folder / UNFINISHED} is damaged. Delete the folder and convert again.") from None
-        _require_same(folder, "an unfinished conversion", found, origin)
+    if found := _stored_origin(folder):
+        _require_same(folder, "a bundle" if is_bundle(folder) else "an unfinished conversion", found, origin)
     elif names := sorted({path.name for path in folder.glob("*")} - {UNFINISHED + UNFINISHED_SUFFIX, "lost+found"}):
         raise RapidMoEError(f"{folder} already holds other files, such as {names[0]}. Choose a new or empty folder.")
     else:
@@ -91,6 +102,17 @@ def load_progress(folder: Path, config: ModelConfig) -> tuple[int, NDArray[np.fl
 def clear_progress(folder: Path) -> None:
     for name in (_PROGRESS, UNFINISHED):
         (folder / name).unlink(missing_ok=True)
+
+
+def _stored_origin(folder: Path) -> Origin | None:
+    if is_bundle(folder):
+        return Bundle(folder).manifest.origin
+    if not (folder / UNFINISHED).exists():
+        return None
+    try:
+        return msgspec.json.decode((folder / UNFINISHED).read_bytes(), type=Origin)
+    except msgspec.DecodeError:
+        raise RapidMoEError(f"{folder / UNFINISHED} is damaged. Delete the folder and convert again.") from None
 
 
 def _require_same(folder: Path, holds: str, found: Origin, wanted: Origin) -> None:

@@ -14,10 +14,10 @@ from rapidmoe.launch import hub
 from rapidmoe.launch.hub import HubModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.bundle import MANIFEST, UNFINISHED, Bundle, RecipeName
-from rapidmoe.weights.checkpoint import CHECKPOINT_FILE
 from rapidmoe.weights.files import locked
 from rapidmoe.weights.gguf_model import shards_of
 from rapidmoe.weights.source import source_path
+from rapidmoe.weights.version1 import STAMPED_FILE
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def folder_for(source: Path | HubModel, recipe: RecipeName) -> Path:
     """A local source gets a new place when its files change."""
     if isinstance(source, HubModel):
         return home() / f"{str(source).replace('/', '--').replace(':', '--')}.{recipe}"
-    own = (path for path in source.glob("*") if CHECKPOINT_FILE.fullmatch(path.name))
+    own = (path for path in source.glob("*") if STAMPED_FILE.fullmatch(path.name))
     paths = [path for path in (sorted(own) if source.is_dir() else shards_of(source)) if path.exists()]
     stamp = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
     return home() / f"{source.name.removesuffix('.gguf')}-{hashlib.sha256(stamp.encode()).hexdigest()[:12]}.{recipe}"

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from rapidmoe.convert import cost, workspace
-from rapidmoe.convert.texts import calibration_sequences, digest
+from rapidmoe.convert.texts import digest
 from rapidmoe.launch import cache, hub, sources
 from rapidmoe.launch.hub import HubModel
 from rapidmoe.launch.preflight import software_lacking
@@ -85,7 +85,7 @@ def _vet_download(model: HubModel, out: Path, recipe: RecipeName, calibration: P
         raise RapidMoEError(f"{out} holds a bundle of {Bundle(out).source}. Choose another folder, or delete that one.")
     peeked = hub.peek(model, with_tokenizer=True)
     config = SourceModel(peeked).config if model.quant else recognize(peeked).config
-    sequences = calibration_sequences(peeked.tokenizer(), calibration, config.max_positions)
+    sequences = workspace.sequences_for(out, peeked, peeked.tokenizer(), calibration, config.max_positions)
     workspace.vet(out, Origin(recipe, workspace.NOT_YET_KNOWN, digest(sequences)))
     return config
 

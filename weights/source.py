@@ -7,7 +7,6 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights import version1
 from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel, gguf_models, shards_of
-from rapidmoe.weights.tokenizer import Tokenizer
 
 Source = Checkpoint | GgufModel
 
@@ -33,7 +32,7 @@ def open_source(path: Path) -> Source:
     return Checkpoint(found) if (found := source_path(path)).is_dir() else GgufModel(found)
 
 
-def fingerprint(source: Source, _tokenizer: Tokenizer | None = None) -> str:
+def fingerprint(source: Source) -> str:
     """Tells models apart by content, without reading hundreds of gigabytes: weights are only sampled.
 
     Bundles store it, so it must stay the same from one release to the next.

@@ -184,7 +184,7 @@ def poison(tensors):
         (lambda tensors: tensors.pop("model.norm.weight"), None, "no tensor model.norm.weight"),
         (None, ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (None, ("tokenizer.json", b"{}"), "is not a tokenizer"),
-        (None, ("generation_config.json", b'{"eos_token_id": "0"}'), "eos_token_id"),
+        (None, ("generation_config.json", b'{"eos_token_id": "end"}'), "eos_token_id"),
         (None, ("config.json", b"{"), "is not a JSON object"),
         (None, ("config.json", json.dumps(tiny.CONFIG | {"vocab_size": 400}).encode()), "the config implies"),
     ],

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 from rapidmoe.convert.evaluate import require_source
+from rapidmoe.launch.cache import folder_for
 from rapidmoe.protocols.api import SamplingOptions
 from rapidmoe.weights.bundle import Bundle, Checksum
 from rapidmoe.weights.source import open_source
@@ -106,6 +107,20 @@ def resume(source, out, calibration_sha256, fingerprint):
     text = out.with_name("calibration.txt")
     text.write_text(CALIBRATION_TEXT)
     return Bundle(convert_quietly(source, out, text))
+
+
+def test_files_that_the_first_release_did_not_read_leave_a_bundles_place_in_the_cache(tmp_path):
+    source = write_checkpoint(tmp_path / "source")
+    place = folder_for(source, "neuron")
+    (source / "special_tokens_map.json").unlink()
+    (source / "added_tokens.json").unlink()
+    assert folder_for(source, "neuron") == place
+
+
+def test_a_released_conversion_resumes_on_its_own_tokens_though_a_bos_is_now_found(tmp_path):
+    settings = FILES["tokenizer_config.json"] | {"add_bos_token": True}
+    source = write_checkpoint(tmp_path / "source", files=FILES | {"tokenizer_config.json": settings})
+    assert resume(source, tmp_path / "bundle", CALIBRATION_SHA256, CHECKPOINT_FINGERPRINT).tokenizer().encode("") == [1]
 
 
 def test_eval_knows_the_source_of_a_released_bundle(tmp_path):

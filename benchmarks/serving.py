@@ -12,29 +12,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import msgpack
 import psutil
-import zmq
 
 from support.launch import Server
+from support.wire import Wire
 
 CLIENTS, CONTEXT = 8, 4096  # the pool is soon all touched, so later growth would be a leak
 PATIENCE_MS = 120_000
-
-
-class Wire:
-    """Unlike the Python client, it would see a second ending."""
-
-    def __init__(self, endpoint):
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
-        self.socket.rcvtimeo, self.socket.linger = PATIENCE_MS, 0
-        self.socket.connect(endpoint)
-
-    def send(self, name, op, **fields):
-        self.socket.send(msgpack.packb({"v": 1, "id": name, "op": op, **fields}))
-
-    def receive(self):
-        return msgpack.unpackb(self.socket.recv())
 
 
 def family(server):
@@ -46,20 +30,20 @@ def soak(server, client, tokens, requests):
     ended, memory_mb = itertools.count(1), {}
 
     def work(number):
-        rng, wire, endings = random.Random(number), Wire(server.endpoint), []
+        rng, wire, endings = random.Random(number), Wire(server.endpoint, rcvtimeo=PATIENCE_MS), []
         for index in range(number, requests, CLIENTS):
             start, opening = rng.randrange(len(tokens) - 64), 64 * rng.randrange(4)
             prompt = tokens[opening : opening + 64] * (index % 3 == 0) + tokens[start : start + rng.randint(4, 48)]
             cancelled, at_once = index % 10 == 0, index % 20 == 0
             most = 999 if cancelled else rng.randint(2, 16)
-            wire.send(str(index), "generate", tokens=prompt, max_tokens=most, ignore_eos=True, stream=True)
+            wire.send(str(index), op="generate", tokens=prompt, max_tokens=most, ignore_eos=True, stream=True)
             if at_once:
-                wire.send(str(index), "cancel")
+                wire.send(str(index), op="cancel")
             while (reply := wire.receive())["type"] == "delta" or reply["id"] != str(index):
                 if reply["type"] != "delta":
                     endings.append(reply)
                 elif cancelled:
-                    wire.send(str(index), "cancel")
+                    wire.send(str(index), op="cancel")
             endings.append(reply)
             if (count := next(ended)) % (requests // 4) == 0:
                 memory_mb[count] = sum(process.memory_info().rss for process in family(server)) / 1e6
@@ -77,15 +61,15 @@ def soak(server, client, tokens, requests):
 
 
 def overload(server, client, tokens):
-    flooders = [Wire(server.endpoint) for _ in range(2)]
+    flooders = [Wire(server.endpoint, rcvtimeo=PATIENCE_MS) for _ in range(2)]
     for index in range(256):
-        flooders[index % 2].send(str(index), "generate", tokens=tokens[index : index + 200], ignore_eos=True)
+        flooders[index % 2].send(str(index), op="generate", tokens=tokens[index : index + 200], ignore_eos=True)
     while (status := client.status()).running + status.waiting < 256:
         time.sleep(0.05)
-    wire = Wire(server.endpoint)
+    wire = Wire(server.endpoint, rcvtimeo=PATIENCE_MS)
 
     def over_zeromq():
-        wire.send("a", "generate", prompt="Hello")
+        wire.send("a", op="generate", prompt="Hello")
         return wire.receive()["code"] == "overloaded"
 
     def over_http():

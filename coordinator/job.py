@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.steps import Outcome, Segment
@@ -68,8 +68,9 @@ class Job:
     async def unless_ended(self, work: Awaitable[Result]) -> Result:
         """Awaits some work. If the request ends first, stops the work and raises Abandoned or the request's error."""
         task = asyncio.ensure_future(work)
+        either: list[asyncio.Future[Any]] = [task, self._ended]
         try:
-            await asyncio.wait([task, self._ended], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
                 await asyncio.wait([task], timeout=_GRACE_S)
         finally:

@@ -130,11 +130,15 @@ def test_it_calls_a_tool_and_uses_its_result_through_the_official_clients(first_
         chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
         asked = {"model": "any", "temperature": 0, "max_tokens": 100}
         tools = [{"type": "function", "function": tool | {"parameters": city}}]
-        message = chat.create(**asked, tools=tools, messages=[question]).choices[0].message
+        first = chat.create(**asked, tools=tools, messages=[question])
+        message = first.choices[0].message
         (call,) = message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
         turns = [question, message, {"role": "tool", "tool_call_id": call.id, "content": weather}]
-        assert "17" in chat.create(**asked, tools=tools, messages=turns).choices[0].message.content
+        second = chat.create(**asked, tools=tools, messages=turns)
+        assert "17" in second.choices[0].message.content
+        # The call is written back as Granite wrote it, so every whole page of the first round is reused.
+        assert second.usage.prompt_tokens_details.cached_tokens == (first.usage.total_tokens - 1) // 32 * 32
 
         messages = anthropic.Anthropic(base_url=server.url, api_key="none").messages
         asked = {"model": "any", "max_tokens": 100, "tools": [tool | {"input_schema": city}]}

@@ -98,7 +98,8 @@ class Tokenizer:
             for index, token in self._controls.items()
         }
         aliased.add_tokens(list(aliases.values()))
-        return aliased, {aliased.token_to_id(alias.content): index for index, alias in aliases.items()}
+        alias_ids = {token.content: index for index, token in aliased.get_added_tokens_decoder().items()}
+        return aliased, {alias_ids[alias.content]: index for index, alias in aliases.items()}
 
     def _is_control(self, token: AddedToken) -> bool:
         spelling = token.content

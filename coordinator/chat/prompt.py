@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import msgspec
@@ -64,7 +64,7 @@ class Prompter:
         cpu_s = min(0.5 + characters / 500_000 + len(request.messages) / 5000, self._tokenizing.cpu_s)
         with limited(Limit("rendering the chat template", cpu_s, self._memory_bytes)):
             try:
-                turns = [self._turn(*each) for each in zip_longest(request.messages, written_calls, fillvalue="")]
+                turns = list(map(self._turn, request.messages, chain(written_calls, repeat(""))))
                 text = self._render(template, request, turns)
             except TypeError as error:
                 raise RequestError("bad_request", f"tools and their arguments must be plain JSON: {error}") from None
@@ -125,13 +125,11 @@ class Prompter:
 
     def _content(self, message: Message) -> str:
         """Returns a message's text in disguise. Only the tags around the assistant's own reasoning stay tags."""
-        disguise = self._tokenizer.disguise
-        content: str
+        disguise: Callable[[str], str] = self._tokenizer.disguise
         if found := _inline_reasoning(message):
-            content = (found[1] or "") + disguise(found[2]) + END_THINK + disguise(message.content[found.end() :])
-        else:
-            content = disguise(message.content)
-        return content
+            opener: str = found[1] or ""
+            return opener + disguise(found[2]) + END_THINK + disguise(message.content[found.end() :])
+        return disguise(message.content)
 
     def _id(self, given: str) -> str:
         """A conversation that was begun with another server has that one's ids."""

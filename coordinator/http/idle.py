@@ -17,7 +17,7 @@ class TimedProtocol(H11Protocol):
         self._deadline: asyncio.TimerHandle = self.loop.call_later(FIRST_REQUEST_S, self._close_if_idle)
 
     def on_response_complete(self) -> None:
-        super().on_response_complete()  # type: ignore[no-untyped-call]
+        super().on_response_complete()
         self._deadline.cancel()
         self._deadline = self.loop.call_later(NEXT_REQUEST_S, self._close_if_idle)
 

@@ -15,32 +15,8 @@ from rapidmoe.coordinator.http.idle import FIRST_REQUEST_S
 
 from support import parrot
 from support.launch import wait_until
+from support.limits import HELLO, LOOPING, PAST_A_LIMIT, private_bytes, with_properties
 from support.wire import Wire
-
-HELLO = [{"role": "user", "content": "Hello"}]
-LOOPING = [{"role": "user", "content": "Loop."}]
-
-
-def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "string"}
-
-
-def chained(count):
-    links = {f"d{n}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(count)}
-    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{count}": {"type": "string"}}}
-
-
-def with_properties(count, description=""):
-    return {"properties": {f"p{n}": {"type": "string", "description": description} for n in range(count)}}
-
-
-def private_bytes(coordinator):
-    """Returns the memory of the coordinator and its sandboxes, with what they share counted once."""
-    total = coordinator.memory_info().rss
-    for sandbox in coordinator.children():
-        with suppress(psutil.Error):
-            total += max(sandbox.memory_info().rss - coordinator.memory_info().rss, 0)
-    return total
 
 
 @pytest.fixture
@@ -53,21 +29,6 @@ def wire(scripted):
 @pytest.fixture
 def coordinator(wire):
     return psutil.Process(wire.ask(op="status")["pid"])
-
-
-PAST_A_LIMIT = {
-    "a chain of definitions": (lambda: {"schema": chained(6000)}, "compiling the schemas"),
-    "many properties": (lambda: {"schema": with_properties(10_000)}, "1000 properties at most"),
-    "a deep tool": (lambda: {"tools": [{"name": "a", "parameters": nested(300)}]}, "100 levels deep"),
-    "a deep past call": (
-        lambda: {"messages": [{"role": "assistant", "tool_calls": [{"name": "a", "arguments": nested(300)}]}]},
-        "100 levels deep",
-    ),
-    "a large tool": (lambda: {"tools": [{"name": "a", "description": "a" * 2_000_000}]}, "1048576 bytes"),
-    "many lists": (lambda: {"schema": {"examples": [[[]] * 1_000_000] * 7}}, "200000 lists and maps"),
-    "a template that loops": (lambda: {"messages": LOOPING}, "rendering the chat template took more than"),
-    "a template that grows": (lambda: {"messages": [{"role": "user", "content": "Grow."}]}, "limit of 128 MiB"),
-}
 
 
 @pytest.mark.parametrize("case", PAST_A_LIMIT)

@@ -143,6 +143,16 @@ def test_a_prefix_is_shared_only_within_one_host_and_one_user_or_salt(server):
     assert cached_tokens(user="dee", headers={"x-forwarded-for": "127.0.0.2"}) == 0
 
 
+def test_the_models_own_sampling_settings_are_the_defaults(scripted):
+    """Its generation_config.json has a `top_k` of 1, under which no temperature matters."""
+
+    def answer(**fields):
+        body = HELLO | {"temperature": 100, "max_tokens": 20, "seed": 0} | fields
+        return scripted.ask("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"]
+
+    assert [answer(**fields) == parrot.GREETING for fields in ({}, {"top_k": 0}, {"top_k": -1})] == [True, False, False]
+
+
 def test_a_seed_of_minus_one_is_random(server):
     body = {"prompt": "a", "max_tokens": 20, "temperature": 5, "ignore_eos": True, "seed": -1}
     assert len({server.ask("/v1/completions", body)[1]["choices"][0]["text"] for _ in range(5)}) == 5

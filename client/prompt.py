@@ -1,17 +1,21 @@
 """Reads the user's messages: with editing and history at a terminal, and line by line from a pipe."""
 
+import io
 import os
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.text import read_lines
 
 _FENCE = '"""'
 
@@ -37,8 +41,8 @@ def _fence_is_open(text: str) -> bool:
 
 def _from_pipe() -> Iterator[str]:
     text = ""
-    for line in sys.stdin.buffer:
-        text += line.decode("utf-8-sig", "replace").rstrip("\r\n")
+    for line in read_lines(cast(io.BufferedIOBase, sys.stdin.buffer), "the input"):
+        text += line.removeprefix("\ufeff")  # each file that `cat` joins may bring a byte-order mark
         if _fence_is_open(text):
             text += "\n"
         elif text.endswith("\\"):
@@ -46,6 +50,8 @@ def _from_pipe() -> Iterator[str]:
         else:
             yield text
             text = ""
+    if _fence_is_open(text):
+        raise RapidMoEError(f"The input ends before the {_FENCE} that closes its last message, so that was not sent.")
     yield text
 
 

@@ -22,6 +22,11 @@ Ctrl-C stops an answer. For several lines: Alt-Enter, a backslash at the end of 
 
 # A model's output must not be able to drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_EXITS = ("/exit", "/quit")
+
+
+class _CommandError(Exception):
+    """A slash command that was not carried out. The message says why."""
 
 
 def chat(endpoint: str | None, api_key: str | None) -> None:
@@ -44,31 +49,32 @@ class Repl:
         self._thinking: bool | None = None
         self._turns: list[dict[str, str]] = []
         self._last_answer = "No answer yet."
-        self._commands: dict[str, Callable[[str], None]] = {
+        self._settings: dict[str, Callable[[str], None]] = {
             "/refine": self._set_refine,
             "/system": self._set_system,
             "/think": self._set_thinking,
+        }
+        self._actions: dict[str, Callable[[], None]] = {
             "/clear": self._clear,
             "/stats": self._stats,
-            "/help": lambda _: print(HELP),
+            "/help": lambda: print(HELP),
         }
 
     def run(self) -> None:
+        """Raises at the end of a pipe if any of its lines failed, so that a script can tell."""
         _note(f"Chatting with {self._server.model}. /help lists the commands; Ctrl-D leaves.")
         failed = False
-        for text, is_command in read_messages([*self._commands, "/exit"]):
-            name, *rest = text.split(maxsplit=1)
+        for text, is_command in read_messages([*self._settings, *self._actions, "/exit"]):
             try:
                 if not is_command:
                     self._answer(text)
-                elif name in ("/exit", "/quit"):
+                elif text in _EXITS:
                     break
-                elif name in self._commands:
-                    self._commands[name]("".join(rest))
                 else:
-                    _note(
-                        f"There is no command {name}. /help lists them; to send this as a message, start with a space."
-                    )
+                    self._run_command(text)
+            except _CommandError as error:
+                failed = True
+                _note(str(error))
             except RequestError as error:
                 if error.retryable and not sys.stdin.isatty():
                     raise
@@ -77,7 +83,20 @@ class Repl:
             except KeyboardInterrupt:
                 _note("")
         if failed and not sys.stdin.isatty():
-            raise RapidMoEError("Not every message was answered.")
+            raise RapidMoEError("Not every message was answered, or not every command carried out.")
+
+    def _run_command(self, text: str) -> None:
+        name, *rest = text.split(maxsplit=1)
+        if name in self._settings:
+            self._settings[name]("".join(rest))
+        elif text in self._actions:
+            self._actions[text]()
+        elif name in (*self._actions, *_EXITS):
+            raise _CommandError(f"Nothing may follow {name}. To send this as a message, start with a space.")
+        else:
+            raise _CommandError(
+                f"There is no command {name}. /help lists them; to send this as a message, start with a space."
+            )
 
     def _answer(self, text: str) -> None:
         turns = [*self._turns, {"role": "user", "content": text}]
@@ -111,8 +130,9 @@ class Repl:
     def _set_refine(self, argument: str) -> None:
         if argument:
             if not re.fullmatch(r"\d+\.?\d*|\.\d+", argument) or float(argument) > self._server.max_refine:
-                _note(f"R must be a number from 0 to {self._server.max_refine}.")
-                return
+                raise _CommandError(
+                    f"R must be a number from 0 to {self._server.max_refine}, written like 0.5, not {argument!r}."
+                )
             self._refine = float(argument)
         print(f"Refining {self._refine:g} of {self._server.max_refine} experts' worth of neurons.")
 
@@ -124,17 +144,16 @@ class Repl:
     def _set_thinking(self, argument: str) -> None:
         switches = {"on": True, "off": False, "-": None, "": self._thinking}
         if argument not in switches:
-            _note("Give on, off or -.")
-            return
+            raise _CommandError(f"/think takes on, off or -, not {argument!r}.")
         self._thinking = switches[argument]
         state = {True: "on", False: "off", None: "up to the model"}[self._thinking]
         print(f"Thinking is {state}.")
 
-    def _clear(self, _: str) -> None:
+    def _clear(self) -> None:
         self._turns = []
         print("Forgot the conversation.")
 
-    def _stats(self, _: str) -> None:
+    def _stats(self) -> None:
         server = self._client.status()
         gpus = sum(worker.role == "gpu" for worker in server.workers)
         print(self._last_answer)

@@ -1,6 +1,5 @@
 """The texts for calibration and evaluation, as token sequences."""
 
-import codecs
 import hashlib
 import logging
 import tomllib
@@ -13,6 +12,7 @@ import numpy as np
 
 from rapidmoe.protocols.api import Message
 from rapidmoe.protocols.errors import RapidMoEError, RequestError
+from rapidmoe.protocols.text import read_text
 from rapidmoe.weights.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _TEMPLATE_DATE = datetime(2025, 3, 14)
 
 def calibration_sequences(tokenizer: Tokenizer, path: Path | None, max_positions: int) -> list[list[int]]:
     """Each starts a context of its own: the strongest neurons fire only on a sequence's first tokens."""
-    documents = _shipped(tokenizer) if path is None else [tokenizer.encode(read_text(path, _MAX_CHARACTERS))]
+    documents = _shipped(tokenizer) if path is None else [tokenizer.encode(read_excerpts(path, _MAX_CHARACTERS))]
     opening = tokenizer.encode("")
     size = max(min(WINDOW_TOKENS, max_positions) - len(opening), 1)
     bodies = [tokens[len(opening) :] if tokens[: len(opening)] == opening else tokens for tokens in documents]
@@ -48,7 +48,8 @@ def calibration_sequences(tokenizer: Tokenizer, path: Path | None, max_positions
 def evaluation_windows(tokenizer: Tokenizer, path: Path, count: int, size: int) -> list[list[int]]:
     """Equally long and evenly spaced, without overlap. Each opens as a prompt does, with BOS if the model takes one."""
     opening = tokenizer.encode("")
-    tokens = tokenizer.encode(read_text(path, max(_MAX_EVALUATED_CHARACTERS, 32 * count * size)))[len(opening) :]
+    text = read_excerpts(path, max(_MAX_EVALUATED_CHARACTERS, 32 * count * size))
+    tokens = tokenizer.encode(text)[len(opening) :]
     if len(tokens) < MIN_WINDOW_TOKENS:
         raise RapidMoEError(
             f"{path} has {len(tokens)} tokens. An evaluation needs {MIN_WINDOW_TOKENS}, and is steady from 8,000."
@@ -69,18 +70,9 @@ def evenly(sequences: list[list[int]], most: int) -> list[list[int]]:
     return [sequences[pick] for pick in np.linspace(0, len(sequences) - 1, min(most, len(sequences))).astype(int)]
 
 
-def read_text(path: Path, most_characters: int) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark; any line endings. A longer file is sampled evenly."""
-    try:
-        with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = path.read_text("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise RapidMoEError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise RapidMoEError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise RapidMoEError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
+def read_excerpts(path: Path, most_characters: int) -> str:
+    """Returns the file's text or, if that is too long, pieces taken evenly from it."""
+    text = read_text(path)
     if len(text) <= most_characters:
         return text
     starts = range(0, len(text), len(text) // _PIECES)
@@ -89,7 +81,7 @@ def read_text(path: Path, most_characters: int) -> str:
 
 def sample_text(path: Path | None) -> str:
     if path:
-        return read_text(path, _MAX_CHARACTERS)
+        return read_excerpts(path, _MAX_CHARACTERS)
     return "\n\n".join(document.get("text") or "\n\n".join(document["chat"]) for document in _documents())
 
 

@@ -8,7 +8,17 @@ from pathlib import Path
 from environment import WHEELS
 
 # A machine that is set up for PyTorch and transformers usually lacks these, and has their own dependencies.
-PACKAGES = ["gguf", "llguidance", "msgspec", "prompt_toolkit", "pyzmq", "starlette", "uvicorn", "wcwidth"]
+PACKAGES = [
+    "gguf",
+    "llguidance",
+    "msgspec",
+    "prompt_toolkit",
+    "pyzmq",
+    "starlette",
+    "uvicorn",
+    "wcwidth",
+    "webencodings",
+]
 # pip takes only the tags that it is given. These are the versions of glibc from CentOS 7 to Debian 11.
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 32))]
 

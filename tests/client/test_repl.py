@@ -1,3 +1,4 @@
+import io
 import os
 import re
 from contextlib import ExitStack
@@ -6,6 +7,7 @@ import pexpect
 import psutil
 import pytest
 
+from rapidmoe.client import RapidMoEError, repl
 from rapidmoe.convert.pipeline import convert
 
 from support import parrot, tiny
@@ -134,3 +136,39 @@ def test_reasoning_is_shown_apart_and_stats_say_what_was_reused_and_where_the_ti
     assert result.stdout.splitlines()[:3] == [parrot.GREETING, "Thinking is off.", parrot.PLAIN]
     assert parrot.REASONING in result.stderr
     assert re.search(r"\(96 reused\).*\nEach token took [\d.]+ ms: layers [\d.]+, refining", result.stdout)
+
+
+@pytest.fixture
+def pipe_to_chat(scripted, monkeypatch):
+    def chat(data):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+        repl.chat(scripted.endpoint, None)
+
+    return chat
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_pipe_with_a_byte_order_mark_is_read(pipe_to_chat, capsys, encoding):
+    pipe_to_chat("/system Très bref 🦆\r\n/think off\r\nHello\r\n".encode(encoding))
+    assert capsys.readouterr().out.splitlines() == ["System prompt: Très bref 🦆", "Thinking is off.", parrot.PLAIN]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("/clear\ncafé au lait\n".encode("cp1252"), "Line 2 of the input is not UTF-8"),
+        ("Hello\n".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (b"/boot is full, why?", "There is no command /boot"),
+        (b"/refine 1,5", "not '1,5'"),
+        (b"/think yes", "not 'yes'"),
+        (b"/exit codes, what are they?", "Nothing may follow /exit"),
+        (b"/clear the table", "Nothing may follow /clear"),
+        (b'"""one\ntwo\n', 'ends before the """'),
+    ],
+)
+def test_a_piped_line_that_is_not_understood_fails_the_chat_with_its_cause(pipe_to_chat, capsys, data, cause):
+    with pytest.raises(RapidMoEError) as caught:
+        pipe_to_chat(data)
+    shown = capsys.readouterr()
+    assert cause in f"{shown.err}{caught.value}"
+    assert parrot.GREETING not in shown.out

@@ -77,9 +77,11 @@ def advise(kernels: str, nodes: list[NodeCheckup], gpus: list[GpuCheckup]) -> li
         f"A quota limits this process to {quota:g} cores.": quota < len(os.sched_getaffinity(0)),
     }
     for node in working:
-        advice[f"Node {node.id} has no GPU, so it refines nothing unless you give --numa off."] = bool(
-            cards and not node.gpus
+        spread = (
+            f"Node {node.id} has no GPU. Keep --numa auto, the default, which gives it a slice of every expert to "
+            "refine; --numa local would leave it idle."
         )
+        advice[spread] = bool(cards and not node.gpus and node.memory_bytes)
     for gpu in (gpu for gpu in gpus if not gpu.fault):
         advice[f"{gpu.device} will launch its kernels eagerly, which is slower: {gpu.eager_because}."] = bool(
             gpu.eager_because

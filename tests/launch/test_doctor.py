@@ -44,3 +44,5 @@ def test_advice_names_a_slow_link_an_eager_gpu_an_idle_node_and_a_refused_bindin
     advice = " ".join(advise("avx2", nodes, gpus))
     assert all(text in advice for text in ("cuda:0 has a slow", "cuda:1 will launch", "Node 1 has no GPU", "SYS_NICE"))
     assert not any(text in advice for text in ("cuda:1 has a slow", "cuda:0 will launch", "Node 0", "No GPU was"))
+    assert "Keep --numa auto" in advice
+    assert "--numa off" not in advice

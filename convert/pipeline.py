@@ -32,8 +32,12 @@ def convert(
     calibration: Path | None,
     report: workspace.Report,
     place: torch.device = HOST,
+    hub_id_at_commit: str | None = None,
 ) -> None:
-    """Does nothing if `out` already holds the result, and resumes if it holds a part. Tensors are held in `place`."""
+    """Does nothing if `out` already holds the result, and resumes if it holds a part. Tensors are held in `place`.
+
+    The bundle is named `hub_id`, and `rapidmoe eval` finds its source by `hub_id_at_commit` whatever is uploaded later.
+    """
     config, path, tokenizer = model.config, model.source.path, model.source.tokenizer()
     sequences = workspace.sequences_for(out, model.source, tokenizer, calibration, config.max_positions)
     if max(map(max, sequences)) >= config.vocab_size:
@@ -45,9 +49,8 @@ def convert(
             cost.require_room({out: cost.missing_bytes(config, recipe, out)})
             _write_ends(model, tokenizer, out)
             _write_layers(model, SourcePass(model, sequences, place), recipe, out, report)
-            bundle.write_manifest(
-                out, hub_id or printable(path.name), hub_id or path.absolute().as_uri(), origin, config
-            )
+            location = hub_id_at_commit or hub_id or path.absolute().as_uri()
+            bundle.write_manifest(out, hub_id or printable(path.name), location, origin, config)
         workspace.clear_progress(out)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn, get_args
+from urllib.parse import quote
 
 from rapidmoe.convert.printing import printable, table
 from rapidmoe.launch import hub
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 class _Entry(NamedTuple):
     folder: Path
     state: str
-    source: str | None  # a hub id, or a path
+    source: str | None  # a hub id as the user named it, or a path
+    download: HubModel | None  # the source on the hub, at its commit if the bundle records that
 
 
 def expanded(path: str | Path) -> Path:
@@ -40,7 +42,9 @@ def home() -> Path:
 def folder_for(source: Path | HubModel, recipe: RecipeName) -> Path:
     """A local source gets a new place when its files change."""
     if isinstance(source, HubModel):
-        return home() / f"{str(source).replace('/', '--').replace(':', '--')}.{recipe}"
+        name = str(source._replace(revision=hub.MAIN)).replace("/", "--").replace(":", "--")
+        revision = "" if source.revision == hub.MAIN else f"@{quote(source.revision, safe='')}"
+        return home() / f"{name}{revision}.{recipe}"
     own = (path for path in source.glob("*") if STAMPED_FILE.fullmatch(path.name))
     paths = [path for path in (sorted(own) if source.is_dir() else shards_of(source)) if path.exists()]
     stamp = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
@@ -72,8 +76,8 @@ def remove(names: Sequence[str], recipe: RecipeName | None) -> None:
         size = _size_bytes(folder)
         _delete(folder)
         log.info("Deleted %s (%s).", folder, _gb(size) or "empty")
-        if size := _download_bytes(entry):
-            repo = str(entry.source).partition(":")[0]
+        if entry.download and (size := _download_bytes(entry)):
+            repo = entry.download.repo
             log.info("Its download remains (%s). To delete the whole repository: hf cache rm model/%s", _gb(size), repo)
 
 
@@ -94,10 +98,12 @@ def _entries() -> list[_Entry]:
             continue
         try:
             bundle = Bundle(folder)
-            entries.append(_Entry(folder, "calibrated" if bundle.calibration() else "ready", bundle.source))
+            download = HubModel.parse(bundle.source)
+            source = bundle.name if download else bundle.source
+            entries.append(_Entry(folder, "calibrated" if bundle.calibration() else "ready", source, download))
         except RapidMoEError:
             unfinished = (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
-            entries.append(_Entry(folder, "unfinished" if unfinished else "unusable", None))
+            entries.append(_Entry(folder, "unfinished" if unfinished else "unusable", None, None))
     return entries
 
 
@@ -122,7 +128,7 @@ def _size_bytes(folder: Path) -> int:
 
 
 def _download_bytes(entry: _Entry) -> int:
-    copy = hub.downloaded(model) if (model := HubModel.parse(entry.source or "")) else None
+    copy = hub.downloaded(entry.download) if entry.download else None
     return sum(copy.sizes.values()) if copy else 0
 
 

@@ -64,8 +64,11 @@ def convert_model(
         cost.require_room(downloads | {out: cost.missing_bytes(config, recipe, out)})
         if not agreed:
             _ask(model, config, recipe, sum(downloads.values()), gpu, is_gguf)
+    hub_id = hub_id_at_commit = None
     if isinstance(place, HubModel):
         source = SourceModel(sources.fetch(model))
+        hub_id = str(place)
+        hub_id_at_commit = str(hub.at_commit(place))
 
     prepare_torch()
     from rapidmoe.convert.pipeline import convert
@@ -75,13 +78,13 @@ def convert_model(
     log.info("Converting %s into %s. If this is interrupted, the same command resumes.", model, out)
     device = checked_place(gpu)
     with showing_progress() as report, explaining_memory("Free some of it, or give --gpus 0; either resumes."):
-        convert(source, str(place) if isinstance(place, HubModel) else None, out, recipe, calibration, report, device)
+        convert(source, hub_id, out, recipe, calibration, report, device, hub_id_at_commit)
     return out
 
 
 def _vet_download(model: HubModel, out: Path, recipe: RecipeName, calibration: Path | None) -> ModelConfig:
     """The conversion's own checks, as far as they can be made without the weights."""
-    if is_bundle(out) and Bundle(out).source != str(model):
+    if is_bundle(out) and Bundle(out).name != str(model):
         raise RapidMoEError(f"{out} holds a bundle of {Bundle(out).source}. Choose another folder, or delete that one.")
     peeked = hub.peek(model, with_tokenizer=True)
     config = SourceModel(peeked).config if model.quant else recognize(peeked).config

@@ -1,46 +1,62 @@
-"""Models on the Hugging Face hub. The library is slow to import, so a launch of a cached bundle never does."""
+"""Models on the Hugging Face hub. Its client is slow to import, so a launch of a cached bundle never does."""
 
-import gc
-import glob
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path, PurePath
 from typing import IO, NamedTuple
 
+from rapidmoe.launch.hub_cache import CachedRepo
+from rapidmoe.launch.hub_errors import PATIENCE_S, call_hub
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import CHECKPOINT_FILE, CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel, gguf_models
 from rapidmoe.weights.source import Source
 
+MAIN = "main"
+
 _ANSWER_S = 30
-_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?")
+_PATIENCE_WITH_A_COPY_S = 5
+_NAME = r"\w(?:(?!\.\.)[\w./+-])*"  # of a revision or a quant, which may be a path but never leads upwards
+_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+_IDS = (
+    re.compile(rf"{_REPO}(?:@(?P<revision>{_NAME}))?(?::(?P<quant>{_NAME}))?"),
+    re.compile(rf"{_REPO}:(?P<quant>{_NAME})@(?P<revision>{_NAME})"),
+)
 _QUANT = re.compile(r"(?:^|[-./_])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F(?:P)?\d\d|MXFP4\w*))$", re.IGNORECASE)
 _SHARD = re.compile(r"-of-(\d+)\.(?:safetensors|gguf)$")
+_WEIGHTS = (".safetensors", ".gguf")
 
 
 class HubModel(NamedTuple):
     repo: str
     quant: str | None  # which of a repository's GGUF models
+    revision: str = MAIN  # a branch, a tag or a commit
 
     @classmethod
     def parse(cls, text: str) -> "HubModel | None":
-        return cls(found[1], found[2] and found[2].upper()) if (found := _ID.fullmatch(text)) else None
+        """Reads `owner/repo`, with `@REVISION` and `:QUANT` in either order."""
+        for pattern in _IDS:
+            if found := pattern.fullmatch(text):
+                return cls(found["repo"], found["quant"] and found["quant"].upper(), found["revision"] or MAIN)
+        return None
 
     def __str__(self) -> str:
-        return f"{self.repo}:{self.quant}" if self.quant else self.repo
+        revision = "" if self.revision == MAIN else f"@{self.revision}"
+        quant = f":{self.quant}" if self.quant else ""
+        return f"{self.repo}{revision}{quant}"
 
 
 class Snapshot(NamedTuple):
-    """A model's files at one revision."""
+    """A model's files at one commit."""
 
-    revision: str
+    commit: str
     sizes: dict[str, int]
-    folder: Path | None = None  # in the hub's cache, if any of its weights are there
+    folder: Path  # its place in the hub's cache, which may hold all, some or none of the files
 
     def absent(self) -> list[str]:
-        return [name for name in self.sizes if not (self.folder and (self.folder / name).exists())]
+        return [name for name in self.sizes if not (self.folder / name).exists()]
 
 
 def peek(model: HubModel, with_tokenizer: bool = False) -> Source:
@@ -53,39 +69,45 @@ def peek(model: HubModel, with_tokenizer: bool = False) -> Source:
         return Checkpoint(_fetch(model, small if with_tokenizer else [CONFIG]))
 
     def opener(path: Path) -> IO[bytes]:
-        if snapshot.folder and (held := snapshot.folder / path.relative_to(model.repo)).exists():
+        if (held := snapshot.folder / path.relative_to(model.repo)).exists():
             return held.open("rb")
-        file: IO[bytes] = HfFileSystem().open(str(path), "rb", revision=snapshot.revision)
+        file: IO[bytes] = HfFileSystem().open(str(path), "rb", revision=snapshot.commit)
         return file
 
-    with _explaining(model):
-        return GgufModel(Path(model.repo, min(snapshot.sizes)), opener)
+    return call_hub(str(model), partial(GgufModel, Path(model.repo, min(snapshot.sizes)), opener))
 
 
 def missing_bytes(model: HubModel) -> dict[Path, int]:
     """What a download would add, and to which folder."""
-    from huggingface_hub import constants
-
     snapshot = _snapshot(model)
-    return {Path(constants.HF_HUB_CACHE): sum(snapshot.sizes[name] for name in snapshot.absent())}
+    cached = CachedRepo(model.repo)
+    absent_bytes = sum(snapshot.sizes[name] for name in snapshot.absent())
+    return {cached.cache: max(absent_bytes - cached.part_bytes(), 0)}
 
 
 def download(model: HubModel) -> Path:
-    """Into the hub's own cache, where it resumes if interrupted."""
-    names = sorted(_snapshot(model).sizes)
-    return _fetch(model, names) / (names[0] if model.quant else "")
+    """Fetches what the hub's own cache lacks. The weights come last, so a copy that has them all is whole."""
+    snapshot = _snapshot(model)
+    cached = CachedRepo(model.repo)
+    for name in snapshot.absent():
+        call_hub(str(model), partial(cached.resume, snapshot.commit, name))
+    cached.delete_parts()
+    names = sorted(snapshot.sizes, key=lambda name: (name.endswith(_WEIGHTS), name))
+    folder = _fetch(model, names)
+    return folder / names[0] if model.quant else folder
+
+
+def at_commit(model: HubModel) -> HubModel:
+    """Returns the model under a name that no later upload changes."""
+    return model._replace(revision=_snapshot(model).commit)
 
 
 def downloaded(model: HubModel) -> Snapshot | None:
-    """The newest copy in the hub's cache, which may be a partial one."""
-    from huggingface_hub import errors, scan_cache_dir
-
-    with suppress(errors.CacheNotFound):
-        repos = [repo for repo in scan_cache_dir().repos if (repo.repo_type, repo.repo_id) == ("model", model.repo)]
-        for copy in sorted((each for repo in repos for each in repo.revisions), key=lambda each: -each.last_modified):
-            sizes = {str(file.file_path.relative_to(copy.snapshot_path)): file.size_on_disk for file in copy.files}
-            with suppress(RapidMoEError):
-                return Snapshot(copy.commit_hash, choose_files(model, sizes), copy.snapshot_path)
+    """Returns this revision's copy in the hub's cache, if that has any of the weights."""
+    cached = CachedRepo(model.repo)
+    if commit := cached.commit_of(model.revision):
+        with suppress(RapidMoEError):
+            return Snapshot(commit, choose_files(model, cached.file_sizes(commit)), cached.snapshot_folder(commit))
     return None
 
 
@@ -107,59 +129,57 @@ def choose_files(model: HubModel, sizes: Mapping[str, int]) -> dict[str, int]:
         if model.quant in (label.upper(), stem.upper(), f"{stem}.gguf".upper()):
             return {name: sizes[name] for name in models[stem]}
     by_size = sorted((sum(sizes[name] for name in models[stem]), label) for stem, label in labels.items())
-    choices = "".join(f"\n  {model.repo}:{label}  ({size / 1e9:.1f} GB)" for size, label in by_size)
+    choices = "".join(f"\n  {model._replace(quant=label)}  ({size / 1e9:.1f} GB)" for size, label in by_size)
     problem = f"has no single model named {model.quant}" if model.quant else "holds GGUF models"
     raise RapidMoEError(f"{model.repo} {problem}. Choose one:{choices}")
 
 
 @cache
 def _snapshot(model: HubModel) -> Snapshot:
-    """A download keeps to its revision, or a new upload would void it, and any conversion of it, half way."""
+    """A download keeps to its commit, or a new upload would void it, and any conversion of it, half way."""
     if copy := downloaded(model):
+        whole = _has_every_shard(copy)
         with suppress(RapidMoEError):
-            return _listed(model, copy.revision)._replace(folder=copy.folder)
-        counts = [int(found[1]) for name in copy.sizes if (found := _SHARD.search(name))]
-        if len(counts) >= max(counts, default=0):  # whole, so the hub need not answer
+            return _listed(model, copy.commit, _PATIENCE_WITH_A_COPY_S if whole else PATIENCE_S)
+        if whole:  # so the hub need not answer
             return copy
-    return _listed(model, "main")
+    try:
+        return _listed(model, model.revision, PATIENCE_S)
+    except RapidMoEError as error:
+        raise RapidMoEError(f"{error}{_other_copies(model)}") from None
 
 
-def _listed(model: HubModel, revision: str) -> Snapshot:
-    from huggingface_hub import RepoFile, list_repo_tree, model_info
+def _has_every_shard(copy: Snapshot) -> bool:
+    counts = [int(found[1]) for name in copy.sizes if (found := _SHARD.search(name))]
+    return len(counts) >= max(counts, default=0)
 
-    with _explaining(model):
-        model_info(model.repo, revision=revision, timeout=_ANSWER_S)  # fails at once, where the listing retries
-        entries = list(list_repo_tree(model.repo, recursive=True, revision=revision))
-    return Snapshot(
-        revision, choose_files(model, {each.path: each.size for each in entries if isinstance(each, RepoFile)})
-    )
+
+def _other_copies(model: HubModel) -> str:
+    """Returns a line for each commit that is downloaded. None of them stands in for the revision that was named."""
+    others = [model._replace(revision=commit) for commit in CachedRepo(model.repo).commits()]
+    whole = [other for other in others if (copy := downloaded(other)) and _has_every_shard(copy)]
+    return "".join(f"\nAnother revision is downloaded, and can be named as {other}" for other in whole)
+
+
+def _listed(model: HubModel, revision: str, patience_s: float) -> Snapshot:
+    from huggingface_hub import HfApi, RepoFile
+
+    def list_files() -> Snapshot:
+        api = HfApi()
+        # This fails at once without a network, where the listing retries.
+        commit = str(api.model_info(model.repo, revision=revision, timeout=_ANSWER_S).sha)
+        entries = api.list_repo_tree(model.repo, recursive=True, revision=commit)
+        sizes = {each.path: each.size for each in entries if isinstance(each, RepoFile)}
+        return Snapshot(commit, choose_files(model, sizes), CachedRepo(model.repo).snapshot_folder(commit))
+
+    return call_hub(str(model), list_files, patience_s)
 
 
 def _fetch(model: HubModel, names: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
     snapshot = _snapshot(model)
-    if snapshot.folder and set(names).isdisjoint(snapshot.absent()):
-        return snapshot.folder
-    with _explaining(model):
-        folder = snapshot_download(model.repo, revision=snapshot.revision, allow_patterns=list(map(glob.escape, names)))
-    gc.collect()  # the library leaves its progress bars open, and they would redraw over our lines
-    return Path(folder)
-
-
-@contextmanager
-def _explaining(model: HubModel) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-        return
-    except RapidMoEError:
-        raise
-    except errors.GatedRepoError:
-        remedy = "it is gated. Accept its terms on huggingface.co, then run `hf auth login`"
-    except errors.RepositoryNotFoundError:
-        remedy = "there is no such folder or public model. Check the name, or run `hf auth login` if it is private"
-    except Exception as error:  # the library lets its HTTP client's own errors through
-        remedy = f"{str(error).strip().partition(chr(10))[0].rstrip('.')}. Check the name, the network and the disk"
-    raise RapidMoEError(f"Cannot download {model}: {remedy}.")
+    cached = CachedRepo(model.repo)
+    for name in names:
+        if not (snapshot.folder / name).exists():
+            call_hub(str(model), partial(cached.fetch, snapshot.commit, name))
+        cached.remember(model.revision, snapshot.commit)  # only now, as a ref without a snapshot is a damaged cache
+    return snapshot.folder

@@ -15,6 +15,7 @@ from rapidmoe.launch.hub import HubModel
 from rapidmoe.models.architectures import recognize
 from rapidmoe.models.exact import ExactModel
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.text import read_text
 from rapidmoe.weights.bundle import UNFINISHED, Bundle, RecipeName, is_bundle
 from rapidmoe.weights.served import Outline, ServedRecipe
 from rapidmoe.weights.source import Source, open_source, source_path
@@ -35,8 +36,8 @@ def default_model() -> str:
         return model
     if (path := Path("rapidmoe.toml")).exists():
         try:
-            model = msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), _Settings).model
-        except (OSError, ValueError, msgspec.ValidationError) as error:
+            model = msgspec.convert(tomllib.loads(read_text(path)), _Settings).model
+        except (ValueError, msgspec.ValidationError) as error:
             raise RapidMoEError(f'Cannot use {path.absolute()}: {error}. It should say: model = "..."') from None
         if model:
             log.info("Model: %s, from %s.", model, path)
@@ -56,7 +57,7 @@ def locate(model: str) -> Path | HubModel:
         raise RapidMoEError(f"{path} is only a part of a model. Name its folder.")
     if path.exists():
         return source_path(path)
-    if path.suffix != ".gguf" and (remote := HubModel.parse(model)):
+    if (remote := HubModel.parse(model)) and not remote.repo.endswith(".gguf"):
         return remote
     raise RapidMoEError(f"There is no file or folder {model}, and it is not a Hugging Face id such as {DEFAULT_MODEL}.")
 
@@ -70,7 +71,28 @@ def find_bundle(model: str, recipe: ServedRecipe | None) -> Bundle | None:
     if recipe == "exact":
         return None
     folder = cache.folder_for(place, recipe or DEFAULT_RECIPE)
-    return Bundle(folder) if is_bundle(folder) else None
+    if not is_bundle(folder):
+        return None
+    bundle = Bundle(folder)
+    if isinstance(place, HubModel):
+        _warn_if_outdated(bundle, place)
+    return bundle
+
+
+def _warn_if_outdated(bundle: Bundle, model: HubModel) -> None:
+    """A conversion can take days, so it is not thrown away when another program downloads a later commit."""
+    converted = HubModel.parse(bundle.source)
+    if not converted or converted == model:  # the bundle does not record its commit
+        return
+    if (copy := hub.downloaded(model)) and copy.commit != converted.revision:
+        log.warning(
+            "This bundle is of %s, but %s has been downloaded again since, at commit %s. To convert that instead, "
+            "first run: rapidmoe cache rm %s",
+            converted,
+            model,
+            copy.commit,
+            model,
+        )
 
 
 def converted_bundle(model: str, recipe: RecipeName | None) -> Bundle:

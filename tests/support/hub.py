@@ -12,40 +12,42 @@ from urllib.parse import unquote, urlsplit
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
+        path = urlsplit(self.path).path
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         found = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/(tree|revision|resolve|paths-info)/([^/]+)/?(.*))?", path
         )
-        if not found or not (folder := self.server.root / found[1]).is_dir():
+        if not found or not (self.server.root / found[1]).is_dir():
             return self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
-        if found[3] not in (None, "main", self.server.commit):
+        repo, route, revision, name = (unquote(group or "") for group in found.groups())
+        if statuses := self.server.failures.get((self.command, route)):
+            return self.answer(statuses.pop(0), headers={"Retry-After": 3})
+        commit = {"": self.server.commit, "main": self.server.commit, **self.server.refs}.get(revision, revision)
+        if not (folder := {self.server.commit: self.server.root / repo, **self.server.other_commits}.get(commit)):
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
-        if found[2] == "resolve":
-            return (
-                self.answer(403, headers={"X-Error-Code": "GatedRepo"})
-                if "gated" in path
-                else self.send(files, found[4])
-            )
-        entries = [
-            {"type": "file", "path": name, "size": f.stat().st_size, "oid": self.server.commit}
-            for name, f in files.items()
-        ]
-        info = {"id": found[1], "sha": self.server.commit, "siblings": [{"rfilename": name} for name in files]}
-        return self.answer(200, json.dumps(entries if found[2] in ("tree", "paths-info") else info).encode())
+        if route == "resolve":
+            if "gated" in path:
+                return self.answer(403, headers={"X-Error-Code": "GatedRepo"})
+            return self.send(files, name, commit)
+        entries = [{"type": "file", "path": name, "size": f.stat().st_size, "oid": commit} for name, f in files.items()]
+        info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return self.answer(200, json.dumps(entries if route in ("tree", "paths-info") else info).encode())
 
     do_HEAD = do_POST = do_GET
 
-    def send(self, files, name):
+    def send(self, files, name, commit):
         if name not in files:
             return self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
         data, status = files[name].read_bytes(), 200
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": self.server.commit}
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": commit}
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             data, status = data[int(span[1]) : int(span[2] or len(data)) + 1], 206
         if self.command == "GET":
             self.server.sent[name] = self.server.sent.get(name, 0) + len(data)
+            if name in self.server.stalling:
+                self.answer(status, data[: len(data) * 9 // 10], headers | {"Content-Length": len(data)})
+                return self.rfile.read()  # until the client has gone
         return self.answer(status, data, headers)
 
     def answer(self, status, body=b"", headers=None):
@@ -63,9 +65,17 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(root):
-    """Its `env` points a command at it, with empty caches. `sent` counts the bytes of each file."""
+    """Its `env` points a command at it, with empty caches. `sent` counts the bytes of each file.
+
+    `commit` is main's. `other_commits` gives others their folders, and `refs` maps branches and tags to them.
+    `failures` lists the statuses to answer first, by method and route. A file in `stalling` stops at 90%.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.sent, server.commit = root / "repos", {}, "c" * 40
+        server.other_commits = {}
+        server.refs = {}
+        server.failures = {}
+        server.stalling = set()
         server.env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(root / "downloads"),

@@ -1,12 +1,14 @@
 """Decides which nodes hold what the host holds, and which cores each worker gets."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
+from msgspec import structs
+
 from rapidmoe.coordinator.footprint import Footprint
-from rapidmoe.protocols.plan import Seat, gib
+from rapidmoe.protocols.plan import Plan, Seat, gib
 from rapidmoe.protocols.topology import Device, Node, Topology
 
 NumaMode = Literal["auto", "local", "spread", "off"]
@@ -90,3 +92,29 @@ def seats(topology: Topology, nodes: list[int | None], on_gpu: list[bool], threa
     return [
         Seat(node, tuple(cpus), all(users[cpu] == 1 for cpu in cpus)) for node, cpus in zip(nodes, taken, strict=True)
     ]
+
+
+def pinned_cores(plan: Plan) -> set[int]:
+    """Returns the cores that the plan's workers pin threads to."""
+    all_seats = [share.seat for share in plan.gpu_workers] + [share.seat for share in plan.cpu_workers]
+    return {cpu for seat in all_seats if seat.node is not None for cpu in seat.cpus}
+
+
+def move_to_idle_cores(plan: Plan, nodes: Sequence[Node], launches: Mapping[int, int]) -> Plan:
+    """Swaps the plan's cores for others of the same node that fewer launches use. `launches` counts them by core."""
+    planned = pinned_cores(plan)
+    moves: dict[int, int] = {}
+    for node in nodes:
+        ours = planned.intersection(node.cpus)
+        idlest_first = sorted(node.cpus, key=lambda cpu: (launches[cpu], cpu not in planned))
+        chosen = set(idlest_first[: len(ours)])
+        moves.update(zip(sorted(ours - chosen), sorted(chosen - ours), strict=True))
+
+    def moved(seat: Seat) -> Seat:
+        return structs.replace(seat, cpus=tuple(moves.get(cpu, cpu) for cpu in seat.cpus))
+
+    return structs.replace(
+        plan,
+        gpu_workers=tuple(structs.replace(share, seat=moved(share.seat)) for share in plan.gpu_workers),
+        cpu_workers=tuple(structs.replace(share, seat=moved(share.seat)) for share in plan.cpu_workers),
+    )

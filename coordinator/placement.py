@@ -152,7 +152,9 @@ class _Planner:
             division = divide("off", model, topology, devices, own, held)
         gpus, cpus = self._seated(gpus, division, self._cpu_workers or stages or mode == "spread")
 
-        asked, rows = self._wishes.stream_prefill, min(STEP_ROWS, context)
+        asked = self._wishes.stream_prefill
+        # Decode graphs are recorded for up to 8 rows however short the context is, and a page of rows holds them.
+        rows = min(STEP_ROWS, max(context, PAGE_TOKENS))
         transfers = Transfers(
             self._wishes.eviction,
             model.spare_slots,

@@ -7,10 +7,10 @@ from msgspec import structs
 
 from rapidmoe.coordinator.footprint import Footprint
 from rapidmoe.coordinator.placement import Wishes, make_plan
-from rapidmoe.launch.topology import choose_devices, discover, read_topology
+from rapidmoe.launch.topology import allowed_nodes, choose_devices, discover, read_topology
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
-from rapidmoe.protocols.topology import Topology
+from rapidmoe.protocols.topology import Node, Topology
 from rapidmoe.weights.served import Outline
 
 _MOST_GPUS = 16
@@ -26,6 +26,10 @@ class Hardware(Wishes):
 
     def host(self) -> Topology:
         return read_topology(self.topology) if self.topology else discover()
+
+    def pinnable_nodes(self) -> Sequence[Node]:
+        """Returns the nodes with every core that a thread may be pinned to. A CPU quota limits only how many are."""
+        return self.host().nodes if self.topology else allowed_nodes()
 
 
 def plan_for(outline: Outline, hardware: Hardware, host: Topology) -> Plan:

@@ -13,6 +13,7 @@ from rapidmoe.client.repl import chat
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.launch import sources
 from rapidmoe.launch.conversion import convert_model
+from rapidmoe.launch.core_claims import claiming_cores
 from rapidmoe.launch.listener import listening, listening_for_http
 from rapidmoe.launch.planning import Hardware, launchable_plan
 from rapidmoe.launch.preflight import check_gpus, software_lacking
@@ -61,8 +62,12 @@ def serve(options: Options, hardware: Hardware) -> None:
     outline.config.checked_refine(options.refine or 0)
     eager_devices = _test_gpus(launchable_plan(outline, hardware), outline)
     model = bundle or _obtain(name, outline, devices, agreed=options.yes)
-    with listening(endpoint, may_expose) as listener, listening_for_http(options.http, may_expose) as http:
-        plan, refine = launchable_plan(model.outline, hardware), _refine(model, options.refine)
+    with (
+        listening(endpoint, may_expose) as listener,
+        listening_for_http(options.http, may_expose) as http,
+        claiming_cores(launchable_plan(model.outline, hardware), hardware.pinnable_nodes()) as plan,
+    ):
+        refine = _refine(model, options.refine)
         _check_rule(model, plan)
         _announce(plan, refine, kernels)
         serving = Serving(listener, http, refine, not options.no_prefix_reuse, options.api_key, options.hang_timeout)
@@ -148,6 +153,8 @@ def _let_go_of_the_gpu() -> None:
 
 
 def _exit(number: int, frame: FrameType | None) -> NoReturn:
+    # A terminal that closes sends SIGHUP twice, from the shell and from the kernel. The second must not end the drain.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise SystemExit(0)
 
 

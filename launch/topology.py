@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from importlib.resources import files
 from itertools import zip_longest
 from pathlib import Path
 
@@ -13,9 +12,10 @@ import msgspec
 from rapidmoe.launch import cgroups
 from rapidmoe.launch.gpus import visible_gpus
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.text import read_text
 from rapidmoe.protocols.topology import Device, Node, Topology
 
-_SHIPPED = files(__package__) / "topologies"
+_SHIPPED = Path(__file__).with_name("topologies")
 
 
 def discover(root: Path = Path("/")) -> Topology:
@@ -26,6 +26,15 @@ def discover(root: Path = Path("/")) -> Topology:
 
 
 def discover_nodes(root: Path = Path("/")) -> tuple[Node, ...]:
+    """Threads beyond a CPU quota would be stopped in mid-layer, so the nodes have only as many cores as it pays for."""
+    nodes = allowed_nodes(root)
+    dealt = [cpu for turn in zip_longest(*(node.cpus for node in nodes)) for cpu in turn if cpu is not None]
+    kept = set(dealt[: max(math.floor(min(cgroups.cpu_quota(root), len(dealt))), 1)])
+    return tuple(Node(node.id, tuple(cpu for cpu in node.cpus if cpu in kept), node.memory_bytes) for node in nodes)
+
+
+def allowed_nodes(root: Path = Path("/")) -> tuple[Node, ...]:
+    """Returns the nodes with every core that this process may run on."""
     allowed, system = os.sched_getaffinity(0), root / "sys/devices/system"
     folders = {int(folder.name.removeprefix("node")): folder for folder in system.glob("node/node[0-9]*")}
     cores = {node: _one_per_core(system, _read_list(folders[node] / "cpulist") & allowed) for node in sorted(folders)}
@@ -34,10 +43,7 @@ def discover_nodes(root: Path = Path("/")) -> tuple[Node, ...]:
         cores, memory = {0: _one_per_core(system, allowed)}, {0: _meminfo_bytes(root / "proc/meminfo", "MemTotal")}
     elif listed := re.search(r"Mems_allowed_list:(.*)", (root / "proc/self/status").read_text(errors="replace")):
         memory = {node: size * (node in _parse_list(listed[1])) for node, size in memory.items()}
-    # Threads beyond a CPU quota would be stopped in mid-layer, with all the others waiting for them.
-    dealt = [cpu for turn in zip_longest(*cores.values()) for cpu in turn if cpu is not None]
-    kept = set(dealt[: max(math.floor(min(cgroups.cpu_quota(root), len(dealt))), 1)])
-    return tuple(Node(node, tuple(cpu for cpu in cpus if cpu in kept), memory[node]) for node, cpus in cores.items())
+    return tuple(Node(node, cpus, memory[node]) for node, cpus in cores.items())
 
 
 def shipped_topologies() -> list[str]:
@@ -46,12 +52,12 @@ def shipped_topologies() -> list[str]:
 
 def read_topology(name: str) -> Topology:
     """A file's path, or a shipped one's name."""
-    file = _SHIPPED / f"{name}.json" if name in shipped_topologies() else Path(name)
+    path = _SHIPPED / f"{name}.json" if name in shipped_topologies() else Path(name)
+    if not path.exists():
+        raise RapidMoEError(f"There is no file {name}, nor is it one of {', '.join(shipped_topologies())}.")
     try:
-        return msgspec.json.decode(file.read_text("utf-8-sig"), type=Topology)
-    except FileNotFoundError:
-        raise RapidMoEError(f"There is no file {name}, nor is it one of {', '.join(shipped_topologies())}.") from None
-    except (OSError, UnicodeError, msgspec.DecodeError) as error:
+        return msgspec.json.decode(read_text(path), type=Topology)
+    except msgspec.DecodeError as error:
         raise RapidMoEError(f"Cannot use {name} as a topology: {error}") from None
 
 

@@ -149,3 +149,21 @@ def test_an_idle_runtime_sleeps(server, client):
     family = [server.process, *server.process.children()]
     threads = [psutil.Process(thread.id) for process in family for thread in process.threads()]
     assert all(any(time.sleep(0.01) or thread.status() == "sleeping" for _ in range(20)) for thread in threads)
+
+
+@pytest.mark.skipif(len(HOME.cpus) < 2, reason="this host has one core")
+def test_simultaneous_launches_take_different_cores_and_run_with_the_shortest_contexts(parrot_bundle):
+    flags = "--devices", "cpu", "--threads", 1
+    streaming = "--stream-prefill", "auto", "--expert-cache", 0.5
+    with (
+        Server(parrot_bundle, *flags, "--context", 2, *streaming, wait=False) as first,
+        Server(parrot_bundle, *flags, "--context", 7, wait=False) as second,
+    ):
+        cores = []
+        for server, context in ((first, 2), (second, 7)):
+            server.wait_ready()
+            with server.client() as client:
+                assert len(client.generate(tokens=[5], ignore_eos=True).tokens) == context - 1
+                cores.append({cpu for worker in client.status().workers for cpu in os.sched_getaffinity(worker.pid)})
+    assert len(cores[0]) == len(cores[1]) == 1
+    assert cores[0] != cores[1]

@@ -1,0 +1,69 @@
+"""Keeps the launches on one host off each other's cores.
+
+A claim on a core is a read lock on one byte of the kernel's CPU folder. Every user can take and see such a lock, it
+needs no file of ours, and the kernel drops it however the launcher ends.
+"""
+
+import fcntl
+import os
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from rapidmoe.coordinator.numa import move_to_idle_cores, pinned_cores
+from rapidmoe.protocols.plan import Plan
+from rapidmoe.protocols.topology import Node
+
+_LOCKED_FOLDER = "/sys/devices/system/cpu"
+_CLAIMS_PER_CORE = 32
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length and pid
+_TURN_TIMEOUT_S = 5.0
+_TURN_POLL_S = 0.005
+
+
+@contextmanager
+def claiming_cores(plan: Plan, nodes: Sequence[Node]) -> Iterator[Plan]:
+    """Yields the plan, moved to the cores that the fewest launches use, or as it is on a host without these locks."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            fd = os.open(_LOCKED_FOLDER, os.O_RDONLY)
+            stack.callback(os.close, fd)
+            with _taking_turns(fd):
+                unclaimed = {cpu: _unclaimed_bytes(fd, cpu) for node in nodes for cpu in node.cpus}
+                launches = {cpu: _CLAIMS_PER_CORE - len(offsets) for cpu, offsets in unclaimed.items()}
+                plan = move_to_idle_cores(plan, nodes, launches)
+                for cpu in pinned_cores(plan):
+                    if offsets := unclaimed.get(cpu):
+                        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _lock_request(fcntl.F_RDLCK, offsets[0]))
+        yield plan
+
+
+@contextmanager
+def _taking_turns(fd: int) -> Iterator[None]:
+    """Lets simultaneous launches choose one after the other. One that is stopped in its turn is not awaited long."""
+    deadline = time.monotonic() + _TURN_TIMEOUT_S
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            time.sleep(_TURN_POLL_S)
+    try:
+        yield
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def _unclaimed_bytes(fd: int, cpu: int) -> list[int]:
+    offsets = range(cpu * _CLAIMS_PER_CORE, (cpu + 1) * _CLAIMS_PER_CORE)
+    return [offset for offset in offsets if not _is_locked(fd, offset)]
+
+
+def _is_locked(fd: int, offset: int) -> bool:
+    obstacle, *_ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _lock_request(fcntl.F_WRLCK, offset)))
+    return bool(obstacle != fcntl.F_UNLCK)
+
+
+def _lock_request(kind: int, offset: int) -> bytes:
+    return _FLOCK.pack(kind, os.SEEK_SET, offset, 1, 0)

@@ -11,7 +11,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from rapidmoe.protocols import codec
 from rapidmoe.protocols.api import HEARTBEAT_MS, MAX_FRAME_BYTES, Delta
-from rapidmoe.protocols.endpoint import default_endpoint
+from rapidmoe.protocols.endpoint import clean_api_key, default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError, RequestError
 
 Done = TypeVar("Done")
@@ -22,8 +22,8 @@ _LINGER_MS = 200
 
 class Connection:
     def __init__(self, endpoint: str | None, api_key: str | None, connect_timeout_s: float) -> None:
-        self.endpoint = endpoint or default_endpoint()
-        self._api_key = api_key
+        self.endpoint = (endpoint or default_endpoint()).rstrip("\r\n")
+        self._api_key = clean_api_key(api_key) if api_key and api_key.strip() else None
         self._connect_timeout_s = connect_timeout_s
         self._ids = map(str, itertools.count())
         self._inboxes: dict[str, deque[dict[str, Any] | RequestError]] = {}

@@ -4,7 +4,7 @@ import logging
 import math
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from functools import wraps
@@ -18,13 +18,15 @@ from click.core import ParameterSource
 from rapidmoe.client import bench, repl
 from rapidmoe.convert import texts
 from rapidmoe.coordinator.numa import NumaMode
-from rapidmoe.launch import bench_report, cache, doctor, plan_report, sources
+from rapidmoe.launch import bench_report, cache, doctor, plan_report, sources, startup
 from rapidmoe.launch.conversion import convert_model, prepare_torch
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.serve import Options, serve
 from rapidmoe.launch.topology import choose_devices, discover, shipped_topologies
+from rapidmoe.protocols.endpoint import clean_api_key
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Eviction
+from rapidmoe.protocols.stderr import guard_stderr
 from rapidmoe.weights.bundle import RecipeName
 from rapidmoe.weights.profile import RuleName
 from rapidmoe.weights.served import ServedRecipe
@@ -47,6 +49,19 @@ _api_key = click.option(
 _connect = click.option("--connect", metavar="ENDPOINT", help="Default: where rapidmoe-launch listens by default.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 _version = click.version_option(package_name="rapidmoe")
+
+
+class _Program(click.Command):
+    """A command that the shell starts."""
+
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
+        startup.open_closed_streams()
+        startup.strip_environment()
+        return super().main(startup.strip_arguments(sys.argv[1:] if args is None else args), *rest, **options)
+
+
+class _ProgramGroup(_Program, click.Group):
+    """A program with subcommands."""
 
 
 class _Stderr(logging.Handler):
@@ -76,6 +91,8 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
             ):  # most likely an unset shell variable, which must not mean the default
                 raise click.UsageError(f"The value of {name.replace('_', '-')} is empty.")
         try:
+            if options.get("api_key"):
+                options["api_key"] = clean_api_key(options["api_key"])
             command(**options)
         except (RapidMoEError, OSError, UnicodeError) as error:
             raise click.ClickException(str(error)) from None
@@ -141,7 +158,7 @@ class _Seconds(click.ParamType):  # type: ignore[type-arg]
 def _planning(command: Callable[..., None]) -> Callable[..., None]:
     """The flags that `rapidmoe-launch` and `rapidmoe plan` share. Those about the host reach `command` as one."""
 
-    @click.option("--model", metavar="M", help="A Hugging Face id, id:QUANT, checkpoint folder, GGUF file or bundle.")
+    @click.option("--model", metavar="M", help="owner/repo[@REVISION][:QUANT], a checkpoint, a GGUF or a bundle.")
     @click.option("--gpus", default="auto", metavar="N|auto", callback=_gpu_count, help="How many to use; 0 for none.")
     @click.option("--devices", metavar="cpu,cpu", callback=_names, help="One GPU worker on each, instead of --gpus.")
     @click.option("--numa", type=click.Choice(get_args(NumaMode)), default="auto", help="Bind and pin by node.")
@@ -189,7 +206,7 @@ def _planning(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-@click.command(context_settings=_SETTINGS)
+@click.command(cls=_Program, context_settings=_SETTINGS)
 @_planning
 @click.option("--bind", metavar="ENDPOINT", help="ipc://PATH or tcp://HOST:PORT; default: a private socket.")
 @click.option("--http", metavar="HOST:PORT", help="Also serve OpenAI's and Anthropic's APIs there.")
@@ -210,12 +227,13 @@ def _planning(command: Callable[..., None]) -> Callable[..., None]:
 @_version
 def launch(hardware: Hardware, **options: Any) -> None:
     """Serve a model, converting it first if need be."""
+    guard_stderr(wait_for_reader=options["chat"])  # a chat writes the model's reasoning there
     if not sys.stderr.isatty():  # in a log, every line names its process
         log.handlers[0].setFormatter(logging.Formatter("launcher: %(message)s"))
     serve(Options(**options), hardware)
 
 
-@click.group(context_settings=_SETTINGS)
+@click.group(cls=_ProgramGroup, context_settings=_SETTINGS)
 @_version
 def rapidmoe() -> None:
     """Tools for RapidMoE. `rapidmoe-launch` starts the server."""
@@ -308,7 +326,7 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
 def convert(
     model: str, out: Path | None, recipe: RecipeName | None, calibration: Path | None, gpus: int | None, yes: bool
 ) -> None:
-    """Convert MODEL, a Hugging Face id, id:QUANT, checkpoint folder or GGUF file, into a bundle."""
+    """Convert MODEL, which is owner/repo[@REVISION][:QUANT], a checkpoint folder or a GGUF file, into a bundle."""
     devices, _ = choose_devices(discover(), gpus, None)
     out = convert_model(model, out, recipe or sources.DEFAULT_RECIPE, calibration, yes, devices)
     log.info("Done. Serve it with: rapidmoe-launch --model %s", shlex.quote(str(out)))

@@ -24,6 +24,7 @@ from msgspec import Struct
 from rapidmoe.protocols.api import Worker
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan
+from rapidmoe.protocols.stderr import guard_stderr
 
 PULSE_S = 0.5
 _MAX_MESSAGE_BYTES = 1 << 20
@@ -162,6 +163,7 @@ def remove_leftovers(paths: list[str]) -> None:
 def run_child(main: Callable[[Any, Lifeline], None]) -> NoReturn:
     """The entry point of every child: `python -m ROLE NAME FD`."""
     name, fd = sys.argv[1:]
+    guard_stderr()
     logging.basicConfig(format=f"{name}: %(message)s")
     ctypes.CDLL(None).prctl(
         _PR_SET_PDEATHSIG, int(signal.SIGCONT)

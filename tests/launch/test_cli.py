@@ -4,8 +4,11 @@ import subprocess
 
 import pytest
 
-from support import tiny
-from support.launch import BIN, refused, run, wait_until
+from rapidmoe.launch.sources import default_model
+from rapidmoe.launch.topology import read_topology
+
+from support import parrot, tiny
+from support.launch import BIN, Server, refused, run, wait_until
 
 
 @pytest.mark.parametrize(
@@ -54,6 +57,25 @@ def test_chat_without_a_server_says_how_to_start_one():
 def test_a_wrong_settings_file_is_named(tmp_path, text, complaint):
     (tmp_path / "rapidmoe.toml").write_text(text)
     assert complaint in refused("rapidmoe-launch", cwd=tmp_path)
+
+
+def test_the_settings_and_a_topology_may_be_utf_16(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rapidmoe.toml").write_text('model = "mon modèle"\r\n', "utf-16")
+    (tmp_path / "host").write_text('{"nodes": [{"id": 0, "cpus": [3], "memory_bytes": 1}], "free_bytes": 1}', "utf-16")
+    assert default_model() == "mon modèle"
+    assert read_topology("host").nodes[0].cpus == (3,)
+
+
+def test_variables_and_flags_from_a_windows_file_work(parrot_bundle):
+    variables = {"RAPIDMOE_API_KEY": "secret\r", "RAPIDMOE_ISA": "portable\r"}
+    with Server(f"{parrot_bundle}\r", "--recipe", "neuron\r", http=True, env=variables) as server:
+        assert server.ask("/v1/models", headers={"Authorization": "Bearer secret"})[0] == 200
+        assert server.ask("/v1/models")[0] == 401
+        with server.client(api_key="secret\r\n") as client:
+            assert client.tokenize(prompt="a")
+        variables["RAPIDMOE_ENDPOINT"] = f"{server.endpoint}\r"
+        assert parrot.GREETING in run("rapidmoe", "chat", "\r", input="Hello", env=os.environ | variables).stdout
 
 
 @pytest.mark.slow

@@ -2,17 +2,19 @@
 
 import json
 import os
+import pty
 import re
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
-from rapidmoe.client import RequestError
+from rapidmoe.client import Client, RequestError
 
-from support.launch import Server, alive, refused, wait_until
+from support.launch import BIN, Server, alive, refused, wait_until
 
 ENDLESS = {"tokens": [5], "ignore_eos": True}
 SOON_S = 40  # room for a machine that stalls, and less than any timeout that could pass for the right cause
@@ -178,6 +180,44 @@ def test_sigterm_lets_open_requests_end_and_refuses_new_ones(parrot_bundle):
         assert json.load(over_http.getresponse())["usage"]["completion_tokens"] == 2000
         assert server.process.wait(SOON_S) == 0  # long before the drain's time is up
         assert all(line.startswith("launcher: ") for line in server.log.splitlines())
+
+
+def is_draining(client):
+    try:
+        client.generate(**ENDLESS, max_tokens=1)
+    except RequestError as error:
+        return "shutting down" in str(error)
+    return False
+
+
+def test_a_server_whose_terminal_has_closed_serves_on_and_drains_on_sighup(parrot_bundle, tmp_path):
+    """Every write to the log fails from the start. The node does not exist, so the workers have warnings to write."""
+    node = {"id": 4000, "cpus": [min(os.sched_getaffinity(0))], "memory_bytes": 2**34}
+    (tmp_path / "host.json").write_text(json.dumps({"nodes": [node], "free_bytes": 2**34}))
+    window, terminal = pty.openpty()
+    os.close(window)
+    endpoint = f"ipc://{tmp_path}/s"
+    command = [BIN / "rapidmoe-launch", "--model", parrot_bundle, "--bind", endpoint, "--drain-timeout", "100"]
+    command += ["--topology", tmp_path / "host.json"]
+    process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    try:
+        with Client(endpoint, connect_timeout_s=SOON_S) as client:
+            wait_until(lambda: client.status().ready)
+            assert len(client.generate(**ENDLESS, max_tokens=200).tokens) == 200
+            next(deltas := iter(stream := client.stream(**ENDLESS, max_tokens=30_000)))
+            process.send_signal(signal.SIGHUP)  # the shell's
+            wait_until(lambda: is_draining(client))
+            process.send_signal(signal.SIGHUP)  # the kernel's
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.5)
+            stream.cancel()
+            list(deltas)
+            assert stream.completion.finish_reason == "cancelled"
+        assert process.wait(SOON_S) == 0
+    finally:
+        process.kill()
+        process.wait()
 
 
 @pytest.mark.parametrize("name", ["layer-005.gguf", "residual-002.gguf", "tokenizer.json"])

@@ -1,0 +1,45 @@
+"""Keeps a server's log from ending it or holding it up. What the log cannot take is dropped."""
+
+import io
+import os
+import select
+import sys
+from contextlib import suppress
+from typing import Any
+
+_STALL_S = 1.0
+
+
+class _DroppingFile(io.FileIO):
+    """A file whose writes always succeed, so that no buffer is left with bytes that would fail again at exit."""
+
+    def __init__(self, fd: int, wait_for_reader: bool) -> None:
+        super().__init__(fd, "w", closefd=False)
+        self._wait_for_reader = wait_for_reader
+        self._stalled = False
+
+    def write(self, data: Any) -> int:
+        remaining = bytes(data)
+        with suppress(OSError):
+            while remaining and self._has_room():
+                # A pipe that polls as writable takes this much without blocking.
+                written = os.write(self.fileno(), remaining[: select.PIPE_BUF])
+                remaining = remaining[written:]
+        return len(data)
+
+    def _has_room(self) -> bool:
+        """Waits a moment for a reader that has fallen behind, and then no more until it has read again."""
+        if self._wait_for_reader:
+            return True
+        poll = select.poll()
+        poll.register(self, select.POLLOUT)
+        self._stalled = not poll.poll(0 if self._stalled else 1000 * _STALL_S)
+        return not self._stalled
+
+
+def guard_stderr(wait_for_reader: bool = False) -> None:
+    """Makes `sys.stderr` outlast a closed pipe or terminal, a full disk, and a reader that has stopped reading."""
+    file = _DroppingFile(sys.stderr.fileno(), wait_for_reader)
+    sys.stderr = io.TextIOWrapper(
+        io.BufferedWriter(file), sys.stderr.encoding, errors="backslashreplace", line_buffering=True
+    )

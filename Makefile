@@ -15,7 +15,7 @@ MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sor
 # The tests start hundreds of Pythons, each of which would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: chat setup test test-slow test-cuda test-newest-triton test-compile test-sweeps
+.PHONY: chat setup test test-slow test-cuda test-newest-triton test-compile test-sweeps test-floors
 .PHONY: gpu-check test-granite test-install test-llama-cpp bench lint format
 
 chat: setup
@@ -35,6 +35,12 @@ test-cuda: setup
 
 test-newest-triton: setup build/triton-$(NEWEST_TRITON)
 	$(WITH_NEWEST_TRITON) $(PYTEST) -m cuda tests/cuda/test_selftest.py -k every_operation
+
+# The newest huggingface_hub registers a pytest plugin that the lowest lacks. Only the files with marked tests are
+# collected, as others import packages that need newer versions.
+test-floors: setup build/floors/installed
+	PYTHONPATH=$(abspath build/floors) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout -m floors \
+		$(shell grep -rl --include='test_*.py' mark.floors tests)
 
 test-compile: setup
 	$(PYTEST) -m 'compile and not sweep' tests/cuda/test_compile.py
@@ -80,6 +86,13 @@ format: setup
 
 build/triton-%: | .venv/created
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==$*
+
+# Resolving dependencies would take most of a minute, so tests/test_floors.py checks that these versions agree.
+build/floors/installed: pyproject.toml tests/support/floors.py | .venv/built
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --target $(@D) \
+		$$($(BIN)/python -P tests/support/floors.py)
+	@touch $@
 
 .venv/created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("RapidMoE needs Python 3.11 or newer: set PYTHON=")'

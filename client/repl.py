@@ -31,7 +31,8 @@ class _CommandError(Exception):
 
 def chat(endpoint: str | None, api_key: str | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        # A pipe gets UTF-8 whatever the locale, which would otherwise turn some characters into question marks.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     with Client(endpoint, api_key=api_key) as client:
         if not client.status().ready:
             _note("Waiting for the model to load.")

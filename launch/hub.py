@@ -162,7 +162,7 @@ def _other_copies(model: HubModel) -> str:
 
 
 def _listed(model: HubModel, revision: str, patience_s: float) -> Snapshot:
-    from huggingface_hub import HfApi, RepoFile
+    from huggingface_hub.hf_api import HfApi, RepoFile
 
     def list_files() -> Snapshot:
         api = HfApi()

@@ -119,8 +119,7 @@ def test_each_revision_has_its_own_bundle_and_a_released_one_is_mains(hub, bundl
     assert not tagged.folder.exists()
 
 
-@pytest.mark.floors
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [pytest.param(429, marks=pytest.mark.floors), 503])
 def test_every_kind_of_request_is_tried_again_when_the_hub_is_busy(hub, tmp_path, status):
     publish(hub.root / "a/b", b"main")
     requests = [("GET", "revision"), ("GET", "tree"), ("HEAD", "resolve"), ("GET", "resolve")]

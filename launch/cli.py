@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -103,8 +104,12 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _is_count(text: str) -> bool:
+    return re.fullmatch(r"\d{1,10}", text) is not None
+
+
 def _gpu_count(context: click.Context, option: click.Parameter, value: str) -> int | None:
-    if value != "auto" and not value.isdecimal():
+    if value != "auto" and not _is_count(value):
         raise click.BadParameter(f"{value!r} is neither a count nor auto.")
     return None if value == "auto" else int(value)
 
@@ -119,7 +124,7 @@ def _fraction(context: click.Context, option: click.Parameter, value: str | None
 def _stream_from(context: click.Context, option: click.Parameter, value: str | None) -> int | str | None:
     if value in (None, "auto", "off"):
         return value
-    if not (value and value.isdecimal() and 0 < int(value) < 1 << 31):
+    if not (value and _is_count(value) and 0 < int(value) < 1 << 31):
         raise click.BadParameter(f"{value!r} is not auto, off or a number of tokens.")
     return int(value)
 
@@ -129,7 +134,7 @@ def _names(context: click.Context, option: click.Parameter, value: str | None) -
 
 
 def _counts(context: click.Context, option: click.Parameter, value: str) -> list[int]:
-    if not all(part.strip().isdecimal() and int(part) > 0 for part in value.split(",")):
+    if not all(_is_count(part.strip()) and int(part) > 0 for part in value.split(",")):
         raise click.BadParameter(f"{value!r} is not a list of counts such as 1,4.")
     return [int(part) for part in value.split(",")]
 
@@ -264,8 +269,12 @@ def plan(
 @_api_key
 @click.option("--lengths", default="128,1024", callback=_counts, metavar="N,...", help="Of prompts; default: 128,1024.")
 @click.option("--batches", default="1,4", callback=_counts, metavar="N,...", help="Requests at once; default: 1,4.")
-@click.option("--answer-tokens", type=click.IntRange(2), default=64, metavar="N", help="Of each answer; default: 64.")
-@click.option("--requests", type=click.IntRange(0), default=24, metavar="N", help="In the serving run; default: 24.")
+@click.option(
+    "--answer-tokens", type=click.IntRange(2, 1 << 24), default=64, metavar="N", help="Of each answer; default: 64."
+)
+@click.option(
+    "--requests", type=click.IntRange(0, 1_000_000), default=24, metavar="N", help="In the serving run; default: 24."
+)
 @click.option(
     "--concurrency", type=click.IntRange(1, 128), default=4, metavar="N", help="Of those at once; default: 4."
 )

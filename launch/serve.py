@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import NoReturn
@@ -86,7 +88,8 @@ def _attend(supervisor: Supervisor, serving: Serving, options: Options) -> None:
     if serving.http:
         log.info("OpenAI's API is at %s/v1 and Anthropic's at %s", serving.http.endpoint, serving.http.endpoint)
     if options.chat:
-        _chat_while_watching(supervisor, endpoint, options.api_key)
+        with _draining_on_hangup():
+            _chat_while_watching(supervisor, endpoint, options.api_key)
     else:
         log.info("Talk to it with: rapidmoe chat%s", f" --connect {endpoint}" if options.bind else "")
         supervisor.watch()
@@ -156,6 +159,18 @@ def _exit(number: int, frame: FrameType | None) -> NoReturn:
     # A terminal that closes sends SIGHUP twice, from the shell and from the kernel. The second must not end the drain.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise SystemExit(0)
+
+
+@contextmanager
+def _draining_on_hangup() -> Iterator[None]:
+    """A chat may see its terminal close, as an error or the end of its input, before SIGHUP says so."""
+    had_terminal = sys.stdin.isatty()
+    try:
+        yield
+    finally:
+        if had_terminal and not sys.stdin.isatty():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # what is still buffered would fail the exit
+            _exit(signal.SIGHUP, None)
 
 
 def _announce(plan: Plan, refine: float, kernels: str) -> None:

@@ -5,6 +5,7 @@ import os
 import shlex
 import tomllib
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -27,7 +28,7 @@ DEFAULT_RECIPE: RecipeName = "neuron"
 
 
 class _Settings(msgspec.Struct, forbid_unknown_fields=True):
-    model: str | None = None
+    model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
 
 
 def default_model() -> str:

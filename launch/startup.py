@@ -27,4 +27,4 @@ def open_closed_streams() -> None:
         if getattr(sys, name) is None:
             fd = os.open(os.devnull, os.O_RDWR)  # the lowest free number, which is this stream's
             os.set_inheritable(fd, True)
-            setattr(sys, name, os.fdopen(fd, mode, errors="backslashreplace"))
+            setattr(sys, name, os.fdopen(fd, mode, errors="backslashreplace", closefd=False))

@@ -7,7 +7,7 @@ import pexpect
 import psutil
 import pytest
 
-from rapidmoe.client import RapidMoEError, repl
+from rapidmoe.client import Client, RapidMoEError, repl
 from rapidmoe.convert.pipeline import convert
 
 from support import parrot, tiny
@@ -83,6 +83,17 @@ def test_a_workers_death_ends_an_idle_chat_with_its_cause(terminal, bundle):
     assert "Traceback" not in child.before
     assert child.wait() == 1
     wait_until(lambda: not any(map(alive, family)), 5)
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_of_a_launchs_chat_lets_other_clients_requests_end(terminal, parrot_bundle, tmp_path):
+    child = terminal("rapidmoe-launch", "--model", parrot_bundle, "--chat", "--bind", f"ipc://{tmp_path}/s")
+    with Client(f"ipc://{tmp_path}/s") as client:
+        stream = client.stream(tokens=[5], ignore_eos=True, max_tokens=300)
+        next(deltas := iter(stream))
+        child.ptyproc.fileobj.close()
+        list(deltas)
+    assert (stream.completion.finish_reason, child.wait()) == ("length", 0)
 
 
 def test_several_lines_make_one_message_and_history_outlives_the_program(terminal, server):

@@ -16,6 +16,7 @@ from support.launch import BIN, Server, refused, run, wait_until
     [
         (["--gpus", 99], "asks for 99, but this host has"),
         (["--gpus", "many"], "neither a count nor auto"),
+        (["--stream-prefill", "9" * 5000], "is not auto, off or a number"),
         (["--gpus", 0, "--devices", "cpu"], "not both"),
         (["--devices", "cpu,tpu"], "'tpu': it is not a device"),
         (["--devices", ",".join(["cpu"] * 8)], "7 layers cannot occupy 8 devices"),

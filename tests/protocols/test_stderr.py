@@ -6,12 +6,15 @@ from contextlib import ExitStack
 import pytest
 
 WRITER = """
-import sys
+import os, sys
+from rapidmoe.launch.startup import open_closed_streams
 from rapidmoe.protocols.stderr import guard_stderr
+open_closed_streams()
 guard_stderr()
 for _ in range(1000):
     print("x" * 1000, file=sys.stderr)
 print("with no line ending", end="", file=sys.stderr)
+assert os.get_inheritable(2)
 """
 
 
@@ -26,6 +29,10 @@ def test_a_log_that_takes_nothing_neither_stops_a_process_nor_changes_its_status
         elif fault == "full disk":
             log = stack.enter_context(os.fdopen(os.open("/dev/full", os.O_WRONLY), "wb"))
         assert subprocess.run([sys.executable, "-c", WRITER], stderr=log, timeout=60, check=False).returncode == 0
+
+
+def test_a_closed_standard_error_is_replaced_for_a_process_and_its_children():
+    assert subprocess.run([sys.executable, "-c", WRITER], preexec_fn=lambda: os.close(2), check=False).returncode == 0
 
 
 def test_a_log_that_is_read_loses_nothing():

@@ -80,7 +80,7 @@ class Service:
         self._total = _Tally()  # of the requests that were answered
 
     def check_key(self, given: list[bytes], where: str) -> None:
-        if (key := self._start.api_key) and not any(hmac.compare_digest(each, key.encode()) for each in given):
+        if (key := self._start.api_key) and not any(hmac.compare_digest(each.strip(), key.encode()) for each in given):
             self.metrics.count("unauthorized")
             raise RequestError("unauthorized", f"this server needs its API key in {where}")
 

@@ -133,6 +133,25 @@ def _names(context: click.Context, option: click.Parameter, value: str | None) -
     return None if value is None else [name.strip() for name in value.split(",")]
 
 
+def _origins(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """Returns them as browsers send them: in lower case, and without a final slash or their scheme's usual port."""
+    origins = [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each.lower().rstrip("/")) for each in values]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/\s*,]+", origin):
+            raise click.BadParameter(f"{origin!r} is not an origin such as https://app.example, or '*'.")
+    return origins
+
+
+def _hosts(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """Returns the names without their ports, which are not compared."""
+    hosts = []
+    for value in values:
+        if not (found := re.fullmatch(r"(\*|[\w.-]+|\[[\da-f:.]+\])(?::\d+)?", value.lower())):
+            raise click.BadParameter(f"{value!r} is not a host's name such as llm.example, or '*'.")
+        hosts.append(found[1].strip("[]."))
+    return hosts
+
+
 def _counts(context: click.Context, option: click.Parameter, value: str) -> list[int]:
     if not all(_is_count(part.strip()) and int(part) > 0 for part in value.split(",")):
         raise click.BadParameter(f"{value!r} is not a list of counts such as 1,4.")
@@ -217,6 +236,12 @@ def _planning(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--http", metavar="HOST:PORT", help="Also serve OpenAI's and Anthropic's APIs there.")
 @_api_key
 @click.option("--insecure", is_flag=True, help="Listen beyond loopback without a key.")
+@click.option(
+    "--allow-origin", multiple=True, metavar="URL", callback=_origins, help="A web page that may call without a key."
+)
+@click.option(
+    "--allow-host", multiple=True, metavar="NAME", callback=_hosts, help="Another name of a server without a key."
+)
 @click.option("--no-prefix-reuse", is_flag=True, help="Compute every prompt whole.")
 @click.option(
     "--hang-timeout",

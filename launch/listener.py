@@ -18,6 +18,7 @@ class Listener:
     endpoint: str
     socket: socket.socket
     leftovers: list[str]
+    name: str = "localhost"  # It is the host as the user named it, in lower case.
 
 
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
@@ -89,5 +90,6 @@ def _listen_tcp(scheme: str, host: str, port: int, may_expose: bool) -> Listener
     )  # connections inherit it, so a vanished host is noticed
     for option, value in _KEEP_ALIVE.items():
         server.setsockopt(socket.IPPROTO_TCP, option, value)
-    host, port = server.getsockname()[:2]
-    return Listener(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}", server, [])
+    bound, port = server.getsockname()[:2]
+    endpoint = f"{scheme}://[{bound}]:{port}" if ":" in bound else f"{scheme}://{bound}:{port}"
+    return Listener(endpoint, server, leftovers=[], name=bound if host == "*" else host.strip("[]").lower())

@@ -12,7 +12,7 @@ from rapidmoe.launch.listener import Listener
 from rapidmoe.launch.supervisor import Supervisor
 from rapidmoe.protocols.api import Worker
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.lifeline import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, remove_leftovers
+from rapidmoe.protocols.lifeline import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, WebAccess, remove_leftovers
 from rapidmoe.protocols.plan import CpuShare, GpuShare, Plan
 from rapidmoe.shm.link import create_link
 from rapidmoe.shm.mailbox import create_doorbell, create_mailbox
@@ -30,6 +30,7 @@ class Serving:
     refine: float
     reuse: bool
     api_key: str | None
+    web_access: WebAccess
     hang_s: float
 
 
@@ -51,6 +52,7 @@ def running(model: Served, plan: Plan, serving: Serving, eager_devices: Containe
             refine=serving.refine,
             reuse=serving.reuse,
             api_key=serving.api_key,
+            web_access=serving.web_access,
             endpoint=listener.endpoint,
             listener_fd=listener.socket.fileno(),
             http_fd=serving.http.socket.fileno() if serving.http else None,

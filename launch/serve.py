@@ -24,6 +24,7 @@ from rapidmoe.launch.supervisor import Supervisor
 from rapidmoe.launch.topology import choose_devices
 from rapidmoe.protocols.endpoint import default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.lifeline import WebAccess
 from rapidmoe.protocols.plan import Plan, Seat, gib
 from rapidmoe.protocols.topology import Device
 from rapidmoe.weights.bundle import Bundle
@@ -41,6 +42,8 @@ class Options:
     http: str | None
     api_key: str | None
     insecure: bool
+    allow_origin: list[str]
+    allow_host: list[str]
     no_prefix_reuse: bool
     hang_timeout: float
     drain_timeout: float
@@ -72,7 +75,15 @@ def serve(options: Options, hardware: Hardware) -> None:
         refine = _refine(model, options.refine)
         _check_rule(model, plan)
         _announce(plan, refine, kernels)
-        serving = Serving(listener, http, refine, not options.no_prefix_reuse, options.api_key, options.hang_timeout)
+        serving = Serving(
+            listener=listener,
+            http=http,
+            refine=refine,
+            reuse=not options.no_prefix_reuse,
+            api_key=options.api_key,
+            web_access=WebAccess(options.allow_origin, [*options.allow_host, http.name] if http else []),
+            hang_s=options.hang_timeout,
+        )
         with running(model, plan, serving, eager_devices) as supervisor:
             try:
                 _attend(supervisor, serving, options)

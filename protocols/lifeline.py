@@ -55,8 +55,8 @@ class CpuWorkerStart(Struct, frozen=True, tag=True):
 class WebAccess(Struct, frozen=True):
     """The web pages and host names that a server without a key accepts besides its own. "*" stands for all."""
 
-    origins: list[str] = []
-    hosts: list[str] = []
+    origins: list[str]
+    hosts: list[str]
 
 
 class CoordinatorStart(Struct, frozen=True, tag=True):
@@ -67,12 +67,12 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     refine: float
     reuse: bool
     api_key: str | None
+    web_access: WebAccess
     endpoint: str
     listener_fd: int
     http_fd: int | None
     steps_endpoint: str
     leftovers: list[str]  # paths to remove if the launcher is no longer there to do it
-    web_access: WebAccess = WebAccess()
 
 
 class Ready(Struct, frozen=True, tag=True):

@@ -90,7 +90,8 @@ def parrot_bundle(tmp_path_factory, calibration):
 
 @pytest.fixture(scope="session")
 def scripted(parrot_bundle):
-    with Server(parrot_bundle, http=True) as running:
+    exceptions = "--allow-origin", "https://App.example:443/", "--allow-host", "llm.example"
+    with Server(parrot_bundle, *exceptions, http=True) as running:
         yield running
 
 

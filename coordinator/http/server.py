@@ -141,7 +141,7 @@ class HttpServer:
 
 def _check_key(service: Service, request: Request) -> None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    keys = token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    keys = token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
     service.check_key([key.encode("latin-1") for key in keys], "`Authorization: Bearer KEY` or `x-api-key`")
 
 

@@ -84,6 +84,7 @@ def test_a_sandbox_that_is_killed_ends_at_most_its_own_request(wire, coordinator
     assert wire.ask(op="generate", messages=HELLO)["text"] == parrot.GREETING
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("transport", ["zeromq", "http"])
 def test_connections_beyond_the_descriptor_limit_are_closed_and_the_others_served(
     scripted, wire, coordinator, transport

@@ -152,6 +152,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, com
         answered("special", 0, schema=schema)
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("format", ["hermes", "qwen3-coder"])
 def test_forced_calls_fit_a_schema_that_is_put_together_from_parts(format):
     level = {"anyOf": [{"enum": ["low", "3.10"]}, {"type": "integer", "minimum": 0, "maximum": 1}, {"type": "null"}]}

@@ -16,6 +16,7 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 ENDLESS = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True}
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize(
     "path", ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/messages/count_tokens"]
 )
@@ -117,6 +118,12 @@ def test_without_a_key_only_pages_from_this_machine_may_call(server, headers, st
         assert reply.getheader("access-control-allow-origin") == (headers["origin"] if status == 200 else None)
         assert status == 200 or "--allow-" in json.load(reply)["error"]["message"]
     assert server.ask("/v1/models", headers=headers)[0] == status
+
+
+def test_allow_origin_and_allow_host_name_exceptions(scripted, server):
+    headers = {"origin": "https://app.example", "host": "llm.example:8000"}
+    assert [each.ask("/v1/models", headers=headers)[0] for each in (scripted, server)] == [200, 403]
+    assert scripted.ask("/v1/models", headers={"origin": "http://app.example"})[0] == 403
 
 
 def test_a_prefix_is_shared_only_within_one_host_and_one_user_or_salt(server):

@@ -3,13 +3,16 @@
 import asyncio
 import resource
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 MAX_UNREAD_BYTES = 384 << 20
+RECEIVE_TIMEOUT_S = 60
 
+_MAX_RECEIVING_BYTES = 128 << 20
+_SMALL_MESSAGE_BYTES = 1 << 16
 _MAX_RESERVED_DESCRIPTORS = 512
 _ACCEPT_RETRY_S = 0.1
 _POLL_S = 1.0
@@ -28,10 +31,39 @@ class _Backlog:
         self.unread_bytes = unread_bytes
 
 
+@dataclass
+class _Budget:
+    used_bytes: int = 0
+
+
+class Incoming:
+    """A message that is still arriving."""
+
+    def __init__(self, budget: _Budget) -> None:
+        self.data = bytearray()
+        self._budget = budget
+
+    def append(self, piece: bytes) -> None:
+        """Raises BufferError if this message is not small, and all that are arriving take too much memory."""
+        self.data += piece
+        self._budget.used_bytes += len(piece)
+        if len(self.data) > _SMALL_MESSAGE_BYTES and self._budget.used_bytes > _MAX_RECEIVING_BYTES:
+            raise BufferError("too many large requests are arriving at once")
+
+
 class Connections:
     def __init__(self, max_unread_bytes: int = MAX_UNREAD_BYTES) -> None:
         self._max_unread_bytes = max_unread_bytes
         self._backlogs = WeakKeyDictionary[asyncio.WriteTransport, _Backlog]()
+        self._receiving = _Budget()
+
+    @contextmanager
+    def receiving(self) -> Iterator[Incoming]:
+        incoming = Incoming(self._receiving)
+        try:
+            yield incoming
+        finally:
+            self._receiving.used_bytes -= len(incoming.data)
 
     async def accept(self, listener: socket.socket, new_protocol: Callable[[], asyncio.BaseProtocol]) -> None:
         """Serves a listening socket until it is cancelled."""
@@ -59,7 +91,8 @@ class Connections:
             largest_first = sorted(self._backlogs.items(), key=lambda item: -item[1].unread_bytes)
             excess_bytes = sum(backlog.unread_bytes for _, backlog in largest_first) - self._max_unread_bytes
             for transport, backlog in largest_first:
-                if backlog.stalled_s >= (_POLL_S if excess_bytes > 0 else _MAX_STALL_S):
+                patience_s = _POLL_S if excess_bytes > 0 else _MAX_STALL_S
+                if backlog.stalled_s >= patience_s or excess_bytes > self._max_unread_bytes:
                     transport.abort()
                     excess_bytes -= backlog.unread_bytes
 

@@ -12,6 +12,7 @@ from rapidmoe.coordinator.engine import MAX_RUNNING
 from rapidmoe.coordinator.sandbox import Sandbox, SandboxPool
 from rapidmoe.protocols.api import Generate
 
+_MAX_PREPARING = 16
 _MAX_PREPARING_OF_A_CLIENT = 8
 
 
@@ -64,18 +65,19 @@ class Preparer:
     def __init__(self, vocabulary: Vocabulary, context: int) -> None:
         self._pool = SandboxPool(_Workspace(vocabulary, context))
         self._preparing = _Quota(_MAX_PREPARING_OF_A_CLIENT)
+        self._all_preparing = asyncio.Semaphore(_MAX_PREPARING)
         self._constrained = _Quota(MAX_RUNNING)  # Any more would hold a sandbox only to wait in the queue.
 
     async def prompt(self, request: Generate, written_calls: Sequence[str], client: Hashable) -> Prompt:
         if request.tokens is not None:
             return Prompt(request.tokens)
-        async with self._preparing.of(client), self._pool.borrow() as sandbox:
+        async with self._preparing.of(client), self._all_preparing, self._pool.borrow() as sandbox:
             return await sandbox.call(_Workspace.prompt, request, written_calls)
 
     @asynccontextmanager
     async def grammar(self, request: Generate, prompt: Prompt, client: Hashable) -> AsyncIterator[Grammar]:
         async with self._constrained.of(client), AsyncExitStack() as stack:
-            async with self._preparing.of(client):
+            async with self._preparing.of(client), self._all_preparing:
                 sandbox = await stack.enter_async_context(self._pool.borrow())
                 allowed = await sandbox.call(_Workspace.constrain, request, prompt)
             yield Grammar(sandbox, allowed)

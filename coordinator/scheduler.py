@@ -1,5 +1,6 @@
 """Decides what each step holds. No tensors, sockets or clocks."""
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -31,7 +32,8 @@ class Sequence:
     awaiting: bool = False  # its last token is in a step that has not come back
     started: bool = False
     reused: int = 0  # tokens that it had been given by then
-    overtakers: list["Sequence"] = field(default_factory=list)  # They were admitted while it waited for pages.
+    arrival: int = 0
+    out_of_turn: bool = False  # It was last admitted while another, whose turn it was, waited for pages.
 
     def __post_init__(self) -> None:
         penalises = isinstance(self.task, Sampling) and self.task.penalises
@@ -94,8 +96,10 @@ class Scheduler:
         self.preemptions = 0
         self._step_rows, self._chunk_rows = step_rows, chunk_rows
         self._max_running = max_running
+        self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -148,38 +152,41 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.waiting.insert(0, sequence)
+        self.waiting.append(sequence)
         self.preemptions += 1
 
     def _admit(self) -> None:
         """Admits sequences in turn. While the next one waits for pages, smaller ones may use those that are free."""
         while len(self.running) < self._max_running and (first := self._next_of(self.waiting)):
             if self._try_admit(first):
+                first.out_of_turn = False
                 continue
-            first.overtakers = [sequence for sequence in first.overtakers if sequence in self.running]
             while len(self.running) < self._max_running:
                 fitting = [each for each in self.waiting if pages_for(len(each.tokens)) <= self.pool.free]
                 if not (overtaker := self._next_of(fitting)) or not self._try_admit(overtaker):
                     break
-                first.overtakers.append(overtaker)
+                overtaker.out_of_turn = True
             return
 
     def _next_of(self, sequences: list[Sequence]) -> Sequence | None:
-        """Returns one that was preempted, or else the oldest of the client that has the fewest running."""
+        """Returns one that was preempted in its turn, or else the oldest of the client that has the fewest running."""
         running = Counter(sequence.client for sequence in self.running)
-        return min(sequences, key=lambda sequence: (not sequence.started, running[sequence.client]), default=None)
+
+        def rank(sequence: Sequence) -> tuple[bool, int, int]:
+            return sequence.out_of_turn or not sequence.started, running[sequence.client], sequence.arrival
+
+        return min(sequences, key=rank, default=None)
 
     def _try_admit(self, sequence: Sequence) -> bool:
         """Once only its overtakers' pages are in its way, they give them up. So being overtaken costs it no time."""
         self._reuse(sequence)
-        overtakers = [each for each in self.running if each in sequence.overtakers]
+        overtakers = [each for each in self.running if each.out_of_turn and each.arrival > sequence.arrival]
         freeable = self.pool.freed_by([page for each in overtakers for page in each.pages])
         if pages_for(len(sequence.tokens)) - len(sequence.pages) > self.pool.free + freeable:
             self._release(sequence)
             return False
         while not self._reserve(sequence):
             self._preempt(overtakers.pop())
-        sequence.overtakers = []
         self.waiting.remove(sequence)
         self.running.insert(self.running.index(overtakers[0]) if overtakers else len(self.running), sequence)
         return True

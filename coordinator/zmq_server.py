@@ -47,7 +47,7 @@ class ZmqServer:
             await asyncio.sleep(_FLUSH_POLL_S)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        client = _Client(self._service, reader, writer)
+        client = _Client(self._service, Peer(reader, writer, self._connections), writer)
         self._clients.add(client)
         try:
             await client.serve()
@@ -58,10 +58,10 @@ class ZmqServer:
 class _Client:
     """One connection and its open requests."""
 
-    def __init__(self, service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, service: Service, peer: Peer, writer: asyncio.StreamWriter) -> None:
         self._service = service
         self._writer = writer
-        self._peer = Peer(reader, writer)
+        self._peer = peer
         self._origin = Origin(host_of(writer.get_extra_info("peername")))
         self._jobs: dict[str, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -78,7 +78,7 @@ class _Client:
     async def serve(self) -> None:
         """Returns once the connection is closed and its requests, which are then cancelled, have ended."""
         try:
-            with suppress(OSError, EOFError):
+            with suppress(OSError, EOFError, BufferError):
                 await asyncio.wait_for(self._peer.shake_hands(), _HANDSHAKE_TIMEOUT_S)
                 while True:
                     if message := await self._peer.receive():

@@ -9,12 +9,14 @@ import asyncio
 from enum import IntFlag
 from typing import NamedTuple
 
+from rapidmoe.coordinator.connections import RECEIVE_TIMEOUT_S, Connections
 from rapidmoe.protocols.api import MAX_FRAME_BYTES
 
 _SIGNATURE = b"\xff" + bytes(8) + b"\x7f"
 _VERSION = bytes([3, 1])
 _MECHANISM = b"NULL".ljust(20, b"\0")
 _GREETING_BYTES = 64
+_READ_BYTES = 1 << 16
 _READY = b"\x05READY"
 _PING = b"\x04PING"
 _PONG = b"\x04PONG"
@@ -36,9 +38,10 @@ class Message(NamedTuple):
 
 
 class Peer:
-    """Its methods raise ConnectionError or EOFError once the client has left or has broken the protocol."""
+    """Its methods raise OSError, EOFError or BufferError once the client has left or has to be disconnected."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, connections: Connections) -> None:
+        self._connections = connections
         self._reader = reader
         self._writer = writer
 
@@ -80,7 +83,11 @@ class Peer:
         size = int.from_bytes(await self._reader.readexactly(8 if _Flags.LONG in flags else 1))
         if size > MAX_FRAME_BYTES:
             raise ConnectionError("the frame is too large")
-        return flags, await self._reader.readexactly(size)
+        with self._connections.receiving() as frame:
+            async with asyncio.timeout(RECEIVE_TIMEOUT_S):
+                while missing := size - len(frame.data):
+                    frame.append(await self._reader.readexactly(min(missing, _READ_BYTES)))
+            return flags, bytes(frame.data)
 
     def _write(self, flags: _Flags, body: bytes) -> None:
         if not self._writer.is_closing():

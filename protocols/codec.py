@@ -6,17 +6,36 @@ from typing import Annotated, Any
 import msgpack
 import msgspec
 
-from rapidmoe.protocols.api import MAX_CONTAINERS, WIRE_VERSION, Reply, Request
+from rapidmoe.protocols.api import MAX_CONTAINERS, MAX_RECORDS, MAX_VALUES, WIRE_VERSION, Reply, Request
 from rapidmoe.protocols.errors import RequestError
 
 _MAX_ID_LENGTH = 256
-_MAX_VALUES = 1 << 21
 
 
 class Envelope(msgspec.Struct, frozen=True):
     v: int
     id: Annotated[str, msgspec.Meta(max_length=_MAX_ID_LENGTH)]
     key: str | None = None
+
+
+def check_counts(containers: int, values: int) -> None:
+    if containers > MAX_CONTAINERS or values > MAX_VALUES:
+        raise RequestError(
+            "bad_request", f"a request may have {MAX_CONTAINERS} lists and maps, and {MAX_VALUES} values in them"
+        )
+
+
+def check_records(fields: dict[str, Any]) -> None:
+    """Refuses a conversation with so many pieces that merely checking them would hold up other clients."""
+
+    def items(holder: object, key: str) -> list[object]:
+        return found if isinstance(holder, dict) and isinstance(found := holder.get(key), list) else []
+
+    messages = items(fields, "messages")
+    records = len(messages) + len(items(fields, "tools"))
+    records += sum(len(items(each, key)) for each in messages[:MAX_RECORDS] for key in ("content", "tool_calls"))
+    if records > MAX_RECORDS:
+        raise RequestError("too_long", f"a request may have {MAX_RECORDS} messages, parts, calls and tools in all")
 
 
 def unpack_request(frame: bytes) -> dict[str, Any]:
@@ -27,13 +46,10 @@ def unpack_request(frame: bytes) -> dict[str, Any]:
         nonlocal containers, values
         containers += 1
         values += len(container)
-        if containers > MAX_CONTAINERS or values > _MAX_VALUES:
-            raise RequestError(
-                "bad_request", f"a request may have {MAX_CONTAINERS} lists and maps, and {_MAX_VALUES} values in them"
-            )
+        check_counts(containers, values)
         return container
 
-    return unpack(frame, list_hook=count, object_hook=count, max_array_len=_MAX_VALUES, max_ext_len=0)
+    return unpack(frame, list_hook=count, object_hook=count, max_array_len=MAX_VALUES, max_ext_len=0)
 
 
 def unpack(frame: bytes, **options: Any) -> dict[str, Any]:
@@ -60,6 +76,7 @@ def read_envelope(fields: dict[str, Any]) -> Envelope:
 
 
 def read_request(fields: dict[str, Any]) -> Request:
+    check_records(fields)
     request: Request = convert({k: v for k, v in fields.items() if k not in Envelope.__struct_fields__}, Request)
     return request
 

@@ -73,7 +73,7 @@ class Tokenizer:
         if isinstance(value, str):
             return self._spelling_pattern.sub(lambda found: self._disguises[found[0]], value)
         if isinstance(value, dict):
-            return {self.disguise(key): self.disguise(item) for key, item in value.items()}
+            return {self._disguise_key(key): self.disguise(item) for key, item in value.items()}
         return list(map(self.disguise, value)) if isinstance(value, list) else value
 
     def encode_rendered(self, text: str) -> list[int]:
@@ -82,6 +82,7 @@ class Tokenizer:
             return _encode(self.native, text)
         text = self._spelling_pattern.sub(lambda found: self._aliases.get(found[0], found[0]), text)
         text = re.sub(rf"{self._mark}(\d+);", lambda found: self._spellings[int(found[1])], text)
+        text = text.replace(f"{self._mark};", "")
         aliased, original_ids = self.aliased
         return [original_ids.get(token, token) for token in _encode(aliased, text)]
 
@@ -100,6 +101,13 @@ class Tokenizer:
         aliased.add_tokens(list(aliases.values()))
         alias_ids = {token.content: index for index, token in aliased.get_added_tokens_decoder().items()}
         return aliased, {alias_ids[alias.content]: index for index, alias in aliases.items()}
+
+    def _disguise_key(self, key: object) -> Any:
+        """Qwen3-Coder's template writes a schema's keys as `<KEY>` and `</KEY>`, which could complete a spelling."""
+        disguised = self.disguise(key)
+        if self._spelling_pattern.search(f"<{disguised}></{disguised}>"):
+            return f"{self._mark};{disguised}{self._mark};"
+        return disguised
 
     def _is_control(self, token: AddedToken) -> bool:
         spelling = token.content

@@ -68,6 +68,8 @@ class GrammarWriter:
 
     def _tags(self, root: dict[str, Any], strict: bool) -> str:
         parameters = Parameters(root)
+        if strict and any(part.keys() & {"anyOf", "oneOf"} for part in parameters.parts(root)):
+            raise RequestError("bad_request", "a choice of parameters cannot be enforced in this model's tool calls")
         required = parameters.required()
         closer = "\n</parameter>\n"
         tags = []
@@ -80,7 +82,7 @@ class GrammarWriter:
                         "bad_request", f"`{min(unenforced)}` cannot be enforced in this model's tool calls"
                     )
                 value = self._until(closer)
-            elif allowed and allowed.has_string_literal:  # A string stands bare, so these are not written as JSON.
+            elif allowed and "string" in allowed.all_types:  # Strings stand bare, so these are not written as JSON.
                 options = [self._text(spelling + closer) for spelling in allowed.bare_literals]
                 if allowed.types:
                     others = _standalone({"allOf": [schema, {"type": sorted(allowed.types)}]}, root)
@@ -95,10 +97,7 @@ class GrammarWriter:
     def _json(self, schema: dict[str, Any], strict: bool = True, otherwise: dict[str, Any] | None = None) -> str:
         """Unless `strict`, keywords that cannot be enforced are skipped, and if need be the whole schema is."""
         options = _ONE_LINE | {"lenient": not strict}
-        try:
-            text = json.dumps(schema | {"x-guidance": options}, allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise RequestError("bad_request", f"a schema must be plain JSON: {error}") from None
+        text = _dumped(schema | {"x-guidance": options})
         too_wide = _most_properties(schema) > MAX_PROPERTIES
         if strict and too_wide:
             raise RequestError("bad_request", f"an object in a schema may have {MAX_PROPERTIES} properties at most")
@@ -138,12 +137,21 @@ def _most_properties(schema: object) -> int:
 
 
 def _standalone(schema: object, root: dict[str, Any]) -> dict[str, Any]:
-    """Returns a parameter's schema together with the definitions that it may refer to."""
+    """Returns a parameter's schema together with the tool's, into which it may refer."""
     if not isinstance(schema, dict):
         return {}
-    if '"$ref"' not in json.dumps(schema):
+    if '"$ref"' not in _dumped(schema):
         return schema
-    return {key: root[key] for key in ("$defs", "definitions") if key in root} | schema
+    text = _dumped(schema | {"$defs": {"root": root}})
+    moved: dict[str, Any] = json.loads(re.sub(r'"\$ref": "#(?=[/"])', r"\g<0>/$defs/root", text))
+    return moved
+
+
+def _dumped(schema: dict[str, Any]) -> str:
+    try:
+        return json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError("bad_request", f"a schema must be plain JSON: {error}") from None
 
 
 def _quoted(text: str) -> str:

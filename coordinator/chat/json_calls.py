@@ -1,6 +1,6 @@
 """Reads tool calls whose arguments are JSON. JSON shows its own end, so the markers around it may be missing."""
 
-from contextlib import suppress
+import re
 
 from rapidmoe.coordinator.chat.cursor import Cursor, Tools, malformed, new_call
 from rapidmoe.protocols.api import ToolCall
@@ -13,54 +13,66 @@ SEPARATOR = "<｜tool▁sep｜>"
 
 _NAME = r"([\w.:/-]+)"
 _DEEPSEEK_HEAD = rf"(?:function(?:{SEPARATOR})+{_NAME}(?:\s*```(?:json)?)*|{_NAME}(?:{SEPARATOR})+)\s*(?=\{{)"
-# If this follows a value, a bracket closed it too early, and the rest of its fields would be lost.
-_MORE_FIELDS = r'[\s\]}]*+(?:,|"[^"\n]*"\s*:)'
+# If one of these follows a value, a bracket or a quote closed it too early, and the rest of it would be lost.
+_REST_OF_VALUE = re.compile(r'[\]}]*+"|[\s\]}]*+,\s*+"[^"\n]*+"\s*:')
+_BOOKKEEPING = {"id", "index", "type"}  # Models copy these from OpenAI's API.
 
 
 def read_objects(cursor: Cursor, tools: Tools) -> list[ToolCall]:
     """Reads `{"name": ..., "arguments": ...}` once or several times, with or without the brackets of a list."""
-    cursor.accept(r"\[")
+    is_list = cursor.accept(r"\[")
     calls = [_call_of(cursor.json(), tools)]
     while cursor.accept(r",?\s*(?=\{\s*\")"):
         calls.append(_call_of(cursor.json(), tools))
-    cursor.accept(r",(?=\s*\])")
-    if cursor.peek(_MORE_FIELDS):
+    if _REST_OF_VALUE.match(cursor.text, cursor.at):
         malformed()
-    cursor.accept(r"(?:\s*[\]}])+")
-    cursor.accept(r"(?:\s*</tool_call>)+")
+    cursor.accept(r"(?:\s*\})*(?:\s*,(?=\s*[\]<]))?")
+    if not cursor.accept(r"(?:\s*\])+") and is_list:
+        cursor.expect(r"(?=\Z|[<\[])")
+    _close(cursor, opener="<tool_call>", closer="</tool_call>")
     return calls
 
 
 def read_deepseek(cursor: Cursor, tools: Tools) -> list[ToolCall]:
-    """Reads the calls of DeepSeek-V3 and of V3.1. Those before a broken one stand."""
-    calls: list[ToolCall] = []
-    ahead = Cursor(cursor.text, cursor.at)
-    with suppress(ValueError):
-        while head := ahead.accept(rf"(?:{CALL_BEGIN}\s*)*{_DEEPSEEK_HEAD}"):
-            call = new_call(head[1] or head[2], ahead.json())
-            if ahead.peek(_MORE_FIELDS):
-                break
-            ahead.accept(rf"(?:\s*(?:```|{CALL_END}|{CALLS_END}))+")
-            calls.append(call)
-            cursor.at = ahead.at
-            if not ahead.peek(CALL_BEGIN):  # Without this marker, the next name may have lost its start.
-                break
-    return calls or malformed()
+    """Reads one call of DeepSeek-V3 or of V3.1."""
+    head = cursor.expect(rf"(?:{CALL_BEGIN}\s*)*{_DEEPSEEK_HEAD}")
+    call = new_call(head[1] or head[2], cursor.json())
+    if _REST_OF_VALUE.match(cursor.text, cursor.at):
+        malformed()
+    cursor.accept(r"(?:\s*```)+")
+    _close(cursor, opener=CALL_BEGIN, closer=CALL_END)
+    cursor.accept(rf"(?:\s*{CALLS_END})+")
+    return [call]
+
+
+def _close(cursor: Cursor, opener: str, closer: str) -> None:
+    """Reads a call's closer, if it has one. Anything that stands before that belongs to the call, and is not JSON."""
+    if not cursor.accept(rf"(?:\s*{closer})+"):
+        following = re.compile(f"{opener}|{closer}").search(cursor.text, cursor.at)
+        if following and following[0] == closer:
+            malformed()
 
 
 def _call_of(written: object, tools: Tools) -> ToolCall:
     """Every field must be accounted for, so that none is dropped."""
     if not isinstance(written, dict):
         malformed()
-    if isinstance(written.get("function"), dict) and written.keys() <= {"function", "type", "id"}:
+    if isinstance(written.get("function"), dict) and written.keys() <= {"function", *_BOOKKEEPING}:
         return _call_of(written["function"], tools)
-    fields = dict(written)
-    name = fields.pop("name", None)
-    for key in ("arguments", "parameters"):
-        if key in fields and fields.keys() <= {key, "type", "id"}:
-            return new_call(name, {} if fields[key] is None else fields[key])
-    # The model has put the arguments beside the name. Only the tool's schema can confirm that.
+    name = written.get("name")
     declared = tools[name].properties if isinstance(name, str) and name in tools else {}
+    fields = {key: value for key, value in written.items() if key != "name"}
+    for key in _BOOKKEEPING - declared.keys():
+        if key != "type" or fields.get(key) == "function":
+            fields.pop(key, None)
+    for key in ("arguments", "parameters"):
+        if key in fields:
+            arguments = {} if fields[key] is None else fields[key]
+            # Beside arguments that have their own `id`, another can only be the call's.
+            doubled = _BOOKKEEPING & arguments.keys() if isinstance(arguments, dict) else set()
+            if fields.keys() <= {key, *doubled}:
+                return new_call(name, arguments)
+    # The model has put the arguments beside the name. Only the tool's schema can confirm that.
     if fields and ("name" in declared or not fields.keys() <= declared.keys()):
         malformed()
     return new_call(name, fields)

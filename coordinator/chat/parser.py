@@ -80,10 +80,9 @@ class Parser:
             return self._end_reasoning()
         if not ending or not self._format:
             return Delta()
-        calls, rest = self._format.read(self._held, self._tools)
-        if ending is Ending.FINISHED and not rest:
-            return Delta(tool_calls=calls)
-        return Delta(reasoning=self._held.rstrip())
+        cut_short = ending is Ending.CUT_SHORT
+        calls, rest = self._format.read(self._held, self._tools, cut_short=cut_short, in_doubt=True)
+        return Delta(reasoning=rest.rstrip(), tool_calls=calls)
 
     def _end_reasoning(self) -> Delta:
         reasoning, _, self._held = self._held.partition(END_THINK)

@@ -23,7 +23,8 @@ _SLICING_MARGIN = 1.1  # Each cut may add a few tokens.
 _CHARACTERS_PER_TOKEN = 8  # Few texts have more, so a longer conversation is counted before it is rendered.
 _SWITCHES = {"enable_thinking", "thinking"}
 # Other servers leave reasoning at the start of the assistant's text, where templates know to look for it.
-_INLINE_REASONING = re.compile(rf"(\s*{THINK})?((?(1).*?|.*?\n)){END_THINK}", re.DOTALL)
+# Without its opener, a closer after a space or a quote is only being talked about.
+_INLINE_REASONING = re.compile(rf"""(\s*{THINK})?(.*?)(?(1)|(?<![ `"'])){END_THINK}""", re.DOTALL)
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _ABOUT_TOOLS = """\
 You can call these tools, each described by a JSON schema:

@@ -1,10 +1,10 @@
 """Resolves a JSON schema to the values that it allows. Both the tool-call parser and the grammar ask here."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from operator import and_, or_
+from operator import and_
 from typing import Any
 from urllib.parse import unquote
 
@@ -38,8 +38,10 @@ class Values:
     def __contains__(self, value: object) -> bool:
         return type_of(value) in self.types or _literal(value) in self.literals
 
-    def __or__(self, other: "Values") -> "Values":
-        return Values(self.types | other.types, self.literals | other.literals)
+    @staticmethod
+    def union(parts: "Collection[Values]") -> "Values":
+        types = frozenset(name for part in parts for name in part.types)
+        return Values(types, frozenset(literal for part in parts for literal in part.literals))
 
     def __and__(self, other: "Values") -> "Values":
         ours = {literal for literal in self.literals if literal[0] in other.types or literal in other.literals}
@@ -47,8 +49,9 @@ class Values:
         return Values(self.types & other.types, frozenset(ours | theirs))
 
     @property
-    def has_string_literal(self) -> bool:
-        return any(kind == "string" for kind, _ in self.literals)
+    def all_types(self) -> frozenset[str]:
+        """Returns the types of which it has any value."""
+        return self.types | {kind for kind, _ in self.literals}
 
     @property
     def bare_literals(self) -> list[str]:
@@ -86,7 +89,7 @@ class Parameters:
                     return self._combine(part["properties"][name], _own_values, resolved)
                 # A client's pattern could take for ever to match, so the name may be under any of them.
                 others = [*_mapping(part, "patternProperties").values(), part.get("additionalProperties")]
-                return _fold(or_, [self._combine(other, _own_values, resolved) for other in others])
+                return _any_of([self._combine(other, _own_values, resolved) for other in others])
 
             self._values[name] = self._combine(self._root, declared, {})
         return self._values[name]
@@ -115,15 +118,21 @@ class Parameters:
             for part in (self._referent(schema), *_sequence(schema, "allOf")):
                 conditions.append(self._combine(part, own, resolved))
             for key in ("anyOf", "oneOf"):
-                conditions.append(_fold(or_, [self._combine(part, own, resolved) for part in _sequence(schema, key)]))
+                conditions.append(_any_of([self._combine(part, own, resolved) for part in _sequence(schema, key)]))
             if "then" in schema or "else" in schema:
                 branches = [self._combine(schema.get(key), own, resolved) for key in ("then", "else")]
-                conditions.append(_fold(or_, branches))
-            values = _fold(and_, conditions)
+                conditions.append(_any_of(branches))
+            values = _all_of(conditions)
             if values and schema.get("nullable") is True:  # This is OpenAPI's way to allow null.
-                values |= Values(frozenset({"null"}))
+                values = Values(values.types | {"null"}, values.literals)
             resolved[id(schema)] = values
         return resolved[id(schema)]
+
+    @cached_property
+    def _anchors(self) -> dict[str, Schema]:
+        definitions = (_mapping(self._root, "$defs") | _mapping(self._root, "definitions")).values()
+        schemas = [each for each in definitions if isinstance(each, dict)]
+        return {str(name): each for each in schemas for name in (each.get("$id"), f"#{each.get('$anchor')}")}
 
     def _referent(self, schema: Schema) -> object:
         """Follows a `$ref` within the root: a JSON pointer, or the `$anchor` or `$id` of a definition."""
@@ -131,33 +140,35 @@ class Parameters:
         if not isinstance(reference, str):
             return None
         if reference != "#" and not reference.startswith("#/"):
-            definitions = (_mapping(self._root, "$defs") | _mapping(self._root, "definitions")).values()
-            schemas = (each for each in definitions if isinstance(each, dict))
-            return next((each for each in schemas if reference in (each.get("$id"), f"#{each.get('$anchor')}")), None)
+            return self._anchors.get(reference)
         found: object = self._root
         for step in unquote(reference).split("/")[1:]:
             if isinstance(found, list):
-                found = {str(index): item for index, item in enumerate(found)}
-            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+                found = found[int(step)] if step.isdecimal() and int(step) < len(found) else None
+            elif isinstance(found, dict):
+                found = found.get(step.replace("~1", "/").replace("~0", "~"))
         return found
 
 
 def _own_values(schema: Schema) -> Values | None:
     """Returns what a schema's own keywords allow, without the schemas that it refers to."""
-    if "const" in schema:
-        return Values(literals=frozenset({_literal(schema["const"])}))
-    if options := _sequence(schema, "enum"):
-        return Values(literals=frozenset(map(_literal, options)))
     names = [str(name).lower() for name in _sequence(schema, "type") or [schema.get("type")]]
     types = {_SYNONYMS.get(name, name) for name in names} & {*_TYPE_NAMES.values(), "null"}
+    if options := [schema["const"]] if "const" in schema else _sequence(schema, "enum"):
+        return Values(literals=frozenset(_literal(each) for each in options if not types or type_of(each) in types))
     if not types and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         types = {name for name, keywords in KEYWORDS_BY_TYPE.items() if keywords & schema.keys()}
     return Values(frozenset(types)) if types else None
 
 
-def _fold(join: Callable[[Values, Values], Values], parts: list[Values | None]) -> Values | None:
-    known = [part for part in parts if part is not None]
-    return reduce(join, known) if known else None
+def _any_of(parts: list[Values | None]) -> Values | None:
+    known = {part for part in parts if part is not None}
+    return Values.union(known) if known else None
+
+
+def _all_of(parts: list[Values | None]) -> Values | None:
+    known = {part for part in parts if part is not None}
+    return reduce(and_, known) if known else None
 
 
 def _literal(value: object) -> tuple[str, str]:

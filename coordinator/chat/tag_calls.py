@@ -12,13 +12,31 @@ from rapidmoe.coordinator.chat.cursor import EXACT_JSON, Cursor, Tools, malforme
 from rapidmoe.coordinator.chat.schema import Parameters, Values
 from rapidmoe.protocols.api import ToolCall
 
+# An opener that is repeated counts once.
 _FUNCTION = r"<function=(?P<name>[^<>\s]+)>(?:\s*<function=(?P=name)>)*"
 _PARAMETER = r"<parameter=(?P<name>[^<>\n]+)>(?:\s*<parameter=(?P=name)>)*"
-_CALL_END = r"(?:\s*(?:</function>|</tool_call>))+"
-_AFTER_VALUE = r"<parameter=|</function>|</tool_call>|</parameter>"
-_TAG = re.compile(r"<parameter[= >]|</parameter>|<function=|</function>|</?tool_call>")
-_QUOTED_CALL = re.compile(r"<function=[^<>\s]+>(?=\s*<)(?:(?!<function=|</function>).)*+</function>", re.DOTALL)
-_TAG_FRAGMENT = re.compile(r"(?:</?[a-z_]*(?:=[^<>\n]*)?|^[/a-z_=]*>)\s*\Z")
+_CALL_END = r"(?:\s*</function>)+(?:\s*</tool_call>)*|(?:\s*</tool_call>)+"
+_AFTER_VALUE = r"\s*+(?:<parameter=|</function>|</tool_call>)"
+
+# These are the things that matter within a value, in the order in which they are tried.
+_WITHIN_VALUE = re.compile(
+    rf"""
+      (?P<quoted_call> <function=[^<>\s]+> (?=\s*<) (?:(?!<function=|</function>).)*+ </function> )
+    | (?P<xml_element> <parameter[\ >] (?:(?!</?parameter).)*+ </parameter> (?!{_AFTER_VALUE}) )
+    | (?P<end> (?: ^</parameter> (?:\s*</parameter>){{0,8}} | (?:</parameter>){{1,8}} ) (?={_AFTER_VALUE}) )
+    | (?P<structure>  # Only the call itself would put a tag there, so the value's closer has been lost.
+          ^[\ \t]*+ </parameter>
+        | ^[\ \t]*+ <(?:parameter|function)=[^<>\n]*+> [\ \t]*+$
+        | </function> \s*+ (?:</?tool_call>|<function=[^<>\n]*+>) [\ \t]*+$
+      )
+    | (?P<tag> </?(?:parameter|function)[=>] )
+    """,
+    re.VERBOSE | re.DOTALL | re.MULTILINE,
+)
+_ANY_TAG = re.compile(r"</?(?:parameter|function|tool_call)\b")
+_DAMAGED_OPENER = re.compile(r"""parameter(?:=| name=)["']?([^<>\n"']{1,256})["']?>""")
+_DAMAGED_CLOSER = re.compile(r"(?:</[^<>\n]*>?|<[a-z_]*(?:=[^<>\n]*)?|^[/a-z_=]*>)\s*\Z")
+_NEXT_CALL_OR_END_OF_VALUE = re.compile(rf"<function=|(?P<end></parameter>{_AFTER_VALUE})")
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}  # The template writes past calls so.
 
 
@@ -34,68 +52,53 @@ def read_tags(cursor: Cursor, tools: Tools) -> list[ToolCall]:
         if texts.setdefault(opener["name"], text) != text:
             malformed()
     cursor.expect(_CALL_END)
-    # A closer that nothing has opened shows that this call is part of a value, or that its last value went on.
-    following = re.compile(r"<parameter=|</parameter>|<function=").search(cursor.text, cursor.at)
-    if following and following[0] != "<function=" and not _begins_another_call(cursor):
+    if _goes_on(cursor) or _has_swallowed_a_parameter(texts, parameters):
         malformed()
     return [new_call(name, {key: _typed(text, parameters.values(key)) for key, text in texts.items()})]
 
 
-def _begins_another_call(cursor: Cursor) -> bool:
-    return bool(cursor.peek(r"<tool_call>\s*(?:<f[^<\n]*\s*)?<parameter="))
-
-
 def _closed_value(cursor: Cursor) -> str | None:
     """Reads a value through its `</parameter>`. Returns None if a tag shows that this is missing."""
-    text = cursor.text
-    start = at = cursor.at
-    has_own_lines = text.startswith("\n", start)
-    open_elements = 0  # The value may be XML with `<parameter>` elements of its own.
-    while tag := _TAG.search(text, at):
-        at = tag.end()
-        after = Cursor(text, at)
-        begins_line = not text[max(text.rfind("\n", 0, tag.start()), start) : tag.start()].strip()
-        is_prose = has_own_lines and not begins_line
-        if tag[0] in ("<parameter>", "<parameter "):
-            open_elements += 1
-        elif tag[0] == "</parameter>":
-            if (open_elements or is_prose) and after.peek("</parameter>"):
-                open_elements = max(open_elements - 1, 0)
-            elif after.peek(_AFTER_VALUE):
-                cursor.at = at
-                cursor.accept(r"(?:\s*</parameter>)+")
-                return text[start : tag.start()].removeprefix("\n").removesuffix("\n")
-            elif open_elements:
-                open_elements -= 1
-            elif not is_prose or text.startswith(("\n", "<"), at):  # The tag that should come next may be lost.
-                return None
-        elif tag[0] == "<function=" and (quoted := _QUOTED_CALL.match(text, tag.start())):
-            at = quoted.end()
-        elif tag[0] in ("<parameter=", "<function="):
-            if not is_prose or re.compile(r"[^<>\n]*>\n").match(text, at):
-                return None
-        elif tag[0] == "</function>" and after.peek(r"</tool_call>|<tool_call>|<function="):
-            return None
+    has_own_lines = cursor.text.startswith("\n", cursor.at)  # If so, a tag in the middle of a line is prose.
+    for found in _WITHIN_VALUE.finditer(cursor.text, cursor.at):
+        if found["end"]:
+            value = cursor.text[cursor.at : found.start()]
+            cursor.at = found.end()
+            return value.removeprefix("\n").removesuffix("\n")
+        if found["structure"] or (found["tag"] and not has_own_lines):
+            break
     return None
 
 
 def _unclosed_value(cursor: Cursor, parameters: Parameters) -> str:
     """Reads a value that lacks its `</parameter>`, if it stands on lines of its own before the next tag."""
-    tag = _TAG.search(cursor.text, cursor.at) or malformed()
+    tag = _ANY_TAG.search(cursor.text, cursor.at) or malformed()
     lines = cursor.text[cursor.at : tag.start()]
     cursor.at = tag.start()
     following = cursor.peek(_PARAMETER)
     if not (following["name"] in parameters.properties if following else cursor.peek(_CALL_END)):
         malformed()
-    # An empty last line may be the value's or the lost tag's, and a fragment may be what is left of that tag.
+    # An empty last line may be the value's or the lost tag's, and any other closer may be meant as that tag.
     last_line = lines.removesuffix("\n").rpartition("\n")[2]
-    if not lines.startswith("\n") or not lines.endswith("\n") or not last_line or _TAG_FRAGMENT.search(last_line):
+    if not lines.startswith("\n") or not lines.endswith("\n") or not last_line or _DAMAGED_CLOSER.search(last_line):
         malformed()
     return lines[1:-1]
 
 
+def _goes_on(cursor: Cursor) -> bool:
+    """Tells whether a value ends after what looked like the end of the call, which was then only part of a value."""
+    following = _NEXT_CALL_OR_END_OF_VALUE.search(cursor.text, cursor.at)
+    return bool(following and following["end"] and not cursor.peek("<tool_call>"))
+
+
+def _has_swallowed_a_parameter(texts: dict[str, str], parameters: Parameters) -> bool:
+    """Tells whether a value holds the opener of a parameter that the tool has and the call lacks."""
+    opened = {name for text in texts.values() for name in _DAMAGED_OPENER.findall(text)}
+    return any(name in parameters.properties for name in opened - texts.keys())
+
+
 def _typed(text: str, allowed: Values | None) -> Any:
-    """A string stands bare, so only the schema can tell "12" from 12. Text that fits no type stays as it is."""
+    """A string stands bare, so only the schema can tell "12" from 12. Text that is not JSON stays as it is."""
     spelling = _PYTHON_SPELLINGS.get(text.strip(), text)
     try:
         value = EXACT_JSON.decode(spelling)
@@ -106,4 +109,4 @@ def _typed(text: str, allowed: Values | None) -> Any:
         return value if reads_back and not isinstance(value, str) else text
     if value is None and None in allowed:
         return None
-    return value if text not in allowed and value in allowed else text
+    return text if text in allowed or allowed.all_types <= {"string", "null"} else value

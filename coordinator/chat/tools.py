@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rapidmoe.coordinator.chat.cursor import Cursor, Tools
 from rapidmoe.coordinator.chat.json_calls import (
@@ -23,6 +24,15 @@ from rapidmoe.protocols.api import Tool, ToolCall
 _MAX_BROKEN_CALLS = 32
 
 
+class _Span(NamedTuple):
+    """A stretch of the model's text that reads as calls."""
+
+    start: int
+    end: int
+    calls: list[ToolCall]
+    in_doubt: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     """Calls are written: an opener, `lead`, then `head`, arguments and `tail` for each with `between`, and `end`."""
@@ -35,7 +45,7 @@ class ToolFormat:
     between: str = ""
     end: str = ""
     read_calls: Callable[[Cursor, Tools], list[ToolCall]] = field(repr=False)  # It reads what follows an opener.
-    bare_start: str | None = None  # This begins a call even if the model has left out the opener.
+    bare_start: str | None = None  # This begins each call, even if the model has left out the opener.
     inline: bool = False  # Its templates drop or garble past calls, so we write them into the message's text.
     tagged: bool = False  # Its arguments are <parameter> tags, not JSON.
 
@@ -53,32 +63,52 @@ class ToolFormat:
         each = (self.head % name + json.dumps(arguments, ensure_ascii=False) + self.tail for name, arguments in calls)
         return self.openers[0] + self.lead + self.between.join(each) + self.end
 
-    def read(self, text: str, tools: Sequence[Tool], cut_short: bool = False) -> tuple[list[ToolCall], str]:
+    def read(
+        self, text: str, tools: Sequence[Tool], cut_short: bool = False, in_doubt: bool = False
+    ) -> tuple[list[ToolCall], str]:
         """Returns the calls, and all the text that is not part of one.
 
-        If the text was `cut_short`, whatever follows a broken call may be a quotation in its arguments.
+        A call after a broken one may be a quotation in its arguments. It is in doubt, as all are if the caller says so,
+        and counts only if nothing but calls follows it in a text that was not `cut_short`.
         """
+        spans = list(self._spans(text, tools, in_doubt))
+        final = len(spans)  # The spans from this one on are all that remains of the text.
+        while final and not cut_short:
+            following = spans[final].start if final < len(spans) else len(text)
+            if text[spans[final - 1].end : following].strip():
+                break
+            final -= 1
+        calls: list[ToolCall] = []
+        kept: list[str] = []
+        kept_until = 0
+        for place, span in enumerate(spans):
+            if place >= final or not span.in_doubt:
+                calls += span.calls
+                kept.append(text[kept_until : span.start].rstrip())
+                kept_until = span.end
+        return calls, "".join([*kept, text[kept_until:]]).rstrip() if calls else text
+
+    def _spans(self, text: str, tools: Sequence[Tool], in_doubt: bool) -> Iterator[_Span]:
         parameters = {tool.name: Parameters(tool.parameters or {}) for tool in tools}
         openers = "|".join(map(re.escape, self.openers))
         starts = re.compile("|".join(map(re.escape, self.starts)))
-        calls: list[ToolCall] = []
-        kept: list[str] = []
-        kept_until = at = broken = 0
-        while broken < (1 if cut_short else _MAX_BROKEN_CALLS) and (start := starts.search(text, at)):
+        at = 0
+        broken = 0
+        while broken < _MAX_BROKEN_CALLS and (start := starts.search(text, at)):
             cursor = Cursor(text, start.start())
             opened = cursor.accept(rf"(?:\s*(?:{openers}))+")
+            is_begun = cursor.peek(r"[\[{<]") is not None  # Otherwise the text only mentions an opener.
             at = max(cursor.at, start.end())
             try:
-                found = self.read_calls(cursor, parameters)
+                calls = self.read_calls(cursor, parameters)
             except (ValueError, RecursionError):
-                found = []
-            if not found or not (opened or all(call.name in parameters for call in found)):
+                in_doubt |= is_begun
                 broken += 1
                 continue
-            calls += found
-            kept.append(text[kept_until : start.start()].rstrip())
-            kept_until = at = cursor.at
-        return calls, "".join([*kept, text[kept_until:]]).rstrip() if calls else text
+            at = cursor.at
+            # Without an opener, what is not a tool of the request or stands in a code block is an example.
+            if opened or not self.tagged or (calls[0].name in parameters and not cursor.peek("`")):
+                yield _Span(start.start(), cursor.at, calls, in_doubt)
 
 
 _JSON_HEAD = '{"name": "%s", "arguments": '

@@ -1,7 +1,8 @@
 """Carries one request through the service, and its replies back to a client that may be slow or gone."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -26,6 +27,23 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
+@contextmanager
+def cancelled_on_departure(job: Job, receive: Receive) -> Iterator[None]:
+    """Cancels the job when its client disconnects, or at the latest when the block is left."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        job.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        job.cancel()
+
+
 class Exchange:
     """The answer is computed at its own pace. Deltas wait here, and are merged if several do."""
 
@@ -38,15 +56,11 @@ class Exchange:
 
     async def reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Raises a RequestError only if nothing has been sent."""
-        watcher = asyncio.create_task(self._cancel_on_departure(receive))
-        try:
+        with cancelled_on_departure(self._job, receive):
             if self._dialect.request.stream:
                 await self._stream(send)
             else:
                 await json_response(self._dialect.whole(await self._answer))(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._job.cancel()
 
     async def _stream(self, send: Send) -> None:
         async def write(events: Iterable[bytes], more: bool = True) -> None:
@@ -80,8 +94,3 @@ class Exchange:
         if self._dialect.request.stream:
             self._unsent.append(delta)
             self._stirred.set()
-
-    async def _cancel_on_departure(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._job.cancel()

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from rapidmoe.coordinator.http.body import check_size
 from rapidmoe.coordinator.http.dialect import THINKING_BUDGETS, Dialect, Fields, Json, event, own_usage
 from rapidmoe.protocols.api import Candidate, Completion, Delta, Usage
 from rapidmoe.protocols.errors import RequestError
@@ -218,6 +219,7 @@ class Text(_OpenAI):
 def _conversation(fields: Fields) -> tuple[list[Json], str]:
     """Returns the messages, and apart from them the text of a last one that is to be continued."""
     given: list[_Message] = fields.require("messages", list[_Message])
+    check_size("".join(call.function.arguments for message in given for call in message.tool_calls or ()))
     messages = [_message(message) for message in given]
     continues = fields.take("continue_final_message", bool) or (given and (given[-1].prefix or given[-1].partial))
     if fields.take("add_generation_prompt", bool) is False and not continues:

@@ -1,38 +1,33 @@
 """The routes, and uvicorn inside the coordinator's event loop."""
 
 import asyncio
-import json
-import re
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import msgspec
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rapidmoe.coordinator.connections import Connections
 from rapidmoe.coordinator.http import anthropic, openai
-from rapidmoe.coordinator.http.dialect import Dialect, Fields, Json
-from rapidmoe.coordinator.http.exchange import Exchange, json_response
+from rapidmoe.coordinator.http.body import read_json
+from rapidmoe.coordinator.http.dialect import Dialect, Fields
+from rapidmoe.coordinator.http.exchange import Exchange, cancelled_on_departure, json_response
 from rapidmoe.coordinator.http.guard import Guard
 from rapidmoe.coordinator.http.idle import NEXT_REQUEST_S, TimedProtocol
 from rapidmoe.coordinator.job import Job, Origin, host_of
 from rapidmoe.coordinator.service import Service
-from rapidmoe.protocols.api import MAX_CONTAINERS, MAX_FRAME_BYTES
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.lifeline import WebAccess
 
-_BODY_TIMEOUT_S = 60
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STATUSES = {"bad_request": 400, "too_long": 400, "unauthorized": 401, "overloaded": 429, "internal": 500}
 _DIALECTS: dict[str, type[Dialect]] = {
     "/v1/chat/completions": openai.Chat,
@@ -50,12 +45,14 @@ class _Uvicorn(uvicorn.Server):
 class _Generating:
     """The endpoint of one dialect."""
 
-    def __init__(self, service: Service, dialect: type[Dialect]) -> None:
+    def __init__(self, service: Service, connections: Connections, dialect: type[Dialect]) -> None:
         self.open = 0
-        self._service, self._dialect = service, dialect
+        self._service = service
+        self._connections = connections
+        self._dialect = dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dialect, job = await _read(self._service, Request(scope, receive), self._dialect)
+        dialect, job = await _read(self._service, self._connections, Request(scope, receive), self._dialect)
         self.open += 1
         try:
             await Exchange(self._service, dialect, job).reply(scope, receive, send)
@@ -72,7 +69,7 @@ class HttpServer:
         self._connections = connections
         self._listener = socket.socket(fileno=listener_fd)
         self._created = int(time.time())
-        self._generating = {path: _Generating(service, dialect) for path, dialect in _DIALECTS.items()}
+        self._generating = {path: _Generating(service, connections, dialect) for path, dialect in _DIALECTS.items()}
         routes = [
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in self._generating.items()),
             Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
@@ -120,8 +117,10 @@ class HttpServer:
         await self._serving
 
     async def _count_tokens(self, request: Request) -> Response:
-        dialect, job = await _read(self._service, request, anthropic.Messages)
-        return json_response({"input_tokens": len((await self._service.tokenize(dialect.request, job)).tokens)})
+        dialect, job = await _read(self._service, self._connections, request, anthropic.Messages)
+        with cancelled_on_departure(job, request.receive):
+            prompt = await self._service.tokenize(dialect.request, job)
+        return json_response({"input_tokens": len(prompt.tokens)})
 
     async def _models(self, request: Request) -> Response:
         _check_key(self._service, request)
@@ -145,47 +144,13 @@ def _check_key(service: Service, request: Request) -> None:
     service.check_key([key.encode("latin-1") for key in keys], "`Authorization: Bearer KEY` or `x-api-key`")
 
 
-async def _read(service: Service, request: Request, kind: type[Dialect]) -> tuple[Dialect, Job]:
+async def _read(
+    service: Service, connections: Connections, request: Request, kind: type[Dialect]
+) -> tuple[Dialect, Job]:
     _check_key(service, request)
-    body = await _body(request)
-    if _has_too_many_containers(body):
-        raise RequestError("bad_request", f"a request may have {MAX_CONTAINERS} arrays and objects at most")
-    try:
-        fields = msgspec.convert(_parse(body.decode("utf-8-sig")), Json)
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise RequestError("bad_request", f"the body must be a JSON object in UTF-8: {error}") from None
-    dialect = kind(Fields(fields), service.name)
+    dialect = kind(Fields(await read_json(request, connections)), service.name)
     origin = Origin(host=host_of(request.client), user=dialect.user)
     return dialect, Job(client=origin, origin=origin)
-
-
-def _has_too_many_containers(body: bytearray) -> bool:
-    """Brackets within strings do not count, but leaving those out takes longer, so it is done only if need be."""
-    if body.count(b"[") + body.count(b"{") <= MAX_CONTAINERS:
-        return False
-    structure = _JSON_STRING.sub(b"", bytes(body))
-    return structure.count(b"[") + structure.count(b"{") > MAX_CONTAINERS
-
-
-def _parse(text: str) -> object:
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError:  # JavaScript leaves half a surrogate pair when it cuts a string short
-        mended = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
-        return msgspec.json.decode(mended)
-
-
-async def _body(request: Request) -> bytearray:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
-            async for piece in request.stream():
-                body += piece
-                if max(len(body), int(request.headers.get("content-length", 0))) > MAX_FRAME_BYTES:
-                    raise HTTPException(413, f"a body may have {MAX_FRAME_BYTES} bytes at most")
-    except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"the body did not arrive within {_BODY_TIMEOUT_S} s") from None
-    return body
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

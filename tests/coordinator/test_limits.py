@@ -3,6 +3,7 @@
 import asyncio
 import json
 import resource
+import select
 import socket
 import time
 from contextlib import ExitStack, closing, suppress
@@ -50,9 +51,23 @@ def test_input_past_a_limit_is_refused_while_a_neighbours_stream_goes_on(scripte
 
 
 def test_a_body_of_too_many_arrays_is_refused_and_brackets_in_text_do_not_count(scripted):
-    status, reply = scripted.ask("/v1/completions", '{"metadata": [' + "[]," * 2_000_000 + "[]]}")
-    assert (status, "200000 arrays" in reply["error"]["message"]) == (400, True)
+    arrays = '{"metadata": [' + "[]," * 2_000_000 + "[]]}"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": arrays}}]}
+    for body in (arrays, {"messages": [call]}):
+        status, reply = scripted.ask("/v1/chat/completions", body)
+        assert (status, "200000 lists and maps" in reply["error"]["message"]) == (400, True)
     assert scripted.ask("/v1/completions", {"prompt": "a", "max_tokens": 1, "metadata": '"[' * 300_000})[0] == 200
+
+
+def test_bodies_that_never_finish_take_a_limited_amount_of_memory(scripted, wire):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 8000000\r\n\r\n"
+    with ExitStack() as stack:
+        unfinished = [stack.enter_context(socket.create_connection(("127.0.0.1", scripted.port))) for _ in range(18)]
+        for connection in unfinished:
+            connection.sendall(head + bytes(7_999_999))
+        refused, _, _ = select.select(unfinished, [], [], 30)
+        assert refused[0].recv(99).split()[1] == b"429"
+        assert wire.ask(op="generate", messages=HELLO)["text"] == parrot.GREETING
 
 
 def test_two_hundred_tools_with_300_kb_of_schemas_pass_every_limit_but_the_context(wire):

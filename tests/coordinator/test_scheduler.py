@@ -93,7 +93,7 @@ def test_a_short_request_overtakes_one_that_waits_for_pages_and_costs_it_no_time
     assert (scheduler.running, scheduler.waiting) == ([holder, *short], [long])
     scheduler.remove(holder)
     scheduler.next_step()
-    assert (scheduler.running, scheduler.waiting) == ([long, *short[:28]], short[28:])
+    assert (scheduler.running, scheduler.waiting) == ([long, *short[:28]], [short[29], short[28]])
 
 
 @pytest.mark.parametrize("shares", [False, True])
@@ -112,6 +112,28 @@ def test_an_endless_supply_of_short_requests_does_not_starve_a_long_one(shares):
     scheduler.remove(holder)
     scheduler.next_step()
     assert scheduler.running == [long]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_overtakers_that_grow_and_preempt_each_other_do_not_starve_a_long_request(seed):
+    rng = random.Random(seed)
+    scheduler = Scheduler(kv_pages=16, step_rows=512, max_running=32)
+    holder = sequence(range(100))
+    long = sequence(range(490), client="patient")
+    scheduler.add(holder)
+    scheduler.add(long)
+    for _ in range(300):
+        while len(scheduler.running) + len(scheduler.waiting) < 12:
+            scheduler.add(sequence([7] * rng.randint(1, 60), client=rng.random()))
+        for owner, _ in scheduler.next_step():
+            if owner is not holder and rng.random() < 0.01:
+                scheduler.remove(owner)
+            elif owner is not holder:
+                owner.extend(1)
+    assert scheduler.preemptions
+    scheduler.remove(holder)
+    scheduler.next_step()
+    assert scheduler.running[0] is long
 
 
 def test_what_a_penalty_adds_to_a_step_does_not_grow_with_the_history():

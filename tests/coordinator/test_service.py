@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rapidmoe.client import AsyncClient, RequestError
-from rapidmoe.coordinator.chat.grammar import Vocabulary
+from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.weights.bundle import Bundle, write_manifest
 
 from support import tiny

@@ -170,6 +170,13 @@ def test_forced_calls_fit_a_schema_that_is_put_together_from_parts(format):
         jsonschema.validate({"level": level}, schema)
 
 
+def test_a_tagged_parameter_may_refer_to_another():
+    properties = {"a": {"type": "boolean"}, "b": {"$ref": "#/properties/a"}}
+    tools = [Tool("set", parameters={"properties": properties, "required": ["b"]}, strict=True)]
+    done = answered("added", 0, "no", "qwen3-coder", tools=tools, tool_choice=NamedTool("set"))
+    assert isinstance(done.tool_calls[0].arguments["b"], bool)
+
+
 def test_tools_with_more_parameters_than_one_grammar_could_hold_are_enforced():
     properties = {f"p{index}": {"type": "boolean"} for index in range(60)}
     schema = {"properties": properties, "required": ["p0"], "additionalProperties": False}

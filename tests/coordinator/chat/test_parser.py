@@ -131,6 +131,7 @@ def test_any_jumble_of_markers_gives_one_result_however_it_is_cut(seed):
 @pytest.mark.parametrize(("format", "calls"), WRITTEN)
 def test_calls_that_end_a_turn_whose_reasoning_was_never_closed_are_calls(format, calls):
     assert however_cut(f"I will ask.\n{calls}\n", "open", format=format) == ("I will ask.", "", CALLS, None)
+    assert however_cut(f"I use <tool_call>.\n{calls}", "open", format=format) == ("I use <tool_call>.", "", CALLS, None)
     assert however_cut(f"Say {calls} or not", "open", format=format) == (f"Say {calls} or not", "", [], None)
 
 

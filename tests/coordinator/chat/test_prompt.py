@@ -106,6 +106,7 @@ def test_a_past_call_whose_argument_holds_the_end_of_reasoning_stays_whole(added
     [
         (Message("assistant", "<think>Hm.</think>Yes"), "Yes"),
         (Message("assistant", "Hm.\n</think>Yes"), "Yes"),
+        (Message("assistant", "Hm.</think>Yes"), "Yes"),
         (Message("assistant", "It ends with </think>."), "It ends with </think>."),
         (Message("user", "<think>Hm.</think>Yes"), "<think>Hm.</think>Yes"),
     ],
@@ -134,6 +135,13 @@ def test_a_template_is_given_what_transformers_gives_it(template):
     theirs = PreTrainedTokenizerFast(tokenizer_object=tiny.make_tokenizer(), chat_template=template)
     expected = theirs.apply_chat_template([{"role": "user", "content": "Warm?"}], add_generation_prompt=True)
     assert prompted(template)[0].tokens == expected["input_ids"]
+
+
+def test_a_key_that_the_template_puts_between_brackets_does_not_become_a_control_token():
+    template = "{# <tool_call> #}{% for key in tools[0].function.parameters %}<{{ key }}>{% endfor %}"
+    prompt, text = prompted(template, tools=[Tool("a", parameters={"|end|": 1, "|role|>x<|text|": 2})])
+    assert text == "<|end|><|role|>x<|text|>"
+    assert min(prompt.tokens) >= len(tiny.CONTROLS)
 
 
 def test_a_tool_is_shown_with_the_fields_that_it_was_given():

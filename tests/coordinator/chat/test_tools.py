@@ -64,6 +64,9 @@ def test_tagged_calls_with_a_tag_missing_or_repeated_are_recovered(right, wrong)
         "first\n</function>\nsecond",
         "Write\n<tool_call>\nand then\n</tool_call>\nlast",
         f"For example:\n{written('qwen3-coder', [SECOND])}\nThat is all.",
+        'END = "</function></tool_call>"',
+        "<function=NAME> opens a call, and\n<parameter=NAME> a value.",
+        "Use </parameter>\nand <b>x</parameter><c>",
         "\n\n  indented\n\n",
         "",
     ],
@@ -78,6 +81,42 @@ def test_a_call_that_is_quoted_in_one_that_was_cut_short_is_not_made():
     assert read("qwen3-coder", text, cut_short=True) == ([], text)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<parameter=text>\nA\n</text>\n",
+        f"<parameter=text>\nFor example:\n{written('qwen3-coder', [SECOND])}\n",
+        "<parameter=text>\nA\n</Parameter>\n",
+        "<parameter=path>\na\n</path>\n<parameter=text>\nA\n</parameter>\n",
+        "<parameter=path>\na<parameter=text>A</parameter>\n",
+        '<parameter=path>\na\n<parameter name="text">\nA\n</parameter>\n',
+        "<parameter=path>\na\nparameter=text>\nA\n</parameter>\n",
+        "<parameter=text>\nEnd with\n</parameter>\n</function>\nand stop.\n</parameter>\n",
+        f"<parameter=text>\n<function=NAME>\nas in\n{written('qwen3-coder', [FIRST, SECOND])}\n</parameter>\n",
+    ],
+)
+def test_tagged_calls_that_could_be_read_in_several_ways_stay_text(body):
+    text = f"<tool_call>\n<function=save>\n{body}</function>\n</tool_call>"
+    assert read("qwen3-coder", text) == ([], text)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("prose", ["\nI used the <parameter=path> tag.", ", done", '\n\n"Result": none'])
+def test_prose_after_a_call_leaves_it_a_call(format, prose):
+    assert read(format, written(format, [FIRST]) + prose) == ([FIRST], prose)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_whole_call_that_ends_the_turn_after_a_broken_one_is_a_call(format):
+    broken = written(format, [FIRST]).partition("a.txt")[0] + "a.t\n"
+    assert read(format, broken + written(format, [SECOND])) == ([SECOND], broken.rstrip())
+
+
+def test_a_bare_function_tag_in_a_code_block_is_an_example():
+    text = "Like so:\n```\n<function=save>\n</function>\n```\nShall I?"
+    assert read("qwen3-coder", text) == ([], text)
+
+
 def test_a_bare_function_tag_is_a_call_only_of_a_tool_that_was_offered():
     assert read("qwen3-coder", "<function=other>\n</function>") == ([], "<function=other>\n</function>")
 
@@ -90,6 +129,7 @@ def test_a_bare_function_tag_is_a_call_only_of_a_tool_that_was_offered():
         '{"name": "save", "arguments": "{\\"path\\": \\"a\\"}"}',
         '{"type": "function", "function": {"name": "save", "arguments": {"path": "a"}}}',
         '{"name": "save", "arguments": {"path": "a"}}}',
+        '{"index": 0, "id": "abc", "name": "save", "arguments": {"path": "a"}},',
     ],
 )
 def test_json_calls_in_a_nearby_shape_are_recovered(body):
@@ -104,6 +144,10 @@ def test_json_calls_in_a_nearby_shape_are_recovered(body):
         '{"name": "save", "arguments": {"path": "a", "path": "b"}}',
         '{"name": "save", "arguments": {"path": "a"}, "text": "b"}',
         '{"name": "save", "arguments": {"path": "a"}}, "text": "b"}',
+        '{"name": "save", "type": "dir", "arguments": {"path": "a"}}',
+        '{"name": "save"}\narguments: {"path": "a"}',
+        '{"name": "save", "arguments": {"text": "print("}}")"}}',
+        '{"name": "save", "arguments": {"text": "see <tool_call>{"name": "save"}</tool_call> here"}}',
         '{"name": "save", "args": {"path": "a"}}',
     ],
 )

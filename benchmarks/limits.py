@@ -46,8 +46,11 @@ def tools(count: int) -> list[Fields]:
     return [{"name": f"tool{index}", "parameters": with_properties(1)} for index in range(count)]
 
 
-def cost_of(fields: Fields, wire: Wire, coordinator: psutil.Process, copies: int = 1) -> Cost:
-    frames = [msgpack.packb({"v": 1, "id": str(copy), **fields}) for copy in range(copies)]
+def frames_of(fields: Fields, copies: int = 1) -> list[bytes]:
+    return [msgpack.packb({"v": 1, "id": str(copy), **fields}) for copy in range(copies)]
+
+
+def cost_of(frames: list[bytes], wire: Wire, coordinator: psutil.Process) -> Cost:
     most_bytes = before_bytes = private_bytes(coordinator)
     began = time.perf_counter()
     for frame in frames:
@@ -89,14 +92,15 @@ def report(server: Server) -> None:
     cases.append(("a message of 8 MB", {"messages": [{"role": "user", "content": "1 2," * 2_000_000}]}, 1))
     print("| Past a limit | Refused in | Memory | A neighbour's longest wait |\n|-|-|-|-|")
     for name, fields, copies in cases:
+        frames = frames_of(ONE_TOKEN | fields, copies)
         with streaming(server) as gaps_s:
-            cost = cost_of(ONE_TOKEN | fields, wire, coordinator, copies)
+            cost = cost_of(frames, wire, coordinator)
         assert cost.reply["type"] == "error", name
         print(f"| {name} | {cost.seconds:.2f} s | {cost.megabytes:.0f} MB | {max(gaps_s):.2f} s |")
     print("\n| Ten times the | Up to | Time | Memory |\n|-|-|-|-|")
     for name, (size, fields) in GROWING.items():
         small, large = (
-            [cost_of(fields(each), wire, coordinator) for _ in range(ROUNDS)] for each in (size // 10, size)
+            [cost_of(frames_of(fields(each)), wire, coordinator) for _ in range(ROUNDS)] for each in (size // 10, size)
         )
         assert large[0].reply["type"] == "done", large[0].reply
         small_s, large_s = (min(cost.seconds for cost in costs) for costs in (small, large))

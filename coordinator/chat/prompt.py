@@ -62,7 +62,7 @@ class Prompter:
         with limited(Limit("compiling the chat template", 1.5, self._memory_bytes)):
             _ = template.compiled
         characters += len(msgspec.json.encode(request.tools))
-        cpu_s = min(0.5 + characters / 500_000 + len(request.messages) / 5000, self._tokenizing.cpu_s)
+        cpu_s = min(0.3 + characters / 500_000 + len(request.messages) / 5000, self._tokenizing.cpu_s)
         with limited(Limit("rendering the chat template", cpu_s, self._memory_bytes)):
             try:
                 turns = list(map(self._turn, request.messages, chain(written_calls, repeat(""))))

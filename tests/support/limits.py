@@ -22,11 +22,11 @@ def with_properties(count, description=""):
 
 
 def private_bytes(coordinator):
-    """Returns the coordinator's resident memory, and that by which any of its sandboxes is larger."""
+    """Returns the coordinator's resident memory, and what its sandboxes do not share with it."""
     total = coordinator.memory_info().rss
     for sandbox in coordinator.children():
         with suppress(psutil.Error):
-            total += max(sandbox.memory_info().rss - coordinator.memory_info().rss, 0)
+            total += sandbox.memory_full_info().uss
     return total
 
 

@@ -178,7 +178,7 @@ class Scheduler:
         return min(sequences, key=rank, default=None)
 
     def _try_admit(self, sequence: Sequence) -> bool:
-        """Once only its overtakers' pages are in its way, they give them up. So being overtaken costs it no time."""
+        """Younger sequences that were admitted out of turn give up their pages, once nothing else is in its way."""
         self._reuse(sequence)
         overtakers = [each for each in self.running if each.out_of_turn and each.arrival > sequence.arrival]
         freeable = self.pool.freed_by([page for each in overtakers for page in each.pages])

@@ -13,7 +13,9 @@ from support.launch import Server
 
 
 def pytest_configure():
-    """A script's background job ignores SIGINT, and so would the commands that the tests interrupt."""
+    """A background job ignores SIGINT, and one under nohup SIGHUP. So would the commands that the tests signal."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)  # Unlike ignoring it, a handler is not inherited.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -27,12 +27,11 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _private_home(tmp_path_factory, request):
     """No test reads or writes the user's own cache, history, socket or settings. Only `cuda` tests see a GPU."""
-    home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("RAPIDMOE_") and name != "RAPIDMOE_ISA"]:
             patch.delenv(name)
         for name in ("RAPIDMOE_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
-            patch.setenv(name, str(home))
+            patch.setenv(name, str(tmp_path_factory.mktemp("home")))
         if not any(test.get_closest_marker("cuda") for test in request.session.items):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from rapidmoe.protocols.text import read_text
+
 from support.launch import Server
 from support.wire import Wire
 
@@ -133,7 +135,7 @@ def main():
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--requests", type=int, default=1000)
     args, flags = parser.parse_known_args()
-    text = args.text.read_text("utf-8-sig")[:60_000]
+    text = read_text(args.text)[:60_000]
     print(f"{psutil.cpu_count()} CPUs; flags: {' '.join(flags) or 'none'}")
     with Server(args.model, "--context", CONTEXT, *flags, http=True) as server, server.client() as client:
         tokens = client.tokenize(prompt=text)

@@ -10,8 +10,9 @@ import tokenizers
 from msgspec import Meta, Struct
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.text import read_text
 from rapidmoe.weights.generation import checkpoint_sampling
-from rapidmoe.weights.keys import KeyTable, Only, read_json, read_keys, read_text
+from rapidmoe.weights.keys import KeyTable, Only, read_json, read_keys
 from rapidmoe.weights.tokenizer import Tokenizer, open_with
 from rapidmoe.weights.tokenizer_config import TokenizerConfig
 

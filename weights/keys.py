@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.text import decode_text
+from rapidmoe.protocols.text import read_text
 
 # Each key maps to the type of its value, or to an `Only`.
 KeyTable = Mapping[str, Any]
@@ -42,14 +42,6 @@ def read_keys(
         elif kind is bool:
             found[name] = False
     return found
-
-
-def read_text(path: Path) -> str:
-    """Returns a file's text, with every kind of line ending as a newline."""
-    try:
-        return decode_text(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
-    except (OSError, UnicodeError) as error:
-        raise RapidMoEError(f"{path.parent} is not a usable checkpoint: cannot read {path.name} ({error}).") from None
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:

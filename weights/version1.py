@@ -6,11 +6,12 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import normalizers
 
+from rapidmoe.protocols.text import read_text
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.checkpoint_tokenizer import GENERATION_CONFIG, TEMPLATE, TOKENIZER_CONFIG, read_native
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.gguf_tokenizer import SPACE
-from rapidmoe.weights.keys import read_json, read_text
+from rapidmoe.weights.keys import read_json
 from rapidmoe.weights.tokenizer import Tokenizer, open_with
 from rapidmoe.weights.tokenizer_config import TokenizerConfig
 

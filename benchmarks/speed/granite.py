@@ -5,6 +5,8 @@ import time
 
 from huggingface_hub import snapshot_download
 
+from rapidmoe.protocols.text import read_text
+
 from support.launch import BIN, Server
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -34,7 +36,7 @@ def measure_serving(args, folder):
         "Granite decode, a token": (decode, SHORT, lambda peer: peer.decode_s(*theirs, TOKENS)),
         f"Granite decode at {LONG:,}": (decode, LONG, lambda peer: peer.decode_s(*theirs, TOKENS, LONG)),
     }
-    theirs, text = (args.gguf, args.threads), args.text.read_text("utf-8")
+    theirs, text = (args.gguf, args.threads), read_text(args.text)
     with launched(args) as server, server.client() as client:
         for round in range(args.rounds):
             tokens = client.tokenize(prompt=text[round * max(len(text) - 6 * LONG, 0) // args.rounds :][: 6 * LONG])

@@ -17,6 +17,7 @@ class Answer:
     def __init__(self, vocabulary: Vocabulary, request: Generate, prompt: Prompt, limit: int) -> None:
         self.length = 0
         self.reason: FinishReason | None = None
+        self.written_calls = ""  # After `flush`, it has the calls as the model wrote them, if the client got them all.
         self._request = request
         self._limit = limit
         self._tokenizer = vocabulary.tokenizer
@@ -35,12 +36,6 @@ class Answer:
         self._text = TextStream(self._tokenizer, prompt.tokens[-4:], markers)
         self._forced = deque[int]()
         self._deltas: list[Delta] = []
-
-    @property
-    def written_calls(self) -> str:
-        """Returns the calls exactly as the model wrote them, if the client was given all of that and no more."""
-        dropped_some = len(self._parser.calls) > 1 and not self._request.may_call_several
-        return "" if dropped_some else self._parser.written_calls
 
     def forced(self) -> bytes | None:
         """Once the thinking budget is spent, returns a mask (see `Draw`) of the next token that ends the reasoning."""
@@ -70,7 +65,10 @@ class Answer:
     def flush(self) -> Delta:
         """Returns what was held back. If only one call is allowed, the answer ends with the first."""
         delta = self._parser.push(self._text.rest(), Ending.FINISHED if self.reason == "stop" else Ending.CUT_SHORT)
-        return self._keep(delta if self._request.may_call_several else replace(delta, tool_calls=delta.tool_calls[:1]))
+        if len(delta.tool_calls) > 1 and not self._request.may_call_several:
+            return self._keep(replace(delta, tool_calls=delta.tool_calls[:1]))
+        self.written_calls = self._parser.written_calls
+        return self._keep(delta)
 
     def completion(self, usage: Usage) -> Completion:
         whole = Delta.joined(self._deltas)

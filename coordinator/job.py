@@ -10,7 +10,7 @@ from rapidmoe.protocols.steps import Outcome, Segment
 
 Result = TypeVar("Result")
 
-_GRACE_S = 0.05  # Work that is nearly done is let finish, which spares its sandbox.
+_GRACE_S = 0.05  # Cancelled work gets this long to finish, because stopping it kills its sandbox.
 
 
 class Progress(NamedTuple):

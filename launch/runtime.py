@@ -53,7 +53,6 @@ def running(model: Served, plan: Plan, serving: Serving, eager_devices: Containe
             reuse=serving.reuse,
             api_key=serving.api_key,
             web_access=serving.web_access,
-            endpoint=listener.endpoint,
             listener_fd=listener.socket.fileno(),
             http_fd=serving.http.socket.fileno() if serving.http else None,
             steps_endpoint=f"ipc://{steps[0]}",

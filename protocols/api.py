@@ -74,7 +74,7 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SamplingOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The sampling parameters that a request or a model's files set. None leaves one to the next in line."""
+    """The sampling parameters that a request or a model's files set. None means that one is not set."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None

@@ -68,7 +68,6 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     reuse: bool
     api_key: str | None
     web_access: WebAccess
-    endpoint: str
     listener_fd: int
     http_fd: int | None
     steps_endpoint: str

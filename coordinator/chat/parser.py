@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from rapidmoe.coordinator.chat.tools import ToolFormat
-from rapidmoe.protocols.api import Delta, Tool, ToolCall
+from rapidmoe.protocols.api import Delta, Tool
 from rapidmoe.weights.chat_template import END_THINK, THINK
 
 Reasoning = Literal["no", "maybe", "open"]  # the text has none, may begin with THINK, or begins after one
@@ -29,7 +29,6 @@ class Parser:
     ) -> None:
         """A grammar holds only calls that are opened properly, so a `constrained` answer has no others."""
         self.stop: str | None = None  # once the answer has met one
-        self.calls: list[ToolCall] = []  # once the answer has ended
         self.written_calls = ""  # the calls exactly as the model wrote them, if nothing else came with them
         self._stops = stops
         self._format = format
@@ -102,10 +101,10 @@ class Parser:
     def _calls(self, ending: Ending | None) -> Delta:
         if not ending or not self._format:
             return Delta()
-        self.calls, rest = self._format.read(self._held, self._tools, cut_short=ending is Ending.CUT_SHORT)
+        calls, rest = self._format.read(self._held, self._tools, cut_short=ending is Ending.CUT_SHORT)
         if not rest:
             self.written_calls = self._held
-        return Delta(rest, tool_calls=self.calls)
+        return Delta(rest, tool_calls=calls)
 
     def _find(self, markers: Sequence[str], ending: Ending | None) -> tuple[int, str | None]:
         """Where the marker that ends first begins. Without one: where one might be beginning, or else the end."""

@@ -53,8 +53,8 @@ class _Message(Struct):
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
-    prefix: bool | None = None  # DeepSeek and Mistral ask so for a message to be continued,
-    partial: bool | None = None  # and Qwen and Moonshot so.
+    prefix: bool | None = None  # In DeepSeek's and Mistral's APIs, this asks for the message to be continued.
+    partial: bool | None = None  # This is Qwen's and Moonshot's name for the same.
     audio: None = None
     function_call: None = None
 

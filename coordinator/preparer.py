@@ -9,10 +9,12 @@ from rapidmoe.coordinator.chat.constraint import Constraint
 from rapidmoe.coordinator.chat.prompt import Prompt, Prompter
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.engine import MAX_RUNNING
+from rapidmoe.coordinator.job import Job
 from rapidmoe.coordinator.sandbox import Sandbox, SandboxPool
 from rapidmoe.protocols.api import Generate
 
 _MAX_PREPARING = 16
+_MAX_PREPARING_OF_A_HOST = 12  # A host can be any number of clients, by its connections or its `user`.
 _MAX_PREPARING_OF_A_CLIENT = 8
 
 
@@ -51,33 +53,39 @@ class Grammar:
 
 
 class _Quota:
-    """A semaphore for each client."""
+    """A semaphore for each client, or for each host."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._semaphores = WeakValueDictionary[Hashable, asyncio.Semaphore]()
 
-    def of(self, client: Hashable) -> asyncio.Semaphore:
-        return self._semaphores.setdefault(client, asyncio.Semaphore(self._size))
+    def of(self, holder: Hashable) -> asyncio.Semaphore:
+        return self._semaphores.setdefault(holder, asyncio.Semaphore(self._size))
 
 
 class Preparer:
     def __init__(self, vocabulary: Vocabulary, context: int) -> None:
         self._pool = SandboxPool(_Workspace(vocabulary, context))
-        self._preparing = _Quota(_MAX_PREPARING_OF_A_CLIENT)
-        self._all_preparing = asyncio.Semaphore(_MAX_PREPARING)
+        self._client_slots = _Quota(_MAX_PREPARING_OF_A_CLIENT)
+        self._host_slots = _Quota(_MAX_PREPARING_OF_A_HOST)
+        self._all_slots = asyncio.Semaphore(_MAX_PREPARING)
         self._constrained = _Quota(MAX_RUNNING)  # Any more would hold a sandbox only to wait in the queue.
 
-    async def prompt(self, request: Generate, written_calls: Sequence[str], client: Hashable) -> Prompt:
+    async def prompt(self, request: Generate, written_calls: Sequence[str], job: Job) -> Prompt:
         if request.tokens is not None:
             return Prompt(request.tokens)
-        async with self._preparing.of(client), self._all_preparing, self._pool.borrow() as sandbox:
+        async with self._slot(job), self._pool.borrow() as sandbox:
             return await sandbox.call(_Workspace.prompt, request, written_calls)
 
     @asynccontextmanager
-    async def grammar(self, request: Generate, prompt: Prompt, client: Hashable) -> AsyncIterator[Grammar]:
-        async with self._constrained.of(client), AsyncExitStack() as stack:
-            async with self._preparing.of(client), self._all_preparing:
+    async def grammar(self, request: Generate, prompt: Prompt, job: Job) -> AsyncIterator[Grammar]:
+        async with self._constrained.of(job.client), AsyncExitStack() as stack:
+            async with self._slot(job):
                 sandbox = await stack.enter_async_context(self._pool.borrow())
                 allowed = await sandbox.call(_Workspace.constrain, request, prompt)
             yield Grammar(sandbox, allowed)
+
+    @asynccontextmanager
+    async def _slot(self, job: Job) -> AsyncIterator[None]:
+        async with self._client_slots.of(job.client), self._host_slots.of(job.origin.host), self._all_slots:
+            yield

@@ -154,7 +154,7 @@ class Service:
     async def _prompt(self, request: Generate, job: Job) -> Prompt:
         scope = _cache_scope(request, job)
         written_calls = [self._written_calls.recall(scope, message.tool_calls) for message in request.messages or ()]
-        return await job.unless_ended(self._preparer.prompt(request, written_calls, job.client))
+        return await job.unless_ended(self._preparer.prompt(request, written_calls, job))
 
     async def _generate(self, request: Generate, job: Job, emit: Callable[[Delta], None]) -> Completion:
         last = time.perf_counter()
@@ -167,7 +167,7 @@ class Service:
         async with AsyncExitStack() as stack:
             grammar = None
             if request.constrained:
-                compiling = stack.enter_async_context(self._preparer.grammar(request, prompt, job.client))
+                compiling = stack.enter_async_context(self._preparer.grammar(request, prompt, job))
                 grammar = await job.unless_ended(compiling)
             sequence = self._sequence(request, job, prompt, refine, _mask(answer, grammar))
             job.accepted.set_result(len(prompt.tokens))

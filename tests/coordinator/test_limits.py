@@ -7,6 +7,7 @@ import select
 import socket
 import time
 from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -89,6 +90,19 @@ def test_requests_that_loop_hold_up_no_other_and_stop_when_their_client_leaves(s
     assert wire.ask(op="generate", messages=HELLO)["text"] == parrot.GREETING
     looper.socket.close()
     wait_until(lambda: all(time.sleep(0.1) or busy_sandboxes() == 0 for _ in range(3)), timeout_s=15)
+
+
+def test_a_host_that_loops_under_many_names_holds_up_no_other_host(scripted):
+    path = "/v1/chat/completions"
+    with ExitStack() as stack:
+        bodies = [{"messages": LOOPING, "user": f"user {number}"} for number in range(80)]
+        loopers = [stack.enter_context(closing(scripted.send(path, body))).sock for body in bodies]
+        neighbour = HTTPConnection("127.0.0.1", scripted.port, source_address=("127.0.0.2", 0))
+        stack.callback(neighbour.close)
+        neighbour.request("POST", path, json.dumps({"messages": HELLO, "max_tokens": 1}))
+        assert neighbour.getresponse().status == 200
+        refused, _, _ = select.select(loopers, [], [], 0)
+        assert len(refused) < len(loopers) / 2
 
 
 def test_a_sandbox_that_is_killed_ends_at_most_its_own_request(wire, coordinator):

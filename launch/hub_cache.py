@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rapidmoe.weights.files import replacing
+from rapidmoe.weights.source import hub_folder
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +22,9 @@ _LOCK_TIMEOUT_S = 0.2
 
 class CachedRepo:
     def __init__(self, repo: str) -> None:
-        from huggingface_hub import constants
-
         self._repo = repo
-        self.cache = Path(constants.HF_HUB_CACHE)
-        self._folder = self.cache / f"models--{repo.replace('/', '--')}"
+        self._folder = hub_folder(repo)
+        self.cache = self._folder.parent
 
     def commit_of(self, revision: str) -> str | None:
         """Returns the commit that the revision stood for when it was last fetched."""

@@ -16,7 +16,7 @@ from rapidmoe.weights.checkpoint import CHECKPOINT_FILE
 from rapidmoe.weights.checkpoint_tokenizer import NAMED_TEMPLATES
 from rapidmoe.weights.gguf_model import gguf_models
 from rapidmoe.weights.gguf_tokenizer import SPACE, mark_spaces
-from rapidmoe.weights.source import fingerprint, open_source
+from rapidmoe.weights.source import fingerprint, hub_folder, open_source
 from rapidmoe.weights.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -42,10 +42,8 @@ def copies_on_disk(source: str) -> list[Path]:
     """Returns the places that may hold a source, which is an absolute path or a Hugging Face id."""
     if Path(source).is_absolute():
         return [Path(source)]
-    from huggingface_hub import constants  # This module alone is quick to import.
-
     repo, _, quant = source.partition(":")
-    snapshots = sorted(Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").glob("snapshots/*"))
+    snapshots = sorted(hub_folder(repo).glob("snapshots/*"))
     if not quant:
         return snapshots
     models = gguf_models(str(path) for snapshot in snapshots for path in snapshot.rglob("*"))

@@ -28,6 +28,13 @@ def source_path(path: Path) -> Path:
     return source_path(path / next(iter(models.values()))[0])
 
 
+def hub_folder(repo: str) -> Path:
+    """Returns the place of a repository in Hugging Face's cache."""
+    from huggingface_hub import constants  # This module alone is quick to import.
+
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
 def open_source(path: Path) -> Source:
     return Checkpoint(found) if (found := source_path(path)).is_dir() else GgufModel(found)
 

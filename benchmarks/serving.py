@@ -24,7 +24,7 @@ PATIENCE_MS = 120_000
 
 
 def family(server):
-    return [server.process, *server.process.children()]
+    return [server.process, *server.process.children(recursive=True)]
 
 
 def soak(server, client, tokens, requests):
@@ -48,7 +48,7 @@ def soak(server, client, tokens, requests):
                     wire.send(str(index), op="cancel")
             endings.append(reply)
             if (count := next(ended)) % (requests // 4) == 0:
-                memory_mb[count] = sum(process.memory_info().rss for process in family(server)) / 1e6
+                memory_mb[count] = sum(process.memory_full_info().pss for process in family(server)) / 1e6
         while wire.socket.poll(500):
             endings.append(wire.receive())
         return endings
@@ -59,7 +59,10 @@ def soak(server, client, tokens, requests):
     how, status = Counter(reply.get("finish_reason") or reply.get("code") for reply in endings), client.status()
     print(f"Soak: {once} of {requests} requests ended exactly once: {dict(how)}.")
     print(f"  {status.free_kv_pages} of {status.kv_pages} KV pages are free.")
-    print("  Resident MB, of all processes:", ", ".join(f"{mb:.1f} after {n}" for n, mb in memory_mb.items()))
+    print(
+        "  Proportional set size in MB, of all processes:",
+        ", ".join(f"{mb:.1f} after {n}" for n, mb in memory_mb.items()),
+    )
 
 
 def overload(server, client, tokens):

@@ -19,6 +19,8 @@ MAX_PROPERTIES = 1000  # llguidance's time grows with the square of an object's 
 # Given free white space, a weak model can write it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PLACEHOLDER = '"\\u0000"'  # It stands for the arguments of a tool that has not been named, and so is never reached.
+# This finds every `$ref` in JSON. If it is a plain pointer to a definition or a parameter, it has two groups.
+_REFERENCE = re.compile(r'"\$ref": (?:"#/(\$defs|definitions|properties)/([\w.-]+)["/])?')
 
 
 class GrammarWriter:
@@ -137,14 +139,28 @@ def _most_properties(schema: object) -> int:
 
 
 def _standalone(schema: object, root: dict[str, Any]) -> dict[str, Any]:
-    """Returns a parameter's schema together with the tool's, into which it may refer."""
+    """Returns a parameter's schema together with the parts of the tool's schema that it refers to."""
     if not isinstance(schema, dict):
         return {}
     if '"$ref"' not in _dumped(schema):
         return schema
-    text = _dumped(schema | {"$defs": {"root": root}})
+    text = _dumped(schema | {"$defs": {"root": _referenced_parts(schema, root)}})
     moved: dict[str, Any] = json.loads(re.sub(r'"\$ref": "#(?=[/"])', r"\g<0>/$defs/root", text))
     return moved
+
+
+def _referenced_parts(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    """Returns the root without what the schema cannot reach, so that a grammar does not grow as its square."""
+    kept: dict[str, dict[str, Any]] = {}
+    pending = [schema]
+    while pending:
+        for section, name in _REFERENCE.findall(_dumped(pending.pop())):
+            if not section or not isinstance(root.get(section), dict) or name not in root[section]:
+                return root  # Any other reference may lead anywhere in it.
+            if name not in kept.setdefault(section, {}):
+                kept[section][name] = root[section][name]
+                pending.append(root[section][name])
+    return kept
 
 
 def _dumped(schema: dict[str, Any]) -> str:

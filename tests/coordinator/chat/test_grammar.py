@@ -10,6 +10,7 @@ import pytest
 
 from rapidmoe.coordinator.answer import Answer
 from rapidmoe.coordinator.chat.constraint import Constraint
+from rapidmoe.coordinator.chat.grammar import GrammarWriter
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
@@ -175,6 +176,24 @@ def test_a_tagged_parameter_may_refer_to_another():
     tools = [Tool("set", parameters={"properties": properties, "required": ["b"]}, strict=True)]
     done = answered("added", 0, "no", "qwen3-coder", tools=tools, tool_choice=NamedTool("set"))
     assert isinstance(done.tool_calls[0].arguments["b"], bool)
+
+
+def test_a_tagged_parameter_may_refer_through_several_definitions():
+    definitions = {"a": {"$ref": "#/$defs/b/items"}, "b": {"items": {"const": 7}}}
+    schema = {"properties": {"x": {"$ref": "#/$defs/a"}}, "required": ["x"], "$defs": definitions}
+    tools = [Tool("set", parameters=schema, strict=True)]
+    done = answered("added", 0, "no", "qwen3-coder", tools=tools, tool_choice=NamedTool("set"))
+    assert done.tool_calls[0].arguments == {"x": 7}
+
+
+def test_the_grammar_of_tagged_parameters_grows_in_proportion_to_their_number():
+    def grammar_length(count):
+        properties = {f"p{index}": {"$ref": f"#/$defs/d{index}"} for index in range(count)}
+        definitions = {f"d{index}": {"type": "integer"} for index in range(count)}
+        tool = Tool("set", parameters={"properties": properties, "$defs": definitions}, strict=True)
+        return len(GrammarWriter({}).arguments_grammar(FORMATS["qwen3-coder"], tool))
+
+    assert grammar_length(200) <= 15 * grammar_length(20)
 
 
 def test_tools_with_more_parameters_than_one_grammar_could_hold_are_enforced():

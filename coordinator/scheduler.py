@@ -32,7 +32,7 @@ class Sequence:
     awaiting: bool = False  # its last token is in a step that has not come back
     started: bool = False
     reused: int = 0  # tokens that it had been given by then
-    arrival: int = 0
+    arrival: int = 0  # This is its place in the order in which sequences were added.
     out_of_turn: bool = False  # It was last admitted while another, whose turn it was, waited for pages.
 
     def __post_init__(self) -> None:

@@ -14,6 +14,8 @@ from rapidmoe.coordinator.chat.schema import Parameters
 from rapidmoe.protocols.api import ToolCall
 
 ID_LENGTH = 9  # Mistral's templates refuse any other.
+# The closing quote is optional, so that a search through broken JSON still takes linear time.
+JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 Tools = Mapping[str, Parameters]
 

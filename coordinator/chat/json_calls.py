@@ -13,7 +13,6 @@ SEPARATOR = "<｜tool▁sep｜>"
 
 _NAME = r"([\w.:/-]+)"
 _DEEPSEEK_HEAD = rf"(?:function(?:{SEPARATOR})+{_NAME}(?:\s*```(?:json)?)*|{_NAME}(?:{SEPARATOR})+)\s*(?=\{{)"
-# If one of these follows a value, a bracket or a quote closed it too early, and the rest of it would be lost.
 _REST_OF_VALUE = re.compile(r'[\]}]*+"|[\s\]}]*+,\s*+"[^"\n]*+"\s*:')
 _BOOKKEEPING = {"id", "index", "type"}  # Models copy these from OpenAI's API.
 
@@ -24,8 +23,7 @@ def read_objects(cursor: Cursor, tools: Tools) -> list[ToolCall]:
     calls = [_call_of(cursor.json(), tools)]
     while cursor.accept(r",?\s*(?=\{\s*\")"):
         calls.append(_call_of(cursor.json(), tools))
-    if _REST_OF_VALUE.match(cursor.text, cursor.at):
-        malformed()
+    _check_value_has_ended(cursor)
     cursor.accept(r"(?:\s*\})*(?:\s*,(?=\s*[\]<]))?")
     if not cursor.accept(r"(?:\s*\])+") and is_list:
         cursor.expect(r"(?=\Z|[<\[])")
@@ -37,12 +35,17 @@ def read_deepseek(cursor: Cursor, tools: Tools) -> list[ToolCall]:
     """Reads one call of DeepSeek-V3 or of V3.1."""
     head = cursor.expect(rf"(?:{CALL_BEGIN}\s*)*{_DEEPSEEK_HEAD}")
     call = new_call(head[1] or head[2], cursor.json())
-    if _REST_OF_VALUE.match(cursor.text, cursor.at):
-        malformed()
+    _check_value_has_ended(cursor)
     cursor.accept(r"(?:\s*```)+")
     _close(cursor, opener=CALL_BEGIN, closer=CALL_END)
     cursor.accept(rf"(?:\s*{CALLS_END})+")
     return [call]
+
+
+def _check_value_has_ended(cursor: Cursor) -> None:
+    """Refuses a value that a bracket or a quote closed too early, as the rest of it would be lost."""
+    if _REST_OF_VALUE.match(cursor.text, cursor.at):
+        malformed()
 
 
 def _close(cursor: Cursor, opener: str, closer: str) -> None:

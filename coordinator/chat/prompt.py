@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rapidmoe.coordinator.chat.cursor import ID_LENGTH
+from rapidmoe.coordinator.chat.cursor import ID_LENGTH, JSON_STRING
 from rapidmoe.coordinator.chat.parser import Reasoning
 from rapidmoe.coordinator.chat.tools import FORMATS, ToolFormat, format_of
 from rapidmoe.coordinator.sandbox import Limit, limited
@@ -25,7 +25,6 @@ _SWITCHES = {"enable_thinking", "thinking"}
 # Other servers leave reasoning at the start of the assistant's text, where templates know to look for it.
 # Without its opener, a closer after a space or a quote is only being talked about.
 _INLINE_REASONING = re.compile(rf"""(\s*{THINK})?(.*?)(?(1)|(?<![ `"'])){END_THINK}""", re.DOTALL)
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _ABOUT_TOOLS = """\
 You can call these tools, each described by a JSON schema:
 
@@ -114,7 +113,7 @@ class Prompter:
         turn |= {key: disguise(value) for key, value in optional.items() if value}
         calls = disguise([[call.name, call.arguments, self._id(call.id)] for call in message.tool_calls])
         if written_calls:  # They were parsed, so only their strings can hold anything but markers and JSON's syntax.
-            turn["content"] += _JSON_STRING.sub(lambda string: disguise(string[0]), written_calls)
+            turn["content"] += JSON_STRING.sub(lambda string: disguise(string[0]), written_calls)
         elif calls and self._format and self._format.inline:
             turn["content"] += self._format.write([(name, arguments) for name, arguments, _ in calls])
         elif calls:

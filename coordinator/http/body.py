@@ -2,19 +2,17 @@
 
 import asyncio
 import json
-import re
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
+from rapidmoe.coordinator.chat.cursor import JSON_STRING
 from rapidmoe.coordinator.connections import RECEIVE_TIMEOUT_S, Connections
 from rapidmoe.coordinator.http.dialect import Json
 from rapidmoe.protocols import codec
 from rapidmoe.protocols.api import MAX_CONTAINERS, MAX_FRAME_BYTES, MAX_VALUES
 from rapidmoe.protocols.errors import RequestError
-
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 async def read_json(request: Request, connections: Connections) -> Json:
@@ -32,7 +30,7 @@ async def read_json(request: Request, connections: Connections) -> Json:
 def check_size(text: str) -> None:
     """Refuses JSON of too many values before it is parsed. Leaving its strings out takes time, so that comes second."""
     if text.count("[") + text.count("{") > MAX_CONTAINERS or text.count(",") > MAX_VALUES:
-        structure = _STRING.sub("", text, count=MAX_VALUES)
+        structure = JSON_STRING.sub("", text, count=MAX_VALUES)
         codec.check_counts(structure.count("[") + structure.count("{"), structure.count(","))
 
 

@@ -7,7 +7,6 @@ import select
 import socket
 import time
 from contextlib import ExitStack, closing, suppress
-from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -97,10 +96,7 @@ def test_a_host_that_loops_under_many_names_holds_up_no_other_host(scripted):
     with ExitStack() as stack:
         bodies = [{"messages": LOOPING, "user": f"user {number}"} for number in range(80)]
         loopers = [stack.enter_context(closing(scripted.send(path, body))).sock for body in bodies]
-        neighbour = HTTPConnection("127.0.0.1", scripted.port, source_address=("127.0.0.2", 0))
-        stack.callback(neighbour.close)
-        neighbour.request("POST", path, json.dumps({"messages": HELLO, "max_tokens": 1}))
-        assert neighbour.getresponse().status == 200
+        assert scripted.ask(path, {"messages": HELLO, "max_tokens": 1}, from_host="127.0.0.2")[0] == 200
         refused, _, _ = select.select(loopers, [], [], 0)
         assert len(refused) < len(loopers) / 2
 

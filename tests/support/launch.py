@@ -96,15 +96,15 @@ class Server:
     def client(self, **options):
         return Client(self.endpoint, **options)
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, from_host="127.0.0.1"):
         """Over HTTP. Returns the connection, with the reply unread."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=90)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=90, source_address=(from_host, 0))
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data, headers or {})
         return connection
 
-    def ask(self, path, body=None, headers=None):
-        with closing(self.send(path, body, headers)) as connection:
+    def ask(self, path, body=None, headers=None, **options):
+        with closing(self.send(path, body, headers, **options)) as connection:
             reply = connection.getresponse()
             return reply.status, json.load(reply) if "json" in reply.getheader(
                 "content-type"

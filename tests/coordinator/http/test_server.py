@@ -4,7 +4,6 @@ import json
 import socket
 import time
 from contextlib import closing
-from http.client import HTTPConnection
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -128,10 +127,9 @@ def test_allow_origin_and_allow_host_name_exceptions(scripted, server):
 
 def test_a_prefix_is_shared_only_within_one_host_and_one_user_or_salt(server):
     def cached_tokens(host="127.0.0.1", headers=None, **fields):
-        with closing(HTTPConnection("127.0.0.1", server.port, source_address=(host, 0))) as connection:
-            body = json.dumps({"prompt": [31, 41, 59] * 20, "max_tokens": 1, **fields})
-            connection.request("POST", "/v1/completions", body, headers or {})
-            return json.load(connection.getresponse())["usage"]["prompt_tokens_details"]["cached_tokens"]
+        body = {"prompt": [31, 41, 59] * 20, "max_tokens": 1, **fields}
+        _, reply = server.ask("/v1/completions", body, headers, from_host=host)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     scopes = [
         {"user": "ann"},

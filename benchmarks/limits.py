@@ -16,7 +16,7 @@ import psutil
 
 from support import parrot, tiny
 from support.floats import convert_quietly
-from support.launch import Server
+from support.launch import Server, wait_until
 from support.limits import HELLO, LOOPING, PAST_A_LIMIT, chained, nested, private_bytes, with_properties
 from support.wire import Wire
 
@@ -50,16 +50,25 @@ def frames_of(fields: Fields, copies: int = 1) -> list[bytes]:
     return [msgpack.packb({"v": 1, "id": str(copy), **fields}) for copy in range(copies)]
 
 
-def cost_of(frames: list[bytes], wire: Wire, coordinator: psutil.Process) -> Cost:
+def cost_of(frames: list[bytes], wire: Wire, coordinator: psutil.Process, poll_ms: int = 20) -> Cost:
     most_bytes = before_bytes = private_bytes(coordinator)
     began = time.perf_counter()
     for frame in frames:
         wire.socket.send(frame)
     for _ in frames:
-        while not wire.socket.poll(20):
+        while not wire.socket.poll(poll_ms):
             most_bytes = max(most_bytes, private_bytes(coordinator))
         reply = wire.receive()
     return Cost(time.perf_counter() - began, (most_bytes - before_bytes) / 1e6, reply)
+
+
+def megabytes_in_new_sandbox(frames: list[bytes], wire: Wire, coordinator: psutil.Process) -> float:
+    """Returns a request's peak memory. A sandbox that has served before would reuse the memory that it has freed."""
+    sandboxes = coordinator.children()
+    for sandbox in sandboxes:
+        sandbox.kill()
+    wait_until(lambda: all(sandbox.status() == psutil.STATUS_ZOMBIE for sandbox in sandboxes))
+    return cost_of(frames, wire, coordinator, poll_ms=0).megabytes
 
 
 @contextmanager
@@ -99,13 +108,13 @@ def report(server: Server) -> None:
         print(f"| {name} | {cost.seconds:.2f} s | {cost.megabytes:.0f} MB | {max(gaps_s):.2f} s |")
     print("\n| Ten times the | Up to | Time | Memory |\n|-|-|-|-|")
     for name, (size, fields) in GROWING.items():
-        small, large = (
-            [cost_of(frames_of(fields(each)), wire, coordinator) for _ in range(ROUNDS)] for each in (size // 10, size)
-        )
+        requests = [frames_of(fields(each)) for each in (size // 10, size)]
+        small, large = ([cost_of(frames, wire, coordinator) for _ in range(ROUNDS)] for frames in requests)
         assert large[0].reply["type"] == "done", large[0].reply
         small_s, large_s = (min(cost.seconds for cost in costs) for costs in (small, large))
-        megabytes = max(cost.megabytes for cost in large)
-        print(f"| {name} | {size:,} | {large_s / small_s:.1f} times: {1000 * large_s:.0f} ms | {megabytes:.0f} MB |")
+        small_mb, large_mb = (megabytes_in_new_sandbox(frames, wire, coordinator) for frames in requests)
+        time_taken = f"{large_s / small_s:.1f} times: {1000 * large_s:.0f} ms"
+        print(f"| {name} | {size:,} | {time_taken} | {large_mb / small_mb:.1f} times: {large_mb:.1f} MB |")
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ NEWEST_TRITON := 3.9.0
 WITH_NEWEST_TRITON := PYTHONPATH=$(abspath build/triton-$(NEWEST_TRITON))
 # Most tests wait for processes or run one Python thread, so several run at once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
-PACKAGES := launch coordinator gpu_worker cpu_worker shm protocols client models moe weights convert kernels
+PACKAGES := launch coordinator gpu_worker cpu_worker shm protocols process client store models layers moe \
+	weights tokenizer convert quality kernels
 NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
 # An editable install lists its modules, so adding or removing one installs again.
 MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))

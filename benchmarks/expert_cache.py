@@ -15,13 +15,13 @@ from unittest import mock
 
 import numpy as np
 
-from rapidmoe.convert.printing import table
-from rapidmoe.coordinator.footprint import Footprint
-from rapidmoe.coordinator.placement import Wishes
-from rapidmoe.gpu_worker.cache import keeper as keeping
+from rapidmoe.coordinator.planner.footprint import Footprint
+from rapidmoe.coordinator.planner.placement import PlanOptions
+from rapidmoe.gpu_worker.cache import slot_allocator as keeping
 from rapidmoe.gpu_worker.cache.timelines import PREFETCH_DEPTH, Costs, split_misses
 from rapidmoe.protocols.plan import Eviction
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.protocols.printing import table
+from rapidmoe.store.bundle import Bundle
 
 KINDS, FRACTIONS, PROMPT = ("prose", "code", "chat"), (0.25, 0.5, 0.75), 128
 # A DeepSeek-V3 base, an RTX 4090 and a 32-core node, at the rates that the plan assumes.
@@ -65,30 +65,30 @@ def layer_seconds(loads, on_gpu, rows, copies=0, arrival_s=0.0):
     return np.maximum(cpu, gpu) + ATTENTION_S + ATTENTION_ROW_S * rows
 
 
-def graphed_step(keeper, link, experts, weights):
+def graphed_step(allocator, link, experts, weights):
     """Returns its misses."""
-    keeper.settle()
-    loads, sent = keeping.tally(experts, keeper.slots.shape[1]), link.sent
-    link.wait(layer_seconds(loads, keeper.cached, experts.shape[1]).sum())
-    keeper.observe(0, experts, weights)
-    keeper.admit(misses := int(loads[~keeper.cached].sum()))
+    allocator.settle()
+    loads, sent = keeping.tally(experts, allocator.slots.shape[1]), link.sent
+    link.wait(layer_seconds(loads, allocator.cached, experts.shape[1]).sum())
+    allocator.observe(0, experts, weights)
+    allocator.admit(misses := int(loads[~allocator.cached].sum()))
     link.wait((link.sent - sent) * COSTS.stage_s)
     return misses
 
 
-def scheduled_step(keeper, link, experts, weights, foreseen, setup):
+def scheduled_step(allocator, link, experts, weights, foreseen, setup):
     def no_split(loads, resident, costs, *_):
         return split_misses(loads, resident, replace(costs, gpu_s=0, gpu_row_s=0), 0)
 
-    keeper.settle()
-    (layers, count), period_s = keeper.slots.shape, 0.0
+    allocator.settle()
+    (layers, count), period_s = allocator.slots.shape, 0.0
     for layer in range(layers):
-        keeper.observe(layer, experts[layer][None], weights[layer][None])
+        allocator.observe(layer, experts[layer][None], weights[layer][None])
         depths = range(min(PREFETCH_DEPTH * setup.prefetches, layers - 1 - layer))
         routed = experts[layer], *(foreseen[depth, layer + 1 + depth] for depth in depths)
         (loads, *ahead), sent = (np.bincount(each.ravel(), minlength=count) for each in routed), link.sent
         with mock.patch.object(keeping, "split_misses", split_misses if setup.schedules else no_split):
-            arranged = keeper.arrange(layer, loads, ahead, [COSTS] * layers, period_s)
+            arranged = allocator.arrange(layer, loads, ahead, [COSTS] * layers, period_s)
         arrival_s = max([0, *(link.arrival[copy] - link.now for copy in arranged.awaited if not copy.done())])
         link.wait(period_s := layer_seconds(loads, arranged.table >= 0, PROMPT, link.sent - sent, arrival_s))
 
@@ -97,18 +97,20 @@ def replay(trace, visits, spare, fraction, setup):
     """Decode's hit rate and copies a token, and the seconds of prefill and of decode."""
     (experts, weights, foreseen), (layers, count) = trace, visits.shape
     link, spare = (Link(COSTS.copy_s), spare) if setup.rationed else (Link(0), layers * count)
-    keeper = keeping.Keeper(visits, [int(fraction * count)] * layers, [0] * layers, spare, setup.eviction, link.send)
-    keeper.misses_a_copy = keeper.misses_a_copy if setup.rationed else 1
+    allocator = keeping.SlotAllocator(
+        visits, [int(fraction * count)] * layers, [0] * layers, spare, setup.eviction, link.send
+    )
+    allocator.misses_a_copy = allocator.misses_a_copy if setup.rationed else 1
     misses, copies, seconds = 0, 0, np.zeros(2)
     for window in range(experts.shape[1]):
         prompt, began = (experts[:, window, :PROMPT], weights[:, window, :PROMPT]), link.now
         if setup.schedules or setup.prefetches:
-            scheduled_step(keeper, link, *prompt, foreseen[:, :, window, :PROMPT], setup)
+            scheduled_step(allocator, link, *prompt, foreseen[:, :, window, :PROMPT], setup)
         else:
-            graphed_step(keeper, link, *prompt)
+            graphed_step(allocator, link, *prompt)
         middle, sent = link.now, link.sent
         for token in range(PROMPT, experts.shape[2]):
-            misses += graphed_step(keeper, link, experts[:, window, token, None], weights[:, window, token, None])
+            misses += graphed_step(allocator, link, experts[:, window, token, None], weights[:, window, token, None])
         seconds, copies = seconds + np.diff([began, middle, link.now]), copies + link.sent - sent
     decoded = experts[:, :, PROMPT:]
     return 1 - misses / decoded.size, copies / decoded[0, ..., 0].size, seconds
@@ -134,7 +136,7 @@ def main():
         parser.add_argument(f"--{name}", type=Path, required=True)
     args = parser.parse_args()
     stored, bundle = np.load(args.traces), Bundle(args.bundle)
-    config, spare, top_k = bundle.config, Footprint.of(bundle.outline).spare_slots, bundle.config.top_k
+    config, spare, top_k = bundle.config, Footprint.of(bundle.spec).spare_slots, bundle.config.top_k
     visits = np.array([bundle.bases(layer).arrays["experts.visits"] for layer in config.moe_layers], np.float64)
 
     def traces():
@@ -178,8 +180,8 @@ def main():
     for name, setup in {
         "scheduling": Setup("static", prefetches=False),
         "prefetch": Setup("static", schedules=False),
-        "eviction": Setup(Wishes.eviction, schedules=False, prefetches=False),
-        "all three": Setup(Wishes.eviction),
+        "eviction": Setup(PlanOptions.eviction, schedules=False, prefetches=False),
+        "all three": Setup(PlanOptions.eviction),
     }.items():
         rows.append([name, *(f"{prefill:.2f} / {decode:.2f}" for prefill, decode in static / seconds(setup))])
     print("\nSIMULATED gain over a static split, prefill / decode:\n")

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from rapidmoe.convert.blocks import quantize_blocks
+from rapidmoe.convert.host import local_host
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.paper import importance
-from rapidmoe.convert.rig import local_host
 from rapidmoe.convert.texts import calibration_sequences, evenly
 from rapidmoe.launch.sources import DEFAULT_MODEL, fetch
 from rapidmoe.models.source import SourceModel

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from rapidmoe.convert.texts import MAX_TOKENS
+from rapidmoe.layers.config import ModelConfig
+from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import RecipeName
-from rapidmoe.weights.config import ModelConfig
-from rapidmoe.weights.layout import bundle_slots, layer_slots, total_bytes
+from rapidmoe.store.layout import bundle_slots, layer_slots, total_bytes
 
 # Of one core, fitted to the conversions in docs/performance.md.
 _PRODUCTS_PER_S = 30e9

@@ -12,10 +12,10 @@ from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Routing
 from rapidmoe.kernels.reference import FloatExperts
+from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.arbiter import score_table
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.store.layout import kept_count
 from rapidmoe.weights.files import Appenders
-from rapidmoe.weights.layout import kept_count
 
 ROUGH_GAIN = 1.15
 _DAMPING = 0.3  # more than GPTQ's 0.01: feedback widens the base's error, which the residual must then code

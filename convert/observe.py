@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from rapidmoe.convert.products import product
-from rapidmoe.kernels.device import Batch, Gating, Meanwhile, Routing, Weights
+from rapidmoe.kernels.device import Batch, Gating, OverlapCallback, Routing, Weights
 from rapidmoe.kernels.reference import HOST, ReferenceDevice, by_expert
 from rapidmoe.models.decoder import build_layer, head_logits
-from rapidmoe.models.source import Pieces, SourceModel, read_whole
+from rapidmoe.models.source import LazyTensor, SourceModel, read_whole
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import pages_for
-from rapidmoe.weights.files import Q8_0, Slot
-from rapidmoe.weights.layout import layer_slots
+from rapidmoe.store.layout import layer_slots
+from rapidmoe.weights.files import Q8_0, TensorSpec
 
 _GROUP_ROWS = 2048  # a row of DeepSeek-V3's attention has a megabyte of temporaries
 
@@ -45,7 +45,9 @@ class StreamingDevice(ReferenceDevice):
         return torch.cat(products, -1) if len(products) > 1 else products[0]
 
 
-def streamed_weights(tensors: Mapping[str, Pieces], slots: Mapping[str, Slot], place: torch.device = HOST) -> Weights:
+def streamed_weights(
+    tensors: Mapping[str, LazyTensor], slots: Mapping[str, TensorSpec], place: torch.device = HOST
+) -> Weights:
     matrices = {name: pieces for name, pieces in tensors.items() if slots[name].kind == Q8_0}
     rest = tensors.keys() - matrices
     return Weights(
@@ -69,11 +71,11 @@ class ObservedExperts:
         self.energy = hidden.new_zeros(config.experts, config.expert_width)  # of each neuron's output
         self._noted = 0
 
-    def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile) -> Tensor:
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
         for whole, part in zip((self.inputs, *self.routing), (x, *self.device.route(x, gating)), strict=True):
             whole[self._noted : self._noted + len(x)] = part
         self._noted += len(x)
-        return meanwhile(torch.zeros_like(x))
+        return overlap(torch.zeros_like(x))
 
     def add_outputs(self, hidden: Tensor, scale: float) -> None:
         for expert, all_rows, all_slots in by_expert(self.routing):

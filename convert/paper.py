@@ -11,9 +11,9 @@ from rapidmoe.convert.observe import ObservedExperts
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference import by_expert, shares
+from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.arbiter import score_table
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, BlockExperts, Blocks
-from rapidmoe.weights.config import ModelConfig
 from rapidmoe.weights.files import Appenders, Part
 
 # An expert's importance starts from this many average rows, so that one that is rarely routed to still has a sane one.

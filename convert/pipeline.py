@@ -7,28 +7,29 @@ from pathlib import Path
 import torch
 
 from rapidmoe.convert import cost, neuron, paper, workspace
+from rapidmoe.convert.host import local_host
 from rapidmoe.convert.observe import SourcePass
-from rapidmoe.convert.printing import printable
 from rapidmoe.convert.recipe import Recipe
-from rapidmoe.convert.rig import local_host
 from rapidmoe.convert.texts import digest
 from rapidmoe.kernels.reference import HOST
-from rapidmoe.models.source import Pieces, SourceModel
+from rapidmoe.models.source import LazyTensor, SourceModel
 from rapidmoe.moe.arbiter import first_profile
+from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights import bundle, layout
+from rapidmoe.protocols.printing import printable
+from rapidmoe.store import bundle, layout
+from rapidmoe.store.fingerprint import fingerprint
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Q8_0, Appenders, quantize_matrix, replacing, writing_part
-from rapidmoe.weights.source import fingerprint
-from rapidmoe.weights.tokenizer import Tokenizer
 
-RECIPES: dict[bundle.RecipeName, Recipe] = {"neuron": neuron.RECIPE, "paper": paper.RECIPE}
+RECIPES: dict[RecipeName, Recipe] = {"neuron": neuron.RECIPE, "paper": paper.RECIPE}
 
 
 def convert(
     model: SourceModel,
     hub_id: str | None,
     out: Path,
-    recipe: bundle.RecipeName,
+    recipe: RecipeName,
     calibration: Path | None,
     report: workspace.Report,
     place: torch.device = HOST,
@@ -55,7 +56,7 @@ def convert(
 
 
 def _write_layers(
-    model: SourceModel, source: SourcePass, name: bundle.RecipeName, out: Path, report: workspace.Report
+    model: SourceModel, source: SourcePass, name: RecipeName, out: Path, report: workspace.Report
 ) -> None:
     config, recipe, host = model.config, RECIPES[name], local_host()
     files = layout.bundle_slots(config, name)
@@ -92,7 +93,7 @@ def _write_ends(model: SourceModel, tokenizer: Tokenizer, out: Path) -> None:
                 _copy(tensors, slots, write)
 
 
-def _copy(tensors: Mapping[str, Pieces], slots: layout.Slots, write: Appenders) -> None:
+def _copy(tensors: Mapping[str, LazyTensor], slots: layout.TensorSpecs, write: Appenders) -> None:
     for name, slot in slots.items():
         for read in tensors[name]:
             write[name](quantize_matrix(read()) if slot.kind == Q8_0 else read())

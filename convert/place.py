@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
+from rapidmoe.convert.host import local_host
 from rapidmoe.convert.quantize import feedback_matrix, quantize
-from rapidmoe.convert.rig import local_host
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.reference import HOST
 from rapidmoe.protocols.errors import RapidMoEError

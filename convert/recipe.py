@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rapidmoe.convert.observe import ObservedExperts
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.layers.config import ModelConfig
 from rapidmoe.weights.files import Appenders
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from rapidmoe.protocols.api import Message
 from rapidmoe.protocols.errors import RapidMoEError, RequestError
 from rapidmoe.protocols.text import read_text
-from rapidmoe.weights.tokenizer import Tokenizer
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

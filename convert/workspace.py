@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapidmoe.convert.texts import calibration_sequences, digest
+from rapidmoe.layers.config import ModelConfig
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights import version1
-from rapidmoe.weights.bundle import UNFINISHED, Bundle, Origin, is_bundle, layer_files, write_json
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.store import version1
+from rapidmoe.store.bundle import UNFINISHED, Bundle, Origin, is_bundle, layer_files, write_json
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import UNFINISHED_SUFFIX, locked, replacing
 from rapidmoe.weights.source import Source
-from rapidmoe.weights.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -17,19 +17,10 @@ from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.http.server import HttpServer
 from rapidmoe.coordinator.service import Service
 from rapidmoe.coordinator.zmq_server import ZmqServer
-from rapidmoe.models.exact import open_served
+from rapidmoe.process.lifeline import PULSE_S, Lifeline, remove_leftovers, run_child
+from rapidmoe.protocols.control import CoordinatorStart, Drain, Pulse, Ready, Stop
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.protocols.lifeline import (
-    PULSE_S,
-    CoordinatorStart,
-    Drain,
-    Lifeline,
-    Pulse,
-    Ready,
-    Stop,
-    remove_leftovers,
-    run_child,
-)
+from rapidmoe.store.gguf_store import open_store
 
 _GRACE_S = 1.0
 _UNWATCHED_S = 5.0
@@ -39,7 +30,7 @@ _DRAIN_POLL_S = 0.02
 class Coordinator:
     def __init__(self, start: CoordinatorStart, lifeline: Lifeline) -> None:
         self._start, self._lifeline = start, lifeline
-        self._model = open_served(Path(os.fsdecode(start.model)))
+        self._model = open_store(Path(os.fsdecode(start.model)))
         self._engine = Engine(start.plan, start.steps_endpoint)
         self._service = Service(start, self._model, self._engine)
         self._connections = Connections()
@@ -84,7 +75,7 @@ class Coordinator:
             service.stream_from = plan.transfers.stream_from or await measure_break_even(
                 self._engine, plan, self._model.config.vocab_size, self._start.refine
             )
-        self._engine.rehearsing, service.refusal = False, None
+        self._engine.warming_up, service.refusal = False, None
         self._lifeline.send(Ready(stream_from=service.stream_from))
 
     async def _beat(self) -> None:

@@ -10,7 +10,7 @@ from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.text import TextStream
 from rapidmoe.protocols.api import Candidate, Completion, Delta, Drawn, FinishReason, Generate, Usage
 from rapidmoe.protocols.steps import Outcome
-from rapidmoe.weights.chat_template import END_THINK, THINK
+from rapidmoe.tokenizer.chat_template import END_THINK, THINK
 
 
 class Answer:
@@ -38,7 +38,7 @@ class Answer:
         self._deltas: list[Delta] = []
 
     def forced(self) -> bytes | None:
-        """Once the thinking budget is spent, returns a mask (see `Draw`) of the next token that ends the reasoning."""
+        """Once the thinking budget is spent, returns a mask of the next token that ends the reasoning."""
         # A template without a switch cannot keep the model from opening its reasoning, but it can be closed at once.
         budget = 0 if self._request.thinking is False else self._request.thinking_budget
         spent = budget is not None and self.length >= budget

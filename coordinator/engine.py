@@ -24,7 +24,7 @@ _MAX_HOLD_S = 0.005
 class Engine:
     def __init__(self, plan: Plan, endpoint: str) -> None:
         self.scheduler = Scheduler(plan.kv_pages, plan.step_rows, MAX_RUNNING, plan.transfers.chunk_rows)
-        self.rehearsing = True  # until it serves
+        self.warming_up = True  # until it serves
         self.times: dict[Phase, Times] = {"prefill": Times(), "decode": Times()}
         self._plan = plan
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
@@ -66,7 +66,7 @@ class Engine:
             for (sequence, segment), outcome in zip(work, outcomes, strict=True):
                 if job := self._jobs.get(sequence):
                     job.inbox.put_nowait(Progress(segment, outcome))
-            if not self.rehearsing:
+            if not self.warming_up:
                 self.times[phase] += Times(1, sum(len(s.tokens) for _, s in work), now - self._counted_until)
             self._counted_until = now
             self._stirred.set()
@@ -108,7 +108,7 @@ class Engine:
         self._stirred.set()
 
     def _send(self, segments: list[Segment], streamed: bool) -> None:
-        frame = msgspec.msgpack.encode(Step(self.steps_sent, segments, streamed, self.rehearsing))
+        frame = msgspec.msgpack.encode(Step(self.steps_sent, segments, streamed, self.warming_up))
         for worker in self._workers:
             self._socket.send_multipart([worker, frame])  # a ROUTER never blocks
         self.steps_sent += 1

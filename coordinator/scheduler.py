@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rapidmoe.coordinator.history import History
 from rapidmoe.coordinator.pages import Filled, PagePool
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
-from rapidmoe.protocols.steps import Draw, Sampling, Segment, Targets
+from rapidmoe.protocols.steps import SampleRequest, Sampling, ScoreRequest, Segment
 
 
 @dataclass(eq=False)
@@ -16,13 +16,13 @@ class Sequence:
     tokens: list[int]  # the model's input so far; drawn tokens join it
     refine: float
     decode_from: int
-    task: Sampling | Targets  # draw after the last token, or score every position
+    task: Sampling | ScoreRequest  # draw after the last token, or score every position
     client: Hashable = None
     stream_from: int | None = None  # its prompt is streamed if so many of its tokens have to be computed
     shares: bool = False  # it takes pages that others have filled, and leaves its own to them
     cache_scope: Hashable = None  # It shares pages only with sequences that have the same.
     phased: bool = True  # at its `refine`, the two phases have different thresholds
-    logprobs: int | None = None  # see `Draw`
+    logprobs: int | None = None  # see `SampleRequest`
     allowed: bytes | None = None
 
     pages: list[int] = field(default_factory=list)
@@ -70,14 +70,14 @@ class Sequence:
             self.reused = start
             self.started = True
         self.scheduled, self.awaiting = end, end == len(self.tokens)
-        wants: Draw | Targets | None = None
-        if isinstance(self.task, Targets):
-            wants = Targets(self.task.tokens[start:end], self.task.logits)
+        output: SampleRequest | ScoreRequest | None = None
+        if isinstance(self.task, ScoreRequest):
+            output = ScoreRequest(self.task.tokens[start:end], self.task.logits)
         elif self.awaiting:
             seen = self._history.seen() if self._history else None
-            wants = Draw(self.task, seen, self.allowed, self.logprobs)
+            output = SampleRequest(self.task, seen, self.allowed, self.logprobs)
         return Segment(
-            self.tokens[start:end], start, self.pages[: pages_for(end)], self.refine, self.decode_from, wants
+            self.tokens[start:end], start, self.pages[: pages_for(end)], self.refine, self.decode_from, output
         )
 
 

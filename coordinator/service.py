@@ -35,10 +35,10 @@ from rapidmoe.protocols.api import (
     Tokens,
     Usage,
 )
+from rapidmoe.protocols.control import CoordinatorStart
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.protocols.lifeline import CoordinatorStart
-from rapidmoe.protocols.steps import Counts, Sampling, Targets
-from rapidmoe.weights.served import Served
+from rapidmoe.protocols.steps import Counts, Sampling, ScoreRequest
+from rapidmoe.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class _Tally:
 
 
 class Service:
-    def __init__(self, start: CoordinatorStart, model: Served, engine: Engine) -> None:
+    def __init__(self, start: CoordinatorStart, model: ModelStore, engine: Engine) -> None:
         self.refusal: RequestError | None = RequestError("loading", "the model is still loading; try again shortly")
         self.suspicion: str | None = None  # the watchdog's
         self.stream_from: int | None = None
@@ -68,7 +68,7 @@ class Service:
         self.metrics = Metrics(self.status)
         self.name = start.name
         self._start = start
-        self._config, self._recipe = model.config, model.outline.recipe
+        self._config, self._recipe = model.config, model.spec.recipe
         self._phased = model.profile().decode_factor != 1
         self._vocabulary = Vocabulary(model.tokenizer(), model.config.vocab_size)
         self._preparer = Preparer(self._vocabulary, start.plan.context)
@@ -195,7 +195,7 @@ class Service:
     async def _score(self, request: Score, refine: float, job: Job) -> Scores:
         inputs = request.tokens[:-1]
         decode_from = 0 if request.phase == "decode" else len(inputs)
-        sequence = Sequence(inputs, refine, decode_from, Targets(request.tokens[1:], request.logits), job.client)
+        sequence = Sequence(inputs, refine, decode_from, ScoreRequest(request.tokens[1:], request.logits), job.client)
         sequence.stream_from = self.stream_from if request.refine is None else None  # a measurement is as named
         tally = _Tally()
         logprobs: list[float] = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from rapidmoe.weights.tokenizer import Tokenizer
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_TOKENS = 16
 

@@ -3,20 +3,21 @@
 import os
 from pathlib import Path
 
+from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.models.exact import open_served
-from rapidmoe.moe.residuals import load_refiner
-from rapidmoe.protocols.lifeline import CpuWorkerStart, Lifeline, Pulse, run_child
+from rapidmoe.process.lifeline import Lifeline, run_child
+from rapidmoe.protocols.control import CpuWorkerStart, Pulse
 from rapidmoe.shm.mailbox import open_mailboxes
-from rapidmoe.weights.bundle import residual_file
+from rapidmoe.store.bundle import residual_file
+from rapidmoe.store.gguf_store import open_store
 
 
 def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     lifeline.exit_with_peer()
     share = start.plan.cpu_workers[start.index]
-    model = open_served(Path(os.fsdecode(start.model)), start.plan.releases_files)
+    model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files)
     model.check_ahead(map(residual_file, share.layers))
-    host = Host(share.seat)
+    host = Host(share.affinity)
     refiner = load_refiner(host, model, share.layers, share.base_layers, share.slice, range(*share.neurons))
     for mailbox in open_mailboxes(model.config.planned_mailbox(start.plan), start.mailbox_fds, start.doorbell_fds):
         refiner.add_mailbox(mailbox)

@@ -12,7 +12,7 @@ import layer_timings
 import refiner_timings
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.launch.preflight import check_gpus
-from rapidmoe.weights.served import Outline
+from rapidmoe.store.model_store import ModelSpec
 from sizes import SIZES
 
 _ON_THE_GPU = {"experts": expert_timings.tables, "layer": layer_timings.tables}
@@ -32,20 +32,20 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, required=True)
     arguments = parser.parse_args()
     sizes = SIZES[arguments.size]
-    outline = Outline(sizes.models[arguments.model], arguments.recipe)
+    spec = ModelSpec(sizes.models[arguments.model], arguments.recipe)
     torch.set_num_threads(1)
     print(f"{arguments.model}'s shapes ({arguments.size}), under the {arguments.recipe} recipe.")
     if arguments.subject == "refiner":
-        _print_each(refiner_timings.tables(outline, sizes))
+        _print_each(refiner_timings.tables(spec, sizes))
         return
 
-    (checkup,) = check_gpus([_DEVICE], outline)
+    (checkup,) = check_gpus([_DEVICE], spec)
     if checkup.fault and not os.environ.get("RAPIDMOE_EAGER"):
         sys.exit(checkup.fault)
     # A kernel whose result is a little off still takes its time, so the second, eager attempt goes on regardless.
     reason = checkup.fault or checkup.eager_because
     print(f"Kernels are launched eagerly: {reason}\n" if reason else "Decode steps are replayed from graphs.\n")
-    _print_each(_ON_THE_GPU[arguments.subject](Gpu(_DEVICE), outline, sizes, eager=bool(reason)))
+    _print_each(_ON_THE_GPU[arguments.subject](Gpu(_DEVICE), spec, sizes, eager=bool(reason)))
 
 
 if __name__ == "__main__":

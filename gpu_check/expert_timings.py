@@ -14,7 +14,6 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_timings import KernelTiming, Timer, time_attention, time_bases, time_matrix
-from rapidmoe.convert.printing import table
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.gpu_worker.selftest import serving
 from rapidmoe.kernels.cpu._native import Refiner
@@ -24,13 +23,14 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff, Port
 from rapidmoe.models.decoder import gating_of
-from rapidmoe.models.stored import load_weights
+from rapidmoe.moe import synthetic
 from rapidmoe.moe.split import Split, load_split
+from rapidmoe.protocols.printing import table
 from rapidmoe.shm.mailbox import private_mailbox
-from rapidmoe.weights import synthetic
+from rapidmoe.store.bundle import layer_file
+from rapidmoe.store.loading import load_weights
+from rapidmoe.store.model_store import ModelSpec, ModelStore
 from rapidmoe.weights.blocks import Q4_K
-from rapidmoe.weights.bundle import layer_file
-from rapidmoe.weights.served import Outline, Served
 from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
 
 from support.synthetic import SyntheticBundle
@@ -80,14 +80,14 @@ class Timeline(NamedTuple):
 
 
 class ExpertBenchmark:
-    def __init__(self, timer: Timer, handoff: StampingHandoff, model: Served) -> None:
+    def __init__(self, timer: Timer, handoff: StampingHandoff, model: ModelStore) -> None:
         self._timer = timer
         self._handoff = handoff
         self._device = device = timer.device
         self._config = model.config
         part = model.part(layer_file(0))
         self._weights = load_weights(device, part)
-        self._split = load_split(device, _RESIDUALS, part, model.outline.recipe)
+        self._split = load_split(device, _RESIDUALS, part, model.spec.recipe)
         self._gating = gating_of(model.config, self._weights)
         self._inputs = [timer.normal(1, model.config.hidden) for _ in range(timer.sizes.tokens)]
         self._batch = empty_batch(rows=1, sequences=1, pages=1, layers=1, urgent=True).map(device.upload)
@@ -184,8 +184,8 @@ class ExpertBenchmark:
         return neurons / (len(spans_ns) * self._config.expert_width), (spans_ns / 1e3).mean(0).tolist()
 
 
-def tables(gpu: Gpu, outline: Outline, sizes: Sizes, eager: bool) -> Iterator[str]:
-    config = outline.config
+def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str]:
+    config = spec.config
     cores = refiner_cores()
     host = Host(cores)
     refiner = Refiner(host.stream)
@@ -193,7 +193,7 @@ def tables(gpu: Gpu, outline: Outline, sizes: Sizes, eager: bool) -> Iterator[st
     whole_experts = synthetic.block_experts(np.random.default_rng(1), shape, (Q4_K, Q4_K, Q4_K))
     refiner.add_layer(_WHOLE_EXPERTS, host.hold_experts(whole_experts))
     del whole_experts  # They are 6 GB at DeepSeek-V3's shapes, and the refiner has its own copy.
-    model = SyntheticBundle(config, outline.recipe)
+    model = SyntheticBundle(config, spec.recipe)
     refiner.add_layer(_RESIDUALS, host.hold_experts(model.residuals(0)))
     mailbox = private_mailbox(config.mailbox_shape(1))
     with (

@@ -15,8 +15,8 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import Packed, PackedExperts
 from rapidmoe.kernels.device import Routing
+from rapidmoe.layers.config import Latent, ModelConfig
 from rapidmoe.protocols.plan import pages_for
-from rapidmoe.weights.config import Latent, ModelConfig
 from sizes import Sizes
 
 _MOST_COPIES = 128

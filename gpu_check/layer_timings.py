@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rapidmoe.convert.printing import table
-from rapidmoe.coordinator.footprint import Footprint
+from rapidmoe.coordinator.planner.footprint import Footprint
+from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.gpu_worker.batches import RowCounts
-from rapidmoe.gpu_worker.cache.courier import Courier
+from rapidmoe.gpu_worker.cache.copy_thread import CopyThread
 from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.gpu_worker.selftest import serving
 from rapidmoe.gpu_worker.stage import Stage
@@ -22,12 +22,12 @@ from rapidmoe.kernels.cuda.attention import Pages
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
-from rapidmoe.moe.residuals import load_refiner
+from rapidmoe.moe.profile import Profile, first_refine
 from rapidmoe.protocols.plan import KvBits, pages_for
+from rapidmoe.protocols.printing import table
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import Mailbox, private_mailbox
-from rapidmoe.weights.profile import Profile, first_refine
-from rapidmoe.weights.served import Outline, Served
+from rapidmoe.store.model_store import ModelSpec, ModelStore
 from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
 
 from support.synthetic import SyntheticBundle
@@ -63,15 +63,15 @@ class StepTiming(NamedTuple):
 
 
 class LayerBenchmark:
-    def __init__(self, device: CudaDevice, mailbox: Mailbox, model: Served, sizes: Sizes) -> None:
+    def __init__(self, device: CudaDevice, mailbox: Mailbox, model: ModelStore, sizes: Sizes) -> None:
         self._mailbox = mailbox
         self._config = model.config
         self._sizes = sizes
         self._random = np.random.default_rng(0)
         decode_pages = max(sizes.decode_rows) * pages_for(sizes.decode_context + 1)
         longest = max(max(sizes.prefill_contexts) + sizes.prefill_rows, sizes.chunk_rows)
-        group = Footprint.of(model.outline).group
-        streamer = Streamer(device, Courier(device, mailbox.staging), model, [0], group, sizes.prefill_rows)
+        group = Footprint.of(model.spec).group
+        streamer = Streamer(device, CopyThread(device, mailbox.staging), model, [0], group, sizes.prefill_rows)
         kv_pages = max(decode_pages, pages_for(longest))
         self._stage = Stage(device, model, [0], kv_pages, step_rows=sizes.prefill_rows, streamer=streamer)
 
@@ -137,15 +137,15 @@ def _segment(rows: int, context: int, dial: float, sequence: int = 0) -> Segment
     """Sequences of one length have pages of their own."""
     count = pages_for(context + rows)
     pages = list(range(sequence * count, (sequence + 1) * count))
-    return Segment([0] * rows, start=context, pages=pages, refine=dial, decode_from=0, wants=None)
+    return Segment([0] * rows, start=context, pages=pages, refine=dial, decode_from=0, output=None)
 
 
-def tables(gpu: Gpu, outline: Outline, sizes: Sizes, eager: bool) -> Iterator[str]:
-    config = outline.config
+def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str]:
+    config = spec.config
     cores = refiner_cores()
     host = Host(cores)
-    model = UncalibratedBundle(config, outline.recipe)
-    staging_bytes = Footprint.of(outline).staging_bytes
+    model = UncalibratedBundle(config, spec.recipe)
+    staging_bytes = Footprint.of(spec).staging_bytes
     mailbox = private_mailbox(config.mailbox_shape(sizes.prefill_rows, staging_bytes=staging_bytes))
     with (
         serving(load_refiner(host, model, [0]), mailbox, host.pin),

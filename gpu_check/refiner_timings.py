@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from rapidmoe.convert.printing import table
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.launch.topology import discover_nodes
-from rapidmoe.protocols.plan import Seat
+from rapidmoe.moe.profile import first_refine
+from rapidmoe.protocols.plan import CpuAffinity
+from rapidmoe.protocols.printing import table
+from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.planes import expert_bytes
-from rapidmoe.weights.profile import first_refine
-from rapidmoe.weights.served import Outline
 from sizes import Sizes
 
 from support.refining import RandomRequests
@@ -27,16 +27,16 @@ def core_counts(cores: int) -> list[int]:
     return [*(1 << power for power in range((cores - 1).bit_length())), cores]
 
 
-def tables(outline: Outline, sizes: Sizes) -> Iterator[str]:
-    config = outline.config
+def tables(spec: ModelSpec, sizes: Sizes) -> Iterator[str]:
+    config = spec.config
     nodes = [node for node in discover_nodes() if node.cpus]
     node = nodes[0]
     allowed = os.sched_getaffinity(0)
-    source = SyntheticBundle(config, outline.recipe).residuals(0)
-    whole_node = Seat(node.id, node.cpus, own_cores=True)
+    source = SyntheticBundle(config, spec.recipe).residuals(0)
+    whole_node = CpuAffinity(node.id, node.cpus, own_cores=True)
     residuals = Host(whole_node).hold_experts(source)
     refine = first_refine(config.top_k)
-    if outline.recipe == "paper":
+    if spec.recipe == "paper":
         refine = max(round(refine), 1)  # It refines whole experts.
 
     rows = []
@@ -45,7 +45,7 @@ def tables(outline: Outline, sizes: Sizes) -> Iterator[str]:
         refiner = Refiner(host.stream)
         refiner.add_layer(0, residuals)
         shape = config.mailbox_shape(sizes.prefill_rows)
-        requests = RandomRequests(host, refiner, shape, config.experts, whole_experts=outline.recipe == "paper")
+        requests = RandomRequests(host, refiner, shape, config.experts, whole_experts=spec.recipe == "paper")
         host.pin()
         decode_s = statistics.median(requests.refine_s(0, 1, refine) for _ in range(sizes.repeats * sizes.tokens))
         prefill_s = min(requests.refine_s(0, sizes.prefill_rows, refine) for _ in range(_PREFILL_STEPS))

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from rapidmoe.coordinator.placement import CHUNK_ROWS
+from rapidmoe.coordinator.planner.placement import CHUNK_ROWS
 from rapidmoe.kernels.cuda.bandwidth import COPY_BYTES
 from rapidmoe.launch.topology import discover_nodes
-from rapidmoe.protocols.plan import STEP_ROWS, Seat
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.layers.config import ModelConfig
+from rapidmoe.protocols.plan import STEP_ROWS, CpuAffinity
 
 from support import published, tiny
 from support.synthetic import config_of
@@ -62,7 +62,7 @@ SIZES = {
 }
 
 
-def refiner_cores() -> Seat:
+def refiner_cores() -> CpuAffinity:
     """Returns the first node's cores but one, which is left to the thread that drives the GPU."""
     node = next(node for node in discover_nodes() if node.cpus)
-    return Seat(node.id, node.cpus[1:] or node.cpus, own_cores=len(node.cpus) > 1)
+    return CpuAffinity(node.id, node.cpus[1:] or node.cpus, own_cores=len(node.cpus) > 1)

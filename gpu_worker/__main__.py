@@ -2,15 +2,16 @@ import gc
 import os
 from pathlib import Path
 
-from rapidmoe.models.exact import open_served
-from rapidmoe.protocols.lifeline import GpuWorkerStart, Lifeline, run_child
-from rapidmoe.weights.bundle import layer_file, residual_file
+from rapidmoe.process.lifeline import Lifeline, run_child
+from rapidmoe.protocols.control import GpuWorkerStart
+from rapidmoe.store.bundle import layer_file, residual_file
+from rapidmoe.store.gguf_store import open_store
 
 
 def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
     lifeline.exit_with_peer()
     share = start.plan.gpu_workers[start.index]
-    model = open_served(Path(os.fsdecode(start.model)), start.plan.releases_files)
+    model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files)
     kinds = [layer_file] if share.cpu_workers else [residual_file, layer_file]
     model.check_ahead(file(layer) for file in kinds for layer in share.layers)
 

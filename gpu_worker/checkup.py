@@ -1,6 +1,6 @@
 """`python -m rapidmoe.gpu_worker.checkup DEVICE [MODEL]` prints a `GpuCheckup` as JSON.
 
-MODEL is JSON too: an `Outline` and the bits of the KV cache.
+MODEL is JSON too: an `ModelSpec` and the bits of the KV cache.
 """
 
 import os
@@ -14,11 +14,12 @@ from msgspec import structs
 from rapidmoe.gpu_worker.selftest import self_test
 from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.gpu import Gpu, explaining_memory
+from rapidmoe.kernels.router_config import Router
+from rapidmoe.layers.config import GroupedQuery, Latent, ModelConfig, Rope
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import KvBits
-from rapidmoe.weights.config import GroupedQuery, Latent, ModelConfig, Rope, Router
-from rapidmoe.weights.served import Outline
+from rapidmoe.store.model_store import ModelSpec
 
 # Between them, and with a recipe each, they take every kernel that serves a bundle.
 _GROUPED = ModelConfig(
@@ -41,8 +42,8 @@ _LATENT = structs.replace(
 )
 
 
-def check_for_model(device: str, outline: Outline, kv_bits: KvBits) -> GpuCheckup:
-    return GpuCheckup(device, eager_because=self_test(Gpu(device), outline, kv_bits))
+def check_for_model(device: str, spec: ModelSpec, kv_bits: KvBits) -> GpuCheckup:
+    return GpuCheckup(device, eager_because=self_test(Gpu(device), spec, kv_bits))
 
 
 def check_thoroughly(device: str) -> GpuCheckup:
@@ -54,7 +55,7 @@ def check_thoroughly(device: str) -> GpuCheckup:
         upload, download = bandwidth.link_bytes_per_s(gpu)
         found = structs.replace(found, upload_bytes_per_s=upload, download_bytes_per_s=download)
         began = time.monotonic()
-        reason = self_test(gpu, Outline(_LATENT, "neuron")) or self_test(gpu, Outline(_GROUPED, "paper"), kv_bits=8)
+        reason = self_test(gpu, ModelSpec(_LATENT, "neuron")) or self_test(gpu, ModelSpec(_GROUPED, "paper"), kv_bits=8)
     except RapidMoEError as error:
         return structs.replace(found, fault=str(error))
     return structs.replace(found, self_test_s=time.monotonic() - began, eager_because=reason)
@@ -65,7 +66,7 @@ def main(device: str, model: str | None = None) -> GpuCheckup:
         with explaining_memory("Stop what is using it."):
             if model is None:
                 return check_thoroughly(device)
-            return check_for_model(device, *msgspec.json.decode(model, type=tuple[Outline, KvBits]))
+            return check_for_model(device, *msgspec.json.decode(model, type=tuple[ModelSpec, KvBits]))
     except RapidMoEError as error:
         return GpuCheckup(device, fault=str(error))
 

@@ -5,23 +5,23 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rapidmoe.gpu_worker.cache.courier import Courier
+from rapidmoe.cpu_worker.loader import load_refiner
+from rapidmoe.gpu_worker.cache.copy_thread import CopyThread
 from rapidmoe.gpu_worker.cache.experts import ExpertCache
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.device import Device
-from rapidmoe.moe.residuals import load_refiner
 from rapidmoe.protocols.plan import GpuShare, Transfers
 from rapidmoe.shm.mailbox import Mailbox
-from rapidmoe.weights.served import Served
+from rapidmoe.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
 
 
 def open_device(
-    share: GpuShare, model: Served, host: Host, mailbox: Mailbox, peer_fds: Sequence[int], eager: bool
+    share: GpuShare, model: ModelStore, host: Host, mailbox: Mailbox, peer_fds: Sequence[int], eager: bool
 ) -> tuple[Device, Callable[[], int]]:
     """The device, and a count of the bytes that it holds."""
     if share.device == "cpu":
@@ -41,13 +41,13 @@ def open_device(
 
 
 def open_transfers(
-    device: Device, mailbox: Mailbox, model: Served, share: GpuShare, transfers: Transfers, step_rows: int
+    device: Device, mailbox: Mailbox, model: ModelStore, share: GpuShare, transfers: Transfers, step_rows: int
 ) -> tuple[ExpertCache | None, Streamer | None]:
     if not (share.partial or transfers.chunk_rows):
         return None, None
-    courier = Courier(device, mailbox.staging)
-    cache = ExpertCache(device, courier, model, share.partial, transfers, step_rows) if share.partial else None
+    copy_thread = CopyThread(device, mailbox.staging)
+    cache = ExpertCache(device, copy_thread, model, share.partial, transfers, step_rows) if share.partial else None
     streamer = (
-        Streamer(device, courier, model, share.layers, transfers.group, step_rows) if transfers.chunk_rows else None
+        Streamer(device, copy_thread, model, share.layers, transfers.group, step_rows) if transfers.chunk_rows else None
     )
     return cache, streamer

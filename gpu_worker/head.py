@@ -12,13 +12,13 @@ from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.sampler import sample
 from rapidmoe.kernels.device import Device
 from rapidmoe.models.decoder import LOGIT_ROWS, unscaled_logits
-from rapidmoe.models.stored import load_head
-from rapidmoe.protocols.steps import Counts, Draw, Outcome, Segment, Targets
-from rapidmoe.weights.served import Served
+from rapidmoe.protocols.steps import Counts, Outcome, SampleRequest, ScoreRequest, Segment
+from rapidmoe.store.loading import load_head
+from rapidmoe.store.model_store import ModelStore
 
 
 class Head:
-    def __init__(self, device: Device, model: Served) -> None:
+    def __init__(self, device: Device, model: ModelStore) -> None:
         self.logits_s = 0.0  # the time spent on computing logits, for the caller to read and reset
         self._device = device
         self._scale = np.float32(model.config.logit_scale)
@@ -30,16 +30,18 @@ class Head:
 
     def __call__(self, segments: list[Segment], x: Floats, by_row: RowCounts) -> list[Outcome]:
         ends = list(accumulate(len(segment.tokens) for segment in segments))
-        lasts = [end - 1 for segment, end in zip(segments, ends, strict=True) if isinstance(segment.wants, Draw)]
+        lasts = [
+            end - 1 for segment, end in zip(segments, ends, strict=True) if isinstance(segment.output, SampleRequest)
+        ]
         drawing = iter(self._logits(x if len(lasts) == len(x) else x[lasts]) if lasts else ())
         outcomes = []
         for segment, end in zip(segments, ends, strict=True):
             rows = slice(end - len(segment.tokens), end)
             counts = Counts(*by_row[rows].sum(0).tolist())
-            match segment.wants:
-                case Draw() as draw:
+            match segment.output:
+                case SampleRequest() as draw:
                     outcomes.append(_draw(next(drawing), draw, segment.end, counts))
-                case Targets() as targets:
+                case ScoreRequest() as targets:
                     outcomes.append(self._score(x[rows], targets, counts))
                 case None:
                     outcomes.append(Outcome(counts))
@@ -56,7 +58,7 @@ class Head:
         self.logits_s += time.perf_counter() - began
         return logits
 
-    def _score(self, x: Floats, targets: Targets, counts: Counts) -> Outcome:
+    def _score(self, x: Floats, targets: ScoreRequest, counts: Counts) -> Outcome:
         tops, logprobs, raw = [], [], []
         for first in range(0, len(x), LOGIT_ROWS):
             rows = slice(first, first + LOGIT_ROWS)
@@ -70,7 +72,7 @@ class Head:
         return Outcome(counts, tokens=tops, logprobs=logprobs, logits=b"".join(raw))
 
 
-def _draw(logits: Floats, draw: Draw, position: int, counts: Counts) -> Outcome:
+def _draw(logits: Floats, draw: SampleRequest, position: int, counts: Counts) -> Outcome:
     if not np.isfinite(logits).all():
         return Outcome(counts, finite=False)
     token = sample(logits, draw, position)

@@ -5,13 +5,13 @@ import hashlib
 import numpy as np
 
 from rapidmoe.gpu_worker.replay import Floats
-from rapidmoe.protocols.steps import Draw, Sampling, Seen
+from rapidmoe.protocols.steps import SampleRequest, Sampling, Seen
 
 _GREEDY_BELOW = 1e-5
 _RUN = 256
 
 
-def sample(logits: Floats, draw: Draw, position: int) -> int:
+def sample(logits: Floats, draw: SampleRequest, position: int) -> int:
     """Penalties and the grammar's mask, then temperature, `top_k`, `top_p` and `min_p`, in that order."""
     sampling = draw.sampling
     if draw.seen:

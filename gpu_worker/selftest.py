@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 import torch
 from torch import Tensor
 
-from rapidmoe.gpu_worker.trials import Trial, Trials, worst_error
+from rapidmoe.gpu_worker.kernel_checks import KernelCheck, KernelChecks, worst_error
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.device import CudaDevice
@@ -16,23 +16,23 @@ from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.kernels.reference import ReferenceDevice
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import KvBits, Seat
+from rapidmoe.protocols.plan import CpuAffinity, KvBits
 from rapidmoe.shm.mailbox import Mailbox, private_mailbox
-from rapidmoe.weights.served import Outline
+from rapidmoe.store.model_store import ModelSpec
 
 HAND_OFF_TIMEOUT_S = 10.0
 _REPLAYS = 3
 
 
-def self_test(gpu: Gpu, outline: Outline, kv_bits: KvBits = 16) -> str | None:
+def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
     """Raises if a result is wrong. Returns why steps have to be launched eagerly, if they do.
 
     In that case, this process should not use the GPU again.
     """
-    trials, twins = Trials(outline, kv_bits), ReferenceDevice()
+    trials, twins = KernelChecks(spec, kv_bits), ReferenceDevice()
     twins.bases[0] = twins.load_base(trials.bases), 0.0, 1.0
     twins.residuals = {0: twins.load_base(trials.residuals)} if trials.residuals else {}
-    mailbox, host = private_mailbox(trials.mailbox_shape), Host(Seat(None, (0,), own_cores=False))
+    mailbox, host = private_mailbox(trials.mailbox_shape), Host(CpuAffinity(None, (0,), own_cores=False))
     refiner = Refiner(host.stream)
     refiner.add_layer(
         0, host.hold_experts(trials.residuals) if trials.residuals else None, host.hold_experts(trials.bases)
@@ -79,7 +79,7 @@ def serving(refiner: Refiner, mailbox: Mailbox, prepare: Callable[[], None] = la
         thread.join()
 
 
-def _check_kernel(gpu: Gpu, trial: Trial, device: CudaDevice, twins: ReferenceDevice) -> None:
+def _check_kernel(gpu: Gpu, trial: KernelCheck, device: CudaDevice, twins: ReferenceDevice) -> None:
     expected = trial.results(twins)
     try:
         _compare(trial, trial.results(device), expected)
@@ -92,12 +92,12 @@ def _check_kernel(gpu: Gpu, trial: Trial, device: CudaDevice, twins: ReferenceDe
         ) from error
 
 
-def _check_flags(trials: Trials, device: CudaDevice, twins: ReferenceDevice) -> None:
+def _check_flags(trials: KernelChecks, device: CudaDevice, twins: ReferenceDevice) -> None:
     trial = trials.hand_off(2)
     _compare(trial, trial.results(device), trial.results(twins))
 
 
-def _check_graphs(trials: Trials, device: CudaDevice, twins: ReferenceDevice) -> None:
+def _check_graphs(trials: KernelChecks, device: CudaDevice, twins: ReferenceDevice) -> None:
     """Each replay has a new input, so an answer that is read too early is the wrong one."""
     trial = trials.hand_off(2)
     x, *others = trial.uploaded(device)
@@ -109,7 +109,7 @@ def _check_graphs(trials: Trials, device: CudaDevice, twins: ReferenceDevice) ->
         _compare(trial, [device.download(replay())], expected[:1])
 
 
-def _compare(trial: Trial, found: list[Tensor], expected: list[Tensor]) -> None:
+def _compare(trial: KernelCheck, found: list[Tensor], expected: list[Tensor]) -> None:
     if (error := worst_error(found, expected)) > trial.tolerance:
         raise RapidMoEError(f"the result is wrong, by {error:.2g} of its size where {trial.tolerance:g} is allowed")
 

@@ -13,13 +13,13 @@ from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.device import Batch, Cache, Device
 from rapidmoe.models.decoder import Layer, build_layer, gating_of
-from rapidmoe.models.stored import load_weights
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.split import Split, load_split, named_rule, per_token
 from rapidmoe.protocols.plan import SPARE_PAGES, KvBits, pages_for
 from rapidmoe.protocols.steps import COUNTS, Segment
-from rapidmoe.weights.bundle import layer_file
-from rapidmoe.weights.served import Served
+from rapidmoe.store.bundle import layer_file
+from rapidmoe.store.loading import load_weights
+from rapidmoe.store.model_store import ModelStore
 
 
 class _Loaded(NamedTuple):
@@ -42,7 +42,7 @@ class Stage:
     def __init__(
         self,
         device: Device,
-        model: Served,
+        model: ModelStore,
         layers: Sequence[int],
         kv_pages: int,
         step_rows: int,
@@ -125,7 +125,7 @@ class Stage:
 
     def _filler(self, rows: int) -> Segment:
         """Rows that refine nothing, and whose keys go to the spare page."""
-        return Segment([0] * rows, 0, [self._kv_pages] * pages_for(rows), refine=0, decode_from=0, wants=None)
+        return Segment([0] * rows, 0, [self._kv_pages] * pages_for(rows), refine=0, decode_from=0, output=None)
 
     def _upload(self, segments: list[Segment], x: Floats) -> tuple[Tensor, Batch]:
         batch = self._batch(segments, max(len(segment.pages) for segment in segments)).batch
@@ -134,12 +134,12 @@ class Stage:
     def _batch(self, segments: list[Segment], pages: int) -> HostBatch:
         return HostBatch(segments, self._arbiter, pages, len(self._config.moe_layers))
 
-    def _load(self, model: Served, layer: int, kv_bits: KvBits) -> _Loaded:
+    def _load(self, model: ModelStore, layer: int, kv_bits: KvBits) -> _Loaded:
         device, config, part = self._device, self._config, model.part(layer_file(layer))
         weights, split = load_weights(device, part), None
         if part.experts:
             cached = self._cache.layer(layer, gating_of(config, weights)) if self._cache else None
-            split = load_split(device, layer - config.dense_layers, part, model.outline.recipe, self._rule, cached)
+            split = load_split(device, layer - config.dense_layers, part, model.spec.recipe, self._rule, cached)
         forward = deferring = build_layer(device, config, weights, split)
         if self._streamer and split:
             deferring = build_layer(device, config, weights, self._streamer.deferring(split))

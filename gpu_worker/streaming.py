@@ -14,11 +14,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.gpu_worker.cache.courier import Courier, Route
+from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
 from rapidmoe.gpu_worker.cache.experts import PartialLayer
-from rapidmoe.kernels.device import Batch, Device, Gating, Meanwhile, Routing
+from rapidmoe.kernels.device import Batch, Device, Gating, OverlapCallback, Routing
 from rapidmoe.moe.split import Split
-from rapidmoe.weights.served import Served
+from rapidmoe.store.model_store import ModelStore
 
 _Numbers = NDArray[np.int32]
 _WARM_ROWS = (1, 9)  # a device may have other kernels for a few rows
@@ -26,9 +26,15 @@ _WARM_ROWS = (1, 9)  # a device may have other kernels for a few rows
 
 class Streamer:
     def __init__(
-        self, device: Device, courier: Courier, model: Served, layers: Sequence[int], group: int, step_rows: int
+        self,
+        device: Device,
+        copy_thread: CopyThread,
+        model: ModelStore,
+        layers: Sequence[int],
+        group: int,
+        step_rows: int,
     ) -> None:
-        self._device, self._courier, self._config = device, courier, model.config
+        self._device, self._copy_thread, self._config = device, copy_thread, model.config
         self._group, self._step_rows = group, step_rows
         self._routes: dict[int, Route] = {}
         buffers = cache(lambda format: device.new_base(format, 2 * group))
@@ -38,14 +44,14 @@ class Streamer:
         self._inputs: list[Tensor] = []
         self._routings: list[Routing] = []
 
-    def deferring(self, split: Split) -> Callable[[Tensor, Gating, Batch, Meanwhile], Tensor]:
+    def deferring(self, split: Split) -> Callable[[Tensor, Gating, Batch, OverlapCallback], Tensor]:
         """Stands in for a layer's experts, until `finish`."""
 
-        def note(x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile) -> Tensor:
+        def note(x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
             routing, inputs, out = split.begin(x, gating)
             self._inputs.append(inputs)
             self._routings.append(routing)
-            return meanwhile(out)
+            return overlap(out)
 
         return note
 
@@ -56,10 +62,10 @@ class Streamer:
         experts, weights = (self._device.download(torch.cat(part)).numpy() for part in parts)
         slots = np.arange(self._config.experts, dtype=np.int32)
         if isinstance(layer := split.residency, PartialLayer):
-            keeper = layer.cache.keeper
-            keeper.drain()
-            keeper.observe(layer.place, experts[None], weights[None])
-            slots = keeper.table()[layer.place]
+            allocator = layer.cache.allocator
+            allocator.drain()
+            allocator.observe(layer.place, experts[None], weights[None])
+            slots = allocator.table()[layer.place]
         missed = (slots[experts] < 0).sum(1, np.int32)
 
         items = np.argsort(experts, None, kind="stable").astype(np.int32)
@@ -94,12 +100,12 @@ class Streamer:
         """Notes in `slots` and `buffered` where the group's bases and residuals will be."""
         buffered[group], arrivals = buffer * self._group + np.arange(len(group)), []
         if isinstance(layer := split.residency, PartialLayer):
-            spare, route = layer.cache.keeper.free_slots(layer.place), layer.cache.routes[layer.place]
+            spare, route = layer.cache.allocator.free_slots(layer.place), layer.cache.routes[layer.place]
             for expert in group[slots[group] < 0].tolist():
                 slots[expert] = spare[buffered[expert]]
-                arrivals.append(self._courier.send(route, expert, int(slots[expert])))
+                arrivals.append(self._copy_thread.send(route, expert, int(slots[expert])))
         if residuals := self._routes.get(split.layer):
-            arrivals += [self._courier.send(residuals, expert, int(buffered[expert])) for expert in group.tolist()]
+            arrivals += [self._copy_thread.send(residuals, expert, int(buffered[expert])) for expert in group.tolist()]
         return arrivals
 
     def _add(

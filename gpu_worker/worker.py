@@ -12,25 +12,25 @@ from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.models.stored import Embedding
 from rapidmoe.protocols.api import Times
-from rapidmoe.protocols.lifeline import GpuWorkerStart, Pulse
+from rapidmoe.protocols.control import GpuWorkerStart, Pulse
 from rapidmoe.protocols.steps import COUNTS, Step, StepResult
 from rapidmoe.shm.link import Link
 from rapidmoe.shm.mailbox import open_mailboxes
-from rapidmoe.weights.served import Served
+from rapidmoe.store.loading import Embedding
+from rapidmoe.store.model_store import ModelStore
 
 
 class GpuWorker:
-    def __init__(self, start: GpuWorkerStart, model: Served) -> None:
+    def __init__(self, start: GpuWorkerStart, model: ModelStore) -> None:
         plan = start.plan
         share, config, transfers = plan.gpu_workers[start.index], model.config, plan.transfers
-        self._own_cores = share.seat.own_cores
+        self._own_cores = share.affinity.own_cores
         self._coordinator = zmq.Context().socket(zmq.DEALER)
         self._coordinator.connect(start.steps_endpoint)
         self._coordinator.send(b"")  # tells the coordinator where to send steps
 
-        host = Host(share.seat)
+        host = Host(share.affinity)
         (mailbox,) = open_mailboxes(config.planned_mailbox(plan), [start.mailbox_fd], start.doorbell_fds)
         device, allocated_bytes = open_device(share, model, host, mailbox, start.cpu_worker_fds, eager=start.eager)
         link = config.link_shape(plan.steps_in_flight, plan.link_rows)
@@ -63,7 +63,7 @@ class GpuWorker:
 
     def _work(self, step: Step, x: Floats) -> tuple[Floats, RowCounts | int]:
         if self._cache:
-            self._cache.keeper.learns = not step.rehearsal
+            self._cache.allocator.learns = not step.warm_up
         if step.streamed:
             return self._stage.stream(step.segments[0], x)
         if step.segments:
@@ -86,5 +86,5 @@ class GpuWorker:
             times += Times(head_s=self._sink.logits_s, sampling_s=time.perf_counter() - began - self._sink.logits_s)
         else:
             self._sink.send(step.id, x, counts)
-        result = StepResult(step.phase, Times() if step.rehearsal else times, outcomes)
+        result = StepResult(step.phase, Times() if step.warm_up else times, outcomes)
         self._coordinator.send(msgspec.msgpack.encode(result))

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.kernels.router_config import Router
 from rapidmoe.protocols.plan import KvBits
-from rapidmoe.weights.config import Router
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 # Each device keeps these in a layout of its own.
@@ -24,7 +24,7 @@ Base: TypeAlias = Any  # numbered slots, each with room for an expert's base or 
 Cache: TypeAlias = Any
 
 # Work that the device can do while the CPU refines. It takes part of a layer's output, and returns it with more added.
-Meanwhile = Callable[[Tensor], Tensor]
+OverlapCallback = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)

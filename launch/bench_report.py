@@ -1,7 +1,7 @@
 """What `rapidmoe bench` prints."""
 
 from rapidmoe.client.bench import Latency, Rate, Report, Serving
-from rapidmoe.convert.printing import table
+from rapidmoe.protocols.printing import table
 
 
 def as_text(report: Report) -> str:

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn, get_args
 from urllib.parse import quote
 
-from rapidmoe.convert.printing import printable, table
 from rapidmoe.launch import hub
 from rapidmoe.launch.hub import HubModel
+from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import MANIFEST, UNFINISHED, Bundle, RecipeName
+from rapidmoe.protocols.printing import printable, table
+from rapidmoe.store.bundle import MANIFEST, UNFINISHED, Bundle
+from rapidmoe.store.version1 import STAMPED_FILE
 from rapidmoe.weights.files import locked
 from rapidmoe.weights.gguf_model import shards_of
 from rapidmoe.weights.source import source_path
-from rapidmoe.weights.version1 import STAMPED_FILE
 
 log = logging.getLogger(__name__)
 

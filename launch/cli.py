@@ -18,19 +18,18 @@ from click.core import ParameterSource
 
 from rapidmoe.client import bench, repl
 from rapidmoe.convert import texts
-from rapidmoe.coordinator.numa import NumaMode
+from rapidmoe.coordinator.planner.numa import NumaMode
 from rapidmoe.launch import bench_report, cache, doctor, plan_report, sources, startup
 from rapidmoe.launch.conversion import convert_model, prepare_torch
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.serve import Options, serve
 from rapidmoe.launch.topology import choose_devices, discover, shipped_topologies
+from rapidmoe.moe.profile import RuleName
+from rapidmoe.moe.recipes import RecipeName, ServedRecipe
+from rapidmoe.process.stderr import guard_stderr
 from rapidmoe.protocols.endpoint import clean_api_key
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Eviction
-from rapidmoe.protocols.stderr import guard_stderr
-from rapidmoe.weights.bundle import RecipeName
-from rapidmoe.weights.profile import RuleName
-from rapidmoe.weights.served import ServedRecipe
 
 log = logging.getLogger("rapidmoe")
 
@@ -409,8 +408,8 @@ def calibrate(
         raise click.UsageError("--prompt-tokens goes with --ttft or --tpot.")
     bundle = sources.converted_bundle(model, recipe)
     prepare_torch()
-    from rapidmoe.convert.calibrate import Goal
     from rapidmoe.launch.quality import run_calibration
+    from rapidmoe.quality.calibrate import Goal
 
     run_calibration(bundle, Goal(refine, ttft, tpot, prompt_tokens), rule, calibration)
 

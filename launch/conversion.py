@@ -15,13 +15,14 @@ from rapidmoe.launch.hub import HubModel
 from rapidmoe.launch.preflight import software_lacking
 from rapidmoe.launch.progress import showing_progress
 from rapidmoe.launch.topology import discover_nodes
+from rapidmoe.layers.config import ModelConfig
 from rapidmoe.models.architectures import recognize
 from rapidmoe.models.source import SourceModel
+from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import gib
-from rapidmoe.protocols.topology import Device
-from rapidmoe.weights.bundle import Bundle, Origin, RecipeName, is_bundle
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.protocols.topology import DeviceInfo
+from rapidmoe.store.bundle import Bundle, Origin, is_bundle
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def prepare_torch() -> None:
 
 
 def convert_model(
-    model: str, out: Path | None, recipe: RecipeName, calibration: Path | None, agreed: bool, gpus: Sequence[Device]
+    model: str, out: Path | None, recipe: RecipeName, calibration: Path | None, agreed: bool, gpus: Sequence[DeviceInfo]
 ) -> Path:
     """Returns the bundle's folder: `out`, or its place in the cache. What can be refused is, before the download.
 
@@ -93,7 +94,7 @@ def _vet_download(model: HubModel, out: Path, recipe: RecipeName, calibration: P
     return config
 
 
-def _choose_gpu(config: ModelConfig, gpus: Sequence[Device]) -> str | None:
+def _choose_gpu(config: ModelConfig, gpus: Sequence[DeviceInfo]) -> str | None:
     if not (gpu := max((gpu for gpu in gpus if gpu.name != "cpu"), key=lambda gpu: gpu.free_bytes or 0, default=None)):
         return None
     if lack := software_lacking():

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from rapidmoe.convert.printing import table
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import Host, instruction_set
 from rapidmoe.launch import cgroups
@@ -18,7 +17,8 @@ from rapidmoe.launch.gpus import installed_driver
 from rapidmoe.launch.preflight import check_gpus, software_lacking
 from rapidmoe.launch.topology import discover
 from rapidmoe.protocols.checkup import GpuCheckup
-from rapidmoe.protocols.plan import Seat, gib
+from rapidmoe.protocols.plan import CpuAffinity, gib
+from rapidmoe.protocols.printing import table
 from rapidmoe.protocols.topology import Node
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def _version(package: str) -> str | None:
 def _check_node(node: Node, size_bytes: int, gpus: list[str]) -> NodeCheckup:
     if not node.cpus or node.memory_bytes < 4 * size_bytes:
         return NodeCheckup(node.id, len(node.cpus), node.memory_bytes, None, True, gpus)
-    allowed, host = os.sched_getaffinity(0), Host(Seat(node.id, node.cpus, own_cores=True))
+    allowed, host = os.sched_getaffinity(0), Host(CpuAffinity(node.id, node.cpus, own_cores=True))
     try:
         host.pin()
         words, rounds = host.allocate(size_bytes // 4 * 4).view(np.uint32), []

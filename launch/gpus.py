@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from rapidmoe.protocols.topology import Device
+from rapidmoe.protocols.topology import DeviceInfo
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Driver(NamedTuple):
     newest_capability: Version  # It is that of the newest visible GPU.
 
 
-def visible_gpus(root: Path, nodes: Sequence[int]) -> tuple[Device, ...]:
+def visible_gpus(root: Path, nodes: Sequence[int]) -> tuple[DeviceInfo, ...]:
     try:
         with _nvml():
             chosen = _visible_cards()
@@ -109,7 +109,7 @@ def _visible(uuids: list[str]) -> list[int]:
     return chosen if len(set(chosen)) == len(chosen) else []
 
 
-def _describe(name: str, card: Any, root: Path, nodes: Sequence[int]) -> Device:
+def _describe(name: str, card: Any, root: Path, nodes: Sequence[int]) -> DeviceInfo:
     pci, node, bandwidth = pynvml.nvmlDeviceGetPciInfo(card), None, None
     with suppress(OSError, ValueError):
         node = int(
@@ -121,4 +121,4 @@ def _describe(name: str, card: Any, root: Path, nodes: Sequence[int]) -> Device:
     free_bytes = pynvml.nvmlDeviceGetMemoryInfo(card).free
     if int(pynvml.nvmlSystemGetDriverVersion().partition(".")[0]) < _FIRST_DRIVER_WITH_SMALL_GRAPHS:
         free_bytes -= _LARGE_GRAPHS_BYTES
-    return Device(name, node if node is not None and node in nodes else nodes[0], max(free_bytes, 1), bandwidth)
+    return DeviceInfo(name, node if node is not None and node in nodes else nodes[0], max(free_bytes, 1), bandwidth)

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from rapidmoe.process.lifeline import remove_leftovers
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.lifeline import remove_leftovers
 
 
 @dataclass(frozen=True)

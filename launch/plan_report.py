@@ -7,16 +7,16 @@ from itertools import groupby
 from msgspec import Struct
 
 from rapidmoe.convert import cost
-from rapidmoe.convert.printing import printable, table
-from rapidmoe.coordinator.numa import NumaMode
-from rapidmoe.coordinator.speed import Speed, estimate
+from rapidmoe.coordinator.planner.numa import NumaMode
+from rapidmoe.coordinator.planner.speed import Speed, estimate
 from rapidmoe.launch import sources
 from rapidmoe.launch.planning import Hardware, plan_for, remedies
 from rapidmoe.launch.topology import choose_devices
-from rapidmoe.protocols.plan import Plan, Seat, gib
-from rapidmoe.weights.config import ModelConfig
-from rapidmoe.weights.profile import first_refine
-from rapidmoe.weights.served import ServedRecipe
+from rapidmoe.layers.config import ModelConfig
+from rapidmoe.moe.profile import first_refine
+from rapidmoe.moe.recipes import ServedRecipe
+from rapidmoe.protocols.plan import CpuAffinity, Plan, gib
+from rapidmoe.protocols.printing import printable, table
 
 
 class GpuRow(Struct, frozen=True):
@@ -77,11 +77,11 @@ class Report(Struct, frozen=True):
 
 def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, hardware: Hardware) -> Report:
     host, bundle = hardware.host(), sources.find_bundle(model, recipe)
-    config, recipe, _ = outline = bundle.outline if bundle else sources.peek(model, recipe)
+    config, recipe, _ = spec = bundle.spec if bundle else sources.peek(model, recipe)
     if refine is None:
         refine = bundle.profile().default_refine if bundle else first_refine(config.top_k)
     config.checked_refine(refine)
-    plan = plan_for(outline, hardware, host)
+    plan = plan_for(spec, hardware, host)
     shares, cores = plan.gpu_workers, sum(len(node.cpus) for node in host.nodes)
     conversion: tuple[float, int] | tuple[None, None] = None, None
     if not bundle and recipe != "exact":
@@ -89,12 +89,10 @@ def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, h
 
     def speeds(of: Plan) -> tuple[Speed, Speed]:
         devices = choose_devices(host, hardware.gpus, hardware.devices)[0][: len(shares)]
-        return estimate(outline, of, host, devices, refine, 1), estimate(
-            outline, of, host, devices, refine, of.step_rows
-        )
+        return estimate(spec, of, host, devices, refine, 1), estimate(spec, of, host, devices, refine, of.step_rows)
 
     modes: Sequence[NumaMode] = ("local", "spread") if sum(bool(node.cpus) for node in host.nodes) > 1 else ()
-    others = {mode: plan_for(outline, replace(hardware, numa=mode, context=plan.context), host) for mode in modes}
+    others = {mode: plan_for(spec, replace(hardware, numa=mode, context=plan.context), host) for mode in modes}
     by_numa: dict[str, Rates] = {
         mode: Rates(*(each.tokens_per_s for each in speeds(of))) for mode, of in others.items() if not of.shortages
     }
@@ -104,14 +102,14 @@ def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, h
         recipe=recipe,
         fits=not plan.shortages,
         shortages=plan.shortages,
-        remedies=remedies(outline, hardware, host, plan) if plan.shortages else [],
+        remedies=remedies(spec, hardware, host, plan) if plan.shortages else [],
         context=plan.context,
         longest_context=plan.longest_context,
         cached_share=sum(each.cached_bytes for each in shares) / sum(each.base_bytes for each in shares),
         streams=plan.transfers.chunk_rows > 0,
         gpus=[
             GpuRow(
-                *(each.device, each.seat.node, each.layers, list(each.partial), each.base_bytes, each.cached_bytes),
+                *(each.device, each.affinity.node, each.layers, list(each.partial), each.base_bytes, each.cached_bytes),
                 *(each.other_bytes, each.kv_bytes, each.slot_bytes, each.buffer_bytes, each.free_bytes),
             )
             for each in shares
@@ -125,12 +123,14 @@ def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, h
 
 
 def _node_rows(plan: Plan, config: ModelConfig) -> list[NodeRow]:
-    def row(seat: Seat, layers: Sequence[int], neurons: tuple[int, int], residuals: int, bases: int) -> NodeRow:
+    def row(
+        affinity: CpuAffinity, layers: Sequence[int], neurons: tuple[int, int], residuals: int, bases: int
+    ) -> NodeRow:
         routed = [layer for layer in layers if layer in config.moe_layers]
-        return NodeRow(seat.node, routed, neurons, residuals, bases, len(set(seat.cpus)))
+        return NodeRow(affinity.node, routed, neurons, residuals, bases, len(set(affinity.cpus)))
 
-    return [row(c.seat, c.layers, c.neurons, c.residual_bytes, c.base_bytes) for c in plan.cpu_workers] or [
-        row(gpu.seat, gpu.layers, (0, config.expert_width), gpu.residual_bytes, 0) for gpu in plan.gpu_workers
+    return [row(c.affinity, c.layers, c.neurons, c.residual_bytes, c.base_bytes) for c in plan.cpu_workers] or [
+        row(gpu.affinity, gpu.layers, (0, config.expert_width), gpu.residual_bytes, 0) for gpu in plan.gpu_workers
     ]
 
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from rapidmoe.coordinator.footprint import Footprint
-from rapidmoe.coordinator.placement import Wishes, make_plan
+from rapidmoe.coordinator.planner.footprint import Footprint
+from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan
 from rapidmoe.launch.topology import allowed_nodes, choose_devices, discover, read_topology
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
 from rapidmoe.protocols.topology import Node, Topology
-from rapidmoe.weights.served import Outline
+from rapidmoe.store.model_store import ModelSpec
 
 _MOST_GPUS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware(Wishes):
+class Hardware(PlanOptions):
     """What the user asked of the host."""
 
     topology: str | None = None
@@ -32,26 +32,26 @@ class Hardware(Wishes):
         return self.host().nodes if self.topology else allowed_nodes()
 
 
-def plan_for(outline: Outline, hardware: Hardware, host: Topology) -> Plan:
+def plan_for(spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
     devices, cpu_workers = choose_devices(host, hardware.gpus, hardware.devices)
     if hardware.gpus is None and hardware.devices is None:
-        devices = devices[: outline.config.layers]
-    return make_plan(Footprint.of(outline, hardware.kv_bits), host, devices, hardware, cpu_workers)
+        devices = devices[: spec.config.layers]
+    return make_plan(Footprint.of(spec, hardware.kv_bits), host, devices, hardware, cpu_workers)
 
 
-def launchable_plan(outline: Outline, hardware: Hardware) -> Plan:
-    plan = plan_for(outline, hardware, host := hardware.host())
+def launchable_plan(spec: ModelSpec, hardware: Hardware) -> Plan:
+    plan = plan_for(spec, hardware, host := hardware.host())
     if plan.shortages:
-        changes = "".join(f"\n- {change}" for change in remedies(outline, hardware, host, plan))
+        changes = "".join(f"\n- {change}" for change in remedies(spec, hardware, host, plan))
         raise RapidMoEError(f"The model does not fit: {'; '.join(plan.shortages)}.{changes}")
     return plan
 
 
-def remedies(outline: Outline, hardware: Hardware, host: Topology, plan: Plan) -> list[str]:
+def remedies(spec: ModelSpec, hardware: Hardware, host: Topology, plan: Plan) -> list[str]:
     """Changes that each make it fit, as found by planning them. Flags come before purchases."""
 
-    def attempt(change: str, hardware: Hardware, outline: Outline = outline, host: Topology = host) -> list[str]:
-        tried = plan_for(outline, hardware, host)
+    def attempt(change: str, hardware: Hardware, spec: ModelSpec = spec, host: Topology = host) -> list[str]:
+        tried = plan_for(spec, hardware, host)
         return [] if tried.shortages else [f"{change}: then it fits, with {tried.context:,} tokens of context."]
 
     found, cards = [], [share for share in plan.gpu_workers if share.device != "cpu"]
@@ -65,24 +65,24 @@ def remedies(outline: Outline, hardware: Hardware, host: Topology, plan: Plan) -
         found += attempt("Give --stream-prefill off", replace(hardware, stream_prefill="off"))
     if hardware.kv_bits == 16 and hardware.context:
         found += attempt("Give --kv-bits 8", replace(hardware, kv_bits=8))
-    if outline.recipe != "neuron":
-        found += attempt("Convert with --recipe neuron, which is smaller", hardware, Outline(outline.config, "neuron"))
+    if spec.recipe != "neuron":
+        found += attempt("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, "neuron"))
     if roomy := [share.device for share in cards if share.needed_bytes <= share.free_bytes]:
         found += attempt(f"Give --devices {','.join(roomy)}", replace(hardware, gpus=None, devices=roomy))
     if cards:
         found += attempt("Give --gpus 0, to run on the CPU alone", replace(hardware, gpus=0, devices=None))
-    return found + _more_hardware(outline, hardware, host, len(cards)) or ["Choose a smaller model."]
+    return found + _more_hardware(spec, hardware, host, len(cards)) or ["Choose a smaller model."]
 
 
-def _more_hardware(outline: Outline, hardware: Hardware, host: Topology, used: int) -> list[str]:
+def _more_hardware(spec: ModelSpec, hardware: Hardware, host: Topology, used: int) -> list[str]:
     """The fewest GPUs that would do, with the host memory that they lack."""
     largest = max(host.devices, key=lambda device: device.free_bytes or 0) if used else None
-    for count in range(used, min(_MOST_GPUS, outline.config.layers) + 1 if used else 1):
+    for count in range(used, min(_MOST_GPUS, spec.config.layers) + 1 if used else 1):
         added = [structs.replace(largest, name=f"cuda:{4096 + n}") for n in range(count - used)] if largest else []
         more = replace(hardware, gpus=count, devices=None) if added else hardware
-        tried = plan_for(outline, more, bigger := structs.replace(host, devices=(*host.devices, *added)))
+        tried = plan_for(spec, more, bigger := structs.replace(host, devices=(*host.devices, *added)))
         if (lacking := tried.host_bytes - host.free_bytes) > 0:
-            tried = plan_for(outline, more, structs.replace(bigger, free_bytes=tried.host_bytes))
+            tried = plan_for(spec, more, structs.replace(bigger, free_bytes=tried.host_bytes))
         gpus = f"give --gpus {count}" if count <= len(host.devices) else f"have {count} such GPUs"
         changes = [gpus] * bool(added) + [f"free or add {gib(lacking)} of host memory"] * (lacking > 0)
         if changes and not tried.shortages:

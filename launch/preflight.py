@@ -19,7 +19,7 @@ from rapidmoe.launch.gpus import Driver, Version, installed_driver
 from rapidmoe.launch.supervisor import CHILD_ENVIRONMENT
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.plan import KvBits
-from rapidmoe.weights.served import Outline
+from rapidmoe.store.model_store import ModelSpec
 
 _CHECKUP_TIMEOUT_S = 600
 
@@ -70,13 +70,13 @@ def _cuda_of_torch() -> Version | None:
     return major, minor
 
 
-def check_gpus(devices: Sequence[str], outline: Outline | None = None, kv_bits: KvBits = 16) -> list[GpuCheckup]:
+def check_gpus(devices: Sequence[str], spec: ModelSpec | None = None, kv_bits: KvBits = 16) -> list[GpuCheckup]:
     """Runs the self-test on these GPUs at once. Without a model, it tries every kernel and measures the bandwidths.
 
     Each test has a process of its own. A faulty driver can crash or hang it, and after a failed capture torch's
     allocator can no longer free its cached blocks, so the worker that then launches eagerly must be a fresh one.
     """
-    model = [msgspec.json.encode([outline, kv_bits]).decode()] if outline else []
+    model = [msgspec.json.encode([spec, kv_bits]).decode()] if spec else []
     checkups = []
     with ExitStack() as stack:
         tests = [stack.enter_context(_testing([device, *model], {})) for device in devices]

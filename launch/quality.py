@@ -8,17 +8,17 @@ from pathlib import Path
 import click
 import msgspec
 
-from rapidmoe.convert import tables
-from rapidmoe.convert.calibrate import Goal, calibrate
-from rapidmoe.convert.evaluate import evaluate, require_alike, require_source
-from rapidmoe.convert.printing import printable
 from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.launch import sources
 from rapidmoe.launch.progress import showing_progress
 from rapidmoe.models.source import SourceModel
+from rapidmoe.moe.profile import RuleName
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.profile import RuleName
+from rapidmoe.protocols.printing import printable
+from rapidmoe.quality import tables
+from rapidmoe.quality.calibrate import Goal, calibrate
+from rapidmoe.quality.evaluate import evaluate, require_alike, require_source
+from rapidmoe.store.bundle import Bundle
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +76,6 @@ def run_evaluation(
     else:
         click.echo("\n\n".join(map(tables.evaluation_tables, found)))
     if plot:
-        from rapidmoe.convert.plot import plot as draw  # matplotlib takes a second to import
+        from rapidmoe.quality.plot import plot as draw  # matplotlib takes a second to import
 
         draw(found, plot)

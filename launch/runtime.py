@@ -10,13 +10,14 @@ from itertools import chain
 
 from rapidmoe.launch.listener import Listener
 from rapidmoe.launch.supervisor import Supervisor
+from rapidmoe.process.lifeline import remove_leftovers
 from rapidmoe.protocols.api import Worker
+from rapidmoe.protocols.control import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, WebAccess
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.lifeline import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, WebAccess, remove_leftovers
 from rapidmoe.protocols.plan import CpuShare, GpuShare, Plan
 from rapidmoe.shm.link import create_link
 from rapidmoe.shm.mailbox import create_doorbell, create_mailbox
-from rapidmoe.weights.served import Served
+from rapidmoe.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Serving:
 
 
 @contextmanager
-def running(model: Served, plan: Plan, serving: Serving, eager_devices: Container[str]) -> Iterator[Supervisor]:
+def running(model: ModelStore, plan: Plan, serving: Serving, eager_devices: Container[str]) -> Iterator[Supervisor]:
     """Enters once the runtime is ready. However it is left, no child remains."""
     supervisor, cause, listener = Supervisor(serving.hang_s), "the server is shutting down", serving.listener
     folder = tempfile.mkdtemp(
@@ -71,7 +72,7 @@ def running(model: Served, plan: Plan, serving: Serving, eager_devices: Containe
 
 
 def _start_workers(
-    supervisor: Supervisor, model: Served, plan: Plan, steps_endpoint: str, eager_devices: Container[str]
+    supervisor: Supervisor, model: ModelStore, plan: Plan, steps_endpoint: str, eager_devices: Container[str]
 ) -> list[Worker]:
     config, path, gpus = model.config, os.fsencode(model.path), plan.gpu_workers
     mailboxes = [create_mailbox(config.planned_mailbox(plan)) for _ in gpus]
@@ -120,8 +121,8 @@ def _describe(share: GpuShare | CpuShare, pid: int) -> Worker:
         pid=pid,
         layers=list(share.layers),
         device=share.device if isinstance(share, GpuShare) else None,
-        node=share.seat.node,
-        cpus=sorted(set(share.seat.cpus)),
-        threads=len(share.seat.cpus),
+        node=share.affinity.node,
+        cpus=sorted(set(share.affinity.cpus)),
+        threads=len(share.affinity.cpus),
         weight_bytes=share.weight_bytes,
     )

@@ -22,13 +22,14 @@ from rapidmoe.launch.preflight import check_gpus, software_lacking
 from rapidmoe.launch.runtime import Serving, running
 from rapidmoe.launch.supervisor import Supervisor
 from rapidmoe.launch.topology import choose_devices
+from rapidmoe.moe.recipes import ServedRecipe
+from rapidmoe.protocols.control import WebAccess
 from rapidmoe.protocols.endpoint import default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.lifeline import WebAccess
-from rapidmoe.protocols.plan import Plan, Seat, gib
-from rapidmoe.protocols.topology import Device
-from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.served import Outline, Served, ServedRecipe
+from rapidmoe.protocols.plan import CpuAffinity, Plan, gib
+from rapidmoe.protocols.topology import DeviceInfo
+from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.model_store import ModelSpec, ModelStore
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +64,14 @@ def serve(options: Options, hardware: Hardware) -> None:
         pass  # only a trial: during a conversion nobody could answer there
     name = options.model or sources.default_model()
     bundle = sources.find_bundle(name, options.recipe)
-    outline = bundle.outline if bundle else sources.peek(name, options.recipe)
-    outline.config.checked_refine(options.refine or 0)
-    eager_devices = _test_gpus(launchable_plan(outline, hardware), outline)
-    model = bundle or _obtain(name, outline, devices, agreed=options.yes)
+    spec = bundle.spec if bundle else sources.peek(name, options.recipe)
+    spec.config.checked_refine(options.refine or 0)
+    eager_devices = _test_gpus(launchable_plan(spec, hardware), spec)
+    model = bundle or _obtain(name, spec, devices, agreed=options.yes)
     with (
         listening(endpoint, may_expose) as listener,
         listening_for_http(options.http, may_expose) as http,
-        claiming_cores(launchable_plan(model.outline, hardware), hardware.pinnable_nodes()) as plan,
+        claiming_cores(launchable_plan(model.spec, hardware), hardware.pinnable_nodes()) as plan,
     ):
         refine = _refine(model, options.refine)
         _check_rule(model, plan)
@@ -106,12 +107,12 @@ def _attend(supervisor: Supervisor, serving: Serving, options: Options) -> None:
         supervisor.watch()
 
 
-def _test_gpus(plan: Plan, outline: Outline) -> set[str]:
+def _test_gpus(plan: Plan, spec: ModelSpec) -> set[str]:
     """Raises if one of the plan's GPUs cannot serve. Returns those whose steps have to be launched eagerly."""
     gpus = list(dict.fromkeys(share.device for share in plan.gpu_workers if share.device != "cpu"))
     if gpus:
         log.info("Testing %s. A model's first launch also compiles its kernels.", ", ".join(gpus))
-    checkups = check_gpus(gpus, outline, plan.kv_bits)
+    checkups = check_gpus(gpus, spec, plan.kv_bits)
     if faults := [checkup.fault for checkup in checkups if checkup.fault]:
         raise RapidMoEError("\n".join(faults))
     reasons = {checkup.device: checkup.eager_because for checkup in checkups if checkup.eager_because}
@@ -120,24 +121,24 @@ def _test_gpus(plan: Plan, outline: Outline) -> set[str]:
     return set(reasons)
 
 
-def _obtain(name: str, outline: Outline, devices: list[Device], agreed: bool) -> Served:
-    if outline.recipe == "exact":
+def _obtain(name: str, spec: ModelSpec, devices: list[DeviceInfo], agreed: bool) -> ModelStore:
+    if spec.recipe == "exact":
         return sources.fetch_exact(name)
-    bundle = Bundle(convert_model(name, None, outline.recipe, None, agreed, devices))
+    bundle = Bundle(convert_model(name, None, spec.recipe, None, agreed, devices))
     _let_go_of_the_gpu()
     return bundle
 
 
-def _refine(model: Served, asked: float | None) -> float:
-    if asked is not None and model.outline.recipe == "exact":
+def _refine(model: ModelStore, asked: float | None) -> float:
+    if asked is not None and model.spec.recipe == "exact":
         log.warning("--refine has no effect: under --recipe exact every expert is whole.")
     elif asked is not None:
         return model.config.checked_refine(asked)
     return model.profile().default_refine
 
 
-def _check_rule(model: Served, plan: Plan) -> None:
-    by_neuron = model.outline.recipe == "neuron"
+def _check_rule(model: ModelStore, plan: Plan) -> None:
+    by_neuron = model.spec.recipe == "neuron"
     if model.profile().rule == "averaged" and by_neuron and any(gpu.partial for gpu in plan.gpu_workers):
         raise RapidMoEError(
             f"{model.path} was calibrated with --rule averaged, which needs every neuron's score and so every base on "
@@ -145,7 +146,7 @@ def _check_rule(model: Served, plan: Plan) -> None:
         )
 
 
-def _usable(hardware: Hardware) -> tuple[Hardware, list[Device]]:
+def _usable(hardware: Hardware) -> tuple[Hardware, list[DeviceInfo]]:
     """GPUs that the software cannot drive are an error only if they were asked for."""
     devices, cpu_workers = choose_devices(hardware.host(), hardware.gpus, hardware.devices)
     automatic = hardware.gpus is None and hardware.devices is None
@@ -185,22 +186,24 @@ def _draining_on_hangup() -> Iterator[None]:
 
 
 def _announce(plan: Plan, refine: float, kernels: str) -> None:
-    def where(seat: Seat) -> str:
-        return f"{len(seat.cpus)} thread{'s' * (len(seat.cpus) > 1)}" + (
-            "" if seat.node is None else f" on node {seat.node}"
+    def where(affinity: CpuAffinity) -> str:
+        return f"{len(affinity.cpus)} thread{'s' * (len(affinity.cpus) > 1)}" + (
+            "" if affinity.node is None else f" on node {affinity.node}"
         )
 
     for index, gpu in enumerate(plan.gpu_workers):
         layers = f"layers {gpu.layers[0]}-{gpu.layers[-1]}" + (" and their residuals" if gpu.residual_bytes else "")
         layers += f" with {100 * gpu.cached_bytes // gpu.base_bytes}% of their bases" if gpu.partial else ""
-        log.info("GPU worker %d (%s): %s, %s, %s", index, gpu.device, layers, gib(gpu.weight_bytes), where(gpu.seat))
+        log.info(
+            "GPU worker %d (%s): %s, %s, %s", index, gpu.device, layers, gib(gpu.weight_bytes), where(gpu.affinity)
+        )
     for index, cpu in enumerate(plan.cpu_workers):
         held = [f"residuals of {len(cpu.layers)} layers"] * bool(cpu.residual_bytes)
         held += [f"bases of {len(cpu.base_layers)} layers"] * bool(cpu.base_layers)
         what = (" and ".join(held) or "nothing") + f", neurons {cpu.neurons[0]}-{cpu.neurons[1] - 1}" * (
             plan.slices > 1
         )
-        log.info("CPU worker %d: %s, %s, %s", index, what, gib(cpu.weight_bytes), where(cpu.seat))
+        log.info("CPU worker %d: %s, %s, %s", index, what, gib(cpu.weight_bytes), where(cpu.affinity))
     log.info("Context %d, refine %g, %s kernels, NUMA %s.", plan.context, refine, kernels, plan.numa)
     if plan.transfers.chunk_rows and not plan.transfers.stream_from:
         log.info("Once loaded, it times some long prompts, streamed and not. --stream-prefill off or N skips that.")

@@ -10,15 +10,16 @@ from typing import Annotated
 import msgspec
 
 from rapidmoe.convert.cost import require_room
-from rapidmoe.convert.printing import printable
 from rapidmoe.launch import cache, hub
 from rapidmoe.launch.hub import HubModel
 from rapidmoe.models.architectures import recognize
-from rapidmoe.models.exact import ExactModel
+from rapidmoe.moe.recipes import RecipeName, ServedRecipe
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.printing import printable
 from rapidmoe.protocols.text import read_text
-from rapidmoe.weights.bundle import UNFINISHED, Bundle, RecipeName, is_bundle
-from rapidmoe.weights.served import Outline, ServedRecipe
+from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle
+from rapidmoe.store.gguf_store import GgufStore
+from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.source import Source, open_source, source_path
 
 log = logging.getLogger(__name__)
@@ -112,22 +113,22 @@ def locate_source(model: str) -> Path | HubModel:
     return place
 
 
-def peek(model: str, recipe: ServedRecipe | None = None) -> Outline:
+def peek(model: str, recipe: ServedRecipe | None = None) -> ModelSpec:
     """Downloads no weights."""
     place = locate_source(model)
     source = open_source(place) if isinstance(place, Path) else hub.peek(place)
     if recipe != "exact":
-        return Outline(recognize(source).config, recipe or DEFAULT_RECIPE)
-    exact = ExactModel(source, model)
+        return ModelSpec(recognize(source).config, recipe or DEFAULT_RECIPE)
+    exact = GgufStore(source, model)
     if notice := exact.widening():
         log.warning("%s", notice)
-    return exact.outline
+    return exact.spec
 
 
-def fetch_exact(model: str) -> ExactModel:
+def fetch_exact(model: str) -> GgufStore:
     if isinstance(place := locate_source(model), HubModel):
         require_room(hub.missing_bytes(place))
-    return ExactModel(fetch(model), str(place) if isinstance(place, HubModel) else printable(place.name))
+    return GgufStore(fetch(model), str(place) if isinstance(place, HubModel) else printable(place.name))
 
 
 def fetch(model: str) -> Source:

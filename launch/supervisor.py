@@ -17,8 +17,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rapidmoe.launch.watchdog import Vitals, diagnose
+from rapidmoe.process.lifeline import PULSE_S, Lifeline
+from rapidmoe.protocols.control import Drain, Pulse, Ready, Start, Stop
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.lifeline import PULSE_S, Drain, Lifeline, Pulse, Ready, Start, Stop
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from rapidmoe.launch import cgroups
 from rapidmoe.launch.gpus import visible_gpus
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import read_text
-from rapidmoe.protocols.topology import Device, Node, Topology
+from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 
 _SHIPPED = Path(__file__).with_name("topologies")
 
@@ -61,7 +61,7 @@ def read_topology(name: str) -> Topology:
         raise RapidMoEError(f"Cannot use {name} as a topology: {error}") from None
 
 
-def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | None) -> tuple[list[Device], bool]:
+def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | None) -> tuple[list[DeviceInfo], bool]:
     """The devices, and whether they get CPU workers. `gpus` is None for all that there are."""
     nodes = [node.id for node in topology.nodes if node.cpus]
     if names is not None:
@@ -73,17 +73,17 @@ def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | 
                 )
         shares = {name: _shared(card, workers=names.count(name)) for name, card in cards.items() if name in names}
         return [
-            shares.get(name) or Device("cpu", nodes[n * len(nodes) // len(names)]) for n, name in enumerate(names)
+            shares.get(name) or DeviceInfo("cpu", nodes[n * len(nodes) // len(names)]) for n, name in enumerate(names)
         ], True
     if gpus is not None and gpus > len(topology.devices):
         raise RapidMoEError(
             f"--gpus asks for {gpus}, but this host has {len(topology.devices)}. --gpus 0 runs on the CPU."
         )
     chosen = list(topology.devices[:gpus])
-    return (chosen, True) if chosen else ([Device("cpu", node) for node in nodes], False)
+    return (chosen, True) if chosen else ([DeviceInfo("cpu", node) for node in nodes], False)
 
 
-def _shared(card: Device, workers: int) -> Device:
+def _shared(card: DeviceInfo, workers: int) -> DeviceInfo:
     """The workers on one card divide its free memory evenly."""
     return msgspec.structs.replace(card, free_bytes=max((card.free_bytes or 0) // workers, 1))
 

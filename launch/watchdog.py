@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rapidmoe.protocols.lifeline import PULSE_S, Pulse
+from rapidmoe.process.lifeline import PULSE_S
+from rapidmoe.protocols.control import Pulse
 
 STOPPED_S = 5.0
 _LOADING_PATIENCE = 5  # times the hang timeout: a disk or a network can stall for long, and starting again is dear

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from rapidmoe.layers.config import ModelConfig
 from rapidmoe.models import deepseek, granite, mixtral, qwen2, qwen3
 from rapidmoe.models.keys import GGUF_GLOBAL_KEYS, GGUF_KEYS
 from rapidmoe.models.names import Names
 from rapidmoe.models.settings import Settings, checked_settings, require
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.keys import read_keys
 from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
-from rapidmoe.weights.config import ModelConfig
 from rapidmoe.weights.gguf_model import GgufModel
-from rapidmoe.weights.keys import read_keys
 from rapidmoe.weights.source import Source
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rapidmoe.kernels.device import Batch, Cache, Device, Weights
-from rapidmoe.weights.config import GroupedQuery, Latent, ModelConfig, Rope
+from rapidmoe.layers.config import GroupedQuery, Latent, ModelConfig, Rope
 
 Attention = Callable[[Tensor, Batch, Cache], Tensor]
 _Turn = Callable[[Tensor, Batch], Tensor]

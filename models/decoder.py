@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from rapidmoe.kernels.device import Batch, Cache, Device, Gating, Meanwhile, Weights
+from rapidmoe.kernels.device import Batch, Cache, Device, Gating, OverlapCallback, Weights
+from rapidmoe.layers.config import ModelConfig
 from rapidmoe.models.attention import build_attention
-from rapidmoe.weights.config import ModelConfig
 
 LOGIT_ROWS = 64  # the most to take through the head at a time: a row of logits is up to 600 KB
 
-Experts = Callable[[Tensor, Gating, Batch, Meanwhile], Tensor]
+Experts = Callable[[Tensor, Gating, Batch, OverlapCallback], Tensor]
 Layer = Callable[[Tensor, Batch, Cache], Tensor]
 
 

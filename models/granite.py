@@ -5,8 +5,8 @@ from typing import Any
 from rapidmoe.models import mixtral
 from rapidmoe.models.names import Names
 from rapidmoe.models.settings import Settings
+from rapidmoe.protocols.keys import Only
 from rapidmoe.weights.gguf_model import GgufModel
-from rapidmoe.weights.keys import Only
 
 MODEL_TYPES = ["granitemoe"]
 GGUF_NAME = "granitemoe"

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from rapidmoe.weights.config import LayerCount, Positive, RopeTheta, Size, SizeOrZero
-from rapidmoe.weights.keys import KeyTable, Only
+from rapidmoe.protocols.keys import KeyTable, LayerCount, Only, Positive, RopeTheta, Size, SizeOrZero
 
 _NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from rapidmoe.models.keys import CONFIG_KEYS, GGUF_PLAIN_ROUTING, ROPE_KEYS
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.keys import Only, read_keys
 from rapidmoe.weights.gguf_model import GgufModel
-from rapidmoe.weights.keys import Only, read_keys
 
 log = logging.getLogger(__name__)
 

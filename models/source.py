@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rapidmoe.layers.config import GroupedQuery, Latent
 from rapidmoe.models.architectures import recognize
 from rapidmoe.models.catalogue import Catalogue
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.config import GroupedQuery, Latent
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import Floats, StoredTensor
 
 Piece = Callable[[], Floats]  # reads a run of a tensor's rows
-Pieces = list[Piece]
+LazyTensor = list[Piece]
 
 _PIECE_WEIGHTS = 1 << 24
 
@@ -56,19 +56,19 @@ class SourceModel:
         """Gate [I, H], up [I, H] and down [H, I]."""
         return [matrix.read() for matrix in self.experts[layer][expert]]
 
-    def _get(self, layer: int, role: str, *shape: int) -> Pieces:
+    def _get(self, layer: int, role: str, *shape: int) -> LazyTensor:
         return _pieces(self._catalogue.get(role, shape, layer))
 
-    def _attention(self, layer: int) -> dict[str, Pieces]:
+    def _attention(self, layer: int) -> dict[str, LazyTensor]:
         shape = self.config.attention
         own = self._latent(layer, shape) if isinstance(shape, Latent) else self._grouped_query(layer, shape)
         return own | {"attention_norm": self._get(layer, "attn_norm", self.config.hidden)}
 
-    def _grouped_query(self, layer: int, shape: GroupedQuery) -> dict[str, Pieces]:
+    def _grouped_query(self, layer: int, shape: GroupedQuery) -> dict[str, LazyTensor]:
         get, hidden, dim = partial(self._get, layer), self.config.hidden, shape.head_dim
         heads = {"q": self.config.heads, "k": shape.kv_heads, "v": shape.kv_heads}
 
-        def stacked(suffix: str, *columns: int) -> Pieces:
+        def stacked(suffix: str, *columns: int) -> LazyTensor:
             q, k, v = (get(f"attn_{part}{suffix}", count * dim, *columns) for part, count in heads.items())
             return self._turning_last(q, heads["q"], 0, dim) + self._turning_last(k, heads["k"], 0, dim) + v
 
@@ -80,7 +80,7 @@ class SourceModel:
             tensors["qk_norm"] = q_norm * heads["q"] + k_norm * heads["k"]
         return tensors
 
-    def _latent(self, layer: int, shape: Latent) -> dict[str, Pieces]:
+    def _latent(self, layer: int, shape: Latent) -> dict[str, LazyTensor]:
         get, hidden, heads = partial(self._get, layer), self.config.hidden, self.config.heads
         role, inputs = ("attn_q_b", shape.q_rank) if shape.q_rank else ("attn_q", hidden)
         queries = get(role, heads * (shape.nope_dim + shape.rope_dim), inputs)
@@ -95,7 +95,7 @@ class SourceModel:
             tensors |= {"query_norm": get("attn_q_a_norm", shape.q_rank), "query_up": queries}
         return tensors
 
-    def _latent_up(self, layer: int, shape: Latent) -> dict[str, Pieces]:
+    def _latent_up(self, layer: int, shape: Latent) -> dict[str, LazyTensor]:
         """Each is one piece. A GGUF holds them joined as published, or apart and ready for use, or both ways."""
         catalogue, heads, rank, nope = self._catalogue, self.config.heads, shape.kv_rank, shape.nope_dim
         joined, *apart = (catalogue.find(f"attn_{part}_b", layer) for part in ("kv", "k", "v"))
@@ -110,14 +110,14 @@ class SourceModel:
             "value_up": [lambda: read().reshape(heads, -1, rank)[:, nope:].reshape(-1, rank)],
         }
 
-    def _turning_last(self, pieces: Pieces, heads: int, staying: int, turning: int) -> Pieces:
+    def _turning_last(self, pieces: LazyTensor, heads: int, staying: int, turning: int) -> LazyTensor:
         """Of each head's rows, some stay and the rest turn. Puts all that stay first, and orders the rest for rope."""
         rows = np.arange(heads * (staying + turning)).reshape(heads, -1)
         turned = rows[:, staying:].reshape(heads, -1, 2).mT if self._adjacent_pairs else rows[:, staying:]
         order = np.concatenate([rows[:, :staying].ravel(), turned.ravel()])
         return [lambda: read_whole(pieces).reshape(len(order), -1)[order]]
 
-    def _feed_forward(self, layer: int) -> dict[str, Pieces]:
+    def _feed_forward(self, layer: int) -> dict[str, LazyTensor]:
         get, config, hidden = partial(self._get, layer), self.config, self.config.hidden
         tensors, routed = {"mlp_norm": get("ffn_norm", hidden)}, layer in config.moe_layers
         if width := config.mlp_width(layer):
@@ -126,7 +126,7 @@ class SourceModel:
             tensors["mlp_down"] = get(down, hidden, width)
         if routed:
             tensors["router"] = get("ffn_gate_inp", config.experts, hidden)
-            no_bias: Pieces = [lambda: np.zeros(config.experts, np.float32)]
+            no_bias: LazyTensor = [lambda: np.zeros(config.experts, np.float32)]
             tensors["router_bias"] = get("exp_probs_b.bias", config.experts) if config.router.sigmoid else no_bias
         if routed and config.shared_gate:
             tensors["shared_gate"] = get("ffn_gate_inp_shexp", hidden)
@@ -149,12 +149,12 @@ class SourceModel:
         return [matrix("gate", width, hidden), matrix("up", width, hidden), matrix("down", hidden, width)]
 
 
-def read_whole(pieces: Pieces) -> Floats:
+def read_whole(pieces: LazyTensor) -> Floats:
     """Flat."""
     return np.concatenate([read().ravel() for read in pieces])
 
 
-def _require_tied(head: StoredTensor, embedding: Pieces) -> None:
+def _require_tied(head: StoredTensor, embedding: LazyTensor) -> None:
     """Some checkpoints repeat a tied head. If the copy differs, the config and the weights are two different models."""
     if not all(np.array_equal(ours(), theirs()) for ours, theirs in zip(_pieces(head), embedding, strict=True)):
         raise RapidMoEError(
@@ -163,6 +163,6 @@ def _require_tied(head: StoredTensor, embedding: Pieces) -> None:
         )
 
 
-def _pieces(tensor: StoredTensor) -> Pieces:
+def _pieces(tensor: StoredTensor) -> LazyTensor:
     step = max(1, _PIECE_WEIGHTS // tensor.shape[-1])
     return [partial(tensor.read, first, min(step, tensor.rows - first)) for first in range(0, tensor.rows, step)]

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rapidmoe.weights.profile import Profile, first_refine
+from rapidmoe.moe.profile import Profile, first_refine
 
 # Shares of the routed neurons. Thresholds change fastest near zero, so the points are densest there.
 SHARES = np.linspace(0, 1, 65) ** 2

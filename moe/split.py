@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rapidmoe.kernels.device import Base, Batch, Device, Gating, Meanwhile, Routing
+from rapidmoe.kernels.device import Base, Batch, Device, Gating, OverlapCallback, Routing
+from rapidmoe.moe.profile import RuleName
+from rapidmoe.moe.recipes import ServedRecipe
 from rapidmoe.weights.files import Part
-from rapidmoe.weights.profile import RuleName
-from rapidmoe.weights.served import ServedRecipe
 
 # From a layer's scores [T, units] and the dial's thresholds [T], the thresholds that its rows really get.
 Rule = Callable[[Tensor, Tensor], Tensor]
@@ -66,10 +66,10 @@ class Split:
     _: KW_ONLY
     residency: Residency = WHOLLY_RESIDENT
 
-    def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = _nothing) -> Tensor:
         routing = self.device.route(x, gating)
         self.residency.send_misses(x, x, routing, batch.thresholds[self.layer], batch)
-        return self.residency.add_misses(meanwhile(self._from_bases(x, self.residency.look_up(routing))), batch)
+        return self.residency.add_misses(overlap(self._from_bases(x, self.residency.look_up(routing))), batch)
 
     def begin(self, x: Tensor, gating: Gating) -> tuple[Routing, Tensor, Tensor]:
         """The routing, the experts' input, and what is known of the output without them."""
@@ -102,7 +102,7 @@ class NeuronSplit(Split):
     kept_owners: Tensor
     kept_vectors: Tensor
 
-    def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = _nothing) -> Tensor:
         device, residency = self.device, self.residency
         routing, rotated = device.route(x, gating), device.rotate(x, self.signs)
         residency.send_misses(x, rotated, routing, batch.thresholds[self.layer], batch)
@@ -112,7 +112,7 @@ class NeuronSplit(Split):
         thresholds = self.rule(scores.flatten(1), batch.thresholds[self.layer])
         device.select(self.layer, rotated, Routing(routing.experts, hits.weights), gate, up, scores, thresholds, batch)
         begun = device.begin_down(activations, hits, self.base)
-        kept = meanwhile(device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors))
+        kept = overlap(device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors))
         from_residuals = device.join(activations)
         from_hits = device.add(device.base_down(activations, hits, self.base, begun), from_residuals)
         return device.add(kept, self.restore(residency.add_misses(from_hits, batch)))
@@ -142,7 +142,7 @@ class ExpertSplit(Split):
     rule: Rule
     rough_gain: float = 1.0
 
-    def __call__(self, x: Tensor, gating: Gating, batch: Batch, meanwhile: Meanwhile = _nothing) -> Tensor:
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = _nothing) -> Tensor:
         device, residency, thresholds = self.device, self.residency, batch.thresholds[self.layer]
         routing, scores, critical, rest = device.arbitrate(x, gating, thresholds)
         if self.rule is not per_token:  # it has to see the scores first
@@ -155,7 +155,7 @@ class ExpertSplit(Split):
         device.select(self.layer, x, chosen, gate, up, scores[..., None], thresholds, batch)
         rest = residency.look_up(rest)
         activations = device.activate(*device.base_gate_up(x, rest, self.base), self.rough_gain)
-        from_bases = meanwhile(device.base_down(activations, rest, self.base))
+        from_bases = overlap(device.base_down(activations, rest, self.base))
         return residency.add_misses(device.add(from_bases, device.join(activations)), batch)
 
     def critical_gate_up(self, x: Tensor, critical: Routing) -> tuple[Tensor, Tensor]:

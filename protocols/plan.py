@@ -20,7 +20,7 @@ def gib(size_bytes: int) -> str:
     return f"{size_bytes / 2**30:.2f} GiB"
 
 
-class Seat(Struct, frozen=True):
+class CpuAffinity(Struct, frozen=True):
     """Where a worker's threads and memory go."""
 
     node: int | None  # None: neither bind memory nor pin threads
@@ -32,7 +32,7 @@ class GpuShare(Struct, frozen=True):
     device: str
     layers: tuple[int, ...]
     partial: dict[int, int]  # the layers that are not wholly resident, and how many of each one's bases are cached
-    seat: Seat
+    affinity: CpuAffinity
     cpu_workers: tuple[int, ...]  # in the order of their slices; none if it holds its residuals and refines them itself
     base_bytes: int  # of all its layers
     cached_bytes: int  # of those, what it holds
@@ -59,7 +59,7 @@ class CpuShare(Struct, frozen=True):
     neurons: tuple[int, int]  # of every expert: the first, and the end
     residual_bytes: int
     base_bytes: int
-    seat: Seat
+    affinity: CpuAffinity
 
     @property
     def weight_bytes(self) -> int:

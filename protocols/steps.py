@@ -32,7 +32,7 @@ class Seen(Struct, frozen=True):
     answer_counts: bytes  # They tell how often each token is in the answer.
 
 
-class Draw(Struct, frozen=True, tag=True):
+class SampleRequest(Struct, frozen=True, tag=True):
     """Sample a token after the segment's last row."""
 
     sampling: Sampling
@@ -41,7 +41,7 @@ class Draw(Struct, frozen=True, tag=True):
     logprobs: int | None = None  # report the token's, and those of so many of the likeliest
 
 
-class Targets(Struct, frozen=True, tag=True):
+class ScoreRequest(Struct, frozen=True, tag=True):
     """Score these tokens, one after each row."""
 
     tokens: list[int]
@@ -56,7 +56,7 @@ class Segment(Struct, frozen=True):
     pages: list[int]
     refine: float
     decode_from: int  # the first position that takes the decode phase's thresholds
-    wants: Draw | Targets | None
+    output: SampleRequest | ScoreRequest | None
 
     @property
     def end(self) -> int:
@@ -67,7 +67,7 @@ class Step(Struct, frozen=True):
     id: int  # counts from 0, without gaps
     segments: list[Segment]  # with none, each worker in turn measures what its cache needs to know
     streamed: bool = False  # then it has one
-    rehearsal: bool = False  # its tokens are made up, so the caches must learn nothing from it
+    warm_up: bool = False  # its tokens are made up, so the caches must learn nothing from it
 
     @property
     def phase(self) -> Phase:

@@ -15,7 +15,7 @@ class Node(Struct, frozen=True, forbid_unknown_fields=True):
     read_bytes_per_s: _Bytes | None = None  # its memory's peak, if that is known
 
 
-class Device(Struct, frozen=True, forbid_unknown_fields=True):
+class DeviceInfo(Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^(cpu|cuda:\d+)$")]
     node: _Index  # the nearest
     free_bytes: _Bytes | None = None  # None: it uses the host's memory
@@ -25,7 +25,7 @@ class Device(Struct, frozen=True, forbid_unknown_fields=True):
 class Topology(Struct, frozen=True, forbid_unknown_fields=True):
     nodes: tuple[Node, ...]
     free_bytes: _Bytes
-    devices: tuple[Device, ...] = ()  # what `--gpus` counts
+    devices: tuple[DeviceInfo, ...] = ()  # what `--gpus` counts
 
     def __post_init__(self) -> None:
         ids = {node.id for node in self.nodes}

@@ -19,10 +19,10 @@ from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.coordinator.http.dialect import Fields
 from rapidmoe.coordinator.http.openai import Chat
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
+from rapidmoe.tokenizer.config import TokenizerConfig
+from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.gguf_model import GgufModel
-from rapidmoe.weights.gguf_tokenizer import build_tokenizer
-from rapidmoe.weights.tokenizer import Tokenizer
-from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 from support import ggufs, parrot, published, tiny
 from support.floats import convert_quietly, kl, open_model, source_logits, transformers_logits, transformers_model

@@ -9,10 +9,10 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.checkpoint_tokenizer import read_tokenizer
-from rapidmoe.weights.keys import read_json, read_keys
+from rapidmoe.protocols.keys import read_json, read_keys
+from rapidmoe.tokenizer.checkpoint_tokenizer import read_tokenizer
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.tensors import FP8, FP8_BLOCK, StoredTensor
-from rapidmoe.weights.tokenizer import Tokenizer
 
 CONFIG = "config.json"
 # All that is ever read, and so all that is downloaded. Mistral's `consolidated` files repeat the weights.

@@ -81,7 +81,7 @@ class Part:
         return float(self.arrays["experts.noise"][0]), float(self.arrays["experts.rough_gain"][0])
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """The place of a tensor that is yet to be written."""
 
     kind: gguf.GGMLQuantizationType
@@ -109,7 +109,7 @@ def dequantize_matrix(blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 
 @contextmanager
-def writing_part(path: Path, slots: Mapping[str, Slot]) -> Iterator[Appenders]:
+def writing_part(path: Path, slots: Mapping[str, TensorSpec]) -> Iterator[Appenders]:
     """Yields a function for each tensor, which appends to it on disk. So no tensor need ever be whole in memory."""
     with replacing(path) as unfinished:
         _write_header(unfinished, slots)
@@ -129,7 +129,7 @@ def writing_part(path: Path, slots: Mapping[str, Slot]) -> Iterator[Appenders]:
             file.truncate(starts[-1])
 
 
-def _write_header(path: Path, slots: Mapping[str, Slot]) -> None:
+def _write_header(path: Path, slots: Mapping[str, TensorSpec]) -> None:
     writer = gguf.GGUFWriter(path, "rapidmoe")
     writer.add_custom_alignment(_ALIGNMENT)
     for name, slot in slots.items():

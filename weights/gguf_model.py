@@ -6,11 +6,11 @@ from pathlib import Path, PurePath
 from typing import IO, Any
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.keys import KeyTable, read_keys
+from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.gguf_header import Header, read_header
-from rapidmoe.weights.gguf_tokenizer import build_tokenizer
-from rapidmoe.weights.keys import KeyTable, read_keys
 from rapidmoe.weights.tensors import StoredTensor
-from rapidmoe.weights.tokenizer import Tokenizer
 
 _NAME = re.compile(r"(.+?)(?:-\d{5}-of-(\d{5}))?(\.gguf)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)

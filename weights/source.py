@@ -1,16 +1,12 @@
 """What a bundle is converted from."""
 
-import hashlib
 from pathlib import Path
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights import version1
 from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel, gguf_models, shards_of
 
 Source = Checkpoint | GgufModel
-
-_SAMPLES, _SAMPLE_BYTES = 256, 1 << 16
 
 
 def source_path(path: Path) -> Path:
@@ -37,22 +33,3 @@ def hub_folder(repo: str) -> Path:
 
 def open_source(path: Path) -> Source:
     return Checkpoint(found) if (found := source_path(path)).is_dir() else GgufModel(found)
-
-
-def fingerprint(source: Source) -> str:
-    """Tells models apart by content, without reading hundreds of gigabytes: weights are only sampled.
-
-    Bundles store it, so it must stay the same from one release to the next.
-    """
-    try:
-        digest = hashlib.sha256(version1.description(source).encode())
-    except (LookupError, TypeError):
-        source.tokenizer()  # This checks every key, and names the one that is wrong.
-        raise RapidMoEError(f"The tokenizer in {source.path} is damaged.") from None
-    for path in sorted({tensor.path for tensor in source.tensors.values()}):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

@@ -19,9 +19,9 @@ import granite
 import hand_off
 from peers import Peer
 
-from rapidmoe.convert.printing import table
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.launch.sources import find_bundle
+from rapidmoe.protocols.printing import table
 
 # Each yields (work, who did it, seconds), round after round. A figure that is not a time has a unit for its `who`.
 PARTS = {

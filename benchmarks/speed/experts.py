@@ -9,9 +9,9 @@ from peers import LAYERS, write_model
 
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.protocols.plan import Seat
+from rapidmoe.moe import synthetic
+from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape
-from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K
 
 from support.refining import RandomRequests, timed
@@ -49,14 +49,14 @@ def peer_experts_s(peer, threads, real, hollow):
 
 def measure(args, folder):
     torch.set_num_threads(1)
-    seat, random = Seat(None, args.cpus, own_cores=True), np.random.default_rng(0)
-    host = Host(seat)
+    affinity, random = CpuAffinity(None, args.cpus, own_cores=True), np.random.default_rng(0)
+    host = Host(affinity)
     residuals = host.hold_experts(synthetic.coded_experts(random, SHAPE, synthetic.codebook(random, 2)))
     exact = host.hold_experts(synthetic.block_experts(random, SHAPE, (Q4_K,) * 3))
     request_bytes = sum(plane[0].nbytes for plane in residuals.planes) * REFINE
     words, hosts = exact.planes[0].ravel(), {"RapidMoE": host}
     if host.stream.instruction_set == "avx512":
-        hosts["RapidMoE with AVX2 forced"] = narrow = Host(seat)
+        hosts["RapidMoE with AVX2 forced"] = narrow = Host(affinity)
         narrow.stream = _native.Stream("avx2", args.threads, True)
     requests = {who: requests_to(each, residuals, exact) for who, each in hosts.items()}
     if args.peers:

@@ -8,9 +8,9 @@ import numpy as np
 
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.protocols.plan import Seat
+from rapidmoe.moe import synthetic
+from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, create_doorbell, create_mailbox, open_mailboxes
-from rapidmoe.weights import synthetic
 
 SHAPE = MailboxShape(1, 8, 2048, 7168)
 TRIPS = 100_000
@@ -18,7 +18,7 @@ TRIPS = 100_000
 
 def answer(mailbox, cpu):
     os.sched_setaffinity(0, [cpu])
-    host, random = Host(Seat(None, (cpu,), own_cores=True)), np.random.default_rng(0)
+    host, random = Host(CpuAffinity(None, (cpu,), own_cores=True)), np.random.default_rng(0)
     experts = synthetic.coded_experts(random, (1, SHAPE.width, SHAPE.hidden), synthetic.codebook(random, 2))
     refiner = Refiner(host.stream)
     refiner.add_layer(0, host.hold_experts(experts))

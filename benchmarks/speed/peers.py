@@ -8,7 +8,7 @@ import subprocess
 import gguf
 import numpy as np
 
-from rapidmoe.weights import synthetic
+from rapidmoe.moe import synthetic
 from rapidmoe.weights.blocks import Q4_K
 
 LAYERS, _VOCABULARY, _HEAD = 2, 512, 128

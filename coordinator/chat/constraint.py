@@ -49,7 +49,7 @@ class Constraint:
         self._compile()
 
     def allowed(self) -> bytes:
-        """Returns the mask of the tokens that may come next (see `Draw`)."""
+        """Returns the mask of the tokens that may come next (see `SampleRequest`)."""
         with limited(_MASKING):
             mask = self._matcher.compute_bitmask()
         self._check()

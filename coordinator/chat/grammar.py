@@ -12,7 +12,7 @@ from rapidmoe.coordinator.chat.schema import KEYWORDS_BY_TYPE, Parameters
 from rapidmoe.coordinator.chat.tools import ToolFormat
 from rapidmoe.protocols.api import Generate, Tool
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.weights.chat_template import END_THINK, THINK
+from rapidmoe.tokenizer.chat_template import END_THINK, THINK
 
 MAX_PROPERTIES = 1000  # llguidance's time grows with the square of an object's optional properties.
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from rapidmoe.coordinator.chat.tools import ToolFormat
 from rapidmoe.protocols.api import Delta, Tool
-from rapidmoe.weights.chat_template import END_THINK, THINK
+from rapidmoe.tokenizer.chat_template import END_THINK, THINK
 
 Reasoning = Literal["no", "maybe", "open"]  # the text has none, may begin with THINK, or begins after one
 

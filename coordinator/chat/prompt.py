@@ -15,8 +15,8 @@ from rapidmoe.coordinator.chat.tools import FORMATS, ToolFormat, format_of
 from rapidmoe.coordinator.sandbox import Limit, limited
 from rapidmoe.protocols.api import Generate, Message, Tool
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.weights.chat_template import END_THINK, THINK, ChatTemplate, Turn
-from rapidmoe.weights.tokenizer import Tokenizer
+from rapidmoe.tokenizer.chat_template import END_THINK, THINK, ChatTemplate, Turn
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 _SLICE_CHARACTERS = 1 << 16
 _SLICING_MARGIN = 1.1  # Each cut may add a few tokens.

@@ -6,7 +6,7 @@ from functools import cached_property
 from llguidance import LLTokenizer
 
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.weights.tokenizer import Tokenizer
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 
 class Vocabulary:

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rapidmoe.protocols.lifeline import WebAccess
+from rapidmoe.protocols.control import WebAccess
 
 
 class Guard:

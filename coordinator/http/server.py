@@ -25,8 +25,8 @@ from rapidmoe.coordinator.http.guard import Guard
 from rapidmoe.coordinator.http.idle import NEXT_REQUEST_S, TimedProtocol
 from rapidmoe.coordinator.job import Job, Origin, host_of
 from rapidmoe.coordinator.service import Service
+from rapidmoe.protocols.control import WebAccess
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.protocols.lifeline import WebAccess
 
 _STATUSES = {"bad_request": 400, "too_long": 400, "unauthorized": 401, "overloaded": 429, "internal": 500}
 _DIALECTS: dict[str, type[Dialect]] = {

@@ -1,1 +1,1 @@
-"""The expert cache (docs/memory.md). `eviction`, `timelines` and `keeper` decide, without tensors; the rest act."""
+"""The expert cache (docs/memory.md). `eviction`, `timelines` and `allocator` decide, without tensors; the rest act."""

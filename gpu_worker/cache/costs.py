@@ -10,10 +10,10 @@ import torch
 from numpy.typing import ArrayLike
 
 from rapidmoe.gpu_worker.batches import empty_batch
-from rapidmoe.gpu_worker.cache.courier import Courier, Route
+from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
 from rapidmoe.gpu_worker.cache.timelines import Costs
 from rapidmoe.kernels.device import Device, Routing
-from rapidmoe.weights.config import ModelConfig
+from rapidmoe.layers.config import ModelConfig
 
 _ROUNDS = 3
 _MANY_ROWS = 32
@@ -22,14 +22,14 @@ _LEAST_S = 1e-9  # noise must not make anything free
 
 
 def measure_costs(
-    device: Device, courier: Courier, config: ModelConfig, route: Route, spare: Sequence[int], step_rows: int
+    device: Device, copy_thread: CopyThread, config: ModelConfig, route: Route, spare: Sequence[int], step_rows: int
 ) -> Costs:
     """Nothing else may be running, and the `spare` slots are overwritten."""
     slots = spare[: max(_COPIES, config.top_k)]
 
     def copy_all(turn: int) -> None:
         experts = (turn * len(slots) + np.arange(len(slots))) % config.experts
-        for arrival in [courier.send(route, *pair) for pair in zip(experts.tolist(), slots, strict=True)]:
+        for arrival in [copy_thread.send(route, *pair) for pair in zip(experts.tolist(), slots, strict=True)]:
             arrival.result()
 
     def routed(numbers: ArrayLike, rows: int, count: int) -> Routing:
@@ -61,7 +61,7 @@ def measure_costs(
     x, never = device.upload(torch.randn(many, config.hidden)), device.upload(torch.full((many,), torch.inf))
     nowhere = device.upload(torch.full((config.experts,), -1, dtype=torch.int32))
     copy_s = _seconds(copy_all) / len(slots)
-    stage_s = median(courier.staging_s(route, (-1 - turn) % config.experts) for turn in range(_ROUNDS))
+    stage_s = median(copy_thread.staging_s(route, (-1 - turn) % config.experts) for turn in range(_ROUNDS))
     return Costs(*line(on_cpu, config.top_k), *line(on_device, min(config.top_k, len(slots))), stage_s, copy_s)
 
 

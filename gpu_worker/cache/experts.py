@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
 from rapidmoe.gpu_worker.cache.costs import measure_costs
-from rapidmoe.gpu_worker.cache.courier import Courier, Route
-from rapidmoe.gpu_worker.cache.keeper import Keeper
+from rapidmoe.gpu_worker.cache.slot_allocator import SlotAllocator
 from rapidmoe.gpu_worker.cache.timelines import PREFETCH_DEPTH, Costs
 from rapidmoe.kernels.device import Base, Batch, Device, Gating, Routing
 from rapidmoe.protocols.plan import Transfers
+from rapidmoe.store.model_store import ModelStore
 from rapidmoe.weights.planes import ExpertFormat
-from rapidmoe.weights.served import Served
 
 
 class ExpertCache:
@@ -26,18 +26,20 @@ class ExpertCache:
     def __init__(
         self,
         device: Device,
-        courier: Courier,
-        model: Served,
+        copy_thread: CopyThread,
+        model: ModelStore,
         partial: Mapping[int, int],
         transfers: Transfers,
         step_rows: int,
     ) -> None:
-        self.device, self._courier, self._config, self._step_rows = device, courier, model.config, step_rows
+        self.device, self._copy_thread, self._config, self._step_rows = device, copy_thread, model.config, step_rows
         self._layers, counts = list(partial), list(partial.values())
         formats, visits = zip(*model.each_layer(partial, lambda layer: self._describe(model, layer)), strict=True)
         kinds = list(dict.fromkeys(formats))
         pools = [kinds.index(format) for format in formats]
-        self.keeper = Keeper(np.array(visits), counts, pools, transfers.spare_slots, transfers.eviction, self._send)
+        self.allocator = SlotAllocator(
+            np.array(visits), counts, pools, transfers.spare_slots, transfers.eviction, self._send
+        )
         sizes = np.bincount(pools, counts).astype(int) + transfers.spare_slots
         slots = [device.new_base(format, size) for format, size in zip(kinds, sizes.tolist(), strict=True)]
         self.routes = [
@@ -46,7 +48,7 @@ class ExpertCache:
         ]
         model.each_layer(partial, lambda layer: self._fill(model, layer))
 
-        self._table = self.keeper.table()  # as the device has it
+        self._table = self.allocator.table()  # as the device has it
         self.tables = device.load_array(self._table)
         noted = (len(partial), step_rows, self._config.top_k)
         self._noted = Routing(*(device.upload(torch.zeros(noted, dtype=kind)) for kind in (torch.int32, torch.float32)))
@@ -64,18 +66,18 @@ class ExpertCache:
         return self.routes[place].slots, PartialLayer(self, place)
 
     def measure(self) -> None:
-        self.keeper.drain()
+        self.allocator.drain()
         by_format: dict[ExpertFormat, Costs] = {}
         for place, route in enumerate(self.routes):
             if route.format not in by_format:
-                arguments = self._config, route, self.keeper.free_slots(place), self._step_rows
-                by_format[route.format] = measure_costs(self.device, self._courier, *arguments)
+                arguments = self._config, route, self.allocator.free_slots(place), self._step_rows
+                by_format[route.format] = measure_costs(self.device, self._copy_thread, *arguments)
         self.costs = [by_format[route.format] for route in self.routes]
 
     def begin_step(self, rows: int, eager: bool) -> None:
-        self.keeper.settle()
+        self.allocator.settle()
         self._counts = np.zeros((rows, 3), np.int32) if eager and self.costs else None
-        if self._counts is None and not np.array_equal(table := self.keeper.table(), self._table):
+        if self._counts is None and not np.array_equal(table := self.allocator.table(), self._table):
             self._show(slice(None), table)
 
     def end_step(self, rows: int) -> NDArray[np.int32]:
@@ -85,8 +87,8 @@ class ExpertCache:
             return counts
         experts, weights = (self.device.download(each[:, :rows]).numpy() for each in self._noted)
         missed = np.take_along_axis(self._table[:, None] < 0, experts, 2).sum((0, 2), np.int32)
-        self.keeper.observe(0, experts, weights)
-        self.keeper.admit(int(missed.sum()))
+        self.allocator.observe(0, experts, weights)
+        self.allocator.admit(int(missed.sum()))
         return np.pad(missed[:, None], ((0, 0), (0, 2)))
 
     def send_misses(
@@ -100,16 +102,18 @@ class ExpertCache:
             copy.result()
 
     def _arrange(self, place: int, x: Tensor, routing: Routing, counts: NDArray[np.int32]) -> list["Future[None]"]:
-        device, keeper, later = self.device, self.keeper, range(place + 1, len(self.routes))[:PREFETCH_DEPTH]
+        device, allocator, later = self.device, self.allocator, range(place + 1, len(self.routes))[:PREFETCH_DEPTH]
         foreseen = [device.route(x, self._gatings[at]).experts for at in later]
         experts, weights, *expected = (device.download(each).numpy() for each in (*routing, *foreseen))
-        keeper.observe(place, experts[None], weights[None])
+        allocator.observe(place, experts[None], weights[None])
         loads, *ahead = (np.bincount(each.ravel(), minlength=self._config.experts) for each in (experts, *expected))
         now = time.perf_counter()
         self.period_s, self._last_layer_at = now - self._last_layer_at if place else self.period_s, now
-        arranged = keeper.arrange(place, loads, ahead, self.costs, self.period_s)
+        arranged = allocator.arrange(place, loads, ahead, self.costs, self.period_s)
         self._show(place, arranged.table)
-        counts += np.stack([~keeper.cached[place], arranged.copied, arranged.prefetched], 1)[experts].sum(1, np.int32)
+        counts += np.stack([~allocator.cached[place], arranged.copied, arranged.prefetched], 1)[experts].sum(
+            1, np.int32
+        )
         return arranged.awaited
 
     def _show(self, places: int | slice, table: NDArray[np.int32]) -> None:
@@ -117,18 +121,18 @@ class ExpertCache:
         self.tables[places].copy_(torch.from_numpy(table), non_blocking=True)
 
     def _send(self, place: int, expert: int, slot: int) -> "Future[None]":
-        return self._courier.send(self.routes[place], expert, slot)
+        return self._copy_thread.send(self.routes[place], expert, slot)
 
-    def _describe(self, model: Served, layer: int) -> tuple[ExpertFormat, NDArray[np.float64]]:
+    def _describe(self, model: ModelStore, layer: int) -> tuple[ExpertFormat, NDArray[np.float64]]:
         part = model.bases(layer)
         visits = part.arrays.get("experts.visits", np.zeros(self._config.experts))
         return part.experts["base"].format, visits.astype(np.float64)
 
-    def _fill(self, model: Served, layer: int) -> None:
+    def _fill(self, model: ModelStore, layer: int) -> None:
         place, source = self._layers.index(layer), model.bases(layer).experts["base"]
-        for expert in np.flatnonzero(self.keeper.cached[place]).tolist():
+        for expert in np.flatnonzero(self.allocator.cached[place]).tolist():
             self.device.fill_base(
-                self.routes[place].slots, int(self.keeper.slots[place, expert]), source.planes(expert)
+                self.routes[place].slots, int(self.allocator.slots[place, expert]), source.planes(expert)
             )
 
 

@@ -56,7 +56,7 @@ def split_misses(loads: Loads, resident: Mask, costs: Costs, free_slots: int, qu
     return Split(misses[:copied], hits[:lent], float(finish.min()))
 
 
-class Outlook(NamedTuple):
+class Prediction(NamedTuple):
     """A layer that is still to come."""
 
     loads: Loads  # as foreseen
@@ -66,10 +66,10 @@ class Outlook(NamedTuple):
     due_s: float
 
 
-def prefetches(ahead: Sequence[Outlook], queued_s: float) -> Iterator[tuple[int, int]]:
+def prefetches(ahead: Sequence[Prediction], queued_s: float) -> Iterator[tuple[int, int]]:
     """Places in `ahead`, nearest first, and experts: those that save most, while they can still arrive in time."""
 
-    def offers(place: int, layer: Outlook) -> Iterator[tuple[float, int, int]]:
+    def offers(place: int, layer: Prediction) -> Iterator[tuple[float, int, int]]:
         resident = layer.resident.copy()
         before = split_misses(layer.loads, resident, layer.costs, layer.free_slots).seconds
         for taken in range(1, layer.free_slots + 1):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import Seat
+from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm._native import bind_to_node
 from rapidmoe.shm.region import Region, map_private
 from rapidmoe.weights.blocks import ternary_grid
@@ -35,13 +35,13 @@ def instruction_set() -> str:
 
 
 class Host:
-    """A thread pool and weight memory at one seat. If the kernel refuses to bind or pin, it warns once and goes on."""
+    """Owns a thread pool and weight memory. If Linux refuses to bind or pin them, it warns once and goes on."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.stream = _native.Stream(instruction_set(), len(seat.cpus), seat.own_cores)
+    def __init__(self, affinity: CpuAffinity) -> None:
+        self.stream = _native.Stream(instruction_set(), len(affinity.cpus), affinity.own_cores)
         self.allocated_bytes = 0
-        self._seat = seat
-        self._node = seat.node
+        self._affinity = affinity
+        self._node = affinity.node
         self._slab = map_private(0)
 
     @property
@@ -50,8 +50,10 @@ class Host:
 
     def pin(self) -> None:
         """Call it from the thread that will launch, after starting other threads: they would inherit its one core."""
-        if self._seat.node is not None and not self.stream.pin(self._seat.cpus):
-            log.warning("cannot pin threads to CPUs %s; they will run wherever the kernel puts them", self._seat.cpus)
+        if self._affinity.node is not None and not self.stream.pin(self._affinity.cpus):
+            log.warning(
+                "cannot pin threads to CPUs %s; they will run wherever the kernel puts them", self._affinity.cpus
+            )
 
     def allocate(self, size_bytes: int) -> Region:
         """Zeroed memory for the life of the worker, cut from large slabs so that small tensors share huge pages."""

@@ -21,8 +21,8 @@ from rapidmoe.convert.pipeline import RECIPES, convert
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.reference import ReferenceDevice
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.layout import split_slots, total_bytes
+from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.layout import split_slots, total_bytes
 
 from support import tiny
 from support.floats import convert_quietly, neurons_of, open_model, source_logits

@@ -3,9 +3,9 @@ from tokenizers.processors import TemplateProcessing
 
 from rapidmoe.convert.texts import MAX_TOKENS, calibration_sequences, evaluation_windows
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.tokenizer.config import TokenizerConfig
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.checkpoint import Checkpoint
-from rapidmoe.weights.tokenizer import Tokenizer
-from rapidmoe.weights.tokenizer_config import TokenizerConfig
 
 from support import tiny
 

@@ -7,7 +7,7 @@ import pytest
 
 from rapidmoe.coordinator.scheduler import Scheduler, Sequence
 from rapidmoe.protocols.plan import PAGE_TOKENS
-from rapidmoe.protocols.steps import Draw, Sampling
+from rapidmoe.protocols.steps import SampleRequest, Sampling
 
 
 def sequence(tokens, streamed=False, refine=1, **options):
@@ -33,7 +33,9 @@ def test_a_step_takes_decodes_first_and_fills_up_with_prefill_chunks():
     scheduler.add(short)
     steps = []
     for token in range(3):
-        steps.append([(owner, s.start, s.end, isinstance(s.wants, Draw)) for owner, s in scheduler.next_step()])
+        steps.append(
+            [(owner, s.start, s.end, isinstance(s.output, SampleRequest)) for owner, s in scheduler.next_step()]
+        )
         short.extend(token)
     assert steps == [
         [(short, 0, 1, True), (long, 0, 39, False)],
@@ -140,7 +142,7 @@ def test_what_a_penalty_adds_to_a_step_does_not_grow_with_the_history():
     def step_bytes(length):
         tokens = [token % 100 for token in range(length)]
         penalised = Sequence(tokens, 1, length, Sampling(repetition_penalty=1.1))
-        return len(msgspec.msgpack.encode(penalised.take(length).wants))
+        return len(msgspec.msgpack.encode(penalised.take(length).output))
 
     assert step_bytes(30_000) == step_bytes(300)
 
@@ -236,7 +238,7 @@ def test_under_pressure_every_sequence_reads_its_own_tokens_ends_and_frees_its_p
             found, whole = zip(*(cache[slot(segment, at)] for at in range(segment.end)), strict=True)
             assert list(found) == expected
             assert owner.streams(owner.decode_from) or not any(whole)
-            if segment.wants and owner in goals:
+            if segment.output and owner in goals:
                 assert segment.end == len(owner.tokens)
                 if segment.end + 1 == goals[owner]:
                     scheduler.remove(owner)

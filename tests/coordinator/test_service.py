@@ -12,7 +12,7 @@ import torch
 
 from rapidmoe.client import AsyncClient, RequestError
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
-from rapidmoe.weights.bundle import Bundle, write_manifest
+from rapidmoe.store.bundle import Bundle, write_manifest
 
 from support import tiny
 from support.floats import kl, transformers_logits

@@ -4,7 +4,7 @@ import pytest
 
 import expert_timings
 import layer_timings
-from rapidmoe.weights.served import Outline
+from rapidmoe.store.model_store import ModelSpec
 from sizes import SIZES
 
 from support.cuda import only_simulated
@@ -23,7 +23,7 @@ def rows_of(table):
     [pytest.param("DeepSeek-V3", "neuron", False, marks=pytest.mark.sweep), ("Qwen3-235B", "paper", True)],
 )
 def test_the_timeline_refines_what_it_says_with_graphs_or_without(gpu, simulation, model, recipe, eager):
-    _, kernels, _, _, timeline = expert_timings.tables(gpu, Outline(SMALL.models[model], recipe), SMALL, eager)
+    _, kernels, _, _, timeline = expert_timings.tables(gpu, ModelSpec(SMALL.models[model], recipe), SMALL, eager)
     assert {"qkv", "base down"} < {row["Operation"] for row in rows_of(kernels)}
     assert [float(row["Counted"]) for row in rows_of(timeline)] == pytest.approx([0, 1, 2], abs=0.05)
     assert all(float(row["GPU before, us"]) > 0 for row in rows_of(timeline))
@@ -31,7 +31,7 @@ def test_the_timeline_refines_what_it_says_with_graphs_or_without(gpu, simulatio
 
 
 def test_a_whole_layer_is_timed_at_the_default_dial_and_streamed_with_every_neuron(gpu):
-    _, table = layer_timings.tables(gpu, Outline(SMALL.models["Qwen3-235B"], "neuron"), SMALL, eager=False)
+    _, table = layer_timings.tables(gpu, ModelSpec(SMALL.models["Qwen3-235B"], "neuron"), SMALL, eager=False)
     decode, _, prefill, later_prefill, streamed = rows_of(table)
     assert (decode["Rows"], prefill["Context"], later_prefill["Context"]) == ("1", "0", "32")
     assert float(prefill["Refined"]) == pytest.approx(0.5, abs=0.15)

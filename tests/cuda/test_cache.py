@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rapidmoe.weights.config import GroupedQuery, Router
+from rapidmoe.kernels.router_config import Router
+from rapidmoe.layers.config import GroupedQuery
 
 from support import tiny
 from support.caching import COSTS, cached_stage, on_cpu, on_gpu, run_steps

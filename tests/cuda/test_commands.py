@@ -11,8 +11,8 @@ import torch
 
 from rapidmoe.client import RequestError
 from rapidmoe.launch.preflight import check_gpus
+from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.blocks import Q4_K
-from rapidmoe.weights.served import Outline
 
 from support import tiny
 from support.cuda import CHILD_ENVIRONMENT, REAL, only_simulated
@@ -85,7 +85,9 @@ def test_a_gpu_that_fails_its_self_test_is_refused_before_a_weight_is_fetched(tm
 def test_a_gpu_whose_graphs_crash_the_self_test_is_tested_again_without_them(monkeypatch):
     for name, value in (CHILD_ENVIRONMENT | {"SIMULATED_FAULTS": "crash"}).items():
         monkeypatch.setenv(name, value)
-    (checkup,) = check_gpus(["cuda:0"], Outline(config_of(tiny.CONFIG | SMALL), "exact", ((Q4_K,) * 3,) * tiny.LAYERS))
+    (checkup,) = check_gpus(
+        ["cuda:0"], ModelSpec(config_of(tiny.CONFIG | SMALL), "exact", ((Q4_K,) * 3,) * tiny.LAYERS)
+    )
     assert (checkup.fault, checkup.eager_because) == (None, "stream flags or graphs crashed the self-test")
 
 

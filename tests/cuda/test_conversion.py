@@ -8,7 +8,7 @@ from rapidmoe.convert.pipeline import convert
 from rapidmoe.convert.place import checked_place
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.cuda import search
-from rapidmoe.weights.bundle import Bundle, layer_file
+from rapidmoe.store.bundle import Bundle, layer_file
 from rapidmoe.weights.codes import decode
 
 from support import tiny

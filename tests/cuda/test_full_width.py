@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from rapidmoe.cpu_worker.loader import load_refiner
+from rapidmoe.gpu_worker.kernel_checks import worst_error
 from rapidmoe.gpu_worker.selftest import self_test
 from rapidmoe.gpu_worker.stage import Stage
-from rapidmoe.gpu_worker.trials import worst_error
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.moe.residuals import load_refiner
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
-from rapidmoe.weights.served import Outline
+from rapidmoe.store.model_store import ModelSpec
 
 from support import published
 from support.cuda import refined_by_a_thread
@@ -47,4 +47,4 @@ def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe
 
 @each_model
 def test_the_self_test_passes(gpu, settings, recipe):
-    assert self_test(gpu, Outline(config_of(settings), recipe)) is None
+    assert self_test(gpu, ModelSpec(config_of(settings), recipe)) is None

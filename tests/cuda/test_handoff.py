@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cuda.device import CudaDevice
@@ -19,11 +20,10 @@ from rapidmoe.kernels.cuda.handoff import STEP_TIMEOUT_S, Handoff
 from rapidmoe.kernels.device import Routing
 from rapidmoe.launch.planning import Hardware, launchable_plan
 from rapidmoe.launch.supervisor import Supervisor
-from rapidmoe.moe.residuals import load_refiner
+from rapidmoe.protocols.control import CpuWorkerStart
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.lifeline import CpuWorkerStart
 from rapidmoe.shm.mailbox import create_doorbell, create_mailbox, open_mailboxes, private_mailbox
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.store.bundle import Bundle
 
 from support.cuda import only_simulated
 from support.kernels import make_host
@@ -65,7 +65,7 @@ class TwoLayers:
 def office(bundle, gpu):
     """A CPU worker, and a way to open a device on its mailbox."""
     opened, supervisor = Bundle(bundle), Supervisor(hang_s=60)
-    plan = launchable_plan(opened.outline, Hardware(devices=["cpu"], threads=1, numa="off"))
+    plan = launchable_plan(opened.spec, Hardware(devices=["cpu"], threads=1, numa="off"))
     shape, doorbell, (peer, held) = opened.config.planned_mailbox(plan), [create_doorbell()], os.pipe()
     start = CpuWorkerStart(os.fsencode(bundle), plan, 0, [create_mailbox(shape)], doorbell)
     pid = supervisor.start_worker("cpu_worker", "CPU worker", start, [*start.mailbox_fds, *doorbell, held])

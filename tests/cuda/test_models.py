@@ -5,14 +5,14 @@ import pytest
 import torch
 from msgspec import structs
 
+from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.models.stored import Embedding
-from rapidmoe.moe.residuals import load_refiner
-from rapidmoe.protocols.steps import Segment, Targets
+from rapidmoe.protocols.steps import ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.loading import Embedding
 
 from support import tiny
 from support.cuda import only_simulated, refined_by_a_thread
@@ -39,7 +39,7 @@ def run_steps(device, bundle, refine):
     tokens, embedding, outcomes = iter(tiny.random_tokens(99)), Embedding(bundle), []
     for step in STEPS:
         segments = [
-            Segment([next(tokens) for _ in range(count)], start, [2 - page], refine, 0, Targets([0] * count, True))
+            Segment([next(tokens) for _ in range(count)], start, [2 - page], refine, 0, ScoreRequest([0] * count, True))
             for page, start, count in step
         ]
         x = embedding([token for segment in segments for token in segment.tokens])

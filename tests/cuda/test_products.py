@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
-from rapidmoe.gpu_worker.trials import worst_error
+from rapidmoe.gpu_worker.kernel_checks import worst_error
 from rapidmoe.kernels.cuda import products
 from rapidmoe.kernels.device import Routing
-from rapidmoe.weights import synthetic
+from rapidmoe.moe import synthetic
 from rapidmoe.weights.blocks import IQ1_M, Q4_K, BlockExperts
 from rapidmoe.weights.files import quantize_matrix
 from rapidmoe.weights.planes import BLOCK_WORDS

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from rapidmoe.gpu_worker.trials import worst_error
+from rapidmoe.gpu_worker.kernel_checks import worst_error
 from rapidmoe.kernels.device import Gating
-from rapidmoe.weights.config import Router
+from rapidmoe.kernels.router_config import Router
 
 from support.cuda import results
 from support.kernels import HIDDEN

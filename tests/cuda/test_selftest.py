@@ -3,13 +3,13 @@ import re
 import pytest
 
 from rapidmoe.gpu_worker import selftest
-from rapidmoe.gpu_worker.trials import Trials
+from rapidmoe.gpu_worker.kernel_checks import KernelChecks
 from rapidmoe.kernels.cuda import formats
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.device import Device
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.served import Outline
+from rapidmoe.store.model_store import ModelSpec
 
 from support import tiny
 from support.cuda import only_simulated
@@ -21,15 +21,15 @@ CONFIG = config_of(tiny.MODELS["granite"])
 
 @pytest.fixture
 def _only_the_hand_off(monkeypatch):
-    monkeypatch.setattr(Trials, "__iter__", lambda trials: iter([trials.hand_off(1)]))
+    monkeypatch.setattr(KernelChecks, "__iter__", lambda trials: iter([trials.hand_off(1)]))
     monkeypatch.setattr(selftest, "HAND_OFF_TIMEOUT_S", 5)
 
 
 def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
     called, attribute = set(), CudaDevice.__getattribute__
     monkeypatch.setattr(CudaDevice, "__getattribute__", lambda self, name: called.add(name) or attribute(self, name))
-    assert selftest.self_test(gpu, Outline(config_of(tiny.MODELS["deepseek_v3"]), "neuron")) is None
-    assert selftest.self_test(gpu, Outline(config_of(tiny.MODELS["qwen3"]), "paper"), kv_bits=8) is None
+    assert selftest.self_test(gpu, ModelSpec(config_of(tiny.MODELS["deepseek_v3"]), "neuron")) is None
+    assert selftest.self_test(gpu, ModelSpec(config_of(tiny.MODELS["qwen3"]), "paper"), kv_bits=8) is None
     assert {name for name in vars(Device) if name[0] != "_"} - called == {
         "graph_rows",
         "load_array",
@@ -40,14 +40,14 @@ def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
 def test_a_wrong_kernel_is_named_and_refused(gpu, monkeypatch):
     monkeypatch.setattr(formats, "Q8_0", formats.Q8_0._replace(offset=3))
     with pytest.raises(RapidMoEError, match="cuda:0 failed its self-test in linear: the result is wrong"):
-        selftest.self_test(gpu, Outline(CONFIG, "neuron"))
+        selftest.self_test(gpu, ModelSpec(CONFIG, "neuron"))
 
 
 @only_simulated
 def test_a_kernel_that_faults_is_named_though_every_later_call_fails(gpu, monkeypatch):
     monkeypatch.setattr(CudaDevice, "linear", lambda device, x, _: device.rms_norm(x, x[0, :5].clone(), 1.0))
     with pytest.raises(RapidMoEError, match="self-test in linear: an access is"):
-        selftest.self_test(gpu, Outline(CONFIG, "neuron"))
+        selftest.self_test(gpu, ModelSpec(CONFIG, "neuron"))
 
 
 @only_simulated
@@ -65,14 +65,14 @@ def test_a_kernel_that_faults_is_named_though_every_later_call_fails(gpu, monkey
 )
 def test_without_flags_or_graphs_it_falls_back_and_says_why(gpu, simulation, fault, reason):
     simulation.faults.add(fault)
-    assert re.match(reason, selftest.self_test(gpu, Outline(CONFIG, "paper")))
+    assert re.match(reason, selftest.self_test(gpu, ModelSpec(CONFIG, "paper")))
     assert not simulation.registered
 
 
 @pytest.mark.usefixtures("_only_the_hand_off")
 def test_eager_launches_can_be_asked_for(gpu, monkeypatch):
     monkeypatch.setenv("RAPIDMOE_EAGER", "1")
-    assert selftest.self_test(gpu, Outline(CONFIG, "paper")) == "RAPIDMOE_EAGER is set"
+    assert selftest.self_test(gpu, ModelSpec(CONFIG, "paper")) == "RAPIDMOE_EAGER is set"
 
 
 @only_simulated

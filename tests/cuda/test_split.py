@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
-from rapidmoe.gpu_worker.trials import worst_error
+from rapidmoe.gpu_worker.kernel_checks import worst_error
+from rapidmoe.moe import synthetic
 from rapidmoe.moe.split import ExpertSplit, NeuronSplit, per_token
 from rapidmoe.shm.mailbox import MailboxShape
-from rapidmoe.weights import synthetic
 
 from support.cuda import only_simulated, refined_by_a_thread, results
 from support.kernels import (
@@ -95,15 +95,15 @@ def test_a_nan_stays_in_its_own_row_and_is_not_rounded_away(gpu, recipe, rows):
         ("paper", ["_choose", "_stream_rows"], ["_stream_rows", "_activate", "_stream_rows", "_activate"]),
     ],
 )
-def test_the_gpu_has_work_between_the_request_and_the_one_join(gpu, simulation, recipe, before, meanwhile):
+def test_the_gpu_has_work_between_the_request_and_the_one_join(gpu, simulation, recipe, before, overlap):
     def run(device, *operands):
         return layer_on(device, recipe, base)(*operands, lambda out: device.activate(out, out, 1))
 
     base, residuals = synthetic.split_experts(np.random.default_rng(0), (EXPERTS, 20, HIDDEN), recipe)
     with refined_by_a_thread(gpu, MailboxShape(1, TOP_K, 20, HIDDEN), [residuals]) as device:
         results(device, run, torch.randn(1, HIDDEN), random_gating(), batch_with([0.0]))
-    order = [name for name in simulation.launches if name in {*before, *meanwhile, "_select", "_join"}]
-    assert order[: order.index("_join")] == [*before, "_select", *meanwhile]
+    order = [name for name in simulation.launches if name in {*before, *overlap, "_select", "_join"}]
+    assert order[: order.index("_join")] == [*before, "_select", *overlap]
     assert order.count("_join") == 1
 
 

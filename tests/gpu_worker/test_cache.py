@@ -57,7 +57,7 @@ def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, 
     expected, counts = resident(recipe, REFINE)
     wishes = {"expert_cache": fraction, "eviction": eviction}
     with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **wishes) as rig:
-        before = rig.cache and rig.cache.keeper.cached.copy()
+        before = rig.cache and rig.cache.allocator.cached.copy()
         found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
     assert typical_error(found, expected) < ROUNDING
@@ -65,8 +65,8 @@ def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, 
     assert missed / (len(X) * CONFIG.layers * CONFIG.top_k) == pytest.approx(1 - fraction, abs=0.2 * (0 < fraction < 1))
     if fraction < 1:
         assert 0 < copied < copied + prefetched < missed
-        assert rig.cache.keeper.cached.sum() == before.sum() == fraction * CONFIG.layers * CONFIG.experts
-        assert (rig.cache.keeper.cached == before).all() == (eviction == "static" or fraction == 0)
+        assert rig.cache.allocator.cached.sum() == before.sum() == fraction * CONFIG.layers * CONFIG.experts
+        assert (rig.cache.allocator.cached == before).all() == (eviction == "static" or fraction == 0)
 
 
 @each_recipe
@@ -90,7 +90,7 @@ def test_the_cache_changes_between_decode_steps_until_a_repeated_token_always_hi
         missed = []
         for _ in range(8):
             missed.append(int(run_steps(rig.stage, X[:1], [1], REFINE)[1][0, 1]))
-            for copy in list(rig.cache.keeper._guests.values()):
+            for copy in list(rig.cache.allocator._guests.values()):
                 copy.result()
     assert missed[0] > 4
     assert missed[-1] == 0
@@ -111,7 +111,7 @@ def test_a_nan_stays_in_its_own_row_and_spoils_no_priority():
     with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, 12, expert_cache=0.25, eviction="score") as rig:
         out, _ = run_steps(rig.stage, x, [11, 1], REFINE)
     assert out.isfinite().all(1).tolist() == [True] * 11 + [False]
-    assert torch.from_numpy(rig.cache.keeper.policy.priorities).isfinite().all()
+    assert torch.from_numpy(rig.cache.allocator.policy.priorities).isfinite().all()
 
 
 def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
@@ -122,7 +122,7 @@ def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
 
 def test_a_rehearsal_leaves_the_cache_as_it_was():
     with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, len(X), expert_cache=0.25, eviction="lru") as rig:
-        before, rig.cache.keeper.learns = rig.cache.keeper.cached.copy(), False
+        before, rig.cache.allocator.learns = rig.cache.allocator.cached.copy(), False
         _, counts = run_steps(rig.stage, X, STEPS, REFINE)
     assert counts[:, 2].sum() > 0
-    assert (rig.cache.keeper.cached == before).all()
+    assert (rig.cache.allocator.cached == before).all()

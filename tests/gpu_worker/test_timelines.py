@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rapidmoe.gpu_worker.cache.timelines import Costs, Outlook, prefetches, split_misses
+from rapidmoe.gpu_worker.cache.timelines import Costs, Prediction, prefetches, split_misses
 
 COSTS = Costs(cpu_s=88, cpu_row_s=25, gpu_s=14, gpu_row_s=1, stage_s=100, copy_s=385)
 
@@ -55,7 +55,7 @@ def test_an_idle_cpu_takes_the_lightest_residents():
 
 
 def outlook(loads, due_s=1e9, costs=COSTS):
-    return Outlook(np.array(loads), np.zeros(len(loads), bool), costs, 4, due_s)
+    return Prediction(np.array(loads), np.zeros(len(loads), bool), costs, 4, due_s)
 
 
 def test_prefetch_takes_what_saves_most_whatever_its_layer_and_nothing_that_saves_less_than_it_costs():

@@ -8,9 +8,9 @@ from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.device import Gating
+from rapidmoe.kernels.router_config import Router
 from rapidmoe.moe.split import NeuronSplit, per_token
 from rapidmoe.weights.codes import decode
-from rapidmoe.weights.config import Router
 
 from support.kernels import (
     EXPERTS,

@@ -8,9 +8,9 @@ from gguf import GGMLQuantizationType as Kind
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.device import Routing
+from rapidmoe.moe import synthetic
 from rapidmoe.moe.split import ExpertSplit, NeuronSplit, Split, per_token
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
-from rapidmoe.weights import synthetic
 from rapidmoe.weights.planes import expert_bytes, laid_out
 
 from support.kernels import EXPERTS, HIDDEN, TOP_K, batch_with, error, make_host, random_gating, random_routing

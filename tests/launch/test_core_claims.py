@@ -8,12 +8,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from rapidmoe.coordinator.footprint import Footprint
-from rapidmoe.coordinator.numa import pinned_cores
-from rapidmoe.coordinator.placement import Wishes, make_plan
+from rapidmoe.coordinator.planner.footprint import Footprint
+from rapidmoe.coordinator.planner.numa import pinned_cores
+from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan
 from rapidmoe.launch.core_claims import claiming_cores
-from rapidmoe.protocols.topology import Device, Node, Topology
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
+from rapidmoe.store.bundle import Bundle
 
 CORES = tuple(range(8 * os.getpid() + 4096, 8 * os.getpid() + 4100))
 NODES = (Node(0, CORES, 2**36),)
@@ -22,8 +22,10 @@ NODES = (Node(0, CORES, 2**36),)
 @pytest.fixture
 def claim(bundle):
     def claiming(threads, device=None):
-        footprint = Footprint.of(Bundle(bundle).outline)
-        plan = make_plan(footprint, Topology(NODES, 2**36), [device or Device("cpu", 0)], Wishes(threads=threads))
+        footprint = Footprint.of(Bundle(bundle).spec)
+        plan = make_plan(
+            footprint, Topology(NODES, 2**36), [device or DeviceInfo("cpu", 0)], PlanOptions(threads=threads)
+        )
         return claiming_cores(plan, NODES)
 
     return claiming
@@ -37,7 +39,7 @@ def test_simultaneous_launches_share_no_core_while_one_is_free_and_then_share_ev
 
 
 def test_the_core_that_drives_a_gpu_is_claimed_too(claim):
-    gpu = Device("cuda:0", 0, 2**34)
+    gpu = DeviceInfo("cuda:0", 0, 2**34)
     with claim(1, gpu) as first, claim(1, gpu) as second:
         assert pinned_cores(first) | pinned_cores(second) == set(CORES)
 

@@ -16,7 +16,7 @@ from rapidmoe.launch import hub as client
 from rapidmoe.launch.hub import HubModel
 from rapidmoe.launch.hub_cache import CachedRepo
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.bundle import Bundle, write_manifest
+from rapidmoe.store.bundle import Bundle, write_manifest
 
 from support import ggufs, tiny
 from support.hub import serving

@@ -11,12 +11,12 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 from msgspec import structs
 
-from rapidmoe.coordinator.footprint import Footprint
+from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.launch.plan_report import make_report
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.topology import discover
-from rapidmoe.weights.bundle import Bundle
-from rapidmoe.weights.profile import Calibration
+from rapidmoe.moe.profile import Calibration
+from rapidmoe.store.bundle import Bundle
 
 from support import ggufs, published, tiny
 from support.floats import convert_quietly, kl
@@ -86,7 +86,7 @@ def test_a_small_model_with_the_same_layers_and_shares_of_bases_launches_and_gen
     bundle = convert_quietly(tiny.write_checkpoint(tmp_path / "source", model=small, **changes), tmp_path / "out", text)
 
     # Each card gets what the small model needs there beside its bases, and room for the real card's share of those.
-    model = Footprint.of(Bundle(bundle).outline)
+    model = Footprint.of(Bundle(bundle).spec)
     cards = [
         (
             gpu.node,

@@ -10,7 +10,7 @@ from rapidmoe.launch.plan_report import as_text, make_report
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.sources import peek
 from rapidmoe.launch.topology import read_topology
-from rapidmoe.weights.layout import bundle_slots, layer_slots, split_slots
+from rapidmoe.store.layout import bundle_slots, layer_slots, split_slots
 
 from support import published, tiny
 from support.floats import convert_quietly

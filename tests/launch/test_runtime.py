@@ -15,9 +15,9 @@ from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.reference import ReferenceDevice
 from rapidmoe.launch.topology import discover
-from rapidmoe.models.stored import Embedding
-from rapidmoe.protocols.steps import Segment, Targets
-from rapidmoe.weights.bundle import Bundle, write_manifest
+from rapidmoe.protocols.steps import ScoreRequest, Segment
+from rapidmoe.store.bundle import Bundle, write_manifest
+from rapidmoe.store.loading import Embedding
 
 from support import tiny
 from support.floats import kl
@@ -85,7 +85,7 @@ def test_that_comparison_fails_if_the_cpu_workers_reply_is_zeroed(bundle, one_wo
 def distance_from_the_twins(bundle, client):
     opened, twins, tokens = Bundle(bundle), ReferenceDevice(), TOKENS[:200]
     twins.residuals = {n: twins.load_base(opened.residuals(n)) for n in range(tiny.LAYERS)}
-    segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, Targets(tokens[1:], logits=True))]
+    segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, ScoreRequest(tokens[1:], logits=True))]
     states = Stage(twins, opened, range(tiny.LAYERS), 7, 200).run(segments, Embedding(opened)(tokens[:-1]))
     expected = np.frombuffer(Head(twins, opened)(segments, *states)[0].logits, np.float32).reshape(199, -1)
     return kl(expected, logits(client, tokens, refine=tiny.TOP_K))

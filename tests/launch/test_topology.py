@@ -7,7 +7,7 @@ import pytest
 
 from rapidmoe.launch.topology import choose_devices, discover, read_topology
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.topology import Device, Node
+from rapidmoe.protocols.topology import DeviceInfo, Node
 
 from support.launch import nvml_stand_in
 
@@ -97,7 +97,7 @@ def test_control_groups_limit_memory_and_cores(host, groups, files):
 
 @pytest.mark.usefixtures("_three_gpus")
 def test_gpus_come_from_nvml_with_their_nodes_and_free_memory(host):
-    assert host().devices == tuple(Device(f"cuda:{n}", n % 2, (n + 1) * 8 * GIB, 1008 * 10**9) for n in range(3))
+    assert host().devices == tuple(DeviceInfo(f"cuda:{n}", n % 2, (n + 1) * 8 * GIB, 1008 * 10**9) for n in range(3))
 
 
 @pytest.mark.usefixtures("_three_gpus")

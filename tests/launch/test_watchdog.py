@@ -1,5 +1,5 @@
 from rapidmoe.launch.watchdog import Vitals, diagnose
-from rapidmoe.protocols.lifeline import Pulse
+from rapidmoe.protocols.control import Pulse
 
 
 def watched(seconds, *children):

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rapidmoe.weights.bundle import Bundle
+from rapidmoe.store.bundle import Bundle
 
 from support import tiny
 from support.floats import convert_quietly

@@ -13,10 +13,10 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save_file
 
-from rapidmoe.convert.evaluate import require_source
 from rapidmoe.launch.cache import folder_for
 from rapidmoe.protocols.api import SamplingOptions
-from rapidmoe.weights.bundle import Bundle, Checksum
+from rapidmoe.quality.evaluate import require_source
+from rapidmoe.store.bundle import Bundle, Checksum
 from rapidmoe.weights.source import open_source
 
 from support import ggufs, published

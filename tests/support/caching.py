@@ -8,22 +8,22 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from rapidmoe.coordinator.footprint import Footprint
-from rapidmoe.coordinator.placement import Wishes, make_plan
+from rapidmoe.coordinator.planner.footprint import Footprint
+from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan
+from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.gpu_worker.cache.timelines import Costs
 from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.selftest import serving
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.moe.residuals import load_refiner
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.protocols.steps import Segment
-from rapidmoe.protocols.topology import Device, Node, Topology
+from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 from rapidmoe.shm.mailbox import private_mailbox
 
 from support.kernels import make_host
 
-TWO_NODES = Topology((Node(0, (0,), 1 << 40), Node(1, (1,), 1 << 40)), 1 << 41, (Device("cpu", 0, 1 << 40),))
+TWO_NODES = Topology((Node(0, (0,), 1 << 40), Node(1, (1,), 1 << 40)), 1 << 41, (DeviceInfo("cpu", 0, 1 << 40),))
 # A layer gains by one copy and not by two, so slots are left for prefetching.
 COSTS = Costs(cpu_s=4e-6, cpu_row_s=1e-6, gpu_s=1e-7, gpu_row_s=1e-8, stage_s=1e-7, copy_s=12e-6)
 
@@ -59,7 +59,9 @@ def on_gpu(gpu):
 
 @contextmanager
 def cached_stage(model, open_device, step_rows, context, numa="local", **wishes):
-    plan = make_plan(Footprint.of(model.outline), TWO_NODES, TWO_NODES.devices, Wishes(numa, context=context, **wishes))
+    plan = make_plan(
+        Footprint.of(model.spec), TWO_NODES, TWO_NODES.devices, PlanOptions(numa, context=context, **wishes)
+    )
     plan, layers = structs.replace(plan, step_rows=step_rows), range(model.config.layers)
     assert plan.slices == 1 + (numa == "spread")
     mailbox = private_mailbox(model.config.planned_mailbox(plan))
@@ -71,8 +73,8 @@ def cached_stage(model, open_device, step_rows, context, numa="local", **wishes)
         cache, streamer = open_transfers(device, mailbox, model, plan.gpu_workers[0], plan.transfers, step_rows)
         stage = Stage(device, model, layers, plan.kv_pages, step_rows, plan.kv_bits, cache, streamer)
         if cache:
-            cache.costs, cache.period_s, cache.keeper.misses_a_copy = [COSTS] * len(cache.routes), 1.0, 1
-            stack.callback(cache.keeper.drain)
+            cache.costs, cache.period_s, cache.allocator.misses_a_copy = [COSTS] * len(cache.routes), 1.0, 1
+            stack.callback(cache.allocator.drain)
         yield SimpleNamespace(stage=stage, cache=cache, plan=plan)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from rapidmoe.gpu_worker.kernel_checks import KernelCheck
 from rapidmoe.gpu_worker.selftest import serving
-from rapidmoe.gpu_worker.trials import Trial
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Handoff
@@ -37,4 +37,4 @@ def refined_by_a_thread(gpu, shape, residuals, eager=False):
 
 def results(device, run, *operands):
     """`run` takes the device, and the operands once they are on it."""
-    return Trial("", 0, run, operands).results(device)
+    return KernelCheck("", 0, run, operands).results(device)

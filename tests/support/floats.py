@@ -11,7 +11,7 @@ from rapidmoe.kernels.reference import FloatExperts
 from rapidmoe.models.decoder import build_layer
 from rapidmoe.models.source import SourceModel
 from rapidmoe.moe.split import NeuronSplit, per_token
-from rapidmoe.weights.layout import layer_slots
+from rapidmoe.store.layout import layer_slots
 from rapidmoe.weights.source import open_source
 
 

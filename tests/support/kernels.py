@@ -10,11 +10,11 @@ from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Gating, Routing
-from rapidmoe.protocols.plan import Seat
+from rapidmoe.kernels.router_config import Router
+from rapidmoe.moe import synthetic
+from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
-from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import IQ1_M, Q2_K
-from rapidmoe.weights.config import Router
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 5, 3, 203, 768
 SHAPE = MailboxShape(64, TOP_K, WIDTH, HIDDEN)
@@ -23,7 +23,7 @@ STEPS = [((0, 45), (0, 1), (0, 32)), ((45, 46), (1, 99), (32, 33)), ((46, 47), (
 
 
 def make_host(threads=3):
-    return Host(Seat(None, (0,) * threads, own_cores=False))
+    return Host(CpuAffinity(None, (0,) * threads, own_cores=False))
 
 
 def make_device(residuals=None, threads=3):

@@ -28,10 +28,10 @@ from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Port
-from rapidmoe.models.stored import load_head
 from rapidmoe.protocols.plan import STEP_ROWS, Transfers, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
+from rapidmoe.store.loading import load_head
 from sizes import SIZES
 
 from support import published

@@ -9,13 +9,14 @@ from gguf import GGMLQuantizationType as Kind
 from msgspec import structs
 
 from rapidmoe.models.architectures import recognize
+from rapidmoe.moe import synthetic
 from rapidmoe.moe.arbiter import SHARES, first_profile
-from rapidmoe.weights import layout, synthetic
+from rapidmoe.store import layout
+from rapidmoe.store.bundle import layer_file
+from rapidmoe.store.model_store import ModelSpec, ModelStore
 from rapidmoe.weights.blocks import Q4_K
-from rapidmoe.weights.bundle import layer_file
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.files import Q8_0, Part
-from rapidmoe.weights.served import Outline, Served
 
 
 def config_of(settings, **changes):
@@ -25,12 +26,12 @@ def config_of(settings, **changes):
         return structs.replace(recognize(Checkpoint(Path(folder))).config, **changes)
 
 
-class SyntheticBundle(Served):
+class SyntheticBundle(ModelStore):
     """Every MoE layer has the same experts. With fewer `stored_experts` than the router has, it cannot be run."""
 
     def __init__(self, config, recipe, stored_experts=None, kinds=(Q4_K, Q4_K, Kind.Q6_K)):
         self.config, self.recipe = config, recipe
-        self.outline = Outline(config, recipe, (kinds,) * len(config.moe_layers) * (recipe == "exact"))
+        self.spec = ModelSpec(config, recipe, (kinds,) * len(config.moe_layers) * (recipe == "exact"))
         shape = (stored_experts or config.experts, config.expert_width, config.hidden)
         if recipe == "exact":
             self.base, self._residuals = synthetic.block_experts(np.random.default_rng(0), shape, kinds), None

@@ -1,4 +1,4 @@
-// Launches that choose each row's experts. `Router` (weights/config.py) describes the rule.
+// Launches that choose each row's experts. `Router` (layers/config.py) describes the rule.
 #include <algorithm>
 #include <cmath>
 #include <numeric>

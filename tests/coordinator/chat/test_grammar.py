@@ -17,8 +17,8 @@ from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.protocols.api import Generate, Message, NamedTool, Tool, Usage
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.steps import Counts, Outcome
-from rapidmoe.weights.tokenizer import Tokenizer
-from rapidmoe.weights.tokenizer_config import TokenizerConfig
+from rapidmoe.tokenizer.config import TokenizerConfig
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 from support import tiny
 

@@ -4,8 +4,8 @@ from transformers import PreTrainedTokenizerFast
 from rapidmoe.coordinator.chat.prompt import Prompter
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
-from rapidmoe.weights.tokenizer import Tokenizer
-from rapidmoe.weights.tokenizer_config import TokenizerConfig
+from rapidmoe.tokenizer.config import TokenizerConfig
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 from support import parrot, tiny
 

@@ -1,0 +1,1 @@
+"""Decides which process holds which layers. It works on integers, and loads no weights."""

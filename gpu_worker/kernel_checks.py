@@ -1,0 +1,216 @@
+"""Every device operation on random operands, written so that any two devices can run it and be compared."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rapidmoe.gpu_worker.batches import empty_batch
+from rapidmoe.kernels.device import Batch, Device, Gating, Routing
+from rapidmoe.layers.config import Latent
+from rapidmoe.moe import synthetic
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+from rapidmoe.shm.mailbox import MailboxShape
+from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights.files import StoredExperts
+
+# The relative error allowed in a row. Products round their inputs to 8 bits, and attention to bf16.
+FLOATS, ROUNDED = 1e-4, 0.03
+# A whole expert rounds before each of its products, and its worst row can reach 0.04. A wrong answer is near 1.
+ROUNDED_TWICE = 0.06
+MOST_ROWS = 16
+_EXPERTS, _TOP_K = 5, 3
+
+
+class KernelCheck(NamedTuple):
+    name: str
+    tolerance: float
+    run: Callable[..., Any]  # from the device and the operands to a tensor, or a tuple of them
+    operands: tuple[Any, ...]
+
+    def uploaded(self, device: Device) -> list[Any]:
+        def upload(operand: Any) -> Any:
+            match operand:
+                case Tensor():
+                    return device.upload(operand.clone())
+                case Batch():
+                    return operand.map(upload)
+                case Routing() | Gating():
+                    return type(operand)(*map(upload, operand))
+            return operand
+
+        return [upload(operand) for operand in self.operands]
+
+    def results(self, device: Device) -> list[Tensor]:
+        found = self.run(device, *self.uploaded(device))
+        return [device.download(each) for each in (found if isinstance(found, tuple) else (found,))]
+
+
+def worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
+    """Of any row, relative to that row. Infinite if there is a NaN, or if an integer differs."""
+    errors = [0.0]
+    for ours, theirs in zip(found, expected, strict=True):
+        if ours.shape != theirs.shape or not (theirs.is_floating_point() or torch.equal(ours, theirs)):
+            return torch.inf
+        ours, theirs = (each.reshape(len(each), -1).double() for each in (ours, theirs))
+        relative = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp_min(1e-30)
+        errors.append(float(relative.nan_to_num(torch.inf).max()))
+    return max(errors)
+
+
+class KernelChecks:
+    """At a model's own sizes wherever they choose a kernel, but with few and narrow experts."""
+
+    def __init__(self, spec: ModelSpec, kv_bits: KvBits = 16, width: int = 80) -> None:
+        self._config, self._recipe, kinds = spec
+        self._kv_bits, self._random = kv_bits, np.random.default_rng(0)
+        self.mailbox_shape = MailboxShape(MOST_ROWS, _TOP_K, width, min(self._config.hidden, 1024))
+        shape = _EXPERTS, width, self.mailbox_shape.hidden
+        self._all: Sequence[StoredExperts]  # one of each format that the device will read
+        if self._recipe == "exact":
+            self._all = [synthetic.block_experts(self._random, shape, each) for each in dict.fromkeys(kinds)]
+        else:
+            self._all = synthetic.split_experts(self._random, shape, self._recipe)
+        self.bases, self.residuals = self._all[0], None if self._recipe == "exact" else self._all[1]
+        self._loaded: dict[tuple[Device, int], Any] = {}
+
+    def __iter__(self) -> Iterator[KernelCheck]:
+        for rows in (1, 2, 3, 8, 11):
+            yield from self._products(rows)
+        for rows in (2, 11):
+            yield from self._rows(rows)
+            yield from self._experts(rows)
+            yield self.hand_off(rows)
+        yield self._misses(3)
+        yield self._attention()
+
+    def hand_off(self, rows: int) -> KernelCheck:
+        """The CPU's side holds `bases` and `residuals` as layer 0."""
+        if not self.residuals:
+            return self._misses(rows)
+        shape, by_neuron = self.mailbox_shape, self._recipe == "neuron"
+
+        def run(
+            device: Device, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, scores: Tensor, batch: Batch
+        ) -> Any:
+            base, activations = self._base_on(device), device.activate(gate, up, 1.1)
+            device.select(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+            begun = device.begin_down(activations, routing, base) if by_neuron else None
+            return device.join(activations), device.base_down(activations, routing, base, begun), batch.refined
+
+        batch = empty_batch(rows, 1, 1, 1, urgent=True)
+        batch.thresholds[0] = self._normal(rows) / 2
+        gate, up = self._normal(2, rows, _TOP_K, shape.width)
+        scores = self._normal(rows, _TOP_K, shape.width if by_neuron else 1)
+        operands = self._normal(rows, shape.hidden), self._routing(rows), gate, up, scores, batch
+        return KernelCheck("select, join and base_down", ROUNDED, run, operands)
+
+    def _products(self, rows: int) -> Iterator[KernelCheck]:
+        def run(device: Device, x: Tensor, blocks: Any) -> Tensor:
+            return device.linear(x, device.load_matrix(blocks))
+
+        hidden, shape = self._config.hidden, self._config.attention
+        yield KernelCheck(
+            "linear", ROUNDED, run, (self._normal(rows, hidden), synthetic.matrix(self._random, 75, hidden))
+        )
+        if isinstance(shape, Latent):
+            blocks = synthetic.matrix(self._random, 2 * 48, shape.nope_dim)
+            yield KernelCheck("linear by head", ROUNDED, run, (self._normal(rows, 2, shape.nope_dim), blocks))
+
+    def _rows(self, rows: int) -> Iterator[KernelCheck]:
+        config, dim = self._config, self._config.attention.rope_dim
+        (x, y), vector = self._normal(2, rows, config.hidden), self._normal(config.hidden) / config.hidden**0.5
+        bias = self._normal(config.experts) / 8 * config.router.sigmoid
+        gating = Gating(self._normal(config.experts, config.hidden) / config.hidden**0.5, bias, config.router)
+        positions = torch.from_numpy(self._random.integers(1 << 17, size=rows, dtype=np.int32))
+        owners = torch.from_numpy(self._random.integers(_EXPERTS, size=16, dtype=np.int32))
+        cases: dict[str, tuple[Any, ...]] = {
+            "rms_norm": (x, vector, 1e-6),
+            "add": (x, y, 0.3),
+            "gate": (y, x, vector),
+            "activate": (x, y, 1.1),
+            "rotate": (x, vector.sign(), rows > 2),
+            "rope": (self._normal(rows, config.heads, dim), positions, self._normal(dim // 2).sigmoid(), 1.1),
+            "route": (x, gating),
+            "kept_neurons": (x, self._routing(rows), owners, self._normal(16, 3, config.hidden) / config.hidden**0.5),
+        }
+        for name, operands in cases.items():
+            yield KernelCheck(name, FLOATS, partial(_call, name), operands)
+        if self._recipe == "paper":
+            yield KernelCheck("arbitrate", FLOATS, _verdict, (x, gating, torch.full((rows,), 1.01 / config.top_k)))
+
+    def _misses(self, rows: int) -> KernelCheck:
+        """A row refines all or nothing, as the CPU's rounding may move a score across any other threshold."""
+
+        def run(device: Device, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, batch: Batch) -> Any:
+            noted = Routing(*map(torch.empty_like, routing))
+            device.send_misses(0, x, routing, table, limits, noted, urgent=True)
+            return device.join_misses(batch), batch.refined, *noted, *device.look_up(routing, table)
+
+        limits = torch.tensor([0, torch.inf, 0]).repeat(rows)[:rows]
+        limits = (self._normal(rows, _TOP_K) > 0).float() if self._recipe == "paper" else limits
+        x, table = self._normal(rows, self.mailbox_shape.hidden), torch.tensor([-1, 7, -1, -1, 0], dtype=torch.int32)
+        operands = x, self._routing(rows), table, limits, empty_batch(rows, 1, 1, 1, urgent=True)
+        return KernelCheck("send_misses and join_misses", ROUNDED_TWICE, run, operands)
+
+    def _experts(self, rows: int) -> Iterator[KernelCheck]:
+        def products(device: Device, x: Tensor, activations: Tensor, routing: Routing, which: int) -> Any:
+            base = self._base_on(device, which)
+            return *device.base_gate_up(x, routing, base), device.base_down(activations, routing, base)
+
+        def score(device: Device, gate: Tensor, up: Tensor, routing: Routing) -> Any:
+            return device.score_neurons(gate, up, routing, self._base_on(device), 1e4, 1.1)
+
+        shape, routing = self.mailbox_shape, self._routing(rows)
+        routing.weights[0, 1] = 0
+        operands = self._normal(rows, shape.hidden), self._normal(rows, _TOP_K, shape.width), routing
+        for which in range(len(self._all)):
+            yield KernelCheck("base_gate_up and base_down", ROUNDED, products, (*operands, which))
+        if self._recipe == "neuron":
+            yield KernelCheck("score_neurons", FLOATS, score, (*self._normal(2, rows, _TOP_K, shape.width), routing))
+
+    def _attention(self) -> KernelCheck:
+        """A page of prompt, and then a token that sees that page five times, so that its context is split."""
+        config, shape = self._config, self._config.attention
+        sizes: list[tuple[int, ...]]
+        if isinstance(shape, Latent):
+            name, sizes = "latent_attention", [(config.heads, shape.kv_rank), (config.heads, shape.rope_dim)]
+            sizes += [(shape.kv_rank,), (shape.rope_dim,)]
+        else:
+            name, sizes = "attention", [(heads, shape.head_dim) for heads in (config.heads, *[shape.kv_heads] * 2)]
+
+        def run(device: Device, prompt: Batch, token: Batch, *inputs: Tensor) -> Any:
+            cache, scale = device.new_cache(2, shape.cache_width, self._kv_bits), sizes[0][1] ** -0.5
+            steps = (prompt, slice(-1)), (token, slice(-1, None))
+            return tuple(_call(name, device, *(x[rows] for x in inputs), cache, batch, scale) for batch, rows in steps)
+
+        prompt, token = empty_batch(PAGE_TOKENS, 1, 1, 1, urgent=False), empty_batch(1, 1, 6, 1, urgent=True)
+        prompt.positions[:], token.positions[0] = torch.arange(PAGE_TOKENS), 5 * PAGE_TOKENS
+        prompt.page_tables[0], token.page_tables[0, :5] = 1, 1
+        return KernelCheck(
+            name, ROUNDED, run, (prompt, token, *(self._normal(PAGE_TOKENS + 1, *size) for size in sizes))
+        )
+
+    def _base_on(self, device: Device, which: int = 0) -> Any:
+        if (device, which) not in self._loaded:
+            self._loaded[device, which] = device.load_base(self._all[which])
+        return self._loaded[device, which]
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.from_numpy(self._random.standard_normal(shape, np.float32))
+
+    def _routing(self, rows: int) -> Routing:
+        logits, experts = self._normal(rows, _EXPERTS).topk(_TOP_K)
+        return Routing(experts.int(), logits.softmax(-1))
+
+
+def _call(name: str, device: Device, *operands: Any) -> Any:
+    return getattr(device, name)(*operands)
+
+
+def _verdict(device: Device, x: Tensor, gating: Gating, thresholds: Tensor) -> tuple[Tensor, ...]:
+    routing, shares, critical, rest = device.arbitrate(x, gating, thresholds)
+    return *routing, shares, critical.weights, rest.weights

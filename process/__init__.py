@@ -1,0 +1,1 @@
+"""What every child process shares: its connection to the launcher, and its error output."""

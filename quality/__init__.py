@@ -1,0 +1,1 @@
+"""Measures what a bundle loses against its source, and calibrates its thresholds."""

@@ -1,0 +1,88 @@
+"""Brings a bundle's tokenizer up to date as it opens, so that no change to small files needs a new conversion.
+
+The first release stored no sampling defaults, tool template or further end tokens, and misplaced a space in
+SentencePiece prompts. Nothing here writes to the bundle or uses the network.
+"""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import tokenizers
+
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.store.fingerprint import fingerprint
+from rapidmoe.tokenizer.checkpoint_tokenizer import NAMED_TEMPLATES
+from rapidmoe.tokenizer.gguf_tokenizer import SPACE, mark_spaces
+from rapidmoe.tokenizer.tokenizer import Tokenizer
+from rapidmoe.weights.checkpoint import CHECKPOINT_FILE
+from rapidmoe.weights.gguf_model import gguf_models
+from rapidmoe.weights.source import hub_folder, open_source
+
+log = logging.getLogger(__name__)
+
+
+def repaired(stored: Tokenizer) -> Tokenizer:
+    """Returns a tokenizer of the first release with the repairs that need nothing but the bundle."""
+    definition = stored.definition
+    if _is_sentencepiece_from_gguf(stored.native):
+        native = tokenizers.Tokenizer.from_str(definition)
+        mark_spaces(native, leading_space=True)
+        definition = native.to_str()
+    stops = stored.config.stop_tokens
+    eos = stored.native.token_to_id(stored.config.template_tokens.get("eos_token", ""))
+    if eos is not None and eos not in stops:
+        stops = [*stops, eos]
+    if definition == stored.definition and stops == stored.config.stop_tokens:
+        return stored
+    return Tokenizer(definition, msgspec.structs.replace(stored.config, stop_tokens=stops))
+
+
+def copies_on_disk(source: str) -> list[Path]:
+    """Returns the places that may hold a source, which is an absolute path or a Hugging Face id."""
+    if Path(source).is_absolute():
+        return [Path(source)]
+    repo, _, quant = source.partition(":")
+    snapshots = sorted(hub_folder(repo).glob("snapshots/*"))
+    if not quant:
+        return snapshots
+    models = gguf_models(str(path) for snapshot in snapshots for path in snapshot.rglob("*"))
+    return [Path(shards[0]) for shards in models.values() if quant.removesuffix(".GGUF") in shards[0].upper()]
+
+
+def edited_since(source: str, stored: Path) -> bool:
+    """Tells whether a local checkpoint has a small file that is newer than the `stored` one."""
+    folder = Path(source)
+    if not folder.is_absolute():
+        return False
+    try:
+        paths = [*folder.glob("*"), *folder.glob(f"{NAMED_TEMPLATES}/*")]
+        own = [path for path in paths if CHECKPOINT_FILE.fullmatch(str(path.relative_to(folder)))]
+        return any(path.stat().st_mtime_ns > stored.stat().st_mtime_ns for path in own)
+    except OSError:
+        return False
+
+
+def from_source(stored: Tokenizer, places: Iterable[Path], source_fingerprint: str) -> Tokenizer:
+    """Returns the tokenizer of the first place that holds the very model that was converted, or else `stored`."""
+    for place in places:
+        try:
+            source = open_source(place)
+            if fingerprint(source) != source_fingerprint:
+                continue
+        except (RapidMoEError, OSError):
+            continue
+        try:
+            return source.tokenizer()
+        except RapidMoEError as error:
+            log.warning("The bundle keeps its own chat settings, because its source's cannot be used. %s", error)
+    return stored
+
+
+def _is_sentencepiece_from_gguf(native: tokenizers.Tokenizer) -> bool:
+    """A publisher's own tokenizer.json may look the same, except that it fuses unknown tokens."""
+    model = native.model
+    if not isinstance(model, tokenizers.models.BPE) or not model.byte_fallback or model.fuse_unk:
+        return False
+    return native.normalizer is not None and native.normalizer.normalize_str("a") == f"{SPACE}a"

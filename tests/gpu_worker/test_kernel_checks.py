@@ -1,0 +1,27 @@
+"""The self-test must not take rounding for a fault. The `cpu` device rounds as a sound GPU does."""
+
+import pytest
+
+from rapidmoe.gpu_worker.kernel_checks import KernelChecks, worst_error
+from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.shm.mailbox import private_mailbox
+from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights.planes import BLOCK_WORDS
+
+from support import tiny
+from support.kernels import make_host
+from support.synthetic import config_of
+
+
+@pytest.mark.parametrize("kind", BLOCK_WORDS, ids=lambda kind: kind.name)
+def test_whatever_the_draw_rounding_stays_within_the_tolerance_of_a_hand_off(twins, kind):
+    trials = KernelChecks(ModelSpec(config_of(tiny.CONFIG), "exact", ((kind, kind, kind),)))
+    twins.bases[0] = twins.load_base(trials.bases), 0.0, 1.0
+    host = make_host(1)
+    refiner = Refiner(host.stream)
+    refiner.add_layer(0, None, host.hold_experts(trials.bases))
+    device = CpuDevice(host, private_mailbox(trials.mailbox_shape), refiner)
+    for _ in range(20):
+        trial = trials.hand_off(rows=11)
+        assert 0 < worst_error(trial.results(device), trial.results(twins)) < trial.tolerance

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from rapidmoe.convert.products import product
-from rapidmoe.kernels.device import Batch, Gating, OverlapCallback, Routing, Weights
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Gating, OverlapCallback, Routing, Weights
 from rapidmoe.kernels.reference import HOST, ReferenceDevice, by_expert
 from rapidmoe.models.decoder import build_layer, head_logits
 from rapidmoe.models.source import LazyTensor, SourceModel, read_whole
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import pages_for
+from rapidmoe.protocols.steps import NO_SLOT
 from rapidmoe.store.layout import layer_slots
 from rapidmoe.weights.files import Q8_0, TensorSpec
 
@@ -28,6 +30,9 @@ def whole_sequences(lengths: list[int], moe_layers: int) -> tuple[Batch, int]:
     batch = Batch(
         positions=torch.cat([torch.arange(length) for length in lengths]).int(),
         sequences=torch.repeat_interleave(torch.tensor(lengths)).int(),
+        row_starts=torch.tensor([0, *lengths]).cumsum(0).int(),
+        read_slots=torch.full((len(lengths),), NO_SLOT, dtype=torch.int32),
+        write_slots=torch.full((len(lengths),), NO_SLOT, dtype=torch.int32),
         page_tables=((pages.cumsum(0) - pages)[:, None] + torch.arange(int(pages.max()))).int(),
         thresholds=torch.zeros(moe_layers, sum(lengths)),
         refined=torch.zeros(sum(lengths), dtype=torch.int32),

@@ -5,9 +5,9 @@ import torch
 from msgspec import structs
 from numpy.typing import NDArray
 
-from rapidmoe.kernels.device import Batch
+from rapidmoe.kernels.batch import Batch
 from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.protocols.steps import Segment
+from rapidmoe.protocols.steps import NO_SLOT, Segment
 
 RowCounts = NDArray[np.int32]  # [rows, COUNTS]: each row's `Counts`
 
@@ -27,7 +27,10 @@ def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool
     return Batch(
         positions=torch.zeros(rows, dtype=torch.int32),
         sequences=torch.zeros(rows, dtype=torch.int32),
+        row_starts=torch.zeros(sequences + 1, dtype=torch.int32),
         page_tables=torch.zeros(sequences, pages, dtype=torch.int32),
+        read_slots=torch.full((sequences,), NO_SLOT, dtype=torch.int32),
+        write_slots=torch.full((sequences,), NO_SLOT, dtype=torch.int32),
         thresholds=torch.zeros(layers, rows),
         refined=torch.zeros(rows, dtype=torch.int32),
         urgent=urgent,
@@ -45,11 +48,14 @@ class HostBatch:
 
     def lay_out(self, segments: list[Segment]) -> None:
         """A page table keeps whatever it held past its sequence's last page."""
-        positions, sequences, tables, thresholds, refined = self._arrays
+        positions, sequences, row_starts, tables, read_slots, write_slots, thresholds, refined = self._arrays
         refined[:] = end = 0
         for index, segment in enumerate(segments):
             first, end = end, end + len(segment.tokens)
             positions[first:end], sequences[first:end] = range(segment.start, segment.end), index
+            row_starts[index + 1] = end
+            read_slots[index] = segment.read_slot
+            write_slots[index] = segment.write_slot
             tables[index, : len(segment.pages)] = segment.pages
             turn = min(first + max(segment.decode_from - segment.start, 0), end)
             thresholds[:, first:turn], thresholds[:, turn:end] = self._arbiter.thresholds(segment.refine)[:, :, None]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from rapidmoe.gpu_worker.batches import empty_batch
-from rapidmoe.kernels.device import Batch, Device, Gating, Routing
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Device, Gating, Routing
 from rapidmoe.layers.config import Latent
 from rapidmoe.moe import synthetic
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits

@@ -11,7 +11,8 @@ from rapidmoe.gpu_worker.batches import HostBatch, RowCounts, in_pieces, only_de
 from rapidmoe.gpu_worker.cache.experts import ExpertCache
 from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.streaming import Streamer
-from rapidmoe.kernels.device import Batch, Cache, Device
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Cache, Device
 from rapidmoe.models.decoder import Layer, build_layer, gating_of
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.split import Split, load_split, named_rule, per_token
@@ -117,11 +118,11 @@ class Stage:
 
     def _capture(self, rows: int) -> _Graph:
         def forward(x: Tensor, *tensors: Tensor) -> Tensor:
-            return self._forward(x, host.batch.holding(tensors))
+            return self._forward(x, host.batch.with_tensors(tensors))
 
         x, host = torch.zeros(rows, self._config.hidden), self._batch([self._filler(1)] * rows, self._kv_pages)
         replay = Replay(self._device, [x, *host.batch.tensors], forward)
-        return _Graph(x.numpy(), host, replay, host.batch.holding(replay.on_device[1:]).refined)
+        return _Graph(x.numpy(), host, replay, host.batch.with_tensors(replay.on_device[1:]).refined)
 
     def _filler(self, rows: int) -> Segment:
         """Rows that refine nothing, and whose keys go to the spare page."""

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
 from rapidmoe.gpu_worker.cache.experts import PartialLayer
-from rapidmoe.kernels.device import Batch, Device, Gating, OverlapCallback, Routing
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Device, Gating, OverlapCallback, Routing
 from rapidmoe.moe.split import Split
 from rapidmoe.store.model_store import ModelStore
 

@@ -6,7 +6,7 @@ I neurons an expert, D head size. Activations are float32 and indices int32.
 No operation's shapes depend on values and only `download` returns one to the host, so a step can be replayed.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
@@ -33,29 +34,6 @@ class Weights:
 
     matrices: Mapping[str, Matrix]  # for `Device.linear`
     tensors: Mapping[str, Tensor]  # norms, biases and routers, which stay float32
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The rows of one step. A sequence's rows are consecutive."""
-
-    positions: Tensor  # [T]
-    sequences: Tensor  # [T], which of the page tables
-    page_tables: Tensor  # [S, pages]
-    thresholds: Tensor  # [MoE layers of the model, T]
-    refined: Tensor  # [T]; each layer adds the number of neurons that it refined
-    urgent: bool  # it only decodes, so its requests overtake prefill at the CPU worker
-
-    @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        return self.positions, self.sequences, self.page_tables, self.thresholds, self.refined
-
-    def holding(self, tensors: Iterable[Tensor]) -> "Batch":
-        positions, sequences, page_tables, thresholds, refined = tensors
-        return Batch(positions, sequences, page_tables, thresholds, refined, self.urgent)
-
-    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
-        return self.holding(map(move, self.tensors))
 
 
 class Gating(NamedTuple):

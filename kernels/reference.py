@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from rapidmoe.kernels.device import Batch, Gating, InHostMemory, Routing, Verdict
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Gating, InHostMemory, Routing, Verdict
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import BlockExperts, Blocks
 from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode

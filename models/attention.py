@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rapidmoe.kernels.device import Batch, Cache, Device, Weights
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Cache, Device, Weights
 from rapidmoe.layers.config import GroupedQuery, Latent, ModelConfig, Rope
 
 Attention = Callable[[Tensor, Batch, Cache], Tensor]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from rapidmoe.kernels.device import Batch, Cache, Device, Gating, OverlapCallback, Weights
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Cache, Device, Gating, OverlapCallback, Weights
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.models.attention import build_attention
 

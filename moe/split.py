@@ -7,7 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rapidmoe.kernels.device import Base, Batch, Device, Gating, OverlapCallback, Routing
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Base, Device, Gating, OverlapCallback, Routing
 from rapidmoe.moe.profile import RuleName
 from rapidmoe.moe.recipes import ServedRecipe
 from rapidmoe.weights.files import Part

@@ -7,6 +7,8 @@ from msgspec.structs import astuple
 
 from rapidmoe.protocols.api import Phase, Times
 
+NO_SLOT = -1
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """The defaults apply where neither a request nor the model's files set a parameter."""
@@ -48,6 +50,13 @@ class ScoreRequest(Struct, frozen=True, tag=True):
     logits: bool
 
 
+class PageCopy(Struct, frozen=True):
+    """Asks for a copy of a KV page in every layer, so that a sequence can go on from the middle of a shared page."""
+
+    source: int
+    target: int
+
+
 class Segment(Struct, frozen=True):
     """Consecutive tokens of one sequence: a chunk of its prompt, or its newest token."""
 
@@ -57,6 +66,9 @@ class Segment(Struct, frozen=True):
     refine: float
     decode_from: int  # the first position that takes the decode phase's thresholds
     output: SampleRequest | ScoreRequest | None
+    read_slot: int = NO_SLOT  # It holds the recurrent state before these tokens. Without one, that state is zeros.
+    write_slot: int = NO_SLOT  # It receives the recurrent state after them. Without one, that state is dropped.
+    page_copy: PageCopy | None = None  # It is made before the step runs.
 
     @property
     def end(self) -> int:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from rapidmoe.convert.observe import whole_sequences
-from rapidmoe.kernels.device import Batch
+from rapidmoe.kernels.batch import Batch
 from rapidmoe.models.decoder import build_layer
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.split import load_split

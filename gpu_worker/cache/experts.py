@@ -14,7 +14,8 @@ from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
 from rapidmoe.gpu_worker.cache.costs import measure_costs
 from rapidmoe.gpu_worker.cache.slot_allocator import SlotAllocator
 from rapidmoe.gpu_worker.cache.timelines import PREFETCH_DEPTH, Costs
-from rapidmoe.kernels.device import Base, Batch, Device, Gating, Routing
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Base, Device, Gating, Routing
 from rapidmoe.protocols.plan import Transfers
 from rapidmoe.store.model_store import ModelStore
 from rapidmoe.weights.planes import ExpertFormat

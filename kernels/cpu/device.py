@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
-from rapidmoe.kernels.device import Batch, Gating, InHostMemory, Routing, Verdict
+from rapidmoe.kernels.device import Gating, InHostMemory, Routing, Verdict
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.shm.mailbox import Mailbox
 from rapidmoe.weights.parallel import on_all_cores

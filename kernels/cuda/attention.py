@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.device import Batch
+from rapidmoe.kernels.batch import Batch
 from rapidmoe.protocols.plan import PAGE_TOKENS
 
 _PAGE = tl.constexpr(PAGE_TOKENS)

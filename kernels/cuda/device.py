@@ -8,12 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda import arbiter, attention, down, packing, products, requests, router, rows
 from rapidmoe.kernels.cuda.attention import Pages
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.kernels.cuda.packing import Packed, PackedExperts
-from rapidmoe.kernels.device import Batch, Routing
+from rapidmoe.kernels.device import Routing
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 

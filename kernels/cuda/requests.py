@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda.arbiter import item_stride
 from rapidmoe.kernels.cuda.down import Selection
-from rapidmoe.kernels.device import Batch, Routing
+from rapidmoe.kernels.device import Routing
 
 _BLOCK = 1024
 

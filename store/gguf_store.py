@@ -130,7 +130,7 @@ def _part(tensors: Mapping[str, LazyTensor], slots: layout.TensorSpecs, experts:
 
 def open_store(path: Path, releases_files: bool = False) -> ModelStore:
     """For the launcher's children. It has opened the model before them, and said what there is to say."""
-    logging.getLogger(__package__).setLevel(logging.ERROR)
+    logging.getLogger("rapidmoe.models").setLevel(logging.ERROR)
     model = Bundle(path) if path.is_dir() else GgufStore(GgufModel(path), path.name)
     model.releases_files = releases_files
     return model

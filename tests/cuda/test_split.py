@@ -89,7 +89,7 @@ def test_a_nan_stays_in_its_own_row_and_is_not_rounded_away(gpu, recipe, rows):
 
 @only_simulated
 @pytest.mark.parametrize(
-    ("recipe", "before", "meanwhile"),
+    ("recipe", "before", "overlap"),
     [
         ("neuron", ["_stream_rows", "_score"], ["_stream_down", "_kept_sum", "_activate"]),
         ("paper", ["_choose", "_stream_rows"], ["_stream_rows", "_activate", "_stream_rows", "_activate"]),

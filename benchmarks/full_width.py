@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from rapidmoe.convert.texts import calibration_sequences
-from rapidmoe.launch.sources import fetch
+from rapidmoe.launch.model.sources import fetch
 
 from support import published, tiny
 from support.launch import BIN, Server

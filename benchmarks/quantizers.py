@@ -15,7 +15,7 @@ from rapidmoe.convert.host import local_host
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.paper import importance
 from rapidmoe.convert.texts import calibration_sequences, evenly
-from rapidmoe.launch.sources import DEFAULT_MODEL, fetch
+from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
 from rapidmoe.models.source import SourceModel
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks, row_bytes
 

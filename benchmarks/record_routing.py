@@ -21,7 +21,7 @@ from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.kernels.device import Gating
 from rapidmoe.kernels.reference import ReferenceDevice
-from rapidmoe.launch import sources
+from rapidmoe.launch.model import sources
 from rapidmoe.models.source import SourceModel, read_whole
 from rapidmoe.protocols.api import Message
 

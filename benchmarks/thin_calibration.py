@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 from rapidmoe.convert import neuron, pipeline
 from rapidmoe.convert.texts import calibration_sequences, evenly
-from rapidmoe.launch.conversion import convert_model
-from rapidmoe.launch.sources import DEFAULT_MODEL, fetch, peek
+from rapidmoe.launch.model.conversion import convert_model
+from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch, peek
 
 OPENINGS = 16
 

@@ -11,7 +11,7 @@ import expert_timings
 import layer_timings
 import refiner_timings
 from rapidmoe.kernels.cuda.gpu import Gpu
-from rapidmoe.launch.preflight import check_gpus
+from rapidmoe.launch.hardware.preflight import check_gpus
 from rapidmoe.store.model_store import ModelSpec
 from sizes import SIZES
 

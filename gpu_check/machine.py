@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from environment import CHECKOUT
-from rapidmoe.launch.conversion import usable_cores
-from rapidmoe.launch.gpus import installed_driver
-from rapidmoe.launch.preflight import software_lacking
-from rapidmoe.launch.topology import discover
+from rapidmoe.launch.hardware.gpus import installed_driver
+from rapidmoe.launch.hardware.preflight import software_lacking
+from rapidmoe.launch.hardware.topology import discover
+from rapidmoe.launch.model.conversion import usable_cores
 from rapidmoe.protocols.plan import gib
 
 

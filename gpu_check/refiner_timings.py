@@ -8,7 +8,7 @@ from msgspec import structs
 
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.launch.topology import discover_nodes
+from rapidmoe.launch.hardware.topology import discover_nodes
 from rapidmoe.moe.profile import first_refine
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.protocols.printing import table

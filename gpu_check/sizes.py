@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rapidmoe.coordinator.planner.placement import CHUNK_ROWS
 from rapidmoe.kernels.cuda.bandwidth import COPY_BYTES
-from rapidmoe.launch.topology import discover_nodes
+from rapidmoe.launch.hardware.topology import discover_nodes
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.protocols.plan import STEP_ROWS, CpuAffinity
 

@@ -19,11 +19,13 @@ from click.core import ParameterSource
 from rapidmoe.client import bench, repl
 from rapidmoe.convert import texts
 from rapidmoe.coordinator.planner.numa import NumaMode
-from rapidmoe.launch import bench_report, cache, doctor, plan_report, sources, startup
-from rapidmoe.launch.conversion import convert_model, prepare_torch
+from rapidmoe.launch.commands import startup
+from rapidmoe.launch.hardware.topology import choose_devices, discover, shipped_topologies
+from rapidmoe.launch.model import cache, sources
+from rapidmoe.launch.model.conversion import convert_model, prepare_torch
 from rapidmoe.launch.planning import Hardware
+from rapidmoe.launch.reports import bench_report, doctor, plan_report
 from rapidmoe.launch.serve import Options, serve
-from rapidmoe.launch.topology import choose_devices, discover, shipped_topologies
 from rapidmoe.moe.profile import RuleName
 from rapidmoe.moe.recipes import RecipeName, ServedRecipe
 from rapidmoe.process.stderr import guard_stderr
@@ -408,7 +410,7 @@ def calibrate(
         raise click.UsageError("--prompt-tokens goes with --ttft or --tpot.")
     bundle = sources.converted_bundle(model, recipe)
     prepare_torch()
-    from rapidmoe.launch.quality import run_calibration
+    from rapidmoe.launch.commands.quality import run_calibration
     from rapidmoe.quality.calibrate import Goal
 
     run_calibration(bundle, Goal(refine, ttft, tpot, prompt_tokens), rule, calibration)
@@ -435,6 +437,6 @@ def evaluate(models: tuple[str, ...], recipe: RecipeName | None, **options: Any)
     """Measure how far each DIR, a bundle or a model already converted, strays from its source model."""
     bundles = [sources.converted_bundle(model, recipe) for model in models]
     prepare_torch()
-    from rapidmoe.launch.quality import run_evaluation
+    from rapidmoe.launch.commands.quality import run_evaluation
 
     run_evaluation(bundles, **options)

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan
-from rapidmoe.launch.topology import allowed_nodes, choose_devices, discover, read_topology
+from rapidmoe.launch.hardware.topology import allowed_nodes, choose_devices, discover, read_topology
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
 from rapidmoe.protocols.topology import Node, Topology

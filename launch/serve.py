@@ -13,15 +13,15 @@ from typing import NoReturn
 
 from rapidmoe.client.repl import chat
 from rapidmoe.kernels.cpu.host import instruction_set
-from rapidmoe.launch import sources
-from rapidmoe.launch.conversion import convert_model
-from rapidmoe.launch.core_claims import claiming_cores
-from rapidmoe.launch.listener import listening, listening_for_http
+from rapidmoe.launch.hardware.core_claims import claiming_cores
+from rapidmoe.launch.hardware.preflight import check_gpus, software_lacking
+from rapidmoe.launch.hardware.topology import choose_devices
+from rapidmoe.launch.model import sources
+from rapidmoe.launch.model.conversion import convert_model
 from rapidmoe.launch.planning import Hardware, launchable_plan
-from rapidmoe.launch.preflight import check_gpus, software_lacking
-from rapidmoe.launch.runtime import Serving, running
-from rapidmoe.launch.supervisor import Supervisor
-from rapidmoe.launch.topology import choose_devices
+from rapidmoe.launch.supervision.listener import listening, listening_for_http
+from rapidmoe.launch.supervision.runtime import Serving, running
+from rapidmoe.launch.supervision.supervisor import Supervisor
 from rapidmoe.moe.recipes import ServedRecipe
 from rapidmoe.protocols.control import WebAccess
 from rapidmoe.protocols.endpoint import default_endpoint

@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from rapidmoe.convert.texts import calibration_sequences
-from rapidmoe.launch.sources import DEFAULT_MODEL
+from rapidmoe.launch.model.sources import DEFAULT_MODEL
 from rapidmoe.protocols.api import Message
 from rapidmoe.weights.checkpoint import Checkpoint
 

@@ -20,7 +20,7 @@ import hand_off
 from peers import Peer
 
 from rapidmoe.kernels.cpu.host import instruction_set
-from rapidmoe.launch.sources import find_bundle
+from rapidmoe.launch.model.sources import find_bundle
 from rapidmoe.protocols.printing import table
 
 # Each yields (work, who did it, seconds), round after round. A figure that is not a time has a unit for its `who`.

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rapidmoe.client import RequestError
-from rapidmoe.launch.preflight import check_gpus
+from rapidmoe.launch.hardware.preflight import check_gpus
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.blocks import Q4_K
 

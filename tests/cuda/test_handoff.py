@@ -19,7 +19,7 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import STEP_TIMEOUT_S, Handoff
 from rapidmoe.kernels.device import Routing
 from rapidmoe.launch.planning import Hardware, launchable_plan
-from rapidmoe.launch.supervisor import Supervisor
+from rapidmoe.launch.supervision.supervisor import Supervisor
 from rapidmoe.protocols.control import CpuWorkerStart
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.shm.mailbox import create_doorbell, create_mailbox, open_mailboxes, private_mailbox

@@ -12,9 +12,9 @@ from gguf import GGMLQuantizationType as Kind
 from msgspec import structs
 
 from rapidmoe.coordinator.planner.footprint import Footprint
-from rapidmoe.launch.plan_report import make_report
+from rapidmoe.launch.hardware.topology import discover
 from rapidmoe.launch.planning import Hardware
-from rapidmoe.launch.topology import discover
+from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.moe.profile import Calibration
 from rapidmoe.store.bundle import Bundle
 

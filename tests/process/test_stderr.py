@@ -7,7 +7,7 @@ import pytest
 
 WRITER = """
 import os, sys
-from rapidmoe.launch.startup import open_closed_streams
+from rapidmoe.launch.commands.startup import open_closed_streams
 from rapidmoe.process.stderr import guard_stderr
 open_closed_streams()
 guard_stderr()

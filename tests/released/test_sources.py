@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save_file
 
-from rapidmoe.launch.cache import folder_for
+from rapidmoe.launch.model.cache import folder_for
 from rapidmoe.protocols.api import SamplingOptions
 from rapidmoe.quality.evaluate import require_source
 from rapidmoe.store.bundle import Bundle, Checksum

@@ -11,8 +11,8 @@ from gguf import GGMLQuantizationType as Kind
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.launch.plan_report import make_report
 from rapidmoe.launch.planning import Hardware
+from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.steps import ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox

@@ -19,6 +19,6 @@ if _mentions("rapidmoe.gpu_worker", "bin/rapidmoe-launch", "bin/rapidmoe convert
     _gpu = simulated_gpu()
     _gpu.__enter__().faults.update(os.environ.get("SIMULATED_FAULTS", "").split(","))
 if _mentions("bin/rapidmoe", "gpu_check/machine.py"):
-    from rapidmoe.launch import preflight
+    from rapidmoe.launch.hardware import preflight
 
     preflight.software_lacking = lambda: None

@@ -10,8 +10,9 @@ from typing import Annotated
 import msgspec
 
 from rapidmoe.convert.cost import require_room
-from rapidmoe.launch import cache, hub
-from rapidmoe.launch.hub import HubModel
+from rapidmoe.launch.downloads import hub
+from rapidmoe.launch.downloads.hub import HubModel
+from rapidmoe.launch.model import cache
 from rapidmoe.models.architectures import recognize
 from rapidmoe.moe.recipes import RecipeName, ServedRecipe
 from rapidmoe.protocols.errors import RapidMoEError

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from rapidmoe.launch import cgroups
-from rapidmoe.launch.gpus import visible_gpus
+from rapidmoe.launch.hardware import cgroups
+from rapidmoe.launch.hardware.gpus import visible_gpus
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import read_text
 from rapidmoe.protocols.topology import DeviceInfo, Node, Topology

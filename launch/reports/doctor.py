@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import Host, instruction_set
-from rapidmoe.launch import cgroups
-from rapidmoe.launch.gpus import installed_driver
-from rapidmoe.launch.preflight import check_gpus, software_lacking
-from rapidmoe.launch.topology import discover
+from rapidmoe.launch.hardware import cgroups
+from rapidmoe.launch.hardware.gpus import installed_driver
+from rapidmoe.launch.hardware.preflight import check_gpus, software_lacking
+from rapidmoe.launch.hardware.topology import discover
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.plan import CpuAffinity, gib
 from rapidmoe.protocols.printing import table

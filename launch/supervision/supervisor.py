@@ -16,7 +16,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rapidmoe.launch.watchdog import Vitals, diagnose
+from rapidmoe.launch.supervision.watchdog import Vitals, diagnose
 from rapidmoe.process.lifeline import PULSE_S, Lifeline
 from rapidmoe.protocols.control import Drain, Pulse, Ready, Start, Stop
 from rapidmoe.protocols.errors import RapidMoEError

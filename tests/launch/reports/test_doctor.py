@@ -5,7 +5,7 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from rapidmoe.launch.doctor import NodeCheckup, advise
+from rapidmoe.launch.reports.doctor import NodeCheckup, advise
 from rapidmoe.protocols.checkup import GpuCheckup
 
 from support.launch import Server, nvml_stand_in, refused, run

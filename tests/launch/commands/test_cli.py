@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from rapidmoe.launch.sources import default_model
-from rapidmoe.launch.topology import read_topology
+from rapidmoe.launch.hardware.topology import read_topology
+from rapidmoe.launch.model.sources import default_model
 
 from support import parrot, tiny
 from support.launch import BIN, Server, refused, run, wait_until

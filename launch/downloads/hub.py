@@ -7,8 +7,8 @@ from functools import cache, partial
 from pathlib import Path, PurePath
 from typing import IO, NamedTuple
 
-from rapidmoe.launch.hub_cache import CachedRepo
-from rapidmoe.launch.hub_errors import PATIENCE_S, call_hub
+from rapidmoe.launch.downloads.hub_cache import CachedRepo
+from rapidmoe.launch.downloads.hub_errors import PATIENCE_S, call_hub
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import CHECKPOINT_FILE, CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel, gguf_models

@@ -11,7 +11,7 @@ import pytest
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.numa import pinned_cores
 from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan
-from rapidmoe.launch.core_claims import claiming_cores
+from rapidmoe.launch.hardware.core_claims import claiming_cores
 from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 from rapidmoe.store.bundle import Bundle
 

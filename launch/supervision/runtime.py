@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 
-from rapidmoe.launch.listener import Listener
-from rapidmoe.launch.supervisor import Supervisor
+from rapidmoe.launch.supervision.listener import Listener
+from rapidmoe.launch.supervision.supervisor import Supervisor
 from rapidmoe.process.lifeline import remove_leftovers
 from rapidmoe.protocols.api import Worker
 from rapidmoe.protocols.control import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, WebAccess

@@ -9,8 +9,8 @@ import click
 import msgspec
 
 from rapidmoe.convert.texts import evaluation_windows
-from rapidmoe.launch import sources
-from rapidmoe.launch.progress import showing_progress
+from rapidmoe.launch.model import sources
+from rapidmoe.launch.reports.progress import showing_progress
 from rapidmoe.models.source import SourceModel
 from rapidmoe.moe.profile import RuleName
 from rapidmoe.protocols.errors import RapidMoEError

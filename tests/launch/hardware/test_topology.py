@@ -5,7 +5,7 @@ import os
 import pynvml
 import pytest
 
-from rapidmoe.launch.topology import choose_devices, discover, read_topology
+from rapidmoe.launch.hardware.topology import choose_devices, discover, read_topology
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.topology import DeviceInfo, Node
 

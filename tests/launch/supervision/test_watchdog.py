@@ -1,4 +1,4 @@
-from rapidmoe.launch.watchdog import Vitals, diagnose
+from rapidmoe.launch.supervision.watchdog import Vitals, diagnose
 from rapidmoe.protocols.control import Pulse
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rapidmoe.launch.plan_report import as_text, make_report
+from rapidmoe.launch.hardware.topology import read_topology
+from rapidmoe.launch.model.sources import peek
 from rapidmoe.launch.planning import Hardware
-from rapidmoe.launch.sources import peek
-from rapidmoe.launch.topology import read_topology
+from rapidmoe.launch.reports.plan_report import as_text, make_report
 from rapidmoe.store.layout import bundle_slots, layer_slots, split_slots
 
 from support import published, tiny

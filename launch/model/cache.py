@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn, get_args
 from urllib.parse import quote
 
-from rapidmoe.launch import hub
-from rapidmoe.launch.hub import HubModel
+from rapidmoe.launch.downloads import hub
+from rapidmoe.launch.downloads.hub import HubModel
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable, table

@@ -11,10 +11,11 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from rapidmoe.launch import cache, conversion, hub_errors, sources
-from rapidmoe.launch import hub as client
-from rapidmoe.launch.hub import HubModel
-from rapidmoe.launch.hub_cache import CachedRepo
+from rapidmoe.launch.downloads import hub as client
+from rapidmoe.launch.downloads import hub_errors
+from rapidmoe.launch.downloads.hub import HubModel
+from rapidmoe.launch.downloads.hub_cache import CachedRepo
+from rapidmoe.launch.model import cache, conversion, sources
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle, write_manifest
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
-from rapidmoe.launch.gpus import Driver, Version, installed_driver
-from rapidmoe.launch.supervisor import CHILD_ENVIRONMENT
+from rapidmoe.launch.hardware.gpus import Driver, Version, installed_driver
+from rapidmoe.launch.supervision.supervisor import CHILD_ENVIRONMENT
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.store.model_store import ModelSpec

@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from rapidmoe.launch import cache, conversion
-from rapidmoe.launch.hub import HubModel, choose_files
+from rapidmoe.launch.downloads.hub import HubModel, choose_files
+from rapidmoe.launch.model import cache, conversion
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import locked
 

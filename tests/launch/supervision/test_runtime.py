@@ -14,7 +14,7 @@ import pytest
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.reference import ReferenceDevice
-from rapidmoe.launch.topology import discover
+from rapidmoe.launch.hardware.topology import discover
 from rapidmoe.protocols.steps import ScoreRequest, Segment
 from rapidmoe.store.bundle import Bundle, write_manifest
 from rapidmoe.store.loading import Embedding

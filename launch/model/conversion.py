@@ -10,11 +10,12 @@ import click
 
 from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.texts import digest
-from rapidmoe.launch import cache, hub, sources
-from rapidmoe.launch.hub import HubModel
-from rapidmoe.launch.preflight import software_lacking
-from rapidmoe.launch.progress import showing_progress
-from rapidmoe.launch.topology import discover_nodes
+from rapidmoe.launch.downloads import hub
+from rapidmoe.launch.downloads.hub import HubModel
+from rapidmoe.launch.hardware.preflight import software_lacking
+from rapidmoe.launch.hardware.topology import discover_nodes
+from rapidmoe.launch.model import cache, sources
+from rapidmoe.launch.reports.progress import showing_progress
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.models.architectures import recognize
 from rapidmoe.models.source import SourceModel

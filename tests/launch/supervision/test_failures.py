@@ -18,7 +18,7 @@ from support.launch import BIN, Server, alive, refused, wait_until
 
 ENDLESS = {"tokens": [5], "ignore_eos": True}
 SOON_S = 40  # room for a machine that stalls, and less than any timeout that could pass for the right cause
-HANGING = {"PYTHONPATH": str(Path(__file__).parents[1] / "support/hanging")}
+HANGING = {"PYTHONPATH": str(Path(__file__).parents[2] / "support/hanging")}
 NEVER_READY = HANGING | {"NEVER_LOADS": "GPU worker 0"}
 STOPPED = r" \(pid \d+\) was stopped by a signal"
 STALLED = r" \(pid \d+\) has made no progress for \d+ s"

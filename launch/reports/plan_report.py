@@ -9,9 +9,9 @@ from msgspec import Struct
 from rapidmoe.convert import cost
 from rapidmoe.coordinator.planner.numa import NumaMode
 from rapidmoe.coordinator.planner.speed import Speed, estimate
-from rapidmoe.launch import sources
+from rapidmoe.launch.hardware.topology import choose_devices
+from rapidmoe.launch.model import sources
 from rapidmoe.launch.planning import Hardware, plan_for, remedies
-from rapidmoe.launch.topology import choose_devices
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.profile import first_refine
 from rapidmoe.moe.recipes import ServedRecipe

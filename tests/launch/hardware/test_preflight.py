@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from rapidmoe.launch.gpus import Driver
-from rapidmoe.launch.preflight import cuda_mismatch
+from rapidmoe.launch.hardware.gpus import Driver
+from rapidmoe.launch.hardware.preflight import cuda_mismatch
 
 from support import tiny
 from support.hub import serving

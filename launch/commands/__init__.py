@@ -1,0 +1,1 @@
+"""Defines the commands and their flags."""

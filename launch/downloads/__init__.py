@@ -1,0 +1,1 @@
+"""Finds and downloads models on the Hugging Face hub."""

@@ -1,0 +1,1 @@
+"""Discovers the host's cores, memory and GPUs, and checks that they can serve."""

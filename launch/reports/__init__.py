@@ -1,0 +1,1 @@
+"""Builds what the commands print: plans, benchmarks, the doctor's findings and progress."""

@@ -1,0 +1,1 @@
+"""Opens the endpoints, and starts, watches and stops the server's processes."""

@@ -8,8 +8,9 @@ from rapidmoe.layers.config import GroupedQuery, ModelConfig
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.store.bundle import EMBEDDING, HEAD, layer_file, residual_file
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K
-from rapidmoe.weights.files import Q8_0, TensorSpec
+from rapidmoe.weights.files import Q8_0
 from rapidmoe.weights.planes import BLOCK_WEIGHTS, vector_bytes
+from rapidmoe.weights.tensor_spec import TensorSpec
 
 TensorSpecs = dict[str, TensorSpec]
 

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import logging
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 import numpy as np
@@ -21,6 +20,7 @@ from rapidmoe.weights.blocks import BlockExperts, Blocks
 from rapidmoe.weights.codes import CodedExperts
 from rapidmoe.weights.parallel import fill_rows
 from rapidmoe.weights.planes import ExpertSource
+from rapidmoe.weights.tensor_spec import TensorSpec
 
 log = logging.getLogger(__name__)
 
@@ -79,18 +79,6 @@ class Part:
         if "experts.noise" not in self.arrays:
             return 0.0, 1.0
         return float(self.arrays["experts.noise"][0]), float(self.arrays["experts.rough_gain"][0])
-
-
-class TensorSpec(NamedTuple):
-    """The place of a tensor that is yet to be written."""
-
-    kind: gguf.GGMLQuantizationType
-    shape: tuple[int, ...]
-
-    @property
-    def size_bytes(self) -> int:
-        weights, size = gguf.GGML_QUANT_SIZES[self.kind]
-        return math.prod(self.shape) // weights * size
 
 
 Appenders = dict[str, Callable[[NDArray[Any]], None]]

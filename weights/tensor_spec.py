@@ -1,0 +1,19 @@
+"""The type and shape of a tensor, which are known without its values."""
+
+import math
+from typing import NamedTuple
+
+import gguf
+
+
+class TensorSpec(NamedTuple):
+    """Describes a tensor. The shape is in torch's order and counts weights, not bytes."""
+
+    kind: gguf.GGMLQuantizationType
+    shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        """Returns the tensor's size in a GGUF file."""
+        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.kind]
+        return math.prod(self.shape) // block_weights * block_bytes

@@ -13,10 +13,8 @@ import zmq.asyncio
 from rapidmoe.coordinator.job import Job, Progress
 from rapidmoe.coordinator.scheduler import Scheduler, Sequence
 from rapidmoe.protocols.api import Phase, Times
-from rapidmoe.protocols.plan import Plan
+from rapidmoe.protocols.plan import MAX_RUNNING, Plan
 from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult
-
-MAX_RUNNING = 32
 
 _MAX_HOLD_S = 0.005
 

@@ -8,10 +8,10 @@ from weakref import WeakValueDictionary
 from rapidmoe.coordinator.chat.constraint import Constraint
 from rapidmoe.coordinator.chat.prompt import Prompt, Prompter
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
-from rapidmoe.coordinator.engine import MAX_RUNNING
 from rapidmoe.coordinator.job import Job
 from rapidmoe.coordinator.sandbox import Sandbox, SandboxPool
 from rapidmoe.protocols.api import Generate
+from rapidmoe.protocols.plan import MAX_RUNNING
 
 _MAX_PREPARING = 16
 _MAX_PREPARING_OF_A_HOST = 12  # A host can be any number of clients, by its connections or its `user`.

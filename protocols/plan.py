@@ -7,6 +7,7 @@ from msgspec import Struct
 PAGE_TOKENS = 32
 SPARE_PAGES = 1  # after the scheduler's, for the rows that pad a step
 STEP_ROWS = 512
+MAX_RUNNING = 32  # The scheduler runs at most this many sequences at once.
 
 KvBits = Literal[16, 8]
 Eviction = Literal["frequency", "score", "recent", "lru", "static"]
@@ -39,6 +40,7 @@ class GpuShare(Struct, frozen=True):
     other_bytes: int  # attention, routers, shared experts, dense layers and the head
     residual_bytes: int  # that it holds itself
     kv_bytes: int
+    state_bytes: int
     slot_bytes: int  # spare slots, and those that residuals are streamed through
     buffer_bytes: int  # an estimate of all that it holds only during a step
     free_bytes: int  # for all of those but the residuals
@@ -49,7 +51,8 @@ class GpuShare(Struct, frozen=True):
 
     @property
     def needed_bytes(self) -> int:
-        return self.cached_bytes + self.other_bytes + self.kv_bytes + self.slot_bytes + self.buffer_bytes
+        sequence_bytes = self.kv_bytes + self.state_bytes
+        return self.cached_bytes + self.other_bytes + sequence_bytes + self.slot_bytes + self.buffer_bytes
 
 
 class CpuShare(Struct, frozen=True):
@@ -81,6 +84,8 @@ class Plan(Struct, frozen=True):
     gpu_workers: tuple[GpuShare, ...]
     cpu_workers: tuple[CpuShare, ...]
     context: int
+    kv_pages: int  # The pool that all sequences share. Each paged layer holds these and `SPARE_PAGES` more.
+    state_slots: int  # Each recurrent layer holds exactly these. It is 0 for a model without recurrent state.
     kv_bits: KvBits
     step_rows: int  # the most that a step holds unless it is streamed, and so the most that a mailbox does
     transfers: Transfers
@@ -89,10 +94,6 @@ class Plan(Struct, frozen=True):
     host_bytes: int  # what the CPU workers hold, the embedding, the processes, and devices without memory of their own
     releases_files: bool  # the host has no room to keep the model's files cached as well
     shortages: tuple[str, ...]  # why it cannot be launched
-
-    @property
-    def kv_pages(self) -> int:
-        return pages_for(self.context)
 
     @property
     def steps_in_flight(self) -> int:

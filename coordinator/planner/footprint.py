@@ -25,7 +25,8 @@ class Footprint:
     experts: int
     width: int
     slice_neurons: int  # a slice starts at a multiple of this
-    page_bytes: int  # in one layer
+    page_bytes: Sequence[int]  # of one KV page; 0 in a layer without pages
+    state_bytes: Sequence[int]  # of one slot of recurrent state; 0 in a layer without any
     max_positions: int
     embedding_bytes: int = 0  # on the host
     row_bytes: int = 0  # of a hidden state
@@ -58,7 +59,8 @@ class Footprint:
             experts=config.experts,
             width=config.expert_width,
             slice_neurons=32 if recipe == "neuron" else BLOCK_WEIGHTS,
-            page_bytes=config.page_bytes(kv_bits),
+            page_bytes=[config.page_bytes(kv_bits)] * config.layers,
+            state_bytes=[0] * config.layers,
             max_positions=config.max_positions,
             embedding_bytes=embedding,
             row_bytes=4 * config.hidden,

@@ -35,6 +35,7 @@ _LEAST_SHARE = 0.75  # of its bases, that a partly resident layer keeps while ot
 _CUDA_BYTES = 640 << 20  # allowed for a CUDA context, its kernels and the graphs
 _GAPS_SHARE, _MOST_GAPS_BYTES = 0.03, 768 << 20  # of a GPU's free memory, left for its allocator's rounding and gaps
 _WORKER_BYTES, _CUDA_WORKER_BYTES = 256 << 20, 1 << 30  # of the host's memory, for a GPU worker's Python and torch
+MIN_STATE_SLOTS = 3
 _UNSEATED = CpuAffinity(None, (), False)
 
 
@@ -114,6 +115,7 @@ class _Planner:
         self._model, self._topology, self._devices, self._wishes = model, topology, devices, wishes
         self._cpu_workers = cpu_workers
         self.on_gpu = [device.name != "cpu" for device in devices]
+        self._state_slots = MIN_STATE_SLOTS if any(model.state_bytes) else 0
         self._layers = range(len(model.other_bytes))
         workers = (model.mailbox_bytes + (_CUDA_WORKER_BYTES if cuda else _WORKER_BYTES) for cuda in self.on_gpu)
         self._host_bytes = model.all_residuals(self._layers) + model.embedding_bytes + sum(workers)
@@ -173,7 +175,8 @@ class _Planner:
         host_bytes = self._host_bytes + sum(own) + sum(cpu.base_bytes for cpu in cpus) + links + len(gpus) * trays
         files = sum(model.other_bytes) + model.all_bases(self._layers) + model.all_residuals(self._layers)
         return Plan(
-            *(tuple(gpus), tuple(cpus), context, self._wishes.kv_bits, rows, transfers, mode, 0, host_bytes),
+            *(tuple(gpus), tuple(cpus), context, pages_for(context), self._state_slots),
+            *(self._wishes.kv_bits, rows, transfers, mode, 0, host_bytes),
             releases_files=host_bytes + files > topology.free_bytes,
             shortages=self._shortages(gpus, host_bytes),
         ), lack
@@ -181,7 +184,8 @@ class _Planner:
     def _gpu_shares(self, context: int, way: MemoryStrategy, shared_fraction: float) -> list[GpuShare]:
         """Layers are divided by all that they take or, if that leaves a device short, by all but their bases."""
         model = self._model
-        kv_bytes = (pages_for(context) + SPARE_PAGES) * model.page_bytes
+        kv_bytes = [(pages_for(context) + SPARE_PAGES) * size for size in model.page_bytes]
+        state_bytes = [self._state_slots * size for size in model.state_bytes]
         streamed = 2 * model.group * model.residual_bytes * way.streams
         chunk = 3 * min(CHUNK_ROWS, context) * model.row_bytes * way.streams
         buffers = [
@@ -192,7 +196,8 @@ class _Planner:
 
         def share(index: int, run: range) -> GpuShare:
             device, other = self._devices[index], sum(model.other_bytes[layer] for layer in run)
-            bases, room = model.all_bases(run), capacities[index] - other - len(run) * kv_bytes
+            kv, state = sum(kv_bytes[layer] for layer in run), sum(state_bytes[layer] for layer in run)
+            bases, room = model.all_bases(run), capacities[index] - other - kv - state
             if (fraction := self._wishes.expert_cache) is not None or not device.free_bytes:
                 room = int(bases * (shared_fraction if fraction is None else fraction))
             elif room < bases:
@@ -200,14 +205,16 @@ class _Planner:
             partial = share_out(model, run, room, way.least_share)
             return GpuShare(
                 *(device.name, tuple(run), partial, _UNSEATED, (), bases, cached_bytes(model, run, partial), other, 0),
-                *(len(run) * kv_bytes, streamed + spare_bytes(model, list(partial)), buffers[index], self._free[index]),
+                *(kv, state, streamed + spare_bytes(model, list(partial)), buffers[index], self._free[index]),
             )
 
         options = []
         for counted in (model.experts, 0):
             costs = tuple(
-                other + counted * base + kv_bytes
-                for other, base in zip(model.other_bytes, model.base_bytes, strict=True)
+                other + counted * base + kv + state
+                for other, base, kv, state in zip(
+                    model.other_bytes, model.base_bytes, kv_bytes, state_bytes, strict=True
+                )
             )
             options.append([share(index, run) for index, run in enumerate(partition(costs, capacities))])
             if all(each.needed_bytes <= each.free_bytes for each in options[-1]):

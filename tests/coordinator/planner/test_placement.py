@@ -13,7 +13,9 @@ from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 
 GIB = 2**30
 BASES = [0] * 3 + [8 << 20] * 58
-MODEL = Footprint([GIB // 2] * 3 + [0] * 57 + [GIB], BASES, BASES, 12 << 20, 256, 2048, 32, 36864, 163840)
+MODEL = Footprint(
+    [GIB // 2] * 3 + [0] * 57 + [GIB], BASES, BASES, 12 << 20, 256, 2048, 32, [36864] * 61, [0] * 61, 163840
+)
 
 
 def host(node_gib=(256, 256), card_gib=(24,) * 7):
@@ -47,7 +49,7 @@ def test_layers_follow_free_bytes_and_residuals_follow_their_device():
     assert len(plan.gpu_workers[2].layers) <= 4
     for share, device in zip(plan.gpu_workers, topology.devices, strict=True):
         refiner = plan.cpu_workers[share.cpu_workers[0]]
-        assert share.weight_bytes + len(share.layers) * plan.kv_pages * MODEL.page_bytes <= device.free_bytes
+        assert share.weight_bytes + len(share.layers) * plan.kv_pages * MODEL.page_bytes[0] <= device.free_bytes
         assert set(share.layers) - {0, 1, 2} <= set(refiner.layers)
         assert (refiner.affinity.node, refiner.affinity.cpus) == (device.node, topology.nodes[device.node].cpus)
     assert sum(share.weight_bytes for share in plan.cpu_workers) == 58 * 3 * GIB

@@ -8,7 +8,7 @@ from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.job import Job
 from rapidmoe.coordinator.scheduler import Sequence
 from rapidmoe.protocols.plan import Plan
-from rapidmoe.protocols.steps import Sampling
+from rapidmoe.protocols.steps import SamplingParams
 
 _TIMED_STEPS = 4
 
@@ -26,7 +26,7 @@ def break_even(split_s: float, streamed_s: dict[int, float], chunk_rows: int) ->
 async def measure_break_even(engine: Engine, plan: Plan, vocab_size: int, refine: float) -> int | None:
     async def seconds(rows: int, streamed: bool) -> float:
         tokens = random.Random(rows).choices(range(vocab_size), k=rows)
-        sequence = Sequence(tokens, refine, rows, Sampling(temperature=0), stream_from=1 if streamed else None)
+        sequence = Sequence(tokens, refine, rows, SamplingParams(temperature=0), stream_from=1 if streamed else None)
         began = time.perf_counter()
         with engine.running(sequence, job := Job()):
             while (progress := await job.next()) and progress.segment.end < rows:

@@ -2,7 +2,7 @@
 
 from array import array
 
-from rapidmoe.protocols.steps import Seen
+from rapidmoe.protocols.steps import TokenCounts
 
 
 class History:
@@ -19,5 +19,5 @@ class History:
             self._answer_counts.append(0)
         self._answer_counts[self._places[token]] += 1
 
-    def seen(self) -> Seen:
-        return Seen(self._tokens.tobytes(), self._answer_counts.tobytes())
+    def seen(self) -> TokenCounts:
+        return TokenCounts(self._tokens.tobytes(), self._answer_counts.tobytes())

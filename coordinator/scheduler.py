@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rapidmoe.coordinator.history import History
 from rapidmoe.coordinator.pages import Filled, PagePool
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
-from rapidmoe.protocols.steps import SampleRequest, Sampling, ScoreRequest, Segment
+from rapidmoe.protocols.steps import SampleRequest, SamplingParams, ScoreRequest, Segment
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Sequence:
     tokens: list[int]  # the model's input so far; drawn tokens join it
     refine: float
     decode_from: int
-    task: Sampling | ScoreRequest  # draw after the last token, or score every position
+    task: SamplingParams | ScoreRequest  # draw after the last token, or score every position
     client: Hashable = None
     stream_from: int | None = None  # its prompt is streamed if so many of its tokens have to be computed
     shares: bool = False  # it takes pages that others have filled, and leaves its own to them
@@ -36,7 +36,7 @@ class Sequence:
     out_of_turn: bool = False  # It was last admitted while another, whose turn it was, waited for pages.
 
     def __post_init__(self) -> None:
-        penalises = isinstance(self.task, Sampling) and self.task.penalises
+        penalises = isinstance(self.task, SamplingParams) and self.task.penalises
         self._history = History(self.tokens) if penalises else None
 
     @property

@@ -37,7 +37,7 @@ from rapidmoe.protocols.api import (
 )
 from rapidmoe.protocols.control import CoordinatorStart
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.protocols.steps import Counts, Sampling, ScoreRequest
+from rapidmoe.protocols.steps import Counts, SamplingParams, ScoreRequest
 from rapidmoe.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
@@ -293,7 +293,7 @@ def _cache_scope(request: Generate, job: Job) -> Hashable:
     return job.origin.host, request.cache_salt, None if request.cache_salt else job.origin.user
 
 
-def _sampling_of(request: Generate, model_defaults: SamplingOptions) -> Sampling:
+def _sampling_of(request: Generate, model_defaults: SamplingOptions) -> SamplingParams:
     given = {
         name: value
         for options in (model_defaults, request)
@@ -301,4 +301,4 @@ def _sampling_of(request: Generate, model_defaults: SamplingOptions) -> Sampling
         if (value := getattr(options, name)) is not None
     }
     seed = secrets.randbits(63) if request.seed is None or request.seed in _RANDOM_SEEDS else request.seed
-    return Sampling(**given, seed=seed)
+    return SamplingParams(**given, seed=seed)

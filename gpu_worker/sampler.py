@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from rapidmoe.gpu_worker.replay import Floats
-from rapidmoe.protocols.steps import SampleRequest, Sampling, Seen
+from rapidmoe.protocols.steps import SampleRequest, SamplingParams, TokenCounts
 
 _GREEDY_BELOW = 1e-5
 _RUN = 256
@@ -34,7 +34,7 @@ def sample(logits: Floats, draw: SampleRequest, position: int) -> int:
     return pick if tokens is None else int(tokens[pick])
 
 
-def _penalise(logits: Floats, sampling: Sampling, seen: Seen) -> Floats:
+def _penalise(logits: Floats, sampling: SamplingParams, seen: TokenCounts) -> Floats:
     """Repetition counts the prompt too, as in transformers; presence and frequency only the answer, as at OpenAI."""
     tokens = np.frombuffer(seen.tokens, np.int32)
     counts = np.frombuffer(seen.answer_counts, np.int32)

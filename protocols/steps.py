@@ -10,7 +10,7 @@ from rapidmoe.protocols.api import Phase, Times
 NO_SLOT = -1
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
+class SamplingParams(Struct, frozen=True, kw_only=True):
     """The defaults apply where neither a request nor the model's files set a parameter."""
 
     temperature: float = 0.7
@@ -27,7 +27,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
-class Seen(Struct, frozen=True):
+class TokenCounts(Struct, frozen=True):
     """The distinct tokens of a sequence. Both fields are arrays of int32, of the same length."""
 
     tokens: bytes
@@ -37,8 +37,8 @@ class Seen(Struct, frozen=True):
 class SampleRequest(Struct, frozen=True, tag=True):
     """Sample a token after the segment's last row."""
 
-    sampling: Sampling
-    seen: Seen | None = None  # It is given if a penalty needs it.
+    sampling: SamplingParams
+    seen: TokenCounts | None = None  # It is given if a penalty needs it.
     allowed: bytes | None = None  # a bit for each token, lowest first
     logprobs: int | None = None  # report the token's, and those of so many of the likeliest
 

@@ -7,12 +7,12 @@ import pytest
 
 from rapidmoe.coordinator.scheduler import Scheduler, Sequence
 from rapidmoe.protocols.plan import PAGE_TOKENS
-from rapidmoe.protocols.steps import SampleRequest, Sampling
+from rapidmoe.protocols.steps import SampleRequest, SamplingParams
 
 
 def sequence(tokens, streamed=False, refine=1, **options):
     options = {"stream_from": 1 if streamed else None} | options
-    return Sequence(list(tokens), refine, len(tokens), Sampling(), **options)
+    return Sequence(list(tokens), refine, len(tokens), SamplingParams(), **options)
 
 
 def finish(scheduler, owner, answer=()):
@@ -141,7 +141,7 @@ def test_overtakers_that_grow_and_preempt_each_other_do_not_starve_a_long_reques
 def test_what_a_penalty_adds_to_a_step_does_not_grow_with_the_history():
     def step_bytes(length):
         tokens = [token % 100 for token in range(length)]
-        penalised = Sequence(tokens, 1, length, Sampling(repetition_penalty=1.1))
+        penalised = Sequence(tokens, 1, length, SamplingParams(repetition_penalty=1.1))
         return len(msgspec.msgpack.encode(penalised.take(length).output))
 
     assert step_bytes(30_000) == step_bytes(300)

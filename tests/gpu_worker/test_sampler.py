@@ -7,7 +7,7 @@ import transformers
 
 from rapidmoe.coordinator.history import History
 from rapidmoe.gpu_worker.sampler import sample
-from rapidmoe.protocols.steps import SampleRequest, Sampling
+from rapidmoe.protocols.steps import SampleRequest, SamplingParams
 
 HISTORY = [3, 3, 11, 20]
 
@@ -41,7 +41,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, proces
     logits = torch.randn(24)
     logits[3] = 2
     expected = transformers.LogitsProcessorList(processors)(torch.tensor([HISTORY]), logits[None])[0].softmax(-1)
-    draw = SampleRequest(Sampling(**{"temperature": 1, "seed": 0} | options), seen(HISTORY, prompt_length=2))
+    draw = SampleRequest(SamplingParams(**{"temperature": 1, "seed": 0} | options), seen(HISTORY, prompt_length=2))
     found = (
         torch.tensor([sample(logits.numpy(), draw, position) for position in range(4000)]).bincount(minlength=24) / 4000
     )
@@ -54,7 +54,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(options, proces
     [({}, 1), ({"frequency_penalty": 0.06}, 2), ({"presence_penalty": 0.5}, 0), ({"presence_penalty": 0.15}, 1)],
 )
 def test_presence_and_frequency_count_only_the_answer(options, winner):
-    draw = SampleRequest(Sampling(temperature=0, **options), seen([0, 0, 1, 1, 1, 2], prompt_length=2))
+    draw = SampleRequest(SamplingParams(temperature=0, **options), seen([0, 0, 1, 1, 1, 2], prompt_length=2))
     assert sample(np.float32([0.7, 1.0, 0.9]), draw, 6) == winner
 
 
@@ -63,6 +63,6 @@ def test_draws_from_a_large_vocabulary_follow_their_chances():
     chances = {0: 0.1, 255: 0.2, 256: 0.05, 800: 0.25, 1023: 0.1, 1280: 0.3}
     logits = np.full(1281, -1e4, np.float32)
     logits[list(chances)] = np.log(list(chances.values()))
-    draw = SampleRequest(Sampling(temperature=1, seed=0))
+    draw = SampleRequest(SamplingParams(temperature=1, seed=0))
     found = Counter(sample(logits, draw, position) for position in range(4000))
     assert {token: count / 4000 for token, count in found.items()} == pytest.approx(chances, abs=0.025)

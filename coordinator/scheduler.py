@@ -36,7 +36,7 @@ class Sequence:
     out_of_turn: bool = False  # It was last admitted while another, whose turn it was, waited for pages.
 
     def __post_init__(self) -> None:
-        penalises = isinstance(self.task, SamplingParams) and self.task.penalises
+        penalises = isinstance(self.task, SamplingParams) and self.task.has_penalties
         self._history = History(self.tokens) if penalises else None
 
     @property
@@ -76,8 +76,15 @@ class Sequence:
         elif self.awaiting:
             seen = self._history.seen() if self._history else None
             output = SampleRequest(self.task, seen, self.allowed, self.logprobs)
+        decodes = isinstance(output, SampleRequest) and count == 1 and start >= self.decode_from
         return Segment(
-            self.tokens[start:end], start, self.pages[: pages_for(end)], self.refine, self.decode_from, output
+            self.tokens[start:end],
+            start,
+            self.pages[: pages_for(end)],
+            self.refine,
+            self.decode_from,
+            output,
+            phase="decode" if decodes else "prefill",
         )
 
 

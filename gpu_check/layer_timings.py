@@ -23,6 +23,7 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.moe.profile import Profile, first_refine
+from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.plan import KvBits, pages_for
 from rapidmoe.protocols.printing import table
 from rapidmoe.protocols.steps import Segment
@@ -96,7 +97,7 @@ class LayerBenchmark:
     def steps(self, dial: float) -> Iterator[StepTiming]:
         sizes = self._sizes
         for rows in sizes.decode_rows:
-            segments = [_segment(1, sizes.decode_context, dial, sequence) for sequence in range(rows)]
+            segments = [_segment(1, sizes.decode_context, dial, sequence, phase="decode") for sequence in range(rows)]
             yield self._time("decode", rows, sizes.decode_context, partial(self._stage.run, segments), sizes.tokens)
         for context in sizes.prefill_contexts:
             prefill = partial(self._stage.run, [_segment(sizes.prefill_rows, context, dial)])
@@ -133,11 +134,11 @@ class LayerBenchmark:
         return sum(tray.busy_ns for tray in (self._mailbox.refining, *self._mailbox.staging)) / 1e9
 
 
-def _segment(rows: int, context: int, dial: float, sequence: int = 0) -> Segment:
+def _segment(rows: int, context: int, dial: float, sequence: int = 0, phase: Phase = "prefill") -> Segment:
     """Sequences of one length have pages of their own."""
     count = pages_for(context + rows)
     pages = list(range(sequence * count, (sequence + 1) * count))
-    return Segment([0] * rows, start=context, pages=pages, refine=dial, decode_from=0, output=None)
+    return Segment([0] * rows, start=context, pages=pages, refine=dial, decode_from=0, output=None, phase=phase)
 
 
 def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str]:

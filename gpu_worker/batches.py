@@ -13,7 +13,8 @@ RowCounts = NDArray[np.int32]  # [rows, COUNTS]: each row's `Counts`
 
 
 def only_decodes(segments: list[Segment]) -> bool:
-    return all(len(segment.tokens) == 1 for segment in segments)
+    """Tells whether every segment decodes a single token, which is what a recorded graph can replay."""
+    return all(segment.phase == "decode" and len(segment.tokens) == 1 for segment in segments)
 
 
 def in_pieces(segment: Segment, rows: int) -> list[Segment]:

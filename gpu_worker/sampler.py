@@ -1,4 +1,4 @@
-"""Draws a token. It keeps no state: the draw depends only on the logits, the seed and the position."""
+"""Samples a token. It keeps no state: the result depends only on the logits, the request and the position."""
 
 import hashlib
 
@@ -7,65 +7,84 @@ import numpy as np
 from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.protocols.steps import SampleRequest, SamplingParams, TokenCounts
 
-_GREEDY_BELOW = 1e-5
-_RUN = 256
+_GREEDY_BELOW_TEMPERATURE = 1e-5
+_BLOCK_TOKENS = 256
 
 
-def sample(logits: Floats, draw: SampleRequest, position: int) -> int:
-    """Penalties and the grammar's mask, then temperature, `top_k`, `top_p` and `min_p`, in that order."""
-    sampling = draw.sampling
-    if draw.seen:
-        logits = _penalise(logits, sampling, draw.seen)
-    if draw.allowed is not None:
-        allowed = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
+def sample(logits: Floats, request: SampleRequest, position: int) -> int:
+    """Applies the penalties, the grammar's mask, the temperature, `top_k`, `top_p` and `min_p`, in that order."""
+    params = request.sampling
+    if request.token_counts:
+        logits = _apply_penalties(logits, params, request.token_counts)
+    if request.token_mask is not None:
+        allowed = np.unpackbits(np.frombuffer(request.token_mask, np.uint8), count=len(logits), bitorder="little")
         logits = np.where(allowed, logits, np.float32(-np.inf))
-    if sampling.temperature < _GREEDY_BELOW:
+    if params.temperature < _GREEDY_BELOW_TEMPERATURE:
         return int(logits.argmax())
 
-    tokens = None
-    if 0 < sampling.top_k < len(logits):
-        tokens = np.sort(logits.argpartition(-sampling.top_k)[-sampling.top_k :])
-        logits = logits[tokens]
-    odds = logits - logits.max()  # against the likeliest
-    np.exp(np.divide(odds, sampling.temperature, out=odds), out=odds)
-    if sampling.top_p < 1 or sampling.min_p > 0:
-        odds *= odds >= max(_nucleus_floor(odds, sampling.top_p), sampling.min_p)
-    pick = _pick(odds, _uniform(sampling.seed, position))
-    return pick if tokens is None else int(tokens[pick])
+    top_tokens = None
+    if 0 < params.top_k < len(logits):
+        top_tokens = np.sort(logits.argpartition(-params.top_k)[-params.top_k :])
+        logits = logits[top_tokens]
+
+    # The weights are probabilities relative to that of the top token, which is also how `min_p` is defined.
+    weights = logits - logits.max()
+    np.divide(weights, params.temperature, out=weights)
+    np.exp(weights, out=weights)
+    if params.top_p < 1 or params.min_p > 0:
+        cutoff = max(_top_p_cutoff(weights, params.top_p), params.min_p)
+        weights *= weights >= cutoff  # This zeroes the rest without the branch per token that a masked store takes.
+    index = _inverse_cdf(weights, _uniform(params.seed, position))
+    return index if top_tokens is None else int(top_tokens[index])
 
 
-def _penalise(logits: Floats, sampling: SamplingParams, seen: TokenCounts) -> Floats:
-    """Repetition counts the prompt too, as in transformers; presence and frequency only the answer, as at OpenAI."""
-    tokens = np.frombuffer(seen.tokens, np.int32)
-    counts = np.frombuffer(seen.answer_counts, np.int32)
+def _apply_penalties(logits: Floats, params: SamplingParams, token_counts: TokenCounts) -> Floats:
+    """Returns a penalized copy of the logits.
+
+    The repetition penalty counts the prompt too, as in transformers. The presence and frequency penalties count only
+    the answer, as in OpenAI's API.
+    """
+    tokens = np.frombuffer(token_counts.tokens, np.int32)
+    answer_counts = np.frombuffer(token_counts.answer_counts, np.int32)
     values = logits[tokens]
-    values = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
-    answered = np.flatnonzero(counts)
-    values[answered] -= counts[answered] * sampling.frequency_penalty + sampling.presence_penalty
-    penalised = logits.copy()
-    penalised[tokens] = values
-    return penalised
+    values = np.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
+    in_answer = np.flatnonzero(answer_counts)
+    values[in_answer] -= answer_counts[in_answer] * params.frequency_penalty + params.presence_penalty
+    penalized = logits.copy()
+    penalized[tokens] = values
+    return penalized
 
 
-def _nucleus_floor(odds: Floats, top_p: float) -> float:
-    """The least odds among the fewest tokens that together reach `top_p`."""
+def _top_p_cutoff(weights: Floats, top_p: float) -> float:
+    """Returns the smallest weight among the fewest tokens that together reach `top_p`."""
     if top_p == 1:
         return 0.0
-    # Tokens below this add up to less than 1 - top_p, so only the others need sorting.
-    total = float(odds.sum())
-    ranked = np.sort(odds[odds >= min((1 - top_p) * total / len(odds), 1)])[::-1]
-    return float(ranked[min(int(ranked.cumsum(dtype=float).searchsorted(top_p * total)), len(ranked) - 1)])
+    total = float(weights.sum())
+    # The tokens below this bound add up to less than 1 - top_p, so only the others need sorting.
+    bound = min((1 - top_p) * total / len(weights), 1)
+    descending = np.sort(weights[weights >= bound])[::-1]
+    last = int(descending.cumsum(dtype=float).searchsorted(top_p * total))
+    return float(descending[min(last, len(descending) - 1)])
 
 
-def _pick(odds: Floats, share: float) -> int:
-    """Where their running sum reaches that share of the whole. It is slow, so it is first taken over runs of them."""
-    ends = np.add.reduceat(odds, np.arange(0, len(odds), _RUN)).cumsum(dtype=float)
-    run = int(ends.searchsorted(goal := share * ends[-1]))
-    before, within = ends[run - 1] if run else 0, odds[run * _RUN : (run + 1) * _RUN].cumsum(dtype=float)
-    return run * _RUN + int(within.searchsorted((goal - before) / (ends[run] - before) * within[-1]))
+def _inverse_cdf(weights: Floats, quantile: float) -> int:
+    """Returns the index at which the running sum of the weights reaches a fraction of their total.
+
+    A running sum over a whole vocabulary is slow, so this finds the block first, and then the index within it.
+    """
+    block_sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK_TOKENS))
+    sums_after_block = block_sums.cumsum(dtype=float)
+    target = quantile * sums_after_block[-1]
+    block = int(sums_after_block.searchsorted(target))
+
+    sum_before_block = sums_after_block[block - 1] if block else 0
+    quantile_in_block = (target - sum_before_block) / (sums_after_block[block] - sum_before_block)
+    first = block * _BLOCK_TOKENS
+    sums_in_block = weights[first : first + _BLOCK_TOKENS].cumsum(dtype=float)
+    return first + int(sums_in_block.searchsorted(quantile_in_block * sums_in_block[-1]))
 
 
 def _uniform(seed: int, position: int) -> float:
-    """In (0, 1], so that a token with no chance is never drawn."""
+    """Returns a pseudorandom number in (0, 1]. It is never 0, so a token of zero weight is never sampled."""
     digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=6).digest()
     return (int.from_bytes(digest) + 1) / 2**48

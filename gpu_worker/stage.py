@@ -16,6 +16,7 @@ from rapidmoe.kernels.device import Cache, Device
 from rapidmoe.models.decoder import Layer, build_layer, gating_of
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.split import Split, load_split, named_rule, per_token
+from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.plan import SPARE_PAGES, KvBits, pages_for
 from rapidmoe.protocols.steps import COUNTS, Segment
 from rapidmoe.store.bundle import layer_file
@@ -126,7 +127,9 @@ class Stage:
 
     def _filler(self, rows: int) -> Segment:
         """Rows that refine nothing, and whose keys go to the spare page."""
-        return Segment([0] * rows, 0, [self._kv_pages] * pages_for(rows), refine=0, decode_from=0, output=None)
+        pages = [self._kv_pages] * pages_for(rows)
+        phase: Phase = "decode" if rows == 1 else "prefill"
+        return Segment([0] * rows, 0, pages, refine=0, decode_from=0, output=None, phase=phase)
 
     def _upload(self, segments: list[Segment], x: Floats) -> tuple[Tensor, Batch]:
         batch = self._batch(segments, max(len(segment.pages) for segment in segments)).batch

@@ -1,4 +1,4 @@
-"""What the coordinator sends every GPU worker for each step, and what they send back."""
+"""Defines the steps that the coordinator sends to every GPU worker, and the results that they send back."""
 
 from operator import add
 
@@ -11,7 +11,7 @@ NO_SLOT = -1
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
-    """The defaults apply where neither a request nor the model's files set a parameter."""
+    """Says how to sample. The defaults apply where neither a request nor the model's files set a parameter."""
 
     temperature: float = 0.7
     top_p: float = 1.0
@@ -23,28 +23,28 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     seed: int = 0
 
     @property
-    def penalises(self) -> bool:
+    def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
 class TokenCounts(Struct, frozen=True):
-    """The distinct tokens of a sequence. Both fields are arrays of int32, of the same length."""
+    """Lists the distinct tokens of a sequence, for the penalties. Both fields are int32 arrays of the same length."""
 
     tokens: bytes
     answer_counts: bytes  # They tell how often each token is in the answer.
 
 
 class SampleRequest(Struct, frozen=True, tag=True):
-    """Sample a token after the segment's last row."""
+    """Asks for one token to be sampled after the segment's last row."""
 
     sampling: SamplingParams
-    seen: TokenCounts | None = None  # It is given if a penalty needs it.
-    allowed: bytes | None = None  # a bit for each token, lowest first
-    logprobs: int | None = None  # report the token's, and those of so many of the likeliest
+    token_counts: TokenCounts | None = None  # They are given if a penalty needs them.
+    token_mask: bytes | None = None  # It has a bit for each token, lowest first, which is set if the token is allowed.
+    logprobs: int | None = None  # If it is given, the logprobs of the token and of so many top tokens are reported.
 
 
 class ScoreRequest(Struct, frozen=True, tag=True):
-    """Score these tokens, one after each row."""
+    """Asks for the logprobs of these tokens, one after each row, and optionally for all logits."""
 
     tokens: list[int]
     logits: bool
@@ -58,17 +58,18 @@ class PageCopy(Struct, frozen=True):
 
 
 class Segment(Struct, frozen=True):
-    """Consecutive tokens of one sequence: a chunk of its prompt, or its newest token."""
+    """Holds consecutive tokens of one sequence: a chunk of its prompt, or its newest tokens."""
 
     tokens: list[int]
-    start: int
-    pages: list[int]
+    start: int  # This is the position of the first token.
+    pages: list[int]  # This is the sequence's page table, up to the last token.
     refine: float
-    decode_from: int  # the first position that takes the decode phase's thresholds
+    decode_from: int  # This is the first position that takes the decode phase's thresholds.
     output: SampleRequest | ScoreRequest | None
     read_slot: int = NO_SLOT  # It holds the recurrent state before these tokens. Without one, that state is zeros.
     write_slot: int = NO_SLOT  # It receives the recurrent state after them. Without one, that state is dropped.
     page_copy: PageCopy | None = None  # It is made before the step runs.
+    phase: Phase = "prefill"  # It is "decode" if the first token has just been sampled.
 
     @property
     def end(self) -> int:
@@ -76,24 +77,26 @@ class Segment(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
-    id: int  # counts from 0, without gaps
-    segments: list[Segment]  # with none, each worker in turn measures what its cache needs to know
-    streamed: bool = False  # then it has one
-    warm_up: bool = False  # its tokens are made up, so the caches must learn nothing from it
+    """Describes one forward pass. Every worker runs the steps in the order of their ids."""
+
+    id: int  # The ids count from 0, without gaps.
+    segments: list[Segment]  # If there are none, each worker in turn measures the costs that its expert cache needs.
+    streamed: bool = False  # A step of streamed prefill has one segment.
+    warm_up: bool = False  # Its tokens are made up, so the expert caches must learn nothing from it.
 
     @property
     def phase(self) -> Phase:
-        """A step with any row of a prompt counts as prefill."""
-        return "decode" if all(len(s.tokens) == 1 and s.start >= s.decode_from for s in self.segments) else "prefill"
+        """Returns "prefill" if any segment is prefill."""
+        return "decode" if all(segment.phase == "decode" for segment in self.segments) else "prefill"
 
 
 class Counts(Struct, frozen=True):
-    """Over all layers."""
+    """Counts the work on routed experts, summed over all layers."""
 
-    refined: int = 0  # neurons
-    missed: int = 0  # routed experts that were not cached
-    copied: int = 0  # of those, the ones that were brought to the device when their layer came
-    prefetched: int = 0  # and the ones that were brought before
+    refined: int = 0  # These neurons were refined.
+    missed: int = 0  # These routed experts were not in the expert cache.
+    copied: int = 0  # Of the missed experts, these were copied to the device when their layer came.
+    prefetched: int = 0  # Of the missed experts, these were copied earlier.
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*map(add, astuple(self), astuple(other)))
@@ -103,17 +106,19 @@ COUNTS = len(Counts.__struct_fields__)
 
 
 class Outcome(Struct, frozen=True):
-    """Of one segment."""
+    """Holds the result of one segment."""
 
-    counts: Counts  # of all its rows
-    finite: bool = True
-    tokens: list[int] = []  # the drawn token, or the likeliest after each scored row
+    counts: Counts  # They are summed over its rows.
+    finite: bool = True  # It is false if a logit was NaN or infinite.
+    tokens: list[int] = []  # This is the sampled token, or the top token after each scored row.
     logprobs: list[float] = []
     logits: bytes = b""
-    likeliest: list[tuple[int, float]] = []  # of a draw: tokens and their logprobs
+    likeliest: list[tuple[int, float]] = []  # These are the top tokens at a sampled position, with their logprobs.
 
 
 class StepResult(Struct, frozen=True):
+    """Holds one worker's report on a step."""
+
     phase: Phase
-    times: Times  # this worker's share
-    outcomes: list[Outcome] | None  # only the last worker has them
+    times: Times  # They cover only this worker's part of the step.
+    outcomes: list[Outcome] | None  # Only the last worker has them.

@@ -35,7 +35,10 @@ def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe
         monkeypatch.setattr(device, "graph_rows", [])
         monkeypatch.setattr(device, "warm_up", lambda step: None)
         stage = Stage(device, bundle, [0], 1, 1)
-        added = (stage.run([Segment([0], n, [0], 8, 0, None)], x)[0] - x for n, x in enumerate(inputs.numpy()))
+        added = (
+            stage.run([Segment([0], n, [0], 8, 0, None, phase="decode")], x)[0] - x
+            for n, x in enumerate(inputs.numpy())
+        )
         return list(map(torch.from_numpy, added))
 
     config, host = config_of(settings, layers=1, dense_layers=0), make_host()

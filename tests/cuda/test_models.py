@@ -39,7 +39,15 @@ def run_steps(device, bundle, refine):
     tokens, embedding, outcomes = iter(tiny.random_tokens(99)), Embedding(bundle), []
     for step in STEPS:
         segments = [
-            Segment([next(tokens) for _ in range(count)], start, [2 - page], refine, 0, ScoreRequest([0] * count, True))
+            Segment(
+                [next(tokens) for _ in range(count)],
+                start,
+                [2 - page],
+                refine,
+                0,
+                ScoreRequest([0] * count, True),
+                phase="decode" if count == 1 else "prefill",
+            )
             for page, start, count in step
         ]
         x = embedding([token for segment in segments for token in segment.tokens])
@@ -96,7 +104,7 @@ def test_a_decode_step_is_one_replay_and_filler_never_joins_an_average(gpu, simu
         stage, replayed = Stage(device, bundle, [0], 9, ROWS), []
         for rows in (1, 2, 3, 7, 8, 9):
             simulation.launches, simulation.replays = [], 0
-            segments = [Segment([0], 0, [n], 1, 0, None) for n in range(rows)]
+            segments = [Segment([0], 0, [n], 1, 0, None, phase="decode") for n in range(rows)]
             out, _ = stage.run(segments, torch.randn(rows, 256).numpy())
             assert np.isfinite(out).all(1).tolist() == [True] * rows
             assert simulation.replays == (not simulation.launches)

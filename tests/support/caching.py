@@ -82,7 +82,10 @@ def run_steps(stage, x, lengths, refine, streamed=0):
     """One sequence, of which the first `streamed` steps are. Returns what the layers add, and each row's counts."""
     outs, counts, start = [], [], 0
     for step, rows in enumerate(part.numpy() for part in torch.split(x, lengths)):
-        segment = Segment([0] * len(rows), start, list(range(pages_for(start + len(rows)))), refine, len(x), None)
+        phase = "decode" if len(rows) == 1 else "prefill"
+        segment = Segment(
+            [0] * len(rows), start, list(range(pages_for(start + len(rows)))), refine, len(x), None, phase=phase
+        )
         out, count = stage.stream(segment, rows) if step < streamed else stage.run([segment], rows)
         outs.append(out - rows)
         counts.append(count)

@@ -87,13 +87,15 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
         for rows in (*device.graph_rows, 64):
             device.linear(torch.empty(rows, config.hidden, device=META), head)
 
-    def step(lengths, start):
-        segments = [Segment([0] * n, start, list(range(pages_for(start + n))), 1, 0, None) for n in lengths]
+    def step(lengths, start, phase="prefill"):
+        segments = [
+            Segment([0] * n, start, list(range(pages_for(start + n))), 1, 0, None, phase=phase) for n in lengths
+        ]
         stages[0].run(segments, torch.empty(sum(lengths), config.hidden).numpy())
 
     return {
         "start": launches_of(start),
-        "decode": launches_of(lambda: [step([1] * rows, 999) for rows in range(1, 9)]),
+        "decode": launches_of(lambda: [step([1] * rows, 999, "decode") for rows in range(1, 9)]),
         "prefill": launches_of(lambda: [step(n, 0) for n in ([2], [7, 1], [9], [1] * 32, [100, 1], [STEP_ROWS])]),
     }
 

@@ -1,4 +1,4 @@
-"""Gives each request its prompt and its grammar, both from sandboxes, and shares those fairly among clients."""
+"""Prepares each request's prompt and grammar in a sandbox, and shares the sandboxes fairly among clients."""
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable, Sequence
@@ -13,79 +13,107 @@ from rapidmoe.coordinator.sandbox import Sandbox, SandboxPool
 from rapidmoe.protocols.api import Generate
 from rapidmoe.protocols.plan import MAX_RUNNING
 
+# These limit how many requests are in preparation at once. A host has a limit of its own because it can pose as any
+# number of clients, by opening connections or by changing its `user`.
 _MAX_PREPARING = 16
-_MAX_PREPARING_OF_A_HOST = 12  # A host can be any number of clients, by its connections or its `user`.
-_MAX_PREPARING_OF_A_CLIENT = 8
+_MAX_PREPARING_PER_HOST = 12
+_MAX_PREPARING_PER_CLIENT = 8
 
 
-class _Workspace:
-    """The state of one sandbox. Its methods run there."""
+class _SandboxState:
+    """Holds the state of one sandbox. Its methods run inside that sandbox."""
 
-    def __init__(self, vocabulary: Vocabulary, context: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, context_tokens: int) -> None:
         self._vocabulary = vocabulary
-        self._prompter = Prompter(vocabulary.tokenizer, context)
+        self._prompter = Prompter(vocabulary.tokenizer, context_tokens)
         self._constraint: Constraint | None = None
 
-    def prompt(self, request: Generate, written_calls: Sequence[str]) -> Prompt:
-        self._constraint = None
+    def render_prompt(self, request: Generate, written_calls: Sequence[str]) -> Prompt:
+        self._drop_grammar()
         return self._prompter(request, written_calls)
 
-    def constrain(self, request: Generate, prompt: Prompt) -> bytes:
-        self._constraint = None
+    def compile_grammar(self, request: Generate, prompt: Prompt) -> bytes:
+        """Compiles the request's grammar, and returns the mask of the tokens that may begin the answer."""
+        self._drop_grammar()
         self._constraint = Constraint(self._vocabulary, request, prompt)
         return self._constraint.allowed()
 
-    def advance(self, token: int) -> bytes:
+    def advance_grammar(self, token: int) -> bytes:
+        """Feeds a sampled token to the grammar, and returns the mask of the tokens that may follow it."""
         assert self._constraint
         self._constraint.advance(token)
         return self._constraint.allowed()
 
+    def _drop_grammar(self) -> None:
+        """Frees the previous request's grammar, which would count against the next request's memory limit."""
+        self._constraint = None
+
 
 class Grammar:
-    """A request's constraint, which stays in its sandbox, as any token's mask may be the one that never ends."""
+    """Drives a request's grammar from the coordinator. `allowed` is the mask of the tokens that may come next.
 
-    def __init__(self, sandbox: Sandbox[_Workspace], allowed: bytes) -> None:
+    The grammar stays in its sandbox for the whole answer, because computing any one of its masks may never end.
+    """
+
+    def __init__(self, sandbox: Sandbox[_SandboxState], allowed: bytes) -> None:
         self._sandbox = sandbox
         self.allowed = allowed
 
     async def advance(self, token: int) -> None:
-        self.allowed = await self._sandbox.call(_Workspace.advance, token)
+        """Feeds a sampled token to the grammar, and updates `allowed`."""
+        self.allowed = await self._sandbox.call(_SandboxState.advance_grammar, token)
 
 
 class _Quota:
-    """A semaphore for each client, or for each host."""
+    """Keeps a semaphore for each client, or for each host, for as long as a request holds it or waits for it."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._semaphores = WeakValueDictionary[Hashable, asyncio.Semaphore]()
 
-    def of(self, holder: Hashable) -> asyncio.Semaphore:
-        return self._semaphores.setdefault(holder, asyncio.Semaphore(self._size))
+    def semaphore_for(self, holder: Hashable) -> asyncio.Semaphore:
+        return self._semaphores.setdefault(holder, asyncio.Semaphore(self._limit))
 
 
 class Preparer:
-    def __init__(self, vocabulary: Vocabulary, context: int) -> None:
-        self._pool = SandboxPool(_Workspace(vocabulary, context))
-        self._client_slots = _Quota(_MAX_PREPARING_OF_A_CLIENT)
-        self._host_slots = _Quota(_MAX_PREPARING_OF_A_HOST)
-        self._all_slots = asyncio.Semaphore(_MAX_PREPARING)
-        self._constrained = _Quota(MAX_RUNNING)  # Any more would hold a sandbox only to wait in the queue.
+    """Renders prompts and compiles grammars, within quotas that keep one client or host from delaying the others."""
+
+    def __init__(self, vocabulary: Vocabulary, context_tokens: int) -> None:
+        self._pool = SandboxPool(_SandboxState(vocabulary, context_tokens))
+        self._client_quota = _Quota(_MAX_PREPARING_PER_CLIENT)
+        self._host_quota = _Quota(_MAX_PREPARING_PER_HOST)
+        self._server_quota = asyncio.Semaphore(_MAX_PREPARING)
+        # Any further grammar of one client would hold a sandbox only to wait in the scheduler's queue.
+        self._grammar_quota = _Quota(MAX_RUNNING)
 
     async def prompt(self, request: Generate, written_calls: Sequence[str], job: Job) -> Prompt:
+        """Returns the request's prompt. A request that gives token ids needs no sandbox.
+
+        `written_calls` holds the tool calls of earlier answers as the model wrote them.
+        """
         if request.tokens is not None:
             return Prompt(request.tokens)
-        async with self._slot(job), self._pool.borrow() as sandbox:
-            return await sandbox.call(_Workspace.prompt, request, written_calls)
+        async with self._within_quotas(job), self._pool.borrow() as sandbox:
+            return await sandbox.call(_SandboxState.render_prompt, request, written_calls)
 
     @asynccontextmanager
     async def grammar(self, request: Generate, prompt: Prompt, job: Job) -> AsyncIterator[Grammar]:
-        async with self._constrained.of(job.client), AsyncExitStack() as stack:
-            async with self._slot(job):
+        """Compiles the request's grammar, and keeps its sandbox for the length of the block.
+
+        The request counts as being in preparation only while the grammar compiles.
+        """
+        async with self._grammar_quota.semaphore_for(job.client), AsyncExitStack() as stack:
+            async with self._within_quotas(job):
                 sandbox = await stack.enter_async_context(self._pool.borrow())
-                allowed = await sandbox.call(_Workspace.constrain, request, prompt)
+                allowed = await sandbox.call(_SandboxState.compile_grammar, request, prompt)
             yield Grammar(sandbox, allowed)
 
     @asynccontextmanager
-    async def _slot(self, job: Job) -> AsyncIterator[None]:
-        async with self._client_slots.of(job.client), self._host_slots.of(job.origin.host), self._all_slots:
+    async def _within_quotas(self, job: Job) -> AsyncIterator[None]:
+        """Waits until the job's client, its host and the server may each have one more request in preparation."""
+        async with (
+            self._client_quota.semaphore_for(job.client),
+            self._host_quota.semaphore_for(job.origin.host),
+            self._server_quota,
+        ):
             yield

@@ -1,8 +1,11 @@
 """Runs work that a request can make endless, huge or fatal in a process of its own.
 
-Templates are programs, and tokenizers and grammars are native code. None of them can be interrupted in a thread, and
-a stack overflow in any of them ends the process. A sandbox is a fork of the coordinator, so it starts in milliseconds
-and shares the tokenizer's memory. The coordinator has no other thread that runs Python, which makes the fork safe.
+Chat templates are programs, and tokenizers and grammars are native code. None of them can be interrupted in a thread,
+and a stack overflow in any of them ends the process. A sandbox is a fork of the coordinator, so it starts in
+milliseconds and shares the tokenizer's memory. The coordinator has no other thread that runs Python, which makes the
+fork safe.
+
+The coordinator and a sandbox exchange pickles over a socket pair. Each pickle is preceded by its length.
 """
 
 import asyncio
@@ -18,7 +21,9 @@ import struct
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Concatenate, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar
+from typing import Concatenate, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar
+
+import psutil
 
 from rapidmoe.protocols.errors import RequestError
 
@@ -28,43 +33,52 @@ State = TypeVar("State")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
-_LENGTH = struct.Struct("<Q")
+_LENGTH_HEADER = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
-_MAX_IDLE = 4
+_MAX_IDLE_SANDBOXES = 4
 _MAX_IDLE_GROWTH_BYTES = 32 << 20
-_WAIT_BEFORE_FORK_S = 0.02  # Most work takes less, and so does a fork.
+_MAX_ERROR_CHARACTERS = 500
+_STDERR_FD = 2
+# Most work takes less time than this, and so does a fork.
+_WAIT_BEFORE_FORK_S = 0.02
 
 
 class Limit(NamedTuple):
-    work: str  # It is the subject of the refusal's sentence.
+    """Bounds the CPU time and the memory of one piece of work."""
+
+    work: str  # The refusal begins with these words, such as "compiling the schemas".
     cpu_s: float
-    memory_bytes: int
+    memory_bytes: int  # This counts from the sandbox's size when it was forked.
 
 
-class _Confinement(NamedTuple):
-    """What the code inside a sandbox knows of it."""
+class _SandboxContext(NamedTuple):
+    """Holds what code inside a sandbox needs in order to limit itself."""
 
-    notice: mmap.mmap  # It holds the current Limit, for the coordinator to read if the sandbox dies.
-    initial_bytes: int
+    limit_page: mmap.mmap  # This shared page holds the current Limit, for the coordinator to read if the sandbox dies.
+    initial_bytes: int  # This is the size of the address space at the fork.
 
 
-_confinement: _Confinement | None = None
+# This is set only inside a sandbox.
+_context: _SandboxContext | None = None
 
 
 @contextmanager
 def limited(limit: Limit) -> Iterator[None]:
-    """Within a sandbox, has the kernel end work that passes the limit. Elsewhere it does nothing.
+    """Has the kernel end the sandbox if the enclosed work passes the limit. Outside a sandbox, it does nothing.
 
-    The clock is the CPU's, so that a busy machine refuses nothing that an idle one would serve.
+    The clock counts CPU time, so that a busy machine refuses nothing that an idle one would serve.
     """
-    if _confinement is None:
+    if _context is None:
         yield
         return
-    _confinement.notice.seek(0)
-    pickle.dump(limit, _confinement.notice)
-    before, ceiling = resource.getrlimit(resource.RLIMIT_AS)
-    allowed = _confinement.initial_bytes + limit.memory_bytes
-    resource.setrlimit(resource.RLIMIT_AS, (allowed if ceiling < 0 else min(allowed, ceiling), ceiling))
+    _context.limit_page.seek(0)
+    pickle.dump(limit, _context.limit_page)
+
+    soft_limit_bytes, hard_limit_bytes = resource.getrlimit(resource.RLIMIT_AS)
+    allowed_bytes = _context.initial_bytes + limit.memory_bytes
+    if hard_limit_bytes != resource.RLIM_INFINITY:
+        allowed_bytes = min(allowed_bytes, hard_limit_bytes)
+    resource.setrlimit(resource.RLIMIT_AS, (allowed_bytes, hard_limit_bytes))
     signal.setitimer(signal.ITIMER_PROF, limit.cpu_s)
     try:
         yield
@@ -72,28 +86,29 @@ def limited(limit: Limit) -> Iterator[None]:
         os.abort()  # Native code does the same when an allocation fails.
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
-        resource.setrlimit(resource.RLIMIT_AS, (before, ceiling))
+        resource.setrlimit(resource.RLIMIT_AS, (soft_limit_bytes, hard_limit_bytes))
 
 
 class Sandbox(Generic[State]):
-    """A process with its own copy of some state, on which it runs one function at a time."""
+    """Forks a process with its own copy of some state, and runs one function at a time on that copy."""
 
     def __init__(self, state: State) -> None:
-        self._notice = mmap.mmap(-1, mmap.PAGESIZE)
-        pickle.dump(Limit("preparing the request", 0, 0), self._notice)
-        self._socket, theirs = socket.socketpair()
-        with theirs:
+        self._limit_page = mmap.mmap(-1, mmap.PAGESIZE)
+        pickle.dump(Limit("preparing the request", cpu_s=0, memory_bytes=0), self._limit_page)
+        self._socket, child_socket = socket.socketpair()
+        with child_socket:
             self._initial_bytes = _address_space_bytes(os.getpid())
             self._pid = os.fork()
             if self._pid == 0:
-                _serve(state, theirs, _Confinement(self._notice, self._initial_bytes))
+                context = _SandboxContext(limit_page=self._limit_page, initial_bytes=self._initial_bytes)
+                _serve_calls(state, child_socket, context)
         self._socket.setblocking(False)
-        self._status: int | None = None
+        self._wait_status: int | None = None
 
     @property
     def reusable(self) -> bool:
-        """It is not if it has died, or if a large request has left it large."""
-        if self._status is not None:
+        """Tells whether the process is alive, and no large request has left it large."""
+        if self._wait_status is not None:
             return False
         return 0 < _address_space_bytes(self._pid) <= self._initial_bytes + _MAX_IDLE_GROWTH_BYTES
 
@@ -103,12 +118,15 @@ class Sandbox(Generic[State]):
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
-        """Raises a RequestError if the function does, or if the process dies. Cancelling it ends the process."""
+        """Runs `function(state, *args, **kwargs)` in the sandbox, and returns its result.
+
+        Raises a RequestError if the function fails or the process dies. Cancelling the call kills the process.
+        """
         loop = asyncio.get_running_loop()
-        message = _framed((function, args, kwargs))
+        message = _encode_message((function, args, kwargs))
         try:
             await loop.sock_sendall(self._socket, message)
-            reply: Result | RequestError = pickle.loads(await self._receive())
+            reply: Result | RequestError = pickle.loads(await self._receive_message())
         except ConnectionError:
             raise self._cause_of_death() from None
         except BaseException:
@@ -120,25 +138,29 @@ class Sandbox(Generic[State]):
 
     def kill(self) -> int:
         """Ends the process, if it still runs, and returns its wait status."""
-        if self._status is None:
+        if self._wait_status is None:
             os.kill(self._pid, signal.SIGKILL)
-            self._status = os.waitpid(self._pid, 0)[1]
+            _, self._wait_status = os.waitpid(self._pid, 0)
             self._socket.close()
-        return self._status
+        return self._wait_status
 
-    async def _receive(self) -> bytearray:
+    async def _receive_message(self) -> bytearray:
+        """Returns the next pickle from the sandbox. Raises ConnectionError if the sandbox dies first."""
         loop = asyncio.get_running_loop()
         received = bytearray()
-        while len(received) < _LENGTH.size or len(received) < _LENGTH.size + _LENGTH.unpack_from(received)[0]:
-            if not (piece := await loop.sock_recv(self._socket, _READ_BYTES)):
+        while not _holds_whole_message(received):
+            piece = await loop.sock_recv(self._socket, _READ_BYTES)
+            if not piece:
                 raise ConnectionError
             received += piece
-        del received[: _LENGTH.size]
+        del received[: _LENGTH_HEADER.size]
         return received
 
     def _cause_of_death(self) -> RequestError:
-        limit: Limit = pickle.loads(self._notice)
-        match -os.waitstatus_to_exitcode(self.kill()):
+        """Reaps the dead process, and tells from the signal that ended it which limit it passed."""
+        limit: Limit = pickle.loads(self._limit_page)
+        fatal_signal = -os.waitstatus_to_exitcode(self.kill())
+        match fatal_signal:
             case signal.SIGPROF:
                 cause = f"took more than its limit of {limit.cpu_s:.2g} s"
             case signal.SIGABRT:
@@ -155,12 +177,13 @@ class SandboxPool(Generic[State]):
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._idle: asyncio.Queue[Sandbox[State]] = asyncio.Queue(_MAX_IDLE)
+        self._idle: asyncio.Queue[Sandbox[State]] = asyncio.Queue(_MAX_IDLE_SANDBOXES)
         self._idle.put_nowait(Sandbox(state))
 
     @asynccontextmanager
     async def borrow(self) -> AsyncIterator[Sandbox[State]]:
-        sandbox = await self._take()
+        """Lends a sandbox for the length of the block. Afterwards it is kept for reuse or killed."""
+        sandbox = await self._acquire()
         try:
             yield sandbox
         finally:
@@ -169,38 +192,53 @@ class SandboxPool(Generic[State]):
             else:
                 sandbox.kill()
 
-    async def _take(self) -> Sandbox[State]:
+    async def _acquire(self) -> Sandbox[State]:
         with suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_BEFORE_FORK_S):
-                while not (sandbox := await self._idle.get()).reusable:
-                    sandbox.kill()
-                return sandbox
+                return await self._wait_for_idle()
         try:
             return Sandbox(self._state)
         except OSError as error:
             raise RequestError("overloaded", f"no process could be started ({error}); try again shortly") from None
 
+    async def _wait_for_idle(self) -> Sandbox[State]:
+        """Returns an idle sandbox, and discards any that has died while it was idle."""
+        while True:
+            sandbox = await self._idle.get()
+            if sandbox.reusable:
+                return sandbox
+            sandbox.kill()
 
-def _serve(state: object, connection: socket.socket, confinement: _Confinement) -> NoReturn:
-    """Answers calls until the coordinator closes the connection or dies."""
-    global _confinement
+
+def _serve_calls(state: object, connection: socket.socket, context: _SandboxContext) -> NoReturn:
+    """Answers calls, inside the sandbox, until the coordinator closes the connection or dies."""
+    global _context
     try:
-        _confinement = confinement
+        _context = context
         gc.freeze()  # A collection would copy the coordinator's pages, and might finalize its sockets.
         signal.set_wakeup_fd(-1)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        for descriptor in [int(path.name) for path in Path("/proc/self/fd").iterdir()]:
-            if descriptor > 2 and descriptor != connection.fileno():
-                with suppress(OSError):  # One of them was the listing's own.
-                    os.close(descriptor)
-        messages = connection.makefile("rb")
-        while header := messages.read(_LENGTH.size):
-            connection.sendall(_framed(_run(state, messages.read(_LENGTH.unpack(header)[0]))))
+        _close_inherited_descriptors(keep_fd=connection.fileno())
+        reader = connection.makefile("rb")
+        while header := reader.read(_LENGTH_HEADER.size):
+            (message_bytes,) = _LENGTH_HEADER.unpack(header)
+            # Neither the call nor its reply gets a name, which would keep it in memory while the sandbox is idle.
+            connection.sendall(_encode_message(_run_call(state, reader.read(message_bytes))))
     finally:
         os._exit(0)
 
 
-def _run(state: object, message: bytes) -> object:
+def _close_inherited_descriptors(keep_fd: int) -> None:
+    """Closes all but the standard streams and `keep_fd`, so that a sandbox keeps no client's connection open."""
+    open_fds = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
+    for fd in open_fds:
+        if fd > _STDERR_FD and fd != keep_fd:
+            with suppress(OSError):  # One of them was the listing's own, and is closed already.
+                os.close(fd)
+
+
+def _run_call(state: object, message: bytes) -> object:
+    """Runs one pickled call. Returns its result, or the RequestError that the coordinator is to raise."""
     try:
         function, args, kwargs = pickle.loads(message)
         return function(state, *args, **kwargs)
@@ -208,14 +246,25 @@ def _run(state: object, message: bytes) -> object:
         return error
     except BaseException as error:  # A panic in Rust is not an Exception.
         log.exception("a request failed")
-        return RequestError("internal", repr(error)[:500])
+        return RequestError("internal", repr(error)[:_MAX_ERROR_CHARACTERS])
 
 
-def _framed(message: Any) -> bytes:
+def _encode_message(message: object) -> bytes:
     data = pickle.dumps(message)
-    return _LENGTH.pack(len(data)) + data
+    return _LENGTH_HEADER.pack(len(data)) + data
+
+
+def _holds_whole_message(received: bytearray) -> bool:
+    if len(received) < _LENGTH_HEADER.size:
+        return False
+    message_bytes: int = _LENGTH_HEADER.unpack_from(received)[0]
+    return len(received) >= _LENGTH_HEADER.size + message_bytes
 
 
 def _address_space_bytes(pid: int) -> int:
-    """Returns 0 for a process that has died and has not been waited for."""
-    return int(Path(f"/proc/{pid}/statm").read_bytes().split()[0]) * mmap.PAGESIZE
+    """Returns the size that RLIMIT_AS limits. It is 0 for a process that has died and has not been waited for."""
+    try:
+        size_bytes: int = psutil.Process(pid).memory_info().vms
+    except psutil.NoSuchProcess:
+        return 0
+    return size_bytes

@@ -1,9 +1,10 @@
-"""The ZeroMQ front end (docs/protocol.md)."""
+"""Serves the ZeroMQ protocol: it reads requests, passes them to the service, and sends back the replies."""
 
 import asyncio
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import NoReturn
 
 from rapidmoe.coordinator.connections import Connections
 from rapidmoe.coordinator.job import Job, Origin, host_of
@@ -14,12 +15,16 @@ from rapidmoe.protocols.api import Cancel, Delta, Error, Generate, Reply, Reques
 from rapidmoe.protocols.errors import RequestError
 
 _HANDSHAKE_TIMEOUT_S = 10
-_SLOW_READER_BYTES = 1 << 16  # With more than this unread, a stream's deltas are held back and merged.
-_STALLED_READER_BYTES = 32 << 20  # With more than this unread, the client's requests wait to be read.
+# While a client has more than this unread, the deltas of its streams are held back and merged.
+_SLOW_READER_BYTES = 1 << 16
+# While a client has more than this unread, the server reads no further request from it.
+_STALLED_READER_BYTES = 32 << 20
 _FLUSH_POLL_S = 0.02
 
 
 class ZmqServer:
+    """Accepts ZeroMQ clients on a listening socket that the launcher has opened."""
+
     def __init__(self, service: Service, connections: Connections, listener_fd: int) -> None:
         self._service = service
         self._connections = connections
@@ -28,15 +33,15 @@ class ZmqServer:
 
     @property
     def busy(self) -> bool:
+        """Tells whether any client has an open request or an unread reply."""
         return any(client.busy for client in self._clients)
 
     async def run(self) -> None:
-        await self._connections.accept(
-            self._listener, lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), self._serve)
-        )
+        """Accepts and serves clients until it is cancelled."""
+        await self._connections.accept(self._listener, self._new_protocol)
 
     async def close(self, grace_s: float) -> None:
-        """Give the last replies time to leave."""
+        """Gives the last replies up to `grace_s` seconds to leave, and then disconnects every client."""
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 while self.busy:
@@ -46,8 +51,12 @@ class ZmqServer:
         while self._clients:
             await asyncio.sleep(_FLUSH_POLL_S)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        client = _Client(self._service, Peer(reader, writer, self._connections), writer)
+    def _new_protocol(self) -> asyncio.StreamReaderProtocol:
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(), self._serve_client)
+
+    async def _serve_client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = Peer(reader, writer, self._connections)
+        client = _Client(self._service, peer, writer)
         self._clients.add(client)
         try:
             await client.serve()
@@ -56,7 +65,7 @@ class ZmqServer:
 
 
 class _Client:
-    """One connection and its open requests."""
+    """Serves one connection, and tracks its open requests by their ids."""
 
     def __init__(self, service: Service, peer: Peer, writer: asyncio.StreamWriter) -> None:
         self._service = service
@@ -65,7 +74,7 @@ class _Client:
         self._origin = Origin(host_of(writer.get_extra_info("peername")))
         self._jobs: dict[str, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._large_reply = asyncio.Lock()
+        self._large_reply_lock = asyncio.Lock()
 
     @property
     def busy(self) -> bool:
@@ -76,16 +85,11 @@ class _Client:
         return self._writer.transport.get_write_buffer_size()
 
     async def serve(self) -> None:
-        """Returns once the connection is closed and its requests, which are then cancelled, have ended."""
+        """Serves the connection until it closes. Then it cancels the open requests, and waits for them to end."""
         try:
             with suppress(OSError, EOFError, BufferError):
-                await asyncio.wait_for(self._peer.shake_hands(), _HANDSHAKE_TIMEOUT_S)
-                while True:
-                    if message := await self._peer.receive():
-                        self._accept(message)
-                    if self._unread_bytes > _STALLED_READER_BYTES:
-                        await self._writer.drain()
-                    await asyncio.sleep(0)  # a flood must not starve the steps
+                await asyncio.wait_for(self._peer.handshake(), _HANDSHAKE_TIMEOUT_S)
+                await self._read_messages()
         finally:
             self.disconnect()
             for job in self._jobs.values():
@@ -95,30 +99,43 @@ class _Client:
     def disconnect(self) -> None:
         self._writer.transport.abort()
 
-    def _accept(self, message: Message) -> None:
+    async def _read_messages(self) -> NoReturn:
+        while True:
+            message = await self._peer.receive()
+            if message is not None:
+                self._handle_message(message)
+            if self._unread_bytes > _STALLED_READER_BYTES:
+                await self._writer.drain()
+            await asyncio.sleep(0)  # A flood of messages must not starve the scheduler's steps.
+
+    def _handle_message(self, message: Message) -> None:
+        """Decodes a request, checks its key and dispatches it. If any of that fails, it replies with an error."""
         request_id = None
         try:
-            if message.frames != 1:
+            if message.frame_count != 1:
                 raise RequestError(
-                    "bad_request", f"a message must be one frame, not {message.frames}; use a DEALER socket"
+                    "bad_request", f"a message must be one frame, not {message.frame_count}; use a DEALER socket"
                 )
             fields = codec.unpack_request(message.last_frame)
             request_id = codec.readable_id(fields)
             envelope = codec.read_envelope(fields)
             self._service.check_key([(envelope.key or "").encode()], "`key`")
-            self._begin(envelope.id, codec.read_request(fields))
+            self._dispatch(envelope.id, codec.read_request(fields))
         except RequestError as error:
-            if request_id in self._jobs:  # under that id, this would pass for the open request's end
+            if request_id in self._jobs:
+                # If the error had that id, the client would take it for the end of the open request.
                 self._send(None, Error(error.code, f"{error}; the request {request_id!r} is still open"))
             else:
                 self._send(request_id, Error(error.code, error.message))
 
-    def _begin(self, request_id: str, request: Request) -> None:
-        job = self._jobs.get(request_id)
+    def _dispatch(self, request_id: str, request: Request) -> None:
+        """Handles `cancel` and `status` at once, and starts a task for any other request."""
+        open_job = self._jobs.get(request_id)
         if isinstance(request, Cancel):
-            if job:  # else it has just ended, and has had its one last reply
-                job.cancel()
-        elif job:
+            # If there is no such job, the request has just ended and has had its one final reply.
+            if open_job is not None:
+                open_job.cancel()
+        elif open_job is not None:
             raise RequestError("bad_request", "the id is in use")
         elif isinstance(request, Status):
             self._send(request_id, self._service.status())
@@ -130,37 +147,38 @@ class _Client:
             task.add_done_callback(self._tasks.discard)
 
     async def _answer(self, request_id: str, request: Generate | Score, job: Job) -> None:
-        unsent: list[Delta] = []
+        """Runs one request, and sends its deltas, if it streams, and then exactly one final reply."""
+        unsent_deltas: list[Delta] = []
 
-        def flush() -> None:
-            if unsent:
-                self._send(request_id, Delta.joined(unsent))
-                unsent.clear()
+        def flush_deltas() -> None:
+            if unsent_deltas:
+                self._send(request_id, Delta.joined(unsent_deltas))
+                unsent_deltas.clear()
 
-        def emit(delta: Delta) -> None:
+        def on_delta(delta: Delta) -> None:
             if isinstance(request, Generate) and request.stream:
-                unsent.append(delta)
+                unsent_deltas.append(delta)
                 if self._unread_bytes <= _SLOW_READER_BYTES:
-                    flush()
+                    flush_deltas()
 
         reply: Reply
         try:
             if isinstance(request, Tokenize):
                 reply = await self._service.tokenize(request, job)
             elif isinstance(request, Generate):
-                reply = await self._service.generate(request, job, emit)
+                reply = await self._service.generate(request, job, on_delta)
             else:
                 reply = await self._service.score(request, job)
         except RequestError as error:
             reply = Error(error.code, error.message)
         del self._jobs[request_id]
-        flush()
+        flush_deltas()
         self._send(request_id, reply)
 
     @asynccontextmanager
     async def _room_for_reply(self) -> AsyncIterator[None]:
         """Lets one large reply be computed at a time, once the client has read those before it."""
-        async with self._large_reply:
+        async with self._large_reply_lock:
             with suppress(OSError):  # If the client has left, the request is about to be cancelled.
                 await self._writer.drain()
             yield

@@ -14,7 +14,8 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from rapidmoe.convert.texts import calibration_sequences
-from rapidmoe.coordinator.chat.prompt import _ABOUT_TOOLS, Prompter
+from rapidmoe.coordinator.chat.conversation import _TOOL_INSTRUCTIONS
+from rapidmoe.coordinator.chat.prompt import Prompter
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.coordinator.http.dialect import Fields
 from rapidmoe.coordinator.http.openai import Chat
@@ -207,7 +208,7 @@ def as_documented(name, turns, tools):
         ]
     if tools and name.startswith("deepseek-ai"):
         example = format.write([("TOOL_NAME", {"PARAMETER": "VALUE"})])
-        about = _ABOUT_TOOLS.format(tools=json.dumps(WEATHER["function"]), example=example)
+        about = _TOOL_INSTRUCTIONS.format(tools=json.dumps(WEATHER["function"]), example=example)
         system = "\n\n".join([*(turn["content"] for turn in turns if turn is SYSTEM), about])
         turns = [SYSTEM | {"content": system}, *(turn for turn in turns if turn is not SYSTEM)]
     return turns

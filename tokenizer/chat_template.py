@@ -17,69 +17,92 @@ from rapidmoe.protocols.errors import RequestError
 THINK = "<think>"
 END_THINK = "</think>"
 
+# A turn is one message, in the form of the dictionary that a template expects.
 Turn = dict[str, Any]
+
+_RENDER_ERRORS = (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError)
+_MAX_ERROR_CHARS = 500
 
 
 class ChatTemplate:
+    """Holds a Jinja template, which is compiled on first use.
+
+    A template that is missing or invalid therefore fails only the requests that need it, with a `RequestError`.
+    """
+
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
         self.source = source or ""
         self._special_tokens = special_tokens
         self._environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         self._environment.filters["tojson"] = _to_json
 
+    @property
+    def supports_reasoning(self) -> bool:
+        """Tells whether the template knows the tags that enclose a model's reasoning."""
+        return THINK in self.source or END_THINK in self.source
+
     @cached_property
     def variables(self) -> set[str]:
-        """Returns the names that the template reads."""
-        return {name.name for name in self._syntax.find_all(nodes.Name) if name.ctx == "load"}
+        """Returns the names of the variables that the template reads."""
+        return {node.name for node in self._syntax_tree.find_all(nodes.Name) if node.ctx == "load"}
 
-    def render(self, turns: Sequence[Turn], reply: bool = True, now: datetime | None = None, **variables: Any) -> str:
-        given = {"tools": None, "documents": None, **self._special_tokens, **variables}
+    def compile(self) -> None:
+        """Compiles the template ahead of the first `render`, so that the two can have separate time limits."""
+        _ = self._compiled
+
+    def render(
+        self, turns: Sequence[Turn], add_generation_prompt: bool = True, now: datetime | None = None, **variables: Any
+    ) -> str:
+        """Returns the text of a conversation. A template that writes the date gets `now`, or else the clock's."""
+        context = {"tools": None, "documents": None, **self._special_tokens, **variables}
         try:
-            return self.compiled.render(
-                given,
+            return self._compiled.render(
+                context,
                 messages=turns,
-                add_generation_prompt=reply,
+                add_generation_prompt=add_generation_prompt,
                 strftime_now=(now or datetime.now()).strftime,
-                raise_exception=_refuse,
+                raise_exception=_raise_exception,
             )
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError) as error:
-            cause = str(error)[:500]
+        except _RENDER_ERRORS as error:
+            cause = str(error)[:_MAX_ERROR_CHARS]
             raise RequestError("bad_request", f"the model's chat template refused the messages: {cause}") from None
 
     @cached_property
-    def _syntax(self) -> nodes.Template:
+    def _syntax_tree(self) -> nodes.Template:
         if not self.source:
             raise RequestError("bad_request", "this model has no chat template; send `prompt` or `tokens`")
         try:
             return self._environment.parse(self.source)
         except (jinja2.TemplateError, RecursionError) as error:
-            raise _invalid(error) from None
+            raise _invalid_template_error(error) from None
 
     @cached_property
-    def compiled(self) -> jinja2.Template:
+    def _compiled(self) -> jinja2.Template:
         try:
-            return self._environment.from_string(self._syntax)
+            return self._environment.from_string(self._syntax_tree)
         except (jinja2.TemplateError, RecursionError) as error:
-            raise _invalid(error) from None
+            raise _invalid_template_error(error) from None
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """Accepts `{% generation %}`, which marks the assistant's words for training and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+        next(parser.stream)  # This skips the tag's name.
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body)
 
 
-def _invalid(error: Exception) -> RequestError:
+def _invalid_template_error(error: Exception) -> RequestError:
     return RequestError("bad_request", f"the model's chat template is not valid Jinja: {error}")
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
+    """Lets a template refuse a conversation."""
     raise jinja2.TemplateError(message)
 
 
@@ -90,5 +113,5 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML, which no chat template expects."""
+    """Replaces Jinja's own `tojson` filter, which escapes HTML. No chat template expects that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

@@ -1,12 +1,13 @@
 """How each family of models writes tool calls."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rapidmoe.coordinator.chat.cursor import Cursor, Tools
+from rapidmoe.coordinator.chat.cursor import ID_LENGTH, Cursor, Tools
 from rapidmoe.coordinator.chat.json_calls import (
     CALL_BEGIN,
     CALL_END,
@@ -48,6 +49,13 @@ class ToolFormat:
     bare_start: str | None = None  # This begins each call, even if the model has left out the opener.
     inline: bool = False  # Its templates drop or garble past calls, so we write them into the message's text.
     tagged: bool = False  # Its arguments are <parameter> tags, not JSON.
+    fixed_length_ids: bool = False  # Its templates refuse a call id that does not have ID_LENGTH characters.
+
+    def template_call_id(self, client_id: str) -> str:
+        """Returns a call id that the template accepts. A conversation begun on another server has that one's ids."""
+        if not self.fixed_length_ids or len(client_id) in (0, ID_LENGTH):
+            return client_id
+        return hashlib.sha256(client_id.encode()).hexdigest()[:ID_LENGTH]
 
     @property
     def starts(self) -> tuple[str, ...]:
@@ -166,6 +174,7 @@ FORMATS = {
         between=", ",
         end="]",
         read_calls=read_objects,
+        fixed_length_ids=True,
     ),
     "hermes": ToolFormat(
         signs=("<tool_call>",),

@@ -1,0 +1,18 @@
+"""Wraps a few calls into Hugging Face's `tokenizers` library, whose `Tokenizer` is called the backend here."""
+
+import tokenizers
+
+
+def load_backend(definition: str) -> tokenizers.Tokenizer:
+    """Loads the text of a tokenizer.json, without the truncation and padding that it may ask for."""
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    # Unlike `encode`, this method spares the time and memory of each token's offsets.
+    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    token_ids: list[int] = encoding.ids
+    return token_ids

@@ -67,8 +67,11 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
     tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
     name: str = ""
+    parts: list[str] = []  # These may replace `content`. They are joined as the model's chat template joins them.
 
     def __post_init__(self) -> None:
+        if self.content and self.parts:
+            raise ValueError("a message has either `content` or `parts`")
         if (self.reasoning or self.tool_calls) and self.role != "assistant":
             raise ValueError("only the assistant's messages have `reasoning` or `tool_calls`")
 

@@ -1,6 +1,7 @@
 """Renders a model's chat template, with the variables and filters that transformers gives it."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -47,6 +48,22 @@ class ChatTemplate:
     def variables(self) -> set[str]:
         """Returns the names of the variables that the template reads."""
         return {node.name for node in self._syntax_tree.find_all(nodes.Name) if node.ctx == "load"}
+
+    @cached_property
+    def part_separator(self) -> str:
+        """Returns what goes between the parts of a message whose content is a list of texts.
+
+        A template that takes such lists is asked, by rendering one. For any other template the separator is a line
+        break, as in vLLM and llama.cpp.
+        """
+        parts = [{"type": "text", "text": "FIRST_PART"}, {"type": "text", "text": "SECOND_PART"}]
+        try:
+            rendered = self.render([{"role": "user", "content": parts}])
+        except RequestError:
+            return "\n"
+        # A template that expects a string prints the list itself, with more than white space between the texts.
+        match = re.search(r"FIRST_PART(\s*)SECOND_PART", rendered)
+        return match[1] if match else "\n"
 
     def compile(self) -> None:
         """Compiles the template ahead of the first `render`, so that the two can have separate time limits."""

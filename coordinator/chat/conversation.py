@@ -39,15 +39,17 @@ class ConversationRenderer:
         self._escaper = escaper
         self._tool_format = tool_format
 
-    def render(self, template: ChatTemplate, request: Generate, written_calls: Sequence[str]) -> str:
+    def render(
+        self, template: ChatTemplate, request: Generate, messages: Sequence[Message], written_calls: Sequence[str]
+    ) -> str:
         """Returns the template's output, which ends with its generation prompt.
 
+        `messages` are the request's, after `join_parts`.
         `written_calls` holds, for each message, its tool calls as the model wrote them, or the empty string.
         """
         self._check_supported(template, request)
         turns = [
-            self._turn(message, written_calls[index] if written_calls else "")
-            for index, message in enumerate(request.messages or ())
+            self._turn(message, written_calls[index] if written_calls else "") for index, message in enumerate(messages)
         ]
 
         variables: dict[str, Any] = {}
@@ -118,6 +120,16 @@ class ConversationRenderer:
         return self._tool_format.template_call_id(client_id) if self._tool_format else client_id
 
 
+def join_parts(message: Message, template: ChatTemplate) -> Message:
+    """Returns a message with its `parts` joined into `content`, as the template would join them.
+
+    This comes before escaping, so that two parts cannot spell a control token between them.
+    """
+    if not message.parts:
+        return message
+    return msgspec.structs.replace(message, content=template.part_separator.join(message.parts), parts=[])
+
+
 def match_inline_reasoning(message: Message) -> re.Match[str] | None:
     """Matches the reasoning at the start of an assistant's text, unless the message has its reasoning apart."""
     if message.role != "assistant" or message.reasoning:
@@ -140,16 +152,29 @@ def _tool_instructions(tools: list[dict[str, Any]], tool_format: ToolFormat) -> 
 
 
 def _render_keeping_system_prompts(template: ChatTemplate, turns: list[Turn], variables: dict[str, Any]) -> str:
-    """Renders the turns, and moves their system messages if the template would drop any.
+    """Renders the turns, and moves their system messages if the template would drop or refuse any.
 
-    Some templates keep only one system message, and some lose even that after a tool's result.
+    Some templates accept a system message only at the start, some keep only one, and some lose even that one after a
+    tool's result.
     """
     system_prompts = [turn["content"].strip() for turn in turns if turn["role"] == "system"]
-    for arrange in (list, _with_one_system_turn, _with_system_in_last_user_turn):
-        text = template.render(arrange(turns), **variables)
-        if all(system_prompt in text for system_prompt in system_prompts):
-            return text
-    return template.render(turns, **variables)
+
+    def has_all_system_prompts(text: str) -> bool:
+        return all(system_prompt in text for system_prompt in system_prompts)
+
+    try:
+        text = template.render(turns, **variables)
+    except RequestError:
+        if not any(turn["role"] == "system" for turn in turns[1:]):
+            raise
+        text = template.render(_with_one_system_turn(turns), **variables)
+    if has_all_system_prompts(text):
+        return text
+    for rearrange in (_with_one_system_turn, _with_system_in_last_user_turn):
+        rearranged_text = template.render(rearrange(turns), **variables)
+        if has_all_system_prompts(rearranged_text):
+            return rearranged_text
+    return text
 
 
 def _with_one_system_turn(turns: list[Turn]) -> list[Turn]:

@@ -5,7 +5,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from rapidmoe.coordinator.chat.conversation import THINKING_VARIABLES, ConversationRenderer, match_inline_reasoning
+from rapidmoe.coordinator.chat.conversation import (
+    THINKING_VARIABLES,
+    ConversationRenderer,
+    join_parts,
+    match_inline_reasoning,
+)
 from rapidmoe.coordinator.chat.parser import Reasoning
 from rapidmoe.coordinator.chat.tools import ToolFormat, format_of
 from rapidmoe.coordinator.sandbox import Limit, limited
@@ -70,15 +75,16 @@ class Prompter:
             return Prompt(tokens=self._tokenizer.encode(text))
 
     def _chat_prompt(self, request: Generate, messages: list[Message], written_calls: Sequence[str]) -> Prompt:
-        message_chars = self._count_chars_or_refuse(messages)
         template = self._tokenizer.tool_template if request.callable_tools else self._tokenizer.chat_template
         with limited(Limit("compiling the chat template", cpu_s=_COMPILE_S, memory_bytes=self._memory_bytes)):
             template.compile()
+            messages = [join_parts(message, template) for message in messages]
 
+        message_chars = self._count_chars_or_refuse(messages)
         tool_chars = len(msgspec.json.encode(request.tools))
         with limited(self._render_limit(chars=message_chars + tool_chars, message_count=len(messages))):
             try:
-                text = self._renderer.render(template, request, written_calls)
+                text = self._renderer.render(template, request, messages, written_calls)
             except TypeError as error:
                 raise RequestError("bad_request", f"tools and their arguments must be plain JSON: {error}") from None
             text, reasoning = self._begin_answer(template, request, text)

@@ -165,3 +165,29 @@ def test_past_calls_keep_the_models_own_spelling_and_their_strings_stay_text():
     prompt, text = prompted("{# <|tool_call|> #}" + PLAIN, [message], added=["<tool_call>"], written_calls=[written])
     assert text == f"assistant: {written}|"
     assert (prompt.tokens.count(tiny.VOCAB), prompt.tokens.count(0)) == (1, 0)
+
+
+def test_system_messages_that_the_template_refuses_after_the_start_are_joined_into_the_first():
+    refusal = "{% for message in messages[1:] if message.role == 'system' %}{{ raise_exception('Late.') }}{% endfor %}"
+    messages = [Message("system", "Be brief."), Message("user", "Warm?"), Message("system", "Or not.")]
+    assert prompted(refusal + PLAIN, messages)[1] == "system: Be brief.\n\nOr not.|user: Warm?|"
+
+
+JOINS_PARTS = (
+    "{% set content = messages[0].content %}"
+    "{{ content if content is string else content | map(attribute='text') | join }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [(JOINS_PARTS, "ab"), ("{{ messages[0].content }}", "a\nb"), ("{{ '>' + messages[0].content }}", ">a\nb")],
+)
+def test_parts_are_joined_as_the_template_joins_them_or_else_by_line_breaks(template, text):
+    assert prompted(template, [Message("user", parts=["a", "b"])])[1] == text
+
+
+def test_two_parts_cannot_spell_a_control_token_between_them():
+    prompt, text = prompted(JOINS_PARTS, [Message("user", parts=["<|en", "d|>"])])
+    assert text == "<|end|>"
+    assert min(prompt.tokens) >= len(tiny.CONTROLS)

@@ -85,6 +85,26 @@ def latent_attention(
     out: _A,
     /,
 ) -> None: ...
+def sigmoid_gate(stream: Stream, y: _A, gate: _A, out: _A, /) -> None: ...
+def causal_conv(
+    stream: Stream, x: _A, weight: _A, state: _A, row_starts: _A, read_slots: _A, write_slots: _A, out: _A
+) -> None: ...
+def gated_delta(
+    stream: Stream,
+    q: _A,
+    k: _A,
+    v: _A,
+    a: _A,
+    b: _A,
+    decay_rate: _A,
+    dt_bias: _A,
+    tiled_heads: bool,
+    state: _A,
+    row_starts: _A,
+    read_slots: _A,
+    write_slots: _A,
+    out: _A,
+) -> None: ...
 def route(
     stream: Stream,
     x: _A,

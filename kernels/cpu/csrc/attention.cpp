@@ -11,14 +11,16 @@ namespace {
 
 constexpr int kRowsPerTask = 8;
 
-// Pairs element i of each head with element i + dim / 2.
+// With n frequencies, this rotates element i of each head with element i + n, and copies the elements from 2 n on.
 void rope(Stream& stream, Array x_array, Array position_array, Array frequency_array, float gain, Array out_array) {
   const int64_t rows = x_array.shape(0), heads = x_array.shape(1), half = frequency_array.shape(0);
+  const int64_t dim = x_array.shape(2);
+  require(2 * half <= dim, "a head must have two elements for each frequency");
   Operands operands;
-  const StridedRows x = operands.rows(x_array, "x", {rows, heads, 2 * half});
+  const StridedRows x = operands.rows(x_array, "x", {rows, heads, dim});
   const int32_t* positions = operands.in<int32_t>(position_array, "positions", {rows});
   const float* frequencies = operands.in<float>(frequency_array, "frequencies", {half});
-  float* out = operands.out<float>(out_array, "out", {rows, heads, 2 * half});
+  float* out = operands.out<float>(out_array, "out", {rows, heads, dim});
   operands.launch(stream, [=, &stream] {
     stream.pool.run_ranges(rows, kRowsPerTask, [&](int64_t first, int64_t last, int thread) {
       float *cos = stream.pool.scratch<float>(thread, 2 * half), *sin = cos + half;
@@ -26,10 +28,11 @@ void rope(Stream& stream, Array x_array, Array position_array, Array frequency_a
         for (int i = 0; i < half; ++i) sincosf(float(positions[row]) * frequencies[i], sin + i, cos + i);
         for (int i = 0; i < half; ++i) sin[i] *= gain, cos[i] *= gain;
         for (int head = 0; head < heads; ++head) {
-          const float* from = x[row] + head * 2 * half;
-          float* to = out + (row * heads + head) * 2 * half;
+          const float* from = x[row] + head * dim;
+          float* to = out + (row * heads + head) * dim;
           for (int i = 0; i < half; ++i) to[i] = from[i] * cos[i] - from[half + i] * sin[i];
           for (int i = 0; i < half; ++i) to[half + i] = from[half + i] * cos[i] + from[i] * sin[i];
+          std::copy(from + 2 * half, from + dim, to + 2 * half);
         }
       }
     });
@@ -214,10 +217,24 @@ void latent_attention(Stream& stream, Array q_array, Array q_rope_array, Array l
   });
 }
 
+// Multiplies attention's output by the sigmoid of its gate.
+void sigmoid_gate(Stream& stream, Array y_array, Array gate_array, Array out_array) {
+  const int64_t rows = y_array.shape(0), width = y_array.shape(1);
+  Operands operands;
+  const StridedRows y = operands.rows(y_array, "y", {rows, width});
+  const StridedRows gate = operands.rows(gate_array, "gate", {rows, width});
+  float* out = operands.out<float>(out_array, "out", {rows, width});
+  operands.launch(stream, [=, &stream] {
+    stream.pool.run(
+        rows, [&](int64_t row, int) { stream.kernels.sigmoid_gate(y[row], gate[row], width, out + row * width); });
+  });
+}
+
 }  // namespace
 
 void bind_attention(py::module_& module) {
   module.def("rope", &rope);
+  module.def("sigmoid_gate", &sigmoid_gate);
   module.def("attention", &attention);
   module.def("latent_attention", &latent_attention);
 }

@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "gated_delta.hpp"
+
 namespace rapidmoe {
 
 // Coded vectors (docs/bundle.md). A tile is 64 codes of `dims` weights each: 32 bytes of 4-bit entry numbers, then
@@ -184,6 +186,15 @@ struct Kernels {
   void (*rotate)(const float* x, const float* signs, bool inverse, int count, float* out);
   void (*activate)(const float* gate, const float* up, int count, float* out);
   void (*score)(const float* gate, const float* up, const Roughness&, int count, float* activations, float* scores);
+  void (*sigmoid_gate)(const float* y, const float* gate, int count, float* out);
+
+  // out = silu(the sum over taps of inputs[tap] x weight[tap]), for `count` channels
+  void (*convolve)(const float* const* inputs, const float* weight, int64_t weight_stride, int taps, int count,
+                   float* out);
+  // out = gain x x / sqrt(x . x + eps)
+  void (*l2_norm)(const float* x, float eps, float gain, int count, float* out);
+  // Takes one tile of a head's state through `count` tokens, at least one. The tile's first column is `column`.
+  void (*delta_rule)(const DeltaToken* tokens, int count, int key_dim, int column, float* tile);
 };
 
 constexpr int kRotationBlock = 256;

@@ -143,6 +143,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("search", &search);
   bind_dense(module);
   bind_attention(module);
+  bind_gated_delta(module);
   bind_router(module);
   bind_moe(module);
   bind_arbiter(module);

@@ -95,6 +95,7 @@ class Operands {
 // Each adds its launches to the module.
 void bind_dense(py::module_&);
 void bind_attention(py::module_&);
+void bind_gated_delta(py::module_&);
 void bind_router(py::module_&);
 void bind_moe(py::module_&);
 void bind_arbiter(py::module_&);

@@ -150,6 +150,10 @@ void activate(const float* gate, const float* up, int count, float* out) {
   for (int i = 0; i < count; ++i) out[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
 }
 
+void sigmoid_gate(const float* y, const float* gate, int count, float* out) {
+  for (int i = 0; i < count; ++i) out[i] = y[i] / (1 + exponential(-gate[i]));
+}
+
 void score(const float* gate, const float* up, const Roughness& of, int count, float* __restrict activations,
            float* __restrict scores) {
   for (int i = 0; i < count; ++i) {

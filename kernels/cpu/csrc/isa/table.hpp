@@ -4,6 +4,7 @@
 #include "attention.hpp"
 #include "blocks.hpp"
 #include "codes.hpp"
+#include "gated_delta.hpp"
 #include "linear.hpp"
 #include "rows.hpp"
 #include "search.hpp"
@@ -31,6 +32,10 @@ constexpr Kernels kernel_table(const char* name) {
       .rotate = rotate,
       .activate = activate,
       .score = score,
+      .sigmoid_gate = sigmoid_gate,
+      .convolve = convolve,
+      .l2_norm = l2_norm,
+      .delta_rule = delta_rule<Isa>,
   };
 }
 

@@ -20,7 +20,7 @@ from rapidmoe.client import Client
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.kernels.device import Gating
-from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.launch.model import sources
 from rapidmoe.models.source import SourceModel, read_whole
 from rapidmoe.protocols.api import Message
@@ -53,7 +53,7 @@ def chat_window(client, tokenizer, topic):
 
 
 def record(model, windows):
-    config, twins, source = model.config, ReferenceDevice(), SourcePass(model, windows)
+    config, reference, source = model.config, ReferenceDevice(), SourcePass(model, windows)
     doubled = structs.replace(config.router, top_k=2 * config.top_k, normalize=False, scale=1.0)
     inputs, routings, foreseen = [], [], []
     for layer in range(config.layers):
@@ -61,9 +61,9 @@ def record(model, windows):
             continue
         matrix, bias = (torch.from_numpy(read_whole(model.layers[layer][name])) for name in ("router", "router_bias"))
         gating = Gating(matrix.view(config.experts, -1), bias, config.router)
-        routings.append(twins.route(observed.inputs, gating._replace(router=doubled)))
+        routings.append(reference.experts.route(observed.inputs, gating._replace(router=doubled)))
         inputs = [observed.inputs, *(inputs or [observed.inputs] * DEPTH)][: DEPTH + 1]
-        foreseen.append(torch.stack([twins.route(x, gating).experts for x in inputs[1:]]))
+        foreseen.append(torch.stack([reference.experts.route(x, gating).experts for x in inputs[1:]]))
     experts, scores = map(torch.stack, zip(*routings, strict=True))
     found = {"experts": experts.short(), "scores": scores, "foreseen": torch.stack(foreseen, 1).short()}
     return {name: each.unflatten(-2, (len(windows), TOKENS)).numpy() for name, each in found.items()}

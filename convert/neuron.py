@@ -11,7 +11,7 @@ from rapidmoe.convert.quantize import Quantized, feedback_matrix, quantize
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Routing
-from rapidmoe.kernels.reference import FloatExperts
+from rapidmoe.kernels.reference.experts import FloatExperts
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.arbiter import score_table
 from rapidmoe.store.layout import kept_count
@@ -28,12 +28,12 @@ _THRESHOLD_SCORES = 1 << 20
 def split_layer(
     host: Host, config: ModelConfig, layer: int, observed: ObservedExperts, write: Appenders
 ) -> list[float]:
-    twins = observed.device
-    signs = twins.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), config.hidden))
+    reference = observed.device
+    signs = reference.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), config.hidden))
     covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
 
     def rotated(matrix: Tensor) -> Tensor:
-        return twins.rotate(twins.rotate(matrix, signs).T, signs)
+        return reference.experts.rotate(reference.experts.rotate(matrix, signs).T, signs)
 
     steady = rotated(steadied(covariance, observed.inputs))
     stages = {name: (book, feedback_matrix(steady, book)) for name, book in (("base", BASE), ("residual", RESIDUAL))}
@@ -42,11 +42,11 @@ def split_layer(
     strongest = observed.energy.flatten().topk(kept_count(config)).indices.sort().values
     owners = strongest // config.expert_width
     for expert in range(config.experts):
-        gate, up, down = (matrix.to(twins.place) for matrix in observed.read(expert))
+        gate, up, down = (matrix.to(reference.torch_device) for matrix in observed.read(expert))
         neurons, own = torch.stack([gate, up, down.T], 1), strongest[owners == expert] % config.expert_width
         write["experts.kept_vectors"](neurons[own].cpu().numpy())
         neurons[own] = 0
-        neurons = twins.rotate(neurons, signs)
+        neurons = reference.experts.rotate(neurons, signs)
         gate_up, down = neurons[:, :2].flatten(0, 1), neurons[:, 2].contiguous()
         for name, (book, feedback) in stages.items():  # each codes what the one before left over
             inward, outward = quantize(host.stream, gate_up, book, feedback), quantize(host.stream, down, book)
@@ -67,13 +67,13 @@ def split_layer(
 
 
 class _Scoring:
-    """Gathers, a base at a time, what `Device.score_neurons` needs and gives on a sample of the calibration rows."""
+    """Gathers, a base at a time, what `ExpertOps.score_neurons` needs and gives on a sample of the calibration rows."""
 
     def __init__(self, config: ModelConfig, observed: ObservedExperts, signs: Tensor, covariance: Tensor) -> None:
-        self._twins, self._random, self._covariance = observed.device, np.random.default_rng(0), covariance
+        self._reference, self._random, self._covariance = observed.device, np.random.default_rng(0), covariance
         count = -(-_SAMPLED_NEURONS // (config.top_k * config.expert_width))
         rows = torch.from_numpy(self._random.permutation(len(observed.inputs))[:count])
-        self._inputs = self._twins.rotate(observed.inputs[rows], signs)
+        self._inputs = self._reference.experts.rotate(observed.inputs[rows], signs)
         self._routing = Routing(*(part[rows] for part in observed.routing))
         self._gate_up = signs.new_zeros(len(rows), config.top_k, config.expert_width, 2)
         self._scales = signs.new_zeros(config.experts, config.expert_width, 3)
@@ -91,7 +91,7 @@ class _Scoring:
         for rows in (slice(first, first + _SCORED_ROWS) for first in range(0, len(self._gate_up), _SCORED_ROWS)):
             gate, up = self._gate_up[rows].movedim(-1, 0).contiguous()
             routing = Routing(*(part[rows] for part in self._routing))
-            scores.append(self._twins.score_neurons(gate, up, routing, base, self.noise, ROUGH_GAIN)[1])
+            scores.append(self._reference.experts.score_neurons(gate, up, routing, base, self.noise, ROUGH_GAIN)[1])
         return score_table(self._random.choice(torch.cat(scores).flatten().cpu().numpy(), _THRESHOLD_SCORES))
 
 

@@ -12,7 +12,9 @@ from torch.nn.functional import silu
 from rapidmoe.convert.products import product
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Gating, OverlapCallback, Routing, Weights
-from rapidmoe.kernels.reference import HOST, ReferenceDevice, by_expert
+from rapidmoe.kernels.reference.dense import ReferenceDense
+from rapidmoe.kernels.reference.device import HOST, ReferenceDevice
+from rapidmoe.kernels.reference.experts import by_expert
 from rapidmoe.models.decoder import build_layer, head_logits
 from rapidmoe.models.source import LazyTensor, SourceModel, read_whole
 from rapidmoe.protocols.errors import RapidMoEError
@@ -42,13 +44,19 @@ def whole_sequences(lengths: list[int], moe_layers: int) -> tuple[Batch, int]:
     return batch, int(pages.sum())
 
 
-class StreamingDevice(ReferenceDevice):
+class _StreamingDense(ReferenceDense):
     """Its matrices stay in the source's files, and pass through memory a piece at a time."""
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
         multiply = product if x.ndim == 2 else super().linear
-        products = [multiply(x, torch.from_numpy(read()).to(self.place)) for read in matrix]
+        products = [multiply(x, torch.from_numpy(read()).to(self.torch_device)) for read in matrix]
         return torch.cat(products, -1) if len(products) > 1 else products[0]
+
+
+class StreamingDevice(ReferenceDevice):
+    def __init__(self, torch_device: torch.device = HOST) -> None:
+        super().__init__(torch_device)
+        self.dense = _StreamingDense(torch_device)
 
 
 def streamed_weights(
@@ -78,7 +86,7 @@ class ObservedExperts:
         self._noted = 0
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
-        for whole, part in zip((self.inputs, *self.routing), (x, *self.device.route(x, gating)), strict=True):
+        for whole, part in zip((self.inputs, *self.routing), (x, *self.device.experts.route(x, gating)), strict=True):
             whole[self._noted : self._noted + len(x)] = part
         self._noted += len(x)
         return overlap(torch.zeros_like(x))
@@ -110,7 +118,7 @@ class SourcePass:
 
     def run(self, layer: int) -> ObservedExperts | None:
         """None for a dense layer."""
-        model, config, place = self._model, self._model.config, self._device.place
+        model, config, place = self._model, self._model.config, self._device.torch_device
         observed = ObservedExperts(model, layer, self._device, self.hidden) if layer in config.moe_layers else None
         weights = streamed_weights(model.layers[layer], layer_slots(config, layer), place)
         forward = build_layer(self._device, config, weights, observed)
@@ -120,7 +128,7 @@ class SourcePass:
                 forward(
                     x,
                     batch.map(lambda tensor: tensor.to(place)),
-                    self._device.new_cache(pages, config.attention.cache_width),
+                    self._device.dense.new_cache(pages, config.attention.cache_width),
                 )
             )
         if observed:

@@ -10,7 +10,7 @@ from rapidmoe.convert.blocks import quantize_blocks
 from rapidmoe.convert.observe import ObservedExperts
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.reference import by_expert, shares
+from rapidmoe.kernels.reference.experts import by_expert, normalized
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.arbiter import score_table
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, BlockExperts, Blocks
@@ -34,7 +34,7 @@ def split_layer(
         for name, kind in (("base", IQ1_M), ("residual", Q4_K)):
             write[f"{name}.down"](quantize_blocks(host.stream, kind, down, of_activations[expert]).data)
     write["importance"](of_inputs.numpy())
-    return score_table(shares(observed.routing.weights).cpu().numpy())
+    return score_table(normalized(observed.routing.weights).cpu().numpy())
 
 
 def whole_q4_k(host: Host, read: Callable[[int], list[Tensor]], host_side: Part) -> BlockExperts:

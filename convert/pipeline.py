@@ -11,7 +11,7 @@ from rapidmoe.convert.host import local_host
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.recipe import Recipe
 from rapidmoe.convert.texts import digest
-from rapidmoe.kernels.reference import HOST
+from rapidmoe.kernels.reference.device import HOST
 from rapidmoe.models.source import LazyTensor, SourceModel
 from rapidmoe.moe.arbiter import first_profile
 from rapidmoe.moe.recipes import RecipeName

@@ -9,7 +9,7 @@ from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.host import local_host
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.cuda.gpu import Gpu
-from rapidmoe.kernels.reference import HOST
+from rapidmoe.kernels.reference.device import HOST
 from rapidmoe.protocols.errors import RapidMoEError
 
 log = logging.getLogger(__name__)

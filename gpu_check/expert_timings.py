@@ -109,14 +109,16 @@ class ExpertBenchmark:
             yield Timeline(refine, counted, spans_us, total_us)
 
     def empty_hand_off_us(self) -> float:
-        routing = self._device.route(self._inputs[0], self._gating)
+        routing = self._device.experts.route(self._inputs[0], self._gating)
         zeros = self._zero_activations()
         self._batch.thresholds.fill_(np.inf)
 
         def hand_off(x: Tensor) -> Tensor:
             scores = routing.weights[..., None]
-            self._device.select(_RESIDUALS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch)
-            return self._device.join(zeros)
+            refinement = self._device.cpu.submit_refinement(
+                _RESIDUALS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch
+            )
+            return refinement.join(zeros)
 
         return self._time(hand_off)
 
@@ -128,12 +130,14 @@ class ExpertBenchmark:
         self._batch.thresholds.fill_(0)
 
         def layer(x: Tensor) -> Tensor:
-            routing = device.route(x, self._gating)
+            routing = device.experts.route(x, self._gating)
             scores = routing.weights[..., None]
-            device.select(_WHOLE_EXPERTS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch)
+            refinement = device.cpu.submit_refinement(
+                _WHOLE_EXPERTS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch
+            )
             if not self._config.shared_width:
-                return device.join(activations)
-            return device.add(self._shared_expert(x), device.join(activations))
+                return refinement.join(activations)
+            return device.dense.add(self._shared_expert(x), refinement.join(activations))
 
         return self._time(layer)
 
@@ -144,12 +148,12 @@ class ExpertBenchmark:
         return self._device.upload(torch.zeros(1, self._config.top_k, self._config.expert_width))
 
     def _shared_expert(self, x: Tensor) -> Tensor:
-        gate, up = self._device.linear(x, self._weights.matrices["mlp_gate_up"]).chunk(2, 1)
-        return self._device.linear(self._device.activate(gate, up, 1.0), self._weights.matrices["mlp_down"])
+        gate, up = self._device.dense.linear(x, self._weights.matrices["mlp_gate_up"]).chunk(2, 1)
+        return self._device.dense.linear(self._device.dense.activate(gate, up, 1.0), self._weights.matrices["mlp_down"])
 
     def _layer(self, split: Split, x: Tensor) -> Tensor:
         def add_shared_expert(out: Tensor) -> Tensor:
-            return self._device.add(out, self._shared_expert(x)) if self._config.shared_width else out
+            return self._device.dense.add(out, self._shared_expert(x)) if self._config.shared_width else out
 
         return split(x, self._gating, self._batch, add_shared_expert)
 

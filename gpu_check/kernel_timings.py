@@ -54,7 +54,7 @@ def time_matrix(timer: Timer, config: ModelConfig, name: str, matrix: Packed) ->
     heads = (config.heads,) if name in ("key_up", "value_up") else ()
     x = timer.normal(1, *heads, 32 * matrix.groups)
     copies = [replace(matrix, words=matrix.words.clone()) for _ in range(timer.copies_of(matrix.words.nbytes))]
-    microseconds = timer.microseconds([partial(timer.device.linear, x, copy) for copy in copies])
+    microseconds = timer.microseconds([partial(timer.device.dense.linear, x, copy) for copy in copies])
     return KernelTiming(name, matrix.words.nbytes, microseconds)
 
 
@@ -68,10 +68,10 @@ def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterat
     activations = timer.normal(1, config.top_k, config.expert_width)
 
     def gate_and_up(routing: Routing) -> Tensor:
-        return device.base_gate_up(x, routing, base)[0]
+        return device.experts.base_gate_up(x, routing, base)[0]
 
     def down(routing: Routing) -> Tensor:
-        return device.base_down(activations, routing, base)
+        return device.experts.base_down(activations, routing, base)
 
     for name, stacks, kernel in (("base gate and up", base.inward, gate_and_up), ("base down", [base.down], down)):
         size_bytes = config.top_k * sum(stack.words[0].nbytes for stack in stacks)
@@ -90,7 +90,7 @@ def time_attention(timer: Timer, config: ModelConfig) -> KernelTiming:
     shape = config.attention
     if isinstance(shape, Latent):
         attend = partial(
-            device.latent_attention,
+            device.dense.latent_attention,
             q=timer.normal(1, config.heads, shape.kv_rank),
             q_rope=timer.normal(1, config.heads, shape.rope_dim),
             latent=timer.normal(1, shape.kv_rank),
@@ -98,14 +98,14 @@ def time_attention(timer: Timer, config: ModelConfig) -> KernelTiming:
         )
     else:
         attend = partial(
-            device.attention,
+            device.dense.attention,
             q=timer.normal(1, config.heads, shape.head_dim),
             k=timer.normal(1, shape.kv_heads, shape.head_dim),
             v=timer.normal(1, shape.kv_heads, shape.head_dim),
         )
 
     size_bytes = pages * config.page_bytes()
-    caches = [device.new_cache(pages, shape.cache_width) for _ in range(timer.copies_of(size_bytes))]
+    caches = [device.dense.new_cache(pages, shape.cache_width) for _ in range(timer.copies_of(size_bytes))]
     for cache in caches:
         cache.values.normal_()
     microseconds = timer.microseconds([partial(attend, cache=cache, batch=batch, scale=0.05) for cache in caches])

@@ -19,6 +19,7 @@ from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.attention import Pages
+from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
@@ -37,13 +38,19 @@ _BISECTIONS = 14
 _NEAR_ENOUGH = 0.03
 
 
-class _RandomContextDevice(CudaDevice):
+class _RandomContextDense(CudaDense):
     """Its KV pages begin full of random keys and values, so a step can start anywhere in a context."""
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Pages:
         cache = super().new_cache(pages, width, bits)
         cache.values.normal_()
         return cache
+
+
+class _RandomContextDevice(CudaDevice):
+    def __init__(self, gpu: Gpu, handoff: Handoff) -> None:
+        super().__init__(gpu, handoff)
+        self.dense = _RandomContextDense(gpu)
 
 
 class UncalibratedBundle(SyntheticBundle):  # type: ignore[misc]

@@ -97,10 +97,14 @@ class KernelChecks:
         def run(
             device: Device, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, scores: Tensor, batch: Batch
         ) -> Any:
-            base, activations = self._base_on(device), device.activate(gate, up, 1.1)
-            device.select(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
-            begun = device.begin_down(activations, routing, base) if by_neuron else None
-            return device.join(activations), device.base_down(activations, routing, base, begun), batch.refined
+            base, activations = self._base_on(device), device.dense.activate(gate, up, 1.1)
+            refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+            begun = device.experts.begin_down(activations, routing, base, refinement) if by_neuron else None
+            return (
+                refinement.join(activations),
+                device.experts.base_down(activations, routing, base, begun),
+                batch.refined,
+            )
 
         batch = empty_batch(rows, 1, 1, 1, urgent=True)
         batch.thresholds[0] = self._normal(rows) / 2
@@ -111,7 +115,7 @@ class KernelChecks:
 
     def _products(self, rows: int) -> Iterator[KernelCheck]:
         def run(device: Device, x: Tensor, blocks: Any) -> Tensor:
-            return device.linear(x, device.load_matrix(blocks))
+            return device.dense.linear(x, device.dense.load_matrix(blocks))
 
         hidden, shape = self._config.hidden, self._config.attention
         yield KernelCheck(
@@ -148,8 +152,8 @@ class KernelChecks:
 
         def run(device: Device, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, batch: Batch) -> Any:
             noted = Routing(*map(torch.empty_like, routing))
-            device.send_misses(0, x, routing, table, limits, noted, urgent=True)
-            return device.join_misses(batch), batch.refined, *noted, *device.look_up(routing, table)
+            misses = device.cpu.submit_misses(0, x, routing, table, limits, noted, batch)
+            return misses.join(), batch.refined, *noted, *device.experts.look_up(routing, table)
 
         limits = torch.tensor([0, torch.inf, 0]).repeat(rows)[:rows]
         limits = (self._normal(rows, _TOP_K) > 0).float() if self._recipe == "paper" else limits
@@ -160,10 +164,10 @@ class KernelChecks:
     def _experts(self, rows: int) -> Iterator[KernelCheck]:
         def products(device: Device, x: Tensor, activations: Tensor, routing: Routing, which: int) -> Any:
             base = self._base_on(device, which)
-            return *device.base_gate_up(x, routing, base), device.base_down(activations, routing, base)
+            return *device.experts.base_gate_up(x, routing, base), device.experts.base_down(activations, routing, base)
 
         def score(device: Device, gate: Tensor, up: Tensor, routing: Routing) -> Any:
-            return device.score_neurons(gate, up, routing, self._base_on(device), 1e4, 1.1)
+            return device.experts.score_neurons(gate, up, routing, self._base_on(device), 1e4, 1.1)
 
         shape, routing = self.mailbox_shape, self._routing(rows)
         routing.weights[0, 1] = 0
@@ -184,7 +188,7 @@ class KernelChecks:
             name, sizes = "attention", [(heads, shape.head_dim) for heads in (config.heads, *[shape.kv_heads] * 2)]
 
         def run(device: Device, prompt: Batch, token: Batch, *inputs: Tensor) -> Any:
-            cache, scale = device.new_cache(2, shape.cache_width, self._kv_bits), sizes[0][1] ** -0.5
+            cache, scale = device.dense.new_cache(2, shape.cache_width, self._kv_bits), sizes[0][1] ** -0.5
             steps = (prompt, slice(-1)), (token, slice(-1, None))
             return tuple(_call(name, device, *(x[rows] for x in inputs), cache, batch, scale) for batch, rows in steps)
 
@@ -197,7 +201,7 @@ class KernelChecks:
 
     def _base_on(self, device: Device, which: int = 0) -> Any:
         if (device, which) not in self._loaded:
-            self._loaded[device, which] = device.load_base(self._all[which])
+            self._loaded[device, which] = device.experts.load_base(self._all[which])
         return self._loaded[device, which]
 
     def _normal(self, *shape: int) -> Tensor:
@@ -209,9 +213,10 @@ class KernelChecks:
 
 
 def _call(name: str, device: Device, *operands: Any) -> Any:
-    return getattr(device, name)(*operands)
+    operations = device.dense if hasattr(device.dense, name) else device.experts
+    return getattr(operations, name)(*operands)
 
 
 def _verdict(device: Device, x: Tensor, gating: Gating, thresholds: Tensor) -> tuple[Tensor, ...]:
-    routing, shares, critical, rest = device.arbitrate(x, gating, thresholds)
+    routing, shares, critical, rest = device.experts.arbitrate(x, gating, thresholds)
     return *routing, shares, critical.weights, rest.weights

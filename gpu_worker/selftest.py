@@ -1,4 +1,4 @@
-"""What a GPU must pass before it serves: each kernel against its twin, and then the hand-off."""
+"""What a GPU must pass before it serves: each kernel against its reference, and then the hand-off."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
-from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import CpuAffinity, KvBits
 from rapidmoe.shm.mailbox import Mailbox, private_mailbox
@@ -29,9 +29,9 @@ def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
 
     In that case, this process should not use the GPU again.
     """
-    trials, twins = KernelChecks(spec, kv_bits), ReferenceDevice()
-    twins.bases[0] = twins.load_base(trials.bases), 0.0, 1.0
-    twins.residuals = {0: twins.load_base(trials.residuals)} if trials.residuals else {}
+    trials, reference = KernelChecks(spec, kv_bits), ReferenceDevice()
+    residuals = reference.experts.load_base(trials.residuals) if trials.residuals else None
+    reference.cpu.add_layer(0, residuals, reference.experts.load_base(trials.bases))
     mailbox, host = private_mailbox(trials.mailbox_shape), Host(CpuAffinity(None, (0,), own_cores=False))
     refiner = Refiner(host.stream)
     refiner.add_layer(
@@ -41,7 +41,7 @@ def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
         with closing(Handoff(gpu, mailbox, eager=True)) as handoff:
             device = CudaDevice(gpu, handoff)
             for trial in trials:
-                _check_kernel(gpu, trial, device, twins)
+                _check_kernel(gpu, trial, device, reference)
         if handoff.unpinned_because:
             return handoff.unpinned_because
         if os.environ.get("RAPIDMOE_EAGER", "0") not in ("", "0"):
@@ -50,7 +50,7 @@ def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
             device = CudaDevice(gpu, handoff)
             for feature, check in (("stream flags", _check_flags), ("CUDA graphs", _check_graphs)):
                 try:
-                    check(trials, device, twins)
+                    check(trials, device, reference)
                 except (RapidMoEError, RuntimeError) as error:
                     with suppress(RuntimeError):  # The fault may have spoilt this process's context for good.
                         handoff.abandon_step()
@@ -79,8 +79,8 @@ def serving(refiner: Refiner, mailbox: Mailbox, prepare: Callable[[], None] = la
         thread.join()
 
 
-def _check_kernel(gpu: Gpu, trial: KernelCheck, device: CudaDevice, twins: ReferenceDevice) -> None:
-    expected = trial.results(twins)
+def _check_kernel(gpu: Gpu, trial: KernelCheck, device: CudaDevice, reference: ReferenceDevice) -> None:
+    expected = trial.results(reference)
     try:
         _compare(trial, trial.results(device), expected)
     except torch.OutOfMemoryError:
@@ -92,12 +92,12 @@ def _check_kernel(gpu: Gpu, trial: KernelCheck, device: CudaDevice, twins: Refer
         ) from error
 
 
-def _check_flags(trials: KernelChecks, device: CudaDevice, twins: ReferenceDevice) -> None:
+def _check_flags(trials: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
     trial = trials.hand_off(2)
-    _compare(trial, trial.results(device), trial.results(twins))
+    _compare(trial, trial.results(device), trial.results(reference))
 
 
-def _check_graphs(trials: KernelChecks, device: CudaDevice, twins: ReferenceDevice) -> None:
+def _check_graphs(trials: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
     """Each replay has a new input, so an answer that is read too early is the wrong one."""
     trial = trials.hand_off(2)
     x, *others = trial.uploaded(device)
@@ -105,7 +105,7 @@ def _check_graphs(trials: KernelChecks, device: CudaDevice, twins: ReferenceDevi
     for turn in range(_REPLAYS):
         fresh = trial.operands[0].roll(turn + 1)
         x.copy_(fresh)
-        expected = trial._replace(operands=(fresh, *trial.operands[1:])).results(twins)
+        expected = trial._replace(operands=(fresh, *trial.operands[1:])).results(reference)
         _compare(trial, [device.download(replay())], expected[:1])
 
 

@@ -98,7 +98,7 @@ class Stage:
             if split:
                 total, missed = self._streamer.finish(split)
                 for n, part in enumerate(torch.split(total, self._step_rows)):
-                    states[n] = device.add(states[n], split.restore(part), config.branch_scale)
+                    states[n] = device.dense.add(states[n], split.restore(part), config.branch_scale)
                 del total, part
                 counts[:, 0] += config.top_k * config.expert_width
                 counts[:, 1:3] += missed[:, None]
@@ -147,5 +147,5 @@ class Stage:
         forward = deferring = build_layer(device, config, weights, split)
         if self._streamer and split:
             deferring = build_layer(device, config, weights, self._streamer.deferring(split))
-        pages = device.new_cache(self._kv_pages + SPARE_PAGES, config.attention.cache_width, kv_bits)
+        pages = device.dense.new_cache(self._kv_pages + SPARE_PAGES, config.attention.cache_width, kv_bits)
         return _Loaded(forward, deferring, split, pages)

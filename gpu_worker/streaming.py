@@ -38,7 +38,7 @@ class Streamer:
         self._device, self._copy_thread, self._config = device, copy_thread, model.config
         self._group, self._step_rows = group, step_rows
         self._routes: dict[int, Route] = {}
-        buffers = cache(lambda format: device.new_base(format, 2 * group))
+        buffers = cache(lambda format: device.experts.new_base(format, 2 * group))
         for index, layer in enumerate(model.config.moe_layers):
             if layer in layers and (format := model.residual_format(layer)):
                 self._routes[index] = Route(index, True, format, buffers(format))

@@ -1,1 +1,1 @@
-"""The `Device` interface, its implementations and their torch twins."""
+"""The `Device` interface and its three implementations: `cpu`, `cuda` and the reference."""

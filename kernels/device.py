@@ -1,9 +1,12 @@
 """What a GPU worker asks of its device.
 
-Shapes, here and in the models: T rows in a step, S sequences, H hidden size, E experts, K routed experts a row,
-I neurons an expert, D head size. Activations are float32 and indices int32.
+A `Device` owns memory and runs steps. Its kernels come in three groups: `dense` for everything outside the routed
+experts, `experts` for the routed experts, and `cpu` for the work that it hands to the CPU workers.
 
-No operation's shapes depend on values and only `download` returns one to the host, so a step can be replayed.
+Shapes, here and in the models: T rows in a step, S sequences, H hidden size, E experts, K routed experts per row,
+I neurons per expert, D head size. Activations are float32 and indices are int32.
+
+No operation's shapes depend on values, and only `download` returns a value to the host, so a step can be replayed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,23 +24,24 @@ from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 # Each device keeps these in a layout of its own.
 Matrix: TypeAlias = Any
-Base: TypeAlias = Any  # numbered slots, each with room for an expert's base or residual
-Cache: TypeAlias = Any
+Cache: TypeAlias = Any  # These are one layer's KV pages.
+Base: TypeAlias = Any  # It has numbered slots, each with room for one expert's base or residual.
+Selection: TypeAlias = Any  # It lists the neurons that were handed to the CPU.
 
-# Work that the device can do while the CPU refines. It takes part of a layer's output, and returns it with more added.
+# This is work that the device can do while the CPU refines. It takes part of a layer's output and adds more to it.
 OverlapCallback = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A layer's weights apart from its routed experts, or the head's."""
+    """Holds the weights of a layer, apart from its routed experts, or those of the head."""
 
-    matrices: Mapping[str, Matrix]  # for `Device.linear`
-    tensors: Mapping[str, Tensor]  # norms, biases and routers, which stay float32
+    matrices: Mapping[str, Matrix]  # These are for `DenseOps.linear`.
+    tensors: Mapping[str, Tensor]  # Norms, biases and routers stay float32.
 
 
 class Gating(NamedTuple):
-    """A layer's router."""
+    """Holds a layer's router: its weights, and the rule by which it chooses."""
 
     matrix: Tensor  # [E, H]
     bias: Tensor  # [E]
@@ -45,105 +49,146 @@ class Gating(NamedTuple):
 
 
 class Routing(NamedTuple):
+    """Lists each row's experts and their weights. An expert of weight 0 is not computed, and gives zeros."""
+
     experts: Tensor  # [T, K]
-    weights: Tensor  # [T, K]; an expert of weight 0 is not computed, and gives zeros
+    weights: Tensor  # [T, K]
 
 
-class Verdict(NamedTuple):
-    """On whole experts. Each has weight 0 in one of `critical` and `rest`."""
+class ExpertSelection(NamedTuple):
+    """Divides the routed experts into those to refine whole and the rest. Each has weight 0 in one of the two."""
 
     routing: Routing
-    shares: Tensor  # [T, K]: the weights, each over its row's sum
-    critical: Routing  # those whose share reaches their row's threshold
+    scores: Tensor  # [T, K]: each routing weight divided by its row's sum
+    critical: Routing  # These experts' scores reach their row's threshold.
     rest: Routing
 
 
-class Device(Protocol):
-    @property
-    def graph_rows(self) -> Sequence[int]:
-        """The sizes of decode step to record, ascending. One of a size in between is padded."""
+class PartialDown(NamedTuple):
+    """Holds the down projection of the neurons that are not in `selection`."""
+
+    output: Tensor  # [T, H]
+    selection: Selection
+
+
+class DenseOps(Protocol):
+    """Offers the kernels of everything outside the routed experts."""
 
     def load_matrix(self, blocks: NDArray[np.uint8]) -> Matrix:
-        """From Q8_0 blocks, a row of them per output."""
-
-    def load_base(self, source: ExpertSource) -> Base:
-        """Each expert in the slot of its own number."""
-
-    def new_base(self, format: ExpertFormat, slots: int) -> Base: ...
-
-    def fill_base(self, base: Base, slot: int, planes: Planes) -> None:
-        """Returns once the slot is whole. Another thread may call it during a step that does not read that slot."""
-
-    def load_array(self, array: NDArray[Any]) -> Tensor: ...
+        """Loads a matrix from Q8_0 blocks, of which each output has one row."""
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Cache:
-        """One layer's KV pages, of `width` values a token."""
-
-    def upload(self, tensor: Tensor) -> Tensor: ...
-
-    def download(self, tensor: Tensor) -> Tensor:
-        """Waits for all that was launched, and raises if any of it failed. Every request must have been joined."""
-
-    def warm_up(self, step: Callable[[], Tensor]) -> None:
-        """Get ready for steps like this one. It may be run, but without the refiner."""
-
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Warm up and record `step`. Each call of the result runs it again on what its input tensors then hold."""
+        """Allocates one layer's KV pages, with `width` values per token."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """Given x [T, heads, inputs], each head has its own run of the matrix's rows."""
+        """Returns x @ matrix.T. If x is [T, heads, inputs], each head has its own run of the matrix's rows."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Along the last axis. `weight` has the shape of a row of x: [n], or [heads, D]."""
+        """Normalizes along the last axis. `weight` has the shape of one row of x: [n], or [heads, D]."""
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        """x + scale * y"""
+        """Returns x + scale * y."""
 
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
-        """sigmoid(x . vector) * y"""
+        """Returns sigmoid(x . vector) * y."""
 
     def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        """Turn element i of each head of x [T, heads, D] with element i + D / 2, and multiply both by `gain`."""
+        """Applies RoPE to x [T, heads, D], pairing element i with element i + D / 2, and multiplies by `gain`."""
+
+    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
+        """Returns gain * silu(gate) * up."""
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        """Append k and v [T, KV heads, D] to the cache, then attend causally from q [T, heads, D]."""
+        """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D]."""
 
     def latent_attention(
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Cache, batch: Batch, scale: float
     ) -> Tensor:
-        """As `attention`, with one KV head. Its key is latent [T, rank] and then k_rope [T, n]; its value is latent."""
+        """Computes MLA as attention with one KV head.
+
+        That head's key is `latent` [T, rank] followed by `k_rope` [T, n], and its value is `latent`.
+        """
+
+
+class PendingRefinement(Protocol):
+    """Stands for a request to refine that the CPU workers have been given."""
+
+    @property
+    def selection(self) -> Selection:
+        """Returns the device's own record of what it selected, for `ExpertOps.begin_down`."""
+
+    def join(self, activations: Tensor) -> Tensor:
+        """Waits for the answer, corrects the selected `activations` in place, and returns the residuals' output."""
+
+
+class PendingMisses(Protocol):
+    """Stands for a request to compute the experts that are not on the device."""
+
+    def join(self) -> Tensor:
+        """Waits for those experts' output and returns it. What was refined for it is added to `Batch.refined`."""
+
+
+class ExpertOps(Protocol):
+    """Offers the kernels of the routed experts, and holds their bases. A rough value comes from a base alone."""
+
+    def load_base(self, source: ExpertSource) -> Base:
+        """Loads every expert into the slot of its own number."""
+
+    def new_base(self, format: ExpertFormat, slots: int) -> Base:
+        """Allocates empty slots, for `fill_base`."""
+
+    def fill_base(self, base: Base, slot: int, planes: Planes) -> None:
+        """Copies one expert into a slot, and returns once it is all there.
+
+        Another thread may call this during a step that does not read that slot.
+        """
 
     def route(self, x: Tensor, gating: Gating) -> Routing:
-        """The best experts, best first."""
+        """Returns each row's best experts, best first."""
 
-    def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> Verdict:
-        """Route, and judge the routed experts."""
+    def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
+        """Routes, and finds the critical experts by each row's threshold."""
+
+    def look_up(self, routing: Routing, table: Tensor) -> Routing:
+        """Replaces each expert by its slot in `table` [E]. An expert whose slot is -1 gets weight 0."""
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
-        """Flip signs, then apply an orthonormal Hadamard matrix to each block of 256."""
+        """Flips signs, and then applies an orthonormal Hadamard matrix to each block of 256."""
 
     def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
-        """The output of n unquantized neurons [n, 3, H], each of the expert that `owners` names."""
+        """Returns the output of n unquantized neurons [n, 3, H]. `owners` [n] names the expert of each."""
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: Base) -> tuple[Tensor, Tensor]:
-        """Rough pre-activations, [T, K, I] each."""
-
-    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
-        """gain * silu(gate) * up"""
+        """Returns the rough gate and up, which are [T, K, I] each."""
 
     def score_neurons(
         self, gate: Tensor, up: Tensor, routing: Routing, base: Base, noise: float, gain: float
     ) -> tuple[Tensor, Tensor]:
-        """What `activate` returns, and the error that each neuron is expected to add if it is left rough.
+        """Returns what `DenseOps.activate` does, and the error that each neuron is expected to add if it stays rough.
 
         With its vectors' scales sg, su and sd, that is routing weight * sd * sigmoid(gate) *
         sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)). docs/method.md derives it.
         """
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
-        """Thresholds at which each row of scores [T, units] passes as many as the mean of the sorted rows would."""
+        """Returns thresholds at which each row of `scores` [T, n] passes as many as the mean sorted row would."""
 
-    def select(
+    def begin_down(
+        self, activations: Tensor, routing: Routing, base: Base, refinement: PendingRefinement
+    ) -> PartialDown | None:
+        """Computes `base_down` of the neurons that stay rough, while the CPU refines the others.
+
+        Returns None if the device gains nothing by that.
+        """
+
+    def base_down(self, activations: Tensor, routing: Routing, base: Base, begun: PartialDown | None = None) -> Tensor:
+        """Returns the weighted sum of the experts' outputs. It finishes what `begin_down` has `begun`."""
+
+
+class CpuChannel(Protocol):
+    """Hands work to the CPU workers. A request must be joined before the next of its kind is submitted."""
+
+    def submit_refinement(
         self,
         layer: int,
         x: Tensor,
@@ -153,35 +198,56 @@ class Device(Protocol):
         scores: Tensor,
         thresholds: Tensor,
         batch: Batch,
-    ) -> None:
-        """Hand the refiner what reaches its row's threshold: neurons by scores [T, K, I], or experts by [T, K, 1]."""
+    ) -> PendingRefinement:
+        """Submits whatever reaches its row's threshold, and adds the number of its neurons to `batch.refined`.
 
-    def begin_down(self, activations: Tensor, routing: Routing, base: Base) -> Tensor | None:
-        """Between `select` and `join`: `base_down` of the neurons that stay rough, if the device gains by it."""
-
-    def join(self, activations: Tensor) -> Tensor:
-        """Wait for the refiner, correct the selected `activations` in place, and return the residuals' output."""
-
-    def base_down(self, activations: Tensor, routing: Routing, base: Base, begun: Tensor | None = None) -> Tensor:
-        """The weighted sum of the experts' outputs. It finishes what `begin_down` has `begun`."""
-
-    def look_up(self, routing: Routing, table: Tensor) -> Routing:
-        """The routing by slots, from a table [E]. An expert whose slot is -1 gets weight 0."""
-
-    def send_misses(
-        self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, urgent: bool
-    ) -> None:
-        """Hand the CPU workers the experts that have no slot, and copy the routing into `noted`.
-
-        They refine by the `limits`: thresholds for neurons [T], or the critical experts' weights [T, K].
+        `scores` [T, K, I] select neurons, and `scores` [T, K, 1] select whole experts. `layer` counts MoE layers only.
         """
 
-    def join_misses(self, batch: Batch) -> Tensor:
-        """Wait for those experts' output, and count what was refined for it."""
+    def submit_misses(
+        self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, batch: Batch
+    ) -> PendingMisses:
+        """Submits the experts whose slot in `table` [E] is -1, and copies the routing into `noted`.
+
+        The CPU workers refine them by the `limits`, which are either thresholds for neurons [T] or the critical
+        experts' weights [T, K].
+        """
+
+
+class Device(Protocol):
+    """Owns a device's memory and runs steps on it."""
+
+    @property
+    def dense(self) -> DenseOps: ...
+
+    @property
+    def experts(self) -> ExpertOps: ...
+
+    @property
+    def cpu(self) -> CpuChannel: ...
+
+    @property
+    def graph_rows(self) -> Sequence[int]:
+        """Returns the sizes of decode step to record, in ascending order. A step of a size in between is padded."""
+
+    def load_array(self, array: NDArray[Any]) -> Tensor:
+        """Copies an array into the memory that holds the weights."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor on the device. It may share the argument's memory."""
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Waits for all that was launched, and raises if any of it failed. Every request must have been joined."""
+
+    def warm_up(self, step: Callable[[], Tensor]) -> None:
+        """Prepares for steps like this one. The device may run it, but asks nothing of the CPU workers."""
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Warms up and records `step`. Each call of the result runs it again on what its input tensors then hold."""
 
 
 class InHostMemory:
-    """For a device that shares the host's memory and cores, and so has nothing to copy, compile or overlap."""
+    """Implements part of `Device` for one that shares the host's memory, and so has nothing to copy or compile."""
 
     graph_rows = range(1, 9)
 
@@ -193,6 +259,3 @@ class InHostMemory:
 
     def warm_up(self, step: Callable[[], Tensor]) -> None:
         pass
-
-    def begin_down(self, activations: Tensor, routing: Routing, base: Base) -> Tensor | None:
-        return None

@@ -20,7 +20,7 @@ def build_attention(device: Device, config: ModelConfig, weights: Weights) -> At
     frequencies = device.load_array(rope_frequencies(config.rope, config.attention.rope_dim).numpy())
 
     def turn(x: Tensor, batch: Batch) -> Tensor:
-        return device.rope(x, batch.positions, frequencies, config.rope.gain)
+        return device.dense.rope(x, batch.positions, frequencies, config.rope.gain)
 
     if isinstance(config.attention, Latent):
         return _latent(device, config, config.attention, weights, turn)
@@ -49,15 +49,15 @@ def _grouped_query(
     matrices, tensors, heads = weights.matrices, weights.tensors, config.heads
 
     def attention(x: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        qkv = device.linear(x, matrices["qkv"])
+        qkv = device.dense.linear(x, matrices["qkv"])
         if shape.bias:
-            qkv = device.add(qkv, tensors["qkv_bias"].expand_as(qkv))
+            qkv = device.dense.add(qkv, tensors["qkv_bias"].expand_as(qkv))
         qk, v = qkv.view(len(x), -1, shape.head_dim).tensor_split([heads + shape.kv_heads], 1)
         if shape.qk_norm:
-            qk = device.rms_norm(qk, tensors["qk_norm"], config.norm_eps)
+            qk = device.dense.rms_norm(qk, tensors["qk_norm"], config.norm_eps)
         q, k = turn(qk, batch).tensor_split([heads], 1)
-        mixed = device.attention(q, k, v, cache, batch, config.attention_scale)
-        return device.linear(mixed.flatten(1), matrices["attention_output"])
+        mixed = device.dense.attention(q, k, v, cache, batch, config.attention_scale)
+        return device.dense.linear(mixed.flatten(1), matrices["attention_output"])
 
     return attention
 
@@ -67,19 +67,23 @@ def _latent(device: Device, config: ModelConfig, shape: Latent, weights: Weights
     matrices, tensors, heads = weights.matrices, weights.tensors, config.heads
 
     def attention(x: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        q, latent, k_rope = device.linear(x, matrices["qkv"]).tensor_split([-shape.cache_width, -shape.rope_dim], 1)
+        q, latent, k_rope = device.dense.linear(x, matrices["qkv"]).tensor_split(
+            [-shape.cache_width, -shape.rope_dim], 1
+        )
         if shape.q_rank:
-            q = device.linear(device.rms_norm(q, tensors["query_norm"], _LATENT_EPS), matrices["query_up"])
+            q = device.dense.linear(device.dense.rms_norm(q, tensors["query_norm"], _LATENT_EPS), matrices["query_up"])
         q_nope, q_rope = (part.view(len(x), heads, -1) for part in q.tensor_split([heads * shape.nope_dim], 1))
-        mixed = device.latent_attention(
-            device.linear(q_nope, matrices["key_up"]),
+        mixed = device.dense.latent_attention(
+            device.dense.linear(q_nope, matrices["key_up"]),
             turn(q_rope, batch),
-            device.rms_norm(latent, tensors["latent_norm"], _LATENT_EPS),
+            device.dense.rms_norm(latent, tensors["latent_norm"], _LATENT_EPS),
             turn(k_rope[:, None], batch)[:, 0],
             cache,
             batch,
             config.attention_scale,
         )
-        return device.linear(device.linear(mixed, matrices["value_up"]).flatten(1), matrices["attention_output"])
+        return device.dense.linear(
+            device.dense.linear(mixed, matrices["value_up"]).flatten(1), matrices["attention_output"]
+        )
 
     return attention

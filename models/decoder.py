@@ -24,29 +24,31 @@ def build_layer(device: Device, config: ModelConfig, weights: Weights, experts: 
     attention, matrices, tensors = build_attention(device, config, weights), weights.matrices, weights.tensors
 
     def mlp(x: Tensor) -> Tensor:
-        gate, up = device.linear(x, matrices["mlp_gate_up"]).chunk(2, 1)
-        return device.linear(device.activate(gate, up, 1.0), matrices["mlp_down"])
+        gate, up = device.dense.linear(x, matrices["mlp_gate_up"]).chunk(2, 1)
+        return device.dense.linear(device.dense.activate(gate, up, 1.0), matrices["mlp_down"])
 
     def shared_expert(x: Tensor) -> Tensor:
-        return device.gate(mlp(x), x, tensors["shared_gate"]) if config.shared_gate else mlp(x)
+        return device.dense.gate(mlp(x), x, tensors["shared_gate"]) if config.shared_gate else mlp(x)
 
     def feed_forward(x: Tensor, batch: Batch) -> Tensor:
         if experts is None:
             return mlp(x)
         gating = gating_of(config, weights)
-        return experts(x, gating, batch, lambda out: device.add(out, shared_expert(x)) if config.shared_width else out)
+        return experts(
+            x, gating, batch, lambda out: device.dense.add(out, shared_expert(x)) if config.shared_width else out
+        )
 
     def layer(x: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        normed = device.rms_norm(x, tensors["attention_norm"], config.norm_eps)
-        x = device.add(x, attention(normed, batch, cache), config.branch_scale)
-        normed = device.rms_norm(x, tensors["mlp_norm"], config.norm_eps)
-        return device.add(x, feed_forward(normed, batch), config.branch_scale)
+        normed = device.dense.rms_norm(x, tensors["attention_norm"], config.norm_eps)
+        x = device.dense.add(x, attention(normed, batch, cache), config.branch_scale)
+        normed = device.dense.rms_norm(x, tensors["mlp_norm"], config.norm_eps)
+        return device.dense.add(x, feed_forward(normed, batch), config.branch_scale)
 
     return layer
 
 
 def unscaled_logits(device: Device, config: ModelConfig, head: Weights, x: Tensor) -> Tensor:
-    return device.linear(device.rms_norm(x, head.tensors["norm"], config.norm_eps), head.matrices["output"])
+    return device.dense.linear(device.dense.rms_norm(x, head.tensors["norm"], config.norm_eps), head.matrices["output"])
 
 
 def head_logits(device: Device, config: ModelConfig, head: Weights, x: Tensor) -> Tensor:

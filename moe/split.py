@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.device import Base, Device, Gating, OverlapCallback, Routing
+from rapidmoe.kernels.device import Base, Device, Gating, OverlapCallback, PendingMisses, Routing
 from rapidmoe.moe.profile import RuleName
 from rapidmoe.moe.recipes import ServedRecipe
 from rapidmoe.weights.files import Part
@@ -26,29 +26,28 @@ def _nothing(out: Tensor) -> Tensor:
 
 
 def named_rule(device: Device, name: RuleName) -> Rule:
-    return device.averaged_thresholds if name == "averaged" else per_token
+    return device.experts.averaged_thresholds if name == "averaged" else per_token
 
 
 class Residency(Protocol):
     """Which of a layer's bases its device has, and in which slots."""
 
-    def send_misses(self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch) -> None:
-        """As `Device.send_misses`. `inputs` is x as the experts take it."""
+    def submit_misses(
+        self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch
+    ) -> PendingMisses | None:
+        """As `CpuChannel.submit_misses`. `inputs` is x as the experts take it."""
 
     def look_up(self, routing: Routing) -> Routing: ...
 
-    def add_misses(self, out: Tensor, batch: Batch) -> Tensor: ...
-
 
 class _WhollyResident:
-    def send_misses(self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch) -> None:
-        pass
+    def submit_misses(
+        self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch
+    ) -> PendingMisses | None:
+        return None
 
     def look_up(self, routing: Routing) -> Routing:
         return routing
-
-    def add_misses(self, out: Tensor, batch: Batch) -> Tensor:
-        return out
 
 
 WHOLLY_RESIDENT: Residency = _WhollyResident()
@@ -68,13 +67,13 @@ class Split:
     residency: Residency = WHOLLY_RESIDENT
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = _nothing) -> Tensor:
-        routing = self.device.route(x, gating)
-        self.residency.send_misses(x, x, routing, batch.thresholds[self.layer], batch)
-        return self.residency.add_misses(overlap(self._from_bases(x, self.residency.look_up(routing))), batch)
+        routing = self.device.experts.route(x, gating)
+        misses = self.residency.submit_misses(x, x, routing, batch.thresholds[self.layer], batch)
+        return self._add_misses(overlap(self._from_bases(x, self.residency.look_up(routing))), misses)
 
     def begin(self, x: Tensor, gating: Gating) -> tuple[Routing, Tensor, Tensor]:
         """The routing, the experts' input, and what is known of the output without them."""
-        return self.device.route(x, gating), x, torch.zeros_like(x)
+        return self.device.experts.route(x, gating), x, torch.zeros_like(x)
 
     def refine_fully(self, x: Tensor, bases: Routing, residuals: Routing, held: Base) -> Tensor:
         """The routings are by slot: of the bases, and of the residuals in `held`."""
@@ -83,57 +82,67 @@ class Split:
     def restore(self, out: Tensor) -> Tensor:
         return out
 
+    def _add_misses(self, out: Tensor, misses: PendingMisses | None) -> Tensor:
+        return self.device.dense.add(out, misses.join()) if misses else out
+
     def _from_bases(self, x: Tensor, routing: Routing) -> Tensor:
-        activations = self.device.activate(*self.device.base_gate_up(x, routing, self.base), 1.0)
-        return self.device.base_down(activations, routing, self.base)
+        activations = self.device.dense.activate(*self.device.experts.base_gate_up(x, routing, self.base), 1.0)
+        return self.device.experts.base_down(activations, routing, self.base)
 
     def _fine_activations(self, x: Tensor, bases: Routing, residuals: Routing, held: Base) -> Tensor:
         device = self.device
-        pairs = zip(device.base_gate_up(x, bases, self.base), device.base_gate_up(x, residuals, held), strict=True)
-        gate, up = (device.add(rough[:, 0], more[:, 0])[:, None] for rough, more in pairs)
-        return device.activate(gate, up, 1.0)
+        pairs = zip(
+            device.experts.base_gate_up(x, bases, self.base),
+            device.experts.base_gate_up(x, residuals, held),
+            strict=True,
+        )
+        gate, up = (device.dense.add(rough[:, 0], more[:, 0])[:, None] for rough, more in pairs)
+        return device.dense.activate(gate, up, 1.0)
 
 
 @dataclass(frozen=True)
 class NeuronSplit(Split):
     rule: Rule
     rough_gain: float  # undoes the shrinkage of a neuron that is left at its base
-    noise: float  # see `Device.score_neurons`
+    noise: float  # see `ExpertOps.score_neurons`
     signs: Tensor  # [H], of the rotation in which bases and residuals are stored
     kept_owners: Tensor
     kept_vectors: Tensor
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = _nothing) -> Tensor:
         device, residency = self.device, self.residency
-        routing, rotated = device.route(x, gating), device.rotate(x, self.signs)
-        residency.send_misses(x, rotated, routing, batch.thresholds[self.layer], batch)
+        routing, rotated = device.experts.route(x, gating), device.experts.rotate(x, self.signs)
+        misses = residency.submit_misses(x, rotated, routing, batch.thresholds[self.layer], batch)
         hits = residency.look_up(routing)
-        gate, up = device.base_gate_up(rotated, hits, self.base)
-        activations, scores = device.score_neurons(gate, up, hits, self.base, self.noise, self.rough_gain)
+        gate, up = device.experts.base_gate_up(rotated, hits, self.base)
+        activations, scores = device.experts.score_neurons(gate, up, hits, self.base, self.noise, self.rough_gain)
         thresholds = self.rule(scores.flatten(1), batch.thresholds[self.layer])
-        device.select(self.layer, rotated, Routing(routing.experts, hits.weights), gate, up, scores, thresholds, batch)
-        begun = device.begin_down(activations, hits, self.base)
-        kept = overlap(device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors))
-        from_residuals = device.join(activations)
-        from_hits = device.add(device.base_down(activations, hits, self.base, begun), from_residuals)
-        return device.add(kept, self.restore(residency.add_misses(from_hits, batch)))
+        refinement = device.cpu.submit_refinement(
+            self.layer, rotated, Routing(routing.experts, hits.weights), gate, up, scores, thresholds, batch
+        )
+        begun = device.experts.begin_down(activations, hits, self.base, refinement)
+        kept = overlap(device.experts.kept_neurons(x, routing, self.kept_owners, self.kept_vectors))
+        from_residuals = refinement.join(activations)
+        from_hits = device.dense.add(device.experts.base_down(activations, hits, self.base, begun), from_residuals)
+        return device.dense.add(kept, self.restore(self._add_misses(from_hits, misses)))
 
     def begin(self, x: Tensor, gating: Gating) -> tuple[Routing, Tensor, Tensor]:
-        device, routing = self.device, self.device.route(x, gating)
+        device, routing = self.device, self.device.experts.route(x, gating)
         return (
             routing,
-            device.rotate(x, self.signs),
-            device.kept_neurons(x, routing, self.kept_owners, self.kept_vectors),
+            device.experts.rotate(x, self.signs),
+            device.experts.kept_neurons(x, routing, self.kept_owners, self.kept_vectors),
         )
 
     def refine_fully(self, x: Tensor, bases: Routing, residuals: Routing, held: Base) -> Tensor:
         device, activations = self.device, self._fine_activations(x, bases, residuals, held)
-        return device.add(
-            device.base_down(activations, bases, self.base), device.base_down(activations, residuals, held)
+        return device.dense.add(
+            device.experts.base_down(activations, bases, self.base),
+            device.experts.base_down(activations, residuals, held),
         )
 
     def restore(self, out: Tensor) -> Tensor:
-        return self.device.rotate(out, self.signs, inverse=True)
+        return self.device.experts.rotate(out, self.signs, inverse=True)
 
 
 @dataclass(frozen=True)
@@ -145,25 +154,25 @@ class ExpertSplit(Split):
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = _nothing) -> Tensor:
         device, residency, thresholds = self.device, self.residency, batch.thresholds[self.layer]
-        routing, scores, critical, rest = device.arbitrate(x, gating, thresholds)
+        routing, scores, critical, rest = device.experts.arbitrate(x, gating, thresholds)
         if self.rule is not per_token:  # it has to see the scores first
             thresholds = self.rule(scores, thresholds)
-            routing, scores, critical, rest = device.arbitrate(x, gating, thresholds)
-        residency.send_misses(x, x, routing, critical.weights, batch)
+            routing, scores, critical, rest = device.experts.arbitrate(x, gating, thresholds)
+        misses = residency.submit_misses(x, x, routing, critical.weights, batch)
         critical = residency.look_up(critical)
         gate, up = self.critical_gate_up(x, critical)
         chosen = Routing(routing.experts, critical.weights)
-        device.select(self.layer, x, chosen, gate, up, scores[..., None], thresholds, batch)
+        refinement = device.cpu.submit_refinement(self.layer, x, chosen, gate, up, scores[..., None], thresholds, batch)
         rest = residency.look_up(rest)
-        activations = device.activate(*device.base_gate_up(x, rest, self.base), self.rough_gain)
-        from_bases = overlap(device.base_down(activations, rest, self.base))
-        return residency.add_misses(device.add(from_bases, device.join(activations)), batch)
+        activations = device.dense.activate(*device.experts.base_gate_up(x, rest, self.base), self.rough_gain)
+        from_bases = overlap(device.experts.base_down(activations, rest, self.base))
+        return self._add_misses(device.dense.add(from_bases, refinement.join(activations)), misses)
 
     def critical_gate_up(self, x: Tensor, critical: Routing) -> tuple[Tensor, Tensor]:
-        return self.device.base_gate_up(x, critical, self.base)
+        return self.device.experts.base_gate_up(x, critical, self.base)
 
     def refine_fully(self, x: Tensor, bases: Routing, residuals: Routing, held: Base) -> Tensor:
-        return self.device.base_down(self._fine_activations(x, bases, residuals, held), residuals, held)
+        return self.device.experts.base_down(self._fine_activations(x, bases, residuals, held), residuals, held)
 
 
 def load_split(
@@ -175,7 +184,7 @@ def load_split(
     cached: tuple[Base, Residency] | None = None,
 ) -> Split:
     """It loads every base, unless they are `cached`."""
-    base, residency = cached or (device.load_base(part.experts["base"]), WHOLLY_RESIDENT)
+    base, residency = cached or (device.experts.load_base(part.experts["base"]), WHOLLY_RESIDENT)
     if recipe == "exact":
         return Split(device, layer, base, residency=residency)
     if recipe == "paper":

@@ -34,7 +34,7 @@ class Harness:
         return CpuDevice(self.host, self._mailbox, refiner)
 
     def new_cache(self) -> object:
-        return self.device.new_cache(pages_for(self._rows), self._config.attention.cache_width)
+        return self.device.dense.new_cache(pages_for(self._rows), self._config.attention.cache_width)
 
     def head(self) -> Callable[[Tensor], Tensor]:
         """From hidden states to logits."""

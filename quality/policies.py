@@ -37,7 +37,7 @@ class Setting:
 
         def averaged(scores: Tensor, thresholds: Tensor) -> Tensor:
             rows = len(scores) if self.all_prompt else prompt_rows
-            return torch.cat([device.averaged_thresholds(scores[:rows], thresholds[:rows]), thresholds[rows:]])
+            return torch.cat([device.experts.averaged_thresholds(scores[:rows], thresholds[:rows]), thresholds[rows:]])
 
         def static(scores: Tensor, refine: Tensor) -> Tensor:
             counts = np.rint(refine.numpy() * scores.shape[1] / top_k).astype(np.intp)

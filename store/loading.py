@@ -13,7 +13,7 @@ from rapidmoe.weights.files import Part
 
 def load_weights(device: Device, part: Part) -> Weights:
     return Weights(
-        {name: device.load_matrix(blocks) for name, blocks in part.matrices.items()},
+        {name: device.dense.load_matrix(blocks) for name, blocks in part.matrices.items()},
         {name: device.load_array(array) for name, array in part.arrays.items() if not name.startswith("experts.")},
     )
 

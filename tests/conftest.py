@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.kernels.reference.device import ReferenceDevice
 
 from support import parrot, tiny
 from support.floats import convert_quietly
@@ -43,7 +43,7 @@ def _seeded():
 
 
 @pytest.fixture
-def twins():
+def reference():
     return ReferenceDevice()
 
 

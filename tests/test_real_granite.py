@@ -20,7 +20,7 @@ from rapidmoe.launch.model.sources import DEFAULT_MODEL
 from rapidmoe.protocols.api import Message
 from rapidmoe.weights.checkpoint import Checkpoint
 
-from support.floats import kl, transformers_logits, twin_logits
+from support.floats import kl, reference_logits, transformers_logits
 from support.launch import Server, logits, run
 
 pytestmark = [pytest.mark.granite, pytest.mark.timeout(1800)]
@@ -45,9 +45,9 @@ def first_chat():
 
 
 @pytest.mark.sweep
-def test_the_twins_on_float_weights_match_transformers(source):
+def test_the_reference_on_float_weights_match_transformers(source):
     tokens = Checkpoint(source).tokenizer().encode(TEXTS[0])[:100]
-    found, expected = twin_logits(source, tokens, chunks=[64, 33, 1, 1, 1]), transformers_logits(source, tokens)
+    found, expected = reference_logits(source, tokens, chunks=[64, 33, 1, 1, 1]), transformers_logits(source, tokens)
     print(f"\nlargest difference in a logit: {(found - expected).abs().max():.1e}")
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 

@@ -94,5 +94,5 @@ class CopyThread:
         tray.await_answer(spin=False)
         route = parcels[0].route
         for parcel, *planes in zip(parcels, *laid_out(route.format, tray.staged, len(parcels)), strict=True):
-            self._device.fill_base(route.slots, parcel.slot, planes)
+            self._device.experts.fill_base(route.slots, parcel.slot, planes)
             parcel.arrival.set_result(None)

@@ -41,13 +41,13 @@ def measure_costs(
     def on_cpu(rows: int, count: int, turn: int) -> None:
         routing = routed((turn * config.top_k + np.arange(config.top_k)) % config.experts, rows, count)
         batch, noted = empty_batch(rows, 1, 1, 1, urgent=True).map(device.upload), routed([0], rows, 0)
-        device.send_misses(route.layer, x[:rows], routing, nowhere, never[:rows], noted, urgent=True)
-        device.download(device.join_misses(batch)[:1])
+        misses = device.cpu.submit_misses(route.layer, x[:rows], routing, nowhere, never[:rows], noted, batch)
+        device.download(misses.join()[:1])
 
     def on_device(rows: int, count: int, turn: int) -> None:
         routing = routed(np.roll(slots, turn * config.top_k), rows, count)
-        gate, up = device.base_gate_up(x[:rows], routing, route.slots)
-        device.download(device.base_down(device.activate(gate, up, 1.0), routing, route.slots)[:1])
+        gate, up = device.experts.base_gate_up(x[:rows], routing, route.slots)
+        device.download(device.experts.base_down(device.dense.activate(gate, up, 1.0), routing, route.slots)[:1])
 
     def line(work: Callable[[int, int, int], None], count: int) -> tuple[float, float]:
         """An expert's fixed time and its time for each row, beyond that of a launch that has no experts."""

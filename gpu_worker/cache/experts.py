@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from rapidmoe.gpu_worker.cache.costs import measure_costs
 from rapidmoe.gpu_worker.cache.slot_allocator import SlotAllocator
 from rapidmoe.gpu_worker.cache.timelines import PREFETCH_DEPTH, Costs
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.device import Base, Device, Gating, Routing
+from rapidmoe.kernels.device import Base, Device, Gating, PendingMisses, Routing
 from rapidmoe.protocols.plan import Transfers
 from rapidmoe.store.model_store import ModelStore
 from rapidmoe.weights.planes import ExpertFormat
@@ -42,7 +42,7 @@ class ExpertCache:
             np.array(visits), counts, pools, transfers.spare_slots, transfers.eviction, self._send
         )
         sizes = np.bincount(pools, counts).astype(int) + transfers.spare_slots
-        slots = [device.new_base(format, size) for format, size in zip(kinds, sizes.tolist(), strict=True)]
+        slots = [device.experts.new_base(format, size) for format, size in zip(kinds, sizes.tolist(), strict=True)]
         self.routes = [
             Route(layer - self._config.dense_layers, False, format, slots[pool])
             for layer, format, pool in zip(partial, formats, pools, strict=True)
@@ -92,19 +92,22 @@ class ExpertCache:
         self.allocator.admit(int(missed.sum()))
         return np.pad(missed[:, None], ((0, 0), (0, 2)))
 
-    def send_misses(
-        self, place: int, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, urgent: bool
-    ) -> None:
+    def submit_misses(
+        self, place: int, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch
+    ) -> PendingMisses:
         awaited = [] if self._counts is None else self._arrange(place, x, routing, self._counts)
         noted = Routing(*(each[place, : len(x)] for each in self._noted))
-        urgent = urgent and all(copy.done() for copy in awaited)  # staging can interrupt only what is not urgent
-        self.device.send_misses(self.routes[place].layer, inputs, routing, self.tables[place], limits, noted, urgent)
+        urgent = batch.urgent and all(copy.done() for copy in awaited)  # staging can interrupt only what is not urgent
+        misses = self.device.cpu.submit_misses(
+            self.routes[place].layer, inputs, routing, self.tables[place], limits, noted, replace(batch, urgent=urgent)
+        )
         for copy in awaited:
             copy.result()
+        return misses
 
     def _arrange(self, place: int, x: Tensor, routing: Routing, counts: NDArray[np.int32]) -> list["Future[None]"]:
         device, allocator, later = self.device, self.allocator, range(place + 1, len(self.routes))[:PREFETCH_DEPTH]
-        foreseen = [device.route(x, self._gatings[at]).experts for at in later]
+        foreseen = [device.experts.route(x, self._gatings[at]).experts for at in later]
         experts, weights, *expected = (device.download(each).numpy() for each in (*routing, *foreseen))
         allocator.observe(place, experts[None], weights[None])
         loads, *ahead = (np.bincount(each.ravel(), minlength=self._config.experts) for each in (experts, *expected))
@@ -132,7 +135,7 @@ class ExpertCache:
     def _fill(self, model: ModelStore, layer: int) -> None:
         place, source = self._layers.index(layer), model.bases(layer).experts["base"]
         for expert in np.flatnonzero(self.allocator.cached[place]).tolist():
-            self.device.fill_base(
+            self.device.experts.fill_base(
                 self.routes[place].slots, int(self.allocator.slots[place, expert]), source.planes(expert)
             )
 
@@ -144,11 +147,8 @@ class PartialLayer:
     cache: ExpertCache
     place: int
 
-    def send_misses(self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch) -> None:
-        self.cache.send_misses(self.place, x, inputs, routing, limits, batch.urgent)
+    def submit_misses(self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch) -> PendingMisses:
+        return self.cache.submit_misses(self.place, x, inputs, routing, limits, batch)
 
     def look_up(self, routing: Routing) -> Routing:
-        return self.cache.device.look_up(routing, self.cache.tables[self.place])
-
-    def add_misses(self, out: Tensor, batch: Batch) -> Tensor:
-        return self.cache.device.add(out, self.cache.device.join_misses(batch))
+        return self.cache.device.experts.look_up(routing, self.cache.tables[self.place])

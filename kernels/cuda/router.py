@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.device import Gating, Routing, Verdict
+from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
 
 _BLOCK = 2048
 
@@ -25,11 +25,11 @@ def route(x: Tensor, gating: Gating) -> Routing:
     return routing
 
 
-def arbitrate(x: Tensor, gating: Gating, thresholds: Tensor) -> Verdict:
+def arbitrate(x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
     routing = _empty_routing(x, gating)
     shares, critical, rest = (x.new_empty(routing.weights.shape) for _ in range(3))
     _launch(x, gating, routing, thresholds, shares, critical, rest)
-    return Verdict(routing, shares, Routing(routing.experts, critical), Routing(routing.experts, rest))
+    return ExpertSelection(routing, shares, Routing(routing.experts, critical), Routing(routing.experts, rest))
 
 
 def _empty_routing(x: Tensor, gating: Gating) -> Routing:

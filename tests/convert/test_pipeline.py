@@ -19,7 +19,7 @@ from rapidmoe.convert import neuron
 from rapidmoe.convert.codebooks import BASE
 from rapidmoe.convert.pipeline import RECIPES, convert
 from rapidmoe.convert.quantize import feedback_matrix, quantize
-from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.layout import split_slots, total_bytes
@@ -40,15 +40,15 @@ def start(source, out, calibration):
 
 
 def test_base_and_residual_rebuild_the_source_as_closely_as_their_codebooks_allow(checkpoint, bundle):
-    opened, twins = Bundle(bundle), ReferenceDevice()
+    opened, reference = Bundle(bundle), ReferenceDevice()
     part = opened.part("layer-003.gguf")
-    base = twins.load_base(part.experts["base"]).vectors
-    full = base + twins.load_base(opened.residuals(3)).vectors
+    base = reference.experts.load_base(part.experts["base"]).vectors
+    full = base + reference.experts.load_base(opened.residuals(3)).vectors
     source = neurons_of(open_model(checkpoint), 3)
     kept = base.abs().sum((2, 3)) == 0
     assert np.array_equal(source[kept], part.arrays["experts.kept_vectors"])
     assert np.array_equal(kept.nonzero()[:, 0], part.arrays["experts.kept_owners"])
-    rotated = twins.rotate(source, torch.tensor(part.arrays["experts.signs"]))[~kept]
+    rotated = reference.experts.rotate(source, torch.tensor(part.arrays["experts.signs"]))[~kept]
     base_error, full_error = (
         (x[~kept] - rotated).square().sum((0, 2)) / rotated.square().sum((0, 2)) for x in (base, full)
     )
@@ -166,7 +166,7 @@ def test_empty_and_tiny_vectors_and_an_unvisited_expert_stay_finite(calibration,
     )
     opened = Bundle(tmp_path / "out")
     for name, key in (("layer-000.gguf", "base"), ("residual-000.gguf", "residual")):
-        vectors = ReferenceDevice().load_base(opened.part(name).experts[key]).vectors
+        vectors = ReferenceDevice().experts.load_base(opened.part(name).experts[key]).vectors
         assert vectors.isfinite().all()
         assert vectors[:2, :, :2].abs().max() < 1e-18
         assert (vectors[3:].abs().sum((1, 2, 3)) > 100).all()

@@ -26,8 +26,8 @@ def attention_of(heads, kv_heads, dim, turned):
         if turned:
             q, q_rope, *keys = x.split([heads * dim, heads * turned, dim, turned], 1)
             queries = (each.view(len(x), heads, -1) for each in (q, q_rope))
-            return device.latent_attention(*queries, *keys, cache, batch, 0.1)
-        return device.attention(*x.view(len(x), -1, dim).split([heads, kv_heads, kv_heads], 1), cache, batch, 0.2)
+            return device.dense.latent_attention(*queries, *keys, cache, batch, 0.1)
+        return device.dense.attention(*x.view(len(x), -1, dim).split([heads, kv_heads, kv_heads], 1), cache, batch, 0.2)
 
     return width, heads * (dim + turned) + width, run
 
@@ -38,11 +38,11 @@ def in_bf16(*shape):
 
 @each_shape
 @pytest.mark.parametrize("bits", [16, 8])
-def test_attention_matches_its_twin_over_mixed_steps_and_scattered_pages(
-    device, twins, heads, kv_heads, dim, turned, bits
+def test_attention_matches_its_reference_over_mixed_steps_and_scattered_pages(
+    device, reference, heads, kv_heads, dim, turned, bits
 ):
     width, inputs, run = attention_of(heads, kv_heads, dim, turned)
-    caches = {device: device.new_cache(10, width, bits), twins: twins.new_cache(10, width)}
+    caches = {device: device.dense.new_cache(10, width, bits), reference: reference.dense.new_cache(10, width)}
     caches[device][bits == 8].fill_(torch.nan)
     for spans in STEPS:
         batch = batch_of(*spans)
@@ -54,15 +54,15 @@ def test_attention_matches_its_twin_over_mixed_steps_and_scattered_pages(
 @each_shape
 @pytest.mark.parametrize("first_page", [0, 2**31], ids=["near", "past 2^31 values"])
 def test_a_long_context_is_split_and_a_short_one_beside_it_is_not(
-    device, twins, heads, kv_heads, dim, turned, first_page
+    device, reference, heads, kv_heads, dim, turned, first_page
 ):
     width, inputs, run = attention_of(heads, kv_heads, dim, turned)
     first_page //= 32 * width
     past, batch, x = in_bf16(24 * 32, width), empty_batch(3, 3, 40, 1, urgent=True), in_bf16(3, inputs)
     batch.positions[:], batch.sequences[:] = torch.tensor([17 * 32 + 5, 0, 4 * 32]), torch.arange(3)
     batch.page_tables[0, :18], batch.page_tables[1, 0], batch.page_tables[2, :5] = torch.randperm(24).split([18, 1, 5])
-    expected = results(twins, run, x, batch, past)
-    cache = device.new_cache(first_page + 24, width)
+    expected = results(reference, run, x, batch, past)
+    cache = device.dense.new_cache(first_page + 24, width)
     cache.values[32 * first_page :] = past.bfloat16()
     batch.page_tables.add_(first_page)
     assert worst_error(results(device, lambda d, *args: run(d, *args, cache), x, batch), expected) < TOLERANCE

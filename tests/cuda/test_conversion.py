@@ -48,16 +48,18 @@ def test_the_calibration_pass_sees_what_it_sees_on_the_cpu(gpu, models, model):
 
 
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])
-def test_a_bundle_made_on_the_gpu_is_as_good(gpu, twins, tmp_path, calibration, recipe):
+def test_a_bundle_made_on_the_gpu_is_as_good(gpu, reference, tmp_path, calibration, recipe):
     changes = {"num_hidden_layers": 1, "intermediate_size": 16, "num_local_experts": 3, "num_experts_per_tok": 2}
     source, errors, scores = open_model(tiny.write_checkpoint(tmp_path / "source", **changes)), [], []
     for place in (gpu.device, torch.device("cpu")):
         convert(source, None, tmp_path / place.type, recipe, calibration, lambda *_: None, place)
         bundle = Bundle(tmp_path / place.type)
         part, wanted = bundle.part(layer_file(0)), neurons_of(source, 0)[:, :, :2]
-        stored = sum(twins.load_base(each).vectors for each in (part.experts["base"], bundle.residuals(0)))[:, :, :2]
+        stored = sum(reference.experts.load_base(each).vectors for each in (part.experts["base"], bundle.residuals(0)))[
+            :, :, :2
+        ]
         if recipe == "neuron":
-            stored = twins.rotate(stored, torch.tensor(part.arrays["experts.signs"]), inverse=True)
+            stored = reference.experts.rotate(stored, torch.tensor(part.arrays["experts.signs"]), inverse=True)
         errors.append(float(((stored - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median()))
         scores.append(bundle.profile().scores)
     assert errors[0] == pytest.approx(errors[1], rel=0.02)

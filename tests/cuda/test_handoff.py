@@ -46,8 +46,8 @@ class TwoLayers:
         def step():
             x, gate, up, scores, thresholds = self.operands
             for layer in layers:
-                device.select(layer, x, routing, gate, up, scores, thresholds, batch)
-                x = device.join(activations)
+                refinement = device.cpu.submit_refinement(layer, x, routing, gate, up, scores, thresholds, batch)
+                x = refinement.join(activations)
             return x
 
         self._replay = device.capture(step)

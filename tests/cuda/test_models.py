@@ -77,7 +77,7 @@ def on_cuda(gpu, bundle, eager=False):
     ],
 )
 def test_the_logits_are_those_of_the_cpu_device_within_rounding(
-    gpu, twins, tmp_path, calibration, model, recipe, eager
+    gpu, reference, tmp_path, calibration, model, recipe, eager
 ):
     """Rounding is what separates the `cpu` device from float32. Two devices that each round are twice as far apart."""
     width = "intermediate_size" if model == "granite" else "moe_intermediate_size"
@@ -85,8 +85,9 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
     source = tiny.write_checkpoint(tmp_path / "source", model=model, **smaller)
     bundle, host = Bundle(convert_quietly(source, tmp_path / "bundle", calibration, recipe)), make_host()
     cpu = CpuDevice(host, private_mailbox(bundle.config.mailbox_shape(ROWS)), load_refiner(host, bundle, range(2)))
-    twins.residuals = {n: twins.load_base(bundle.residuals(layer)) for n, layer in enumerate(bundle.config.moe_layers)}
-    (expected, expected_refined), (floats, _) = (run_steps(device, bundle, REFINE) for device in (cpu, twins))
+    for n, layer in enumerate(bundle.config.moe_layers):
+        reference.cpu.add_layer(n, reference.experts.load_base(bundle.residuals(layer)))
+    (expected, expected_refined), (floats, _) = (run_steps(device, bundle, REFINE) for device in (cpu, reference))
     with on_cuda(gpu, bundle, eager) as device:
         found, refined = run_steps(device, bundle, REFINE)
     rough, _ = run_steps(cpu, bundle, 0)

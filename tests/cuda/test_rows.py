@@ -11,27 +11,27 @@ from support.kernels import HIDDEN
 pytestmark = pytest.mark.cuda
 
 ROW_KERNELS = {
-    "rms_norm": lambda d, x, y, w: d.rms_norm(x[:, :101], w[:101], 0.1),
-    "rms_norm by head": lambda d, x, y, w: d.rms_norm(x.view(-1, 8, 160)[:, 1:6], w.view(8, 160)[:5], 0.1),
-    "add": lambda d, x, y, w: d.add(x, y, 0.22),
-    "add a bias": lambda d, x, y, w: d.add(x[:, 3:1030], w[:1027].expand(len(x), -1)),
-    "gate": lambda d, x, y, w: d.gate(y, x, w),
-    "activate": lambda d, x, y, w: d.activate(*x.chunk(2, 1), 1.15),
-    "rotate": lambda d, x, y, w: (d.rotate(x, w.sign()), d.rotate(x, w.sign(), inverse=True)),
+    "rms_norm": lambda d, x, y, w: d.dense.rms_norm(x[:, :101], w[:101], 0.1),
+    "rms_norm by head": lambda d, x, y, w: d.dense.rms_norm(x.view(-1, 8, 160)[:, 1:6], w.view(8, 160)[:5], 0.1),
+    "add": lambda d, x, y, w: d.dense.add(x, y, 0.22),
+    "add a bias": lambda d, x, y, w: d.dense.add(x[:, 3:1030], w[:1027].expand(len(x), -1)),
+    "gate": lambda d, x, y, w: d.dense.gate(y, x, w),
+    "activate": lambda d, x, y, w: d.dense.activate(*x.chunk(2, 1), 1.15),
+    "rotate": lambda d, x, y, w: (d.experts.rotate(x, w.sign()), d.experts.rotate(x, w.sign(), inverse=True)),
 }
 
 
 @pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("run", ROW_KERNELS.values(), ids=ROW_KERNELS)
-def test_row_kernels_match_their_twins(device, twins, run, rows):
+def test_row_kernels_match_their_reference(device, reference, run, rows):
     operands = *torch.randn(2, rows, 1280), torch.randn(1280) / 20
-    assert worst_error(*(results(d, run, *operands) for d in (device, twins))) < 5e-6
+    assert worst_error(*(results(d, run, *operands) for d in (device, reference))) < 5e-6
 
 
-def test_rope_matches_its_twin_far_into_the_context(device, twins):
+def test_rope_matches_its_reference_far_into_the_context(device, reference):
     operands = torch.randn(5, 13, 96), torch.randint(131072, (5,), dtype=torch.int32), 1.5e6 ** -(torch.arange(48) / 48)
     found, expected = (
-        results(d, lambda d, x, *rest: d.rope(x[:, 1:12], *rest, 1.3), *operands) for d in (device, twins)
+        results(d, lambda d, x, *rest: d.dense.rope(x[:, 1:12], *rest, 1.3), *operands) for d in (device, reference)
     )
     assert worst_error(found, expected) < 5e-6
 
@@ -46,31 +46,31 @@ def test_rope_matches_its_twin_far_into_the_context(device, twins):
     ],
     ids=["plain", "V2", "V3", "groups of one"],
 )
-def test_routing_arbitration_and_kept_neurons_match_their_twins(device, twins, router):
+def test_routing_arbitration_and_kept_neurons_match_their_reference(device, reference, router):
     def run(device, x, gating, thresholds, *kept):
-        routing, shares, critical, rest = device.arbitrate(x, gating, thresholds)
-        plain = device.route(x, gating)
-        return *routing, *plain, shares, critical.weights, rest.weights, device.kept_neurons(x, plain, *kept)
+        routing, shares, critical, rest = device.experts.arbitrate(x, gating, thresholds)
+        plain = device.experts.route(x, gating)
+        return *routing, *plain, shares, critical.weights, rest.weights, device.experts.kept_neurons(x, plain, *kept)
 
     bias = (torch.randn(15) / 4 - 2) * router.sigmoid  # below zero, where masking a group with 0 would go wrong
     gating = Gating(torch.randn(15, HIDDEN) / 20, bias, router)
     kept = torch.randint(15, (21,), dtype=torch.int32), torch.randn(21, 3, HIDDEN) / 10
     operands = torch.randn(6, HIDDEN), gating, torch.linspace(0, 0.5, 6), *kept
-    assert worst_error(*(results(d, run, *operands) for d in (device, twins))) < 5e-5
+    assert worst_error(*(results(d, run, *operands) for d in (device, reference))) < 5e-5
 
 
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
 def test_ties_and_failed_rows_still_get_distinct_experts_that_exist(device, value):
     gating = Gating(torch.randn(18, 256), torch.zeros(18), Router(5, True, groups=6, kept_groups=2))
-    experts, _ = results(device, lambda d, *operands: d.route(*operands), torch.full((1, 256), value), gating)
+    experts, _ = results(device, lambda d, *operands: d.experts.route(*operands), torch.full((1, 256), value), gating)
     assert experts.tolist() == [[0, 1, 2, 3, 4]]
 
 
-def test_the_averaged_rule_matches_its_twin_and_ignores_a_failed_row(device, twins):
+def test_the_averaged_rule_matches_its_reference_and_ignores_a_failed_row(device, reference):
     scores, thresholds = torch.rand(5, 600) ** 3, torch.tensor([0.0, 0.1, 0.4, 2.0, 0.3])
     scores[4] = torch.nan
     (found,), (expected,) = (
-        results(d, lambda d, *operands: d.averaged_thresholds(*operands), each, thresholds)
-        for d, each in ((device, scores), (twins, scores.nan_to_num(0)))
+        results(d, lambda d, *operands: d.experts.averaged_thresholds(*operands), each, thresholds)
+        for d, each in ((device, scores), (reference, scores.nan_to_num(0)))
     )
     assert torch.equal(found, expected)

@@ -5,9 +5,12 @@ import pytest
 from rapidmoe.gpu_worker import selftest
 from rapidmoe.gpu_worker.kernel_checks import KernelChecks
 from rapidmoe.kernels.cuda import formats
+from rapidmoe.kernels.cuda.channel import CudaChannel
+from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.device import CudaDevice
+from rapidmoe.kernels.cuda.experts import CudaExperts
 from rapidmoe.kernels.cuda.gpu import Gpu
-from rapidmoe.kernels.device import Device
+from rapidmoe.kernels.device import CpuChannel, DenseOps, Device, ExpertOps
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.model_store import ModelSpec
 
@@ -26,11 +29,15 @@ def _only_the_hand_off(monkeypatch):
 
 
 def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
-    called, attribute = set(), CudaDevice.__getattribute__
-    monkeypatch.setattr(CudaDevice, "__getattribute__", lambda self, name: called.add(name) or attribute(self, name))
+    called = set()
+    for kind in (CudaDevice, CudaDense, CudaExperts, CudaChannel):
+        monkeypatch.setattr(
+            kind, "__getattribute__", lambda self, name: called.add(name) or object.__getattribute__(self, name)
+        )
     assert selftest.self_test(gpu, ModelSpec(config_of(tiny.MODELS["deepseek_v3"]), "neuron")) is None
     assert selftest.self_test(gpu, ModelSpec(config_of(tiny.MODELS["qwen3"]), "paper"), kv_bits=8) is None
-    assert {name for name in vars(Device) if name[0] != "_"} - called == {
+    offered = {name for group in (Device, DenseOps, ExpertOps, CpuChannel) for name in vars(group) if name[0] != "_"}
+    assert offered - called == {
         "graph_rows",
         "load_array",
         "averaged_thresholds",
@@ -45,7 +52,7 @@ def test_a_wrong_kernel_is_named_and_refused(gpu, monkeypatch):
 
 @only_simulated
 def test_a_kernel_that_faults_is_named_though_every_later_call_fails(gpu, monkeypatch):
-    monkeypatch.setattr(CudaDevice, "linear", lambda device, x, _: device.rms_norm(x, x[0, :5].clone(), 1.0))
+    monkeypatch.setattr(CudaDense, "linear", lambda dense, x, _: dense.rms_norm(x, x[0, :5].clone(), 1.0))
     with pytest.raises(RapidMoEError, match="self-test in linear: an access is"):
         selftest.self_test(gpu, ModelSpec(CONFIG, "neuron"))
 

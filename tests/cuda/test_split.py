@@ -30,34 +30,35 @@ pytestmark = pytest.mark.cuda
 @pytest.mark.parametrize(
     ("recipe", "width", "hidden"), [("neuron", 1101, 256), ("neuron", 7, 4352), ("paper", 203, 256)]
 )
-def test_the_refiner_gets_exactly_what_reaches_the_threshold_at_every_density(gpu, twins, recipe, width, hidden):
+def test_the_refiner_gets_exactly_what_reaches_the_threshold_at_every_density(gpu, reference, recipe, width, hidden):
     def run(device, x, routing, gate, up, scores, batch):
-        activations = device.activate(gate, up, 1.15)
-        device.select(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
-        return device.join(activations), activations, batch.refined
+        activations = device.dense.activate(gate, up, 1.15)
+        refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+        return refinement.join(activations), activations, batch.refined
 
     _, residuals = synthetic.split_experts(np.random.default_rng(0), (EXPERTS, width, hidden), recipe)
-    twins.residuals[0], batch = twins.load_base(residuals), batch_with([0, 0.3, 0.99, torch.inf, 0.6])
+    reference.cpu.add_layer(0, reference.experts.load_base(residuals))
+    batch = batch_with([0, 0.3, 0.99, torch.inf, 0.6])
     scores = torch.rand(5, TOP_K, width if recipe == "neuron" else 1)
     operands = whole_numbers(5, hidden, block=16), random_routing(5), *torch.randn(2, 5, TOP_K, width), scores, batch
     with refined_by_a_thread(gpu, MailboxShape(5, TOP_K, width, hidden), [residuals]) as device:
-        found, expected = (results(d, run, *operands) for d in (device, twins))
+        found, expected = (results(d, run, *operands) for d in (device, reference))
     assert worst_error(found[1:], expected[1:]) < 1e-5
     assert worst_error(found[:1], expected[:1]) < 0.02
 
 
-def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, twins):
+def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, reference):
     def run(device, x, routing, gate, up, batch):
-        base = device.load_base(random_experts(BASE))
-        activations, scores = device.score_neurons(gate, up, routing, base, 1e5, 1.15)
-        device.select(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
-        begun = device.begin_down(activations, routing, base)
-        device.join(activations)
-        return scores, device.base_down(activations, routing, base, begun), *[begun] * (begun is not None)
+        base = device.experts.load_base(random_experts(BASE))
+        activations, scores = device.experts.score_neurons(gate, up, routing, base, 1e5, 1.15)
+        refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+        begun = device.experts.begin_down(activations, routing, base, refinement)
+        refinement.join(activations)
+        return scores, device.experts.base_down(activations, routing, base, begun), *([begun.output] if begun else [])
 
-    twins.residuals[0] = twins.load_base(random_experts(RESIDUAL, 1, 0.35))
+    reference.cpu.add_layer(0, reference.experts.load_base(random_experts(RESIDUAL, 1, 0.35)))
     operands = whole_numbers(3, HIDDEN, block=16), random_routing(3), *torch.randn(2, 3, TOP_K, WIDTH)
-    found, expected = (results(d, run, *operands, batch_with([0, 3e-4, torch.inf])) for d in (device, twins))
+    found, expected = (results(d, run, *operands, batch_with([0, 3e-4, torch.inf])) for d in (device, reference))
     _, whole, begun = found
     assert worst_error(found[:2], expected) < 2e-4
     assert not begun[0].any()
@@ -67,13 +68,13 @@ def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, twin
 
 def layer_on(device, recipe, base):
     if recipe == "paper":
-        return ExpertSplit(device, 0, device.load_base(base), per_token)
+        return ExpertSplit(device, 0, device.experts.load_base(base), per_token)
     kept = (
         torch.arange(HIDDEN).cos().sign(),
         torch.tensor([0, 3], dtype=torch.int32),
         torch.eye(3, HIDDEN).repeat(2, 1, 1),
     )
-    return NeuronSplit(device, 0, device.load_base(base), per_token, 1.15, 1e5, *map(device.upload, kept))
+    return NeuronSplit(device, 0, device.experts.load_base(base), per_token, 1.15, 1e5, *map(device.upload, kept))
 
 
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])
@@ -97,7 +98,7 @@ def test_a_nan_stays_in_its_own_row_and_is_not_rounded_away(gpu, recipe, rows):
 )
 def test_the_gpu_has_work_between_the_request_and_the_one_join(gpu, simulation, recipe, before, overlap):
     def run(device, *operands):
-        return layer_on(device, recipe, base)(*operands, lambda out: device.activate(out, out, 1))
+        return layer_on(device, recipe, base)(*operands, lambda out: device.dense.activate(out, out, 1))
 
     base, residuals = synthetic.split_experts(np.random.default_rng(0), (EXPERTS, 20, HIDDEN), recipe)
     with refined_by_a_thread(gpu, MailboxShape(1, TOP_K, 20, HIDDEN), [residuals]) as device:
@@ -111,4 +112,6 @@ def test_a_step_larger_than_the_mailbox_is_refused(device):
     rows = SHAPE.rows + 1
     gate = torch.ones(rows, TOP_K, WIDTH)
     with pytest.raises(ValueError, match="does not fit the mailbox"):
-        device.select(0, torch.ones(rows, HIDDEN), random_routing(rows), gate, gate, gate, gate, batch_with([0.0]))
+        device.cpu.submit_refinement(
+            0, torch.ones(rows, HIDDEN), random_routing(rows), gate, gate, gate, gate, batch_with([0.0])
+        )

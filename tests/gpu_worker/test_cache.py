@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rapidmoe.gpu_worker.stage import Stage
-from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.protocols.plan import Eviction
 
 from support import tiny
@@ -19,7 +19,7 @@ CONFIG = config_of(tiny.MODELS["qwen2"], layers=4, experts=12, expert_width=288,
 MODELS = {recipe: SyntheticBundle(CONFIG, recipe) for recipe in ("neuron", "paper", "exact")}
 X = torch.randn(66, CONFIG.hidden, generator=torch.Generator().manual_seed(0))
 STEPS, STEP_ROWS, REFINE = [24, 1, 1, 1, 1, 1, 1, 9, 3, 1, 1, 1, 1, 2, 18], 24, 1.5
-ROUNDING = 0.03  # the resident stage is itself about that far from the twins
+ROUNDING = 0.03  # the resident stage is itself about that far from the reference
 
 each_recipe = pytest.mark.parametrize("recipe", MODELS)
 each_numa = pytest.mark.parametrize("numa", ["local", "spread"])
@@ -33,10 +33,12 @@ def resident(recipe, refine):
 
 
 @each_recipe
-def test_rounding_is_what_separates_the_resident_stage_from_the_twins_and_refining_matters_more(recipe):
-    model, twins = MODELS[recipe], ReferenceDevice()
-    twins.residuals = dict.fromkeys(range(4), twins.load_base(model.residuals(0))) if model.residuals(0) else {}
-    floats, _ = run_steps(Stage(twins, model, range(4), 3, STEP_ROWS), X, STEPS, REFINE)
+def test_rounding_is_what_separates_the_resident_stage_from_the_reference_and_refining_matters_more(recipe):
+    model, reference = MODELS[recipe], ReferenceDevice()
+    residuals = reference.experts.load_base(model.residuals(0)) if model.residuals(0) else None
+    for layer in range(4):
+        reference.cpu.add_layer(layer, residuals)
+    floats, _ = run_steps(Stage(reference, model, range(4), 3, STEP_ROWS), X, STEPS, REFINE)
     assert typical_error(resident(recipe, REFINE)[0], floats) > ROUNDING / 5
     for other in (0, CONFIG.top_k) if recipe != "exact" else ():
         assert typical_error(resident(recipe, other)[0], resident(recipe, REFINE)[0]) > 2 * ROUNDING

@@ -15,13 +15,13 @@ from support.synthetic import config_of
 
 
 @pytest.mark.parametrize("kind", BLOCK_WORDS, ids=lambda kind: kind.name)
-def test_whatever_the_draw_rounding_stays_within_the_tolerance_of_a_hand_off(twins, kind):
+def test_whatever_the_draw_rounding_stays_within_the_tolerance_of_a_hand_off(reference, kind):
     trials = KernelChecks(ModelSpec(config_of(tiny.CONFIG), "exact", ((kind, kind, kind),)))
-    twins.bases[0] = twins.load_base(trials.bases), 0.0, 1.0
+    reference.cpu.add_layer(0, None, reference.experts.load_base(trials.bases))
     host = make_host(1)
     refiner = Refiner(host.stream)
     refiner.add_layer(0, None, host.hold_experts(trials.bases))
     device = CpuDevice(host, private_mailbox(trials.mailbox_shape), refiner)
     for _ in range(20):
         trial = trials.hand_off(rows=11)
-        assert 0 < worst_error(trial.results(device), trial.results(twins)) < trial.tolerance
+        assert 0 < worst_error(trial.results(device), trial.results(reference)) < trial.tolerance

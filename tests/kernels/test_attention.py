@@ -4,29 +4,35 @@ import torch
 from support.kernels import STEPS, batch_of, error, in_eight_bits, make_device
 
 
-def test_rope_matches_its_twin_far_into_the_context(isa, twins):
+def test_rope_matches_its_reference_far_into_the_context(isa, reference):
     x, frequencies = torch.randn(19, 7, 64)[:, 1:6], 1.5e6 ** -(torch.arange(32) / 32)
     positions = torch.randint(131072, (19,), dtype=torch.int32)
-    assert error(make_device().rope(x, positions, frequencies, 1.3), twins.rope(x, positions, frequencies, 1.3)) < 1e-6
+    assert (
+        error(
+            make_device().dense.rope(x, positions, frequencies, 1.3),
+            reference.dense.rope(x, positions, frequencies, 1.3),
+        )
+        < 1e-6
+    )
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (3, 3, 32), (11, 1, 128)])
-def test_attention_matches_its_twin_over_mixed_steps_and_scattered_pages(isa, twins, heads, kv_heads, dim):
+def test_attention_matches_its_reference_over_mixed_steps_and_scattered_pages(isa, reference, heads, kv_heads, dim):
     device = make_device()
-    ours, theirs = device.new_cache(10, 2 * kv_heads * dim), twins.new_cache(10, 2 * kv_heads * dim)
+    ours, theirs = device.dense.new_cache(10, 2 * kv_heads * dim), reference.dense.new_cache(10, 2 * kv_heads * dim)
     ours[:] = 0xFF  # NaN, as a failed request may leave behind
     for spans in STEPS:
         batch = batch_of(*spans)
         qkv = torch.randn(len(batch.positions), heads + 2 * kv_heads, dim)
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
-        expected = twins.attention(q, k.bfloat16().float(), v.bfloat16().float(), theirs, batch, 0.3)
-        assert error(device.attention(q, k, v, ours, batch, 0.3), expected) < 1e-5
+        expected = reference.dense.attention(q, k.bfloat16().float(), v.bfloat16().float(), theirs, batch, 0.3)
+        assert error(device.dense.attention(q, k, v, ours, batch, 0.3), expected) < 1e-5
 
 
 @pytest.mark.parametrize(("heads", "rank", "turned"), [(1, 32, 32), (15, 160, 32), (16, 512, 64)])
-def test_latent_attention_matches_its_twin_and_caches_each_token_once(isa, twins, heads, rank, turned):
+def test_latent_attention_matches_its_reference_and_caches_each_token_once(isa, reference, heads, rank, turned):
     device = make_device()
-    ours, theirs = device.new_cache(10, rank + turned), twins.new_cache(10, rank + turned)
+    ours, theirs = device.dense.new_cache(10, rank + turned), reference.dense.new_cache(10, rank + turned)
     assert ours.nbytes == 10 * 32 * (rank + turned) * 2
     ours[:] = 0xFF
     for spans in STEPS:
@@ -34,8 +40,10 @@ def test_latent_attention_matches_its_twin_and_caches_each_token_once(isa, twins
         rows = len(batch.positions)
         queries = torch.randn(rows, heads, rank), torch.randn(rows, heads, turned)
         keys = torch.randn(rows, rank + turned).split([rank, turned], 1)
-        expected = twins.latent_attention(*queries, *(part.bfloat16().float() for part in keys), theirs, batch, 0.1)
-        assert error(device.latent_attention(*queries, *keys, ours, batch, 0.1), expected) < 1e-5
+        expected = reference.dense.latent_attention(
+            *queries, *(part.bfloat16().float() for part in keys), theirs, batch, 0.1
+        )
+        assert error(device.dense.latent_attention(*queries, *keys, ours, batch, 0.1), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -45,27 +53,27 @@ def test_an_index_outside_the_cache_is_refused(field, value):
     device, batch, x = make_device(), batch_of((0, 1), (0, 1), (0, 1)), torch.ones(3, 1, 32)
     getattr(batch, field)[-1] = value
     with pytest.raises(IndexError):
-        device.attention(x, x, x, device.new_cache(10, 64), batch, 1.0)
+        device.dense.attention(x, x, x, device.dense.new_cache(10, 64), batch, 1.0)
     with pytest.raises(IndexError):
-        device.latent_attention(x, x, x[:, 0], x[:, 0], device.new_cache(10, 64), batch, 1.0)
+        device.dense.latent_attention(x, x, x[:, 0], x[:, 0], device.dense.new_cache(10, 64), batch, 1.0)
 
 
 @pytest.mark.parametrize("latent", [False, True], ids=["grouped", "latent"])
 @pytest.mark.parametrize(("values", "tolerance"), [(in_eight_bits, 1e-5), (torch.randn, 0.02)], ids=["exact", "any"])
-def test_an_eight_bit_cache_takes_half_the_room_and_matches_the_twin(isa, twins, latent, values, tolerance):
+def test_an_eight_bit_cache_takes_half_the_room_and_matches_the_reference(isa, reference, latent, values, tolerance):
     def attend(device, cache, x, batch):
         if latent:
-            return device.latent_attention(x[:, :5], x[:, 5:10], x[:, 10], x[:, 11], cache, batch, 0.05)
-        return device.attention(*x.split([8, 2, 2], 1), cache, batch, 0.05)
+            return device.dense.latent_attention(x[:, :5], x[:, 5:10], x[:, 10], x[:, 11], cache, batch, 0.05)
+        return device.dense.attention(*x.split([8, 2, 2], 1), cache, batch, 0.05)
 
     device, width = make_device(), 128 if latent else 256
-    ours, theirs = device.new_cache(10, width, bits=8), twins.new_cache(10, width)
+    ours, theirs = device.dense.new_cache(10, width, bits=8), reference.dense.new_cache(10, width)
     assert ours.nbytes == 10 * 32 * width * 17 // 16
     ours[:] = 0xFF
     for spans in STEPS:
         batch = batch_of(*spans)
         x = values(len(batch.positions), 12, 64)
-        assert error(attend(device, ours, x, batch), attend(twins, theirs, x, batch)) < tolerance
+        assert error(attend(device, ours, x, batch), attend(reference, theirs, x, batch)) < tolerance
     x[0, 10, 3] = torch.nan
     assert attend(device, ours, x, batch).isfinite().flatten(1).all(1).tolist() == [False, True, True, True]
 
@@ -73,9 +81,9 @@ def test_an_eight_bit_cache_takes_half_the_room_and_matches_the_twin(isa, twins,
 def test_threads_that_append_to_one_eight_bit_page_keep_each_others_scales():
     """Those of tokens 16 apart share a word."""
     device, batch, x = make_device(threads=2), batch_of((0, 32)), torch.randn(32, 1, 2048)
-    alone, cache = (device.new_cache(10, 4096, bits=8) for _ in range(2))
-    make_device(threads=1).latent_attention(x, x, x[:, 0], x[:, 0], alone, batch, 0.05)
+    alone, cache = (device.dense.new_cache(10, 4096, bits=8) for _ in range(2))
+    make_device(threads=1).dense.latent_attention(x, x, x[:, 0], x[:, 0], alone, batch, 0.05)
     for _ in range(200):
         cache[9] = 0
-        device.latent_attention(x, x, x[:, 0], x[:, 0], cache, batch, 0.05)
+        device.dense.latent_attention(x, x, x[:, 0], x[:, 0], cache, batch, 0.05)
         assert (cache[9] == alone[9]).all()

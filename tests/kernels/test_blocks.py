@@ -1,4 +1,4 @@
-"""Whole experts in GGUF's block types. The twins read them through `gguf.dequantize`."""
+"""Whole experts in GGUF's block types. The reference reads them through `gguf.dequantize`."""
 
 from dataclasses import replace
 
@@ -33,40 +33,51 @@ BASE, RESIDUALS = random_blocks(IQ1_M, IQ1_M), random_blocks(Q2_K, Q4_K, seed=1)
 
 def split_layer(threads):
     device = make_device(RESIDUALS, threads)
-    return ExpertSplit(device, 0, device.load_base(BASE), per_token)
+    return ExpertSplit(device, 0, device.experts.load_base(BASE), per_token)
 
 
 @each_type
 @few_and_many_rows
 @pytest.mark.parametrize("size", [1.0, -1e-3], ids=["plain scales", "negative subnormal scales"])
-def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, twins, kind, rows, size):
+def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, reference, kind, rows, size):
     device, blocks, routing = make_device(), random_blocks(kind, kind, size=size), random_routing(rows)
-    held, floats = device.load_base(blocks), twins.load_base(blocks)
+    held, floats = device.experts.load_base(blocks), reference.experts.load_base(blocks)
     x, activations = (
         whole_numbers(rows, HIDDEN, block=16),
         whole_numbers(rows, TOP_K, 208, block=16)[..., :WIDTH].contiguous(),
     )
     assert (
-        error(torch.cat(device.base_gate_up(x, routing, held)), torch.cat(twins.base_gate_up(x, routing, floats)))
+        error(
+            torch.cat(device.experts.base_gate_up(x, routing, held)),
+            torch.cat(reference.experts.base_gate_up(x, routing, floats)),
+        )
         < 5e-6
     )
-    assert error(device.base_down(activations, routing, held), twins.base_down(activations, routing, floats)) < 5e-6
+    assert (
+        error(
+            device.experts.base_down(activations, routing, held),
+            reference.experts.base_down(activations, routing, floats),
+        )
+        < 5e-6
+    )
 
 
 @each_type
-def test_the_largest_levels_and_inputs_overflow_no_sum(isa, twins, kind):
+def test_the_largest_levels_and_inputs_overflow_no_sum(isa, reference, kind):
     device, blocks = make_device(), largest_blocks(kind)
     x, routing = torch.full((2, HIDDEN), 1e5), random_routing(2)
-    found, expected = (d.base_gate_up(x, routing, d.load_base(blocks)) for d in (device, twins))
+    found, expected = (d.experts.base_gate_up(x, routing, d.experts.load_base(blocks)) for d in (device, reference))
     assert error(torch.cat(found), torch.cat(expected)) < 1e-5
 
 
 @few_and_many_rows
 @pytest.mark.parametrize("threshold", [0.0, 0.25, 0.4, float("inf")])
-def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest_are_base(isa, twins, rows, threshold):
+def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest_are_base(
+    isa, reference, rows, threshold
+):
     x, gating, batch = whole_numbers(rows, HIDDEN, block=16), random_gating(), batch_with([threshold] * rows)
-    routing = twins.route(x, gating)
-    rough, held = twins.load_base(BASE).vectors, twins.load_base(RESIDUALS).vectors
+    routing = reference.experts.route(x, gating)
+    rough, held = reference.experts.load_base(BASE).vectors, reference.experts.load_base(RESIDUALS).vectors
     fine = torch.cat([rough[:, :, :2] + held[:, :, :2], held[:, :, 2:]], 2)
     expected = torch.zeros_like(x)
     for row, slot in np.ndindex(rows, TOP_K):
@@ -75,8 +86,11 @@ def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest
         expected[row] += weight * (torch.nn.functional.silu(gate @ x[row]) * (up @ x[row])) @ down
     assert error(split_layer(threads=3)(x, gating, batch), expected) < 0.015
     assert torch.equal(batch.refined, (routing.weights >= threshold).sum(1).int() * WIDTH)
-    twins.residuals[0] = twins.load_base(RESIDUALS)
-    assert error(ExpertSplit(twins, 0, twins.load_base(BASE), per_token)(x, gating, batch), expected) < 1e-4
+    reference.cpu.add_layer(0, reference.experts.load_base(RESIDUALS))
+    assert (
+        error(ExpertSplit(reference, 0, reference.experts.load_base(BASE), per_token)(x, gating, batch), expected)
+        < 1e-4
+    )
 
 
 def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
@@ -93,9 +107,11 @@ def test_a_nan_stays_in_its_own_row_and_step(isa):
 
 def test_part_of_an_expert_is_refused():
     device, routing, (gate, up, scores) = make_device(RESIDUALS), random_routing(1), torch.rand(3, 1, TOP_K, WIDTH)
-    device.select(0, torch.ones(1, HIDDEN), routing, gate, up, scores, torch.tensor([0.5]), batch_with([0.5]))
+    refinement = device.cpu.submit_refinement(
+        0, torch.ones(1, HIDDEN), routing, gate, up, scores, torch.tensor([0.5]), batch_with([0.5])
+    )
     with pytest.raises(RuntimeError, match="malformed"):
-        device.join(gate)
+        refinement.join(gate)
 
 
 def test_bytes_that_are_not_of_their_type_are_refused():

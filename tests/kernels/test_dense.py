@@ -21,33 +21,41 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 32, 1), (1, 352, 77), (15, 96, 48), (300, 1024, 35)])
-def test_linear_matches_its_twin(isa, twins, rows, inputs, outputs):
+def test_linear_matches_its_reference(isa, reference, rows, inputs, outputs):
     # The smallest rows have subnormal fp16 scales.
     blocks = quantize_matrix((torch.randn(outputs, inputs) * torch.logspace(0, -4, outputs)[:, None]).numpy())
     device, exact, real = make_device(), whole_numbers(rows, inputs, block=32), torch.randn(rows, inputs)
-    ours, theirs = device.load_matrix(blocks), twins.load_matrix(blocks)
+    ours, theirs = device.dense.load_matrix(blocks), reference.dense.load_matrix(blocks)
     sizes = theirs.norm(dim=1)
     torch.testing.assert_close(
-        device.linear(exact, ours) / sizes, twins.linear(exact, theirs) / sizes, atol=2e-5, rtol=0
+        device.dense.linear(exact, ours) / sizes, reference.dense.linear(exact, theirs) / sizes, atol=2e-5, rtol=0
     )
-    torch.testing.assert_close(device.linear(real, ours) / sizes, twins.linear(real, theirs) / sizes, atol=0.03, rtol=0)
+    torch.testing.assert_close(
+        device.dense.linear(real, ours) / sizes, reference.dense.linear(real, theirs) / sizes, atol=0.03, rtol=0
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 21])
-def test_linear_gives_each_head_its_own_matrix(isa, twins, rows):
+def test_linear_gives_each_head_its_own_matrix(isa, reference, rows):
     device, blocks = make_device(), quantize_matrix(torch.randn(23 * 48, 96).numpy())
     x = whole_numbers(rows, 25, 96, block=32)[:, 2:]
-    assert error(device.linear(x, device.load_matrix(blocks)), twins.linear(x, twins.load_matrix(blocks))) < 1e-6
+    assert (
+        error(
+            device.dense.linear(x, device.dense.load_matrix(blocks)),
+            reference.dense.linear(x, reference.dense.load_matrix(blocks)),
+        )
+        < 1e-6
+    )
 
 
 def test_linear_neither_saturates_nor_overflows_half_precision(isa):
     device = make_device()
-    matrix = device.load_matrix(quantize_matrix(np.full((16, 4096), -127, np.float32)))
-    assert device.linear(torch.full((2, 4096), 1e6), matrix) == pytest.approx(-127 * 4096e6, rel=1e-5)
+    matrix = device.dense.load_matrix(quantize_matrix(np.full((16, 4096), -127, np.float32)))
+    assert device.dense.linear(torch.full((2, 4096), 1e6), matrix) == pytest.approx(-127 * 4096e6, rel=1e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 70])
-def test_row_kernels_match_their_twins(isa, twins, rows):
+def test_row_kernels_match_their_reference(isa, reference, rows):
     device, (x, y), weight = make_device(), torch.randn(2, rows, 768), torch.randn(768)
     for name, *args in (
         ("rms_norm", x[:, :101], weight[:101], 0.1),
@@ -58,8 +66,11 @@ def test_row_kernels_match_their_twins(isa, twins, rows):
         ("activate", *x.chunk(2, 1), 1.0),
         ("rotate", x, weight.sign()),
     ):
-        assert error(getattr(device, name)(*args), getattr(twins, name)(*args)) < 1e-6, name
-    assert error(device.rotate(device.rotate(x, weight.sign()), weight.sign(), inverse=True), x) < 1e-6
+        found, expected = (
+            getattr(d.experts if name == "rotate" else d.dense, name)(*args) for d in (device, reference)
+        )
+        assert error(found, expected) < 1e-6, name
+    assert error(device.experts.rotate(device.experts.rotate(x, weight.sign()), weight.sign(), inverse=True), x) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -73,22 +84,22 @@ def test_row_kernels_match_their_twins(isa, twins, rows):
 )
 def test_a_wrong_shape_type_or_stride_never_reaches_a_kernel(x, weight):
     with pytest.raises(ValueError, match="must be a contiguous float32 array of shape"):
-        make_device().rms_norm(x, weight, 1e-6)
+        make_device().dense.rms_norm(x, weight, 1e-6)
 
 
-def test_a_graph_replays_on_what_its_inputs_hold_now(twins):
+def test_a_graph_replays_on_what_its_inputs_hold_now(reference):
     device, x, weight = make_device(), torch.zeros(3, 256), torch.randn(256)
-    replay = device.capture(lambda: device.add(x, device.rms_norm(x, weight * 2, 1e-6)))
+    replay = device.capture(lambda: device.dense.add(x, device.dense.rms_norm(x, weight * 2, 1e-6)))
     for _ in range(3):
         x.normal_()
         torch.randn(3, 256)  # would take a temporary's place, had the graph let go of it
-        assert error(replay(), x + twins.rms_norm(x, weight * 2, 1e-6)) < 1e-6
+        assert error(replay(), x + reference.dense.rms_norm(x, weight * 2, 1e-6)) < 1e-6
 
 
 def test_a_crowded_pool_runs_every_task_of_every_job():
     device, x = make_device(threads=16), torch.zeros(40, 4096)
     for step in range(1, 1500):
-        x = device.add(x, torch.ones_like(x))
+        x = device.dense.add(x, torch.ones_like(x))
         assert x[:, 0].tolist() == [step] * 40
 
 

@@ -35,7 +35,9 @@ few_and_many_rows = pytest.mark.parametrize("rows", [1, 3, 39])
 def split_layer(threads):
     device, vectors = make_device(random_experts(RESIDUAL, 1, 0.35), threads), torch.eye(3, HIDDEN).repeat(2, 1, 1)
     signs, owners = torch.arange(HIDDEN).cos().sign(), torch.tensor([0, 3], dtype=torch.int32)
-    return NeuronSplit(device, 0, device.load_base(random_experts(BASE)), per_token, 1.15, 1e5, signs, owners, vectors)
+    return NeuronSplit(
+        device, 0, device.experts.load_base(random_experts(BASE)), per_token, 1.15, 1e5, signs, owners, vectors
+    )
 
 
 @few_and_many_rows
@@ -48,42 +50,48 @@ def split_layer(threads):
     ],
     ids=["plain", "V2", "V3"],
 )
-def test_routing_and_kept_neurons_match_their_twins(isa, twins, rows, router):
+def test_routing_and_kept_neurons_match_their_reference(isa, reference, rows, router):
     device, x, matrix = make_device(), torch.randn(rows, HIDDEN), torch.randn(15, HIDDEN) / 20
     bias = (torch.randn(15) / 4 - 2) * router.sigmoid  # below zero, where masking a group with 0 would go wrong
     found, expected = (
-        d.arbitrate(x, Gating(matrix, bias, router), torch.linspace(0.2, 0.4, rows)) for d in (device, twins)
+        d.experts.arbitrate(x, Gating(matrix, bias, router), torch.linspace(0.2, 0.4, rows))
+        for d in (device, reference)
     )
     torch.testing.assert_close(found, expected)
     routing = found.routing
     kept = torch.randint(15, (45,), dtype=torch.int32), torch.randn(45, 3, HIDDEN) / 10
-    assert error(device.kept_neurons(x, routing, *kept), twins.kept_neurons(x, routing, *kept)) < 1e-5
+    assert (
+        error(device.experts.kept_neurons(x, routing, *kept), reference.experts.kept_neurons(x, routing, *kept)) < 1e-5
+    )
 
 
 @both_books
 @few_and_many_rows
-def test_gate_and_up_match_their_twin(isa, twins, book, rows):
+def test_gate_and_up_match_their_reference(isa, reference, book, rows):
     device, coded, routing = make_device(), random_experts(book), random_routing(rows)
     for x, tolerance in ((whole_numbers(rows, HIDDEN, block=HIDDEN), 1e-6), (torch.randn(rows, HIDDEN), 0.015)):
-        found = device.base_gate_up(x, routing, device.load_base(coded))
-        expected = twins.base_gate_up(x, routing, twins.load_base(coded))
+        found = device.experts.base_gate_up(x, routing, device.experts.load_base(coded))
+        expected = reference.experts.base_gate_up(x, routing, reference.experts.load_base(coded))
         assert error(torch.cat(found), torch.cat(expected)) < tolerance
 
 
 @both_books
 @few_and_many_rows
-def test_down_matches_its_twin(isa, twins, book, rows):
+def test_down_matches_its_reference(isa, reference, book, rows):
     device, coded, routing = make_device(), random_experts(book), random_routing(rows)
     whole = whole_numbers(rows, TOP_K, 256, block=128)[..., :WIDTH] / torch.tensor(coded.down_scales)[routing.experts]
     heavy_tailed = torch.randn(rows, TOP_K, WIDTH) * torch.randn(rows, TOP_K, WIDTH)
     for activations, tolerance in ((whole, 2e-6), (heavy_tailed, 0.025)):
-        found = device.base_down(activations, routing, device.load_base(coded))
-        assert error(found, twins.base_down(activations, routing, twins.load_base(coded))) < tolerance
+        found = device.experts.base_down(activations, routing, device.experts.load_base(coded))
+        assert (
+            error(found, reference.experts.base_down(activations, routing, reference.experts.load_base(coded)))
+            < tolerance
+        )
 
 
 @both_books
 @pytest.mark.parametrize("rows", [1, 9])
-def test_the_largest_weights_and_inputs_overflow_no_sum(isa, twins, book, rows):
+def test_the_largest_weights_and_inputs_overflow_no_sum(isa, reference, book, rows):
     blank = random_experts(book)
     coded = replace(blank, codebook=np.full_like(book.entries, 31), gate_up=blank.gate_up * 0, down=blank.down * 0)
     coded.down_scales[:] = 1
@@ -92,30 +100,33 @@ def test_the_largest_weights_and_inputs_overflow_no_sum(isa, twins, book, rows):
         ("base_gate_up", torch.full((rows, HIDDEN), 1e5)),
         ("base_down", torch.full((rows, TOP_K, WIDTH), 1e5)),
     ):
-        found, expected = (getattr(d, name)(x, routing, d.load_base(coded)) for d in (device, twins))
+        found, expected = (
+            getattr(d.experts, name)(x, routing, d.experts.load_base(coded)) for d in (device, reference)
+        )
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
 
 
 @few_and_many_rows
 @pytest.mark.parametrize("threshold", [0.0, 0.02, 0.15, 1.5, float("inf")])
-def test_the_refiner_matches_its_twin_at_every_density(isa, twins, rows, threshold):
+def test_the_refiner_matches_its_reference_at_every_density(isa, reference, rows, threshold):
     residuals = random_experts(RESIDUAL, size=0.35)
-    device, twins.residuals[0] = make_device(residuals), twins.load_base(residuals)
+    device = make_device(residuals)
+    reference.cpu.add_layer(0, reference.experts.load_base(residuals))
     x, routing, (gate, up) = (
         whole_numbers(rows, HIDDEN, block=HIDDEN),
         random_routing(rows),
         torch.randn(2, rows, TOP_K, WIDTH),
     )
-    results, scores = [], routing.weights[..., None] * twins.activate(gate, up, 1).abs()
-    for runner in (device, twins):
+    results, scores = [], routing.weights[..., None] * reference.dense.activate(gate, up, 1).abs()
+    for runner in (device, reference):
         batch = batch_with(threshold * torch.linspace(1, 2, rows))
-        activations = runner.activate(gate, up, 1.15)
-        runner.select(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
-        results.append((runner.join(activations), activations, batch.refined))
-    (output, activations, refined), (twin_output, twin_activations, twin_refined) = results
-    assert torch.equal(refined, twin_refined)
-    assert error(activations, twin_activations) < 2e-6
-    assert error(output, twin_output) < 0.02
+        activations = runner.dense.activate(gate, up, 1.15)
+        refinement = runner.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+        results.append((refinement.join(activations), activations, batch.refined))
+    (output, activations, refined), (reference_output, reference_activations, reference_refined) = results
+    assert torch.equal(refined, reference_refined)
+    assert error(activations, reference_activations) < 2e-6
+    assert error(output, reference_output) < 0.02
 
 
 def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
@@ -133,7 +144,7 @@ def test_an_expert_that_does_not_exist_is_refused():
     device, routing = make_device(), random_routing(1)
     routing.experts[0, 1] = EXPERTS
     with pytest.raises(IndexError):
-        device.base_gate_up(torch.ones(1, HIDDEN), routing, device.load_base(random_experts(BASE)))
+        device.experts.base_gate_up(torch.ones(1, HIDDEN), routing, device.experts.load_base(random_experts(BASE)))
 
 
 @both_books
@@ -176,8 +187,12 @@ def test_experts_past_two_gigabytes_are_found():
     device, x, near = make_device(), torch.randn(9, HIDDEN), random_routing(9)
     results = []
     for routing, base in (
-        (near, device.load_base(few)),
+        (near, device.experts.load_base(few)),
         (near._replace(experts=near.experts + first), _native.CodedExperts(codebook, *many)),
     ):
-        results.append(device.base_down(device.activate(*device.base_gate_up(x, routing, base), 1), routing, base))
+        results.append(
+            device.experts.base_down(
+                device.dense.activate(*device.experts.base_gate_up(x, routing, base), 1), routing, base
+            )
+        )
     assert torch.equal(*results)

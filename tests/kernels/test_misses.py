@@ -27,7 +27,7 @@ each_slicing = pytest.mark.parametrize("slices", SLICES.values(), ids=SLICES)
 
 
 class Office(CpuDevice):
-    """A device whose CPU workers answer when it joins."""
+    """A device whose CPU workers answer as soon as it submits."""
 
     def __init__(self, recipe, slices, threads=2):
         (bases, residuals), host = EXPERTS_OF[recipe], make_host(threads)
@@ -39,38 +39,46 @@ class Office(CpuDevice):
             refiner.add_layer(0, *held, *((NOISE, GAIN) if recipe == "neuron" else ()))
             refiner.add_mailbox(self.mailbox)
         super().__init__(host, self.mailbox)
+        self.cpu = AnsweredAtOnce(self.cpu, self.answer)
 
     def answer(self):
         for refiner in self.refiners:
             refiner.serve(idle_s=0)
 
-    def join(self, activations):
-        return self.answer() or super().join(activations)
 
-    def join_misses(self, batch):
-        return self.answer() or super().join_misses(batch)
+class AnsweredAtOnce:
+    """A channel that calls `answer` after each request."""
+
+    def __init__(self, channel, answer):
+        self._channel, self._answer = channel, answer
+
+    def __getattr__(self, name):
+        def submit(*args, **keywords):
+            pending = getattr(self._channel, name)(*args, **keywords)
+            self._answer()
+            return pending
+
+        return submit
 
 
 class Lacking:
     def __init__(self, device, table):
         self.device, self.table = device, torch.tensor(table, dtype=torch.int32)
 
-    def send_misses(self, x, inputs, routing, limits, batch):
-        self.device.send_misses(0, inputs, routing, self.table, limits, Routing(*map(torch.empty_like, routing)), False)
+    def submit_misses(self, x, inputs, routing, limits, batch):
+        noted = Routing(*map(torch.empty_like, routing))
+        return self.device.cpu.submit_misses(0, inputs, routing, self.table, limits, noted, batch)
 
     def look_up(self, routing):
-        return self.device.look_up(routing, self.table)
-
-    def add_misses(self, out, batch):
-        return out + self.device.join_misses(batch)
+        return self.device.experts.look_up(routing, self.table)
 
 
 def layer_of(device, recipe, table):
     stored = EXPERTS_OF[recipe][0]
-    base, residency = device.new_base(stored.format, EXPERTS), Lacking(device, table)
+    base, residency = device.experts.new_base(stored.format, EXPERTS), Lacking(device, table)
     for expert, slot in enumerate(table):
         if slot >= 0:
-            device.fill_base(base, slot, stored.planes(expert))
+            device.experts.fill_base(base, slot, stored.planes(expert))
     if recipe != "neuron":
         return (ExpertSplit if recipe == "paper" else Split)(
             device, 0, base, *[per_token] * (recipe == "paper"), residency=residency
@@ -97,13 +105,13 @@ def test_a_miss_refines_the_very_neurons_that_a_hit_does_and_gives_its_output(is
 
 
 @each_recipe
-def test_misses_match_their_twin(twins, recipe):
+def test_misses_match_their_reference(reference, recipe):
     (bases, residuals), x, gating = EXPERTS_OF[recipe], torch.randn(9, HIDDEN), random_gating()
-    twins.bases[0] = twins.load_base(bases), *((NOISE, GAIN) if recipe == "neuron" else (0, 1))
-    twins.residuals = {0: twins.load_base(residuals)} if residuals else {}
+    held = (each and reference.experts.load_base(each) for each in (residuals, bases))
+    reference.cpu.add_layer(0, *held, *((NOISE, GAIN) if recipe == "neuron" else ()))
     found, expected = (
         layer_of(device, recipe, [-1, 3, -1, 0, -1])(x, gating, batch_with(thresholds_for(recipe, 9)))
-        for device in (Office(recipe, SLICES["whole"]), twins)
+        for device in (Office(recipe, SLICES["whole"]), reference)
     )
     assert error(found, expected) < 0.04
 
@@ -143,6 +151,8 @@ def test_a_request_for_weights_that_cannot_be_met_is_refused(recipe, layer, expe
 def test_a_miss_in_a_layer_whose_bases_are_not_held_is_refused():
     office, batch = Office("neuron", SLICES["whole"]), batch_with([0.0])
     office.refiners[0].add_layer(0, make_host().hold_experts(EXPERTS_OF["neuron"][1]))
-    Lacking(office, [-1] * 5).send_misses(None, torch.ones(1, HIDDEN), random_routing(1), batch.thresholds[0], batch)
+    misses = Lacking(office, [-1] * 5).submit_misses(
+        None, torch.ones(1, HIDDEN), random_routing(1), batch.thresholds[0], batch
+    )
     with pytest.raises(RuntimeError, match="malformed"):
-        office.join_misses(batch)
+        misses.join()

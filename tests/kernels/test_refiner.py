@@ -57,20 +57,22 @@ def request(rows, urgent):
 
 
 def post(device, x, routing, gate, up, batch):
-    """Selects everything, and returns room for the activations."""
-    device.select(0, x, routing, gate, up, routing.weights[..., None], batch.thresholds[0], batch)
-    return torch.empty(gate.shape)
+    """Selects everything, and returns a function that joins the request."""
+    refinement = device.cpu.submit_refinement(
+        0, x, routing, gate, up, routing.weights[..., None], batch.thresholds[0], batch
+    )
+    return lambda: refinement.join(torch.empty(gate.shape))
 
 
 def test_decode_overtakes_prefill_and_neither_answer_changes(office, residuals):
     refiner, devices, _ = office
     requests, alone = [request(64, urgent=False), request(1, urgent=True)], make_device(residuals)
-    expected = [alone.join(post(alone, *args)) for args in requests]
+    expected = [post(alone, *args)() for args in requests]
     right, done = [[], []], threading.Event()
 
     def keep_asking(index):
         while not done.is_set():
-            answer = devices[index].join(post(devices[index], *requests[index]))
+            answer = post(devices[index], *requests[index])()
             right[index].append(torch.equal(answer, expected[index]))
             if refiner.overtakes >= 20 or len(right[0]) > 2000:
                 done.set()
@@ -101,14 +103,14 @@ def test_decode_overtakes_prefill_and_neither_answer_changes(office, residuals):
 )
 def test_a_malformed_request_is_refused_and_the_next_is_served(office, word, value):
     refiner, (device, _), words = office
-    activations = post(device, *request(2, urgent=True))
+    join = post(device, *request(2, urgent=True))
     words[word] = value
     refiner.serve(idle_s=0)
     with pytest.raises(RuntimeError, match="malformed"):
-        device.join(activations)
-    activations = post(device, *request(2, urgent=True))
+        join()
+    join = post(device, *request(2, urgent=True))
     refiner.serve(idle_s=0)
-    assert device.join(activations).abs().sum() > 0
+    assert join().abs().sum() > 0
 
 
 def test_a_step_larger_than_the_mailbox_is_refused(residuals):
@@ -129,8 +131,8 @@ def test_many_threads_meet_three_times_a_request_and_change_no_bit(rows):
         refiner = _native.Refiner(host.stream)
         refiner.add_layer(0, host.hold_experts(residuals))
         device = CpuDevice(make_host(1), private_mailbox(MailboxShape(rows, top_k, width, hidden)), refiner)
-        device.select(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
-        return device.join(activations), activations, host.stream
+        refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+        return refinement.join(activations), activations, host.stream
 
     alone = answer(1)
     for threads in (64, 128):

@@ -13,7 +13,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
 
 from support import published, tiny
-from support.floats import convert_quietly, kl, source_logits, transformers_logits, transformers_model, twin_logits
+from support.floats import convert_quietly, kl, reference_logits, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
 
 TOKENS = tiny.random_tokens(80)
@@ -47,9 +47,9 @@ def test_every_architecture_has_a_model_here_and_none_has_two_equal_dimensions(t
 @every_model
 def test_logits_match_transformers_in_prefill_and_cached_decode(models, name):
     expected = transformers_logits(models[name], TOKENS)
-    assert_close(twin_logits(models[name], TOKENS, CHUNKS), expected)
+    assert_close(reference_logits(models[name], TOKENS, CHUNKS), expected)
     assert_close(source_logits(models[name], TOKENS), expected)
-    assert (twin_logits(models[name], TOKENS, [80], threshold=float("inf")) - expected).abs().max() > 0.5
+    assert (reference_logits(models[name], TOKENS, [80], threshold=float("inf")) - expected).abs().max() > 0.5
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_logits_match_transformers_in_prefill_and_cached_decode(models, name):
 )
 def test_so_do_their_variants(tmp_path, name, change):
     folder = tiny.write_checkpoint(tmp_path / "model", model=name, **change)
-    assert_close(twin_logits(folder, TOKENS, CHUNKS), transformers_logits(folder, TOKENS))
+    assert_close(reference_logits(folder, TOKENS, CHUNKS), transformers_logits(folder, TOKENS))
 
 
 @every_model

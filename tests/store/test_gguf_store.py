@@ -60,10 +60,10 @@ def k_quants(tmp_path_factory):
     return ggufs.write_gguf(source, folder / "model.gguf", edit=ggufs.with_expert_kinds(kinds))
 
 
-def test_experts_are_held_exactly_as_the_file_has_them_unless_their_type_has_no_kernels(k_quants, twins):
+def test_experts_are_held_exactly_as_the_file_has_them_unless_their_type_has_no_kernels(k_quants, reference):
     model, tensors = open_store(k_quants), {each.name: each for each in gguf.GGUFReader(k_quants).tensors}
     for layer in range(3):
-        held = twins.load_base(model.bases(layer).experts["base"]).vectors
+        held = reference.experts.load_base(model.bases(layer).experts["base"]).vectors
         for found, part in zip(held.unbind(2), ("gate", "up", "down"), strict=True):
             tensor = tensors[f"blk.{layer}.ffn_{part}_exps.weight"]
             expected = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))

@@ -16,6 +16,7 @@ from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.selftest import serving
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.kernels.cpu.experts import CpuExperts
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
@@ -28,7 +29,7 @@ TWO_NODES = Topology((Node(0, (0,), 1 << 40), Node(1, (1,), 1 << 40)), 1 << 41, 
 COSTS = Costs(cpu_s=4e-6, cpu_row_s=1e-6, gpu_s=1e-7, gpu_row_s=1e-8, stage_s=1e-7, copy_s=12e-6)
 
 
-class SlowlyFilled(CpuDevice):
+class SlowlyFilled(CpuExperts):
     """A slot is garbage for a while before it is whole."""
 
     def fill_base(self, base, slot, planes):
@@ -40,7 +41,10 @@ class SlowlyFilled(CpuDevice):
 
 @contextmanager
 def on_cpu(mailbox):
-    yield SlowlyFilled(make_host(1), mailbox)
+    host = make_host(1)
+    device = CpuDevice(host, mailbox)
+    device.experts = SlowlyFilled(host)
+    yield device
 
 
 def on_gpu(gpu):

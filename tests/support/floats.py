@@ -1,4 +1,4 @@
-"""Whole models in floats: by transformers, as the converter runs them, and split on the twins."""
+"""Whole models in floats: by transformers, as the converter runs them, and split on the reference."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import torch
 
 from rapidmoe.convert.observe import SourcePass, StreamingDevice, read_expert, streamed_weights, whole_sequences
 from rapidmoe.convert.pipeline import convert
-from rapidmoe.kernels.reference import FloatExperts
+from rapidmoe.kernels.reference.experts import FloatExperts
 from rapidmoe.models.decoder import build_layer
 from rapidmoe.models.source import SourceModel
 from rapidmoe.moe.split import NeuronSplit, per_token
@@ -53,22 +53,22 @@ def source_logits(path, tokens):
     return source.head()(source.hidden)
 
 
-def split_in_floats(twins, layer, neurons):
+def split_in_floats(reference, layer, neurons):
     """Keeps a few neurons, rotates the rest, and cuts them into a base (their signs) and the exact residual."""
     signs = torch.randn(neurons.shape[-1]).sign()
     owners = torch.arange(len(neurons), dtype=torch.int32)
     kept = neurons[:, 0].clone()
     neurons[:, 0] = 0
-    rotated = twins.rotate(neurons, signs)
+    rotated = reference.experts.rotate(neurons, signs)
     base = rotated.sign() * rotated.abs().mean(-1, keepdim=True)
     scales = torch.ones(base.shape[:3])
-    twins.residuals = {layer: FloatExperts(rotated - base, scales)}
-    return NeuronSplit(twins, layer, FloatExperts(base, scales), per_token, 1.15, 0.0, signs, owners, kept)
+    reference.cpu.add_layer(layer, FloatExperts(rotated - base, scales))
+    return NeuronSplit(reference, layer, FloatExperts(base, scales), per_token, 1.15, 0.0, signs, owners, kept)
 
 
-def twin_logits(folder, tokens, chunks, threshold=0.0):
+def reference_logits(folder, tokens, chunks, threshold=0.0):
     """Feeds `tokens` through the KV pages in chunks of the given sizes."""
-    model, twins = open_model(folder), StreamingDevice()
+    model, reference = open_model(folder), StreamingDevice()
     config, source = model.config, SourcePass(model, [tokens])
     whole, pages = whole_sequences([len(tokens)], 0)
     batches = [
@@ -84,9 +84,11 @@ def twin_logits(folder, tokens, chunks, threshold=0.0):
     ]
     states = source.hidden.split(chunks)
     for index in range(config.layers):
-        experts = split_in_floats(twins, index, neurons_of(model, index)) if index in config.moe_layers else None
-        layer = build_layer(twins, config, streamed_weights(model.layers[index], layer_slots(config, index)), experts)
-        cache = twins.new_cache(pages, config.attention.cache_width)
+        experts = split_in_floats(reference, index, neurons_of(model, index)) if index in config.moe_layers else None
+        layer = build_layer(
+            reference, config, streamed_weights(model.layers[index], layer_slots(config, index)), experts
+        )
+        cache = reference.dense.new_cache(pages, config.attention.cache_width)
         states = [layer(x, batch, cache) for x, batch in zip(states, batches, strict=True)]
     return source.head()(torch.cat(states))
 

@@ -55,9 +55,7 @@ class ShapesOnly(CudaDevice):
         mailbox = private_mailbox(config.mailbox_shape(STEP_ROWS))
         ports = {name: Port(getattr(mailbox, name), None) for name in ("refining", "missing")}
         super().__init__(SimpleNamespace(device=META), mock.MagicMock(eager=True, mailbox=mailbox, **ports))
-
-    def fill_base(self, base, slot, planes):
-        pass
+        self.experts.fill_base = lambda base, slot, planes: None
 
     def download(self, tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
@@ -85,7 +83,7 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
         cache.end_step = lambda rows: 0
         stages.append(Stage(device, bundle, layers, 1024, STEP_ROWS, kv_bits, cache, streamer))
         for rows in (*device.graph_rows, 64):
-            device.linear(torch.empty(rows, config.hidden, device=META), head)
+            device.dense.linear(torch.empty(rows, config.hidden, device=META), head)
 
     def step(lengths, start, phase="prefill"):
         segments = [

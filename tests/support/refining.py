@@ -32,16 +32,18 @@ class RandomRequests:
         scores = torch.rand_like(gate)
         if self._whole_experts:  # Evenly spaced scores pass exactly `refine` of them.
             scores = ((torch.arange(top_k) + 0.5) / top_k).repeat(rows, 1)[..., None]
-        self._device.select(layer, x, routing, gate, up, scores, torch.full((rows,), 1 - refine / top_k), batch)
-        return timed(lambda: self._device.join(gate))
+        refinement = self._device.cpu.submit_refinement(
+            layer, x, routing, gate, up, scores, torch.full((rows,), 1 - refine / top_k), batch
+        )
+        return timed(lambda: refinement.join(gate))
 
     def misses_s(self, layer):
         """Times one row of which every expert is missing from the device."""
         x, routing, batch = self._step(1)
         nowhere = torch.full((self._experts,), -1, dtype=torch.int32)
         noted = Routing(*map(torch.empty_like, routing))
-        self._device.send_misses(layer, x, routing, nowhere, torch.zeros(1), noted, True)
-        return timed(lambda: self._device.join_misses(batch))
+        misses = self._device.cpu.submit_misses(layer, x, routing, nowhere, torch.zeros(1), noted, batch)
+        return timed(misses.join)
 
     def _step(self, rows):
         logits, experts = torch.randn(rows, self._experts).topk(self._shape.top_k)

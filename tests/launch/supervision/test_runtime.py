@@ -13,7 +13,7 @@ import pytest
 
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
-from rapidmoe.kernels.reference import ReferenceDevice
+from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.launch.hardware.topology import discover
 from rapidmoe.protocols.steps import ScoreRequest, Segment
 from rapidmoe.store.bundle import Bundle, write_manifest
@@ -82,17 +82,18 @@ def test_that_comparison_fails_if_the_cpu_workers_reply_is_zeroed(bundle, one_wo
         assert_same_logits(server, one_worker)
 
 
-def distance_from_the_twins(bundle, client):
-    opened, twins, tokens = Bundle(bundle), ReferenceDevice(), TOKENS[:200]
-    twins.residuals = {n: twins.load_base(opened.residuals(n)) for n in range(tiny.LAYERS)}
+def distance_from_the_reference(bundle, client):
+    opened, reference, tokens = Bundle(bundle), ReferenceDevice(), TOKENS[:200]
+    for layer in range(tiny.LAYERS):
+        reference.cpu.add_layer(layer, reference.experts.load_base(opened.residuals(layer)))
     segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, ScoreRequest(tokens[1:], logits=True))]
-    states = Stage(twins, opened, range(tiny.LAYERS), 7, 200).run(segments, Embedding(opened)(tokens[:-1]))
-    expected = np.frombuffer(Head(twins, opened)(segments, *states)[0].logits, np.float32).reshape(199, -1)
+    states = Stage(reference, opened, range(tiny.LAYERS), 7, 200).run(segments, Embedding(opened)(tokens[:-1]))
+    expected = np.frombuffer(Head(reference, opened)(segments, *states)[0].logits, np.float32).reshape(199, -1)
     return kl(expected, logits(client, tokens, refine=tiny.TOP_K))
 
 
-def test_the_processes_compute_what_the_twins_compute_from_the_bundle(bundle, client):
-    assert distance_from_the_twins(bundle, client) < 0.005
+def test_the_processes_compute_what_the_reference_computes_from_the_bundle(bundle, client):
+    assert distance_from_the_reference(bundle, client) < 0.005
 
 
 @pytest.mark.slow
@@ -106,7 +107,7 @@ def test_the_paper_recipe_runs_through_the_same_workers_and_mailboxes(paper_bund
         assert client.generate(**request) == reply
         assert client.score(TOKENS[:9] + reply.tokens).top_tokens[8:] == reply.tokens  # a replayed step equals a pass
         assert reply.usage.mean_refined == pytest.approx(tiny.TOP_K / 4, rel=0.25)
-        assert distance_from_the_twins(paper_bundle, client) < 0.005
+        assert distance_from_the_reference(paper_bundle, client) < 0.005
 
 
 @pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="this kernel has no NUMA support")

@@ -1,0 +1,118 @@
+"""The `cpu` device's `DenseOps`. Each operation allocates its result and launches one C++ kernel."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+from rapidmoe.weights.parallel import on_all_cores
+
+_Q8_BLOCK_BYTES = 34
+_PANELS_AT_ONCE = 32
+
+
+class Panels(NamedTuple):
+    """A Q8_0 matrix with its bytes reordered into `Panel`s (kernels.hpp)."""
+
+    data: NDArray[np.uint8]
+    outputs: int
+
+
+class CpuDense:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._stream = host.stream
+
+    def load_matrix(self, blocks: NDArray[np.uint8]) -> Panels:
+        rows, columns = _native.PANEL_ROWS, blocks.shape[1] // _Q8_BLOCK_BYTES
+        groups = -(-len(blocks) // rows)
+        panels = self._host.allocate(groups * rows * blocks.shape[1]).reshape(groups, columns, -1)
+
+        def fill(first: int) -> None:
+            some = blocks[first * rows : (first + _PANELS_AT_ONCE) * rows]
+            padded = np.pad(some, ((0, missing), (0, 0))) if (missing := -len(some) % rows) else some
+            source = padded.reshape(-1, rows, columns, _Q8_BLOCK_BYTES).transpose(0, 2, 1, 3)
+            target = panels[first : first + _PANELS_AT_ONCE]
+            quads, scales = target[..., : 32 * rows].view(np.uint32), target[..., 32 * rows :].view(np.uint16)
+            quads.reshape(-1, columns, 8, rows)[:] = source[..., 2:].view(np.uint32).swapaxes(2, 3)
+            scales[:] = source[..., :2].view(np.uint16)[..., 0]
+
+        on_all_cores(fill, range(0, groups, _PANELS_AT_ONCE))
+        return Panels(panels, len(blocks))
+
+    def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> NDArray[np.uint8]:
+        """In squares of 32 elements of every token of a page (kernels.hpp)."""
+        squares, token_bytes = width // 32, 64 if bits == 16 else _Q8_BLOCK_BYTES
+        return self._host.allocate(pages * squares * PAGE_TOKENS * token_bytes).reshape(pages, squares, -1)
+
+    def linear(self, x: Tensor, matrix: Panels) -> Tensor:
+        out = torch.empty(len(x), len(matrix.data) * _native.PANEL_ROWS)
+        _native.linear(self._stream, _by_head(x), matrix.data, out.numpy())
+        return out[:, : matrix.outputs].view(*x.shape[:-1], -1)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.rms_norm(self._stream, _by_head(x), _by_head(weight[None])[0], eps, _by_head(out))
+        return out
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.add(self._stream, x.numpy(), y.numpy(), scale, out.numpy())
+        return out
+
+    def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
+        out = torch.empty(y.shape)
+        _native.gate(self._stream, *_arrays(y, x, vector, out))
+        return out
+
+    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.rope(self._stream, x.numpy(), positions.numpy(), frequencies.numpy(), gain, out.numpy())
+        return out
+
+    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
+        out = torch.empty(gate.shape)
+        gates, ups, results = _arrays(*(tensor.view(-1, gate.shape[-1]) for tensor in (gate, up, out)))
+        _native.activate(self._stream, gates, ups, gain, results)
+        return out
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: NDArray[np.uint8], batch: Batch, scale: float
+    ) -> Tensor:
+        out = torch.empty(q.shape)
+        positions, sequences, tables = _arrays(batch.positions, batch.sequences, batch.page_tables)
+        _native.attention(
+            self._stream, q.numpy(), k.numpy(), v.numpy(), cache, positions, sequences, tables, scale, out.numpy()
+        )
+        return out
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        cache: NDArray[np.uint8],
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        out = torch.empty(q.shape)
+        positions, sequences, tables = _arrays(batch.positions, batch.sequences, batch.page_tables)
+        inputs = q.numpy(), q_rope.numpy(), latent.numpy(), k_rope.numpy()
+        _native.latent_attention(self._stream, *inputs, cache, positions, sequences, tables, scale, out.numpy())
+        return out
+
+
+def _by_head(x: Tensor) -> NDArray[Any]:
+    """Rows without heads are one head."""
+    return (x[:, None] if x.ndim == 2 else x).numpy()
+
+
+def _arrays(*tensors: Tensor) -> list[NDArray[Any]]:
+    return [tensor.numpy() for tensor in tensors]

@@ -1,0 +1,138 @@
+"""The `cpu` device's `ExpertOps`. Each operation allocates its result and launches one C++ kernel."""
+
+import torch
+from torch import Tensor
+
+from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
+from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
+from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
+
+
+class CpuExperts:
+    """Implements `ExpertOps`."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._stream = host.stream
+
+    def load_base(self, source: ExpertSource) -> HeldExperts:
+        return self._host.hold_experts(source)
+
+    def new_base(self, format: ExpertFormat, slots: int) -> HeldExperts:
+        return self._host.new_experts(format, slots)
+
+    def fill_base(self, base: HeldExperts, slot: int, planes: Planes) -> None:
+        fill_experts(base, slot, planes)
+
+    def route(self, x: Tensor, gating: Gating) -> Routing:
+        router = gating.router
+        experts = torch.empty(len(x), router.top_k, dtype=torch.int32)
+        weights = torch.empty(len(x), router.top_k)
+        _native.route(
+            self._stream,
+            x.numpy(),
+            gating.matrix.numpy(),
+            gating.bias.numpy(),
+            router.sigmoid,
+            router.normalize,
+            router.scale,
+            router.groups,
+            router.kept_groups,
+            experts.numpy(),
+            weights.numpy(),
+        )
+        return Routing(experts, weights)
+
+    def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
+        routing = self.route(x, gating)
+        scores = torch.empty_like(routing.weights)
+        critical = torch.empty_like(routing.weights)
+        rest = torch.empty_like(routing.weights)
+        _native.judge_experts(
+            self._stream, routing.weights.numpy(), thresholds.numpy(), scores.numpy(), critical.numpy(), rest.numpy()
+        )
+        return ExpertSelection(
+            routing=routing,
+            scores=scores,
+            critical=Routing(routing.experts, critical),
+            rest=Routing(routing.experts, rest),
+        )
+
+    def look_up(self, routing: Routing, table: Tensor) -> Routing:
+        slots = torch.empty_like(routing.experts)
+        hit_weights = torch.empty_like(routing.weights)
+        _native.look_up(
+            self._stream,
+            routing.experts.numpy(),
+            routing.weights.numpy(),
+            table.numpy(),
+            slots.numpy(),
+            hit_weights.numpy(),
+        )
+        return Routing(slots, hit_weights)
+
+    def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.rotate(self._stream, x.numpy(), signs.numpy(), inverse, out.numpy())
+        return out
+
+    def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.kept_neurons(
+            self._stream,
+            x.numpy(),
+            routing.experts.numpy(),
+            routing.weights.numpy(),
+            owners.numpy(),
+            vectors.numpy(),
+            out.numpy(),
+        )
+        return out
+
+    def base_gate_up(self, x: Tensor, routing: Routing, base: HeldExperts) -> tuple[Tensor, Tensor]:
+        rows, top_k = routing.experts.shape
+        gate = torch.empty(rows, top_k, base.width)
+        up = torch.empty(rows, top_k, base.width)
+        _native.base_gate_up(
+            self._stream, x.numpy(), routing.experts.numpy(), routing.weights.numpy(), base, gate.numpy(), up.numpy()
+        )
+        return gate, up
+
+    def score_neurons(
+        self, gate: Tensor, up: Tensor, routing: Routing, base: _native.CodedExperts, noise: float, gain: float
+    ) -> tuple[Tensor, Tensor]:
+        activations = torch.empty(gate.shape)
+        scores = torch.empty(gate.shape)
+        _native.score_neurons(
+            self._stream,
+            gate.numpy(),
+            up.numpy(),
+            routing.experts.numpy(),
+            routing.weights.numpy(),
+            base,
+            noise,
+            gain,
+            activations.numpy(),
+            scores.numpy(),
+        )
+        return activations, scores
+
+    def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        out = torch.empty(len(scores))
+        _native.averaged_thresholds(self._stream, scores.numpy(), thresholds.numpy(), out.numpy())
+        return out
+
+    def begin_down(
+        self, activations: Tensor, routing: Routing, base: HeldExperts, refinement: PendingRefinement
+    ) -> None:
+        """Does nothing, because the device and the refiner use the same cores."""
+
+    def base_down(
+        self, activations: Tensor, routing: Routing, base: HeldExperts, begun: PartialDown | None = None
+    ) -> Tensor:
+        out = torch.empty(len(activations), base.hidden)
+        _native.base_down(
+            self._stream, activations.numpy(), routing.experts.numpy(), routing.weights.numpy(), base, out.numpy()
+        )
+        return out

@@ -1,0 +1,50 @@
+"""The `cuda` device's `DenseOps`."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.cuda import attention, packing, products, rows
+from rapidmoe.kernels.cuda.attention import Pages
+from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.packing import Packed
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+
+
+class CudaDense:
+    add = staticmethod(rows.add)
+    gate = staticmethod(rows.gate)
+    rope = staticmethod(rows.rope)
+    activate = staticmethod(rows.activate)
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def load_matrix(self, blocks: NDArray[np.uint8]) -> Packed:
+        return packing.pack_matrix(blocks, self._gpu.device)
+
+    def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Pages:
+        def empty(columns: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(pages * PAGE_TOKENS, columns, dtype=dtype, device=self._gpu.device)
+
+        if bits == 16:
+            return Pages(empty(width, torch.bfloat16), None)
+        return Pages(empty(width, torch.int8), empty(width // 32, torch.bfloat16))
+
+    def linear(self, x: Tensor, matrix: Packed) -> Tensor:
+        return products.linear(x, matrix) if x.ndim == 3 else products.linear(x[:, None], matrix)[:, 0]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rows.rms_norm(x if x.ndim == 3 else x[:, None], weight, eps).view(x.shape)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Pages, batch: Batch, scale: float) -> Tensor:
+        attention.append(k.flatten(1), v.flatten(1), cache, batch)
+        return attention.attend(q, None, cache, batch, scale)
+
+    def latent_attention(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Pages, batch: Batch, scale: float
+    ) -> Tensor:
+        attention.append(latent, k_rope, cache, batch)
+        return attention.attend(q, q_rope, cache, batch, scale)

@@ -1,0 +1,73 @@
+"""The `cuda` device's `ExpertOps`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rapidmoe.kernels.cuda import arbiter, down, packing, products, requests, router, rows
+from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.packing import PackedExperts
+from rapidmoe.kernels.device import PartialDown, PendingRefinement, Routing
+from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
+
+
+class CudaExperts:
+    """Implements `ExpertOps`."""
+
+    route = staticmethod(router.route)
+    arbitrate = staticmethod(router.arbitrate)
+    look_up = staticmethod(requests.look_up)
+    rotate = staticmethod(rows.rotate)
+    kept_neurons = staticmethod(router.kept_neurons)
+    score_neurons = staticmethod(arbiter.score_neurons)
+    averaged_thresholds = staticmethod(arbiter.averaged_thresholds)
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def load_base(self, source: ExpertSource) -> PackedExperts:
+        base = self.new_base(source.format, source.count)
+        for expert in range(source.count):
+            self.fill_base(base, expert, source.planes(expert))
+        return base
+
+    def new_base(self, format: ExpertFormat, slots: int) -> PackedExperts:
+        return packing.empty_experts(format, slots, self._gpu.device)
+
+    def fill_base(self, base: PackedExperts, slot: int, planes: Planes) -> None:
+        """Copies on the calling thread's stream.
+
+        Any other thread has the default stream, which neither waits for the step's stream nor holds it up.
+        """
+        torch.cuda.set_device(self._gpu.device)  # A new thread starts on GPU 0, and could open a context there.
+        for target, plane in zip(base.planes, planes, strict=True):
+            writable = np.require(plane, requirements="W")  # torch warns about a read-only array.
+            target[slot].copy_(torch.from_numpy(writable).view(target.dtype), non_blocking=True)
+        torch.cuda.current_stream(self._gpu.device).synchronize()
+
+    def base_gate_up(self, x: Tensor, routing: Routing, base: PackedExperts) -> tuple[Tensor, Tensor]:
+        results = [products.routed(x[:, None], routing, stack, weighted=False) for stack in base.inward]
+        # Gate and up are either two stacks of matrices, or the halves of one.
+        gate, up = results if len(results) == 2 else results[0].chunk(2, 2)
+        return gate, up
+
+    def begin_down(
+        self, activations: Tensor, routing: Routing, base: PackedExperts, refinement: PendingRefinement
+    ) -> PartialDown | None:
+        # With many rows, nearly every neuron is refined for one of them, so the second pass would read everything too.
+        if len(activations) > products.FEW_ROWS:
+            return None
+        parts = down.stream_down(activations, routing, base.down, (refinement.selection, "rough"))
+        return PartialDown(rows.total(parts), refinement.selection)
+
+    def base_down(
+        self, activations: Tensor, routing: Routing, base: PackedExperts, begun: PartialDown | None = None
+    ) -> Tensor:
+        if not base.coded:
+            return rows.total(products.routed(activations, routing, base.down, weighted=True))
+        if len(activations) > products.FEW_ROWS:
+            return rows.total(down.grouped_down(activations, routing, base.down))
+        if begun is None:
+            return rows.total(down.stream_down(activations, routing, base.down, None))
+        parts = down.stream_down(activations, routing, base.down, (begun.selection, "refined"))
+        return rows.total(parts, begun.output)

@@ -1,0 +1,115 @@
+"""The reference `CpuChannel`, which computes a request's answer as soon as it is submitted."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import PendingMisses, PendingRefinement, Routing
+from rapidmoe.kernels.reference.experts import FloatExperts, ReferenceExperts
+
+
+class _Layer(NamedTuple):
+    residuals: FloatExperts | None
+    bases: FloatExperts | None
+    noise: float
+    gain: float
+
+
+class ReferenceChannel:
+    """Implements `CpuChannel`, and also does the CPU worker's part."""
+
+    def __init__(self, experts: ReferenceExperts) -> None:
+        self._experts = experts
+        self._layers: dict[int, _Layer] = {}
+
+    def add_layer(
+        self,
+        layer: int,
+        residuals: FloatExperts | None,
+        bases: FloatExperts | None = None,
+        noise: float = 0.0,
+        gain: float = 1.0,
+    ) -> None:
+        """Holds a layer's experts as the C++ `Refiner` does. Only misses need `bases`, `noise` and `gain`."""
+        self._layers[layer] = _Layer(residuals=residuals, bases=bases, noise=noise, gain=gain)
+
+    def submit_refinement(
+        self,
+        layer: int,
+        x: Tensor,
+        routing: Routing,
+        gate: Tensor,
+        up: Tensor,
+        scores: Tensor,
+        thresholds: Tensor,
+        batch: Batch,
+    ) -> PendingRefinement:
+        routed = routing.weights[..., None] != 0
+        selected = ((scores >= thresholds[:, None, None]) & routed).expand_as(gate)
+        batch.refined.add_(selected.sum((1, 2)))
+        return self._refine(self._layers[layer], x=x, routing=routing, gate=gate, up=up, selected=selected)
+
+    def submit_misses(
+        self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, batch: Batch
+    ) -> PendingMisses:
+        noted.experts.copy_(routing.experts)
+        noted.weights.copy_(routing.weights)
+        held = self._layers[layer]
+        assert held.bases
+        missed = Routing(routing.experts, routing.weights.where(table[routing.experts] < 0, 0))
+        gate, up = self._experts.base_gate_up(x, missed, held.bases)
+        activations, scores = self._experts.score_neurons(
+            gate, up, routing=missed, base=held.bases, noise=held.noise, gain=held.gain
+        )
+        if not held.residuals:
+            output = self._experts.base_down(activations, missed, held.bases)
+            return _Misses(output, refined=torch.zeros_like(batch.refined), batch=batch)
+
+        by_neuron = limits.ndim == 1
+        selected = scores >= limits[:, None, None] if by_neuron else (limits[..., None] != 0).expand_as(gate)
+        selected = selected & (missed.weights[..., None] != 0)
+        refinement = self._refine(held, x=x, routing=missed, gate=gate, up=up, selected=selected)
+        from_residuals = refinement.join(activations)
+        if not by_neuron:  # The CPU's down replaces that of a whole expert's base.
+            activations[selected] = 0
+        output = from_residuals + self._experts.base_down(activations, missed, held.bases)
+        return _Misses(output, refined=selected.sum((1, 2)), batch=batch)
+
+    def _refine(
+        self, held: _Layer, *, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, selected: Tensor
+    ) -> "_Refinement":
+        assert held.residuals
+        residual_gate, residual_up = self._experts.base_gate_up(x, routing, held.residuals)
+        activations = silu(gate + residual_gate) * (up + residual_up)
+        output = self._experts.base_down(activations * selected, routing, held.residuals)
+        return _Refinement(selection=selected, activations=activations, output=output)
+
+
+@dataclass(frozen=True)
+class _Refinement:
+    """Implements `PendingRefinement`."""
+
+    selection: Tensor  # [T, K, I] of bool
+    activations: Tensor
+    output: Tensor
+
+    def join(self, activations: Tensor) -> Tensor:
+        activations[self.selection] = self.activations[self.selection]
+        return self.output
+
+
+@dataclass(frozen=True)
+class _Misses:
+    """Implements `PendingMisses`."""
+
+    output: Tensor
+    refined: Tensor
+    batch: Batch
+
+    def join(self) -> Tensor:
+        self.batch.refined.add_(self.refined)
+        return self.output

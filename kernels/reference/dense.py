@@ -1,0 +1,79 @@
+"""The reference `DenseOps`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+from rapidmoe.weights.files import dequantize_matrix
+
+_QUERY_ROWS = 256  # The attention scores of this many rows are in memory at once.
+
+
+def _by_sequence(new: Tensor, cache: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Appends `new` to the cache. Yields some rows of one sequence, all that it has cached, and what each row sees."""
+    for sequence in torch.unique(batch.sequences).tolist():
+        rows = torch.where(batch.sequences == sequence)[0]
+        seen = torch.arange(int(batch.positions[rows].max()) + 1, device=new.device)
+        slots = batch.page_tables[sequence, seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
+        cache[slots[batch.positions[rows]]] = new[rows]
+        for some in torch.split(rows, _QUERY_ROWS):
+            yield some, cache[slots], seen <= batch.positions[some, None]
+
+
+class ReferenceDense:
+    """Implements `DenseOps`. A matrix is a float tensor of [outputs, inputs]."""
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
+
+    def load_matrix(self, blocks: NDArray[np.uint8]) -> Tensor:
+        return torch.tensor(dequantize_matrix(blocks))
+
+    def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Tensor:
+        return torch.zeros(pages * PAGE_TOKENS, width, device=self.torch_device)
+
+    def linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        if x.ndim == 3:
+            return torch.einsum("thi,hoi->tho", x, matrix.reshape(x.shape[1], -1, x.shape[2]))
+        return x @ matrix.T
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return x.add(y, alpha=scale)
+
+    def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
+        return (x @ vector).sigmoid()[:, None] * y
+
+    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        angles = positions[:, None, None] * frequencies
+        (first, second), cos, sin = x.chunk(2, -1), gain * angles.cos(), gain * angles.sin()
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
+        return gain * silu(gate) * up
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        out = q.new_empty(q.shape)
+        for rows, cached, visible in _by_sequence(torch.cat([k, v], 1).flatten(1), cache, batch):
+            keys, values = cached.view(-1, 2, *k.shape[1:]).permute(1, 2, 0, 3)[:, None]
+            queries = q[rows].transpose(0, 1)[None]
+            mixed = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+            out[rows] = mixed[0].transpose(0, 1)
+        return out
+
+    def latent_attention(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Batch, scale: float
+    ) -> Tensor:
+        out = q.new_empty(q.shape)
+        for rows, keys, visible in _by_sequence(torch.cat([latent, k_rope], 1), cache, batch):
+            scores = torch.cat([q[rows], q_rope[rows]], 2) @ keys.T * scale
+            out[rows] = scores.masked_fill_(~visible[:, None], -torch.inf).softmax(-1) @ keys[:, : q.shape[2]]
+        return out

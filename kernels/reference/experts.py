@@ -1,0 +1,174 @@
+"""The reference `ExpertOps`."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
+from rapidmoe.weights.blocks import BlockExperts, Blocks
+from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
+from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes, as_gguf_bytes
+
+
+class FloatExperts(NamedTuple):
+    """Holds a layer's bases or residuals, decoded to float32."""
+
+    vectors: Tensor  # [E, I, 3, H]: each neuron's gate, up and down
+    scales: Tensor  # [E, I, 3]: the scales of the vectors' codes, or ones if they came from blocks
+    format: ExpertFormat | None = None
+
+
+def by_expert(routing: Routing) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Yields each routed expert, the rows that chose it, and its rank among each of those rows' experts."""
+    for expert in torch.unique(routing.experts).tolist():
+        rows, ranks = torch.where((routing.experts == expert) & (routing.weights != 0))
+        yield expert, rows, ranks
+
+
+def normalized(weights: Tensor) -> Tensor:
+    """Divides routing weights by their row's sum."""
+    return weights / (weights.sum(-1, keepdim=True) + 1e-20)
+
+
+class ReferenceExperts:
+    """Implements `ExpertOps`."""
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self._hadamard = _hadamard(ROTATION_BLOCK).to(torch_device) / ROTATION_BLOCK**0.5
+
+    def load_base(self, source: ExpertSource) -> FloatExperts:
+        if isinstance(source, StoredExperts):
+            return _decoded(source)
+        base = self.new_base(source.format, source.count)
+        for expert in range(source.count):
+            self.fill_base(base, expert, source.planes(expert))
+        return base
+
+    def new_base(self, format: ExpertFormat, slots: int) -> FloatExperts:
+        vectors = torch.zeros(slots, format.width, 3, format.hidden)
+        return FloatExperts(vectors=vectors, scales=torch.zeros(slots, format.width, 3), format=format)
+
+    def fill_base(self, base: FloatExperts, slot: int, planes: Planes) -> None:
+        assert base.format
+        decoded = _decoded(_one_expert(base.format, planes))
+        base.vectors[slot] = decoded.vectors[0]
+        base.scales[slot] = decoded.scales[0]
+
+    def route(self, x: Tensor, gating: Gating) -> Routing:
+        router = gating.router
+        logits = x @ gating.matrix.T
+        scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
+
+        biased = (scores + gating.bias).view(len(x), router.groups, -1)
+        counted_per_group = 2 if router.sigmoid else 1
+        group_scores = biased.sort(descending=True).values[..., :counted_per_group].sum(-1)
+        dropped_groups = group_scores.topk(router.groups - router.kept_groups, largest=False).indices
+        biased.scatter_(1, dropped_groups[..., None].expand(-1, -1, biased.shape[2]), -torch.inf)
+
+        experts = biased.flatten(1).topk(router.top_k).indices
+        weights = scores.gather(1, experts)
+        if router.normalize:
+            weights = normalized(weights)
+        return Routing(experts.int(), router.scale * weights)
+
+    def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
+        routing = self.route(x, gating)
+        scores = normalized(routing.weights)
+        critical = routing.weights * (scores >= thresholds[:, None])
+        return ExpertSelection(
+            routing=routing,
+            scores=scores,
+            critical=Routing(routing.experts, critical),
+            rest=Routing(routing.experts, routing.weights - critical),
+        )
+
+    def look_up(self, routing: Routing, table: Tensor) -> Routing:
+        slots = table[routing.experts]
+        return Routing(slots.clamp_min(0), routing.weights.where(slots >= 0, 0))
+
+    def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
+        def transform(vectors: Tensor) -> Tensor:
+            return torch.matmul(vectors.reshape(-1, ROTATION_BLOCK), self._hadamard).view(vectors.shape)
+
+        return transform(x) * signs if inverse else transform(x * signs)
+
+    def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+        gate, up, down = vectors.unbind(1)
+        weights = ((routing.experts[..., None] == owners) * routing.weights[..., None]).sum(1)
+        return (silu(x @ gate.T) * (x @ up.T) * weights) @ down
+
+    def base_gate_up(self, x: Tensor, routing: Routing, base: FloatExperts) -> tuple[Tensor, Tensor]:
+        gate, up = torch.zeros(2, *routing.experts.shape, base.vectors.shape[1])
+        for expert, rows, ranks in by_expert(routing):
+            gate_vectors, up_vectors, _ = base.vectors[expert].unbind(1)
+            gate[rows, ranks] = x[rows] @ gate_vectors.T
+            up[rows, ranks] = x[rows] @ up_vectors.T
+        return gate, up
+
+    def score_neurons(
+        self, gate: Tensor, up: Tensor, routing: Routing, base: FloatExperts, noise: float, gain: float
+    ) -> tuple[Tensor, Tensor]:
+        gate_scale, up_scale, down_scale = base.scales[routing.experts].unbind(-1)
+        from_gate_and_up = noise * ((gate_scale * up) ** 2 + (up_scale * gate) ** 2)
+        error = gate.sigmoid() * ((gate * up) ** 2 + from_gate_and_up).sqrt()
+        return gain * silu(gate) * up, routing.weights[..., None] * down_scale * error
+
+    def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        ranked = scores.sort(descending=True).values
+        counts = (ranked.mean(0) >= thresholds[:, None]).sum(1)
+        return torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
+
+    def begin_down(
+        self, activations: Tensor, routing: Routing, base: FloatExperts, refinement: PendingRefinement
+    ) -> None:
+        """Does nothing, because nothing runs meanwhile."""
+
+    def base_down(
+        self, activations: Tensor, routing: Routing, base: FloatExperts, begun: PartialDown | None = None
+    ) -> Tensor:
+        out = torch.zeros(len(activations), base.vectors.shape[-1])
+        for expert, rows, ranks in by_expert(routing):
+            _, _, down_vectors = base.vectors[expert].unbind(1)
+            out[rows] += activations[rows, ranks] @ down_vectors * routing.weights[rows, ranks, None]
+        return out
+
+
+def _hadamard(size: int) -> Tensor:
+    """Returns Sylvester's Hadamard matrix, whose entries are 1 and -1."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return matrix
+
+
+def _one_expert(format: ExpertFormat, planes: Planes) -> StoredExperts:
+    """Views one expert's planes as a layer that has only that expert."""
+    if isinstance(format, BlockFormat):
+        gate, up, down = (
+            Blocks(kind, as_gguf_bytes(kind, words)[None]) for kind, words in zip(format.kinds, planes, strict=True)
+        )
+        return BlockExperts(gate, up, down)
+    gate_up, gate_up_scales, down_codes, down_scales = (plane[None] for plane in planes)
+    return CodedExperts(
+        codebook=format.codebook,
+        gate_up=gate_up,
+        gate_up_scales=gate_up_scales,
+        down=down_codes,
+        down_scales=down_scales,
+    )
+
+
+def _decoded(stored: StoredExperts) -> FloatExperts:
+    if isinstance(stored, BlockExperts):
+        gate = stored.gate.dequantize(stored.hidden)
+        up = stored.up.dequantize(stored.hidden)
+        vectors = np.stack([gate, up, stored.down.dequantize(stored.width).mT], axis=2)
+        return FloatExperts(torch.from_numpy(vectors), torch.ones(vectors.shape[:3]))
+    codes = np.concatenate([stored.gate_up, stored.down[:, :, None]], axis=2)
+    scales = torch.from_numpy(np.concatenate([stored.gate_up_scales, stored.down_scales[:, :, None]], axis=2))
+    return FloatExperts(torch.from_numpy(decode(stored.codebook, codes)) * scales[..., None], scales)

@@ -118,7 +118,9 @@ def test_a_nan_stays_in_its_own_row_and_spoils_no_priority():
 
 def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
     with pytest.raises(OSError, match="the link"), cached_stage(MODELS["exact"], on_cpu, 24, 24, expert_cache=0) as rig:  # noqa: PT012
-        monkeypatch.setattr(rig.cache.device, "fill_base", lambda *_: (_ for _ in ()).throw(OSError("the link")))
+        monkeypatch.setattr(
+            rig.cache.device.experts, "fill_base", lambda *_: (_ for _ in ()).throw(OSError("the link"))
+        )
         run_steps(rig.stage, X[:24], [24], REFINE)
 
 

@@ -14,6 +14,8 @@ def whole_grid(grid):
 
 
 def extent(tensor):
+    if not tensor.numel():
+        return tensor.data_ptr(), tensor.data_ptr()
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + span * tensor.element_size()
 

@@ -147,8 +147,15 @@ def convert(suffixes, value, low=None):
     return value.astype(TYPES[kind])
 
 
-def multiply_tiles(a, b, c):
-    """mma.m16n8k16 on [registers, threads]. Each register of a warp is an 8 x 8 block, and two of c's are one."""
-    a, b = (from_bf16(each.view(np.uint16)).reshape(len(each), -1, 8, 8) for each in (a, b))
+def _blocks(kind, registers):
+    """Returns each register of each warp as a block of eight rows. TF32 ignores the low 13 bits of a float32."""
+    if kind == "bf16":
+        return from_bf16(registers.view(np.uint16)).reshape(len(registers), -1, 8, 8)
+    return (registers & 0xFFFFE000).view(np.float32).reshape(len(registers), -1, 8, 4)
+
+
+def multiply_tiles(kind, a, b, c):
+    """Computes mma with a 16 x 8 result on [registers, threads]. Two of c's registers are one 8 x 8 block."""
+    a, b = _blocks(kind, a), _blocks(kind, b)
     halves = np.stack([a[half] @ b[0].mT + a[half + 2] @ b[1].mT for half in range(2)])
     return halves.reshape(2, -1, 2).swapaxes(1, 2).reshape(4, -1) + c.view(np.float32)

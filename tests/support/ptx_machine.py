@@ -295,7 +295,9 @@ class _Machine:
             self.write(register, (matrix.mT if "trans" in suffixes else matrix).ravel().view(np.uint32))
 
     def _mma(self, name, suffixes, targets, *fragments):
-        assert suffixes[2:] == ["m16n8k16", "row", "col", "f32", "bf16", "bf16", "f32"]
+        shape, kind = suffixes[2], suffixes[6]
+        assert suffixes[3:] == ["row", "col", "f32", kind, kind, "f32"]
+        assert (shape, kind) in (("m16n8k16", "bf16"), ("m16n8k8", "tf32"))
         a, b, c = (np.stack([self.read(each, "b32") for each in registers]) for registers in fragments)
-        for register, values in zip(targets, multiply_tiles(a, b, c), strict=True):
+        for register, values in zip(targets, multiply_tiles(kind, a, b, c), strict=True):
             self.write(register, values)

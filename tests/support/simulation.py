@@ -180,6 +180,7 @@ class Simulation:
     def launch(self, kernel, *args, grid, warmup, **options):
         if "no kernels" in self.faults:
             raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+        args += tuple(options.pop(name) for name in kernel.arg_names[len(args) :] if name in options)
         for start, end in (extent(each) for each in args if type(each) is torch.Tensor):
             if not self._is_registered(start, end):
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")

@@ -1,1 +1,1 @@
-"""Memory that processes share: regions, mailboxes and the links between GPU workers."""
+"""Provides the memory that processes share: plain regions, mailboxes, and the links between GPU workers."""

@@ -1,4 +1,5 @@
-// rapidmoe.shm._native: signals and mailboxes over buffers that Python owns, and NUMA binding.
+// Builds rapidmoe.shm._native, which lays signals and mailboxes over memory that Python owns, and binds memory to a
+// NUMA node. _native.pyi documents each name.
 #include <linux/mempolicy.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
@@ -15,79 +16,113 @@ using namespace rapidmoe;
 
 namespace {
 
-using Bytes = py::array_t<uint8_t, py::array::c_style>;
+using Region = py::array_t<uint8_t, py::array::c_style>;
 
-void* aligned_start(Bytes region, size_t needed) {
+// Returns the region's address, after checking its alignment and its size.
+void* checked_start(Region region, size_t needed_bytes) {
   void* start = region.mutable_data();
-  if (size_t(region.size()) < needed || reinterpret_cast<uintptr_t>(start) % 64 != 0)
-    throw py::value_error("the region must start on a cache line and hold " + std::to_string(needed) + " bytes");
+  if (size_t(region.size()) < needed_bytes || reinterpret_cast<uintptr_t>(start) % kCacheLineBytes != 0)
+    throw py::value_error("the region must start on a cache line and hold " + std::to_string(needed_bytes) + " bytes");
   return start;
 }
 
-void bind_to_node(Bytes region, unsigned node) {
-  constexpr unsigned kBits = 8 * sizeof(unsigned long);
-  std::vector<unsigned long> mask(node / kBits + 2);
-  mask[node / kBits] = 1ul << node % kBits;
-  if (syscall(SYS_mbind, region.mutable_data(), region.size(), MPOL_BIND, mask.data(), mask.size() * kBits, 0) != 0) {
+void bind_to_node(Region region, unsigned node) {
+  constexpr unsigned kWordBits = 8 * sizeof(unsigned long);
+  // The kernel reads one bit fewer than it is told to, so the mask has a spare word.
+  std::vector<unsigned long> mask(node / kWordBits + 2);
+  mask[node / kWordBits] = 1ul << (node % kWordBits);
+  const size_t mask_bits = mask.size() * kWordBits;
+  if (syscall(SYS_mbind, region.mutable_data(), region.size(), MPOL_BIND, mask.data(), mask_bits, 0) != 0) {
     PyErr_SetFromErrno(PyExc_OSError);
     throw py::error_already_set();
   }
 }
 
-// Views of what a GPU's kernels address. Each has a step's rows on its last axis but one.
-py::dict parts(const py::object& owner) {
-  const Tray& tray = owner.cast<const Tray&>();
-  const auto view = [&]<class T>(T* start, std::vector<py::ssize_t> shape) {
-    return py::array_t<T>(shape, start, owner);
-  };
-  const auto words = [](void* start) { return static_cast<int32_t*>(start); };
-  const auto [rows, top_k, width, hidden, slices, _] = tray.shape;
-  return py::dict(
-      "request"_a = view(words(tray.request), {1, sizeof(Request) / 4}), "inputs"_a = view(tray.inputs, {rows, hidden}),
-      "records"_a = view(words(tray.records), {rows, top_k * py::ssize_t(sizeof(Record) / 4)}),
-      "neurons"_a = view(tray.neurons, {rows, top_k * width}), "gate"_a = view(tray.gate, {rows, top_k * width}),
-      "up"_a = view(tray.up, {rows, top_k * width}), "activations"_a = view(tray.activations, {rows, top_k * width}),
-      "outputs"_a = view(tray.outputs, {slices, rows, hidden}), "refined"_a = view(tray.refined, {slices, rows, 1}));
+WaitPolicy wait_policy(bool spin) { return spin ? WaitPolicy::for_core(true) : WaitPolicy::sleep_at_once(); }
+
+Signal* signal_at(Region region) { return static_cast<Signal*>(checked_start(region, sizeof(Signal))); }
+
+bool signal_reaches(Signal& signal, uint32_t count, bool own_core, double timeout_s) {
+  // The counter wraps around, so the sign of the difference tells which is ahead.
+  const auto reached = [=](uint32_t value) { return int32_t(value - count) >= 0; };
+  return signal.wait(reached, wait_policy(own_core), timeout_s);
 }
 
-std::vector<uintptr_t> addresses(const Tray& tray, const Signal* flags) {
-  std::vector<uintptr_t> each;
-  for (int slice = 0; slice < tray.shape.slices; ++slice) each.push_back(reinterpret_cast<uintptr_t>(flags + slice));
-  return each;
+// Returns views of the parts that a GPU's kernels address. Each has a step's rows on its last axis but one.
+py::dict tray_parts(const py::object& owner) {
+  const Tray& tray = owner.cast<const Tray&>();
+  const MailboxShape& shape = tray.shape;
+  const auto view = [&]<class T>(T* start, std::vector<py::ssize_t> sizes) {
+    return py::array_t<T>(sizes, start, owner);
+  };
+  constexpr py::ssize_t kRequestWords = sizeof(Request) / sizeof(int32_t);
+  constexpr py::ssize_t kRecordWords = sizeof(Record) / sizeof(int32_t);
+  const py::ssize_t row_entries = shape.top_k * shape.width;
+
+  py::dict parts;
+  parts["request"] = view(reinterpret_cast<int32_t*>(tray.request), {1, kRequestWords});
+  parts["inputs"] = view(tray.inputs, {shape.rows, shape.hidden});
+  parts["records"] = view(reinterpret_cast<int32_t*>(tray.records), {shape.rows, shape.top_k * kRecordWords});
+  parts["neurons"] = view(tray.neurons, {shape.rows, row_entries});
+  parts["gate"] = view(tray.gate, {shape.rows, row_entries});
+  parts["up"] = view(tray.up, {shape.rows, row_entries});
+  parts["activations"] = view(tray.activations, {shape.rows, row_entries});
+  parts["outputs"] = view(tray.outputs, {shape.slices, shape.rows, shape.hidden});
+  parts["refined"] = view(tray.refined, {shape.slices, shape.rows, 1});
+  return parts;
+}
+
+Region staged_weights(const py::object& owner) {
+  const Tray& tray = owner.cast<const Tray&>();
+  return Region(tray.shape.staging_bytes, tray.staged, owner);
+}
+
+// Returns the address of each slice's flag, for a CUDA stream to write or wait for.
+std::vector<uintptr_t> flag_addresses(const Tray& tray, const Signal* flags) {
+  std::vector<uintptr_t> addresses;
+  for (int slice = 0; slice < tray.shape.slices; ++slice)
+    addresses.push_back(reinterpret_cast<uintptr_t>(flags + slice));
+  return addresses;
 }
 
 void ask_for_weights(Tray& tray, int layer, const std::vector<int>& experts, bool residuals) {
   const int32_t count = experts.size();
   if (count > tray.shape.records()) throw py::value_error("too many experts for one request");
-  for (int row = 0; row < count; ++row) tray.records[row] = {row, experts[row], 1, 0, 0, 0};
-  *tray.request = {layer, true, count, count, 0, residuals};
+  for (int row = 0; row < count; ++row)
+    tray.records[row] = {.row = row, .expert = experts[row], .weight = 1, .threshold = 0, .first = 0, .count = 0};
+  *tray.request = {
+      .layer = layer, .urgent = true, .rows = count, .records = count, .entries = 0, .residuals = residuals};
   tray.post();
 }
 
-Mailbox open_mailbox(MailboxShape shape, Bytes region, const std::vector<Signal*>& doorbells) {
+void answer_for_all_slices(Tray& tray) {
+  for (int slice = 0; slice < tray.shape.slices; ++slice) tray.answer(slice, /*refused=*/false);
+}
+
+Mailbox open_mailbox(MailboxShape shape, Region region, const std::vector<Signal*>& doorbells) {
   if (std::ssize(doorbells) != shape.slices) throw py::value_error("a mailbox needs one doorbell for each slice");
-  return {shape, aligned_start(region, Mailbox::bytes(shape)), doorbells};
+  return Mailbox(shape, checked_start(region, Mailbox::bytes(shape)), doorbells);
+}
+
+Region mailbox_region(const py::object& owner) {
+  const Mailbox& mailbox = owner.cast<const Mailbox&>();
+  auto* start = reinterpret_cast<uint8_t*>(mailbox.expected);  // It is the first thing in the region.
+  return Region(Mailbox::bytes(mailbox.shape), start, owner);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
   module.attr("SIGNAL_BYTES") = sizeof(Signal);
   module.attr("STAGED_EXPERTS") = kStagedExperts;
   module.def("bind_to_node", &bind_to_node, "region"_a.noconvert(), "node"_a);
 
   py::class_<Signal, std::unique_ptr<Signal, py::nodelete>>(module, "Signal")
-      .def_static(
-          "at", [](Bytes region) { return static_cast<Signal*>(aligned_start(region, sizeof(Signal))); },
-          "region"_a.noconvert(), py::return_value_policy::reference, py::keep_alive<0, 1>())
+      .def_static("at", &signal_at, "region"_a.noconvert(), py::return_value_policy::reference, py::keep_alive<0, 1>())
       .def("store", &Signal::store, "value"_a)
-      .def(
-          "reaches",
-          [](Signal& signal, uint32_t count, bool own_core, double timeout_s) {
-            return signal.wait([=](uint32_t value) { return int32_t(value - count) >= 0; },  // counts wrap around
-                               own_core ? Patience::on(true) : Patience::none(), timeout_s);
-          },
-          "count"_a, "own_core"_a, "timeout_s"_a, py::call_guard<py::gil_scoped_release>());
+      .def("reaches", &signal_reaches, "count"_a, "own_core"_a, "timeout_s"_a, ReleaseGil());
 
   py::class_<MailboxShape>(module, "MailboxShape")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "rows"_a, "top_k"_a, "width"_a, "hidden"_a,
@@ -100,35 +135,23 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("bytes", &Mailbox::bytes);
 
   py::class_<Tray>(module, "Tray")
-      .def_property_readonly("parts", &parts)
-      .def_property_readonly("requested", [](const Tray& tray) { return addresses(tray, tray.requested); })
-      .def_property_readonly("answered", [](const Tray& tray) { return addresses(tray, tray.answered); })
-      .def_property_readonly("staged",
-                             [](const py::object& owner) {
-                               const Tray& tray = owner.cast<const Tray&>();
-                               return Bytes(tray.shape.staging_bytes, tray.staged, owner);
-                             })
+      .def_property_readonly("parts", &tray_parts)
+      .def_property_readonly("requested", [](const Tray& tray) { return flag_addresses(tray, tray.requested); })
+      .def_property_readonly("answered", [](const Tray& tray) { return flag_addresses(tray, tray.answered); })
+      .def_property_readonly("staged", &staged_weights)
       .def_property_readonly("busy_ns", &Tray::busy_ns)
       .def("post", &Tray::post)
       .def("ask_for_weights", &ask_for_weights, "layer"_a, "experts"_a, "residuals"_a)
       .def(
-          "await_answer",
-          [](Tray& tray, bool spin) { tray.await_answer(spin ? Patience::on(true) : Patience::none()); }, "spin"_a,
-          py::call_guard<py::gil_scoped_release>())
+          "await_answer", [](Tray& tray, bool spin) { tray.await_answer(wait_policy(spin)); }, "spin"_a, ReleaseGil())
       .def("check_refusal", &Tray::check_refusal)
-      .def("answer", [](Tray& tray) {
-        for (int slice = 0; slice < tray.shape.slices; ++slice) tray.answer(slice, false);
-      });
+      .def("answer", &answer_for_all_slices);
 
   py::class_<Mailbox>(module, "Mailbox")
       .def(py::init(&open_mailbox), "shape"_a, "region"_a.noconvert(), "doorbells"_a, py::keep_alive<1, 3>(),
            py::keep_alive<1, 4>())
       .def_readonly("shape", &Mailbox::shape)
-      .def_property_readonly("region",
-                             [](const py::object& owner) {
-                               const Mailbox& box = owner.cast<const Mailbox&>();
-                               return Bytes(Mailbox::bytes(box.shape), reinterpret_cast<uint8_t*>(box.expected), owner);
-                             })
+      .def_property_readonly("region", &mailbox_region)
       .def_readonly("refining", &Mailbox::refining)
       .def_readonly("missing", &Mailbox::missing)
       .def_readonly("staging", &Mailbox::staging)

@@ -1,8 +1,9 @@
-"""Carries hidden states from one GPU worker to the next.
+"""Carries hidden states from one GPU worker to the next in the pipeline, through a ring buffer in shared memory.
 
-    sent      Signal                      how many steps the sender has finished
-    hidden    f32 [slots, rows, hidden]
-    counts    i32 [slots, rows, n]        each row's `Counts` so far
+    part      type                        contents
+    sent      Signal                      How many steps the sender has finished.
+    hidden    f32 [slots, rows, hidden]   Each row's hidden state.
+    counts    i32 [slots, rows, COUNTS]   Each row's `Counts` (protocols/steps.py) over the layers so far.
 
 The sender writes all three. Step n uses slot n % slots, and the coordinator keeps at most `slots` steps in flight, so
 a slot has always been read before it is written again.
@@ -18,40 +19,62 @@ from rapidmoe.protocols.steps import COUNTS
 from rapidmoe.shm._native import SIGNAL_BYTES, Signal
 from rapidmoe.shm.region import create_shared, map_shared
 
-# Far beyond any real step: the launcher ends this process as soon as a peer dies.
+# No real step takes nearly this long, and the launcher ends this process as soon as a peer dies.
 _TIMEOUT_S = 3600.0
+_VALUE_BYTES = 4
 
 
 @dataclass(frozen=True)
 class LinkShape:
-    slots: int
-    rows: int
+    """Gives the capacity of a link."""
+
+    slots: int  # This many steps can be in flight.
+    rows: int  # One step has at most this many tokens.
     hidden: int
+
+    @property
+    def hidden_bytes(self) -> int:
+        return self.slots * self.rows * self.hidden * _VALUE_BYTES
+
+    @property
+    def counts_bytes(self) -> int:
+        return self.slots * self.rows * COUNTS * _VALUE_BYTES
 
 
 def create_link(shape: LinkShape) -> int:
-    return create_shared("link", SIGNAL_BYTES + 4 * shape.slots * shape.rows * (shape.hidden + COUNTS))
+    """Creates a link's shared memory, and returns its file descriptor."""
+    return create_shared("link", SIGNAL_BYTES + shape.hidden_bytes + shape.counts_bytes)
 
 
 class Link:
+    """Maps one end of a link. One process only sends on it, and the other only receives."""
+
     def __init__(self, shape: LinkShape, fd: int) -> None:
         region = map_shared(fd)
-        hidden, counts = np.split(region[SIGNAL_BYTES:], [4 * shape.slots * shape.rows * shape.hidden])
+        hidden, counts = np.split(region[SIGNAL_BYTES:], [shape.hidden_bytes])
+        self._slots = shape.slots
         self._sent = Signal.at(region)
         self._hidden = hidden.view(np.float32).reshape(shape.slots, shape.rows, shape.hidden)
         self._counts = counts.view(np.int32).reshape(shape.slots, shape.rows, COUNTS)
 
     def send(self, step_id: int, hidden: NDArray[np.float32], counts: NDArray[np.int32]) -> None:
-        slot = step_id % len(self._hidden)
-        self._hidden[slot, : len(hidden)] = hidden
-        self._counts[slot, : len(hidden)] = counts
-        self._sent.store((step_id + 1) % 2**32)
+        """Copies a step's rows into the link, and wakes the receiver."""
+        slot = step_id % self._slots
+        rows = len(hidden)
+        self._hidden[slot, :rows] = hidden
+        self._counts[slot, :rows] = counts
+        self._sent.store(_sent_count_after(step_id))
 
     def receive(
         self, step_id: int, rows: int, own_core: bool, timeout_s: float = _TIMEOUT_S
     ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-        """Views, valid until the step ends."""
-        if not self._sent.reaches((step_id + 1) % 2**32, own_core, timeout_s):
+        """Waits for a step, and returns views of its hidden states and counts. They are valid until the step ends."""
+        if not self._sent.reaches(_sent_count_after(step_id), own_core, timeout_s):
             raise RapidMoEError(f"the previous GPU worker did not finish step {step_id} in {timeout_s:.0f} s")
-        slot = step_id % len(self._hidden)
+        slot = step_id % self._slots
         return self._hidden[slot, :rows], self._counts[slot, :rows]
+
+
+def _sent_count_after(step_id: int) -> int:
+    """Returns the value of `sent` once this step has been sent. The counter has 32 bits, and wraps around."""
+    return (step_id + 1) % 2**32

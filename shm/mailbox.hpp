@@ -1,32 +1,51 @@
-// One GPU worker's mailbox. It has four trays, each with room for one request and its reply:
+// Defines the shared memory through which one GPU worker sends requests to its CPU workers and gets their replies.
 //
-//   refining      refine these neurons
-//   missing       compute these experts, whose bases the device lacks
-//   staging[2]    put these experts' weights here, for the device to copy
+// A *mailbox* is that memory. It is divided into *trays*, each with room for one request and its reply, so that
+// requests of different kinds can be in flight at once. Every expert's neurons are divided into S *slices*, and one CPU
+// worker answers for each slice. All of them read the same request, so it crosses PCIe once however many there are. A
+// *doorbell* is a counter outside the mailbox on which a CPU worker sleeps. It has one for all of its mailboxes.
 //
-// S CPU workers answer it, each from its own slice of every expert's neurons, so a request crosses PCIe once however
-// many there are. Every part starts on a cache line. T is `rows`, H `hidden`, and N = T x `top_k` x `width`: every
-// routed neuron. A part that a tray has no use for is empty.
+// clang-format off
 //
-//   part          type                 writer
-//   requested     Signal [S]           GPU worker raises them, each CPU worker lowers its own
-//   answered      Signal [S]           each CPU worker raises its own, GPU worker lowers them
-//   request       Request              GPU worker
-//   refused       u32                  a CPU worker raises it, GPU worker lowers it
-//   busy          i64 [S, 8]           CPU workers   the nanoseconds that each has spent on this tray, in its first
-//   word inputs        f32 [T, H]           GPU worker    the layer's input, rotated if its recipe rotates records
-//   Record [T x top_k]   GPU worker neurons       i32 [N]              GPU worker    ascending within a record gate, up
-//   f32 [N] each         GPU worker    base pre-activations of those neurons activations   f32 [N]              CPU
-//   workers   their corrected activations outputs       f32 [S, T, H]        CPU workers   their shares of the layer's
-//   output, likewise rotated refined       i32 [S, T]           CPU workers   how many of the missed experts' neurons
-//   they refined staged        bytes                CPU workers   each plane (weights/planes.py) of all the records'
-//   experts in turn
+// The mailbox holds these, in this order:
+//
+//   member       type     purpose
+//   -----------  -------  ------------------------------------------------------------------------------------------
+//   expected     Signal   The GPU worker raises it for the length of a step whose requests will ring no doorbell.
+//   refining     Tray     Asks the CPU workers to add the residuals of the listed neurons.
+//   missing      Tray     Asks them to compute whole experts, whose bases the device does not hold.
+//   staging[2]   Tray     Asks them to put experts' weights into the tray, for the device to copy.
+//
+// Each tray holds the parts below, in this order, and each part starts on a cache line. T is `rows`, K is `top_k`,
+// H is `hidden`, and N = T x K x `width` has room for every neuron of every routed expert. The missing tray has N = 0.
+// A staging tray has T = kStagedExperts, K = 1, H = 0 and N = 0, and only a staging tray has B = `staging_bytes` > 0.
+//
+//   part         type            writer   contents
+//   -----------  --------------  -------  --------------------------------------------------------------------------
+//   requested    Signal [S]      both     The GPU worker raises them all, and each CPU worker lowers its own.
+//   answered     Signal [S]      both     Each CPU worker raises its own, and the GPU worker lowers them all.
+//   request      Request         GPU      The layer, the urgency, and how much of each array is in use.
+//   refused      u32             both     A CPU worker raises it for a malformed request. The GPU worker lowers it.
+//   busy         BusyTime [S]    CPU      The nanoseconds that each CPU worker has spent on this tray in all.
+//   inputs       f32 [T, H]      GPU      The layer's input, rotated if the recipe rotates it.
+//   records      Record [T x K]  GPU      One for each routed expert of each row, or for each expert to stage.
+//   neurons      i32 [N]         GPU      The neurons to refine, ascending within each record.
+//   gate         f32 [N]         both     The bases' gate values of those neurons. CPU workers correct them in place.
+//   up           f32 [N]         both     The bases' up values of those neurons, which are corrected likewise.
+//   activations  f32 [N]         CPU      The corrected activations of those neurons.
+//   outputs      f32 [S, T, H]   CPU      Each CPU worker's term of the layer's output, rotated like the input.
+//   refined      i32 [S, T]      CPU      In the missing tray, how many neurons each CPU worker refined for each row.
+//   staged       u8 [B]          CPU      The first plane (weights/planes.py) of every expert, then the next plane...
+//
+// For each slice, a tray goes round these states:
 //
 //   idle --post--> requested --take--> being served --answer--> answered --await_answer--> idle
 //
-// The signals are flags and not counters because a CUDA graph can only write and wait for constants. A CPU worker
-// sleeps on one doorbell for all its mailboxes. A stream cannot ring that, so the host raises `expected` and rings once
-// before a step, and the CPU worker polls until the step is over.
+// clang-format on
+//
+// `requested` and `answered` are flags and not counters, because a CUDA graph can only write and wait for constants.
+// For the same reason a CUDA stream cannot ring a doorbell. So the host raises `expected` and rings once before a step,
+// and the CPU workers poll their trays until the step is over.
 #pragma once
 
 #include <algorithm>
@@ -41,137 +60,173 @@
 
 namespace rapidmoe {
 
-// One routed expert of one row. With a weight of 0 it asks for nothing.
+// Describes one routed expert of one row. A record with a weight of 0 asks for nothing.
+// The Triton kernels write this struct and the next as 32-bit words, in the order of their fields.
 struct Record {
   int32_t row;
   int32_t expert;
-  float weight;
-  float threshold;       // of a miss: the score from which a neuron is refined. If experts are judged whole, 0 or inf
-  int32_t first, count;  // its neurons, as entries of the per-neuron arrays
+  float weight;  // This is the router's weight.
+  // In the missing tray, a neuron is refined if its score reaches this. If the recipe refines an expert whole or not at
+  // all, the threshold is 0 or infinity.
+  float threshold;
+  // The record's neurons are the entries [first, first + count) of `neurons`, `gate`, `up` and `activations`.
+  int32_t first;
+  int32_t count;
 };
 
+// Holds the header of a tray's request.
 struct Request {
   int32_t layer;
-  int32_t urgent;  // a decode step: served first, and a prefill request gives way to it
-  int32_t rows;
-  int32_t records;
-  int32_t entries;
-  int32_t residuals;  // stage those, and not the bases
+  int32_t urgent;     // Decode and staging requests are urgent. They go first, and a prefill request pauses for them.
+  int32_t rows;       // This many rows of `inputs` are in use.
+  int32_t records;    // This many records are in use.
+  int32_t entries;    // No record reaches past this many entries of the per-neuron arrays.
+  int32_t residuals;  // A staging request sets this to ask for the experts' residuals instead of their bases.
 };
 
+// Gives the capacity of a mailbox, or of one of its trays.
 struct MailboxShape {
-  int64_t rows, top_k, width, hidden, slices, staging_bytes;
+  int64_t rows;           // This is the most tokens in one step.
+  int64_t top_k;          // Each token is routed to this many experts.
+  int64_t width;          // Each expert has this many neurons.
+  int64_t hidden;         // This is the model's hidden size.
+  int64_t slices;         // This many CPU workers answer each request.
+  int64_t staging_bytes;  // Each staging tray has this much room for weights.
 
   int64_t records() const { return rows * top_k; }
   int64_t entries() const { return records() * width; }
 };
 
-constexpr int kStagedExperts = 64;  // the most in one request
+// One staging request asks for at most this many experts.
+constexpr int kStagedExperts = 64;
 
+// Points to the parts of one request and its reply. It does not own their memory.
 class Tray {
  public:
-  // Takes its parts from `next` on, and moves that past them.
-  Tray(MailboxShape shape, uintptr_t& next, std::vector<Signal*> doorbells)
+  // Lays the parts out from `next_address` on, and advances that address past them.
+  Tray(MailboxShape shape, uintptr_t& next_address, std::vector<Signal*> doorbells)
       : shape(shape), doorbells_(std::move(doorbells)) {
-    const auto place = [&]<class T>(T*& part, int64_t count) {
-      part = reinterpret_cast<T*>(next);
-      next += (count * sizeof(T) + 63) / 64 * 64;
+    const auto allocate = [&]<class T>(T*& part, int64_t count) {
+      part = reinterpret_cast<T*>(next_address);
+      const size_t cache_lines = (count * sizeof(T) + kCacheLineBytes - 1) / kCacheLineBytes;
+      next_address += cache_lines * kCacheLineBytes;
     };
-    place(requested, shape.slices);
-    place(answered, shape.slices);
-    place(request, 1);
-    place(refused_, 1);
-    place(busy_, shape.slices);
-    place(inputs, shape.rows * shape.hidden);
-    place(records, shape.records());
-    place(neurons, shape.entries());
-    place(gate, shape.entries());
-    place(up, shape.entries());
-    place(activations, shape.entries());
-    place(outputs, shape.slices * shape.rows * shape.hidden);
-    place(refined, shape.slices * shape.rows);
-    place(staged, shape.staging_bytes);
+    allocate(requested, shape.slices);
+    allocate(answered, shape.slices);
+    allocate(request, 1);
+    allocate(refused_, 1);
+    allocate(busy_, shape.slices);
+    allocate(inputs, shape.rows * shape.hidden);
+    allocate(records, shape.records());
+    allocate(neurons, shape.entries());
+    allocate(gate, shape.entries());
+    allocate(up, shape.entries());
+    allocate(activations, shape.entries());
+    allocate(outputs, shape.slices * shape.rows * shape.hidden);
+    allocate(refined, shape.slices * shape.rows);
+    allocate(staged, shape.staging_bytes);
   }
 
-  // The GPU worker's side.
+  // The GPU worker calls the following methods.
+
+  // Hands the request that has been written to every CPU worker, and wakes them.
   void post() {
-    for (int slice = 0; slice < shape.slices; ++slice) requested[slice].store(1), doorbells_[slice]->add(1);
+    for (int slice = 0; slice < shape.slices; ++slice) {
+      requested[slice].store(1);
+      doorbells_[slice]->add(1);
+    }
   }
 
-  void await_answer(Patience patience) {
+  // Waits until every CPU worker has answered. Throws if one refuses the request or takes too long.
+  void await_answer(WaitPolicy policy) {
+    const auto raised = [](uint32_t flag) { return flag != 0; };
     for (int slice = 0; slice < shape.slices; ++slice) {
-      if (!answered[slice].wait([](uint32_t flag) { return flag != 0; }, patience, kAnswerTimeoutS))
+      if (!answered[slice].wait(raised, policy, kAnswerTimeoutS))
         throw std::runtime_error("the CPU worker did not answer in time");
       answered[slice].store(0);
     }
     check_refusal();
   }
 
+  // Throws if a CPU worker has refused a request since the last check.
   void check_refusal() {
     if (std::atomic_ref(*refused_).exchange(0)) throw std::runtime_error("the CPU worker refused a malformed request");
   }
 
-  // The time that the slowest CPU worker has spent here so far. Any thread may ask.
+  // Returns the time that the slowest CPU worker has spent on this tray so far. Any thread may call it.
   int64_t busy_ns() const {
-    int64_t most = 0;
-    for (int slice = 0; slice < shape.slices; ++slice) most = std::max(most, busy_[slice].ns.load());
-    return most;
+    int64_t longest_ns = 0;
+    for (int slice = 0; slice < shape.slices; ++slice) longest_ns = std::max(longest_ns, busy_[slice].ns.load());
+    return longest_ns;
   }
 
-  // A CPU worker's side.
+  // Each CPU worker calls the following methods, with its own slice.
+
   bool pending(int slice) const { return requested[slice].load() != 0; }
   void take(int slice) { requested[slice].store(0); }
   float* outputs_of(int slice) const { return outputs + slice * shape.rows * shape.hidden; }
   int32_t* refined_by(int slice) const { return refined + slice * shape.rows; }
 
+  // Tells the GPU worker that this slice's reply has been written, or that the request is refused.
   void answer(int slice, bool refused, int64_t took_ns = 0) {
     busy_[slice].ns += took_ns;
     if (refused) std::atomic_ref(*refused_).store(1);
     answered[slice].store(1);
   }
 
+  // The table at the top of this file describes the parts.
   const MailboxShape shape;
-  Signal *requested, *answered;
+  Signal* requested;
+  Signal* answered;
   Request* request;
+  float* inputs;
   Record* records;
-  int32_t *neurons, *refined;
-  float *inputs, *gate, *up, *activations, *outputs;
+  int32_t* neurons;
+  float* gate;
+  float* up;
+  float* activations;
+  float* outputs;
+  int32_t* refined;
   uint8_t* staged;
 
  private:
-  // Far beyond any real request: the launcher ends a process as soon as its peer dies.
+  // No real request takes nearly this long, and the launcher ends a process as soon as its peer dies.
   static constexpr double kAnswerTimeoutS = 120;
 
-  struct alignas(64) Busy {
+  // Each CPU worker's counter has a cache line of its own.
+  struct alignas(kCacheLineBytes) BusyTime {
     std::atomic<int64_t> ns;
   };
 
   std::vector<Signal*> doorbells_;
   uint32_t* refused_;
-  Busy* busy_;
+  BusyTime* busy_;
 };
 
+// Lays the four trays out over a zeroed region, which it does not own. Each process has its own Mailbox object.
 class Mailbox {
  public:
-  static size_t bytes(MailboxShape shape) { return Mailbox(shape, nullptr, {}).end_; }
+  // Returns the size of the region that a mailbox of this shape needs, by laying one out at address zero.
+  static size_t bytes(MailboxShape shape) { return Mailbox(shape, nullptr, {}).end_address_; }
 
   Mailbox(MailboxShape shape, void* region, const std::vector<Signal*>& doorbells)
       : shape(checked(shape)),
         doorbells(doorbells),
         expected(static_cast<Signal*>(region)),
-        end_(reinterpret_cast<uintptr_t>(region) + sizeof(Signal)),
-        refining({shape.rows, shape.top_k, shape.width, shape.hidden, shape.slices, 0}, end_, doorbells),
-        missing({shape.rows, shape.top_k, 0, shape.hidden, shape.slices, 0}, end_, doorbells),
-        staging{staging_tray(), staging_tray()} {}
+        end_address_(reinterpret_cast<uintptr_t>(region) + sizeof(Signal)),
+        refining(append_tray(refining_shape())),
+        missing(append_tray(missing_shape())),
+        staging{append_tray(staging_shape()), append_tray(staging_shape())} {}
 
+  // Tells the CPU workers whether to poll for requests that ring no doorbell.
   void expect(bool requests) {
     expected->store(requests);
-    if (requests)
-      for (Signal* doorbell : doorbells) doorbell->add(1);
+    if (!requests) return;
+    for (Signal* doorbell : doorbells) doorbell->add(1);
   }
 
   const MailboxShape shape;
-  const std::vector<Signal*> doorbells;  // by slice
+  const std::vector<Signal*> doorbells;  // There is one for each slice.
   Signal* const expected;
 
  private:
@@ -182,12 +237,35 @@ class Mailbox {
     return shape;
   }
 
-  Tray staging_tray() { return {{kStagedExperts, 1, 0, 0, shape.slices, shape.staging_bytes}, end_, doorbells}; }
+  MailboxShape refining_shape() const {
+    MailboxShape tray = shape;
+    tray.staging_bytes = 0;
+    return tray;
+  }
 
-  uintptr_t end_;
+  MailboxShape missing_shape() const {
+    MailboxShape tray = refining_shape();
+    tray.width = 0;
+    return tray;
+  }
+
+  MailboxShape staging_shape() const {
+    return {.rows = kStagedExperts,
+            .top_k = 1,
+            .width = 0,
+            .hidden = 0,
+            .slices = shape.slices,
+            .staging_bytes = shape.staging_bytes};
+  }
+
+  Tray append_tray(MailboxShape tray_shape) { return Tray(tray_shape, end_address_, doorbells); }
+
+  // This must be declared before the trays, whose initializers advance it.
+  uintptr_t end_address_;
 
  public:
-  Tray refining, missing;
+  Tray refining;
+  Tray missing;
   std::array<Tray, 2> staging;
 };
 

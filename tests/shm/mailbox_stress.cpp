@@ -20,7 +20,9 @@ void dawdle(std::mt19937& rng) {
   if (rng() % 16 == 0) std::this_thread::sleep_for(std::chrono::microseconds(rng() % 200));
 }
 
-Patience any_patience(std::mt19937& rng) { return rng() % 2 ? Patience::on(false) : Patience::none(); }
+WaitPolicy any_wait_policy(std::mt19937& rng) {
+  return rng() % 2 ? WaitPolicy::for_core(false) : WaitPolicy::sleep_at_once();
+}
 
 void compute(Mailbox& box, unsigned seed) {
   std::mt19937 rng(seed);
@@ -34,7 +36,7 @@ void compute(Mailbox& box, unsigned seed) {
     }
     for (Tray* tray : {&box.refining, &box.missing}) {
       if (hasty) wrong += tray->outputs[0] < 0;
-      tray->await_answer(any_patience(rng));
+      tray->await_answer(any_wait_policy(rng));
       for (int slice = 0; slice < kSlices; ++slice)
         for (int i = 0; i < rows * kShape.hidden; ++i)
           wrong += tray->outputs_of(slice)[i] != tray->inputs[i] * (slice + 2) + round;
@@ -50,7 +52,7 @@ void fetch(Mailbox& box, unsigned seed) {
     *tray.request = {round, 1, 0, 0, 0, 0};
     tray.post();
     dawdle(rng);
-    tray.await_answer(any_patience(rng));
+    tray.await_answer(any_wait_policy(rng));
     for (int slice = 0; slice < kSlices; ++slice) wrong += tray.staged[slice] != uint8_t(round + slice);
   }
 }
@@ -72,7 +74,7 @@ void serve(std::vector<Mailbox>& boxes, Signal& doorbell, int slice, unsigned se
         tray->answer(slice, false, 1);
       }
     // A lost wake-up would end this wait by its timeout.
-    wrong += !doorbell.wait([&](uint32_t rings) { return rings != seen || stopping; }, any_patience(rng), 20);
+    wrong += !doorbell.wait([&](uint32_t rings) { return rings != seen || stopping; }, any_wait_policy(rng), 20);
   }
 }
 

@@ -55,7 +55,7 @@ void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, A
 void collect(Stream& stream, Tray& tray, Refiner* refiner, int64_t rows, float* out) {
   if (tray.request->rows != rows) throw std::invalid_argument("a join must follow a request of the same rows");
   if (refiner) refiner->drain();
-  tray.await_answer(stream.pool.patience());
+  tray.await_answer(stream.pool.wait_policy());
   const int64_t hidden = tray.shape.hidden;
   stream.pool.run(rows, [&](int64_t row, int) {
     float* sum = out + row * hidden;

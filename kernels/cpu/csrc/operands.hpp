@@ -1,4 +1,4 @@
-// The border between Python and the kernels: arrays are checked here before any pointer is taken.
+// Checks the arrays that Python passes to a kernel, before any pointer to them is taken.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -15,44 +15,52 @@ namespace py = pybind11;
 using Array = const py::array&;
 using Shape = std::initializer_list<py::ssize_t>;
 
-inline void require(bool holds, const char* complaint) {
-  if (!holds) throw py::value_error(complaint);
+// Raises ValueError in Python unless the condition holds.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw py::value_error(message);
 }
 
+// Returns the quant type that has this number in GGUF. Raises ValueError if no kernel handles it.
 inline BlockType block_type(int number) {
   const auto type = BlockType(number);
   require(block_bytes(type) > 0, "no kernel for this type");
   return type;
 }
 
-// Rows that may lie apart, as in a slice of a wider matrix.
+// Points to rows that may lie apart, as they do in a slice of a wider matrix.
 struct StridedRows {
   const float* start;
-  int64_t stride;
+  int64_t stride;  // This counts floats.
   const float* operator[](int64_t row) const { return start + row * stride; }
 };
 
-// The arrays of one launch.
+// Checks the arrays of one launch, keeps them alive, and then runs or records the launch. An array of the wrong type,
+// shape or layout raises a ValueError that gives its `name`.
 class Operands {
  public:
+  // Returns the data of a contiguous input.
   template <class T>
   const T* in(Array array, const char* name, Shape shape) {
-    return static_cast<const T*>(checked<T>(array, name, shape, 0).data());
+    return static_cast<const T*>(checked<T>(array, name, shape, /*strided_axes=*/0).data());
   }
 
+  // Returns the data of a contiguous, writable output.
   template <class T>
   T* out(Array array, const char* name, Shape shape) {
-    return static_cast<T*>(checked<T>(array, name, shape, 0).mutable_data());
+    return static_cast<T*>(checked<T>(array, name, shape, /*strided_axes=*/0).mutable_data());
   }
 
+  // Returns an input whose first axis may have any stride.
   StridedRows rows(Array array, const char* name, Shape shape) {
-    const auto* start = static_cast<const float*>(checked<float>(array, name, shape, 1).data());
+    const auto* start = static_cast<const float*>(checked<float>(array, name, shape, /*strided_axes=*/1).data());
     return {start, array.strides(0) / py::ssize_t(sizeof(float))};
   }
 
+  // Keeps a Python object alive for as long as the launch can run.
   void keep(py::object owner) { owners_.append(std::move(owner)); }
 
-  // An input that the pool's threads read in equal shares, whatever the other inputs hold. A replay prefetches it.
+  // Returns an input that the pool's threads read in equal parts, whatever the other inputs hold. When the launch is
+  // replayed, idle threads prefetch it.
   template <class T>
   const T* weights(Array array, const char* name, Shape shape) {
     weights_ = {static_cast<const std::byte*>(array.data()), size_t(array.nbytes())};
@@ -62,22 +70,33 @@ class Operands {
   // Runs `work` without the GIL or, while the stream is recording, stores it for replay.
   template <class Work>
   void launch(Stream& stream, Work work) {
-    if (stream.recording)
-      return stream.recording->add(stream.pool, std::move(work), std::make_shared<py::list>(owners_), weights_);
+    if (stream.recording) {
+      stream.recording->add(stream.pool, std::move(work), std::make_shared<py::list>(owners_), weights_);
+      return;
+    }
     py::gil_scoped_release released;
     work();
   }
 
  private:
+  // Tells whether the array has this type and shape, and is contiguous in all but its first `strided_axes` axes.
   template <class T>
-  py::array checked(Array array, const char* name, Shape shape, int loose_axes) {
-    bool fits = py::isinstance<py::array_t<T>>(array) && array.ndim() == py::ssize_t(shape.size());
-    py::ssize_t stride = sizeof(T);
-    for (int axis = int(shape.size()) - 1; fits && axis >= 0; stride *= shape.begin()[axis--]) {
-      const bool packed = axis < loose_axes || array.shape(axis) <= 1 || array.strides(axis) == stride;
-      fits = array.shape(axis) == shape.begin()[axis] && (packed || array.size() == 0);
+  static bool matches(Array array, Shape shape, int strided_axes) {
+    if (!py::isinstance<py::array_t<T>>(array) || array.ndim() != py::ssize_t(shape.size())) return false;
+    py::ssize_t contiguous_stride = sizeof(T);
+    for (int axis = int(shape.size()) - 1; axis >= 0; --axis) {
+      const py::ssize_t size = shape.begin()[axis];
+      if (array.shape(axis) != size) return false;
+      const bool stride_matters = axis >= strided_axes && size > 1;
+      if (stride_matters && array.strides(axis) != contiguous_stride && array.size() > 0) return false;
+      contiguous_stride *= size;
     }
-    if (!fits) {
+    return true;
+  }
+
+  template <class T>
+  py::array checked(Array array, const char* name, Shape shape, int strided_axes) {
+    if (!matches<T>(array, shape, strided_axes)) {
       py::list wanted;
       for (const py::ssize_t size : shape) wanted.append(size);
       throw py::value_error(py::str("{} must be a contiguous {} array of shape {}, not {} {}")
@@ -92,7 +111,7 @@ class Operands {
   Bytes weights_;
 };
 
-// Each adds its launches to the module.
+// Each of these adds the launches of one source file to the Python module.
 void bind_dense(py::module_&);
 void bind_attention(py::module_&);
 void bind_gated_delta(py::module_&);

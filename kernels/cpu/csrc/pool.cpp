@@ -1,3 +1,4 @@
+// Implements the thread pool's work stealing and its idle loop.
 #include "pool.hpp"
 
 #include <pthread.h>
@@ -8,90 +9,119 @@
 namespace rapidmoe {
 namespace {
 
-constexpr double kHourS = 3600;
-// At most about an L2 cache's worth, in bursts small enough that the core does not drop them.
-constexpr size_t kMostFetched = 1 << 20, kBurst = 1024;
+// The pool's waits have no deadline. One that times out simply starts again.
+constexpr double kWaitTimeoutS = 3600;
 
-// Takes one task from the front of a share (its owner) or the back (a thief). Returns -1 if it is empty.
-int64_t claim(std::atomic<uint64_t>& share, bool front) {
-  uint64_t seen = share.load(std::memory_order_relaxed);
-  while (uint32_t(seen) < seen >> 32) {
-    const uint64_t rest = front ? seen + 1 : seen - (uint64_t(1) << 32);
-    if (share.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed))
-      return front ? uint32_t(seen) : int64_t(rest >> 32);
+// A thread prefetches at most about an L2 cache's worth, in bursts small enough that the core does not drop them.
+constexpr size_t kMaxPrefetchBytes = 1 << 20;
+constexpr size_t kPrefetchBurstBytes = 1024;
+constexpr int kPrefetchForRead = 0;
+constexpr int kPrefetchIntoL2 = 2;
+
+constexpr int64_t kNoTask = -1;
+
+// A range of tasks is packed into one word, so that one compare-and-swap can claim a task from either end.
+constexpr uint64_t pack_range(uint64_t first, uint64_t end) { return first | (end << 32); }
+constexpr uint32_t range_first(uint64_t range) { return uint32_t(range); }
+constexpr uint32_t range_end(uint64_t range) { return uint32_t(range >> 32); }
+
+// Claims one task, or returns kNoTask. A range's owner takes from its front, and any other thread from its back.
+int64_t claim_task(std::atomic<uint64_t>& unclaimed, bool from_front) {
+  uint64_t range = unclaimed.load(std::memory_order_relaxed);
+  while (range_first(range) < range_end(range)) {
+    const uint64_t rest = from_front ? range + pack_range(1, 0) : range - pack_range(0, 1);
+    if (unclaimed.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed))
+      return from_front ? range_first(range) : range_end(rest);
   }
-  return -1;
+  return kNoTask;
 }
 
 }  // namespace
 
-Pool::Pool(int threads, bool own_cores) : own_cores_(own_cores), slots_(std::max(threads, 0)) {
+Pool::Pool(int threads, bool own_cores) : own_cores_(own_cores), thread_states_(std::max(threads, 0)) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   for (int thread = 1; thread < threads; ++thread) {
-    helpers_.emplace_back([this, thread] { idle(thread); });
-    pthread_setname_np(helpers_.back().native_handle(), "rapidmoe-pool");
+    workers_.emplace_back([this, thread] { worker_loop(thread); });
+    pthread_setname_np(workers_.back().native_handle(), "rapidmoe-pool");
   }
 }
 
 Pool::~Pool() {
   stopping_ = true;
-  jobs_.add(1);
-  for (auto& helper : helpers_) helper.join();
+  jobs_started_.add(1);
+  for (std::thread& worker : workers_) worker.join();
 }
 
 bool Pool::pin(const std::vector<int>& cpus) {
   if (int(cpus.size()) != threads()) throw std::invalid_argument("pin needs one CPU for each thread");
-  bool pinned = true;
+  bool all_pinned = true;
   for (int thread = 0; thread < threads(); ++thread) {
-    cpu_set_t set;
-    CPU_ZERO(&set);
-    CPU_SET(cpus[thread], &set);
-    const pthread_t handle = thread == 0 ? pthread_self() : helpers_[thread - 1].native_handle();
-    pinned &= pthread_setaffinity_np(handle, sizeof set, &set) == 0;
+    cpu_set_t cpu_set;
+    CPU_ZERO(&cpu_set);
+    CPU_SET(cpus[thread], &cpu_set);
+    const pthread_t handle = thread == 0 ? pthread_self() : workers_[thread - 1].native_handle();
+    if (pthread_setaffinity_np(handle, sizeof cpu_set, &cpu_set) != 0) all_pinned = false;
   }
-  return pinned;
+  return all_pinned;
 }
 
+// Gives each thread an equal range of the tasks, wakes the workers, and works alongside them until all are done.
 void Pool::dispatch(int64_t tasks) {
-  ++tally_.jobs, tally_.tasks += tasks;
-  unfinished_.store(uint32_t(tasks));
-  for (int64_t thread = 0, n = threads(); thread < n; ++thread) {
-    const uint64_t first = tasks * thread / n, end = tasks * (thread + 1) / n;
-    slots_[thread].share.store(first | end << 32, std::memory_order_release);
+  ++tally_.jobs;
+  tally_.tasks += tasks;
+  unfinished_tasks_.store(uint32_t(tasks));
+  const int64_t thread_count = threads();
+  for (int64_t thread = 0; thread < thread_count; ++thread) {
+    const uint64_t first = tasks * thread / thread_count;
+    const uint64_t end = tasks * (thread + 1) / thread_count;
+    thread_states_[thread].unclaimed.store(pack_range(first, end), std::memory_order_release);
   }
-  jobs_.add(1);
-  work(0);
-  while (!unfinished_.wait([](uint32_t left) { return left == 0; }, patience(), kHourS)) {
-  }
-}
-
-// A thread reports its own share before it looks for more: among many threads, the look takes microseconds.
-void Pool::work(int thread) {
-  for (int step = 0; step < threads(); ++step) {
-    auto& share = slots_[(thread + step) % threads()].share;
-    int32_t done = 0;
-    for (int64_t task; (task = claim(share, step == 0)) >= 0; ++done) call_(body_, task, thread);
-    if (done > 0 && unfinished_.add(-done) == 0) return;
+  jobs_started_.add(1);
+  run_available_tasks(0);
+  const auto all_done = [](uint32_t unfinished) { return unfinished == 0; };
+  while (!unfinished_tasks_.wait(all_done, wait_policy(), kWaitTimeoutS)) {
   }
 }
 
-void Pool::idle(int thread) {
-  Fetched fetched;
-  for (uint32_t seen = 0; !stopping_;) {
-    while (own_cores_ && jobs_.load() == seen && fetch_more(thread, fetched)) cpu_relax();
-    jobs_.wait([=](uint32_t jobs) { return jobs != seen; }, patience(), kHourS);
-    seen = jobs_.load();
-    work(thread);
+// Runs the thread's own tasks, and then steals from each other thread. It reports the tasks of one range as finished
+// before it looks at the next, because among many threads the search takes microseconds.
+void Pool::run_available_tasks(int thread) {
+  for (int offset = 0; offset < threads(); ++offset) {
+    std::atomic<uint64_t>& unclaimed = thread_states_[(thread + offset) % threads()].unclaimed;
+    const bool own_range = offset == 0;
+    int32_t finished = 0;
+    for (int64_t task = claim_task(unclaimed, own_range); task != kNoTask; task = claim_task(unclaimed, own_range)) {
+      call_body_(body_, task, thread);
+      ++finished;
+    }
+    if (finished == 0) continue;
+    const uint32_t unfinished = unfinished_tasks_.add(-finished);
+    if (unfinished == 0) return;
   }
 }
 
-bool Pool::fetch_more(int thread, Fetched& so_far) const {
-  const std::byte* weights = expected_.load(std::memory_order_relaxed);
-  const size_t share = expected_share_.load(std::memory_order_relaxed);
-  if (so_far.weights != weights) so_far = {weights, 0};
-  if (!weights || so_far.bytes >= std::min(share, kMostFetched)) return false;
-  for (size_t at = 0; at < kBurst; at += 64) __builtin_prefetch(weights + thread * share + so_far.bytes + at, 0, 2);
-  so_far.bytes += kBurst;
+// Runs on each worker thread until the pool is destroyed. Between jobs it prefetches the expected weights.
+void Pool::worker_loop(int thread) {
+  PrefetchProgress progress;
+  uint32_t jobs_seen = 0;
+  while (!stopping_) {
+    while (own_cores_ && jobs_started_.load() == jobs_seen && prefetch_next_burst(thread, progress)) cpu_relax();
+    jobs_started_.wait([=](uint32_t jobs) { return jobs != jobs_seen; }, wait_policy(), kWaitTimeoutS);
+    jobs_seen = jobs_started_.load();
+    run_available_tasks(thread);
+  }
+}
+
+// Prefetches a little more of this thread's part of the expected weights. Returns false if there is no more to do.
+bool Pool::prefetch_next_burst(int thread, PrefetchProgress& progress) const {
+  const std::byte* weights = expected_weights_.load(std::memory_order_relaxed);
+  const size_t bytes_per_thread = expected_bytes_per_thread_.load(std::memory_order_relaxed);
+  if (progress.weights != weights) progress = {.weights = weights, .bytes = 0};
+  if (!weights || progress.bytes >= std::min(bytes_per_thread, kMaxPrefetchBytes)) return false;
+  const std::byte* burst = weights + thread * bytes_per_thread + progress.bytes;
+  for (size_t offset = 0; offset < kPrefetchBurstBytes; offset += kCacheLineBytes)
+    __builtin_prefetch(burst + offset, kPrefetchForRead, kPrefetchIntoL2);
+  progress.bytes += kPrefetchBurstBytes;
   return true;
 }
 

@@ -52,7 +52,7 @@ void Refiner::serve(double idle_s) {
     drain();
     const bool polling = std::ranges::any_of(mailboxes_, [](Mailbox* box) { return box->expected->load() != 0; });
     const auto called = [&](uint32_t rings) { return rings != seen || (polling && pending()); };
-    if (!doorbell.wait(called, stream_.pool.patience(), polling ? kPollS : idle_s) && !polling) return;
+    if (!doorbell.wait(called, stream_.pool.wait_policy(), polling ? kPollS : idle_s) && !polling) return;
   }
 }
 

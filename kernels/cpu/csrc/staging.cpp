@@ -1,58 +1,113 @@
+// Implements the copy of experts into a mailbox's staging tray.
 #include "staging.hpp"
 
 #include <algorithm>
 #include <cstring>
 
 namespace rapidmoe {
+namespace {
+
+// Describes one plane of coded experts, in which every neuron has the same number of bytes.
+struct CodedPlane {
+  const void* source;
+  int64_t neuron_bytes;
+};
+
+// Describes where this worker's part of one matrix goes in the expert's whole matrix. Sizes count 32-bit words.
+struct BlockPlane {
+  const BlockMatrices& source;
+  int64_t rows;          // This worker holds this many rows.
+  int64_t row_stride;    // The rows of the whole matrix are this far apart.
+  int64_t first_word;    // This worker's part starts here.
+  int64_t expert_words;  // The whole matrix has this size.
+};
+
+// Gate and up have a row for each neuron, so a slice holds some of their rows.
+BlockPlane gate_or_up_plane(const BlockExperts& held, const BlockMatrices& matrices, Slice slice) {
+  const int64_t row_words = matrices.row_words();
+  return {.source = matrices,
+          .rows = held.width,
+          .row_stride = row_words,
+          .first_word = slice.first_neuron * row_words,
+          .expert_words = slice.whole_width * row_words};
+}
+
+// Down has a column for each neuron, so a slice holds some blocks of every row.
+BlockPlane down_plane(const BlockExperts& held, Slice slice) {
+  const int64_t block_words = block_bytes(held.down.type) / sizeof(uint32_t);
+  const int64_t whole_row_blocks = (slice.whole_width + kBlockWeights - 1) / kBlockWeights;
+  const int64_t whole_row_words = whole_row_blocks * block_words;
+  return {.source = held.down,
+          .rows = held.hidden,
+          .row_stride = whole_row_words,
+          .first_word = slice.first_neuron / kBlockWeights * block_words,
+          .expert_words = held.hidden * whole_row_words};
+}
+
+// Copies one matrix of each record's expert, and turns its panels of interleaved rows back into plain rows.
+void copy_plane(Pool& pool, const BlockPlane& plane, std::span<const Record> records, uint32_t* out) {
+  const int row_words = plane.source.row_words();
+  const int64_t panels = plane.source.panels;
+  pool.run(std::ssize(records) * panels, [&](int64_t task, int) {
+    const int64_t record = task / panels;
+    const int64_t panel = task % panels;
+    const int64_t first_row = panel * kPanelRows;
+    const int64_t rows = std::min<int64_t>(kPanelRows, plane.rows - first_row);
+    const uint32_t* source = plane.source.panel(records[record].expert, panel);
+    uint32_t* expert_out = out + record * plane.expert_words + plane.first_word;
+    for (int row = 0; row < rows; ++row) {
+      uint32_t* row_out = expert_out + (first_row + row) * plane.row_stride;
+      for (int word = 0; word < row_words; ++word) row_out[word] = source[word * kPanelRows + row];
+    }
+  });
+}
+
+}  // namespace
 
 bool stage(Pool& pool, const CodedExperts& held, Slice slice, std::span<const Record> records, std::span<uint8_t> out) {
-  const int64_t count = records.size(), vector = held.vector_bytes(), spans = (held.width + kSpan - 1) / kSpan;
-  const std::pair<const void*, int64_t> planes[] = {
-      {held.gate_up, 2 * vector}, {held.gate_up_scales, 8}, {held.down, vector}, {held.down_scales, 4}};
-  if (count * slice.whole_width * (3 * vector + 12) > std::ssize(out)) return false;
-  pool.run(count * spans, [&](int64_t task, int) {
-    const int64_t at = task / spans, first = task % spans * kSpan;
-    const int64_t from = records[at].expert * int64_t(held.width) + first;
-    const int64_t to = at * slice.whole_width + slice.first_neuron + first;
-    uint8_t* plane = out.data();
-    for (const auto& [source, neuron_bytes] : planes) {
-      std::memcpy(plane + to * neuron_bytes, static_cast<const uint8_t*>(source) + from * neuron_bytes,
-                  std::min<int64_t>(kSpan, held.width - first) * neuron_bytes);
-      plane += count * slice.whole_width * neuron_bytes;
+  const CodedPlane planes[] = {
+      {.source = held.gate_up, .neuron_bytes = 2 * held.vector_bytes()},
+      {.source = held.gate_up_scales, .neuron_bytes = 2 * sizeof(float)},
+      {.source = held.down, .neuron_bytes = held.vector_bytes()},
+      {.source = held.down_scales, .neuron_bytes = sizeof(float)},
+  };
+  const int64_t staged_neurons = std::ssize(records) * slice.whole_width;
+  int64_t needed_bytes = 0;
+  for (const CodedPlane& plane : planes) needed_bytes += staged_neurons * plane.neuron_bytes;
+  if (needed_bytes > std::ssize(out)) return false;
+
+  // Each task copies up to kSpan neurons of one expert, in all four planes.
+  const int64_t spans = (held.width + kSpan - 1) / kSpan;
+  pool.run(std::ssize(records) * spans, [&](int64_t task, int) {
+    const int64_t record = task / spans;
+    const int64_t first_neuron = task % spans * kSpan;
+    const int64_t neurons = std::min<int64_t>(kSpan, held.width - first_neuron);
+    const int64_t source_neuron = records[record].expert * int64_t(held.width) + first_neuron;
+    const int64_t out_neuron = record * slice.whole_width + slice.first_neuron + first_neuron;
+    uint8_t* plane_out = out.data();
+    for (const CodedPlane& plane : planes) {
+      const uint8_t* source = static_cast<const uint8_t*>(plane.source) + source_neuron * plane.neuron_bytes;
+      std::memcpy(plane_out + out_neuron * plane.neuron_bytes, source, neurons * plane.neuron_bytes);
+      plane_out += staged_neurons * plane.neuron_bytes;
     }
   });
   return true;
 }
 
 bool stage(Pool& pool, const BlockExperts& held, Slice slice, std::span<const Record> records, std::span<uint8_t> out) {
-  // The held matrices are `rows` high. Each goes at `start` in a whole one of `size` words, in rows `stride` apart.
-  struct Plane {
-    const BlockMatrices& from;
-    int64_t rows, stride, start, size;
+  const BlockPlane planes[] = {
+      gate_or_up_plane(held, held.gate, slice),
+      gate_or_up_plane(held, held.up, slice),
+      down_plane(held, slice),
   };
-  const auto inward = [&](const BlockMatrices& from) -> Plane {
-    const int64_t words = from.row_words();
-    return {from, held.width, words, slice.first_neuron * words, slice.whole_width * words};
-  };
-  const int64_t count = records.size(), block_words = block_bytes(held.down.type) / 4;
-  const int64_t across = (slice.whole_width + kBlockWeights - 1) / kBlockWeights * block_words;
-  const Plane down{held.down, held.hidden, across, slice.first_neuron / kBlockWeights * block_words,
-                   held.hidden * across};
-  const Plane planes[] = {inward(held.gate), inward(held.up), down};
-  if (4 * count * (planes[0].size + planes[1].size + down.size) > std::ssize(out)) return false;
+  int64_t needed_words = 0;
+  for (const BlockPlane& plane : planes) needed_words += std::ssize(records) * plane.expert_words;
+  if (needed_words * int64_t(sizeof(uint32_t)) > std::ssize(out)) return false;
 
-  auto* target = reinterpret_cast<uint32_t*>(out.data());
-  for (const Plane& plane : planes) {
-    const int words = plane.from.row_words();
-    pool.run(count * plane.from.panels, [&](int64_t task, int) {
-      const int64_t at = task / plane.from.panels, panel = task % plane.from.panels, first = panel * kPanelRows;
-      const uint32_t* from = plane.from.panel(records[at].expert, panel);
-      for (int row = 0; row < std::min<int64_t>(kPanelRows, plane.rows - first); ++row) {
-        uint32_t* to = target + at * plane.size + plane.start + (first + row) * plane.stride;
-        for (int word = 0; word < words; ++word) to[word] = from[word * kPanelRows + row];
-      }
-    });
-    target += count * plane.size;
+  auto* plane_out = reinterpret_cast<uint32_t*>(out.data());
+  for (const BlockPlane& plane : planes) {
+    copy_plane(pool, plane, records, plane_out);
+    plane_out += std::ssize(records) * plane.expert_words;
   }
   return true;
 }

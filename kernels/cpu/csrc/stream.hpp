@@ -1,4 +1,5 @@
-// Where the extension's work runs: a thread pool and one instruction set's kernels.
+// Defines the `cpu` device's counterparts of a CUDA stream and a CUDA graph. A *launch* is one call of a kernel from
+// Python, with its arguments bound.
 #pragma once
 
 #include <functional>
@@ -12,13 +13,17 @@
 
 namespace rapidmoe {
 
-// Recorded launches. Replaying them runs no Python between a decode step's hundreds of short kernels.
+// Holds recorded launches. Replaying them runs no Python between a decode step's hundreds of short kernels.
 class Graph {
  public:
-  // A launch's `weights` are announced to the pool as soon as the last launch that had any begins.
+  // Appends a launch. `owners` keeps alive the memory that it points to.
+  //
+  // If the launch reads `weights`, they are announced to the pool just before the previous launch that read any. So
+  // threads that have finished their part of that one can prefetch them.
   void add(Pool& pool, std::function<void()> launch, std::shared_ptr<void> owners, Bytes weights) {
     if (!weights.empty()) {
-      launches_.insert(launches_.begin() + last_with_weights_, [&pool, weights] { pool.expect(weights); });
+      const auto announce = [&pool, weights] { pool.expect(weights); };
+      launches_.insert(launches_.begin() + last_with_weights_, announce);
       last_with_weights_ = launches_.size();
     }
     launches_.push_back(std::move(launch));
@@ -31,11 +36,11 @@ class Graph {
 
  private:
   std::vector<std::function<void()>> launches_;
-  std::vector<std::shared_ptr<void>> owners_;  // of the memory that the launches point to
-  size_t last_with_weights_ = 0;
+  std::vector<std::shared_ptr<void>> owners_;
+  size_t last_with_weights_ = 0;  // This indexes `launches_`.
 };
 
-// The pass for each kind of expert.
+// Holds the object that computes each format of expert, and picks one by the experts' type.
 class Passes {
  public:
   Passes(Pool& pool, const Kernels& kernels) : coded_(pool, kernels), blocks_(pool, kernels) {}
@@ -48,7 +53,8 @@ class Passes {
   BlockPass blocks_;
 };
 
-// Used by one thread at a time.
+// Holds what launches run on: a thread pool, one instruction set's kernels, and scratch memory. Only one thread may use
+// a stream at a time.
 struct Stream {
   Stream(const std::string& instruction_set, int threads, bool own_cores)
       : kernels(kernels_for(instruction_set)), pool(threads, own_cores), passes(pool, kernels) {}
@@ -56,9 +62,9 @@ struct Stream {
   const Kernels& kernels;
   Pool pool;
   Passes passes;
-  std::optional<Graph> recording;
+  std::optional<Graph> recording;  // While this is set, launches are added to it instead of being run.
 
-  // Workspace that a launch shares among the pool's threads.
+  // A launch shares this scratch memory among the pool's threads.
   Buffer<InputBlock> input_blocks;
   Buffer<float> floats;
   std::vector<Record> records;

@@ -6,7 +6,7 @@ import time
 
 from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.job import Job
-from rapidmoe.coordinator.scheduler import Sequence
+from rapidmoe.coordinator.scheduling.scheduler import Sequence
 from rapidmoe.protocols.plan import Plan
 from rapidmoe.protocols.steps import SamplingParams
 

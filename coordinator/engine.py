@@ -11,7 +11,7 @@ import zmq
 import zmq.asyncio
 
 from rapidmoe.coordinator.job import Job, Progress
-from rapidmoe.coordinator.scheduler import Scheduler, Sequence
+from rapidmoe.coordinator.scheduling.scheduler import Scheduler, Sequence
 from rapidmoe.protocols.api import Phase, Times
 from rapidmoe.protocols.plan import MAX_RUNNING, Plan
 from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult

@@ -20,7 +20,7 @@ from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.job import Abandoned, Job, Progress
 from rapidmoe.coordinator.metrics import Metrics
 from rapidmoe.coordinator.preparer import Grammar, Preparer
-from rapidmoe.coordinator.scheduler import Sequence
+from rapidmoe.coordinator.scheduling.scheduler import Sequence
 from rapidmoe.protocols.api import (
     MAX_LOGITS_BYTES,
     Completion,

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from rapidmoe.coordinator.history import History
+from rapidmoe.coordinator.scheduling.history import History
 from rapidmoe.gpu_worker.sampler import sample
 from rapidmoe.protocols.steps import SampleRequest, SamplingParams
 

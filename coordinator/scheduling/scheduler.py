@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from rapidmoe.coordinator.history import History
-from rapidmoe.coordinator.pages import Filled, PagePool
+from rapidmoe.coordinator.scheduling.history import History
+from rapidmoe.coordinator.scheduling.pools import Filled, PagePool
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
 from rapidmoe.protocols.steps import SampleRequest, SamplingParams, ScoreRequest, Segment
 

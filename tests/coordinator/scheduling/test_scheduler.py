@@ -5,7 +5,7 @@ from itertools import accumulate
 import msgspec
 import pytest
 
-from rapidmoe.coordinator.scheduler import Scheduler, Sequence
+from rapidmoe.coordinator.scheduling.scheduler import Scheduler, Sequence
 from rapidmoe.protocols.plan import PAGE_TOKENS
 from rapidmoe.protocols.steps import SampleRequest, SamplingParams
 

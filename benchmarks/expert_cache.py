@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 from rapidmoe.coordinator.planner.footprint import Footprint
-from rapidmoe.coordinator.planner.placement import PlanOptions
+from rapidmoe.coordinator.planner.inputs import PlanOptions
 from rapidmoe.gpu_worker.cache import slot_allocator as keeping
 from rapidmoe.gpu_worker.cache.timelines import PREFETCH_DEPTH, Costs, split_misses
 from rapidmoe.protocols.plan import Eviction

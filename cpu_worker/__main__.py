@@ -18,7 +18,7 @@ def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files)
     model.check_ahead(map(residual_file, share.layers))
     host = Host(share.affinity)
-    refiner = load_refiner(host, model, share.layers, share.base_layers, share.slice, range(*share.neurons))
+    refiner = load_refiner(host, model, share.layers, share.base_layers, share.slice_index, range(*share.neurons))
     for mailbox in open_mailboxes(model.config.planned_mailbox(start.plan), start.mailbox_fds, start.doorbell_fds):
         refiner.add_mailbox(mailbox)
     host.pin()

@@ -78,7 +78,7 @@ class LayerBenchmark:
         self._random = np.random.default_rng(0)
         decode_pages = max(sizes.decode_rows) * pages_for(sizes.decode_context + 1)
         longest = max(max(sizes.prefill_contexts) + sizes.prefill_rows, sizes.chunk_rows)
-        group = Footprint.of(model.spec).group
+        group = Footprint.of(model.spec).group_experts
         streamer = Streamer(device, CopyThread(device, mailbox.staging), model, [0], group, sizes.prefill_rows)
         kv_pages = max(decode_pages, pages_for(longest))
         self._stage = Stage(device, model, [0], kv_pages, step_rows=sizes.prefill_rows, streamer=streamer)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from rapidmoe.coordinator.planner.placement import CHUNK_ROWS
 from rapidmoe.kernels.cuda.bandwidth import COPY_BYTES
 from rapidmoe.launch.hardware.topology import discover_nodes
 from rapidmoe.layers.config import ModelConfig
-from rapidmoe.protocols.plan import STEP_ROWS, CpuAffinity
+from rapidmoe.protocols.plan import CHUNK_ROWS, STEP_ROWS, CpuAffinity
 
 from support import published, tiny
 from support.synthetic import config_of

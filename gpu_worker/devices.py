@@ -13,7 +13,7 @@ from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.device import Device
-from rapidmoe.protocols.plan import GpuShare, Transfers
+from rapidmoe.protocols.plan import GpuWorkerPlan, Transfers
 from rapidmoe.shm.mailbox import Mailbox
 from rapidmoe.store.model_store import ModelStore
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def open_device(
-    share: GpuShare, model: ModelStore, host: Host, mailbox: Mailbox, peer_fds: Sequence[int], eager: bool
+    share: GpuWorkerPlan, model: ModelStore, host: Host, mailbox: Mailbox, peer_fds: Sequence[int], eager: bool
 ) -> tuple[Device, Callable[[], int]]:
     """The device, and a count of the bytes that it holds."""
     if share.device == "cpu":
@@ -41,13 +41,19 @@ def open_device(
 
 
 def open_transfers(
-    device: Device, mailbox: Mailbox, model: ModelStore, share: GpuShare, transfers: Transfers, step_rows: int
+    device: Device, mailbox: Mailbox, model: ModelStore, share: GpuWorkerPlan, transfers: Transfers, step_rows: int
 ) -> tuple[ExpertCache | None, Streamer | None]:
-    if not (share.partial or transfers.chunk_rows):
+    if not (share.partial_layers or transfers.chunk_rows):
         return None, None
     copy_thread = CopyThread(device, mailbox.staging)
-    cache = ExpertCache(device, copy_thread, model, share.partial, transfers, step_rows) if share.partial else None
+    cache = (
+        ExpertCache(device, copy_thread, model, share.partial_layers, transfers, step_rows)
+        if share.partial_layers
+        else None
+    )
     streamer = (
-        Streamer(device, copy_thread, model, share.layers, transfers.group, step_rows) if transfers.chunk_rows else None
+        Streamer(device, copy_thread, model, share.layers, transfers.group_experts, step_rows)
+        if transfers.chunk_rows
+        else None
     )
     return cache, streamer

@@ -18,13 +18,13 @@ from click.core import ParameterSource
 
 from rapidmoe.client import bench, repl
 from rapidmoe.convert import texts
-from rapidmoe.coordinator.planner.numa import NumaMode
+from rapidmoe.coordinator.planner.inputs import NumaMode
 from rapidmoe.launch.commands import startup
 from rapidmoe.launch.hardware.topology import choose_devices, discover, shipped_topologies
 from rapidmoe.launch.model import cache, sources
 from rapidmoe.launch.model.conversion import convert_model, prepare_torch
 from rapidmoe.launch.planning import Hardware
-from rapidmoe.launch.reports import bench_report, doctor, plan_report
+from rapidmoe.launch.reports import bench_report, doctor, plan_report, plan_text
 from rapidmoe.launch.serve import Options, serve
 from rapidmoe.moe.profile import RuleName
 from rapidmoe.moe.recipes import RecipeName, ServedRecipe
@@ -287,7 +287,7 @@ def plan(
 ) -> None:
     """Show where a launch would put a model, whether it fits, and about how fast it would be."""
     report = plan_report.make_report(model or sources.default_model(), recipe, refine, hardware)
-    click.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else plan_report.as_text(report))
+    click.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else plan_text.as_text(report))
 
 
 @rapidmoe.command("bench")

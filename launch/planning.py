@@ -1,30 +1,34 @@
-"""From flags to a plan, for `rapidmoe plan` and the launcher alike, and what to change if it does not fit."""
+"""Turns flags into a plan, for `rapidmoe plan` and the launcher alike, and finds what to change if it does not fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from msgspec import structs
 
 from rapidmoe.coordinator.planner.footprint import Footprint
-from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan
+from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
+from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.launch.hardware.topology import allowed_nodes, choose_devices, discover, read_topology
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
 from rapidmoe.protocols.topology import Node, Topology
 from rapidmoe.store.model_store import ModelSpec
 
-_MOST_GPUS = 16
+_MAX_SUGGESTED_GPUS = 16
+_FIRST_IMAGINED_GPU = 4096  # No real GPU has so high an index.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware(PlanOptions):
-    """What the user asked of the host."""
+    """Adds to the planner's options the flags that choose the host and its devices."""
 
     topology: str | None = None
     gpus: int | None = None
     devices: Sequence[str] | None = None
 
     def host(self) -> Topology:
+        """Reads the topology that was named, or else discovers this host's."""
         return read_topology(self.topology) if self.topology else discover()
 
     def pinnable_nodes(self) -> Sequence[Node]:
@@ -32,60 +36,104 @@ class Hardware(PlanOptions):
         return self.host().nodes if self.topology else allowed_nodes()
 
 
-def plan_for(spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
-    devices, cpu_workers = choose_devices(host, hardware.gpus, hardware.devices)
+def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInputs:
+    """Chooses the devices and measures the model. GPUs that would get no layer are left out, unless asked for."""
+    devices, wants_cpu_workers = choose_devices(host, hardware.gpus, hardware.devices)
     if hardware.gpus is None and hardware.devices is None:
         devices = devices[: spec.config.layers]
-    return make_plan(Footprint.of(spec, hardware.kv_bits), host, devices, hardware, cpu_workers)
+    return PlanInputs(
+        model=Footprint.of(spec, hardware.kv_bits),
+        topology=host,
+        devices=devices,
+        options=hardware,
+        wants_cpu_workers=wants_cpu_workers,
+    )
+
+
+def plan_for(spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
+    """Returns the plan, whether it fits or not."""
+    return make_plan(plan_inputs(spec, hardware, host))
 
 
 def launchable_plan(spec: ModelSpec, hardware: Hardware) -> Plan:
-    plan = plan_for(spec, hardware, host := hardware.host())
+    """Returns the plan if it fits. Otherwise it raises an error that lists the shortages and the remedies."""
+    host = hardware.host()
+    plan = plan_for(spec, hardware, host)
     if plan.shortages:
-        changes = "".join(f"\n- {change}" for change in remedies(spec, hardware, host, plan))
-        raise RapidMoEError(f"The model does not fit: {'; '.join(plan.shortages)}.{changes}")
+        advice = "".join(f"\n- {remedy}" for remedy in remedies(spec, hardware, host, plan))
+        raise RapidMoEError(f"The model does not fit: {'; '.join(plan.shortages)}.{advice}")
     return plan
 
 
+class _Change(NamedTuple):
+    """Describes a change that may make a model fit, with the flags and the model that it leads to."""
+
+    advice: str
+    hardware: Hardware
+    spec: ModelSpec | None = None  # None leaves the model as it is.
+
+
 def remedies(spec: ModelSpec, hardware: Hardware, host: Topology, plan: Plan) -> list[str]:
-    """Changes that each make it fit, as found by planning them. Flags come before purchases."""
+    """Returns changes that each make the model fit, as found by planning them. Flags come before purchases."""
+    found = []
+    for change in _changes_to_try(spec, hardware, plan):
+        changed_plan = plan_for(change.spec or spec, change.hardware, host)
+        if not changed_plan.shortages:
+            found.append(_as_remedy(change.advice, changed_plan))
+    used_gpus = sum(worker.device != "cpu" for worker in plan.gpu_workers)
+    if purchase := _more_hardware(spec, hardware, host, used_gpus):
+        found.append(purchase)
+    return found or ["Choose a smaller model."]
 
-    def attempt(change: str, hardware: Hardware, spec: ModelSpec = spec, host: Topology = host) -> list[str]:
-        tried = plan_for(spec, hardware, host)
-        return [] if tried.shortages else [f"{change}: then it fits, with {tried.context:,} tokens of context."]
 
-    found, cards = [], [share for share in plan.gpu_workers if share.device != "cpu"]
+def _as_remedy(advice: str, plan: Plan) -> str:
+    return f"{advice}: then it fits, with {plan.context:,} tokens of context."
+
+
+def _changes_to_try(spec: ModelSpec, hardware: Hardware, plan: Plan) -> Iterator[_Change]:
+    """Yields the changes of flags that might save memory where the plan lacks it."""
     if 0 < plan.longest_context < plan.context:
-        found += attempt(f"Give --context {plan.longest_context}", replace(hardware, context=plan.longest_context))
+        yield _Change(f"Give --context {plan.longest_context}", replace(hardware, context=plan.longest_context))
     if hardware.numa in ("local", "spread"):
-        found += attempt("Give --numa auto", replace(hardware, numa="auto"))
+        yield _Change("Give --numa auto", replace(hardware, numa="auto"))
     if hardware.expert_cache is not None:
-        found += attempt("Leave out --expert-cache", replace(hardware, expert_cache=None))
+        yield _Change("Leave out --expert-cache", replace(hardware, expert_cache=None))
     if plan.transfers.chunk_rows:
-        found += attempt("Give --stream-prefill off", replace(hardware, stream_prefill="off"))
+        yield _Change("Give --stream-prefill off", replace(hardware, stream_prefill="off"))
     if hardware.kv_bits == 16 and hardware.context:
-        found += attempt("Give --kv-bits 8", replace(hardware, kv_bits=8))
+        yield _Change("Give --kv-bits 8", replace(hardware, kv_bits=8))
     if spec.recipe != "neuron":
-        found += attempt("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, "neuron"))
-    if roomy := [share.device for share in cards if share.needed_bytes <= share.free_bytes]:
-        found += attempt(f"Give --devices {','.join(roomy)}", replace(hardware, gpus=None, devices=roomy))
-    if cards:
-        found += attempt("Give --gpus 0, to run on the CPU alone", replace(hardware, gpus=0, devices=None))
-    return found + _more_hardware(spec, hardware, host, len(cards)) or ["Choose a smaller model."]
+        yield _Change("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, "neuron"))
+    on_gpus = [worker for worker in plan.gpu_workers if worker.device != "cpu"]
+    if with_room := [worker.device for worker in on_gpus if worker.memory.fits]:
+        yield _Change(f"Give --devices {','.join(with_room)}", replace(hardware, gpus=None, devices=with_room))
+    if on_gpus:
+        yield _Change("Give --gpus 0, to run on the CPU alone", replace(hardware, gpus=0, devices=None))
 
 
-def _more_hardware(spec: ModelSpec, hardware: Hardware, host: Topology, used: int) -> list[str]:
-    """The fewest GPUs that would do, with the host memory that they lack."""
-    largest = max(host.devices, key=lambda device: device.free_bytes or 0) if used else None
-    for count in range(used, min(_MOST_GPUS, spec.config.layers) + 1 if used else 1):
-        added = [structs.replace(largest, name=f"cuda:{4096 + n}") for n in range(count - used)] if largest else []
-        more = replace(hardware, gpus=count, devices=None) if added else hardware
-        tried = plan_for(spec, more, bigger := structs.replace(host, devices=(*host.devices, *added)))
-        if (lacking := tried.host_bytes - host.free_bytes) > 0:
-            tried = plan_for(spec, more, structs.replace(bigger, free_bytes=tried.host_bytes))
-        gpus = f"give --gpus {count}" if count <= len(host.devices) else f"have {count} such GPUs"
-        changes = [gpus] * bool(added) + [f"free or add {gib(lacking)} of host memory"] * (lacking > 0)
-        if changes and not tried.shortages:
-            text = ", and ".join(changes)
-            return [f"{text[0].upper()}{text[1:]}: then it fits, with {tried.context:,} tokens of context."]
-    return []
+def _more_hardware(spec: ModelSpec, hardware: Hardware, host: Topology, used_gpus: int) -> str | None:
+    """Suggests the fewest GPUs that would do, and the host memory that they would lack. It adds none to a CPU plan."""
+    max_gpus = min(_MAX_SUGGESTED_GPUS, spec.config.layers) if used_gpus else 0
+    for gpus in range(used_gpus, max_gpus + 1):
+        steps = []
+        new_hardware = hardware
+        new_host = host
+        if gpus > used_gpus:
+            steps.append(f"give --gpus {gpus}" if gpus <= len(host.devices) else f"have {gpus} such GPUs")
+            new_hardware = replace(hardware, gpus=gpus, devices=None)
+            new_host = _with_more_gpus(host, gpus - used_gpus)
+        plan = plan_for(spec, new_hardware, new_host)
+        if plan.host_bytes > host.free_bytes:
+            steps.append(f"free or add {gib(plan.host_bytes - host.free_bytes)} of host memory")
+            plan = plan_for(spec, new_hardware, structs.replace(new_host, free_bytes=plan.host_bytes))
+        if steps and not plan.shortages:
+            advice = ", and ".join(steps)
+            return _as_remedy(advice[0].upper() + advice[1:], plan)
+    return None
+
+
+def _with_more_gpus(host: Topology, count: int) -> Topology:
+    """Returns the host as it would be with so many more copies of its largest GPU."""
+    largest = max(host.devices, key=lambda device: device.free_bytes or 0)
+    copies = [structs.replace(largest, name=f"cuda:{_FIRST_IMAGINED_GPU + n}") for n in range(count)]
+    return structs.replace(host, devices=(*host.devices, *copies))

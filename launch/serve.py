@@ -139,7 +139,7 @@ def _refine(model: ModelStore, asked: float | None) -> float:
 
 def _check_rule(model: ModelStore, plan: Plan) -> None:
     by_neuron = model.spec.recipe == "neuron"
-    if model.profile().rule == "averaged" and by_neuron and any(gpu.partial for gpu in plan.gpu_workers):
+    if model.profile().rule == "averaged" and by_neuron and any(gpu.partial_layers for gpu in plan.gpu_workers):
         raise RapidMoEError(
             f"{model.path} was calibrated with --rule averaged, which needs every neuron's score and so every base on "
             "its device. Run `rapidmoe calibrate` again without that flag, or make room: see `rapidmoe plan`."
@@ -193,7 +193,11 @@ def _announce(plan: Plan, refine: float, kernels: str) -> None:
 
     for index, gpu in enumerate(plan.gpu_workers):
         layers = f"layers {gpu.layers[0]}-{gpu.layers[-1]}" + (" and their residuals" if gpu.residual_bytes else "")
-        layers += f" with {100 * gpu.cached_bytes // gpu.base_bytes}% of their bases" if gpu.partial else ""
+        layers += (
+            f" with {100 * gpu.memory.cached_bytes // gpu.memory.base_bytes}% of their bases"
+            if gpu.partial_layers
+            else ""
+        )
         log.info(
             "GPU worker %d (%s): %s, %s, %s", index, gpu.device, layers, gib(gpu.weight_bytes), where(gpu.affinity)
         )

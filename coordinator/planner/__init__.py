@@ -1,1 +1,1 @@
-"""Decides which process holds which layers. It works on integers, and loads no weights."""
+"""Makes the plan from a model's sizes and a host's topology. `make_plan.py` lists the steps."""

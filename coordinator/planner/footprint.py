@@ -1,7 +1,8 @@
-"""What a model takes of each kind of memory, from its outline alone."""
+"""Works out what a model takes of each kind of memory, from its spec alone."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rapidmoe.layers.config import Latent, ModelConfig
 from rapidmoe.protocols.plan import STEP_ROWS, KvBits
@@ -9,92 +10,162 @@ from rapidmoe.store import layout
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, expert_bytes
 
-_GROUP_BYTES = 128 << 20  # long enough on the link to hide a group's launches
+_GROUP_BYTES = 128 << 20  # A streamed group of this size is on the link long enough to hide its kernels' launches.
 _SPARE_BYTES = 256 << 20
 _STAGING_BYTES = 32 << 20
+_FLOAT_BYTES = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """The sequences are by layer. Weights and pages are exact."""
+    """Holds a model's sizes, which are all that the planner knows of it. Each sequence has one entry for each layer.
 
-    other_bytes: Sequence[int]  # all but the routed experts; the last layer's include the head
-    base_bytes: Sequence[int]  # of one expert; 0 in a dense layer
-    formats: Sequence[Hashable]  # of the bases
-    residual_bytes: int  # of one expert
+    Attributes:
+        other_bytes: All of a layer's weights but the routed experts. The last layer's include the head.
+        base_bytes: One expert's base, or 0 in a dense layer.
+        formats: The format of a layer's bases. Layers of one format share a pool in the expert cache.
+        page_bytes: One KV page, or 0 in a layer without pages.
+        state_bytes: One slot of recurrent state, or 0 in a layer without any.
+        residual_bytes: One expert's residual.
+        experts: The number of routed experts in an MoE layer.
+        expert_width: The number of neurons in each.
+        slice_neurons: A NUMA node's slice of an expert starts at a multiple of this.
+        max_positions: The longest context that the model was made for.
+        embedding_bytes: The embedding, which stays on the host.
+        row_bytes: One token's hidden state.
+        step_bytes: The temporaries of a full step. This alone is an estimate.
+        mailbox_bytes: A mailbox with one slice and no staging trays.
+    """
+
+    other_bytes: Sequence[int]
+    base_bytes: Sequence[int]
+    formats: Sequence[Hashable]
+    page_bytes: Sequence[int]
+    state_bytes: Sequence[int]
+    residual_bytes: int
     experts: int
-    width: int
-    slice_neurons: int  # a slice starts at a multiple of this
-    page_bytes: Sequence[int]  # of one KV page; 0 in a layer without pages
-    state_bytes: Sequence[int]  # of one slot of recurrent state; 0 in a layer without any
+    expert_width: int
+    slice_neurons: int
     max_positions: int
-    embedding_bytes: int = 0  # on the host
-    row_bytes: int = 0  # of a hidden state
-    step_bytes: int = 0  # an estimate of a full step's temporaries
-    mailbox_bytes: int = 0  # with one slice, and no staging
+    embedding_bytes: int = 0
+    row_bytes: int = 0
+    step_bytes: int = 0
+    mailbox_bytes: int = 0
 
     @classmethod
     def of(cls, spec: ModelSpec, kv_bits: KvBits = 16) -> "Footprint":
-        config, recipe, kinds = spec
-        embedding, dense = layout.total_bytes(layout.embedding_slots(config)), [0] * config.dense_layers
-        other = [layout.total_bytes(layout.layer_slots(config, layer)) for layer in range(config.layers)]
-        other[-1] += layout.total_bytes(layout.head_slots(config)) + embedding * config.tied_head
-        if recipe == "exact":
-            bases, residual = [expert_bytes(BlockFormat(config.expert_width, config.hidden, k)) for k in kinds], 0
-        else:
-            on_device, on_host = layout.split_slots(config, recipe)
-            base, beside, residual = (
-                layout.total_bytes(
-                    {name: slot for name, slot in (on_device | on_host).items() if name.startswith(part)}
-                )
-                for part in ("base.", "experts.", "residual.")
-            )
-            other = [size + beside * (layer in config.moe_layers) for layer, size in enumerate(other)]
-            bases, residual = [base // config.experts] * len(config.moe_layers), residual // config.experts
+        """Measures a model that need not have been downloaded or converted."""
+        config = spec.config
+        experts = _expert_sizes(spec)
+        embedding_bytes = layout.total_bytes(layout.embedding_slots(config))
+        other_bytes = [layout.total_bytes(layout.layer_slots(config, layer)) for layer in range(config.layers)]
+        for layer in config.moe_layers:
+            other_bytes[layer] += experts.common_bytes
+        other_bytes[-1] += layout.total_bytes(layout.head_slots(config))
+        if config.tied_head:
+            other_bytes[-1] += embedding_bytes
+        dense_layers = [0] * config.dense_layers
         return cls(
-            other_bytes=other,
-            base_bytes=dense + bases,
-            formats=[*dense, *(kinds or bases)],
-            residual_bytes=residual,
-            experts=config.experts,
-            width=config.expert_width,
-            slice_neurons=32 if recipe == "neuron" else BLOCK_WEIGHTS,
+            other_bytes=other_bytes,
+            base_bytes=[*dense_layers, *experts.base_bytes],
+            formats=[*dense_layers, *experts.formats],
             page_bytes=[config.page_bytes(kv_bits)] * config.layers,
             state_bytes=[0] * config.layers,
+            residual_bytes=experts.residual_bytes,
+            experts=config.experts,
+            expert_width=config.expert_width,
+            slice_neurons=32 if spec.recipe == "neuron" else BLOCK_WEIGHTS,
             max_positions=config.max_positions,
-            embedding_bytes=embedding,
-            row_bytes=4 * config.hidden,
-            step_bytes=4 * STEP_ROWS * _floats_a_row(config),
+            embedding_bytes=embedding_bytes,
+            row_bytes=_FLOAT_BYTES * config.hidden,
+            step_bytes=_FLOAT_BYTES * STEP_ROWS * _scratch_floats_per_row(config),
             mailbox_bytes=config.mailbox_shape(STEP_ROWS).bytes,
         )
 
-    def routed(self, layers: Sequence[int]) -> list[int]:
+    @property
+    def layers(self) -> range:
+        return range(len(self.other_bytes))
+
+    def moe_layers(self, layers: Iterable[int]) -> list[int]:
+        """Returns those of the layers that have routed experts."""
         return [layer for layer in layers if self.base_bytes[layer]]
 
-    def all_bases(self, layers: Sequence[int]) -> int:
+    def total_other_bytes(self, layers: Iterable[int]) -> int:
+        return sum(self.other_bytes[layer] for layer in layers)
+
+    def total_base_bytes(self, layers: Iterable[int]) -> int:
+        """Returns the size of the bases of all experts in these layers."""
         return self.experts * sum(self.base_bytes[layer] for layer in layers)
 
-    def all_residuals(self, layers: Sequence[int]) -> int:
-        return self.experts * self.residual_bytes * len(self.routed(layers))
+    def total_residual_bytes(self, layers: Iterable[int]) -> int:
+        """Returns the size of the residuals of all experts in these layers."""
+        return self.experts * self.residual_bytes * len(self.moe_layers(layers))
+
+    def total_page_bytes(self, layers: Iterable[int]) -> int:
+        """Returns what one page of the KV pool takes in these layers together."""
+        return sum(self.page_bytes[layer] for layer in layers)
+
+    def total_state_bytes(self, layers: Iterable[int]) -> int:
+        """Returns what one slot of recurrent state takes in these layers together."""
+        return sum(self.state_bytes[layer] for layer in layers)
 
     @property
-    def group(self) -> int:
-        """The experts in each buffer of streaming."""
-        return max(min(_GROUP_BYTES // (max(self.base_bytes) + self.residual_bytes), self.experts // 4), 1)
+    def file_bytes(self) -> int:
+        """Returns about how much of the page cache the model's files fill while it loads."""
+        expert_weight_bytes = self.total_base_bytes(self.layers) + self.total_residual_bytes(self.layers)
+        return self.total_other_bytes(self.layers) + expert_weight_bytes
+
+    @property
+    def group_experts(self) -> int:
+        """Returns the number of experts in each buffer of streamed prefill, which is at most a quarter of a layer."""
+        whole_expert_bytes = max(self.base_bytes) + self.residual_bytes
+        return max(min(_GROUP_BYTES // whole_expert_bytes, self.experts // 4), 1)
 
     @property
     def spare_slots(self) -> int:
-        """For a layer's copies, or for both buffers of streaming."""
-        return max(min(_SPARE_BYTES // max(self.base_bytes), -(-self.experts // 2)), 2 * self.group)
+        """Returns the number of spare slots in a pool. They take a layer's copies, or both buffers of streaming."""
+        half_a_layer = -(-self.experts // 2)
+        for_copies = min(_SPARE_BYTES // max(self.base_bytes), half_a_layer)
+        return max(for_copies, 2 * self.group_experts)
 
     @property
     def staging_bytes(self) -> int:
-        largest = max(*self.base_bytes, self.residual_bytes)
-        return largest * max(min(_STAGING_BYTES // largest, self.group), 1)
+        """Returns the size of a staging tray, which holds a whole number of the largest base or residual."""
+        largest_bytes = max(*self.base_bytes, self.residual_bytes)
+        return largest_bytes * max(min(_STAGING_BYTES // largest_bytes, self.group_experts), 1)
 
 
-def _floats_a_row(config: ModelConfig) -> int:
-    """Attention's temporaries are gone before the experts' are made."""
+class _ExpertSizes(NamedTuple):
+    """Holds the sizes of the routed experts. Each sequence has one entry for each MoE layer."""
+
+    base_bytes: Sequence[int]
+    formats: Sequence[Hashable]
+    residual_bytes: int
+    common_bytes: int  # A layer keeps this much on its device for all of its experts, however many are cached.
+
+
+def _expert_sizes(spec: ModelSpec) -> _ExpertSizes:
+    config = spec.config
+    if spec.recipe == "exact":
+        base_bytes = [expert_bytes(BlockFormat(config.expert_width, config.hidden, kind)) for kind in spec.kinds]
+        return _ExpertSizes(base_bytes=base_bytes, formats=spec.kinds, residual_bytes=0, common_bytes=0)
+    on_device, on_host = layout.split_slots(config, spec.recipe)
+    tensors = on_device | on_host
+
+    def bytes_under(prefix: str) -> int:
+        return layout.total_bytes({name: tensor for name, tensor in tensors.items() if name.startswith(prefix)})
+
+    base_bytes = [bytes_under("base.") // config.experts] * len(config.moe_layers)
+    return _ExpertSizes(
+        base_bytes=base_bytes,
+        formats=base_bytes,
+        residual_bytes=bytes_under("residual.") // config.experts,
+        common_bytes=bytes_under("experts."),
+    )
+
+
+def _scratch_floats_per_row(config: ModelConfig) -> int:
+    """Estimates one row's temporaries. Attention's are gone before the experts' are made, so only the larger count."""
     shape = config.attention
     if isinstance(shape, Latent):
         attention = config.heads * (shape.nope_dim + 2 * shape.rope_dim + 2 * shape.kv_rank + shape.value_dim)

@@ -1,263 +1,179 @@
-"""Makes the plan from a model's sizes and a host's topology. Plain functions over integers."""
+"""Places the layers on the devices, and gives each device as many of their bases as it has room for."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from itertools import accumulate, pairwise
-from typing import Literal, NamedTuple
 
-from msgspec import structs
+from rapidmoe.coordinator.planner.inputs import NumaMode, PlanInputs
+from rapidmoe.coordinator.planner.partition import partition_layers
+from rapidmoe.coordinator.planner.pools import PoolSizes
+from rapidmoe.coordinator.planner.residency import cached_bytes, choose_partial_layers, spare_slot_bytes
+from rapidmoe.protocols.plan import CHUNK_ROWS, STEP_ROWS, DeviceMemory
+from rapidmoe.protocols.topology import DeviceInfo
 
-from rapidmoe.coordinator.planner.footprint import Footprint
-from rapidmoe.coordinator.planner.numa import Division, NumaMode, divide, seats
-from rapidmoe.coordinator.planner.residency import cached_bytes, share_out, spare_bytes
-from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import (
-    PAGE_TOKENS,
-    SPARE_PAGES,
-    STEP_ROWS,
-    CpuAffinity,
-    CpuShare,
-    Eviction,
-    GpuShare,
-    KvBits,
-    Plan,
-    Transfers,
-    gib,
-    pages_for,
-)
-from rapidmoe.protocols.topology import DeviceInfo, Topology
+# The safety margins of a GPU: one for the CUDA context, its kernels and the graphs, and one for the allocator's
+# rounding and gaps, which is a fraction of the free memory up to a limit.
+_CUDA_CONTEXT_BYTES = 640 << 20
+_FRAGMENTATION_FRACTION = 0.03
+_MAX_FRAGMENTATION_BYTES = 768 << 20
 
-DEFAULT_CONTEXT = 32768
-CHUNK_ROWS = 8192
-_LEAST_SHARE = 0.75  # of its bases, that a partly resident layer keeps while others are whole
-_CUDA_BYTES = 640 << 20  # allowed for a CUDA context, its kernels and the graphs
-_GAPS_SHARE, _MOST_GAPS_BYTES = 0.03, 768 << 20  # of a GPU's free memory, left for its allocator's rounding and gaps
-_WORKER_BYTES, _CUDA_WORKER_BYTES = 256 << 20, 1 << 30  # of the host's memory, for a GPU worker's Python and torch
-MIN_STATE_SLOTS = 3
-_UNSEATED = CpuAffinity(None, (), False)
+_CHUNK_COPIES = 3  # A streamed step holds its hidden states this many times over.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryStrategy:
+    """Describes one way to spend memory.
+
+    Attributes:
+        may_stream: Devices keep buffers for streamed prefill, if there is anything to stream.
+        min_cached_fraction: A partly resident layer keeps this much of its bases while other layers are whole. With 0,
+            the fewest layers are partial, and so the host holds the fewest bases.
+    """
+
+    may_stream: bool
+    min_cached_fraction: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePlacement:
+    """Says what one device holds. `partial_layers` maps a layer to the number of its bases that are cached."""
+
+    device: DeviceInfo
+    layers: range
+    partial_layers: dict[int, int]
+    memory: DeviceMemory
+
+    @property
+    def host_bytes(self) -> int:
+        """Returns the host memory that the device itself takes."""
+        return self.memory.needed_bytes if self.device.uses_host_memory else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Says what every device holds. `chunk_rows` is the most in a streamed step, or 0 if nothing is streamed."""
+
+    devices: list[DevicePlacement]
+    pools: PoolSizes
+    chunk_rows: int
+
+    @property
+    def has_misses(self) -> bool:
+        return any(placed.partial_layers for placed in self.devices)
+
+    @property
+    def copies_weights(self) -> bool:
+        """Tells whether weights travel from the host to a device while it serves."""
+        return self.chunk_rows > 0 or self.has_misses
+
+    @property
+    def overflow_bytes(self) -> int:
+        """Returns the most that any device lacks."""
+        return max(max(placed.memory.needed_bytes - placed.memory.free_bytes, 0) for placed in self.devices)
+
+
+def place_layers(
+    inputs: PlanInputs, *, context: int, pools: PoolSizes, strategy: MemoryStrategy, numa: NumaMode
+) -> Placement:
+    """Places the layers, and keeps buffers for streamed prefill if the strategy allows it and they would be used."""
+    placer = _Placer(inputs, pools, strategy.min_cached_fraction, _fixed_cached_fraction(inputs, numa))
+    unstreamed = placer.place(chunk_rows=0)
+    has_weights_to_stream = inputs.model.residual_bytes > 0 or unstreamed.has_misses
+    has_prompts_to_stream = context > STEP_ROWS or inputs.options.stream_prefill is not None
+    if strategy.may_stream and has_weights_to_stream and has_prompts_to_stream:
+        return placer.place(chunk_rows=min(CHUNK_ROWS, context))
+    return unstreamed
+
+
+def _fixed_cached_fraction(inputs: PlanInputs, numa: NumaMode) -> float:
+    """Returns the fraction of its bases that a device caches if that does not follow from its own free memory."""
+    if inputs.options.expert_cache is not None:
+        return inputs.options.expert_cache
+    # Under `spread`, a device in the host's memory leaves its bases to the nodes, so that all of them work on those.
+    if numa == "spread" and len(inputs.topology.nodes_with_cpus) > 1:
+        return 0.0
+    return 1.0
 
 
 @dataclass(frozen=True)
-class PlanOptions:
-    numa: NumaMode = "auto"
-    threads: int | None = None
-    context: int | None = None
-    expert_cache: float | None = None
-    eviction: Eviction = "frequency"
-    stream_prefill: int | Literal["auto", "off"] | None = None
-    kv_bits: KvBits = 16
+class _Placer:
+    """Holds the choices that all devices of one placement have in common."""
 
+    inputs: PlanInputs
+    pools: PoolSizes
+    min_cached_fraction: float
+    fixed_cached_fraction: float
 
-class MemoryStrategy(NamedTuple):
-    """Of spending memory."""
+    def place(self, chunk_rows: int) -> Placement:
+        """Divides the layers by all that they take or, if that leaves a device short, by all but their bases."""
+        model = self.inputs.model
+        without_bases = tuple(self._bytes_without_bases(range(layer, layer + 1)) for layer in model.layers)
+        with_bases = tuple(without_bases[layer] + model.total_base_bytes([layer]) for layer in model.layers)
+        placement = self._place_by(with_bases, chunk_rows)
+        if placement.overflow_bytes == 0:
+            return placement
+        alternative = self._place_by(without_bases, chunk_rows)
+        return alternative if alternative.overflow_bytes < placement.overflow_bytes else placement
 
-    streams: bool
-    least_share: float
-
-
-@lru_cache(maxsize=256)
-def partition(costs: tuple[int, ...], capacities: tuple[int, ...]) -> list[range]:
-    """Consecutive, non-empty runs of layers, one a device, that leave the fullest device as empty as can be."""
-    totals = [0, *accumulate(costs)]
-
-    @cache
-    def best(device: int, first: int) -> tuple[list[float], list[int]]:
-        """How full the devices from here on are, fullest first, and where each one's run ends."""
-        later = len(capacities) - 1 - device
-        options = []
-        for end in range(first + 1, len(costs) - later + 1) if later else [len(costs)]:
-            loads, ends = best(device + 1, end) if later else ([], [])
-            load = (totals[end] - totals[first]) / max(capacities[device], 1)
-            options.append((sorted([load, *loads], reverse=True), [end, *ends]))
-        return min(options)
-
-    return [range(first, end) for first, end in pairwise([0, *best(0, 0)[1]])]
-
-
-def make_plan(
-    model: Footprint, topology: Topology, devices: Sequence[DeviceInfo], wishes: PlanOptions, cpu_workers: bool = True
-) -> Plan:
-    """Without `cpu_workers`, each GPU worker refines for itself if it can. What does not fit has `shortages`."""
-    if len(devices) > len(model.other_bytes):
-        raise RapidMoEError(f"The model's {len(model.other_bytes)} layers cannot occupy {len(devices)} devices.")
-    if wishes.context is not None and wishes.context > model.max_positions:
-        raise RapidMoEError(
-            f"--context is {wishes.context}, but the model was made for at most {model.max_positions} tokens."
+    def _place_by(self, layer_bytes: tuple[int, ...], chunk_rows: int) -> Placement:
+        devices = self.inputs.devices
+        capacities = tuple(self._capacity_bytes(device, chunk_rows) for device in devices)
+        ranges = partition_layers(layer_bytes, capacities)
+        return Placement(
+            devices=[self._fill(device, layers, chunk_rows) for device, layers in zip(devices, ranges, strict=True)],
+            pools=self.pools,
+            chunk_rows=chunk_rows,
         )
-    planner, asked = _Planner(model, topology, devices, wishes, cpu_workers), wishes.stream_prefill
-    streaming = [asked != "off"] if asked is not None else [True, False] if all(planner.on_gpu) else [False]
-    ways = [MemoryStrategy(streams, least_share) for streams in streaming for least_share in (_LEAST_SHARE, 0)]
 
-    def overflows(pages: int) -> bool:
-        return bool(planner.plan(min(pages * PAGE_TOKENS, model.max_positions), ways[-1]).shortages)
-
-    most_pages = bisect_left(range(1, pages_for(model.max_positions) + 1), True, key=overflows)
-    longest = min(most_pages * PAGE_TOKENS, model.max_positions)
-    context = wishes.context or min(DEFAULT_CONTEXT, longest or model.max_positions)
-    plans = [planner.plan(context, way) for way in ways]
-    fitting = [plan for plan in plans if not plan.shortages] or plans[-1:]
-    # Streaming is not worth a miss in a plan that would have none.
-    plan = min(fitting, key=lambda plan: any(gpu.partial for gpu in plan.gpu_workers))
-    return structs.replace(plan, longest_context=longest)
-
-
-class _Planner:
-    def __init__(
-        self,
-        model: Footprint,
-        topology: Topology,
-        devices: Sequence[DeviceInfo],
-        wishes: PlanOptions,
-        cpu_workers: bool,
-    ) -> None:
-        self._model, self._topology, self._devices, self._wishes = model, topology, devices, wishes
-        self._cpu_workers = cpu_workers
-        self.on_gpu = [device.name != "cpu" for device in devices]
-        self._state_slots = MIN_STATE_SLOTS if any(model.state_bytes) else 0
-        self._layers = range(len(model.other_bytes))
-        workers = (model.mailbox_bytes + (_CUDA_WORKER_BYTES if cuda else _WORKER_BYTES) for cuda in self.on_gpu)
-        self._host_bytes = model.all_residuals(self._layers) + model.embedding_bytes + sum(workers)
-        sharing = sum(device.free_bytes is None for device in devices)
-        left = max(topology.free_bytes - self._host_bytes, 0)
-        self._free = [device.free_bytes or left // sharing for device in devices]
-
-    def plan(self, context: int, way: MemoryStrategy) -> Plan:
-        """In the first NUMA mode that can work."""
-        nodes = [node.id for node in self._topology.nodes if node.cpus and node.memory_bytes]
-        idle = [node for node in nodes if len(nodes) > 1 and all(device.node != node for device in self._devices)]
-        modes: list[NumaMode] = ["spread", "local", "off"] if idle else ["local", "spread", "off"]
-        reasons = [f"node {idle[0]} has no GPU"] if idle else []
-        for mode in modes if self._wishes.numa == "auto" else [self._wishes.numa]:
-            plan, lack = self._in_mode(context, way, mode)
-            if self._wishes.numa != "auto":
-                shortage = (f"--numa {mode} cannot work, as {lack}",) if lack else ()
-                return structs.replace(plan, numa=f"{mode}, as asked", shortages=plan.shortages + shortage)
-            if mode == "spread" and not lack and plan.slices == 1 and idle:
-                lack = "its experts are too narrow to divide"
-            if not lack:
-                break
-            reasons = list(dict.fromkeys([*(reasons if mode != modes[0] else []), lack]))
-        why = f", because {' and '.join(reasons)}" if reasons else ": each device's residuals are on its own node"
-        return structs.replace(plan, numa=mode + why)
-
-    def _in_mode(self, context: int, way: MemoryStrategy, mode: NumaMode) -> tuple[Plan, str | None]:
-        model, devices, topology = self._model, self._devices, self._topology
-        # Under `spread` even a device without memory of its own leaves its bases to the nodes, so all work on them.
-        shared = float(mode != "spread" or sum(bool(node.cpus) for node in topology.nodes) == 1)
-        gpus = self._gpu_shares(context, way._replace(streams=False), shared)
-        streams = way.streams and (model.residual_bytes > 0 or any(gpu.partial for gpu in gpus))
-        if streams := streams and (context > STEP_ROWS or self._wishes.stream_prefill is not None):
-            gpus = self._gpu_shares(context, way, shared)
-        stages = streams or any(gpu.partial for gpu in gpus)
-        own = [0 if device.free_bytes else gpu.needed_bytes for device, gpu in zip(devices, gpus, strict=True)]
-        held = [model.all_residuals(gpu.layers) + model.all_bases(list(gpu.partial)) for gpu in gpus]
-        division = divide(mode, model, topology, devices, own, held)
-        lack = division.lack
-        if lack:
-            division = divide("off", model, topology, devices, own, held)
-        gpus, cpus = self._seated(gpus, division, self._cpu_workers or stages or mode == "spread")
-
-        asked = self._wishes.stream_prefill
-        # Decode graphs are recorded for up to 8 rows however short the context is, and a page of rows holds them.
-        rows = min(STEP_ROWS, max(context, PAGE_TOKENS))
-        transfers = Transfers(
-            self._wishes.eviction,
-            model.spare_slots,
-            staging_bytes=model.staging_bytes if stages else 0,
-            group=model.group,
-            chunk_rows=min(CHUNK_ROWS, context) if streams else 0,
-            stream_from=asked if isinstance(asked, int) else None,
+    def _fill(self, device: DeviceInfo, layers: range, chunk_rows: int) -> DevicePlacement:
+        """Gives a device its layers, and as many of their bases as it has room for."""
+        model = self.inputs.model
+        partial_layers = choose_partial_layers(
+            model,
+            layers,
+            room_bytes=self._room_for_bases(device, layers, chunk_rows),
+            min_cached_fraction=self.min_cached_fraction,
         )
-        links = len(gpus) * (len(gpus) - 1) * max(rows, transfers.chunk_rows) * model.row_bytes
-        trays = 2 * transfers.staging_bytes + 2 * max(len(gpus[0].cpu_workers) - 1, 0) * rows * model.row_bytes
-        host_bytes = self._host_bytes + sum(own) + sum(cpu.base_bytes for cpu in cpus) + links + len(gpus) * trays
-        files = sum(model.other_bytes) + model.all_bases(self._layers) + model.all_residuals(self._layers)
-        return Plan(
-            *(tuple(gpus), tuple(cpus), context, pages_for(context), self._state_slots),
-            *(self._wishes.kv_bits, rows, transfers, mode, 0, host_bytes),
-            releases_files=host_bytes + files > topology.free_bytes,
-            shortages=self._shortages(gpus, host_bytes),
-        ), lack
+        memory = DeviceMemory(
+            base_bytes=model.total_base_bytes(layers),
+            cached_bytes=cached_bytes(model, layers, partial_layers),
+            other_bytes=model.total_other_bytes(layers),
+            kv_bytes=self.pools.kv_bytes(model, layers),
+            state_bytes=self.pools.state_bytes(model, layers),
+            slot_bytes=self._streaming_slot_bytes(chunk_rows) + spare_slot_bytes(model, partial_layers),
+            buffer_bytes=self._buffer_bytes(device, chunk_rows),
+            free_bytes=self.inputs.free_bytes_of(device),
+        )
+        return DevicePlacement(device=device, layers=layers, partial_layers=partial_layers, memory=memory)
 
-    def _gpu_shares(self, context: int, way: MemoryStrategy, shared_fraction: float) -> list[GpuShare]:
-        """Layers are divided by all that they take or, if that leaves a device short, by all but their bases."""
-        model = self._model
-        kv_bytes = [(pages_for(context) + SPARE_PAGES) * size for size in model.page_bytes]
-        state_bytes = [self._state_slots * size for size in model.state_bytes]
-        streamed = 2 * model.group * model.residual_bytes * way.streams
-        chunk = 3 * min(CHUNK_ROWS, context) * model.row_bytes * way.streams
-        buffers = [
-            model.step_bytes + chunk + (_CUDA_BYTES + min(int(_GAPS_SHARE * free), _MOST_GAPS_BYTES)) * cuda
-            for free, cuda in zip(self._free, self.on_gpu, strict=True)
-        ]
-        capacities = tuple(free - taken - streamed for free, taken in zip(self._free, buffers, strict=True))
+    def _room_for_bases(self, device: DeviceInfo, layers: range, chunk_rows: int) -> int:
+        model = self.inputs.model
+        base_bytes = model.total_base_bytes(layers)
+        if self.inputs.options.expert_cache is not None or device.uses_host_memory:
+            return int(base_bytes * self.fixed_cached_fraction)
+        room_bytes = self._capacity_bytes(device, chunk_rows) - self._bytes_without_bases(layers)
+        if room_bytes < base_bytes:  # The device needs an expert cache, whose spare slots take room too.
+            room_bytes -= spare_slot_bytes(model, model.moe_layers(layers))
+        return room_bytes
 
-        def share(index: int, run: range) -> GpuShare:
-            device, other = self._devices[index], sum(model.other_bytes[layer] for layer in run)
-            kv, state = sum(kv_bytes[layer] for layer in run), sum(state_bytes[layer] for layer in run)
-            bases, room = model.all_bases(run), capacities[index] - other - kv - state
-            if (fraction := self._wishes.expert_cache) is not None or not device.free_bytes:
-                room = int(bases * (shared_fraction if fraction is None else fraction))
-            elif room < bases:
-                room -= spare_bytes(model, model.routed(run))
-            partial = share_out(model, run, room, way.least_share)
-            return GpuShare(
-                *(device.name, tuple(run), partial, _UNSEATED, (), bases, cached_bytes(model, run, partial), other, 0),
-                *(kv, state, streamed + spare_bytes(model, list(partial)), buffers[index], self._free[index]),
-            )
+    def _bytes_without_bases(self, layers: range) -> int:
+        model = self.inputs.model
+        sequence_bytes = self.pools.kv_bytes(model, layers) + self.pools.state_bytes(model, layers)
+        return model.total_other_bytes(layers) + sequence_bytes
 
-        options = []
-        for counted in (model.experts, 0):
-            costs = tuple(
-                other + counted * base + kv + state
-                for other, base, kv, state in zip(
-                    model.other_bytes, model.base_bytes, kv_bytes, state_bytes, strict=True
-                )
-            )
-            options.append([share(index, run) for index, run in enumerate(partition(costs, capacities))])
-            if all(each.needed_bytes <= each.free_bytes for each in options[-1]):
-                break
-        return min(options, key=lambda shares: max(0, *(each.needed_bytes - each.free_bytes for each in shares)))
+    def _capacity_bytes(self, device: DeviceInfo, chunk_rows: int) -> int:
+        """Returns the memory that a device has for its layers."""
+        reserved_bytes = self._buffer_bytes(device, chunk_rows) + self._streaming_slot_bytes(chunk_rows)
+        return self.inputs.free_bytes_of(device) - reserved_bytes
 
-    def _seated(
-        self, gpus: list[GpuShare], division: Division, cpu_workers: bool
-    ) -> tuple[list[GpuShare], list[CpuShare]]:
-        model, holdings = self._model, division.holdings if cpu_workers else []
-        nodes = division.nodes + [holding.node for holding in holdings]
-        places = seats(self._topology, nodes, self.on_gpu + [False] * len(holdings), self._wishes.threads)
-        gpus = [
-            structs.replace(
-                gpu,
-                affinity=places[index],
-                cpu_workers=tuple(n for n, holding in enumerate(holdings) if index in holding.devices),
-                residual_bytes=0 if cpu_workers else model.all_residuals(gpu.layers),
-            )
-            for index, gpu in enumerate(gpus)
-        ]
-        cpus = []
-        for index, (_, served, neurons) in enumerate(holdings):
-            layers = model.routed([layer for n in served for layer in gpus[n].layers])
-            partial = [layer for n in served for layer in gpus[n].partial]
-            sizes = (
-                size * len(neurons) // model.width for size in (model.all_residuals(layers), model.all_bases(partial))
-            )
-            slice = gpus[served[0]].cpu_workers.index(index)
-            residuals, bases = sizes
-            span, affinity = (neurons.start, neurons.stop), places[len(gpus) + index]
-            cpus.append(CpuShare(tuple(layers), tuple(partial), slice, span, residuals, bases, affinity))
-        return gpus, cpus
+    def _buffer_bytes(self, device: DeviceInfo, chunk_rows: int) -> int:
+        """Estimates a step's temporaries, and adds a GPU's safety margins."""
+        model = self.inputs.model
+        total = model.step_bytes + _CHUNK_COPIES * chunk_rows * model.row_bytes
+        if device.is_gpu:
+            fragmentation_bytes = int(_FRAGMENTATION_FRACTION * self.inputs.free_bytes_of(device))
+            total += _CUDA_CONTEXT_BYTES + min(fragmentation_bytes, _MAX_FRAGMENTATION_BYTES)
+        return total
 
-    def _shortages(self, gpus: list[GpuShare], host_bytes: int) -> tuple[str, ...]:
-        """A device that shares the host's memory is not named beside the host."""
-        free = self._topology.free_bytes
-        of_host = [f"the host needs {gib(host_bytes)} and has {gib(free)} free"] if host_bytes > free else []
-        of_devices = [
-            f"device {index} ({gpu.device}) needs {gib(gpu.needed_bytes)}"
-            + " with no base cached" * (gpu.cached_bytes == 0 < gpu.base_bytes)
-            + f" and has {gib(gpu.free_bytes)}"
-            for index, (gpu, device) in enumerate(zip(gpus, self._devices, strict=True))
-            if gpu.needed_bytes > gpu.free_bytes and (device.free_bytes or not (of_host or gpu.partial))
-        ]
-        return (*of_devices, *of_host)
+    def _streaming_slot_bytes(self, chunk_rows: int) -> int:
+        """Returns the size of the two buffers through which residuals are streamed."""
+        model = self.inputs.model
+        return 2 * model.group_experts * model.residual_bytes if chunk_rows else 0

@@ -1,34 +1,53 @@
 """Decides how many of each layer's bases a device holds."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Mapping, Sequence
 
 from rapidmoe.coordinator.planner.footprint import Footprint
 
 
-def share_out(model: Footprint, layers: Sequence[int], room_bytes: int, least_share: float) -> dict[int, int]:
-    """The layers that are not wholly resident, and how many bases each has.
+def choose_partial_layers(
+    model: Footprint, layers: Sequence[int], *, room_bytes: int, min_cached_fraction: float
+) -> dict[int, int]:
+    """Maps each layer that cannot be wholly resident within `room_bytes` to the number of bases that it keeps.
 
-    Every such layer costs a hand-off and a copy of its bases on the host, but the more there are, the rarer the experts
-    that are left out. So they are the fewest that can each keep `least_share`, and else all.
+    Each such layer costs a hand-off to the CPU in every step, and a copy of its bases on the host. But the more layers
+    bear the shortfall, the rarer are the experts that each leaves out. So the last layers bear it, as few as can each
+    keep `min_cached_fraction` of their bases. If that is impossible, all layers bear it.
     """
-    layers = model.routed(layers)
-    if (lacking := model.all_bases(layers) - max(room_bytes, 0)) <= 0:
+    moe_layers = model.moe_layers(layers)
+    shortfall_bytes = model.total_base_bytes(moe_layers) - max(room_bytes, 0)
+    if shortfall_bytes <= 0:
         return {}
-    tails = (layers[first:] for first in reversed(range(len(layers))))
-    partial = next((tail for tail in tails if lacking <= (1 - least_share) * model.all_bases(tail)), layers)
-    sizes = [model.base_bytes[layer] for layer in partial]
-    room_bytes, used, counts = model.all_bases(partial) - lacking, 0, {}
-    for layer, size, so_far in zip(partial, sizes, accumulate(sizes), strict=True):
-        counts[layer] = min((room_bytes * so_far // sum(sizes) - used) // size, model.experts)
-        used += counts[layer] * size
-    return {layer: count for layer, count in counts.items() if count < model.experts}
+    for count in range(1, len(moe_layers) + 1):
+        last_layers = moe_layers[-count:]
+        if shortfall_bytes <= (1 - min_cached_fraction) * model.total_base_bytes(last_layers):
+            break
+    return _divide_room(model, last_layers, room_bytes=model.total_base_bytes(last_layers) - shortfall_bytes)
 
 
-def cached_bytes(model: Footprint, layers: Sequence[int], partial: dict[int, int]) -> int:
-    return sum(partial.get(layer, model.experts) * model.base_bytes[layer] for layer in layers)
+def _divide_room(model: Footprint, layers: Sequence[int], room_bytes: int) -> dict[int, int]:
+    """Gives each layer the same fraction of its bases. What one layer loses to rounding passes to the next."""
+    total_weight = sum(model.base_bytes[layer] for layer in layers)
+    weight_so_far = 0
+    used_bytes = 0
+    partial_layers = {}
+    for layer in layers:
+        base_bytes = model.base_bytes[layer]
+        weight_so_far += base_bytes
+        available_bytes = room_bytes * weight_so_far // total_weight - used_bytes
+        cached = min(available_bytes // base_bytes, model.experts)
+        used_bytes += cached * base_bytes
+        if cached < model.experts:
+            partial_layers[layer] = cached
+    return partial_layers
 
 
-def spare_bytes(model: Footprint, partial: Sequence[int]) -> int:
-    """Each format has a pool."""
-    return model.spare_slots * sum({model.formats[layer]: model.base_bytes[layer] for layer in partial}.values())
+def cached_bytes(model: Footprint, layers: Iterable[int], partial_layers: Mapping[int, int]) -> int:
+    """Returns the size of the bases that a device holds."""
+    return sum(partial_layers.get(layer, model.experts) * model.base_bytes[layer] for layer in layers)
+
+
+def spare_slot_bytes(model: Footprint, partial_layers: Iterable[int]) -> int:
+    """Returns the size of the expert cache's spare slots. Layers of one format share a pool, and so its spares."""
+    base_bytes_by_format = {model.formats[layer]: model.base_bytes[layer] for layer in partial_layers}
+    return model.spare_slots * sum(base_bytes_by_format.values())

@@ -1,4 +1,4 @@
-"""Estimates a plan's speed from the bytes that a step reads and the products that it computes (docs/planning.md)."""
+"""Estimates a plan's speed with a roofline model: the bytes that a step reads, and the products that it computes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,83 +7,155 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from rapidmoe.coordinator.planner.footprint import Footprint
-from rapidmoe.protocols.plan import CpuAffinity, Plan
+from rapidmoe.protocols.plan import CpuAffinity, GpuWorkerPlan, Plan
 from rapidmoe.protocols.topology import DeviceInfo, Topology
 from rapidmoe.store.model_store import ModelSpec
 
-# One core's, fitted to Granite on AVX2.
-_CORE_BYTES_PER_S, _CORE_UNPACKED_PER_S, _CORE_PRODUCTS_PER_S = 12.5e9, 30e9, 54e9
-# Assumed.
-_SHARE_OF_PEAK = 0.7
-_NODE_BYTES_PER_S, _GPU_BYTES_PER_S, _GPU_PRODUCTS_PER_S = 100e9, 900e9, 30e12
+# These are the rates of one core, fitted to measurements on AVX2 (docs/planning.md).
+_CORE_BYTES_PER_S = 12.5e9
+_CORE_UNPACKED_WEIGHTS_PER_S = 30e9
+_CORE_PRODUCTS_PER_S = 54e9
+
+# These are assumed. The peak bandwidths apply where the topology gives none.
+_FRACTION_OF_PEAK = 0.7
+_NODE_PEAK_BYTES_PER_S = 100e9
+_GPU_PEAK_BYTES_PER_S = 900e9
+_GPU_PRODUCTS_PER_S = 30e12
 _HAND_OFF_S = 30e-6
-_Q8_BYTES = 34 / 32
+
+_DENSE_BYTES_PER_WEIGHT = 34 / 32  # Dense matrices are taken to be Q8_0.
 
 
-class Speed(Struct, frozen=True):
+class Speed(Struct, frozen=True, kw_only=True):
+    """Holds an estimate.
+
+    Attributes:
+        limit: The resource that is busy for longest.
+        seconds: How long each resource is busy in a step. Some of those times overlap.
+    """
+
     tokens_per_s: float
-    limit: str  # the resource that takes the most time
-    seconds: dict[str, float]  # that each resource is busy in a step; some overlap
+    limit: str
+    seconds: dict[str, float]
 
 
-@dataclass(frozen=True)
-class _Engine:
+@dataclass(frozen=True, kw_only=True)
+class _Processor:
+    """Holds the rates of a GPU, or of a set of cores."""
+
     name: str
     bytes_per_s: float
     products_per_s: float
-    unpacked_per_s: float = float("inf")
+    unpacked_weights_per_s: float = float("inf")
 
-    def run(self, busy: dict[str, float], size_bytes: float, products: float, unpacked: float = 0) -> float:
-        reading, computing = (
-            size_bytes / self.bytes_per_s,
-            products / self.products_per_s + unpacked / self.unpacked_per_s,
+
+def estimate_speed(
+    spec: ModelSpec, plan: Plan, *, host: Topology, devices: Sequence[DeviceInfo], refine: float, rows: int
+) -> Speed:
+    """Estimates one step of `rows` tokens at a short context.
+
+    All experts are taken to be equally likely, and the CPU to compute every miss.
+    """
+    step = _StepTimer(spec, refine, rows)
+    total_s = 0.0
+    for worker, device in zip(plan.gpu_workers, devices, strict=True):
+        processor = _gpu(device) if device.is_gpu else _cores(host, [worker.affinity])
+        refiner_affinities = [plan.cpu_workers[index].affinity for index in worker.cpu_workers]
+        refiner = _cores(host, refiner_affinities or [worker.affinity])
+        for layer in worker.layers:
+            total_s += step.dense_seconds(layer, processor)
+            if layer in spec.config.moe_layers:
+                total_s += step.moe_seconds(layer, worker, processor=processor, refiner=refiner, overlaps=device.is_gpu)
+    busiest = max(step.busy_s, key=step.busy_s.__getitem__)
+    return Speed(tokens_per_s=rows / total_s, limit=busiest, seconds=dict(step.busy_s))
+
+
+class _StepTimer:
+    """Estimates the parts of one step, and adds up in `busy_s` how long each resource works on them."""
+
+    def __init__(self, spec: ModelSpec, refine: float, rows: int) -> None:
+        self._config = spec.config
+        self._model = Footprint.of(spec)
+        self._rows = rows
+        self._has_residuals = self._model.residual_bytes > 0
+        self._refine = refine if self._has_residuals else 0
+        self.busy_s: defaultdict[str, float] = defaultdict(float)
+
+        # This fraction of the work on the bases neither waits for the CPU nor makes the CPU wait.
+        refined_fraction = self._refine / self._config.top_k
+        if spec.recipe == "paper":
+            self._independent_fraction = 1 - 2 / 3 * refined_fraction
+        else:
+            self._independent_fraction = (1 - refined_fraction) / 3
+
+    def dense_seconds(self, layer: int, processor: _Processor) -> float:
+        """Returns the time for all of a layer but its routed experts. Only the last row goes through the head."""
+        config = self._config
+        head_weights = config.vocab_size * config.hidden if layer == config.layers - 1 else 0
+        size_bytes = self._model.other_bytes[layer]
+        layer_weights = size_bytes / _DENSE_BYTES_PER_WEIGHT - head_weights
+        return self._run(processor, size_bytes=size_bytes, products=self._rows * layer_weights + head_weights)
+
+    def moe_seconds(
+        self, layer: int, worker: GpuWorkerPlan, *, processor: _Processor, refiner: _Processor, overlaps: bool
+    ) -> float:
+        """Returns the time for a layer's routed experts. With `overlaps`, the two processors can work at once."""
+        experts = self._config.experts
+        top_k = self._config.top_k
+        base_bytes = self._model.base_bytes[layer]
+        cached = worker.partial_layers.get(layer, experts)
+        hits_s = self._experts_seconds(processor, base_bytes, per_row=top_k, held=cached)
+        misses_s = self._experts_seconds(refiner, base_bytes, per_row=top_k, held=experts - cached)
+        residuals_s = self._experts_seconds(refiner, self._model.residual_bytes, per_row=self._refine, held=experts)
+
+        seconds = hits_s + misses_s + residuals_s
+        if overlaps:
+            seconds -= min(hits_s, misses_s + min(self._independent_fraction * hits_s, residuals_s))
+        if worker.cpu_workers and self._has_residuals:
+            seconds += _HAND_OFF_S
+        if layer in worker.partial_layers:
+            seconds += _HAND_OFF_S
+        return seconds
+
+    def _experts_seconds(self, processor: _Processor, expert_bytes: int, *, per_row: float, held: int) -> float:
+        """Returns the time that a processor takes if it holds `held` of the experts and each row chooses `per_row`.
+
+        Rows that choose the same expert read and unpack it only once.
+        """
+        config = self._config
+        expert_weights = 3 * config.expert_width * config.hidden
+        distinct_experts = held * (1 - (1 - per_row / config.experts) ** self._rows)
+        choices = self._rows * per_row * held / config.experts
+        return self._run(
+            processor,
+            size_bytes=distinct_experts * expert_bytes,
+            products=choices * expert_weights,
+            unpacked_weights=distinct_experts * expert_weights,
         )
-        seconds = max(reading, computing)
-        busy[f"{self.name} {'memory bandwidth' if reading > computing else 'arithmetic'}"] += seconds
+
+    def _run(self, processor: _Processor, *, size_bytes: float, products: float, unpacked_weights: float = 0) -> float:
+        """Returns the longer of the times to read and to compute, and charges it to that resource."""
+        reading_s = size_bytes / processor.bytes_per_s
+        computing_s = products / processor.products_per_s + unpacked_weights / processor.unpacked_weights_per_s
+        resource = "memory bandwidth" if reading_s > computing_s else "arithmetic"
+        seconds = max(reading_s, computing_s)
+        self.busy_s[f"{processor.name} {resource}"] += seconds
         return seconds
 
 
-def estimate(
-    spec: ModelSpec, plan: Plan, host: Topology, devices: Sequence[DeviceInfo], refine: float, rows: int
-) -> Speed:
-    """One step of `rows` tokens at a short context, if all experts are equally likely and the CPU takes every miss."""
-    (config, recipe, _), model = spec, Footprint.of(spec)
-    expert_weights, refine = 3 * config.expert_width * config.hidden, refine * (recipe != "exact")
-    busy: defaultdict[str, float] = defaultdict(float)
-
-    def experts(engine: _Engine, expert_bytes: int, count: float, among: int) -> float:
-        """For `count` experts' worth a row, on those `among` all. Rows that choose the same weights read them once."""
-        touched, chosen = among * (1 - (1 - count / config.experts) ** rows), rows * count * among / config.experts
-        return engine.run(busy, touched * expert_bytes, chosen * expert_weights, touched * expert_weights)
-
-    # Of the bases' work, the share that does not wait for the CPU and that the CPU does not wait for.
-    refined = refine / config.top_k
-    overlapping = 1 - 2 / 3 * refined if recipe == "paper" else (1 - refined) / 3
-    seconds = 0.0
-    for share, device in zip(plan.gpu_workers, devices, strict=True):
-        refiner = _cores(host, [plan.cpu_workers[n].affinity for n in share.cpu_workers] or [share.affinity])
-        own = _cores(host, [share.affinity])
-        if device.name != "cpu":
-            own = _Engine("GPU", _SHARE_OF_PEAK * (device.read_bytes_per_s or _GPU_BYTES_PER_S), _GPU_PRODUCTS_PER_S)
-        for layer in share.layers:
-            last = layer == config.layers - 1
-            head_weights = config.vocab_size * config.hidden * last  # only a prompt's last row goes through it
-            other_bytes = model.other_bytes[layer]
-            seconds += own.run(busy, other_bytes, rows * (other_bytes / _Q8_BYTES - head_weights) + head_weights)
-            if layer in config.moe_layers:
-                cached = share.partial.get(layer, config.experts)
-                bases = experts(own, model.base_bytes[layer], config.top_k, cached)
-                misses = experts(refiner, model.base_bytes[layer], config.top_k, config.experts - cached)
-                residuals = experts(refiner, model.residual_bytes, refine, config.experts)
-                hidden = min(bases, misses + min(overlapping * bases, residuals)) * (device.name != "cpu")
-                hand_offs = bool(share.cpu_workers) * (recipe != "exact") + (layer in share.partial)
-                seconds += bases + misses + residuals - hidden + _HAND_OFF_S * hand_offs
-    return Speed(rows / seconds, max(busy, key=busy.__getitem__), dict(busy))
+def _gpu(device: DeviceInfo) -> _Processor:
+    peak_bytes_per_s = device.read_bytes_per_s or _GPU_PEAK_BYTES_PER_S
+    return _Processor(name="GPU", bytes_per_s=_FRACTION_OF_PEAK * peak_bytes_per_s, products_per_s=_GPU_PRODUCTS_PER_S)
 
 
-def _cores(host: Topology, seats: list[CpuAffinity]) -> _Engine:
-    cpus = {cpu for affinity in seats for cpu in affinity.cpus}
-    cores = len(cpus)
-    peak = sum(node.read_bytes_per_s or _NODE_BYTES_PER_S for node in host.nodes if cpus & set(node.cpus))
-    bytes_per_s = min(cores * _CORE_BYTES_PER_S, _SHARE_OF_PEAK * peak)
-    return _Engine("CPU", bytes_per_s, cores * _CORE_PRODUCTS_PER_S, cores * _CORE_UNPACKED_PER_S)
+def _cores(host: Topology, affinities: Sequence[CpuAffinity]) -> _Processor:
+    """Returns the rates of these workers' cores together, which cannot read faster than their nodes' memory allows."""
+    cpus = {cpu for affinity in affinities for cpu in affinity.cpus}
+    nodes = [node for node in host.nodes if cpus.intersection(node.cpus)]
+    peak_bytes_per_s = sum(node.read_bytes_per_s or _NODE_PEAK_BYTES_PER_S for node in nodes)
+    return _Processor(
+        name="CPU",
+        bytes_per_s=min(len(cpus) * _CORE_BYTES_PER_S, _FRACTION_OF_PEAK * peak_bytes_per_s),
+        products_per_s=len(cpus) * _CORE_PRODUCTS_PER_S,
+        unpacked_weights_per_s=len(cpus) * _CORE_UNPACKED_WEIGHTS_PER_S,
+    )

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from rapidmoe.coordinator.planner.numa import move_to_idle_cores, pinned_cores
+from rapidmoe.coordinator.planner.cores import move_to_idle_cores, pinned_cores
 from rapidmoe.protocols.plan import Plan
 from rapidmoe.protocols.topology import Node
 

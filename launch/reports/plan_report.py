@@ -1,25 +1,26 @@
-"""What `rapidmoe plan` prints (docs/planning.md)."""
+"""Builds the report of `rapidmoe plan`. The names of its fields are those of `--json` (docs/planning.md)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from msgspec import Struct
 
 from rapidmoe.convert import cost
-from rapidmoe.coordinator.planner.numa import NumaMode
-from rapidmoe.coordinator.planner.speed import Speed, estimate
-from rapidmoe.launch.hardware.topology import choose_devices
+from rapidmoe.coordinator.planner.inputs import NumaMode, PlanInputs
+from rapidmoe.coordinator.planner.make_plan import make_plan
+from rapidmoe.coordinator.planner.speed import Speed, estimate_speed
 from rapidmoe.launch.model import sources
-from rapidmoe.launch.planning import Hardware, plan_for, remedies
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.launch.planning import Hardware, plan_inputs, remedies
 from rapidmoe.moe.profile import first_refine
 from rapidmoe.moe.recipes import ServedRecipe
-from rapidmoe.protocols.plan import CpuAffinity, Plan, gib
-from rapidmoe.protocols.printing import printable, table
+from rapidmoe.protocols.plan import GpuWorkerPlan, Plan
+from rapidmoe.protocols.printing import printable
+from rapidmoe.store.model_store import ModelSpec
 
 
-class GpuRow(Struct, frozen=True):
+class GpuRow(Struct, frozen=True, kw_only=True):
+    """Describes one GPU worker. `DeviceMemory` explains the sizes."""
+
     device: str
     node: int | None
     layers: Sequence[int]
@@ -33,7 +34,9 @@ class GpuRow(Struct, frozen=True):
     free_bytes: int
 
 
-class NodeRow(Struct, frozen=True):
+class NodeRow(Struct, frozen=True, kw_only=True):
+    """Describes what one CPU worker holds, or what a GPU worker that refines for itself holds on the host."""
+
     node: int | None
     layers: Sequence[int]
     neurons: tuple[int, int]
@@ -42,12 +45,16 @@ class NodeRow(Struct, frozen=True):
     cores: int
 
 
-class Rates(Struct, frozen=True):
+class Rates(Struct, frozen=True, kw_only=True):
+    """Holds the tokens a second of each phase."""
+
     decode: float
     prefill: float
 
 
-class Estimates(Struct, frozen=True):
+class Estimates(Struct, frozen=True, kw_only=True):
+    """Holds the estimated speeds, and the cost of the conversion if there is one to do."""
+
     refine: float
     decode: Speed
     prefill: Speed
@@ -56,7 +63,9 @@ class Estimates(Struct, frozen=True):
     conversion_bytes: int | None
 
 
-class Report(Struct, frozen=True):
+class Report(Struct, frozen=True, kw_only=True):
+    """Holds all that `rapidmoe plan` says."""
+
     model: str
     architecture: str
     recipe: ServedRecipe
@@ -76,126 +85,113 @@ class Report(Struct, frozen=True):
 
 
 def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, hardware: Hardware) -> Report:
-    host, bundle = hardware.host(), sources.find_bundle(model, recipe)
-    config, recipe, _ = spec = bundle.spec if bundle else sources.peek(model, recipe)
+    """Plans a launch of the model from its bundle if there is one, and otherwise from its config or headers."""
+    host = hardware.host()
+    bundle = sources.find_bundle(model, recipe)
+    spec = bundle.spec if bundle else sources.peek(model, recipe)
     if refine is None:
-        refine = bundle.profile().default_refine if bundle else first_refine(config.top_k)
-    config.checked_refine(refine)
-    plan = plan_for(spec, hardware, host)
-    shares, cores = plan.gpu_workers, sum(len(node.cpus) for node in host.nodes)
-    conversion: tuple[float, int] | tuple[None, None] = None, None
-    if not bundle and recipe != "exact":
-        conversion = cost.conversion_seconds(config, recipe, cores), cost.conversion_bytes(config, recipe)
+        refine = bundle.profile().default_refine if bundle else first_refine(spec.config.top_k)
+    spec.config.checked_refine(refine)
 
-    def speeds(of: Plan) -> tuple[Speed, Speed]:
-        devices = choose_devices(host, hardware.gpus, hardware.devices)[0][: len(shares)]
-        return estimate(spec, of, host, devices, refine, 1), estimate(spec, of, host, devices, refine, of.step_rows)
-
-    modes: Sequence[NumaMode] = ("local", "spread") if sum(bool(node.cpus) for node in host.nodes) > 1 else ()
-    others = {mode: plan_for(spec, replace(hardware, numa=mode, context=plan.context), host) for mode in modes}
-    by_numa: dict[str, Rates] = {
-        mode: Rates(*(each.tokens_per_s for each in speeds(of))) for mode, of in others.items() if not of.shortages
-    }
+    inputs = plan_inputs(spec, hardware, host)
+    plan = make_plan(inputs)
+    gpus = [_gpu_row(worker) for worker in plan.gpu_workers]
     return Report(
         model=printable(model),
-        architecture=config.architecture,
-        recipe=recipe,
+        architecture=spec.config.architecture,
+        recipe=spec.recipe,
         fits=not plan.shortages,
         shortages=plan.shortages,
         remedies=remedies(spec, hardware, host, plan) if plan.shortages else [],
         context=plan.context,
         longest_context=plan.longest_context,
-        cached_share=sum(each.cached_bytes for each in shares) / sum(each.base_bytes for each in shares),
+        cached_share=sum(gpu.cached_bytes for gpu in gpus) / sum(gpu.base_bytes for gpu in gpus),
         streams=plan.transfers.chunk_rows > 0,
-        gpus=[
-            GpuRow(
-                *(each.device, each.affinity.node, each.layers, list(each.partial), each.base_bytes, each.cached_bytes),
-                *(each.other_bytes, each.kv_bytes, each.slot_bytes, each.buffer_bytes, each.free_bytes),
-            )
-            for each in shares
-        ],
-        nodes=_node_rows(plan, config),
+        gpus=gpus,
+        nodes=_node_rows(inputs, plan),
         numa=plan.numa,
         host_bytes=plan.host_bytes,
         host_free_bytes=host.free_bytes,
-        estimates=Estimates(config.top_k if recipe == "exact" else refine, *speeds(plan), by_numa, *conversion),
+        estimates=_estimates(spec, inputs, plan, refine=refine, has_bundle=bundle is not None),
     )
 
 
-def _node_rows(plan: Plan, config: ModelConfig) -> list[NodeRow]:
-    def row(
-        affinity: CpuAffinity, layers: Sequence[int], neurons: tuple[int, int], residuals: int, bases: int
-    ) -> NodeRow:
-        routed = [layer for layer in layers if layer in config.moe_layers]
-        return NodeRow(affinity.node, routed, neurons, residuals, bases, len(set(affinity.cpus)))
+def _gpu_row(worker: GpuWorkerPlan) -> GpuRow:
+    memory = worker.memory
+    return GpuRow(
+        device=worker.device,
+        node=worker.affinity.node,
+        layers=worker.layers,
+        partial_layers=list(worker.partial_layers),
+        base_bytes=memory.base_bytes,
+        cached_bytes=memory.cached_bytes,
+        other_bytes=memory.other_bytes,
+        kv_bytes=memory.kv_bytes,
+        slot_bytes=memory.slot_bytes,
+        buffer_bytes=memory.buffer_bytes,
+        free_bytes=memory.free_bytes,
+    )
 
-    return [row(c.affinity, c.layers, c.neurons, c.residual_bytes, c.base_bytes) for c in plan.cpu_workers] or [
-        row(gpu.affinity, gpu.layers, (0, config.expert_width), gpu.residual_bytes, 0) for gpu in plan.gpu_workers
+
+def _node_rows(inputs: PlanInputs, plan: Plan) -> list[NodeRow]:
+    if plan.cpu_workers:
+        return [
+            NodeRow(
+                node=worker.affinity.node,
+                layers=list(worker.layers),
+                neurons=worker.neurons,
+                residual_bytes=worker.residual_bytes,
+                base_bytes=worker.base_bytes,
+                cores=len(set(worker.affinity.cpus)),
+            )
+            for worker in plan.cpu_workers
+        ]
+    return [
+        NodeRow(
+            node=worker.affinity.node,
+            layers=inputs.model.moe_layers(worker.layers),
+            neurons=(0, inputs.model.expert_width),
+            residual_bytes=worker.residual_bytes,
+            base_bytes=0,
+            cores=len(set(worker.affinity.cpus)),
+        )
+        for worker in plan.gpu_workers
     ]
 
 
-def as_text(report: Report) -> str:
-    def place(node: int | None) -> str:
-        return "any" if node is None else str(node)
+def _estimates(spec: ModelSpec, inputs: PlanInputs, plan: Plan, *, refine: float, has_bundle: bool) -> Estimates:
+    def speed(of_plan: Plan, rows: int) -> Speed:
+        return estimate_speed(spec, of_plan, host=inputs.topology, devices=inputs.devices, refine=refine, rows=rows)
 
-    gpus = table(
-        ["Device", "Node", "Layers", "Bases", "Cached", "Other weights", "KV", "Buffers", "Free"],
-        (
-            [
-                *(each.device, place(each.node), _runs(each.layers), gib(each.base_bytes)),
-                _percent(each.cached_bytes / each.base_bytes if each.base_bytes else 1),
-                *map(gib, (each.other_bytes, each.kv_bytes, each.slot_bytes + each.buffer_bytes, each.free_bytes)),
-            ]
-            for each in report.gpus
-        ),
+    by_numa: dict[str, Rates] = {}
+    for mode, other in _plans_by_numa_mode(inputs, plan.context).items():
+        by_numa[mode] = Rates(decode=speed(other, 1).tokens_per_s, prefill=speed(other, other.step_rows).tokens_per_s)
+
+    conversion_s = None
+    conversion_bytes = None
+    if not has_bundle and spec.recipe != "exact":
+        cores = sum(len(node.cpus) for node in inputs.topology.nodes)
+        conversion_s = cost.conversion_seconds(spec.config, spec.recipe, cores)
+        conversion_bytes = cost.conversion_bytes(spec.config, spec.recipe)
+
+    return Estimates(
+        refine=spec.config.top_k if spec.recipe == "exact" else refine,
+        decode=speed(plan, 1),
+        prefill=speed(plan, plan.step_rows),
+        by_numa=by_numa,
+        conversion_s=conversion_s,
+        conversion_bytes=conversion_bytes,
     )
-    nodes = table(
-        ["Node", "Layers", "Neurons", "Residuals", "Bases", "Cores"],
-        (
-            [
-                *(place(each.node), _runs(each.layers), _runs(range(*each.neurons))),
-                *(gib(each.residual_bytes), gib(each.base_bytes), str(each.cores)),
-            ]
-            for each in report.nodes
-        ),
-    )
-    host = f"The host needs {gib(report.host_bytes)} of {gib(report.host_free_bytes)} free. NUMA is {report.numa}."
-    title = f"{report.model}: {report.architecture}, the {report.recipe} recipe, {report.context:,} tokens of context."
-    return "\n\n".join([title, gpus, nodes, host, _verdict(report), _estimates(report)])
 
 
-def _verdict(report: Report) -> str:
-    if not report.fits:
-        lines = [f"It does not fit: {'; '.join(report.shortages)}.", *(f"- {remedy}" for remedy in report.remedies)]
-        return "\n".join(lines)
-    lines = [f"It fits. The longest context that would is {report.longest_context:,} tokens."]
-    if partial := [layer for gpu in report.gpus for layer in gpu.partial_layers]:
-        lines.append(f"{_percent(report.cached_share)} of the bases are cached. Layers {_runs(partial)} have misses.")
-    return "\n".join(lines + ["Long prompts may be streamed."] * report.streams)
-
-
-def _estimates(report: Report) -> str:
-    found, proviso = report.estimates, "" if report.fits else ", if it fitted"
-    lines = [f"Estimates, not measurements, for one request at R = {found.refine:g}{proviso}:"]
-    for phase, speed in (("Decode", found.decode), ("Prefill", found.prefill)):
-        lines.append(f"- {phase}: about {_rounded(speed.tokens_per_s)} tokens a second, limited by {speed.limit}.")
-    for mode, rates in found.by_numa.items():
-        lines.append(f"- With --numa {mode}: decode {_rounded(rates.decode)}, prefill {_rounded(rates.prefill)}.")
-    if found.conversion_s and found.conversion_bytes:
-        disk = f"{found.conversion_bytes / 1e9:.1f} GB of disk"
-        lines.append(f"- Conversion: about {cost.duration(found.conversion_s)}, and {disk}.")
-    return "\n".join(lines)
-
-
-def _rounded(rate: float) -> str:
-    return f"{float(f'{rate:.2g}'):g}"
-
-
-def _percent(share: float) -> str:
-    """Rounded down: 100% means all."""
-    return f"{int(100 * share)}%"
-
-
-def _runs(numbers: Sequence[int]) -> str:
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
+def _plans_by_numa_mode(inputs: PlanInputs, context: int) -> dict[NumaMode, Plan]:
+    """Returns the plans for `local` and `spread` that fit, on a host where the two differ."""
+    if len(inputs.topology.nodes_with_cpus) < 2:
+        return {}
+    plans: dict[NumaMode, Plan] = {}
+    for mode in ("local", "spread"):
+        options = replace(inputs.options, numa=mode, context=context)
+        plan = make_plan(replace(inputs, options=options))
+        if not plan.shortages:
+            plans[mode] = plan
+    return plans

@@ -14,7 +14,7 @@ from rapidmoe.process.lifeline import remove_leftovers
 from rapidmoe.protocols.api import Worker
 from rapidmoe.protocols.control import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, WebAccess
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import CpuShare, GpuShare, Plan
+from rapidmoe.protocols.plan import CpuWorkerPlan, GpuWorkerPlan, Plan
 from rapidmoe.shm.link import create_link
 from rapidmoe.shm.mailbox import create_doorbell, create_mailbox
 from rapidmoe.store.model_store import ModelStore
@@ -115,12 +115,12 @@ def _announce_streaming(plan: Plan, stream_from: int | None) -> None:
         log.info("No prompt is streamed, as that measured slower at every length.")
 
 
-def _describe(share: GpuShare | CpuShare, pid: int) -> Worker:
+def _describe(share: GpuWorkerPlan | CpuWorkerPlan, pid: int) -> Worker:
     return Worker(
-        role="gpu" if isinstance(share, GpuShare) else "cpu",
+        role="gpu" if isinstance(share, GpuWorkerPlan) else "cpu",
         pid=pid,
         layers=list(share.layers),
-        device=share.device if isinstance(share, GpuShare) else None,
+        device=share.device if isinstance(share, GpuWorkerPlan) else None,
         node=share.affinity.node,
         cpus=sorted(set(share.affinity.cpus)),
         threads=len(share.affinity.cpus),

@@ -93,7 +93,7 @@ def test_a_small_model_with_the_same_layers_and_shares_of_bases_launches_and_gen
             sum(model.other_bytes[n] + 3 * model.page_bytes[n] for n in gpu.layers)
             + model.step_bytes
             + model.spare_slots * model.base_bytes[-1] * bool(gpu.partial_layers)
-            + model.all_bases(gpu.layers) * gpu.cached_bytes // gpu.base_bytes,
+            + model.total_base_bytes(gpu.layers) * gpu.cached_bytes // gpu.base_bytes,
         )
         for gpu in real.gpus
     ]

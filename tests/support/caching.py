@@ -9,7 +9,8 @@ import torch
 from msgspec import structs
 
 from rapidmoe.coordinator.planner.footprint import Footprint
-from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan
+from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
+from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.gpu_worker.cache.timelines import Costs
 from rapidmoe.gpu_worker.devices import open_transfers
@@ -62,16 +63,17 @@ def on_gpu(gpu):
 
 
 @contextmanager
-def cached_stage(model, open_device, step_rows, context, numa="local", **wishes):
+def cached_stage(model, open_device, step_rows, context, numa="local", **flags):
+    options = PlanOptions(numa=numa, context=context, **flags)
     plan = make_plan(
-        Footprint.of(model.spec), TWO_NODES, TWO_NODES.devices, PlanOptions(numa, context=context, **wishes)
+        PlanInputs(model=Footprint.of(model.spec), topology=TWO_NODES, devices=TWO_NODES.devices, options=options)
     )
     plan, layers = structs.replace(plan, step_rows=step_rows), range(model.config.layers)
     assert plan.slices == 1 + (numa == "spread")
     mailbox = private_mailbox(model.config.planned_mailbox(plan))
     with ExitStack() as stack:
         for share in plan.cpu_workers:
-            held = share.layers, share.base_layers, share.slice, range(*share.neurons)
+            held = share.layers, share.base_layers, share.slice_index, range(*share.neurons)
             stack.enter_context(serving(load_refiner(make_host(1), model, *held), mailbox))
         device = stack.enter_context(open_device(mailbox))
         cache, streamer = open_transfers(device, mailbox, model, plan.gpu_workers[0], plan.transfers, step_rows)

@@ -78,7 +78,10 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
     head, layers = load_head(device, bundle).matrices["output"], range(config.layers)
 
     def start():
-        share, transfers = SimpleNamespace(layers=layers, partial={layers[-1]: 2}), Transfers("lru", 4, 0, 2, 8192, 1)
+        share, transfers = (
+            SimpleNamespace(layers=layers, partial_layers={layers[-1]: 2}),
+            Transfers(eviction="lru", spare_slots=4, staging_bytes=0, group_experts=2, chunk_rows=8192, stream_from=1),
+        )
         cache, streamer = open_transfers(device, mock.Mock(staging=[]), bundle, share, transfers, STEP_ROWS)
         cache.end_step = lambda rows: 0
         stages.append(Stage(device, bundle, layers, 1024, STEP_ROWS, kv_bits, cache, streamer))

@@ -8,9 +8,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from rapidmoe.coordinator.planner.cores import pinned_cores
 from rapidmoe.coordinator.planner.footprint import Footprint
-from rapidmoe.coordinator.planner.numa import pinned_cores
-from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan
+from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
+from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.launch.hardware.core_claims import claiming_cores
 from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 from rapidmoe.store.bundle import Bundle
@@ -22,11 +23,13 @@ NODES = (Node(0, CORES, 2**36),)
 @pytest.fixture
 def claim(bundle):
     def claiming(threads, device=None):
-        footprint = Footprint.of(Bundle(bundle).spec)
-        plan = make_plan(
-            footprint, Topology(NODES, 2**36), [device or DeviceInfo("cpu", 0)], PlanOptions(threads=threads)
+        inputs = PlanInputs(
+            model=Footprint.of(Bundle(bundle).spec),
+            topology=Topology(NODES, 2**36),
+            devices=[device or DeviceInfo("cpu", 0)],
+            options=PlanOptions(threads=threads),
         )
-        return claiming_cores(plan, NODES)
+        return claiming_cores(make_plan(inputs), NODES)
 
     return claiming
 

@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rapidmoe.launch.hardware.topology import read_topology
 from rapidmoe.launch.model.sources import peek
 from rapidmoe.launch.planning import Hardware
-from rapidmoe.launch.reports.plan_report import as_text, make_report
+from rapidmoe.launch.reports.plan_report import make_report
+from rapidmoe.launch.reports.plan_text import as_text
 from rapidmoe.store.layout import bundle_slots, layer_slots, split_slots
 
 from support import published, tiny

@@ -7,14 +7,25 @@ import pytest
 from msgspec import structs
 
 from rapidmoe.coordinator.planner.footprint import Footprint
-from rapidmoe.coordinator.planner.placement import PlanOptions, make_plan, partition
+from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
+from rapidmoe.coordinator.planner.make_plan import make_plan
+from rapidmoe.coordinator.planner.partition import partition_layers
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 
 GIB = 2**30
 BASES = [0] * 3 + [8 << 20] * 58
 MODEL = Footprint(
-    [GIB // 2] * 3 + [0] * 57 + [GIB], BASES, BASES, 12 << 20, 256, 2048, 32, [36864] * 61, [0] * 61, 163840
+    other_bytes=[GIB // 2] * 3 + [0] * 57 + [GIB],
+    base_bytes=BASES,
+    formats=BASES,
+    page_bytes=[36864] * 61,
+    state_bytes=[0] * 61,
+    residual_bytes=12 << 20,
+    experts=256,
+    expert_width=2048,
+    slice_neurons=32,
+    max_positions=163840,
 )
 
 
@@ -24,8 +35,10 @@ def host(node_gib=(256, 256), card_gib=(24,) * 7):
     return Topology(nodes, sum(node_gib) * GIB, devices)
 
 
-def plan_for(topology, **options):
-    return make_plan(MODEL, topology, topology.devices, PlanOptions(**options))
+def plan_for(topology, model=MODEL, **options):
+    return make_plan(
+        PlanInputs(model=model, topology=topology, devices=topology.devices, options=PlanOptions(**options))
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -36,7 +49,7 @@ def test_the_partition_is_as_even_as_brute_force_can_make_it(seed):
     def fullest(runs):
         return max(sum(costs[layer] for layer in run) / size for run, size in zip(runs, capacities, strict=True))
 
-    runs = partition(tuple(costs), tuple(capacities))
+    runs = partition_layers(tuple(costs), tuple(capacities))
     assert [layer for run in runs for layer in run] == list(range(9))
     cuts = combinations(range(1, 9), len(capacities) - 1)
     assert fullest(runs) == min(fullest([range(*ends) for ends in pairwise([0, *cut, 9])]) for cut in cuts)
@@ -45,14 +58,14 @@ def test_the_partition_is_as_even_as_brute_force_can_make_it(seed):
 def test_layers_follow_free_bytes_and_residuals_follow_their_device():
     topology = host(card_gib=(24, 24, 9, 24, 24, 24, 24))
     plan = plan_for(topology)
-    assert [layer for share in plan.gpu_workers for layer in share.layers] == list(range(61))
+    assert [layer for worker in plan.gpu_workers for layer in worker.layers] == list(range(61))
     assert len(plan.gpu_workers[2].layers) <= 4
-    for share, device in zip(plan.gpu_workers, topology.devices, strict=True):
-        refiner = plan.cpu_workers[share.cpu_workers[0]]
-        assert share.weight_bytes + len(share.layers) * plan.kv_pages * MODEL.page_bytes[0] <= device.free_bytes
-        assert set(share.layers) - {0, 1, 2} <= set(refiner.layers)
+    for worker, device in zip(plan.gpu_workers, topology.devices, strict=True):
+        refiner = plan.cpu_workers[worker.cpu_workers[0]]
+        assert worker.weight_bytes + len(worker.layers) * plan.kv_pages * MODEL.page_bytes[0] <= device.free_bytes
+        assert set(worker.layers) - {0, 1, 2} <= set(refiner.layers)
         assert (refiner.affinity.node, refiner.affinity.cpus) == (device.node, topology.nodes[device.node].cpus)
-    assert sum(share.weight_bytes for share in plan.cpu_workers) == 58 * 3 * GIB
+    assert sum(worker.weight_bytes for worker in plan.cpu_workers) == 58 * 3 * GIB
 
 
 def test_bases_give_way_to_the_context_and_then_it_is_the_most_that_fits():
@@ -71,15 +84,18 @@ def test_61_layers_on_seven_cards_one_in_use_are_divided_by_free_bytes_with_kv_a
     cards = tuple(DeviceInfo(f"cuda:{n}", n // 4, (10 if n == 2 else 24) * GIB) for n in range(7))
     topology, model = structs.replace(host(), devices=cards), replace(MODEL, step_bytes=GIB, row_bytes=7168 * 4)
 
-    def plan(model=model, **wishes):
-        return make_plan(model, topology, cards, PlanOptions(**wishes)).gpu_workers
+    def plan(model=model, **options):
+        return plan_for(topology, model, **options).gpu_workers
 
-    assert sorted(len(share.layers) for share in plan()) == [3, 9, 9, 9, 9, 10, 12]
+    assert sorted(len(worker.layers) for worker in plan()) == [3, 9, 9, 9, 9, 10, 12]
     assert len(plan()[2].layers) == 3
-    assert all(0.85 * share.free_bytes < share.needed_bytes <= share.free_bytes for share in plan(context=163840))
+    assert all(
+        0.85 * worker.memory.free_bytes < worker.memory.needed_bytes <= worker.memory.free_bytes
+        for worker in plan(context=163840)
+    )
     cached = [
-        sum(share.cached_bytes for share in shares)
-        for shares in (
+        sum(worker.memory.cached_bytes for worker in workers)
+        for workers in (
             plan(replace(model, step_bytes=5 * GIB), context=65536),
             plan(replace(model, step_bytes=5 * GIB)),
             plan(replace(model, step_bytes=5 * GIB), stream_prefill="off"),
@@ -93,29 +109,29 @@ def test_61_layers_on_seven_cards_one_in_use_are_divided_by_free_bytes_with_kv_a
 def test_the_host_holds_bases_only_for_the_layers_that_are_not_wholly_resident(fraction, layers):
     plan = plan_for(host(card_gib=(128,)), expert_cache=fraction, numa="off")
     (gpu,), (cpu,) = plan.gpu_workers, plan.cpu_workers
-    assert gpu.cached_bytes == pytest.approx(fraction * 116 * GIB, abs=BASES[-1])
-    assert (cpu.base_layers, cpu.base_bytes) == (tuple(gpu.partial), layers * 2 * GIB)
-    assert all(count >= min(fraction, 0.75) * 256 - 1 for count in gpu.partial.values())
+    assert gpu.memory.cached_bytes == pytest.approx(fraction * 116 * GIB, abs=BASES[-1])
+    assert (cpu.base_layers, cpu.base_bytes) == (tuple(gpu.partial_layers), layers * 2 * GIB)
+    assert all(count >= min(fraction, 0.75) * 256 - 1 for count in gpu.partial_layers.values())
 
 
 def test_a_host_that_is_short_gets_whole_layers_on_the_device_instead():
     roomy, short = (plan_for(host(node_gib=(size,), card_gib=(64,))) for size in (300, 250))
     assert not short.shortages
-    assert [len(plan.gpu_workers[0].partial) for plan in (roomy, short)] == [58, 29]
+    assert [len(plan.gpu_workers[0].partial_layers) for plan in (roomy, short)] == [58, 29]
 
 
 def held_once(plan):
     """Every neuron of every layer has one CPU worker, on a node that has room for it."""
     for layer in range(3, 61):
-        spans = sorted(share.neurons for share in plan.cpu_workers if layer in share.layers)
+        spans = sorted(worker.neurons for worker in plan.cpu_workers if layer in worker.layers)
         assert [neuron for span in spans for neuron in range(*span)] == list(range(2048))
-    return not plan.shortages and sum(share.residual_bytes for share in plan.cpu_workers) == 58 * 3 * GIB
+    return not plan.shortages and sum(worker.residual_bytes for worker in plan.cpu_workers) == 58 * 3 * GIB
 
 
 def test_a_model_that_fits_the_host_but_not_one_node_is_spread_by_memory_and_held_once():
     plan = plan_for(host(node_gib=(64, 256)))
     assert plan.numa == "spread, because node 0 has 64.00 GiB for a share of 96.00 GiB"
-    assert [(share.affinity.node, share.neurons) for share in plan.cpu_workers] == [(0, (0, 416)), (1, (416, 2048))]
+    assert [(worker.affinity.node, worker.neurons) for worker in plan.cpu_workers] == [(0, (0, 416)), (1, (416, 2048))]
     assert held_once(plan)
 
 
@@ -123,7 +139,7 @@ def test_with_a_node_that_has_no_gpu_it_is_spread_by_the_cores_that_the_cpuset_l
     nodes = (Node(0, (0, 1, 2), 256 * GIB), Node(1, (40,), 256 * GIB), Node(2, (), 256 * GIB))
     plan = plan_for(Topology(nodes, 700 * GIB, (DeviceInfo("cpu", 0, 160 * GIB),)))
     assert plan.numa == "spread, because node 1 has no GPU"
-    assert [(share.affinity.cpus, share.neurons) for share in plan.cpu_workers] == [
+    assert [(worker.affinity.cpus, worker.neurons) for worker in plan.cpu_workers] == [
         ((0, 1, 2), (0, 1536)),
         ((40,), (1536, 2048)),
     ]
@@ -137,14 +153,14 @@ def test_a_node_without_cpus_gets_no_worker_and_its_memory_is_used_only_unbound(
     nodes = (Node(0, (0, 1), gib * GIB), Node(1, (), 256 * GIB))
     plan = plan_for(Topology(nodes, 350 * GIB, (DeviceInfo("cuda:0", 1, 160 * GIB),)))
     assert plan.numa.startswith(numa)
-    assert {share.affinity.node for share in (*plan.gpu_workers, *plan.cpu_workers)} == {node}
+    assert {worker.affinity.node for worker in (*plan.gpu_workers, *plan.cpu_workers)} == {node}
     assert held_once(plan)
 
 
 def test_streaming_is_for_gpus_and_is_given_up_before_the_launch_is():
-    def chunk_rows(name, gib, **wishes):
+    def chunk_rows(name, gib, **options):
         topology = structs.replace(host(node_gib=(512,), card_gib=()), devices=(DeviceInfo(name, 0, int(gib * GIB)),))
-        plan = make_plan(replace(MODEL, row_bytes=7168 * 4), topology, topology.devices, PlanOptions(**wishes))
+        plan = plan_for(topology, replace(MODEL, row_bytes=7168 * 4), **options)
         return plan.shortages or plan.transfers.chunk_rows
 
     assert [chunk_rows("cuda:0", 24), chunk_rows("cpu", 24), chunk_rows("cpu", 24, stream_prefill=99)] == [
@@ -158,11 +174,14 @@ def test_streaming_is_for_gpus_and_is_given_up_before_the_launch_is():
 
 def test_only_a_thread_with_a_core_to_itself_may_spin():
     def owns(cpu_workers, **options):
-        return (
-            make_plan(MODEL, host(), [DeviceInfo("cpu", 0)], PlanOptions("off", **options), cpu_workers)
-            .gpu_workers[0]
-            .affinity.own_cores
+        inputs = PlanInputs(
+            model=MODEL,
+            topology=host(),
+            devices=[DeviceInfo("cpu", 0)],
+            options=PlanOptions(numa="off", **options),
+            wants_cpu_workers=cpu_workers,
         )
+        return make_plan(inputs).gpu_workers[0].affinity.own_cores
 
     assert owns(cpu_workers=False)
     assert not owns(cpu_workers=False, threads=65)
@@ -186,6 +205,6 @@ def test_what_cannot_work_is_a_shortage_with_its_numbers(topology, options, comp
 def test_a_gpus_worker_takes_one_core_and_the_cpu_worker_the_rest(cores, refining, own_cores):
     cards = tuple(DeviceInfo(f"cuda:{n}", 0, 48 * GIB) for n in range(4))
     plan = plan_for(Topology((Node(0, tuple(range(cores)), 512 * GIB),), 512 * GIB, cards))
-    assert [share.affinity.cpus for share in plan.gpu_workers] == [(cores - 1 - n,) for n in range(4)]
+    assert [worker.affinity.cpus for worker in plan.gpu_workers] == [(cores - 1 - n,) for n in range(4)]
     assert plan.cpu_workers[0].affinity.cpus == tuple(range(refining))
-    assert {share.affinity.own_cores for share in (*plan.gpu_workers, *plan.cpu_workers)} == {own_cores}
+    assert {worker.affinity.own_cores for worker in (*plan.gpu_workers, *plan.cpu_workers)} == {own_cores}

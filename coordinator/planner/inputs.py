@@ -1,0 +1,72 @@
+"""Holds what the planner starts from: the model's sizes, the hardware and the user's options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from rapidmoe.coordinator.planner.footprint import Footprint
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import Eviction, KvBits
+from rapidmoe.protocols.topology import DeviceInfo, Topology
+
+NumaMode = Literal["auto", "local", "spread", "off"]
+
+# These allow for the host memory that a GPU worker's Python and torch take, without CUDA and with it.
+_PROCESS_BYTES = 256 << 20
+_CUDA_PROCESS_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    """Holds the flags of the same names. None leaves the choice to the planner."""
+
+    numa: NumaMode = "auto"
+    threads: int | None = None
+    context: int | None = None
+    expert_cache: float | None = None
+    eviction: Eviction = "frequency"
+    stream_prefill: int | Literal["auto", "off"] | None = None
+    kv_bits: KvBits = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanInputs:
+    """Holds all that stays fixed while a plan is made. Options that no memory could satisfy are refused here.
+
+    Attributes:
+        devices: One for each GPU worker, in pipeline order.
+        wants_cpu_workers: If this is false, each GPU worker refines for itself where it can.
+    """
+
+    model: Footprint
+    topology: Topology
+    devices: Sequence[DeviceInfo]
+    options: PlanOptions
+    wants_cpu_workers: bool = True
+
+    def __post_init__(self) -> None:
+        layer_count = len(self.model.layers)
+        if len(self.devices) > layer_count:
+            raise RapidMoEError(f"The model's {layer_count} layers cannot occupy {len(self.devices)} devices.")
+        context = self.options.context
+        if context is not None and context > self.model.max_positions:
+            raise RapidMoEError(
+                f"--context is {context}, but the model was made for at most {self.model.max_positions} tokens."
+            )
+
+    @cached_property
+    def fixed_host_bytes(self) -> int:
+        """Returns the host memory that every plan takes: residuals, the embedding, processes and their mailboxes."""
+        total = self.model.total_residual_bytes(self.model.layers) + self.model.embedding_bytes
+        for device in self.devices:
+            total += self.model.mailbox_bytes
+            total += _CUDA_PROCESS_BYTES if device.is_gpu else _PROCESS_BYTES
+        return total
+
+    def free_bytes_of(self, device: DeviceInfo) -> int:
+        """Returns a device's free memory. Those that have none of their own divide what the host has left evenly."""
+        if device.free_bytes is not None:
+            return device.free_bytes
+        left_bytes = max(self.topology.free_bytes - self.fixed_host_bytes, 0)
+        return left_bytes // sum(other.uses_host_memory for other in self.devices)

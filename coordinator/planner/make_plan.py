@@ -1,0 +1,155 @@
+"""Makes the plan, one step after another. Every step is a plain function of sizes, and reads no file or hardware."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from rapidmoe.coordinator.planner.cores import CoreRequest, assign_cores
+from rapidmoe.coordinator.planner.inputs import PlanInputs
+from rapidmoe.coordinator.planner.layout import MemoryLayout, find_shortages, host_bytes, lay_out
+from rapidmoe.coordinator.planner.placement import MemoryStrategy
+from rapidmoe.protocols.plan import PAGE_TOKENS, CpuAffinity, CpuWorkerPlan, GpuWorkerPlan, Plan, Transfers, pages_for
+
+DEFAULT_CONTEXT = 32768
+_MIN_CACHED_FRACTION = 0.75
+
+
+def make_plan(inputs: PlanInputs) -> Plan:
+    """Returns the plan for a launch. A plan that does not fit is returned too, and lists its `shortages`."""
+    longest_context = _find_longest_context(inputs)
+    context = _choose_context(inputs, longest_context)
+    layout = _choose_layout(inputs, context)
+    gpu_affinities, cpu_affinities = _choose_cores(layout)
+    needed_host_bytes = host_bytes(layout)
+    return Plan(
+        gpu_workers=_describe_gpu_workers(layout, gpu_affinities),
+        cpu_workers=_describe_cpu_workers(layout, cpu_affinities),
+        context=context,
+        kv_pages=layout.placement.pools.kv_pages,
+        state_slots=layout.placement.pools.state_slots,
+        kv_bits=inputs.options.kv_bits,
+        step_rows=layout.step_rows,
+        transfers=_describe_transfers(layout),
+        numa=layout.numa_explanation,
+        longest_context=longest_context,
+        host_bytes=needed_host_bytes,
+        releases_files=needed_host_bytes + inputs.model.file_bytes > inputs.topology.free_bytes,
+        shortages=find_shortages(layout),
+    )
+
+
+def _list_strategies(inputs: PlanInputs) -> list[MemoryStrategy]:
+    """Returns the strategies that the options allow, from the fastest to the one that needs the least memory."""
+    if inputs.options.stream_prefill is not None:
+        streaming_choices = [inputs.options.stream_prefill != "off"]
+    elif all(device.is_gpu for device in inputs.devices):
+        streaming_choices = [True, False]
+    else:
+        streaming_choices = [False]
+    return [
+        MemoryStrategy(may_stream=may_stream, min_cached_fraction=fraction)
+        for may_stream in streaming_choices
+        for fraction in (_MIN_CACHED_FRACTION, 0)
+    ]
+
+
+def _can_fit(inputs: PlanInputs, context: int) -> bool:
+    leanest = _list_strategies(inputs)[-1]
+    return not find_shortages(lay_out(inputs, context, leanest))
+
+
+def _most_tokens_that(fit: Callable[[int], bool], limit_tokens: int) -> int:
+    """Searches by bisection for the most tokens that fit, which are whole pages or else the limit. It may return 0."""
+
+    def overflows(pages: int) -> bool:
+        return not fit(min(pages * PAGE_TOKENS, limit_tokens))
+
+    most_pages = bisect_left(range(1, pages_for(limit_tokens) + 1), True, key=overflows)
+    return min(most_pages * PAGE_TOKENS, limit_tokens)
+
+
+def _find_longest_context(inputs: PlanInputs) -> int:
+    """Returns the longest context that fits, or 0 if none does."""
+    return _most_tokens_that(lambda context: _can_fit(inputs, context), inputs.model.max_positions)
+
+
+def _choose_context(inputs: PlanInputs, longest_context: int) -> int:
+    """Returns the context that was asked for, or else the default, which is shortened only if that makes it fit."""
+    if inputs.options.context is not None:
+        return inputs.options.context
+    return min(DEFAULT_CONTEXT, longest_context or inputs.model.max_positions)
+
+
+def _choose_layout(inputs: PlanInputs, context: int) -> MemoryLayout:
+    """Returns the layout of the best strategy that fits. If none fits, it returns that of the leanest."""
+    layouts = [lay_out(inputs, context, strategy) for strategy in _list_strategies(inputs)]
+    fitting = [layout for layout in layouts if not find_shortages(layout)]
+    if not fitting:
+        return layouts[-1]
+    # Streaming is not worth a miss in a plan that would otherwise have none.
+    without_misses = [layout for layout in fitting if not layout.placement.has_misses]
+    return (without_misses or fitting)[0]
+
+
+def _choose_cores(layout: MemoryLayout) -> tuple[list[CpuAffinity], list[CpuAffinity]]:
+    """Returns the affinities of the GPU workers, and those of the CPU workers."""
+    inputs = layout.inputs
+    gpu_workers = [
+        CoreRequest(node=node, drives_gpu=device.is_gpu)
+        for node, device in zip(layout.nodes.gpu_worker_nodes, inputs.devices, strict=True)
+    ]
+    cpu_workers = [CoreRequest(node=shard.node, drives_gpu=False) for shard in layout.cpu_worker_shards]
+    affinities = assign_cores(inputs.topology, gpu_workers + cpu_workers, inputs.options.threads)
+    return affinities[: len(gpu_workers)], affinities[len(gpu_workers) :]
+
+
+def _cpu_workers_serving(layout: MemoryLayout, gpu_worker: int) -> tuple[int, ...]:
+    return tuple(index for index, shard in enumerate(layout.cpu_worker_shards) if gpu_worker in shard.gpu_workers)
+
+
+def _describe_gpu_workers(layout: MemoryLayout, affinities: list[CpuAffinity]) -> tuple[GpuWorkerPlan, ...]:
+    workers = []
+    for index, placed in enumerate(layout.placement.devices):
+        cpu_workers = _cpu_workers_serving(layout, index)
+        worker = GpuWorkerPlan(
+            device=placed.device.name,
+            layers=tuple(placed.layers),
+            partial_layers=placed.partial_layers,
+            affinity=affinities[index],
+            cpu_workers=cpu_workers,
+            memory=placed.memory,
+            residual_bytes=0 if cpu_workers else layout.inputs.model.total_residual_bytes(placed.layers),
+        )
+        workers.append(worker)
+    return tuple(workers)
+
+
+def _describe_cpu_workers(layout: MemoryLayout, affinities: list[CpuAffinity]) -> tuple[CpuWorkerPlan, ...]:
+    model = layout.inputs.model
+    workers = []
+    for index, shard in enumerate(layout.cpu_worker_shards):
+        served = [layout.placement.devices[gpu_worker] for gpu_worker in shard.gpu_workers]
+        layers = model.moe_layers(layer for placed in served for layer in placed.layers)
+        worker = CpuWorkerPlan(
+            layers=tuple(layers),
+            base_layers=tuple(layout.base_layers_of(shard)),
+            slice_index=_cpu_workers_serving(layout, shard.gpu_workers[0]).index(index),
+            neurons=(shard.neurons.start, shard.neurons.stop),
+            residual_bytes=shard.part_of(model.total_residual_bytes(layers), model),
+            base_bytes=layout.base_bytes_of(shard),
+            affinity=affinities[index],
+        )
+        workers.append(worker)
+    return tuple(workers)
+
+
+def _describe_transfers(layout: MemoryLayout) -> Transfers:
+    model = layout.inputs.model
+    options = layout.inputs.options
+    return Transfers(
+        eviction=options.eviction,
+        spare_slots=model.spare_slots,
+        staging_bytes=layout.staging_bytes,
+        group_experts=model.group_experts,
+        chunk_rows=layout.placement.chunk_rows,
+        stream_from=options.stream_prefill if isinstance(options.stream_prefill, int) else None,
+    )

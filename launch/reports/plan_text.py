@@ -1,0 +1,105 @@
+"""Formats the report of `rapidmoe plan` for a terminal."""
+
+from collections.abc import Iterable
+
+from rapidmoe.convert import cost
+from rapidmoe.launch.reports.plan_report import GpuRow, NodeRow, Report
+from rapidmoe.protocols.plan import gib
+from rapidmoe.protocols.printing import table
+
+
+def as_text(report: Report) -> str:
+    paragraphs = [
+        f"{report.model}: {report.architecture}, the {report.recipe} recipe, {report.context:,} tokens of context.",
+        _table([_gpu_cells(gpu) for gpu in report.gpus]),
+        _table([_node_cells(node) for node in report.nodes]),
+        f"The host needs {gib(report.host_bytes)} of {gib(report.host_free_bytes)} free. NUMA is {report.numa}.",
+        _verdict(report),
+        _estimates(report),
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    """Formats rows that each map the same headings to their cells."""
+    return table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _gpu_cells(gpu: GpuRow) -> dict[str, str]:
+    return {
+        "Device": gpu.device,
+        "Node": _node_name(gpu.node),
+        "Layers": _ranges(gpu.layers),
+        "Bases": gib(gpu.base_bytes),
+        "Cached": _percent(gpu.cached_bytes / gpu.base_bytes if gpu.base_bytes else 1),
+        "Other weights": gib(gpu.other_bytes),
+        "KV": gib(gpu.kv_bytes),
+        "Buffers": gib(gpu.slot_bytes + gpu.buffer_bytes),
+        "Free": gib(gpu.free_bytes),
+    }
+
+
+def _node_cells(node: NodeRow) -> dict[str, str]:
+    return {
+        "Node": _node_name(node.node),
+        "Layers": _ranges(node.layers),
+        "Neurons": _ranges(range(*node.neurons)),
+        "Residuals": gib(node.residual_bytes),
+        "Bases": gib(node.base_bytes),
+        "Cores": str(node.cores),
+    }
+
+
+def _verdict(report: Report) -> str:
+    if not report.fits:
+        lines = [f"It does not fit: {'; '.join(report.shortages)}."]
+        lines += [f"- {remedy}" for remedy in report.remedies]
+        return "\n".join(lines)
+    lines = [f"It fits. The longest context that would is {report.longest_context:,} tokens."]
+    partial_layers = [layer for gpu in report.gpus for layer in gpu.partial_layers]
+    if partial_layers:
+        cached = _percent(report.cached_share)
+        lines.append(f"{cached} of the bases are cached. Layers {_ranges(partial_layers)} have misses.")
+    if report.streams:
+        lines.append("Long prompts may be streamed.")
+    return "\n".join(lines)
+
+
+def _estimates(report: Report) -> str:
+    estimates = report.estimates
+    proviso = "" if report.fits else ", if it fitted"
+    lines = [f"Estimates, not measurements, for one request at R = {estimates.refine:g}{proviso}:"]
+    for phase, speed in (("Decode", estimates.decode), ("Prefill", estimates.prefill)):
+        lines.append(f"- {phase}: about {_two_digits(speed.tokens_per_s)} tokens a second, limited by {speed.limit}.")
+    for mode, rates in estimates.by_numa.items():
+        lines.append(f"- With --numa {mode}: decode {_two_digits(rates.decode)}, prefill {_two_digits(rates.prefill)}.")
+    if estimates.conversion_s and estimates.conversion_bytes:
+        disk = f"{estimates.conversion_bytes / 1e9:.1f} GB of disk"
+        lines.append(f"- Conversion: about {cost.duration(estimates.conversion_s)}, and {disk}.")
+    return "\n".join(lines)
+
+
+def _node_name(node: int | None) -> str:
+    return "any" if node is None else str(node)
+
+
+def _two_digits(rate: float) -> str:
+    """Rounds to two significant digits, and writes 1200 instead of 1.2e+03."""
+    rounded = float(f"{rate:.2g}")
+    return f"{rounded:g}"
+
+
+def _percent(fraction: float) -> str:
+    """Rounds down, so that 100% means all."""
+    return f"{int(100 * fraction)}%"
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """Abbreviates consecutive numbers, as in "0-3, 7"."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"

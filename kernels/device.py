@@ -71,6 +71,17 @@ class PartialDown(NamedTuple):
     selection: Selection
 
 
+class DeltaWeights(NamedTuple):
+    """Holds the constants of a gated delta rule with Hk key heads and Hv value heads.
+
+    Value head j reads key head j // (Hv / Hk). With `tiled_heads`, the order of Qwen3.5's GGUFs, it reads j % Hk.
+    """
+
+    decay_rate: Tensor  # [Hv]: -exp(A_log)
+    dt_bias: Tensor  # [Hv]
+    tiled_heads: bool
+
+
 class DenseOps(Protocol):
     """Offers the kernels of everything outside the routed experts."""
 
@@ -79,6 +90,12 @@ class DenseOps(Protocol):
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Cache:
         """Allocates one layer's KV pages, with `width` values per token."""
+
+    def copy_page(self, cache: Cache, source: int, target: int) -> None:
+        """Copies one KV page. It is called between steps, and is never recorded."""
+
+    def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
+        """Allocates float32 zeros [slots, *shape] for recurrent state. The layout within a slot is the device's own."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Returns x @ matrix.T. If x is [T, heads, inputs], each head has its own run of the matrix's rows."""
@@ -93,7 +110,13 @@ class DenseOps(Protocol):
         """Returns sigmoid(x . vector) * y."""
 
     def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        """Applies RoPE to x [T, heads, D], pairing element i with element i + D / 2, and multiplies by `gain`."""
+        """Applies RoPE to the first 2 n elements of each head of x [T, heads, D], where n is len(frequencies).
+
+        It pairs element i with element i + n, and multiplies both by `gain`. The other elements pass unchanged.
+        """
+
+    def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:
+        """Returns sigmoid(gate) * y. Both are [T, n]."""
 
     def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
         """Returns gain * silu(gate) * up."""
@@ -107,6 +130,24 @@ class DenseOps(Protocol):
         """Computes MLA as attention with one KV head.
 
         That head's key is `latent` [T, rank] followed by `k_rope` [T, n], and its value is `latent`.
+        """
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        """Returns silu of the depthwise causal convolution of x [T, C] with `weight` [taps, C].
+
+        The last tap multiplies the current row. `state` [slots, taps - 1, C] holds each sequence's earlier rows, in
+        the slots that the batch names.
+        """
+
+    def gated_delta(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """Runs the gated delta rule on q and k [T, Hk, Dk], v [T, Hv, Dv], and a and b [T, Hv]. Returns [T, Hv, Dv].
+
+        It L2-normalizes q and k, and divides q by sqrt(Dk). Each value head has a matrix S in `state`
+        [slots, Hv, Dk, Dv], in the slots that the batch names. A row multiplies S by
+        exp(decay_rate * softplus(a + dt_bias)), adds the outer product of k and sigmoid(b) * (v - k S), and outputs
+        q S. Dk and Dv are multiples of 32.
         """
 
 

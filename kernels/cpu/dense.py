@@ -1,5 +1,6 @@
 """The `cpu` device's `DenseOps`. Each operation allocates its result and launches one C++ kernel."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.device import DeltaWeights
+from rapidmoe.kernels.views import as_matrices, page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.parallel import on_all_cores
 
@@ -51,6 +54,14 @@ class CpuDense:
         squares, token_bytes = width // 32, 64 if bits == 16 else _Q8_BLOCK_BYTES
         return self._host.allocate(pages * squares * PAGE_TOKENS * token_bytes).reshape(pages, squares, -1)
 
+    def copy_page(self, cache: NDArray[np.uint8], source: int, target: int) -> None:
+        pages = torch.from_numpy(cache)
+        page_of(pages, target, rows_per_page=1).copy_(page_of(pages, source, rows_per_page=1))
+
+    def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
+        memory = self._host.allocate(slots * math.prod(shape) * np.dtype(np.float32).itemsize)
+        return torch.from_numpy(memory.view(np.float32).reshape(slots, *shape))
+
     def linear(self, x: Tensor, matrix: Panels) -> Tensor:
         out = torch.empty(len(x), len(matrix.data) * _native.PANEL_ROWS)
         _native.linear(self._stream, _by_head(x), matrix.data, out.numpy())
@@ -76,9 +87,14 @@ class CpuDense:
         _native.rope(self._stream, x.numpy(), positions.numpy(), frequencies.numpy(), gain, out.numpy())
         return out
 
+    def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:
+        out = torch.empty(y.shape)
+        _native.sigmoid_gate(self._stream, y.numpy(), gate.numpy(), out.numpy())
+        return out
+
     def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
         out = torch.empty(gate.shape)
-        gates, ups, results = _arrays(*(tensor.view(-1, gate.shape[-1]) for tensor in (gate, up, out)))
+        gates, ups, results = _arrays(*as_matrices(gate, up, out))
         _native.activate(self._stream, gates, ups, gain, results)
         return out
 
@@ -106,6 +122,42 @@ class CpuDense:
         positions, sequences, tables = _arrays(batch.positions, batch.sequences, batch.page_tables)
         inputs = q.numpy(), q_rope.numpy(), latent.numpy(), k_rope.numpy()
         _native.latent_attention(self._stream, *inputs, cache, positions, sequences, tables, scale, out.numpy())
+        return out
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.causal_conv(
+            self._stream,
+            x=x.numpy(),
+            weight=weight.numpy(),
+            state=state.numpy(),
+            row_starts=batch.row_starts.numpy(),
+            read_slots=batch.read_slots.numpy(),
+            write_slots=batch.write_slots.numpy(),
+            out=out.numpy(),
+        )
+        return out
+
+    def gated_delta(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor, batch: Batch
+    ) -> Tensor:
+        out = torch.empty(v.shape)
+        _native.gated_delta(
+            self._stream,
+            q=q.numpy(),
+            k=k.numpy(),
+            v=v.numpy(),
+            a=a.numpy(),
+            b=b.numpy(),
+            decay_rate=weights.decay_rate.numpy(),
+            dt_bias=weights.dt_bias.numpy(),
+            tiled_heads=weights.tiled_heads,
+            state=state.numpy(),
+            row_starts=batch.row_starts.numpy(),
+            read_slots=batch.read_slots.numpy(),
+            write_slots=batch.write_slots.numpy(),
+            out=out.numpy(),
+        )
         return out
 
 

@@ -6,10 +6,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda import attention, packing, products, rows
+from rapidmoe.kernels.cuda import attention, gated_delta, packing, products, rows
 from rapidmoe.kernels.cuda.attention import Pages
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import Packed
+from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 
 
@@ -18,6 +19,9 @@ class CudaDense:
     gate = staticmethod(rows.gate)
     rope = staticmethod(rows.rope)
     activate = staticmethod(rows.activate)
+    sigmoid_gate = staticmethod(rows.sigmoid_gate)
+    causal_conv = staticmethod(gated_delta.causal_conv)
+    gated_delta = staticmethod(gated_delta.gated_delta)
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -32,6 +36,14 @@ class CudaDense:
         if bits == 16:
             return Pages(empty(width, torch.bfloat16), None)
         return Pages(empty(width, torch.int8), empty(width // 32, torch.bfloat16))
+
+    def copy_page(self, cache: Pages, source: int, target: int) -> None:
+        for plane in cache:
+            if plane is not None:
+                page_of(plane, target, PAGE_TOKENS).copy_(page_of(plane, source, PAGE_TOKENS))
+
+    def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(slots, *shape, device=self._gpu.device)
 
     def linear(self, x: Tensor, matrix: Packed) -> Tensor:
         return products.linear(x, matrix) if x.ndim == 3 else products.linear(x[:, None], matrix)[:, 0]

@@ -1,18 +1,36 @@
-"""Kernels that work along a row. Inputs may be views whose last axis is contiguous; results are contiguous."""
+"""Kernels that work along a row: norms, sums, gates, RoPE and the Hadamard rotation.
+
+An input may be a view whose last axis is contiguous. Every result is contiguous.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.views import as_matrices
 from rapidmoe.weights.codes import ROTATION_BLOCK
 
 _BLOCK = 1024
+_PARTS_AT_ONCE = 8
+_ROPE_HEADS = 8  # The heads of one program share their sines and cosines.
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x is [T, heads, n]."""
-    out, block = x.new_empty(x.shape), triton.next_power_of_2(x.shape[2])
-    _rms_norm[x.shape[:2]](x, weight, out, eps, x.shape[2], *x.stride()[:2], block, num_warps=_warps(block))
+    """Normalizes each head of x [T, heads, n]."""
+    rows, heads, size = x.shape
+    block = triton.next_power_of_2(size)
+    out = x.new_empty(x.shape)
+    _rms_norm[rows, heads](
+        x=x,
+        weight=weight,
+        out=out,
+        eps=eps,
+        size=size,
+        row_stride=x.stride(0),
+        head_stride=x.stride(1),
+        BLOCK=block,
+        num_warps=_warps(block),
+    )
     return out
 
 
@@ -27,15 +45,20 @@ def _rms_norm(
     head_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, head, i = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    head = tl.program_id(1)
+    i = tl.arange(0, BLOCK)
     values = tl.load(x + row * row_stride + head * head_stride + i, i < size, 0.0)
     normed = values * tl.rsqrt(tl.sum(values * values) / size + eps) * tl.load(weight + head * size + i, i < size, 0.0)
     tl.store(out + (row * tl.num_programs(1) + head) * size + i, normed, i < size)
 
 
 def add(x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-    out, size = x.new_empty(x.shape), x.shape[1]
-    _add[len(x), triton.cdiv(size, _BLOCK)](x, y, out, float(scale), size, x.stride(0), y.stride(0), _BLOCK)
+    rows, size = x.shape
+    out = x.new_empty(x.shape)
+    _add[rows, triton.cdiv(size, _BLOCK)](
+        x=x, y=y, out=out, scale=float(scale), size=size, x_stride=x.stride(0), y_stride=y.stride(0), BLOCK=_BLOCK
+    )
     return out
 
 
@@ -50,16 +73,19 @@ def _add(
     y_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(x + row * x_stride + i, i < size) + scale * tl.load(y + row * y_stride + i, i < size)
     tl.store(out + row * size + i, total, i < size)
 
 
 def total(parts: Tensor, start: Tensor | None = None) -> Tensor:
-    """`start` plus the sum of parts [T, n, H] over n, in one order: atomic sums would differ from run to run."""
+    """Returns `start` plus the sum of parts [T, n, H] over n. The order is fixed; atomic sums would vary by run."""
     rows, count, size = parts.shape
     out = parts.new_empty(rows, size)
-    _total[rows, size // ROTATION_BLOCK](parts, start, out, count, size, 8, ROTATION_BLOCK)
+    _total[rows, size // ROTATION_BLOCK](
+        parts=parts, start=start, out=out, count=count, size=size, PARTS=_PARTS_AT_ONCE, BLOCK=ROTATION_BLOCK
+    )
     return out
 
 
@@ -70,12 +96,14 @@ def _total(
     out: tl.tensor,
     count: tl.tensor,
     size: tl.tensor,
-    N: tl.constexpr,
+    PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, i, sums = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.zeros((N, BLOCK), tl.float32)
-    for first in range(0, count, N):
-        part = first + tl.arange(0, N)[:, None]
+    row = tl.program_id(0)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros((PARTS, BLOCK), tl.float32)
+    for first in range(0, count, PARTS):
+        part = first + tl.arange(0, PARTS)[:, None]
         sums += tl.load(parts + (row * count + part) * size + i, part < count, 0.0)
     result = tl.sum(sums, 0)
     if start is not None:
@@ -84,8 +112,20 @@ def _total(
 
 
 def gate(y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
-    out, block = y.new_empty(y.shape), triton.next_power_of_2(len(vector))
-    _gate[(len(y),)](y, x, vector, out, len(vector), y.stride(0), x.stride(0), block, num_warps=_warps(block))
+    """Returns sigmoid(x . vector) * y."""
+    block = triton.next_power_of_2(len(vector))
+    out = y.new_empty(y.shape)
+    _gate[(len(y),)](
+        y=y,
+        x=x,
+        vector=vector,
+        out=out,
+        size=len(vector),
+        y_stride=y.stride(0),
+        x_stride=x.stride(0),
+        BLOCK=block,
+        num_warps=_warps(block),
+    )
     return out
 
 
@@ -100,16 +140,54 @@ def _gate(
     x_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, i = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    i = tl.arange(0, BLOCK)
     logit = tl.sum(tl.load(x + row * x_stride + i, i < size, 0.0) * tl.load(vector + i, i < size, 0.0))
     tl.store(out + row * size + i, tl.sigmoid(logit) * tl.load(y + row * y_stride + i, i < size), i < size)
 
 
+def sigmoid_gate(y: Tensor, gate: Tensor) -> Tensor:
+    """Returns sigmoid(gate) * y."""
+    if y.shape != gate.shape:
+        raise ValueError(f"the gate must have the shape {tuple(y.shape)}, not {tuple(gate.shape)}")
+    rows, size = y.shape
+    out = y.new_empty(y.shape)
+    _sigmoid_gate[rows, triton.cdiv(size, _BLOCK)](
+        y=y, gates=gate, out=out, size=size, y_stride=y.stride(0), gate_stride=gate.stride(0), BLOCK=_BLOCK
+    )
+    return out
+
+
+@triton.jit
+def _sigmoid_gate(
+    y: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    y_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gates + row * gate_stride + i, i < size)
+    tl.store(out + row * size + i, tl.sigmoid(gate) * tl.load(y + row * y_stride + i, i < size), i < size)
+
+
 def activate(gate: Tensor, up: Tensor, gain: float) -> Tensor:
-    out, size = gate.new_empty(gate.shape), gate.shape[-1]
-    gates, ups = gate.view(-1, size), up.view(-1, size)
-    _activate[len(gates), triton.cdiv(size, _BLOCK)](
-        gates, ups, out, float(gain), size, gates.stride(0), ups.stride(0), _BLOCK
+    """Returns gain * silu(gate) * up."""
+    gates, ups = as_matrices(gate, up)
+    rows, size = gates.shape
+    out = gate.new_empty(gate.shape)
+    _activate[rows, triton.cdiv(size, _BLOCK)](
+        gates=gates,
+        ups=ups,
+        out=out,
+        gain=float(gain),
+        size=size,
+        gate_stride=gates.stride(0),
+        up_stride=ups.stride(0),
+        BLOCK=_BLOCK,
     )
     return out
 
@@ -125,15 +203,35 @@ def _activate(
     up_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate, up = tl.load(gates + row * gate_stride + i, i < size), tl.load(ups + row * up_stride + i, i < size)
+    row = tl.program_id(0)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gates + row * gate_stride + i, i < size)
+    up = tl.load(ups + row * up_stride + i, i < size)
     tl.store(out + row * size + i, gain * gate * tl.sigmoid(gate) * up, i < size)
 
 
 def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-    out, (rows, heads, _), half = x.new_empty(x.shape), x.shape, len(frequencies)
-    _rope[rows, triton.cdiv(heads, 8)](
-        *(x, positions, frequencies, out, float(gain), heads, half, *x.stride()[:2], 8, triton.next_power_of_2(half)),
+    """Rotates the first 2 * len(frequencies) elements of each head of x [T, heads, D], and copies the rest."""
+    rows, heads, dim = x.shape
+    pairs = len(frequencies)
+    unrotated = dim - 2 * pairs
+    if unrotated < 0:
+        raise ValueError("a head must have two elements for each frequency")
+    out = x.new_empty(x.shape)
+    _rope[rows, triton.cdiv(heads, _ROPE_HEADS)](
+        x=x,
+        positions=positions,
+        frequencies=frequencies,
+        out=out,
+        gain=float(gain),
+        heads=heads,
+        pairs=pairs,
+        row_stride=x.stride(0),
+        head_stride=x.stride(1),
+        UNROTATED=unrotated,
+        HEADS=_ROPE_HEADS,
+        PAIR_BLOCK=triton.next_power_of_2(pairs),
+        UNROTATED_BLOCK=triton.next_power_of_2(max(unrotated, 1)),
         maxnreg=128,
     )
     return out
@@ -147,34 +245,58 @@ def _rope(
     out: tl.tensor,
     gain: tl.tensor,
     heads: tl.tensor,
-    half: tl.tensor,
+    pairs: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
+    UNROTATED: tl.constexpr,
     HEADS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PAIR_BLOCK: tl.constexpr,
+    UNROTATED_BLOCK: tl.constexpr,
 ) -> None:
-    row, head, i = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)
-    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + i, i < half, 0.0)
-    cos, sin, real = gain * tl.cos(angle), gain * tl.sin(angle), (head < heads) & (i < half)
-    source, target = x + row * row_stride + head * head_stride + i, out + (row * heads + head) * 2 * half + i
-    first, second = tl.load(source, real), tl.load(source + half, real)
-    tl.store(target, first * cos - second * sin, real)
-    tl.store(target + half, second * cos + first * sin, real)
+    row = tl.program_id(0)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    source = x + row * row_stride + head * head_stride
+    target = out + (row * heads + head) * (2 * pairs + UNROTATED)
+
+    i = tl.arange(0, PAIR_BLOCK)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + i, i < pairs, 0.0)
+    cos = gain * tl.cos(angle)
+    sin = gain * tl.sin(angle)
+    real = (head < heads) & (i < pairs)
+    first = tl.load(source + i, real)
+    second = tl.load(source + pairs + i, real)
+    tl.store(target + i, first * cos - second * sin, real)
+    tl.store(target + pairs + i, second * cos + first * sin, real)
+
+    if UNROTATED:
+        j = tl.arange(0, UNROTATED_BLOCK)
+        copied = (head < heads) & (j < UNROTATED)
+        tl.store(target + 2 * pairs + j, tl.load(source + 2 * pairs + j, copied), copied)
 
 
 def rotate(x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
+    """Flips signs, and then applies a Hadamard matrix to each block of 256. The inverse flips the signs last."""
     out = x.new_empty(x.shape)
-    _rotate[len(x), len(signs) // ROTATION_BLOCK](x, signs, out, x.stride(0), inverse, num_warps=2)
+    _rotate[len(x), len(signs) // ROTATION_BLOCK](
+        x=x, signs=signs, out=out, stride=x.stride(0), INVERSE=inverse, num_warps=2
+    )
     return out
 
 
 @triton.jit
 def _rotate(x: tl.tensor, signs: tl.tensor, out: tl.tensor, stride: tl.tensor, INVERSE: tl.constexpr) -> None:
-    """Sylvester's matrix of 256 is the Kronecker square of that of 16: one product on each side of a 16 x 16 block."""
-    a, b = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
-    row, i = tl.program_id(0), tl.program_id(1) * 256 + 16 * a + b
-    hadamard = tl.where(0x6996 >> (a & b) & 1 == 0, 0.25, -0.25)  # the constant lists each nibble's parity
-    block, flips = tl.load(x + row * stride + i), tl.load(signs + i)
+    """Lays 256 elements out as 16 x 16, and multiplies them on each side by the Hadamard matrix of 16.
+
+    That suffices because Sylvester's matrix of 256 is the Kronecker square of his matrix of 16.
+    """
+    row = tl.program_id(0)
+    block_row = tl.arange(0, 16)[:, None]
+    block_column = tl.arange(0, 16)[None, :]
+    i = tl.program_id(1) * 256 + 16 * block_row + block_column
+    parity = 0x6996 >> (block_row & block_column) & 1  # Bit n of the constant is the parity of n.
+    hadamard = tl.where(parity == 0, 0.25, -0.25)
+    block = tl.load(x + row * stride + i)
+    flips = tl.load(signs + i)
     if not INVERSE:
         block *= flips
     block = tl.dot(hadamard, tl.dot(block, hadamard, input_precision="ieee"), input_precision="ieee")
@@ -184,4 +306,5 @@ def _rotate(x: tl.tensor, signs: tl.tensor, out: tl.tensor, stride: tl.tensor, I
 
 
 def _warps(block: int) -> int:
+    """Returns enough warps that each thread holds about 16 elements of a block."""
     return min(max(block // 512, 1), 16)

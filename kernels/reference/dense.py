@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.reference import gated_delta
+from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.files import dequantize_matrix
 
@@ -29,6 +31,9 @@ def _by_sequence(new: Tensor, cache: Tensor, batch: Batch) -> Iterator[tuple[Ten
 class ReferenceDense:
     """Implements `DenseOps`. A matrix is a float tensor of [outputs, inputs]."""
 
+    causal_conv = staticmethod(gated_delta.causal_conv)
+    gated_delta = staticmethod(gated_delta.gated_delta)
+
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
 
@@ -37,6 +42,12 @@ class ReferenceDense:
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Tensor:
         return torch.zeros(pages * PAGE_TOKENS, width, device=self.torch_device)
+
+    def copy_page(self, cache: Tensor, source: int, target: int) -> None:
+        page_of(cache, target, PAGE_TOKENS).copy_(page_of(cache, source, PAGE_TOKENS))
+
+    def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(slots, *shape, device=self.torch_device)
 
     def linear(self, x: Tensor, matrix: Tensor) -> Tensor:
         if x.ndim == 3:
@@ -54,8 +65,14 @@ class ReferenceDense:
 
     def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         angles = positions[:, None, None] * frequencies
-        (first, second), cos, sin = x.chunk(2, -1), gain * angles.cos(), gain * angles.sin()
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        cos = gain * angles.cos()
+        sin = gain * angles.sin()
+        pairs = len(frequencies)
+        first, second, unrotated = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], -1)
+
+    def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:
+        return gate.sigmoid() * y
 
     def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
         return gain * silu(gate) * up

@@ -66,3 +66,30 @@ def test_a_long_context_is_split_and_a_short_one_beside_it_is_not(
     cache.values[32 * first_page :] = past.bfloat16()
     batch.page_tables.add_(first_page)
     assert worst_error(results(device, lambda d, *args: run(d, *args, cache), x, batch), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_copied_page_serves_as_its_source_did(device, bits):
+    width, inputs, run = attention_of(*SHAPES["grouped"])
+    cache, x, last = device.dense.new_cache(10, width, bits), torch.randn(6, inputs), batch_of((5, 6))
+
+    def attend(rows, batch):
+        return results(device, lambda d, *args: run(d, *args, cache), rows, batch)[0]
+
+    attend(x[:5], batch_of((0, 5)))
+    device.dense.copy_page(cache, source=9, target=4)
+    expected = attend(x[5:], last)
+    last.page_tables[0, 0] = 4
+    assert torch.equal(attend(x[5:], last), expected)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("heads", "bits"), [(16, 16), (32, 8)])
+def test_attention_matches_its_reference_at_the_shapes_of_qwen3_5(device, reference, heads, bits):
+    width, inputs, run = attention_of(heads, 2, 256, 0)
+    caches = {each: each.dense.new_cache(10, width, bits) for each in (device, reference)}
+    for spans in ([(0, 34), (0, 1)], [(34, 35), (1, 2)]):
+        batch = batch_of(*spans)
+        x = in_eight_bits(len(batch.positions), inputs) / 4
+        found, expected = (results(d, lambda d, *args: run(d, *args, caches[d]), x, batch) for d in caches)
+        assert worst_error(found, expected) < TOLERANCE

@@ -17,6 +17,8 @@ ROW_KERNELS = {
     "add a bias": lambda d, x, y, w: d.dense.add(x[:, 3:1030], w[:1027].expand(len(x), -1)),
     "gate": lambda d, x, y, w: d.dense.gate(y, x, w),
     "activate": lambda d, x, y, w: d.dense.activate(*x.chunk(2, 1), 1.15),
+    "activate by head": lambda d, x, y, w: d.dense.activate(x[:, 3:483].view(-1, 5, 96), y[:, :480].view(-1, 5, 96), 1),
+    "sigmoid_gate": lambda d, x, y, w: d.dense.sigmoid_gate(y[:, :1030], x[:, 3:1033]),
     "rotate": lambda d, x, y, w: (d.experts.rotate(x, w.sign()), d.experts.rotate(x, w.sign(), inverse=True)),
 }
 
@@ -28,8 +30,10 @@ def test_row_kernels_match_their_reference(device, reference, run, rows):
     assert worst_error(*(results(d, run, *operands) for d in (device, reference))) < 5e-6
 
 
-def test_rope_matches_its_reference_far_into_the_context(device, reference):
-    operands = torch.randn(5, 13, 96), torch.randint(131072, (5,), dtype=torch.int32), 1.5e6 ** -(torch.arange(48) / 48)
+@pytest.mark.parametrize("pairs", [48, 12], ids=["full", "partial"])
+def test_rope_matches_its_reference_far_into_the_context(device, reference, pairs):
+    frequencies = 1.5e6 ** -(torch.arange(pairs) / pairs)
+    operands = torch.randn(5, 13, 96), torch.randint(131072, (5,), dtype=torch.int32), frequencies
     found, expected = (
         results(d, lambda d, x, *rest: d.dense.rope(x[:, 1:12], *rest, 1.3), *operands) for d in (device, reference)
     )
@@ -74,3 +78,10 @@ def test_the_averaged_rule_matches_its_reference_and_ignores_a_failed_row(device
         for d, each in ((device, scores), (reference, scores.nan_to_num(0)))
     )
     assert torch.equal(found, expected)
+
+
+@pytest.mark.sweep
+def test_routing_matches_its_reference_with_512_experts(device, reference):
+    operands = torch.randn(3, 256), Gating(torch.randn(512, 256) / 16, torch.zeros(512), Router(10))
+    found, expected = (results(d, lambda d, *args: d.experts.route(*args), *operands) for d in (device, reference))
+    assert worst_error(found, expected) < 5e-5

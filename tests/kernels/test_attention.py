@@ -16,7 +16,7 @@ def test_rope_matches_its_reference_far_into_the_context(isa, reference):
     )
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (3, 3, 32), (11, 1, 128)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (3, 3, 32), (11, 1, 128), (32, 2, 256)])
 def test_attention_matches_its_reference_over_mixed_steps_and_scattered_pages(isa, reference, heads, kv_heads, dim):
     device = make_device()
     ours, theirs = device.dense.new_cache(10, 2 * kv_heads * dim), reference.dense.new_cache(10, 2 * kv_heads * dim)
@@ -87,3 +87,41 @@ def test_threads_that_append_to_one_eight_bit_page_keep_each_others_scales():
         cache[9] = 0
         device.dense.latent_attention(x, x, x[:, 0], x[:, 0], cache, batch, 0.05)
         assert (cache[9] == alone[9]).all()
+
+
+@pytest.mark.parametrize("pairs", [5, 32])
+def test_partial_rope_rotates_the_start_of_each_head_and_copies_the_rest(reference, pairs):
+    x, frequencies = torch.randn(9, 5, 256)[:, 1:4], 1e7 ** -(torch.arange(pairs) / pairs)
+    operands = torch.randint(131072, (9,), dtype=torch.int32), frequencies, 1.3
+    for dense in (make_device().dense, reference.dense):
+        rotated = dense.rope(x[..., : 2 * pairs].contiguous(), *operands)
+        assert torch.equal(dense.rope(x, *operands), torch.cat([rotated, x[..., 2 * pairs :]], 2))
+
+
+def test_rope_refuses_more_frequencies_than_a_head_has_pairs():
+    with pytest.raises(ValueError, match="two elements for each frequency"):
+        make_device().dense.rope(torch.ones(1, 1, 32), torch.zeros(1, dtype=torch.int32), torch.ones(17), 1.0)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_output_gates_take_column_slices(isa, reference, rows):
+    dense, projection, normed = make_device().dense, 4 * torch.randn(rows, 601), torch.randn(rows, 3, 96)
+    y, gate = projection[:, 1:290], projection[:, 310:599]
+    assert error(dense.sigmoid_gate(y, gate), reference.dense.sigmoid_gate(y, gate)) < 1e-6
+    z = projection[:, 7:295].unflatten(1, (3, 96))
+    assert error(dense.activate(z, normed, 1.0), reference.dense.activate(z, normed, 1.0)) < 1e-6
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_copied_page_serves_as_its_source_did(reference, bits):
+    x = torch.randn(21, 4, 32)
+    for dense in (make_device().dense, reference.dense):
+        cache, last = dense.new_cache(10, 64, bits), batch_of((20, 21))
+        dense.attention(*x[:20].split([2, 1, 1], 1), cache, batch_of((0, 20)), 0.3)
+        dense.copy_page(cache, source=9, target=4)
+        expected = dense.attention(*x[20:].split([2, 1, 1], 1), cache, last, 0.3)
+        last.page_tables[0, 0] = 4
+        assert torch.equal(dense.attention(*x[20:].split([2, 1, 1], 1), cache, last, 0.3), expected)
+        for source, target in ((10, 0), (0, -1)):
+            with pytest.raises(IndexError, match="has no page"):
+                dense.copy_page(cache, source, target)

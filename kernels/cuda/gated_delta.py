@@ -1,0 +1,453 @@
+"""The two operations that carry recurrent state: the causal convolution and the gated delta rule.
+
+Decode runs the delta rule's recurrence. Prefill uses the chunkwise-parallel WY form of Yang, Kautz and Hatamizadeh,
+"Gated Delta Networks: Improving Mamba2 with Delta Rule" (2024). With G the decay since a chunk began, S the state
+at that point, and D[i, j] = G[i] / G[j] for j <= i, it computes for each chunk:
+
+    corrections = (I + beta * strictly_lower(D * K K^T))^-1 (beta * (V - G * K S))
+    output      = G * Q S + (D * Q K^T) corrections
+    next S      = G[last] * S + (D[last] * K)^T corrections
+
+The two square matrices do not depend on S, so one kernel makes them for all chunks at once, and another carries S
+through them. Products with keys or the state use the tensor cores, in TF32; the state itself stays float32.
+
+Only the GPU knows the rows and slots of each sequence. It ignores rows past the step's end, and treats a slot that
+the state does not have as -1.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import DeltaWeights
+
+_CHUNK_LEVELS = tl.constexpr(5)
+_CHUNK_ROWS = tl.constexpr(1 << _CHUNK_LEVELS.value)
+_COLUMNS = tl.constexpr(32)  # The columns of a head's state are independent, and a program takes this many.
+_SEQUENCES_AT_ONCE = tl.constexpr(32)
+_NORM_EPS = tl.constexpr(1e-6)
+# A stronger decay leaves nothing of the state either, and it would cost the sums of logarithms their precision.
+_LEAST_LOG_DECAY = tl.constexpr(-40.0)
+_CONV_ROWS = 8
+_CONV_CHANNELS = 128
+_STEP_SIZES = ["rows", "sequences", "slots"]
+
+
+def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    rows, channels = x.shape
+    taps = len(weight)
+    _check_shape("weight", weight, (taps, channels))
+    _check_shape("state", state, (len(state), taps - 1, channels))
+    sequences = len(batch.read_slots)
+    # Only a sequence's first chunk may read its old state, because that chunk's program overwrites it.
+    chunk_rows = max(_CONV_ROWS, triton.next_power_of_2(taps - 1))
+    out = x.new_empty(x.shape)
+    _causal_conv[_most_chunks(rows, sequences, chunk_rows), triton.cdiv(channels, _CONV_CHANNELS)](
+        x=x,
+        weight=weight,
+        state=state,
+        row_starts=batch.row_starts,
+        read_slots=batch.read_slots,
+        write_slots=batch.write_slots,
+        out=out,
+        rows=rows,
+        sequences=sequences,
+        slots=len(state),
+        x_stride=x.stride(0),
+        CHANNELS=channels,
+        TAPS=taps,
+        ROWS=chunk_rows,
+        BLOCK=_CONV_CHANNELS,
+        maxnreg=128,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=_STEP_SIZES)
+def _causal_conv(
+    x: tl.tensor,
+    weight: tl.tensor,
+    state: tl.tensor,
+    row_starts: tl.tensor,
+    read_slots: tl.tensor,
+    write_slots: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    sequences: tl.tensor,
+    slots: tl.tensor,
+    x_stride: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Convolves some channels of one chunk. A sequence's first chunk also saves the sequence's last inputs."""
+    HISTORY: tl.constexpr = TAPS - 1
+    sequence, chunk = _find_chunk(row_starts, sequences, ROWS)
+    first, end = _row_range(row_starts, sequence, rows)
+    if (chunk > 0) & (first + chunk * ROWS >= end):
+        return
+    within = tl.arange(0, ROWS)[:, None]
+    row = first + chunk * ROWS + within
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    real_channel = channel < CHANNELS
+    old_state, has_old_state = _find_slot(state, read_slots + sequence, slots, HISTORY * CHANNELS)
+    new_state, has_new_state = _find_slot(state, write_slots + sequence, slots, HISTORY * CHANNELS)
+    history = old_state + HISTORY * CHANNELS + channel
+
+    real = (row < end) & real_channel
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tap in tl.static_range(TAPS):
+        source = row - HISTORY + tap
+        inputs = _load_inputs(x + channel, x_stride, history, has_old_state, source, first, real, CHANNELS)
+        total += inputs * tl.load(weight + tap * CHANNELS + channel, real_channel, 0.0)
+    tl.store(out + row.to(tl.int64) * CHANNELS + channel, total * tl.sigmoid(total), real)
+
+    if (chunk == 0) & has_new_state:
+        kept = (within < HISTORY) & real_channel
+        last_rows = end - HISTORY + within
+        last_inputs = _load_inputs(x + channel, x_stride, history, has_old_state, last_rows, first, kept, CHANNELS)
+        tl.debug_barrier()  # The two slots may be one, and other threads read what this one writes.
+        tl.store(new_state + within * CHANNELS + channel, last_inputs, kept)
+
+
+@triton.jit
+def _load_inputs(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    history_end: tl.tensor,
+    has_history: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    mask: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """Returns a sequence's inputs at these rows. Those before its `first` row come from its old state."""
+    recent = tl.load(x + row.to(tl.int64) * x_stride, mask & (row >= first), 0.0)
+    return recent + tl.load(history_end + (row - first) * CHANNELS, mask & (row < first) & has_history, 0.0)
+
+
+def gated_delta(
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor, batch: Batch
+) -> Tensor:
+    rows, key_heads, key_dim = q.shape
+    _, value_heads, value_dim = v.shape
+    _check_delta_shapes(q=q, k=k, v=v, a=a, b=b, weights=weights, state=state)
+    sequences = len(batch.read_slots)
+    out = v.new_empty(v.shape)
+
+    keys = {
+        "q": q,
+        "k": k,
+        "q_stride": q.stride(0),
+        "k_stride": k.stride(0),
+        "row_starts": batch.row_starts,
+        "rows": rows,
+        "KEY_HEADS": key_heads,
+        "VALUE_HEADS": value_heads,
+        "TILED": weights.tiled_heads,
+        "KEY_DIM": key_dim,
+        "KEY_BLOCK": triton.next_power_of_2(key_dim),
+    }
+    gates = {
+        "a": a,
+        "b": b,
+        "a_stride": a.stride(0),
+        "b_stride": b.stride(0),
+        "decay_rate": weights.decay_rate,
+        "dt_bias": weights.dt_bias,
+    }
+    values = {
+        "v": v,
+        "v_stride": v.stride(0),
+        "state": state,
+        "slots": len(state),
+        "read_slots": batch.read_slots,
+        "write_slots": batch.write_slots,
+        "out": out,
+        "VALUE_DIM": value_dim,
+    }
+    state_grid = value_dim // _COLUMNS.value, value_heads, sequences
+    if rows <= sequences:
+        _recur[state_grid](**keys, **gates, **values, num_stages=1, maxnreg=168)
+        return out
+
+    chunks = {
+        "solutions": v.new_empty(rows, value_heads, _CHUNK_ROWS.value),
+        "scores": v.new_empty(rows, value_heads, _CHUNK_ROWS.value),
+        "log_decays": v.new_empty(rows, value_heads),
+    }
+    chunk_grid = _most_chunks(rows, sequences, _CHUNK_ROWS.value), value_heads
+    _solve_chunks[chunk_grid](**keys, **gates, **chunks, sequences=sequences, num_stages=1)
+    _scan_chunks[state_grid](**keys, **values, **chunks, num_stages=1)
+    return out
+
+
+@triton.jit(do_not_specialize=_STEP_SIZES)
+def _recur(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    decay_rate: tl.tensor,
+    dt_bias: tl.tensor,
+    state: tl.tensor,
+    row_starts: tl.tensor,
+    read_slots: tl.tensor,
+    write_slots: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    a_stride: tl.tensor,
+    b_stride: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    TILED: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+) -> None:
+    """Takes some columns of one head's state through one sequence, a row at a time."""
+    SLOT_SIZE: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
+    column = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
+    head = tl.program_id(1)
+    sequence = tl.program_id(2)
+    element = tl.arange(0, KEY_BLOCK)[:, None]
+    real = element < KEY_DIM
+    key_column = _key_head(head, KEY_HEADS, VALUE_HEADS, TILED) * KEY_DIM + element
+    cell = (head * KEY_DIM + element) * VALUE_DIM + column
+
+    old_state, has_old_state = _find_slot(state, read_slots + sequence, slots, SLOT_SIZE)
+    memory = tl.load(old_state + cell, real & has_old_state, 0.0)
+    first, end = _row_range(row_starts, sequence, rows)
+    for row in range(first, end):
+        query = _l2_norm(tl.load(q + row * q_stride + key_column, real, 0.0), 0) * KEY_DIM**-0.5
+        key = _l2_norm(tl.load(k + row * k_stride + key_column, real, 0.0), 0)
+        value = tl.load(v + row * v_stride + head * VALUE_DIM + column)
+        beta = tl.sigmoid(tl.load(b + row * b_stride + head))
+        memory *= tl.exp(_log_decay(tl.load(a + row * a_stride + head), decay_rate + head, dt_bias + head))
+        memory += key * (beta * (value - tl.sum(key * memory, 0, keep_dims=True)))
+        tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + column, tl.sum(query * memory, 0, keep_dims=True))
+    new_state, has_new_state = _find_slot(state, write_slots + sequence, slots, SLOT_SIZE)
+    tl.store(new_state + cell, memory, real & has_new_state)
+
+
+@triton.jit(do_not_specialize=_STEP_SIZES)
+def _solve_chunks(
+    q: tl.tensor,
+    k: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    decay_rate: tl.tensor,
+    dt_bias: tl.tensor,
+    row_starts: tl.tensor,
+    solutions: tl.tensor,
+    scores: tl.tensor,
+    log_decays: tl.tensor,
+    rows: tl.tensor,
+    sequences: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    a_stride: tl.tensor,
+    b_stride: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    TILED: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+) -> None:
+    """Writes what one chunk of one head needs apart from the state: the inverse times beta, D * Q K^T, and log G."""
+    sequence, chunk = _find_chunk(row_starts, sequences, _CHUNK_ROWS)
+    first, end = _row_range(row_starts, sequence, rows)
+    if first + chunk * _CHUNK_ROWS >= end:
+        return
+    head = tl.program_id(1)
+    within = tl.arange(0, _CHUNK_ROWS)
+    row = (first + chunk * _CHUNK_ROWS + within).to(tl.int64)
+    real = row < end
+    key_start = _key_head(head, KEY_HEADS, VALUE_HEADS, TILED) * KEY_DIM
+    queries = _load_normalised(q + row * q_stride + key_start, real, KEY_DIM, KEY_BLOCK) * KEY_DIM**-0.5
+    keys = _load_normalised(k + row * k_stride + key_start, real, KEY_DIM, KEY_BLOCK)
+    beta = tl.sigmoid(tl.load(b + row * b_stride + head, real, 0.0))
+    log_decay = _log_decay(tl.load(a + row * a_stride + head, real, 0.0), decay_rate + head, dt_bias + head)
+    log_decay = tl.cumsum(log_decay, 0)
+
+    causal = within[:, None] >= within[None, :]
+    decay_between = tl.exp(tl.where(causal, log_decay[:, None] - log_decay[None, :], float("-inf")))
+    key_products = tl.dot(keys, tl.trans(keys), input_precision="tf32")
+    inverse = _invert_unit_lower(beta[:, None] * decay_between * key_products)
+    query_products = tl.dot(queries, tl.trans(keys), input_precision="tf32")
+
+    head_row = row * VALUE_HEADS + head
+    pair = head_row[:, None] * _CHUNK_ROWS + within[None, :]
+    tl.store(solutions + pair, inverse * beta[None, :], real[:, None])
+    tl.store(scores + pair, decay_between * query_products, real[:, None])
+    tl.store(log_decays + head_row, log_decay, real)
+
+
+@triton.jit
+def _invert_unit_lower(matrix: tl.tensor) -> tl.tensor:
+    """Returns the inverse of I plus the strictly lower part of a chunk's square matrix.
+
+    Each level joins the inverses of neighbouring diagonal blocks into one of twice the size. Summing the matrix's
+    powers would take as many products, but when keys are alike those powers grow until float32 cannot cancel them.
+    """
+    i = tl.arange(0, _CHUNK_ROWS)[:, None]
+    j = tl.arange(0, _CHUNK_ROWS)[None, :]
+    inverse = tl.where(i == j, 1.0, 0.0) - tl.where((i > j) & (i ^ j == 1), matrix, 0.0)
+    for level in range(1, _CHUNK_LEVELS):
+        between_blocks = tl.where((i > j) & ((i ^ j) >> level == 1), matrix, 0.0)
+        inverse -= tl.dot(inverse, tl.dot(between_blocks, inverse, input_precision="ieee"), input_precision="ieee")
+    return inverse
+
+
+@triton.jit(do_not_specialize=_STEP_SIZES)
+def _scan_chunks(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    solutions: tl.tensor,
+    scores: tl.tensor,
+    log_decays: tl.tensor,
+    state: tl.tensor,
+    row_starts: tl.tensor,
+    read_slots: tl.tensor,
+    write_slots: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    TILED: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+) -> None:
+    """Takes some columns of one head's state through one sequence, a chunk at a time."""
+    SLOT_SIZE: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
+    column = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
+    head = tl.program_id(1)
+    sequence = tl.program_id(2)
+    within = tl.arange(0, _CHUNK_ROWS)
+    element = tl.arange(0, KEY_BLOCK)[:, None]
+    key_start = _key_head(head, KEY_HEADS, VALUE_HEADS, TILED) * KEY_DIM
+    cell = (head * KEY_DIM + element) * VALUE_DIM + column
+
+    old_state, has_old_state = _find_slot(state, read_slots + sequence, slots, SLOT_SIZE)
+    memory = tl.load(old_state + cell, (element < KEY_DIM) & has_old_state, 0.0)
+    first, end = _row_range(row_starts, sequence, rows)
+    for start in range(first, end, _CHUNK_ROWS):
+        row = (start + within).to(tl.int64)
+        real = row < end
+        head_row = row * VALUE_HEADS + head
+        pair = head_row[:, None] * _CHUNK_ROWS + within[None, :]
+        last_row = tl.minimum(start + _CHUNK_ROWS, end) - 1
+        last_log_decay = tl.load(log_decays + last_row * VALUE_HEADS + head)
+        log_decay = tl.load(log_decays + head_row, real, 0.0)[:, None]
+
+        keys = _load_normalised(k + row * k_stride + key_start, real, KEY_DIM, KEY_BLOCK)
+        values = tl.load(v + row[:, None] * v_stride + head * VALUE_DIM + column, real[:, None], 0.0)
+        errors = values - tl.exp(log_decay) * tl.dot(keys, memory, input_precision="tf32")
+        corrections = tl.dot(tl.load(solutions + pair, real[:, None], 0.0), errors, input_precision="tf32")
+
+        queries = _load_normalised(q + row * q_stride + key_start, real, KEY_DIM, KEY_BLOCK) * KEY_DIM**-0.5
+        mixed = tl.exp(log_decay) * tl.dot(queries, memory, input_precision="tf32")
+        mixed = tl.dot(tl.load(scores + pair, real[:, None], 0.0), corrections, mixed, input_precision="tf32")
+        tl.store(out + head_row[:, None] * VALUE_DIM + column, mixed, real[:, None])
+
+        decayed = corrections * tl.exp(last_log_decay - log_decay)
+        memory = tl.dot(tl.trans(keys), decayed, memory * tl.exp(last_log_decay), input_precision="tf32")
+    new_state, has_new_state = _find_slot(state, write_slots + sequence, slots, SLOT_SIZE)
+    tl.store(new_state + cell, memory, (element < KEY_DIM) & has_new_state)
+
+
+def _most_chunks(rows: int, sequences: int, chunk_rows: int) -> int:
+    """Returns how many programs `_find_chunk` needs, whatever the sequences' lengths are."""
+    return rows // chunk_rows + sequences
+
+
+@triton.jit
+def _find_chunk(row_starts: tl.tensor, sequences: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """Returns this program's sequence, and its chunk in that sequence. The chunk may lie past the sequence's end.
+
+    The programs of sequence s begin at row_starts[s] // ROWS + s, which leaves each sequence enough, and at least one.
+    """
+    sequence = 0
+    for first in range(1, sequences, _SEQUENCES_AT_ONCE):
+        later = first + tl.arange(0, _SEQUENCES_AT_ONCE)
+        first_program = tl.load(row_starts + later, later < sequences, 0) // ROWS + later
+        sequence += tl.sum(((later < sequences) & (first_program <= tl.program_id(0))).to(tl.int32))
+    chunk = tl.program_id(0) - (tl.load(row_starts + sequence) // ROWS + sequence)
+    return sequence, tl.maximum(chunk, 0)
+
+
+@triton.jit
+def _row_range(row_starts: tl.tensor, sequence: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    first = tl.minimum(tl.maximum(tl.load(row_starts + sequence), 0), rows)
+    end = tl.minimum(tl.maximum(tl.load(row_starts + sequence + 1), first), rows)
+    return first, end
+
+
+@triton.jit
+def _find_slot(state: tl.tensor, slot_number: tl.tensor, slots: tl.tensor, SLOT_SIZE: tl.constexpr) -> tl.tuple:
+    """Returns the address of the slot whose number is stored at `slot_number`, and whether that slot exists."""
+    slot = tl.load(slot_number)
+    return state + slot.to(tl.int64) * SLOT_SIZE, (slot >= 0) & (slot < slots)
+
+
+@triton.jit
+def _key_head(head: tl.tensor, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, TILED: tl.constexpr) -> tl.tensor:
+    return head % KEY_HEADS if TILED else head // (VALUE_HEADS // KEY_HEADS)
+
+
+@triton.jit
+def _load_normalised(starts: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Returns the unit vectors of the rows that begin at `starts`, and zeros for those that are not `real`."""
+    element = tl.arange(0, BLOCK)[None, :]
+    return _l2_norm(tl.load(starts[:, None] + element, real[:, None] & (element < SIZE), 0.0), 1)
+
+
+@triton.jit
+def _l2_norm(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + _NORM_EPS)
+
+
+@triton.jit
+def _log_decay(a: tl.tensor, decay_rate: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
+    biased = a + tl.load(dt_bias)
+    softplus = tl.where(biased > 20, biased, tl.log(1 + tl.exp(biased)))
+    log_decay = tl.load(decay_rate) * softplus
+    return tl.where(log_decay < _LEAST_LOG_DECAY, _LEAST_LOG_DECAY, log_decay)  # Unlike a maximum, this keeps a NaN.
+
+
+def _check_delta_shapes(
+    *, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor
+) -> None:
+    rows, key_heads, key_dim = q.shape
+    _, value_heads, value_dim = v.shape
+    if value_heads % key_heads:
+        raise ValueError("the value heads must divide evenly among the key heads")
+    if key_dim % 32 or value_dim % _COLUMNS.value:
+        raise ValueError("the sizes of key and value heads must be multiples of 32")
+    _check_shape("q", q, (rows, key_heads, key_dim), strided_rows=True)
+    _check_shape("k", k, (rows, key_heads, key_dim), strided_rows=True)
+    _check_shape("v", v, (rows, value_heads, value_dim), strided_rows=True)
+    _check_shape("a", a, (rows, value_heads), strided_rows=True)
+    _check_shape("b", b, (rows, value_heads), strided_rows=True)
+    _check_shape("decay rate", weights.decay_rate, (value_heads,))
+    _check_shape("dt bias", weights.dt_bias, (value_heads,))
+    _check_shape("state", state, (len(state), value_heads, key_dim, value_dim))
+
+
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], strided_rows: bool = False) -> None:
+    packed = tensor[:1] if strided_rows else tensor
+    if tensor.shape != shape or not packed.is_contiguous():
+        raise ValueError(f"{name} must be a contiguous tensor of shape {shape}, not {tuple(tensor.shape)}")

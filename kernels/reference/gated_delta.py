@@ -1,0 +1,94 @@
+"""The reference causal convolution and gated delta rule.
+
+The converter runs these on thousands of tokens, so the delta rule takes the chunkwise-parallel form of Yang, Kautz and
+Hatamizadeh, "Gated Delta Networks: Improving Mamba2 with Delta Rule" (2024). kernels/cuda/gated_delta.py gives its
+equations.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import DeltaWeights
+
+_CHUNK_ROWS = 64
+_NORM_EPS = 1e-6
+_LEAST_LOG_DECAY = -40.0
+
+
+def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    out = x.new_empty(x.shape)
+    for rows, history, write_slot in _sequences(state, batch):
+        inputs = torch.cat([history, x[rows]])
+        length = rows.stop - rows.start
+        total = x.new_zeros(length, x.shape[1])
+        for tap, factors in enumerate(weight):
+            total.addcmul_(inputs[tap : tap + length], factors)
+        out[rows] = silu(total)
+        if write_slot >= 0:
+            state[write_slot] = inputs[length:]
+    return out
+
+
+def gated_delta(
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor, batch: Batch
+) -> Tensor:
+    _, key_heads, key_dim = k.shape
+    heads = torch.arange(v.shape[1], device=v.device)
+    key_head = heads % key_heads if weights.tiled_heads else heads // (len(heads) // key_heads)
+    log_decay = weights.decay_rate * softplus(a + weights.dt_bias)
+    beta = b.sigmoid()
+
+    out = v.new_empty(v.shape)
+    for rows, memory, write_slot in _sequences(state, batch):
+        for first in range(rows.start, rows.stop, _CHUNK_ROWS):
+            chunk = slice(first, min(first + _CHUNK_ROWS, rows.stop))
+            mixed, memory = _delta_chunk(
+                q=_l2_norm(q[chunk]).transpose(0, 1)[key_head] * key_dim**-0.5,
+                k=_l2_norm(k[chunk]).transpose(0, 1)[key_head],
+                v=v[chunk].transpose(0, 1),
+                log_decay=log_decay[chunk].T[..., None],
+                beta=beta[chunk].T[..., None],
+                memory=memory,
+            )
+            out[chunk] = mixed.transpose(0, 1)
+        if write_slot >= 0:
+            state[write_slot] = memory
+    return out
+
+
+def _delta_chunk(
+    *, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, memory: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns one chunk's output and the state after it. `memory` is [heads, Dk, Dv], and the rest [heads, rows, n]."""
+    # In float32, the difference of two large sums would lose a weak decay that follows a strong one.
+    log_total = log_decay.double().clamp_min(2 * _LEAST_LOG_DECAY).cumsum(1)
+    since_start = _exp_or_zero(log_total)
+    until_end = _exp_or_zero(log_total[:, -1:] - log_total)
+    between = _exp_or_zero(log_total - log_total.mT).tril()
+
+    errors = beta * (v - since_start * (k @ memory))
+    corrections = torch.linalg.solve_triangular(beta * between * (k @ k.mT), errors, upper=False, unitriangular=True)
+    mixed = since_start * (q @ memory) + (between * (q @ k.mT)) @ corrections
+    return mixed, since_start[:, -1:] * memory + (until_end * k).mT @ corrections
+
+
+def _sequences(state: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor, int]]:
+    """Yields each sequence's rows, its state before the step, and the slot that it writes."""
+    spans = pairwise(batch.row_starts.tolist())
+    for (first, end), read, write in zip(spans, batch.read_slots.tolist(), batch.write_slots.tolist(), strict=True):
+        before = state[read] if read >= 0 else state.new_zeros(state.shape[1:])
+        yield slice(first, end), before, write
+
+
+def _l2_norm(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _NORM_EPS)
+
+
+def _exp_or_zero(log_decay: Tensor) -> Tensor:
+    """Returns the decay in float32. A negligible one becomes 0, because subnormal products are slow."""
+    return log_decay.float().masked_fill(log_decay < _LEAST_LOG_DECAY, -torch.inf).exp()

@@ -1,0 +1,22 @@
+"""Views that the devices share. None of them copies, because a recorded step would not repeat the copy."""
+
+from torch import Tensor
+
+
+def as_matrices(*tensors: Tensor) -> list[Tensor]:
+    """Views tensors of one shape, [T, n] or [T, heads, n], as matrices of one shape.
+
+    Each head becomes a row if the heads of all rows are evenly spaced. In a column slice of a wider projection they
+    are not, and there a row's heads stay together.
+    """
+    evenly_spaced = all(each.ndim == 2 or each.stride(0) == each.shape[1] * each.stride(1) for each in tensors)
+    if evenly_spaced or len(tensors[0]) == 1:
+        return [each.view(-1, each.shape[-1]) for each in tensors]
+    return [each.view(len(each), -1) for each in tensors]
+
+
+def page_of(cache: Tensor, page: int, rows_per_page: int) -> Tensor:
+    """Returns the rows of a KV cache that make up one page."""
+    if not 0 <= page < len(cache) // rows_per_page:
+        raise IndexError(f"the cache has no page {page}")
+    return cache[page * rows_per_page : (page + 1) * rows_per_page]

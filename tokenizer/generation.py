@@ -1,4 +1,4 @@
-"""The publisher's sampling defaults, from generation_config.json or from a GGUF header."""
+"""Reads the publisher's sampling defaults, from generation_config.json or from a GGUF header."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, get_type_hints
@@ -9,18 +9,21 @@ from rapidmoe.protocols.api import SamplingOptions
 from rapidmoe.protocols.keys import KeyTable, Only, read_keys
 
 # A model's files may ask for whatever a request may. They also write a negative `top_k` for no cut-off.
-_OPTIONS: KeyTable = get_type_hints(SamplingOptions, include_extras=True) | {"top_k": Annotated[int, Meta(le=1 << 32)]}
+_SAMPLING_KEYS: KeyTable = {
+    **get_type_hints(SamplingOptions, include_extras=True),
+    "top_k": Annotated[int, Meta(le=1 << 32)],
+}
 
 # The keys that are not listed choose how fast transformers runs, what it reports, or where it cuts an answer short.
 _GENERATION_KEYS: KeyTable = {
-    **_OPTIONS,
+    **_SAMPLING_KEYS,
     "do_sample": bool | None,
-    # Other samplers.
+    # These keys choose other samplers.
     "typical_p": Only(1),
     "top_h": Only(),
     "epsilon_cutoff": Only(0),
     "eta_cutoff": Only(0),
-    # Other searches.
+    # These keys choose other search methods.
     "num_beams": Only(1),
     "num_beam_groups": Only(1),
     "penalty_alpha": Only(0),
@@ -29,7 +32,7 @@ _GENERATION_KEYS: KeyTable = {
     "assistant_ensemble_weight": Only(),
     "constraints": Only(),
     "force_words_ids": Only(),
-    # Changes to the logits.
+    # These keys change the logits.
     "min_length": Only(0, 1),
     "min_new_tokens": Only(0),
     "no_repeat_ngram_size": Only(0),
@@ -43,13 +46,13 @@ _GENERATION_KEYS: KeyTable = {
     "forced_bos_token_id": Only(),
     "forced_eos_token_id": Only(),
     "watermarking_config": Only(),
-    # Changes to the text.
+    # These keys change the text.
     "stop_strings": Only(),
     "token_healing": Only(False),
 }
 
 _GGUF_PREFIX = "general.sampling."
-_GGUF_OPTIONS = {
+_OPTION_BY_GGUF_KEY = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -57,7 +60,7 @@ _GGUF_OPTIONS = {
     "penalty_repeat": "repetition_penalty",
 }
 _GGUF_KEYS: KeyTable = {
-    **{key: _OPTIONS[option] for key, option in _GGUF_OPTIONS.items()},
+    **{key: _SAMPLING_KEYS[option] for key, option in _OPTION_BY_GGUF_KEY.items()},
     "penalty_last_n": int,
     "sequence": Only(),
     "xtc_probability": Only(0),
@@ -75,22 +78,23 @@ def checkpoint_sampling(settings: Mapping[str, Any], where: object) -> SamplingO
 
 def gguf_sampling(settings: Mapping[str, Any], where: object) -> SamplingOptions:
     """Returns the defaults in a header's `general.sampling` keys."""
-    stated = read_keys(settings, _GGUF_KEYS, where, _GGUF_PREFIX, strict=True)
-    if stated.get("penalty_last_n") == 0:  # This is llama.cpp's way to switch the penalty off.
-        stated.pop("penalty_repeat", None)
-    if stated.get("penalty_repeat", 1) != 1:  # Our penalty has no window, which llama.cpp writes as -1.
+    keys = read_keys(settings, _GGUF_KEYS, where, _GGUF_PREFIX, strict=True)
+    if keys.get("penalty_last_n") == 0:  # This is llama.cpp's way to switch the penalty off.
+        keys.pop("penalty_repeat", None)
+    if keys.get("penalty_repeat", 1) != 1:
+        # Our penalty covers the whole sequence, which llama.cpp writes as a window of -1. Any other is refused.
         read_keys(settings, {"penalty_last_n": Only(-1)}, where, _GGUF_PREFIX)
-    return _sampling_options(
-        {option: _as_written(stated[key]) for key, option in _GGUF_OPTIONS.items() if key in stated}
-    )
+    options = {option: _undo_float32_rounding(keys[key]) for key, option in _OPTION_BY_GGUF_KEY.items() if key in keys}
+    return _sampling_options(options)
 
 
-def _as_written(value: float) -> float:
-    """Undoes the rounding to float32, which stores 0.6 as 0.60000002."""
+def _undo_float32_rounding(value: float) -> float:
+    """Returns the decimal that the publisher wrote. A header stores 0.6 as 0.60000002."""
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
 def _sampling_options(options: dict[str, Any]) -> SamplingOptions:
+    """Builds the record, in which no cut-off is a `top_k` of 0 and never a negative one."""
     if "top_k" in options:
         options["top_k"] = max(options["top_k"], 0)
     return SamplingOptions(**options)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import KeyTable, Only, read_json, read_keys
 from rapidmoe.protocols.text import read_text
+from rapidmoe.tokenizer import patterns
 from rapidmoe.tokenizer.added_tokens import add_listed_tokens
 from rapidmoe.tokenizer.backend import load_backend
 from rapidmoe.tokenizer.config import TokenizerConfig
@@ -55,7 +56,13 @@ def read_tokenizer(config_path: Path, model_settings: Mapping[str, Any]) -> Toke
     folder = config_path.parent
     tokenizer_config = read_json(folder / TOKENIZER_CONFIG, optional=True)
     keys = read_keys(tokenizer_config, _TOKENIZER_KEYS, folder / TOKENIZER_CONFIG)
+    # A multimodal model keeps its language model's settings under `text_config`. They apply where the top has none.
+    text_config = read_keys(model_settings, {"text_config": dict[str, Any]}, config_path).get("text_config", {})
+    if text_config:
+        model_settings = text_config | {key: value for key, value in model_settings.items() if value is not None}
+
     backend = read_native(folder)
+    patterns.correct_split_pattern(backend, model_settings.get("model_type"))
     _check_prefix_space(folder, backend, keys.get("add_prefix_space"))
 
     vocab_size = read_keys(model_settings, {"vocab_size": int}, config_path).get("vocab_size", _UNLIMITED_VOCAB_SIZE)
@@ -73,7 +80,9 @@ def read_tokenizer(config_path: Path, model_settings: Mapping[str, Any]) -> Toke
     else:
         generation_path = config_path
         generation_settings = model_settings
-    stop_tokens = _eos_token_ids(generation_settings, generation_path) + _eos_token_ids(model_settings, config_path)
+    stop_tokens = _eos_token_ids(generation_settings, generation_path)
+    stop_tokens += _eos_token_ids(model_settings, config_path)
+    stop_tokens += _eos_token_ids(text_config, config_path)
     tokenizer_eos = backend.token_to_id(template_tokens.get("eos_token", ""))
     if tokenizer_eos is not None:
         stop_tokens.append(tokenizer_eos)

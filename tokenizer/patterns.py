@@ -3,6 +3,9 @@
 This is the only tokenizer module that names a family.
 """
 
+import json
+
+import tokenizers
 from tokenizers import Regex, pre_tokenizers
 
 # These are the letters of scripts that have case, as DeepSeek's first tokenizer lists them.
@@ -41,12 +44,17 @@ SPLIT_PATTERNS = {
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
     ],
+    # Qwen3.5 and 3.6 keep combining marks, such as the vowel signs of Hindi and Thai, together with their letters.
+    "qwen35": [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ],
     # Granite uses this one. llama.cpp splits at digits first, which Granite's own tokenizer does not.
     "refact": [r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"],
 }
 
 # The publishers of these pre-tokenizers normalize text to NFC, which older GGUF headers do not record.
-NFC_BY_DEFAULT = {"qwen2"}
+NFC_BY_DEFAULT = {"qwen2", "qwen35"}
 
 # As in llama.cpp, a GGUF's answer ends at a token with one of these texts, whatever its header says.
 END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<|eot_id|>", "<|eom_id|>")
@@ -85,6 +93,19 @@ def byte_level_pre_tokenizer(name: str) -> pre_tokenizers.PreTokenizer:
 
 def default_special_tokens(tokenizer_class: str) -> dict[str, str]:
     """Returns the special tokens that a tokenizer class of transformers fills in where its files name none."""
-    if tokenizer_class.startswith("Qwen2Tokenizer"):
+    if tokenizer_class.startswith(("Qwen2Tokenizer", "Qwen3_5Tokenizer")):
         return dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
     return {}
+
+
+def correct_split_pattern(backend: tokenizers.Tokenizer, model_type: object) -> None:
+    """Gives a Qwen3.5 checkpoint its own pattern if its tokenizer.json has Qwen2's, as transformers does on loading.
+
+    Its tokenizer_config.json names Qwen2's tokenizer class, and that class writes its own pattern when it is saved.
+    """
+    if model_type not in ("qwen3_5_moe", "qwen3_5_moe_text") or backend.pre_tokenizer is None:
+        return
+    (qwen2_pattern,) = SPLIT_PATTERNS["qwen2"]
+    pre_tokenizer_json = backend.pre_tokenizer.__getstate__().decode()
+    if json.dumps(qwen2_pattern) in pre_tokenizer_json:
+        backend.pre_tokenizer = byte_level_pre_tokenizer("qwen35")

@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from rapidmoe.protocols.api import SamplingOptions
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.tokenizer.patterns import byte_level_pre_tokenizer
 from rapidmoe.weights.checkpoint import CHECKPOINT_FILE, Checkpoint
 
 from support import tiny
@@ -103,6 +105,51 @@ def test_chat_template_json_serves_if_there_is_no_other_template(opened):
 )
 def test_an_answer_ends_at_the_end_token_of_any_file(opened, files, expected):
     assert opened(files).config.stop_tokens == expected
+
+
+def test_a_multimodal_config_keeps_its_end_tokens_sampling_and_vocabulary_size_under_text_config(opened):
+    text_config = {"eos_token_id": 2, "vocab_size": SIZE, "temperature": 0.3}
+    config = {"eos_token_id": None, "vocab_size": None, "text_config": text_config}
+    tokenizer = opened({"config.json": config, "added_tokens.json": {"<other>": SIZE}})
+    assert (tokenizer.config.stop_tokens, tokenizer.config.sampling) == ([2], SamplingOptions(temperature=0.3))
+    assert max(tokenizer.encode(SAMPLE)) < SIZE
+    assert opened({"config.json": config | {"eos_token_id": 1}}).config.stop_tokens == [1, 2]
+
+
+@pytest.mark.parametrize("saved_pattern", ["qwen35", "qwen2"])
+@pytest.mark.parametrize("tokenizer_class", ["Qwen2Tokenizer", "Qwen3_5Tokenizer"])
+def test_a_qwen35_checkpoint_has_transformers_tokens(tmp_path, saved_pattern, tokenizer_class):
+    text = "नमस्ते cafe\u0301<|im_end|><|audio_pad|>"
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.normalizer = tokenizers.normalizers.NFC()
+    backend.pre_tokenizer = byte_level_pre_tokenizer("qwen35")
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    backend.add_special_tokens(["<|endoftext|>", "<|im_end|>"])
+    backend.pre_tokenizer = byte_level_pre_tokenizer(saved_pattern)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    size = backend.get_vocab_size()
+    config = {"model_type": "qwen3_5_moe", "text_config": {"eos_token_id": size - 2, "vocab_size": size + 9}}
+    added = ["<|endoftext|>", "<|im_end|>", "<|audio_pad|>"]  # tokenizer.json lacks the last.
+    settings = {
+        "tokenizer_class": tokenizer_class,
+        "add_prefix_space": False,
+        "eos_token": "<|im_end|>",
+        "unk_token": None,
+        "added_tokens_decoder": {
+            size - 2 + index: {"content": token, "special": True} for index, token in enumerate(added)
+        },
+        "extra_special_tokens": {"audio_token": "<|audio_pad|>"},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    ours = Checkpoint(tmp_path).tokenizer()
+    theirs = transformers_tokenizer(tmp_path)
+    assert ours.encode(text) == theirs.encode(text)
+    assert len(ours.encode("नमस्ते")) == 1
+    assert ours.config.template_tokens == theirs.special_tokens_map
+    assert ours.config.stop_tokens == [size - 2, size - 1]
 
 
 def test_add_bos_token_overrides_tokenizer_json(opened):

@@ -93,6 +93,13 @@ def test_an_answer_ends_at_every_end_token_but_not_at_ordinary_text():
     assert tokenizer.decode(tokenizer.encode("<think>a<|im_end|>")) == "<think>a"
 
 
+@pytest.mark.parametrize(("pre", "pieces"), [("qwen2", 3), ("qwen35", 1)])
+def test_only_qwen35_keeps_combining_marks_with_their_letters_and_both_normalize(pre, pieces):
+    backend = build_tokenizer(BYTE_PAIRS | {"tokenizer.ggml.pre": pre}).native
+    assert len(backend.pre_tokenizer.pre_tokenize_str("नमस्ते")) == pieces
+    assert backend.normalizer.normalize_str("e\u0301") == "é"
+
+
 def test_sampling_defaults_and_named_templates_are_read_as_the_gguf_package_writes_them(sentencepiece, tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
     writer.add_sampling_temp(0.6)

@@ -46,7 +46,10 @@ def main() -> None:
         if not (observed := source.run(layer)):
             continue
         expert = layer % config.experts
-        (gate, up, down), (of_x, of_h) = observed.read(expert), (w[expert] for w in importance(config, observed))
+        (gate, up, down), (of_x, of_h) = (
+            observed.read(expert),
+            (w[expert] for w in importance(config.expert_shape, observed)),
+        )
         left = gate - torch.from_numpy(quantize_blocks(stream, IQ1_M, gate, of_x).dequantize(config.hidden))
         for kind, name, matrix, weights in (
             (IQ1_M, "up", up, of_x),

@@ -6,23 +6,21 @@ from pathlib import Path
 
 from rapidmoe.convert.texts import MAX_TOKENS
 from rapidmoe.layers.config import ModelConfig
-from rapidmoe.moe.recipes import RecipeName
+from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.layout import bundle_slots, layer_slots, total_bytes
 
 # Of one core, fitted to the conversions in docs/performance.md.
 _PRODUCTS_PER_S = 30e9
-_CODED_WEIGHTS_PER_S: dict[RecipeName, float] = {"neuron": 15e6, "paper": 4.5e6}
 _TOKENS = 18_000
 
 
 def conversion_seconds(config: ModelConfig, recipe: RecipeName, cores: int) -> float:
     others = sum(math.prod(slot.shape) for n in range(config.layers) for slot in layer_slots(config, n).values())
     products = _TOKENS * (others + config.expert_weights * config.top_k // config.experts)
-    if recipe == "neuron":  # the covariance, its factors, and error feedback along gate and up
-        products += len(config.moe_layers) * config.hidden**2 * (_TOKENS + 4 * config.hidden)
-        products += config.expert_weights * config.hidden * 2 // 3
-    return (products / _PRODUCTS_PER_S + config.expert_weights / _CODED_WEIGHTS_PER_S[recipe]) / cores
+    products += len(config.moe_layers) * SPLIT_RECIPES[recipe].conversion_products(config.expert_shape, _TOKENS)
+    quantizing_s = config.expert_weights / SPLIT_RECIPES[recipe].quantized_weights_per_s
+    return (products / _PRODUCTS_PER_S + quantizing_s) / cores
 
 
 def duration(seconds: float) -> str:
@@ -31,7 +29,8 @@ def duration(seconds: float) -> str:
 
 def conversion_bytes(config: ModelConfig, recipe: RecipeName) -> int:
     """The bundle, and two copies of the hidden states beside it."""
-    return sum(map(total_bytes, bundle_slots(config, recipe).values())) + 2 * MAX_TOKENS * config.hidden * 4
+    files = bundle_slots(config, SPLIT_RECIPES[recipe])
+    return sum(map(total_bytes, files.values())) + 2 * MAX_TOKENS * config.hidden * 4
 
 
 def gpu_bytes(config: ModelConfig) -> int:

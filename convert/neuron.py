@@ -8,13 +8,12 @@ from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.observe import ObservedExperts
 from rapidmoe.convert.products import product
 from rapidmoe.convert.quantize import Quantized, feedback_matrix, quantize
-from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Routing
 from rapidmoe.kernels.reference.experts import FloatExperts
-from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.arbiter import score_table
-from rapidmoe.store.layout import kept_count
+from rapidmoe.moe.recipes import NEURON
+from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.weights.files import Appenders
 
 ROUGH_GAIN = 1.15
@@ -25,11 +24,9 @@ _SCORED_ROWS = 32  # at a time, so that the temporaries stay in the cache
 _THRESHOLD_SCORES = 1 << 20
 
 
-def split_layer(
-    host: Host, config: ModelConfig, layer: int, observed: ObservedExperts, write: Appenders
-) -> list[float]:
+def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, write: Appenders) -> list[float]:
     reference = observed.device
-    signs = reference.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), config.hidden))
+    signs = reference.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), shape.hidden))
     covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
 
     def rotated(matrix: Tensor) -> Tensor:
@@ -37,13 +34,13 @@ def split_layer(
 
     steady = rotated(steadied(covariance, observed.inputs))
     stages = {name: (book, feedback_matrix(steady, book)) for name, book in (("base", BASE), ("residual", RESIDUAL))}
-    scoring = _Scoring(config, observed, signs, rotated(covariance))
+    scoring = _Scoring(shape, observed, signs, rotated(covariance))
 
-    strongest = observed.energy.flatten().topk(kept_count(config)).indices.sort().values
-    owners = strongest // config.expert_width
-    for expert in range(config.experts):
+    strongest = observed.energy.flatten().topk(NEURON.kept_count(shape)).indices.sort().values
+    owners = strongest // shape.width
+    for expert in range(shape.count):
         gate, up, down = (matrix.to(reference.torch_device) for matrix in observed.read(expert))
-        neurons, own = torch.stack([gate, up, down.T], 1), strongest[owners == expert] % config.expert_width
+        neurons, own = torch.stack([gate, up, down.T], 1), strongest[owners == expert] % shape.width
         write["experts.kept_vectors"](neurons[own].cpu().numpy())
         neurons[own] = 0
         neurons = reference.experts.rotate(neurons, signs)
@@ -69,14 +66,14 @@ def split_layer(
 class _Scoring:
     """Gathers, a base at a time, what `ExpertOps.score_neurons` needs and gives on a sample of the calibration rows."""
 
-    def __init__(self, config: ModelConfig, observed: ObservedExperts, signs: Tensor, covariance: Tensor) -> None:
+    def __init__(self, shape: ExpertShape, observed: ObservedExperts, signs: Tensor, covariance: Tensor) -> None:
         self._reference, self._random, self._covariance = observed.device, np.random.default_rng(0), covariance
-        count = -(-_SAMPLED_NEURONS // (config.top_k * config.expert_width))
+        count = -(-_SAMPLED_NEURONS // (shape.top_k * shape.width))
         rows = torch.from_numpy(self._random.permutation(len(observed.inputs))[:count])
         self._inputs = self._reference.experts.rotate(observed.inputs[rows], signs)
         self._routing = Routing(*(part[rows] for part in observed.routing))
-        self._gate_up = signs.new_zeros(len(rows), config.top_k, config.expert_width, 2)
-        self._scales = signs.new_zeros(config.experts, config.expert_width, 3)
+        self._gate_up = signs.new_zeros(len(rows), shape.top_k, shape.width, 2)
+        self._scales = signs.new_zeros(shape.count, shape.width, 3)
         self.noise = 0.0
 
     def add(self, expert: int, gate_up: Quantized, down: Quantized, missed: Tensor) -> None:
@@ -106,6 +103,3 @@ def steadied(covariance: Tensor, inputs: Tensor) -> Tensor:
     noise = (float(squares.sum(1).square().sum() - squares.square_().sum()) / samples - seen) / samples
     shrunk = covariance.lerp(diagonal.diag(), max(noise / seen if noise < seen else 1, hidden / (hidden + samples)))
     return shrunk + torch.eye(hidden, device=inputs.device) * (_DAMPING * diagonal.mean()).clamp_min(1e-20)
-
-
-RECIPE = Recipe(split_layer, equal_shares=True)

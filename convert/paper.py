@@ -8,11 +8,10 @@ from torch import Tensor
 
 from rapidmoe.convert.blocks import quantize_blocks
 from rapidmoe.convert.observe import ObservedExperts
-from rapidmoe.convert.recipe import Recipe
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference.experts import by_expert, normalized
-from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.arbiter import score_table
+from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, BlockExperts, Blocks
 from rapidmoe.weights.files import Appenders, Part
 
@@ -20,15 +19,13 @@ from rapidmoe.weights.files import Appenders, Part
 _PRIOR_ROWS = 8
 
 
-def split_layer(
-    host: Host, config: ModelConfig, layer: int, observed: ObservedExperts, write: Appenders
-) -> list[float]:
-    of_inputs, of_activations = (sums.cpu() for sums in importance(config, observed))
-    for expert in range(config.experts):
+def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, write: Appenders) -> list[float]:
+    of_inputs, of_activations = (sums.cpu() for sums in importance(shape, observed))
+    for expert in range(shape.count):
         gate, up, down = observed.read(expert)
         for name, matrix in (("gate", gate), ("up", up)):
             base = quantize_blocks(host.stream, IQ1_M, matrix, of_inputs[expert])
-            left = matrix - torch.from_numpy(base.dequantize(config.hidden))
+            left = matrix - torch.from_numpy(base.dequantize(shape.hidden))
             write[f"base.{name}"](base.data)
             write[f"residual.{name}"](quantize_blocks(host.stream, Q2_K, left, of_inputs[expert]).data)
         for name, kind in (("base", IQ1_M), ("residual", Q4_K)):
@@ -49,10 +46,10 @@ def whole_q4_k(host: Host, read: Callable[[int], list[Tensor]], host_side: Part)
     return BlockExperts(gate, up, stored.down)
 
 
-def importance(config: ModelConfig, observed: ObservedExperts) -> tuple[Tensor, Tensor]:
+def importance(shape: ExpertShape, observed: ObservedExperts) -> tuple[Tensor, Tensor]:
     """By expert, the summed square of each input of gate and up [E, H], and of down [E, I]."""
     squares = observed.inputs.square()
-    of_inputs, visits = (_PRIOR_ROWS * squares.mean(0)).repeat(config.experts, 1), squares.new_ones(config.experts, 1)
+    of_inputs, visits = (_PRIOR_ROWS * squares.mean(0)).repeat(shape.count, 1), squares.new_ones(shape.count, 1)
     for expert, rows, _ in by_expert(observed.routing):
         of_inputs[expert] += squares[rows].sum(0)
         visits[expert] = len(rows)
@@ -61,6 +58,3 @@ def importance(config: ModelConfig, observed: ObservedExperts) -> tuple[Tensor, 
 
 def _stack(matrices: Sequence[Blocks]) -> Blocks:
     return Blocks(matrices[0].kind, np.stack([matrix.data for matrix in matrices]))
-
-
-RECIPE = Recipe(split_layer, equal_shares=False)

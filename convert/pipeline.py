@@ -6,23 +6,21 @@ from pathlib import Path
 
 import torch
 
-from rapidmoe.convert import cost, neuron, paper, workspace
+from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.host import local_host
 from rapidmoe.convert.observe import SourcePass
-from rapidmoe.convert.recipe import Recipe
+from rapidmoe.convert.recipe import LAYER_SPLITTERS
 from rapidmoe.convert.texts import digest
 from rapidmoe.kernels.reference.device import HOST
 from rapidmoe.models.source import LazyTensor, SourceModel
 from rapidmoe.moe.arbiter import first_profile
-from rapidmoe.moe.recipes import RecipeName
+from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable
 from rapidmoe.store import bundle, layout
 from rapidmoe.store.fingerprint import fingerprint
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Q8_0, Appenders, quantize_matrix, replacing, writing_part
-
-RECIPES: dict[RecipeName, Recipe] = {"neuron": neuron.RECIPE, "paper": paper.RECIPE}
 
 
 def convert(
@@ -58,8 +56,8 @@ def convert(
 def _write_layers(
     model: SourceModel, source: SourcePass, name: RecipeName, out: Path, report: workspace.Report
 ) -> None:
-    config, recipe, host = model.config, RECIPES[name], local_host()
-    files = layout.bundle_slots(config, name)
+    config, recipe, host = model.config, SPLIT_RECIPES[name], local_host()
+    files = layout.bundle_slots(config, recipe)
     done, hidden, scores = workspace.load_progress(out, config) or (0, source.hidden.cpu().numpy(), [])
     source.hidden = torch.from_numpy(hidden).to(source.hidden.device)
     for layer in range(done, config.layers):
@@ -72,10 +70,10 @@ def _write_layers(
             if observed := source.run(layer):
                 visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.experts)
                 write["experts.visits"](visits.float().numpy())
-                scores.append(recipe.split_layer(host, config, layer, observed, write))
+                scores.append(LAYER_SPLITTERS[recipe](host, config.expert_shape, layer, observed, write))
             del observed  # before the next layer's pass
         workspace.save_progress(out, layer + 1, source.hidden.cpu().numpy(), scores)
-    bundle.write_json(out / bundle.PROFILE, first_profile(scores, config.top_k, recipe.equal_shares))
+    bundle.write_json(out / bundle.PROFILE, first_profile(scores, config.top_k, recipe.scores_differ_by_layer))
     report("Converting layers", config.layers, config.layers)
 
 

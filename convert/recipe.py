@@ -1,16 +1,16 @@
-"""What the conversion asks of a recipe."""
+"""Finds the code that converts a layer under each recipe. It needs torch, so it is not part of the `Recipe` itself."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from rapidmoe.convert import neuron, paper
 from rapidmoe.convert.observe import ObservedExperts
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.moe.recipes import NEURON, PAPER, SplitRecipe
+from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.weights.files import Appenders
 
+# A splitter takes the host, the experts' shape, the layer's index in the model, what was observed there, and the open
+# files. It writes the recipe's tensors, one expert at a time, and returns the layer's row of `Profile.scores`.
+LayerSplitter = Callable[[Host, ExpertShape, int, ObservedExperts, Appenders], list[float]]
 
-@dataclass(frozen=True)
-class Recipe:
-    # Writes a layer's `split_slots`, an expert at a time, and returns its row of `Profile.scores`.
-    split_layer: Callable[[Host, ModelConfig, int, ObservedExperts, Appenders], list[float]]
-    equal_shares: bool  # its scores are in each layer's own units, so one threshold cannot serve them all
+LAYER_SPLITTERS: dict[SplitRecipe, LayerSplitter] = {NEURON: neuron.split_layer, PAPER: paper.split_layer}

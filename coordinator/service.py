@@ -108,7 +108,7 @@ class Service:
             free_kv_pages=scheduler.pool.free,
             reusable_kv_pages=scheduler.pool.reusable,
             preemptions=scheduler.preemptions,
-            recipe=self._recipe,
+            recipe=self._recipe.name,
             stream_from=self.stream_from,
             experts=ExpertCounts(self._routed(self._total), *astuple(self._total.counts)[1:]),
             times=dict(self._engine.times),
@@ -276,7 +276,7 @@ class Service:
     def _usage(self, prompt_tokens: int, completion_tokens: int, cached_tokens: int, tally: _Tally) -> Usage:
         self._total = _Tally(self._total.rows + tally.rows, self._total.counts + tally.counts)
         routed, config = max(self._routed(tally), 1), self._config
-        share = 1.0 if self._recipe == "exact" else tally.counts.refined / (routed * config.expert_width)
+        share = tally.counts.refined / (routed * config.expert_width) if self._recipe.has_residuals else 1.0
         hit_rate = 1 - tally.counts.missed / routed
         return Usage(prompt_tokens, completion_tokens, cached_tokens, config.top_k * share, hit_rate)
 

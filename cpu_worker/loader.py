@@ -23,7 +23,9 @@ def load_refiner(
         residuals = host.hold_experts(source, neurons) if source else None
         if layer in base_layers:
             part = model.bases(layer)
-            refiner.add_layer(index, residuals, host.hold_experts(part.experts["base"], neurons), *part.scoring)
+            refiner.add_layer(
+                index, residuals, host.hold_experts(part.experts["base"], neurons), *model.spec.recipe.scoring(part)
+            )
         else:
             refiner.add_layer(index, residuals)
 

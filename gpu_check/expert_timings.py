@@ -24,7 +24,7 @@ from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff, Port
 from rapidmoe.models.decoder import gating_of
 from rapidmoe.moe import synthetic
-from rapidmoe.moe.split import Split, load_split
+from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.protocols.printing import table
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.bundle import layer_file
@@ -87,7 +87,7 @@ class ExpertBenchmark:
         self._config = model.config
         part = model.part(layer_file(0))
         self._weights = load_weights(device, part)
-        self._split = load_split(device, _RESIDUALS, part, model.spec.recipe)
+        self._split = model.spec.recipe.load_experts(device, part, shape=model.config.expert_shape, layer=_RESIDUALS)
         self._gating = gating_of(model.config, self._weights)
         self._inputs = [timer.normal(1, model.config.hidden) for _ in range(timer.sizes.tokens)]
         self._batch = empty_batch(rows=1, sequences=1, pages=1, layers=1, urgent=True).map(device.upload)
@@ -151,7 +151,7 @@ class ExpertBenchmark:
         gate, up = self._device.dense.linear(x, self._weights.matrices["mlp_gate_up"]).chunk(2, 1)
         return self._device.dense.linear(self._device.dense.activate(gate, up, 1.0), self._weights.matrices["mlp_down"])
 
-    def _layer(self, split: Split, x: Tensor) -> Tensor:
+    def _layer(self, split: RoutedExperts, x: Tensor) -> Tensor:
         def add_shared_expert(out: Tensor) -> Tensor:
             return self._device.dense.add(out, self._shared_expert(x)) if self._config.shared_width else out
 
@@ -164,7 +164,7 @@ class ExpertBenchmark:
             seen.append(scores)
             return thresholds
 
-        watched = replace(self._split, rule=note_scores)  # type: ignore[call-arg]
+        watched = replace(self._split, rule=note_scores)  # type: ignore[type-var]
         for x in self._inputs:
             self._device.warm_up(partial(self._layer, watched, x))
         return torch.cat([self._device.download(scores) for scores in seen])
@@ -197,7 +197,7 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
     whole_experts = synthetic.block_experts(np.random.default_rng(1), shape, (Q4_K, Q4_K, Q4_K))
     refiner.add_layer(_WHOLE_EXPERTS, host.hold_experts(whole_experts))
     del whole_experts  # They are 6 GB at DeepSeek-V3's shapes, and the refiner has its own copy.
-    model = SyntheticBundle(config, spec.recipe)
+    model = SyntheticBundle(config, spec.recipe_name)
     refiner.add_layer(_RESIDUALS, host.hold_experts(model.residuals(0)))
     mailbox = private_mailbox(config.mailbox_shape(1))
     with (

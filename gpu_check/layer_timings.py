@@ -152,7 +152,7 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
     config = spec.config
     cores = refiner_cores()
     host = Host(cores)
-    model = UncalibratedBundle(config, spec.recipe)
+    model = UncalibratedBundle(config, spec.recipe_name)
     staging_bytes = Footprint.of(spec).staging_bytes
     mailbox = private_mailbox(config.mailbox_shape(sizes.prefill_rows, staging_bytes=staging_bytes))
     with (

@@ -32,12 +32,12 @@ def tables(spec: ModelSpec, sizes: Sizes) -> Iterator[str]:
     nodes = [node for node in discover_nodes() if node.cpus]
     node = nodes[0]
     allowed = os.sched_getaffinity(0)
-    source = SyntheticBundle(config, spec.recipe).residuals(0)
+    source = SyntheticBundle(config, spec.recipe_name).residuals(0)
     whole_node = CpuAffinity(node.id, node.cpus, own_cores=True)
     residuals = Host(whole_node).hold_experts(source)
     refine = first_refine(config.top_k)
-    if spec.recipe == "paper":
-        refine = max(round(refine), 1)  # It refines whole experts.
+    if spec.recipe.refines_whole_experts:
+        refine = max(round(refine), 1)
 
     rows = []
     for count in core_counts(len(node.cpus)):
@@ -45,7 +45,7 @@ def tables(spec: ModelSpec, sizes: Sizes) -> Iterator[str]:
         refiner = Refiner(host.stream)
         refiner.add_layer(0, residuals)
         shape = config.mailbox_shape(sizes.prefill_rows)
-        requests = RandomRequests(host, refiner, shape, config.experts, whole_experts=spec.recipe == "paper")
+        requests = RandomRequests(host, refiner, shape, config.experts, whole_experts=spec.recipe.refines_whole_experts)
         host.pin()
         decode_s = statistics.median(requests.refine_s(0, 1, refine) for _ in range(sizes.repeats * sizes.tokens))
         prefill_s = min(requests.refine_s(0, sizes.prefill_rows, refine) for _ in range(_PREFILL_STEPS))

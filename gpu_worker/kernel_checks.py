@@ -13,6 +13,7 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device, Gating, Routing
 from rapidmoe.layers.config import Latent
 from rapidmoe.moe import synthetic
+from rapidmoe.moe.recipes import SplitRecipe
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.store.model_store import ModelSpec
@@ -66,16 +67,18 @@ class KernelChecks:
     """At a model's own sizes wherever they choose a kernel, but with few and narrow experts."""
 
     def __init__(self, spec: ModelSpec, kv_bits: KvBits = 16, width: int = 80) -> None:
-        self._config, self._recipe, kinds = spec
+        self._config = spec.config
+        self._recipe = spec.recipe
         self._kv_bits, self._random = kv_bits, np.random.default_rng(0)
         self.mailbox_shape = MailboxShape(MOST_ROWS, _TOP_K, width, min(self._config.hidden, 1024))
         shape = _EXPERTS, width, self.mailbox_shape.hidden
         self._all: Sequence[StoredExperts]  # one of each format that the device will read
-        if self._recipe == "exact":
-            self._all = [synthetic.block_experts(self._random, shape, each) for each in dict.fromkeys(kinds)]
+        if not self._recipe.has_residuals:
+            self._all = [synthetic.block_experts(self._random, shape, each) for each in dict.fromkeys(spec.kinds)]
         else:
-            self._all = synthetic.split_experts(self._random, shape, self._recipe)
-        self.bases, self.residuals = self._all[0], None if self._recipe == "exact" else self._all[1]
+            assert isinstance(self._recipe, SplitRecipe)
+            self._all = synthetic.split_experts(self._random, shape, self._recipe.name)
+        self.bases, self.residuals = self._all[0], self._all[1] if self._recipe.has_residuals else None
         self._loaded: dict[tuple[Device, int], Any] = {}
 
     def __iter__(self) -> Iterator[KernelCheck]:
@@ -92,7 +95,7 @@ class KernelChecks:
         """The CPU's side holds `bases` and `residuals` as layer 0."""
         if not self.residuals:
             return self._misses(rows)
-        shape, by_neuron = self.mailbox_shape, self._recipe == "neuron"
+        shape, by_neuron = self.mailbox_shape, self._recipe.refines_neurons
 
         def run(
             device: Device, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, scores: Tensor, batch: Batch
@@ -144,7 +147,7 @@ class KernelChecks:
         }
         for name, operands in cases.items():
             yield KernelCheck(name, FLOATS, partial(_call, name), operands)
-        if self._recipe == "paper":
+        if self._recipe.refines_whole_experts:
             yield KernelCheck("arbitrate", FLOATS, _verdict, (x, gating, torch.full((rows,), 1.01 / config.top_k)))
 
     def _misses(self, rows: int) -> KernelCheck:
@@ -156,7 +159,7 @@ class KernelChecks:
             return misses.join(), batch.refined, *noted, *device.experts.look_up(routing, table)
 
         limits = torch.tensor([0, torch.inf, 0]).repeat(rows)[:rows]
-        limits = (self._normal(rows, _TOP_K) > 0).float() if self._recipe == "paper" else limits
+        limits = (self._normal(rows, _TOP_K) > 0).float() if self._recipe.refines_whole_experts else limits
         x, table = self._normal(rows, self.mailbox_shape.hidden), torch.tensor([-1, 7, -1, -1, 0], dtype=torch.int32)
         operands = x, self._routing(rows), table, limits, empty_batch(rows, 1, 1, 1, urgent=True)
         return KernelCheck("send_misses and join_misses", ROUNDED_TWICE, run, operands)
@@ -174,7 +177,7 @@ class KernelChecks:
         operands = self._normal(rows, shape.hidden), self._normal(rows, _TOP_K, shape.width), routing
         for which in range(len(self._all)):
             yield KernelCheck("base_gate_up and base_down", ROUNDED, products, (*operands, which))
-        if self._recipe == "neuron":
+        if self._recipe.refines_neurons:
             yield KernelCheck("score_neurons", FLOATS, score, (*self._normal(2, rows, _TOP_K, shape.width), routing))
 
     def _attention(self) -> KernelCheck:

@@ -15,7 +15,7 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Cache, Device
 from rapidmoe.models.decoder import Layer, build_layer, gating_of
 from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.moe.split import Split, load_split, named_rule, per_token
+from rapidmoe.moe.experts import RoutedExperts, named_rule, per_token
 from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.plan import SPARE_PAGES, KvBits, pages_for
 from rapidmoe.protocols.steps import COUNTS, Segment
@@ -27,7 +27,7 @@ from rapidmoe.store.model_store import ModelStore
 class _Loaded(NamedTuple):
     forward: Layer
     deferring: Layer  # for a streamed step
-    split: Split | None
+    split: RoutedExperts | None
     pages: Cache
 
 
@@ -143,7 +143,14 @@ class Stage:
         weights, split = load_weights(device, part), None
         if part.experts:
             cached = self._cache.layer(layer, gating_of(config, weights)) if self._cache else None
-            split = load_split(device, layer - config.dense_layers, part, model.spec.recipe, self._rule, cached)
+            split = model.spec.recipe.load_experts(
+                device,
+                part,
+                shape=config.expert_shape,
+                layer=layer - config.dense_layers,
+                rule=self._rule,
+                cached=cached,
+            )
         forward = deferring = build_layer(device, config, weights, split)
         if self._streamer and split:
             deferring = build_layer(device, config, weights, self._streamer.deferring(split))

@@ -18,7 +18,7 @@ from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
 from rapidmoe.gpu_worker.cache.experts import PartialLayer
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device, Gating, OverlapCallback, Routing
-from rapidmoe.moe.split import Split
+from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.store.model_store import ModelStore
 
 _Numbers = NDArray[np.int32]
@@ -45,7 +45,7 @@ class Streamer:
         self._inputs: list[Tensor] = []
         self._routings: list[Routing] = []
 
-    def deferring(self, split: Split) -> Callable[[Tensor, Gating, Batch, OverlapCallback], Tensor]:
+    def deferring(self, split: RoutedExperts) -> Callable[[Tensor, Gating, Batch, OverlapCallback], Tensor]:
         """Stands in for a layer's experts, until `finish`."""
 
         def note(x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
@@ -56,7 +56,7 @@ class Streamer:
 
         return note
 
-    def finish(self, split: Split) -> tuple[Tensor, _Numbers]:
+    def finish(self, split: RoutedExperts) -> tuple[Tensor, _Numbers]:
         """The routed experts' output for all that was noted, before `split.restore`, and each row's misses."""
         inputs, self._inputs = torch.cat(self._inputs), []
         parts, self._routings = zip(*self._routings, strict=True), []
@@ -86,7 +86,7 @@ class Streamer:
         self._device.download(total[0, :1])
         return total, missed
 
-    def warm_up(self, split: Split) -> None:
+    def warm_up(self, split: RoutedExperts) -> None:
         def step(rows: int) -> Tensor:
             inputs, zeros = self._device.upload(torch.zeros(1, self._config.hidden)), np.zeros(rows, np.int32)
             self._add(split, inputs, zeros, zeros, zeros, zeros.astype(np.float32), total := torch.zeros_like(inputs))
@@ -96,7 +96,7 @@ class Streamer:
             self._device.warm_up(partial(step, rows))
 
     def _send(
-        self, split: Split, slots: _Numbers, buffered: _Numbers, group: _Numbers, buffer: int
+        self, split: RoutedExperts, slots: _Numbers, buffered: _Numbers, group: _Numbers, buffer: int
     ) -> list["Future[None]"]:
         """Notes in `slots` and `buffered` where the group's bases and residuals will be."""
         buffered[group], arrivals = buffer * self._group + np.arange(len(group)), []
@@ -111,7 +111,7 @@ class Streamer:
 
     def _add(
         self,
-        split: Split,
+        split: RoutedExperts,
         inputs: Tensor,
         rows: _Numbers,
         slots: _Numbers,

@@ -10,6 +10,7 @@ from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
 from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.launch.hardware.topology import allowed_nodes, choose_devices, discover, read_topology
+from rapidmoe.moe.recipes import NEURON
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
 from rapidmoe.protocols.topology import Node, Topology
@@ -102,8 +103,8 @@ def _changes_to_try(spec: ModelSpec, hardware: Hardware, plan: Plan) -> Iterator
         yield _Change("Give --stream-prefill off", replace(hardware, stream_prefill="off"))
     if hardware.kv_bits == 16 and hardware.context:
         yield _Change("Give --kv-bits 8", replace(hardware, kv_bits=8))
-    if spec.recipe != "neuron":
-        yield _Change("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, "neuron"))
+    if spec.recipe is not NEURON:
+        yield _Change("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, NEURON.name))
     on_gpus = [worker for worker in plan.gpu_workers if worker.device != "cpu"]
     if with_room := [worker.device for worker in on_gpus if worker.memory.fits]:
         yield _Change(f"Give --devices {','.join(with_room)}", replace(hardware, gpus=None, devices=with_room))

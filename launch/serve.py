@@ -22,7 +22,7 @@ from rapidmoe.launch.planning import Hardware, launchable_plan
 from rapidmoe.launch.supervision.listener import listening, listening_for_http
 from rapidmoe.launch.supervision.runtime import Serving, running
 from rapidmoe.launch.supervision.supervisor import Supervisor
-from rapidmoe.moe.recipes import ServedRecipe
+from rapidmoe.moe.recipes import ServedRecipe, SplitRecipe
 from rapidmoe.protocols.control import WebAccess
 from rapidmoe.protocols.endpoint import default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
@@ -122,15 +122,15 @@ def _test_gpus(plan: Plan, spec: ModelSpec) -> set[str]:
 
 
 def _obtain(name: str, spec: ModelSpec, devices: list[DeviceInfo], agreed: bool) -> ModelStore:
-    if spec.recipe == "exact":
+    if not isinstance(spec.recipe, SplitRecipe):
         return sources.fetch_exact(name)
-    bundle = Bundle(convert_model(name, None, spec.recipe, None, agreed, devices))
+    bundle = Bundle(convert_model(name, None, spec.recipe.name, None, agreed, devices))
     _let_go_of_the_gpu()
     return bundle
 
 
 def _refine(model: ModelStore, asked: float | None) -> float:
-    if asked is not None and model.spec.recipe == "exact":
+    if asked is not None and not model.spec.recipe.has_residuals:
         log.warning("--refine has no effect: under --recipe exact every expert is whole.")
     elif asked is not None:
         return model.config.checked_refine(asked)
@@ -138,7 +138,7 @@ def _refine(model: ModelStore, asked: float | None) -> float:
 
 
 def _check_rule(model: ModelStore, plan: Plan) -> None:
-    by_neuron = model.spec.recipe == "neuron"
+    by_neuron = model.spec.recipe.refines_neurons
     if model.profile().rule == "averaged" and by_neuron and any(gpu.partial_layers for gpu in plan.gpu_workers):
         raise RapidMoEError(
             f"{model.path} was calibrated with --rule averaged, which needs every neuron's score and so every base on "

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from rapidmoe.kernels.router_config import Router
+from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import LayerCount, Positive, RopeTheta, Size, SizeOrZero
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits, Plan
@@ -101,6 +102,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def top_k(self) -> int:
         return self.router.top_k
+
+    @property
+    def expert_shape(self) -> ExpertShape:
+        return ExpertShape(count=self.experts, width=self.expert_width, hidden=self.hidden, top_k=self.top_k)
 
     @property
     def moe_layers(self) -> range:

@@ -1,1 +1,4 @@
-"""The split MoE layer: bases, the arbiter and residuals."""
+"""The routed experts of an MoE layer: the recipes, each one's forward pass, and the thresholds that refine.
+
+Nothing here imports torch, because the planner and the CPU worker use the recipes too.
+"""

@@ -1,6 +1,310 @@
-"""The recipes, which say how an expert is divided between a GPU and the host."""
+"""The recipes, which say how a routed expert is divided between a device and the host (docs/method.md).
 
-from typing import Literal
+Flags, manifests and messages hold a recipe's name. Code that depends on the recipe asks the object in `RECIPES`.
+"""
 
-RecipeName = Literal["neuron", "paper"]
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from gguf import GGMLQuantizationType as Kind
+
+from rapidmoe.moe.exact import ExactExperts
+from rapidmoe.moe.experts import WHOLLY_RESIDENT, Residency, RoutedExperts, Rule, per_token
+from rapidmoe.moe.neuron import NeuronExperts
+from rapidmoe.moe.paper import PaperExperts
+from rapidmoe.moe.shape import ExpertShape
+from rapidmoe.weights.files import Part
+from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, Kinds, expert_bytes, vector_bytes
+from rapidmoe.weights.tensor_spec import TensorSpec
+
+if TYPE_CHECKING:
+    from rapidmoe.kernels.device import Base, Device
+
+RecipeName = Literal["neuron", "paper"]  # A bundle has one of these.
 ServedRecipe = Literal["neuron", "paper", "exact"]
+
+_MOST_KEPT_NEURONS = 64
+_CODEBOOK_ENTRIES = 16
+
+
+class ExpertSizes(NamedTuple):
+    """Holds the memory that one layer's routed experts take."""
+
+    base_bytes: int  # This is for one expert.
+    residual_bytes: int  # So is this.
+    common_bytes: int  # The device holds this much for the whole layer, however few of the bases it has.
+
+
+class Scoring(NamedTuple):
+    """Holds a layer's constants for `ExpertOps.score_neurons`."""
+
+    noise: float = 0.0
+    rough_gain: float = 1.0
+
+
+class Recipe(ABC):
+    """Describes one way to hold and compute routed experts.
+
+    Attributes:
+        has_residuals: The CPU refines from residuals, so the model must be converted and `refine` has an effect.
+        refines_neurons: The CPU refines single neurons, chosen by scores that need each routed expert's base.
+        slice_neurons: When several CPU workers divide an expert, each slice starts at a multiple of this.
+    """
+
+    name: ServedRecipe
+    has_residuals: bool
+    refines_neurons: bool
+    slice_neurons: int
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def refines_whole_experts(self) -> bool:
+        return self.has_residuals and not self.refines_neurons
+
+    @abstractmethod
+    def sizes(self, shape: ExpertShape, kinds: Kinds | None = None) -> ExpertSizes:
+        """Returns one layer's sizes. `kinds` are the source's quant types, which matter only if it is not converted."""
+
+    @abstractmethod
+    def overlapping_fraction(self, refined_fraction: float) -> float:
+        """Returns the fraction of the work on bases that neither waits for the CPU nor keeps the CPU waiting."""
+
+    def scoring(self, part: Part) -> Scoring:
+        """Reads a layer's constants from the part that holds its bases."""
+        return Scoring()
+
+    def load_experts(
+        self,
+        device: Device,
+        part: Part,
+        *,
+        shape: ExpertShape,
+        layer: int,
+        rule: Rule = per_token,
+        cached: tuple[Base, Residency] | None = None,
+    ) -> RoutedExperts:
+        """Builds the forward pass of one layer's routed experts. `layer` counts MoE layers only.
+
+        It loads every base from `part`, unless the expert cache holds the layer and gives its slots as `cached`.
+        """
+        base, residency = cached or (device.experts.load_base(part.experts["base"]), WHOLLY_RESIDENT)
+        return self._build(device, part, shape=shape, layer=layer, base=base, residency=residency, rule=rule)
+
+    @abstractmethod
+    def _build(
+        self,
+        device: Device,
+        part: Part,
+        *,
+        shape: ExpertShape,
+        layer: int,
+        base: Base,
+        residency: Residency,
+        rule: Rule,
+    ) -> RoutedExperts: ...
+
+
+class ExactRecipe(Recipe):
+    """Serves a GGUF's experts as they are: each is a base, and has no residual."""
+
+    name = "exact"
+    has_residuals = False
+    refines_neurons = False
+    slice_neurons = BLOCK_WEIGHTS
+
+    def sizes(self, shape: ExpertShape, kinds: Kinds | None = None) -> ExpertSizes:
+        assert kinds
+        base_bytes = expert_bytes(BlockFormat(shape.width, shape.hidden, kinds))
+        return ExpertSizes(base_bytes=base_bytes, residual_bytes=0, common_bytes=0)
+
+    def overlapping_fraction(self, refined_fraction: float) -> float:
+        return 0.0  # There is no refinement to overlap.
+
+    def _build(
+        self,
+        device: Device,
+        part: Part,
+        *,
+        shape: ExpertShape,
+        layer: int,
+        base: Base,
+        residency: Residency,
+        rule: Rule,
+    ) -> RoutedExperts:
+        return ExactExperts(device=device, layer=layer, base=base, activation=shape.activation, residency=residency)
+
+
+class SplitRecipe(Recipe):
+    """Describes a recipe whose converter splits each expert into a base and a residual, and stores them in a bundle.
+
+    Attributes:
+        quantized_weights_per_s: The speed of its quantizers on one core, fitted to docs/performance.md.
+        scores_differ_by_layer: Its scores are in each layer's own units, so one threshold cannot serve all layers.
+    """
+
+    name: RecipeName
+    has_residuals = True
+    quantized_weights_per_s: float
+    scores_differ_by_layer: bool
+
+    @abstractmethod
+    def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
+        """Returns the tensors that a layer's file holds for its routed experts (docs/bundle.md)."""
+
+    @abstractmethod
+    def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
+        """Returns the tensors of a layer's residual file."""
+
+    def conversion_products(self, shape: ExpertShape, tokens: int) -> int:
+        """Returns the multiply-adds that converting a layer takes, beyond those of running it on `tokens` tokens."""
+        return 0
+
+    def sizes(self, shape: ExpertShape, kinds: Kinds | None = None) -> ExpertSizes:
+        tensors = self.device_tensors(shape) | self.host_tensors(shape)
+
+        def size_bytes(prefix: str) -> int:
+            return sum(spec.size_bytes for name, spec in tensors.items() if name.startswith(prefix))
+
+        return ExpertSizes(
+            base_bytes=size_bytes("base.") // shape.count,
+            residual_bytes=size_bytes("residual.") // shape.count,
+            common_bytes=size_bytes("experts."),
+        )
+
+
+class NeuronRecipe(SplitRecipe):
+    """Codes each neuron's three vectors in a rotated space, and refines the neurons that matter."""
+
+    name = "neuron"
+    refines_neurons = True
+    slice_neurons = 32
+    quantized_weights_per_s = 15e6
+    scores_differ_by_layer = True
+
+    def kept_count(self, shape: ExpertShape) -> int:
+        """Returns how many of a layer's neurons stay unquantized: 64, or one in 16 if that is fewer."""
+        return min(_MOST_KEPT_NEURONS, -(-shape.count * shape.width // 16))
+
+    def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
+        kept = self.kept_count(shape)
+        return self._coded_tensors("base", shape, weights_per_code=4) | {
+            "experts.visits": _floats(shape.count),
+            "experts.signs": _floats(shape.hidden),
+            "experts.rough_gain": _floats(1),
+            "experts.noise": _floats(1),
+            "experts.kept_owners": TensorSpec(Kind.I32, (kept,)),
+            "experts.kept_vectors": _floats(kept, 3, shape.hidden),
+        }
+
+    def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
+        return self._coded_tensors("residual", shape, weights_per_code=2)
+
+    def conversion_products(self, shape: ExpertShape, tokens: int) -> int:
+        covariance = shape.hidden**2 * tokens
+        factorizations = 4 * shape.hidden**3
+        error_feedback = shape.weights * 2 // 3 * shape.hidden  # Only gate and up get it.
+        return covariance + factorizations + error_feedback
+
+    def overlapping_fraction(self, refined_fraction: float) -> float:
+        return (1 - refined_fraction) / 3  # This is down, for the neurons that stay rough.
+
+    def scoring(self, part: Part) -> Scoring:
+        return Scoring(
+            noise=float(part.arrays["experts.noise"][0]), rough_gain=float(part.arrays["experts.rough_gain"][0])
+        )
+
+    def _build(
+        self,
+        device: Device,
+        part: Part,
+        *,
+        shape: ExpertShape,
+        layer: int,
+        base: Base,
+        residency: Residency,
+        rule: Rule,
+    ) -> RoutedExperts:
+        scoring = self.scoring(part)
+        return NeuronExperts(
+            device=device,
+            layer=layer,
+            base=base,
+            rough_gain=scoring.rough_gain,
+            noise=scoring.noise,
+            signs=device.load_array(part.arrays["experts.signs"]),
+            kept_owners=device.load_array(part.arrays["experts.kept_owners"]),
+            kept_vectors=device.load_array(part.arrays["experts.kept_vectors"]),
+            rule=rule,
+            activation=shape.activation,
+            residency=residency,
+        )
+
+    def _coded_tensors(self, prefix: str, shape: ExpertShape, weights_per_code: int) -> dict[str, TensorSpec]:
+        code_bytes = vector_bytes(weights_per_code, shape.hidden)
+        return {
+            f"{prefix}.codebook": TensorSpec(Kind.I8, (_CODEBOOK_ENTRIES, weights_per_code)),
+            f"{prefix}.gate_up": TensorSpec(Kind.I8, (shape.count, shape.width, 2, code_bytes)),
+            f"{prefix}.gate_up_scales": _floats(shape.count, shape.width, 2),
+            f"{prefix}.down": TensorSpec(Kind.I8, (shape.count, shape.width, code_bytes)),
+            f"{prefix}.down_scales": _floats(shape.count, shape.width),
+        }
+
+
+class PaperRecipe(SplitRecipe):
+    """Stores experts in GGUF's block types, and refines the critical experts whole."""
+
+    name = "paper"
+    refines_neurons = False
+    slice_neurons = BLOCK_WEIGHTS
+    quantized_weights_per_s = 4.5e6
+    scores_differ_by_layer = False
+
+    def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
+        bases = self._block_tensors("base", shape, gate_up=Kind.IQ1_M, down=Kind.IQ1_M)
+        return bases | {"experts.visits": _floats(shape.count)}
+
+    def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
+        residuals = self._block_tensors("residual", shape, gate_up=Kind.Q2_K, down=Kind.Q4_K)
+        return residuals | {"importance": _floats(shape.count, shape.hidden)}
+
+    def overlapping_fraction(self, refined_fraction: float) -> float:
+        return 1 - 2 / 3 * refined_fraction  # This is everything but the critical experts' gate and up.
+
+    def _build(
+        self,
+        device: Device,
+        part: Part,
+        *,
+        shape: ExpertShape,
+        layer: int,
+        base: Base,
+        residency: Residency,
+        rule: Rule,
+    ) -> RoutedExperts:
+        return PaperExperts(
+            device=device, layer=layer, base=base, rule=rule, activation=shape.activation, residency=residency
+        )
+
+    def _block_tensors(self, prefix: str, shape: ExpertShape, gate_up: Kind, down: Kind) -> dict[str, TensorSpec]:
+        padded_width = shape.width + -shape.width % BLOCK_WEIGHTS  # The rows of down are made of whole blocks.
+        return {
+            f"{prefix}.gate": TensorSpec(gate_up, (shape.count, shape.width, shape.hidden)),
+            f"{prefix}.up": TensorSpec(gate_up, (shape.count, shape.width, shape.hidden)),
+            f"{prefix}.down": TensorSpec(down, (shape.count, shape.hidden, padded_width)),
+        }
+
+
+def _floats(*shape: int) -> TensorSpec:
+    return TensorSpec(Kind.F32, shape)
+
+
+NEURON = NeuronRecipe()
+PAPER = PaperRecipe()
+EXACT = ExactRecipe()
+
+SPLIT_RECIPES: dict[RecipeName, SplitRecipe] = {recipe.name: recipe for recipe in (NEURON, PAPER)}
+RECIPES: dict[ServedRecipe, Recipe] = {recipe.name: recipe for recipe in (NEURON, PAPER, EXACT)}

@@ -98,7 +98,7 @@ def evaluate(
             by_layer, by_window = refined.mean(1, dtype=float), kl.reshape(len(windows), -1).mean(1)
             result = Result(
                 name,
-                bundle.recipe,
+                bundle.recipe.name,
                 *run,
                 kl=float(kl.mean()),
                 kl_standard_error=float(by_window.std() / (len(windows) - 1) ** 0.5) if len(windows) > 1 else None,
@@ -126,5 +126,5 @@ def _run(model: SourceModel, inputs: list[list[int]], report: Callable[[int, int
 
 def _names(bundles: Sequence[Bundle]) -> list[str]:
     """The recipes, if they tell the bundles apart."""
-    recipes: list[str] = [bundle.recipe for bundle in bundles]
+    recipes: list[str] = [bundle.recipe.name for bundle in bundles]
     return recipes if len(set(recipes)) == len(recipes) else [printable(bundle.folder) for bundle in bundles]

@@ -14,7 +14,6 @@ from rapidmoe.convert.observe import whole_sequences
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.models.decoder import build_layer
 from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.moe.split import load_split
 from rapidmoe.quality.harness import Harness
 from rapidmoe.store.bundle import Bundle, layer_file, layer_files
 from rapidmoe.store.loading import Embedding, load_weights
@@ -97,7 +96,10 @@ def measure(bundle: Bundle, tokens: list[int], report: Callable[[int, int], None
     for index, number in enumerate(config.moe_layers[:count]):
         part, device = bundle.part(layer_file(number)), rig.refining(index, bundle.residuals(number))
         layer = build_layer(
-            rig.device, config, load_weights(device, part), load_split(device, index, part, bundle.recipe)
+            rig.device,
+            config,
+            load_weights(device, part),
+            bundle.recipe.load_experts(device, part, shape=config.expert_shape, layer=index),
         )
         layers.append((layer, rig.new_cache()))
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rapidmoe.kernels.device import Device
 from rapidmoe.moe.arbiter import Arbiter, refined_by_layer
+from rapidmoe.moe.experts import Rule, per_token
 from rapidmoe.moe.profile import Profile, RuleName
-from rapidmoe.moe.split import Rule, per_token
 from rapidmoe.store.bundle import Bundle
 
 AnyRule = RuleName | Literal["static"]
@@ -68,7 +68,7 @@ def in_phase(policy: Policy, phase: str) -> Policy:
 
 def comparisons(bundle: Bundle, refine: float) -> dict[str, Policy]:
     """The paper's Figure 13, Table 11 and Figure 12a, all aiming at `refine` when half the rows are a prompt's."""
-    config, profile, by_expert = bundle.config, bundle.profile(), bundle.recipe == "paper"
+    config, profile, by_expert = bundle.config, bundle.profile(), bundle.recipe.refines_whole_experts
 
     def static(prefill: NDArray[np.float64], decode: NDArray[np.float64]) -> Policy:
         counts = np.stack([prefill, decode])

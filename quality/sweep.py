@@ -22,7 +22,9 @@ from rapidmoe.convert.paper import whole_q4_k
 from rapidmoe.kernels.device import Routing
 from rapidmoe.models.decoder import build_layer
 from rapidmoe.moe.arbiter import SHARES, score_table
-from rapidmoe.moe.split import ExpertSplit, NeuronSplit, Rule, load_split, per_token
+from rapidmoe.moe.experts import Rule
+from rapidmoe.moe.neuron import NeuronExperts
+from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.quality.harness import Harness
 from rapidmoe.quality.policies import Policy, Setting
 from rapidmoe.store.bundle import Bundle, layer_file, residual_file
@@ -32,7 +34,7 @@ from rapidmoe.weights.planes import ExpertSource, expert_bytes
 _SAMPLES_A_ROW = 64
 
 
-class _WholeOnCpu(ExpertSplit):
+class _WholeOnCpu(PaperExperts):
     def critical_gate_up(self, x: Tensor, critical: Routing) -> tuple[Tensor, Tensor]:
         nothing = torch.zeros(*critical.experts.shape, self.base.width)
         return nothing, nothing
@@ -51,22 +53,30 @@ class _LoadedLayer:
         residuals = self._host_side.experts["residual"]
         self.weights = load_weights(self.rig.device, part)
         self._split = (
-            load_split(self.rig.refining(self.index, residuals), self.index, part, self.bundle.recipe),
+            self.bundle.recipe.load_experts(
+                self.rig.refining(self.index, residuals), part, shape=self.bundle.config.expert_shape, layer=self.index
+            ),
             residuals,
         )
 
-    def split_for(self, setting: Setting) -> tuple[NeuronSplit | ExpertSplit, ExpertSource]:
+    def split_for(self, setting: Setting) -> tuple[NeuronExperts | PaperExperts, ExpertSource]:
         """The layer's experts, and what the CPU holds for them."""
         split, held = self._whole if setting.whole else self._split
-        assert isinstance(split, NeuronSplit | ExpertSplit)
+        assert isinstance(split, NeuronExperts | PaperExperts)
         return replace(split, rough_gain=0.0) if setting.skip_rest else split, held
 
     @cached_property
-    def _whole(self) -> tuple[ExpertSplit, ExpertSource]:
+    def _whole(self) -> tuple[PaperExperts, ExpertSource]:
         read = self.read_expert
         assert read is not None
         held = whole_q4_k(self.rig.host, lambda expert: read(self._layer, expert), self._host_side)
-        return _WholeOnCpu(self.rig.refining(self.index, held), self.index, self._split[0].base, per_token), held
+        experts = _WholeOnCpu(
+            device=self.rig.refining(self.index, held),
+            layer=self.index,
+            base=self._split[0].base,
+            activation=self.bundle.config.expert_shape.activation,
+        )
+        return experts, held
 
 
 class Sweep:

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.profile import Calibration, Profile
-from rapidmoe.moe.recipes import RecipeName
+from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import decode_text
 from rapidmoe.store import refresh
@@ -125,8 +125,8 @@ class Bundle(ModelStore):
         self._checksums: dict[str, Callable[[], Checksum]] = {}
         self.manifest = self._read_manifest()
         self.config = self.manifest.config
-        self.recipe = self.manifest.origin.recipe
-        self.path, self.name, self.spec = folder, self.manifest.source, ModelSpec(self.config, self.recipe)
+        self.recipe = SPLIT_RECIPES[self.manifest.origin.recipe]
+        self.path, self.name, self.spec = folder, self.manifest.source, ModelSpec(self.config, self.recipe.name)
         for name in bundle_files(self.config):
             if name not in self.manifest.files:
                 raise self._damaged(f"{MANIFEST} does not list {name}")

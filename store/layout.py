@@ -5,25 +5,22 @@ from collections.abc import Mapping
 from gguf import GGMLQuantizationType as Kind
 
 from rapidmoe.layers.config import GroupedQuery, ModelConfig
-from rapidmoe.moe.recipes import RecipeName
+from rapidmoe.moe.recipes import SplitRecipe
 from rapidmoe.store.bundle import EMBEDDING, HEAD, layer_file, residual_file
-from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K
 from rapidmoe.weights.files import Q8_0
-from rapidmoe.weights.planes import BLOCK_WEIGHTS, vector_bytes
 from rapidmoe.weights.tensor_spec import TensorSpec
 
 TensorSpecs = dict[str, TensorSpec]
-
-_KEPT_NEURONS = 64
 
 
 def total_bytes(slots: Mapping[str, TensorSpec]) -> int:
     return sum(slot.size_bytes for slot in slots.values())
 
 
-def bundle_slots(config: ModelConfig, recipe: RecipeName) -> dict[str, TensorSpecs]:
+def bundle_slots(config: ModelConfig, recipe: SplitRecipe) -> dict[str, TensorSpecs]:
     """By file."""
-    base, residual = split_slots(config, recipe)
+    base = recipe.device_tensors(config.expert_shape)
+    residual = recipe.host_tensors(config.expert_shape)
     files = {EMBEDDING: embedding_slots(config), HEAD: head_slots(config)}
     for layer in range(config.layers):
         files[layer_file(layer)] = layer_slots(config, layer) | (base if layer in config.moe_layers else {})
@@ -50,47 +47,6 @@ def layer_slots(config: ModelConfig, layer: int) -> TensorSpecs:
         slots |= {"router": _floats(config.experts, hidden), "router_bias": _floats(config.experts)}
         slots |= {"shared_gate": _floats(hidden)} if config.shared_gate else {}
     return slots
-
-
-def split_slots(config: ModelConfig, recipe: RecipeName) -> tuple[TensorSpecs, TensorSpecs]:
-    """One layer's routed experts: what the device holds, and what the host does."""
-    experts, width, hidden = config.experts, config.expert_width, config.hidden
-
-    def blocks(name: str, gate_up: Kind, down: Kind) -> TensorSpecs:
-        padded = width + -width % BLOCK_WEIGHTS
-        inward = TensorSpec(gate_up, (experts, width, hidden))
-        return {
-            f"{name}.gate": inward,
-            f"{name}.up": inward,
-            f"{name}.down": TensorSpec(down, (experts, hidden, padded)),
-        }
-
-    def codes(name: str, dims: int) -> TensorSpecs:
-        return {
-            f"{name}.codebook": TensorSpec(Kind.I8, (16, dims)),
-            f"{name}.gate_up": TensorSpec(Kind.I8, (experts, width, 2, vector_bytes(dims, hidden))),
-            f"{name}.gate_up_scales": _floats(experts, width, 2),
-            f"{name}.down": TensorSpec(Kind.I8, (experts, width, vector_bytes(dims, hidden))),
-            f"{name}.down_scales": _floats(experts, width),
-        }
-
-    visits = {"experts.visits": _floats(experts)}
-    if recipe == "paper":
-        importance = {"importance": _floats(experts, hidden)}
-        return blocks("base", IQ1_M, IQ1_M) | visits, blocks("residual", Q2_K, Q4_K) | importance
-    beside = visits | {
-        "experts.signs": _floats(hidden),
-        "experts.rough_gain": _floats(1),
-        "experts.noise": _floats(1),
-        "experts.kept_owners": TensorSpec(Kind.I32, (kept_count(config),)),
-        "experts.kept_vectors": _floats(kept_count(config), 3, hidden),
-    }
-    return codes("base", 4) | beside, codes("residual", 2)
-
-
-def kept_count(config: ModelConfig) -> int:
-    """The neurons of a layer that the `neuron` recipe leaves unquantized."""
-    return min(_KEPT_NEURONS, -(-config.experts * config.expert_width // 16))
 
 
 def _attention_slots(config: ModelConfig) -> TensorSpecs:

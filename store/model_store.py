@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.profile import Profile
-from rapidmoe.moe.recipes import ServedRecipe
+from rapidmoe.moe.recipes import RECIPES, ExpertSizes, Recipe, ServedRecipe
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Kinds
@@ -20,8 +20,17 @@ class ModelSpec(NamedTuple):
     """All that a plan needs to know of a model."""
 
     config: ModelConfig
-    recipe: ServedRecipe
+    recipe_name: ServedRecipe
     kinds: tuple[Kinds, ...] = ()  # of each MoE layer, under `exact`
+
+    @property
+    def recipe(self) -> Recipe:
+        return RECIPES[self.recipe_name]
+
+    def expert_sizes(self) -> list[ExpertSizes]:
+        """Returns the memory that each MoE layer's routed experts take."""
+        kinds_by_layer = self.kinds or [None] * len(self.config.moe_layers)
+        return [self.recipe.sizes(self.config.expert_shape, kinds) for kinds in kinds_by_layer]
 
 
 class ModelStore(ABC):

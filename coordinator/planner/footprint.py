@@ -2,13 +2,11 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rapidmoe.layers.config import Latent, ModelConfig
 from rapidmoe.protocols.plan import STEP_ROWS, KvBits
 from rapidmoe.store import layout
 from rapidmoe.store.model_store import ModelSpec
-from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, expert_bytes
 
 _GROUP_BYTES = 128 << 20  # A streamed group of this size is on the link long enough to hide its kernels' launches.
 _SPARE_BYTES = 256 << 20
@@ -56,25 +54,26 @@ class Footprint:
     def of(cls, spec: ModelSpec, kv_bits: KvBits = 16) -> "Footprint":
         """Measures a model that need not have been downloaded or converted."""
         config = spec.config
-        experts = _expert_sizes(spec)
+        experts = spec.expert_sizes()
+        base_bytes = [sizes.base_bytes for sizes in experts]
         embedding_bytes = layout.total_bytes(layout.embedding_slots(config))
         other_bytes = [layout.total_bytes(layout.layer_slots(config, layer)) for layer in range(config.layers)]
-        for layer in config.moe_layers:
-            other_bytes[layer] += experts.common_bytes
+        for layer, sizes in zip(config.moe_layers, experts, strict=True):
+            other_bytes[layer] += sizes.common_bytes
         other_bytes[-1] += layout.total_bytes(layout.head_slots(config))
         if config.tied_head:
             other_bytes[-1] += embedding_bytes
         dense_layers = [0] * config.dense_layers
         return cls(
             other_bytes=other_bytes,
-            base_bytes=[*dense_layers, *experts.base_bytes],
-            formats=[*dense_layers, *experts.formats],
+            base_bytes=[*dense_layers, *base_bytes],
+            formats=[*dense_layers, *(spec.kinds or base_bytes)],
             page_bytes=[config.page_bytes(kv_bits)] * config.layers,
             state_bytes=[0] * config.layers,
-            residual_bytes=experts.residual_bytes,
+            residual_bytes=experts[0].residual_bytes,
             experts=config.experts,
             expert_width=config.expert_width,
-            slice_neurons=32 if spec.recipe == "neuron" else BLOCK_WEIGHTS,
+            slice_neurons=spec.recipe.slice_neurons,
             max_positions=config.max_positions,
             embedding_bytes=embedding_bytes,
             row_bytes=_FLOAT_BYTES * config.hidden,
@@ -133,35 +132,6 @@ class Footprint:
         """Returns the size of a staging tray, which holds a whole number of the largest base or residual."""
         largest_bytes = max(*self.base_bytes, self.residual_bytes)
         return largest_bytes * max(min(_STAGING_BYTES // largest_bytes, self.group_experts), 1)
-
-
-class _ExpertSizes(NamedTuple):
-    """Holds the sizes of the routed experts. Each sequence has one entry for each MoE layer."""
-
-    base_bytes: Sequence[int]
-    formats: Sequence[Hashable]
-    residual_bytes: int
-    common_bytes: int  # A layer keeps this much on its device for all of its experts, however many are cached.
-
-
-def _expert_sizes(spec: ModelSpec) -> _ExpertSizes:
-    config = spec.config
-    if spec.recipe == "exact":
-        base_bytes = [expert_bytes(BlockFormat(config.expert_width, config.hidden, kind)) for kind in spec.kinds]
-        return _ExpertSizes(base_bytes=base_bytes, formats=spec.kinds, residual_bytes=0, common_bytes=0)
-    on_device, on_host = layout.split_slots(config, spec.recipe)
-    tensors = on_device | on_host
-
-    def bytes_under(prefix: str) -> int:
-        return layout.total_bytes({name: tensor for name, tensor in tensors.items() if name.startswith(prefix)})
-
-    base_bytes = [bytes_under("base.") // config.experts] * len(config.moe_layers)
-    return _ExpertSizes(
-        base_bytes=base_bytes,
-        formats=base_bytes,
-        residual_bytes=bytes_under("residual.") // config.experts,
-        common_bytes=bytes_under("experts."),
-    )
 
 
 def _scratch_floats_per_row(config: ModelConfig) -> int:

@@ -80,13 +80,7 @@ class _StepTimer:
         self._has_residuals = self._model.residual_bytes > 0
         self._refine = refine if self._has_residuals else 0
         self.busy_s: defaultdict[str, float] = defaultdict(float)
-
-        # This fraction of the work on the bases neither waits for the CPU nor makes the CPU wait.
-        refined_fraction = self._refine / self._config.top_k
-        if spec.recipe == "paper":
-            self._independent_fraction = 1 - 2 / 3 * refined_fraction
-        else:
-            self._independent_fraction = (1 - refined_fraction) / 3
+        self._independent_fraction = spec.recipe.overlapping_fraction(self._refine / self._config.top_k)
 
     def dense_seconds(self, layer: int, processor: _Processor) -> float:
         """Returns the time for all of a layer but its routed experts. Only the last row goes through the head."""

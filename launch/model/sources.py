@@ -14,7 +14,7 @@ from rapidmoe.launch.downloads import hub
 from rapidmoe.launch.downloads.hub import HubModel
 from rapidmoe.launch.model import cache
 from rapidmoe.models.architectures import recognize
-from rapidmoe.moe.recipes import RecipeName, ServedRecipe
+from rapidmoe.moe.recipes import RECIPES, RecipeName, ServedRecipe, SplitRecipe
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable
 from rapidmoe.protocols.text import read_text
@@ -68,12 +68,12 @@ def locate(model: str) -> Path | HubModel:
 def find_bundle(model: str, recipe: ServedRecipe | None) -> Bundle | None:
     """The bundle that `model` is, or its conversion in the cache. Touches neither the network nor torch."""
     if isinstance(place := locate(model), Path) and is_bundle(place):
-        if recipe not in (None, (bundle := Bundle(place)).recipe):
+        if recipe not in (None, (bundle := Bundle(place)).recipe.name):
             raise RapidMoEError(f"{place} has the {bundle.recipe} recipe. For {recipe}, name its source model instead.")
         return bundle
-    if recipe == "exact":
+    if not isinstance(chosen := RECIPES[recipe or DEFAULT_RECIPE], SplitRecipe):
         return None
-    folder = cache.folder_for(place, recipe or DEFAULT_RECIPE)
+    folder = cache.folder_for(place, chosen.name)
     if not is_bundle(folder):
         return None
     bundle = Bundle(folder)
@@ -118,7 +118,7 @@ def peek(model: str, recipe: ServedRecipe | None = None) -> ModelSpec:
     """Downloads no weights."""
     place = locate_source(model)
     source = open_source(place) if isinstance(place, Path) else hub.peek(place)
-    if recipe != "exact":
+    if RECIPES[recipe or DEFAULT_RECIPE].has_residuals:
         return ModelSpec(recognize(source).config, recipe or DEFAULT_RECIPE)
     exact = GgufStore(source, model)
     if notice := exact.widening():

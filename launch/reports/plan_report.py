@@ -12,7 +12,7 @@ from rapidmoe.coordinator.planner.speed import Speed, estimate_speed
 from rapidmoe.launch.model import sources
 from rapidmoe.launch.planning import Hardware, plan_inputs, remedies
 from rapidmoe.moe.profile import first_refine
-from rapidmoe.moe.recipes import ServedRecipe
+from rapidmoe.moe.recipes import ServedRecipe, SplitRecipe
 from rapidmoe.protocols.plan import GpuWorkerPlan, Plan
 from rapidmoe.protocols.printing import printable
 from rapidmoe.store.model_store import ModelSpec
@@ -99,7 +99,7 @@ def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, h
     return Report(
         model=printable(model),
         architecture=spec.config.architecture,
-        recipe=spec.recipe,
+        recipe=spec.recipe.name,
         fits=not plan.shortages,
         shortages=plan.shortages,
         remedies=remedies(spec, hardware, host, plan) if plan.shortages else [],
@@ -169,13 +169,13 @@ def _estimates(spec: ModelSpec, inputs: PlanInputs, plan: Plan, *, refine: float
 
     conversion_s = None
     conversion_bytes = None
-    if not has_bundle and spec.recipe != "exact":
+    if not has_bundle and isinstance(spec.recipe, SplitRecipe):
         cores = sum(len(node.cpus) for node in inputs.topology.nodes)
-        conversion_s = cost.conversion_seconds(spec.config, spec.recipe, cores)
-        conversion_bytes = cost.conversion_bytes(spec.config, spec.recipe)
+        conversion_s = cost.conversion_seconds(spec.config, spec.recipe.name, cores)
+        conversion_bytes = cost.conversion_bytes(spec.config, spec.recipe.name)
 
     return Estimates(
-        refine=spec.config.top_k if spec.recipe == "exact" else refine,
+        refine=refine if spec.recipe.has_residuals else spec.config.top_k,
         decode=speed(plan, 1),
         prefill=speed(plan, plan.step_rows),
         by_numa=by_numa,

@@ -20,9 +20,10 @@ from rapidmoe.convert.codebooks import BASE
 from rapidmoe.convert.pipeline import RECIPES, convert
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.reference.device import ReferenceDevice
+from rapidmoe.moe.recipes import NEURON, PAPER
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle
-from rapidmoe.store.layout import split_slots, total_bytes
+from rapidmoe.store.layout import total_bytes
 
 from support import tiny
 from support.floats import convert_quietly, neurons_of, open_model, source_logits
@@ -76,9 +77,10 @@ def test_the_stock_gguf_package_rebuilds_the_source_from_a_paper_bundle(checkpoi
 
 def test_at_deepseek_v3s_shape_a_neuron_base_is_under_1_8_bits_and_its_residual_smaller_than_the_papers(bundle):
     config = replace(Bundle(bundle).config, layers=1, hidden=7168, experts=256, expert_width=2048)
-    base, residual = map(total_bytes, split_slots(config, "neuron"))
+    base = total_bytes(NEURON.device_tensors(config.expert_shape))
+    residual = total_bytes(NEURON.host_tensors(config.expert_shape))
     assert 1.75 < 8 * base / config.expert_weights < 1.80
-    assert residual < 0.8 * total_bytes(split_slots(config, "paper")[1])
+    assert residual < 0.8 * total_bytes(PAPER.host_tensors(config.expert_shape))
 
 
 @pytest.mark.parametrize("decades", [0, 1.5], ids=["white inputs", "correlated inputs"])

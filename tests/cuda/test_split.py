@@ -7,7 +7,8 @@ import torch
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.gpu_worker.kernel_checks import worst_error
 from rapidmoe.moe import synthetic
-from rapidmoe.moe.split import ExpertSplit, NeuronSplit, per_token
+from rapidmoe.moe.neuron import NeuronExperts
+from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.shm.mailbox import MailboxShape
 
 from support.cuda import only_simulated, refined_by_a_thread, results
@@ -68,13 +69,17 @@ def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, refe
 
 def layer_on(device, recipe, base):
     if recipe == "paper":
-        return ExpertSplit(device, 0, device.experts.load_base(base), per_token)
-    kept = (
-        torch.arange(HIDDEN).cos().sign(),
-        torch.tensor([0, 3], dtype=torch.int32),
-        torch.eye(3, HIDDEN).repeat(2, 1, 1),
+        return PaperExperts(device=device, layer=0, base=device.experts.load_base(base))
+    return NeuronExperts(
+        device=device,
+        layer=0,
+        base=device.experts.load_base(base),
+        rough_gain=1.15,
+        noise=1e5,
+        signs=device.upload(torch.arange(HIDDEN).cos().sign()),
+        kept_owners=device.upload(torch.tensor([0, 3], dtype=torch.int32)),
+        kept_vectors=device.upload(torch.eye(3, HIDDEN).repeat(2, 1, 1)),
     )
-    return NeuronSplit(device, 0, device.experts.load_base(base), per_token, 1.15, 1e5, *map(device.upload, kept))
 
 
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rapidmoe.moe.split import ExpertSplit, per_token
+from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks
 from rapidmoe.weights.planes import BLOCK_WORDS
 
@@ -33,7 +33,7 @@ BASE, RESIDUALS = random_blocks(IQ1_M, IQ1_M), random_blocks(Q2_K, Q4_K, seed=1)
 
 def split_layer(threads):
     device = make_device(RESIDUALS, threads)
-    return ExpertSplit(device, 0, device.experts.load_base(BASE), per_token)
+    return PaperExperts(device=device, layer=0, base=device.experts.load_base(BASE))
 
 
 @each_type
@@ -88,7 +88,9 @@ def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest
     assert torch.equal(batch.refined, (routing.weights >= threshold).sum(1).int() * WIDTH)
     reference.cpu.add_layer(0, reference.experts.load_base(RESIDUALS))
     assert (
-        error(ExpertSplit(reference, 0, reference.experts.load_base(BASE), per_token)(x, gating, batch), expected)
+        error(
+            PaperExperts(device=reference, layer=0, base=reference.experts.load_base(BASE))(x, gating, batch), expected
+        )
         < 1e-4
     )
 

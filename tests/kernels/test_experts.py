@@ -9,7 +9,7 @@ from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.device import Gating
 from rapidmoe.kernels.router_config import Router
-from rapidmoe.moe.split import NeuronSplit, per_token
+from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.weights.codes import decode
 
 from support.kernels import (
@@ -35,8 +35,15 @@ few_and_many_rows = pytest.mark.parametrize("rows", [1, 3, 39])
 def split_layer(threads):
     device, vectors = make_device(random_experts(RESIDUAL, 1, 0.35), threads), torch.eye(3, HIDDEN).repeat(2, 1, 1)
     signs, owners = torch.arange(HIDDEN).cos().sign(), torch.tensor([0, 3], dtype=torch.int32)
-    return NeuronSplit(
-        device, 0, device.experts.load_base(random_experts(BASE)), per_token, 1.15, 1e5, signs, owners, vectors
+    return NeuronExperts(
+        device=device,
+        layer=0,
+        base=device.experts.load_base(random_experts(BASE)),
+        rough_gain=1.15,
+        noise=1e5,
+        signs=signs,
+        kept_owners=owners,
+        kept_vectors=vectors,
     )
 
 

@@ -9,7 +9,9 @@ from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.device import Routing
 from rapidmoe.moe import synthetic
-from rapidmoe.moe.split import ExpertSplit, NeuronSplit, Split, per_token
+from rapidmoe.moe.exact import ExactExperts
+from rapidmoe.moe.neuron import NeuronExperts
+from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights.planes import expert_bytes, laid_out
 
@@ -79,12 +81,11 @@ def layer_of(device, recipe, table):
     for expert, slot in enumerate(table):
         if slot >= 0:
             device.experts.fill_base(base, slot, stored.planes(expert))
+    common = {"device": device, "layer": 0, "base": base, "residency": residency}
     if recipe != "neuron":
-        return (ExpertSplit if recipe == "paper" else Split)(
-            device, 0, base, *[per_token] * (recipe == "paper"), residency=residency
-        )
-    kept = torch.ones(HIDDEN), torch.zeros(1, dtype=torch.int32), torch.zeros(1, 3, HIDDEN)
-    return NeuronSplit(device, 0, base, per_token, GAIN, NOISE, *kept, residency=residency)
+        return (PaperExperts if recipe == "paper" else ExactExperts)(**common)
+    kept = {"kept_owners": torch.zeros(1, dtype=torch.int32), "kept_vectors": torch.zeros(1, 3, HIDDEN)}
+    return NeuronExperts(rough_gain=GAIN, noise=NOISE, signs=torch.ones(HIDDEN), **kept, **common)
 
 
 def thresholds_for(recipe, rows):

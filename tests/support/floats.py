@@ -10,7 +10,7 @@ from rapidmoe.convert.pipeline import convert
 from rapidmoe.kernels.reference.experts import FloatExperts
 from rapidmoe.models.decoder import build_layer
 from rapidmoe.models.source import SourceModel
-from rapidmoe.moe.split import NeuronSplit, per_token
+from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.store.layout import layer_slots
 from rapidmoe.weights.source import open_source
 
@@ -63,7 +63,16 @@ def split_in_floats(reference, layer, neurons):
     base = rotated.sign() * rotated.abs().mean(-1, keepdim=True)
     scales = torch.ones(base.shape[:3])
     reference.cpu.add_layer(layer, FloatExperts(rotated - base, scales))
-    return NeuronSplit(reference, layer, FloatExperts(base, scales), per_token, 1.15, 0.0, signs, owners, kept)
+    return NeuronExperts(
+        device=reference,
+        layer=layer,
+        base=FloatExperts(base, scales),
+        rough_gain=1.15,
+        noise=0.0,
+        signs=signs,
+        kept_owners=owners,
+        kept_vectors=kept,
+    )
 
 
 def reference_logits(folder, tokens, chunks, threshold=0.0):

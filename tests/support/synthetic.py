@@ -64,7 +64,9 @@ class SyntheticBundle(ModelStore):
         routed = layers.get(name) in config.moe_layers
         if routed and self.recipe != "exact":
             slots |= {
-                key: slot for key, slot in layout.split_slots(config, self.recipe)[0].items() if "experts." in key
+                key: slot
+                for key, slot in self.spec.recipe.device_tensors(config.expert_shape).items()
+                if "experts." in key
             }
         matrices = {key: synthetic.matrix(random, *slot.shape) for key, slot in slots.items() if slot.kind == Q8_0}
         arrays = {key: self._array(random, key, slot.shape) for key, slot in slots.items() if slot.kind != Q8_0}

@@ -11,7 +11,8 @@ from rapidmoe.launch.model.sources import peek
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.launch.reports.plan_text import as_text
-from rapidmoe.store.layout import bundle_slots, layer_slots, split_slots
+from rapidmoe.moe.recipes import NEURON, PAPER
+from rapidmoe.store.layout import bundle_slots, layer_slots
 
 from support import published, tiny
 from support.floats import convert_quietly
@@ -41,7 +42,8 @@ def test_v3_on_two_a800s_has_the_expert_memory_of_the_papers_table_10(v3):
     assert plan["fits"]
     assert sum(gpu["base_bytes"] for gpu in plan["gpus"]) / GIB == pytest.approx(3 * 44, rel=0.08)
     assert sum(node["residual_bytes"] for node in plan["nodes"]) / GIB == pytest.approx(63 + 63 + 113, rel=0.08)
-    base, residual = split_slots(peek(v3).config, "paper")
+    shape = peek(v3).config.expert_shape
+    base, residual = PAPER.device_tensors(shape), PAPER.host_tensors(shape)
     by_matrix = [
         58 * slot.size_bytes / GIB for name, slot in (base | residual).items() if name.startswith(("base", "residual"))
     ]
@@ -83,7 +85,7 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
     ours = peek(config_only(tmp_path, config)).config
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).num_parameters()
-    slots = [slot for name in ("embedding.gguf", "head.gguf") for slot in bundle_slots(ours, "neuron")[name].values()]
+    slots = [slot for name in ("embedding.gguf", "head.gguf") for slot in bundle_slots(ours, NEURON)[name].values()]
     slots += [slot for layer in range(ours.layers) for slot in layer_slots(ours, layer).values()]
     assert ours.expert_weights + sum(math.prod(slot.shape) for slot in slots) == pytest.approx(theirs, rel=1e-5)
 

@@ -1,0 +1,54 @@
+"""The forward pass of the `exact` recipe."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rapidmoe.kernels.activation import SWIGLU, Activation
+from rapidmoe.moe.experts import (
+    WHOLLY_RESIDENT,
+    Residency,
+    StreamedRows,
+    add_misses,
+    no_overlap,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rapidmoe.kernels.batch import Batch
+    from rapidmoe.kernels.device import Base, Device, Gating, OverlapCallback, Routing
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExactExperts:
+    """Implements `RoutedExperts` where a base is the whole expert, so that nothing is refined."""
+
+    device: Device
+    layer: int
+    base: Base
+    activation: Activation = SWIGLU
+    residency: Residency = WHOLLY_RESIDENT
+
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = no_overlap) -> Tensor:
+        routing = self.device.experts.route(x, gating)
+        misses = self.residency.submit_misses(
+            x, inputs=x, routing=routing, limits=batch.thresholds[self.layer], batch=batch
+        )
+        from_hits = self._compute(x, self.residency.look_up(routing))
+        return add_misses(self.device, overlap(from_hits), misses)
+
+    def begin(self, x: Tensor, gating: Gating) -> StreamedRows:
+        return StreamedRows(routing=self.device.experts.route(x, gating), inputs=x, output=x.new_zeros(x.shape))
+
+    def refine_fully(self, x: Tensor, base_slots: Routing, residual_slots: Routing, residuals: Base) -> Tensor:
+        return self._compute(x, base_slots)
+
+    def restore(self, out: Tensor) -> Tensor:
+        return out
+
+    def _compute(self, x: Tensor, slots: Routing) -> Tensor:
+        gate, up = self.device.experts.base_gate_up(x, slots, self.base)
+        activations = self.device.dense.activate(gate, up, 1.0)
+        return self.device.experts.base_down(activations, slots, self.base)

@@ -1,0 +1,102 @@
+"""The forward pass of the `neuron` recipe (docs/method.md)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rapidmoe.kernels.activation import SWIGLU, Activation
+from rapidmoe.moe.experts import (
+    WHOLLY_RESIDENT,
+    Residency,
+    Rule,
+    StreamedRows,
+    add_misses,
+    no_overlap,
+    per_token,
+    refined_gate_up,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rapidmoe.kernels.batch import Batch
+    from rapidmoe.kernels.device import Base, Device, Gating, OverlapCallback, Routing
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuronExperts:
+    """Implements `RoutedExperts` by computing every neuron from its base, and having the CPU refine those that matter.
+
+    Attributes:
+        rough_gain: Multiplies a neuron that is left at its base, to undo the shrinkage of its codes.
+        noise: Weighs the errors of gate and up in `ExpertOps.score_neurons`.
+        signs: [H], the signs of the rotation in which bases and residuals are stored.
+        kept_owners: [n], the expert of each of the layer's strongest neurons, which are not quantized.
+        kept_vectors: [n, 3, H], those neurons' gate, up and down, without the rotation.
+    """
+
+    device: Device
+    layer: int
+    base: Base
+    rough_gain: float
+    noise: float
+    signs: Tensor
+    kept_owners: Tensor
+    kept_vectors: Tensor
+    rule: Rule = per_token
+    activation: Activation = SWIGLU
+    residency: Residency = WHOLLY_RESIDENT
+
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = no_overlap) -> Tensor:
+        device = self.device
+        thresholds = batch.thresholds[self.layer]
+        routing = device.experts.route(x, gating)
+        rotated = device.experts.rotate(x, self.signs)
+        misses = self.residency.submit_misses(x, inputs=rotated, routing=routing, limits=thresholds, batch=batch)
+        hits = self.residency.look_up(routing)
+
+        gate, up = device.experts.base_gate_up(rotated, hits, self.base)
+        activations, scores = device.experts.score_neurons(
+            gate, up, routing=hits, base=self.base, noise=self.noise, gain=self.rough_gain
+        )
+        refinement = device.cpu.submit_refinement(
+            layer=self.layer,
+            x=rotated,
+            routing=routing._replace(weights=hits.weights),  # The CPU knows experts by number, not by slot.
+            gate=gate,
+            up=up,
+            scores=scores,
+            thresholds=self.rule(scores.flatten(1), thresholds),
+            batch=batch,
+        )
+
+        # The device does this much while the CPU refines.
+        begun = device.experts.begin_down(activations, hits, self.base, refinement)
+        unrotated_output = overlap(self._kept_output(x, routing))
+
+        from_residuals = refinement.join(activations)
+        from_bases = device.experts.base_down(activations, hits, self.base, begun)
+        rotated_output = add_misses(device, device.dense.add(from_bases, from_residuals), misses)
+        return device.dense.add(unrotated_output, self.restore(rotated_output))
+
+    def begin(self, x: Tensor, gating: Gating) -> StreamedRows:
+        routing = self.device.experts.route(x, gating)
+        rotated = self.device.experts.rotate(x, self.signs)
+        return StreamedRows(routing=routing, inputs=rotated, output=self._kept_output(x, routing))
+
+    def refine_fully(self, x: Tensor, base_slots: Routing, residual_slots: Routing, residuals: Base) -> Tensor:
+        device = self.device
+        gate, up = refined_gate_up(
+            device, x, base=self.base, base_slots=base_slots, residuals=residuals, residual_slots=residual_slots
+        )
+        activations = device.dense.activate(gate, up, 1.0)
+        from_bases = device.experts.base_down(activations, base_slots, self.base)
+        from_residuals = device.experts.base_down(activations, residual_slots, residuals)
+        return device.dense.add(from_bases, from_residuals)
+
+    def restore(self, out: Tensor) -> Tensor:
+        return self.device.experts.rotate(out, self.signs, inverse=True)
+
+    def _kept_output(self, x: Tensor, routing: Routing) -> Tensor:
+        return self.device.experts.kept_neurons(x, routing, owners=self.kept_owners, vectors=self.kept_vectors)

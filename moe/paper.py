@@ -1,0 +1,96 @@
+"""The forward pass of the `paper` recipe (docs/method.md)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rapidmoe.kernels.activation import SWIGLU, Activation
+from rapidmoe.moe.experts import (
+    WHOLLY_RESIDENT,
+    Residency,
+    Rule,
+    StreamedRows,
+    add_misses,
+    no_overlap,
+    per_token,
+    refined_gate_up,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rapidmoe.kernels.batch import Batch
+    from rapidmoe.kernels.device import Base, Device, Gating, OverlapCallback, Routing
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperExperts:
+    """Implements `RoutedExperts` as in the paper's Figure 9, where the CPU refines the critical experts whole.
+
+    Only those experts' gate and up come before the hand-off. The device computes the rest from their bases meanwhile.
+
+    Attributes:
+        rough_gain: Multiplies the experts that are left at their bases. A gain of 0 leaves them out.
+    """
+
+    device: Device
+    layer: int
+    base: Base
+    rough_gain: float = 1.0
+    rule: Rule = per_token
+    activation: Activation = SWIGLU
+    residency: Residency = WHOLLY_RESIDENT
+
+    def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = no_overlap) -> Tensor:
+        device = self.device
+        thresholds = batch.thresholds[self.layer]
+        selection = device.experts.arbitrate(x, gating, thresholds)
+        if self.rule is not per_token:  # Any other rule has to see the scores first.
+            thresholds = self.rule(selection.scores, thresholds)
+            selection = device.experts.arbitrate(x, gating, thresholds)
+        routing = selection.routing
+        misses = self.residency.submit_misses(
+            x, inputs=x, routing=routing, limits=selection.critical.weights, batch=batch
+        )
+
+        critical = self.residency.look_up(selection.critical)
+        gate, up = self.critical_gate_up(x, critical)
+        refinement = device.cpu.submit_refinement(
+            layer=self.layer,
+            x=x,
+            routing=routing._replace(weights=critical.weights),  # The CPU knows experts by number, not by slot.
+            gate=gate,
+            up=up,
+            scores=selection.scores[..., None],
+            thresholds=thresholds,
+            batch=batch,
+        )
+
+        # The device does this much while the CPU refines.
+        rest = self.residency.look_up(selection.rest)
+        rest_gate, rest_up = device.experts.base_gate_up(x, rest, self.base)
+        activations = device.dense.activate(rest_gate, rest_up, self.rough_gain)
+        from_bases = overlap(device.experts.base_down(activations, rest, self.base))
+
+        from_critical = refinement.join(activations)
+        return add_misses(device, device.dense.add(from_bases, from_critical), misses)
+
+    def critical_gate_up(self, x: Tensor, critical: Routing) -> tuple[Tensor, Tensor]:
+        """Returns the gate and up to which the CPU adds its own."""
+        return self.device.experts.base_gate_up(x, critical, self.base)
+
+    def begin(self, x: Tensor, gating: Gating) -> StreamedRows:
+        return StreamedRows(routing=self.device.experts.route(x, gating), inputs=x, output=x.new_zeros(x.shape))
+
+    def refine_fully(self, x: Tensor, base_slots: Routing, residual_slots: Routing, residuals: Base) -> Tensor:
+        device = self.device
+        gate, up = refined_gate_up(
+            device, x, base=self.base, base_slots=base_slots, residuals=residuals, residual_slots=residual_slots
+        )
+        activations = device.dense.activate(gate, up, 1.0)
+        # The host's down is the whole matrix again, so it replaces the base's.
+        return device.experts.base_down(activations, residual_slots, residuals)
+
+    def restore(self, out: Tensor) -> Tensor:
+        return out

@@ -30,17 +30,17 @@ def repaired(stored: Tokenizer) -> Tokenizer:
         native = tokenizers.Tokenizer.from_str(definition)
         mark_spaces(native, leading_space=True)
         definition = native.to_str()
-    stops = stored.config.stop_tokens
-    eos = stored.native.token_to_id(stored.config.template_tokens.get("eos_token", ""))
-    if eos is not None and eos not in stops:
-        stops = [*stops, eos]
-    if definition == stored.definition and stops == stored.config.stop_tokens:
+    stop_tokens = stored.config.stop_tokens
+    eos_id = stored.native.token_to_id(stored.config.template_tokens.get("eos_token", ""))
+    if eos_id is not None and eos_id not in stop_tokens:
+        stop_tokens = [*stop_tokens, eos_id]
+    if definition == stored.definition and stop_tokens == stored.config.stop_tokens:
         return stored
-    return Tokenizer(definition, msgspec.structs.replace(stored.config, stop_tokens=stops))
+    return Tokenizer(definition, msgspec.structs.replace(stored.config, stop_tokens=stop_tokens))
 
 
 def copies_on_disk(source: str) -> list[Path]:
-    """Returns the places that may hold a source, which is an absolute path or a Hugging Face id."""
+    """Returns the paths that may hold a source, which is an absolute path or a Hugging Face id."""
     if Path(source).is_absolute():
         return [Path(source)]
     repo, _, quant = source.partition(":")
@@ -48,27 +48,28 @@ def copies_on_disk(source: str) -> list[Path]:
     if not quant:
         return snapshots
     models = gguf_models(str(path) for snapshot in snapshots for path in snapshot.rglob("*"))
-    return [Path(shards[0]) for shards in models.values() if quant.removesuffix(".GGUF") in shards[0].upper()]
+    first_shards = [shards[0] for shards in models.values()]
+    return [Path(shard) for shard in first_shards if quant.removesuffix(".GGUF") in shard.upper()]
 
 
 def edited_since(source: str, stored: Path) -> bool:
-    """Tells whether a local checkpoint has a small file that is newer than the `stored` one."""
+    """Tells whether a local checkpoint has a file that is newer than the `stored` one."""
     folder = Path(source)
     if not folder.is_absolute():
         return False
     try:
         paths = [*folder.glob("*"), *folder.glob(f"{NAMED_TEMPLATES}/*")]
-        own = [path for path in paths if CHECKPOINT_FILE.fullmatch(str(path.relative_to(folder)))]
-        return any(path.stat().st_mtime_ns > stored.stat().st_mtime_ns for path in own)
+        checkpoint_files = [path for path in paths if CHECKPOINT_FILE.fullmatch(str(path.relative_to(folder)))]
+        return any(path.stat().st_mtime_ns > stored.stat().st_mtime_ns for path in checkpoint_files)
     except OSError:
         return False
 
 
-def from_source(stored: Tokenizer, places: Iterable[Path], source_fingerprint: str) -> Tokenizer:
-    """Returns the tokenizer of the first place that holds the very model that was converted, or else `stored`."""
-    for place in places:
+def from_source(stored: Tokenizer, paths: Iterable[Path], source_fingerprint: str) -> Tokenizer:
+    """Returns the tokenizer of the first path that holds exactly the model that was converted, or else `stored`."""
+    for path in paths:
         try:
-            source = open_source(place)
+            source = open_source(path)
             if fingerprint(source) != source_fingerprint:
                 continue
         except (RapidMoEError, OSError):
@@ -81,7 +82,10 @@ def from_source(stored: Tokenizer, places: Iterable[Path], source_fingerprint: s
 
 
 def _is_sentencepiece_from_gguf(native: tokenizers.Tokenizer) -> bool:
-    """A publisher's own tokenizer.json may look the same, except that it fuses unknown tokens."""
+    """Recognizes the tokenizer that the first release built from a GGUF's SentencePiece vocabulary.
+
+    A publisher's own tokenizer.json may look the same, except that it fuses unknown tokens.
+    """
     model = native.model
     if not isinstance(model, tokenizers.models.BPE) or not model.byte_fallback or model.fuse_unk:
         return False

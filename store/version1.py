@@ -1,4 +1,4 @@
-"""What the first release read from a source. Stored bundles hold hashes of it, so none of this may change."""
+"""Reads a source as the first release did. Stored bundles hold hashes of the results, so those may never change."""
 
 import re
 from typing import Any
@@ -21,8 +21,9 @@ STAMPED_FILE = re.compile(
     r"|(?!consolidated|\.)[^/]*\.safetensors(\.index\.json)?"
 )
 
-_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_ENDS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
+# Each key is a template's name for a special token, and each value is GGUF's.
+_GGUF_TOKEN_NAMES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
 
 
 def description(source: Checkpoint | GgufModel) -> str:
@@ -33,6 +34,7 @@ def description(source: Checkpoint | GgufModel) -> str:
     else:
         config = _gguf_config(source)
         vocabulary = _gguf_vocabulary(source)
+    # This spells out the repr that TokenizerConfig had in the first release, since the class has more fields.
     chat = (
         f"TokenizerConfig(chat_template={config.chat_template!r}, template_tokens={config.template_tokens!r}, "
         f"stop_tokens={config.stop_tokens!r})"
@@ -52,44 +54,67 @@ def calibration_tokenizer(source: Checkpoint | GgufModel) -> Tokenizer:
         return Tokenizer(native.to_str(), config)
     native = source.tokenizer().native
     if source.settings["tokenizer.ggml.model"] == "llama":
-        opening = [normalizers.Prepend(SPACE)] if source.settings.get("tokenizer.ggml.add_space_prefix", True) else []
-        native.normalizer = normalizers.Sequence([*opening, normalizers.Replace(" ", SPACE)])
+        adds_space = source.settings.get("tokenizer.ggml.add_space_prefix", True)
+        prefix = [normalizers.Prepend(SPACE)] if adds_space else []
+        native.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
         native.pre_tokenizer = None
     return Tokenizer(native.to_str(), _gguf_config(source))
 
 
 def _checkpoint_config(source: Checkpoint) -> TokenizerConfig:
     settings = read_json(source.path / TOKENIZER_CONFIG, optional=True)
-    ends: Any = read_json(source.path / GENERATION_CONFIG, optional=True).get("eos_token_id")
-    if ends is None:
-        ends = source.settings.get("eos_token_id")
-    if ends is None:
-        ends = []
-    template = settings.get("chat_template")
+    stop_tokens = _checkpoint_stop_tokens(source)
+    template = _checkpoint_template(source, settings)
+    template_tokens = {}
+    for name in _GGUF_TOKEN_NAMES:
+        if token := settings.get(name):
+            template_tokens[name] = token["content"] if isinstance(token, dict) else token
+    return TokenizerConfig(chat_template=template, template_tokens=template_tokens, stop_tokens=stop_tokens)
+
+
+def _checkpoint_stop_tokens(source: Checkpoint) -> list[Any]:
+    eos_ids: Any = read_json(source.path / GENERATION_CONFIG, optional=True).get("eos_token_id")
+    if eos_ids is None:
+        eos_ids = source.settings.get("eos_token_id")
+    if eos_ids is None:
+        return []
+    return eos_ids if isinstance(eos_ids, list) else [eos_ids]
+
+
+def _checkpoint_template(source: Checkpoint, tokenizer_settings: dict[str, Any]) -> Any:
+    """Returns the template's own file, or else the default template in tokenizer_config.json."""
     if (source.path / TEMPLATE).exists():
-        template = read_text(source.path / TEMPLATE)
-    elif isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    elif isinstance(template, dict):
-        template = template.get("default")
-    named = {
-        name: token["content"] if isinstance(token, dict) else token for name in _NAMED if (token := settings.get(name))
-    }
-    return TokenizerConfig(template, named, ends if isinstance(ends, list) else [ends])
+        return read_text(source.path / TEMPLATE)
+    template = tokenizer_settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    return template.get("default") if isinstance(template, dict) else template
 
 
 def _gguf_config(source: GgufModel) -> TokenizerConfig:
     tokens = source.settings["tokenizer.ggml.tokens"]
     vocabulary = _gguf_vocabulary(source)
-    keys = {word: f"tokenizer.ggml.{word}_token_id" for word in (*_NAMED.values(), "eot", "eom")}
-    ids = {word: source.settings[key] for word, key in keys.items() if key in source.settings}
-    named = {name: tokens[ids[word]] for name, word in _NAMED.items() if ids.get(word, len(tokens)) < len(tokens)}
-    stops = [ids[word] for word in ("eos", "eot", "eom") if word in ids]
-    stops += [vocabulary[token] for token in _ENDS if token in vocabulary]
-    return TokenizerConfig(source.settings.get("tokenizer.chat_template"), named, list(dict.fromkeys(stops)))
+    special_ids = {}
+    for gguf_name in (*_GGUF_TOKEN_NAMES.values(), "eot", "eom"):
+        key = f"tokenizer.ggml.{gguf_name}_token_id"
+        if key in source.settings:
+            special_ids[gguf_name] = source.settings[key]
+    template_tokens = {
+        name: tokens[special_ids[gguf_name]]
+        for name, gguf_name in _GGUF_TOKEN_NAMES.items()
+        if gguf_name in special_ids and special_ids[gguf_name] < len(tokens)
+    }
+    stop_tokens = [special_ids[gguf_name] for gguf_name in ("eos", "eot", "eom") if gguf_name in special_ids]
+    stop_tokens += [vocabulary[token] for token in _END_TOKENS if token in vocabulary]
+    return TokenizerConfig(
+        chat_template=source.settings.get("tokenizer.chat_template"),
+        template_tokens=template_tokens,
+        stop_tokens=list(dict.fromkeys(stop_tokens)),
+    )
 
 
 def _gguf_vocabulary(source: GgufModel) -> dict[str, int]:
+    """Returns each token's id, leaving out the unused tokens that pad the vocabulary."""
     tokens = source.settings["tokenizer.ggml.tokens"]
-    kinds = source.settings.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
-    return {token: index for index, token in enumerate(tokens) if kinds[index] != TokenType.UNUSED}
+    token_types = source.settings.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
+    return {token: index for index, token in enumerate(tokens) if token_types[index] != TokenType.UNUSED}

@@ -1,6 +1,7 @@
-"""A Hugging Face checkpoint folder: its config, tokenizer and safetensors."""
+"""Reads a Hugging Face checkpoint folder: its config, tokenizer and safetensors."""
 
 import json
+import math
 import re
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.tensors import FP8, FP8_BLOCK, StoredTensor
 
 CONFIG = "config.json"
-# All that is ever read, and so all that is downloaded. Mistral's `consolidated` files repeat the weights.
+# Only these files are ever read or downloaded. Mistral's `consolidated` files repeat the weights.
 CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/(default|tool_use)\.jinja"
@@ -23,21 +24,17 @@ CHECKPOINT_FILE = re.compile(
 )
 
 _FLOAT_TYPES = ("F32", "BF16", "F16")
-_SCALES = "_scale_inv"  # in spite of the name, they multiply
+_SCALES_SUFFIX = "_scale_inv"  # In spite of the name, the weights are multiplied by these.
 
 
 class Checkpoint:
-    """Opening reads only config.json."""
+    """A model in safetensors. Opening it reads only config.json, so its weights need not be there yet."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.settings = read_json(folder / CONFIG)
         quantization = self.settings.get("quantization_config")
-        if quantization and not (
-            isinstance(quantization, dict)
-            and quantization.get("quant_method") == "fp8"
-            and quantization.get("weight_block_size") == [FP8_BLOCK, FP8_BLOCK]
-        ):
+        if quantization and not _is_block_fp8(quantization):
             raise RapidMoEError(
                 f"In {folder / CONFIG}, quantization_config {quantization!r:.200} is not supported. Supported: "
                 f"{', '.join(_FLOAT_TYPES)}, FP8 in blocks of {FP8_BLOCK} x {FP8_BLOCK}, and GGUF."
@@ -45,55 +42,77 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        found: dict[str, StoredTensor] = {}
+        """Reads every shard's header, and returns the tensors by name. An FP8 tensor carries its scales."""
+        tensors: dict[str, StoredTensor] = {}
         for path in self._shards():
             for tensor in _read_header(path):
-                if (first := found.setdefault(tensor.name, tensor)) is not tensor:
+                if tensor.name in tensors:
+                    first_path = tensors[tensor.name].path
                     raise RapidMoEError(
-                        f"{first.path} and {path.name} both hold {first.name}. Move the stray one away."
+                        f"{first_path} and {path.name} both hold {tensor.name}. Move the stray one away."
                     )
-        for name, tensor in list(found.items()):
+                tensors[tensor.name] = tensor
+        for name, tensor in list(tensors.items()):
             if tensor.kind == FP8:
-                found[name] = replace(tensor, scales=_checked_scales(tensor, found.pop(name + _SCALES, None)))
-        return found
+                scales = tensors.pop(name + _SCALES_SUFFIX, None)
+                tensors[name] = replace(tensor, scales=_checked_scales(tensor, scales))
+        return tensors
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.path / CONFIG, self.settings)
 
     def _shards(self) -> list[Path]:
+        """Returns the files that the index names or, without an index, those in the folder."""
         index_path = self.path / "model.safetensors.index.json"
         index = read_keys(read_json(index_path, optional=True), {"weight_map": dict[str, str]}, index_path)
-        named = {self.path / Path(shard).name for shard in index.get("weight_map", {}).values()}
+        indexed = {self.path / Path(shard).name for shard in index.get("weight_map", {}).values()}
         present = (path for path in self.path.glob("*.safetensors") if CHECKPOINT_FILE.fullmatch(path.name))
-        if not (shards := sorted(named or present)):
+        shards = sorted(indexed or present)
+        if not shards:
             raise RapidMoEError(f"{self.path} has no .safetensors file. RapidMoE never loads pickled weights.")
         return shards
 
 
+def _is_block_fp8(quantization: object) -> bool:
+    return (
+        isinstance(quantization, dict)
+        and quantization.get("quant_method") == "fp8"
+        and quantization.get("weight_block_size") == [FP8_BLOCK, FP8_BLOCK]
+    )
+
+
 def _read_header(path: Path) -> list[StoredTensor]:
-    """The library checks it against the file, but tells no offsets, and reads neither BF16 nor FP8 without torch."""
+    """Returns where each tensor of a shard is stored.
+
+    The library only checks the header against the file. It gives no offsets, and needs torch for BF16 and FP8.
+    """
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:
-            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
+            header_bytes = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(header_bytes))
+            data_start = file.tell()
     except (SafetensorError, OSError) as error:
         raise RapidMoEError(
             f"{path} is not a whole safetensors file ({error}). It may be missing, truncated or a Git LFS pointer: "
             "download it again."
         ) from None
-    return [
-        StoredTensor(name, path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in entries.items()
-        if name != "__metadata__"
-    ]
+    entries.pop("__metadata__", None)
+    tensors = []
+    for name, entry in entries.items():
+        begin, _ = entry["data_offsets"]
+        shape = tuple(entry["shape"])
+        tensors.append(StoredTensor(name=name, path=path, offset=data_start + begin, kind=entry["dtype"], shape=shape))
+    return tensors
 
 
 def _checked_scales(tensor: StoredTensor, scales: StoredTensor | None) -> StoredTensor:
-    shape = (*tensor.shape[:-2], *(-(-size // FP8_BLOCK) for size in tensor.shape[-2:]))
+    """Returns an FP8 tensor's scales, and raises unless there is one float for each of its blocks."""
+    blocks = [math.ceil(size / FP8_BLOCK) for size in tensor.shape[-2:]]
+    shape = (*tensor.shape[:-2], *blocks)
     if scales is None or scales.shape != shape or scales.kind not in _FLOAT_TYPES or len(shape) < 2:
         found = f"{scales.kind} {list(scales.shape)}" if scales else "missing"
         raise RapidMoEError(
-            f"{tensor.name} in {tensor.path} is FP8, so it needs {tensor.name}{_SCALES} as floats of shape "
+            f"{tensor.name} in {tensor.path} is FP8, so it needs {tensor.name}{_SCALES_SUFFIX} as floats of shape "
             f"{list(shape)}. That is {found}."
         )
     return scales

@@ -9,113 +9,165 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import gguf
-from gguf import GGUFValueType as Type
+from gguf import GGUFValueType
 
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.tensors import FP8, TYPES, StoredTensor
 
-_MAX_HEADER_BYTES = 128 << 20  # the largest vocabularies take about 15 MB
+_MAX_HEADER_BYTES = 128 << 20  # The largest vocabularies take about 15 MB.
 _READ_BYTES = 1 << 20
-_FORMATS = {
-    Type.UINT8: "B",
-    Type.UINT16: "H",
-    Type.UINT32: "I",
-    Type.UINT64: "Q",
-    Type.FLOAT32: "f",
-    Type.FLOAT64: "d",
-    Type.INT8: "b",
-    Type.INT16: "h",
-    Type.INT32: "i",
-    Type.INT64: "q",
-    Type.BOOL: "?",
+_DEFAULT_ALIGNMENT = 32
+_MAX_AXES = 4
+# An entry takes at least this much of the header, which bounds the counts that a header may claim.
+_MIN_TENSOR_BYTES = 24
+_MIN_KEY_BYTES = 13
+_MIN_STRING_BYTES = 8
+_STRUCT_CODES = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.BOOL: "?",
 }
-_KINDS = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+_TENSOR_TYPE_NAMES = {member.value: member.name for member in gguf.GGMLQuantizationType}
 
 
 class Header(NamedTuple):
+    """Holds a file's metadata by key, and where its tensors are stored."""
+
     values: dict[str, Any]
     tensors: list[StoredTensor]
 
 
+class _TensorInfo(NamedTuple):
+    """Holds a tensor's entry in the header, unchecked."""
+
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int  # It counts from the start of the tensors' data.
+
+
 def read_header(file: IO[bytes], path: Path) -> Header:
-    """Every tensor that it returns has a known type, and lies within the file."""
-    cursor = _Cursor(file, path)
-    if (magic := cursor.take(min(4, cursor.size))) != b"GGUF":
-        what = "a Git LFS pointer, not the weights. Run `git lfs pull`" if magic == b"vers" else "not a GGUF file"
-        raise RapidMoEError(f"{path} is {what}.")
-    if (version := cursor.number("I")) not in (2, 3):
-        raise RapidMoEError(f"{path} is GGUF version {version}. Supported: versions 2 and 3, little-endian.")
-    tensor_count, value_count = cursor.count("tensors", 24), cursor.count("keys", 13)
-    values = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(value_count)}
-    entries = [(cursor.text(), cursor.shape(), cursor.number("I"), cursor.number("Q")) for _ in range(tensor_count)]
-    if len(values) < value_count:
-        raise cursor.damaged("a key appears twice")
-    if type(alignment := values.get("general.alignment", 32)) is not int or alignment < 1:
-        raise cursor.damaged(f"its general.alignment is {alignment!r}")
+    """Parses and checks a header. Every tensor that it returns has a known type, and lies within the file."""
+    reader = _Reader(file, path)
+    _check_magic_and_version(reader)
+    tensor_count = reader.count("tensors", _MIN_TENSOR_BYTES)
+    key_count = reader.count("keys", _MIN_KEY_BYTES)
+    values = {}
+    for _ in range(key_count):
+        key = reader.string()
+        values[key] = reader.value()
+    infos = [reader.tensor_info() for _ in range(tensor_count)]
+    if len(values) < key_count:
+        raise reader.damaged("a key appears twice")
 
-    start, tensors = cursor.place + -cursor.place % alignment, []
-    for name, shape, number, offset in entries:
-        if (kind := _KINDS.get(number, f"number {number}")) not in TYPES:
-            raise RapidMoEError(
-                f"{name} in {path} has the type {kind}, which is not supported; nor are ik_llama.cpp's own types. "
-                f"Supported: {', '.join(known for known in TYPES if known != FP8)}."
-            )
-        tensor = StoredTensor(name, path, start + offset, kind, shape)
-        if shape[-1] % TYPES[kind][0]:
-            raise cursor.damaged(f"the rows of {name} are not whole blocks of {kind}")
-        if (end := tensor.offset + tensor.rows * tensor.row_bytes) > cursor.size:
-            raise cursor.damaged(f"it has {cursor.size:,} bytes, and {name} ends at {end:,}")
-        tensors.append(tensor)
-    return Header(values, tensors)
+    alignment = values.get("general.alignment", _DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1:
+        raise reader.damaged(f"its general.alignment is {alignment!r}")
+    padding_bytes = -reader.position % alignment
+    data_start = reader.position + padding_bytes
+    return Header(values=values, tensors=[_checked_tensor(reader, info, data_start) for info in infos])
 
 
-class _Cursor:
+def _check_magic_and_version(reader: "_Reader") -> None:
+    magic = reader.take(min(4, reader.file_bytes))
+    if magic == b"vers":
+        raise RapidMoEError(f"{reader.path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if magic != b"GGUF":
+        raise RapidMoEError(f"{reader.path} is not a GGUF file.")
+    version = reader.number("I")
+    if version not in (2, 3):
+        raise RapidMoEError(f"{reader.path} is GGUF version {version}. Supported: versions 2 and 3, little-endian.")
+
+
+def _checked_tensor(reader: "_Reader", info: _TensorInfo, data_start: int) -> StoredTensor:
+    kind = _TENSOR_TYPE_NAMES.get(info.type_id, f"number {info.type_id}")
+    if kind not in TYPES:
+        raise RapidMoEError(
+            f"{info.name} in {reader.path} has the type {kind}, which is not supported; nor are ik_llama.cpp's own "
+            f"types. Supported: {', '.join(known for known in TYPES if known != FP8)}."
+        )
+    block_weights, _ = TYPES[kind]
+    if info.shape[-1] % block_weights:
+        raise reader.damaged(f"the rows of {info.name} are not whole blocks of {kind}")
+    tensor = StoredTensor(
+        name=info.name, path=reader.path, offset=data_start + info.offset, kind=kind, shape=info.shape
+    )
+    end = tensor.offset + tensor.rows * tensor.row_bytes
+    if end > reader.file_bytes:
+        raise reader.damaged(f"it has {reader.file_bytes:,} bytes, and {info.name} ends at {end:,}")
+    return tensor
+
+
+class _Reader:
+    """Reads a header's fields in order. It reads ahead in large chunks, since each read may be a network request."""
+
     def __init__(self, file: IO[bytes], path: Path) -> None:
-        self.size = file.seek(0, os.SEEK_END)
-        self.place = file.seek(0)
-        self._file, self._path = file, path
-        self._end = min(self.size, _MAX_HEADER_BYTES)
-        self._data = bytearray()
+        self.path = path
+        self.file_bytes = file.seek(0, os.SEEK_END)
+        self.position = file.seek(0)
+        self._file = file
+        self._limit = min(self.file_bytes, _MAX_HEADER_BYTES)
+        self._buffer = bytearray()  # It holds all that has been read of the file.
 
-    def take(self, size: int) -> bytearray:
-        first, self.place = self.place, self.place + size
-        if len(self._data) < self.place <= self._end:
-            self._data += self._file.read(max(self.place - len(self._data), _READ_BYTES))
-        if self.place > len(self._data):
+    def take(self, size_bytes: int) -> bytearray:
+        start = self.position
+        self.position += size_bytes
+        if len(self._buffer) < self.position <= self._limit:
+            self._buffer += self._file.read(max(self.position - len(self._buffer), _READ_BYTES))
+        if self.position > len(self._buffer):
             raise self.damaged("its header does not end")
-        return self._data[first : self.place]
+        return self._buffer[start : self.position]
 
-    def numbers(self, code: str, count: int) -> list[Any]:
-        return list(struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code))))
+    def numbers(self, struct_code: str, count: int) -> list[Any]:
+        return list(struct.unpack(f"<{count}{struct_code}", self.take(count * struct.calcsize(struct_code))))
 
-    def number(self, code: str) -> Any:
-        return self.numbers(code, 1)[0]
+    def number(self, struct_code: str) -> Any:
+        return self.numbers(struct_code, 1)[0]
 
-    def count(self, what: str, least_bytes: int) -> int:
-        if (count := int.from_bytes(self.take(8), "little")) * least_bytes > self._end - self.place:
+    def count(self, what: str, min_item_bytes: int) -> int:
+        """Reads how many items follow, and raises if that many could not fit in the header."""
+        count = int.from_bytes(self.take(8), "little")
+        if count * min_item_bytes > self._limit - self.position:
             raise self.damaged(f"its header claims {count:,} {what}, for which it has no room")
         return count
 
-    def text(self) -> str:
+    def string(self) -> str:
         return self.take(self.count("bytes of text", 1)).decode(errors="replace")
 
-    def shape(self) -> tuple[int, ...]:
-        """In torch's order."""
-        if not 1 <= (axes := self.number("I")) <= 4:
-            raise self.damaged(f"a tensor has {axes:,} axes")
-        return tuple(reversed(self.numbers("Q", axes)))
+    def value(self) -> Any:
+        """Reads a value's type and then the value: a number, a string, or an array of either."""
+        value_type = self.number("I")
+        if value_type == GGUFValueType.STRING:
+            return self.string()
+        if value_type != GGUFValueType.ARRAY:
+            return self.number(self._struct_code(value_type))
+        item_type = self.number("I")
+        if item_type == GGUFValueType.STRING:
+            return [self.string() for _ in range(self.count("strings", _MIN_STRING_BYTES))]
+        return self.numbers(self._struct_code(item_type), self.count("numbers", 1))
 
-    def value(self, kind: int) -> Any:
-        if kind != Type.ARRAY:
-            return self.text() if kind == Type.STRING else self.number(self._format(kind))
-        if (kind := self.number("I")) == Type.STRING:
-            return [self.text() for _ in range(self.count("strings", 8))]
-        return self.numbers(self._format(kind), self.count("numbers", 1))
+    def tensor_info(self) -> _TensorInfo:
+        name = self.string()
+        axes = self.number("I")
+        if not 1 <= axes <= _MAX_AXES:
+            raise self.damaged(f"a tensor has {axes:,} axes")
+        shape = tuple(reversed(self.numbers("Q", axes)))  # GGUF lists the axes in the reverse of torch's order.
+        type_id = self.number("I")
+        offset = self.number("Q")
+        return _TensorInfo(name=name, shape=shape, type_id=type_id, offset=offset)
 
     def damaged(self, how: str) -> RapidMoEError:
-        return RapidMoEError(f"{self._path} is truncated or damaged: {how}. Download it again.")
+        return RapidMoEError(f"{self.path} is truncated or damaged: {how}. Download it again.")
 
-    def _format(self, kind: int) -> str:
-        if kind not in _FORMATS:
-            raise self.damaged(f"a value has the type {kind}")
-        return _FORMATS[Type(kind)]
+    def _struct_code(self, value_type: int) -> str:
+        if value_type not in _STRUCT_CODES:
+            raise self.damaged(f"a value has the type {value_type}")
+        return _STRUCT_CODES[GGUFValueType(value_type)]

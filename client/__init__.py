@@ -1,4 +1,4 @@
-"""Talk to a running server (docs/python.md)."""
+"""Provides the Python clients of a running server. The terminal chat and the benchmark are built on them."""
 
 from rapidmoe.client.clients import AsyncClient, AsyncStream, Client, Stream
 from rapidmoe.protocols.api import Completion, Delta, Scores, ServerStatus, ToolCall, Usage

@@ -17,22 +17,31 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import read_lines
 
+# A message of several lines may be written between two of these.
 _FENCE = '"""'
+_COMMAND = re.compile(r"/[a-z]+(\s|$)")
+_BYTE_ORDER_MARK = "\ufeff"
 
 
-class Typed(NamedTuple):
+class UserInput(NamedTuple):
+    """Holds one message or one slash command."""
+
     text: str
     is_command: bool
 
 
-def read_messages(commands: list[str]) -> Iterator[Typed]:
-    """Ends at Ctrl-D or the end of the input. A slash starts a command only as the very first character."""
-    for typed in _from_terminal(commands) if sys.stdin.isatty() else _from_pipe():
-        text = typed.strip()
+def read_messages(commands: list[str]) -> Iterator[UserInput]:
+    """Yields what the user enters, until Ctrl-D or the end of the input. At a terminal, Tab completes the `commands`.
+
+    A slash starts a command only as the very first character.
+    """
+    entries = _from_terminal(commands) if sys.stdin.isatty() else _from_pipe()
+    for entry in entries:
+        text = entry.strip()
         if text.startswith(_FENCE) and text.endswith(_FENCE):
             text = text[len(_FENCE) : -len(_FENCE)].strip("\n")
         if text.strip():
-            yield Typed(text, is_command=re.match(r"/[a-z]+(\s|$)", typed) is not None)
+            yield UserInput(text, is_command=_COMMAND.match(entry) is not None)
 
 
 def _fence_is_open(text: str) -> bool:
@@ -40,13 +49,14 @@ def _fence_is_open(text: str) -> bool:
 
 
 def _from_pipe() -> Iterator[str]:
+    """Yields each line of stdin, joined with the next if it is inside a fence or ends in a backslash."""
     text = ""
     for line in read_lines(cast(io.BufferedIOBase, sys.stdin.buffer), "the input"):
-        text += line.removeprefix("\ufeff")  # each file that `cat` joins may bring a byte-order mark
+        text += line.removeprefix(_BYTE_ORDER_MARK)  # Each file that `cat` joins may bring its own mark.
         if _fence_is_open(text):
             text += "\n"
         elif text.endswith("\\"):
-            text = text[:-1] + "\n"
+            text = text.removesuffix("\\") + "\n"
         else:
             yield text
             text = ""
@@ -56,6 +66,19 @@ def _from_pipe() -> Iterator[str]:
 
 
 def _from_terminal(commands: list[str]) -> Iterator[str]:
+    """Yields each entry from the line editor. Ctrl-C drops the entry that is being typed."""
+    session = _new_session(commands)
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            print("Ctrl-D or /exit leaves.", file=sys.stderr)
+        except EOFError:
+            return
+
+
+def _new_session(commands: list[str]) -> PromptSession[str]:
+    """Returns a line editor in which Enter sends the entry, unless a fence or a backslash continues it."""
     keys = KeyBindings()
     session: PromptSession[str] = PromptSession(
         ">>> ",
@@ -68,7 +91,10 @@ def _from_terminal(commands: list[str]) -> Iterator[str]:
         reserve_space_for_menu=0,
     )
 
-    @keys.add("enter", filter=Condition(lambda: session.app.current_buffer is session.default_buffer))
+    # During a search of the history, Enter keeps its usual meaning.
+    editing_entry = Condition(lambda: session.app.current_buffer is session.default_buffer)
+
+    @keys.add("enter", filter=editing_entry)
     def send_or_continue(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
         if _fence_is_open(buffer.text):
@@ -79,21 +105,17 @@ def _from_terminal(commands: list[str]) -> Iterator[str]:
         else:
             buffer.validate_and_handle()
 
-    @keys.add("escape", "enter")
-    def new_line(event: KeyPressEvent) -> None:
+    @keys.add("escape", "enter")  # A terminal sends Alt-Enter as these two keys.
+    def insert_new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
-    while True:
-        try:
-            yield session.prompt()
-        except KeyboardInterrupt:
-            print("Ctrl-D or /exit leaves.", file=sys.stderr)
-        except EOFError:
-            return
+    return session
 
 
 def _history() -> History:
-    path = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "rapidmoe" / "history"
+    """Returns the history of earlier chats, or one that is kept in memory if its file cannot be written."""
+    state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    path = state_home / "rapidmoe" / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(mode=0o600)

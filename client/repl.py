@@ -1,18 +1,19 @@
-"""The chat in a terminal."""
+"""Runs the chat in a terminal, or over a pipe."""
 
 import io
 import re
 import sys
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from rapidmoe.client.clients import Client
+from rapidmoe.client.clients import Client, Stream
 from rapidmoe.client.prompt import read_messages
 from rapidmoe.protocols.api import Completion, Times
 from rapidmoe.protocols.errors import RapidMoEError, RequestError
 
 HELP = """\
-/refine R      the quality dial: higher is closer to the original model, lower is faster
+/refine R      set the quality: higher is closer to the original model, lower is faster
 /system TEXT   set the system prompt; alone, show it; `/system -` goes back to the model's own
 /think on|off  switch a reasoning model's thinking; `/think -` goes back to its default
 /clear         forget the conversation
@@ -22,14 +23,24 @@ Ctrl-C stops an answer. For several lines: Alt-Enter, a backslash at the end of 
 
 # A model's output must not be able to drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_EXITS = ("/exit", "/quit")
+_PLAIN_NUMBER = re.compile(r"\d+\.?\d*|\.\d+")
+_EXIT_COMMANDS = ("/exit", "/quit")
+_READY_POLL_S = 0.2
 
 
 class _CommandError(Exception):
-    """A slash command that was not carried out. The message says why."""
+    """Reports a slash command that was not carried out. The message says why."""
+
+
+class _ShownAnswer(NamedTuple):
+    """Holds as much of an answer as the user saw."""
+
+    text: str
+    arrivals_s: list[float]  # Each delta came this long after the request was sent.
 
 
 def chat(endpoint: str | None, api_key: str | None) -> None:
+    """Waits until the server is ready, and then chats with it until the user leaves."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe gets UTF-8 whatever the locale, which would otherwise turn some characters into question marks.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
@@ -37,39 +48,42 @@ def chat(endpoint: str | None, api_key: str | None) -> None:
         if not client.status().ready:
             _note("Waiting for the model to load.")
         while not client.status().ready:
-            time.sleep(0.2)
+            time.sleep(_READY_POLL_S)
         Repl(client).run()
 
 
 class Repl:
+    """Holds one conversation and its settings, and carries out the user's messages and slash commands."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._server = client.status()
         self._refine = self._server.refine
-        self._system: str | None = None
+        self._system_prompt: str | None = None
         self._thinking: bool | None = None
-        self._turns: list[dict[str, str]] = []
-        self._last_answer = "No answer yet."
-        self._settings: dict[str, Callable[[str], None]] = {
+        self._messages: list[dict[str, str]] = []
+        self._last_answer_stats = "No answer yet."
+        self._commands_with_argument: dict[str, Callable[[str], None]] = {
             "/refine": self._set_refine,
             "/system": self._set_system,
             "/think": self._set_thinking,
         }
-        self._actions: dict[str, Callable[[], None]] = {
+        self._plain_commands: dict[str, Callable[[], None]] = {
             "/clear": self._clear,
-            "/stats": self._stats,
+            "/stats": self._print_stats,
             "/help": lambda: print(HELP),
         }
 
     def run(self) -> None:
-        """Raises at the end of a pipe if any of its lines failed, so that a script can tell."""
+        """Reads and carries out the input. At the end of a pipe it raises if any line failed, so a script can tell."""
         _note(f"Chatting with {self._server.model}. /help lists the commands; Ctrl-D leaves.")
         failed = False
-        for text, is_command in read_messages([*self._settings, *self._actions, "/exit"]):
+        command_names = [*self._commands_with_argument, *self._plain_commands, "/exit"]
+        for text, is_command in read_messages(command_names):
             try:
                 if not is_command:
                     self._answer(text)
-                elif text in _EXITS:
+                elif text in _EXIT_COMMANDS:
                     break
                 else:
                     self._run_command(text)
@@ -80,19 +94,21 @@ class Repl:
                 if error.retryable and not sys.stdin.isatty():
                     raise
                 failed = True
-                _note(f"Error: {error}." + (" /clear starts a new conversation." if error.code == "too_long" else ""))
+                remedy = " /clear starts a new conversation." if error.code == "too_long" else ""
+                _note(f"Error: {error}.{remedy}")
             except KeyboardInterrupt:
                 _note("")
         if failed and not sys.stdin.isatty():
             raise RapidMoEError("Not every message was answered, or not every command carried out.")
 
     def _run_command(self, text: str) -> None:
-        name, *rest = text.split(maxsplit=1)
-        if name in self._settings:
-            self._settings[name]("".join(rest))
-        elif text in self._actions:
-            self._actions[text]()
-        elif name in (*self._actions, *_EXITS):
+        name = text.split(maxsplit=1)[0]
+        argument = text.removeprefix(name).lstrip()
+        if name in self._commands_with_argument:
+            self._commands_with_argument[name](argument)
+        elif text in self._plain_commands:
+            self._plain_commands[text]()
+        elif name in self._plain_commands or name in _EXIT_COMMANDS:
             raise _CommandError(f"Nothing may follow {name}. To send this as a message, start with a space.")
         else:
             raise _CommandError(
@@ -100,37 +116,27 @@ class Repl:
             )
 
     def _answer(self, text: str) -> None:
-        turns = [*self._turns, {"role": "user", "content": text}]
-        system = [{"role": "system", "content": self._system}] if self._system else []
-        before = self._client.status().times["decode"]
-        started, arrivals, shown, reasoning = time.perf_counter(), list[float](), "", False
-        stream = self._client.stream(messages=system + turns, refine=self._refine, thinking=self._thinking)
-        try:
-            for delta in stream:
-                arrivals.append(time.perf_counter() - started)
-                if delta.reasoning:
-                    reasoning = True
-                    _note(_dimmed(_CONTROL_CHARACTERS.sub("", delta.reasoning)), end="")
-                if delta.text and reasoning and not shown:
-                    _note("\n")
-                shown += delta.text
-                print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
-        except KeyboardInterrupt:
-            print()
-            _note("[stopped]")
-        else:
-            print()
-        if shown:  # an answer that was cut short stays in the conversation as far as it was seen
-            self._turns = [*turns, {"role": "assistant", "content": shown}]
-        if stream.completion and arrivals:
-            self._last_answer = _summary(stream.completion, arrivals[0], arrivals[-1])
-            self._last_answer += _breakdown(self._client.status().times["decode"] - before)
+        """Sends the conversation with this new message, shows the answer, and adds both to the conversation."""
+        messages = [*self._messages, {"role": "user", "content": text}]
+        system = [{"role": "system", "content": self._system_prompt}] if self._system_prompt else []
+        times_before = self._client.status().times["decode"]
+        sent_s = time.perf_counter()
+        stream = self._client.stream(messages=system + messages, refine=self._refine, thinking=self._thinking)
+        answer = _show_answer(stream, sent_s)
+
+        # An answer that was cut short stays in the conversation as far as it was seen.
+        if answer.text:
+            self._messages = [*messages, {"role": "assistant", "content": answer.text}]
+        if stream.completion and answer.arrivals_s:
+            speed = _speed_summary(stream.completion, first_s=answer.arrivals_s[0], last_s=answer.arrivals_s[-1])
+            decode_times = self._client.status().times["decode"] - times_before
+            self._last_answer_stats = speed + _time_breakdown(decode_times)
             if stream.completion.finish_reason == "length":
                 _note("[the context is full; /clear starts a new conversation]")
 
     def _set_refine(self, argument: str) -> None:
         if argument:
-            if not re.fullmatch(r"\d+\.?\d*|\.\d+", argument) or float(argument) > self._server.max_refine:
+            if not _PLAIN_NUMBER.fullmatch(argument) or float(argument) > self._server.max_refine:
                 raise _CommandError(
                     f"R must be a number from 0 to {self._server.max_refine}, written like 0.5, not {argument!r}."
                 )
@@ -139,30 +145,59 @@ class Repl:
 
     def _set_system(self, argument: str) -> None:
         if argument:
-            self._system = None if argument == "-" else argument
-        print(f"System prompt: {self._system}" if self._system else "Using the model's own system prompt.")
+            self._system_prompt = None if argument == "-" else argument
+        print(
+            f"System prompt: {self._system_prompt}" if self._system_prompt else "Using the model's own system prompt."
+        )
 
     def _set_thinking(self, argument: str) -> None:
-        switches = {"on": True, "off": False, "-": None, "": self._thinking}
-        if argument not in switches:
+        choices = {"on": True, "off": False, "-": None, "": self._thinking}
+        if argument not in choices:
             raise _CommandError(f"/think takes on, off or -, not {argument!r}.")
-        self._thinking = switches[argument]
+        self._thinking = choices[argument]
         state = {True: "on", False: "off", None: "up to the model"}[self._thinking]
         print(f"Thinking is {state}.")
 
     def _clear(self) -> None:
-        self._turns = []
+        self._messages = []
         print("Forgot the conversation.")
 
-    def _stats(self) -> None:
+    def _print_stats(self) -> None:
         server = self._client.status()
-        gpus = sum(worker.role == "gpu" for worker in server.workers)
-        print(self._last_answer)
-        print(f"Conversation: {len(self._turns)} messages, refine {self._refine:g}, context {server.context} tokens.")
-        print(f"Server: {gpus} GPU and {len(server.workers) - gpus} CPU workers, {server.running} requests running.")
+        roles = [worker.role for worker in server.workers]
+        print(self._last_answer_stats)
+        print(
+            f"Conversation: {len(self._messages)} messages, refine {self._refine:g}, context {server.context} tokens."
+        )
+        workers = f"{roles.count('gpu')} GPU and {roles.count('cpu')} CPU workers"
+        print(f"Server: {workers}, {server.running} requests running.")
 
 
-def _summary(completion: Completion, first_s: float, last_s: float) -> str:
+def _show_answer(stream: Stream, sent_s: float) -> _ShownAnswer:
+    """Prints an answer to stdout and its reasoning to stderr as they arrive, until it ends or Ctrl-C stops it."""
+    text = ""
+    arrivals_s: list[float] = []
+    has_reasoned = False
+    try:
+        for delta in stream:
+            arrivals_s.append(time.perf_counter() - sent_s)
+            if delta.reasoning:
+                has_reasoned = True
+                _note(_dimmed(_without_control_characters(delta.reasoning)), end="")
+            if delta.text and has_reasoned and not text:
+                _note("\n")
+            text += delta.text
+            print(_without_control_characters(delta.text), end="", flush=True)
+    except KeyboardInterrupt:
+        print()
+        _note("[stopped]")
+    else:
+        print()
+    return _ShownAnswer(text, arrivals_s)
+
+
+def _speed_summary(completion: Completion, first_s: float, last_s: float) -> str:
+    """Describes an answer whose first and last deltas came so many seconds after its request."""
     usage = completion.usage
     rate = f" at {(usage.completion_tokens - 1) / (last_s - first_s):.1f} tokens/s" if last_s > first_s else ""
     hits = f", {usage.expert_hit_rate:.0%} of experts cached" if usage.expert_hit_rate < 1 else ""
@@ -173,11 +208,16 @@ def _summary(completion: Completion, first_s: float, last_s: float) -> str:
     )
 
 
-def _breakdown(times: Times) -> str:
+def _time_breakdown(times: Times) -> str:
+    """Describes where the time of an average decode step went."""
     if not times.steps:
         return ""
     parts = ", ".join(f"{part} {1000 * seconds / times.steps:.2f}" for part, seconds in times.parts_s.items())
     return f"\nEach token took {1000 * times.total_s / times.steps:.2f} ms: {parts}."
+
+
+def _without_control_characters(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub("", text)
 
 
 def _dimmed(text: str) -> str:
@@ -185,4 +225,5 @@ def _dimmed(text: str) -> str:
 
 
 def _note(text: str, end: str = "\n") -> None:
+    """Prints to stderr, so that a pipe from stdout gets only answers and the output of commands."""
     print(text, end=end, file=sys.stderr, flush=True)

@@ -1,1 +1,1 @@
-"""What every child process shares: its connection to the launcher, and its error output."""
+"""Provides what every child process needs: its connection to the launcher, and an error output that cannot fail."""

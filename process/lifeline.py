@@ -1,7 +1,7 @@
-"""The socket between the launcher and each of its children.
+"""Provides the lifeline, which is the socket between the launcher and one of its children, and a child's entry point.
 
-The launcher sends the child's start message and the child answers `Ready` or `Stop`. From then on both send a `Pulse`
-twice a second. Either learns of the other's death when the socket closes, which no signal can prevent.
+The launcher sends the child's start message, and the child answers `Ready` or `Stop`. From then on, a `Pulse` goes out
+twice a second. Each side learns of the other's death when the socket closes, which no signal can prevent.
 """
 
 import asyncio
@@ -30,28 +30,38 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Lifeline:
+    """Wraps one end of the socket between the launcher and a child. Each packet on it is one control message."""
+
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
-        self._take_pulse: Callable[[], Pulse] | None = None
+        self._make_pulse: Callable[[], Pulse] | None = None
 
     def send(self, message: Control) -> None:
-        """A dead peer is not an error here: `receive` reports it. Pulses leave room for the others, or are dropped."""
-        if isinstance(message, Pulse) and not self._polls(select.POLLOUT, 0):
+        """Sends a message. A dead peer is no error here, because `receive` reports it.
+
+        A `Pulse` is dropped if the socket is filling up, so that unread ones leave room for the other messages.
+        """
+        if isinstance(message, Pulse) and not self._poll(select.POLLOUT, timeout_s=0):
             return
         with suppress(ConnectionError):
             self.socket.send(msgspec.msgpack.encode(message))
 
     def receive(self) -> Control | None:
-        """None once the peer has died."""
+        """Waits for the next message. Returns None once the peer has died."""
         try:
             data = self.socket.recv(_MAX_MESSAGE_BYTES)
-        except ConnectionResetError:  # it died with a pulse unread. That is reported once, ahead of its last words
+        except ConnectionResetError:
+            # The peer died before it had read all our messages. That is reported once, ahead of its last message.
             data = self.socket.recv(_MAX_MESSAGE_BYTES)
-        message: Control | None = msgspec.msgpack.decode(data, type=Control) if data else None
+        if not data:
+            return None
+        message: Control = msgspec.msgpack.decode(data, type=Control)
         return message
 
     async def receive_async(self) -> Control | None:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        """Does what `receive` does, without blocking the event loop."""
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
         loop.add_reader(self.socket.fileno(), readable.set)
         try:
             await readable.wait()
@@ -60,50 +70,62 @@ class Lifeline:
         return self.receive()
 
     def exit_with_peer(self) -> None:
-        """End this process when the peer dies, whatever the main thread is waiting for."""
+        """Starts a thread that ends this process when the peer dies, whatever the main thread is waiting for."""
+        threading.Thread(target=self._watch_peer, daemon=True).start()
 
-        def watch() -> None:
-            while not self._polls(select.POLLIN, PULSE_S) or self.receive():
-                if self._take_pulse:
-                    self.send(self._take_pulse())
-            os._exit(1)
+    def report_ready(self, allocated_bytes: int, make_pulse: Callable[[], Pulse]) -> None:
+        """Tells the launcher that this worker has loaded.
 
-        threading.Thread(target=watch, daemon=True).start()
+        From then on, the thread that `exit_with_peer` has started keeps sending what `make_pulse` returns.
+        """
+        self.send(Ready(allocated_bytes={os.getpid(): allocated_bytes}))
+        self._make_pulse = make_pulse
 
-    def report_ready(self, allocated_bytes: int, take_pulse: Callable[[], Pulse]) -> None:
-        """For a worker, after `exit_with_peer`, whose thread then sends the pulses."""
-        self.send(Ready({os.getpid(): allocated_bytes}))
-        self._take_pulse = take_pulse
+    def _watch_peer(self) -> NoReturn:
+        while True:
+            readable = self._poll(select.POLLIN, timeout_s=PULSE_S)
+            if readable and self.receive() is None:
+                os._exit(1)
+            if self._make_pulse is not None:
+                self.send(self._make_pulse())
 
-    def _polls(self, event: int, timeout_s: float) -> bool:
+    def _poll(self, event: int, timeout_s: float) -> bool:
+        """Tells whether the socket becomes ready for the event within the timeout."""
         poll = select.poll()
         poll.register(self.socket, event)
         return bool(poll.poll(1000 * timeout_s))
 
 
 def remove_leftovers(paths: list[str]) -> None:
-    """Sockets, and the empty folders that held them."""
+    """Removes socket files, and the empty folders that held them. A path that cannot be removed is skipped."""
     for path in map(Path, paths):
         with suppress(OSError):
-            path.rmdir() if path.is_dir() else path.unlink()
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink()
 
 
 def run_child(main: Callable[[Any, Lifeline], None]) -> NoReturn:
-    """The entry point of every child: `python -m ROLE NAME FD`."""
+    """Runs a child that was started as `python -m ROLE NAME FD`, where FD is its end of the lifeline.
+
+    It calls `main` with the start message and the lifeline. If that fails, it tells the launcher why.
+    """
     name, fd = sys.argv[1:]
     guard_stderr()
     logging.basicConfig(format=f"{name}: %(message)s")
-    ctypes.CDLL(None).prctl(
-        _PR_SET_PDEATHSIG, int(signal.SIGCONT)
-    )  # so that even a stopped child sees the launcher die
+    # The kernel is to wake this process when the launcher dies, so that even a stopped child sees its lifeline close.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
     lifeline = Lifeline(socket.socket(fileno=int(fd)))
     try:
-        if start := lifeline.receive():
+        start = lifeline.receive()
+        if start is not None:
             main(start, lifeline)
+    except (RapidMoEError, OSError, MemoryError) as error:
+        lifeline.send(Stop(cause=str(error) or repr(error)))
+        os._exit(1)
     except Exception as error:
-        expected = isinstance(error, RapidMoEError | OSError | MemoryError)
-        if not expected:
-            logging.exception("unexpected failure")
-        lifeline.send(Stop(str(error) if expected and str(error) else repr(error)))
+        logging.exception("unexpected failure")
+        lifeline.send(Stop(cause=repr(error)))
         os._exit(1)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Keeps a server's log from ending it or holding it up. What the log cannot take is dropped."""
+"""Keeps a failing or blocked stderr from ending a server or holding it up. What stderr cannot take is dropped."""
 
 import io
 import os
@@ -7,11 +7,11 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-_STALL_S = 1.0
+_STALL_MS = 1000
 
 
 class _DroppingFile(io.FileIO):
-    """A file whose writes always succeed, so that no buffer is left with bytes that would fail again at exit."""
+    """Reports every write as a success, so that no buffer is left with bytes that would fail again at exit."""
 
     def __init__(self, fd: int, wait_for_reader: bool) -> None:
         super().__init__(fd, "w", closefd=False)
@@ -28,18 +28,25 @@ class _DroppingFile(io.FileIO):
         return len(data)
 
     def _has_room(self) -> bool:
-        """Waits a moment for a reader that has fallen behind, and then no more until it has read again."""
+        """Tells whether to write now.
+
+        It waits a moment for a reader that has fallen behind, and after that it does not wait until it has read again.
+        """
         if self._wait_for_reader:
             return True
         poll = select.poll()
         poll.register(self, select.POLLOUT)
-        self._stalled = not poll.poll(0 if self._stalled else 1000 * _STALL_S)
+        timeout_ms = 0 if self._stalled else _STALL_MS
+        self._stalled = not poll.poll(timeout_ms)
         return not self._stalled
 
 
 def guard_stderr(wait_for_reader: bool = False) -> None:
-    """Makes `sys.stderr` outlast a closed pipe or terminal, a full disk, and a reader that has stopped reading."""
+    """Makes `sys.stderr` outlast a closed pipe or terminal, a full disk, and a reader that has stopped reading.
+
+    With `wait_for_reader`, a slow reader blocks the process as usual, and only failed writes are dropped.
+    """
     file = _DroppingFile(sys.stderr.fileno(), wait_for_reader)
     sys.stderr = io.TextIOWrapper(
-        io.BufferedWriter(file), sys.stderr.encoding, errors="backslashreplace", line_buffering=True
+        io.BufferedWriter(file), encoding=sys.stderr.encoding, errors="backslashreplace", line_buffering=True
     )

@@ -1,20 +1,24 @@
-"""What clients send and receive (docs/protocol.md)."""
+"""Defines the requests that clients send, the replies that they receive, and the limits on both.
+
+The names of the fields are the names on the wire. The protocol's page in docs/ explains each of them.
+"""
 
 from collections.abc import Sequence
-from operator import add, sub
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, json
-from msgspec.structs import astuple
 
 from rapidmoe.protocols.errors import ErrorCode
 
 WIRE_VERSION = 1
 MAX_FRAME_BYTES = 8 << 20
 MAX_LOGITS_BYTES = 256 << 20
-MAX_CONTAINERS = 200_000  # These are a request's lists and maps, each of which takes far more memory than bytes.
-MAX_VALUES = 1_100_000  # This is enough for the tokens of a context of a million.
-MAX_RECORDS = 20_000  # These are a request's messages, content parts, tool calls and tools together.
+# This limits a request's lists and maps, each of which takes far more memory than it takes bytes on the wire.
+MAX_CONTAINERS = 200_000
+# This limits the values in those lists and maps. It is enough for a prompt of a million tokens.
+MAX_VALUES = 1_100_000
+# This limits a request's messages, content parts, tool calls and tools together.
+MAX_RECORDS = 20_000
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_DEPTH = 100
 HEARTBEAT_MS = 1000
@@ -30,27 +34,33 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 
 def nests_too_deeply(value: object) -> bool:
     """Tells whether a JSON value has more than MAX_DEPTH levels of lists and objects."""
-    level = [value] if isinstance(value, dict | list) else []
+    containers = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
-        groups = [each.values() if isinstance(each, dict) else each for each in level]
-        level = [child for group in groups for child in group if isinstance(child, dict | list)]
-        if not level:
+        contents = [container.values() if isinstance(container, dict) else container for container in containers]
+        containers = [child for children in contents for child in children if isinstance(child, dict | list)]
+        if not containers:
             return False
     return True
 
 
 class Tool(Struct, frozen=True, forbid_unknown_fields=True):
+    """Describes a function that the model may call."""
+
     name: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,128}\Z")]
     description: str | None = None
-    parameters: dict[str, Any] | None = None  # a JSON schema
+    parameters: dict[str, Any] | None = None  # This is a JSON schema.
     strict: bool | None = None
 
 
 class NamedTool(Struct, frozen=True, forbid_unknown_fields=True):
+    """Names the one tool that the model must call, as a value of `tool_choice`."""
+
     name: str
 
 
 class ToolCall(Struct, frozen=True, forbid_unknown_fields=True):
+    """Holds one call of a tool, in an answer or in an earlier message of the conversation."""
+
     name: str
     arguments: dict[str, Any]
     id: str = ""
@@ -61,6 +71,8 @@ class ToolCall(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Message(Struct, frozen=True, forbid_unknown_fields=True):
+    """Holds one message of a conversation."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     reasoning: str = ""
@@ -77,7 +89,7 @@ class Message(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SamplingOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The sampling parameters that a request or a model's files set. None means that one is not set."""
+    """Holds the sampling parameters that a request or a model's files set. None means that one is not set."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -89,6 +101,8 @@ class SamplingOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Generate(SamplingOptions, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="op", tag="generate"):
+    """Asks for a completion. Every HTTP API turns its requests into this record too."""
+
     prompt: str | None = None
     tokens: list[_Token] | None = None
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
@@ -110,12 +124,24 @@ class Generate(SamplingOptions, frozen=True, kw_only=True, forbid_unknown_fields
     answer_prefix: str = ""
 
     def __post_init__(self) -> None:
-        if [self.prompt, self.tokens, self.messages].count(None) != 2:
+        inputs = [given for given in (self.prompt, self.tokens, self.messages) if given is not None]
+        if len(inputs) != 1:
             raise ValueError("give exactly one of `prompt`, `tokens` and `messages`")
-        if not -(2**63) <= (self.seed or 0) < 2**64 or (self.top_k or 0) >= 2**64:  # JSON has no such limit.
+        self._check_integer_sizes()
+        self._check_combinations()
+        self._check_schema_sizes()
+
+    def _check_integer_sizes(self) -> None:
+        """Refuses integers that JSON can carry but msgpack cannot."""
+        seed_fits = self.seed is None or -(2**63) <= self.seed < 2**64
+        top_k_fits = self.top_k is None or self.top_k < 2**64
+        if not (seed_fits and top_k_fits):
             raise ValueError("`seed` and `top_k` must fit in 64 bits")
-        thinks = self.thinking is not None or self.thinking_budget is not None
-        if self.messages is None and (self.tools or thinks or self.answer_prefix):
+
+    def _check_combinations(self) -> None:
+        """Refuses fields that are each valid but contradict one another."""
+        sets_thinking = self.thinking is not None or self.thinking_budget is not None
+        if self.messages is None and (self.tools or sets_thinking or self.answer_prefix):
             raise ValueError("`tools`, `thinking`, `thinking_budget` and `answer_prefix` go with `messages`")
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise ValueError("two of the `tools` have one name")
@@ -125,19 +151,24 @@ class Generate(SamplingOptions, frozen=True, kw_only=True, forbid_unknown_fields
             raise ValueError("an answer that is already begun cannot take `thinking`, a schema or a forced tool")
         if self.ignore_eos and self.constrained:
             raise ValueError("`ignore_eos` cannot go with a schema or a forced tool")
-        if any(nests_too_deeply(schema) for schema in (self.schema, *(tool.parameters for tool in self.tools))):
+
+    def _check_schema_sizes(self) -> None:
+        schemas = [self.schema] + [tool.parameters for tool in self.tools]
+        if any(nests_too_deeply(schema) for schema in schemas):
             raise ValueError(f"a schema may nest {MAX_DEPTH} levels deep at most")
         if len(json.encode([self.schema, self.tools])) > MAX_SCHEMA_BYTES:
             raise ValueError(f"`tools` and `schema` together may have {MAX_SCHEMA_BYTES} bytes of JSON at most")
 
     @property
     def callable_tools(self) -> list[Tool]:
+        """Returns the tools that `tool_choice` lets the model call."""
         if isinstance(self.tool_choice, NamedTool):
             return [tool for tool in self.tools if tool.name == self.tool_choice.name]
         return [] if self.tool_choice == "none" else self.tools
 
     @property
     def must_call(self) -> bool:
+        """Tells whether the answer has to be a tool call."""
         return self.tool_choice not in ("auto", "none")
 
     @property
@@ -146,6 +177,7 @@ class Generate(SamplingOptions, frozen=True, kw_only=True, forbid_unknown_fields
 
     @property
     def constrained(self) -> bool:
+        """Tells whether the answer needs constrained decoding, in which a grammar masks the logits."""
         return self.schema is not None or self.must_call or any(tool.strict for tool in self.callable_tools)
 
 
@@ -154,6 +186,8 @@ class Tokenize(Generate, frozen=True, kw_only=True, tag="tokenize"):
 
 
 class Score(Struct, frozen=True, forbid_unknown_fields=True, tag_field="op", tag="score"):
+    """Asks for the log-probability of each given token after the first, without sampling anything."""
+
     tokens: Annotated[list[_Token], Meta(min_length=2)]
     refine: _Refine | None = None
     phase: Phase = "prefill"
@@ -161,35 +195,43 @@ class Score(Struct, frozen=True, forbid_unknown_fields=True, tag_field="op", tag
 
 
 class Cancel(Struct, frozen=True, forbid_unknown_fields=True, tag_field="op", tag="cancel"):
-    pass
+    """Stops the open request that has the same id."""
 
 
 class Status(Struct, frozen=True, forbid_unknown_fields=True, tag_field="op", tag="status"):
-    pass
+    """Asks for a `ServerStatus`."""
 
 
 Request = Generate | Tokenize | Score | Cancel | Status
 
 
 class Usage(Struct, frozen=True):
+    """Reports what one request took."""
+
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int
-    mean_refined: float
-    expert_hit_rate: float
+    cached_tokens: int  # This many of the prompt's tokens came from the prefix cache.
+    mean_refined: float  # This many experts' worth of neurons were refined, on average, for each token and layer.
+    expert_hit_rate: float  # This fraction of the routed experts had their bases on the device.
 
 
 class Candidate(Struct, frozen=True):
+    """Gives the log-probability of one token at one position."""
+
     token: int
-    piece: bytes  # its text in UTF-8, which may be part of a character
+    piece: bytes  # This is the token's text in UTF-8, which may be only a part of a character.
     logprob: float
 
 
 class Drawn(Candidate, frozen=True):
+    """Gives the log-probability of a sampled token, and in `top` those of the likeliest tokens at its position."""
+
     top: list[Candidate]
 
 
 class Delta(Struct, frozen=True, tag="delta"):
+    """Holds what a streamed answer has gained since its previous delta. Any field may be empty."""
+
     text: str = ""
     tokens: list[int] = []
     reasoning: str = ""
@@ -198,76 +240,91 @@ class Delta(Struct, frozen=True, tag="delta"):
 
     @staticmethod
     def joined(deltas: "Sequence[Delta]") -> "Delta":
+        """Merges consecutive deltas into one."""
         return Delta(
-            "".join(delta.text for delta in deltas),
-            [token for delta in deltas for token in delta.tokens],
-            "".join(delta.reasoning for delta in deltas),
-            [call for delta in deltas for call in delta.tool_calls],
-            [drawn for delta in deltas for drawn in delta.logprobs],
+            text="".join(delta.text for delta in deltas),
+            tokens=[token for delta in deltas for token in delta.tokens],
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=[call for delta in deltas for call in delta.tool_calls],
+            logprobs=[entry for delta in deltas for entry in delta.logprobs],
         )
 
 
 class Completion(Struct, frozen=True, tag="done"):
+    """Holds a whole answer. Its first five fields equal all of its deltas joined."""
+
     text: str
     tokens: list[int]
     reasoning: str
     tool_calls: list[ToolCall]
     logprobs: list[Drawn]
     finish_reason: FinishReason
-    stop: str | None  # the stop string that ended it
+    stop: str | None  # This is the stop string that ended the answer, if one did.
     usage: Usage
 
 
 class Tokens(Struct, frozen=True, tag="done"):
+    """Answers a `Tokenize` request."""
+
     tokens: list[int]
 
 
 class Scores(Struct, frozen=True, omit_defaults=True, tag="done"):
+    """Answers a `Score` request, with an entry for each token after the first."""
+
     logprobs: list[float]
     top_tokens: list[int]
     finish_reason: FinishReason
     usage: Usage
-    logits: bytes | None = None  # little-endian float32, [len(logprobs), vocabulary]
+    logits: bytes | None = None  # These are little-endian float32 values of shape [len(logprobs), vocabulary].
 
 
 class Worker(Struct, frozen=True):
+    """Describes one worker process, as part of a `ServerStatus`."""
+
     role: Literal["gpu", "cpu"]
     pid: int
     layers: list[int]
     device: str | None
-    node: int | None
+    node: int | None  # This is its NUMA node.
     cpus: list[int]
     threads: int
-    weight_bytes: int
-    allocated_bytes: int | None = None
+    weight_bytes: int  # This is the plan's figure.
+    allocated_bytes: int | None = None  # This is what the worker holds once it has loaded.
 
 
 class ExpertCounts(Struct, frozen=True):
+    """Counts how the expert cache has done over all answered requests."""
+
     routed: int
-    missed: int
-    copied: int
-    prefetched: int
+    missed: int  # Of the routed experts, these were not in the cache.
+    copied: int  # Of the missed experts, these were copied to the device when their layer came.
+    prefetched: int  # Of the missed experts, these were copied earlier.
 
 
 class Times(Struct, frozen=True):
-    """Of some steps. Workers that are busy at once all count, so the parts may add up to more than `total_s`."""
+    """Adds up where the time of some steps went.
+
+    Workers that are busy at once all count, so the parts may add up to more than `total_s`.
+    """
 
     steps: int = 0
     rows: int = 0
     total_s: float = 0
     layers_s: float = 0
-    refining_s: float = 0  # the CPU workers' time, which lies within `layers_s`
+    refining_s: float = 0  # This is the CPU workers' time, which is a part of `layers_s`.
     head_s: float = 0
     sampling_s: float = 0
 
-    def __add__(self, other: "Times") -> "Times":
-        return Times(*map(add, astuple(self), astuple(other)))
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: getattr(self, name) + getattr(other, name) for name in self.__struct_fields__})
 
-    def __sub__(self, other: "Times") -> "Times":
-        return Times(*map(sub, astuple(self), astuple(other)))
+    def __sub__(self, other: Self) -> Self:
+        return type(self)(**{name: getattr(self, name) - getattr(other, name) for name in self.__struct_fields__})
 
     @property
     def parts_s(self) -> dict[str, float]:
+        """Splits the time into parts that do not overlap. What no worker accounts for is called coordination."""
         return {
             "layers": max(self.layers_s - self.refining_s, 0),
             "refining": self.refining_s,
@@ -278,12 +335,14 @@ class Times(Struct, frozen=True):
 
 
 class ServerStatus(Struct, frozen=True, tag="done"):
+    """Answers a `Status` request."""
+
     ready: bool
-    trouble: str | None
+    trouble: str | None  # This says why the server is not ready, or what the watchdog suspects.
     model: str
     workers: list[Worker]
-    pid: int
-    context: int
+    pid: int  # This is the coordinator's.
+    context: int  # This counts tokens.
     vocab_size: int
     refine: float
     max_refine: int
@@ -294,12 +353,14 @@ class ServerStatus(Struct, frozen=True, tag="done"):
     reusable_kv_pages: int
     preemptions: int
     recipe: str
-    stream_from: int | None
+    stream_from: int | None  # A prompt of at least this many tokens gets streamed prefill.
     experts: ExpertCounts
     times: dict[Phase, Times]
 
 
 class Error(Struct, frozen=True, tag="error"):
+    """Ends a request that has failed."""
+
     code: ErrorCode
     message: str
 

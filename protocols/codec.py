@@ -1,4 +1,8 @@
-"""The public wire: one msgpack map a frame, holding an envelope (`v`, `id`, `key`) and a message's fields."""
+"""Encodes and decodes the frames of the ZeroMQ protocol.
+
+Each frame is one msgpack map. It holds the fields of a message from `api`, and beside them an envelope: `v`, `id` and
+`key` in a request, and only `id` in a reply.
+"""
 
 from collections.abc import Sized
 from typing import Annotated, Any
@@ -10,15 +14,19 @@ from rapidmoe.protocols.api import MAX_CONTAINERS, MAX_RECORDS, MAX_VALUES, WIRE
 from rapidmoe.protocols.errors import RequestError
 
 _MAX_ID_LENGTH = 256
+_MAX_ERROR_CHARACTERS = 500
 
 
 class Envelope(msgspec.Struct, frozen=True):
+    """Holds the fields that every request has: the protocol's version, the request's id and the API key."""
+
     v: int
     id: Annotated[str, msgspec.Meta(max_length=_MAX_ID_LENGTH)]
     key: str | None = None
 
 
 def check_counts(containers: int, values: int) -> None:
+    """Refuses a request that has too many lists and maps, or too many values in them."""
     if containers > MAX_CONTAINERS or values > MAX_VALUES:
         raise RequestError(
             "bad_request", f"a request may have {MAX_CONTAINERS} lists and maps, and {MAX_VALUES} values in them"
@@ -26,21 +34,19 @@ def check_counts(containers: int, values: int) -> None:
 
 
 def check_records(fields: dict[str, Any]) -> None:
-    """Refuses a conversation with so many pieces that merely checking them would hold up other clients."""
-
-    def items(holder: object, key: str) -> list[object]:
-        return found if isinstance(holder, dict) and isinstance(found := holder.get(key), list) else []
-
-    messages = items(fields, "messages")
-    records = len(messages) + len(items(fields, "tools"))
-    records += sum(len(items(each, key)) for each in messages[:MAX_RECORDS] for key in ("content", "tool_calls"))
+    """Refuses a conversation with so many pieces that merely validating them would hold up other clients."""
+    messages = _list_under(fields, "messages")
+    records = len(messages) + len(_list_under(fields, "tools"))
+    for message in messages[:MAX_RECORDS]:
+        records += len(_list_under(message, "content")) + len(_list_under(message, "tool_calls"))
     if records > MAX_RECORDS:
         raise RequestError("too_long", f"a request may have {MAX_RECORDS} messages, parts, calls and tools in all")
 
 
 def unpack_request(frame: bytes) -> dict[str, Any]:
     """Unpacks a client's frame, and gives up as soon as it has more values than any request needs."""
-    containers = values = 0
+    containers = 0
+    values = 0
 
     def count(container: Sized) -> Sized:
         nonlocal containers, values
@@ -52,23 +58,28 @@ def unpack_request(frame: bytes) -> dict[str, Any]:
     return unpack(frame, list_hook=count, object_hook=count, max_array_len=MAX_VALUES, max_ext_len=0)
 
 
-def unpack(frame: bytes, **options: Any) -> dict[str, Any]:
+def unpack(frame: bytes, **msgpack_options: Any) -> dict[str, Any]:
+    """Returns the map that a frame holds. Raises a RequestError if it holds anything else."""
     try:
-        fields = msgpack.unpackb(frame, **options)
+        fields = msgpack.unpackb(frame, **msgpack_options)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise RequestError("bad_request", f"the frame is not msgpack ({str(error) or type(error).__name__})") from None
+        cause = str(error) or type(error).__name__
+        raise RequestError("bad_request", f"the frame is not msgpack ({cause})") from None
     if not isinstance(fields, dict):
         raise RequestError("bad_request", f"a message must be a msgpack map, not {type(fields).__name__}")
     return fields
 
 
 def readable_id(fields: dict[str, Any]) -> str | None:
-    """The id to answer under, however wrong the rest is."""
-    found = fields.get("id")
-    return found if isinstance(found, str) and len(found) <= _MAX_ID_LENGTH else None
+    """Returns the message's id if that is valid, so that an error can carry it however wrong the other fields are."""
+    request_id = fields.get("id")
+    if isinstance(request_id, str) and len(request_id) <= _MAX_ID_LENGTH:
+        return request_id
+    return None
 
 
 def read_envelope(fields: dict[str, Any]) -> Envelope:
+    """Validates a request's envelope, including its version."""
     envelope: Envelope = convert(fields, Envelope)
     if envelope.v != WIRE_VERSION:
         raise RequestError("bad_request", f"`v` is {envelope.v}, and this server speaks version {WIRE_VERSION}")
@@ -76,17 +87,32 @@ def read_envelope(fields: dict[str, Any]) -> Envelope:
 
 
 def read_request(fields: dict[str, Any]) -> Request:
+    """Validates the fields outside the envelope, and returns the record that their `op` names."""
     check_records(fields)
-    request: Request = convert({k: v for k, v in fields.items() if k not in Envelope.__struct_fields__}, Request)
+    body = {name: value for name, value in fields.items() if name not in Envelope.__struct_fields__}
+    request: Request = convert(body, Request)
     return request
 
 
+def convert(fields: object, record_type: Any) -> Any:
+    """Turns what a client sent into a validated record. Raises a RequestError that names any wrong field."""
+    try:
+        return msgspec.convert(fields, record_type)
+    except msgspec.ValidationError as error:
+        raise RequestError("bad_request", str(error)[:_MAX_ERROR_CHARACTERS]) from None
+
+
 def pack_request(request_id: str, op: str, fields: dict[str, Any], key: str | None) -> bytes:
-    return _pack({**fields, "v": WIRE_VERSION, "id": request_id, "op": op} | ({} if key is None else {"key": key}))
+    """Returns a request's frame. The fields are not validated, since the server does that."""
+    message = {**fields, "v": WIRE_VERSION, "id": request_id, "op": op}
+    if key is not None:
+        message["key"] = key
+    return _pack(message)
 
 
 def pack_reply(request_id: str | None, reply: Reply) -> bytes:
-    return _pack({"id": request_id, **msgspec.to_builtins(reply, builtin_types=[bytes])})
+    fields = msgspec.to_builtins(reply, builtin_types=[bytes])
+    return _pack({"id": request_id, **fields})
 
 
 def _pack(fields: dict[str, Any]) -> bytes:
@@ -94,9 +120,7 @@ def _pack(fields: dict[str, Any]) -> bytes:
     return frame
 
 
-def convert(fields: object, kind: Any) -> Any:
-    """What a client sent, as a checked record."""
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        raise RequestError("bad_request", str(error)[:500]) from None
+def _list_under(holder: object, key: str) -> list[object]:
+    """Returns `holder[key]` if that is a list, and otherwise an empty list. Nothing has been validated yet."""
+    value = holder.get(key) if isinstance(holder, dict) else None
+    return value if isinstance(value, list) else []

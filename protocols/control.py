@@ -1,4 +1,4 @@
-"""The messages between the launcher and its children."""
+"""Defines the messages that the launcher and its children exchange over their lifelines (process/lifeline.py)."""
 
 from msgspec import Struct
 
@@ -7,67 +7,83 @@ from rapidmoe.protocols.plan import Plan
 
 
 class GpuWorkerStart(Struct, frozen=True, tag=True):
-    model: bytes  # its path
+    """Tells a GPU worker what to load, and which inherited descriptors lead to its peers."""
+
+    model: bytes  # This is the model's path, which need not be UTF-8.
     plan: Plan
-    index: int
-    eager: bool  # Its GPU's self-test found that stream flags or graphs do not work.
-    steps_endpoint: str
+    index: int  # This is its position among the plan's GPU workers.
+    eager: bool  # This is set if its GPU's self-test found that stream flags or CUDA graphs do not work.
+    steps_endpoint: str  # The coordinator sends the steps through this ZeroMQ endpoint.
     mailbox_fd: int
-    doorbell_fds: list[int]
-    inbound_fd: int | None
-    outbound_fd: int | None
-    cpu_worker_fds: list[int]  # pipes that close when its CPU workers die
+    doorbell_fds: list[int]  # There is one for each of its CPU workers.
+    inbound_fd: int | None  # This is the link from the previous GPU worker. The first worker has none.
+    outbound_fd: int | None  # This is the link to the next GPU worker. The last worker has none.
+    cpu_worker_fds: list[int]  # Each of these pipes closes when one of its CPU workers dies.
 
 
 class CpuWorkerStart(Struct, frozen=True, tag=True):
-    model: bytes  # its path
+    """Tells a CPU worker what to load, and which mailboxes to answer."""
+
+    model: bytes  # This is the model's path, which need not be UTF-8.
     plan: Plan
-    index: int
-    mailbox_fds: list[int]
-    doorbell_fds: list[int]
+    index: int  # This is its position among the plan's CPU workers.
+    mailbox_fds: list[int]  # There is one for each GPU worker that it serves.
+    doorbell_fds: list[int]  # There is one for each CPU worker that answers those mailboxes, this one included.
 
 
 class WebAccess(Struct, frozen=True):
-    """The web pages and host names that a server without a key accepts besides its own. "*" stands for all."""
+    """Lists the web origins and host names that a server without a key accepts besides its own. "*" means all."""
 
     origins: list[str]
     hosts: list[str]
 
 
 class CoordinatorStart(Struct, frozen=True, tag=True):
-    model: bytes  # its path
+    """Tells the coordinator what it serves, and on which inherited sockets."""
+
+    model: bytes  # This is the model's path, which need not be UTF-8.
     plan: Plan
-    name: str
+    name: str  # Clients see this as the model's name.
     workers: list[Worker]
     refine: float
-    reuse: bool
+    reuse: bool  # This switches the prefix cache on.
     api_key: str | None
     web_access: WebAccess
-    listener_fd: int
+    listener_fd: int  # ZeroMQ clients connect to this socket.
     http_fd: int | None
     steps_endpoint: str
-    leftovers: list[str]  # paths to remove if the launcher is no longer there to do it
+    leftovers: list[str]  # The coordinator removes these paths if the launcher is no longer there to do it.
 
 
 class Ready(Struct, frozen=True, tag=True):
-    allocated_bytes: dict[int, int] = {}  # for weights and KV pages, by the pid of each worker that it speaks for
-    stream_from: int | None = None  # the coordinator's
+    """Tells the receiver that a child has loaded and can serve."""
+
+    # This maps the pid of each worker that the message speaks for to the bytes of its weights and KV pages.
+    allocated_bytes: dict[int, int] = {}
+    # The coordinator sets this to the length of the shortest prompt that gets streamed prefill.
+    stream_from: int | None = None
 
 
 class Pulse(Struct, frozen=True, tag=True):
-    """A child that is busy must show progress. The launcher's tells the coordinator what it suspects."""
+    """Shows that the sender is alive.
+
+    The launcher's watchdog expects a child that is busy to show progress. In the other direction, the launcher sets
+    `trouble` to tell the coordinator what the watchdog suspects.
+    """
 
     busy: bool = False
-    progress: int = 0  # changes with every layer or request that is done
-    steps: int = 0  # that the coordinator has sent, or a GPU worker has ended
+    progress: int = 0  # This changes with every layer or request that is done.
+    steps: int = 0  # This counts the steps that the coordinator has sent, or that a GPU worker has finished.
     trouble: str | None = None
 
 
 class Drain(Struct, frozen=True, tag=True):
-    """To the coordinator: take no more requests. From it: the last one has been answered."""
+    """Tells the coordinator to take no more requests. It sends this back once it has answered the last one."""
 
 
 class Stop(Struct, frozen=True, tag=True):
+    """Tells the coordinator to end its requests and exit, or tells the launcher why a child is about to exit."""
+
     cause: str
 
 

@@ -1,4 +1,4 @@
-"""Where a server listens and a client looks when neither is told, and the key that they share."""
+"""Gives a server and its clients the same default endpoint, and the same reading of an API key."""
 
 import os
 import stat
@@ -6,19 +6,12 @@ from pathlib import Path
 
 from rapidmoe.protocols.errors import RapidMoEError
 
+_GROUP_AND_OTHER_PERMISSIONS = 0o077
+
 
 def default_endpoint() -> str:
-    """`RAPIDMOE_ENDPOINT`, or a socket in a folder that only this user can enter."""
-    if endpoint := os.environ.get("RAPIDMOE_ENDPOINT", "").rstrip("\r\n"):
-        return endpoint
-    runtime = os.environ.get("XDG_RUNTIME_DIR", "").rstrip("\r\n")
-    usable = runtime and os.access(runtime, os.W_OK)
-    folder = Path(runtime, "rapidmoe") if usable else Path(f"/tmp/rapidmoe-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise RapidMoEError(f"{folder} is not private to you. Remove it, or set RAPIDMOE_ENDPOINT.")
-    return f"ipc://{folder}/server.sock"
+    """Returns `RAPIDMOE_ENDPOINT` if that is set, and otherwise a socket in a folder that only this user can enter."""
+    return _environment_value("RAPIDMOE_ENDPOINT") or f"ipc://{_private_folder()}/server.sock"
 
 
 def clean_api_key(key: str) -> str:
@@ -26,8 +19,29 @@ def clean_api_key(key: str) -> str:
     cleaned = key.strip()
     if not cleaned:
         raise RapidMoEError("The API key (--api-key or RAPIDMOE_API_KEY) is blank.")
-    if unprintable := [character for character in cleaned if not character.isprintable()]:
+    unprintable = [character for character in cleaned if not character.isprintable()]
+    if unprintable:
         raise RapidMoEError(
             f"The API key (--api-key or RAPIDMOE_API_KEY) holds the unprintable character {unprintable[0]!a}."
         )
     return cleaned
+
+
+def _private_folder() -> Path:
+    """Creates the default socket's folder. One that exists is refused if another user could have made or entered it."""
+    runtime_dir = _environment_value("XDG_RUNTIME_DIR")
+    if runtime_dir and os.access(runtime_dir, os.W_OK):
+        folder = Path(runtime_dir, "rapidmoe")
+    else:
+        folder = Path(f"/tmp/rapidmoe-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    is_own_folder = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+    if not is_own_folder or status.st_mode & _GROUP_AND_OTHER_PERMISSIONS:
+        raise RapidMoEError(f"{folder} is not private to you. Remove it, or set RAPIDMOE_ENDPOINT.")
+    return folder
+
+
+def _environment_value(name: str) -> str:
+    """Returns a variable's value without the line ending that a file written on Windows leaves on it."""
+    return os.environ.get(name, "").rstrip("\r\n")

@@ -1,4 +1,4 @@
-"""The failures that are reported as a message, not as a traceback."""
+"""Defines the failures that are reported as a message, and not as a traceback."""
 
 from typing import Literal
 
@@ -6,11 +6,11 @@ ErrorCode = Literal["bad_request", "too_long", "unauthorized", "internal", "load
 
 
 class RapidMoEError(Exception):
-    """Something that the user can act on. The message gives the cause and the remedy."""
+    """Reports something that the user can act on. The message gives the cause and the remedy."""
 
 
 class RequestError(RapidMoEError):
-    """The end of one request."""
+    """Ends one request, and leaves the server running. The client receives its code and its message."""
 
     def __init__(self, code: ErrorCode, message: str) -> None:
         super().__init__(code, message)
@@ -22,4 +22,5 @@ class RequestError(RapidMoEError):
 
     @property
     def retryable(self) -> bool:
+        """Tells whether the same request may succeed if it is sent again later."""
         return self.code in ("loading", "overloaded", "worker_died")

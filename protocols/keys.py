@@ -1,4 +1,4 @@
-"""Reads a model's small files, and checks their keys against a table. Every error names the file and the key."""
+"""Reads a model's settings, and checks their keys against a table. Every error names the file and the key."""
 
 import json
 from collections.abc import Mapping
@@ -11,9 +11,10 @@ from msgspec import Meta
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import read_text
 
-# Each key maps to the type of its value, or to an `Only`.
+# A key table maps each key to the type of its value, or to an `Only`.
 KeyTable = Mapping[str, Any]
 
+# These types bound the values in a key table, so that a damaged file is refused before anything is allocated for it.
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 SizeOrZero = Annotated[int, Meta(ge=0, le=1 << 24)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
@@ -31,22 +32,22 @@ class Only:
 def read_keys(
     values: Mapping[str, Any], table: KeyTable, where: object, prefix: str = "", strict: bool = False
 ) -> dict[str, Any]:
-    """Returns the values of the table's keys, which are looked up under `prefix`, as the table's types.
+    """Looks up each of the table's keys under `prefix`, and returns the values found, converted to the table's types.
 
-    Unless `strict`, a number or a boolean may be written as a string. As in transformers, null is false for a `bool`,
-    and otherwise counts as no value.
+    Unless `strict` is set, a number or a boolean may be written as a string. As in transformers, null is false for a
+    `bool`, and otherwise counts as no value. `where` is what an error calls the file that the values come from.
     """
     found: dict[str, Any] = {}
-    for name, kind in table.items():
+    for name, expected in table.items():
         key = prefix + name
         if key not in values:
             continue
         value = values[key]
-        if isinstance(kind, Only):
-            _require_harmless(key, value, kind, where)
+        if isinstance(expected, Only):
+            _require_harmless(key, value, expected, where)
         elif value is not None:
-            found[name] = _converted(key, value, kind, where, strict)
-        elif kind is bool:
+            found[name] = _converted(key, value, expected, where=where, strict=strict)
+        elif expected is bool:
             found[name] = False
     return found
 
@@ -64,15 +65,17 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     return values
 
 
-def _converted(key: str, value: object, kind: Any, where: object, strict: bool) -> Any:
+def _converted(key: str, value: object, value_type: Any, *, where: object, strict: bool) -> Any:
     try:
-        return msgspec.convert(value, kind, strict=strict)
+        return msgspec.convert(value, value_type, strict=strict)
     except msgspec.ValidationError as error:
         raise RapidMoEError(f"{where} has an impossible value for {key}, {value!r:.80}. {error}.") from None
 
 
 def _require_harmless(key: str, value: object, only: Only, where: object) -> None:
-    if value in (None, "", [], {}, *only.harmless):
+    """Refuses a value that would ask for something that is not implemented."""
+    if value in (None, "", [], {}) or value in only.harmless:
         return
-    remedy = f"Supported: {', '.join(map(repr, only.harmless))}" if only.harmless else "The key must be left out"
+    supported = ", ".join(repr(harmless) for harmless in only.harmless)
+    remedy = f"Supported: {supported}" if supported else "The key must be left out"
     raise RapidMoEError(f"In {where}, {key} {value!r:.80} is not supported. {remedy}.")

@@ -1,4 +1,4 @@
-"""What commands' output has in common."""
+"""Formats paths and tables for the output of commands."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -6,13 +6,18 @@ from pathlib import Path
 
 
 def printable(path: str | Path) -> str:
-    """A file's name need not be UTF-8."""
+    """Returns a path as text that is safe to print, since a file's name need not be UTF-8."""
     return os.fsencode(path).decode(errors="replace")
 
 
-def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Markdown, padded to read well in a terminal."""
-    lines = [heads, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Returns a Markdown table whose columns are padded, so that it also reads well in a terminal."""
+    lines = [headings, *rows]
+    widths = [max(len(cell) for cell in column) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    return "\n".join(_table_line(cells, widths) for cells in lines)
+
+
+def _table_line(cells: Sequence[str], widths: Sequence[int]) -> str:
+    padded = [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)]
+    return "| " + " | ".join(padded) + " |"

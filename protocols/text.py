@@ -1,6 +1,6 @@
 """Turns the bytes of users' files and pipes into text. Nothing else in the project decodes them.
 
-Text is UTF-8, or UTF-16 with a byte-order mark. The library reads the mark, and nothing is guessed.
+Text is UTF-8, or UTF-16 with a byte-order mark. The `webencodings` library reads the mark, and nothing is guessed.
 """
 
 import io
@@ -16,11 +16,12 @@ _LONGEST_MARK_BYTES = 3
 
 def decode_text(data: bytes) -> str:
     """Reads UTF-8, or UTF-16 with a byte-order mark. Raises UnicodeError for anything else."""
-    return _require_plain(webencodings.decode(data, "utf-8", errors="strict")[0])
+    text, _encoding = webencodings.decode(data, "utf-8", errors="strict")
+    return _require_plain(text)
 
 
 def read_text(path: Path) -> str:
-    """Returns a file's text, with every line ending as a line feed. The path may be a pipe's."""
+    """Returns a file's text, with every line ending as a line feed. The path may also name a pipe."""
     try:
         text = decode_text(path.read_bytes())
     except OSError as error:
@@ -37,7 +38,8 @@ def read_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
     unfinished = ""
     try:
         for text in _decode_stream(stream):
-            *lines, unfinished = (unfinished + line_endings.decode(_require_plain(text))).split("\n")
+            unfinished += line_endings.decode(_require_plain(text))
+            *lines, unfinished = unfinished.split("\n")
             lines_read += len(lines)
             yield from lines
     except UnicodeError as error:
@@ -60,13 +62,14 @@ def _decode_stream(stream: io.BufferedIOBase) -> Iterator[str]:
 
 
 def _require_plain(text: str) -> str:
-    """UTF-32, and UTF-16 without a mark, often decode without an error, but into text that is full of NULs."""
+    """Refuses text that holds NULs. UTF-32, and UTF-16 without a mark, often decode into that without an error."""
     if "\0" in text:
         raise UnicodeError("it holds NUL bytes, as binary data, UTF-32 and UTF-16 without a byte-order mark do")
     return text
 
 
 def _refusal(what: str, error: UnicodeError) -> RapidMoEError:
+    """Returns the error that tells the user why `what` could not be decoded, and what to do about it."""
     if isinstance(error, UnicodeDecodeError):
         encoding = "UTF-16" if "16" in error.encoding else "UTF-8"
         byte = error.object[error.start]

@@ -179,8 +179,8 @@ def gated_delta(
         "log_decays": v.new_empty(rows, value_heads),
     }
     chunk_grid = _most_chunks(rows, sequences, _CHUNK_ROWS.value), value_heads
-    _solve_chunks[chunk_grid](**keys, **gates, **chunks, sequences=sequences, num_stages=1)
-    _scan_chunks[state_grid](**keys, **values, **chunks, num_stages=1)
+    _solve_chunks[chunk_grid](**keys, **gates, **chunks, sequences=sequences, num_warps=8, num_stages=1)
+    _scan_chunks[state_grid](**keys, **values, **chunks, num_warps=8, num_stages=1)
     return out
 
 
@@ -214,16 +214,16 @@ def _recur(
 ) -> None:
     """Takes some columns of one head's state through one sequence, a row at a time."""
     SLOT_SIZE: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
-    column = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
+    column = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)
     head = tl.program_id(1)
     sequence = tl.program_id(2)
-    element = tl.arange(0, KEY_BLOCK)[:, None]
+    element = tl.arange(0, KEY_BLOCK)
     real = element < KEY_DIM
     key_column = _key_head(head, KEY_HEADS, VALUE_HEADS, TILED) * KEY_DIM + element
-    cell = (head * KEY_DIM + element) * VALUE_DIM + column
+    cell = (head * KEY_DIM + element[:, None]) * VALUE_DIM + column[None, :]
 
     old_state, has_old_state = _find_slot(state, read_slots + sequence, slots, SLOT_SIZE)
-    memory = tl.load(old_state + cell, real & has_old_state, 0.0)
+    memory = tl.load(old_state + cell, real[:, None] & has_old_state, 0.0)
     first, end = _row_range(row_starts, sequence, rows)
     for row in range(first, end):
         query = _l2_norm(tl.load(q + row * q_stride + key_column, real, 0.0), 0) * KEY_DIM**-0.5
@@ -231,10 +231,11 @@ def _recur(
         value = tl.load(v + row * v_stride + head * VALUE_DIM + column)
         beta = tl.sigmoid(tl.load(b + row * b_stride + head))
         memory *= tl.exp(_log_decay(tl.load(a + row * a_stride + head), decay_rate + head, dt_bias + head))
-        memory += key * (beta * (value - tl.sum(key * memory, 0, keep_dims=True)))
-        tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + column, tl.sum(query * memory, 0, keep_dims=True))
+        correction = beta * (value - tl.sum(key[:, None] * memory, 0))
+        memory += key[:, None] * correction[None, :]
+        tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + column, tl.sum(query[:, None] * memory, 0))
     new_state, has_new_state = _find_slot(state, write_slots + sequence, slots, SLOT_SIZE)
-    tl.store(new_state + cell, memory, real & has_new_state)
+    tl.store(new_state + cell, memory, real[:, None] & has_new_state)
 
 
 @triton.jit(do_not_specialize=_STEP_SIZES)

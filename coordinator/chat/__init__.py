@@ -1,1 +1,1 @@
-"""Between a conversation and the model's text: prompts, tool calls, reasoning and grammars."""
+"""Translates between a conversation and the model's text: prompts, tool calls, reasoning and grammars."""

@@ -1,4 +1,4 @@
-"""Holds an answer to a JSON schema or to the tools' parameters, with llguidance."""
+"""Constrains an answer to a JSON schema or to the tools' parameters, by token masks from llguidance."""
 
 import re
 from collections import deque
@@ -6,26 +6,32 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits
 
-from rapidmoe.coordinator.chat.grammar import MAX_PROPERTIES, GrammarWriter
+from rapidmoe.coordinator.chat.grammar import MAX_PROPERTIES, answer_grammar, arguments_grammar
 from rapidmoe.coordinator.chat.prompt import Prompt
+from rapidmoe.coordinator.chat.tool_format import ToolFormat
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.sandbox import Limit, limited
 from rapidmoe.protocols.api import Generate
 from rapidmoe.protocols.errors import RequestError
 
-_COMPILING = Limit("compiling the schemas", cpu_s=1.2, memory_bytes=128 << 20)
-_MASKING = Limit("holding a token to the schemas", cpu_s=1.0, memory_bytes=160 << 20)
-_STRICT_TOOL_S = 0.015  # Each strict tool adds this to the time for compiling,
-_MAX_COMPILING_S = 5.0  # up to this.
-_REPLAYED_TOKEN_S = 0.0002
-_PARSER_LIMITS = LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES)  # An optional property takes four.
-_TAIL_BYTES = 1024  # This is more than the start of a call and the longest name take.
+# These set the CPU time and memory that each stage may take in its sandbox.
+_MASK_LIMIT = Limit("holding a token to the schemas", cpu_s=1.0, memory_bytes=160 << 20)
+_COMPILE_BYTES = 128 << 20
+_COMPILE_S = 1.2
+_COMPILE_S_PER_STRICT_TOOL = 0.015
+_MAX_COMPILE_STRICT_TOOLS_S = 5.0
+_COMPILE_S_PER_REPLAYED_TOKEN = 0.0002
+
+_PARSER_LIMITS = LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES)  # An optional property takes four items.
+_RECENT_BYTES = 1024  # This is more than the start of a call and the longest tool name take.
+_MAX_ERROR_CHARS = 500
 
 
 class Constraint:
-    """A tool's parameters join the grammar only once the model has named it.
+    """Follows one answer token by token, and says which tokens may come next.
 
-    Hundreds of tools would take seconds to compile before every answer, and can pass llguidance's limit on symbols.
+    A tool's parameters join the grammar only once the model has named that tool. Hundreds of tools would take seconds
+    to compile before every answer, and can exceed llguidance's limit on symbols.
     """
 
     def __init__(self, vocabulary: Vocabulary, request: Generate, prompt: Prompt) -> None:
@@ -35,56 +41,77 @@ class Constraint:
         self._request = request
         self._prompt = prompt
         self._tokens: list[int] = []
-        self._tail = deque[int](maxlen=_TAIL_BYTES)
-        self._named: set[str] = set()
-        self._call_starts: dict[str, bytes] = {}  # They are by tool, and end with its name.
-        if format := prompt.format:
-            before_name, _, _ = format.head.partition("%s")
-            self._call_starts = {tool.name: (before_name + tool.name).encode() for tool in request.callable_tools}
-            strict_tools = [tool for tool in request.callable_tools if tool.strict]
-            cpu_s = min(_COMPILING.cpu_s + _STRICT_TOOL_S * len(strict_tools), _MAX_COMPILING_S)
-            with limited(_COMPILING._replace(cpu_s=cpu_s)):
-                for tool in strict_tools:
-                    _validate(GrammarWriter(vocabulary.whole).arguments_grammar(format, tool), vocabulary)
+        self._recent_bytes = deque[int](maxlen=_RECENT_BYTES)
+        self._named_tools: set[str] = set()
+        self._call_start_by_tool: dict[str, bytes] = {}  # Each is the text of a call up to the end of the tool's name.
+        if prompt.format:
+            before_name, _, _ = prompt.format.call_prefix.partition("%s")
+            for tool in request.callable_tools:
+                self._call_start_by_tool[tool.name] = (before_name + tool.name).encode()
+            self._validate_strict_tools(prompt.format)
         self._compile()
 
     def allowed(self) -> bytes:
-        """Returns the mask of the tokens that may come next (see `SampleRequest`)."""
-        with limited(_MASKING):
+        """Returns a bit mask of the tokens that may come next, in the form that `SampleRequest` takes."""
+        with limited(_MASK_LIMIT):
             mask = self._matcher.compute_bitmask()
-        self._check()
+        self._raise_matcher_error()
         return mask
 
     def advance(self, token: int) -> None:
+        """Moves past a sampled token. If that completes a tool's name, the grammar is compiled again with the tool."""
         self._tokens.append(token)
-        self._tail.extend(self._vocabulary.piece(token))
-        tail = bytes(self._tail)
-        if named := {name for name, start in self._call_starts.items() if start in tail} - self._named:
-            self._named |= named
+        self._recent_bytes.extend(self._vocabulary.piece(token))
+        recent_bytes = bytes(self._recent_bytes)
+        named_tools = {name for name, call_start in self._call_start_by_tool.items() if call_start in recent_bytes}
+        if named_tools - self._named_tools:
+            self._named_tools |= named_tools
             self._compile()
         else:
-            with limited(_MASKING):
+            with limited(_MASK_LIMIT):
                 self._matcher.consume_token(token)
 
+    def _validate_strict_tools(self, tool_format: ToolFormat) -> None:
+        """Refuses a strict tool that cannot be enforced before the answer begins, rather than once it is named."""
+        strict_tools = [tool for tool in self._request.callable_tools if tool.strict]
+        cpu_s = min(_COMPILE_S + _COMPILE_S_PER_STRICT_TOOL * len(strict_tools), _MAX_COMPILE_STRICT_TOOLS_S)
+        with limited(_compile_limit(cpu_s)):
+            for tool in strict_tools:
+                grammar = arguments_grammar(tool, tool_format, self._vocabulary.special_token_ids)
+                _validate_grammar(grammar, self._vocabulary)
+
     def _compile(self) -> None:
-        with limited(_COMPILING._replace(cpu_s=_COMPILING.cpu_s + _REPLAYED_TOKEN_S * len(self._tokens))):
-            grammar = GrammarWriter(self._vocabulary.whole).grammar(self._request, self._prompt, self._named)
+        """Builds a matcher for the tools named so far, and replays the answer's tokens through it."""
+        with limited(_compile_limit(_COMPILE_S + _COMPILE_S_PER_REPLAYED_TOKEN * len(self._tokens))):
+            grammar = answer_grammar(
+                request=self._request,
+                prompt=self._prompt,
+                named_tools=self._named_tools,
+                special_token_ids=self._vocabulary.special_token_ids,
+            )
             self._matcher = LLMatcher(self._vocabulary.guide, grammar, log_level=0, limits=_PARSER_LIMITS)
             self._matcher.consume_tokens(self._tokens)
-        self._check()
+        self._raise_matcher_error()
 
-    def _check(self) -> None:
+    def _raise_matcher_error(self) -> None:
+        """Raises the matcher's error, if it has one. llguidance stores its errors instead of raising them."""
         if self._matcher.is_error():
-            raise _refusal(self._matcher.get_error())
+            raise _unenforceable_error(self._matcher.get_error())
+
+
+def _compile_limit(cpu_s: float) -> Limit:
+    return Limit("compiling the schemas", cpu_s=cpu_s, memory_bytes=_COMPILE_BYTES)
 
 
 @lru_cache(maxsize=512)  # An agent sends the same tools with every request.
-def _validate(grammar: str, vocabulary: Vocabulary) -> None:
+def _validate_grammar(grammar: str, vocabulary: Vocabulary) -> None:
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, vocabulary.guide)
     if is_error:
-        raise _refusal(messages[0])
+        raise _unenforceable_error(messages[0])
 
 
-def _refusal(error: str) -> RequestError:
-    cause = re.split(r"\n\s*\d+ \||\n<state>|<backtrace>", error)[0]  # What follows quotes our grammar or its stack.
-    return RequestError("bad_request", f"the schema cannot be enforced: {' '.join(cause.split())[:500]}")
+def _unenforceable_error(llguidance_message: str) -> RequestError:
+    """Returns a refusal with llguidance's reason on one line, without the grammar and the stack that it quotes."""
+    cause = re.split(r"\n\s*\d+ \||\n<state>|<backtrace>", llguidance_message)[0]
+    one_line = " ".join(cause.split())
+    return RequestError("bad_request", f"the schema cannot be enforced: {one_line[:_MAX_ERROR_CHARS]}")

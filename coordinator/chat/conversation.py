@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rapidmoe.coordinator.chat.cursor import JSON_STRING
-from rapidmoe.coordinator.chat.tools import ToolFormat
+from rapidmoe.coordinator.chat.tool_format import ToolFormat
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.tokenizer.chat_template import END_THINK, THINK, ChatTemplate, Turn

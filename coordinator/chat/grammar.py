@@ -1,174 +1,257 @@
-"""Writes what an answer may be, from a request's schema and tools, in llguidance's dialect of Lark."""
+"""Writes the grammar of an answer from a request's schema and tools, in llguidance's dialect of Lark.
+
+That dialect adds three forms that appear here: `%json SCHEMA` matches JSON that fits a schema, `<[ID]>` matches one
+token by its id, and a `[lazy]` rule ends at its first match.
+"""
 
 import json
 import re
-from collections.abc import Container
-from typing import Any
+from collections.abc import Container, Mapping
 
 from llguidance import LLMatcher
 
+from rapidmoe.coordinator.chat.parser import ReasoningStart
 from rapidmoe.coordinator.chat.prompt import Prompt
-from rapidmoe.coordinator.chat.schema import KEYWORDS_BY_TYPE, Parameters
-from rapidmoe.coordinator.chat.tools import ToolFormat
+from rapidmoe.coordinator.chat.schema import KEYWORDS_BY_TYPE, Parameters, Schema
+from rapidmoe.coordinator.chat.tool_format import ToolFormat
 from rapidmoe.protocols.api import Generate, Tool
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.tokenizer.chat_template import END_THINK, THINK
 
 MAX_PROPERTIES = 1000  # llguidance's time grows with the square of an object's optional properties.
 
-# Given free white space, a weak model can write it for ever.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_PLACEHOLDER = '"\\u0000"'  # It stands for the arguments of a tool that has not been named, and so is never reached.
-# This finds every `$ref` in JSON. If it is a plain pointer to a definition or a parameter, it has two groups.
-_REFERENCE = re.compile(r'"\$ref": (?:"#/(\$defs|definitions|properties)/([\w.-]+)["/])?')
+# JSON is kept on one line, because a weak model that is allowed white space can write it for ever.
+_ONE_LINE_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# This stands for the arguments of a tool that has not been named. It is never reached, because naming the tool
+# replaces the grammar.
+_PLACEHOLDER = '"\\u0000"'
+_ANY_TEXT = "/(?s:.*)/"
+_PARAMETER_CLOSER = "\n</parameter>\n"
+# This finds every `$ref` in JSON text. Its groups are set only for a plain pointer to a definition or a parameter.
+_REFERENCE = re.compile(r'"\$ref": (?:"#/(?P<section>\$defs|definitions|properties)/(?P<name>[\w.-]+)["/])?')
 
 
-class GrammarWriter:
-    """Writes one grammar. Each private method returns an expression."""
+def answer_grammar(
+    request: Generate, prompt: Prompt, named_tools: Container[str], special_token_ids: Mapping[str, int]
+) -> str:
+    """Returns the grammar of a whole answer. It spells out the arguments of the `named_tools` only."""
+    builder = _GrammarBuilder(special_token_ids)
+    answer = builder.answer(request, prompt.format, named_tools)
+    reasoning = builder.reasoning(prompt.reasoning)
+    return builder.grammar(start=f"{reasoning} {answer}")
 
-    def __init__(self, whole: dict[str, int]) -> None:
-        self._whole = whole
+
+def arguments_grammar(tool: Tool, tool_format: ToolFormat, special_token_ids: Mapping[str, int]) -> str:
+    """Returns a grammar of one tool's arguments alone, by which the tool can be validated."""
+    builder = _GrammarBuilder(special_token_ids)
+    arguments = builder.arguments(tool, tool_format)
+    return builder.grammar(start=f"{arguments} {_PLACEHOLDER}")
+
+
+class _GrammarBuilder:
+    """Collects the rules of one grammar. Every method but `grammar` returns an expression, and may add rules for it."""
+
+    def __init__(self, special_token_ids: Mapping[str, int]) -> None:
+        self._special_token_ids = special_token_ids
         self._rules: list[str] = []
 
-    def arguments_grammar(self, format: ToolFormat, tool: Tool) -> str:
-        """Returns a grammar of one tool's arguments alone."""
-        start = f"start: {self._arguments(format, tool)} {_PLACEHOLDER}"
-        return "\n".join([start, *self._rules])
+    def grammar(self, start: str) -> str:
+        """Returns the grammar's text, with `start` as the expression of its start rule."""
+        return "\n".join([f"start: {start}", *self._rules])
 
-    def grammar(self, request: Generate, prompt: Prompt, named_tools: Container[str]) -> str:
-        """Returns the grammar of a whole answer, with the arguments of the `named_tools` only."""
-        answers = [] if request.schema is None or request.must_call else [self._json(request.schema)]
-        openers = prompt.format.openers if prompt.format else ()
-        if prompt.format:
-            calls = self._calls(prompt.format, request, named_tools)
+    def reasoning(self, start: ReasoningStart) -> str:
+        """Matches the reasoning that may come before the answer, with up to two line breaks after it."""
+        if start == "no":
+            return ""
+        rest_of_reasoning = f"{self._text_through(END_THINK)} /\\n{{1,2}}/?"
+        if start == "open":
+            return rest_of_reasoning
+        return f"({self._literal(THINK)} {rest_of_reasoning})?"
+
+    def answer(self, request: Generate, tool_format: ToolFormat | None, named_tools: Container[str]) -> str:
+        """Matches what follows the reasoning: JSON that fits the request's schema, tool calls, or free text."""
+        alternatives = []
+        if request.schema is not None and not request.must_call:
+            alternatives.append(self._json(request.schema))
+        if tool_format:
+            calls = self._calls(request, tool_format, named_tools)
             if request.must_call or request.schema is not None:
-                answers.append(f"({' | '.join(map(self._text, openers))}) {calls}")
-            else:
-                answers += [f"{self._free(*openers)}?", f"{self._until(*openers)} {calls}"]
-        reasoning = ""
-        if prompt.reasoning != "no":
-            reasoning = f"{self._until(END_THINK)} /\\n{{1,2}}/?"
-        if prompt.reasoning == "maybe":
-            reasoning = f"({self._text(THINK)} {reasoning})?"
-        return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *self._rules])
+                opener = _one_of([self._literal(opener) for opener in tool_format.openers])
+                alternatives.append(f"{opener} {calls}")
+            else:  # Only strict tools constrain this answer, so its text is free until it opens a call.
+                alternatives.append(f"{self._text_without(*tool_format.openers)}?")
+                alternatives.append(f"{self._text_through(*tool_format.openers)} {calls}")
+        return _one_of(alternatives)
 
-    def _calls(self, format: ToolFormat, request: Generate, named_tools: Container[str]) -> str:
-        """What follows an opener."""
-        options = []
-        for tool in request.callable_tools:
-            arguments = self._arguments(format, tool) if tool.name in named_tools else _PLACEHOLDER
-            options.append(f"{self._text(format.head % tool.name)} {arguments}")
-        call = self._rule(f"({' | '.join(options)}) {self._text(format.tail)}")
-        more = f"({self._text(format.between)} {call})*" if request.may_call_several else ""
-        return self._rule(f"{self._text(format.lead)} {call} {more} {self._text(format.end)}")
-
-    def _arguments(self, format: ToolFormat, tool: Tool) -> str:
+    def arguments(self, tool: Tool, tool_format: ToolFormat) -> str:
+        """Matches the arguments of one call."""
         schema = {"type": "object"} | (tool.parameters or {})
-        if format.tagged:
-            return self._tags(schema, bool(tool.strict))
-        return self._json(schema, bool(tool.strict), otherwise={"type": "object"})
+        if tool_format.tagged_arguments:
+            return self._tagged_arguments(schema, strict=bool(tool.strict))
+        return self._json(schema, strict=bool(tool.strict), fallback={"type": "object"})
 
-    def _tags(self, root: dict[str, Any], strict: bool) -> str:
+    def _calls(self, request: Generate, tool_format: ToolFormat, named_tools: Container[str]) -> str:
+        """Matches what follows an opener: one call, or several if the request allows that."""
+        alternatives = []
+        for tool in request.callable_tools:
+            arguments = self.arguments(tool, tool_format) if tool.name in named_tools else _PLACEHOLDER
+            alternatives.append(f"{self._literal(tool_format.call_prefix % tool.name)} {arguments}")
+        call = self._add_rule(f"{_one_of(alternatives)} {self._literal(tool_format.call_suffix)}")
+        further_calls = f"({self._literal(tool_format.separator)} {call})*" if request.may_call_several else ""
+        prefix = self._literal(tool_format.calls_prefix)
+        suffix = self._literal(tool_format.calls_suffix)
+        return self._add_rule(f"{prefix} {call} {further_calls} {suffix}")
+
+    def _tagged_arguments(self, root: Schema, strict: bool) -> str:
+        """Matches a `<parameter>` tag for each of a tool's parameters, in the schema's order."""
         parameters = Parameters(root)
-        if strict and any(part.keys() & {"anyOf", "oneOf"} for part in parameters.parts(root)):
+        if strict and any(subschema.keys() & {"anyOf", "oneOf"} for subschema in parameters.subschemas(root)):
             raise RequestError("bad_request", "a choice of parameters cannot be enforced in this model's tool calls")
         required = parameters.required()
-        closer = "\n</parameter>\n"
         tags = []
-        for name, schema in parameters.properties.items():
-            allowed = parameters.values(name)
-            keywords = {keyword for part in parameters.parts(schema) for keyword in part}
-            if allowed and "string" in allowed.types:
-                if strict and (unenforced := KEYWORDS_BY_TYPE["string"] & keywords):
-                    raise RequestError(
-                        "bad_request", f"`{min(unenforced)}` cannot be enforced in this model's tool calls"
-                    )
-                value = self._until(closer)
-            elif allowed and "string" in allowed.all_types:  # Strings stand bare, so these are not written as JSON.
-                options = [self._text(spelling + closer) for spelling in allowed.bare_literals]
-                if allowed.types:
-                    others = _standalone({"allOf": [schema, {"type": sorted(allowed.types)}]}, root)
-                    options.append(f"{self._json(others, strict, {})} {self._text(closer)}")
-                value = f"({' | '.join(options)})"
-            else:
-                value = f"{self._json(_standalone(schema, root), strict, {})} {self._text(closer)}"
-            opener = self._text(f"<parameter={name}>\n")
-            tags.append(f"({opener} {value})" if name in required else f"({opener} {value})?")
+        for name in parameters.properties:
+            opener = self._literal(f"<parameter={name}>\n")
+            tag = f"({opener} {self._tagged_value(name, parameters, root, strict)})"
+            tags.append(tag if name in required else f"{tag}?")
         return " ".join(tags)
 
-    def _json(self, schema: dict[str, Any], strict: bool = True, otherwise: dict[str, Any] | None = None) -> str:
-        """Unless `strict`, keywords that cannot be enforced are skipped, and if need be the whole schema is."""
-        options = _ONE_LINE | {"lenient": not strict}
-        text = _dumped(schema | {"x-guidance": options})
-        too_wide = _most_properties(schema) > MAX_PROPERTIES
-        if strict and too_wide:
+    def _tagged_value(self, name: str, parameters: Parameters, root: Schema, strict: bool) -> str:
+        """Matches one parameter's value and its closing tag. A string has no quotes there, and so is not JSON."""
+        schema = parameters.properties[name]
+        allowed = parameters.allowed_values(name)
+        closer = self._literal(_PARAMETER_CLOSER)
+        if allowed is None or "string" not in allowed.all_types:
+            return f"{self._json(_standalone_schema(schema, root), strict)} {closer}"
+
+        if "string" in allowed.types:
+            keywords = {keyword for subschema in parameters.subschemas(schema) for keyword in subschema}
+            unenforceable = KEYWORDS_BY_TYPE["string"] & keywords
+            if strict and unenforceable:
+                message = f"`{min(unenforceable)}` cannot be enforced in this model's tool calls"
+                raise RequestError("bad_request", message)
+            return self._text_through(_PARAMETER_CLOSER)
+
+        # Only the strings in an `enum` or a `const` are allowed, perhaps beside all values of other types.
+        alternatives = [self._literal(text + _PARAMETER_CLOSER) for text in allowed.unquoted_literals]
+        if allowed.types:
+            other_types = _standalone_schema({"allOf": [schema, {"type": sorted(allowed.types)}]}, root)
+            alternatives.append(f"{self._json(other_types, strict)} {closer}")
+        return _one_of(alternatives)
+
+    def _json(self, schema: Schema, strict: bool = True, fallback: Schema | None = None) -> str:
+        """Matches JSON that fits a schema.
+
+        Unless `strict`, keywords that cannot be enforced are skipped. If the schema still does not compile, `fallback`
+        replaces it, or else any JSON is allowed.
+        """
+        options = _ONE_LINE_OPTIONS | {"lenient": not strict}
+        expression = f"%json {_schema_text(schema | {'x-guidance': options})}"
+        too_many_properties = _most_properties(schema) > MAX_PROPERTIES
+        if strict and too_many_properties:
             raise RequestError("bad_request", f"an object in a schema may have {MAX_PROPERTIES} properties at most")
-        if not strict and (too_wide or LLMatcher.validate_grammar_with_warnings(f"start: %json {text}")[0]):
-            return self._json(otherwise or {})
-        return self._rule(f"%json {text}")
+        if not strict and (too_many_properties or not _compiles(expression)):
+            return self._json(fallback or {})
+        return self._add_rule(expression)
 
-    def _text(self, text: str) -> str:
-        present = sorted((spelling for spelling in self._whole if spelling in text), key=len, reverse=True)
-        pieces = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
-        return " ".join(f"<[{self._whole[p]}]>" if p in self._whole else _quoted(p) for p in pieces if p)
+    def _literal(self, text: str) -> str:
+        """Matches exactly this text, with the special tokens in it named by their ids."""
+        special_tokens = sorted((token for token in self._special_token_ids if token in text), key=len, reverse=True)
+        pieces = [text]
+        if special_tokens:
+            pieces = re.split(f"({'|'.join(map(re.escape, special_tokens))})", text)
+        expressions = []
+        for piece in pieces:
+            if piece in self._special_token_ids:
+                expressions.append(f"<[{self._special_token_ids[piece]}]>")
+            elif piece:
+                expressions.append(_quoted(piece))
+        return " ".join(expressions)
 
-    def _free(self, *markers: str) -> str:
-        """Any text that spells none of them."""
-        anything, name = "/(?s:.*)/", f"T{len(self._rules)}"
-        self._rules.append(f"{name}: /(?s:.+)/ & ~({anything} ({' | '.join(map(_quoted, markers))}) {anything})")
+    def _text_without(self, *markers: str) -> str:
+        """Matches any text that is not empty and contains none of the markers."""
+        any_marker = _one_of([_quoted(marker) for marker in markers])
+        terminal = f"T{len(self._rules)}"  # Only a terminal, whose name is in capitals, may use `&` and `~`.
+        self._rules.append(f"{terminal}: /(?s:.+)/ & ~({_ANY_TEXT} {any_marker} {_ANY_TEXT})")
+        return terminal
+
+    def _text_through(self, *markers: str) -> str:
+        """Matches any text up to the end of the first marker.
+
+        The marker may be one special token or be spelled out by ordinary ones, since the parser accepts either.
+        """
+        any_marker = _one_of([_quoted(marker) for marker in markers])
+        alternatives = [self._add_rule(f"{_ANY_TEXT} {any_marker}", attributes="[lazy]")]
+        for marker in markers:
+            if marker in self._special_token_ids:
+                alternatives.append(f"{self._text_without(*markers)}? {self._literal(marker)}")
+        return _one_of(alternatives)
+
+    def _add_rule(self, expression: str, attributes: str = "") -> str:
+        """Adds a rule, and returns its name."""
+        name = f"r{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {expression}")
         return name
 
-    def _until(self, *markers: str) -> str:
-        """Any text, through the first of them: as one token, or spelled out, since the parser takes either."""
-        spelled = self._rule(f"/(?s:.*)/ ({' | '.join(map(_quoted, markers))})", "[lazy]")
-        tokens = [f"{self._free(*markers)}? {self._text(marker)}" for marker in markers if marker in self._whole]
-        return f"({' | '.join([spelled, *tokens])})"
 
-    def _rule(self, body: str, attributes: str = "") -> str:
-        self._rules.append(f"r{len(self._rules)}{attributes}: {body}")
-        return f"r{len(self._rules) - 1}"
+def _one_of(expressions: list[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def _quoted(text: str) -> str:
+    """Returns text as a string literal of Lark, which has JSON's syntax."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _compiles(expression: str) -> bool:
+    is_error, _ = LLMatcher.validate_grammar_with_warnings(f"start: {expression}")
+    return not is_error
 
 
 def _most_properties(schema: object) -> int:
+    """Returns the largest number of properties that any object within a schema declares."""
     if isinstance(schema, list):
         return max(map(_most_properties, schema), default=0)
     if not isinstance(schema, dict):
         return 0
-    own = schema.get("properties")
-    return max([len(own) if isinstance(own, dict) else 0, *map(_most_properties, schema.values())])
+    properties = schema.get("properties")
+    own_count = len(properties) if isinstance(properties, dict) else 0
+    return max([own_count, *map(_most_properties, schema.values())])
 
 
-def _standalone(schema: object, root: dict[str, Any]) -> dict[str, Any]:
-    """Returns a parameter's schema together with the parts of the tool's schema that it refers to."""
+def _standalone_schema(schema: object, root: Schema) -> Schema:
+    """Returns a parameter's schema in a form that compiles apart from `root`, the schema of its tool.
+
+    The parts of the root that it refers to are copied under `$defs/root`, and every pointer is redirected there.
+    """
     if not isinstance(schema, dict):
         return {}
-    if '"$ref"' not in _dumped(schema):
+    if '"$ref"' not in _schema_text(schema):
         return schema
-    text = _dumped(schema | {"$defs": {"root": _referenced_parts(schema, root)}})
-    moved: dict[str, Any] = json.loads(re.sub(r'"\$ref": "#(?=[/"])', r"\g<0>/$defs/root", text))
-    return moved
+    text = _schema_text(schema | {"$defs": {"root": _reachable_parts(schema, root)}})
+    redirected: Schema = json.loads(re.sub(r'"\$ref": "#(?=[/"])', r"\g<0>/$defs/root", text))
+    return redirected
 
 
-def _referenced_parts(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
-    """Returns the root without what the schema cannot reach, so that a grammar does not grow as its square."""
-    kept: dict[str, dict[str, Any]] = {}
+def _reachable_parts(schema: Schema, root: Schema) -> Schema:
+    """Returns the root without the definitions that a parameter's schema cannot reach.
+
+    A whole copy for each parameter would make the grammar grow with the square of the tool's size.
+    """
+    reachable: dict[str, Schema] = {}
     pending = [schema]
     while pending:
-        for section, name in _REFERENCE.findall(_dumped(pending.pop())):
+        for section, name in _REFERENCE.findall(_schema_text(pending.pop())):
             if not section or not isinstance(root.get(section), dict) or name not in root[section]:
-                return root  # Any other reference may lead anywhere in it.
-            if name not in kept.setdefault(section, {}):
-                kept[section][name] = root[section][name]
+                return root  # Any other kind of reference may lead anywhere in the root.
+            reachable_in_section = reachable.setdefault(section, {})
+            if name not in reachable_in_section:
+                reachable_in_section[name] = root[section][name]
                 pending.append(root[section][name])
-    return kept
+    return reachable
 
 
-def _dumped(schema: dict[str, Any]) -> str:
+def _schema_text(schema: Schema) -> str:
     try:
         return json.dumps(schema, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise RequestError("bad_request", f"a schema must be plain JSON: {error}") from None
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

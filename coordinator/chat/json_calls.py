@@ -1,81 +1,109 @@
 """Reads tool calls whose arguments are JSON. JSON shows its own end, so the markers around it may be missing."""
 
 import re
+from collections.abc import Collection
+from typing import Any
 
-from rapidmoe.coordinator.chat.cursor import Cursor, Tools, malformed, new_call
+from rapidmoe.coordinator.chat.cursor import Cursor, MalformedCallError, ParametersByTool, new_call
 from rapidmoe.protocols.api import ToolCall
 
+# These are DeepSeek's markers.
 CALLS_BEGIN = "<｜tool▁calls▁begin｜>"
 CALLS_END = "<｜tool▁calls▁end｜>"
 CALL_BEGIN = "<｜tool▁call▁begin｜>"
 CALL_END = "<｜tool▁call▁end｜>"
 SEPARATOR = "<｜tool▁sep｜>"
 
-_NAME = r"([\w.:/-]+)"
-_DEEPSEEK_HEAD = rf"(?:function(?:{SEPARATOR})+{_NAME}(?:\s*```(?:json)?)*|{_NAME}(?:{SEPARATOR})+)\s*(?=\{{)"
+# V3 writes `function`, the separator, the name and a code fence. V3.1 writes the name and the separator.
+_DEEPSEEK_V3_NAME = rf"function(?:{SEPARATOR})+(?P<v3_name>[\w.:/-]+)(?:\s*```(?:json)?)*"
+_DEEPSEEK_V31_NAME = rf"(?P<v31_name>[\w.:/-]+)(?:{SEPARATOR})+"
+_DEEPSEEK_CALL_PREFIX = rf"(?:{CALL_BEGIN}\s*)*(?:{_DEEPSEEK_V3_NAME}|{_DEEPSEEK_V31_NAME})\s*(?=\{{)"
+
+# After a whole JSON value, this matches the end of a string or a further key.
 _REST_OF_VALUE = re.compile(r'[\]}]*+"|[\s\]}]*+,\s*+"[^"\n]*+"\s*:')
-_BOOKKEEPING = {"id", "index", "type"}  # Models copy these from OpenAI's API.
+_BEFORE_NEXT_OBJECT = r",?\s*(?=\{\s*\")"
+_SURPLUS_BRACES_AND_COMMA = r"(?:\s*\})*(?:\s*,(?=\s*[\]<]))?"
+_END_OF_TEXT_OR_MARKER = r"(?=\Z|[<\[])"
+
+_METADATA_KEYS = {"id", "index", "type"}  # Models copy these from OpenAI's API.
 
 
-def read_objects(cursor: Cursor, tools: Tools) -> list[ToolCall]:
+def read_json_calls(cursor: Cursor, tools: ParametersByTool) -> list[ToolCall]:
     """Reads `{"name": ..., "arguments": ...}` once or several times, with or without the brackets of a list."""
-    is_list = cursor.accept(r"\[")
-    calls = [_call_of(cursor.json(), tools)]
-    while cursor.accept(r",?\s*(?=\{\s*\")"):
-        calls.append(_call_of(cursor.json(), tools))
+    list_was_opened = cursor.accept(r"\[")
+    calls = [_call_from_object(cursor.read_json(), tools)]
+    while cursor.accept(_BEFORE_NEXT_OBJECT):
+        calls.append(_call_from_object(cursor.read_json(), tools))
     _check_value_has_ended(cursor)
-    cursor.accept(r"(?:\s*\})*(?:\s*,(?=\s*[\]<]))?")
-    if not cursor.accept(r"(?:\s*\])+") and is_list:
-        cursor.expect(r"(?=\Z|[<\[])")
-    _close(cursor, opener="<tool_call>", closer="</tool_call>")
+    cursor.accept(_SURPLUS_BRACES_AND_COMMA)
+    list_was_closed = cursor.accept(r"(?:\s*\])+")
+    if list_was_opened and not list_was_closed:
+        cursor.expect(_END_OF_TEXT_OR_MARKER)
+    _read_optional_closer(cursor, opener="<tool_call>", closer="</tool_call>")
     return calls
 
 
-def read_deepseek(cursor: Cursor, tools: Tools) -> list[ToolCall]:
-    """Reads one call of DeepSeek-V3 or of V3.1."""
-    head = cursor.expect(rf"(?:{CALL_BEGIN}\s*)*{_DEEPSEEK_HEAD}")
-    call = new_call(head[1] or head[2], cursor.json())
+def read_deepseek_call(cursor: Cursor, tools: ParametersByTool) -> list[ToolCall]:
+    """Reads one call in the format of DeepSeek-V3 or of V3.1."""
+    prefix = cursor.expect(_DEEPSEEK_CALL_PREFIX)
+    call = new_call(prefix["v3_name"] or prefix["v31_name"], cursor.read_json())
     _check_value_has_ended(cursor)
     cursor.accept(r"(?:\s*```)+")
-    _close(cursor, opener=CALL_BEGIN, closer=CALL_END)
+    _read_optional_closer(cursor, opener=CALL_BEGIN, closer=CALL_END)
     cursor.accept(rf"(?:\s*{CALLS_END})+")
     return [call]
 
 
 def _check_value_has_ended(cursor: Cursor) -> None:
     """Refuses a value that a bracket or a quote closed too early, as the rest of it would be lost."""
-    if _REST_OF_VALUE.match(cursor.text, cursor.at):
-        malformed()
+    if _REST_OF_VALUE.match(cursor.text, cursor.position):
+        raise MalformedCallError
 
 
-def _close(cursor: Cursor, opener: str, closer: str) -> None:
-    """Reads a call's closer, if it has one. Anything that stands before that belongs to the call, and is not JSON."""
-    if not cursor.accept(rf"(?:\s*{closer})+"):
-        following = re.compile(f"{opener}|{closer}").search(cursor.text, cursor.at)
-        if following and following[0] == closer:
-            malformed()
+def _read_optional_closer(cursor: Cursor, opener: str, closer: str) -> None:
+    """Moves past a call's closing marker, which may be missing or repeated.
+
+    If other text comes before the closer, the call is refused: that text belongs to the call, and is not JSON.
+    """
+    if cursor.accept(rf"(?:\s*{closer})+"):
+        return
+    next_marker = re.compile(f"{opener}|{closer}").search(cursor.text, cursor.position)
+    if next_marker and next_marker[0] == closer:
+        raise MalformedCallError
 
 
-def _call_of(written: object, tools: Tools) -> ToolCall:
-    """Every field must be accounted for, so that none is dropped."""
+def _call_from_object(written: object, tools: ParametersByTool) -> ToolCall:
+    """Turns a JSON object into a call. Every field must be accounted for, so that no argument is dropped."""
     if not isinstance(written, dict):
-        malformed()
-    if isinstance(written.get("function"), dict) and written.keys() <= {"function", *_BOOKKEEPING}:
-        return _call_of(written["function"], tools)
+        raise MalformedCallError
+    is_openai_wrapper = isinstance(written.get("function"), dict) and written.keys() <= {"function", *_METADATA_KEYS}
+    if is_openai_wrapper:
+        return _call_from_object(written["function"], tools)
+
     name = written.get("name")
-    declared = tools[name].properties if isinstance(name, str) and name in tools else {}
-    fields = {key: value for key, value in written.items() if key != "name"}
-    for key in _BOOKKEEPING - declared.keys():
-        if key != "type" or fields.get(key) == "function":
-            fields.pop(key, None)
+    declared = tools[name].properties.keys() if isinstance(name, str) and name in tools else set[str]()
+    fields = _without_name_and_metadata(written, declared)
     for key in ("arguments", "parameters"):
         if key in fields:
             arguments = {} if fields[key] is None else fields[key]
-            # Beside arguments that have their own `id`, another can only be the call's.
-            doubled = _BOOKKEEPING & arguments.keys() if isinstance(arguments, dict) else set()
-            if fields.keys() <= {key, *doubled}:
+            # Where the arguments have an `id` of their own, another one beside them can only be the call's.
+            call_metadata = _METADATA_KEYS & arguments.keys() if isinstance(arguments, dict) else set()
+            if fields.keys() <= {key, *call_metadata}:
                 return new_call(name, arguments)
+
     # The model has put the arguments beside the name. Only the tool's schema can confirm that.
-    if fields and ("name" in declared or not fields.keys() <= declared.keys()):
-        malformed()
+    if fields and ("name" in declared or not fields.keys() <= declared):
+        raise MalformedCallError
     return new_call(name, fields)
+
+
+def _without_name_and_metadata(written: dict[str, Any], declared_parameters: Collection[str]) -> dict[str, Any]:
+    """Returns the fields of a call that may be arguments. A metadata key stays if the tool has such a parameter."""
+    fields = {}
+    for key, value in written.items():
+        is_metadata = key in _METADATA_KEYS and key not in declared_parameters
+        if key == "type" and value != "function":
+            is_metadata = False
+        if key != "name" and not is_metadata:
+            fields[key] = value
+    return fields

@@ -1,122 +1,177 @@
-"""Sorts a model's text, as it comes, into reasoning, answer and tool calls. How the text is cut changes nothing."""
+"""Sorts a model's text, as it streams, into reasoning, answer and tool calls.
+
+The result does not depend on how the text is cut into pieces.
+"""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from rapidmoe.coordinator.chat.tools import ToolFormat
+from rapidmoe.coordinator.chat.tool_format import ToolFormat
 from rapidmoe.protocols.api import Delta, Tool
 from rapidmoe.tokenizer.chat_template import END_THINK, THINK
 
-Reasoning = Literal["no", "maybe", "open"]  # the text has none, may begin with THINK, or begins after one
+# This says how the model's text begins. "no": it has no reasoning. "maybe": it may open its reasoning with `<think>`.
+# "open": the prompt has already opened the reasoning.
+ReasoningStart = Literal["no", "maybe", "open"]
 
 
 class Ending(Enum):
+    """Says why the model's text has ended."""
+
     FINISHED = auto()  # The model ended its turn.
     CUT_SHORT = auto()  # A limit or the client ended it.
 
 
+class _MarkerSearch(NamedTuple):
+    """Holds the result of a search for markers in the pending text."""
+
+    safe_chars: int  # This many characters come before any marker, whatever text follows.
+    marker: str | None  # This marker comes right after them, if a whole one was found.
+
+
 class Parser:
-    """Each state takes what it can be sure of from `_held`. Calls come whole, at the end."""
+    """Parses one answer, as a state machine whose states are the methods named `_parse_*`.
+
+    Each state releases as much of the pending text as it can be sure of, and may switch to a later state. Reasoning and
+    answer text stream out. Tool calls are held back, and come whole when the text ends.
+    """
 
     def __init__(
         self,
-        reasoning: Reasoning,
+        reasoning: ReasoningStart,
         stops: Sequence[str],
-        format: ToolFormat | None = None,
+        tool_format: ToolFormat | None = None,
         tools: Sequence[Tool] = (),
         constrained: bool = False,
     ) -> None:
-        """A grammar holds only calls that are opened properly, so a `constrained` answer has no others."""
-        self.stop: str | None = None  # once the answer has met one
-        self.written_calls = ""  # the calls exactly as the model wrote them, if nothing else came with them
+        """Takes the request's stop strings as `stops`, and whether a grammar constrains the answer as `constrained`."""
+        self.stop: str | None = None  # This is the stop string that ended the answer, once one has.
+        self.written_calls = ""  # This is the calls' text as the model wrote it, if no other text came among them.
         self._stops = stops
-        self._format = format
+        self._tool_format = tool_format
         self._tools = tools
-        self._starts: tuple[str, ...] = ()
-        if format:
-            self._starts = format.openers if constrained else format.starts
-        self._starts_in_reasoning = () if constrained else self._starts
-        self._held = ""
-        self._fresh = reasoning != "no"  # white space is skipped until this part has some text
-        states = {"no": self._answer, "maybe": self._opening, "open": self._reasoning}
-        self._state: Callable[[Ending | None], Delta] = states[reasoning]
+
+        self._call_starts: tuple[str, ...] = ()
+        self._call_starts_in_reasoning: tuple[str, ...] = ()
+        if tool_format and constrained:
+            # The grammar checks only calls that have an opener and follow the reasoning, so no others may count.
+            self._call_starts = tool_format.openers
+        elif tool_format:
+            self._call_starts = tool_format.starts
+            self._call_starts_in_reasoning = tool_format.starts
+
+        self._pending = ""
+        self._skips_white_space = reasoning != "no"  # This holds until the reasoning or the answer has some text.
+        first_states = {"no": self._parse_answer, "maybe": self._parse_opening, "open": self._parse_reasoning}
+        self._state: Callable[[Ending | None], Delta] = first_states[reasoning]
 
     @property
     def reasons(self) -> bool:
-        return self._state in (self._reasoning, self._calls_in_reasoning)
+        """Tells whether the reasoning is open at the end of the text so far."""
+        return self._state in (self._parse_reasoning, self._parse_calls_in_reasoning)
 
     def push(self, text: str, ending: Ending | None = None) -> Delta:
-        self._held += text
-        parts = []
-        before = None
-        while self._state != before and self.stop is None:
-            before = self._state
-            parts.append(self._state(ending))
-        return Delta.joined(parts)
+        """Takes the next piece of text, and returns what can be released. The last piece comes with an `ending`."""
+        self._pending += text
+        deltas = []
+        previous_state = None
+        while self._state != previous_state and self.stop is None:
+            previous_state = self._state
+            deltas.append(self._state(ending))
+        return Delta.joined(deltas)
 
-    def _opening(self, ending: Ending | None) -> Delta:
-        begun = self._held.lstrip()
-        if begun.startswith(THINK):
-            self._held = begun.removeprefix(THINK)
-            self._state = self._reasoning
-        elif ending or not THINK.startswith(begun):
-            self._state = self._answer
-            self._fresh = False
+    def _parse_opening(self, ending: Ending | None) -> Delta:
+        """Waits until the text shows whether it begins with `<think>`."""
+        text = self._pending.lstrip()
+        if text.startswith(THINK):
+            self._pending = text.removeprefix(THINK)
+            self._state = self._parse_reasoning
+        elif ending or not THINK.startswith(text):
+            self._state = self._parse_answer
+            self._skips_white_space = False
         return Delta()
 
-    def _reasoning(self, ending: Ending | None) -> Delta:
-        at, marker = self._find([END_THINK, *self._starts_in_reasoning], ending)
+    def _parse_reasoning(self, ending: Ending | None) -> Delta:
+        """Releases reasoning, up to `</think>` or the start of a call."""
+        safe_chars, marker = self._find_marker([END_THINK, *self._call_starts_in_reasoning], ending)
         if marker == END_THINK:
-            return self._end_reasoning()
+            return self._close_reasoning()
         if marker:
-            self._state = self._calls_in_reasoning
-        return Delta(reasoning=self._release(len(self._held[:at].rstrip())))
+            self._state = self._parse_calls_in_reasoning
+        return Delta(reasoning=self._release_without_trailing_space(safe_chars))
 
-    def _calls_in_reasoning(self, ending: Ending | None) -> Delta:
-        """They are only drafts, unless the model ends its turn with them and never closes its reasoning."""
-        if END_THINK in self._held:
-            return self._end_reasoning()
-        if not ending or not self._format:
+    def _parse_calls_in_reasoning(self, ending: Ending | None) -> Delta:
+        """Holds back calls within reasoning. They are only drafts, unless the model ends its turn with them."""
+        if END_THINK in self._pending:
+            return self._close_reasoning()
+        if not ending or not self._tool_format:
             return Delta()
-        cut_short = ending is Ending.CUT_SHORT
-        calls, rest = self._format.read(self._held, self._tools, cut_short=cut_short, in_doubt=True)
-        return Delta(reasoning=rest.rstrip(), tool_calls=calls)
+        calls, other_text = self._tool_format.read(
+            self._pending, self._tools, cut_short=ending is Ending.CUT_SHORT, may_be_quoted=True
+        )
+        return Delta(reasoning=other_text.rstrip(), tool_calls=calls)
 
-    def _end_reasoning(self) -> Delta:
-        reasoning, _, self._held = self._held.partition(END_THINK)
-        self._state = self._answer
-        self._fresh = True
-        return Delta(reasoning=reasoning.rstrip())
-
-    def _answer(self, ending: Ending | None) -> Delta:
-        at, marker = self._find([*self._stops, *self._starts], ending)
+    def _parse_answer(self, ending: Ending | None) -> Delta:
+        """Releases the answer's text, up to a stop string or the start of a call."""
+        safe_chars, marker = self._find_marker([*self._stops, *self._call_starts], ending)
         if marker in self._stops:
             self.stop = marker
-        elif marker or (self._starts and not ending):  # white space before a call is not part of the answer
-            at = len(self._held[:at].rstrip())
-            self._state = self._calls if marker else self._answer
-        return Delta(self._release(at))
+            return Delta(text=self._release(safe_chars))
+        if marker:
+            self._state = self._parse_calls
+        call_may_follow = bool(self._call_starts) and not ending
+        if marker or call_may_follow:  # White space before a call is not part of the answer.
+            return Delta(text=self._release_without_trailing_space(safe_chars))
+        return Delta(text=self._release(safe_chars))
 
-    def _calls(self, ending: Ending | None) -> Delta:
-        if not ending or not self._format:
+    def _parse_calls(self, ending: Ending | None) -> Delta:
+        """Holds back everything from the first call on, and reads it when the text ends."""
+        if not ending or not self._tool_format:
             return Delta()
-        calls, rest = self._format.read(self._held, self._tools, cut_short=ending is Ending.CUT_SHORT)
-        if not rest:
-            self.written_calls = self._held
-        return Delta(rest, tool_calls=calls)
+        calls, other_text = self._tool_format.read(self._pending, self._tools, cut_short=ending is Ending.CUT_SHORT)
+        if not other_text:
+            self.written_calls = self._pending
+        return Delta(text=other_text, tool_calls=calls)
 
-    def _find(self, markers: Sequence[str], ending: Ending | None) -> tuple[int, str | None]:
-        """Where the marker that ends first begins. Without one: where one might be beginning, or else the end."""
-        if self._fresh:
-            self._held = self._held.lstrip()
-            self._fresh = not self._held
-        held = self._held
-        if found := [(at + len(marker), at, marker) for marker in markers if (at := held.find(marker)) >= 0]:
-            return min(found)[1:]
-        places = () if ending else range(max(len(held) - max(map(len, markers), default=0), 0), len(held))
-        return next((at for at in places if any(marker.startswith(held[at:]) for marker in markers)), len(held)), None
+    def _close_reasoning(self) -> Delta:
+        """Releases the pending text before `</think>` as reasoning, and leaves the rest for the answer."""
+        reasoning, _, self._pending = self._pending.partition(END_THINK)
+        self._state = self._parse_answer
+        self._skips_white_space = True
+        return Delta(reasoning=reasoning.rstrip())
 
-    def _release(self, count: int) -> str:
-        released, self._held = self._held[:count], self._held[count:]
+    def _find_marker(self, markers: Sequence[str], ending: Ending | None) -> _MarkerSearch:
+        """Searches the pending text, after dropping the white space with which a part of the answer begins.
+
+        Of several markers, the one that ends first wins, as it would if the text came a character at a time.
+        """
+        if self._skips_white_space:
+            self._pending = self._pending.lstrip()
+            self._skips_white_space = not self._pending
+        text = self._pending
+        starts = {marker: text.find(marker) for marker in markers}
+        found = [marker for marker, start in starts.items() if start >= 0]
+        if found:
+            first = min(found, key=lambda marker: (starts[marker] + len(marker), starts[marker]))
+            return _MarkerSearch(safe_chars=starts[first], marker=first)
+        safe_chars = len(text) if ending else _start_of_partial_marker(text, markers)
+        return _MarkerSearch(safe_chars=safe_chars, marker=None)
+
+    def _release(self, chars: int) -> str:
+        released = self._pending[:chars]
+        self._pending = self._pending[chars:]
         return released
+
+    def _release_without_trailing_space(self, chars: int) -> str:
+        """Releases up to `chars` characters. White space at their end stays pending, since a marker may follow it."""
+        return self._release(len(self._pending[:chars].rstrip()))
+
+
+def _start_of_partial_marker(text: str, markers: Sequence[str]) -> int:
+    """Returns the first position from which the rest of the text could grow into a marker, or else its length."""
+    longest_marker = max(map(len, markers), default=0)
+    for start in range(max(len(text) - longest_marker, 0), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)

@@ -11,8 +11,9 @@ from rapidmoe.coordinator.chat.conversation import (
     join_parts,
     match_inline_reasoning,
 )
-from rapidmoe.coordinator.chat.parser import Reasoning
-from rapidmoe.coordinator.chat.tools import ToolFormat, format_of
+from rapidmoe.coordinator.chat.parser import ReasoningStart
+from rapidmoe.coordinator.chat.tool_format import ToolFormat
+from rapidmoe.coordinator.chat.tools import detect_format
 from rapidmoe.coordinator.sandbox import Limit, limited
 from rapidmoe.protocols.api import Generate, Message
 from rapidmoe.protocols.errors import RequestError
@@ -40,7 +41,7 @@ class Prompt(NamedTuple):
     """Holds a prompt's tokens, and what the parser and the grammar must know about the answer."""
 
     tokens: list[int]
-    reasoning: Reasoning = "no"
+    reasoning: ReasoningStart = "no"
     format: ToolFormat | None = None  # This is set only if tools may be called.
 
 
@@ -50,7 +51,7 @@ class Prompter:
     def __init__(self, tokenizer: Tokenizer, context_tokens: int) -> None:
         self._tokenizer = tokenizer
         self._context_tokens = context_tokens
-        self._tool_format = format_of(tokenizer.tool_template.source)
+        self._tool_format = detect_format(tokenizer.tool_template.source)
         self._renderer = ConversationRenderer(tokenizer.escaper, self._tool_format)
         self._memory_bytes = max(_MIN_MEMORY_BYTES, _MEMORY_BYTES_PER_TOKEN * context_tokens)
         self._tokenize_limit = Limit(
@@ -103,7 +104,7 @@ class Prompter:
             memory_bytes=self._memory_bytes,
         )
 
-    def _begin_answer(self, template: ChatTemplate, request: Generate, text: str) -> tuple[str, Reasoning]:
+    def _begin_answer(self, template: ChatTemplate, request: Generate, text: str) -> tuple[str, ReasoningStart]:
         """Returns the rendered text with the request's `answer_prefix`, and whether the answer begins with reasoning.
 
         If thinking is off and the template has opened the reasoning all the same, the returned text closes it.

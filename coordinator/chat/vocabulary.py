@@ -1,4 +1,4 @@
-"""The tokenizer as llguidance sees it."""
+"""Gives llguidance its view of the tokenizer, in which each token is a string of bytes."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -10,28 +10,40 @@ from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 
 class Vocabulary:
-    """A model whose tokenizer llguidance cannot read is served without schemas and logprobs."""
+    """Pairs a tokenizer with llguidance's copy of it, which grammars and logprobs need.
+
+    If llguidance cannot read the tokenizer, the model is still served, and only those requests are refused.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self.tokenizer, self.size = tokenizer, size
+        """Takes the number of the model's logits as `size`, which may differ from the number of tokens."""
+        self.tokenizer = tokenizer
+        self.size = size
+        # This builds both cached properties while the workers load, so that all sandboxes share their memory.
         with suppress(RequestError):
-            _ = self.whole  # It is built now, while the workers load, and all sandboxes share it.
+            _ = self.special_token_ids
 
     @cached_property
     def guide(self) -> LLTokenizer:
+        """Returns llguidance's tokenizer, or raises a `RequestError` if there can be none."""
         size = max(self.size, self.tokenizer.native.get_vocab_size())
         try:
             return LLTokenizer(self.tokenizer.definition, size, self.tokenizer.config.stop_tokens or None)
         except ValueError as error:
             raise RequestError("bad_request", f"this model's tokenizer allows no schema or logprobs: {error}") from None
 
-    def piece(self, token: int) -> bytes:
-        """llguidance marks special tokens with the byte 0xFF, and so gives nothing for that byte's own token."""
-        piece: bytes = self.guide.decode_bytes([token])
-        return b"\xff" if not piece and self.tokenizer.decode([token]) == "\ufffd" else piece
-
     @cached_property
-    def whole(self) -> dict[str, int]:
-        """The tokens that a grammar must name by number, since no text in it matches them."""
-        added = self.tokenizer.native.get_added_tokens_decoder()
-        return {token.content: index for index, token in added.items() if self.guide.is_special_token(index)}
+    def special_token_ids(self) -> dict[str, int]:
+        """Returns, by their text, the tokens that a grammar must name by id, since no text in it matches them."""
+        added_tokens = self.tokenizer.native.get_added_tokens_decoder()
+        return {
+            token.content: token_id for token_id, token in added_tokens.items() if self.guide.is_special_token(token_id)
+        }
+
+    def piece(self, token: int) -> bytes:
+        """Returns a token's text in UTF-8, which may be part of a character."""
+        piece: bytes = self.guide.decode_bytes([token])
+        # llguidance marks special tokens with the byte 0xFF, and so returns nothing for that byte's own token.
+        if not piece and self.tokenizer.decode([token]) == "\ufffd":
+            return b"\xff"
+        return piece

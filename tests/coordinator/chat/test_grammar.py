@@ -10,7 +10,7 @@ import pytest
 
 from rapidmoe.coordinator.answer import Answer
 from rapidmoe.coordinator.chat.constraint import Constraint
-from rapidmoe.coordinator.chat.grammar import GrammarWriter
+from rapidmoe.coordinator.chat.grammar import arguments_grammar
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
@@ -191,7 +191,7 @@ def test_the_grammar_of_tagged_parameters_grows_in_proportion_to_their_number():
         properties = {f"p{index}": {"$ref": f"#/$defs/d{index}"} for index in range(count)}
         definitions = {f"d{index}": {"type": "integer"} for index in range(count)}
         tool = Tool("set", parameters={"properties": properties, "$defs": definitions}, strict=True)
-        return len(GrammarWriter({}).arguments_grammar(FORMATS["qwen3-coder"], tool))
+        return len(arguments_grammar(tool, FORMATS["qwen3-coder"], {}))
 
     assert grammar_length(200) <= 15 * grammar_length(20)
 

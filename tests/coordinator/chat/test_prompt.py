@@ -38,7 +38,7 @@ def test_tools_calls_and_results_get_the_ids_that_transformers_gives_them():
 def test_a_template_that_shows_neither_tools_nor_calls_is_given_both_in_its_format():
     format = FORMATS["deepseek-v3"]
     template, messages = (
-        f"{{# {format.signs} #}}{PLAIN}",
+        f"{{# {format.template_signs} #}}{PLAIN}",
         [Message("system", "Be brief."), *ROUND, Message("system", "Or not.")],
     )
     prompt, text = prompted(template, messages, special=format.markers, tools=[TOOL])

@@ -18,7 +18,7 @@ TAG = re.compile(r"<(?!/?b>)[^<>\n]+>|\[TOOL_CALLS\]|```json|```")
 
 def written(format, calls):
     """Qwen3-Coder's are written here as its template writes them."""
-    if not FORMATS[format].tagged:
+    if not FORMATS[format].tagged_arguments:
         return FORMATS[format].write(calls)
     return "\n".join(
         f"<tool_call>\n<function={name}>\n"

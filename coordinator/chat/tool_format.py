@@ -1,0 +1,140 @@
+"""Describes a format for tool calls, and writes and finds calls in it. `tools.py` lists the formats."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rapidmoe.coordinator.chat.cursor import CALL_ID_LENGTH, Cursor, ParametersByTool
+from rapidmoe.coordinator.chat.schema import Parameters
+from rapidmoe.protocols.api import Tool, ToolCall
+
+# Each failed attempt may scan the rest of the text, and a model in a loop can begin thousands of calls.
+_MAX_BROKEN_CALLS = 32
+
+
+class _CallSpan(NamedTuple):
+    """Marks a stretch of the model's text that reads as one or more calls."""
+
+    start: int
+    end: int
+    calls: list[ToolCall]
+    may_be_quoted: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """Describes how a family of models writes tool calls. Two calls are laid out like this:
+
+    opener, `calls_prefix`, CALL, `separator`, CALL, `calls_suffix`
+
+    Each CALL is `call_prefix`, the arguments and `call_suffix`.
+    """
+
+    template_signs: tuple[str, ...]  # A chat template that contains all of these uses this format.
+    openers: tuple[str, ...]  # The model may write any of these. The server writes the first.
+    calls_prefix: str = ""
+    call_prefix: str  # This has `%s` in place of the tool's name.
+    call_suffix: str
+    separator: str = ""
+    calls_suffix: str = ""
+    inner_markers: tuple[str, ...]  # These may be special tokens that follow an opener.
+    # This reads what follows an opener, and raises ValueError if that is not a call.
+    read_calls: Callable[[Cursor, ParametersByTool], list[ToolCall]] = field(repr=False)
+    start_without_opener: str | None = None  # This begins each call, even if the model has left out the opener.
+    inline: bool = False  # The templates drop or garble past calls, so the server writes them into the message's text.
+    tagged_arguments: bool = False  # The arguments are `<parameter>` tags, not JSON.
+    fixed_length_ids: bool = False  # The templates refuse a call id that does not have CALL_ID_LENGTH characters.
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """Returns every text that a call may begin with."""
+        if self.start_without_opener:
+            return (*self.openers, self.start_without_opener)
+        return self.openers
+
+    @property
+    def markers(self) -> set[str]:
+        """Returns the markers that must stay in the decoded text, even if they are special tokens."""
+        return {*self.openers, *self.inner_markers}
+
+    def template_call_id(self, client_id: str) -> str:
+        """Returns a call id that the template accepts. A conversation begun on another server has that one's ids."""
+        if not self.fixed_length_ids or len(client_id) in (0, CALL_ID_LENGTH):
+            return client_id
+        return hashlib.sha256(client_id.encode()).hexdigest()[:CALL_ID_LENGTH]
+
+    def write(self, calls: Sequence[tuple[str, object]]) -> str:
+        """Returns the text of some calls, each given as a name and arguments. The arguments are written as JSON."""
+        call_texts = [
+            self.call_prefix % name + json.dumps(arguments, ensure_ascii=False) + self.call_suffix
+            for name, arguments in calls
+        ]
+        return self.openers[0] + self.calls_prefix + self.separator.join(call_texts) + self.calls_suffix
+
+    def read(
+        self, text: str, tools: Sequence[Tool], cut_short: bool = False, may_be_quoted: bool = False
+    ) -> tuple[list[ToolCall], str]:
+        """Returns the calls in the model's text, and all the text that is not part of one.
+
+        A call that follows a broken one may be a quotation within the broken one's arguments. With `may_be_quoted`,
+        every call is suspected of being a quotation. Such a call counts only if the model ended its turn with it: only
+        calls follow it, and the text was not `cut_short`.
+        """
+        spans = list(self._find_spans(text, tools, may_be_quoted))
+        trailing_start = len(text) if cut_short else _start_of_trailing_calls(text, spans)
+        accepted = [span for span in spans if not span.may_be_quoted or span.start >= trailing_start]
+        if not accepted:
+            return [], text
+
+        calls: list[ToolCall] = []
+        other_text = []
+        position = 0
+        for span in accepted:
+            calls += span.calls
+            other_text.append(text[position : span.start].rstrip())
+            position = span.end
+        other_text.append(text[position:])
+        return calls, "".join(other_text).rstrip()
+
+    def _find_spans(self, text: str, tools: Sequence[Tool], may_be_quoted: bool) -> Iterator[_CallSpan]:
+        """Tries to read calls at each place where one starts, and yields those that are well formed."""
+        parameters_by_tool = {tool.name: Parameters(tool.parameters or {}) for tool in tools}
+        any_opener = "|".join(map(re.escape, self.openers))
+        any_start = re.compile("|".join(map(re.escape, self.starts)))
+        position = 0
+        broken_calls = 0
+        while broken_calls < _MAX_BROKEN_CALLS:
+            start = any_start.search(text, position)
+            if start is None:
+                return
+            cursor = Cursor(text, start.start())
+            has_opener = cursor.accept(rf"(?:\s*(?:{any_opener}))+") is not None
+            has_body = cursor.peek(r"[\[{<]") is not None  # Without one, the text only mentions an opener.
+            position = max(cursor.position, start.end())
+            try:
+                calls = self.read_calls(cursor, parameters_by_tool)
+            except (ValueError, RecursionError):
+                broken_calls += 1
+                if has_body:
+                    may_be_quoted = True
+                continue
+            position = cursor.position
+            if self.tagged_arguments and not has_opener:
+                # Without an opener, a call is only an example if it names no tool or stands in a code block.
+                is_example = calls[0].name not in parameters_by_tool or cursor.peek("`")
+                if is_example:
+                    continue
+            yield _CallSpan(start=start.start(), end=position, calls=calls, may_be_quoted=may_be_quoted)
+
+
+def _start_of_trailing_calls(text: str, spans: Sequence[_CallSpan]) -> int:
+    """Returns the position from which the text holds nothing but calls and white space."""
+    start = len(text)
+    for span in reversed(spans):
+        if text[span.end : start].strip():
+            break
+        start = span.start
+    return start

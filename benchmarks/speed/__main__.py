@@ -14,6 +14,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import delta_layer
 import experts
 import granite
 import hand_off
@@ -26,6 +27,7 @@ from rapidmoe.protocols.printing import table
 # Each yields (work, who did it, seconds), round after round. A figure that is not a time has a unit for its `who`.
 PARTS = {
     "experts": experts.measure,
+    "delta": delta_layer.measure,
     "mailbox": hand_off.measure,
     "granite": granite.measure_serving,
     "launch": granite.measure_launch,
@@ -33,8 +35,8 @@ PARTS = {
 }
 UNITS = ("GB/s", "% of read bandwidth", "mean refined")
 CAVEAT = """\
-Only the exact row compares equal work. In the V3 rows at r = 2, the peers compute eight whole Q4_K experts, and
-RapidMoE only what it leaves to the CPU. The Granite rows differ in quality; see docs/performance.md."""
+Only the exact and delta rows compare equal work. In the V3 rows at r = 2, the peers compute eight whole Q4_K experts,
+and RapidMoE only what it leaves to the CPU. The Granite rows differ in quality; see docs/performance.md."""
 
 
 def rounded(value):

@@ -1,0 +1,178 @@
+"""Times one gated delta rule layer of Qwen3.5-35B's shape, with random Q8_0 projections.
+
+Both sides run a stack of such layers, so that no layer's weights or state stay in the cache, and divide by its depth.
+"""
+
+import os
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from experts import typical
+from model_writer import HEAD_DIM, ModelWriter
+
+from rapidmoe.gpu_worker.batches import empty_batch
+from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.device import DeltaWeights
+from rapidmoe.moe import synthetic
+from rapidmoe.protocols.plan import CpuAffinity
+from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
+
+from support.refining import timed
+
+LAYERS = 8  # Their weights take 287 MB.
+HIDDEN = 2048
+TAPS = 4
+EPS = 1e-6
+DECAY_RATE = -0.1
+PROMPT = 512
+TOKENS = 32
+DECODE = "Qwen3.5 delta layer, one token"
+PREFILL = f"Qwen3.5 delta layer, {PROMPT} tokens"
+
+
+class Shape(NamedTuple):
+    key_heads: int
+    value_heads: int
+    head_dim: int
+
+    @property
+    def key_width(self):
+        return self.key_heads * self.head_dim
+
+    @property
+    def value_width(self):
+        return self.value_heads * self.head_dim
+
+    @property
+    def channels(self):
+        return 2 * self.key_width + self.value_width
+
+
+REAL = Shape(key_heads=16, value_heads=32, head_dim=128)
+HOLLOW = Shape(key_heads=1, value_heads=1, head_dim=32)
+
+
+class Layer:
+    """Holds one layer's weights and one sequence's state."""
+
+    def __init__(self, device, random):
+        self._dense = dense = device.dense
+        heads, dim = REAL.value_heads, REAL.head_dim
+        self._widths = [REAL.channels, REAL.value_width, heads, heads]
+        self._input = dense.load_matrix(synthetic.matrix(random, sum(self._widths), HIDDEN))
+        self._output = dense.load_matrix(synthetic.matrix(random, HIDDEN, REAL.value_width))
+        self._taps = device.load_array(random.standard_normal((TAPS, REAL.channels), np.float32))
+        self._norm = device.load_array(np.ones((heads, dim), np.float32))
+        self._weights = DeltaWeights(torch.full((heads,), DECAY_RATE), torch.zeros(heads), tiled_heads=True)
+        self._conv_state = dense.new_state(1, (TAPS - 1, REAL.channels))
+        self._delta_state = dense.new_state(1, (heads, dim, dim))
+
+    def __call__(self, x, batch):
+        dense = self._dense
+        qkv, z, b, a = dense.linear(x, self._input).split(self._widths, 1)
+        heads = dense.causal_conv(qkv, self._taps, self._conv_state, batch).unflatten(1, (-1, REAL.head_dim))
+        q, k, v = heads.split([REAL.key_heads, REAL.key_heads, REAL.value_heads], 1)
+        mixed = dense.gated_delta(q, k, v, a, b, self._weights, self._delta_state, batch)
+        normed = dense.rms_norm(mixed, self._norm, EPS).flatten(1)
+        return dense.linear(dense.activate(z, normed, 1.0), self._output)
+
+
+def step(layers, rows):
+    """Returns a function that takes one sequence's next rows through all the layers."""
+    first_input = torch.randn(rows, HIDDEN)
+    batch = empty_batch(rows, sequences=1, pages=1, layers=1, urgent=rows == 1)
+    batch.row_starts[1] = rows
+    batch.read_slots[0] = 0
+    batch.write_slots[0] = 0
+
+    def run():
+        x = first_input
+        for layer in layers:
+            x = layer(x, batch)
+        return x
+
+    return run
+
+
+def write_model(path, shape):
+    """Writes a Qwen3.5 model with delta rules of this shape, and as little else as can be."""
+    mlp_width = 32
+    sizes = {
+        "block_count": LAYERS + 1,
+        "full_attention_interval": LAYERS + 1,
+        "feed_forward_length": mlp_width,
+        "rope.dimension_count": 64,
+        "ssm.conv_kernel": TAPS,
+        "ssm.inner_size": shape.value_width,
+        "ssm.state_size": shape.head_dim,
+        "ssm.time_step_rank": shape.value_heads,
+        "ssm.group_count": shape.key_heads,
+    }
+    model = ModelWriter(path, "qwen35", HIDDEN, sizes)
+    model.gguf.add_rope_dimension_sections([11, 11, 10, 0])
+    for layer in range(LAYERS):
+        block = f"blk.{layer}"
+        model.add(f"{block}.ssm_norm", np.ones(shape.head_dim, np.float32))
+        # The projections are fused as far as llama.cpp can read them.
+        model.add_matrix(f"{block}.attn_qkv_gate", shape.channels + shape.value_width, HIDDEN)
+        model.add_matrix(f"{block}.ssm_beta_alpha", 2 * shape.value_heads, HIDDEN)
+        model.add_matrix(f"{block}.ssm_out", HIDDEN, shape.value_width)
+        model.add(f"{block}.ssm_conv1d", model.random.standard_normal((shape.channels, TAPS), np.float32))
+        model.gguf.add_tensor(f"{block}.ssm_a", np.full(shape.value_heads, DECAY_RATE, np.float32))
+        model.gguf.add_tensor(f"{block}.ssm_dt.bias", np.zeros(shape.value_heads, np.float32))
+
+    # llama.cpp cannot run this architecture without an attention layer, so the last layer has one head.
+    block = f"blk.{LAYERS}"
+    model.add_matrix(f"{block}.attn_q", 2 * HEAD_DIM, HIDDEN)
+    for name in "kv":
+        model.add_matrix(f"{block}.attn_{name}", HEAD_DIM, HIDDEN)
+    for name in "qk":
+        model.add(f"{block}.attn_{name}_norm", np.ones(HEAD_DIM, np.float32))
+    model.add_matrix(f"{block}.attn_output", HIDDEN, HEAD_DIM)
+
+    for layer in range(LAYERS + 1):
+        block = f"blk.{layer}"
+        model.add(f"{block}.attn_norm", np.ones(HIDDEN, np.float32))
+        model.add(f"{block}.post_attention_norm", np.ones(HIDDEN, np.float32))
+        model.add_matrix(f"{block}.ffn_gate", mlp_width, HIDDEN)
+        model.add_matrix(f"{block}.ffn_up", mlp_width, HIDDEN)
+        model.add_matrix(f"{block}.ffn_down", HIDDEN, mlp_width)
+    return model.finish()
+
+
+def peer_layer_s(model_s, real, hollow):
+    """Returns a peer's time in one layer, given a function that times a model.
+
+    The hollow model has under 1% of the real one's work in its delta rules, so the difference leaves out the rest of
+    the model. It also leaves out the fixed cost of each of the peer's operations, which favours the peer.
+    """
+    return (model_s(real) - model_s(hollow)) / LAYERS
+
+
+def measure(args, folder):
+    torch.set_num_threads(1)
+    host = Host(CpuAffinity(None, args.cpus, own_cores=True))
+    device = CpuDevice(host, private_mailbox(MailboxShape(1, 1, 256, HIDDEN)))
+    random = np.random.default_rng(0)
+    layers = [Layer(device, random) for _ in range(LAYERS)]
+    # As in a worker, decode replays a graph and prefill is launched eagerly.
+    decode = device.capture(step(layers, 1))
+    prefill = step(layers, PROMPT)
+    if args.peers:
+        real = write_model(folder / "real.gguf", REAL)
+        hollow = write_model(folder / "hollow.gguf", HOLLOW)
+        os.sync()
+
+    for _ in range(args.rounds):
+        host.stream.pin(args.cpus)
+        yield DECODE, "RapidMoE", typical(partial(timed, decode), TOKENS) / LAYERS
+        yield PREFILL, "RapidMoE", typical(partial(timed, prefill), 1) / LAYERS
+        os.sched_setaffinity(0, args.cpus)
+        for peer in args.peers:
+            decode_s = partial(peer.decode_s, threads=args.threads, tokens=TOKENS)
+            prefill_s = partial(peer.prefill_s, threads=args.threads, tokens=PROMPT)
+            yield DECODE, peer.name, peer_layer_s(decode_s, real, hollow)
+            yield PREFILL, peer.name, peer_layer_s(prefill_s, real, hollow)

@@ -1,4 +1,4 @@
-"""The profile: what the arbiter needs to turn the dial into thresholds (docs/bundle.md)."""
+"""Defines the profile, from which the arbiter turns `refine` into thresholds (docs/bundle.md)."""
 
 from typing import Literal
 
@@ -8,24 +8,32 @@ RuleName = Literal["token", "averaged"]
 
 
 def first_refine(top_k: int) -> float:
-    """The dial's default until a calibration sets another."""
+    """Returns the default of `refine`, which holds until a calibration sets another."""
     return top_k / 4
 
 
 class Profile(Struct, frozen=True):
-    """A threshold is base x layer factor x phase factor. The dial sets the base; prefill's phase factor is 1."""
+    """Holds what is known about a model's scores.
+
+    A threshold is base x layer factor x phase factor. `refine` sets the base, and prefill's phase factor is 1.
+
+    Attributes:
+        refine_grid: Amounts to refine, in experts' worth. They ascend from 0 to top-k.
+        scores: For each MoE layer and each point of the grid, the threshold at which that layer refines that much.
+        decode_factor: The phase factor of decode.
+    """
 
     default_refine: float
-    refine_grid: list[float]  # ascending, from 0 to top-k
-    scores: list[list[float]]  # [MoE layer][point of the grid]: the threshold at which that layer refines that much
+    refine_grid: list[float]
+    scores: list[list[float]]
     layer_factors: list[float]
     decode_factor: float = 1.0
     rule: RuleName = "token"
 
 
 class Calibration(Struct, frozen=True):
-    """What `rapidmoe calibrate` found. Its profile stands in for the converter's."""
+    """Holds what `rapidmoe calibrate` found. Its profile replaces the converter's."""
 
     profile: Profile
-    layer_kl: list[float]  # when that layer alone is left at its base
-    text_sha256: str  # of the tokens that `layer_kl` was measured on
+    layer_kl: list[float]  # Each is the KL when that layer alone is left at its base.
+    text_sha256: str  # It identifies the tokens that `layer_kl` was measured on.

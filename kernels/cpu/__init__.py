@@ -1,1 +1,1 @@
-"""The `cpu` device and the refiner, in C++."""
+"""The `cpu` device and the refiner, whose kernels are written in C++."""

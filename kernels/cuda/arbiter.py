@@ -1,4 +1,4 @@
-"""Scores neurons for the arbiter."""
+"""Scores neurons, and finds the averaged rule's thresholds. `ExpertOps` says what each function returns."""
 
 import torch
 import triton
@@ -14,15 +14,29 @@ _BLOCK = 1024
 def score_neurons(
     gate: Tensor, up: Tensor, routing: Routing, base: PackedExperts, noise: float, gain: float
 ) -> tuple[Tensor, Tensor]:
-    activations, scores, width = gate.new_empty(gate.shape), gate.new_empty(gate.shape), gate.shape[2]
+    width = gate.shape[2]
+    activations = gate.new_empty(gate.shape)
+    scores = gate.new_empty(gate.shape)
     _score[routing.experts.numel(), triton.cdiv(width, _BLOCK)](
-        *(gate, up, *routing, base.inward[0].row_scales, base.down.row_scales, activations, scores),
-        *(float(noise), float(gain), width, item_stride(gate, up), _BLOCK),
+        gates=gate,
+        ups=up,
+        experts=routing.experts,
+        weights=routing.weights,
+        gate_up_scales=base.inward[0].row_scales,
+        down_scales=base.down.row_scales,
+        activations=activations,
+        scores=scores,
+        noise=float(noise),
+        gain=float(gain),
+        width=width,
+        pair_stride=pair_stride(gate, up),
+        BLOCK=_BLOCK,
     )
     return activations, scores
 
 
-def item_stride(gate: Tensor, up: Tensor) -> int:
+def pair_stride(gate: Tensor, up: Tensor) -> int:
+    """Returns the distance from one routed expert's values to the next's, which must be the same in gate and up."""
     (stride,) = {each.view(-1, each.shape[2]).stride(0) for each in (gate, up)}
     return stride
 
@@ -40,23 +54,34 @@ def _score(
     noise: tl.tensor,
     gain: tl.tensor,
     width: tl.tensor,
-    stride: tl.tensor,
+    pair_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    item, i = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    weight, stored = tl.load(weights + item), tl.load(experts + item) * width
-    real, held = i < width, (i < width) & (weight != 0)
-    gate, up = tl.load(gates + item * stride + i, real), tl.load(ups + item * stride + i, real)
-    from_gate = tl.load(gate_up_scales + 2 * stored + i, held, 0.0) * up
-    from_up = tl.load(gate_up_scales + 2 * stored + width + i, held, 0.0) * gate
-    product, opening = gate * up, tl.sigmoid(gate)
-    error = opening * tl.sqrt(product * product + noise * (from_gate * from_gate + from_up * from_up))
-    tl.store(activations + item * width + i, gain * opening * product, real)
-    tl.store(scores + item * width + i, weight * tl.load(down_scales + stored + i, held, 0.0) * error, real)
+    """Takes one block of neurons of one pair, which is one routed expert of one row."""
+    pair = tl.program_id(0)
+    neuron = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    weight = tl.load(weights + pair)
+    expert_start = tl.load(experts + pair) * width
+    exists = neuron < width
+    has_scales = exists & (weight != 0)  # The slot of an expert of weight 0 may be in the middle of being written.
+
+    gate = tl.load(gates + pair * pair_stride + neuron, exists)
+    up = tl.load(ups + pair * pair_stride + neuron, exists)
+    from_gate = tl.load(gate_up_scales + 2 * expert_start + neuron, has_scales, 0.0) * up
+    from_up = tl.load(gate_up_scales + 2 * expert_start + width + neuron, has_scales, 0.0) * gate
+    product = gate * up
+    sigmoid = tl.sigmoid(gate)
+    error = sigmoid * tl.sqrt(product * product + noise * (from_gate * from_gate + from_up * from_up))
+
+    tl.store(activations + pair * width + neuron, gain * sigmoid * product, exists)
+    down_scale = tl.load(down_scales + expert_start + neuron, has_scales, 0.0)
+    tl.store(scores + pair * width + neuron, weight * down_scale * error, exists)
 
 
 def averaged_thresholds(scores: Tensor, thresholds: Tensor) -> Tensor:
-    """The one operation that is left to torch's own kernels, for their sort."""
-    ranked = scores.nan_to_num(0, 0, 0).sort(descending=True).values  # a failed row must not sway the others
-    counts = (ranked.mean(0) >= thresholds[:, None]).sum(1)
-    return ranked.gather(1, (counts[:, None] - 1).clamp_min(0))[:, 0].masked_fill(counts == 0, torch.inf)
+    """Runs on torch's own kernels, unlike every other operation, because it needs their sort."""
+    finite = scores.nan_to_num(nan=0, posinf=0, neginf=0)  # A failed row must not sway the others.
+    ranked = finite.sort(descending=True).values
+    passing = (ranked.mean(0) >= thresholds[:, None]).sum(1)
+    lowest_passing = ranked.gather(1, (passing[:, None] - 1).clamp_min(0))[:, 0]
+    return lowest_passing.masked_fill(passing == 0, torch.inf)

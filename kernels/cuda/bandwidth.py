@@ -10,11 +10,11 @@ from rapidmoe.kernels.cuda import driver
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.shm.region import map_private
 
-COPY_BYTES = 256 << 20  # well beyond any L2 cache
+COPY_BYTES = 256 << 20  # This is well beyond any L2 cache.
 
 
 def seconds(gpu: Gpu, work: Callable[[], object], repeats: int) -> float:
-    """For each call of `work`, in the best of three rounds."""
+    """Returns the time of one call of `work`, in the best of three rounds of `repeats` calls."""
     rounds = []
     for _ in range(3):
         gpu.stream.synchronize()
@@ -27,18 +27,18 @@ def seconds(gpu: Gpu, work: Callable[[], object], repeats: int) -> float:
 
 
 def memory_bytes_per_s(gpu: Gpu) -> float:
-    """Read plus written."""
+    """Returns the bandwidth of the GPU's own memory, counting both what a copy reads and what it writes."""
     source, target = torch.ones(2, COPY_BYTES, dtype=torch.uint8, device=gpu.device)
     return 2 * _copy_bytes_per_s(gpu, target, source, repeats=20)
 
 
 def link_bytes_per_s(gpu: Gpu) -> tuple[float, float]:
-    """To the GPU and from it."""
+    """Returns the bandwidth of PCIe to the GPU, and from it."""
     host = torch.from_numpy(map_private(COPY_BYTES))
-    held = torch.empty_like(host, device=gpu.device)
+    on_gpu = torch.empty_like(host, device=gpu.device)
     driver.register(host.data_ptr(), COPY_BYTES)
     try:
-        return _copy_bytes_per_s(gpu, held, host, repeats=2), _copy_bytes_per_s(gpu, host, held, repeats=2)
+        return _copy_bytes_per_s(gpu, on_gpu, host, repeats=2), _copy_bytes_per_s(gpu, host, on_gpu, repeats=2)
     finally:
         driver.unregister(host.data_ptr())
 

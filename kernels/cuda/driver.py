@@ -1,4 +1,4 @@
-"""The few calls into the CUDA driver that torch does not offer. The tests hold this file to cuda.h."""
+"""Makes the few calls into the CUDA driver that torch does not offer. The tests hold this file to cuda.h."""
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
@@ -7,7 +7,7 @@ from typing import Any
 
 from rapidmoe.protocols.errors import RapidMoEError
 
-# By exported name: those without _v2 are older calls. Each returns a CUresult.
+# The keys are exported names. Where one ends in _v2, the plain name is an older call. Each returns a CUresult.
 SIGNATURES: dict[str, list[Any]] = {
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
     "cuMemHostRegister_v2": [c_void_p, c_size_t, c_uint],
@@ -18,7 +18,7 @@ SIGNATURES: dict[str, list[Any]] = {
 }
 CU_MEMHOSTREGISTER_PORTABLE = 1
 CU_MEMHOSTREGISTER_DEVICEMAP = 2
-CU_STREAM_WRITE_VALUE_DEFAULT = 0  # with a memory barrier before the write
+CU_STREAM_WRITE_VALUE_DEFAULT = 0  # This puts a memory barrier before the write.
 CU_STREAM_WAIT_VALUE_EQ = 1
 
 
@@ -35,19 +35,25 @@ def unregister(address: int) -> None:
 
 
 def write_flag(stream: int, address: int, value: int) -> None:
+    """Has the stream write a 32-bit value, after all that is queued on it."""
     _call("cuStreamWriteValue32_v2", stream, address, value, CU_STREAM_WRITE_VALUE_DEFAULT)
 
 
 def await_flag(stream: int, address: int, value: int) -> None:
-    """The stream waits, not the caller, and without a timeout."""
+    """Has the stream wait, without a timeout, until the flag equals `value`. The caller does not wait."""
     _call("cuStreamWaitValue32_v2", stream, address, value, CU_STREAM_WAIT_VALUE_EQ)
 
 
 def _call(name: str, *arguments: object) -> None:
-    if result := _function(name)(*arguments):
-        text = c_char_p()
-        _function("cuGetErrorName")(result, ctypes.byref(text))
-        raise RapidMoEError(f"{name} failed with {text.value.decode() if text.value else f'error {result}'}")
+    result = _function(name)(*arguments)
+    if result:
+        raise RapidMoEError(f"{name} failed with {_error_name(result)}")
+
+
+def _error_name(result: int) -> str:
+    text = c_char_p()
+    _function("cuGetErrorName")(result, ctypes.byref(text))
+    return text.value.decode() if text.value else f"error {result}"
 
 
 @cache
@@ -56,7 +62,8 @@ def _function(name: str) -> Any:
         function = _library()[name]
     except (OSError, AttributeError) as error:
         raise RapidMoEError(f"the CUDA driver lacks {name} ({error})") from None
-    function.argtypes, function.restype = SIGNATURES[name], c_int
+    function.argtypes = SIGNATURES[name]
+    function.restype = c_int
     return function
 
 

@@ -1,4 +1,4 @@
-"""One GPU and the one stream that all our work takes on it. Importing this needs no Triton."""
+"""Opens one GPU, and the one stream on which all of a step runs. Importing this needs no Triton."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -11,7 +11,10 @@ from rapidmoe.protocols.errors import RapidMoEError
 
 
 class Gpu:
-    """Becomes the calling thread's current device. With one stream, no flag can wait on work queued behind it."""
+    """Makes a GPU and a new stream current in the calling thread.
+
+    With only one stream, no wait for a flag can depend on work that is queued behind it.
+    """
 
     def __init__(self, name: str) -> None:
         self.device = torch.device(name)
@@ -23,12 +26,14 @@ class Gpu:
         torch.cuda.set_device(self.device)
         self.stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.set_stream(self.stream)
-        torch.zeros(1, device=self.device)  # the driver's calls need the context that this makes current
+        torch.zeros(1, device=self.device)  # This creates the context that the driver's calls need.
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        """Records `step` as a CUDA graph, and returns a function that replays it."""
+        graph = torch.cuda.CUDAGraph()
+        was_collecting = gc.isenabled()
         self.stream.synchronize()
-        gc.disable()  # freeing another graph would spoil this one
+        gc.disable()  # Freeing another graph would spoil this capture.
         try:
             graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -39,10 +44,11 @@ class Gpu:
                 raise
             graph.capture_end()
         finally:
-            if collecting:
+            if was_collecting:
                 gc.enable()
 
-        def replay(inputs_alive: object = step) -> Tensor:  # a graph holds only their addresses
+        # A graph holds only the addresses of its inputs, so the default argument keeps them alive.
+        def replay(inputs_alive: object = step) -> Tensor:
             graph.replay()
             return out
 
@@ -51,6 +57,7 @@ class Gpu:
 
 @contextmanager
 def explaining_memory(remedy: str) -> Iterator[None]:
+    """Turns torch's out-of-memory error into a message for the user, which ends with `remedy`."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -1,7 +1,8 @@
-"""Carries requests to the mailbox, and their answers back. shm/mailbox.hpp has its layout.
+"""Carries requests to the mailbox, and their answers back. shm/mailbox.hpp describes its layout.
 
-The kernels address the mailbox across PCIe themselves. How much is selected is known only on the device, and a copy in
-a graph has a fixed length. Routed expert n gets the entries from n x I on, so no program needs another's count.
+The kernels address the mailbox across PCIe themselves, because only the device knows how much is selected, and a copy
+in a graph has a fixed length. A *pair* is one routed expert of one row. Pair n gets the mailbox's entries from n x I
+on, so no program needs another's count.
 """
 
 from collections.abc import Mapping
@@ -11,15 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda.arbiter import item_stride
+from rapidmoe.kernels.cuda.arbiter import pair_stride
 from rapidmoe.kernels.cuda.down import Selection
 from rapidmoe.kernels.device import Routing
 
 _BLOCK = 1024
+_LOOK_UP_BLOCK = 128
+_RECORD_WORDS = tl.constexpr(6)  # This is the size of a `Record` in shm/mailbox.hpp.
 
 
 def select(
     tray: Mapping[str, Tensor],
+    *,
     layer: int,
     x: Tensor,
     routing: Routing,
@@ -29,13 +33,36 @@ def select(
     thresholds: Tensor,
     batch: Batch,
 ) -> Selection:
+    """Writes a request to refine into the tray's parts, and returns the device's own record of it."""
     rows, top_k, width = gate.shape
-    selection = Selection(routing.experts.new_empty(rows * top_k, width), routing.experts.new_empty(rows * top_k))
+    selection = Selection(
+        order=routing.experts.new_empty(rows * top_k, width), counts=routing.experts.new_empty(rows * top_k)
+    )
     _select[top_k, rows](
-        *(x, *routing, gate, up, scores, thresholds, batch.refined, *selection),
-        *(tray[name] for name in ("request", "records", "neurons", "gate", "up", "inputs")),
-        *(layer, int(batch.urgent), width, x.shape[1], x.stride(0), item_stride(gate, up)),
-        *(scores.shape[2], _BLOCK),
+        x=x,
+        experts=routing.experts,
+        weights=routing.weights,
+        gate=gate,
+        up=up,
+        scores=scores,
+        thresholds=thresholds,
+        refined=batch.refined,
+        order=selection.order,
+        counts=selection.counts,
+        request=tray["request"],
+        records=tray["records"],
+        sent_neurons=tray["neurons"],
+        sent_gate=tray["gate"],
+        sent_up=tray["up"],
+        sent_inputs=tray["inputs"],
+        layer=layer,
+        urgent=int(batch.urgent),
+        width=width,
+        hidden=x.shape[1],
+        x_stride=x.stride(0),
+        pair_stride=pair_stride(gate, up),
+        scores_per_pair=scores.shape[2],
+        BLOCK=_BLOCK,
     )
     return selection
 
@@ -63,21 +90,29 @@ def _select(
     width: tl.tensor,
     hidden: tl.tensor,
     x_stride: tl.tensor,
-    stride: tl.tensor,
-    units: tl.tensor,  # scores for each item: one a neuron, or one for all
+    pair_stride: tl.tensor,
+    scores_per_pair: tl.tensor,  # There is one for each neuron, or one for all of them.
     BLOCK: tl.constexpr,
 ) -> None:
-    slot, top_k, row, rows = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.num_programs(1)
-    item, threshold, count = row * top_k + slot, tl.load(thresholds + row), 0
-    weight = tl.load(weights + item)
-    _copy_share(x + row * x_stride, sent_inputs + row * hidden, hidden, BLOCK)
-    start = item * width
+    """Selects the neurons of one pair."""
+    top_k = tl.num_programs(0)
+    rows = tl.num_programs(1)
+    row = tl.program_id(1)
+    pair = row * top_k + tl.program_id(0)
+    threshold = tl.load(thresholds + row)
+    weight = tl.load(weights + pair)
+    _copy_row(x + row * x_stride, sent_inputs + row * hidden, hidden, BLOCK)
+
+    # Selected neurons fill `order` from the front, and the others fill it from the back.
+    start = pair * width
+    count = 0
     for first in range(0, width, BLOCK):
         i = first + tl.arange(0, BLOCK)
-        score = tl.load(scores + item * units + tl.minimum(i, units - 1))
+        score = tl.load(scores + pair * scores_per_pair + tl.minimum(i, scores_per_pair - 1))
         chosen = ((score >= threshold) & (i < width) & (weight != 0)).to(tl.int32)
-        rank = count + tl.cumsum(chosen, 0)
-        tl.store(order + start + tl.where(chosen != 0, rank - 1, width - 1 - (i - rank)), i, i < width)
+        chosen_so_far = count + tl.cumsum(chosen, 0)
+        position = tl.where(chosen != 0, chosen_so_far - 1, width - 1 - (i - chosen_so_far))
+        tl.store(order + start + position, i, i < width)
         count += tl.sum(chosen)
 
     # Gathering by the finished order makes the writes to the host contiguous. Scattered ones would each be a packet.
@@ -86,13 +121,14 @@ def _select(
         i = first + tl.arange(0, BLOCK)
         neuron = tl.load(order + start + i, i < count, 0)
         tl.store(sent_neurons + start + i, neuron, i < count)
-        tl.store(sent_gate + start + i, tl.load(gate + item * stride + neuron), i < count)
-        tl.store(sent_up + start + i, tl.load(up + item * stride + neuron), i < count)
+        tl.store(sent_gate + start + i, tl.load(gate + pair * pair_stride + neuron), i < count)
+        tl.store(sent_up + start + i, tl.load(up + pair * pair_stride + neuron), i < count)
 
-    tl.store(counts + item, count)
+    tl.store(counts + pair, count)
     tl.atomic_add(refined + row, count, sem="relaxed")
-    _store_words(records + 6 * item, (row, tl.load(experts + item), _bits(weight), 0, start, count))
-    if item == 0:
+    # These words are the fields of `Record` and of `Request`, in order.
+    _store_words(records + _RECORD_WORDS * pair, (row, tl.load(experts + pair), _bits(weight), 0, start, count))
+    if pair == 0:
         _store_words(request, (layer, urgent, rows, rows * top_k, rows * top_k * width))
 
 
@@ -103,15 +139,17 @@ def _bits(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_words(target: tl.tensor, words: tl.tuple) -> None:
-    i, all_words = tl.arange(0, 8), tl.zeros((8,), tl.int32)
+    """Writes up to 8 scalars with one vector store."""
+    i = tl.arange(0, 8)
+    all_words = tl.zeros((8,), tl.int32)
     for n in tl.static_range(len(words)):
         all_words = tl.where(i == n, words[n], all_words)
     tl.store(target + i, all_words, i < len(words))
 
 
 @triton.jit
-def _copy_share(source: tl.tensor, target: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """A row's programs take its blocks in turn."""
+def _copy_row(source: tl.tensor, target: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Copies this program's part of a row. The row's programs take its blocks in rotation."""
     for first in range(tl.program_id(0) * BLOCK, size, tl.num_programs(0) * BLOCK):
         i = first + tl.arange(0, BLOCK)
         tl.store(target + i, tl.load(source + i, i < size), i < size)
@@ -121,25 +159,43 @@ def _copy_share(source: tl.tensor, target: tl.tensor, size: tl.tensor, BLOCK: tl
 def _add_slices(
     outputs: tl.tensor, target: tl.tensor, size: tl.tensor, stride: tl.tensor, slices: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """Likewise. Loads are volatile, as no cache knows that the host has written."""
+    """Adds up the CPU workers' outputs for this program's part of a row, which is divided as in `_copy_row`.
+
+    The loads are volatile, because no cache knows that the host has written.
+    """
     for first in range(tl.program_id(0) * BLOCK, size, tl.num_programs(0) * BLOCK):
-        i, total = first + tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
-        for each in range(slices):
-            total += tl.load(outputs + each * stride + i, i < size, 0.0, volatile=True)
+        i = first + tl.arange(0, BLOCK)
+        total = tl.zeros((BLOCK,), tl.float32)
+        for slice_index in range(slices):
+            total += tl.load(outputs + slice_index * stride + i, i < size, 0.0, volatile=True)
         tl.store(target + i, total, i < size)
 
 
 def join(tray: Mapping[str, Tensor], selection: Selection, activations: Tensor) -> Tensor:
-    """Only values come from the host. Their places are the device's own record, which a dying peer cannot spoil."""
-    (rows, top_k, width), (slices, most, hidden) = activations.shape, tray["outputs"].shape
+    """Corrects the selected `activations` in place, and returns the residuals' output.
+
+    Only values come from the host. Where they go is the device's own record, which a dying peer cannot spoil.
+    """
+    rows, top_k, width = activations.shape
+    slices, mailbox_rows, hidden = tray["outputs"].shape
     out = activations.new_empty(rows, hidden)
     _join[top_k, rows](
-        tray["activations"], tray["outputs"], *selection, activations, out, width, hidden, most, slices, _BLOCK
+        corrected=tray["activations"],
+        outputs=tray["outputs"],
+        order=selection.order,
+        counts=selection.counts,
+        activations=activations,
+        out=out,
+        width=width,
+        hidden=hidden,
+        mailbox_rows=mailbox_rows,
+        slices=slices,
+        BLOCK=_BLOCK,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["most", "slices"])
+@triton.jit(do_not_specialize=["mailbox_rows", "slices"])
 def _join(
     corrected: tl.tensor,
     outputs: tl.tensor,
@@ -149,14 +205,15 @@ def _join(
     out: tl.tensor,
     width: tl.tensor,
     hidden: tl.tensor,
-    most: tl.tensor,
+    mailbox_rows: tl.tensor,
     slices: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(1)
-    item = row * tl.num_programs(0) + tl.program_id(0)
-    start, count = item * width, tl.load(counts + item)
-    _add_slices(outputs + row * hidden, out + row * hidden, hidden, most * hidden, slices, BLOCK)
+    pair = row * tl.num_programs(0) + tl.program_id(0)
+    start = pair * width
+    count = tl.load(counts + pair)
+    _add_slices(outputs + row * hidden, out + row * hidden, hidden, mailbox_rows * hidden, slices, BLOCK)
     for first in range(0, count, BLOCK):
         i = first + tl.arange(0, BLOCK)
         values = tl.load(corrected + start + i, i < count, volatile=True)
@@ -164,29 +221,40 @@ def _join(
 
 
 def look_up(routing: Routing, table: Tensor) -> Routing:
-    held, items = Routing(*(each.new_empty(each.shape) for each in routing)), routing.experts.numel()
-    _look_up[(triton.cdiv(items, 128),)](*routing, table, *held, items, 128)
-    return held
+    """Does what `ExpertOps.look_up` says."""
+    shape = routing.experts.shape
+    hits = Routing(routing.experts.new_empty(shape), routing.weights.new_empty(shape))
+    _look_up[(triton.cdiv(shape.numel(), _LOOK_UP_BLOCK),)](
+        experts=routing.experts,
+        weights=routing.weights,
+        table=table,
+        slots=hits.experts,
+        hit_weights=hits.weights,
+        pairs=shape.numel(),
+        BLOCK=_LOOK_UP_BLOCK,
+    )
+    return hits
 
 
-@triton.jit(do_not_specialize=["items"], do_not_specialize_on_alignment=["table"])
+@triton.jit(do_not_specialize=["pairs"], do_not_specialize_on_alignment=["table"])
 def _look_up(
     experts: tl.tensor,
     weights: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
-    held_weights: tl.tensor,
-    items: tl.tensor,
+    hit_weights: tl.tensor,
+    pairs: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    item = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    slot = tl.load(table + tl.load(experts + item, item < items, 0))
-    tl.store(slots + item, tl.maximum(slot, 0), item < items)
-    tl.store(held_weights + item, tl.load(weights + item, (item < items) & (slot >= 0), 0.0), item < items)
+    pair = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(table + tl.load(experts + pair, pair < pairs, 0))
+    tl.store(slots + pair, tl.maximum(slot, 0), pair < pairs)
+    tl.store(hit_weights + pair, tl.load(weights + pair, (pair < pairs) & (slot >= 0), 0.0), pair < pairs)
 
 
 def send_misses(
     tray: Mapping[str, Tensor],
+    *,
     layer: int,
     x: Tensor,
     routing: Routing,
@@ -195,9 +263,25 @@ def send_misses(
     noted: Routing,
     urgent: bool,
 ) -> None:
-    _send_misses[routing.experts.shape[::-1]](
-        *(x, *routing, table, limits, *noted, tray["request"], tray["records"], tray["inputs"]),
-        *(layer, int(urgent), x.shape[1], x.stride(0), limits.ndim == 2, _BLOCK),
+    """Writes a request for misses into the tray's parts. Every pair gets a record, in which a hit has weight 0."""
+    rows, top_k = routing.experts.shape
+    _send_misses[top_k, rows](
+        x=x,
+        experts=routing.experts,
+        weights=routing.weights,
+        table=table,
+        limits=limits,
+        noted_experts=noted.experts,
+        noted_weights=noted.weights,
+        request=tray["request"],
+        records=tray["records"],
+        sent_inputs=tray["inputs"],
+        layer=layer,
+        urgent=int(urgent),
+        hidden=x.shape[1],
+        x_stride=x.stride(0),
+        WHOLE_EXPERTS=limits.ndim == 2,
+        BLOCK=_BLOCK,
     )
 
 
@@ -220,44 +304,62 @@ def _send_misses(
     urgent: tl.tensor,
     hidden: tl.tensor,
     x_stride: tl.tensor,
-    WHOLE: tl.constexpr,
+    WHOLE_EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    top_k, row, rows = tl.num_programs(0), tl.program_id(1), tl.num_programs(1)
-    item = row * top_k + tl.program_id(0)
-    _copy_share(x + row * x_stride, sent_inputs + row * hidden, hidden, BLOCK)
-    expert, weight = tl.load(experts + item), tl.load(weights + item)
-    tl.store(noted_experts + item, expert)
-    tl.store(noted_weights + item, weight)
-    threshold = tl.where(tl.load(limits + item) != 0, 0.0, float("inf")) if WHOLE else tl.load(limits + row)
-    missed = tl.where(tl.load(table + expert) < 0, weight, 0.0)
-    _store_words(records + 6 * item, (row, expert, _bits(missed), _bits(threshold), 0, 0))
-    if item == 0:
+    top_k = tl.num_programs(0)
+    rows = tl.num_programs(1)
+    row = tl.program_id(1)
+    pair = row * top_k + tl.program_id(0)
+    _copy_row(x + row * x_stride, sent_inputs + row * hidden, hidden, BLOCK)
+    expert = tl.load(experts + pair)
+    weight = tl.load(weights + pair)
+    tl.store(noted_experts + pair, expert)
+    tl.store(noted_weights + pair, weight)
+    if WHOLE_EXPERTS:
+        critical = tl.load(limits + pair) != 0
+        threshold = tl.where(critical, 0.0, float("inf"))
+    else:
+        threshold = tl.load(limits + row)
+    missed_weight = tl.where(tl.load(table + expert) < 0, weight, 0.0)
+    # These words are the fields of `Record` and of `Request`, in order.
+    _store_words(records + _RECORD_WORDS * pair, (row, expert, _bits(missed_weight), _bits(threshold), 0, 0))
+    if pair == 0:
         _store_words(request, (layer, urgent, rows, rows * top_k, 0))
 
 
 def join_misses(tray: Mapping[str, Tensor], refined: Tensor) -> Tensor:
-    slices, most, hidden = tray["outputs"].shape
+    """Returns the misses' output, and adds the number of their refined neurons to `refined`."""
+    slices, mailbox_rows, hidden = tray["outputs"].shape
     out = refined.new_empty(len(refined), hidden, dtype=tray["outputs"].dtype)
     _join_misses[triton.cdiv(hidden, _BLOCK), len(out)](
-        tray["outputs"], tray["refined"], out, refined, hidden, most, slices, _BLOCK
+        outputs=tray["outputs"],
+        counts=tray["refined"],
+        out=out,
+        refined=refined,
+        hidden=hidden,
+        mailbox_rows=mailbox_rows,
+        slices=slices,
+        BLOCK=_BLOCK,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["most", "slices"])
+@triton.jit(do_not_specialize=["mailbox_rows", "slices"])
 def _join_misses(
     outputs: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
     refined: tl.tensor,
     hidden: tl.tensor,
-    most: tl.tensor,
+    mailbox_rows: tl.tensor,
     slices: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(1)
-    _add_slices(outputs + row * hidden, out + row * hidden, hidden, most * hidden, slices, BLOCK)
+    _add_slices(outputs + row * hidden, out + row * hidden, hidden, mailbox_rows * hidden, slices, BLOCK)
     if tl.program_id(0) == 0:
-        for each in range(slices):
-            tl.atomic_add(refined + row, tl.load(counts + each * most + row, volatile=True), sem="relaxed")
+        for slice_index in range(slices):
+            tl.atomic_add(
+                refined + row, tl.load(counts + slice_index * mailbox_rows + row, volatile=True), sem="relaxed"
+            )

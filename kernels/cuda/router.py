@@ -1,4 +1,7 @@
-"""Routing, fused with the `paper` recipe's arbitration, and the other products with float32 vectors: kept neurons."""
+"""Routes rows to experts, fused with the `paper` recipe's arbitration, and computes the kept neurons.
+
+These are the experts' only products with float32 weights. `ExpertOps` says what each function returns.
+"""
 
 import torch
 import triton
@@ -7,7 +10,8 @@ from torch import Tensor
 
 from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
 
-_BLOCK = 2048
+_DOT_BLOCK = 2048
+_KEPT_COLUMNS = 64
 
 
 @triton.jit
@@ -21,41 +25,74 @@ def _dot(x: tl.tensor, vector: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) 
 
 def route(x: Tensor, gating: Gating) -> Routing:
     routing = _empty_routing(x, gating)
-    _launch(x, gating, routing, None, None, None, None)
+    _launch(x, gating, routing)
     return routing
 
 
 def arbitrate(x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
     routing = _empty_routing(x, gating)
-    shares, critical, rest = (x.new_empty(routing.weights.shape) for _ in range(3))
-    _launch(x, gating, routing, thresholds, shares, critical, rest)
-    return ExpertSelection(routing, shares, Routing(routing.experts, critical), Routing(routing.experts, rest))
+    shape = routing.weights.shape
+    selection = ExpertSelection(
+        routing=routing,
+        scores=x.new_empty(shape),
+        critical=Routing(routing.experts, x.new_empty(shape)),
+        rest=Routing(routing.experts, x.new_empty(shape)),
+    )
+    _launch(x, gating, routing, thresholds=thresholds, selection=selection)
+    return selection
 
 
 def _empty_routing(x: Tensor, gating: Gating) -> Routing:
-    weights = x.new_empty(len(x), gating.router.top_k)
-    return Routing(weights.new_empty(weights.shape, dtype=torch.int32), weights)
+    shape = (len(x), gating.router.top_k)
+    return Routing(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape))
 
 
-def _launch(x: Tensor, gating: Gating, routing: Routing, *verdict: Tensor | None) -> None:
-    (experts, hidden), router = gating.matrix.shape, gating.router
-    logits, size = x.new_empty(len(x), experts), experts // router.groups
-    _logits[experts, len(x)](x, gating.matrix, logits, hidden, x.stride(0), _BLOCK)
+def _launch(
+    x: Tensor,
+    gating: Gating,
+    routing: Routing,
+    thresholds: Tensor | None = None,
+    selection: ExpertSelection | None = None,
+) -> None:
+    """Fills `routing`, and also `selection` if there are `thresholds`."""
+    router = gating.router
+    experts, hidden = gating.matrix.shape
+    group_size = experts // router.groups
+    logits = x.new_empty(len(x), experts)
+    _logits[experts, len(x)](
+        x=x, matrix=gating.matrix, out=logits, hidden=hidden, x_stride=x.stride(0), BLOCK=_DOT_BLOCK
+    )
     _choose[(len(x),)](
-        *(logits, gating.bias, *routing, *verdict, float(router.scale), router.sigmoid, router.normalize),
-        *(router.groups, size, router.kept_groups, router.top_k),
-        *map(triton.next_power_of_2, (router.groups, size, router.top_k)),
+        logits=logits,
+        bias=gating.bias,
+        experts=routing.experts,
+        weights=routing.weights,
+        thresholds=thresholds,
+        expert_scores=selection.scores if selection else None,
+        critical_weights=selection.critical.weights if selection else None,
+        rest_weights=selection.rest.weights if selection else None,
+        scale=float(router.scale),
+        SIGMOID=router.sigmoid,
+        NORMALIZE=router.normalize,
+        GROUPS=router.groups,
+        GROUP_SIZE=group_size,
+        KEPT_GROUPS=router.kept_groups,
+        TOP_K=router.top_k,
+        PADDED_GROUPS=triton.next_power_of_2(router.groups),
+        PADDED_GROUP_SIZE=triton.next_power_of_2(group_size),
+        PADDED_TOP_K=triton.next_power_of_2(router.top_k),
         num_warps=1,
     )
 
 
 @triton.jit
 def _logits(
-    x: tl.tensor, matrix: tl.tensor, out: tl.tensor, hidden: tl.tensor, stride: tl.tensor, BLOCK: tl.constexpr
+    x: tl.tensor, matrix: tl.tensor, out: tl.tensor, hidden: tl.tensor, x_stride: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    expert, row = tl.program_id(0), tl.program_id(1)
-    logit = _dot(x + row * stride, matrix + expert * hidden, hidden, BLOCK)
-    # A NaN in x is reported later; the experts must be real.
+    expert = tl.program_id(0)
+    row = tl.program_id(1)
+    logit = _dot(x + row * x_stride, matrix + expert * hidden, hidden, BLOCK)
+    # A NaN in x is reported later. Until then, the row still needs experts that exist.
     tl.store(out + row * tl.num_programs(0) + expert, tl.where(tl.abs(logit) < float("inf"), logit, 0.0))
 
 
@@ -66,68 +103,98 @@ def _choose(
     experts: tl.tensor,
     weights: tl.tensor,
     thresholds: tl.tensor,
-    shares: tl.tensor,
-    critical: tl.tensor,
-    rest: tl.tensor,
+    expert_scores: tl.tensor,
+    critical_weights: tl.tensor,
+    rest_weights: tl.tensor,
     scale: tl.tensor,
     SIGMOID: tl.constexpr,
     NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
-    SIZE_BLOCK: tl.constexpr,
-    SLOTS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    PADDED_GROUP_SIZE: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
 ) -> None:
-    row, group, member = tl.program_id(0), tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
-    real = (group < GROUPS) & (member < SIZE)
-    expert = tl.where(real, group * SIZE + member, GROUPS * SIZE)
-    scores = tl.load(logits + row * (GROUPS * SIZE) + expert, real, float("-inf"))
+    """Chooses one row's experts, from a tile of their logits that is [groups, members]."""
+    row = tl.program_id(0)
+    group = tl.arange(0, PADDED_GROUPS)[:, None]
+    member = tl.arange(0, PADDED_GROUP_SIZE)[None, :]
+    exists = (group < GROUPS) & (member < GROUP_SIZE)
+    expert = tl.where(exists, group * GROUP_SIZE + member, GROUPS * GROUP_SIZE)
+    scores = tl.load(logits + row * (GROUPS * GROUP_SIZE) + expert, exists, float("-inf"))
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
-    ranks = tl.where(real, scores + tl.load(bias + expert, real, 0.0), float("-inf"))
+    biased = tl.where(exists, scores + tl.load(bias + expert, exists, 0.0), float("-inf"))
     if KEPT_GROUPS < GROUPS:
-        ranks = tl.where(_better_groups(ranks, SIGMOID and SIZE > 1) < KEPT_GROUPS, ranks, float("-inf"))
+        biased = tl.where(_group_ranks(biased, SIGMOID and GROUP_SIZE > 1) < KEPT_GROUPS, biased, float("-inf"))
 
-    slot, chosen, weight = tl.arange(0, SLOTS), tl.zeros((SLOTS,), tl.int32), tl.zeros((SLOTS,), tl.float32)
-    for turn in range(TOP_K):
-        best = tl.min(tl.where(ranks == tl.max(ranks), expert, GROUPS * SIZE - 1))
-        chosen = tl.where(slot == turn, best, chosen)
-        weight = tl.where(slot == turn, tl.sum(tl.where(expert == best, scores, 0.0)), weight)
-        ranks = tl.where(expert == best, float("-inf"), ranks)
-    share, place = weight / (tl.sum(weight) + 1e-20), row * TOP_K + slot
-    weight = scale * (share if NORMALIZE else weight)
-    tl.store(experts + place, chosen, slot < TOP_K)
-    tl.store(weights + place, weight, slot < TOP_K)
+    # Each pass takes the best expert that is left. A tie goes to the lower number.
+    ranks = tl.arange(0, PADDED_TOP_K)
+    chosen = tl.zeros((PADDED_TOP_K,), tl.int32)
+    weight = tl.zeros((PADDED_TOP_K,), tl.float32)
+    for rank in range(TOP_K):
+        best = tl.min(tl.where(biased == tl.max(biased), expert, GROUPS * GROUP_SIZE - 1))
+        chosen = tl.where(ranks == rank, best, chosen)
+        weight = tl.where(ranks == rank, tl.sum(tl.where(expert == best, scores, 0.0)), weight)
+        biased = tl.where(expert == best, float("-inf"), biased)
+
+    normalized = weight / (tl.sum(weight) + 1e-20)
+    weight = scale * (normalized if NORMALIZE else weight)
+    pair = row * TOP_K + ranks
+    tl.store(experts + pair, chosen, ranks < TOP_K)
+    tl.store(weights + pair, weight, ranks < TOP_K)
     if thresholds is not None:
-        passes = share >= tl.load(thresholds + row)
-        tl.store(shares + place, share, slot < TOP_K)
-        tl.store(critical + place, tl.where(passes, weight, 0.0), slot < TOP_K)
-        tl.store(rest + place, tl.where(passes, 0.0, weight), slot < TOP_K)
+        critical = normalized >= tl.load(thresholds + row)
+        tl.store(expert_scores + pair, normalized, ranks < TOP_K)
+        tl.store(critical_weights + pair, tl.where(critical, weight, 0.0), ranks < TOP_K)
+        tl.store(rest_weights + pair, tl.where(critical, 0.0, weight), ranks < TOP_K)
 
 
 @triton.jit
-def _better_groups(ranks: tl.tensor, BEST_TWO: tl.constexpr) -> tl.tensor:
-    """For each group of ranks [groups, members], how many others come before it."""
-    group, member, best = tl.arange(0, ranks.shape[0]), tl.arange(0, ranks.shape[1])[None, :], tl.max(ranks, 1)
+def _group_ranks(biased: tl.tensor, BEST_TWO: tl.constexpr) -> tl.tensor:
+    """Returns, for each group of scores [groups, members], how many other groups come before it."""
+    group = tl.arange(0, biased.shape[0])
+    member = tl.arange(0, biased.shape[1])[None, :]
+    score = tl.max(biased, 1)
     if BEST_TWO:
-        first = tl.min(tl.where(ranks == best[:, None], member, ranks.shape[1]), 1, keep_dims=True)
-        best += tl.max(tl.where(member == first, float("-inf"), ranks), 1)
-    ties = (best[None, :] == best[:, None]) & (group[None, :] < group[:, None])
-    return tl.sum(((best[None, :] > best[:, None]) | ties).to(tl.int32), 1, keep_dims=True)
+        best_member = tl.min(tl.where(biased == score[:, None], member, biased.shape[1]), 1, keep_dims=True)
+        score += tl.max(tl.where(member == best_member, float("-inf"), biased), 1)
+    wins_tie = (score[None, :] == score[:, None]) & (group[None, :] < group[:, None])
+    return tl.sum(((score[None, :] > score[:, None]) | wins_tie).to(tl.int32), 1, keep_dims=True)
 
 
 def kept_neurons(x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
-    (rows, top_k), (count, _, hidden) = routing.experts.shape, vectors.shape
-    coefficients, out = x.new_empty(rows, count), x.new_empty(x.shape)
+    rows, top_k = routing.experts.shape
+    count, _, hidden = vectors.shape
+    coefficients = x.new_empty(rows, count)
+    out = x.new_empty(x.shape)
     _kept_coefficients[count, rows](
-        x, *routing, owners, vectors, coefficients, hidden, x.stride(0), top_k, triton.next_power_of_2(top_k), _BLOCK
+        x=x,
+        experts=routing.experts,
+        weights=routing.weights,
+        owners=owners,
+        vectors=vectors,
+        out=coefficients,
+        hidden=hidden,
+        x_stride=x.stride(0),
+        TOP_K=top_k,
+        PADDED_TOP_K=triton.next_power_of_2(top_k),
+        BLOCK=_DOT_BLOCK,
     )
-    _kept_sum[hidden // 64, rows](coefficients, vectors, out, count, hidden, triton.next_power_of_2(count), 64)
+    _kept_sum[hidden // _KEPT_COLUMNS, rows](
+        coefficients=coefficients,
+        vectors=vectors,
+        out=out,
+        count=count,
+        hidden=hidden,
+        PADDED_COUNT=triton.next_power_of_2(count),
+        COLUMNS=_KEPT_COLUMNS,
+    )
     return out
 
 
@@ -140,19 +207,21 @@ def _kept_coefficients(
     vectors: tl.tensor,
     out: tl.tensor,
     hidden: tl.tensor,
-    stride: tl.tensor,
+    x_stride: tl.tensor,
     TOP_K: tl.constexpr,
-    SLOTS: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    neuron, row, slot = tl.program_id(0), tl.program_id(1), tl.arange(0, SLOTS)
-    routed = tl.load(experts + row * TOP_K + slot, slot < TOP_K, -1) == tl.load(owners + neuron)
-    coefficient = tl.sum(tl.load(weights + row * TOP_K + slot, routed, 0.0))
+    """Computes one neuron's activation times its expert's routing weight, which is 0 if the row is not routed there."""
+    neuron = tl.program_id(0)
+    row = tl.program_id(1)
+    ranks = tl.arange(0, PADDED_TOP_K)
+    is_owner = tl.load(experts + row * TOP_K + ranks, ranks < TOP_K, -1) == tl.load(owners + neuron)
+    coefficient = tl.sum(tl.load(weights + row * TOP_K + ranks, is_owner, 0.0))
     if coefficient != 0:
-        gate = _dot(x + row * stride, vectors + 3 * neuron * hidden, hidden, BLOCK)
-        coefficient *= (
-            gate * tl.sigmoid(gate) * _dot(x + row * stride, vectors + (3 * neuron + 1) * hidden, hidden, BLOCK)
-        )
+        gate = _dot(x + row * x_stride, vectors + 3 * neuron * hidden, hidden, BLOCK)
+        up = _dot(x + row * x_stride, vectors + (3 * neuron + 1) * hidden, hidden, BLOCK)
+        coefficient *= gate * tl.sigmoid(gate) * up
     tl.store(out + row * tl.num_programs(0) + neuron, coefficient)
 
 
@@ -163,10 +232,13 @@ def _kept_sum(
     out: tl.tensor,
     count: tl.tensor,
     hidden: tl.tensor,
-    NEURONS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PADDED_COUNT: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row, i, neuron = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, NEURONS)[:, None]
+    """Sums some columns of the neurons' down vectors for one row. A vector whose coefficient is 0 is not read."""
+    row = tl.program_id(1)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    neuron = tl.arange(0, PADDED_COUNT)[:, None]
     coefficient = tl.load(coefficients + row * count + neuron, neuron < count, 0.0)
-    down = tl.load(vectors + (3 * neuron + 2) * hidden + i, coefficient != 0, 0.0)
-    tl.store(out + row * hidden + i, tl.sum(coefficient * down, 0))
+    down = tl.load(vectors + (3 * neuron + 2) * hidden + column, coefficient != 0, 0.0)
+    tl.store(out + row * hidden + column, tl.sum(coefficient * down, 0))

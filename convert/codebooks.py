@@ -1,4 +1,4 @@
-"""The codebooks that new bundles get, as `benchmarks/design_codebooks.py` finds them."""
+"""Holds the codebooks that new bundles get. `benchmarks/design_codebooks.py` finds them."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,15 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Codebook:
-    entries: NDArray[np.int8]  # [16, dims]; each also stands for its even sign flips
-    step: float  # the scale for weights of unit variance
-    error: float  # the variance that it then leaves
+    """Holds the vectors that a code can stand for. A code picks an entry, and flips an even number of its signs."""
+
+    entries: NDArray[np.int8]  # The shape is [16, dims].
+    step: float  # For weights of unit variance, the entries are multiplied by this scale.
+    error: float  # The quantization error then has this variance.
 
     @property
     def dims(self) -> int:
+        """Returns the number of weights that one code stands for."""
         return int(self.entries.shape[1])
 
 

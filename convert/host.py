@@ -9,6 +9,9 @@ from rapidmoe.protocols.plan import CpuAffinity
 
 
 def local_host(own_cores: bool = False) -> Host:
-    """On the cores that torch's threads use. They are the pool's own only while torch is idle."""
+    """Returns a thread pool on the cores that torch's threads use.
+
+    `own_cores` lets the pool's threads spin while they wait, so set it only if torch will be idle meanwhile.
+    """
     cpus = sorted(os.sched_getaffinity(0))[: torch.get_num_threads()]
-    return Host(CpuAffinity(None, tuple(cpus), own_cores))
+    return Host(CpuAffinity(node=None, cpus=tuple(cpus), own_cores=own_cores))

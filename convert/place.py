@@ -1,4 +1,4 @@
-"""Where a conversion's tensors are held."""
+"""Chooses the torch device on which a conversion runs."""
 
 import logging
 
@@ -14,26 +14,39 @@ from rapidmoe.protocols.errors import RapidMoEError
 
 log = logging.getLogger(__name__)
 
+_TEST_VECTORS = 16
+_TEST_HIDDEN = 256
+_MAX_DIFFERING_VECTORS = 2  # A near tie between two codes may fall the other way on a GPU.
+
 
 def checked_place(gpu: str | None) -> torch.device:
-    """That GPU, if its codebook search agrees with the CPU's. A wrong code would show only after hours."""
+    """Returns the named GPU if its codebook search agrees with the CPU's, and otherwise the CPU.
+
+    Without this check, a wrong code would show only after hours.
+    """
     if gpu is None:
         return HOST
     try:
-        _check_search(place := Gpu(gpu).device)
-    except Exception as error:  # Triton's compiler and the C compiler that it calls raise many kinds
+        torch_device = Gpu(gpu).device
+        _check_search(torch_device)
+    except Exception as error:  # Triton's compiler, and the C compiler that it calls, raise many kinds of error.
         log.warning("Converting on the CPU, because %s failed: %s", gpu, error)
         return HOST
     log.info("Converting on %s.", gpu)
-    return place
+    return torch_device
 
 
-def _check_search(place: torch.device) -> None:
-    stream, normal = local_host().stream, np.random.default_rng(0).standard_normal((272, 256), np.float32)
-    vectors, mixing = torch.from_numpy(normal).tensor_split([16])
-    for book in (BASE, RESIDUAL):
-        for feedback in (None, feedback_matrix(mixing @ mixing.T / 256 + torch.eye(256), book)):
-            found = quantize(stream, vectors.to(place), book, None if feedback is None else feedback.to(place))
-            same = (found.codes.cpu() == quantize(stream, vectors, book, feedback).codes).all(1)
-            if same.sum() < len(same) - 2:  # a near tie may fall the other way
+def _check_search(torch_device: torch.device) -> None:
+    """Quantizes random vectors on the device and on the CPU, with each codebook, with and without error feedback."""
+    stream = local_host().stream
+    normal = np.random.default_rng(0).standard_normal((_TEST_VECTORS + _TEST_HIDDEN, _TEST_HIDDEN), np.float32)
+    vectors, mixing = torch.from_numpy(normal).tensor_split([_TEST_VECTORS])
+    covariance = mixing @ mixing.T / _TEST_HIDDEN + torch.eye(_TEST_HIDDEN)
+    for codebook in (BASE, RESIDUAL):
+        for feedback in (None, feedback_matrix(covariance, codebook)):
+            device_feedback = None if feedback is None else feedback.to(torch_device)
+            device_codes = quantize(stream, vectors.to(torch_device), codebook, device_feedback).codes
+            cpu_codes = quantize(stream, vectors, codebook, feedback).codes
+            differing_vectors = (device_codes.cpu() != cpu_codes).any(dim=1).sum()
+            if differing_vectors > _MAX_DIFFERING_VECTORS:
                 raise RapidMoEError("its codebook search is wrong")

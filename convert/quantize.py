@@ -1,11 +1,10 @@
-"""Codes rotated vectors, with error feedback where their inputs' covariance is known.
+"""Quantizes rotated weight vectors to codebook codes, with error feedback where their inputs' covariance is known.
 
-Error feedback is GPTQ's (Frantar et al., 2022), a code at a time: each code's error is made up for by the weights not
-yet coded, as far as their inputs predict its own.
+One code stands for `dims` weights, and 64 codes make a tile. The error feedback is GPTQ's (Frantar et al., 2022), a
+code at a time: the weights that are not yet coded make up for each code's error, as far as their inputs predict that
+code's inputs.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,61 +14,102 @@ from rapidmoe.convert.codebooks import Codebook
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.weights.planes import TILE_CODES, tile_bytes
 
+_MIN_SCALE = 1e-20  # This keeps a vector of zeros from being divided by zero.
+
 
 class Quantized(NamedTuple):
-    codes: Tensor  # [n, B]
-    scales: Tensor  # [n]
-    values: Tensor  # [n, H], what they decode to
+    """Holds quantized vectors, one in each row."""
+
+    codes: Tensor  # The shape is [vectors, bytes of one vector].
+    scales: Tensor  # The shape is [vectors].
+    values: Tensor  # These are what the codes and scales decode to, with the shape [vectors, hidden].
+
+
+def feedback_matrix(covariance: Tensor, codebook: Codebook) -> Tensor:
+    """Returns a matrix whose entry [i, j] says how much of weight i's error to subtract from a later weight j.
+
+    Both axes are in search order. `covariance` is that of the inputs which the weights multiply.
+    """
+    hidden = len(covariance)
+    dims = codebook.dims
+    codes = hidden // dims
+    order = _search_order(hidden, dims)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance[order][:, order].double()))
+    rows_by_code = torch.linalg.cholesky(inverse, upper=True).reshape(codes, dims, hidden)
+    # GPTQ divides each row of the factor by its diagonal entry. Here a code's rows are divided by their diagonal block.
+    diagonal_blocks = rows_by_code.view(codes, dims, codes, dims).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    feedback: Tensor = torch.linalg.solve_triangular(diagonal_blocks, rows_by_code, upper=True)
+    return feedback.reshape(hidden, hidden).float()
+
+
+def quantize(stream: _native.Stream, vectors: Tensor, codebook: Codebook, feedback: Tensor | None = None) -> Quantized:
+    """Quantizes each row of `vectors`, on the torch device that holds them. On the CPU, `stream` runs the search."""
+    count, hidden = vectors.shape
+    tile_weights = TILE_CODES * codebook.dims
+    tiles = hidden // tile_weights
+    scales = torch.linalg.vector_norm(vectors, dim=1) * (codebook.step / hidden**0.5)
+    targets = _to_search_layout(vectors / scales.clamp_min(_MIN_SCALE)[:, None], codebook.dims)
+
+    padded_count = targets.shape[1]
+    codes = vectors.new_empty(tiles, padded_count, tile_bytes(codebook.dims), dtype=torch.uint8)
+    chosen = torch.empty_like(targets)
+    errors = torch.empty_like(targets[:tile_weights])
+    searcher = _TileSearcher(stream, codebook, vectors.device)
+    for tile in range(tiles):
+        current = slice(tile * tile_weights, (tile + 1) * tile_weights)
+        later = slice(current.stop, None)
+        # The search feeds errors forward within the tile, and one matrix product then feeds them to all later tiles.
+        tile_feedback = None if feedback is None else feedback[current, current].contiguous()
+        searcher.search(targets[current], tile_feedback, codes=codes[tile], chosen=chosen[current], errors=errors)
+        if feedback is not None:
+            targets[later].addmm_(feedback[current, later].T, errors, alpha=-1)
+
+    stored_order = _search_order(hidden, codebook.dims).argsort()
+    return Quantized(
+        codes=codes[:, :count].transpose(0, 1).flatten(1),
+        scales=scales,
+        values=chosen[stored_order, :count].T.contiguous() * scales[:, None],
+    )
+
+
+class _TileSearcher:
+    """Runs the codebook search in C++ for tensors on the CPU, and in Triton for tensors on a GPU."""
+
+    def __init__(self, stream: _native.Stream, codebook: Codebook, torch_device: torch.device) -> None:
+        self._stream = stream
+        self._entries = torch.from_numpy(codebook.entries).to(torch_device)
+
+    def search(
+        self, targets: Tensor, feedback: Tensor | None, *, codes: Tensor, chosen: Tensor, errors: Tensor
+    ) -> None:
+        """Codes one tile of every vector. It writes the codes, the values that they decode to, and their errors."""
+        if targets.is_cpu:
+            _native.search(
+                self._stream,
+                self._entries.numpy(),
+                targets.numpy(),
+                None if feedback is None else feedback.numpy(),
+                codes.numpy(),
+                chosen.numpy(),
+                errors.numpy(),
+            )
+        else:
+            # A host without a GPU need not have Triton.
+            from rapidmoe.kernels.cuda.search import search
+
+            search(self._entries, targets, feedback, codes=codes, chosen=chosen, errors=errors)
 
 
 def _search_order(hidden: int, dims: int) -> Tensor:
-    """The coordinates, code by code: a code's weights lie 64 apart within its tile."""
+    """Returns the indices of a vector's weights, code by code. One code's weights lie 64 apart within their tile."""
     return torch.arange(hidden).view(-1, dims, TILE_CODES).mT.flatten()
 
 
-def feedback_matrix(covariance: Tensor, book: Codebook) -> Tensor:
-    """[from, to] in search order: how much of one weight's error to take off a later weight."""
-    hidden, order = len(covariance), _search_order(len(covariance), book.dims)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance[order][:, order].double()))
-    rows = torch.linalg.cholesky(inverse, upper=True).reshape(-1, book.dims, hidden)
-    own = rows.view(len(rows), book.dims, len(rows), book.dims).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-    feedback: Tensor = torch.linalg.solve_triangular(own, rows, upper=True).reshape(hidden, hidden).float()
-    return feedback
-
-
-def _searcher(stream: _native.Stream, book: Codebook, vectors: Tensor) -> Callable[..., None]:
-    """For the device that holds the vectors."""
-    if not vectors.is_cpu:
-        from rapidmoe.kernels.cuda.search import search
-
-        return partial(search, torch.from_numpy(book.entries).to(vectors.device))
-
-    def on_host(targets: Tensor, feedback: Tensor | None, *outputs: Tensor) -> None:
-        within = None if feedback is None else feedback.numpy()
-        _native.search(stream, book.entries, targets.numpy(), within, *(output.numpy() for output in outputs))
-
-    return on_host
-
-
-def quantize(stream: _native.Stream, vectors: Tensor, book: Codebook, feedback: Tensor | None = None) -> Quantized:
+def _to_search_layout(vectors: Tensor, dims: int) -> Tensor:
+    """Returns the vectors as [weight in search order, vector], padded with zero vectors to fill the search's lanes."""
     count, hidden = vectors.shape
-    size = TILE_CODES * book.dims
-    scales = torch.linalg.vector_norm(vectors, dim=1) * (book.step / hidden**0.5)
-
-    # The search wants [weight in search order, vector].
-    targets = vectors.new_zeros(hidden // size, TILE_CODES, book.dims, count + -count % _native.SEARCH_ROWS)
-    unit = vectors / scales.clamp_min(1e-20)[:, None]
-    targets[..., :count] = unit.T.contiguous().view(-1, book.dims, TILE_CODES, count).transpose(1, 2)
-    targets = targets.view(hidden, -1)
-    chosen, errors = torch.empty_like(targets), torch.empty_like(targets[:size])
-    codes = vectors.new_empty(hidden // size, targets.shape[1], tile_bytes(book.dims), dtype=torch.uint8)
-    search = _searcher(stream, book, vectors)
-    for tile, start in enumerate(range(0, hidden, size)):
-        here, later = slice(start, start + size), slice(start + size, None)
-        within = None if feedback is None else feedback[here, here].contiguous()
-        search(targets[here], within, codes[tile], chosen[here], errors)
-        if feedback is not None:
-            targets[later].addmm_(feedback[here, later].T, errors, alpha=-1)
-
-    values = chosen[_search_order(hidden, book.dims).argsort(), :count].T.contiguous() * scales[:, None]
-    return Quantized(codes[:, :count].transpose(0, 1).flatten(1), scales, values)
+    tiles = hidden // (TILE_CODES * dims)
+    padding = -count % _native.SEARCH_ROWS
+    targets = vectors.new_zeros(tiles, TILE_CODES, dims, count + padding)
+    targets[..., :count] = vectors.T.contiguous().view(tiles, dims, TILE_CODES, count).transpose(1, 2)
+    return targets.view(hidden, -1)

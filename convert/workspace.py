@@ -1,11 +1,11 @@
-"""A bundle's folder during long work: its lock, and the records from which killed work resumes."""
+"""Looks after a bundle's folder during a conversion or a calibration: it locks it, and lets killed work resume."""
 
 import logging
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -22,15 +22,27 @@ from rapidmoe.weights.source import Source
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[str, int, int], None]  # a stage, its steps done, and its steps in all
+# A progress callback takes the name of a stage, the number of its steps that are done, and their total.
+Report = Callable[[str, int, int], None]
 
-NOT_YET_KNOWN = ""  # the fingerprint of a source that is still to be downloaded
-_PROGRESS = "converting.npz"
+# This stands for the fingerprint of a source that is still to be downloaded.
+NOT_YET_KNOWN = ""
+_PROGRESS_FILE = "converting.npz"
+# A folder that holds only these counts as empty. The first is left by a conversion that was killed as it began.
+_IGNORED_FILES = {UNFINISHED + UNFINISHED_SUFFIX, "lost+found"}
+
+
+class ConversionProgress(NamedTuple):
+    """Holds what a conversion needs in order to go on after its finished layers."""
+
+    layers_done: int
+    hidden: NDArray[np.float32]  # These are the calibration tokens' hidden states after those layers.
+    scores: list[list[float]]  # This has a score table for each of those layers that has experts.
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """A second conversion or calibration of the same folder waits for the first."""
+    """Creates and locks the folder. A second conversion or calibration of the same folder waits for the first."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder, lambda: log.info("Waiting for another conversion or calibration of %s to end.", folder)):
@@ -46,26 +58,33 @@ def sequences_for(
 ) -> list[list[int]]:
     """Returns the calibration tokens, cut as the first release cut them if it began the conversion in `folder`."""
     sequences = calibration_sequences(tokenizer, text, max_positions)
-    found = _stored_origin(folder)
-    if found and found.calibration_sha256 != digest(sequences):
-        earlier = calibration_sequences(version1.calibration_tokenizer(source), text, max_positions)
-        if found.calibration_sha256 == digest(earlier):
-            return earlier
+    stored = _stored_origin(folder)
+    if stored is not None and stored.calibration_sha256 != digest(sequences):
+        version1_sequences = calibration_sequences(version1.calibration_tokenizer(source), text, max_positions)
+        if stored.calibration_sha256 == digest(version1_sequences):
+            return version1_sequences
     return sequences
 
 
 def vet(folder: Path, origin: Origin) -> bool:
-    """Whether the folder holds this conversion, or a part of it. If it holds anything else, it is refused."""
-    if found := _stored_origin(folder):
-        _require_same(folder, "a bundle" if is_bundle(folder) else "an unfinished conversion", found, origin)
-    elif names := sorted({path.name for path in folder.glob("*")} - {UNFINISHED + UNFINISHED_SUFFIX, "lost+found"}):
-        raise RapidMoEError(f"{folder} already holds other files, such as {names[0]}. Choose a new or empty folder.")
-    else:
-        return False
-    return True
+    """Returns True if the folder holds this conversion or a part of it, and False if it is empty or missing.
+
+    Raises a RapidMoEError if it holds anything else.
+    """
+    stored = _stored_origin(folder)
+    if stored is not None:
+        _require_same_origin(folder, stored=stored, wanted=origin)
+        return True
+    other_files = {path.name for path in folder.glob("*")} - _IGNORED_FILES
+    if other_files:
+        raise RapidMoEError(
+            f"{folder} already holds other files, such as {min(other_files)}. Choose a new or empty folder."
+        )
+    return False
 
 
 def claim(folder: Path, origin: Origin) -> None:
+    """Marks an empty folder as this conversion's. If the folder holds the finished bundle, it verifies that instead."""
     if not vet(folder, origin):
         write_json(folder / UNFINISHED, origin)
     elif is_bundle(folder):
@@ -73,12 +92,13 @@ def claim(folder: Path, origin: Origin) -> None:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Writes an .npz file atomically, so that a kill leaves either the old file or the new one."""
     with replacing(path) as unfinished, unfinished.open("wb") as file:
         np.savez(file, **arrays)
 
 
 def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    """Nothing if the file is missing or damaged: the work is then done again."""
+    """Reads an .npz file. A missing or damaged one gives no arrays, so that the work is done again."""
     try:
         with np.load(path) as saved:
             return dict(saved)
@@ -86,25 +106,31 @@ def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
         return {}
 
 
-def save_progress(folder: Path, done: int, hidden: NDArray[np.float32], scores: list[list[float]]) -> None:
-    """Call it once `done` layers' files are in place. `scores` has a row for each that has experts."""
-    save_arrays(folder / _PROGRESS, {"done": done, "hidden": hidden, "scores": scores})
+def save_progress(folder: Path, layers_done: int, hidden: NDArray[np.float32], scores: list[list[float]]) -> None:
+    """Saves the fields of a `ConversionProgress`. The files of the finished layers must already be in the folder."""
+    save_arrays(folder / _PROGRESS_FILE, {"done": layers_done, "hidden": hidden, "scores": scores})
 
 
-def load_progress(folder: Path, config: ModelConfig) -> tuple[int, NDArray[np.float32], list[list[float]]] | None:
-    if "done" not in (saved := load_arrays(folder / _PROGRESS)):
+def load_progress(folder: Path, config: ModelConfig) -> ConversionProgress | None:
+    """Returns the saved progress, or None if there is none or a finished layer's file has gone."""
+    saved = load_arrays(folder / _PROGRESS_FILE)
+    if "done" not in saved:
         return None
-    done = int(saved["done"])
-    whole = all((folder / name).exists() for layer in range(done) for name in layer_files(config, layer))
-    return (done, saved["hidden"], saved["scores"].tolist()) if whole else None
+    layers_done = int(saved["done"])
+    finished_files = [name for layer in range(layers_done) for name in layer_files(config, layer)]
+    if not all((folder / name).exists() for name in finished_files):
+        return None
+    return ConversionProgress(layers_done=layers_done, hidden=saved["hidden"], scores=saved["scores"].tolist())
 
 
 def clear_progress(folder: Path) -> None:
-    for name in (_PROGRESS, UNFINISHED):
+    """Removes the files that only an unfinished conversion has."""
+    for name in (_PROGRESS_FILE, UNFINISHED):
         (folder / name).unlink(missing_ok=True)
 
 
 def _stored_origin(folder: Path) -> Origin | None:
+    """Returns what the folder's bundle or unfinished conversion was made from, or None if it holds neither."""
     if is_bundle(folder):
         return Bundle(folder).manifest.origin
     if not (folder / UNFINISHED).exists():
@@ -115,11 +141,17 @@ def _stored_origin(folder: Path) -> Origin | None:
         raise RapidMoEError(f"{folder / UNFINISHED} is damaged. Delete the folder and convert again.") from None
 
 
-def _require_same(folder: Path, holds: str, found: Origin, wanted: Origin) -> None:
-    for what, same in (
-        ("model", wanted.source_fingerprint in (NOT_YET_KNOWN, found.source_fingerprint)),
-        ("recipe", wanted.recipe == found.recipe),
-        ("calibration text or tokenizer", wanted.calibration_sha256 == found.calibration_sha256),
-    ):
-        if not same:
-            raise RapidMoEError(f"{folder} holds {holds} of another {what}. Choose another folder, or delete that one.")
+def _require_same_origin(folder: Path, stored: Origin, wanted: Origin) -> None:
+    """Refuses a folder whose contents were made from something else, and names the first thing that differs."""
+    if wanted.source_fingerprint not in (NOT_YET_KNOWN, stored.source_fingerprint):
+        difference = "model"
+    elif wanted.recipe != stored.recipe:
+        difference = "recipe"
+    elif wanted.calibration_sha256 != stored.calibration_sha256:
+        difference = "calibration text or tokenizer"
+    else:
+        return
+    contents = "a bundle" if is_bundle(folder) else "an unfinished conversion"
+    raise RapidMoEError(
+        f"{folder} holds {contents} of another {difference}. Choose another folder, or delete that one."
+    )

@@ -1,4 +1,4 @@
-"""Ways to choose what is refined: the product's own, and those that the paper compares it with."""
+"""Defines policies, which choose what is refined: the server's own, and those that the paper compares it with."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -14,83 +14,118 @@ from rapidmoe.moe.experts import Rule, per_token
 from rapidmoe.moe.profile import Profile, RuleName
 from rapidmoe.store.bundle import Bundle
 
+# The static rule refines the same amount for every token. Only evaluations use it.
 AnyRule = RuleName | Literal["static"]
 PHASES = ("prefill", "decode")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """Of one layer. `prefill` and `decode` are thresholds or, under the static rule, experts' worth for every row."""
+    """Says what one MoE layer refines.
 
+    A calibration names its checkpoints by a hash of its settings' `repr`. If this class or a field were renamed, a
+    calibration that an earlier version began would start again from nothing.
+    """
+
+    # These are each phase's threshold. Under the static rule, they are the experts' worth to refine for every token.
     prefill: float
     decode: float
     rule: AnyRule = "token"
-    skip_rest: bool = False  # what is not refined is left out
-    whole: bool = False  # the CPU computes critical experts alone, from Q4_K
-    all_prompt: bool = False  # the averaged rule takes every row for the prompt's
+    skip_rest: bool = False  # Whatever is not refined is left out, instead of being computed from its base.
+    whole: bool = False  # The CPU computes the critical experts by itself, from Q4_K weights.
+    all_prompt: bool = False  # The averaged rule treats every token as a part of the prompt.
 
     def limits(self, rows: int, prompt_rows: int) -> Tensor:
+        """Returns each token's threshold, for a sequence whose first `prompt_rows` tokens are the prompt."""
         return torch.tensor([self.prefill] * prompt_rows + [self.decode] * (rows - prompt_rows))
 
     def rule_for(self, device: Device, prompt_rows: int, top_k: int) -> Rule:
-        """In one pass over a sequence, each row is judged as if the prompt came in one step and the rest one by one."""
+        """Returns the rule for one pass over a whole sequence.
+
+        It judges each token as if the prompt had come in one step, and each later token in a step of its own.
+        """
 
         def averaged(scores: Tensor, thresholds: Tensor) -> Tensor:
             rows = len(scores) if self.all_prompt else prompt_rows
-            return torch.cat([device.experts.averaged_thresholds(scores[:rows], thresholds[:rows]), thresholds[rows:]])
+            prompt_thresholds = device.experts.averaged_thresholds(scores[:rows], thresholds[:rows])
+            return torch.cat([prompt_thresholds, thresholds[rows:]])
 
         def static(scores: Tensor, refine: Tensor) -> Tensor:
-            counts = np.rint(refine.numpy() * scores.shape[1] / top_k).astype(np.intp)
-            least = np.sort(scores.numpy())[np.arange(len(scores)), -counts]
-            return torch.from_numpy(np.where(counts > 0, least, np.inf))
+            """Gives each token the threshold that lets through its `refine` experts' worth of the highest scores."""
+            rows, scores_per_row = scores.shape
+            counts = np.rint(refine.numpy() * scores_per_row / top_k).astype(np.intp)
+            lowest_refined = np.sort(scores.numpy())[np.arange(rows), -counts]
+            return torch.from_numpy(np.where(counts > 0, lowest_refined, np.inf))
 
         return {"token": per_token, "averaged": averaged, "static": static}[self.rule]
 
 
-Policy = tuple[Setting, ...]  # by MoE layer
+# A policy has a setting for each MoE layer.
+Policy = tuple[Setting, ...]
 
 
-def _policy(by_phase: NDArray[np.floating], rule: AnyRule) -> Policy:
-    return tuple(Setting(prefill, decode, rule) for prefill, decode in by_phase.T.tolist())
-
-
-def dial(profile: Profile, refine: float) -> Policy:
-    """What the server does."""
+def server_policy(profile: Profile, refine: float) -> Policy:
+    """Returns the policy that a server follows with this profile and this value of `refine`."""
     return _policy(Arbiter(profile).thresholds(refine), profile.rule)
 
 
 def in_phase(policy: Policy, phase: str) -> Policy:
-    """The same phase's arbitration for every row."""
+    """Returns a policy that treats every token as the given policy treats the tokens of one phase."""
     if phase == "prefill":
         return tuple(replace(layer, decode=layer.prefill, all_prompt=layer.rule == "averaged") for layer in policy)
-    return tuple(Setting(layer.decode, layer.decode) for layer in policy)
+    return tuple(Setting(prefill=layer.decode, decode=layer.decode) for layer in policy)
 
 
 def comparisons(bundle: Bundle, refine: float) -> dict[str, Policy]:
-    """The paper's Figure 13, Table 11 and Figure 12a, all aiming at `refine` when half the rows are a prompt's."""
-    config, profile, by_expert = bundle.config, bundle.profile(), bundle.recipe.refines_whole_experts
+    """Returns the policies of the paper's Figure 13, Table 11 and Figure 12a, by their names in a report.
+
+    They aim at refining `refine` experts' worth when half of the tokens are the prompt's. UMIA is the paper's name for
+    the server's own policy, which looks at the score, the layer and the phase together.
+    """
+    config = bundle.config
+    profile = bundle.profile()
+    whole_experts = bundle.recipe.refines_whole_experts
 
     def static(prefill: NDArray[np.float64], decode: NDArray[np.float64]) -> Policy:
-        counts = np.stack([prefill, decode])
-        if by_expert:  # whole numbers whose running sum follows the wanted one
-            counts = np.diff(np.floor(counts.cumsum(1) + 0.5), prepend=0)
-        return _policy(counts, "static")
+        """Returns the policy that refines these amounts in each layer, whatever the scores."""
+        amounts = np.stack([prefill, decode])
+        return _policy(_round_keeping_sums(amounts) if whole_experts else amounts, "static")
 
-    even, shift = np.full(len(config.moe_layers), refine), min(refine, config.top_k - refine) / 2
-    by_layer = refined_by_layer(profile.refine_grid, profile.scores, Arbiter(profile).thresholds(refine)[0])
-    fixed, umia = static(even, even), dial(profile, refine)
-    other: RuleName = "token" if profile.rule == "averaged" else "averaged"
+    uniform = np.full(len(config.moe_layers), refine)
+    phase_shift = min(refine, config.top_k - refine) / 2
+    prefill_thresholds, _ = Arbiter(profile).thresholds(refine)
+    by_layer = refined_by_layer(profile.refine_grid, profile.scores, prefill_thresholds)
+    uniform_policy = static(prefill=uniform, decode=uniform)
+    umia = server_policy(profile, refine)
+    other_rule: RuleName = "token" if profile.rule == "averaged" else "averaged"
     policies = {
-        "static, rest skipped": tuple(replace(layer, skip_rest=True) for layer in fixed),
-        "static": fixed,
-        "score only": dial(bundle.converted_profile(), refine),
-        "layer only": static(by_layer, by_layer),
-        "phase only": static(even + shift, even - shift),
-        "phase reversed": static(even - shift, even + shift),
+        "static, rest skipped": tuple(replace(layer, skip_rest=True) for layer in uniform_policy),
+        "static": uniform_policy,
+        "score only": server_policy(bundle.converted_profile(), refine),
+        "layer only": static(prefill=by_layer, decode=by_layer),
+        "phase only": static(prefill=uniform + phase_shift, decode=uniform - phase_shift),
+        "phase reversed": static(prefill=uniform - phase_shift, decode=uniform + phase_shift),
         "UMIA": umia,
-        f"UMIA, {other} rule": tuple(replace(layer, rule=other) for layer in umia),
+        f"UMIA, {other_rule} rule": tuple(replace(layer, rule=other_rule) for layer in umia),
     }
-    if by_expert:
-        steps = {"Q4_K": dial(profile, config.top_k), "Q4_K, static split": fixed, "Q4_K, UMIA split": umia}
-        policies |= {name: tuple(replace(layer, whole=True) for layer in step) for name, step in steps.items()}
+    if whole_experts:
+        policies["Q4_K"] = _from_q4_k(server_policy(profile, config.top_k))
+        policies["Q4_K, static split"] = _from_q4_k(uniform_policy)
+        policies["Q4_K, UMIA split"] = _from_q4_k(umia)
     return policies
+
+
+def _policy(values: NDArray[np.floating], rule: AnyRule) -> Policy:
+    """Builds a policy from an array of the shape [prefill or decode, layer]."""
+    return tuple(Setting(prefill=prefill, decode=decode, rule=rule) for prefill, decode in values.T.tolist())
+
+
+def _from_q4_k(policy: Policy) -> Policy:
+    """Returns the policy with its critical experts computed from Q4_K, instead of from a base and a residual."""
+    return tuple(replace(layer, whole=True) for layer in policy)
+
+
+def _round_keeping_sums(amounts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Rounds each row to whole numbers whose running sum follows the row's own."""
+    running_sums = np.floor(amounts.cumsum(axis=1) + 0.5)
+    return np.diff(running_sums, prepend=0)

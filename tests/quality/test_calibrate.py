@@ -14,7 +14,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.quality import calibrate as calibrating
 from rapidmoe.quality.calibrate import Goal, calibrate
 from rapidmoe.quality.latency import Latency
-from rapidmoe.quality.policies import Setting, dial, in_phase
+from rapidmoe.quality.policies import Setting, in_phase, server_policy
 from rapidmoe.quality.sweep import Sweep
 from rapidmoe.store.bundle import Bundle
 
@@ -61,6 +61,11 @@ def test_the_next_launch_refines_what_was_asked_in_both_phases(calibrated):
     assert not (calibrated / "calibrating").exists()
 
 
+def test_a_setting_prints_as_it_did_when_the_first_release_named_its_checkpoints():
+    released = "Setting(prefill=0, decode=inf, rule='token', skip_rest=False, whole=False, all_prompt=False)"
+    assert repr(Setting(prefill=0, decode=np.inf)) == released
+
+
 def test_a_layers_kl_is_that_of_leaving_it_alone_at_its_base(calibrated, calibration):
     opened = Bundle(calibrated)
     tokens = opened.tokenizer().encode(calibration.read_text())
@@ -88,7 +93,7 @@ def test_refinement_moves_to_the_layer_that_matters_and_kl_falls(calibration, tm
     (without_factors,) = [each for each in candidates if each.exponent == 0]
     assert candidates[0].loss < 0.7 * without_factors.loss
     assert opened.profile() == candidates[0].profile
-    refined = Sweep(opened, [TOKENS], 1, [dial(opened.profile(), 0.75)]).run(quiet).refined[0].mean(1)
+    refined = Sweep(opened, [TOKENS], 1, [server_policy(opened.profile(), 0.75)]).run(quiet).refined[0].mean(1)
     assert refined[1] > 3 * max(refined[0], refined[2])
 
 
@@ -99,12 +104,12 @@ def test_a_tight_tpot_makes_decode_refine_less_and_the_server_obeys(either, cali
     ttft_s, tpot_s = machine.ttft([1.5] * tiny.LAYERS, 512), machine.tpot([1.3] * tiny.LAYERS)
     opened = Bundle(either)
     best, *_ = calibrate(opened, Goal(ttft_s=ttft_s, tpot_s=tpot_s), "token", calibration, quiet)
-    assert best.seconds == pytest.approx((ttft_s, tpot_s), rel=0.04)
+    assert best.times == pytest.approx((ttft_s, tpot_s), rel=0.04)
     assert best.profile.decode_factor > 1
     with Server(either, "--devices", "cpu") as server, server.client() as client:
         for phase, refined in (("prefill", 1.5), ("decode", 1.3)):
             assert client.score(TOKENS, phase=phase).usage.mean_refined == pytest.approx(refined, rel=0.08)
-            expected = swept_logits(opened, in_phase(dial(best.profile, best.profile.default_refine), phase))
+            expected = swept_logits(opened, in_phase(server_policy(best.profile, best.profile.default_refine), phase))
             np.testing.assert_array_equal(logits(client, TOKENS, phase=phase), expected)
 
 
@@ -117,7 +122,7 @@ def test_the_averaged_rule_is_served_as_it_is_evaluated(either, calibration):
         == 0
     )
     opened = Bundle(either)
-    policy = in_phase(dial(opened.profile(), opened.profile().default_refine), "prefill")
+    policy = in_phase(server_policy(opened.profile(), opened.profile().default_refine), "prefill")
     refined = Sweep(opened, [TOKENS[:-1]], 0.5, [policy]).run(quiet).refined[0]
     assert (refined == refined[:, :1]).all()
     assert refined.mean() == pytest.approx(1.5, rel=0.15)
@@ -217,5 +222,5 @@ def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibratio
     assert len(opened.calibration().layer_kl) == len(opened.profile().layer_factors) == 2
     with Server(tmp_path, "--devices", "cpu,cpu,cpu") as server, server.client() as client:
         np.testing.assert_array_equal(
-            logits(client, TOKENS), swept_logits(opened, in_phase(dial(opened.profile(), 2), "prefill"))
+            logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.profile(), 2), "prefill"))
         )

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rapidmoe.convert.texts import evaluation_windows
-from rapidmoe.quality.policies import comparisons, dial
+from rapidmoe.quality.policies import comparisons, server_policy
 from rapidmoe.quality.sweep import Sweep
 from rapidmoe.store.bundle import Bundle
 
@@ -94,7 +94,7 @@ def test_skipping_strays_further_from_full_refinement_than_preserving(request, f
     opened, tokens = Bundle(request.getfixturevalue(fixture)), [tiny.random_tokens(50)]
     policies = comparisons(opened, 1)
     sweep = Sweep(
-        opened, tokens, 0.5, [dial(opened.profile(), 3), policies["static"], policies["static, rest skipped"]]
+        opened, tokens, 0.5, [server_policy(opened.profile(), 3), policies["static"], policies["static, rest skipped"]]
     )
     full, preserved, skipped = sweep.run(lambda *_: None).hidden
     assert (preserved - full).norm() < 0.9 * (skipped - full).norm()

@@ -48,7 +48,7 @@ def test_at_exponent_1_layer_factors_are_the_inverse_of_kl():
     np.testing.assert_allclose(factors / factors[0], [1, 0.5, 2, 0.25])
 
 
-def test_a_budget_of_refinement_is_the_dial_itself():
+def test_a_budget_of_refinement_becomes_the_default_refine():
     found = frontier.search(PROFILE, TABLES, frontier.at_most(1.75))
     assert (found.default_refine, found.decode_factor) == (1.75, 1)
 

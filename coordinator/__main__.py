@@ -73,9 +73,10 @@ class Coordinator:
         self._begin(self._engine.run())
         if plan.transfers.chunk_rows:
             service.stream_from = plan.transfers.stream_from or await measure_break_even(
-                self._engine, plan, self._model.config.vocab_size, self._start.refine
+                self._engine, plan, vocab_size=self._model.config.vocab_size, refine=self._start.refine
             )
-        self._engine.warming_up, service.refusal = False, None
+        self._engine.end_warm_up()
+        service.refusal = None
         self._lifeline.send(Ready(stream_from=service.stream_from))
 
     async def _beat(self) -> None:

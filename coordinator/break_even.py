@@ -1,4 +1,4 @@
-"""Finds the length from which a prompt is streamed, by timing both ways through the running workers."""
+"""Finds the length from which a prompt is streamed, by timing both kinds of prefill through the running workers."""
 
 import math
 import random
@@ -6,37 +6,53 @@ import time
 
 from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.job import Job
-from rapidmoe.coordinator.scheduling.scheduler import Sequence
+from rapidmoe.coordinator.scheduling.sequence import Sequence
 from rapidmoe.protocols.plan import Plan
 from rapidmoe.protocols.steps import SamplingParams
 
-_TIMED_STEPS = 4
+_MIN_TIMED_STEPS = 4
 
 
-def break_even(split_s: float, streamed_s: dict[int, float], chunk_rows: int) -> int | None:
-    """From a row's time unstreamed, and a streamed step's at two lengths. None if no chunk is long enough to gain."""
-    (short, short_s), (long, long_s) = sorted(streamed_s.items())
-    row_s = max(long_s - short_s, 0) / (long - short)
-    if row_s >= split_s:
+def break_even(unstreamed_row_s: float, streamed_step_s: dict[int, float], chunk_rows: int) -> int | None:
+    """Returns the fewest rows for which streaming is faster, or None if no chunk is long enough to gain.
+
+    `streamed_step_s` has the time of a streamed step at two lengths, which gives a fixed cost and a cost per row.
+    """
+    (short_rows, short_s), (long_rows, long_s) = sorted(streamed_step_s.items())
+    streamed_row_s = max(long_s - short_s, 0) / (long_rows - short_rows)
+    if streamed_row_s >= unstreamed_row_s:
         return None
-    rows = math.ceil((long_s - row_s * long) / (split_s - row_s))
-    return max(rows, short) if rows <= chunk_rows else None
+    fixed_s = long_s - streamed_row_s * long_rows
+    rows = math.ceil(fixed_s / (unstreamed_row_s - streamed_row_s))
+    if rows > chunk_rows:
+        return None
+    return max(rows, short_rows)
 
 
-async def measure_break_even(engine: Engine, plan: Plan, vocab_size: int, refine: float) -> int | None:
-    async def seconds(rows: int, streamed: bool) -> float:
-        tokens = random.Random(rows).choices(range(vocab_size), k=rows)
-        sequence = Sequence(tokens, refine, rows, SamplingParams(temperature=0), stream_from=1 if streamed else None)
-        began = time.perf_counter()
-        with engine.running(sequence, job := Job()):
-            while (progress := await job.next()) and progress.segment.end < rows:
-                pass
-        return time.perf_counter() - began
+async def measure_break_even(engine: Engine, plan: Plan, *, vocab_size: int, refine: float) -> int | None:
+    """Times prompts of random tokens. They stay out of the prefix cache, so no snapshot cuts them into more steps."""
+
+    async def prefill_s(rows: int, *, streamed: bool) -> float:
+        sequence = Sequence(
+            tokens=random.Random(rows).choices(range(vocab_size), k=rows),
+            refine=refine,
+            decode_from=rows,
+            task=SamplingParams(temperature=0),
+            stream_from=1 if streamed else None,
+        )
+        job = Job()
+        began_s = time.perf_counter()
+        with engine.running(sequence, job):
+            async for progress in job:
+                if progress.segment.end == rows:
+                    break
+        return time.perf_counter() - began_s
 
     chunk_rows = plan.transfers.chunk_rows
-    long = min(max(_TIMED_STEPS, 2 * plan.steps_in_flight) * plan.step_rows, chunk_rows)  # enough to fill the pipeline
-    short = min(plan.step_rows, long // 2)
-    await seconds(1, streamed=True)  # first uses touch fresh pages
-    split_s = await seconds(long, streamed=False) / long
-    streamed_s = {rows: await seconds(rows, streamed=True) for rows in (short, long)}
-    return break_even(split_s, streamed_s, chunk_rows)
+    timed_steps = max(_MIN_TIMED_STEPS, 2 * plan.steps_in_flight)  # They are enough to fill the pipeline.
+    long_rows = min(timed_steps * plan.step_rows, chunk_rows)
+    short_rows = min(plan.step_rows, long_rows // 2)
+    await prefill_s(1, streamed=True)  # The first use of the buffers takes page faults, so it is not timed.
+    unstreamed_row_s = await prefill_s(long_rows, streamed=False) / long_rows
+    streamed_step_s = {rows: await prefill_s(rows, streamed=True) for rows in (short_rows, long_rows)}
+    return break_even(unstreamed_row_s, streamed_step_s, chunk_rows)

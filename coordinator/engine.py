@@ -1,4 +1,4 @@
-"""Keeps the GPU workers supplied with steps, and hands each outcome to the request that it belongs to."""
+"""Runs the step loop: it keeps the GPU workers supplied with steps, and hands each outcome to its request."""
 
 import asyncio
 import time
@@ -11,7 +11,8 @@ import zmq
 import zmq.asyncio
 
 from rapidmoe.coordinator.job import Job, Progress
-from rapidmoe.coordinator.scheduling.scheduler import Scheduler, Sequence
+from rapidmoe.coordinator.scheduling.scheduler import ScheduledStep, Scheduler
+from rapidmoe.coordinator.scheduling.sequence import Sequence
 from rapidmoe.protocols.api import Phase, Times
 from rapidmoe.protocols.plan import MAX_RUNNING, Plan
 from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult
@@ -20,80 +21,128 @@ _MAX_HOLD_S = 0.005
 
 
 class Engine:
+    """Connects the scheduler to the GPU workers. As many steps are in flight as there are pipeline stages."""
+
     def __init__(self, plan: Plan, endpoint: str) -> None:
-        self.scheduler = Scheduler(plan.kv_pages, plan.step_rows, MAX_RUNNING, plan.transfers.chunk_rows)
-        self.warming_up = True  # until it serves
+        self.scheduler = Scheduler(
+            kv_pages=plan.kv_pages,
+            state_slots=plan.state_slots,
+            step_rows=plan.step_rows,
+            max_running=MAX_RUNNING,
+            streamed_chunk_rows=plan.transfers.chunk_rows,
+        )
         self.times: dict[Phase, Times] = {"prefill": Times(), "decode": Times()}
+        self.steps_sent = 0
         self._plan = plan
+        self._warming_up = True
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
         self._socket.bind(endpoint)
-        self._workers: list[bytes] = []
+        self._result_decoder = msgspec.msgpack.Decoder(StepResult)
+        self._worker_addresses: list[bytes] = []
         self._jobs: dict[Sequence, Job] = {}
-        self._in_flight: deque[list[tuple[Sequence, Segment]]] = deque()
-        self.steps_sent = 0
-        self._stirred = asyncio.Event()
+        self._in_flight: deque[ScheduledStep] = deque()
+        self._may_have_work = asyncio.Event()
         self._holds: list[asyncio.Future[None]] = []
-        self._results = msgspec.msgpack.Decoder(StepResult)
-        self._counted_until = 0.0
+        self._timed_until_s = 0.0
 
     async def connect(self) -> None:
-        """And lets the workers measure their costs, now that none is loading."""
-        while len(self._workers) < len(self._plan.gpu_workers):
-            self._workers.append((await self._socket.recv_multipart())[0])
+        """Waits for every GPU worker, and then has them measure their costs, since none is loading any more."""
+        while len(self._worker_addresses) < len(self._plan.gpu_workers):
+            address, _ = await self._socket.recv_multipart()
+            self._worker_addresses.append(address)
         self._send([], streamed=False)
         await self._receive()
 
+    def end_warm_up(self) -> None:
+        """Marks later steps as real ones, which are timed and from which the expert caches learn."""
+        self._warming_up = False
+
     async def run(self) -> None:
-        await asyncio.gather(self._dispatch(), self._collect())
+        await asyncio.gather(self._send_steps(), self._collect_results())
 
-    async def _dispatch(self) -> None:
-        """It wakes after every request that is already awake has had its turn, so that they share the next step."""
-        while await self._stirred.wait():
-            if self._holds:
-                holds, self._holds = self._holds, []
-                await asyncio.wait(holds, timeout=_MAX_HOLD_S)
-            self._stirred.clear()
-            while len(self._in_flight) < self._plan.steps_in_flight and (work := self.scheduler.next_step()):
-                self._send([segment for _, segment in work], self.scheduler.streaming)
-                self._in_flight.append(work)
+    async def _send_steps(self) -> None:
+        while True:
+            # This wakes after every request that is already awake has had its turn, so that they share the next step.
+            await self._may_have_work.wait()
+            await self._wait_for_holds()
+            self._may_have_work.clear()
+            self._fill_pipeline()
 
-    async def _collect(self) -> None:
+    async def _collect_results(self) -> None:
         while True:
             phase, outcomes = await self._receive()
-            work, now = self._in_flight.popleft(), time.perf_counter()
-            for (sequence, segment), outcome in zip(work, outcomes, strict=True):
-                if job := self._jobs.get(sequence):
-                    job.inbox.put_nowait(Progress(segment, outcome))
-            if not self.warming_up:
-                self.times[phase] += Times(1, sum(len(s.tokens) for _, s in work), now - self._counted_until)
-            self._counted_until = now
-            self._stirred.set()
+            step = self._in_flight.popleft()
+            self._commit(step)
+            self._deliver(step, outcomes)
+            self._record_time(step, phase)
+            self._may_have_work.set()
+
+    async def _wait_for_holds(self) -> None:
+        holds = self._holds
+        if holds:
+            self._holds = []
+            await asyncio.wait(holds, timeout=_MAX_HOLD_S)
+
+    def _fill_pipeline(self) -> None:
+        while len(self._in_flight) < self._plan.steps_in_flight:
+            step = self.scheduler.schedule()
+            if step is None:
+                return
+            self._send([scheduled.segment for scheduled in step.segments], streamed=step.streamed)
+            self._in_flight.append(step)
+
+    def _send(self, segments: list[Segment], *, streamed: bool) -> None:
+        step = Step(id=self.steps_sent, segments=segments, streamed=streamed, warm_up=self._warming_up)
+        frame = msgspec.msgpack.encode(step)
+        for address in self._worker_addresses:
+            self._socket.send_multipart([address, frame])  # A ROUTER socket never blocks.
+        self.steps_sent += 1
 
     async def _receive(self) -> tuple[Phase, list[Outcome]]:
-        """The end of the oldest step."""
+        """Waits until the last worker has finished the oldest step, and adds up every worker's times meanwhile."""
         while True:
-            result = self._results.decode((await self._socket.recv_multipart())[1])
+            _, frame = await self._socket.recv_multipart()
+            result = self._result_decoder.decode(frame)
             self.times[result.phase] += result.times
             if result.outcomes is not None:
                 return result.phase, result.outcomes
 
+    def _commit(self, step: ScheduledStep) -> None:
+        for scheduled in step.segments:
+            self.scheduler.commit(scheduled)
+
+    def _deliver(self, step: ScheduledStep, outcomes: list[Outcome]) -> None:
+        for scheduled, outcome in zip(step.segments, outcomes, strict=True):
+            job = self._jobs.get(scheduled.sequence)
+            if job:
+                job.report(Progress(scheduled.segment, outcome))
+
+    def _record_time(self, step: ScheduledStep, phase: Phase) -> None:
+        """Charges a step with the time since the last one ended, so that overlapping steps are not counted twice."""
+        now_s = time.perf_counter()
+        if not self._warming_up:
+            rows = sum(len(scheduled.segment.tokens) for scheduled in step.segments)
+            self.times[phase] += Times(steps=1, rows=rows, total_s=now_s - self._timed_until_s)
+        self._timed_until_s = now_s
+
     @contextmanager
     def running(self, sequence: Sequence, job: Job) -> Iterator[None]:
+        """Has a sequence scheduled until the context is left. Its outcomes go to the job."""
         if not self._jobs and not self._in_flight:
-            self._counted_until = time.perf_counter()
+            self._timed_until_s = time.perf_counter()
         self._jobs[sequence] = job
         self.scheduler.add(sequence)
-        self._stirred.set()
+        self._may_have_work.set()
         try:
             yield
         finally:
             del self._jobs[sequence]
             self.scheduler.remove(sequence)
-            self._stirred.set()
+            self._may_have_work.set()
 
     @contextmanager
     def holding_next_step(self) -> Iterator[None]:
-        """Lets a sequence that waits for its mask catch the next step, unless that takes more than a moment."""
+        """Lets a sequence that waits for its token mask catch the next step, unless that takes more than a moment."""
         hold = asyncio.Future[None]()
         self._holds.append(hold)
         try:
@@ -101,12 +150,6 @@ class Engine:
         finally:
             hold.set_result(None)
 
-    def extend(self, sequence: Sequence, token: int, allowed: bytes | None) -> None:
-        sequence.extend(token, allowed)
-        self._stirred.set()
-
-    def _send(self, segments: list[Segment], streamed: bool) -> None:
-        frame = msgspec.msgpack.encode(Step(self.steps_sent, segments, streamed, self.warming_up))
-        for worker in self._workers:
-            self._socket.send_multipart([worker, frame])  # a ROUTER never blocks
-        self.steps_sent += 1
+    def append_token(self, sequence: Sequence, token: int, token_mask: bytes | None) -> None:
+        sequence.append(token, token_mask)
+        self._may_have_work.set()

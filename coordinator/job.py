@@ -47,7 +47,7 @@ class Job:
         self.origin = origin
         self.room_for_reply = room_for_reply  # It is entered before a large reply is computed.
         self.accepted = asyncio.Future[int]()  # the length of its prompt, once it has passed every check
-        self.inbox: asyncio.Queue[Progress | RequestError | None] = asyncio.Queue()
+        self._inbox: asyncio.Queue[Progress | RequestError | None] = asyncio.Queue()
         self._ended = asyncio.Future[RequestError | Abandoned]()
 
     def cancel(self) -> None:
@@ -56,12 +56,20 @@ class Job:
     def fail(self, error: RequestError) -> None:
         self._end(error)
 
-    async def next(self) -> Progress | None:
-        """None if cancelled."""
-        event = await self.inbox.get()
+    def report(self, progress: Progress) -> None:
+        self._inbox.put_nowait(progress)
+
+    def __aiter__(self) -> "Job":
+        """Iterates over the results of its segments. That ends if it is cancelled, and raises if it fails."""
+        return self
+
+    async def __anext__(self) -> Progress:
+        event = await self._inbox.get()
+        if event is None:
+            raise StopAsyncIteration
         if isinstance(event, RequestError):
             raise event
-        if event and not event.outcome.finite:
+        if not event.outcome.finite:
             raise RequestError("internal", "the model's output for this request was NaN or infinite")
         return event
 
@@ -83,4 +91,4 @@ class Job:
     def _end(self, error: RequestError | None) -> None:
         if not self._ended.done():
             self._ended.set_result(error or Abandoned())
-            self.inbox.put_nowait(error)
+            self._inbox.put_nowait(error)

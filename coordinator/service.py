@@ -20,7 +20,7 @@ from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.job import Abandoned, Job, Progress
 from rapidmoe.coordinator.metrics import Metrics
 from rapidmoe.coordinator.preparer import Grammar, Preparer
-from rapidmoe.coordinator.scheduling.scheduler import Sequence
+from rapidmoe.coordinator.scheduling.sequence import Sequence
 from rapidmoe.protocols.api import (
     MAX_LOGITS_BYTES,
     Completion,
@@ -105,8 +105,8 @@ class Service:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_pages=plan.kv_pages,
-            free_kv_pages=scheduler.pool.free,
-            reusable_kv_pages=scheduler.pool.reusable,
+            free_kv_pages=scheduler.blocks.pages.free,
+            reusable_kv_pages=scheduler.blocks.cache.page_count,
             preemptions=scheduler.preemptions,
             recipe=self._recipe.name,
             stream_from=self.stream_from,
@@ -172,7 +172,7 @@ class Service:
             sequence = self._sequence(request, job, prompt, refine, _mask(answer, grammar))
             job.accepted.set_result(len(prompt.tokens))
             stack.enter_context(self._engine.running(sequence, job))
-            while progress := await job.next():
+            async for progress in job:
                 tally.add(progress)
                 if not progress.outcome.tokens:
                     continue
@@ -185,24 +185,25 @@ class Service:
                 if grammar:
                     with self._engine.holding_next_step():
                         await grammar.advance(token)
-                self._engine.extend(sequence, token, _mask(answer, grammar))
+                self._engine.append_token(sequence, token, _mask(answer, grammar))
         if (rest := answer.flush()) != Delta():
             emit(rest)
         if prompt.format and prompt.format.inline and answer.written_calls:
             self._written_calls.remember(sequence.cache_scope, rest.tool_calls, answer.written_calls)
-        return answer.completion(self._usage(len(prompt.tokens), answer.length, sequence.reused, tally))
+        return answer.completion(self._usage(len(prompt.tokens), answer.length, sequence.cached_tokens, tally))
 
     async def _score(self, request: Score, refine: float, job: Job) -> Scores:
         inputs = request.tokens[:-1]
         decode_from = 0 if request.phase == "decode" else len(inputs)
-        sequence = Sequence(inputs, refine, decode_from, ScoreRequest(request.tokens[1:], request.logits), job.client)
+        task = ScoreRequest(request.tokens[1:], request.logits)
+        sequence = Sequence(tokens=inputs, refine=refine, decode_from=decode_from, task=task, client=job.client)
         sequence.stream_from = self.stream_from if request.refine is None else None  # a measurement is as named
         tally = _Tally()
         logprobs: list[float] = []
         tops: list[int] = []
         logits = bytearray()
         with self._engine.running(sequence, job):
-            while len(tops) < len(inputs) and (progress := await job.next()):
+            while len(tops) < len(inputs) and (progress := await anext(job, None)):
                 tally.add(progress)
                 start = progress.segment.start  # It goes back to 0 if the sequence lost its pages.
                 logprobs[start:] = progress.outcome.logprobs
@@ -245,11 +246,11 @@ class Service:
             task=_sampling_of(request, self._vocabulary.tokenizer.config.sampling),
             client=job.client,
             stream_from=self.stream_from,
-            shares=request.reuse and self._start.reuse,
+            prefix_caching=request.reuse and self._start.reuse,
             cache_scope=_cache_scope(request, job),
-            phased=self._phased and 0 < refine < self._config.top_k,
+            phases_differ=self._phased and 0 < refine < self._config.top_k,
             logprobs=request.logprobs,
-            allowed=allowed,
+            token_mask=allowed,
         )
 
     def _check_tokens(self, tokens: list[int], room_for: int) -> None:

@@ -1,66 +1,80 @@
-"""The KV pages: who holds each, and which of them hold a prefix that another request could use."""
+"""Counts the references to KV pages and to the slots of recurrent state. It knows nothing of what they hold."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
-from itertools import count
-from typing import NamedTuple
-
-
-class Filled(NamedTuple):
-    page: int
-    prefix: int  # stands for all that the page and those before it hold. Never given out twice, unlike `page`
+from collections.abc import Iterable
 
 
 class PagePool:
-    """A page is empty, held by some sequences, or idle: held by none, but kept until its room is needed."""
+    """Hands out KV pages.
 
-    def __init__(self, pages: int) -> None:
-        self._empty = list(reversed(range(pages)))  # a stack, so that touched memory is used again
+    A page is empty, held by some sequences, or idle. No sequence holds an idle page, but the prefix cache can still use
+    it, so it is overwritten only when no page is empty.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._empty = list(reversed(range(size)))  # It is a stack, so that memory that was touched is used again.
+        self._idle = OrderedDict[int, None]()  # The least recently used page comes first.
         self._holders = Counter[int]()
-        self._idle = OrderedDict[int, None]()  # the longest unused first
-        self._filled: dict[Hashable, Filled] = {}
-        self._contents: dict[int, Hashable] = {}
-        self._prefixes = count()
 
     @property
     def free(self) -> int:
+        """Returns how many pages no sequence holds."""
         return len(self._empty) + len(self._idle)
 
-    @property
-    def reusable(self) -> int:
-        return len(self._filled)
+    def is_idle(self, page: int) -> bool:
+        return page in self._idle
 
-    def freed_by(self, pages: list[int]) -> int:
-        """Returns how many pages would be free after these were released, and are not now."""
-        return sum(self._holders[page] == holders for page, holders in Counter(pages).items())
+    def freed_by(self, pages: Iterable[int]) -> int:
+        """Returns how many more pages would be free if these references were released."""
+        return sum(self._holders[page] == references for page, references in Counter(pages).items())
 
-    def take(self) -> int:
+    def allocate(self) -> int:
+        """Returns an empty page, or else the least recently used idle one."""
         if self._empty:
             page = self._empty.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._filled[self._contents.pop(page)]
         self._holders[page] = 1
         return page
 
-    def find(self, contents: Hashable) -> Filled | None:
-        return self._filled.get(contents)
-
-    def share(self, page: int) -> None:
+    def hold(self, page: int) -> None:
+        """Adds a reference to a page that is idle or held."""
         self._holders[page] += 1
         self._idle.pop(page, None)
 
-    def fill(self, page: int, contents: Hashable) -> int:
-        """Offers a full page to others, unless its like is on offer already. Returns its `prefix`."""
-        if contents not in self._filled:
-            self._filled[contents], self._contents[page] = Filled(page, next(self._prefixes)), contents
-        return self._filled[contents].prefix
+    def release(self, page: int, *, cached: bool) -> None:
+        self._holders[page] -= 1
+        if self._holders[page] > 0:
+            return
+        if cached:
+            self._idle[page] = None
+        else:
+            self._empty.append(page)
 
-    def release(self, pages: list[int]) -> None:
-        """The last page goes first, and so is the first to be overwritten: it is of no use without the others."""
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] == 0 and page in self._contents:
-                self._idle[page] = None
-            elif self._holders[page] == 0:
-                self._empty.append(page)
+    def touch(self, page: int) -> None:
+        """Marks a page as recently used."""
+        if page in self._idle:
+            self._idle.move_to_end(page)
+
+
+class SlotPool:
+    """Counts the sequences that hold each slot of recurrent state."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+
+    @property
+    def free(self) -> int:
+        """Returns how many slots no sequence holds. They may contain snapshots."""
+        return self._holders.count(0)
+
+    def free_slots(self) -> list[int]:
+        return [slot for slot, holders in enumerate(self._holders) if holders == 0]
+
+    def hold(self, slot: int) -> None:
+        self._holders[slot] += 1
+
+    def release(self, slot: int) -> None:
+        self._holders[slot] -= 1

@@ -1,236 +1,220 @@
-"""Decides what each step holds. No tensors, sockets or clocks."""
+"""Decides what each step holds: continuous batching with chunked prefill. It has no tensors, sockets or clocks."""
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from rapidmoe.coordinator.scheduling.history import History
-from rapidmoe.coordinator.scheduling.pools import Filled, PagePool
-from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
-from rapidmoe.protocols.steps import SampleRequest, SamplingParams, ScoreRequest, Segment
+from rapidmoe.coordinator.scheduling.block_manager import BlockManager, ScheduledSegment
+from rapidmoe.coordinator.scheduling.prefill_plan import MIN_SNAPSHOT_INTERVAL_TOKENS
+from rapidmoe.coordinator.scheduling.sequence import Sequence
+from rapidmoe.protocols.plan import pages_for
 
 
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]  # the model's input so far; drawn tokens join it
-    refine: float
-    decode_from: int
-    task: SamplingParams | ScoreRequest  # draw after the last token, or score every position
-    client: Hashable = None
-    stream_from: int | None = None  # its prompt is streamed if so many of its tokens have to be computed
-    shares: bool = False  # it takes pages that others have filled, and leaves its own to them
-    cache_scope: Hashable = None  # It shares pages only with sequences that have the same.
-    phased: bool = True  # at its `refine`, the two phases have different thresholds
-    logprobs: int | None = None  # see `SampleRequest`
-    allowed: bytes | None = None
-
-    pages: list[int] = field(default_factory=list)
-    prefix: int | None = None  # of its last full page, if it `shares`
-    scheduled: int = 0  # tokens whose keys and values are in the pages, or on their way
-    streamed: bool = False
-    awaiting: bool = False  # its last token is in a step that has not come back
-    started: bool = False
-    reused: int = 0  # tokens that it had been given by then
-    arrival: int = 0  # This is its place in the order in which sequences were added.
-    out_of_turn: bool = False  # It was last admitted while another, whose turn it was, waited for pages.
-
-    def __post_init__(self) -> None:
-        penalises = isinstance(self.task, SamplingParams) and self.task.has_penalties
-        self._history = History(self.tokens) if penalises else None
-
-    @property
-    def unscheduled(self) -> int:
-        return 0 if self.awaiting else len(self.tokens) - self.scheduled
-
-    @property
-    def to_stream(self) -> int:
-        return min(max(self.decode_from - self.scheduled, 0), self.unscheduled) if self.streamed else 0
-
-    def streams(self, tokens: int) -> bool:
-        return self.stream_from is not None and tokens >= self.stream_from
-
-    def extend(self, token: int, allowed: bytes | None = None) -> None:
-        self.tokens.append(token)
-        if self._history:
-            self._history.add(token)
-        self.allowed = allowed
-        self.awaiting = False
-
-    def contents(self, place: int, before: int | None, streamed: bool) -> Hashable:
-        """All that decides the keys and values in one of its pages, after the prefix `before`."""
-        start = place * PAGE_TOKENS
-        prompt_rows = min(max(self.decode_from - start, 0), PAGE_TOKENS)
-        how = self.refine, prompt_rows if streamed else 0, prompt_rows if self.phased else PAGE_TOKENS
-        return self.cache_scope, before, how, tuple(self.tokens[start : start + PAGE_TOKENS])
-
-    def take(self, count: int) -> Segment:
-        start, end = self.scheduled, self.scheduled + count
-        if not self.started:
-            self.reused = start
-            self.started = True
-        self.scheduled, self.awaiting = end, end == len(self.tokens)
-        output: SampleRequest | ScoreRequest | None = None
-        if isinstance(self.task, ScoreRequest):
-            output = ScoreRequest(self.task.tokens[start:end], self.task.logits)
-        elif self.awaiting:
-            seen = self._history.seen() if self._history else None
-            output = SampleRequest(self.task, seen, self.allowed, self.logprobs)
-        decodes = isinstance(output, SampleRequest) and count == 1 and start >= self.decode_from
-        return Segment(
-            self.tokens[start:end],
-            start,
-            self.pages[: pages_for(end)],
-            self.refine,
-            self.decode_from,
-            output,
-            phase="decode" if decodes else "prefill",
-        )
+class ScheduledStep(NamedTuple):
+    segments: list[ScheduledSegment]
+    streamed: bool
 
 
 class Scheduler:
-    """No sequence may need more than `kv_pages`, so the oldest can always finish.
+    """Admits sequences, preempts them when the KV pages run out, and cuts their tokens into steps.
 
-    Every worker runs the steps in order. So even with steps in flight, a page may be overwritten as soon as it is
-    released, and read by any step after the one that fills it.
+    The caller sends each step from `schedule` to the workers. When its result is back, the caller commits each of its
+    segments, even those of sequences that have been removed. Several steps may be in flight. They commit in order.
+
+    No sequence may need more than `kv_pages`, so the oldest can always finish. A sequence keeps its slot of recurrent
+    state while it runs, so a shortage of slots delays admission but never causes a preemption.
     """
 
-    def __init__(self, kv_pages: int, step_rows: int, max_running: int, chunk_rows: int = 0) -> None:
-        self.pool = PagePool(kv_pages)
-        self.running: list[Sequence] = []
+    def __init__(
+        self,
+        *,
+        kv_pages: int,
+        step_rows: int,
+        max_running: int,
+        state_slots: int = 0,
+        streamed_chunk_rows: int = 0,
+        min_snapshot_interval_tokens: int = MIN_SNAPSHOT_INTERVAL_TOKENS,
+    ) -> None:
+        self.blocks = BlockManager(
+            kv_pages=kv_pages, state_slots=state_slots, min_snapshot_interval_tokens=min_snapshot_interval_tokens
+        )
+        self.running: list[Sequence] = []  # The last one is the first to be preempted.
         self.waiting: list[Sequence] = []
-        self.streaming = False  # the last step is a streamed one
         self.preemptions = 0
-        self._step_rows, self._chunk_rows = step_rows, chunk_rows
+        self._step_rows = step_rows
+        self._streamed_chunk_rows = streamed_chunk_rows
         self._max_running = max_running
-        self._arrivals = itertools.count()
+        self._last_step_streamed = False
+        self._arrival_counter = itertools.count()
+        self._arrivals: dict[Sequence, int] = {}
+        # These sequences were last admitted while another one, whose turn it was, waited for pages.
+        self._out_of_turn: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
+        self._arrivals[sequence] = next(self._arrival_counter)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
+        """Takes out a sequence that has finished or was cancelled. It may still have segments in flight."""
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.blocks.free(sequence, will_resume=False)
+        else:
+            self.waiting.remove(sequence)
+        del self._arrivals[sequence]
+        self._out_of_turn.discard(sequence)
 
-    def next_step(self) -> list[tuple[Sequence, Segment]]:
-        """Every sequence that can decode, then prefill chunks in the rows that are left. Empty if there is no work.
-
-        Or one streamed chunk, which has a step to itself. Such steps take turns with the others.
-        """
-        self._grow()
+    def schedule(self) -> ScheduledStep | None:
+        """Returns the next step, or None if nothing can run until a result is back or a sequence is added."""
+        self._reuse_new_prefixes()
+        self._grow_or_preempt()
         self._admit()
-        others = [sequence for sequence in self.running if sequence.unscheduled and not sequence.to_stream]
-        streamed = next((sequence for sequence in self.running if sequence.to_stream), None)
-        if streamed and not (self.streaming and others):
-            self.streaming, chunks = True, -(-streamed.to_stream // self._chunk_rows)
-            return [self._take(streamed, -(-streamed.to_stream // chunks))]  # even, as each costs a whole pass
-        self.streaming &= not others
-        step, room = [], self._step_rows
-        for sequence in self._in_turn(others):
-            if count := min(sequence.unscheduled, room):
-                step.append(self._take(sequence, count))
-                room -= count
+        step = self._fill_step()
+        if step:
+            self.blocks.close_step(step.segments)
+            self._last_step_streamed = step.streamed
         return step
 
-    def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
-        """The shortest go first, as many as end within half a step. The rest go by age, so that none starves."""
-        first, room = [], self._step_rows // 2
-        for sequence in sorted(sequences, key=lambda sequence: sequence.unscheduled):
-            room -= sequence.unscheduled
-            if room >= 0 or sequence.unscheduled == 1:
-                first.append(sequence)
-        return first + [sequence for sequence in sequences if sequence not in first]
+    def commit(self, scheduled: ScheduledSegment, kept_tokens: int | None = None) -> None:
+        """Makes the first `kept_tokens` of a finished segment final, or all of them. Only drafts can be dropped."""
+        tokens = scheduled.segment.tokens
+        certain_tokens = len(tokens) - scheduled.draft_count
+        if kept_tokens is None:
+            kept_tokens = len(tokens)
+        if not certain_tokens <= kept_tokens <= len(tokens):
+            raise ValueError(f"this segment keeps from {certain_tokens} to {len(tokens)} tokens, not {kept_tokens}")
+        scheduled.sequence.accept_drafts(tokens[certain_tokens:kept_tokens])
+        self.blocks.commit(scheduled, kept_tokens)
 
-    def _take(self, sequence: Sequence, count: int) -> tuple[Sequence, Segment]:
-        segment = sequence.take(count)
-        for place in range(segment.start // PAGE_TOKENS, segment.end // PAGE_TOKENS) if sequence.shares else ():
-            contents = sequence.contents(place, sequence.prefix, sequence.streamed)
-            sequence.prefix = self.pool.fill(sequence.pages[place], contents)
-        return sequence, segment
+    def _reuse_new_prefixes(self) -> None:
+        """Looks in the prefix cache again for sequences that have not started, since others may have added to it."""
+        for sequence in self.running:
+            if not sequence.started_since_admission:
+                self.blocks.reuse_prefix(sequence)
 
-    def _grow(self) -> None:
-        """Find pages for new tokens. If there are none, the youngest sequence gives its own up and waits again."""
+    def _grow_or_preempt(self) -> None:
+        """Finds pages for new tokens. If there are none, the youngest sequence gives its own up and waits again."""
         for sequence in list(self.running):
-            if sequence in self.running and not sequence.started:
-                self._reuse(sequence)  # one that came just before it may have filled more by now
-            while sequence in self.running and not self._reserve(sequence):
+            while sequence in self.running and not self.blocks.reserve(sequence):
                 self._preempt(self.running[-1])
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
+        self.running.remove(sequence)
+        self.blocks.free(sequence, will_resume=True)
         self.waiting.append(sequence)
         self.preemptions += 1
 
     def _admit(self) -> None:
         """Admits sequences in turn. While the next one waits for pages, smaller ones may use those that are free."""
-        while len(self.running) < self._max_running and (first := self._next_of(self.waiting)):
-            if self._try_admit(first):
-                first.out_of_turn = False
-                continue
-            while len(self.running) < self._max_running:
-                fitting = [each for each in self.waiting if pages_for(len(each.tokens)) <= self.pool.free]
-                if not (overtaker := self._next_of(fitting)) or not self._try_admit(overtaker):
-                    break
-                overtaker.out_of_turn = True
-            return
+        while self.waiting and self._has_room_to_admit():
+            sequence = self._next_in_turn(self.waiting)
+            if not self._try_admit(sequence):
+                self._admit_out_of_turn()
+                return
+            self._out_of_turn.discard(sequence)
 
-    def _next_of(self, sequences: list[Sequence]) -> Sequence | None:
+    def _admit_out_of_turn(self) -> None:
+        while self._has_room_to_admit():
+            free_pages = self.blocks.pages.free
+            fitting = [sequence for sequence in self.waiting if pages_for(len(sequence.tokens)) <= free_pages]
+            if not fitting:
+                return
+            sequence = self._next_in_turn(fitting)
+            if not self._try_admit(sequence):
+                return
+            self._out_of_turn.add(sequence)
+
+    def _has_room_to_admit(self) -> bool:
+        return len(self.running) < self._max_running and self.blocks.has_slots_to_admit
+
+    def _next_in_turn(self, sequences: list[Sequence]) -> Sequence:
         """Returns one that was preempted in its turn, or else the oldest of the client that has the fewest running."""
-        running = Counter(sequence.client for sequence in self.running)
+        running_of_client = Counter(sequence.client for sequence in self.running)
 
         def rank(sequence: Sequence) -> tuple[bool, int, int]:
-            return sequence.out_of_turn or not sequence.started, running[sequence.client], sequence.arrival
+            preempted_in_turn = sequence.started and sequence not in self._out_of_turn
+            return not preempted_in_turn, running_of_client[sequence.client], self._arrivals[sequence]
 
-        return min(sequences, key=rank, default=None)
+        return min(sequences, key=rank)
 
     def _try_admit(self, sequence: Sequence) -> bool:
-        """Younger sequences that were admitted out of turn give up their pages, once nothing else is in its way."""
-        self._reuse(sequence)
-        overtakers = [each for each in self.running if each.out_of_turn and each.arrival > sequence.arrival]
-        freeable = self.pool.freed_by([page for each in overtakers for page in each.pages])
-        if pages_for(len(sequence.tokens)) - len(sequence.pages) > self.pool.free + freeable:
-            self._release(sequence)
+        """Admits a sequence if there are pages for it.
+
+        Younger sequences that were admitted out of turn give up their pages, once nothing else is in its way.
+        """
+        overtakers = [
+            other
+            for other in self.running
+            if other in self._out_of_turn and self._arrivals[other] > self._arrivals[sequence]
+        ]
+        self.blocks.reuse_prefix(sequence)
+        available_pages = self.blocks.pages.free + self.blocks.pages_freed_by(overtakers)
+        if self.blocks.missing_pages(sequence) > available_pages or self.blocks.could_evict_awaited(sequence):
+            self.blocks.free(sequence, will_resume=True)
             return False
-        while not self._reserve(sequence):
+        while not self.blocks.reserve(sequence):
             self._preempt(overtakers.pop())
         self.waiting.remove(sequence)
-        self.running.insert(self.running.index(overtakers[0]) if overtakers else len(self.running), sequence)
+        index = self.running.index(overtakers[0]) if overtakers else len(self.running)
+        self.running.insert(index, sequence)
         return True
 
-    def _reuse(self, sequence: Sequence) -> None:
-        for place, filled in enumerate(self._longest_match(sequence), sequence.scheduled // PAGE_TOKENS):
-            self.pool.share(filled.page)
-            self.pool.release(sequence.pages[place : place + 1])
-            sequence.pages[place : place + 1], sequence.prefix = [filled.page], filled.prefix
-            sequence.scheduled += PAGE_TOKENS
-        sequence.streamed = sequence.streams(sequence.decode_from - sequence.scheduled)
+    def _fill_step(self) -> ScheduledStep | None:
+        """Chooses between a batch and a streamed chunk, which has a step to itself. The two kinds take turns."""
+        ready = [
+            sequence
+            for sequence in self.running
+            if sequence.unscheduled_tokens and not self.blocks.waits_for_cache(sequence)
+        ]
+        to_stream = [sequence for sequence in ready if sequence.tokens_to_stream]
+        to_batch = [sequence for sequence in ready if not sequence.tokens_to_stream]
+        if to_stream and not (to_batch and self._last_step_streamed):
+            return ScheduledStep([self._streamed_chunk(to_stream[0])], streamed=True)
+        if to_batch:
+            return ScheduledStep(self._batch(to_batch), streamed=False)
+        return None
 
-    def _longest_match(self, sequence: Sequence) -> list[Filled]:
-        """Its last token is always computed, for the logits. A prompt that could be streamed takes either kind."""
-        kinds = (True, False) if sequence.streams(sequence.decode_from) else (False,)
-        ends, steps = [sequence.prefix], dict[int | None, tuple[Filled, int | None]]()
-        for place in range(
-            sequence.scheduled // PAGE_TOKENS, (len(sequence.tokens) - 1) // PAGE_TOKENS * sequence.shares
-        ):
-            tried = ((self.pool.find(sequence.contents(place, end, kind)), end) for end in ends for kind in kinds)
-            if not (found := {filled.prefix: (filled, end) for filled, end in tried if filled}):
+    def _streamed_chunk(self, sequence: Sequence) -> ScheduledSegment:
+        """Cuts chunks of even length, because each one costs a whole pass over the experts' weights."""
+        tokens = min(sequence.tokens_to_stream, sequence.tokens_to_next_cut)
+        chunks = math.ceil(tokens / self._streamed_chunk_rows)
+        return self.blocks.schedule(sequence, math.ceil(tokens / chunks), drafts=[])
+
+    def _batch(self, sequences: list[Sequence]) -> list[ScheduledSegment]:
+        """Takes every sequence that can decode, and then prefill chunks in the rows that are left."""
+        segments: list[ScheduledSegment] = []
+        free_rows = self._step_rows
+        for sequence in self._shortest_first(sequences):
+            if free_rows == 0:
                 break
-            ends = list(found)
-            steps.update(found.items())
-        match, end = [], ends[0]
-        while end in steps:
-            filled, end = steps[end]
-            match.append(filled)
-        return match[::-1]
+            if segments and not sequence.started_since_admission:
+                self.blocks.reuse_prefix(sequence)  # An earlier segment of this step may have the same tokens.
+                if self.blocks.waits_for_cache(sequence) or sequence.tokens_to_stream:
+                    continue
+            count = min(sequence.tokens_to_next_cut, free_rows)
+            drafts = self._drafts_that_fit(sequence, free_rows - count)
+            segments.append(self.blocks.schedule(sequence, count, drafts))
+            free_rows -= count + len(drafts)
+        return segments
 
-    def _reserve(self, sequence: Sequence) -> bool:
-        missing = pages_for(len(sequence.tokens)) - len(sequence.pages)
-        if missing > self.pool.free:
-            return False
-        sequence.pages += [self.pool.take() for _ in range(missing)]
-        return True
+    def _shortest_first(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Puts the shortest first, as many as end within half a step. The rest go by age, so that none starves."""
+        first = []
+        free_rows = self._step_rows // 2
+        for sequence in sorted(sequences, key=lambda sequence: sequence.unscheduled_tokens):
+            free_rows -= sequence.unscheduled_tokens
+            if free_rows >= 0 or sequence.unscheduled_tokens == 1:
+                first.append(sequence)
+        return first + [sequence for sequence in sequences if sequence not in first]
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.prefix, sequence.scheduled = [], None, 0
+    def _drafts_that_fit(self, sequence: Sequence, free_rows: int) -> list[int]:
+        """Returns a decoding sequence's draft tokens, or none if rows, pages or slots are short.
+
+        A sequence that has to run kept tokens again gets none, or repeated rejections would make its segment grow.
+        """
+        drafts = sequence.draft_tokens
+        decodes_one_token = sequence.phase == "decode" and sequence.unscheduled_tokens == 1
+        if decodes_one_token and 0 < len(drafts) <= free_rows and self.blocks.reserve_for_drafts(sequence):
+            return drafts
+        return []

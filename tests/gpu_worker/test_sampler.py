@@ -16,7 +16,7 @@ def seen(tokens, prompt_length):
     history = History(tokens[:prompt_length])
     for token in tokens[prompt_length:]:
         history.add(token)
-    return history.seen()
+    return history.token_counts()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,136 @@
+"""Holds one request's tokens, and how far the scheduler has come with them."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from rapidmoe.coordinator.scheduling.history import History
+from rapidmoe.coordinator.scheduling.prefill_plan import PrefillPlan
+from rapidmoe.protocols.api import Phase
+from rapidmoe.protocols.steps import SampleRequest, SamplingParams, ScoreRequest
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    """A request, as the scheduler sees it.
+
+    Attributes:
+        tokens: The model's input so far. Sampled tokens are appended to it.
+        refine: The request's R.
+        decode_from: The first position that takes the decode phase's thresholds, which is the prompt's length.
+        task: Either a token is sampled after the last one, or every position is scored.
+        client: Admission is fair among clients.
+        stream_from: The prompt is streamed if at least so many of its tokens have to be computed.
+        prefix_caching: It uses what others have left in the prefix cache, and leaves its own pages and snapshots there.
+        cache_scope: It shares a prefix only with sequences of the same scope.
+        phases_differ: At its `refine`, prefill and decode have different thresholds, and so different results.
+        follow_up_positions: The conversation's next prompt is expected to agree with this one up to one of these.
+        logprobs: See `SampleRequest`.
+        token_mask: See `SampleRequest`. It applies to the next token.
+    """
+
+    tokens: list[int]
+    refine: float
+    decode_from: int
+    task: SamplingParams | ScoreRequest
+    client: Hashable = None
+    stream_from: int | None = None
+    prefix_caching: bool = False
+    cache_scope: Hashable = None
+    phases_differ: bool = True
+    follow_up_positions: tuple[int, ...] = ()
+    logprobs: int | None = None
+    token_mask: bytes | None = None
+
+    # These tokens were cached, or are in a step that has been sent.
+    scheduled_tokens: int = field(default=0, init=False)
+    # These tokens came from the prefix cache before its first step. A preemption does not change the count.
+    cached_tokens: int = field(default=0, init=False)
+    # These guesses at the next tokens may join its next decode segment. The commit says how many were right.
+    draft_tokens: list[int] = field(default_factory=list, init=False)
+    prefill_plan: PrefillPlan = field(default=PrefillPlan(), init=False)
+    phase: Phase = field(default="prefill", init=False)  # This is the phase of its next segment.
+    awaits_token: bool = field(default=False, init=False)  # Its last token is scheduled, and the next is not known.
+    started: bool = field(default=False, init=False)  # It has been in a step.
+    started_since_admission: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        has_penalties = isinstance(self.task, SamplingParams) and self.task.has_penalties
+        self._history = History(self.tokens) if has_penalties else None
+
+    @property
+    def unscheduled_tokens(self) -> int:
+        """Returns how many tokens could be scheduled now."""
+        return 0 if self.awaits_token else len(self.tokens) - self.scheduled_tokens
+
+    @property
+    def tokens_to_stream(self) -> int:
+        """Returns how many of the unscheduled tokens are to be computed by streamed prefill."""
+        return min(max(self.prefill_plan.stream_until - self.scheduled_tokens, 0), self.unscheduled_tokens)
+
+    @property
+    def tokens_to_next_cut(self) -> int:
+        """Returns the most tokens that its next segment may have, since a segment has to end at a snapshot."""
+        for position in self.prefill_plan.snapshot_positions:
+            if position > self.scheduled_tokens:
+                return position - self.scheduled_tokens
+        return self.unscheduled_tokens
+
+    @property
+    def long_enough_to_stream(self) -> bool:
+        """Tells whether its prompt would be streamed if none of it were cached."""
+        return self.stream_from is not None and self.decode_from >= self.stream_from
+
+    def append(self, token: int, token_mask: bytes | None = None, draft_tokens: Iterable[int] = ()) -> None:
+        """Adds a sampled token, so that the sequence can be scheduled again."""
+        self._add_to_answer(token)
+        self.token_mask = token_mask
+        self.draft_tokens = list(draft_tokens)
+        self.awaits_token = False
+
+    def accept_drafts(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self._add_to_answer(token)
+
+    def resume_at(self, position: int, plan: PrefillPlan) -> None:
+        """Skips the tokens that the prefix cache has supplied."""
+        self.scheduled_tokens = position
+        self.prefill_plan = plan
+
+    def advance(self, count: int) -> SampleRequest | ScoreRequest | None:
+        """Marks the next tokens as scheduled, and returns the output that their segment has to ask for."""
+        start = self.scheduled_tokens
+        end = start + count
+        if not self.started:
+            self.cached_tokens = start
+        self.started = True
+        self.started_since_admission = True
+        self.scheduled_tokens = end
+        self.awaits_token = end == len(self.tokens)
+
+        if isinstance(self.task, ScoreRequest):
+            return ScoreRequest(tokens=self.task.tokens[start:end], logits=self.task.logits)
+        if not self.awaits_token:
+            return None
+        self.phase = "decode"
+        return SampleRequest(
+            sampling=self.task,
+            token_counts=self._history.token_counts() if self._history else None,
+            token_mask=self.token_mask,
+            logprobs=self.logprobs,
+        )
+
+    def continue_from(self, position: int) -> None:
+        """Sets where the next segment starts, once it is known how many draft tokens were kept."""
+        self.scheduled_tokens = position
+
+    def restart(self) -> None:
+        """Forgets its progress, because it has lost its pages."""
+        self.scheduled_tokens = 0
+        self.prefill_plan = PrefillPlan()
+        self.phase = "prefill"
+        self.started_since_admission = False
+
+    def _add_to_answer(self, token: int) -> None:
+        self.tokens.append(token)
+        if self._history:
+            self._history.add(token)

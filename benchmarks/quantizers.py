@@ -17,19 +17,20 @@ from rapidmoe.convert.paper import importance
 from rapidmoe.convert.texts import calibration_sequences, evenly
 from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
 from rapidmoe.models.source import SourceModel
-from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks, row_bytes
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, QuantMatrix
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
 
 def peer_blocks(library, kind, matrix, weights):
     rows, columns = matrix.shape
-    matrix, data = matrix.contiguous(), np.zeros((rows, row_bytes(kind, columns)), np.uint8)
+    matrix, data = matrix.contiguous(), np.zeros((rows, QUANT_TYPES[kind].row_bytes(columns)), np.uint8)
     source, out, counts = map(ctypes.c_void_p, (matrix.data_ptr(), data.ctypes.data, weights.data_ptr()))
     library.ggml_quantize_chunk(int(kind), source, out, *map(ctypes.c_int64, (0, rows, columns)), counts)
-    return Blocks(kind, data)
+    return QuantMatrix(kind=kind, data=data, columns=columns)
 
 
 def weighted_error(matrix, blocks, weights):
-    missed = matrix - torch.from_numpy(blocks.dequantize(matrix.shape[1]))
+    missed = matrix - torch.from_numpy(blocks.dequantize())
     return float((missed.square() * weights).sum() / (matrix.square() * weights).sum())
 
 
@@ -50,7 +51,7 @@ def main() -> None:
             observed.read(expert),
             (w[expert] for w in importance(config.expert_shape, observed)),
         )
-        left = gate - torch.from_numpy(quantize_blocks(stream, IQ1_M, gate, of_x).dequantize(config.hidden))
+        left = gate - torch.from_numpy(quantize_blocks(stream, IQ1_M, gate, of_x).dequantize())
         for kind, name, matrix, weights in (
             (IQ1_M, "up", up, of_x),
             (IQ1_M, "down", down, of_h),

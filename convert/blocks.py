@@ -1,4 +1,4 @@
-"""Quantizes matrices to GGUF's block types, sparing the columns whose inputs are large."""
+"""Quantizes matrices to ggml's block types, with less error in the columns whose inputs are large."""
 
 from functools import cache
 
@@ -8,26 +8,34 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rapidmoe.kernels.cpu import _native
-from rapidmoe.weights.blocks import Blocks, row_bytes, ternary_grid
-from rapidmoe.weights.planes import BLOCK_WEIGHTS
+from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.quant_types import QUANT_TYPES, ternary_grid
 
-# Of the median. A column that calibration left silent may speak on other text.
-_LEAST_IMPORTANCE = 0.01
+# These bounds are relative to the median. A column that calibration left silent may be active on other text.
+_MIN_IMPORTANCE = 0.01
+_MAX_IMPORTANCE = 1e8
 
 
 @cache
-def _grid() -> _native.TernaryGrid:
+def _search_grid() -> _native.TernaryGrid:
     return _native.TernaryGrid(ternary_grid())
 
 
 def quantize_blocks(
     stream: _native.Stream, kind: gguf.GGMLQuantizationType, matrix: Tensor, importance: Tensor
-) -> Blocks:
-    """`importance` is each column's mean squared input, in any unit; all zeros count as all equal."""
+) -> QuantMatrix:
+    """Quantizes a matrix to IQ1_M, Q2_K or Q4_K, padding its rows with zeros to whole blocks.
+
+    `importance` is each column's mean squared input, in any unit. If it is all zeros, all columns count the same.
+    """
     rows, columns = matrix.shape
-    padding = (0, -columns % BLOCK_WEIGHTS)
-    relative = (importance / importance.median().clamp_min(1e-30)).clamp(_LEAST_IMPORTANCE, 1e8)
-    data = np.empty((rows, row_bytes(kind, columns)), np.uint8)
-    weights, counts = (pad(tensor, padding).contiguous().numpy() for tensor in (matrix, relative))
-    _native.quantize_blocks(stream, kind, _grid(), weights, counts, data)
-    return Blocks(kind, data)
+    quant_type = QUANT_TYPES[kind]
+    relative_importance = importance / importance.median().clamp_min(1e-30)
+    relative_importance = relative_importance.clamp(_MIN_IMPORTANCE, _MAX_IMPORTANCE)
+
+    padding = (0, -columns % quant_type.block_weights)
+    padded_matrix = pad(matrix, padding).contiguous().numpy()
+    padded_importance = pad(relative_importance, padding).contiguous().numpy()
+    data = np.empty((rows, quant_type.row_bytes(columns)), np.uint8)
+    _native.quantize_blocks(stream, kind, _search_grid(), padded_matrix, padded_importance, data)
+    return QuantMatrix(kind=kind, data=data, columns=columns)

@@ -21,7 +21,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.protocols.steps import NO_SLOT
 from rapidmoe.store.layout import layer_slots
-from rapidmoe.weights.files import Q8_0
+from rapidmoe.weights.blocks import Q8_0
 from rapidmoe.weights.tensor_spec import TensorSpec
 
 _GROUP_ROWS = 2048  # a row of DeepSeek-V3's attention has a megabyte of temporaries

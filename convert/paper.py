@@ -1,6 +1,7 @@
 """The `paper` recipe: IQ1_M bases, Q2_K residuals of gate and up, and down a second time in Q4_K (docs/method.md)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference.experts import by_expert, normalized
 from rapidmoe.moe.arbiter import score_table
 from rapidmoe.moe.shape import ExpertShape
-from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, BlockExperts, Blocks
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, BlockExperts, QuantMatrix
 from rapidmoe.weights.files import Appenders, Part
 
 # An expert's importance starts from this many average rows, so that one that is rarely routed to still has a sane one.
@@ -25,7 +26,7 @@ def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedEx
         gate, up, down = observed.read(expert)
         for name, matrix in (("gate", gate), ("up", up)):
             base = quantize_blocks(host.stream, IQ1_M, matrix, of_inputs[expert])
-            left = matrix - torch.from_numpy(base.dequantize(shape.hidden))
+            left = matrix - torch.from_numpy(base.dequantize())
             write[f"base.{name}"](base.data)
             write[f"residual.{name}"](quantize_blocks(host.stream, Q2_K, left, of_inputs[expert]).data)
         for name, kind in (("base", IQ1_M), ("residual", Q4_K)):
@@ -56,5 +57,5 @@ def importance(shape: ExpertShape, observed: ObservedExperts) -> tuple[Tensor, T
     return of_inputs, observed.power + _PRIOR_ROWS * observed.power.median(1, keepdim=True).values / visits
 
 
-def _stack(matrices: Sequence[Blocks]) -> Blocks:
-    return Blocks(matrices[0].kind, np.stack([matrix.data for matrix in matrices]))
+def _stack(matrices: Sequence[QuantMatrix]) -> QuantMatrix:
+    return replace(matrices[0], data=np.stack([matrix.data for matrix in matrices]))

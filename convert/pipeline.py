@@ -20,7 +20,8 @@ from rapidmoe.protocols.printing import printable
 from rapidmoe.store import bundle, layout
 from rapidmoe.store.fingerprint import fingerprint
 from rapidmoe.tokenizer.tokenizer import Tokenizer
-from rapidmoe.weights.files import Q8_0, Appenders, quantize_matrix, replacing, writing_part
+from rapidmoe.weights.blocks import Q8_0, quantize_matrix
+from rapidmoe.weights.files import Appenders, replacing, writing_part
 
 
 def convert(
@@ -94,4 +95,4 @@ def _write_ends(model: SourceModel, tokenizer: Tokenizer, out: Path) -> None:
 def _copy(tensors: Mapping[str, LazyTensor], slots: layout.TensorSpecs, write: Appenders) -> None:
     for name, slot in slots.items():
         for read in tensors[name]:
-            write[name](quantize_matrix(read()) if slot.kind == Q8_0 else read())
+            write[name](quantize_matrix(read()).data if slot.kind == Q8_0 else read())

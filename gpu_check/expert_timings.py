@@ -23,13 +23,13 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff, Port
 from rapidmoe.models.decoder import gating_of
-from rapidmoe.moe import synthetic
 from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.protocols.printing import table
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.bundle import layer_file
 from rapidmoe.store.loading import load_weights
 from rapidmoe.store.model_store import ModelSpec, ModelStore
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K
 from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
 

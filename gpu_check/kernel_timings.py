@@ -53,9 +53,14 @@ class KernelTiming(NamedTuple):
 def time_matrix(timer: Timer, config: ModelConfig, name: str, matrix: Packed) -> KernelTiming:
     heads = (config.heads,) if name in ("key_up", "value_up") else ()
     x = timer.normal(1, *heads, 32 * matrix.groups)
-    copies = [replace(matrix, words=matrix.words.clone()) for _ in range(timer.copies_of(matrix.words.nbytes))]
+    copies = [_copy_of(matrix) for _ in range(timer.copies_of(matrix.matrix_bytes))]
     microseconds = timer.microseconds([partial(timer.device.dense.linear, x, copy) for copy in copies])
-    return KernelTiming(name, matrix.words.nbytes, microseconds)
+    return KernelTiming(name, matrix.matrix_bytes, microseconds)
+
+
+def _copy_of(matrix: Packed) -> Packed:
+    block_scales = None if matrix.block_scales is None else matrix.block_scales.clone()
+    return replace(matrix, words=matrix.words.clone(), block_scales=block_scales)
 
 
 def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterator[KernelTiming]:
@@ -74,7 +79,7 @@ def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterat
         return device.experts.base_down(activations, routing, base)
 
     for name, stacks, kernel in (("base gate and up", base.inward, gate_and_up), ("base down", [base.down], down)):
-        size_bytes = config.top_k * sum(stack.words[0].nbytes for stack in stacks)
+        size_bytes = config.top_k * sum(stack.matrix_bytes for stack in stacks)
         yield KernelTiming(name, size_bytes, timer.microseconds([partial(kernel, routing) for routing in routings]))
 
 

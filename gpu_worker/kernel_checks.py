@@ -12,11 +12,12 @@ from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device, Gating, Routing
 from rapidmoe.layers.config import Latent
-from rapidmoe.moe import synthetic
 from rapidmoe.moe.recipes import SplitRecipe
+from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.files import StoredExperts
 
 # The relative error allowed in a row. Products round their inputs to 8 bits, and attention to bf16.
@@ -77,7 +78,7 @@ class KernelChecks:
             self._all = [synthetic.block_experts(self._random, shape, each) for each in dict.fromkeys(spec.kinds)]
         else:
             assert isinstance(self._recipe, SplitRecipe)
-            self._all = synthetic.split_experts(self._random, shape, self._recipe.name)
+            self._all = split_experts(self._random, shape, self._recipe.name)
         self.bases, self.residuals = self._all[0], self._all[1] if self._recipe.has_residuals else None
         self._loaded: dict[tuple[Device, int], Any] = {}
 

@@ -13,13 +13,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.protocols.plan import KvBits
+from rapidmoe.weights.blocks import QuantMatrix
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 # Each device keeps these in a layout of its own.
@@ -85,8 +85,8 @@ class DeltaWeights(NamedTuple):
 class DenseOps(Protocol):
     """Offers the kernels of everything outside the routed experts."""
 
-    def load_matrix(self, blocks: NDArray[np.uint8]) -> Matrix:
-        """Loads a matrix from Q8_0 blocks, of which each output has one row."""
+    def load_matrix(self, matrix: QuantMatrix) -> Matrix:
+        """Loads a matrix of any quant type, for `linear`."""
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Cache:
         """Allocates one layer's KV pages, with `width` values per token."""

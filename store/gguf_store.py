@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
-from numpy.typing import NDArray
 
 from rapidmoe.models.source import ExpertMatrix, LazyTensor, SourceModel, read_whole
 from rapidmoe.moe.profile import Profile
@@ -16,12 +15,14 @@ from rapidmoe.store import layout
 from rapidmoe.store.bundle import EMBEDDING, HEAD, Bundle, layer_file
 from rapidmoe.store.model_store import ModelSpec, ModelStore
 from rapidmoe.tokenizer.tokenizer import Tokenizer
-from rapidmoe.weights.files import Q8_0, Part, quantize_matrix
+from rapidmoe.weights.blocks import Q8_0, QuantMatrix, quantize_matrix
+from rapidmoe.weights.files import Part
 from rapidmoe.weights.gguf_model import GgufModel
-from rapidmoe.weights.planes import BLOCK_WORDS, BlockFormat, Planes, as_words, row_words
+from rapidmoe.weights.planes import BlockFormat, Planes
+from rapidmoe.weights.quant_types import QUANT_TYPES
 from rapidmoe.weights.source import Source
 
-_NATIVE = {kind.name: kind for kind in BLOCK_WORDS}
+_NATIVE = {kind.name: kind for kind in QUANT_TYPES}
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class _Experts:
         return len(self.matrices)
 
     def planes(self, expert: int) -> Planes:
-        return [
-            as_words(kind, matrix.stored() if matrix.tensor.kind == kind.name else quantize_matrix(matrix.read()))
+        stored = [
+            matrix.stored() if matrix.tensor.kind == kind.name else quantize_matrix(matrix.read()).data
             for kind, matrix in zip(self.format.kinds, self.matrices[expert], strict=True)
         ]
+        return self.format.from_gguf_bytes(stored)
 
 
 class GgufStore(ModelStore):
@@ -62,7 +64,7 @@ class GgufStore(ModelStore):
             return None
         kinds = sorted({matrix.tensor.kind for matrix in widened})
         stored = sum(matrix.rows * matrix.tensor.row_bytes for matrix in widened)
-        held = sum(4 * matrix.rows * row_words(Q8_0, matrix.tensor.shape[-1]) for matrix in widened)
+        held = sum(matrix.rows * QUANT_TYPES[Q8_0].row_bytes(matrix.tensor.shape[-1]) for matrix in widened)
         return (
             f"Experts of type {' and '.join(kinds)} have no kernels, so they are rounded to Q8_0 as they load. "
             f"They take {held / 1e6:,.1f} MB, where the file has {stored / 1e6:,.1f} MB."
@@ -116,12 +118,12 @@ class GgufStore(ModelStore):
 
 
 def _part(tensors: Mapping[str, LazyTensor], slots: layout.TensorSpecs, experts: Mapping[str, _Experts]) -> Part:
-    def matrix(name: str) -> NDArray[np.uint8]:
+    def matrix(name: str) -> QuantMatrix:
         out, first = np.empty(slots[name].size_bytes, np.uint8).reshape(slots[name].shape[0], -1), 0
         for read in tensors[name]:
-            rows = quantize_matrix(read())
+            rows = quantize_matrix(read()).data
             out[first : first + len(rows)], first = rows, first + len(rows)
-        return out
+        return QuantMatrix(kind=Q8_0, data=out, columns=slots[name].shape[-1])
 
     matrices = {name: matrix(name) for name, slot in slots.items() if slot.kind == Q8_0}
     arrays = {name: read_whole(tensors[name]).reshape(slots[name].shape) for name in slots if name not in matrices}

@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Kind
 from rapidmoe.layers.config import GroupedQuery, ModelConfig
 from rapidmoe.moe.recipes import SplitRecipe
 from rapidmoe.store.bundle import EMBEDDING, HEAD, layer_file, residual_file
-from rapidmoe.weights.files import Q8_0
+from rapidmoe.weights.blocks import Q8_0
 from rapidmoe.weights.tensor_spec import TensorSpec
 
 TensorSpecs = dict[str, TensorSpec]

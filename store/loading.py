@@ -13,7 +13,7 @@ from rapidmoe.weights.files import Part
 
 def load_weights(device: Device, part: Part) -> Weights:
     return Weights(
-        {name: device.dense.load_matrix(blocks) for name, blocks in part.matrices.items()},
+        {name: device.dense.load_matrix(matrix) for name, matrix in part.matrices.items()},
         {name: device.load_array(array) for name, array in part.arrays.items() if not name.startswith("experts.")},
     )
 
@@ -29,11 +29,9 @@ class Embedding:
     """Stays on the host, where a step reads only its own tokens' rows."""
 
     def __init__(self, model: ModelStore) -> None:
-        blocks = model.part(EMBEDDING).matrices["embedding"].copy().view([("scale", "<f2", (1,)), ("levels", "i1", 32)])
-        self._steps, self._levels = blocks["scale"], blocks["levels"]
+        mapped = model.part(EMBEDDING).matrices["embedding"]
+        self._matrix = replace(mapped, data=mapped.data.copy())
         self._scale = model.config.embedding_scale
 
     def __call__(self, tokens: list[int]) -> NDArray[np.float32]:
-        """`gguf.dequantize` takes over twice as long for one token."""
-        rows: NDArray[np.float32] = self._levels[tokens] * self._steps[tokens].astype(np.float32) * self._scale
-        return rows.reshape(len(tokens), self._levels[0].size)
+        return self._matrix.dequantize_rows(tokens) * np.float32(self._scale)

@@ -1,69 +1,99 @@
-"""Experts as matrices in GGUF's own block types (docs/bundle.md)."""
+"""Matrices in ggml's block types, and experts that are made of them. docs/bundle.md describes the blocks."""
 
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from rapidmoe.weights.parallel import fill_rows
-from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, Planes, as_words
+from rapidmoe.weights.planes import BlockFormat, Planes
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
-IQ1_M = gguf.GGMLQuantizationType.IQ1_M
-Q2_K = gguf.GGMLQuantizationType.Q2_K
-Q4_K = gguf.GGMLQuantizationType.Q4_K
-
-
-def row_bytes(kind: gguf.GGMLQuantizationType, columns: int) -> int:
-    """A row is padded with zeros to whole blocks."""
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    return (columns + -columns % BLOCK_WEIGHTS) // weights * size
+# The converter writes these types.
+IQ1_M = Kind.IQ1_M
+Q2_K = Kind.Q2_K
+Q4_K = Kind.Q4_K
+Q8_0 = Kind.Q8_0
 
 
-class Blocks(NamedTuple):
-    kind: gguf.GGMLQuantizationType
-    data: NDArray[np.uint8]  # [..., rows, row bytes]
+@dataclass(frozen=True, eq=False)
+class QuantMatrix:
+    """Holds a matrix of one quant type as GGUF stores it, with a row for each output.
 
-    def dequantize(self, columns: int) -> NDArray[np.float32]:
+    Leading axes make it a stack of matrices. If the columns do not fill a row's last block, the rest is padding.
+    """
+
+    kind: Kind
+    data: NDArray[np.uint8]  # [..., rows, bytes of a row]
+    columns: int
+
+    def __post_init__(self) -> None:
+        if self.kind not in QUANT_TYPES:
+            raise ValueError(f"no kernel reads a matrix of type {self.kind.name}")
+        row_bytes = QUANT_TYPES[self.kind].row_bytes(self.columns)
+        if self.data.shape[-1] != row_bytes:
+            raise ValueError(
+                f"{self.columns} weights of {self.kind.name} take {row_bytes} bytes, not {self.data.shape[-1]}"
+            )
+
+    @property
+    def rows(self) -> int:
+        return int(self.data.shape[-2])
+
+    def dequantize(self) -> NDArray[np.float32]:
+        """Returns the weights, [..., rows, columns], as ggml decodes them."""
         rows = self.data.reshape(-1, self.data.shape[-1])
-        out = np.empty(gguf.quant_shape_from_byte_shape(rows.shape, self.kind), np.float32)
-        fill_rows(out, lambda some: gguf.dequantize(rows[some].ravel(), self.kind))
-        return out[:, :columns].reshape(*self.data.shape[:-1], columns)
+        padded = np.empty(gguf.quant_shape_from_byte_shape(rows.shape, self.kind), np.float32)
+        fill_rows(padded, lambda chunk: gguf.dequantize(rows[chunk].ravel(), self.kind))
+        return padded[:, : self.columns].reshape(*self.data.shape[:-1], self.columns)
+
+    def dequantize_rows(self, rows: list[int]) -> NDArray[np.float32]:
+        """Returns the weights of the listed rows, as an embedding lookup does."""
+        if not rows:
+            return np.empty((0, self.columns), np.float32)
+        # The library decodes one long row in one pass, but several rows in batches of 16.
+        padded = gguf.dequantize(self.data[rows].ravel(), self.kind)
+        return np.asarray(padded, np.float32).reshape(len(rows), -1)[:, : self.columns]
+
+
+def quantize_matrix(matrix: NDArray[np.float32]) -> QuantMatrix:
+    """Rounds a matrix to Q8_0."""
+
+    def quantize(rows: slice) -> NDArray[Any]:
+        with np.errstate(all="ignore"):  # A block of subnormals overflows, but its scale is 0 anyway.
+            return gguf.quantize(matrix[rows].ravel(), Q8_0)
+
+    data = np.empty(gguf.quant_shape_to_byte_shape(matrix.shape, Q8_0), np.uint8)
+    fill_rows(data, quantize)
+    return QuantMatrix(kind=Q8_0, data=data, columns=matrix.shape[-1])
 
 
 @dataclass(frozen=True)
 class BlockExperts:
-    """One layer's bases, or what the CPU holds of it: E experts of I neurons."""
+    """Holds one layer's bases or residuals as three stacks of matrices: E experts of I neurons, with hidden size H."""
 
-    gate: Blocks  # [E, I, H]
-    up: Blocks  # [E, I, H]
-    down: Blocks  # [E, H, I]
+    gate: QuantMatrix  # [E, I, H]
+    up: QuantMatrix  # [E, I, H]
+    down: QuantMatrix  # [E, H, I]
 
     @property
     def width(self) -> int:
-        return int(self.gate.data.shape[1])
+        return self.gate.rows
 
     @property
     def hidden(self) -> int:
-        return int(self.down.data.shape[1])
+        return self.down.rows
 
     @property
     def format(self) -> BlockFormat:
-        return BlockFormat(self.width, self.hidden, (self.gate.kind, self.up.kind, self.down.kind))
+        return BlockFormat(width=self.width, hidden=self.hidden, kinds=(self.gate.kind, self.up.kind, self.down.kind))
 
     @property
     def count(self) -> int:
         return len(self.down.data)
 
     def planes(self, expert: int) -> Planes:
-        return [as_words(blocks.kind, blocks.data[expert]) for blocks in (self.gate, self.up, self.down)]
-
-
-@cache
-def ternary_grid() -> NDArray[np.uint32]:
-    """IQ1_M's 2,048 points. Byte i of one holds ternary i + 1 in its low nibble, and ternary i + 4's in its high."""
-    gguf.quants.IQ1_S.init_grid()  # type: ignore[no-untyped-call]
-    digits = (np.asarray(gguf.quants.IQ1_S.grid).reshape(-1, 2, 4) + 1).astype(np.uint8)
-    return np.ascontiguousarray(digits[:, 0] | digits[:, 1] << 4).view(np.uint32).ravel()
+        return self.format.from_gguf_bytes([stack.data[expert] for stack in (self.gate, self.up, self.down)])

@@ -1,4 +1,4 @@
-"""The GGUF files inside a bundle, and writing any file so that it is whole or absent, by one process at a time."""
+"""Reads and writes the GGUF files inside a bundle, and writes any file atomically and under a lock."""
 
 import errno
 import fcntl
@@ -6,9 +6,8 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +15,27 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from rapidmoe.weights.blocks import BlockExperts, Blocks
+from rapidmoe.weights.blocks import BlockExperts, QuantMatrix
 from rapidmoe.weights.codes import CodedExperts
-from rapidmoe.weights.parallel import fill_rows
 from rapidmoe.weights.planes import ExpertSource
 from rapidmoe.weights.tensor_spec import TensorSpec
 
 log = logging.getLogger(__name__)
 
-Q8_0 = gguf.GGMLQuantizationType.Q8_0
 UNFINISHED_SUFFIX = ".part"
 
 StoredExperts = CodedExperts | BlockExperts
+Appenders = dict[str, Callable[[NDArray[Any]], None]]  # by tensor name
 
-_ALIGNMENT = 64
-_CODED, _BLOCKS = "rapidmoe.neuron-codes", "rapidmoe.gguf-blocks"
+_ALIGNMENT_BYTES = 64
+# The header's key `rapidmoe.base.type` or `rapidmoe.residual.type` has one of these values.
+_CODED_FORMAT = "rapidmoe.neuron-codes"
+_BLOCK_FORMAT = "rapidmoe.gguf-blocks"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Write to the path that this yields; it takes the real name only once it is safely on disk."""
+    """Yields a temporary path to write to. The file takes its real name only once it is safely on disk."""
     unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
     try:
         yield unfinished
@@ -48,7 +48,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path, if_busy: Callable[[], None]) -> Iterator[None]:
-    """If another process holds the folder, calls `if_busy` and then waits."""
+    """Holds an exclusive lock on a folder. If another process has it, this calls `if_busy` and then waits."""
     fd = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -67,64 +67,59 @@ def locked(folder: Path, if_busy: Callable[[], None]) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Part:
-    """The contents of one file."""
+    """Holds the tensors of one of a bundle's files, by name."""
 
-    matrices: Mapping[str, NDArray[np.uint8]]  # Q8_0 blocks, a row of them per output
-    arrays: Mapping[str, NDArray[Any]]
-    experts: Mapping[str, ExpertSource]
+    matrices: Mapping[str, QuantMatrix]  # for `linear`
+    arrays: Mapping[str, NDArray[Any]]  # those that are not quantized, such as norms and routers
+    experts: Mapping[str, ExpertSource]  # "base" or "residual"
 
     @property
     def scoring(self) -> tuple[float, float]:
-        """A layer's `noise` and `rough_gain`, which only the `neuron` recipe has."""
+        """Returns a layer's `noise` and `rough_gain`. Only the `neuron` recipe stores them; others get neutral ones."""
         if "experts.noise" not in self.arrays:
             return 0.0, 1.0
         return float(self.arrays["experts.noise"][0]), float(self.arrays["experts.rough_gain"][0])
 
 
-Appenders = dict[str, Callable[[NDArray[Any]], None]]
-
-
-def quantize_matrix(matrix: NDArray[np.float32]) -> NDArray[np.uint8]:
-    def quantize(rows: slice) -> NDArray[Any]:
-        with np.errstate(all="ignore"):  # a block of subnormals overflows, and its scale is 0 anyway
-            return gguf.quantize(matrix[rows].ravel(), Q8_0)
-
-    return fill_rows(np.empty(gguf.quant_shape_to_byte_shape(matrix.shape, Q8_0), np.uint8), quantize)
-
-
-def dequantize_matrix(blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
-    return np.asarray(gguf.dequantize(blocks, Q8_0), np.float32)
-
-
 @contextmanager
-def writing_part(path: Path, slots: Mapping[str, TensorSpec]) -> Iterator[Appenders]:
-    """Yields a function for each tensor, which appends to it on disk. So no tensor need ever be whole in memory."""
+def writing_part(path: Path, specs: Mapping[str, TensorSpec]) -> Iterator[Appenders]:
+    """Yields a function for each tensor that appends to it on disk, so that no tensor need be whole in memory."""
     with replacing(path) as unfinished:
-        _write_header(unfinished, slots)
+        _write_header(unfinished, specs)
         with unfinished.open("r+b") as file:
-            sizes = [file.seek(0, os.SEEK_END), *(slot.size_bytes for slot in slots.values())]
-            starts = list(accumulate(size + -size % _ALIGNMENT for size in sizes))
-            places = dict(zip(slots, starts, strict=False))
-            ends = {name: places[name] + slot.size_bytes for name, slot in slots.items()}
+            positions: dict[str, int] = {}
+            ends: dict[str, int] = {}
+            file_bytes = _aligned(file.seek(0, os.SEEK_END))
+            for name, spec in specs.items():
+                positions[name] = file_bytes
+                ends[name] = file_bytes + spec.size_bytes
+                file_bytes = _aligned(ends[name])
 
             def append(name: str, array: NDArray[Any]) -> None:
-                file.seek(places[name])
-                places[name] += file.write(np.ascontiguousarray(array).data)
+                file.seek(positions[name])
+                positions[name] += file.write(np.ascontiguousarray(array).data)
 
-            yield {name: partial(append, name) for name in slots}
-            if wrong := [name for name in slots if places[name] != ends[name]]:
-                raise ValueError(f"{', '.join(wrong)} did not get the bytes that the layout gives them")
-            file.truncate(starts[-1])
+            yield {name: partial(append, name) for name in specs}
+
+            wrong_size = [name for name in specs if positions[name] != ends[name]]
+            if wrong_size:
+                raise ValueError(f"{', '.join(wrong_size)} did not get the bytes that the layout gives them")
+            file.truncate(file_bytes)
 
 
-def _write_header(path: Path, slots: Mapping[str, TensorSpec]) -> None:
+def _aligned(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT_BYTES
+
+
+def _write_header(path: Path, specs: Mapping[str, TensorSpec]) -> None:
     writer = gguf.GGUFWriter(path, "rapidmoe")
-    writer.add_custom_alignment(_ALIGNMENT)
-    for name, slot in slots.items():
-        writer.add_tensor_info(name, slot.shape, np.dtype(np.float32), slot.size_bytes, raw_dtype=slot.kind)
+    writer.add_custom_alignment(_ALIGNMENT_BYTES)
+    for name, spec in specs.items():
+        writer.add_tensor_info(name, spec.shape, np.dtype(np.float32), spec.size_bytes, raw_dtype=spec.kind)
         if name.endswith(".down"):
-            coded = slot.kind == gguf.GGMLQuantizationType.I8
-            writer.add_string(f"rapidmoe.{name.removesuffix('.down')}.type", _CODED if coded else _BLOCKS)
+            is_coded = spec.kind == gguf.GGMLQuantizationType.I8
+            key = f"rapidmoe.{name.removesuffix('.down')}.type"
+            writer.add_string(key, _CODED_FORMAT if is_coded else _BLOCK_FORMAT)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -134,18 +129,46 @@ def _write_header(path: Path, slots: Mapping[str, TensorSpec]) -> None:
 
 
 def read_part(path: Path) -> Part:
-    """Read-only views of the mapped file."""
+    """Maps a file, and returns read-only views of its tensors."""
     reader = gguf.GGUFReader(path)
-    tensors = {tensor.name: Blocks(tensor.tensor_type, np.asarray(tensor.data)) for tensor in reader.tensors}
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+
     experts: dict[str, StoredExperts] = {}
-    for key in [key for key in reader.fields if key.startswith("rapidmoe.") and key.endswith(".type")]:
-        name = key.split(".")[1]
-        if reader.fields[key].contents() == _BLOCKS:
-            experts[name] = BlockExperts(*(tensors.pop(f"{name}.{member.name}") for member in fields(BlockExperts)))
-            continue
-        members: dict[str, Any] = {m.name: tensors.pop(f"{name}.{m.name}").data for m in fields(CodedExperts)}
-        experts[name] = CodedExperts(
-            **members | {codes: members[codes].view(np.uint8) for codes in ("gate_up", "down")}
-        )
-    matrices = {name: data for name, (kind, data) in tensors.items() if kind == Q8_0}
-    return Part(matrices, {name: data for name, (kind, data) in tensors.items() if kind != Q8_0}, experts)
+    for key, field in reader.fields.items():
+        if key.startswith("rapidmoe.") and key.endswith(".type"):
+            name = key.removeprefix("rapidmoe.").removesuffix(".type")
+            pop_experts = _pop_block_experts if field.contents() == _BLOCK_FORMAT else _pop_coded_experts
+            experts[name] = pop_experts(tensors, name)
+
+    matrices = {}
+    arrays = {}
+    for name, tensor in tensors.items():
+        if tensor.data.dtype == np.uint8:  # The reader gives quantized tensors, and only those, as plain bytes.
+            matrices[name] = _as_matrix(tensor, columns=int(tensor.shape[0]))  # GGUF lists the columns first.
+        else:
+            arrays[name] = np.asarray(tensor.data)
+    return Part(matrices=matrices, arrays=arrays, experts=experts)
+
+
+def _as_matrix(tensor: gguf.ReaderTensor, columns: int) -> QuantMatrix:
+    return QuantMatrix(kind=tensor.tensor_type, data=np.asarray(tensor.data), columns=columns)
+
+
+def _pop_block_experts(tensors: dict[str, gguf.ReaderTensor], name: str) -> BlockExperts:
+    gate, up, down = (tensors.pop(f"{name}.{projection}") for projection in ("gate", "up", "down"))
+    # The file's shape of down counts its padding, so the true sizes come from gate.
+    hidden, width, _ = map(int, gate.shape)
+    return BlockExperts(gate=_as_matrix(gate, hidden), up=_as_matrix(up, hidden), down=_as_matrix(down, width))
+
+
+def _pop_coded_experts(tensors: dict[str, gguf.ReaderTensor], name: str) -> CodedExperts:
+    def pop(member: str) -> NDArray[Any]:
+        return np.asarray(tensors.pop(f"{name}.{member}").data)
+
+    return CodedExperts(
+        codebook=pop("codebook"),
+        gate_up=pop("gate_up").view(np.uint8),
+        gate_up_scales=pop("gate_up_scales"),
+        down=pop("down").view(np.uint8),
+        down_scales=pop("down_scales"),
+    )

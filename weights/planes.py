@@ -1,92 +1,150 @@
-"""The one form in which an expert's weights travel from a file or a CPU worker to a device: its planes.
+"""The form in which an expert's weights travel from a file or a CPU worker to a device: a list of arrays, its planes.
+
+For an expert of I neurons and hidden size H, the planes are:
 
     codes     gate and up u8 [I, 2, B], their scales f32 [I, 2], down u8 [I, B], its scales f32 [I]
-    blocks    gate u32 [I, words], up u32 [I, words], down u32 [H, words], in blocks of 256 weights
+    blocks    the words of gate, up and down, each u32 [rows, blocks, words]; then their scales, each [rows, blocks, 1]
 
-GGUF's Q6_K and Q8_0 do not lie on whole words. Here a Q6_K block ends in two zero bytes, and eight Q8_0 blocks have all
-their weights first and then their scales.
+B is the size of a coded vector. Where a type's words include its scale (quant_types.py), the plane of scales is empty.
+The words come first so that they stay aligned when the planes lie end to end.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
-BLOCK_WEIGHTS = 256
-BLOCK_WORDS = {Kind.IQ1_M: 14, Kind.Q2_K: 21, Kind.Q4_K: 36, Kind.Q5_K: 44, Kind.Q6_K: 53, Kind.Q8_0: 68}
+from rapidmoe.weights.quant_types import QUANT_TYPES
+
+BLOCK_WEIGHTS = 256  # The K and IQ types have blocks of this size, and every other type's blocks divide it.
 TILE_CODES = 64
 
 Planes = Sequence[NDArray[Any]]
-Kinds = tuple[Kind, Kind, Kind]  # of gate, up and down
-_Shapes = list[tuple[type[np.generic], tuple[int, ...]]]
+Kinds = tuple[Kind, Kind, Kind]  # the types of gate, up and down
+
+
+class PlaneSpec(NamedTuple):
+    """Describes one plane of one expert."""
+
+    dtype: type[np.generic]
+    shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.shape)
+
+
+class MatrixFormat(NamedTuple):
+    """Describes a matrix of a quant type, which a device holds as a plane of words and a plane of scales."""
+
+    kind: Kind
+    rows: int
+    columns: int
+
+    @property
+    def words(self) -> PlaneSpec:
+        quant_type = QUANT_TYPES[self.kind]
+        return PlaneSpec(np.uint32, (self.rows, quant_type.row_blocks(self.columns), quant_type.block_words))
+
+    @property
+    def scales(self) -> PlaneSpec:
+        quant_type = QUANT_TYPES[self.kind]
+        scales_per_block = 1 if quant_type.scale_bytes else 0
+        return PlaneSpec(quant_type.scale_dtype, (self.rows, quant_type.row_blocks(self.columns), scales_per_block))
 
 
 def tile_bytes(dims: int) -> int:
-    """A code for `dims` weights is a 4-bit entry number and dims - 1 signs."""
+    """Returns the size of a tile of codes. A code for `dims` weights is a 4-bit entry number and dims - 1 signs."""
     return TILE_CODES * (4 + dims - 1) // 8
 
 
 def vector_bytes(dims: int, hidden: int) -> int:
+    """Returns the size of a coded vector of `hidden` weights."""
     return hidden // (TILE_CODES * dims) * tile_bytes(dims)
-
-
-def row_words(kind: Kind, columns: int) -> int:
-    """A row is padded with zeros to whole blocks."""
-    return -(-columns // BLOCK_WEIGHTS) * BLOCK_WORDS[kind]
 
 
 @dataclass(frozen=True)
 class CodedFormat:
+    """Describes experts whose neurons are coded vectors."""
+
     width: int
     hidden: int
-    entries: bytes  # the codebook
+    codebook_bytes: bytes  # An array would make the format unhashable.
 
     @property
     def codebook(self) -> NDArray[np.int8]:
-        return np.frombuffer(self.entries, np.int8).reshape(16, -1)
+        return np.frombuffer(self.codebook_bytes, np.int8).reshape(16, -1)
 
     @property
-    def shapes(self) -> _Shapes:
-        width, size = self.width, vector_bytes(self.codebook.shape[1], self.hidden)
+    def vector_bytes(self) -> int:
+        return vector_bytes(self.codebook.shape[1], self.hidden)
+
+    @property
+    def plane_specs(self) -> list[PlaneSpec]:
         return [
-            (np.uint8, (width, 2, size)),
-            (np.float32, (width, 2)),
-            (np.uint8, (width, size)),
-            (np.float32, (width,)),
+            PlaneSpec(np.uint8, (self.width, 2, self.vector_bytes)),
+            PlaneSpec(np.float32, (self.width, 2)),
+            PlaneSpec(np.uint8, (self.width, self.vector_bytes)),
+            PlaneSpec(np.float32, (self.width,)),
         ]
 
     def cut(self, planes: Planes, neurons: range) -> Planes:
+        """Returns the part of an expert's planes that belongs to these neurons."""
         return [plane[neurons.start : neurons.stop] for plane in planes]
 
 
 @dataclass(frozen=True)
 class BlockFormat:
+    """Describes experts that are three matrices of quant types."""
+
     width: int
     hidden: int
     kinds: Kinds
 
     @property
-    def shapes(self) -> _Shapes:
-        sizes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
-        return [(np.uint32, (rows, row_words(kind, n))) for kind, (rows, n) in zip(self.kinds, sizes, strict=True)]
+    def matrices(self) -> tuple[MatrixFormat, MatrixFormat, MatrixFormat]:
+        """Returns the formats of gate, up and down."""
+        gate_kind, up_kind, down_kind = self.kinds
+        return (
+            MatrixFormat(gate_kind, rows=self.width, columns=self.hidden),
+            MatrixFormat(up_kind, rows=self.width, columns=self.hidden),
+            MatrixFormat(down_kind, rows=self.hidden, columns=self.width),
+        )
+
+    @property
+    def plane_specs(self) -> list[PlaneSpec]:
+        return [matrix.words for matrix in self.matrices] + [matrix.scales for matrix in self.matrices]
 
     def cut(self, planes: Planes, neurons: range) -> Planes:
-        """The neurons must start at a whole block of down."""
-        (gate, up, down), rows = planes, slice(neurons.start, neurons.stop)
-        first, end = (row_words(self.kinds[2], edge) for edge in (neurons.start, neurons.stop))
-        return gate[rows], up[rows], down[:, first:end]
+        """Returns the part of an expert's planes that belongs to these neurons, which must start a block of down."""
+        _, _, down_kind = self.kinds
+        down_type = QUANT_TYPES[down_kind]
+        rows = np.s_[neurons.start : neurons.stop]
+        blocks = np.s_[:, down_type.row_blocks(neurons.start) : down_type.row_blocks(neurons.stop)]
+        gate, up, down, gate_scales, up_scales, down_scales = planes
+        return gate[rows], up[rows], down[blocks], gate_scales[rows], up_scales[rows], down_scales[blocks]
+
+    def from_gguf_bytes(self, matrices: Sequence[NDArray[np.uint8]]) -> Planes:
+        """Returns the planes of an expert whose gate, up and down are given as GGUF stores them."""
+        split = [QUANT_TYPES[kind].split(data) for kind, data in zip(self.kinds, matrices, strict=True)]
+        words, scales = zip(*split, strict=True)
+        return [np.ascontiguousarray(plane) for plane in words + scales]
+
+    def to_gguf_bytes(self, planes: Planes) -> list[NDArray[np.uint8]]:
+        """Returns an expert's gate, up and down as GGUF stores them."""
+        by_matrix = zip(self.kinds, planes[:3], planes[3:], strict=True)
+        return [QUANT_TYPES[kind].join(words, scales) for kind, words, scales in by_matrix]
 
 
 ExpertFormat = CodedFormat | BlockFormat
 
 
 class ExpertSource(Protocol):
-    """One layer's bases or residuals, to be read an expert at a time."""
+    """Gives one layer's bases or residuals, an expert at a time."""
 
     @property
     def format(self) -> ExpertFormat: ...
@@ -98,37 +156,20 @@ class ExpertSource(Protocol):
 
 
 def narrowed(format: ExpertFormat, neurons: range) -> ExpertFormat:
+    """Returns the format of what `format.cut` leaves of an expert."""
     return replace(format, width=len(neurons))
 
 
 def expert_bytes(format: ExpertFormat) -> int:
-    return sum(np.dtype(kind).itemsize * math.prod(shape) for kind, shape in format.shapes)
+    return sum(spec.size_bytes for spec in format.plane_specs)
 
 
 def laid_out(format: ExpertFormat, memory: NDArray[np.uint8], count: int) -> list[NDArray[Any]]:
-    """Each plane of `count` experts in turn, as views."""
+    """Returns views of memory that holds the first plane of `count` experts, then their second plane, and so on."""
     planes = []
-    for kind, shape in format.shapes:
-        size = count * np.dtype(kind).itemsize * math.prod(shape)
-        planes.append(memory[:size].view(kind).reshape(count, *shape))
-        memory = memory[size:]
+    start = 0
+    for spec in format.plane_specs:
+        end = start + count * spec.size_bytes
+        planes.append(memory[start:end].view(spec.dtype).reshape(count, *spec.shape))
+        start = end
     return planes
-
-
-def as_words(kind: Kind, rows: NDArray[np.uint8]) -> NDArray[np.uint32]:
-    """From GGUF's bytes."""
-    if kind not in (Kind.Q6_K, Kind.Q8_0):
-        return rows.view(np.uint32)
-    blocks = rows.reshape(len(rows), -1, GGML_QUANT_SIZES[kind][1])
-    if kind == Kind.Q6_K:
-        return np.pad(blocks, ((0, 0), (0, 0), (0, 2))).reshape(len(rows), -1).view(np.uint32)
-    eights = np.pad(blocks, ((0, 0), (0, -blocks.shape[1] % 8), (0, 0))).reshape(-1, 8, blocks.shape[2])
-    parts = [part.reshape(len(eights), -1) for part in (eights[..., 2:], eights[..., :2])]
-    return np.concatenate(parts, 1).reshape(len(rows), -1).view(np.uint32)
-
-
-def as_gguf_bytes(kind: Kind, words: NDArray[np.uint32]) -> NDArray[np.uint8]:
-    blocks = np.ascontiguousarray(words).view(np.uint8).reshape(-1, 4 * BLOCK_WORDS[kind])
-    if kind == Kind.Q8_0:
-        blocks = np.concatenate([blocks[:, 256:].reshape(-1, 2), blocks[:, :256].reshape(-1, 32)], 1)
-    return blocks[:, : GGML_QUANT_SIZES[kind][1]].reshape(len(words), -1)

@@ -16,9 +16,9 @@ from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import DeltaWeights
-from rapidmoe.moe import synthetic
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
+from rapidmoe.weights import synthetic
 
 from support.refining import timed
 

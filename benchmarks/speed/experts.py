@@ -9,9 +9,9 @@ from peers import LAYERS, write_model
 
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.moe import synthetic
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K
 
 from support.refining import RandomRequests, timed

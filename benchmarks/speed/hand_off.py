@@ -8,9 +8,9 @@ import numpy as np
 
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.moe import synthetic
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, create_doorbell, create_mailbox, open_mailboxes
+from rapidmoe.weights import synthetic
 
 SHAPE = MailboxShape(1, 8, 2048, 7168)
 TRIPS = 100_000

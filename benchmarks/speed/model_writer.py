@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from rapidmoe.moe import synthetic
+from rapidmoe.weights import synthetic
 
 HEAD_DIM = 128
 _VOCABULARY = 512
@@ -38,7 +38,7 @@ class ModelWriter:
         self.gguf.add_tensor(f"{name}.weight", tensor, raw_dtype=kind)
 
     def add_matrix(self, name, outputs, inputs):
-        self.add(name, synthetic.matrix(self.random, outputs, inputs), gguf.GGMLQuantizationType.Q8_0)
+        self.add(name, synthetic.matrix(self.random, outputs, inputs).data, gguf.GGMLQuantizationType.Q8_0)
 
     def finish(self):
         """Writes the file, and returns its path."""

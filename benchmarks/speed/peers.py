@@ -8,7 +8,7 @@ import subprocess
 import gguf
 import numpy as np
 
-from rapidmoe.moe import synthetic
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K
 
 LAYERS, _VOCABULARY, _HEAD = 2, 512, 128
@@ -69,7 +69,7 @@ def write_model(path, shape, top_k):
         writer.add_tensor(f"{name}.weight", tensor, raw_dtype=kind)
 
     def add_matrix(name, outputs, inputs):
-        add(name, synthetic.matrix(random, outputs, inputs), gguf.GGMLQuantizationType.Q8_0)
+        add(name, synthetic.matrix(random, outputs, inputs).data, gguf.GGMLQuantizationType.Q8_0)
 
     # The embeddings outweigh what the layers add, so that tokens spread evenly over the experts.
     add("token_embd", 100 * random.standard_normal((_VOCABULARY, hidden), np.float32))

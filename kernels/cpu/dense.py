@@ -1,7 +1,7 @@
 """The `cpu` device's `DenseOps`. Each operation allocates its result and launches one C++ kernel."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,22 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import DeltaWeights
 from rapidmoe.kernels.views import as_matrices, page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
-from rapidmoe.weights.parallel import on_all_cores
+from rapidmoe.weights.blocks import QuantMatrix
 
 _Q8_BLOCK_BYTES = 34
-_PANELS_AT_ONCE = 32
-
-
-class Panels(NamedTuple):
-    """A Q8_0 matrix with its bytes reordered into `Panel`s (kernels.hpp)."""
-
-    data: NDArray[np.uint8]
-    outputs: int
 
 
 class CpuDense:
@@ -32,22 +24,8 @@ class CpuDense:
         self._host = host
         self._stream = host.stream
 
-    def load_matrix(self, blocks: NDArray[np.uint8]) -> Panels:
-        rows, columns = _native.PANEL_ROWS, blocks.shape[1] // _Q8_BLOCK_BYTES
-        groups = -(-len(blocks) // rows)
-        panels = self._host.allocate(groups * rows * blocks.shape[1]).reshape(groups, columns, -1)
-
-        def fill(first: int) -> None:
-            some = blocks[first * rows : (first + _PANELS_AT_ONCE) * rows]
-            padded = np.pad(some, ((0, missing), (0, 0))) if (missing := -len(some) % rows) else some
-            source = padded.reshape(-1, rows, columns, _Q8_BLOCK_BYTES).transpose(0, 2, 1, 3)
-            target = panels[first : first + _PANELS_AT_ONCE]
-            quads, scales = target[..., : 32 * rows].view(np.uint32), target[..., 32 * rows :].view(np.uint16)
-            quads.reshape(-1, columns, 8, rows)[:] = source[..., 2:].view(np.uint32).swapaxes(2, 3)
-            scales[:] = source[..., :2].view(np.uint16)[..., 0]
-
-        on_all_cores(fill, range(0, groups, _PANELS_AT_ONCE))
-        return Panels(panels, len(blocks))
+    def load_matrix(self, matrix: QuantMatrix) -> _native.BlockMatrices:
+        return panels.load_matrix(self._host.allocate, matrix)
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> NDArray[np.uint8]:
         """In squares of 32 elements of every token of a page (kernels.hpp)."""
@@ -62,10 +40,10 @@ class CpuDense:
         memory = self._host.allocate(slots * math.prod(shape) * np.dtype(np.float32).itemsize)
         return torch.from_numpy(memory.view(np.float32).reshape(slots, *shape))
 
-    def linear(self, x: Tensor, matrix: Panels) -> Tensor:
-        out = torch.empty(len(x), len(matrix.data) * _native.PANEL_ROWS)
-        _native.linear(self._stream, _by_head(x), matrix.data, out.numpy())
-        return out[:, : matrix.outputs].view(*x.shape[:-1], -1)
+    def linear(self, x: Tensor, matrix: _native.BlockMatrices) -> Tensor:
+        out = torch.empty(len(x), panels.panel_count(matrix.rows) * _native.PANEL_ROWS)
+        _native.linear(self._stream, _by_head(x), matrix, out.numpy())
+        return out[:, : matrix.rows].view(*x.shape[:-1], -1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty(x.shape)

@@ -1,28 +1,25 @@
 """Threads and memory for the C++ kernels. The CPU worker imports this, so it must not need torch."""
 
 import logging
-import math
 import os
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm._native import bind_to_node
 from rapidmoe.shm.region import Region, map_private
-from rapidmoe.weights.blocks import ternary_grid
 from rapidmoe.weights.parallel import on_all_cores
-from rapidmoe.weights.planes import CodedFormat, ExpertFormat, ExpertSource, Planes, narrowed
+from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes, narrowed
 
 log = logging.getLogger(__name__)
 
 HeldExperts = _native.CodedExperts | _native.BlockExperts
 
 _SLAB_BYTES = 256 << 20
-_PANEL = _native.PANEL_ROWS
 
 
 def instruction_set() -> str:
@@ -78,17 +75,13 @@ class Host:
         return held
 
     def new_experts(self, format: ExpertFormat, count: int) -> HeldExperts:
-        def zeros(kind: type[np.generic], *shape: int) -> NDArray[Any]:
-            return self.allocate(count * np.dtype(kind).itemsize * math.prod(shape)).view(kind).reshape(count, *shape)
-
-        held: HeldExperts
-        if isinstance(format, CodedFormat):
-            planes = [zeros(kind, *shape) for kind, shape in format.shapes]
-            held = _native.CodedExperts(format.codebook, *planes)
-        else:
-            planes = [zeros(kind, -(-rows // _PANEL), words, _PANEL) for kind, (rows, words) in format.shapes]
-            matrices = zip(map(int, format.kinds), planes, strict=True)
-            held = _native.BlockExperts(format.width, format.hidden, ternary_grid(), *matrices)
+        if isinstance(format, BlockFormat):
+            return panels.new_block_experts(self.allocate, format, count)
+        planes = [
+            self.allocate(count * spec.size_bytes).view(spec.dtype).reshape(count, *spec.shape)
+            for spec in format.plane_specs
+        ]
+        held = _native.CodedExperts(format.codebook, *planes)
         held.planes = planes
         return held
 
@@ -104,7 +97,4 @@ class Host:
 
 def fill_experts(held: HeldExperts, slot: int, planes: Planes) -> None:
     for target, plane in zip(held.planes, planes, strict=True):
-        if isinstance(held, _native.BlockExperts):  # laid out as `BlockMatrices` (kernels.hpp) says
-            padded = np.pad(plane, ((0, missing), (0, 0))) if (missing := -len(plane) % _PANEL) else plane
-            plane = padded.reshape(-1, _PANEL, plane.shape[1]).swapaxes(1, 2)
-        target[slot] = plane
+        target[slot] = panels.interleaved(plane) if isinstance(held, _native.BlockExperts) else plane

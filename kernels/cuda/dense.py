@@ -1,8 +1,6 @@
 """The `cuda` device's `DenseOps`."""
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
@@ -12,6 +10,7 @@ from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import Packed
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+from rapidmoe.weights.blocks import QuantMatrix
 
 
 class CudaDense:
@@ -26,8 +25,8 @@ class CudaDense:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
 
-    def load_matrix(self, blocks: NDArray[np.uint8]) -> Packed:
-        return packing.pack_matrix(blocks, self._gpu.device)
+    def load_matrix(self, matrix: QuantMatrix) -> Packed:
+        return packing.pack_matrix(matrix, self._gpu.device)
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Pages:
         def empty(columns: int, dtype: torch.dtype) -> Tensor:

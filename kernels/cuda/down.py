@@ -94,7 +94,7 @@ def _stream_down(
             places = start + turn * N + thread // G
             neuron, coefficient = _coefficients(activations, scales, order, places, end)
             rounded = tl.floor(coefficient * per_unit + 0.5).to(tl.int32)
-            sums = _add_scaled(sums, unpack(words, neuron, group, groups, table)[0], rounded)
+            sums = _add_scaled(sums, unpack(words, None, table, neuron, group, groups)[0], rounded)
             plain += rounded
     exact = tl.reshape(stack(sums, 5), (N * G, 32)) - OFFSET * plain[:, None]
     totals, wanted = tl.sum(tl.reshape(exact.to(tl.float32), (N, G, 32)), 0), tl.program_id(0) * G + tl.arange(0, G)
@@ -168,6 +168,6 @@ def _multiply_down(
             coefficients = tl.load(activations + item * width + neuron, neuron[None, :] < width, 0.0)
             coefficients *= tl.load(scales + expert * width + neuron, neuron < width, 0.0)
             row = tl.minimum(first + tl.arange(0, N * G) // G, width - 1)
-            quads, ones = unpack(words, row, group, groups, table)
+            quads, ones = unpack(words, None, table, row, group, groups)
             total = tl.dot(coefficients.to(tl.bfloat16), as_tile(quads, ones, OFFSET, N), total)
         tl.store(out + item * groups * 32 + columns, total * tl.load(weights + item), member < count)

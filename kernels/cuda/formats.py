@@ -34,15 +34,18 @@ def _block(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 
 
 @triton.jit
-def _q8_0(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, table: tl.tensor) -> tl.tuple:
-    """A row holds each block's first 16 weights, each block's last 16, and the scales. So loads are aligned."""
-    start = words + row * (2 * groups + tl.cdiv(groups, 8)) * 4
-    scale = _half(tl.load(start + 8 * groups + (group >> 1)) >> (group & 1) * 16)
-    return load_four(start + 4 * group) + load_four(start + 4 * (groups + group)), (scale, scale)
+def _q8_0(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
+    block = row * groups + group
+    scale = _half(tl.load(block_scales + block))
+    return load_four(words + 8 * block) + load_four(words + 8 * block + 4), (scale, scale)
 
 
 @triton.jit
-def _iq1_m(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def _iq1_m(
+    words: tl.tensor, block_scales: tl.tensor, grid: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
     """Eight times t ± 1/8, plus 9, is a byte."""
     block, j = _block(words, row, group, groups, 14)
     indices, nibbles = tl.load(block + j), tl.load(block + 8 + (j >> 1)) >> (j & 1) * 16
@@ -59,14 +62,9 @@ def _iq1_m(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 
 
 @triton.jit
-def _q8_0_words(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, table: tl.tensor) -> tl.tuple:
-    block, j = _block(words, row, group, groups, 68)
-    scale = _half(tl.load(block + 64 + (j >> 1)) >> (j & 1) * 16)
-    return load_four(block + 8 * j) + load_four(block + 8 * j + 4), (scale, scale)
-
-
-@triton.jit
-def _q2_k(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, table: tl.tensor) -> tl.tuple:
+def _q2_k(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
     block, j = _block(words, row, group, groups, 21)
     both, s, quads = tl.load(block + 20), tl.load(block + (j >> 1)) >> (j & 1) * 16, ()
     for i in tl.static_range(8):
@@ -76,13 +74,17 @@ def _q2_k(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor,
 
 
 @triton.jit
-def _q4_k(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, table: tl.tensor) -> tl.tuple:
+def _q4_k(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
     block, j = _block(words, row, group, groups, 36)
     return _nibbles(block + 4, j), _six_bit_scales(block, j)
 
 
 @triton.jit
-def _q5_k(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, table: tl.tensor) -> tl.tuple:
+def _q5_k(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
     block, j = _block(words, row, group, groups, 44)
     low, fifth, quads = _nibbles(block + 12, j), load_four(block + 4) + load_four(block + 8), ()
     for i in tl.static_range(8):
@@ -108,17 +110,24 @@ def _six_bit_scales(block: tl.tensor, j: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _q6_k(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, table: tl.tensor) -> tl.tuple:
-    block, j = _block(words, row, group, groups, 53)
+def _q6_k(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
+    block, j = _block(words, row, group, groups, 52)
     low, high, quads = block + (j >> 2) * 16 + (j & 1) * 8, block + 32 + (j >> 2) * 8, ()
     for i in tl.static_range(8):
         quads += (tl.load(low + i) >> (j & 2) * 2 & 0x0F0F0F0F | (tl.load(high + i) >> (j & 3) * 2 & 0x03030303) << 4,)
-    d, s = _half(tl.load(block + 52)), tl.load(block + 48 + (j >> 1)) >> (j & 1) * 16
+    d, s = (
+        _half(tl.load(block_scales + row * (groups >> 3) + (group >> 3))),
+        tl.load(block + 48 + (j >> 1)) >> (j & 1) * 16,
+    )
     return quads, (d * (s << 24 >> 24), d * (s << 16 >> 24))
 
 
 @triton.jit
-def _base_codes(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, table: tl.tensor) -> tl.tuple:
+def _base_codes(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
     tile, word = _block(words, row, group, groups, 14)
     one = tl.full(group.shape, 1.0, tl.float32)
     return _eight_codes(tile, word, table, 4), (one, one)
@@ -126,7 +135,7 @@ def _base_codes(words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.t
 
 @triton.jit
 def _residual_codes(
-    words: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor, table: tl.tensor
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
     tile, word = words + (row * (groups >> 2) + (group >> 2)) * 10, (group & 3) * 2
     one = tl.full(group.shape, 1.0, tl.float32)
@@ -199,14 +208,13 @@ class Format(NamedTuple):
     offset: int = 0
 
 
-Q8_0 = Format(_q8_0)
 BLOCKS = {
     Kind.IQ1_M: Format(_iq1_m, offset=9),
     Kind.Q2_K: Format(_q2_k),
     Kind.Q4_K: Format(_q4_k),
     Kind.Q5_K: Format(_q5_k),
     Kind.Q6_K: Format(_q6_k, offset=32),
-    Kind.Q8_0: Format(_q8_0_words),
+    Kind.Q8_0: Format(_q8_0),
 }
 CROWDED = (BLOCKS[Kind.Q5_K],)  # a group takes so many registers that eight rows of them would spill
 CODES = {4: Format(_base_codes, _base_column, _TOP_LEVEL), 2: Format(_residual_codes, _residual_column, _TOP_LEVEL)}

@@ -1,89 +1,161 @@
-"""How matrices and experts lie in a GPU's memory."""
+"""How matrices and experts lie in a GPU's memory. A dense matrix is laid out like a stack of one expert's matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.cuda import formats
 from rapidmoe.kernels.cuda.formats import GROUP, Format
-from rapidmoe.weights.blocks import ternary_grid
-from rapidmoe.weights.planes import BLOCK_WORDS, BlockFormat, CodedFormat, ExpertFormat
+from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.planes import BlockFormat, CodedFormat, ExpertFormat, MatrixFormat
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
-_Q8_BLOCK_BYTES = 34
-_ROWS_AT_ONCE = 4096  # reordering makes copies, and a head is a gigabyte
+_ROWS_PER_COPY = 4096  # Splitting blocks copies them on the host, and a model's head can be a gigabyte.
+_TORCH_DTYPES: dict[type[np.generic], torch.dtype] = {
+    np.uint8: torch.uint8,
+    np.uint16: torch.int16,
+    np.uint32: torch.int32,
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Packed:
-    """A stack of matrices."""
+    """Holds a stack of matrices in one format."""
 
     format: Format
     words: Tensor  # int32 [matrices, rows, words]
-    groups: int  # in a row, with its padding
-    table: Tensor | None = None
-    row_scales: Tensor | None = None  # [matrices, rows]
+    groups: int  # of 32 weights in a row, with its padding
+    block_scales: Tensor | None = None  # [matrices, rows, blocks], if the type holds them apart from its words
+    table: Tensor | None = None  # the format's lookup table
+    row_scales: Tensor | None = None  # [matrices, rows], for coded vectors
 
     @property
     def stride(self) -> int:
-        """From one matrix to the next. Triton specializes on its alignment, which for a lone one must not vary."""
+        """Returns the words from one matrix to the next.
+
+        Triton specializes a kernel on this number's alignment. A lone matrix gives 0, so that all share one kernel.
+        """
         return self.words.stride(0) if len(self.words) > 1 else 0
+
+    @property
+    def block_scales_stride(self) -> int:
+        return 0 if self.block_scales is None else self.block_scales.stride(0)
+
+    @property
+    def matrix_bytes(self) -> int:
+        """Returns the size of one matrix's blocks or codes."""
+        block_scale_bytes = 0 if self.block_scales is None else self.block_scales[0].nbytes
+        return self.words[0].nbytes + block_scale_bytes
+
+    def split_rows(self, matrices: int) -> "Packed":
+        """Returns a view of a lone matrix as a stack of this many, each with an equal part of the rows."""
+
+        def split(tensor: Tensor) -> Tensor:
+            return tensor.view(matrices, -1, tensor.shape[2])
+
+        block_scales = None if self.block_scales is None else split(self.block_scales)
+        return replace(self, words=split(self.words), block_scales=block_scales)
 
 
 @dataclass(frozen=True)
 class PackedExperts:
-    inward: tuple[Packed, ...]  # gate's I rows, then up's: in one stack, unless their formats differ
-    down: Packed  # H rows or, if coded, I: a vector for each neuron
-    planes: list[Tensor]  # views of those, [slots, ...]
+    """Holds slots for one layer's bases or residuals, as experts of I neurons with hidden size H."""
+
+    inward: tuple[Packed, ...]  # gate's I rows and then up's, in one stack unless their formats differ
+    down: Packed  # H rows or, if coded, I rows: a vector for each neuron
+    planes: list[Tensor]  # views of those, [slots, ...], in the order of weights/planes.py
 
     @property
     def coded(self) -> bool:
         return self.down.row_scales is not None
 
 
-def pack_matrix(blocks: NDArray[np.uint8], device: torch.device) -> Packed:
-    groups = blocks.shape[1] // _Q8_BLOCK_BYTES
-    row_bytes = groups * _Q8_BLOCK_BYTES + -groups % 8 * 2  # a multiple of 16
-    packed = torch.empty(len(blocks), row_bytes, dtype=torch.uint8, device=device)
-    for first in range(0, len(blocks), _ROWS_AT_ONCE):
-        some = blocks[first : first + _ROWS_AT_ONCE].reshape(-1, groups, _Q8_BLOCK_BYTES)
-        parts = [some[..., 2:18], some[..., 18:], some[..., :2], np.zeros((len(some), -groups % 8, 2), np.uint8)]
-        rows = np.concatenate([part.reshape(len(some), -1) for part in parts], axis=1)
-        packed[first : first + len(some)] = torch.from_numpy(rows)
-    return Packed(formats.Q8_0, packed.view(torch.int32)[None], groups)
+class _BlockStack(NamedTuple):
+    """Holds matrices of a quant type, with the two views through which they are filled."""
+
+    packed: Packed
+    words: Tensor  # [matrices, rows, blocks, words]
+    scales: Tensor  # [matrices, rows, blocks, 0 or 1]
+
+
+def pack_matrix(matrix: QuantMatrix, device: torch.device) -> Packed:
+    """Copies a dense matrix to the GPU."""
+
+    def as_tensor(plane: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(plane.copy()).view(_TORCH_DTYPES[plane.dtype.type])
+
+    stack = _empty_blocks(MatrixFormat(matrix.kind, matrix.rows, matrix.columns), count=1, device=device)
+    for first_row in range(0, matrix.rows, _ROWS_PER_COPY):
+        rows = slice(first_row, first_row + _ROWS_PER_COPY)
+        words, scales = QUANT_TYPES[matrix.kind].split(matrix.data[rows])
+        stack.words[0, rows] = as_tensor(words)
+        stack.scales[0, rows] = as_tensor(scales)
+    return stack.packed
 
 
 def empty_experts(format: ExpertFormat, slots: int, device: torch.device) -> PackedExperts:
-    return _coded(format, slots, device) if isinstance(format, CodedFormat) else _in_blocks(format, slots, device)
+    """Allocates room for `slots` experts, without clearing it."""
+    if isinstance(format, CodedFormat):
+        return _empty_coded_experts(format, slots, device)
+    return _empty_block_experts(format, slots, device)
 
 
-def _coded(format: CodedFormat, slots: int, device: torch.device) -> PackedExperts:
-    kind, table = (
-        formats.CODES[format.codebook.shape[1]],
-        torch.from_numpy(formats.code_table(format.codebook)).to(device),
+def _empty_coded_experts(format: CodedFormat, slots: int, device: torch.device) -> PackedExperts:
+    code_format = formats.CODES[format.codebook.shape[1]]
+    table = torch.from_numpy(formats.code_table(format.codebook)).to(device)
+
+    def packed(codes: Tensor, scales: Tensor) -> Packed:
+        groups = format.hidden // GROUP
+        return Packed(format=code_format, words=codes.view(torch.int32), groups=groups, table=table, row_scales=scales)
+
+    def by_neuron(gate_then_up: Tensor) -> Tensor:
+        """Views [slots, 2 I, ...] as the plane's [slots, I, 2, ...]."""
+        return torch.unflatten(gate_then_up, 1, (2, format.width)).transpose(1, 2)
+
+    gate_up = torch.empty(slots, 2 * format.width, format.vector_bytes, dtype=torch.uint8, device=device)
+    gate_up_scales = torch.empty(slots, 2 * format.width, device=device)
+    down = torch.empty(slots, format.width, format.vector_bytes, dtype=torch.uint8, device=device)
+    down_scales = torch.empty(slots, format.width, device=device)
+    return PackedExperts(
+        inward=(packed(gate_up, gate_up_scales),),
+        down=packed(down, down_scales),
+        planes=[by_neuron(gate_up), by_neuron(gate_up_scales), down, down_scales],
     )
-    width, size = format.shapes[2][1]
-
-    def vectors(rows: int) -> tuple[Packed, Tensor, Tensor]:
-        codes = torch.empty(slots, rows, size, dtype=torch.uint8, device=device)
-        scales = torch.empty(slots, rows, device=device)
-        return Packed(kind, codes.view(torch.int32), format.hidden // GROUP, table, scales), codes, scales
-
-    (gate_up, *inward), (down, *outward) = vectors(2 * width), vectors(width)
-    planes = [torch.unflatten(each, 1, (2, width)).transpose(1, 2) for each in inward] + outward
-    return PackedExperts((gate_up,), down, planes)
 
 
-def _in_blocks(format: BlockFormat, slots: int, device: torch.device) -> PackedExperts:
-    def matrices(plane: int, stacked: int = 1) -> Packed:
-        kind, (_, (rows, words)) = format.kinds[plane], format.shapes[plane]
-        grid = torch.from_numpy(ternary_grid().view(np.int32)).to(device) if kind == Kind.IQ1_M else None
-        empty = torch.empty(slots, stacked * rows, words, dtype=torch.int32, device=device)
-        return Packed(formats.BLOCKS[kind], empty, words // BLOCK_WORDS[kind] * 8, grid)
+def _empty_block_experts(format: BlockFormat, slots: int, device: torch.device) -> PackedExperts:
+    gate_format, up_format, down_format = format.matrices
+    if gate_format == up_format:  # One launch then computes both.
+        inward = [_empty_blocks(gate_format._replace(rows=2 * format.width), slots, device)]
+    else:
+        inward = [_empty_blocks(gate_format, slots, device), _empty_blocks(up_format, slots, device)]
+    down = _empty_blocks(down_format, slots, device)
 
-    inward = (matrices(0, stacked=2),) if format.kinds[0] == format.kinds[1] else (matrices(0), matrices(1))
-    gate, up = (rows for each in inward for rows in torch.split(each.words, format.width, 1))
-    return PackedExperts(inward, down := matrices(2), [gate, up, down.words])
+    gate_words, up_words = (half for stack in inward for half in torch.split(stack.words, format.width, dim=1))
+    gate_scales, up_scales = (half for stack in inward for half in torch.split(stack.scales, format.width, dim=1))
+    return PackedExperts(
+        inward=tuple(stack.packed for stack in inward),
+        down=down.packed,
+        planes=[gate_words, up_words, down.words, gate_scales, up_scales, down.scales],
+    )
+
+
+def _empty_blocks(format: MatrixFormat, count: int, device: torch.device) -> _BlockStack:
+    quant_type = QUANT_TYPES[format.kind]
+    words = torch.empty(count, *format.words.shape, dtype=_TORCH_DTYPES[format.words.dtype], device=device)
+    scales = torch.empty(count, *format.scales.shape, dtype=_TORCH_DTYPES[format.scales.dtype], device=device)
+    table = None
+    if quant_type.lookup_table:
+        table = torch.from_numpy(quant_type.lookup_table().view(np.int32)).to(device)
+    packed = Packed(
+        format=formats.BLOCKS[format.kind],
+        words=words.flatten(2),
+        groups=quant_type.row_blocks(format.columns) * quant_type.block_weights // GROUP,
+        block_scales=scales.flatten(2) if quant_type.scale_bytes else None,
+        table=table,
+    )
+    return _BlockStack(packed=packed, words=words, scales=scales)

@@ -23,7 +23,7 @@ EXPERT_ITEMS = 32  # in a tile; an expert gets few of a step's rows
 def linear(x: Tensor, matrix: Packed) -> Tensor:
     """x is [T, heads, inputs], and each head has its own run of the matrix's rows."""
     rows, heads, _ = x.shape
-    stack = Packed(matrix.format, matrix.words.view(heads, -1, matrix.words.shape[2]), matrix.groups)
+    stack = matrix.split_rows(heads)
     if rows > FEW_ROWS:
         return _by_tiles(_as_bf16(x, stack), stack, rows, heads, None).view(rows, heads, -1)
     padded = triton.next_power_of_2(rows)
@@ -103,18 +103,39 @@ def _by_rows(quads: Tensor, scales: Tensor, stack: Packed, rows: int, jobs: int,
     across = min(triton.next_power_of_2(stack.groups), 32 if routing else 128)
     high = 128 // across * (8 if routing and stack.format not in CROWDED else 4 if rows < 4 else 2)
     _stream_rows[triton.cdiv(outputs, high), jobs](
-        *(quads, scales, stack.words, stack.table, stack.row_scales, *(routing or (None, None)), out),
-        *(len(out) // len(quads), outputs, stack.groups, stack.stride, unpack, offset, rows, high, across),
+        *(
+            quads,
+            scales,
+            stack.words,
+            stack.block_scales,
+            stack.table,
+            stack.row_scales,
+            *(routing or (None, None)),
+            out,
+        ),
+        *(
+            len(out) // len(quads),
+            outputs,
+            stack.groups,
+            stack.stride,
+            stack.block_scales_stride,
+            unpack,
+            offset,
+            rows,
+            high,
+            across,
+        ),
         maxnreg=128,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["sharing", "outputs", "groups"])
+@triton.jit(do_not_specialize=["sharing", "outputs", "groups", "block_scales_stride"])
 def _stream_rows(
     x: tl.tensor,
     x_scales: tl.tensor,
     words: tl.tensor,
+    block_scales: tl.tensor,
     table: tl.tensor,
     row_scales: tl.tensor,
     experts: tl.tensor,
@@ -124,6 +145,7 @@ def _stream_rows(
     outputs: tl.tensor,
     groups: tl.tensor,
     stride: tl.tensor,
+    block_scales_stride: tl.tensor,
     unpack: tl.constexpr,
     OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
@@ -135,13 +157,17 @@ def _stream_rows(
     if experts is not None:
         matrix, end = tl.load(experts + job), tl.where(tl.load(weights + job) != 0, groups, 0)
     words += matrix.to(tl.int64) * stride
+    if block_scales is not None:
+        block_scales += matrix.to(tl.int64) * block_scales_stride
     # Past an edge it reads the last row or group again, which is cheaper than masks.
     line = tl.minimum(tl.program_id(0) * N + tl.arange(0, N * G) // G, outputs - 1)
     sums = ()
     for _ in tl.static_range(ROWS):
         sums += (tl.zeros((N * G,), tl.float32),)
     for first in range(0, end, G):
-        quads, scales = unpack(words, line, tl.minimum(first + tl.arange(0, N * G) % G, groups - 1), groups, table)
+        quads, scales = unpack(
+            words, block_scales, table, line, tl.minimum(first + tl.arange(0, N * G) % G, groups - 1), groups
+        )
         wanted = first + tl.arange(0, G)
         group, added = tl.minimum(wanted, groups - 1), ()
         for row in tl.static_range(ROWS):
@@ -217,17 +243,29 @@ def _by_tiles(x: Tensor, stack: Packed, rows: int, jobs: int, routing: Routing |
         members, items, lanes = None, 64, triton.cdiv(rows, 64)
         out = x.new_empty(rows * jobs, outputs, dtype=torch.float32)
     _multiply_tiles[triton.cdiv(outputs, 64), matrices, lanes](
-        *(x, stack.words, stack.table, stack.row_scales, members, out, rows, len(out) // len(x), outputs),
-        *(stack.groups, stack.stride, unpack, offset, items, 64, TILE_GROUPS),
+        *(
+            x,
+            stack.words,
+            stack.block_scales,
+            stack.table,
+            stack.row_scales,
+            members,
+            out,
+            rows,
+            len(out) // len(x),
+            outputs,
+        ),
+        *(stack.groups, stack.stride, stack.block_scales_stride, unpack, offset, items, 64, TILE_GROUPS),
         num_stages=2,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["rows", "sharing", "outputs", "groups"])
+@triton.jit(do_not_specialize=["rows", "sharing", "outputs", "groups", "block_scales_stride"])
 def _multiply_tiles(
     x: tl.tensor,
     words: tl.tensor,
+    block_scales: tl.tensor,
     table: tl.tensor,
     row_scales: tl.tensor,
     members: tl.tensor,
@@ -237,6 +275,7 @@ def _multiply_tiles(
     outputs: tl.tensor,
     groups: tl.tensor,
     stride: tl.tensor,
+    block_scales_stride: tl.tensor,
     unpack: tl.constexpr,
     OFFSET: tl.constexpr,
     M: tl.constexpr,
@@ -245,6 +284,8 @@ def _multiply_tiles(
 ) -> None:
     matrix, output = tl.program_id(1), tl.program_id(0) * N + tl.arange(0, N)
     words += matrix.to(tl.int64) * stride
+    if block_scales is not None:
+        block_scales += matrix.to(tl.int64) * block_scales_stride
     row, count = tl.minimum(tl.program_id(0) * N + tl.arange(0, N * G) // G, outputs - 1), rows
     if members is not None:
         count = tl.load(members + matrix * (1 + rows))
@@ -258,7 +299,7 @@ def _multiply_tiles(
         total = tl.zeros((M, N), tl.float32)
         for first in range(0, groups, G):
             group = tl.minimum(first + tl.arange(0, N * G) % G, groups - 1)
-            quads, scales = unpack(words, row, group, groups, table)
+            quads, scales = unpack(words, block_scales, table, row, group, groups)
             total = tl.dot(tl.load(inputs + 32 * first), tl.trans(as_tile(quads, scales, OFFSET, N)), total)
         if row_scales is not None:
             total *= tl.load(row_scales + matrix * outputs + output, output < outputs)

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
@@ -12,7 +10,7 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.reference import gated_delta
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
-from rapidmoe.weights.files import dequantize_matrix
+from rapidmoe.weights.blocks import QuantMatrix
 
 _QUERY_ROWS = 256  # The attention scores of this many rows are in memory at once.
 
@@ -37,8 +35,8 @@ class ReferenceDense:
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
 
-    def load_matrix(self, blocks: NDArray[np.uint8]) -> Tensor:
-        return torch.tensor(dequantize_matrix(blocks))
+    def load_matrix(self, matrix: QuantMatrix) -> Tensor:
+        return torch.tensor(matrix.dequantize())
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Tensor:
         return torch.zeros(pages * PAGE_TOKENS, width, device=self.torch_device)

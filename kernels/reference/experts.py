@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
-from rapidmoe.weights.blocks import BlockExperts, Blocks
+from rapidmoe.weights.blocks import BlockExperts, QuantMatrix
 from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
 from rapidmoe.weights.files import StoredExperts
-from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes, as_gguf_bytes
+from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes
 
 
 class FloatExperts(NamedTuple):
@@ -150,7 +150,8 @@ def _one_expert(format: ExpertFormat, planes: Planes) -> StoredExperts:
     """Views one expert's planes as a layer that has only that expert."""
     if isinstance(format, BlockFormat):
         gate, up, down = (
-            Blocks(kind, as_gguf_bytes(kind, words)[None]) for kind, words in zip(format.kinds, planes, strict=True)
+            QuantMatrix(kind=matrix.kind, data=data[None], columns=matrix.columns)
+            for matrix, data in zip(format.matrices, format.to_gguf_bytes(planes), strict=True)
         )
         return BlockExperts(gate, up, down)
     gate_up, gate_up_scales, down_codes, down_scales = (plane[None] for plane in planes)
@@ -165,9 +166,9 @@ def _one_expert(format: ExpertFormat, planes: Planes) -> StoredExperts:
 
 def _decoded(stored: StoredExperts) -> FloatExperts:
     if isinstance(stored, BlockExperts):
-        gate = stored.gate.dequantize(stored.hidden)
-        up = stored.up.dequantize(stored.hidden)
-        vectors = np.stack([gate, up, stored.down.dequantize(stored.width).mT], axis=2)
+        gate = stored.gate.dequantize()
+        up = stored.up.dequantize()
+        vectors = np.stack([gate, up, stored.down.dequantize().mT], axis=2)
         return FloatExperts(torch.from_numpy(vectors), torch.ones(vectors.shape[:3]))
     codes = np.concatenate([stored.gate_up, stored.down[:, :, None]], axis=2)
     scales = torch.from_numpy(np.concatenate([stored.gate_up_scales, stored.down_scales[:, :, None]], axis=2))

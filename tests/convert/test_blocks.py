@@ -22,7 +22,7 @@ def sample():
 
 
 def round_trip(kind, matrix, importance):
-    return torch.from_numpy(quantize_blocks(make_host().stream, kind, matrix, importance).dequantize(matrix.shape[1]))
+    return torch.from_numpy(quantize_blocks(make_host().stream, kind, matrix, importance).dequantize())
 
 
 def weighted_error(matrix, found, importance):

@@ -10,17 +10,27 @@ from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.gpu_worker.kernel_checks import worst_error
 from rapidmoe.kernels.cuda import products
 from rapidmoe.kernels.device import Routing
-from rapidmoe.moe import synthetic
-from rapidmoe.weights.blocks import IQ1_M, Q4_K, BlockExperts
-from rapidmoe.weights.files import quantize_matrix
-from rapidmoe.weights.planes import BLOCK_WORDS
+from rapidmoe.moe.synthetic import split_experts
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import IQ1_M, Q4_K, BlockExperts, quantize_matrix
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
 from support.cuda import results
-from support.kernels import EXPERTS, HIDDEN, TOP_K, WIDTH, random_blocks, random_experts, random_routing, whole_numbers
+from support.kernels import (
+    EXPERTS,
+    HIDDEN,
+    TOP_K,
+    WIDTH,
+    linear_by_gguf,
+    random_blocks,
+    random_experts,
+    random_routing,
+    whole_numbers,
+)
 
 pytestmark = pytest.mark.cuda
 CODES = {"base codes": random_experts(BASE), "residual codes": random_experts(RESIDUAL)}
-BASES = CODES | {kind.name: random_blocks(kind, kind) for kind in BLOCK_WORDS}
+BASES = CODES | {kind.name: random_blocks(kind, kind) for kind in QUANT_TYPES}
 each_format = pytest.mark.parametrize("base", BASES.values(), ids=BASES)
 BF16 = 4e-3  # a weight times its block's scale is rounded for the tensor cores
 
@@ -63,6 +73,24 @@ def test_linear_gives_each_head_its_own_matrix_and_takes_a_view(device, referenc
     assert worst_error(found, expected) < (1e-6 if rows <= 8 else BF16)
 
 
+@pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    ("rows", "heads", "inputs"),
+    [
+        (1, 2, 352),
+        (9, 2, 352),
+        pytest.param(1, 1, 4384, marks=pytest.mark.sweep),
+        pytest.param(3, 3, 96, marks=pytest.mark.sweep),
+        pytest.param(8, 1, 512, marks=pytest.mark.sweep),
+        pytest.param(70, 1, 512, marks=pytest.mark.sweep),
+    ],
+)
+def test_linear_multiplies_by_the_weights_that_gguf_decodes(device, kind, rows, heads, inputs):
+    matrix = synthetic.matrix(np.random.default_rng(0), heads * 16, inputs, kind)
+    x = whole_numbers(rows, heads, inputs, block=32)
+    assert worst_error(results(device, linear, x, matrix), [linear_by_gguf(x, matrix)]) < (5e-6 if rows <= 8 else BF16)
+
+
 @pytest.mark.parametrize("rows", [2, 9])
 def test_linear_neither_saturates_nor_overflows_half_precision(device, rows):
     blocks = quantize_matrix(np.full((16, 1024), -127, np.float32))
@@ -93,7 +121,7 @@ def test_down_matches_its_reference_on_heavy_tailed_activations(device, referenc
 
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])
 def test_experts_longer_and_wider_than_a_program_match_their_reference(device, reference, recipe):
-    base, _ = synthetic.split_experts(np.random.default_rng(0), (2, 261, 1280), recipe)
+    base, _ = split_experts(np.random.default_rng(0), (2, 261, 1280), recipe)
     routing = random_routing(1)._replace(experts=torch.ones(1, 1, dtype=torch.int32), weights=torch.ones(1, 1))
     for run, x in ((gate_up, full_scale(1, 1280)), (down, full_scale(1, 1, 261))):
         assert worst_error(*(results(d, run, x, routing, base) for d in (device, reference))) < 1e-4
@@ -125,7 +153,7 @@ def test_matrices_past_two_gigabytes_are_found(device, recipe, rows):
     def run(device, x, routing, place):
         if recipe == "Q8_0":
             matrix = device.dense.load_matrix(blocks)
-            stack = place(replace(matrix, words=matrix.words.view(EXPERTS, 16, -1)))
+            stack = place(matrix.split_rows(EXPERTS))
             return products.routed(x[:, None], routing, stack, weighted=False)
         near = device.experts.load_base(base)
         gate, _ = device.experts.base_gate_up(x, routing, replace(near, inward=[place(*near.inward)]))
@@ -135,7 +163,7 @@ def test_matrices_past_two_gigabytes_are_found(device, recipe, rows):
 
     blocks, (base, _) = (
         synthetic.matrix(random, EXPERTS * 16, 256),
-        synthetic.split_experts(random, (5, 20, 256), recipe),
+        split_experts(random, (5, 20, 256), recipe),
     )
     near, far = (results(device, run, x, routing, place)[0] for place in (lambda stack: stack, far_apart))
     assert near.abs().min() > 0
@@ -160,6 +188,6 @@ def test_the_slot_of_an_expert_of_no_weight_may_hold_anything(device, recipe, ro
         scores = device.experts.score_neurons(gate, up, routing, base, 1.0, 1.0) if recipe == "neuron" else ()
         return device.experts.base_down(device.dense.activate(gate, up, 1.0), routing, base), *scores
 
-    stored, _ = synthetic.split_experts(np.random.default_rng(0), (1, 20, 256), recipe)
+    stored, _ = split_experts(np.random.default_rng(0), (1, 20, 256), recipe)
     routing = Routing(torch.tensor([[0, 1, 0]] * rows, dtype=torch.int32), torch.tensor([[0.0, 1.0, 0.0]] * rows))
     assert all(each.isfinite().all() and each.any() for each in results(device, run, torch.randn(rows, 256), routing))

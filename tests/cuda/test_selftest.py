@@ -13,6 +13,7 @@ from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.device import CpuChannel, DenseOps, Device, ExpertOps
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights.blocks import Q8_0
 
 from support import tiny
 from support.cuda import only_simulated
@@ -45,7 +46,7 @@ def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
 
 
 def test_a_wrong_kernel_is_named_and_refused(gpu, monkeypatch):
-    monkeypatch.setattr(formats, "Q8_0", formats.Q8_0._replace(offset=3))
+    monkeypatch.setitem(formats.BLOCKS, Q8_0, formats.BLOCKS[Q8_0]._replace(offset=3))
     with pytest.raises(RapidMoEError, match="cuda:0 failed its self-test in linear: the result is wrong"):
         selftest.self_test(gpu, ModelSpec(CONFIG, "neuron"))
 

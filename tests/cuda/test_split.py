@@ -6,9 +6,9 @@ import torch
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.gpu_worker.kernel_checks import worst_error
-from rapidmoe.moe import synthetic
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
+from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.shm.mailbox import MailboxShape
 
 from support.cuda import only_simulated, refined_by_a_thread, results
@@ -37,7 +37,7 @@ def test_the_refiner_gets_exactly_what_reaches_the_threshold_at_every_density(gp
         refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
         return refinement.join(activations), activations, batch.refined
 
-    _, residuals = synthetic.split_experts(np.random.default_rng(0), (EXPERTS, width, hidden), recipe)
+    _, residuals = split_experts(np.random.default_rng(0), (EXPERTS, width, hidden), recipe)
     reference.cpu.add_layer(0, reference.experts.load_base(residuals))
     batch = batch_with([0, 0.3, 0.99, torch.inf, 0.6])
     scores = torch.rand(5, TOP_K, width if recipe == "neuron" else 1)
@@ -85,7 +85,7 @@ def layer_on(device, recipe, base):
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])
 @pytest.mark.parametrize("rows", [3, 10])
 def test_a_nan_stays_in_its_own_row_and_is_not_rounded_away(gpu, recipe, rows):
-    base, residuals = synthetic.split_experts(np.random.default_rng(0), (EXPERTS, 20, HIDDEN), recipe)
+    base, residuals = split_experts(np.random.default_rng(0), (EXPERTS, 20, HIDDEN), recipe)
     x, batch = torch.randn(rows, HIDDEN), batch_with([torch.inf, torch.inf] + [0.0] * (rows - 2))
     x[1:3, 7] = torch.nan
     with refined_by_a_thread(gpu, MailboxShape(rows, TOP_K, 20, HIDDEN), [residuals]) as device:
@@ -105,7 +105,7 @@ def test_the_gpu_has_work_between_the_request_and_the_one_join(gpu, simulation, 
     def run(device, *operands):
         return layer_on(device, recipe, base)(*operands, lambda out: device.dense.activate(out, out, 1))
 
-    base, residuals = synthetic.split_experts(np.random.default_rng(0), (EXPERTS, 20, HIDDEN), recipe)
+    base, residuals = split_experts(np.random.default_rng(0), (EXPERTS, 20, HIDDEN), recipe)
     with refined_by_a_thread(gpu, MailboxShape(1, TOP_K, 20, HIDDEN), [residuals]) as device:
         results(device, run, torch.randn(1, HIDDEN), random_gating(), batch_with([0.0]))
     order = [name for name in simulation.launches if name in {*before, *overlap, "_select", "_join"}]

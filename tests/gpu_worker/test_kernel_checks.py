@@ -7,14 +7,14 @@ from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.model_store import ModelSpec
-from rapidmoe.weights.planes import BLOCK_WORDS
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
 from support import tiny
 from support.kernels import make_host
 from support.synthetic import config_of
 
 
-@pytest.mark.parametrize("kind", BLOCK_WORDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
 def test_whatever_the_draw_rounding_stays_within_the_tolerance_of_a_hand_off(reference, kind):
     trials = KernelChecks(ModelSpec(config_of(tiny.CONFIG), "exact", ((kind, kind, kind),)))
     reference.cpu.add_layer(0, None, reference.experts.load_base(trials.bases))

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from rapidmoe.moe.paper import PaperExperts
-from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Blocks
-from rapidmoe.weights.planes import BLOCK_WORDS
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Q8_0
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
 from support.kernels import (
+    EXPERTS,
     HIDDEN,
     TOP_K,
     WIDTH,
@@ -19,14 +21,13 @@ from support.kernels import (
     error,
     largest_blocks,
     make_device,
-    make_host,
     random_blocks,
     random_gating,
     random_routing,
     whole_numbers,
 )
 
-each_type = pytest.mark.parametrize("kind", BLOCK_WORDS, ids=lambda kind: kind.name)
+each_type = pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
 few_and_many_rows = pytest.mark.parametrize("rows", [1, 3, 39])
 BASE, RESIDUALS = random_blocks(IQ1_M, IQ1_M), random_blocks(Q2_K, Q4_K, seed=1)
 
@@ -116,6 +117,14 @@ def test_part_of_an_expert_is_refused():
         refinement.join(gate)
 
 
+@pytest.mark.parametrize("kinds", [(Q8_0, Q4_K, Q8_0), (Q4_K, Q8_0, Q4_K)], ids=["Q8_0 first", "Q4_K first"])
+def test_gate_and_up_may_take_their_inputs_in_different_formats(isa, reference, kinds):
+    blocks = synthetic.block_experts(np.random.default_rng(0), (EXPERTS, WIDTH, HIDDEN), kinds)
+    x, routing = whole_numbers(5, HIDDEN, block=16), random_routing(5)
+    found, expected = (d.experts.base_gate_up(x, routing, d.experts.load_base(blocks)) for d in (make_device(), reference))
+    assert error(torch.cat(found), torch.cat(expected)) < 5e-6
+
+
 def test_bytes_that_are_not_of_their_type_are_refused():
-    with pytest.raises(ValueError, match="could not broadcast"):
-        make_host().hold_experts(replace(BASE, down=Blocks(Q4_K, BASE.down.data)))
+    with pytest.raises(ValueError, match="203 weights of Q4_K take 144 bytes, not 56"):
+        replace(BASE.down, kind=Q4_K)

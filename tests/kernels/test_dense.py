@@ -5,9 +5,11 @@ import torch
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.files import quantize_matrix
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import quantize_matrix
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
-from support.kernels import error, make_device, make_host, whole_numbers
+from support.kernels import error, linear_by_gguf, make_device, make_host, whole_numbers
 
 
 def test_an_instruction_set_can_be_forced(isa):
@@ -46,6 +48,33 @@ def test_linear_gives_each_head_its_own_matrix(isa, reference, rows):
         )
         < 1e-6
     )
+
+
+@pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    ("rows", "heads", "inputs", "outputs"),
+    [(1, 1, 512, 35), (15, 3, 352, 48), pytest.param(300, 1, 1056, 531, marks=pytest.mark.sweep)],
+)
+def test_linear_multiplies_by_the_weights_that_gguf_decodes(isa, reference, kind, rows, heads, inputs, outputs):
+    matrix = synthetic.matrix(np.random.default_rng(0), heads * outputs, inputs, kind)
+    x = whole_numbers(rows, heads, inputs, block=16)
+    for dense in (make_device().dense, reference.dense):
+        assert error(dense.linear(x, dense.load_matrix(matrix)), linear_by_gguf(x, matrix)) < 5e-6
+
+
+@pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
+def test_linear_gives_a_row_the_same_bits_in_any_batch(isa, kind):
+    dense, x = make_device().dense, torch.randn(15, 352)
+    matrix = dense.load_matrix(synthetic.matrix(np.random.default_rng(0), 35, 352, kind))
+    assert torch.equal(dense.linear(x, matrix), torch.cat([dense.linear(row, matrix) for row in x.split(1)]))
+
+
+@pytest.mark.parametrize(("x", "complaint"), [((1, 96), "x must be"), ((1, 2, 64), "a multiple of 16")])
+def test_linear_refuses_an_input_that_does_not_fit_the_matrix(x, complaint):
+    dense = make_device().dense
+    matrix = dense.load_matrix(synthetic.matrix(np.random.default_rng(0), 30, 64))
+    with pytest.raises(ValueError, match=complaint):
+        dense.linear(torch.ones(x), matrix)
 
 
 def test_linear_neither_saturates_nor_overflows_half_precision(isa):

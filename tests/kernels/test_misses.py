@@ -8,11 +8,12 @@ from gguf import GGMLQuantizationType as Kind
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.device import Routing
-from rapidmoe.moe import synthetic
 from rapidmoe.moe.exact import ExactExperts
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
+from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.planes import expert_bytes, laid_out
 
 from support.kernels import EXPERTS, HIDDEN, TOP_K, batch_with, error, make_host, random_gating, random_routing
@@ -20,7 +21,7 @@ from support.kernels import EXPERTS, HIDDEN, TOP_K, batch_with, error, make_host
 WIDTH, NOISE, GAIN = 587, 1e4, 1.15
 SHAPE = EXPERTS, WIDTH, HIDDEN
 EXPERTS_OF = {
-    **{recipe: synthetic.split_experts(np.random.default_rng(0), SHAPE, recipe) for recipe in ("neuron", "paper")},
+    **{recipe: split_experts(np.random.default_rng(0), SHAPE, recipe) for recipe in ("neuron", "paper")},
     "exact": (synthetic.block_experts(np.random.default_rng(0), SHAPE, (Kind.Q5_K, Kind.Q8_0, Kind.Q6_K)), None),
 }
 SLICES = {"whole": [range(WIDTH)], "three slices": [range(256), range(256, 512), range(512, WIDTH)]}

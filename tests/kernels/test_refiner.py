@@ -10,9 +10,9 @@ from rapidmoe.convert.codebooks import RESIDUAL
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.device import Routing
-from rapidmoe.moe import synthetic
 from rapidmoe.shm.mailbox import MailboxShape, create_doorbell, create_mailbox, open_mailboxes, private_mailbox
 from rapidmoe.shm.region import map_shared
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q2_K, Q4_K
 
 from support.kernels import (

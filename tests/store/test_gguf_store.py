@@ -81,7 +81,7 @@ def test_widening_comes_with_a_notice_of_its_cost_and_the_plan_counts_it(k_quant
     notice = f"F16 and Q4_0 .* take {held / 1e6:.1f} MB, where the file has {stored / 1e6:.1f} MB"
     report = make_report(str(k_quants), "exact", None, Hardware(gpus=0))
     assert re.search(notice, open_store(k_quants).widening())
-    assert report.gpus[0].base_bytes == weights * (2 * 144 + 212 + 176 + 212 + 272 + 272 + 84 + 272) // 256
+    assert report.gpus[0].base_bytes == weights * (2 * 144 + 210 + 176 + 210 + 272 + 272 + 84 + 272) // 256
     assert (report.nodes[0].residual_bytes, report.estimates.conversion_s) == (0, None)
 
 

@@ -6,7 +6,7 @@ import re
 import gguf
 import numpy as np
 
-from rapidmoe.moe import synthetic
+from rapidmoe.weights import synthetic
 
 from support import tiny
 

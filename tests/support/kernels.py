@@ -1,5 +1,6 @@
 """Random operands for the kernels."""
 
+import gguf
 import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES
@@ -11,9 +12,9 @@ from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Gating, Routing
 from rapidmoe.kernels.router_config import Router
-from rapidmoe.moe import synthetic
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import IQ1_M, Q2_K
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 5, 3, 203, 768
@@ -58,6 +59,13 @@ def largest_blocks(kind):
         else:
             words[:, {Q2_K: slice(40), Kind.Q6_K: slice(104)}.get(kind, slice(2, None))] = 0xFFFF
     return blocks
+
+
+def linear_by_gguf(x, matrix):
+    """The product of x [rows, heads, inputs] with the weights that the `gguf` package decodes."""
+    _, heads, inputs = x.shape
+    weights = torch.from_numpy(gguf.dequantize(matrix.data, matrix.kind))[:, :inputs]
+    return torch.einsum("thi,hoi->tho", x.double(), weights.double().reshape(heads, -1, inputs)).float()
 
 
 def random_gating():

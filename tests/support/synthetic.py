@@ -9,14 +9,15 @@ from gguf import GGMLQuantizationType as Kind
 from msgspec import structs
 
 from rapidmoe.models.architectures import recognize
-from rapidmoe.moe import synthetic
 from rapidmoe.moe.arbiter import SHARES, first_profile
+from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.store import layout
 from rapidmoe.store.bundle import layer_file
 from rapidmoe.store.model_store import ModelSpec, ModelStore
-from rapidmoe.weights.blocks import Q4_K
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import Q4_K, Q8_0
 from rapidmoe.weights.checkpoint import Checkpoint
-from rapidmoe.weights.files import Q8_0, Part
+from rapidmoe.weights.files import Part
 
 
 def config_of(settings, **changes):
@@ -36,7 +37,7 @@ class SyntheticBundle(ModelStore):
         if recipe == "exact":
             self.base, self._residuals = synthetic.block_experts(np.random.default_rng(0), shape, kinds), None
         else:
-            self.base, self._residuals = synthetic.split_experts(np.random.default_rng(0), shape, recipe)
+            self.base, self._residuals = split_experts(np.random.default_rng(0), shape, recipe)
 
     def profile(self):
         scores = (1 - SHARES) * (1e-4 if self.recipe == "neuron" else 1)

@@ -6,119 +6,140 @@ namespace rapidmoe {
 namespace {
 
 constexpr int kTaskPanels = 4;
-static_assert(kPanelRows == kGroup, "a panel of gate and up yields one group of down's input");
+constexpr int kTaskNeurons = kTaskPanels * kPanelRows;
+static_assert(kTaskNeurons % kBlock == 0, "a task of gate and up must yield whole blocks of down's input");
+
+constexpr int kRoundedPerTask = 8192;  // Fewer inputs than this are not worth another thread.
 
 }  // namespace
 
 void BlockPass::gate_up(const BlockExperts& experts, const Selection& selection, const float* inputs, float* gate,
                         float* up, const Pause& pause) {
-  plan(experts, selection);
+  group_by_expert(experts, selection);
   round_inputs(selection.rows, inputs);
-  in_slices(pause, [&](auto runs) { project(runs, false, gate, up, [](int, int, int) {}); });
+  for_each_slice(pause,
+                 [&](auto batches) { multiply_gate_up(batches, Write::replace, gate, up, [](int, int, int) {}); });
 }
 
 void BlockPass::down(const BlockExperts& experts, const Selection& selection, const float* activations, float* outputs,
                      const Pause& pause) {
-  plan(experts, selection);
-  pool_.run(records_.size(), [&](int record, int) {
-    for (int panel = 0; panel < experts.gate.panels; ++panel) round_activations(record, panel, activations);
-  });
+  group_by_expert(experts, selection);
+  activations_.resize(experts.down, records_.size());
+  pool_.run(records_.size(),
+            [&](int record, int) { activations_.round(kernels_, record, activations + records_[record].first); });
   std::fill_n(outputs, int64_t(selection.rows) * experts.hidden, 0.f);
-  in_slices(pause, [&](auto runs) { add_down(runs, outputs); });
+  for_each_slice(pause, [&](auto batches) { add_down(batches, outputs); });
 }
 
 void BlockPass::refine(const BlockExperts& experts, const Selection& selection, const float* inputs, float* gate,
                        float* up, float* activations, float* outputs, const Pause& pause) {
-  plan(experts, selection);
+  group_by_expert(experts, selection);
   round_inputs(selection.rows, inputs);
+  activations_.resize(experts.down, records_.size());
   std::fill_n(outputs, int64_t(selection.rows) * experts.hidden, 0.f);
-  in_slices(pause, [&](auto runs) {
-    project(runs, true, gate, up, [&](int record, int panel, int neurons) {
-      const int entry = records_[record].first + panel * kPanelRows;
-      kernels_.activate(gate + entry, up + entry, neurons, activations + entry);
-      round_activations(record, panel, activations);
-    });
-    add_down(runs, outputs);
+
+  const auto activate = [&](int record, int first_neuron, int end_neuron) {
+    const int entry = records_[record].first + first_neuron;
+    kernels_.activate(gate + entry, up + entry, end_neuron - first_neuron, activations + entry);
+    activations_.round(kernels_, record, activations + records_[record].first, first_neuron, end_neuron);
+  };
+  for_each_slice(pause, [&](auto batches) {
+    multiply_gate_up(batches, Write::add, gate, up, activate);
+    add_down(batches, outputs);
   });
 }
 
-// Calls body(runs): once, or with a pause after each expert.
+// Sorts the records that have neurons, and finds each expert's among them.
+void BlockPass::group_by_expert(const BlockExperts& experts, const Selection& selection) {
+  experts_ = &experts;
+  records_.clear();
+  for (const Record& record : selection.records)
+    if (record.count > 0) records_.push_back(record);
+  std::ranges::sort(records_, {}, [](const Record& record) { return std::pair(record.expert, record.row); });
+
+  batches_.clear();
+  for (int index = 0; index < std::ssize(records_); ++index) {
+    const int expert = records_[index].expert;
+    if (batches_.empty() || batches_.back().expert != expert)
+      batches_.push_back({.expert = expert, .first_record = index, .records = 0});
+    ++batches_.back().records;
+  }
+}
+
+// Calls body(batches) once for all experts. If there is a pause, calls it for one expert at a time, and pauses after.
 template <class Body>
-void BlockPass::in_slices(const Pause& pause, const Body& body) {
-  const size_t slice = pause ? 1 : runs_.size();
-  for (size_t first = 0; first < runs_.size(); first += slice) {
-    body(std::span<const Run>(runs_).subspan(first, slice));
+void BlockPass::for_each_slice(const Pause& pause, const Body& body) {
+  const size_t slice_size = pause ? 1 : batches_.size();
+  for (size_t first = 0; first < batches_.size(); first += slice_size) {
+    body(std::span<const ExpertBatch>(batches_).subspan(first, slice_size));
     if (pause) pause();
   }
 }
 
-void BlockPass::plan(const BlockExperts& experts, const Selection& selection) {
-  experts_ = &experts;
-  records_.clear();
-  std::ranges::copy_if(selection.records, std::back_inserter(records_), [](const Record& r) { return r.count > 0; });
-  std::ranges::sort(records_, {}, [](const Record& record) { return std::pair(record.expert, record.row); });
-  const int64_t input_groups = experts.gate.blocks * kBlockGroups, down_groups = experts.down.blocks * kBlockGroups;
-  InputGroup* inputs = inputs_.reserve(selection.rows * input_groups);
-  InputGroup* activations = activations_.reserve(records_.size() * down_groups);
-  runs_.clear(), input_of_.clear(), activations_of_.clear();
-  for (int at = 0; at < int(records_.size()); ++at, activations += down_groups) {
-    if (runs_.empty() || runs_.back().expert != records_[at].expert) runs_.push_back({records_[at].expert, at, 0});
-    ++runs_.back().count;
-    input_of_.push_back(inputs + records_[at].row * input_groups);
-    activations_of_.push_back(activations);
-    std::fill(activations + experts.gate.panels, activations + down_groups, InputGroup{});  // for the padding
+bool BlockPass::up_shares_inputs() const { return experts_->up.type.input_format == experts_->gate.type.input_format; }
+
+void BlockPass::round_inputs(int rows, const float* values) {
+  round_inputs_for(experts_->gate, rows, values, gate_inputs_);
+  if (!up_shares_inputs()) round_inputs_for(experts_->up, rows, values, up_inputs_);
+}
+
+void BlockPass::round_inputs_for(const BlockMatrices& matrices, int rows, const float* values, Inputs& inputs) {
+  const int hidden = experts_->hidden;
+  inputs.rows.resize(matrices, rows);
+  pool_.run_ranges(rows, std::max(1, kRoundedPerTask / hidden), [&](int64_t first, int64_t end, int) {
+    for (int64_t row = first; row < end; ++row) inputs.rows.round(kernels_, row, values + row * hidden);
+  });
+  inputs.by_record.clear();
+  for (const Record& record : records_) inputs.by_record.push_back(*inputs.rows.addresses(record.row));
+}
+
+// Calls on_neurons(record, first_neuron, end_neuron) as soon as those neurons' gate and up are written.
+template <class OnNeurons>
+void BlockPass::multiply_gate_up(std::span<const ExpertBatch> batches, Write write, float* gate, float* up,
+                                 const OnNeurons& on_neurons) {
+  const Inputs& up_inputs = up_shares_inputs() ? gate_inputs_ : up_inputs_;
+  const int tasks_per_expert = (experts_->width + kTaskNeurons - 1) / kTaskNeurons;
+  pool_.run(batches.size() * tasks_per_expert, [&](int64_t task, int thread) {
+    const ExpertBatch& batch = batches[task / tasks_per_expert];
+    const int first_neuron = task % tasks_per_expert * kTaskNeurons;
+    const int end_neuron = std::min(first_neuron + kTaskNeurons, experts_->width);
+    for (int panel = first_neuron / kPanelRows; panel * kPanelRows < end_neuron; ++panel) {
+      multiply_neurons(experts_->gate, gate_inputs_, batch, panel, thread, write, gate);
+      multiply_neurons(experts_->up, up_inputs, batch, panel, thread, write, up);
+    }
+    for (int i = 0; i < batch.records; ++i) on_neurons(batch.first_record + i, first_neuron, end_neuron);
+  });
+}
+
+// Multiplies one panel of an expert's gate or up by each of its records' rows. `out` is indexed by entry.
+void BlockPass::multiply_neurons(const BlockMatrices& matrices, const Inputs& inputs, const ExpertBatch& batch,
+                                 int panel, int thread, Write write, float* out) {
+  float* products = pool_.scratch<float>(thread, batch.records * kPanelRows);
+  const MultiplyPanel multiply = kernels_.multiply_panel[matrices.type.index];
+  multiply(matrices, matrices.panel(batch.expert, panel), &inputs.by_record[batch.first_record], batch.records,
+           products, kPanelRows);
+
+  const int neurons = std::min(kPanelRows, matrices.rows - panel * kPanelRows);
+  for (int i = 0; i < batch.records; ++i, products += kPanelRows) {
+    float* entries = out + records_[batch.first_record + i].first + panel * kPanelRows;
+    for (int n = 0; n < neurons; ++n) entries[n] = products[n] + (write == Write::add ? entries[n] : 0);
   }
 }
 
-void BlockPass::round_inputs(int rows, const float* inputs) {
-  pool_.run_ranges(int64_t(rows) * experts_->hidden / kGroup, 512, [&](int64_t first, int64_t last, int) {
-    kernels_.round_groups(inputs + first * kGroup, last - first, inputs_.data() + first);
-  });
-}
-
-void BlockPass::round_activations(int record, int panel, const float* activations) {
-  float padded[kGroup] = {};
-  const int first = panel * kGroup;
-  std::copy_n(activations + records_[record].first + first, std::min(kGroup, experts_->width - first), padded);
-  kernels_.round_groups(padded, 1,
-                        activations_.data() + int64_t(record) * experts_->down.blocks * kBlockGroups + panel);
-}
-
-// Calls then(record, panel, its neurons) as soon as those neurons' gate and up are in place.
-template <class Then>
-void BlockPass::project(std::span<const Run> runs, bool add, float* gate, float* up, const Then& then) {
-  const int panels = experts_->gate.panels, tasks = (panels + kTaskPanels - 1) / kTaskPanels;
-  pool_.run(runs.size() * tasks, [&](int64_t task, int thread) {
-    const Run& run = runs[task / tasks];
-    float* products = pool_.scratch<float>(thread, run.count * kPanelRows);
-    const int first = task % tasks * kTaskPanels;
-    for (int panel = first; panel < std::min(first + kTaskPanels, panels); ++panel) {
-      const int neurons = std::min(kPanelRows, experts_->width - panel * kPanelRows);
-      for (const auto& [matrices, all] : {std::pair(&experts_->gate, gate), std::pair(&experts_->up, up)}) {
-        kernels_.multiply_panel(*matrices, matrices->panel(run.expert, panel), &input_of_[run.first], run.count,
-                                products);
-        for (int r = 0; r < run.count; ++r) {
-          float* out = all + records_[run.first + r].first + panel * kPanelRows;
-          for (int i = 0; i < neurons; ++i) out[i] = products[r * kPanelRows + i] + (add ? out[i] : 0);
-        }
-      }
-      for (int r = 0; r < run.count; ++r) then(run.first + r, panel, neurons);
-    }
-  });
-}
-
-// Threads own columns and take the experts in order of number, so a row's sum has one order in any batch.
-void BlockPass::add_down(std::span<const Run> runs, float* outputs) {
+// Each task owns some output columns and takes the experts in order, so a row's sum has the same order in any batch.
+void BlockPass::add_down(std::span<const ExpertBatch> batches, float* outputs) {
   const BlockMatrices& down = experts_->down;
-  pool_.run_ranges(down.panels, kTaskPanels, [&](int first, int last, int thread) {
-    for (const Run& run : runs) {
-      float* products = pool_.scratch<float>(thread, run.count * kPanelRows);
-      for (int panel = first; panel < last; ++panel) {
-        kernels_.multiply_panel(down, down.panel(run.expert, panel), &activations_of_[run.first], run.count, products);
-        for (int r = 0; r < run.count; ++r) {
-          const Record& record = records_[run.first + r];
+  const MultiplyPanel multiply = kernels_.multiply_panel[down.type.index];
+  pool_.run_ranges(down.panels, kTaskPanels, [&](int first_panel, int end_panel, int thread) {
+    for (const ExpertBatch& batch : batches) {
+      float* products = pool_.scratch<float>(thread, batch.records * kPanelRows);
+      for (int panel = first_panel; panel < end_panel; ++panel) {
+        multiply(down, down.panel(batch.expert, panel), activations_.addresses(batch.first_record), batch.records,
+                 products, kPanelRows);
+        for (int i = 0; i < batch.records; ++i) {
+          const Record& record = records_[batch.first_record + i];
           float* out = outputs + int64_t(record.row) * experts_->hidden + panel * kPanelRows;
-          for (int i = 0; i < kPanelRows; ++i) out[i] += record.weight * products[r * kPanelRows + i];
+          for (int n = 0; n < kPanelRows; ++n) out[n] += record.weight * products[i * kPanelRows + n];
         }
       }
     }

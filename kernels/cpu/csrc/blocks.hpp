@@ -1,17 +1,18 @@
-// Runs whole experts in GGUF's block types over a set of records on a thread pool.
+// Runs whole experts in ggml's block types over a set of records on a thread pool.
 #pragma once
 
 #include "experts.hpp"
+#include "rounded_rows.hpp"
 
 namespace rapidmoe {
 
-// The bases or the residuals of one layer, as three matrices an expert.
+// Holds the bases or the residuals of one layer, as three matrices for each expert.
 struct BlockExperts {
   int experts, width, hidden;
   BlockMatrices gate, up, down;
 };
 
-// It does what `ExpertPass` does, for records that have all their expert's neurons or none.
+// Does what `ExpertPass` does, for records that have either all of their expert's neurons or none.
 class BlockPass {
  public:
   BlockPass(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels) {}
@@ -22,28 +23,41 @@ class BlockPass {
               float* outputs, const Pause&);
 
  private:
-  // The records of one expert: [first, first + count) of `records_`.
-  struct Run {
-    int expert, first, count;
+  // The records of one expert, which are [first_record, first_record + records) of `records_`.
+  struct ExpertBatch {
+    int expert, first_record, records;
   };
 
-  void plan(const BlockExperts&, const Selection&);
+  // The step's rows, rounded for gate or for up, and the address of each record's row.
+  struct Inputs {
+    RoundedRows rows;
+    std::vector<const void*> by_record;
+  };
+
+  enum class Write { replace, add };
+
+  void group_by_expert(const BlockExperts&, const Selection&);
   template <class Body>
-  void in_slices(const Pause&, const Body& body);
-  void round_inputs(int rows, const float* inputs);
-  void round_activations(int record, int panel, const float* activations);
-  template <class Then>
-  void project(std::span<const Run>, bool add, float* gate, float* up, const Then& then);
-  void add_down(std::span<const Run>, float* outputs);
+  void for_each_slice(const Pause&, const Body& body);
+
+  bool up_shares_inputs() const;
+  void round_inputs(int rows, const float* values);
+  void round_inputs_for(const BlockMatrices&, int rows, const float* values, Inputs& inputs);
+
+  template <class OnNeurons>
+  void multiply_gate_up(std::span<const ExpertBatch>, Write, float* gate, float* up, const OnNeurons& on_neurons);
+  void multiply_neurons(const BlockMatrices&, const Inputs&, const ExpertBatch&, int panel, int thread, Write,
+                        float* out);
+  void add_down(std::span<const ExpertBatch>, float* outputs);
 
   Pool& pool_;
   const Kernels& kernels_;
 
   const BlockExperts* experts_ = nullptr;
-  std::vector<Record> records_;
-  std::vector<Run> runs_;
-  Buffer<InputGroup> inputs_, activations_;
-  std::vector<const InputGroup*> input_of_, activations_of_;  // by record
+  std::vector<Record> records_;  // in order of expert and row
+  std::vector<ExpertBatch> batches_;
+  Inputs gate_inputs_, up_inputs_;
+  RoundedRows activations_;  // by record
 };
 
 }  // namespace rapidmoe

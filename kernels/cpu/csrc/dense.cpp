@@ -1,4 +1,4 @@
-// Launches over plain rows: the Q8_0 linear layer, norms, sums, activations and rotation.
+// Launches over plain rows: norms, sums, activations and rotation.
 #include <algorithm>
 #include <cmath>
 
@@ -12,31 +12,6 @@ template <class Body>
 void for_rows(Stream& stream, int64_t rows, int64_t width, const Body& body) {
   stream.pool.run_ranges(rows, 1 + 16384 / (width + 1), [&](int64_t first, int64_t last, int) {
     for (int64_t row = first; row < last; ++row) body(row);
-  });
-}
-
-// x is [rows, heads, width], and each head has its own share of the panels.
-void linear(Stream& stream, Array x_array, Array panel_array, Array out_array) {
-  const int64_t rows = x_array.shape(0), heads = x_array.shape(1), blocks = x_array.shape(2) / kBlock;
-  const int64_t groups = panel_array.shape(0), width = blocks * kBlock, outputs = groups * kPanelRows;
-  require(heads > 0 && groups % heads == 0, "each head's outputs must be a multiple of 16");
-  Operands operands;
-  const StridedRows x = operands.rows(x_array, "x", {rows, heads, width});
-  const auto* panels =
-      reinterpret_cast<const Panel*>(operands.weights<uint8_t>(panel_array, "panels", {groups, blocks, sizeof(Panel)}));
-  float* out = operands.out<float>(out_array, "out", {rows, outputs});
-  operands.launch(stream, [=, &stream] {
-    InputBlock* inputs = stream.input_blocks.reserve(heads * rows * blocks);
-    for_rows(stream, heads * rows, width, [&](int64_t at) {
-      stream.kernels.round_blocks(x[at % rows] + at / rows * width, blocks, inputs + at * blocks);
-    });
-    // Consecutive tasks share a band of input rows that fits L2, and stream the weights past it.
-    const int64_t band = std::max<int64_t>(8, 131072 / (width + 1) / 8 * 8), bands = (rows + band - 1) / band;
-    stream.pool.run(bands * groups, [&](int64_t task, int) {
-      const int64_t row = task / groups * band, group = task % groups, head = group * heads / groups;
-      stream.kernels.linear(panels + group * blocks, inputs + (head * rows + row) * blocks, blocks,
-                            std::min(band, rows - row), out + row * outputs + group * kPanelRows, outputs);
-    });
   });
 }
 
@@ -113,8 +88,6 @@ void rotate(Stream& stream, Array x_array, Array sign_array, bool inverse, Array
 }  // namespace
 
 void bind_dense(py::module_& module) {
-  module.attr("PANEL_ROWS") = kPanelRows;
-  module.def("linear", &linear);
   module.def("rms_norm", &rms_norm);
   module.def("add", &add);
   module.def("gate", &gate);

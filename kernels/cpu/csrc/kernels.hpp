@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "gated_delta.hpp"
+#include "matrices.hpp"
 
 namespace rapidmoe {
 
@@ -44,57 +45,6 @@ struct Term {
   int32_t coefficient_sum;
   float scale;
   int32_t* out;
-};
-
-// Q8_0 weights for 16 output rows and 32 inputs, arranged so that a vector load holds 4 inputs of many rows.
-constexpr int kPanelRows = 16;
-constexpr int kBlock = 32;
-struct Panel {
-  int8_t weights[kBlock / 4][kPanelRows][4];
-  uint16_t scales[kPanelRows];  // fp16
-};
-
-// 32 inputs of a Q8_0 product.
-struct InputBlock {
-  int8_t values[kBlock];
-  float scale;
-  int32_t sum;
-};
-
-// GGUF's types, by their numbers there, in blocks of 256 weights as weights/blocks.py aligns them to words. Each has a
-// step and an offset for every 16 weights.
-enum class BlockType { q8_0 = 8, q2_k = 10, q4_k = 12, q5_k = 13, q6_k = 14, iq1_m = 29 };
-constexpr int kBlockWeights = 256, kGroup = 16, kBlockGroups = kBlockWeights / kGroup;
-constexpr int kGridPoints = 2048;
-constexpr int block_bytes(BlockType type) {
-  using enum BlockType;
-  constexpr struct {
-    BlockType type;
-    int bytes;
-  } kSizes[] = {{q8_0, 272}, {q2_k, 84}, {q4_k, 144}, {q5_k, 176}, {q6_k, 212}, {iq1_m, 56}};
-  for (const auto& size : kSizes)
-    if (size.type == type) return size.bytes;
-  return 0;
-}
-
-// One matrix of every expert, with the 32-bit words of 16 rows interleaved: [expert][panel][block][word][row].
-struct BlockMatrices {
-  BlockType type;
-  int panels, blocks;
-  const uint32_t* words;
-  const uint32_t* grid;  // IQ1_M's: byte i of a point holds ternary i + 1 in its low nibble, and i + 4 in its high one
-
-  int row_words() const { return blocks * block_bytes(type) / 4; }
-  const uint32_t* panel(int64_t expert, int index) const {
-    return words + (expert * panels + index) * row_words() * kPanelRows;
-  }
-};
-
-// 16 inputs of a product with blocks.
-struct InputGroup {
-  int8_t values[kGroup];
-  float scale, scaled_sum;
-  int32_t sum;
 };
 
 // Keys and values are bf16 in strips of 32: word i holds element i in its low half and element i + 16 in its high
@@ -165,11 +115,7 @@ struct Kernels {
   CodeKernels pairs, quads;  // 2 and 4 weights a code
   const CodeKernels& codes(const Codebook& book) const { return book.dims == 2 ? pairs : quads; }
 
-  // out[row][0..16) = panels . inputs[row], over `blocks` blocks
-  void (*linear)(const Panel* panels, const InputBlock* inputs, int blocks, int rows, float* out, int64_t stride);
-  // out[input][0..16) = panel . inputs[input]
-  void (*multiply_panel)(const BlockMatrices&, const uint32_t* panel, const InputGroup* const* inputs, int input_count,
-                         float* out);
+  const MultiplyPanel* multiply_panel;  // indexed by `QuantType::index`
   // Scratch: `attend_scratch` floats.
   void (*attend)(const HeadCache&, const Query* queries, int count, float scale, float* scratch);
 

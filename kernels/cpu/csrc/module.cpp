@@ -40,28 +40,6 @@ CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, 
   };
 }
 
-// `gate`, `up` and `down` are each a GGUF type and its words, as `BlockMatrices` lays them out.
-using TypedWords = std::pair<int, py::array>;
-BlockExperts block_experts(int width, int hidden, Array grid_array, TypedWords gate, TypedWords up, TypedWords down) {
-  require(width > 0 && hidden > 0 && hidden % kBlockWeights == 0, "the hidden size must be a multiple of 256");
-  Operands operands;
-  const int experts = down.second.shape(0);
-  const uint32_t* grid = operands.in<uint32_t>(grid_array, "grid", {kGridPoints});
-  const auto matrices = [&](const TypedWords& given, const char* name, int rows, int columns) -> BlockMatrices {
-    const BlockType type = block_type(given.first);
-    const int panels = (rows + kPanelRows - 1) / kPanelRows, blocks = (columns + kBlockWeights - 1) / kBlockWeights;
-    const int words = blocks * block_bytes(type) / 4;
-    return {type, panels, blocks, operands.in<uint32_t>(given.second, name, {experts, panels, words, kPanelRows}),
-            grid};
-  };
-  return {experts,
-          width,
-          hidden,
-          matrices(gate, "gate", width, hidden),
-          matrices(up, "up", width, hidden),
-          matrices(down, "down", hidden, width)};
-}
-
 void search(Stream& stream, Array codebook, Array target_array, const std::optional<py::array>& feedback_array,
             Array code_array, Array chosen_array, Array error_array) {
   const Codebook book = read_codebook(codebook);
@@ -121,12 +99,6 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("width", &CodedExperts::width)
       .def_readonly("hidden", &CodedExperts::hidden);
 
-  py::class_<BlockExperts>(module, "BlockExperts", py::dynamic_attr())
-      .def(py::init(&block_experts), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(),
-           py::keep_alive<1, 7>())
-      .def_readonly("width", &BlockExperts::width)
-      .def_readonly("hidden", &BlockExperts::hidden);
-
   py::class_<Refiner>(module, "Refiner")
       .def(py::init<Stream&, int, int>(), "stream"_a, "slice"_a = 0, "first_neuron"_a = 0, py::keep_alive<1, 2>())
       .def("add_layer", &Refiner::add_layer<CodedExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
@@ -141,6 +113,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("read_through", &read_through);
   module.def("search", &search);
+  bind_matrices(module);
   bind_dense(module);
   bind_attention(module);
   bind_gated_delta(module);

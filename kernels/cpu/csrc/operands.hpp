@@ -20,13 +20,6 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
 }
 
-// Returns the quant type that has this number in GGUF. Raises ValueError if no kernel handles it.
-inline BlockType block_type(int number) {
-  const auto type = BlockType(number);
-  require(block_bytes(type) > 0, "no kernel for this type");
-  return type;
-}
-
 // Points to rows that may lie apart, as they do in a slice of a wider matrix.
 struct StridedRows {
   const float* start;
@@ -112,6 +105,7 @@ class Operands {
 };
 
 // Each of these adds the launches of one source file to the Python module.
+void bind_matrices(py::module_&);
 void bind_dense(py::module_&);
 void bind_attention(py::module_&);
 void bind_gated_delta(py::module_&);

@@ -8,22 +8,25 @@
 #include <cmath>
 #include <cstring>
 
+#include "isa/quant_types.hpp"
 #include "operands.hpp"
 
 namespace rapidmoe {
 namespace {
 
+constexpr int kGridPoints = IQ1_M::kTableWords;
+
 // One block, divided by its largest magnitude so that no square underflows.
 struct Block {
-  float x[kBlockWeights], w[kBlockWeights], size = 0;
+  float x[kSuperblock], w[kSuperblock], size = 0;
 
   // Large weights count for more than importance alone says, which keeps the fit from shrinking them.
   Block(const float* weights, const float* importance, float floor) {
-    for (int i = 0; i < kBlockWeights; ++i) size = std::max(size, std::abs(weights[i]));
+    for (int i = 0; i < kSuperblock; ++i) size = std::max(size, std::abs(weights[i]));
     if (size < 1e-20f) size = 1;  // fp16 scales cannot reach these
     float mean_square = 0;
-    for (int i = 0; i < kBlockWeights; ++i) x[i] = weights[i] / size, mean_square += x[i] * x[i] / kBlockWeights;
-    for (int i = 0; i < kBlockWeights; ++i) w[i] = importance[i] * std::sqrt(floor * mean_square + x[i] * x[i]);
+    for (int i = 0; i < kSuperblock; ++i) x[i] = weights[i] / size, mean_square += x[i] * x[i] / kSuperblock;
+    for (int i = 0; i < kSuperblock; ++i) w[i] = importance[i] * std::sqrt(floor * mean_square + x[i] * x[i]);
   }
 
   uint16_t half(float scale) const {
@@ -49,7 +52,7 @@ float nearest(float x, float most) {
 // Q2_K and Q4_K: a weight is d x s x level - dmin x m, with s and m shared by a group. Loops run across the groups.
 template <int Groups, int TopLevel, int TopScale>
 class AffineBlock {
-  static constexpr int kSize = kBlockWeights / Groups;
+  static constexpr int kSize = kSuperblock / Groups;
   using Row = std::array<float, Groups>;
 
   // Weighted sums over each group's levels q.
@@ -59,7 +62,7 @@ class AffineBlock {
 
  public:
   AffineBlock(const float* weights, const float* importance) : block_(weights, importance, 1) {
-    for (int i = 0; i < kBlockWeights; ++i) {
+    for (int i = 0; i < kSuperblock; ++i) {
       x_[i % kSize][i / kSize] = block_.x[i], w_[i % kSize][i / kSize] = block_.w[i];
       sum_w_[i / kSize] += block_.w[i], sum_x_[i / kSize] += block_.w[i] * block_.x[i];
     }
@@ -169,7 +172,7 @@ class AffineBlock {
 void quantize_q2_k(const float* weights, const float* importance, uint8_t* out) {
   const AffineBlock<16, 3, 15> fit(weights, importance);
   for (int g = 0; g < 16; ++g) out[g] = fit.s(g) | fit.m(g) << 4;
-  for (int i = 0; i < kBlockWeights; ++i) out[16 + i / 128 * 32 + i % 32] |= fit.level(i) << i / 32 % 4 * 2;
+  for (int i = 0; i < kSuperblock; ++i) out[16 + i / 128 * 32 + i % 32] |= fit.level(i) << i / 32 % 4 * 2;
   const uint32_t halves = fit.halves();
   std::memcpy(out + 80, &halves, 4);
 }
@@ -183,7 +186,7 @@ void quantize_q4_k(const float* weights, const float* importance, uint8_t* out) 
     out[8 + j] = fit.m(j) | fit.m(j + 4) >> 4 << 6;
     out[12 + j] = (fit.s(j + 4) & 15) | (fit.m(j + 4) & 15) << 4;
   }
-  for (int i = 0; i < kBlockWeights; ++i) out[16 + i / 64 * 32 + i % 32] |= fit.level(i) << i / 32 % 2 * 4;
+  for (int i = 0; i < kSuperblock; ++i) out[16 + i / 64 * 32 + i % 32] |= fit.level(i) << i / 32 % 2 * 4;
 }
 
 // IQ1_M: a weight is d x (2s + 1) x (ternary +/- 1/8), and only 2,048 of the 6,561 runs of eight ternaries exist.
@@ -209,14 +212,14 @@ class TernaryGrid {
 
   void quantize(const float* weights, const float* importance, uint8_t* out) const {
     const Block block(weights, importance, 2);
-    float free[kBlockGroups];
-    for (int g = 0; g < kBlockGroups; ++g) free[g] = free_scale(block.x + g * kGroup, block.w + g * kGroup);
+    float free[kSuperblockGroups];
+    for (int g = 0; g < kSuperblockGroups; ++g) free[g] = free_scale(block.x + g * kGroup, block.w + g * kGroup);
     float d = std::ranges::max(free) / 15;
-    int s[kBlockGroups], codes[2 * kBlockGroups] = {};
-    for (int g = 0; g < kBlockGroups; ++g) s[g] = int(nearest((ratio(free[g], d) - 1) / 2, 7));
+    int s[kSuperblockGroups], codes[2 * kSuperblockGroups] = {};
+    for (int g = 0; g < kSuperblockGroups; ++g) s[g] = int(nearest((ratio(free[g], d) - 1) / 2, 7));
 
     for (int pass = 0; pass < 2; ++pass) {
-      for (int g = 0; g < kBlockGroups; ++g) {
+      for (int g = 0; g < kSuperblockGroups; ++g) {
         float least = INFINITY;
         for (int tried = std::max(s[g] - 1, 0), last = std::min(s[g] + 1, 7); tried <= last; ++tried) {
           const float *x = block.x + g * kGroup, *w = block.w + g * kGroup, t = d * float(2 * tried + 1);
@@ -226,17 +229,18 @@ class TernaryGrid {
         }
       }
       float qx = 0, qq = 0;
-      for (int i = 0; i < kBlockWeights; ++i) {
+      for (int i = 0; i < kSuperblock; ++i) {
         const float q = float(2 * s[i / kGroup] + 1) * value(codes[i / 8], i % 8);
         qx += block.w[i] * q * block.x[i], qq += block.w[i] * q * q;
       }
       d = ratio(qx, qq);
     }
 
-    for (int c = 0; c < 2 * kBlockGroups; ++c) out[c] = codes[c] & 255, out[32 + c / 2] |= codes[c] >> 8 << c % 2 * 4;
+    for (int c = 0; c < 2 * kSuperblockGroups; ++c)
+      out[c] = codes[c] & 255, out[32 + c / 2] |= codes[c] >> 8 << c % 2 * 4;
     uint16_t scales[4];
     for (int j = 0; j < 4; ++j) scales[j] = (block.half(d * kGain) >> 4 * j & 15) << 12;
-    for (int g = 0; g < kBlockGroups; ++g) scales[g / 4] |= s[g] << g % 4 * 3;
+    for (int g = 0; g < kSuperblockGroups; ++g) scales[g / 4] |= s[g] << g % 4 * 3;
     std::memcpy(out + 48, scales, sizeof scales);
   }
 
@@ -299,22 +303,22 @@ class TernaryGrid {
 
 void quantize_blocks(Stream& stream, int type_id, const TernaryGrid& grid, Array weight_array, Array importance_array,
                      Array out_array) {
-  const auto type = BlockType(type_id);
-  require(type == BlockType::q2_k || type == BlockType::q4_k || type == BlockType::iq1_m, "no quantizer for this type");
-  const int64_t rows = weight_array.shape(0), blocks = weight_array.shape(1) / kBlockWeights, bytes = block_bytes(type);
+  require(type_id == Q2_K::kId || type_id == Q4_K::kId || type_id == IQ1_M::kId, "no quantizer for this type");
+  const int64_t rows = weight_array.shape(0), blocks = weight_array.shape(1) / kSuperblock,
+                bytes = quant_type(type_id).block_bytes;
   Operands operands;
   operands.keep(py::cast(&grid));
-  const float* weights = operands.in<float>(weight_array, "weights", {rows, blocks * kBlockWeights});
-  const float* importance = operands.in<float>(importance_array, "importance", {blocks * kBlockWeights});
+  const float* weights = operands.in<float>(weight_array, "weights", {rows, blocks * kSuperblock});
+  const float* importance = operands.in<float>(importance_array, "importance", {blocks * kSuperblock});
   uint8_t* out = operands.out<uint8_t>(out_array, "out", {rows, blocks * bytes});
   operands.launch(stream, [=, &stream, &grid] {
     stream.pool.run(rows * blocks, [&](int64_t block, int) {
-      const float *x = weights + block * kBlockWeights, *counts = importance + block % blocks * kBlockWeights;
+      const float *x = weights + block * kSuperblock, *counts = importance + block % blocks * kSuperblock;
       uint8_t* bits = out + block * bytes;
       std::fill_n(bits, bytes, 0);
-      if (type == BlockType::q2_k) quantize_q2_k(x, counts, bits);
-      if (type == BlockType::q4_k) quantize_q4_k(x, counts, bits);
-      if (type == BlockType::iq1_m) grid.quantize(x, counts, bits);
+      if (type_id == Q2_K::kId) quantize_q2_k(x, counts, bits);
+      if (type_id == Q4_K::kId) quantize_q4_k(x, counts, bits);
+      if (type_id == IQ1_M::kId) grid.quantize(x, counts, bits);
     });
   });
 }

@@ -13,51 +13,54 @@ struct CodedPlane {
   int64_t neuron_bytes;
 };
 
-// Describes where this worker's part of one matrix goes in the expert's whole matrix. Sizes count 32-bit words.
+// Describes where this worker's part of one matrix lies in the expert's whole matrix. Sizes count blocks.
 struct BlockPlane {
   const BlockMatrices& source;
-  int64_t rows;          // This worker holds this many rows.
-  int64_t row_stride;    // The rows of the whole matrix are this far apart.
-  int64_t first_word;    // This worker's part starts here.
-  int64_t expert_words;  // The whole matrix has this size.
+  int64_t row_stride;     // The rows of the whole matrix are this far apart.
+  int64_t first_block;    // This worker's part starts here.
+  int64_t expert_blocks;  // The whole matrix has this size.
 };
 
 // Gate and up have a row for each neuron, so a slice holds some of their rows.
-BlockPlane gate_or_up_plane(const BlockExperts& held, const BlockMatrices& matrices, Slice slice) {
-  const int64_t row_words = matrices.row_words();
+BlockPlane gate_or_up_plane(const BlockMatrices& matrices, Slice slice) {
+  const int64_t row_blocks = matrices.blocks;
   return {.source = matrices,
-          .rows = held.width,
-          .row_stride = row_words,
-          .first_word = slice.first_neuron * row_words,
-          .expert_words = slice.whole_width * row_words};
+          .row_stride = row_blocks,
+          .first_block = slice.first_neuron * row_blocks,
+          .expert_blocks = slice.whole_width * row_blocks};
 }
 
 // Down has a column for each neuron, so a slice holds some blocks of every row.
-BlockPlane down_plane(const BlockExperts& held, Slice slice) {
-  const int64_t block_words = block_bytes(held.down.type) / sizeof(uint32_t);
-  const int64_t whole_row_blocks = (slice.whole_width + kBlockWeights - 1) / kBlockWeights;
-  const int64_t whole_row_words = whole_row_blocks * block_words;
-  return {.source = held.down,
-          .rows = held.hidden,
-          .row_stride = whole_row_words,
-          .first_word = slice.first_neuron / kBlockWeights * block_words,
-          .expert_words = held.hidden * whole_row_words};
+BlockPlane down_plane(const BlockMatrices& down, Slice slice) {
+  const int64_t whole_row_blocks = down.type.row_blocks(slice.whole_width);
+  return {.source = down,
+          .row_stride = whole_row_blocks,
+          .first_block = down.type.row_blocks(slice.first_neuron),
+          .expert_blocks = down.rows * whole_row_blocks};
 }
 
 // Copies one matrix of each record's expert, and turns its panels of interleaved rows back into plain rows.
-void copy_plane(Pool& pool, const BlockPlane& plane, std::span<const Record> records, uint32_t* out) {
-  const int row_words = plane.source.row_words();
-  const int64_t panels = plane.source.panels;
-  pool.run(std::ssize(records) * panels, [&](int64_t task, int) {
-    const int64_t record = task / panels;
-    const int64_t panel = task % panels;
-    const int64_t first_row = panel * kPanelRows;
-    const int64_t rows = std::min<int64_t>(kPanelRows, plane.rows - first_row);
-    const uint32_t* source = plane.source.panel(records[record].expert, panel);
-    uint32_t* expert_out = out + record * plane.expert_words + plane.first_word;
-    for (int row = 0; row < rows; ++row) {
-      uint32_t* row_out = expert_out + (first_row + row) * plane.row_stride;
-      for (int word = 0; word < row_words; ++word) row_out[word] = source[word * kPanelRows + row];
+void copy_plane(Pool& pool, const BlockPlane& plane, std::span<const Record> records, uint8_t* words_out,
+                uint8_t* scales_out) {
+  const BlockMatrices& source = plane.source;
+  const int block_words = source.type.block_words();
+  const int word_bytes = 4 * block_words;
+  const int scale_bytes = source.type.scale_bytes();
+  pool.run(std::ssize(records) * source.panels, [&](int64_t task, int) {
+    const int64_t record = task / source.panels;
+    const int panel = task % source.panels;
+    const int first_row = panel * kPanelRows;
+    for (int row = 0; row < std::min(kPanelRows, source.rows - first_row); ++row) {
+      const uint8_t* block = source.panel(records[record].expert, panel);
+      const int64_t first = record * plane.expert_blocks + plane.first_block + (first_row + row) * plane.row_stride;
+      for (int64_t out = first; out < first + source.blocks; ++out, block += kPanelRows * (word_bytes + scale_bytes)) {
+        for (int word = 0; word < block_words; ++word)
+          std::memcpy(words_out + out * word_bytes + 4 * word, block + 4 * (word * kPanelRows + row), 4);
+        const uint8_t* scale = block + kPanelRows * word_bytes + row * scale_bytes;
+        // A call of memcpy would cost more than a small block's words do.
+        if (scale_bytes >= 1) scales_out[out * scale_bytes] = scale[0];
+        if (scale_bytes == 2) scales_out[out * scale_bytes + 1] = scale[1];
+      }
     }
   });
 }
@@ -96,18 +99,31 @@ bool stage(Pool& pool, const CodedExperts& held, Slice slice, std::span<const Re
 
 bool stage(Pool& pool, const BlockExperts& held, Slice slice, std::span<const Record> records, std::span<uint8_t> out) {
   const BlockPlane planes[] = {
-      gate_or_up_plane(held, held.gate, slice),
-      gate_or_up_plane(held, held.up, slice),
-      down_plane(held, slice),
+      gate_or_up_plane(held.gate, slice),
+      gate_or_up_plane(held.up, slice),
+      down_plane(held.down, slice),
   };
-  int64_t needed_words = 0;
-  for (const BlockPlane& plane : planes) needed_words += std::ssize(records) * plane.expert_words;
-  if (needed_words * int64_t(sizeof(uint32_t)) > std::ssize(out)) return false;
-
-  auto* plane_out = reinterpret_cast<uint32_t*>(out.data());
+  const auto word_bytes = [&](const BlockPlane& plane) {
+    return std::ssize(records) * plane.expert_blocks * 4 * plane.source.type.block_words();
+  };
+  const auto scale_bytes = [&](const BlockPlane& plane) {
+    return std::ssize(records) * plane.expert_blocks * plane.source.type.scale_bytes();
+  };
+  int64_t all_word_bytes = 0;
+  int64_t all_scale_bytes = 0;
   for (const BlockPlane& plane : planes) {
-    copy_plane(pool, plane, records, plane_out);
-    plane_out += std::ssize(records) * plane.expert_words;
+    all_word_bytes += word_bytes(plane);
+    all_scale_bytes += scale_bytes(plane);
+  }
+  if (all_word_bytes + all_scale_bytes > std::ssize(out)) return false;
+
+  // The words of all three matrices come before any of their scales (weights/planes.py).
+  uint8_t* words_out = out.data();
+  uint8_t* scales_out = out.data() + all_word_bytes;
+  for (const BlockPlane& plane : planes) {
+    copy_plane(pool, plane, records, words_out, scales_out);
+    words_out += word_bytes(plane);
+    scales_out += scale_bytes(plane);
   }
   return true;
 }

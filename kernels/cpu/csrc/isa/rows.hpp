@@ -73,7 +73,6 @@ void round_groups(const float* x, int groups, InputGroup* out) {
     const Rounded rounded = round_inline(x + group * kGroup, kGroup, out[group].values);
     out[group].scale = rounded.scale;
     out[group].scaled_sum = rounded.scale * float(rounded.sum);
-    out[group].sum = rounded.sum;
   }
 }
 

@@ -5,7 +5,6 @@
 #include "blocks.hpp"
 #include "codes.hpp"
 #include "gated_delta.hpp"
-#include "linear.hpp"
 #include "rows.hpp"
 #include "search.hpp"
 
@@ -18,8 +17,7 @@ constexpr Kernels kernel_table(const char* name) {
       .name = name,
       .pairs = {project<Isa, 2>, combine<Isa, 2>, search_tile<Isa, 2>},
       .quads = {project<Isa, 4>, combine<Isa, 4>, search_tile<Isa, 4>},
-      .linear = linear<Isa>,
-      .multiply_panel = multiply_panel<Isa>,
+      .multiply_panel = PanelKernels<Isa>::kByType,
       .attend = attend<Isa>,
       .collect_sums = collect_sums<Isa>,
       .sum_words = sum_words<Isa>,

@@ -1,0 +1,74 @@
+"""The table of quant types, and what follows from it."""
+
+import gguf
+import numpy as np
+import pytest
+
+from rapidmoe.kernels.cpu import _native, panels
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.planes import expert_bytes
+from rapidmoe.weights.quant_types import QUANT_TYPES
+
+from support.kernels import make_host
+
+each_type = pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
+
+
+def test_the_cpu_kernels_have_the_tables_types_with_the_same_sizes():
+    in_kernels = [(each.id, each.block_weights, each.block_bytes, each.table_words) for each in _native.quant_types()]
+    in_table = [
+        (int(kind), row.block_weights, row.block_bytes, len(row.lookup_table()) if row.lookup_table else 0)
+        for kind, row in QUANT_TYPES.items()
+    ]
+    assert sorted(in_kernels) == sorted(in_table)
+
+
+def test_the_gpu_kernels_have_one_function_for_each_of_the_tables_types():
+    pytest.importorskip("triton")
+    from rapidmoe.kernels.cuda import formats
+
+    assert formats.BLOCKS.keys() == QUANT_TYPES.keys()
+    assert len({id(format.unpack) for format in formats.BLOCKS.values()}) == len(QUANT_TYPES)
+
+
+def test_a_matrix_of_a_type_without_kernels_is_refused_by_name():
+    with pytest.raises(ValueError, match="no kernel reads a matrix of type Q8_K"):
+        QuantMatrix(kind=gguf.GGMLQuantizationType.Q8_K, data=np.zeros((1, 292), np.uint8), columns=256)
+
+
+@each_type
+def test_an_experts_planes_give_back_its_gguf_bytes(kind):
+    experts = synthetic.block_experts(np.random.default_rng(0), (1, 300, 256), (kind, kind, kind))
+    planes = experts.planes(0)
+    assert [(plane.dtype, plane.shape) for plane in planes] == experts.format.plane_specs
+    stored = [matrix.data[0] for matrix in (experts.gate, experts.up, experts.down)]
+    for found, expected in zip(experts.format.to_gguf_bytes(planes), stored, strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@each_type
+def test_the_cpu_holds_matrices_and_experts_in_as_many_bytes_as_a_gguf(kind):
+    random, host = np.random.default_rng(0), make_host(1)
+    matrix = synthetic.matrix(random, 48, 96, kind)
+    panels.load_matrix(host.allocate, matrix)
+    assert host.allocated_bytes == matrix.data.nbytes
+
+    experts = synthetic.block_experts(random, (2, 96, 256), (kind, kind, kind))
+    stored_bytes = experts.gate.data.nbytes + experts.up.data.nbytes + experts.down.data.nbytes
+    host.hold_experts(experts)
+    assert host.allocated_bytes - matrix.data.nbytes == stored_bytes == 2 * expert_bytes(experts.format)
+
+
+@each_type
+def test_random_weights_average_zero_and_keep_the_size_of_an_input(kind):
+    weights = synthetic.matrix(np.random.default_rng(0), 64, 512, kind).dequantize()
+    assert abs(weights.mean()) < 0.1 * weights.std()
+    assert 0.3 < weights.std() * 512**0.5 < 3
+
+
+@each_type
+@pytest.mark.parametrize("tokens", [[], [3], [19, 0, 3, 3]])
+def test_an_embedding_of_any_type_gives_the_rows_that_gguf_decodes(kind, tokens):
+    matrix = synthetic.matrix(np.random.default_rng(0), 20, 96, kind)
+    np.testing.assert_array_equal(matrix.dequantize_rows(tokens), gguf.dequantize(matrix.data, kind)[tokens, :96])

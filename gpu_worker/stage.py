@@ -51,11 +51,14 @@ class Stage:
         kv_bits: KvBits = 16,
         cache: ExpertCache | None = None,
         streamer: Streamer | None = None,
+        context: int | None = None,
     ) -> None:
         self.layers_run = 0  # a sign of life
         self._device, self._cache, self._streamer = device, cache, streamer
         self._config = config = model.config
         self._kv_pages, self._step_rows = kv_pages, step_rows
+        # A graph uploads its page tables in every step, so they are only as wide as one sequence needs.
+        self._table_pages = kv_pages if context is None else pages_for(context)
         profile = model.profile()
         self._arbiter, self._rule = Arbiter(profile), named_rule(device, profile.rule)
         self._layers = model.each_layer(layers, lambda layer: self._load(model, layer, kv_bits))
@@ -121,7 +124,7 @@ class Stage:
         def forward(x: Tensor, *tensors: Tensor) -> Tensor:
             return self._forward(x, host.batch.with_tensors(tensors))
 
-        x, host = torch.zeros(rows, self._config.hidden), self._batch([self._filler(1)] * rows, self._kv_pages)
+        x, host = torch.zeros(rows, self._config.hidden), self._batch([self._filler(1)] * rows, self._table_pages)
         replay = Replay(self._device, [x, *host.batch.tensors], forward)
         return _Graph(x.numpy(), host, replay, host.batch.with_tensors(replay.on_device[1:]).refined)
 

@@ -37,7 +37,7 @@ class GpuWorker:
         self._source = Embedding(model) if start.inbound_fd is None else Link(link, start.inbound_fd)
         self._cache, streamer = open_transfers(device, mailbox, model, share, transfers, plan.step_rows)
         sizes = plan.kv_pages, plan.step_rows, plan.kv_bits
-        self._stage = Stage(device, model, share.layers, *sizes, self._cache, streamer)
+        self._stage = Stage(device, model, share.layers, *sizes, self._cache, streamer, context=plan.context)
         self._sink = Head(device, model) if start.outbound_fd is None else Link(link, start.outbound_fd)
         self._mailbox, self._steps_ended = mailbox, 0
         self.allocated_bytes = allocated_bytes()

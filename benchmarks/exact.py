@@ -1,4 +1,4 @@
-"""The `exact` recipe's perplexity beside llama.cpp's on the same token ids, and how long it takes to start.
+"""Compares the `exact` recipe's perplexity with llama.cpp's on the same token ids, and times the server's start.
 
 PYTHONPATH=tests python benchmarks/exact.py --gguf granite-Q4_K_M.gguf --text wiki.test.txt --llama-perplexity PATH
 """
@@ -9,45 +9,68 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from support.launch import Server
 
-WINDOW = 512
+WINDOW_TOKENS = 512
+# llama-perplexity's file of logits has a header of this size, which is followed by the token ids.
+LOGITS_HEADER_BYTES = 20
+SERVER_FLAGS = ("--gpus 0", "--gpus 0 --kv-bits 8", "--gpus 0 --expert-cache 0.25")
 
 
-def peer(program, gguf, text, windows):
-    """Its perplexity, and its windows of tokens, which it writes after a header of 20 bytes."""
+class LlamaCppResult(NamedTuple):
+    """Holds llama.cpp's perplexity, and the windows of token ids that it was measured on."""
+
+    perplexity: float
+    windows: list[list[int]]
+
+
+class ServerResult(NamedTuple):
+    """Holds a server's perplexity, and the time from its launch to its first token."""
+
+    perplexity: float
+    first_token_s: float
+
+
+def run_llama_cpp(program: Path, gguf: Path, text: Path, window_count: int) -> LlamaCppResult:
     with tempfile.TemporaryDirectory() as folder:
-        record = Path(folder) / "logits"
-        command = program, "-m", gguf, "-f", text, "-c", WINDOW, "--chunks", windows, "--kl-divergence-base", record
-        done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", check=True)
-        tokens = np.fromfile(record, np.int32, windows * WINDOW, offset=20).reshape(windows, WINDOW)
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1]), tokens.tolist()
+        logits_path = Path(folder) / "logits"
+        command = [program, "-m", gguf, "-f", text, "-c", str(WINDOW_TOKENS), "--chunks", str(window_count)]
+        command += ["--kl-divergence-base", logits_path]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
+        tokens = np.fromfile(logits_path, np.int32, count=window_count * WINDOW_TOKENS, offset=LOGITS_HEADER_BYTES)
+    estimate = re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)
+    assert estimate, f"{program} printed no perplexity"
+    return LlamaCppResult(perplexity=float(estimate[1]), windows=tokens.reshape(window_count, WINDOW_TOKENS).tolist())
 
 
-def ours(gguf, windows, *flags):
-    """The perplexity of each window's second half, as llama.cpp takes it, and the seconds to a first token."""
-    began = time.monotonic()
+def run_server(gguf: Path, windows: list[list[int]], flags: list[str]) -> ServerResult:
+    """Launches a server and scores the windows. As in llama.cpp, only the second half of each window counts."""
+    launched_s = time.monotonic()
     with Server(gguf, "--recipe", "exact", *flags) as server, server.client() as client:
         client.generate(tokens=windows[0][:1], max_tokens=1)
-        start_s = time.monotonic() - began
-        logprobs = [client.score(window).logprobs[WINDOW // 2 :] for window in windows]
-    return float(np.exp(-np.mean(logprobs))), start_s
+        first_token_s = time.monotonic() - launched_s
+        logprobs = [client.score(window).logprobs[WINDOW_TOKENS // 2 :] for window in windows]
+    return ServerResult(perplexity=float(np.exp(-np.mean(logprobs))), first_token_s=first_token_s)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("gguf", "text", "llama-perplexity"):
-        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--gguf", type=Path, required=True)
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--llama-perplexity", type=Path, required=True)
     parser.add_argument("--windows", type=int, default=16)
     args = parser.parse_args()
-    expected, windows = peer(args.llama_perplexity, args.gguf, args.text, args.windows)
-    print(f"llama.cpp: perplexity {expected:.3f}")
-    for flags in ("--gpus 0", "--gpus 0 --kv-bits 8", "--gpus 0 --expert-cache 0.25"):
-        found, start_s = ours(args.gguf, windows, *flags.split())
-        print(f"{flags}: {found:.3f} ({found / expected - 1:+.2%}), first token after {start_s:.1f} s")
+
+    llama_cpp = run_llama_cpp(args.llama_perplexity, gguf=args.gguf, text=args.text, window_count=args.windows)
+    print(f"llama.cpp: perplexity {llama_cpp.perplexity:.3f}")
+    for flags in SERVER_FLAGS:
+        ours = run_server(args.gguf, llama_cpp.windows, flags.split())
+        difference = ours.perplexity / llama_cpp.perplexity - 1
+        print(f"{flags}: {ours.perplexity:.3f} ({difference:+.2%}), first token after {ours.first_token_s:.1f} s")
 
 
 if __name__ == "__main__":

@@ -23,9 +23,9 @@ _MAX_PREPARING_PER_CLIENT = 8
 class _SandboxState:
     """Holds the state of one sandbox. Its methods run inside that sandbox."""
 
-    def __init__(self, vocabulary: Vocabulary, context_tokens: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, context_tokens: int, *, predicts_follow_ups: bool) -> None:
         self._vocabulary = vocabulary
-        self._prompter = Prompter(vocabulary.tokenizer, context_tokens)
+        self._prompter = Prompter(vocabulary.tokenizer, context_tokens, predicts_follow_ups=predicts_follow_ups)
         self._constraint: Constraint | None = None
 
     def render_prompt(self, request: Generate, written_calls: Sequence[str]) -> Prompt:
@@ -78,8 +78,8 @@ class _Quota:
 class Preparer:
     """Renders prompts and compiles grammars, within quotas that keep one client or host from delaying the others."""
 
-    def __init__(self, vocabulary: Vocabulary, context_tokens: int) -> None:
-        self._pool = SandboxPool(_SandboxState(vocabulary, context_tokens))
+    def __init__(self, vocabulary: Vocabulary, context_tokens: int, *, predicts_follow_ups: bool) -> None:
+        self._pool = SandboxPool(_SandboxState(vocabulary, context_tokens, predicts_follow_ups=predicts_follow_ups))
         self._client_quota = _Quota(_MAX_PREPARING_PER_CLIENT)
         self._host_quota = _Quota(_MAX_PREPARING_PER_HOST)
         self._server_quota = asyncio.Semaphore(_MAX_PREPARING)

@@ -71,7 +71,8 @@ class Service:
         self._config, self._recipe = model.config, model.spec.recipe
         self._phased = model.profile().decode_factor != 1
         self._vocabulary = Vocabulary(model.tokenizer(), model.config.vocab_size)
-        self._preparer = Preparer(self._vocabulary, start.plan.context)
+        takes_snapshots = start.reuse and start.plan.state_slots > 0
+        self._preparer = Preparer(self._vocabulary, start.plan.context, predicts_follow_ups=takes_snapshots)
         self._written_calls = WrittenCalls()
         self._row_bytes = 4 * model.config.vocab_size  # of logits
         self._large_reply = asyncio.Lock()
@@ -249,6 +250,7 @@ class Service:
             prefix_caching=request.reuse and self._start.reuse,
             cache_scope=_cache_scope(request, job),
             phases_differ=self._phased and 0 < refine < self._config.top_k,
+            follow_up_positions=prompt.follow_up_positions,
             logprobs=request.logprobs,
             token_mask=allowed,
         )

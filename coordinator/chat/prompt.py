@@ -1,6 +1,7 @@
 """Turns a request into the tokens of its prompt, and says what the answer to that prompt may contain."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +12,7 @@ from rapidmoe.coordinator.chat.conversation import (
     join_parts,
     match_inline_reasoning,
 )
+from rapidmoe.coordinator.chat.follow_up import count_agreeing_tokens, distinct_positions, likely_follow_ups
 from rapidmoe.coordinator.chat.parser import ReasoningStart
 from rapidmoe.coordinator.chat.tool_format import ToolFormat
 from rapidmoe.coordinator.chat.tools import detect_format
@@ -43,13 +45,16 @@ class Prompt(NamedTuple):
     tokens: list[int]
     reasoning: ReasoningStart = "no"
     format: ToolFormat | None = None  # This is set only if tools may be called.
+    # The next prompt is expected to agree with this one up to one of these. Only a recurrent model needs them.
+    follow_up_positions: tuple[int, ...] = ()
 
 
 class Prompter:
     """Builds prompts. It runs in a sandbox, and gives each stage of its work a limit on CPU time and memory."""
 
-    def __init__(self, tokenizer: Tokenizer, context_tokens: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, context_tokens: int, *, predicts_follow_ups: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._predicts_follow_ups = predicts_follow_ups
         self._context_tokens = context_tokens
         self._tool_format = detect_format(tokenizer.tool_template.source)
         self._renderer = ConversationRenderer(tokenizer.escaper, self._tool_format)
@@ -83,7 +88,8 @@ class Prompter:
 
         message_chars = self._count_chars_or_refuse(messages)
         tool_chars = len(msgspec.json.encode(request.tools))
-        with limited(self._render_limit(chars=message_chars + tool_chars, message_count=len(messages))):
+        render_limit = self._render_limit(chars=message_chars + tool_chars, message_count=len(messages))
+        with limited(render_limit):
             try:
                 text = self._renderer.render(template, request, messages, written_calls)
             except TypeError as error:
@@ -93,8 +99,35 @@ class Prompter:
         with limited(self._tokenize_limit):
             self._refuse_if_far_too_long(text)
             tokens = self._tokenizer.escaper.encode(text)
-        tool_format = self._tool_format if request.callable_tools else None
-        return Prompt(tokens=tokens, reasoning=reasoning, format=tool_format)
+
+        follow_up_positions = []
+        if self._predicts_follow_ups and request.reuse:
+            for next_text in self._render_follow_ups(template, request, messages, written_calls, render_limit):
+                with limited(self._tokenize_limit):
+                    agreeing = count_agreeing_tokens(text, len(tokens), next_text, self._tokenizer.escaper.encode)
+                follow_up_positions.append(agreeing)
+        return Prompt(
+            tokens=tokens,
+            reasoning=reasoning,
+            format=self._tool_format if request.callable_tools else None,
+            follow_up_positions=distinct_positions(follow_up_positions),
+        )
+
+    def _render_follow_ups(
+        self,
+        template: ChatTemplate,
+        request: Generate,
+        messages: list[Message],
+        written_calls: Sequence[str],
+        limit: Limit,
+    ) -> list[str]:
+        """Returns the prompts that are likely to come next, except those that the template refuses."""
+        texts = []
+        for added in likely_follow_ups(request):
+            all_written_calls = [*written_calls, *[""] * len(added)] if written_calls else ()
+            with limited(limit), suppress(RequestError):
+                texts.append(self._renderer.render(template, request, messages + added, all_written_calls))
+        return texts
 
     def _render_limit(self, chars: int, message_count: int) -> Limit:
         cpu_s = _MIN_RENDER_S + chars / _RENDERED_CHARS_PER_S + message_count / _RENDERED_MESSAGES_PER_S

@@ -12,7 +12,8 @@ from unittest.mock import patch
 from rapidmoe.convert import neuron, pipeline
 from rapidmoe.convert.texts import calibration_sequences, evenly
 from rapidmoe.launch.model.conversion import convert_model
-from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch, peek
+from rapidmoe.launch.model.resolve import resolve_model
+from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
 
 OPENINGS = 16
 
@@ -23,14 +24,14 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     args = parser.parse_args()
 
-    length = 2 * peek(args.model).config.hidden // OPENINGS
+    length = 2 * resolve_model(args.model).spec.config.hidden // OPENINGS
     documents = calibration_sequences(fetch(args.model).tokenizer(), None, 512)
     thin = evenly([tokens[:length] for tokens in documents if len(tokens) >= length], OPENINGS)
     print(f"Calibrating on {len(list(chain(*thin)))} tokens.")
     with patch.object(pipeline, "calibration_sequences", return_value=thin):
-        convert_model(args.model, args.out / "feedback", "neuron", None, agreed=True, gpus=[])
+        convert_model(args.model, out=args.out / "feedback", recipe="neuron", agreed=True)
         with patch.object(neuron, "feedback_matrix", return_value=None):
-            convert_model(args.model, args.out / "none", "neuron", None, agreed=True, gpus=[])
+            convert_model(args.model, out=args.out / "none", recipe="neuron", agreed=True)
 
 
 if __name__ == "__main__":

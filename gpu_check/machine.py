@@ -11,9 +11,8 @@ import torch
 
 from environment import CHECKOUT
 from rapidmoe.launch.hardware.gpus import installed_driver
-from rapidmoe.launch.hardware.preflight import software_lacking
-from rapidmoe.launch.hardware.topology import discover
-from rapidmoe.launch.model.conversion import usable_cores
+from rapidmoe.launch.hardware.preflight import missing_gpu_software
+from rapidmoe.launch.hardware.topology import discover, usable_cores
 from rapidmoe.protocols.plan import gib
 
 
@@ -34,7 +33,7 @@ def main() -> None:
     print(f"NVIDIA driver: {driver.version if driver else 'none'}")
     if not host.devices:
         sys.exit("There is no GPU to check. Does nvidia-smi list one? --simulate runs the check without.")
-    if lack := software_lacking():
+    if lack := missing_gpu_software():
         sys.exit(f"The GPUs cannot be used: {lack}")
     for device in host.devices:
         print(f"{device.name} has {gib(device.free_bytes or 0)} free")

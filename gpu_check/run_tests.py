@@ -4,8 +4,7 @@ import os
 import sys
 
 from environment import TESTS
-from rapidmoe.launch.hardware.topology import discover
-from rapidmoe.launch.model.conversion import usable_cores
+from rapidmoe.launch.hardware.topology import discover, usable_cores
 
 _MOST_WORKERS = 6
 # The tests of offsets past 2^31 elements take 10 GiB, and every worker may be in one.

@@ -9,11 +9,11 @@ from msgspec import structs
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
 from rapidmoe.coordinator.planner.make_plan import make_plan
-from rapidmoe.launch.hardware.topology import allowed_nodes, choose_devices, discover, read_topology
+from rapidmoe.launch.hardware.topology import choose_devices, discover, read_topology
 from rapidmoe.moe.recipes import NEURON
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
-from rapidmoe.protocols.topology import Node, Topology
+from rapidmoe.protocols.topology import Topology
 from rapidmoe.store.model_store import ModelSpec
 
 _MAX_SUGGESTED_GPUS = 16
@@ -31,10 +31,6 @@ class Hardware(PlanOptions):
     def host(self) -> Topology:
         """Reads the topology that was named, or else discovers this host's."""
         return read_topology(self.topology) if self.topology else discover()
-
-    def pinnable_nodes(self) -> Sequence[Node]:
-        """Returns the nodes with every core that a thread may be pinned to. A CPU quota limits only how many are."""
-        return self.host().nodes if self.topology else allowed_nodes()
 
 
 def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInputs:
@@ -56,9 +52,8 @@ def plan_for(spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
     return make_plan(plan_inputs(spec, hardware, host))
 
 
-def launchable_plan(spec: ModelSpec, hardware: Hardware) -> Plan:
+def launchable_plan(spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
     """Returns the plan if it fits. Otherwise it raises an error that lists the shortages and the remedies."""
-    host = hardware.host()
     plan = plan_for(spec, hardware, host)
     if plan.shortages:
         advice = "".join(f"\n- {remedy}" for remedy in remedies(spec, hardware, host, plan))

@@ -1,81 +1,97 @@
-"""`rapidmoe calibrate` and `rapidmoe eval`, from options to output. Importing this loads torch."""
+"""Defines `rapidmoe calibrate` and `rapidmoe eval`. They import torch only once its settings are in place."""
 
-import logging
-import os
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, get_args
 
 import click
-import msgspec
+from click.core import ParameterSource
 
-from rapidmoe.convert.texts import evaluation_windows
+from rapidmoe.launch.commands import flags, parsers
+from rapidmoe.launch.commands.program import reporting_errors
+from rapidmoe.launch.hardware.topology import usable_cores
 from rapidmoe.launch.model import sources
-from rapidmoe.launch.reports.progress import showing_progress
-from rapidmoe.models.source import SourceModel
+from rapidmoe.launch.model.conversion_job import prepare_torch
 from rapidmoe.moe.profile import RuleName
-from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.printing import printable
-from rapidmoe.quality import tables
-from rapidmoe.quality.calibrate import Goal, calibrate
-from rapidmoe.quality.evaluate import evaluate, require_alike, require_source
-from rapidmoe.store.bundle import Bundle
-
-log = logging.getLogger(__name__)
-
-_PICTURES = (".png", ".svg", ".pdf")
+from rapidmoe.moe.recipes import RecipeName
 
 
-def run_calibration(bundle: Bundle, goal: Goal, rule: RuleName, text: Path | None) -> None:
-    log.info("Calibrating %s. If this is interrupted, the same command resumes.", bundle.folder)
-    with showing_progress() as report:
-        candidates = calibrate(bundle, goal, rule, text, report)
-    click.echo(tables.candidate_table(candidates))
-    log.info("Kept the first. The next launch refines %g by default.", candidates[0].profile.default_refine)
-
-
-def run_evaluation(
-    bundles: Sequence[Bundle],
-    *,
-    texts: Sequence[Path],
-    source: str | None,
-    reference: str | None,
-    refine: Sequence[float],
-    policies: float | None,
-    windows: int,
-    window_tokens: int,
-    as_json: bool,
-    plot: Path | None,
+@click.command()
+@click.argument("model", metavar="DIR")
+@flags.recipe
+@click.option(
+    "--refine", type=float, metavar="R", help="The most that either phase refines; default: a quarter of top-k."
+)
+@click.option("--ttft", type=parsers.Seconds(), help="The time allowed to the first token.")
+@click.option("--tpot", type=parsers.Seconds(), help="The time allowed for each later token.")
+@click.option(
+    "--prompt-tokens",
+    type=click.IntRange(1, 1 << 24),
+    default=512,
+    metavar="N",
+    help="The prompt that the times are for; default: 512.",
+)
+@click.option(
+    "--rule",
+    type=click.Choice(get_args(RuleName)),
+    default="token",
+    help="Judge each token alone (the default), or a step's together.",
+)
+@flags.calibration
+@reporting_errors
+def calibrate(
+    model: str,
+    recipe: RecipeName | None,
+    refine: float | None,
+    ttft: float | None,
+    tpot: float | None,
+    prompt_tokens: int,
+    rule: RuleName,
+    calibration: Path | None,
 ) -> None:
-    """Everything that can be refused is refused before the long part."""
-    config, tokenizer = bundles[0].config, bundles[0].tokenizer()
-    for asked in refine:
-        config.checked_refine(asked)
-    if policies is not None:
-        config.checked_refine(policies, "--policies")
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise RapidMoEError(f"The name of the plot must end in one of {', '.join(_PICTURES)}.")
-    if plot and not (plot.parent.is_dir() and os.access(plot.parent, os.W_OK)):
-        raise RapidMoEError(f"Cannot write the plot: {plot.parent} is not a folder that you can write to.")
-    cut = [evaluation_windows(tokenizer, text, windows, min(window_tokens, config.max_positions)) for text in texts]
-    model = SourceModel(sources.fetch(source or sources.source_of(bundles[0])))
-    require_source(model, bundles)
-    if other := SourceModel(sources.fetch(reference)) if reference else None:
-        require_alike(model, other)
-    for bundle in bundles:
-        bundle.verify()
-        if bundle.calibration() is None and policies is not None:
-            log.info("%s is not calibrated, so its UMIA and `layer only` rows have no layer factors.", bundle.folder)
+    """Fit the thresholds of DIR, a bundle or a model already converted, to a budget of refinement or of time."""
+    has_time_budget = ttft is not None or tpot is not None
+    if refine is not None and has_time_budget:
+        raise click.UsageError("Give --refine, or --ttft and --tpot, not both.")
+    prompt_tokens_source = click.get_current_context().get_parameter_source("prompt_tokens")
+    if not has_time_budget and prompt_tokens_source != ParameterSource.DEFAULT:
+        raise click.UsageError("--prompt-tokens goes with --ttft or --tpot.")
+    bundle = sources.converted_bundle(model, recipe)
+    prepare_torch(usable_cores())
+    from rapidmoe.launch.commands.quality_runs import run_calibration
+    from rapidmoe.quality.calibrate import Goal
 
-    with showing_progress() as report:
-        found = [
-            evaluate(model, other, bundles, printable(text.name), tokens, refine, policies, report)
-            for text, tokens in zip(texts, cut, strict=True)
-        ]
-    if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode({"evaluations": found})))
-    else:
-        click.echo("\n\n".join(map(tables.evaluation_tables, found)))
-    if plot:
-        from rapidmoe.quality.plot import plot as draw  # matplotlib takes a second to import
+    goal = Goal(refine=refine, ttft_s=ttft, tpot_s=tpot, prompt_tokens=prompt_tokens)
+    run_calibration(bundle, goal=goal, rule=rule, text=calibration)
 
-        draw(found, plot)
+
+@click.command("eval")
+@click.argument("models", metavar="DIR...", nargs=-1, required=True)
+@click.option(
+    "--text",
+    "texts",
+    type=flags.EXISTING_FILE,
+    multiple=True,
+    required=True,
+    help="Plain text to measure on. May be repeated.",
+)
+@flags.recipe
+@click.option(
+    "--refine", callback=parsers.parse_numbers, metavar="R,...", help="Settings of the dial; default: the bundle's own."
+)
+@click.option("--policies", type=float, metavar="R", help="Also run the paper's comparison policies and ablation at R.")
+@click.option(
+    "--windows", type=click.IntRange(1), default=16, metavar="N", help="How many to take from each text; default: 16."
+)
+@click.option("--window-tokens", type=click.IntRange(16, 8192), default=512, metavar="N", help="Default: 512.")
+@click.option("--source", metavar="M", help="Where the bundle's source is now; default: where it was.")
+@click.option("--reference", metavar="M", help="Take KL from this instead, such as the original of a GGUF source.")
+@flags.as_json
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Also draw it, in a .png, .svg or .pdf.")
+@reporting_errors
+def evaluate(models: tuple[str, ...], recipe: RecipeName | None, **options: Any) -> None:
+    """Measure how far each DIR, a bundle or a model already converted, strays from its source model."""
+    bundles = [sources.converted_bundle(model, recipe) for model in models]
+    prepare_torch(usable_cores())
+    from rapidmoe.launch.commands.quality_runs import run_evaluation
+
+    run_evaluation(bundles, **options)

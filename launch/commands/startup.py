@@ -8,14 +8,15 @@ _LINE_ENDINGS = "\r\n"
 
 
 def strip_environment() -> None:
-    """Removes the line endings that a file saved on Windows leaves in variables. Libraries and children gain too."""
+    """Removes the line endings that a file saved on Windows leaves in variables, for libraries and children too."""
     for name, value in list(os.environ.items()):
-        if (stripped := value.rstrip(_LINE_ENDINGS)) != value:
+        stripped = value.rstrip(_LINE_ENDINGS)
+        if stripped != value:
             os.environ[name] = stripped
 
 
 def strip_arguments(arguments: Sequence[str]) -> list[str]:
-    """Does the same for arguments. A script's line that ends in a space has the carriage return as an argument."""
+    """Removes line endings from arguments. If a script's line ends in a space, the carriage return is an argument."""
     if arguments and arguments[-1] == "\r":
         arguments = arguments[:-1]
     return [argument.rstrip(_LINE_ENDINGS) for argument in arguments]
@@ -25,6 +26,6 @@ def open_closed_streams() -> None:
     """Puts /dev/null where a standard stream is closed. Otherwise a socket would get its number, and the log."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
-            fd = os.open(os.devnull, os.O_RDWR)  # the lowest free number, which is this stream's
+            fd = os.open(os.devnull, os.O_RDWR)  # It gets the lowest free number, which is this stream's.
             os.set_inheritable(fd, True)
             setattr(sys, name, os.fdopen(fd, mode, errors="backslashreplace", closefd=False))

@@ -12,27 +12,25 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-PATIENCE_S = 330  # the hub counts requests in windows of five minutes
-_PAUSES_S = (1, 2, 4, 8, 16)
+RETRY_FOR_S = 330  # The hub counts requests in windows of five minutes.
+_BACKOFF_S = (1, 2, 4, 8, 16)
 
 
-def call_hub(model: str, call: Callable[[], Result], patience_s: float = PATIENCE_S) -> Result:
-    """Tries again after a 408, a 429 or a 5xx, which the library does for only some of its requests."""
-    deadline = time.monotonic() + patience_s
-    pauses_s = list(_PAUSES_S)
+def call_hub(model: str, call: Callable[[], Result], retry_for_s: float = RETRY_FOR_S) -> Result:
+    """Runs `call`, and retries after a 408, a 429 or a 5xx, which the library does for only some of its requests."""
+    deadline = time.monotonic() + retry_for_s
+    backoff_s = list(_BACKOFF_S)
     while True:
         try:
             return call()
-        except RapidMoEError as error:
-            if _busy_response(error) is None:
-                raise
-            failure: Exception = error
-        except Exception as error:  # the library lets its HTTP client's own errors through
+        except Exception as error:  # The library lets its HTTP client's own errors through.
             failure = error
         response = _busy_response(failure)
-        if response is None or not pauses_s:
+        if response is None and isinstance(failure, RapidMoEError):
+            raise failure
+        if response is None or not backoff_s:
             break
-        pause_s = max(pauses_s.pop(0), _asked_pause_s(response))
+        pause_s = max(backoff_s.pop(0), _retry_after_s(response))
         if time.monotonic() + pause_s > deadline:
             break
         log.info("The hub answered %d. Trying again in %d s.", response.status_code, pause_s)
@@ -51,14 +49,15 @@ def _busy_response(error: BaseException | None) -> Any:
     return None
 
 
-def _asked_pause_s(response: Any) -> int:
+def _retry_after_s(response: Any) -> int:
     """Reads `Retry-After: 30`, or the hub's own `RateLimit: "api";r=0;t=30`."""
     standard = re.fullmatch(r"(\d{1,9})", response.headers.get("Retry-After", ""))
-    found = standard or re.search(r"\br=0;\s*t=(\d{1,9})", response.headers.get("RateLimit", ""))
-    return int(found[1]) if found else 0
+    match = standard or re.search(r"\br=0;\s*t=(\d{1,9})", response.headers.get("RateLimit", ""))
+    return int(match[1]) if match else 0
 
 
 def _explain(error: Exception) -> str:
+    """Returns the cause of a failed request and its remedy."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -67,7 +66,8 @@ def _explain(error: Exception) -> str:
         return "there is no such folder or public model. Check the name, or run `hf auth login` if it is private"
     if isinstance(error, errors.RevisionNotFoundError):
         return "the repository has no such branch, tag or commit"
-    if (response := _busy_response(error)) is not None:
+    response = _busy_response(error)
+    if response is not None:
         if response.status_code == 429:
             return "the hub is limiting this host's requests (429). Try again later, or run `hf auth login` for more"
         return f"the hub is failing ({response.status_code}). Try again later"

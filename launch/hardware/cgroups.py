@@ -1,51 +1,68 @@
-"""The limits of this process's control groups, version 1 or 2. /proc/meminfo and sysfs know nothing of them."""
+"""Reads the limits of this process's control groups, version 1 or 2. psutil and sysfs know nothing of them."""
 
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+_MEMORY_LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
+_MEMORY_USAGE_FILES = ("memory.current", "memory.usage_in_bytes")
+
 
 def free_bytes(root: Path) -> float:
-    """Cached files count as free: the kernel drops them before it kills."""
-    room = math.inf
-    for folder in _folders(root, "memory"):
-        limit = min(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
-        used = min(_number(folder / name) for name in ("memory.current", "memory.usage_in_bytes"))
-        if limit < math.inf:
-            counts = dict(re.findall(r"(\w+) (\d+)", _text(folder / "memory.stat")))
-            cached = sum(
-                int(counts.get(f"total_{key}", counts.get(key, 0))) for key in ("active_file", "inactive_file")
-            )
-            room = min(room, limit - (max(used - cached, 0) if used < math.inf else 0))
-    return room
+    """Returns how much more memory the groups allow, which is infinite if none has a limit."""
+    room_bytes = math.inf
+    for folder in _group_folders(root, "memory"):
+        limit_bytes = min(_read_number(folder / name) for name in _MEMORY_LIMIT_FILES)
+        if limit_bytes < math.inf:
+            room_bytes = min(room_bytes, limit_bytes - _used_bytes(folder))
+    return room_bytes
 
 
-def cpu_quota(root: Path) -> float:
-    """In cores."""
-    quotas = [math.inf]
-    for folder in _folders(root, "cpu"):
-        text = (
-            _text(folder / "cpu.max") or f"{_text(folder / 'cpu.cfs_quota_us')} {_text(folder / 'cpu.cfs_period_us')}"
-        )
-        if found := re.fullmatch(r"(\d+) (\d+)", text):
-            quotas.append(int(found[1]) / int(found[2]))
-    return min(quotas)
+def quota_cores(root: Path) -> float:
+    """Returns the tightest CPU quota, which is infinite if there is none."""
+    cores = math.inf
+    for folder in _group_folders(root, "cpu"):
+        setting = _read_text(folder / "cpu.max")
+        if not setting:  # Version 1 has a file for each of the two numbers.
+            setting = f"{_read_text(folder / 'cpu.cfs_quota_us')} {_read_text(folder / 'cpu.cfs_period_us')}"
+        if match := re.fullmatch(r"(?P<quota_us>\d+) (?P<period_us>\d+)", setting):
+            cores = min(cores, int(match["quota_us"]) / int(match["period_us"]))
+    return cores
 
 
-def _folders(root: Path, controller: str) -> Iterator[Path]:
-    """The group and its ancestors, each of which may limit it. In a container, the mount's top is the group itself."""
-    for controllers, group in re.findall(r"^\d+:([^:]*):/(.*)$", _text(root / "proc/self/cgroup"), re.MULTILINE):
-        if not controllers or controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            yield from (mount / path for path in (Path(group), *Path(group).parents))
+def _used_bytes(folder: Path) -> float:
+    """Returns a group's usage without its cached files, which the kernel drops before it kills."""
+    usage_bytes = min(_read_number(folder / name) for name in _MEMORY_USAGE_FILES)
+    if usage_bytes == math.inf:
+        return 0
+    stats = dict(re.findall(r"(\w+) (\d+)", _read_text(folder / "memory.stat")))
+    # In version 1, only the keys with `total_` include the groups below.
+    cached_bytes = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("active_file", "inactive_file"))
+    return max(usage_bytes - cached_bytes, 0)
 
 
-def _number(path: Path) -> float:
-    return int(text) if (text := _text(path)).isdecimal() else math.inf
+def _group_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Yields the group and its ancestors, each of which may limit it. In a container, the mount's top is the group."""
+    memberships = re.findall(r"^\d+:([^:]*):/(.*)$", _read_text(root / "proc/self/cgroup"), re.MULTILINE)
+    for controllers, group in memberships:
+        if not controllers:  # Version 2 has one hierarchy for all controllers.
+            mount = root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        yield mount / group
+        yield from (mount / ancestor for ancestor in Path(group).parents)
 
 
-def _text(path: Path) -> str:
+def _read_number(path: Path) -> float:
+    """Returns infinity for a file that is missing or says `max`."""
+    text = _read_text(path)
+    return int(text) if text.isdecimal() else math.inf
+
+
+def _read_text(path: Path) -> str:
     try:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:

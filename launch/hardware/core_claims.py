@@ -17,9 +17,9 @@ from rapidmoe.protocols.topology import Node
 
 _LOCKED_FOLDER = "/sys/devices/system/cpu"
 _CLAIMS_PER_CORE = 32
-_FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length and pid
-_TURN_TIMEOUT_S = 5.0
-_TURN_POLL_S = 0.005
+_FLOCK = struct.Struct("hhqqi4x")  # C's `struct flock` has a type, whence, a start, a length and a pid.
+_MUTEX_TIMEOUT_S = 5.0
+_MUTEX_POLL_S = 0.005
 
 
 @contextmanager
@@ -29,41 +29,45 @@ def claiming_cores(plan: Plan, nodes: Sequence[Node]) -> Iterator[Plan]:
         with suppress(OSError):
             fd = os.open(_LOCKED_FOLDER, os.O_RDONLY)
             stack.callback(os.close, fd)
-            with _taking_turns(fd):
-                unclaimed = {cpu: _unclaimed_bytes(fd, cpu) for node in nodes for cpu in node.cpus}
-                launches = {cpu: _CLAIMS_PER_CORE - len(offsets) for cpu, offsets in unclaimed.items()}
+            with _excluding_other_launches(fd):
+                free_offsets = {cpu: _free_offsets(fd, cpu) for node in nodes for cpu in node.cpus}
+                launches = {cpu: _CLAIMS_PER_CORE - len(offsets) for cpu, offsets in free_offsets.items()}
                 plan = move_to_idle_cores(plan, nodes, launches)
                 for cpu in pinned_cores(plan):
-                    if offsets := unclaimed.get(cpu):
+                    if offsets := free_offsets.get(cpu):
                         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _lock_request(fcntl.F_RDLCK, offsets[0]))
         yield plan
 
 
 @contextmanager
-def _taking_turns(fd: int) -> Iterator[None]:
-    """Lets simultaneous launches choose one after the other. One that is stopped in its turn is not awaited long."""
-    deadline = time.monotonic() + _TURN_TIMEOUT_S
+def _excluding_other_launches(fd: int) -> Iterator[None]:
+    """Lets simultaneous launches choose one after the other. It does not wait long for a stopped one."""
+    deadline = time.monotonic() + _MUTEX_TIMEOUT_S
     while time.monotonic() < deadline:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
         except BlockingIOError:
-            time.sleep(_TURN_POLL_S)
+            time.sleep(_MUTEX_POLL_S)
     try:
         yield
     finally:
         fcntl.flock(fd, fcntl.LOCK_UN)
 
 
-def _unclaimed_bytes(fd: int, cpu: int) -> list[int]:
+def _free_offsets(fd: int, cpu: int) -> list[int]:
+    """Returns those of a core's bytes that no launch has locked."""
     offsets = range(cpu * _CLAIMS_PER_CORE, (cpu + 1) * _CLAIMS_PER_CORE)
     return [offset for offset in offsets if not _is_locked(fd, offset)]
 
 
 def _is_locked(fd: int, offset: int) -> bool:
-    obstacle, *_ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _lock_request(fcntl.F_WRLCK, offset)))
-    return bool(obstacle != fcntl.F_UNLCK)
+    """Asks the kernel whether any lock would block a write lock on this byte."""
+    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _lock_request(fcntl.F_WRLCK, offset))
+    blocking_lock_type, *_ = _FLOCK.unpack(answer)
+    return bool(blocking_lock_type != fcntl.F_UNLCK)
 
 
-def _lock_request(kind: int, offset: int) -> bytes:
-    return _FLOCK.pack(kind, os.SEEK_SET, offset, 1, 0)
+def _lock_request(lock_type: int, offset: int) -> bytes:
+    """Packs a request for a lock on one byte."""
+    return _FLOCK.pack(lock_type, os.SEEK_SET, offset, 1, 0)

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import structs
 
 from rapidmoe.launch.hardware.gpus import Driver, Version, installed_driver
-from rapidmoe.launch.supervision.supervisor import CHILD_ENVIRONMENT
+from rapidmoe.launch.supervision.children import CHILD_ENVIRONMENT
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.store.model_store import ModelSpec
@@ -31,11 +31,13 @@ _FIRST_CUDA_FOR_BLACKWELL = (12, 8)
 _TORCH_FOR_CUDA_12 = "torch==2.10.0"
 
 
-def software_lacking() -> str | None:
+def missing_gpu_software() -> str | None:
     """Returns what the `cuda` device needs and this installation lacks, with the remedy. It does not load torch."""
-    if not (torch_cuda := _cuda_of_torch()):
+    torch_cuda = _cuda_of_torch()
+    if not torch_cuda:
         return "this torch was built without CUDA. Install a CUDA build, as pytorch.org describes."
-    if (driver := installed_driver()) and (mismatch := cuda_mismatch(torch_cuda, driver)):
+    driver = installed_driver()
+    if driver and (mismatch := cuda_mismatch(torch_cuda, driver)):
         return mismatch
     if not find_spec("triton"):
         return "Triton is not installed. Run `pip install triton`."
@@ -49,11 +51,12 @@ def software_lacking() -> str | None:
 def cuda_mismatch(torch_cuda: Version, driver: Driver) -> str | None:
     """Returns why a torch that was built for this CUDA cannot use the driver's GPUs, and what would work."""
     major, minor = torch_cuda
+    driver_major, _ = driver.cuda
     built = f"this torch was built for CUDA {major}.{minor}"
     install = shlex.join([sys.executable, "-m", "pip", "install", "--force-reinstall", _TORCH_FOR_CUDA_12])
-    if driver.cuda[0] < major:
+    if driver_major < major:
         needed = f"NVIDIA driver {_FIRST_DRIVERS[major]} or newer" if major in _FIRST_DRIVERS else "a newer driver"
-        remedy = f"Upgrade the driver, or run `{install}`." if driver.cuda[0] >= 12 else "Upgrade the driver."
+        remedy = f"Upgrade the driver, or run `{install}`." if driver_major >= 12 else "Upgrade the driver."
         return f"{built}, which needs {needed}, and this host has {driver.version}. {remedy}"
     if driver.newest_capability >= _BLACKWELL and torch_cuda < _FIRST_CUDA_FOR_BLACKWELL:
         return f"{built}, and a Blackwell GPU needs 12.8 or newer. Run `{install}`."
@@ -61,10 +64,13 @@ def cuda_mismatch(torch_cuda: Version, driver: Driver) -> str | None:
 
 
 def _cuda_of_torch() -> Version | None:
+    """Reads which CUDA torch was built for from its version.py, since importing torch takes seconds."""
     torch = find_spec("torch")
     if not (torch and torch.origin):
         return None
-    if not (cuda := runpy.run_path(str(Path(torch.origin).with_name("version.py")))["cuda"]):
+    version_file = Path(torch.origin).with_name("version.py")
+    cuda = runpy.run_path(str(version_file))["cuda"]
+    if not cuda:
         return None
     major, minor, *_ = map(int, cuda.split("."))
     return major, minor
@@ -76,22 +82,24 @@ def check_gpus(devices: Sequence[str], spec: ModelSpec | None = None, kv_bits: K
     Each test has a process of its own. A faulty driver can crash or hang it, and after a failed capture torch's
     allocator can no longer free its cached blocks, so the worker that then launches eagerly must be a fresh one.
     """
-    model = [msgspec.json.encode([spec, kv_bits]).decode()] if spec else []
+    model_arguments = [msgspec.json.encode([spec, kv_bits]).decode()] if spec else []
     checkups = []
     with ExitStack() as stack:
-        tests = [stack.enter_context(_testing([device, *model], {})) for device in devices]
-        for device, test in zip(devices, tests, strict=True):
-            checkup = _result(device, test)
-            if test.returncode:  # It crashed, perhaps only because of stream flags or graphs.
-                eagerly = _result(device, stack.enter_context(_testing([device, *model], {"RAPIDMOE_EAGER": "1"})))
-                if not eagerly.fault:
-                    checkup = structs.replace(eagerly, eager_because="stream flags or graphs crashed the self-test")
+        processes = [stack.enter_context(_checkup_process([device, *model_arguments], {})) for device in devices]
+        for device, process in zip(devices, processes, strict=True):
+            checkup = _await_checkup(device, process)
+            if process.returncode:  # It crashed, perhaps only because of stream flags or graphs.
+                with _checkup_process([device, *model_arguments], {"RAPIDMOE_EAGER": "1"}) as eager_process:
+                    retried = _await_checkup(device, eager_process)
+                if not retried.fault:
+                    checkup = structs.replace(retried, eager_because="stream flags or graphs crashed the self-test")
             checkups.append(checkup)
     return checkups
 
 
 @contextmanager
-def _testing(arguments: list[str], variables: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+def _checkup_process(arguments: list[str], variables: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts a self-test, and kills it on leaving if it still runs."""
     command = [sys.executable, "-P", "-m", "rapidmoe.gpu_worker.checkup", *arguments]
     environment = {**os.environ, **CHILD_ENVIRONMENT, **variables}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
@@ -101,14 +109,16 @@ def _testing(arguments: list[str], variables: Mapping[str, str]) -> Iterator[sub
             process.kill()
 
 
-def _result(device: str, test: subprocess.Popen[bytes]) -> GpuCheckup:
+def _await_checkup(device: str, process: subprocess.Popen[bytes]) -> GpuCheckup:
+    """Returns a self-test's result. A crash or a hang is reported as the GPU's fault."""
     try:
-        output, errors = test.communicate(timeout=_CHECKUP_TIMEOUT_S)
+        output, errors = process.communicate(timeout=_CHECKUP_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         return GpuCheckup(device, fault=f"The test of {device} did not end in {_CHECKUP_TIMEOUT_S} s.")
-    if test.returncode == 0:
+    if process.returncode == 0:
         return msgspec.json.decode(output.splitlines()[-1], type=GpuCheckup)
-    last_words = errors.decode(errors="replace").strip().splitlines()[-1:]
-    return GpuCheckup(
-        device, fault=" ".join([f"The test of {device} ended with status {test.returncode}.", *last_words])
-    )
+    fault = f"The test of {device} ended with status {process.returncode}."
+    error_lines = errors.decode(errors="replace").strip().splitlines()
+    if error_lines:
+        fault += f" {error_lines[-1]}"
+    return GpuCheckup(device, fault=fault)

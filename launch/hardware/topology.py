@@ -1,4 +1,4 @@
-"""Finds out what hardware there is, and which devices to use."""
+"""Discovers the host's NUMA nodes, memory and GPUs, or reads them from a file, and chooses the devices to use."""
 
 import math
 import os
@@ -8,6 +8,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 import msgspec
+import psutil
+from msgspec import structs
 
 from rapidmoe.launch.hardware import cgroups
 from rapidmoe.launch.hardware.gpus import visible_gpus
@@ -15,44 +17,88 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import read_text
 from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 
-_SHIPPED = Path(__file__).with_name("topologies")
+_SHIPPED_FOLDER = Path(__file__).with_name("topologies")
 
 
-def discover(root: Path = Path("/")) -> Topology:
-    """Only what this process may use."""
-    nodes = discover_nodes(root)
-    free_bytes = min(_meminfo_bytes(root / "proc/meminfo", "MemAvailable"), cgroups.free_bytes(root))
-    return Topology(nodes, max(int(free_bytes), 1), visible_gpus(root, [node.id for node in nodes]))
+def discover(root: Path = Path("/"), allowed: Sequence[Node] | None = None) -> Topology:
+    """Returns the hardware that this process may use. A caller that has read `allowed_nodes` passes them in."""
+    nodes = _within_cpu_quota(allowed or allowed_nodes(root), root)
+    free_bytes = min(psutil.virtual_memory().available, cgroups.free_bytes(root))
+    gpus = visible_gpus(root, [node.id for node in nodes])
+    return Topology(nodes=nodes, free_bytes=max(int(free_bytes), 1), devices=gpus)
 
 
 def discover_nodes(root: Path = Path("/")) -> tuple[Node, ...]:
-    """Threads beyond a CPU quota would be stopped in mid-layer, so the nodes have only as many cores as it pays for."""
-    nodes = allowed_nodes(root)
-    dealt = [cpu for turn in zip_longest(*(node.cpus for node in nodes)) for cpu in turn if cpu is not None]
-    kept = set(dealt[: max(math.floor(min(cgroups.cpu_quota(root), len(dealt))), 1)])
-    return tuple(Node(node.id, tuple(cpu for cpu in node.cpus if cpu in kept), node.memory_bytes) for node in nodes)
+    """Returns the nodes of `discover`, without looking for GPUs."""
+    return _within_cpu_quota(allowed_nodes(root), root)
+
+
+def usable_cores() -> int:
+    """Counts the physical cores that this process may keep busy. Unlike psutil's count, it heeds cpusets and quotas."""
+    return sum(len(node.cpus) for node in discover_nodes())
 
 
 def allowed_nodes(root: Path = Path("/")) -> tuple[Node, ...]:
-    """Returns the nodes with every core that this process may run on."""
-    allowed, system = os.sched_getaffinity(0), root / "sys/devices/system"
+    """Returns the nodes with every core that this process may run on. psutil knows nothing of NUMA."""
+    allowed_cpus = os.sched_getaffinity(0)
+    system = root / "sys/devices/system"
     folders = {int(folder.name.removeprefix("node")): folder for folder in system.glob("node/node[0-9]*")}
-    cores = {node: _one_per_core(system, _read_list(folders[node] / "cpulist") & allowed) for node in sorted(folders)}
-    memory = {node: _meminfo_bytes(folder / "meminfo", "MemTotal") for node, folder in folders.items()}
-    if not any(cores.values()):  # a kernel or a sandbox without NUMA
-        cores, memory = {0: _one_per_core(system, allowed)}, {0: _meminfo_bytes(root / "proc/meminfo", "MemTotal")}
-    elif listed := re.search(r"Mems_allowed_list:(.*)", (root / "proc/self/status").read_text(errors="replace")):
-        memory = {node: size * (node in _parse_list(listed[1])) for node, size in memory.items()}
-    return tuple(Node(node, cpus, memory[node]) for node, cpus in cores.items())
+    nodes = []
+    for node_id, folder in sorted(folders.items()):
+        cpus = _one_cpu_per_core(system, _read_id_list(folder / "cpulist") & allowed_cpus)
+        nodes.append(Node(id=node_id, cpus=cpus, memory_bytes=_node_memory_bytes(folder)))
+    if not any(node.cpus for node in nodes):  # The kernel or the sandbox has no NUMA.
+        return (Node(id=0, cpus=_one_cpu_per_core(system, allowed_cpus), memory_bytes=psutil.virtual_memory().total),)
+
+    status = (root / "proc/self/status").read_text(errors="replace")
+    if listed := re.search(r"Mems_allowed_list:(.*)", status):
+        allowed_ids = _parse_id_list(listed[1])
+        nodes = [node if node.id in allowed_ids else structs.replace(node, memory_bytes=0) for node in nodes]
+    return tuple(nodes)
+
+
+def _within_cpu_quota(nodes: Sequence[Node], root: Path) -> tuple[Node, ...]:
+    """Keeps as many cores as the CPU quota allows, evenly by node. More threads would be throttled in mid-layer."""
+    rounds = zip_longest(*(node.cpus for node in nodes))
+    interleaved = [cpu for one_of_each_node in rounds for cpu in one_of_each_node if cpu is not None]
+    count = math.floor(min(cgroups.quota_cores(root), len(interleaved)))
+    kept = set(interleaved[: max(count, 1)])
+    return tuple(structs.replace(node, cpus=tuple(cpu for cpu in node.cpus if cpu in kept)) for node in nodes)
+
+
+def _one_cpu_per_core(system: Path, cpus: set[int]) -> tuple[int, ...]:
+    """Keeps the first of each core's hardware threads. A second adds no vector units and no bandwidth."""
+    kept = set()
+    for cpu in cpus:
+        siblings_file = system / f"cpu/cpu{cpu}/topology/thread_siblings_list"
+        siblings = _read_id_list(siblings_file) if siblings_file.exists() else set()
+        kept.add(min((siblings & cpus) | {cpu}))
+    return tuple(sorted(kept))
+
+
+def _node_memory_bytes(node_folder: Path) -> int:
+    total_kib = re.findall(r"MemTotal:\s+(\d+)", (node_folder / "meminfo").read_text())[0]
+    return int(total_kib) * 1024
+
+
+def _read_id_list(path: Path) -> set[int]:
+    return _parse_id_list(path.read_text())
+
+
+def _parse_id_list(text: str) -> set[int]:
+    """Parses the kernel's notation for a set of CPUs or nodes, such as `0-3,8`."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {number for first, last in ranges for number in range(int(first), int(last or first) + 1)}
 
 
 def shipped_topologies() -> list[str]:
-    return sorted(file.name.removesuffix(".json") for file in _SHIPPED.iterdir())
+    """Returns the names that `--topology` takes instead of a path."""
+    return sorted(file.name.removesuffix(".json") for file in _SHIPPED_FOLDER.iterdir())
 
 
 def read_topology(name: str) -> Topology:
-    """A file's path, or a shipped one's name."""
-    path = _SHIPPED / f"{name}.json" if name in shipped_topologies() else Path(name)
+    """Reads a topology, given a file's path or a shipped one's name."""
+    path = _SHIPPED_FOLDER / f"{name}.json" if name in shipped_topologies() else Path(name)
     if not path.exists():
         raise RapidMoEError(f"There is no file {name}, nor is it one of {', '.join(shipped_topologies())}.")
     try:
@@ -62,48 +108,31 @@ def read_topology(name: str) -> Topology:
 
 
 def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | None) -> tuple[list[DeviceInfo], bool]:
-    """The devices, and whether they get CPU workers. `gpus` is None for all that there are."""
-    nodes = [node.id for node in topology.nodes if node.cpus]
+    """Returns a device for each GPU worker, and whether they get CPU workers.
+
+    `names` comes from `--devices`. Without it, the first `gpus` GPUs are taken, or all of them if that is None.
+    """
     if names is not None:
-        cards = {device.name: device for device in topology.devices if device.name != "cpu"}
-        for name in names:
-            if name != "cpu" and name not in cards:
-                raise RapidMoEError(
-                    f"Cannot use {name!r}: it is not a device. This host has {', '.join([*cards, 'cpu'])}."
-                )
-        shares = {name: _shared(card, workers=names.count(name)) for name, card in cards.items() if name in names}
-        return [
-            shares.get(name) or DeviceInfo("cpu", nodes[n * len(nodes) // len(names)]) for n, name in enumerate(names)
-        ], True
-    if gpus is not None and gpus > len(topology.devices):
-        raise RapidMoEError(
-            f"--gpus asks for {gpus}, but this host has {len(topology.devices)}. --gpus 0 runs on the CPU."
-        )
-    chosen = list(topology.devices[:gpus])
-    return (chosen, True) if chosen else ([DeviceInfo("cpu", node) for node in nodes], False)
+        return _named_devices(topology, names), True
+    available = len(topology.devices)
+    if gpus is not None and gpus > available:
+        raise RapidMoEError(f"--gpus asks for {gpus}, but this host has {available}. --gpus 0 runs on the CPU.")
+    if chosen := list(topology.devices[:gpus]):
+        return chosen, True
+    return [DeviceInfo("cpu", node.id) for node in topology.nodes if node.cpus], False
 
 
-def _shared(card: DeviceInfo, workers: int) -> DeviceInfo:
-    """The workers on one card divide its free memory evenly."""
-    return msgspec.structs.replace(card, free_bytes=max((card.free_bytes or 0) // workers, 1))
-
-
-def _read_list(path: Path) -> set[int]:
-    return _parse_list(path.read_text())
-
-
-def _parse_list(text: str) -> set[int]:
-    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
-    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
-
-
-def _one_per_core(system: Path, cpus: set[int]) -> tuple[int, ...]:
-    """A core's second hardware thread adds no vector units and no bandwidth."""
-    lists = {cpu: system / f"cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus}
-    return tuple(
-        sorted({min(_read_list(path) & cpus | {cpu}) if path.exists() else cpu for cpu, path in lists.items()})
-    )
-
-
-def _meminfo_bytes(path: Path, key: str) -> int:
-    return int(re.findall(rf"{key}:\s+(\d+)", path.read_text())[0]) * 1024
+def _named_devices(topology: Topology, names: Sequence[str]) -> list[DeviceInfo]:
+    """Spreads the `cpu` devices over the nodes. The workers on one GPU divide its free memory evenly."""
+    node_ids = [node.id for node in topology.nodes if node.cpus]
+    gpus = {device.name: device for device in topology.devices if device.name != "cpu"}
+    devices = []
+    for index, name in enumerate(names):
+        if name == "cpu":
+            devices.append(DeviceInfo("cpu", node_ids[index * len(node_ids) // len(names)]))
+        elif name in gpus:
+            bytes_per_worker = (gpus[name].free_bytes or 0) // names.count(name)
+            devices.append(structs.replace(gpus[name], free_bytes=max(bytes_per_worker, 1)))
+        else:
+            raise RapidMoEError(f"Cannot use {name!r}: it is not a device. This host has {', '.join([*gpus, 'cpu'])}.")
+    return devices

@@ -1,4 +1,4 @@
-"""The bundles in `RAPIDMOE_HOME`."""
+"""Names, lists and deletes the bundles in `RAPIDMOE_HOME`."""
 
 import hashlib
 import logging
@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, NoReturn, get_args
+from typing import Literal, NamedTuple, NoReturn, get_args
 from urllib.parse import quote
 
 from rapidmoe.launch.downloads import hub
-from rapidmoe.launch.downloads.hub import HubModel
+from rapidmoe.launch.downloads.hub_model import MAIN, HubModel
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable, table
@@ -25,113 +25,146 @@ log = logging.getLogger(__name__)
 
 
 class _Entry(NamedTuple):
+    """Describes one bundle's folder in the cache."""
+
     folder: Path
-    state: str
-    source: str | None  # a hub id as the user named it, or a path
-    download: HubModel | None  # the source on the hub, at its commit if the bundle records that
+    state: Literal["ready", "calibrated", "unfinished", "unusable"]
+    source: str | None = None  # It is a hub id as the user named it, or a path.
+    hub_model: HubModel | None = None  # It is the source on the hub, at its commit if the bundle records that.
 
 
-def expanded(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+def expand_user(path: str | Path) -> Path:
+    """Expands `~` and `~user`. Unlike pathlib's method, it does not raise for an unknown user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def home() -> Path:
+    """Returns the folder that holds the cached bundles."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rapidmoe"
-    return expanded(os.environ.get("RAPIDMOE_HOME") or default).absolute() / "bundles"
+    return expand_user(os.environ.get("RAPIDMOE_HOME") or default).absolute() / "bundles"
 
 
 def folder_for(source: Path | HubModel, recipe: RecipeName) -> Path:
-    """A local source gets a new place when its files change."""
+    """Returns the folder of a source's bundle in the cache. A local source gets a new one when its files change."""
     if isinstance(source, HubModel):
-        name = str(source._replace(revision=hub.MAIN)).replace("/", "--").replace(":", "--")
-        revision = "" if source.revision == hub.MAIN else f"@{quote(source.revision, safe='')}"
+        name = str(source._replace(revision=MAIN)).replace("/", "--").replace(":", "--")
+        revision = "" if source.revision == MAIN else f"@{quote(source.revision, safe='')}"
         return home() / f"{name}{revision}.{recipe}"
-    own = (path for path in source.glob("*") if STAMPED_FILE.fullmatch(path.name))
-    paths = [path for path in (sorted(own) if source.is_dir() else shards_of(source)) if path.exists()]
-    stamp = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
-    return home() / f"{source.name.removesuffix('.gguf')}-{hashlib.sha256(stamp.encode()).hexdigest()[:12]}.{recipe}"
+    return home() / f"{source.name.removesuffix('.gguf')}-{_stamp(source)}.{recipe}"
+
+
+def _stamp(source: Path) -> str:
+    """Hashes the paths, sizes and times of a local source's files. Existing bundles are found by this hash."""
+    if source.is_dir():
+        paths = sorted(path for path in source.glob("*") if STAMPED_FILE.fullmatch(path.name))
+    else:
+        paths = shards_of(source)
+    files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
+    return hashlib.sha256(repr(files).encode()).hexdigest()[:12]
 
 
 def listing() -> str:
-    if not (entries := _entries()):
+    """Returns the table that `rapidmoe cache ls` prints."""
+    entries = _entries()
+    if not entries:
         return f"There are no bundles in {home()}."
-    rows = [
-        [each.folder.name, each.state, _gb(_size_bytes(each.folder)), each.source or "", _gb(_download_bytes(each))]
-        for each in entries
-    ]
-    total = _gb(sum(_size_bytes(each.folder) for each in entries)) or "0 GB"
-    text = f"{table(['Name', 'State', 'Size', 'Source', 'Its download'], rows)}\n\n{total} in {home()}."
-    return printable(text)
+    rows = []
+    total_bytes = 0
+    for entry in entries:
+        size_bytes = _folder_bytes(entry.folder)
+        total_bytes += size_bytes
+        rows.append([entry.folder.name, entry.state, _gb(size_bytes), entry.source or "", _gb(_download_bytes(entry))])
+    bundles = table(["Name", "State", "Size", "Source", "Its download"], rows)
+    return printable(f"{bundles}\n\n{_gb(total_bytes) or '0 GB'} in {home()}.")
 
 
 def remove(names: Sequence[str], recipe: RecipeName | None) -> None:
-    """Nothing is deleted unless every name is known."""
-    entries = [each for each in _entries() if recipe in (None, each.folder.suffix[1:])]
-    doomed: dict[Path, _Entry] = {}
+    """Deletes the bundles with these names or sources. Nothing is deleted unless every name is known."""
+    entries = [entry for entry in _entries() if recipe in (None, _recipe_of(entry.folder))]
+    to_delete: dict[Path, _Entry] = {}
     for name in names:
-        source, folders = _meanings(name)
-        if not (found := {each.folder: each for each in entries if each.folder in folders or each.source == source}):
+        matches = _matching_entries(name, entries)
+        if not matches:
             raise RapidMoEError(f"{home()} has no such bundle of {name}. `rapidmoe cache ls` shows what it has.")
-        doomed |= found
-    for folder, entry in doomed.items():
-        size = _size_bytes(folder)
+        to_delete |= {entry.folder: entry for entry in matches}
+    for folder, entry in to_delete.items():
+        size_bytes = _folder_bytes(folder)
         _delete(folder)
-        log.info("Deleted %s (%s).", folder, _gb(size) or "empty")
-        if entry.download and (size := _download_bytes(entry)):
-            repo = entry.download.repo
-            log.info("Its download remains (%s). To delete the whole repository: hf cache rm model/%s", _gb(size), repo)
+        log.info("Deleted %s (%s).", folder, _gb(size_bytes) or "empty")
+        download_bytes = _download_bytes(entry)
+        if entry.hub_model and download_bytes:
+            log.info(
+                "Its download remains (%s). To delete the whole repository: hf cache rm model/%s",
+                _gb(download_bytes),
+                entry.hub_model.repo,
+            )
 
 
-def _meanings(name: str) -> tuple[str, list[Path]]:
-    """The source that a name may stand for, and the folders."""
-    path = expanded(name).absolute()
-    folders: list[Path] = [home() / name, path]
-    source: Path | HubModel = path if path.exists() else HubModel.parse(name) or path
-    with suppress(RapidMoEError):
-        source = source_path(source) if isinstance(source, Path) else source
-    return str(source), folders + [folder_for(source, recipe) for recipe in get_args(RecipeName)]
+def _matching_entries(name: str, entries: Sequence[_Entry]) -> list[_Entry]:
+    """Returns the entries that a name stands for. It may be a folder's name, a folder's path or a source."""
+    path = expand_user(name).absolute()
+    source: Path | HubModel = path
+    if not path.exists():
+        source = HubModel.parse(name) or path
+    if isinstance(source, Path):
+        with suppress(RapidMoEError):
+            source = source_path(source)
+    folders = [home() / name, path, *(folder_for(source, recipe) for recipe in get_args(RecipeName))]
+    return [entry for entry in entries if entry.folder in folders or entry.source == str(source)]
 
 
 def _entries() -> list[_Entry]:
-    entries = []
-    for folder in sorted(home().glob("*")):
-        if folder.suffix[1:] not in get_args(RecipeName) or folder.is_file():
-            continue
-        try:
-            bundle = Bundle(folder)
-            download = HubModel.parse(bundle.source)
-            source = bundle.name if download else bundle.source
-            entries.append(_Entry(folder, "calibrated" if bundle.calibration() else "ready", source, download))
-        except RapidMoEError:
-            unfinished = (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
-            entries.append(_Entry(folder, "unfinished" if unfinished else "unusable", None, None))
-    return entries
+    paths = sorted(home().glob("*"))
+    return [_read_entry(path) for path in paths if _recipe_of(path) in get_args(RecipeName) and not path.is_file()]
+
+
+def _recipe_of(folder: Path) -> str:
+    return folder.suffix.removeprefix(".")
+
+
+def _read_entry(folder: Path) -> _Entry:
+    try:
+        bundle = Bundle(folder)
+        is_calibrated = bundle.calibration() is not None
+    except RapidMoEError:
+        is_unfinished = (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
+        return _Entry(folder=folder, state="unfinished" if is_unfinished else "unusable")
+    hub_model = HubModel.parse(bundle.source)
+    return _Entry(
+        folder=folder,
+        state="calibrated" if is_calibrated else "ready",
+        source=bundle.name if hub_model else bundle.source,
+        hub_model=hub_model,
+    )
 
 
 def _delete(folder: Path) -> None:
     def refuse() -> NoReturn:
         raise RapidMoEError(f"{folder} is being converted or calibrated. Stop that first.")
 
-    if folder.is_symlink():  # what it points to is the user's own
+    if folder.is_symlink():  # What it points to is the user's own.
         folder.unlink()
         return
     with locked(folder, refuse):
-        (folder / MANIFEST).unlink(missing_ok=True)  # first, so that what an interruption leaves is never served
+        # The manifest goes first, so that what an interruption leaves is never served.
+        (folder / MANIFEST).unlink(missing_ok=True)
         shutil.rmtree(folder)
 
 
-def _size_bytes(folder: Path) -> int:
-    total = 0
+def _folder_bytes(folder: Path) -> int:
+    total_bytes = 0
     for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):  # a conversion may be renaming it
-            total += path.lstat().st_size
-    return total
+        with suppress(FileNotFoundError):  # A conversion may be renaming it.
+            total_bytes += path.lstat().st_size
+    return total_bytes
 
 
 def _download_bytes(entry: _Entry) -> int:
-    copy = hub.downloaded(entry.download) if entry.download else None
-    return sum(copy.sizes.values()) if copy else 0
+    """Returns the size of the bundle's source in the hub's cache."""
+    copy = hub.local_copy(entry.hub_model) if entry.hub_model else None
+    return sum(copy.file_sizes.values()) if copy else 0
 
 
 def _gb(size_bytes: int) -> str:
+    """Formats a size, and leaves zero blank."""
     return f"{size_bytes / 1e9:.2f} GB" if size_bytes else ""

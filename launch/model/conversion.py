@@ -1,7 +1,6 @@
-"""Converts the model that the user named, once they have agreed to what that takes."""
+"""Prepares a conversion: makes the checks that need no weights, gets the user's consent, and downloads the source."""
 
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +10,12 @@ import click
 from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.texts import digest
 from rapidmoe.launch.downloads import hub
-from rapidmoe.launch.downloads.hub import HubModel
-from rapidmoe.launch.hardware.preflight import software_lacking
-from rapidmoe.launch.hardware.topology import discover_nodes
-from rapidmoe.launch.model import cache, sources
+from rapidmoe.launch.downloads.hub_model import HubModel
+from rapidmoe.launch.hardware.preflight import missing_gpu_software
+from rapidmoe.launch.hardware.topology import usable_cores
+from rapidmoe.launch.model import cache
+from rapidmoe.launch.model.conversion_job import ConversionJob, run_job
+from rapidmoe.launch.model.sources import NamedSource
 from rapidmoe.launch.reports.progress import showing_progress
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.models.architectures import recognize
@@ -24,99 +25,133 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import gib
 from rapidmoe.protocols.topology import DeviceInfo
 from rapidmoe.store.bundle import Bundle, Origin, is_bundle
+from rapidmoe.weights.gguf_model import GgufModel
+from rapidmoe.weights.source import Source
 
 log = logging.getLogger(__name__)
 
 _ASK_ABOVE_S = 600
 
 
-def usable_cores() -> int:
-    return sum(len(node.cpus) for node in discover_nodes())
-
-
-def prepare_torch() -> None:
-    """Call it before importing torch."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # oneDNN's, and torch's in front of it
-        os.environ.setdefault(name, "8")  # or they keep code for every expert's number of rows
-    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's
-    os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))  # torch knows nothing of a CPU quota
-
-
 def convert_model(
-    model: str, out: Path | None, recipe: RecipeName, calibration: Path | None, agreed: bool, gpus: Sequence[DeviceInfo]
+    model: str,
+    *,
+    out: Path | None,
+    recipe: RecipeName,
+    calibration: Path | None = None,
+    agreed: bool = False,
+    gpus: Sequence[DeviceInfo] = (),
 ) -> Path:
-    """Returns the bundle's folder: `out`, or its place in the cache. What can be refused is, before the download.
-
-    It may use one of the `gpus`.
-    """
-    place = sources.locate_source(model)
-    out = out or cache.folder_for(place, recipe)
-    if isinstance(place, Path):
-        source = SourceModel(sources.fetch(model))
-        config, downloads = source.config, {}
-    else:
-        config, downloads = _vet_download(place, out, recipe, calibration), hub.missing_bytes(place)
-        if is_bundle(out):
-            Bundle(out).verify()
-            return out
-    gpu, is_gguf = None, place.is_file() if isinstance(place, Path) else bool(place.quant)
-    if not is_bundle(out):
-        gpu = _choose_gpu(config, gpus)
-        cost.require_room(downloads | {out: cost.missing_bytes(config, recipe, out)})
-        if not agreed:
-            _ask(model, config, recipe, sum(downloads.values()), gpu, is_gguf)
-    hub_id = hub_id_at_commit = None
-    if isinstance(place, HubModel):
-        source = SourceModel(sources.fetch(model))
-        hub_id = str(place)
-        hub_id_at_commit = str(hub.at_commit(place))
-
-    prepare_torch()
-    from rapidmoe.convert.pipeline import convert
-    from rapidmoe.convert.place import checked_place
-    from rapidmoe.kernels.cuda.gpu import explaining_memory
-
-    log.info("Converting %s into %s. If this is interrupted, the same command resumes.", model, out)
-    device = checked_place(gpu)
-    with showing_progress() as report, explaining_memory("Free some of it, or give --gpus 0; either resumes."):
-        convert(source, hub_id, out, recipe, calibration, report, device, hub_id_at_commit)
+    """Converts a model in this process, perhaps on one of the `gpus`. Returns `out`, or its folder in the cache."""
+    source = NamedSource(model)
+    out = out or cache.folder_for(source.location, recipe)
+    if gpus and (problem := missing_gpu_software()):
+        log.info("Converting on the CPU, because %s", problem)
+        gpus = ()
+    job = prepare_conversion(
+        source, out=out, recipe=recipe, calibration=calibration, gpus=gpus, cores=usable_cores(), agreed=agreed
+    )
+    if job:
+        with showing_progress() as report:
+            run_job(job, report)
     return out
 
 
-def _vet_download(model: HubModel, out: Path, recipe: RecipeName, calibration: Path | None) -> ModelConfig:
-    """The conversion's own checks, as far as they can be made without the weights."""
-    if is_bundle(out) and Bundle(out).name != str(model):
-        raise RapidMoEError(f"{out} holds a bundle of {Bundle(out).source}. Choose another folder, or delete that one.")
-    peeked = hub.peek(model, with_tokenizer=True)
-    config = SourceModel(peeked).config if model.quant else recognize(peeked).config
-    sequences = workspace.sequences_for(out, peeked, peeked.tokenizer(), calibration, config.max_positions)
-    workspace.vet(out, Origin(recipe, workspace.NOT_YET_KNOWN, digest(sequences)))
-    return config
+def prepare_conversion(
+    source: NamedSource,
+    *,
+    out: Path,
+    recipe: RecipeName,
+    calibration: Path | None,
+    gpus: Sequence[DeviceInfo],
+    cores: int,
+    agreed: bool,
+) -> ConversionJob | None:
+    """Refuses whatever can be refused, then downloads the source and returns the job to run.
+
+    Returns None, without a download, if `out` already holds this conversion of a model on the hub.
+    """
+    hub_model = source.location if isinstance(source.location, HubModel) else None
+    config = _checked_config(source)
+    if hub_model:
+        _require_same_model(out, hub_model)
+        hub.download_small_files(hub_model)
+        _check_folder(out, headers=source.headers, config=config, recipe=recipe, calibration=calibration)
+        if is_bundle(out):
+            Bundle(out).verify()
+            return None
+
+    gpu = None
+    if not is_bundle(out):  # Otherwise the job only checks that the bundle is of this source, and is intact.
+        gpu = _choose_gpu(config, gpus)
+        cost.require_room(source.missing_bytes() | {out: cost.missing_bytes(config, recipe, out)})
+        if not agreed:
+            _ask_if_slow(source, config=config, recipe=recipe, gpu=gpu, cores=cores)
+
+    job = ConversionJob(
+        source=source.fetch(),
+        out=out,
+        recipe=recipe,
+        calibration=calibration,
+        gpu=gpu,
+        cores=cores,
+        hub_id=str(hub_model) if hub_model else None,
+        hub_id_at_commit=str(hub.at_commit(hub_model)) if hub_model else None,
+    )
+    log.info("Converting %s into %s. If this is interrupted, the same command resumes.", source.name, out)
+    return job
+
+
+def _checked_config(source: NamedSource) -> ModelConfig:
+    """Returns the model's config, after checking every tensor's name, type and shape if those are known yet."""
+    is_hub_checkpoint = isinstance(source.location, HubModel) and not source.location.quant
+    if is_hub_checkpoint:  # Its tensors are listed in files that come with the download.
+        return recognize(source.headers).config
+    return SourceModel(source.headers).config
+
+
+def _require_same_model(out: Path, model: HubModel) -> None:
+    if not is_bundle(out):
+        return
+    bundle = Bundle(out)
+    if bundle.name != str(model):
+        raise RapidMoEError(f"{out} holds a bundle of {bundle.source}. Choose another folder, or delete that one.")
+
+
+def _check_folder(
+    out: Path, *, headers: Source, config: ModelConfig, recipe: RecipeName, calibration: Path | None
+) -> None:
+    """Makes the converter's own checks of the folder and the calibration text, as far as they need no weights."""
+    sequences = workspace.sequences_for(out, headers, headers.tokenizer(), calibration, config.max_positions)
+    origin = Origin(recipe=recipe, source_fingerprint=workspace.NOT_YET_KNOWN, calibration_sha256=digest(sequences))
+    workspace.vet(out, origin)
 
 
 def _choose_gpu(config: ModelConfig, gpus: Sequence[DeviceInfo]) -> str | None:
-    if not (gpu := max((gpu for gpu in gpus if gpu.name != "cpu"), key=lambda gpu: gpu.free_bytes or 0, default=None)):
+    """Returns the GPU with the most free memory, if that is enough."""
+    if not gpus:
         return None
-    if lack := software_lacking():
-        log.info("Converting on the CPU, because %s", lack)
-    elif (gpu.free_bytes or 0) < (needed := cost.gpu_bytes(config)):
-        log.info("Converting on the CPU, because no GPU has %s free.", gib(needed))
-    else:
-        return gpu.name
-    return None
+    gpu = max(gpus, key=lambda gpu: gpu.free_bytes or 0)
+    needed_bytes = cost.gpu_bytes(config)
+    if (gpu.free_bytes or 0) < needed_bytes:
+        log.info("Converting on the CPU, because no GPU has %s free.", gib(needed_bytes))
+        return None
+    return gpu.name
 
 
-def _ask(
-    model: str, config: ModelConfig, recipe: RecipeName, download_bytes: int, gpu: str | None, is_gguf: bool
-) -> None:
-    if (seconds := cost.conversion_seconds(config, recipe, usable_cores())) <= _ASK_ABOVE_S:
+def _ask_if_slow(source: NamedSource, *, config: ModelConfig, recipe: RecipeName, gpu: str | None, cores: int) -> None:
+    """Asks the user to agree to a long conversion. Without a terminal to ask at, it refuses one."""
+    seconds = cost.conversion_seconds(config, recipe, cores)
+    if seconds <= _ASK_ABOVE_S:
         return
-    after = f", after a download of {download_bytes / 1e9:.1f} GB" if download_bytes else ""
-    gigabytes = cost.conversion_bytes(config, recipe) / 1e9
-    statement = f"Converting {model} takes about {cost.duration(seconds)} and {gigabytes:.1f} GB{after}."
-    statement += f" That time is for the CPU alone; {gpu} will take over part of the work." if gpu else ""
-    statement += " `rapidmoe-launch --recipe exact` serves it as it is, without converting." if is_gguf else ""
+    bundle_gb = cost.conversion_bytes(config, recipe) / 1e9
+    download_gb = sum(source.missing_bytes().values()) / 1e9
+    after_download = f", after a download of {download_gb:.1f} GB" if download_gb else ""
+    statement = f"Converting {source.name} takes about {cost.duration(seconds)} and {bundle_gb:.1f} GB{after_download}."
+    if gpu:
+        statement += f" That time is for the CPU alone; {gpu} will take over part of the work."
+    if isinstance(source.headers, GgufModel):
+        statement += " `rapidmoe-launch --recipe exact` serves it as it is, without converting."
     if not sys.stdin.isatty():
         raise RapidMoEError(f"{statement} Add --yes to agree.")
     click.confirm(f"{statement} Go on?", abort=True, err=True)

@@ -1,4 +1,4 @@
-"""From the model that the user named to its bundle or its source."""
+"""Finds the bundle or the source that a model's name stands for. A source is a checkpoint or a GGUF model."""
 
 import logging
 import os
@@ -9,18 +9,13 @@ from typing import Annotated
 
 import msgspec
 
-from rapidmoe.convert.cost import require_room
 from rapidmoe.launch.downloads import hub
-from rapidmoe.launch.downloads.hub import HubModel
+from rapidmoe.launch.downloads.hub_model import HubModel
 from rapidmoe.launch.model import cache
-from rapidmoe.models.architectures import recognize
 from rapidmoe.moe.recipes import RECIPES, RecipeName, ServedRecipe, SplitRecipe
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.printing import printable
 from rapidmoe.protocols.text import read_text
 from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle
-from rapidmoe.store.gguf_store import GgufStore
-from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.source import Source, open_source, source_path
 
 log = logging.getLogger(__name__)
@@ -28,30 +23,66 @@ log = logging.getLogger(__name__)
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_RECIPE: RecipeName = "neuron"
 
+_SETTINGS_FILE = Path("rapidmoe.toml")
+
 
 class _Settings(msgspec.Struct, forbid_unknown_fields=True):
+    """Holds the contents of rapidmoe.toml."""
+
     model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
 
 
+class NamedSource:
+    """A source as the user named it, on disk or on the hub. Creating one reads its headers and downloads no weights."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.location = _locate_source(name)
+        if isinstance(self.location, HubModel):
+            self.headers = hub.read_headers(self.location)
+        else:
+            self.headers = open_source(self.location)
+
+    def is_on_disk(self) -> bool:
+        return isinstance(self.location, Path) or hub.is_downloaded(self.location)
+
+    def missing_bytes(self) -> dict[Path, int]:
+        """Returns how much `fetch` would add to which folder."""
+        return hub.missing_bytes(self.location) if isinstance(self.location, HubModel) else {}
+
+    def fetch(self) -> Source:
+        """Downloads what is missing, and returns a source whose weights can be read."""
+        if isinstance(self.location, Path):
+            return self.headers
+        path = source_path(hub.download(self.location))
+        # GGUF headers that were read over the network point to the remote files, so those cannot be reused.
+        return self.headers if self.headers.path == path else open_source(path)
+
+
 def default_model() -> str:
+    """Returns the model to use without `--model`, and logs where that choice comes from."""
     if model := os.environ.get("RAPIDMOE_MODEL"):
         log.info("Model: %s, from RAPIDMOE_MODEL.", model)
         return model
-    if (path := Path("rapidmoe.toml")).exists():
-        try:
-            model = msgspec.convert(tomllib.loads(read_text(path)), _Settings).model
-        except (ValueError, msgspec.ValidationError) as error:
-            raise RapidMoEError(f'Cannot use {path.absolute()}: {error}. It should say: model = "..."') from None
-        if model:
-            log.info("Model: %s, from %s.", model, path)
-            return model
+    if model := _read_settings().model:
+        log.info("Model: %s, from %s.", model, _SETTINGS_FILE)
+        return model
     log.info("Model: %s, the default. Choose another with --model.", DEFAULT_MODEL)
     return DEFAULT_MODEL
 
 
+def _read_settings() -> _Settings:
+    if not _SETTINGS_FILE.exists():
+        return _Settings()
+    try:
+        return msgspec.convert(tomllib.loads(read_text(_SETTINGS_FILE)), _Settings)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise RapidMoEError(f'Cannot use {_SETTINGS_FILE.absolute()}: {error}. It should say: model = "..."') from None
+
+
 def locate(model: str) -> Path | HubModel:
-    """A path is a bundle, a checkpoint's folder or a GGUF model's first shard."""
-    path = cache.expanded(model)
+    """Returns a model on the hub, or the path of a bundle, a checkpoint's folder or a GGUF model's first shard."""
+    path = cache.expand_user(model)
     if is_bundle(path):
         return path.resolve()
     if (path / UNFINISHED).exists():
@@ -60,34 +91,48 @@ def locate(model: str) -> Path | HubModel:
         raise RapidMoEError(f"{path} is only a part of a model. Name its folder.")
     if path.exists():
         return source_path(path)
-    if (remote := HubModel.parse(model)) and not remote.repo.endswith(".gguf"):
-        return remote
+    hub_model = HubModel.parse(model)
+    if hub_model and not hub_model.repo.endswith(".gguf"):
+        return hub_model
     raise RapidMoEError(f"There is no file or folder {model}, and it is not a Hugging Face id such as {DEFAULT_MODEL}.")
 
 
+def _locate_source(model: str) -> Path | HubModel:
+    location = locate(model)
+    if isinstance(location, Path) and is_bundle(location):
+        raise RapidMoEError(f"{location} is already a bundle, and this needs the model that it was converted from.")
+    return location
+
+
 def find_bundle(model: str, recipe: ServedRecipe | None) -> Bundle | None:
-    """The bundle that `model` is, or its conversion in the cache. Touches neither the network nor torch."""
-    if isinstance(place := locate(model), Path) and is_bundle(place):
-        if recipe not in (None, (bundle := Bundle(place)).recipe.name):
-            raise RapidMoEError(f"{place} has the {bundle.recipe} recipe. For {recipe}, name its source model instead.")
+    """Returns the bundle that `model` is, or its conversion in the cache. It touches neither the network nor torch."""
+    location = locate(model)
+    if isinstance(location, Path) and is_bundle(location):
+        bundle = Bundle(location)
+        if recipe not in (None, bundle.recipe.name):
+            raise RapidMoEError(
+                f"{location} has the {bundle.recipe.name} recipe. For {recipe}, name its source model instead."
+            )
         return bundle
-    if not isinstance(chosen := RECIPES[recipe or DEFAULT_RECIPE], SplitRecipe):
+    chosen = RECIPES[recipe or DEFAULT_RECIPE]
+    if not isinstance(chosen, SplitRecipe):  # Only a recipe that splits the experts makes a bundle.
         return None
-    folder = cache.folder_for(place, chosen.name)
+    folder = cache.folder_for(location, chosen.name)
     if not is_bundle(folder):
         return None
     bundle = Bundle(folder)
-    if isinstance(place, HubModel):
-        _warn_if_outdated(bundle, place)
+    if isinstance(location, HubModel):
+        _warn_if_outdated(bundle, location)
     return bundle
 
 
 def _warn_if_outdated(bundle: Bundle, model: HubModel) -> None:
-    """A conversion can take days, so it is not thrown away when another program downloads a later commit."""
+    """Warns if another program has downloaded a later commit. The bundle stays, since a conversion can take days."""
     converted = HubModel.parse(bundle.source)
-    if not converted or converted == model:  # the bundle does not record its commit
+    if not converted or converted == model:  # The bundle does not record its commit.
         return
-    if (copy := hub.downloaded(model)) and copy.commit != converted.revision:
+    copy = hub.local_copy(model)
+    if copy and copy.commit != converted.revision:
         log.warning(
             "This bundle is of %s, but %s has been downloaded again since, at commit %s. To convert that instead, "
             "first run: rapidmoe cache rm %s",
@@ -99,6 +144,7 @@ def _warn_if_outdated(bundle: Bundle, model: HubModel) -> None:
 
 
 def converted_bundle(model: str, recipe: RecipeName | None) -> Bundle:
+    """Returns what `find_bundle` finds, or raises with the command that would make it."""
     if bundle := find_bundle(model, recipe):
         return bundle
     recipe = recipe or DEFAULT_RECIPE
@@ -108,36 +154,16 @@ def converted_bundle(model: str, recipe: RecipeName | None) -> Bundle:
     )
 
 
-def locate_source(model: str) -> Path | HubModel:
-    if isinstance(place := locate(model), Path) and is_bundle(place):
-        raise RapidMoEError(f"{place} is already a bundle, and this needs the model that it was converted from.")
-    return place
-
-
-def peek(model: str, recipe: ServedRecipe | None = None) -> ModelSpec:
-    """Downloads no weights."""
-    place = locate_source(model)
-    source = open_source(place) if isinstance(place, Path) else hub.peek(place)
-    if RECIPES[recipe or DEFAULT_RECIPE].has_residuals:
-        return ModelSpec(recognize(source).config, recipe or DEFAULT_RECIPE)
-    exact = GgufStore(source, model)
-    if notice := exact.widening():
-        log.warning("%s", notice)
-    return exact.spec
-
-
-def fetch_exact(model: str) -> GgufStore:
-    if isinstance(place := locate_source(model), HubModel):
-        require_room(hub.missing_bytes(place))
-    return GgufStore(fetch(model), str(place) if isinstance(place, HubModel) else printable(place.name))
-
-
 def fetch(model: str) -> Source:
-    place = locate_source(model)
-    return open_source(place if isinstance(place, Path) else hub.download(place))
+    """Opens a source, after downloading it if need be. Use `NamedSource` to inspect it before the download."""
+    location = _locate_source(model)
+    path = hub.download(location) if isinstance(location, HubModel) else location
+    return open_source(path)
 
 
 def source_of(bundle: Bundle) -> str:
-    if (path := Path(bundle.source)).is_absolute() and not path.exists():
+    """Returns the name of the model that a bundle was converted from. Raises if that was a path and is gone."""
+    path = Path(bundle.source)
+    if path.is_absolute() and not path.exists():
         raise RapidMoEError(f"{bundle.folder} was converted from {path}, which is gone. Say where with --source.")
     return bundle.source

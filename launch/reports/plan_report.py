@@ -9,12 +9,13 @@ from rapidmoe.convert import cost
 from rapidmoe.coordinator.planner.inputs import NumaMode, PlanInputs
 from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.coordinator.planner.speed import Speed, estimate_speed
-from rapidmoe.launch.model import sources
+from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.launch.planning import Hardware, plan_inputs, remedies
 from rapidmoe.moe.profile import first_refine
 from rapidmoe.moe.recipes import ServedRecipe, SplitRecipe
 from rapidmoe.protocols.plan import GpuWorkerPlan, Plan
 from rapidmoe.protocols.printing import printable
+from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.model_store import ModelSpec
 
 
@@ -87,8 +88,9 @@ class Report(Struct, frozen=True, kw_only=True):
 def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, hardware: Hardware) -> Report:
     """Plans a launch of the model from its bundle if there is one, and otherwise from its config or headers."""
     host = hardware.host()
-    bundle = sources.find_bundle(model, recipe)
-    spec = bundle.spec if bundle else sources.peek(model, recipe)
+    resolved = resolve_model(model, recipe)
+    bundle = resolved if isinstance(resolved, Bundle) else None
+    spec = resolved.spec
     if refine is None:
         refine = bundle.profile().default_refine if bundle else first_refine(spec.config.top_k)
     spec.config.checked_refine(refine)

@@ -9,27 +9,33 @@ from rich.console import Console
 
 log = logging.getLogger(__name__)
 
+# It takes a stage's name, its steps done, and its steps in all.
+ReportProgress = Callable[[str, int, int], None]
+
+_SPEED_WINDOW_S = 3600  # One step can take many minutes.
+
 
 @contextmanager
-def showing_progress() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields a function of a stage's name, its steps done, and its steps in all."""
+def showing_progress() -> Iterator[ReportProgress]:
+    """Yields the function through which the work reports its progress."""
     console = Console(stderr=True)
-    columns = (
+    bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=console,
+        speed_estimate_period=_SPEED_WINDOW_S,
+        disable=not console.is_terminal,
     )
     tasks: dict[str, progress.TaskID] = {}
-    with progress.Progress(
-        *columns, console=console, speed_estimate_period=3600, disable=not console.is_terminal
-    ) as bars:
 
-        def report(stage: str, done: int, total: int) -> None:
-            if stage not in tasks:
-                tasks[stage] = bars.add_task(stage, total=total, completed=done)
-            bars.update(tasks[stage], completed=done)
-            if not console.is_terminal:
-                log.info("%s: %d of %d.", stage, done, total)
+    def report(stage: str, done: int, total: int) -> None:
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(stage, total=total, completed=done)
+        bars.update(tasks[stage], completed=done)
+        if not console.is_terminal:
+            log.info("%s: %d of %d.", stage, done, total)
 
+    with bars:
         yield report

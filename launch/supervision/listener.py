@@ -1,4 +1,4 @@
-"""Claims the endpoints before anything loads. ZeroMQ's own bind would take an ipc path over from a running server."""
+"""Opens the endpoints before anything loads. ZeroMQ's own bind would take an ipc path over from a running server."""
 
 import ipaddress
 import os
@@ -7,46 +7,55 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rapidmoe.process.lifeline import remove_leftovers
 from rapidmoe.protocols.errors import RapidMoEError
 
-
-@dataclass(frozen=True)
-class Listener:
-    endpoint: str
-    socket: socket.socket
-    leftovers: list[str]
-    name: str = "localhost"  # It is the host as the user named it, in lower case.
-
-
+_MAX_PORT = 65535
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Listener:
+    """Holds a listening socket, which the coordinator inherits."""
+
+    endpoint: str  # It has the port that was bound, even if port 0 was asked for.
+    socket: socket.socket
+    leftovers: list[str]  # These paths are deleted when the server ends.
+    name: str = "localhost"  # It is the host as the user named it, in lower case.
+
+
 def listening(endpoint: str, may_expose: bool) -> AbstractContextManager[Listener]:
-    if path := re.fullmatch(r"ipc://([^@].*)", endpoint):
-        return _held(lambda: _listen_ipc(Path(path[1]).absolute()), endpoint, "--bind")
-    if (address := re.fullmatch(r"tcp://(.+):(\d{1,5})", endpoint)) and int(address[2]) < 65536:
-        return _held(lambda: _listen_tcp("tcp", address[1], int(address[2]), may_expose), endpoint, "--bind")
-    raise RapidMoEError(f"--bind must be ipc://PATH or tcp://HOST:PORT, not {endpoint!r}.")
+    """Listens where `--bind` says. Unless it `may_expose` the server, it refuses an address beyond loopback."""
+    if ipc := re.fullmatch(r"ipc://(?P<path>[^@].*)", endpoint):
+        return _kept_open(lambda: _listen_ipc(Path(ipc["path"]).absolute()), address=endpoint, flag="--bind")
+    tcp = re.fullmatch(r"tcp://(?P<host>.+):(?P<port>\d{1,5})", endpoint)
+    if not tcp or int(tcp["port"]) > _MAX_PORT:
+        raise RapidMoEError(f"--bind must be ipc://PATH or tcp://HOST:PORT, not {endpoint!r}.")
+    listen = partial(_listen_tcp, scheme="tcp", host=tcp["host"], port=int(tcp["port"]), may_expose=may_expose)
+    return _kept_open(listen, address=endpoint, flag="--bind")
 
 
-def listening_for_http(where: str | None, may_expose: bool) -> AbstractContextManager[Listener | None]:
-    if where is None:
+def listening_for_http(address: str | None, may_expose: bool) -> AbstractContextManager[Listener | None]:
+    """Listens where `--http` says, or nowhere if that flag was not given."""
+    if address is None:
         return nullcontext()
-    if (address := re.fullmatch(r"(?:http://)?(?:([^/]*):)?(\d{1,5})/?", where)) and int(address[2]) < 65536:
-        host = address[1] or "127.0.0.1"
-        return _held(lambda: _listen_tcp("http", host, int(address[2]), may_expose), where, "--http")
-    raise RapidMoEError(f"--http must be HOST:PORT, such as 127.0.0.1:8000, or a port alone, not {where!r}.")
+    match = re.fullmatch(r"(?:http://)?(?:(?P<host>[^/]*):)?(?P<port>\d{1,5})/?", address)
+    if not match or int(match["port"]) > _MAX_PORT:
+        raise RapidMoEError(f"--http must be HOST:PORT, such as 127.0.0.1:8000, or a port alone, not {address!r}.")
+    host = match["host"] or "127.0.0.1"
+    listen = partial(_listen_tcp, scheme="http", host=host, port=int(match["port"]), may_expose=may_expose)
+    return _kept_open(listen, address=address, flag="--http")
 
 
 @contextmanager
-def _held(listen: Callable[[], Listener], where: str, flag: str) -> Iterator[Listener]:
+def _kept_open(listen: Callable[[], Listener], *, address: str, flag: str) -> Iterator[Listener]:
     try:
         listener = listen()
     except (OSError, UnicodeError) as error:
-        raise RapidMoEError(f"Cannot listen on {where}: {error}. Choose another {flag}.") from None
+        raise RapidMoEError(f"Cannot listen on {address}: {error}. Choose another {flag}.") from None
     listener.socket.setblocking(False)
     try:
         yield listener
@@ -57,39 +66,48 @@ def _held(listen: Callable[[], Listener], where: str, flag: str) -> Iterator[Lis
 
 def _listen_ipc(path: Path) -> Listener:
     if path.is_socket():
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.settimeout(1)
-            try:
-                probe.connect(str(path))
-            except ConnectionRefusedError:
-                path.unlink()  # its server is gone
-            else:
-                raise RapidMoEError(
-                    f"ipc://{path} is already in use. Talk to that server with `rapidmoe chat`, stop it, "
-                    "or choose another --bind."
-                )
+        _remove_stale_socket(path)
     elif path.exists():
         raise RapidMoEError(f"{path} exists and is not a socket. Choose another --bind.")
     server = socket.socket(socket.AF_UNIX)
-    os.fchmod(server.fileno(), 0o600)  # Linux gives the path this mode
+    os.fchmod(server.fileno(), 0o600)  # Linux gives the path this mode when it is bound.
     server.bind(str(path))
     server.listen()
-    return Listener(f"ipc://{path}", server, [str(path)])
+    return Listener(endpoint=f"ipc://{path}", socket=server, leftovers=[str(path)])
 
 
-def _listen_tcp(scheme: str, host: str, port: int, may_expose: bool) -> Listener:
-    found = socket.getaddrinfo("0.0.0.0" if host == "*" else host.strip("[]"), port, type=socket.SOCK_STREAM)
-    family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4 if there is one, as ZeroMQ's clients assume
-    if not may_expose and not ipaddress.ip_address(address[0]).is_loopback:
+def _remove_stale_socket(path: Path) -> None:
+    """Deletes a socket whose server is gone, and raises if its server still runs."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            path.unlink()
+            return
+    raise RapidMoEError(
+        f"ipc://{path} is already in use. Talk to that server with `rapidmoe chat`, stop it, or choose another --bind."
+    )
+
+
+def _listen_tcp(*, scheme: str, host: str, port: int, may_expose: bool) -> Listener:
+    host_name = "0.0.0.0" if host == "*" else host.strip("[]")
+    resolved = socket.getaddrinfo(host_name, port, type=socket.SOCK_STREAM)
+    # ZeroMQ's clients assume IPv4, so that is preferred. It has the lowest number among the families.
+    lowest_family = min(family for family, *_ in resolved)
+    address = next(address for family, *_, address in resolved if family == lowest_family)
+    ip_address, *_ = address
+    if not may_expose and not ipaddress.ip_address(ip_address).is_loopback:
         raise RapidMoEError(
             f"Other machines could reach {host}:{port}. Give --api-key, or --insecure to let anyone in."
         )
-    server = socket.create_server(address, family=family)
-    server.setsockopt(
-        socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1
-    )  # connections inherit it, so a vanished host is noticed
+
+    server = socket.create_server(address, family=lowest_family)
+    # Connections inherit these options, so a host that vanishes is noticed.
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEP_ALIVE.items():
         server.setsockopt(socket.IPPROTO_TCP, option, value)
-    bound, port = server.getsockname()[:2]
-    endpoint = f"{scheme}://[{bound}]:{port}" if ":" in bound else f"{scheme}://{bound}:{port}"
-    return Listener(endpoint, server, leftovers=[], name=bound if host == "*" else host.strip("[]").lower())
+
+    bound_ip, bound_port, *_ = server.getsockname()
+    url_host = f"[{bound_ip}]" if ":" in bound_ip else bound_ip
+    return Listener(endpoint=f"{scheme}://{url_host}:{bound_port}", socket=server, leftovers=[], name=host_name.lower())

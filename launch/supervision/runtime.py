@@ -1,12 +1,12 @@
-"""Turns a plan into running processes, joined by shared regions."""
+"""Turns a plan into running processes, joined by shared memory."""
 
 import logging
 import os
 import tempfile
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from typing import NamedTuple
 
 from rapidmoe.launch.supervision.listener import Listener
 from rapidmoe.launch.supervision.supervisor import Supervisor
@@ -21,108 +21,155 @@ from rapidmoe.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
 
-_MAX_SOCKET_FOLDER = 70  # a socket's whole path has at most 107 bytes
+_MAX_TEMP_FOLDER_LENGTH = 70  # A socket's whole path has at most 107 bytes.
 
 
-@dataclass(frozen=True)
-class Serving:
+@dataclass(frozen=True, kw_only=True)
+class ServingSettings:
+    """Holds what the processes need besides the model and the plan."""
+
     listener: Listener
     http: Listener | None
     refine: float
-    reuse: bool
+    reuse_prefixes: bool
     api_key: str | None
     web_access: WebAccess
-    hang_s: float
+    hang_timeout_s: float
+
+
+class _LivenessPipe(NamedTuple):
+    """A CPU worker holds the writing end and never writes, so its GPU workers see the pipe close when it dies."""
+
+    read_fd: int
+    write_fd: int
+
+
+class _Channels:
+    """Holds the descriptors that join the workers, until each worker has inherited its own."""
+
+    def __init__(self, model: ModelStore, plan: Plan) -> None:
+        config = model.config
+        self.mailbox_fds = [create_mailbox(config.planned_mailbox(plan)) for _ in plan.gpu_workers]
+        # Without CPU workers, each GPU worker answers its own mailbox and so has a doorbell of its own.
+        self.doorbell_fds = [create_doorbell() for _ in plan.cpu_workers or plan.gpu_workers]
+        # Link i leads from GPU worker i to the next.
+        self.link_fds = [
+            create_link(config.link_shape(plan.steps_in_flight, plan.link_rows)) for _ in plan.gpu_workers[1:]
+        ]
+        self.liveness_pipes = [_LivenessPipe(*os.pipe()) for _ in plan.cpu_workers]
+
+    def close(self) -> None:
+        for fd in self.mailbox_fds + self.doorbell_fds + self.link_fds:
+            os.close(fd)
+        for pipe in self.liveness_pipes:
+            os.close(pipe.read_fd)
+            os.close(pipe.write_fd)
 
 
 @contextmanager
-def running(model: ModelStore, plan: Plan, serving: Serving, eager_devices: Container[str]) -> Iterator[Supervisor]:
-    """Enters once the runtime is ready. However it is left, no child remains."""
-    supervisor, cause, listener = Supervisor(serving.hang_s), "the server is shutting down", serving.listener
-    folder = tempfile.mkdtemp(
-        prefix="rapidmoe-", dir="/tmp" if len(tempfile.gettempdir()) > _MAX_SOCKET_FOLDER else None
-    )
-    steps = [f"{folder}/steps", folder]
+def running(
+    model: ModelStore, plan: Plan, settings: ServingSettings, eager_devices: Container[str]
+) -> Iterator[Supervisor]:
+    """Enters once every process is ready. However it is left, no child remains."""
+    supervisor = Supervisor(settings.hang_timeout_s)
+    stop_cause = "the server is shutting down"
+    socket_folder = _make_socket_folder()
+    steps_socket = f"{socket_folder}/steps"
+    steps_endpoint = f"ipc://{steps_socket}"
+    temporary_paths = [steps_socket, socket_folder]
     try:
-        workers = _start_workers(supervisor, model, plan, f"ipc://{steps[0]}", eager_devices)
+        workers = _start_workers(supervisor, model, plan, steps_endpoint=steps_endpoint, eager_devices=eager_devices)
         start = CoordinatorStart(
             model=os.fsencode(model.path),
             plan=plan,
             name=model.name,
             workers=workers,
-            refine=serving.refine,
-            reuse=serving.reuse,
-            api_key=serving.api_key,
-            web_access=serving.web_access,
-            listener_fd=listener.socket.fileno(),
-            http_fd=serving.http.socket.fileno() if serving.http else None,
-            steps_endpoint=f"ipc://{steps[0]}",
-            leftovers=steps + listener.leftovers,
+            refine=settings.refine,
+            reuse=settings.reuse_prefixes,
+            api_key=settings.api_key,
+            web_access=settings.web_access,
+            listener_fd=settings.listener.socket.fileno(),
+            http_fd=settings.http.socket.fileno() if settings.http else None,
+            steps_endpoint=steps_endpoint,
+            leftovers=temporary_paths + settings.listener.leftovers,
         )
         supervisor.start_coordinator(start, [start.listener_fd, start.http_fd])
-        _announce_streaming(plan, supervisor.await_ready().stream_from)
-        remove_leftovers(steps)  # everyone is connected
+        ready = supervisor.await_ready()
+        _log_streaming(plan, ready.stream_from)
+        remove_leftovers(temporary_paths)  # Every worker has connected.
         yield supervisor
     except RapidMoEError as error:
-        cause = str(error)
+        stop_cause = str(error)
         raise
     finally:
-        supervisor.stop(cause)
-        remove_leftovers(steps)
+        supervisor.stop(stop_cause)
+        remove_leftovers(temporary_paths)
+
+
+def _make_socket_folder() -> str:
+    is_too_long = len(tempfile.gettempdir()) > _MAX_TEMP_FOLDER_LENGTH
+    return tempfile.mkdtemp(prefix="rapidmoe-", dir="/tmp" if is_too_long else None)
 
 
 def _start_workers(
-    supervisor: Supervisor, model: ModelStore, plan: Plan, steps_endpoint: str, eager_devices: Container[str]
+    supervisor: Supervisor, model: ModelStore, plan: Plan, *, steps_endpoint: str, eager_devices: Container[str]
 ) -> list[Worker]:
-    config, path, gpus = model.config, os.fsencode(model.path), plan.gpu_workers
-    mailboxes = [create_mailbox(config.planned_mailbox(plan)) for _ in gpus]
-    doorbells = [create_doorbell() for _ in plan.cpu_workers or gpus]
-    links = [create_link(config.link_shape(plan.steps_in_flight, plan.link_rows)) for _ in gpus[1:]]
-    pipes = [os.pipe() for _ in plan.cpu_workers]  # each only holds its end open
+    """Starts the GPU workers and then the CPU workers, and describes them for the server's status."""
+    model_path = os.fsencode(model.path)
     workers = []
-    try:
-        for index, (gpu, inbound, outbound) in enumerate(zip(gpus, [None, *links], [*links, None], strict=True)):
-            bells, peers = [doorbells[n] for n in gpu.cpu_workers or [index]], [pipes[n][0] for n in gpu.cpu_workers]
+    with closing(_Channels(model, plan)) as channels:
+        for index, gpu_worker in enumerate(plan.gpu_workers):
             start = GpuWorkerStart(
-                model=path,
+                model=model_path,
                 plan=plan,
                 index=index,
-                eager=gpu.device in eager_devices,
+                eager=gpu_worker.device in eager_devices,
                 steps_endpoint=steps_endpoint,
-                mailbox_fd=mailboxes[index],
-                doorbell_fds=bells,
-                inbound_fd=inbound,
-                outbound_fd=outbound,
-                cpu_worker_fds=peers,
+                mailbox_fd=channels.mailbox_fds[index],
+                doorbell_fds=[channels.doorbell_fds[refiner] for refiner in gpu_worker.cpu_workers or [index]],
+                inbound_fd=channels.link_fds[index - 1] if index > 0 else None,
+                outbound_fd=channels.link_fds[index] if index < len(channels.link_fds) else None,
+                cpu_worker_fds=[channels.liveness_pipes[refiner].read_fd for refiner in gpu_worker.cpu_workers],
             )
-            fds = [mailboxes[index], *bells, inbound, outbound, *peers]
-            workers.append(_describe(gpu, supervisor.start_worker("gpu_worker", f"GPU worker {index}", start, fds)))
-        for index, cpu in enumerate(plan.cpu_workers):
-            served = [n for n, gpu in enumerate(gpus) if index in gpu.cpu_workers]
-            boxes, bells = [mailboxes[n] for n in served], [doorbells[n] for n in gpus[served[0]].cpu_workers]
-            cpu_start, fds = CpuWorkerStart(path, plan, index, boxes, bells), [*boxes, *bells, pipes[index][1]]
-            workers.append(_describe(cpu, supervisor.start_worker("cpu_worker", f"CPU worker {index}", cpu_start, fds)))
-    finally:
-        for fd in chain(mailboxes, doorbells, links, *pipes):
-            os.close(fd)
+            fds = [start.mailbox_fd, *start.doorbell_fds, start.inbound_fd, start.outbound_fd, *start.cpu_worker_fds]
+            pid = supervisor.start_worker("gpu_worker", f"GPU worker {index}", start, fds)
+            workers.append(_describe_worker(gpu_worker, pid))
+        for index, cpu_worker in enumerate(plan.cpu_workers):
+            pid = _start_cpu_worker(supervisor, model_path=model_path, plan=plan, index=index, channels=channels)
+            workers.append(_describe_worker(cpu_worker, pid))
     return workers
 
 
-def _announce_streaming(plan: Plan, stream_from: int | None) -> None:
+def _start_cpu_worker(supervisor: Supervisor, *, model_path: bytes, plan: Plan, index: int, channels: _Channels) -> int:
+    served_gpu_workers = [number for number, worker in enumerate(plan.gpu_workers) if index in worker.cpu_workers]
+    # All of those have the same CPU workers, one for each slice of the experts.
+    slice_workers = plan.gpu_workers[served_gpu_workers[0]].cpu_workers
+    start = CpuWorkerStart(
+        model=model_path,
+        plan=plan,
+        index=index,
+        mailbox_fds=[channels.mailbox_fds[number] for number in served_gpu_workers],
+        doorbell_fds=[channels.doorbell_fds[number] for number in slice_workers],
+    )
+    fds = [*start.mailbox_fds, *start.doorbell_fds, channels.liveness_pipes[index].write_fd]
+    return supervisor.start_worker("cpu_worker", f"CPU worker {index}", start, fds)
+
+
+def _log_streaming(plan: Plan, stream_from: int | None) -> None:
     if stream_from:
         log.info("Prompts of %d tokens or more are streamed, with every neuron refined.", stream_from)
     elif plan.transfers.chunk_rows:
         log.info("No prompt is streamed, as that measured slower at every length.")
 
 
-def _describe(share: GpuWorkerPlan | CpuWorkerPlan, pid: int) -> Worker:
+def _describe_worker(planned: GpuWorkerPlan | CpuWorkerPlan, pid: int) -> Worker:
     return Worker(
-        role="gpu" if isinstance(share, GpuWorkerPlan) else "cpu",
+        role="gpu" if isinstance(planned, GpuWorkerPlan) else "cpu",
         pid=pid,
-        layers=list(share.layers),
-        device=share.device if isinstance(share, GpuWorkerPlan) else None,
-        node=share.affinity.node,
-        cpus=sorted(set(share.affinity.cpus)),
-        threads=len(share.affinity.cpus),
-        weight_bytes=share.weight_bytes,
+        layers=list(planned.layers),
+        device=planned.device if isinstance(planned, GpuWorkerPlan) else None,
+        node=planned.affinity.node,
+        cpus=sorted(set(planned.affinity.cpus)),
+        threads=len(planned.affinity.cpus),
+        weight_bytes=planned.weight_bytes,
     )

@@ -1,4 +1,4 @@
-"""Tells a child that hangs from one that is only slow. No processes or clocks."""
+"""Tells a child that hangs from one that is only slow. It reads no clock and no process, so it is easy to test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,49 +7,66 @@ from typing import NamedTuple
 from rapidmoe.process.lifeline import PULSE_S
 from rapidmoe.protocols.control import Pulse
 
-STOPPED_S = 5.0
-_LOADING_PATIENCE = 5  # times the hang timeout: a disk or a network can stall for long, and starting again is dear
+MAX_STOPPED_S = 5.0
+# Loading gets this many hang timeouts, since a disk or a network can stall for long and starting again is costly.
+_LOADING_TIMEOUT_FACTOR = 5
 
 
 class Trouble(NamedTuple):
+    """Says what seems wrong with a child, and whether it has lasted long enough to stop the server."""
+
     cause: str
     fatal: bool
 
 
 @dataclass
-class Vitals:
-    """Until its first pulse a child is loading, and its progress is to touch new memory, which a spin does not."""
+class ChildHealth:
+    """Tracks how long a child has gone without progress.
+
+    Until its first pulse a child is loading. Its progress is then to touch new memory, which a spinning child does not.
+    """
 
     name: str
     pulse: Pulse | None = None
-    memory: object = None
+    memory_activity: object = None
     stalled_s: float = 0
     stopped_s: float = 0
 
-    def hear(self, pulse: Pulse) -> None:
+    def record_pulse(self, pulse: Pulse) -> None:
+        """Counts a pulse as progress, unless the child is busy and reports the same as before."""
         if not pulse.busy or pulse != self.pulse:
             self.stalled_s = 0
         self.pulse = pulse
 
-    def tick(self, elapsed_s: float, stopped: bool, memory: object) -> None:
-        self.stopped_s = self.stopped_s + elapsed_s if stopped else 0
+    def tick(self, elapsed_s: float, is_stopped: bool, memory_activity: object) -> None:
+        """Lets time pass. `memory_activity` is any value that changes when the child touches new memory."""
+        self.stopped_s = self.stopped_s + elapsed_s if is_stopped else 0
         self.stalled_s += elapsed_s
-        if self.pulse is None and memory != self.memory:
-            self.memory, self.stalled_s = memory, 0
+        if self.pulse is None and memory_activity != self.memory_activity:
+            self.memory_activity = memory_activity
+            self.stalled_s = 0
 
-    def trouble(self, hang_s: float) -> Trouble | None:
-        """It is suspected long before it is given up."""
+    def trouble(self, hang_timeout_s: float) -> Trouble | None:
+        """Returns what seems wrong. A stall is reported after a quarter of the time that makes it fatal."""
         if self.stopped_s:
-            return Trouble(f"{self.name} was stopped by a signal, such as SIGSTOP", self.stopped_s >= STOPPED_S)
-        limit_s, when = (hang_s, "") if self.pulse else (_LOADING_PATIENCE * hang_s, " while loading")
+            cause = f"{self.name} was stopped by a signal, such as SIGSTOP"
+            return Trouble(cause=cause, fatal=self.stopped_s >= MAX_STOPPED_S)
+        is_loading = self.pulse is None
+        limit_s = _LOADING_TIMEOUT_FACTOR * hang_timeout_s if is_loading else hang_timeout_s
         if self.stalled_s < max(limit_s / 4, 4 * PULSE_S):
             return None
-        cause = f"{self.name} has made no progress for {self.stalled_s:.0f} s{when} (see --hang-timeout)"
-        return Trouble(cause, self.stalled_s >= limit_s)
+        phase = " while loading" if is_loading else ""
+        cause = f"{self.name} has made no progress for {self.stalled_s:.0f} s{phase} (see --hang-timeout)"
+        return Trouble(cause=cause, fatal=self.stalled_s >= limit_s)
 
 
-def diagnose(children: Sequence[Vitals], hang_s: float) -> Trouble | None:
-    """A child that waits for a hung one stalls too, so `children` must list those that are waited for first."""
+def diagnose(children: Sequence[ChildHealth], hang_timeout_s: float) -> Trouble | None:
+    """Blames a stopped child, or else the first that has stalled.
+
+    A child that waits for a hung one stalls too, so `children` must list those that are waited for first.
+    """
     stopped_first = sorted(children, key=lambda child: not child.stopped_s)
-    troubles = [trouble for child in stopped_first if (trouble := child.trouble(hang_s))]
-    return Trouble(troubles[0].cause, any(trouble.fatal for trouble in troubles)) if troubles else None
+    troubles = [trouble for child in stopped_first if (trouble := child.trouble(hang_timeout_s))]
+    if not troubles:
+        return None
+    return Trouble(cause=troubles[0].cause, fatal=any(trouble.fatal for trouble in troubles))

@@ -65,7 +65,9 @@ def test_a_launch_tests_its_gpu_converts_on_it_lets_go_of_it_and_serves_though_g
     source = tiny.write_checkpoint(tmp_path / "source", num_hidden_layers=1, **SMALL)
     no_graphs = {"RAPIDMOE_EAGER": "1"} if REAL else {"SIMULATED_FAULTS": "capture"}
     with Server(source, "--gpus", 1, "--context", 8, env=with_gpus(tmp_path, "2") | no_graphs) as server:
-        assert re.search("(?s)Testing cuda:0.*eagerly.*Converting on cuda:0.*Starting again", server.log)
+        assert re.search("(?s)Testing cuda:0.*eagerly.*Converting on cuda:0", server.log)
+        assert server.log.count("Testing cuda:0") == 1
+        assert not [mapping for mapping in server.process.memory_maps() if "libtorch" in mapping.path]
         with server.client() as client:
             assert len(client.generate(tokens=[5, 6], max_tokens=3, ignore_eos=True).tokens) == 3
 

@@ -13,9 +13,10 @@ from huggingface_hub import constants
 
 from rapidmoe.launch.downloads import hub as client
 from rapidmoe.launch.downloads import hub_errors
-from rapidmoe.launch.downloads.hub import HubModel
 from rapidmoe.launch.downloads.hub_cache import CachedRepo
+from rapidmoe.launch.downloads.hub_model import HubModel
 from rapidmoe.launch.model import cache, conversion, sources
+from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle, write_manifest
 
@@ -102,7 +103,7 @@ def test_each_revision_has_its_own_bundle_and_a_released_one_is_mains(hub, bundl
     hub.other_commits[OLD] = tiny.write_checkpoint(tmp_path / "old", num_hidden_layers=1, num_local_experts=4)
     hub.refs["v/1"] = OLD
     assert sources.find_bundle("a/b@v/1", None) is None
-    conversion.convert_model("a/b@v/1", None, "neuron", calibration, True, [])
+    conversion.convert_model("a/b@v/1", out=None, recipe="neuron", calibration=calibration, agreed=True)
 
     tagged = sources.converted_bundle("a/b@v/1", None)
     assert (tagged.name, tagged.config.layers, sources.source_of(tagged)) == ("a/b@v/1", 1, f"a/b@{OLD}")
@@ -110,7 +111,7 @@ def test_each_revision_has_its_own_bundle_and_a_released_one_is_mains(hub, bundl
     warnings = []
     monkeypatch.setattr(sources.log, "warning", lambda text, *values: warnings.append(text % values))
     shutil.copytree(CachedRepo("a/b").snapshot_folder(OLD), CachedRepo("a/b").snapshot_folder("e" * 40))
-    CachedRepo("a/b").remember("v/1", "e" * 40)
+    CachedRepo("a/b").write_ref("v/1", "e" * 40)
     assert sources.converted_bundle("a/b@v/1", None).folder == tagged.folder
     assert "downloaded again since" in warnings[0]
     assert " a/b@v/1 " in cache.listing()
@@ -132,7 +133,7 @@ def test_every_kind_of_request_is_tried_again_when_the_hub_is_busy(hub, tmp_path
     source = tiny.write_checkpoint(tmp_path / "in", model="qwen3", num_hidden_layers=1)
     ggufs.write_gguf(source, hub.root / "a/g/m-F32.gguf")
     hub.failures = {("GET", "resolve"): [status]}
-    assert sources.peek("a/g:F32").config.layers == 1
+    assert resolve_model("a/g:F32").spec.config.layers == 1
     assert not any(hub.failures.values())
 
 
@@ -171,7 +172,7 @@ def test_ctrl_c_stops_a_download_and_a_killed_one_resumes(hub, tmp_path):
 @pytest.mark.floors
 def test_a_damaged_part_is_not_used_and_only_a_running_download_keeps_its_part(hub, tmp_path):
     publish(hub.root / "a/b", b"the weights")
-    client.peek(HubModel("a/b", None))
+    client.read_headers(HubModel("a/b", None))
     url = huggingface_hub.hf_hub_url("a/b", "model.safetensors")
     blobs = tmp_path / "downloads/hub/models--a--b/blobs"
     for checksum in (huggingface_hub.get_hf_file_metadata(url).etag, "abandoned", "running"):

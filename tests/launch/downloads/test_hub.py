@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from rapidmoe.launch.downloads.hub import HubModel, choose_files
+from rapidmoe.launch.downloads.hub_model import HubModel, choose_files
 from rapidmoe.launch.model import cache, conversion
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import locked
@@ -109,7 +109,7 @@ def test_a_long_conversion_offers_the_exact_recipe_only_for_a_gguf(models, tmp_p
     monkeypatch.setattr(conversion, "_ASK_ABOVE_S", 0)
     for source in (models["mixtral"], ggufs.write_gguf(models["mixtral"], tmp_path / "m.gguf")):
         with pytest.raises(RapidMoEError, match="Add --yes") as refusal:
-            conversion.convert_model(str(source), tmp_path / "out", "neuron", None, False, [])
+            conversion.convert_model(str(source), out=tmp_path / "out", recipe="neuron")
         assert ("--recipe exact" in str(refusal.value)) == source.is_file()
 
 

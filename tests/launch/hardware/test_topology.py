@@ -1,7 +1,9 @@
 import ctypes
 import json
 import os
+from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
 
@@ -18,7 +20,6 @@ KB, GIB = 1024, 2**30
 def host(tmp_path, monkeypatch):
     """Two sockets with two threads a core, a node with only memory, and a cpuset without 0, 1 and 9."""
     files = {
-        "proc/meminfo": "MemTotal: 900 kB\nMemAvailable:  700 kB\n",
         "proc/self/status": "Mems_allowed_list:\t0-2\n",
         "sys/bus/pci/devices/0000:1a:00.0/numa_node": "-1\n",
         "sys/bus/pci/devices/0000:1b:00.0/numa_node": "1\n",
@@ -29,6 +30,7 @@ def host(tmp_path, monkeypatch):
     for cpu in range(16):
         files[f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 8},{cpu % 8 + 8}\n"
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)) - {0, 1, 9})
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=900 * KB, available=700 * KB))
 
     def discovered(more=None):
         for name, text in (files | (more or {})).items():

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rapidmoe.launch.hardware.topology import read_topology
-from rapidmoe.launch.model.sources import peek
+from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.launch.reports.plan_text import as_text
@@ -42,7 +42,7 @@ def test_v3_on_two_a800s_has_the_expert_memory_of_the_papers_table_10(v3):
     assert plan["fits"]
     assert sum(gpu["base_bytes"] for gpu in plan["gpus"]) / GIB == pytest.approx(3 * 44, rel=0.08)
     assert sum(node["residual_bytes"] for node in plan["nodes"]) / GIB == pytest.approx(63 + 63 + 113, rel=0.08)
-    shape = peek(v3).config.expert_shape
+    shape = resolve_model(v3).spec.config.expert_shape
     base, residual = PAPER.device_tensors(shape), PAPER.host_tensors(shape)
     by_matrix = [
         58 * slot.size_bytes / GIB for name, slot in (base | residual).items() if name.startswith(("base", "residual"))
@@ -82,7 +82,7 @@ def test_qwen3_235b_fits_one_4090_with_32k_and_an_eight_bit_kv_cache_leaves_room
     [published.DEEPSEEK_V3, published.DEEPSEEK_V2_LITE, published.QWEN3_235B, published.QWEN2_57B, published.MIXTRAL],
 )
 def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp_path, config):
-    ours = peek(config_only(tmp_path, config)).config
+    ours = resolve_model(config_only(tmp_path, config)).spec.config
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).num_parameters()
     slots = [slot for name in ("embedding.gguf", "head.gguf") for slot in bundle_slots(ours, NEURON)[name].values()]

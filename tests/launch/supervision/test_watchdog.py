@@ -1,4 +1,4 @@
-from rapidmoe.launch.supervision.watchdog import Vitals, diagnose
+from rapidmoe.launch.supervision.watchdog import ChildHealth, diagnose
 from rapidmoe.protocols.control import Pulse
 
 
@@ -7,14 +7,14 @@ def watched(seconds, *children):
 
     Returns when the first was suspected and when it was given up, and why.
     """
-    vitals, suspected = [Vitals(name) for name, _ in children], None
+    healths, suspected = [ChildHealth(name) for name, _ in children], None
     for now in range(1, seconds + 1):
-        for each, (_, state) in zip(vitals, children, strict=True):
+        for each, (_, state) in zip(healths, children, strict=True):
             pulse, stopped, faults = state(now)
             if pulse:
-                each.hear(pulse)
+                each.record_pulse(pulse)
             each.tick(1, stopped, faults)
-        if trouble := diagnose(vitals, hang_s=60):
+        if trouble := diagnose(healths, hang_timeout_s=60):
             suspected = suspected or now
             if trouble.fatal:
                 return suspected, now, trouble.cause

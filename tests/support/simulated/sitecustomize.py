@@ -13,7 +13,9 @@ def _mentions(*phrases):
     return any(phrase in _command for phrase in phrases)
 
 
-if _mentions("rapidmoe.gpu_worker", "bin/rapidmoe-launch", "bin/rapidmoe convert", "gpu_check/benchmark.py"):
+if _mentions(
+    "rapidmoe.gpu_worker", "rapidmoe.launch.model.converter", "bin/rapidmoe convert", "gpu_check/benchmark.py"
+):
     from support.simulation import simulated_gpu
 
     _gpu = simulated_gpu()
@@ -21,4 +23,4 @@ if _mentions("rapidmoe.gpu_worker", "bin/rapidmoe-launch", "bin/rapidmoe convert
 if _mentions("bin/rapidmoe", "gpu_check/machine.py"):
     from rapidmoe.launch.hardware import preflight
 
-    preflight.software_lacking = lambda: None
+    preflight.missing_gpu_software = lambda: None

@@ -1,0 +1,68 @@
+"""Defines the commands that make and delete bundles: `rapidmoe convert` and `rapidmoe cache`."""
+
+import logging
+import shlex
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from rapidmoe.launch.commands import flags, parsers
+from rapidmoe.launch.commands.program import reporting_errors
+from rapidmoe.launch.hardware.topology import choose_devices, discover
+from rapidmoe.launch.model import cache, sources
+from rapidmoe.launch.model.conversion import convert_model
+from rapidmoe.moe.recipes import RecipeName
+
+log = logging.getLogger(__name__)
+
+
+@click.group("cache")
+def cache_commands() -> None:
+    """Manage the bundles that launches have converted, in RAPIDMOE_HOME."""
+
+
+@cache_commands.command("ls")
+@reporting_errors
+def list_cache() -> None:
+    """List them, with their sizes and sources."""
+    click.echo(cache.listing())
+
+
+@cache_commands.command("rm")
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.option("--recipe", type=click.Choice(get_args(RecipeName)), help="Only bundles of this recipe.")
+@reporting_errors
+def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None:
+    """Delete bundles, by a name that `ls` shows or by their source. Sources are left alone."""
+    cache.remove(names, recipe)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Default: the cache that a launch uses.")
+@flags.recipe
+@flags.calibration
+@click.option(
+    "--gpus",
+    default="auto",
+    metavar="N|auto",
+    callback=parsers.parse_gpu_count,
+    help="Use one of the first N; 0 for none.",
+)
+@flags.yes
+@reporting_errors
+def convert(
+    model: str, out: Path | None, recipe: RecipeName | None, calibration: Path | None, gpus: int | None, yes: bool
+) -> None:
+    """Convert MODEL, which is owner/repo[@REVISION][:QUANT], a checkpoint folder or a GGUF file, into a bundle."""
+    devices, _ = choose_devices(discover(), gpus, None)
+    out = convert_model(
+        model,
+        out=out,
+        recipe=recipe or sources.DEFAULT_RECIPE,
+        calibration=calibration,
+        agreed=yes,
+        gpus=[device for device in devices if device.name != "cpu"],
+    )
+    log.info("Done. Serve it with: rapidmoe-launch --model %s", shlex.quote(str(out)))

@@ -1,0 +1,94 @@
+"""Defines the flags that several commands share, as decorators."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from rapidmoe.coordinator.planner.inputs import NumaMode
+from rapidmoe.launch.commands import parsers
+from rapidmoe.launch.commands.program import reporting_errors
+from rapidmoe.launch.hardware.topology import shipped_topologies
+from rapidmoe.launch.planning import Hardware
+from rapidmoe.moe.recipes import RecipeName, ServedRecipe
+from rapidmoe.protocols.plan import Eviction
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+recipe = click.option(
+    "--recipe", type=click.Choice(get_args(RecipeName)), help="How experts are split; default: neuron."
+)
+calibration = click.option(
+    "--calibration",
+    type=EXISTING_FILE,
+    help="Plain text like what the model will see; default: a built-in mix.",
+)
+yes = click.option("--yes", is_flag=True, help="Agree to a conversion that takes over ten minutes.")
+api_key = click.option(
+    "--api-key", envvar="RAPIDMOE_API_KEY", metavar="KEY", help="The key that every request carries."
+)
+connect = click.option("--connect", metavar="ENDPOINT", help="Default: where rapidmoe-launch listens by default.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+
+
+def planning(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that `rapidmoe-launch` and `rapidmoe plan` share. Those about the host become one `Hardware`."""
+
+    @click.option("--model", metavar="M", help="owner/repo[@REVISION][:QUANT], a checkpoint, a GGUF or a bundle.")
+    @click.option(
+        "--gpus",
+        default="auto",
+        metavar="N|auto",
+        callback=parsers.parse_gpu_count,
+        help="How many to use; 0 for none.",
+    )
+    @click.option(
+        "--devices", metavar="cpu,cpu", callback=parsers.parse_names, help="One GPU worker on each, instead of --gpus."
+    )
+    @click.option("--numa", type=click.Choice(get_args(NumaMode)), default="auto", help="Bind and pin by node.")
+    @click.option(
+        "--topology", metavar="FILE", help=f"Instead of this host: a JSON file, or {', '.join(shipped_topologies())}."
+    )
+    @click.option(
+        "--recipe", type=click.Choice(get_args(ServedRecipe)), help="Default: neuron. exact serves a GGUF as it is."
+    )
+    @click.option(
+        "--refine", type=click.FloatRange(0), metavar="R", help="The quality dial, from 0 to the model's top-k."
+    )
+    @click.option(
+        "--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores."
+    )
+    @click.option(
+        "--context", type=click.IntRange(2), metavar="N", help="In tokens; default: 32768 or the most that fits."
+    )
+    @click.option(
+        "--expert-cache",
+        metavar="FRACTION",
+        callback=parsers.parse_fraction,
+        help="The share of its bases that each device holds; default: as many as fit.",
+    )
+    @click.option(
+        "--eviction",
+        type=click.Choice(get_args(Eviction)),
+        default=Hardware.eviction,
+        help=f"Which bases stay cached; default: {Hardware.eviction}.",
+    )
+    @click.option(
+        "--stream-prefill",
+        metavar="auto|off|N",
+        callback=parsers.parse_stream_prefill,
+        help="Stream prompts from a measured length, never, or from N tokens; default: auto on GPUs.",
+    )
+    @click.option("--kv-bits", type=click.Choice([16, 8]), default=16, help="Of each cached key and value.")
+    @reporting_errors
+    @wraps(command)
+    def run(**options: Any) -> None:
+        if options["devices"] is not None and options["gpus"] is not None:
+            raise click.UsageError("Give --gpus or --devices, not both.")
+        hardware_options = {field.name: options.pop(field.name) for field in fields(Hardware)}
+        command(Hardware(**hardware_options), **options)
+
+    return run

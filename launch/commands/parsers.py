@@ -1,0 +1,108 @@
+"""Parses the values of flags that click's own types do not cover. Each `parse_` function is a click callback."""
+
+import math
+import re
+from contextlib import suppress
+from typing import Any
+
+import click
+
+_MAX_TOKENS = (1 << 31) - 1
+
+
+class Seconds(click.ParamType):  # type: ignore[type-arg]
+    """Accepts a finite time from `minimum` up, or above zero if there is no minimum. It refuses NaN."""
+
+    name = "seconds"
+
+    def __init__(self, minimum: float | None = None) -> None:
+        self._minimum = minimum
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        seconds: float = click.FLOAT.convert(value, param, ctx)
+        if self._minimum is None:
+            is_long_enough = seconds > 0
+            bound = "above 0"
+        else:
+            is_long_enough = seconds >= self._minimum
+            bound = f"from {self._minimum:g} up"
+        if not is_long_enough or seconds == math.inf:
+            self.fail(f"{seconds:g} is not a time in seconds {bound}.")
+        return seconds
+
+
+def parse_gpu_count(context: click.Context, option: click.Parameter, value: str) -> int | None:
+    """Returns None for `auto`."""
+    if value == "auto":
+        return None
+    if not _is_count(value):
+        raise click.BadParameter(f"{value!r} is neither a count nor auto.")
+    return int(value)
+
+
+def parse_fraction(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
+    """Reads a number from 0 to 1, or a percentage."""
+    if value is None:
+        return None
+    with suppress(ValueError):
+        fraction = float(value.removesuffix("%"))
+        if value.endswith("%"):
+            fraction /= 100
+        if 0 <= fraction <= 1:
+            return fraction
+    raise click.BadParameter(f"{value!r} is not a share from 0 to 1, such as 0.25 or 25%.")
+
+
+def parse_stream_prefill(context: click.Context, option: click.Parameter, value: str | None) -> int | str | None:
+    if value is None or value in ("auto", "off"):
+        return value
+    if not (_is_count(value) and 0 < int(value) <= _MAX_TOKENS):
+        raise click.BadParameter(f"{value!r} is not auto, off or a number of tokens.")
+    return int(value)
+
+
+def parse_names(context: click.Context, option: click.Parameter, value: str | None) -> list[str] | None:
+    return None if value is None else [name.strip() for name in value.split(",")]
+
+
+def parse_origins(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """Returns them as browsers send them: in lower case, and without a final slash or their scheme's usual port."""
+    origins = []
+    for value in values:
+        origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", value.lower().rstrip("/"))
+        if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/\s*,]+", origin):
+            raise click.BadParameter(f"{origin!r} is not an origin such as https://app.example, or '*'.")
+        origins.append(origin)
+    return origins
+
+
+def parse_hosts(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """Returns the names without their ports, which are not compared."""
+    hosts = []
+    for value in values:
+        match = re.fullmatch(r"(?P<name>\*|[\w.-]+|\[[\da-f:.]+\])(?::\d+)?", value.lower())
+        if not match:
+            raise click.BadParameter(f"{value!r} is not a host's name such as llm.example, or '*'.")
+        hosts.append(match["name"].strip("[]."))
+    return hosts
+
+
+def parse_counts(context: click.Context, option: click.Parameter, value: str) -> list[int]:
+    """Reads positive integers with commas between them."""
+    parts = [part.strip() for part in value.split(",")]
+    if not all(_is_count(part) and int(part) > 0 for part in parts):
+        raise click.BadParameter(f"{value!r} is not a list of counts such as 1,4.")
+    return [int(part) for part in parts]
+
+
+def parse_numbers(context: click.Context, option: click.Parameter, value: str | None) -> list[float]:
+    if value is None:
+        return []
+    try:
+        return [float(part) for part in value.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not a list of numbers such as 1,2,4.") from None
+
+
+def _is_count(text: str) -> bool:
+    return re.fullmatch(r"\d{1,10}", text) is not None

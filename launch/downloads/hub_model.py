@@ -1,0 +1,87 @@
+"""Parses the name of a model on the Hugging Face hub, and chooses which of its repository's files belong to it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import NamedTuple
+
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.checkpoint import CHECKPOINT_FILE, CONFIG
+from rapidmoe.weights.gguf_model import gguf_models
+
+MAIN = "main"
+
+# A revision or a quant may be a path, but never one that leads upwards.
+_NAME = r"\w(?:(?!\.\.)[\w./+-])*"
+_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+_MODEL_IDS = (
+    re.compile(rf"{_REPO}(?:@(?P<revision>{_NAME}))?(?::(?P<quant>{_NAME}))?"),
+    re.compile(rf"{_REPO}:(?P<quant>{_NAME})@(?P<revision>{_NAME})"),
+)
+_QUANT = re.compile(r"(?:^|[-./_])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F(?:P)?\d\d|MXFP4\w*))$", re.IGNORECASE)
+
+
+class HubModel(NamedTuple):
+    """Names a checkpoint on the hub or, with `quant`, one of a repository's GGUF models."""
+
+    repo: str
+    quant: str | None
+    revision: str = MAIN  # It is a branch, a tag or a commit.
+
+    @classmethod
+    def parse(cls, text: str) -> "HubModel | None":
+        """Reads `owner/repo`, with `@REVISION` and `:QUANT` in either order."""
+        for pattern in _MODEL_IDS:
+            if match := pattern.fullmatch(text):
+                quant = match["quant"].upper() if match["quant"] else None
+                return cls(repo=match["repo"], quant=quant, revision=match["revision"] or MAIN)
+        return None
+
+    def __str__(self) -> str:
+        revision = "" if self.revision == MAIN else f"@{self.revision}"
+        quant = f":{self.quant}" if self.quant else ""
+        return f"{self.repo}{revision}{quant}"
+
+
+def choose_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns the model's files among a repository's, with their sizes. It never chooses a pickle or code."""
+    checkpoint_files = {name: size for name, size in file_sizes.items() if CHECKPOINT_FILE.fullmatch(name)}
+    has_checkpoint = CONFIG in checkpoint_files and any(name.endswith(".safetensors") for name in checkpoint_files)
+    if has_checkpoint and not model.quant:
+        return checkpoint_files
+    return _choose_gguf_files(model, file_sizes)
+
+
+def _choose_gguf_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[str, int]:
+    shards_by_stem = gguf_models(file_sizes)
+    if not shards_by_stem:
+        if model.quant:
+            wanted = "GGUF file. Leave out the colon and what follows"
+        else:
+            wanted = "safetensors with a config, or GGUF"
+        raise RapidMoEError(f"{model.repo} has no {wanted}. RapidMoE never loads pickled weights.")
+
+    choices = []
+    for stem, label in _unique_labels(shards_by_stem).items():
+        shard_sizes = {name: file_sizes[name] for name in shards_by_stem[stem]}
+        if model.quant in (label.upper(), stem.upper(), f"{stem}.gguf".upper()):
+            return shard_sizes
+        choices.append((sum(shard_sizes.values()), label))
+
+    lines = [f"\n  {model._replace(quant=label)}  ({size / 1e9:.1f} GB)" for size, label in sorted(choices)]
+    problem = f"has no single model named {model.quant}" if model.quant else "holds GGUF models"
+    raise RapidMoEError(f"{model.repo} {problem}. Choose one:{''.join(lines)}")
+
+
+def _unique_labels(stems: Iterable[str]) -> dict[str, str]:
+    """Labels each GGUF model with its quant type, or with its whole path if another model has that type too."""
+    quants = {stem: _quant_of(stem) for stem in stems}
+    models_per_quant = Counter(quants.values())
+    return {stem: quant if models_per_quant[quant] == 1 else stem for stem, quant in quants.items()}
+
+
+def _quant_of(stem: str) -> str:
+    """Returns the quant type at the end of a file's name, or the name itself if it has none."""
+    match = _QUANT.search(stem)
+    return match[1].upper() if match else PurePath(stem).name

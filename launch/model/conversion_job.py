@@ -1,0 +1,47 @@
+"""Describes a conversion that is ready to run, and runs it. Only running it loads torch."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from rapidmoe.launch.reports.progress import ReportProgress
+from rapidmoe.models.source import SourceModel
+from rapidmoe.moe.recipes import RecipeName
+from rapidmoe.weights.source import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversionJob:
+    """Holds a conversion's inputs. It can be pickled with the source's headers, so no process reads those again."""
+
+    source: Source
+    out: Path
+    recipe: RecipeName
+    calibration: Path | None
+    gpu: str | None
+    cores: int
+    hub_id: str | None
+    hub_id_at_commit: str | None
+
+
+def prepare_torch(cores: int) -> None:
+    """Sets the variables that torch reads when it is imported, for a conversion, a calibration or an evaluation."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors get huge pages.
+    # Without these limits, oneDNN's cache and torch's in front of it keep code for every expert's number of rows.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "8")
+    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML numbers the GPUs in this order.
+    os.environ.setdefault("OMP_NUM_THREADS", str(cores))  # torch knows nothing of a CPU quota.
+
+
+def run_job(job: ConversionJob, report: ReportProgress) -> None:
+    """Runs the conversion in this process."""
+    model = SourceModel(job.source)
+    prepare_torch(job.cores)
+    from rapidmoe.convert.pipeline import convert
+    from rapidmoe.convert.place import checked_place
+    from rapidmoe.kernels.cuda.gpu import explaining_memory
+
+    device = checked_place(job.gpu)
+    with explaining_memory("Free some of it, or give --gpus 0; either resumes."):
+        convert(model, job.hub_id, job.out, job.recipe, job.calibration, report, device, job.hub_id_at_commit)

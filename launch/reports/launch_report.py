@@ -1,0 +1,48 @@
+"""Logs the plan that a launch is about to start."""
+
+import logging
+
+from rapidmoe.protocols.plan import CpuAffinity, CpuWorkerPlan, GpuWorkerPlan, Plan, gib
+
+log = logging.getLogger(__name__)
+
+
+def log_plan(plan: Plan, *, refine: float, instruction_set: str) -> None:
+    """Logs a line for each worker, and then the settings that they share."""
+    for index, gpu_worker in enumerate(plan.gpu_workers):
+        log.info("GPU worker %d (%s): %s", index, gpu_worker.device, _describe_gpu_worker(gpu_worker))
+    for index, cpu_worker in enumerate(plan.cpu_workers):
+        log.info("CPU worker %d: %s", index, _describe_cpu_worker(cpu_worker, is_sliced=plan.slices > 1))
+    log.info("Context %d, refine %g, %s kernels, NUMA %s.", plan.context, refine, instruction_set, plan.numa)
+    if plan.transfers.chunk_rows and not plan.transfers.stream_from:
+        log.info("Once loaded, it times some long prompts, streamed and not. --stream-prefill off or N skips that.")
+    elif (plan.transfers.stream_from or 0) >= plan.context:
+        log.warning("No prompt will be streamed: --stream-prefill is longer than the context allows.")
+
+
+def _describe_gpu_worker(worker: GpuWorkerPlan) -> str:
+    weights = f"layers {worker.layers[0]}-{worker.layers[-1]}"
+    if worker.residual_bytes:
+        weights += " and their residuals"
+    if worker.partial_layers:
+        weights += f" with {100 * worker.memory.cached_bytes // worker.memory.base_bytes}% of their bases"
+    return f"{weights}, {gib(worker.weight_bytes)}, {_describe_threads(worker.affinity)}"
+
+
+def _describe_cpu_worker(worker: CpuWorkerPlan, *, is_sliced: bool) -> str:
+    kinds = []
+    if worker.residual_bytes:
+        kinds.append(f"residuals of {len(worker.layers)} layers")
+    if worker.base_layers:
+        kinds.append(f"bases of {len(worker.base_layers)} layers")
+    weights = " and ".join(kinds) or "nothing"
+    if is_sliced:
+        first_neuron, end_neuron = worker.neurons
+        weights += f", neurons {first_neuron}-{end_neuron - 1}"
+    return f"{weights}, {gib(worker.weight_bytes)}, {_describe_threads(worker.affinity)}"
+
+
+def _describe_threads(affinity: CpuAffinity) -> str:
+    count = len(affinity.cpus)
+    threads = f"{count} threads" if count > 1 else f"{count} thread"
+    return threads if affinity.node is None else f"{threads} on node {affinity.node}"

@@ -1,0 +1,174 @@
+"""The steps of a launch: resolve the model, plan, fetch or convert, and start.
+
+Nothing here touches signal handlers or replaces the process. `commands/serve.py` adds what only a command may do.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rapidmoe.kernels.cpu.host import instruction_set
+from rapidmoe.launch.hardware.core_claims import claiming_cores
+from rapidmoe.launch.hardware.preflight import check_gpus
+from rapidmoe.launch.hardware.survey import HostSurvey, survey_host
+from rapidmoe.launch.model.resolve import PendingModel, fetch_or_convert, resolve_model
+from rapidmoe.launch.model.sources import default_model
+from rapidmoe.launch.planning import Hardware, launchable_plan
+from rapidmoe.launch.reports.launch_report import log_plan
+from rapidmoe.launch.supervision.listener import Listener, listening, listening_for_http
+from rapidmoe.launch.supervision.runtime import ServingSettings, running
+from rapidmoe.launch.supervision.supervisor import Supervisor
+from rapidmoe.moe.recipes import ServedRecipe
+from rapidmoe.protocols.checkup import GpuCheckup
+from rapidmoe.protocols.control import WebAccess
+from rapidmoe.protocols.endpoint import default_endpoint
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import Plan
+from rapidmoe.store.model_store import ModelSpec, ModelStore
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions:
+    """Holds the flags of `rapidmoe-launch` that say what to serve and to whom. `Hardware` holds the host's."""
+
+    model: str | None = None
+    recipe: ServedRecipe | None = None
+    refine: float | None = None
+    bind: str | None = None
+    http: str | None = None
+    api_key: str | None = None
+    insecure: bool = False
+    allow_origin: Sequence[str] = ()
+    allow_host: Sequence[str] = ()
+    no_prefix_reuse: bool = False
+    hang_timeout: float = 60
+    yes: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedPlan:
+    """Holds a plan that fits its host, and the self-tests that its GPUs have passed."""
+
+    plan: Plan
+    host: HostSurvey
+    checkups: Mapping[str, GpuCheckup]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunningServer:
+    """Holds a ready server's supervisor, and the endpoints at which it listens."""
+
+    supervisor: Supervisor
+    endpoint: str
+    http_url: str | None
+
+
+@contextmanager
+def launched(options: LaunchOptions, hardware: Hardware) -> Iterator[RunningServer]:
+    """Takes every step, and enters once the server is ready. Whatever can be refused is, before a weight is fetched."""
+    instruction_set()  # It refuses a wrong RAPIDMOE_ISA.
+    host = survey_host(hardware)
+    check_endpoints(options)
+
+    model = resolve_model(options.model or default_model(), options.recipe)
+    model.spec.config.checked_refine(options.refine or 0)
+
+    checked = plan_launch(model.spec, host)
+
+    if isinstance(model, PendingModel):
+        model = fetch_or_convert(model, gpus=host.gpus(), cores=host.usable_cores, agreed=options.yes)
+        # That may have taken hours, and a plan spends the memory that was free when it was made.
+        checked = plan_launch(model.spec, host.refreshed(), passed=checked.checkups)
+
+    with start_server(model, checked, options) as server:
+        yield server
+
+
+def check_endpoints(options: LaunchOptions) -> None:
+    """Raises if an endpoint cannot be used. They are not kept open, since nobody could answer during a conversion."""
+    with _listening(options):
+        pass
+
+
+def plan_launch(spec: ModelSpec, host: HostSurvey, passed: Mapping[str, GpuCheckup] | None = None) -> CheckedPlan:
+    """Plans, and tests those of the plan's GPUs that have not `passed` yet. Raises unless the plan can be started."""
+    plan = launchable_plan(spec, host.hardware, host.topology)
+    checkups = dict(passed or {})
+    devices = dict.fromkeys(worker.device for worker in plan.gpu_workers)
+    untested = [device for device in devices if device != "cpu" and device not in checkups]
+    if untested:
+        checkups |= _test_gpus(untested, spec, plan)
+    return CheckedPlan(plan=plan, host=host, checkups=checkups)
+
+
+@contextmanager
+def start_server(model: ModelStore, checked: CheckedPlan, options: LaunchOptions) -> Iterator[RunningServer]:
+    """Claims the endpoints and the cores, and starts the processes. Leaving it stops them at once."""
+    refine = _default_refine(model, options.refine)
+    _check_calibration_rule(model, checked.plan)
+    eager_devices = {device for device, checkup in checked.checkups.items() if checkup.eager_because}
+    with (
+        _listening(options) as (listener, http),
+        claiming_cores(checked.plan, checked.host.pinnable_nodes) as plan,
+    ):
+        log_plan(plan, refine=refine, instruction_set=instruction_set())
+        allowed_hosts = [*options.allow_host, http.name] if http else []
+        settings = ServingSettings(
+            listener=listener,
+            http=http,
+            refine=refine,
+            reuse_prefixes=not options.no_prefix_reuse,
+            api_key=options.api_key,
+            web_access=WebAccess(list(options.allow_origin), allowed_hosts),
+            hang_timeout_s=options.hang_timeout,
+        )
+        with running(model, plan, settings, eager_devices) as supervisor:
+            http_url = http.endpoint if http else None
+            yield RunningServer(supervisor=supervisor, endpoint=listener.endpoint, http_url=http_url)
+
+
+@contextmanager
+def _listening(options: LaunchOptions) -> Iterator[tuple[Listener, Listener | None]]:
+    """Opens the ZeroMQ endpoint and, if one was asked for, the HTTP endpoint."""
+    may_expose = bool(options.api_key) or options.insecure
+    with (
+        listening(options.bind or default_endpoint(), may_expose) as listener,
+        listening_for_http(options.http, may_expose) as http,
+    ):
+        yield listener, http
+
+
+def _test_gpus(devices: Sequence[str], spec: ModelSpec, plan: Plan) -> dict[str, GpuCheckup]:
+    """Runs the self-test on these GPUs, and raises if one of them cannot serve."""
+    log.info("Testing %s. A model's first launch also compiles its kernels.", ", ".join(devices))
+    checkups = check_gpus(devices, spec, plan.kv_bits)
+    faults = [checkup.fault for checkup in checkups if checkup.fault]
+    if faults:
+        raise RapidMoEError("\n".join(faults))
+    for checkup in checkups:
+        if reason := checkup.eager_because:
+            log.warning("%s will launch each kernel eagerly, which is slower, because %s.", checkup.device, reason)
+    return {checkup.device: checkup for checkup in checkups}
+
+
+def _default_refine(model: ModelStore, requested: float | None) -> float:
+    """Returns the refinement for requests that set none."""
+    if requested is None:
+        return model.profile().default_refine
+    if not model.spec.recipe.has_residuals:
+        log.warning("--refine has no effect: under --recipe exact every expert is whole.")
+        return model.profile().default_refine
+    return model.config.checked_refine(requested)
+
+
+def _check_calibration_rule(model: ModelStore, plan: Plan) -> None:
+    """Raises if the bundle's thresholds need scores that a partial expert cache does not compute."""
+    has_partial_layers = any(worker.partial_layers for worker in plan.gpu_workers)
+    if model.profile().rule == "averaged" and model.spec.recipe.refines_neurons and has_partial_layers:
+        raise RapidMoEError(
+            f"{model.path} was calibrated with --rule averaged, which needs every neuron's score and so every base on "
+            "its device. Run `rapidmoe calibrate` again without that flag, or make room: see `rapidmoe plan`."
+        )

@@ -17,8 +17,8 @@ from rapidmoe.convert.texts import calibration_sequences
 from rapidmoe.coordinator.chat.conversation import _TOOL_INSTRUCTIONS
 from rapidmoe.coordinator.chat.prompt import Prompter
 from rapidmoe.coordinator.chat.tools import FORMATS
-from rapidmoe.coordinator.http.dialect import Fields
-from rapidmoe.coordinator.http.openai import Chat
+from rapidmoe.coordinator.http.fields import RequestFields
+from rapidmoe.coordinator.http.openai import ChatCompletions
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
@@ -227,7 +227,7 @@ def test_published_templates_give_the_ids_that_transformers_gives(peer, name, co
     sent = json.loads(json.dumps(turns))
     for call in (call for turn in sent for call in turn.get("tool_calls", ())):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
-    request = Chat(Fields({"messages": sent, "tools": tools}), "any").request
+    request = ChatCompletions(RequestFields({"messages": sent, "tools": tools}), "any").request
     expected = theirs.apply_chat_template(as_documented(name, turns, tools), tools, add_generation_prompt=True)
     tokens = Prompter(ours, 8192)(request).tokens
     assert ours.native.decode(tokens, False) == ours.native.decode(expected["input_ids"], False)

@@ -1,1 +1,1 @@
-"""The HTTP front end (docs/http.md)."""
+"""Serves the HTTP APIs of OpenAI and Anthropic (docs/http.md)."""

@@ -1,204 +1,112 @@
-"""Anthropic's messages."""
+"""Writes the replies of Anthropic's `/v1/messages`. `anthropic_request.py` reads its requests."""
 
 import secrets
 from collections.abc import Iterator
-from typing import Any, Literal
 
-import msgspec
-from msgspec import Struct
-
-from rapidmoe.coordinator.http.dialect import THINKING_BUDGETS, Dialect, Fields, Json, event, own_usage
+from rapidmoe.coordinator.http.adapter import Adapter, answer_as_delta, extra_usage, json_text, server_sent_event
+from rapidmoe.coordinator.http.anthropic_request import read_messages_request
+from rapidmoe.coordinator.http.fields import Json, RequestFields
 from rapidmoe.protocols.api import Completion, Delta, Usage
 from rapidmoe.protocols.errors import RequestError
 
-_HARMLESS = ("model", "service_tier", "speed", "cache_control", "inference_geo", "diagnostics")
-_NEUTRAL = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
-_BILLING = "x-anthropic-billing-header:"  # a block that is not for the model, and that differs in every request
-_ERRORS = {
+_ERROR_TYPE_BY_CODE = {
     "bad_request": "invalid_request_error",
     "too_long": "invalid_request_error",
     "unauthorized": "authentication_error",
     "overloaded": "rate_limit_error",
 }
-_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
-
-
-class _Text(Struct, tag="text"):
-    text: str
-
-
-class _Thought(Struct, tag="thinking"):
-    thinking: str
-
-
-class _Use(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: Json
-
-
-class _Result(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[_Text] | None = None
-    is_error: bool | None = None
-
-
-class _Message(Struct):
-    role: Literal["system", "user", "assistant"]
-    content: str | list[_Text | _Thought | _Use | _Result]
-
-
-class _Tool(Struct, forbid_unknown_fields=True):
-    name: str
-    input_schema: Json
-    description: str | None = None
-    strict: bool | None = None
-    type: Literal["custom"] | None = None
-    input_examples: list[Json] | None = None
-    defer_loading: Literal[False] | None = None
-    cache_control: Any = None
-    eager_input_streaming: Any = None
-
-
-class _Choice(Struct, forbid_unknown_fields=True):
-    type: Literal["auto", "none", "any", "tool"]
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-
-class _Thinking(Struct, forbid_unknown_fields=True):
-    type: Literal["enabled", "disabled", "adaptive"]
-    budget_tokens: int | None = None
-    display: Literal["summarized", "omitted"] | None = None
-
-
-class _Format(Struct, forbid_unknown_fields=True):
-    type: Literal["json_schema"]
-    schema: Json
-
-
-class _Output(Struct, forbid_unknown_fields=True):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
-    format: _Format | None = None
-
-
-class _Metadata(Struct):
-    user_id: str | None = None
+_STOP_REASON_BY_FINISH_REASON = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
 def error_body(error: RequestError) -> Json:
-    return {"type": "error", "error": {"type": _ERRORS.get(error.code, "api_error"), "message": error.message}}
+    error_type = _ERROR_TYPE_BY_CODE.get(error.code, "api_error")
+    return {"type": "error", "error": {"type": error_type, "message": error.message}}
 
 
-class Messages(Dialect):
-    def __init__(self, fields: Fields, model: str) -> None:
-        system = fields.take("system", str | list[_Text], [])
-        if isinstance(system, list):
-            system = _plain([block for block in system if not block.text.startswith(_BILLING)])
-        turns = [turn for message in fields.require("messages", list[_Message]) for turn in _turns(message)]
-        begun = turns.pop() if turns and turns[-1]["role"] == "assistant" else {}
-        if begun.get("tool_calls"):
-            raise RequestError("bad_request", "a `tool_use` must be followed by its `tool_result`")
-        choice = fields.take("tool_choice", _Choice, _Choice("auto"))
-        thinking = fields.take("thinking", _Thinking, _Thinking("adaptive"))
-        output = fields.take("output_config", _Output, _Output())
-        taken = {
-            "messages": [{"role": "system", "content": system}] * bool(system) + turns,
-            "answer_prefix": begun.get("content"),
-            "max_tokens": fields.take("max_tokens"),
-            "stop": fields.take("stop_sequences"),
-            "tools": [_tool(tool) for tool in fields.take("tools", list[_Tool], [])],
-            "tool_choice": _CHOICES.get(choice.type, {"name": choice.name}),
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "thinking": {"enabled": True, "disabled": False}.get(thinking.type),
-            "thinking_budget": THINKING_BUDGETS.get(output.effort)
-            if thinking.budget_tokens is None
-            else thinking.budget_tokens,
-            "schema": output.format.schema if output.format else None,
+class Messages(Adapter):
+    """Adapts `/v1/messages`, whose answer is a list of content blocks.
+
+    A stream starts each block empty, fills it by deltas, and stops it before the next one starts.
+    """
+
+    def __init__(self, fields: RequestFields, model_name: str) -> None:
+        translated = read_messages_request(fields)
+        self.request = translated.request
+        self.user = translated.user
+        self._shows_thinking = translated.shows_thinking
+        self._common_fields: Json = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model_name,
         }
-        metadata = fields.take("metadata", _Metadata, _Metadata())
-        self.user = fields.take_user("user_profile_id", "workspace_id", given=metadata.user_id)
-        self.request = fields.finish(taken, _HARMLESS, _NEUTRAL)
-        self._shows_thinking = thinking.display != "omitted"
-        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
-        self._blocks = 0
-        self._open: str | None = None  # the type of the last block, until that is stopped
+        self._block_index = 0  # This is the index of the open block, or else of the next one.
+        self._open_block_type: str | None = None
 
-    def whole(self, completion: Completion) -> Json:
-        content = self._content(Delta(completion.text, [], completion.reasoning, completion.tool_calls))
-        return self._head | {"content": content, **_ending(completion), "usage": _usage(completion.usage)}
+    def response_body(self, completion: Completion) -> Json:
+        content = self._content_blocks(answer_as_delta(completion))
+        return self._common_fields | {"content": content, **_stop_fields(completion), "usage": _usage(completion.usage)}
 
-    def opening(self, prompt_tokens: int) -> Iterator[bytes]:
+    def start_events(self, prompt_tokens: int) -> Iterator[bytes]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message = self._common_fields | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield _event("message_start", message=message)
 
-    def events(self, delta: Delta) -> Iterator[bytes]:
-        for block in self._content(delta):
-            if (kind := block["type"]) == "tool_use":
-                empty: Json = {"input": {}}
-                more = {"type": "input_json_delta", "partial_json": msgspec.json.encode(block["input"]).decode()}
-            else:
-                empty, more = {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
-            if kind != self._open or kind == "tool_use":
-                yield from self._stop_block()
-                yield _event("content_block_start", index=self._blocks, content_block=block | empty)
-                self._open = kind
-            yield _event("content_block_delta", index=self._blocks, delta=more)
+    def delta_events(self, delta: Delta) -> Iterator[bytes]:
+        for block in self._content_blocks(delta):
+            empty_block, block_delta = _split_for_streaming(block)
+            # Text and thinking continue an open block of their type, but each call is a block of its own.
+            if block["type"] != self._open_block_type or block["type"] == "tool_use":
+                yield from self._stop_open_block()
+                yield _event("content_block_start", index=self._block_index, content_block=empty_block)
+                self._open_block_type = block["type"]
+            yield _event("content_block_delta", index=self._block_index, delta=block_delta)
 
-    def closing(self, completion: Completion) -> Iterator[bytes]:
-        yield from self._stop_block()
-        yield _event("message_delta", delta=_ending(completion), usage=_usage(completion.usage))
+    def end_events(self, completion: Completion) -> Iterator[bytes]:
+        yield from self._stop_open_block()
+        yield _event("message_delta", delta=_stop_fields(completion), usage=_usage(completion.usage))
         yield _event("message_stop")
 
-    def failure(self, error: RequestError) -> bytes:
-        return event(error_body(error), named=True)
+    def error_event(self, error: RequestError) -> bytes:
+        return server_sent_event(error_body(error), name="error")
 
-    def _content(self, delta: Delta) -> list[Json]:
-        thought: Json = {"type": "thinking", "thinking": delta.reasoning * self._shows_thinking, "signature": ""}
-        blocks = [thought] * bool(delta.reasoning) + [{"type": "text", "text": delta.text}] * bool(delta.text)
-        return blocks + [
-            {"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in delta.tool_calls
-        ]
+    def _content_blocks(self, delta: Delta) -> list[Json]:
+        blocks: list[Json] = []
+        if delta.reasoning:
+            thinking = delta.reasoning if self._shows_thinking else ""
+            blocks.append({"type": "thinking", "thinking": thinking, "signature": ""})
+        if delta.text:
+            blocks.append({"type": "text", "text": delta.text})
+        for call in delta.tool_calls:
+            blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
+        return blocks
 
-    def _stop_block(self) -> Iterator[bytes]:
-        if self._open:
-            yield _event("content_block_stop", index=self._blocks)
-            self._blocks, self._open = self._blocks + 1, None
-
-
-def _turns(message: _Message) -> Iterator[Json]:
-    """Each tool result is a turn of its own."""
-    blocks = [_Text(message.content)] if isinstance(message.content, str) else message.content
-    results = [block for block in blocks if isinstance(block, _Result)]
-    for result in results:
-        content = "Error: " * bool(result.is_error) + _plain(result.content)
-        yield {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
-    if not results or len(results) < len(blocks):
-        yield {
-            "role": message.role,
-            "content": _plain([block for block in blocks if isinstance(block, _Text)]),
-            "reasoning": "\n".join(block.thinking for block in blocks if isinstance(block, _Thought)),
-            "tool_calls": [{"name": b.name, "arguments": b.input, "id": b.id} for b in blocks if isinstance(b, _Use)],
-        }
+    def _stop_open_block(self) -> Iterator[bytes]:
+        if self._open_block_type:
+            yield _event("content_block_stop", index=self._block_index)
+            self._block_index += 1
+            self._open_block_type = None
 
 
-def _plain(content: str | list[_Text] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content or ())
+def _split_for_streaming(block: Json) -> tuple[Json, Json]:
+    """Returns a content block without its content, and the delta that adds that content."""
+    if block["type"] == "tool_use":
+        return block | {"input": {}}, {"type": "input_json_delta", "partial_json": json_text(block["input"])}
+    if block["type"] == "thinking":
+        return block | {"thinking": ""}, {"type": "thinking_delta", "thinking": block["thinking"]}
+    return block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
 
 
-def _tool(tool: _Tool) -> Json:
-    parameters = tool.input_schema | ({"examples": tool.input_examples} if tool.input_examples else {})
-    return {"name": tool.name, "description": tool.description, "parameters": parameters, "strict": tool.strict}
-
-
-def _ending(completion: Completion) -> Json:
-    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(completion.finish_reason, "end_turn")
-    return {"stop_reason": reason if completion.stop is None else "stop_sequence", "stop_sequence": completion.stop}
+def _stop_fields(completion: Completion) -> Json:
+    if completion.stop is not None:
+        return {"stop_reason": "stop_sequence", "stop_sequence": completion.stop}
+    stop_reason = _STOP_REASON_BY_FINISH_REASON.get(completion.finish_reason, "end_turn")
+    return {"stop_reason": stop_reason, "stop_sequence": None}
 
 
 def _usage(usage: Usage) -> Json:
-    return own_usage(usage) | {
+    """Returns the usage in this API's terms, in which `input_tokens` leaves out those from the prefix cache."""
+    return extra_usage(usage) | {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
@@ -206,5 +114,5 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _event(kind: str, **fields: object) -> bytes:
-    return event({"type": kind, **fields}, named=True)
+def _event(event_type: str, **fields: object) -> bytes:
+    return server_sent_event({"type": event_type, **fields}, name=event_type)

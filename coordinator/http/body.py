@@ -9,46 +9,58 @@ from starlette.requests import ClientDisconnect, Request
 
 from rapidmoe.coordinator.chat.cursor import JSON_STRING
 from rapidmoe.coordinator.connections import RECEIVE_TIMEOUT_S, Connections
-from rapidmoe.coordinator.http.dialect import Json
+from rapidmoe.coordinator.http.fields import Json
 from rapidmoe.protocols import codec
 from rapidmoe.protocols.api import MAX_CONTAINERS, MAX_FRAME_BYTES, MAX_VALUES
 from rapidmoe.protocols.errors import RequestError
 
 
 async def read_json(request: Request, connections: Connections) -> Json:
+    """Returns the JSON object in a request's body. The body counts against the buffers that `connections` limits."""
     body = await _read_bytes(request, connections)
     try:
         text = body.decode("utf-8-sig")
-        check_size(text)
-        fields: Json = msgspec.convert(_parse(text), Json)
+        check_value_count(text)
+        fields: Json = msgspec.convert(_parse_json(text), Json)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise RequestError("bad_request", f"the body must be a JSON object in UTF-8: {error}") from None
     codec.check_records(fields)
     return fields
 
 
-def check_size(text: str) -> None:
-    """Refuses JSON of too many values before it is parsed. Leaving its strings out takes time, so that comes second."""
-    if text.count("[") + text.count("{") > MAX_CONTAINERS or text.count(",") > MAX_VALUES:
-        structure = JSON_STRING.sub("", text, count=MAX_VALUES)
-        codec.check_counts(structure.count("[") + structure.count("{"), structure.count(","))
+def check_value_count(json_text: str) -> None:
+    """Refuses JSON with too many values, before it is parsed, by counting its brackets and commas.
+
+    Those within strings do not count. Removing the strings takes time, so it is done only if the first count is over.
+    """
+    if _count_containers(json_text) <= MAX_CONTAINERS and json_text.count(",") <= MAX_VALUES:
+        return
+    without_strings = JSON_STRING.sub("", json_text, count=MAX_VALUES)
+    codec.check_counts(_count_containers(without_strings), without_strings.count(","))
 
 
-def _parse(text: str) -> object:
+def _count_containers(json_text: str) -> int:
+    return json_text.count("[") + json_text.count("{")
+
+
+def _parse_json(text: str) -> object:
+    """Parses JSON, in which half a surrogate pair becomes `?`. JavaScript leaves one when it cuts a string short."""
     try:
         return msgspec.json.decode(text)
-    except msgspec.DecodeError:  # JavaScript leaves half a surrogate pair when it cuts a string short
-        mended = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
-        return msgspec.json.decode(mended)
+    except msgspec.DecodeError:
+        # Python's own parser accepts half a pair, and encoding then replaces it.
+        repaired = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
+        return msgspec.json.decode(repaired)
 
 
 async def _read_bytes(request: Request, connections: Connections) -> bytearray:
+    declared_bytes = int(request.headers.get("content-length", 0))
     try:
         with connections.receiving() as body:
             async with asyncio.timeout(RECEIVE_TIMEOUT_S):
-                async for piece in request.stream():
-                    body.append(piece)
-                    if max(len(body.data), int(request.headers.get("content-length", 0))) > MAX_FRAME_BYTES:
+                async for chunk in request.stream():
+                    body.append(chunk)
+                    if max(len(body.data), declared_bytes) > MAX_FRAME_BYTES:
                         raise HTTPException(413, f"a body may have {MAX_FRAME_BYTES} bytes at most")
             return body.data
     except (TimeoutError, ClientDisconnect):

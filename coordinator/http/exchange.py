@@ -9,26 +9,28 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rapidmoe.coordinator.http.dialect import Dialect
+from rapidmoe.coordinator.http.adapter import Adapter
 from rapidmoe.coordinator.job import Job
 from rapidmoe.coordinator.service import Service
 from rapidmoe.protocols.api import Delta
 from rapidmoe.protocols.errors import RequestError
 
-_KEEP_ALIVE_S = 10.0  # so that no client or proxy gives up during a long prefill or tool call
+# A silent stream sends a comment this often, so that no client or proxy gives up during a long prefill or tool call.
+_KEEP_ALIVE_S = 10.0
+_KEEP_ALIVE_COMMENT = b": working\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
+    (b"x-accel-buffering", b"no"),  # This tells nginx to pass each event on at once.
 ]
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
+    return Response(msgspec.json.encode(body), status_code=status, headers=headers, media_type="application/json")
 
 
 @contextmanager
-def cancelled_on_departure(job: Job, receive: Receive) -> Iterator[None]:
+def cancel_on_disconnect(job: Job, receive: Receive) -> Iterator[None]:
     """Cancels the job when its client disconnects, or at the latest when the block is left."""
 
     async def watch() -> None:
@@ -45,52 +47,69 @@ def cancelled_on_departure(job: Job, receive: Receive) -> Iterator[None]:
 
 
 class Exchange:
-    """The answer is computed at its own pace. Deltas wait here, and are merged if several do."""
+    """Runs one generation and sends its reply.
 
-    def __init__(self, service: Service, dialect: Dialect, job: Job) -> None:
-        self._dialect, self._job = dialect, job
+    The generation never waits for the client. Its deltas queue here, and those that pile up are sent as one.
+    """
+
+    def __init__(self, service: Service, adapter: Adapter, job: Job) -> None:
+        self._adapter = adapter
+        self._job = job
         self._unsent: list[Delta] = []
-        self._stirred = asyncio.Event()
-        self._answer = asyncio.create_task(service.generate(dialect.request, job, self._emit))
-        self._answer.add_done_callback(lambda _: self._stirred.set())
+        self._wake_up = asyncio.Event()  # A new delta, the end of the generation and the keep-alive timer set this.
+        self._generation = asyncio.create_task(service.generate(adapter.request, job, self._queue_delta))
+        self._generation.add_done_callback(lambda _: self._wake_up.set())
 
     async def reply(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Raises a RequestError only if nothing has been sent."""
-        with cancelled_on_departure(self._job, receive):
-            if self._dialect.request.stream:
+        """Sends the reply over ASGI. Raises a `RequestError` only if nothing has been sent yet."""
+        with cancel_on_disconnect(self._job, receive):
+            if self._adapter.request.stream:
                 await self._stream(send)
             else:
-                await json_response(self._dialect.whole(await self._answer))(scope, receive, send)
+                completion = await self._generation
+                response = json_response(self._adapter.response_body(completion))
+                await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        async def write(events: Iterable[bytes], more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": b"".join(events), "more_body": more})
-
-        either: list[asyncio.Future[Any]] = [self._job.accepted, self._answer]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        """Sends server-sent events. They begin once the request is accepted, so that a refusal gets its own status."""
+        accepted_or_ended: list[asyncio.Future[Any]] = [self._job.accepted, self._generation]
+        await asyncio.wait(accepted_or_ended, return_when=asyncio.FIRST_COMPLETED)
         if not self._job.accepted.done():
-            await self._answer  # It raises its refusal, unless the client left while it was being prepared.
+            await self._generation  # This raises the refusal, unless the client left while its prompt was prepared.
             return
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(self._dialect.opening(self._job.accepted.result()))
-        loop = asyncio.get_running_loop()
-        written = loop.time()
-        while self._unsent or not self._answer.done():
-            self._stirred.clear()
-            if not self._unsent:
-                timer = loop.call_at(written + _KEEP_ALIVE_S, self._stirred.set)
-                await self._stirred.wait()
-                timer.cancel()
-            delta, self._unsent = Delta.joined(self._unsent), []
-            if (events := list(self._dialect.events(delta))) or loop.time() - written >= _KEEP_ALIVE_S:
-                await write(events or [b": working\n\n"])
-                written = loop.time()
-        try:
-            await write(self._dialect.closing(self._answer.result()), more=False)
-        except RequestError as error:
-            await write([self._dialect.failure(error)], more=False)
 
-    def _emit(self, delta: Delta) -> None:
-        if self._dialect.request.stream:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await _send_events(send, self._adapter.start_events(prompt_tokens=self._job.accepted.result()))
+        await self._stream_deltas(send)
+        try:
+            await _send_events(send, self._adapter.end_events(self._generation.result()), is_last=True)
+        except RequestError as error:
+            await _send_events(send, [self._adapter.error_event(error)], is_last=True)
+
+    async def _stream_deltas(self, send: Send) -> None:
+        """Sends deltas as they come, and keep-alive comments between them, until the generation has ended."""
+        loop = asyncio.get_running_loop()
+        keep_alive_at_s = loop.time() + _KEEP_ALIVE_S
+        while self._unsent or not self._generation.done():
+            self._wake_up.clear()
+            if not self._unsent:
+                timer = loop.call_at(keep_alive_at_s, self._wake_up.set)
+                await self._wake_up.wait()
+                timer.cancel()
+            delta = Delta.joined(self._unsent)
+            self._unsent = []
+            events = list(self._adapter.delta_events(delta))
+            if not events and loop.time() >= keep_alive_at_s:
+                events = [_KEEP_ALIVE_COMMENT]
+            if events:
+                await _send_events(send, events)
+                keep_alive_at_s = loop.time() + _KEEP_ALIVE_S
+
+    def _queue_delta(self, delta: Delta) -> None:
+        if self._adapter.request.stream:
             self._unsent.append(delta)
-            self._stirred.set()
+            self._wake_up.set()
+
+
+async def _send_events(send: Send, events: Iterable[bytes], is_last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": b"".join(events), "more_body": not is_last})

@@ -16,59 +16,76 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rapidmoe.protocols.control import WebAccess
 
+_MAX_QUOTED_CHARS = 100
 
-class Guard:
-    """Refuses foreign origins and hosts. A server with a key has no need of it, as no page knows the key."""
+
+class OriginGuard:
+    """Refuses requests with a foreign `Origin` or `Host`, as ASGI middleware.
+
+    A server with an API key has no need of it, since no web page knows the key.
+    """
 
     def __init__(
-        self, app: ASGIApp, access: WebAccess, refuse: Callable[[Request, Exception], Awaitable[Response]]
+        self, app: ASGIApp, access: WebAccess, error_response: Callable[[Request, Exception], Awaitable[Response]]
     ) -> None:
         self._app = app
-        self._origins = access.origins
-        self._hosts = {*access.hosts, socket.gethostname().lower()}
-        self._refuse = refuse
+        self._allowed_origins = access.origins
+        self._allowed_hosts = {*access.hosts, socket.gethostname().lower()}
+        self._error_response = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        app = self._app
-        if cause := self._objection(request):
-            app = await self._refuse(request, HTTPException(403, cause))
-        await app(scope, receive, send)
+        reason = self._reason_to_refuse(request)
+        if reason is None:
+            await self._app(scope, receive, send)
+        else:
+            response = await self._error_response(request, HTTPException(403, reason))
+            await response(scope, receive, send)
 
-    def _objection(self, request: Request) -> str | None:
+    def _reason_to_refuse(self, request: Request) -> str | None:
         host = request.headers.get("host", "localhost").lower()
         origin = request.headers.get("origin", "").lower()
-        if not self._is_ours(_name_in(f"//{host}"), local_address=request.scope["server"][0]):
-            return f"the host {host[:100]!r} is not allowed; name it with --allow-host, or set --api-key"
-        if not origin or origin == f"http://{host}" or _is_loopback(_name_in(origin)) or _lists(self._origins, origin):
-            return None
-        return f"the origin {origin[:100]!r} is not allowed; name it with --allow-origin, or set --api-key"
+        local_address, _ = request.scope["server"]
+        if not self._allows_host(_hostname(f"//{host}"), local_address):
+            return f"the host {host[:_MAX_QUOTED_CHARS]!r} is not allowed; name it with --allow-host, or set --api-key"
+        if origin and not self._allows_origin(origin, host):
+            return (
+                f"the origin {origin[:_MAX_QUOTED_CHARS]!r} is not allowed; "
+                "name it with --allow-origin, or set --api-key"
+            )
+        return None
 
-    def _is_ours(self, name: str, local_address: str) -> bool:
-        """An address cannot be rebound, and beyond loopback it may be that of a router in front of this machine."""
-        if _is_loopback(name) or name == "0.0.0.0" or _lists(self._hosts, name):
+    def _allows_host(self, hostname: str, local_address: str) -> bool:
+        """Tells whether a client may call the server by this name, on a connection that reached `local_address`."""
+        if _is_loopback(hostname) or hostname == "0.0.0.0" or _is_listed(hostname, self._allowed_hosts):
             return True
-        return _address(name) is not None and not _is_loopback(local_address)
+        # An IP address cannot be rebound, and beyond loopback it may be that of a router in front of this machine.
+        return _parse_ip_address(hostname) is not None and not _is_loopback(local_address)
+
+    def _allows_origin(self, origin: str, host: str) -> bool:
+        is_own_page = origin == f"http://{host}"
+        return is_own_page or _is_loopback(_hostname(origin)) or _is_listed(origin, self._allowed_origins)
 
 
-def _lists(allowed: Collection[str], name: str) -> bool:
+def _is_listed(name: str, allowed: Collection[str]) -> bool:
     return name in allowed or "*" in allowed
 
 
-def _name_in(url: str) -> str:
+def _hostname(url: str) -> str:
+    """Returns a URL's host without its port or a final dot, or the empty string if it has no valid one."""
     try:
         return (urlsplit(url).hostname or "").removesuffix(".")
     except ValueError:
         return ""
 
 
-def _is_loopback(name: str) -> bool:
-    address = _address(name)
-    return name == "localhost" or (address is not None and address.is_loopback)
+def _is_loopback(hostname: str) -> bool:
+    address = _parse_ip_address(hostname)
+    return hostname == "localhost" or (address is not None and address.is_loopback)
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _parse_ip_address(hostname: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return ipaddress.ip_address(name)
+        return ipaddress.ip_address(hostname)
     except ValueError:
         return None

@@ -1,16 +1,21 @@
-"""Closes HTTP connections that hold a descriptor and send no request."""
+"""Closes HTTP connections that hold a file descriptor and send no request."""
 
 import asyncio
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+# A new connection has this long to send its first request.
 FIRST_REQUEST_S = 10
-NEXT_REQUEST_S = 75  # This is longer than clients keep theirs, or one may send just as we close.
+# After a reply, it has this long. Clients drop an idle connection sooner, so none sends just as the server closes.
+NEXT_REQUEST_S = 75
 
 
-class TimedProtocol(H11Protocol):
-    """uvicorn's own timer begins only after a reply, and any byte stops it. This one waits for a whole head."""
+class IdleTimeoutProtocol(H11Protocol):
+    """Extends uvicorn's HTTP protocol with a deadline for all of a request's headers.
+
+    uvicorn's own timer begins only after a reply, and a single byte stops it.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -26,5 +31,6 @@ class TimedProtocol(H11Protocol):
         super().connection_lost(exc)
 
     def _close_if_idle(self) -> None:
+        # uvicorn begins a `cycle` of request and response once a request's headers are complete.
         if self.cycle is None or self.cycle.response_complete:
             self.transport.close()

@@ -272,8 +272,8 @@ def _solve_chunks(
     row = (first + chunk * _CHUNK_ROWS + within).to(tl.int64)
     real = row < end
     key_start = _key_head(head, KEY_HEADS, VALUE_HEADS, TILED) * KEY_DIM
-    queries = _load_normalised(q + row * q_stride + key_start, real, KEY_DIM, KEY_BLOCK) * KEY_DIM**-0.5
-    keys = _load_normalised(k + row * k_stride + key_start, real, KEY_DIM, KEY_BLOCK)
+    queries = _load_normalized(q + row * q_stride + key_start, real, KEY_DIM, KEY_BLOCK) * KEY_DIM**-0.5
+    keys = _load_normalized(k + row * k_stride + key_start, real, KEY_DIM, KEY_BLOCK)
     beta = tl.sigmoid(tl.load(b + row * b_stride + head, real, 0.0))
     log_decay = _log_decay(tl.load(a + row * a_stride + head, real, 0.0), decay_rate + head, dt_bias + head)
     log_decay = tl.cumsum(log_decay, 0)
@@ -354,12 +354,12 @@ def _scan_chunks(
         last_log_decay = tl.load(log_decays + last_row * VALUE_HEADS + head)
         log_decay = tl.load(log_decays + head_row, real, 0.0)[:, None]
 
-        keys = _load_normalised(k + row * k_stride + key_start, real, KEY_DIM, KEY_BLOCK)
+        keys = _load_normalized(k + row * k_stride + key_start, real, KEY_DIM, KEY_BLOCK)
         values = tl.load(v + row[:, None] * v_stride + head * VALUE_DIM + column, real[:, None], 0.0)
         errors = values - tl.exp(log_decay) * tl.dot(keys, memory, input_precision="tf32")
         corrections = tl.dot(tl.load(solutions + pair, real[:, None], 0.0), errors, input_precision="tf32")
 
-        queries = _load_normalised(q + row * q_stride + key_start, real, KEY_DIM, KEY_BLOCK) * KEY_DIM**-0.5
+        queries = _load_normalized(q + row * q_stride + key_start, real, KEY_DIM, KEY_BLOCK) * KEY_DIM**-0.5
         mixed = tl.exp(log_decay) * tl.dot(queries, memory, input_precision="tf32")
         mixed = tl.dot(tl.load(scores + pair, real[:, None], 0.0), corrections, mixed, input_precision="tf32")
         tl.store(out + head_row[:, None] * VALUE_DIM + column, mixed, real[:, None])
@@ -410,7 +410,7 @@ def _key_head(head: tl.tensor, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexp
 
 
 @triton.jit
-def _load_normalised(starts: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _load_normalized(starts: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Returns the unit vectors of the rows that begin at `starts`, and zeros for those that are not `real`."""
     element = tl.arange(0, BLOCK)[None, :]
     return _l2_norm(tl.load(starts[:, None] + element, real[:, None] & (element < SIZE), 0.0), 1)

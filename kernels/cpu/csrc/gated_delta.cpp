@@ -1,4 +1,4 @@
-// Launches for the two operations that carry recurrent state: the causal convolution and the gated delta rule.
+// Launches the two operations that carry recurrent state: the causal convolution and the gated delta rule.
 //
 // Prefill runs the same recurrence as decode, token by token. The chunkwise form that a GPU needs would save no
 // arithmetic here, and it would make a result depend on where a prompt is cut.
@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kMaxTaps = 16;
 constexpr float kNormEps = 1e-6f;
-// A task normalises this many tokens at a time. Their queries and keys then stay in L2 for all of a head's tiles.
+// A task normalizes this many tokens at a time. Their queries and keys then stay in L2 for all of a head's tiles.
 constexpr int kTokensAtOnce = 64;
 
 int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
@@ -137,10 +137,11 @@ struct GatedDelta {
   const float *decay_rate, *dt_bias;
   float* out;
 
-  // Returns a row as a value head sees it. The normalised query and key go to `room`.
-  DeltaToken token(const Kernels& kernels, int64_t row, int64_t head, float* room) const {
+  // Returns a row as a value head sees it. The normalized query and key go to `buffer`.
+  DeltaToken token(const Kernels& kernels, int64_t row, int64_t head, float* buffer) const {
     const int64_t key_head = tiled_heads ? head % key_heads : head / (value_heads / key_heads);
-    float *query = room, *key = room + key_dim;
+    float* query = buffer;
+    float* key = buffer + key_dim;
     kernels.l2_norm(q[row] + key_head * key_dim, kNormEps, 1 / std::sqrt(float(key_dim)), key_dim, query);
     kernels.l2_norm(k[row] + key_head * key_dim, kNormEps, 1, key_dim, key);
     const float log_decay = decay_rate[head] * softplus(a[row][head] + dt_bias[head]);
@@ -159,7 +160,7 @@ struct GatedDelta {
     const int64_t tile_size = key_dim * kStateColumns, size = (end_tile - first_tile) * tile_size;
     const int64_t offset = head * key_dim * value_dim + first_tile * tile_size;
     float* scratch = stream.pool.scratch<float>(thread, size + kTokensAtOnce * 2 * key_dim);
-    float* normalised = scratch + size;
+    float* normalized = scratch + size;
 
     const float* old_state = sequences.old_state(sequence, offset);
     float* state = sequences.new_state(sequence, offset);
@@ -173,7 +174,7 @@ struct GatedDelta {
     for (int64_t row = sequences.first_row(sequence); row < end; row += kTokensAtOnce) {
       const int count = std::min<int64_t>(kTokensAtOnce, end - row);
       DeltaToken tokens[kTokensAtOnce];
-      for (int i = 0; i < count; ++i) tokens[i] = token(stream.kernels, row + i, head, normalised + i * 2 * key_dim);
+      for (int i = 0; i < count; ++i) tokens[i] = token(stream.kernels, row + i, head, normalized + i * 2 * key_dim);
       for (int tile = first_tile; tile < end_tile; ++tile)
         stream.kernels.delta_rule(tokens, count, key_dim, tile * kStateColumns,
                                   state + (tile - first_tile) * tile_size);

@@ -11,7 +11,7 @@ constexpr int kStateColumns = 32;
 
 // Describes one token as one value head sees it.
 struct DeltaToken {
-  const float *query, *key;  // Both are normalised, and the query is scaled.
+  const float *query, *key;  // Both are normalized, and the query is scaled.
   const float* value;
   float* out;
   float decay, beta;

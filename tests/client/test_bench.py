@@ -1,6 +1,6 @@
 import json
 
-from rapidmoe.client.bench import Timed, Workload, summarize
+from rapidmoe.client.bench import RequestTiming, Workload, summarize
 
 from support import tiny
 from support.launch import refused, run
@@ -9,7 +9,7 @@ SMALL = "--lengths", "40,3000,5000", "--batches", "2", "--answer-tokens", 6, "--
 
 
 def test_percentiles_and_attainment():
-    done = [Timed(ttft_s=n, tpot_s=1 if n % 2 else 0.01, tokens=3, mean_refined=2) for n in range(101)]
+    done = [RequestTiming(ttft_s=n, tpot_s=1 if n % 2 else 0.01, tokens=3, mean_refined=2) for n in range(101)]
     serving = summarize(done, 50, Workload([], [], 3, 101, 4, None, ttft=9, tpot=0.1, refine=None))
     assert (serving.ttft.p50_s, serving.ttft.p99_s, serving.tpot.p50_s, serving.tokens_per_s) == (50, 99, 0.01, 6.06)
     assert (serving.ttft.attained, serving.tpot.attained, serving.both_attained) == (10 / 101, 51 / 101, 5 / 101)

@@ -1,4 +1,4 @@
-"""Serves until the launcher says to stop, or dies."""
+"""Runs the coordinator's process, which serves until the launcher says to stop, or dies."""
 
 import asyncio
 import os
@@ -22,14 +22,17 @@ from rapidmoe.protocols.control import CoordinatorStart, Drain, Pulse, Ready, St
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.store.gguf_store import open_store
 
-_GRACE_S = 1.0
-_UNWATCHED_S = 5.0
+_CLOSE_GRACE_S = 1.0  # The servers get this long to send their last replies.
+_LAUNCHER_SILENCE_S = 5.0  # After this long without a pulse, the launcher counts as stopped.
 _DRAIN_POLL_S = 0.02
 
 
 class Coordinator:
+    """Runs the transports and the engine as tasks of one event loop, and follows the launcher's messages."""
+
     def __init__(self, start: CoordinatorStart, lifeline: Lifeline) -> None:
-        self._start, self._lifeline = start, lifeline
+        self._start = start
+        self._lifeline = lifeline
         self._model = open_store(Path(os.fsdecode(start.model)))
         self._engine = Engine(start.plan, start.steps_endpoint)
         self._service = Service(start, self._model, self._engine)
@@ -38,69 +41,82 @@ class Coordinator:
         if start.http_fd is not None:
             web_access = None if start.api_key else start.web_access
             self._servers.append(HttpServer(self._service, self._connections, start.http_fd, web_access))
-        self._group, self._tasks = asyncio.TaskGroup(), list[asyncio.Task[None]]()
-        self._heard = time.monotonic()
+        self._task_group = asyncio.TaskGroup()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._last_launcher_pulse_s = time.monotonic()
 
     async def run(self) -> None:
-        async with self._group:
-            for work in (self._beat(), self._connections.drop_stalled(), *(server.run() for server in self._servers)):
-                self._begin(work)
-            self._service.close(RequestError("worker_died", await self._obey()))
+        async with self._task_group:
+            self._start_task(self._send_pulses())
+            self._start_task(self._connections.drop_stalled())
+            for server in self._servers:
+                self._start_task(server.run())
+            cause = await self._follow_launcher()
+            self._service.close(RequestError("worker_died", cause))
             for task in self._tasks:
                 task.cancel()
-        await asyncio.gather(*(server.close(_GRACE_S) for server in self._servers))
+        await asyncio.gather(*(server.close(_CLOSE_GRACE_S) for server in self._servers))
 
-    async def _obey(self) -> str:
-        """Returns why it must stop."""
+    async def _follow_launcher(self) -> str:
+        """Acts on the launcher's messages until the coordinator has to stop, and returns the cause."""
         while True:
             match await self._lifeline.receive_async():
                 case Pulse(trouble=trouble):
-                    self._service.suspicion, self._heard = trouble, time.monotonic()
-                case Ready(allocated_bytes=allocated_bytes):  # every worker has loaded
-                    self._service.allocated_bytes = allocated_bytes
-                    self._begin(self._get_ready())
+                    self._service.report_trouble(trouble)
+                    self._last_launcher_pulse_s = time.monotonic()
+                case Ready(allocated_bytes=allocated_bytes):  # Every worker has loaded.
+                    self._service.report_allocations(allocated_bytes)
+                    self._start_task(self._warm_up_and_open())
                 case Drain():
-                    self._begin(self._drain())
+                    self._start_task(self._drain())
                 case Stop(cause=cause):
                     return cause
                 case None:
                     remove_leftovers(self._start.leftovers)
                     return "the launcher died"
 
-    async def _get_ready(self) -> None:
-        plan, service = self._start.plan, self._service
+    async def _warm_up_and_open(self) -> None:
         await self._engine.connect()
-        self._begin(self._engine.run())
-        if plan.transfers.chunk_rows:
-            service.stream_from = plan.transfers.stream_from or await measure_break_even(
-                self._engine, plan, vocab_size=self._model.config.vocab_size, refine=self._start.refine
-            )
+        self._start_task(self._engine.run())
+        stream_from = await self._find_stream_from()
         self._engine.end_warm_up()
-        service.refusal = None
-        self._lifeline.send(Ready(stream_from=service.stream_from))
+        self._service.open(stream_from=stream_from)
+        self._lifeline.send(Ready(stream_from=stream_from))
 
-    async def _beat(self) -> None:
-        """From the event loop, so that the pulses stop if that hangs."""
+    async def _find_stream_from(self) -> int | None:
+        """Returns the length from which prompts are streamed, or None if none are."""
+        plan = self._start.plan
+        if not plan.transfers.chunk_rows:
+            return None
+        if plan.transfers.stream_from:
+            return plan.transfers.stream_from
+        vocab_size = self._model.config.vocab_size
+        return await measure_break_even(self._engine, plan, vocab_size=vocab_size, refine=self._start.refine)
+
+    async def _send_pulses(self) -> None:
+        """Shows the launcher that the coordinator lives. It runs in the event loop, so it stops if that hangs."""
         while True:
             self._lifeline.send(Pulse(steps=self._engine.steps_sent))
-            if time.monotonic() - self._heard > _UNWATCHED_S:
-                self._service.suspicion = "the launcher is stopped or hangs, so nothing watches the workers"
+            if time.monotonic() - self._last_launcher_pulse_s > _LAUNCHER_SILENCE_S:
+                self._service.report_trouble("the launcher is stopped or hangs, so nothing watches the workers")
             await asyncio.sleep(PULSE_S)
 
     async def _drain(self) -> None:
-        self._service.refusal = RequestError("worker_died", "the server is shutting down")
+        """Refuses new requests, and tells the launcher when the open ones have ended."""
+        self._service.refuse_new_requests(RequestError("worker_died", "the server is shutting down"))
         while any(server.busy for server in self._servers):
             await asyncio.sleep(_DRAIN_POLL_S)
         self._lifeline.send(Drain())
 
-    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.append(self._group.create_task(work))
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(self._task_group.create_task(work))
 
 
 async def serve(start: CoordinatorStart, lifeline: Lifeline) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Each connection takes a file descriptor, so the soft limit is raised to the hard one.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection takes one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     await Coordinator(start, lifeline).run()
 
 

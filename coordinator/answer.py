@@ -1,4 +1,4 @@
-"""One answer as it grows: what each drawn token adds, and when it ends."""
+"""Builds one answer from its sampled tokens: what each token adds, and when the answer ends."""
 
 from collections import deque
 
@@ -7,82 +7,118 @@ from msgspec.structs import asdict, replace
 from rapidmoe.coordinator.chat.parser import Ending, Parser
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
-from rapidmoe.coordinator.text import TextStream
+from rapidmoe.coordinator.text import Detokenizer
 from rapidmoe.protocols.api import Candidate, Completion, Delta, Drawn, FinishReason, Generate, Usage
 from rapidmoe.protocols.steps import Outcome
 from rapidmoe.tokenizer.chat_template import END_THINK, THINK
+from rapidmoe.tokenizer.tokenizer import Tokenizer
+
+_DETOKENIZER_CONTEXT_TOKENS = 4
 
 
 class Answer:
-    def __init__(self, vocabulary: Vocabulary, request: Generate, prompt: Prompt, limit: int) -> None:
-        self.length = 0
-        self.reason: FinishReason | None = None
-        self.written_calls = ""  # After `flush`, it has the calls as the model wrote them, if the client got them all.
-        self._request = request
-        self._limit = limit
+    """Detokenizes an answer, and parses it into reasoning, text and tool calls.
+
+    Attributes:
+        token_count: So many tokens have been pushed.
+        finish_reason: It is set once no further token is wanted.
+        written_calls: After `flush`, it has the tool calls as the model wrote them, if the client got them all.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, request: Generate, prompt: Prompt, *, max_tokens: int) -> None:
+        self.token_count = 0
+        self.finish_reason: FinishReason | None = None
+        self.written_calls = ""
+        self._vocabulary = vocabulary
         self._tokenizer = vocabulary.tokenizer
-        self._piece = vocabulary.piece
+        self._request = request
+        self._max_tokens = max_tokens
         if request.logprobs is not None:
-            _ = vocabulary.guide  # or it refuses only after the first token
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-        if request.schema is not None:
-            stops = []  # The text is one JSON value, which a stop string could only break.
+            # Logprobs need each token's bytes. If the tokenizer cannot give them, this refuses before any work is done.
+            _ = vocabulary.guide
+        stops = _stop_strings(request)
         self._parser = Parser(prompt.reasoning, stops, prompt.format, request.tools, request.constrained)
-        markers = {spelling for stop in stops for spelling in self._tokenizer.spellings_in(stop)}
-        if prompt.reasoning != "no":
-            markers |= {THINK, END_THINK}
-        if prompt.format:
-            markers |= prompt.format.markers
-        self._text = TextStream(self._tokenizer, prompt.tokens[-4:], markers)
-        self._forced = deque[int]()
+        self._detokenizer = Detokenizer(
+            self._tokenizer,
+            context=prompt.tokens[-_DETOKENIZER_CONTEXT_TOKENS:],
+            keep=_markers_to_parse(self._tokenizer, prompt, stops),
+        )
+        self._forced_tokens = deque[int]()
         self._deltas: list[Delta] = []
 
-    def forced(self) -> bytes | None:
-        """Once the thinking budget is spent, returns a mask of the next token that ends the reasoning."""
+    def next_forced_mask(self) -> bytes | None:
+        """Once the thinking budget is spent, returns a mask that allows only the next token of the closing tag."""
         # A template without a switch cannot keep the model from opening its reasoning, but it can be closed at once.
         budget = 0 if self._request.thinking is False else self._request.thinking_budget
-        spent = budget is not None and self.length >= budget
+        budget_is_spent = budget is not None and self.token_count >= budget
         if not self._parser.reasons:
-            self._forced.clear()
-        elif spent and not self._forced and not self._text.unfinished:
-            self._forced += self._tokenizer.encode(END_THINK, framed=False)
-        if not self._forced:
+            self._forced_tokens.clear()
+        elif budget_is_spent and not self._forced_tokens and not self._detokenizer.is_within_character:
+            self._forced_tokens.extend(self._tokenizer.encode(END_THINK, framed=False))
+        if not self._forced_tokens:
             return None
-        token = self._forced.popleft()
+        token = self._forced_tokens.popleft()
         return (1 << token).to_bytes(token // 8 + 1, "little")
 
     def push(self, outcome: Outcome) -> Delta:
+        """Adds a sampled token, and returns what the client may be told of it."""
         (token,) = outcome.tokens
-        self.length += 1
+        self.token_count += 1
         if token in self._tokenizer.config.stop_tokens and not self._request.ignore_eos:
-            self.reason = "stop"
-            return self._keep(Delta(tokens=[token]))
-        delta = self._parser.push(self._text.push(token))
-        if self._parser.stop is not None or self.length == self._limit:
-            self.reason = "length" if self._parser.stop is None else "stop"
-        return self._keep(replace(delta, tokens=[token], logprobs=self._logprobs(outcome)))
+            self.finish_reason = "stop"
+            return self._record(Delta(tokens=[token]))
+        delta = self._parser.push(self._detokenizer.push(token))
+        if self._parser.stop is not None:
+            self.finish_reason = "stop"
+        elif self.token_count == self._max_tokens:
+            self.finish_reason = "length"
+        return self._record(replace(delta, tokens=[token], logprobs=self._logprobs(outcome)))
 
     def flush(self) -> Delta:
-        """Returns what was held back. If only one call is allowed, the answer ends with the first."""
-        delta = self._parser.push(self._text.rest(), Ending.FINISHED if self.reason == "stop" else Ending.CUT_SHORT)
+        """Returns what was held back. If only one tool call is allowed, the answer ends with the first."""
+        ending = Ending.FINISHED if self.finish_reason == "stop" else Ending.CUT_SHORT
+        delta = self._parser.push(self._detokenizer.pending_text(), ending)
         if len(delta.tool_calls) > 1 and not self._request.may_call_several:
-            return self._keep(replace(delta, tool_calls=delta.tool_calls[:1]))
+            return self._record(replace(delta, tool_calls=delta.tool_calls[:1]))
         self.written_calls = self._parser.written_calls
-        return self._keep(delta)
+        return self._record(delta)
 
     def completion(self, usage: Usage) -> Completion:
+        """Returns the whole answer, once it has been flushed."""
         whole = Delta.joined(self._deltas)
-        reason = "stop" if self._parser.stop is not None else self.reason or "cancelled"
+        reason = self.finish_reason or "cancelled"
+        if self._parser.stop is not None:  # The text that `flush` added may have completed a stop string.
+            reason = "stop"
         if reason == "stop" and whole.tool_calls:
             reason = "tool_calls"
         return Completion(**asdict(whole), finish_reason=reason, stop=self._parser.stop, usage=usage)
 
-    def _keep(self, delta: Delta) -> Delta:
+    def _record(self, delta: Delta) -> Delta:
         self._deltas.append(delta)
         return delta
 
     def _logprobs(self, outcome: Outcome) -> list[Drawn]:
         if self._request.logprobs is None:
             return []
-        top = [Candidate(token, self._piece(token), logprob) for token, logprob in outcome.likeliest]
-        return [Drawn(outcome.tokens[0], self._piece(outcome.tokens[0]), outcome.logprobs[0], top)]
+        piece = self._vocabulary.piece
+        top = [Candidate(token=token, piece=piece(token), logprob=logprob) for token, logprob in outcome.likeliest]
+        (sampled,) = outcome.tokens
+        return [Drawn(token=sampled, piece=piece(sampled), logprob=outcome.logprobs[0], top=top)]
+
+
+def _stop_strings(request: Generate) -> list[str]:
+    if request.schema is not None:
+        return []  # The text is one JSON value, which a stop string could only break.
+    if isinstance(request.stop, str):
+        return [request.stop]
+    return request.stop or []
+
+
+def _markers_to_parse(tokenizer: Tokenizer, prompt: Prompt, stops: list[str]) -> set[str]:
+    """Returns the spellings of the special tokens that the parser has to see."""
+    markers = {spelling for stop in stops for spelling in tokenizer.spellings_in(stop)}
+    if prompt.reasoning != "no":
+        markers |= {THINK, END_THINK}
+    if prompt.format:
+        markers |= prompt.format.markers
+    return markers

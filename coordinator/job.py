@@ -1,9 +1,9 @@
-"""An open request, as the transports, the service and the engine all see it."""
+"""Connects an open request's transport, which may end it, with the engine, which reports its progress."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.steps import Outcome, Segment
@@ -11,23 +11,28 @@ from rapidmoe.protocols.steps import Outcome, Segment
 Result = TypeVar("Result")
 
 _GRACE_S = 0.05  # Cancelled work gets this long to finish, because stopping it kills its sandbox.
+_LOOPBACK_ADDRESSES = ("127.0.0.1", "::1")
 
 
 class Progress(NamedTuple):
+    """Pairs a finished segment with its result."""
+
     segment: Segment
     outcome: Outcome
 
 
 class Origin(NamedTuple):
-    """Where a request came from."""
+    """Says where a request came from."""
 
     host: str = "localhost"
-    user: str | None = None  # It is the end user, if the client names one.
+    user: str | None = None  # This is the end user, if the client names one.
 
 
 def host_of(peer: object) -> str:
     """Returns the host of a socket's peer. The usual ways to connect from this machine all have one name."""
-    return peer[0] if isinstance(peer, tuple) and peer[0] not in ("127.0.0.1", "::1") else "localhost"
+    if isinstance(peer, tuple) and peer[0] not in _LOOPBACK_ADDRESSES:
+        return str(peer[0])
+    return "localhost"
 
 
 class Abandoned(Exception):
@@ -35,7 +40,16 @@ class Abandoned(Exception):
 
 
 class Job:
-    """One open request's inbox. Whatever ends it early arrives in turn, after the progress already made."""
+    """An open request. Iterating over it gives the results of its segments as they come.
+
+    A cancellation ends the iteration and a failure raises its error, in both cases after the results that came before.
+
+    Attributes:
+        client: The request counts against this client's quotas.
+        origin: It decides whom the request shares prefixes with.
+        room_for_reply: This context is entered before a large reply is computed.
+        accepted: This future gets the length of the prompt, once the request has passed every check.
+    """
 
     def __init__(
         self,
@@ -43,29 +57,31 @@ class Job:
         origin: Origin = Origin(),  # noqa: B008
         room_for_reply: Callable[[], AbstractAsyncContextManager[object]] = nullcontext,
     ) -> None:
-        self.client = client  # whose share of the server it counts against
+        self.client = client
         self.origin = origin
-        self.room_for_reply = room_for_reply  # It is entered before a large reply is computed.
-        self.accepted = asyncio.Future[int]()  # the length of its prompt, once it has passed every check
-        self._inbox: asyncio.Queue[Progress | RequestError | None] = asyncio.Queue()
+        self.room_for_reply = room_for_reply
+        self.accepted = asyncio.Future[int]()
+        self._events: asyncio.Queue[Progress | RequestError | Abandoned] = asyncio.Queue()
         self._ended = asyncio.Future[RequestError | Abandoned]()
 
+    def accept(self, *, prompt_tokens: int) -> None:
+        self.accepted.set_result(prompt_tokens)
+
+    def report(self, progress: Progress) -> None:
+        self._events.put_nowait(progress)
+
     def cancel(self) -> None:
-        self._end(None)
+        self._end(Abandoned())
 
     def fail(self, error: RequestError) -> None:
         self._end(error)
 
-    def report(self, progress: Progress) -> None:
-        self._inbox.put_nowait(progress)
-
-    def __aiter__(self) -> "Job":
-        """Iterates over the results of its segments. That ends if it is cancelled, and raises if it fails."""
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Progress:
-        event = await self._inbox.get()
-        if event is None:
+        event = await self._events.get()
+        if isinstance(event, Abandoned):
             raise StopAsyncIteration
         if isinstance(event, RequestError):
             raise event
@@ -74,7 +90,7 @@ class Job:
         return event
 
     async def unless_ended(self, work: Awaitable[Result]) -> Result:
-        """Awaits some work. If the request ends first, stops the work and raises Abandoned or the request's error."""
+        """Awaits some work. If the request ends first, stops the work and raises `Abandoned` or the request's error."""
         task = asyncio.ensure_future(work)
         either: list[asyncio.Future[Any]] = [task, self._ended]
         try:
@@ -82,13 +98,14 @@ class Job:
             if not task.done():
                 await asyncio.wait([task], timeout=_GRACE_S)
         finally:
-            if task.cancel():
+            if not task.done():
+                task.cancel()
                 await asyncio.wait([task])
         if task.cancelled():
             raise self._ended.result()
         return task.result()
 
-    def _end(self, error: RequestError | None) -> None:
+    def _end(self, cause: RequestError | Abandoned) -> None:
         if not self._ended.done():
-            self._ended.set_result(error or Abandoned())
-            self._inbox.put_nowait(error)
+            self._ended.set_result(cause)
+            self._events.put_nowait(cause)

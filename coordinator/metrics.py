@@ -1,5 +1,6 @@
-"""What Prometheus is told (docs/serving.md)."""
+"""Exports the server's metrics in Prometheus's format."""
 
+import time
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import asdict
@@ -9,7 +10,8 @@ from prometheus_client.registry import Collector
 
 from rapidmoe.protocols.api import ServerStatus, Usage
 
-_SECONDS = [step * 10.0**power for power in range(-2, 3) for step in (1, 2, 5)]
+_BUCKETS_S = [digit * 10.0**power for power in range(-2, 3) for digit in (1, 2, 5)]
+# Each gauge is the field of `ServerStatus` with the same name.
 _GAUGES = {
     "ready": "1 if new requests are taken",
     "running": "Requests that hold KV pages",
@@ -18,24 +20,50 @@ _GAUGES = {
     "free_kv_pages": "KV pages that no request holds",
     "reusable_kv_pages": "KV pages that hold a prefix",
 }
+_STEP_PARTS = ("total", "layers", "refining", "head", "sampling")
+
+
+class TokenTimer:
+    """Times one request: from its arrival to its first token, and from each token to the next."""
+
+    def __init__(self, *, ttft: Histogram, tpot: Histogram) -> None:
+        self._next_histogram = ttft
+        self._tpot = tpot
+        self._since_s = time.perf_counter()
+
+    def observe_token(self) -> None:
+        now_s = time.perf_counter()
+        self._next_histogram.observe(now_s - self._since_s)
+        self._next_histogram = self._tpot
+        self._since_s = now_s
 
 
 class Metrics(Collector):
+    """Counts requests as they end, and reads all else from the server's status when it is scraped."""
+
     def __init__(self, status: Callable[[], ServerStatus]) -> None:
+        registry = CollectorRegistry()
         self._status = status
-        self._registry = registry = CollectorRegistry()
+        self._registry = registry
         self._requests = Counter("rapidmoe_requests", "By how they ended", ["outcome"], registry=registry)
         self._tokens = Counter("rapidmoe_tokens", "Of answered requests", ["kind"], registry=registry)
-        self.ttft = Histogram("rapidmoe_ttft_seconds", "To the first token", registry=registry, buckets=_SECONDS)
-        self.tpot = Histogram("rapidmoe_tpot_seconds", "Between two tokens", registry=registry, buckets=_SECONDS)
+        self._ttft = Histogram("rapidmoe_ttft_seconds", "To the first token", registry=registry, buckets=_BUCKETS_S)
+        self._tpot = Histogram("rapidmoe_tpot_seconds", "Between two tokens", registry=registry, buckets=_BUCKETS_S)
         registry.register(self)
 
     def count(self, outcome: str, usage: Usage | None = None) -> None:
+        """Counts a request that has ended. Its outcome is a finish reason or an error's code."""
         self._requests.labels(outcome).inc()
-        for kind in ("prompt", "cached", "completion") if usage else ():
-            self._tokens.labels(kind).inc(getattr(usage, f"{kind}_tokens"))
+        if usage:
+            self._tokens.labels("prompt").inc(usage.prompt_tokens)
+            self._tokens.labels("cached").inc(usage.cached_tokens)
+            self._tokens.labels("completion").inc(usage.completion_tokens)
+
+    def start_token_timer(self) -> TokenTimer:
+        return TokenTimer(ttft=self._ttft, tpot=self._tpot)
 
     def page(self) -> bytes:
+        """Returns the body of `/metrics`."""
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -43,13 +71,17 @@ class Metrics(Collector):
         for name, meaning in _GAUGES.items():
             yield GaugeMetricFamily(f"rapidmoe_{name}", meaning, getattr(status, name))
         yield CounterMetricFamily("rapidmoe_preemptions", "Requests sent back to the queue", status.preemptions)
+
         experts = CounterMetricFamily("rapidmoe_experts", "Routed experts of answered requests", labels=["kind"])
         for kind, count in asdict(status.experts).items():
             experts.add_metric([kind], count)
+        yield experts
+
         steps = CounterMetricFamily("rapidmoe_steps", "Steps done", labels=["phase"])
         seconds = CounterMetricFamily("rapidmoe_step_seconds", "Where their time went", labels=["phase", "part"])
         for phase, times in status.times.items():
             steps.add_metric([phase], times.steps)
-            for part in ("total", "layers", "refining", "head", "sampling"):
+            for part in _STEP_PARTS:
                 seconds.add_metric([phase, part], getattr(times, f"{part}_s"))
-        yield from (experts, steps, seconds)
+        yield steps
+        yield seconds

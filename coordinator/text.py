@@ -1,29 +1,44 @@
-"""Turns tokens into text as they come."""
+"""Detokenizes an answer incrementally."""
 
 from collections.abc import Container
 
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 
-_MAX_UNFINISHED_TOKENS = 16
+_MAX_PENDING_TOKENS = 16
+_REPLACEMENT_CHARACTER = "\ufffd"  # A text that is cut within a character decodes to one that ends in this.
 
 
-class TextStream:
-    """Holds back half a character, so that the pieces join to the whole."""
+class Detokenizer:
+    """Turns tokens into text as they come. It holds back half a character, so that the pieces join to the whole.
+
+    Some tokenizers decode a token differently at the start of a text, so new tokens are always decoded after some
+    earlier ones. At first those are `context`, the end of the prompt. Special tokens are left out of the text, unless
+    their spelling is in `keep`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, context: list[int], keep: Container[str] = ()) -> None:
-        """`context` is the end of the prompt: some tokenizers decode a token differently at the start of a text."""
-        self.unfinished: list[int] = []
-        self._tokenizer, self._keep = tokenizer, keep
-        self._context = [] if tokenizer.decode(context).endswith("\ufffd") else context
+        self._tokenizer = tokenizer
+        self._keep = keep
+        self._context = [] if tokenizer.decode(context).endswith(_REPLACEMENT_CHARACTER) else context
+        self._pending: list[int] = []
+
+    @property
+    def is_within_character(self) -> bool:
+        return bool(self._pending)
 
     def push(self, token: int) -> str:
-        self.unfinished.append(token)
-        fresh = self.rest()
-        if fresh.endswith("\ufffd") and len(self.unfinished) < _MAX_UNFINISHED_TOKENS:
+        """Returns the text that a token completes, which may be empty."""
+        self._pending.append(token)
+        text = self.pending_text()
+        if text.endswith(_REPLACEMENT_CHARACTER) and len(self._pending) < _MAX_PENDING_TOKENS:
             return ""
-        self._context, self.unfinished = self.unfinished if fresh else self._context, []
-        return fresh
+        if text:
+            self._context = self._pending
+        self._pending = []
+        return text
 
-    def rest(self) -> str:
-        decode, keep = self._tokenizer.decode, self._keep
-        return decode(self._context + self.unfinished, keep)[len(decode(self._context, keep)) :]
+    def pending_text(self) -> str:
+        """Returns the text of the tokens that are held back."""
+        context_text = self._tokenizer.decode(self._context, self._keep)
+        whole_text = self._tokenizer.decode(self._context + self._pending, self._keep)
+        return whole_text[len(context_text) :]

@@ -1,6 +1,6 @@
 import pytest
 
-from rapidmoe.coordinator.text import TextStream
+from rapidmoe.coordinator.text import Detokenizer
 from rapidmoe.weights.checkpoint import Checkpoint
 
 from support import tiny
@@ -12,8 +12,8 @@ def tokenizer(checkpoint):
 
 
 def deltas(tokenizer, tokens, keep=()):
-    stream = TextStream(tokenizer, tokenizer.encode("the"), keep)
-    return [*map(stream.push, tokens), stream.rest()]
+    stream = Detokenizer(tokenizer, tokenizer.encode("the"), keep)
+    return [*map(stream.push, tokens), stream.pending_text()]
 
 
 def test_a_character_split_across_tokens_arrives_whole(tokenizer):

@@ -48,11 +48,13 @@ def answered(markers, seed, reasoning="no", format=None, begins="", **options):
     words, rng = vocabulary(markers), random.Random(seed)
     request = Generate(messages=[Message("user")], **options)
     prompt = Prompt([5], reasoning, FORMATS.get(format))
-    answer = Answer(words, request, prompt, limit=3000)
+    answer = Answer(words, request, prompt, max_tokens=3000)
     constraint = Constraint(words, request, prompt) if request.constrained else None
     script = words.tokenizer.encode(begins)
-    while not answer.reason:
-        mask = np.frombuffer(answer.forced() or (constraint.allowed() if constraint else b"\xff" * 99), np.uint8)
+    while not answer.finish_reason:
+        mask = np.frombuffer(
+            answer.next_forced_mask() or (constraint.allowed() if constraint else b"\xff" * 99), np.uint8
+        )
         allowed = np.flatnonzero(np.unpackbits(mask, count=words.size, bitorder="little")).tolist()
         token = script.pop(0) if script else rng.choice(allowed)
         assert token in allowed

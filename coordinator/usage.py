@@ -1,0 +1,58 @@
+"""Adds up the work that requests cause, for their `usage` and for the server's status."""
+
+from dataclasses import dataclass, field
+
+from rapidmoe.coordinator.job import Progress
+from rapidmoe.protocols.api import ExpertCounts, Usage
+from rapidmoe.protocols.steps import Counts
+
+
+@dataclass
+class Work:
+    """Sums the segments of one request, or of many. Rows that are computed again after a preemption count again."""
+
+    rows: int = 0
+    counts: Counts = field(default_factory=Counts)
+
+    def add_segment(self, progress: Progress) -> None:
+        self.rows += len(progress.segment.tokens)
+        self.counts += progress.outcome.counts
+
+    def add(self, other: "Work") -> None:
+        self.rows += other.rows
+        self.counts += other.counts
+
+
+class UsageMeter:
+    """Turns a request's work into its `Usage`, and keeps the total of all answered requests."""
+
+    def __init__(self, *, moe_layers: int, top_k: int, expert_width: int, has_residuals: bool) -> None:
+        self._experts_per_row = moe_layers * top_k
+        self._top_k = top_k
+        self._expert_width = expert_width
+        self._has_residuals = has_residuals
+        self._total = Work()
+
+    def record(self, work: Work, *, prompt_tokens: int, completion_tokens: int = 0, cached_tokens: int = 0) -> Usage:
+        """Adds a request's work to the total, and returns its usage."""
+        self._total.add(work)
+        routed_experts = max(work.rows * self._experts_per_row, 1)
+        refined_fraction = 1.0  # Without residuals, every neuron has its full precision.
+        if self._has_residuals:
+            refined_fraction = work.counts.refined / (routed_experts * self._expert_width)
+        return Usage(
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
+            cached_tokens=cached_tokens,
+            mean_refined=self._top_k * refined_fraction,
+            expert_hit_rate=1 - work.counts.missed / routed_experts,
+        )
+
+    def expert_counts(self) -> ExpertCounts:
+        counts = self._total.counts
+        return ExpertCounts(
+            routed=self._total.rows * self._experts_per_row,
+            missed=counts.missed,
+            copied=counts.copied,
+            prefetched=counts.prefetched,
+        )

@@ -19,6 +19,9 @@ _GAUGES = {
     "kv_pages": "KV pages in all",
     "free_kv_pages": "KV pages that no request holds",
     "reusable_kv_pages": "KV pages that hold a prefix",
+    "state_slots": "Slots of recurrent state in all",
+    "free_state_slots": "Slots of recurrent state that no request holds",
+    "state_snapshots": "Slots that hold a snapshot of recurrent state",
 }
 _STEP_PARTS = ("total", "layers", "refining", "head", "sampling")
 

@@ -356,6 +356,9 @@ class ServerStatus(Struct, frozen=True, tag="done"):
     stream_from: int | None  # A prompt of at least this many tokens gets streamed prefill.
     experts: ExpertCounts
     times: dict[Phase, Times]
+    state_slots: int = 0  # Each holds one sequence's recurrent state. A model without such state has none.
+    free_state_slots: int = 0  # No request holds these, though they may contain snapshots.
+    state_snapshots: int = 0  # This many slots contain a snapshot that the prefix cache can resume from.
 
 
 class Error(Struct, frozen=True, tag="error"):

@@ -16,7 +16,7 @@ from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.paper import importance
 from rapidmoe.convert.texts import calibration_sequences, evenly
 from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
-from rapidmoe.models.source import SourceModel
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, QuantMatrix
 from rapidmoe.weights.quant_types import QUANT_TYPES
 

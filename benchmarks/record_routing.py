@@ -22,7 +22,7 @@ from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.kernels.device import Gating
 from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.launch.model import sources
-from rapidmoe.models.source import SourceModel, read_whole
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.api import Message
 
 TOKENS, DEPTH = 512, 3
@@ -54,13 +54,13 @@ def chat_window(client, tokenizer, topic):
 
 def record(model, windows):
     config, reference, source = model.config, ReferenceDevice(), SourcePass(model, windows)
-    doubled = structs.replace(config.router, top_k=2 * config.top_k, normalize=False, scale=1.0)
+    doubled = structs.replace(config.moe.router, top_k=2 * config.top_k, normalize=False, scale=1.0)
     inputs, routings, foreseen = [], [], []
     for layer in range(config.layers):
         if not (observed := source.run(layer)):
             continue
-        matrix, bias = (torch.from_numpy(read_whole(model.layers[layer][name])) for name in ("router", "router_bias"))
-        gating = Gating(matrix.view(config.experts, -1), bias, config.router)
+        matrix, bias = (torch.from_numpy(model.layers[layer][name].read()) for name in ("router", "router_bias"))
+        gating = Gating(matrix.view(config.experts, -1), bias, config.moe.router)
         routings.append(reference.experts.route(observed.inputs, gating._replace(router=doubled)))
         inputs = [observed.inputs, *(inputs or [observed.inputs] * DEPTH)][: DEPTH + 1]
         foreseen.append(torch.stack([reference.experts.route(x, gating).experts for x in inputs[1:]]))

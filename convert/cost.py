@@ -1,58 +1,74 @@
-"""What a conversion will take, from the config alone."""
+"""Estimates the time, disk and memory that a conversion takes, from the config alone."""
 
-import math
 import shutil
 from pathlib import Path
 
 from rapidmoe.convert.texts import MAX_TOKENS
 from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.spec import total_bytes
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.store.layout import bundle_slots, layer_slots, total_bytes
+from rapidmoe.store.layout import bundle_tensors
 
-# Of one core, fitted to the conversions in docs/performance.md.
-_PRODUCTS_PER_S = 30e9
-_TOKENS = 18_000
+# This is the speed of one core, fitted to the conversions in docs/performance.md.
+_MULTIPLY_ADDS_PER_S = 30e9
+_CALIBRATION_TOKENS = 18_000
+_FLOAT_BYTES = 4
+_GPU_ATTENTION_BYTES = 4 << 30
 
 
-def conversion_seconds(config: ModelConfig, recipe: RecipeName, cores: int) -> float:
-    others = sum(math.prod(slot.shape) for n in range(config.layers) for slot in layer_slots(config, n).values())
-    products = _TOKENS * (others + config.expert_weights * config.top_k // config.experts)
-    products += len(config.moe_layers) * SPLIT_RECIPES[recipe].conversion_products(config.expert_shape, _TOKENS)
-    quantizing_s = config.expert_weights / SPLIT_RECIPES[recipe].quantized_weights_per_s
-    return (products / _PRODUCTS_PER_S + quantizing_s) / cores
+def conversion_seconds(config: ModelConfig, recipe_name: RecipeName, cores: int) -> float:
+    recipe = SPLIT_RECIPES[recipe_name]
+    per_token = sum(layer.multiply_adds(config.hidden) for layer in config.decoder_layers)
+    per_token += config.expert_weights * config.top_k // config.experts
+    multiply_adds = _CALIBRATION_TOKENS * per_token
+    multiply_adds += len(config.moe_layers) * recipe.conversion_products(config.expert_shape, _CALIBRATION_TOKENS)
+    quantizing_s = config.expert_weights / recipe.quantized_weights_per_s
+    return (multiply_adds / _MULTIPLY_ADDS_PER_S + quantizing_s) / cores
 
 
 def duration(seconds: float) -> str:
+    """Words an estimate in hours or minutes. It never promises less than two minutes."""
     return f"{seconds / 3600:.0f} hours" if seconds > 2 * 3600 else f"{max(seconds / 60, 2):.0f} minutes"
 
 
 def conversion_bytes(config: ModelConfig, recipe: RecipeName) -> int:
-    """The bundle, and two copies of the hidden states beside it."""
-    files = bundle_slots(config, SPLIT_RECIPES[recipe])
-    return sum(map(total_bytes, files.values())) + 2 * MAX_TOKENS * config.hidden * 4
+    """Returns the disk space for the bundle, and for two copies of the hidden states that are saved for resuming."""
+    files = bundle_tensors(config, SPLIT_RECIPES[recipe])
+    return sum(map(total_bytes, files.values())) + 2 * MAX_TOKENS * config.hidden * _FLOAT_BYTES
 
 
 def gpu_bytes(config: ModelConfig) -> int:
-    """A generous estimate: hidden states and their statistics, the covariance's factors, an expert, and attention."""
-    return 4 * config.hidden * (5 * MAX_TOKENS + 16 * config.hidden + 32 * config.expert_width) + (4 << 30)
+    """Returns a generous estimate of the memory that a conversion takes on a GPU."""
+    hidden_states_and_statistics = 5 * MAX_TOKENS * config.hidden
+    covariance_and_factors = 16 * config.hidden**2
+    one_expert = 32 * config.expert_width * config.hidden
+    return _FLOAT_BYTES * (hidden_states_and_statistics + covariance_and_factors + one_expert) + _GPU_ATTENTION_BYTES
 
 
 def missing_bytes(config: ModelConfig, recipe: RecipeName, out: Path) -> int:
-    return max(conversion_bytes(config, recipe) - sum(path.stat().st_size for path in out.glob("*.gguf")), 0)
+    """Returns the disk space that a conversion still needs, given what it has already written to `out`."""
+    written_bytes = sum(path.stat().st_size for path in out.glob("*.gguf"))
+    return max(conversion_bytes(config, recipe) - written_bytes, 0)
 
 
 def require_room(needs: dict[Path, int]) -> None:
-    """The folders need not exist yet, and may share a disk."""
-    homes = {
-        folder: next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        for folder in needs
-    }
-    for home in homes.values():
-        sharing = [folder for folder in needs if homes[folder].stat().st_dev == home.stat().st_dev and needs[folder]]
-        if (needed := sum(needs[folder] for folder in sharing)) > (free := shutil.disk_usage(home).free):
+    """Raises unless each folder's disk has room for these bytes. The folders need not exist, and may share a disk."""
+    folders_by_disk: dict[int, list[Path]] = {}
+    for folder, size_bytes in needs.items():
+        if size_bytes:
+            folders_by_disk.setdefault(_nearest_existing(folder).stat().st_dev, []).append(folder)
+    for folders in folders_by_disk.values():
+        needed_bytes = sum(needs[folder] for folder in folders)
+        free_bytes = shutil.disk_usage(_nearest_existing(folders[0])).free
+        if needed_bytes > free_bytes:
             raise RapidMoEError(
-                f"This needs {needed / 1e9:.2f} GB more in {' and '.join(map(str, sharing))}, and {free / 1e9:.2f} GB "
-                "are free. Make room, or choose another disk: --out or RAPIDMOE_HOME for bundles, HF_HUB_CACHE for "
-                "downloads."
+                f"This needs {needed_bytes / 1e9:.2f} GB more in {' and '.join(map(str, folders))}, and "
+                f"{free_bytes / 1e9:.2f} GB are free. Make room, or choose another disk: --out or RAPIDMOE_HOME for "
+                "bundles, HF_HUB_CACHE for downloads."
             )
+
+
+def _nearest_existing(folder: Path) -> Path:
+    absolute = folder.absolute()
+    return next(path for path in (absolute, *absolute.parents) if path.exists())

@@ -1,9 +1,10 @@
-"""Runs the source model over some text, a layer at a time, and notes what the recipes need."""
+"""Runs the source model over some text in float32, a layer at a time, and records what the recipes need to know."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from itertools import chain
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,144 +12,192 @@ from torch.nn.functional import silu
 
 from rapidmoe.convert.products import product
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.device import Gating, OverlapCallback, Routing, Weights
+from rapidmoe.kernels.device import Gating, OverlapCallback, Routing
 from rapidmoe.kernels.reference.dense import ReferenceDense
 from rapidmoe.kernels.reference.device import HOST, ReferenceDevice
 from rapidmoe.kernels.reference.experts import by_expert
-from rapidmoe.models.decoder import build_layer, head_logits
-from rapidmoe.models.source import LazyTensor, SourceModel, read_whole
+from rapidmoe.layers.decoder import Layer, StateCapacity, load_layer
+from rapidmoe.layers.head import LmHead
+from rapidmoe.layers.spec import is_matrix
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.protocols.steps import NO_SLOT
-from rapidmoe.store.layout import layer_slots
-from rapidmoe.weights.blocks import Q8_0
-from rapidmoe.weights.tensor_spec import TensorSpec
+from rapidmoe.weights.lazy_tensor import LazyTensor
+from rapidmoe.weights.tensors import Floats
 
-_GROUP_ROWS = 2048  # a row of DeepSeek-V3's attention has a megabyte of temporaries
+# Sequences are run in groups of at most this many tokens, as one token can have a megabyte of temporaries.
+_GROUP_ROWS = 2048
 
 
-def whole_sequences(lengths: list[int], moe_layers: int) -> tuple[Batch, int]:
-    """One batch of sequences from their first token, and the number of KV pages that it needs."""
-    pages = torch.tensor([pages_for(length) for length in lengths])
-    batch = Batch(
+def whole_sequences(lengths: list[int], moe_layers: int) -> Batch:
+    """Returns one batch of whole sequences. They take KV pages in turn from page 0, and keep no recurrent state."""
+    rows = sum(lengths)
+    page_counts = torch.tensor([pages_for(length) for length in lengths])
+    first_pages = page_counts.cumsum(0) - page_counts
+    return Batch(
         positions=torch.cat([torch.arange(length) for length in lengths]).int(),
         sequences=torch.repeat_interleave(torch.tensor(lengths)).int(),
         row_starts=torch.tensor([0, *lengths]).cumsum(0).int(),
+        page_tables=(first_pages[:, None] + torch.arange(int(page_counts.max()))).int(),
         read_slots=torch.full((len(lengths),), NO_SLOT, dtype=torch.int32),
         write_slots=torch.full((len(lengths),), NO_SLOT, dtype=torch.int32),
-        page_tables=((pages.cumsum(0) - pages)[:, None] + torch.arange(int(pages.max()))).int(),
-        thresholds=torch.zeros(moe_layers, sum(lengths)),
-        refined=torch.zeros(sum(lengths), dtype=torch.int32),
+        thresholds=torch.zeros(moe_layers, rows),
+        refined=torch.zeros(rows, dtype=torch.int32),
         urgent=False,
     )
-    return batch, int(pages.sum())
 
 
-class _StreamingDense(ReferenceDense):
-    """Its matrices stay in the source's files, and pass through memory a piece at a time."""
+class _LazyDense(ReferenceDense):
+    """Takes matrices that stay in the source's files, and reads them a chunk at a time for each product."""
+
+    def load_matrix(self, matrix: Any) -> Any:
+        return matrix
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
         multiply = product if x.ndim == 2 else super().linear
-        products = [multiply(x, torch.from_numpy(read()).to(self.torch_device)) for read in matrix]
-        return torch.cat(products, -1) if len(products) > 1 else products[0]
+        outputs = [multiply(x, torch.from_numpy(read()).to(self.torch_device)) for read in matrix.chunks]
+        return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 
-class StreamingDevice(ReferenceDevice):
+class SourceDevice(ReferenceDevice):
+    """Runs the reference kernels on a source's own weights."""
+
     def __init__(self, torch_device: torch.device = HOST) -> None:
         super().__init__(torch_device)
-        self.dense = _StreamingDense(torch_device)
+        self.dense = _LazyDense(torch_device)
 
 
-def streamed_weights(
-    tensors: Mapping[str, LazyTensor], slots: Mapping[str, TensorSpec], place: torch.device = HOST
-) -> Weights:
-    matrices = {name: pieces for name, pieces in tensors.items() if slots[name].kind == Q8_0}
-    rest = tensors.keys() - matrices
-    return Weights(
-        matrices, {name: torch.from_numpy(read_whole(tensors[name])).view(slots[name].shape).to(place) for name in rest}
-    )
+class SourceWeights(NamedTuple):
+    """Holds one layer's weights for a `SourceDevice`. Only the small tensors have been read."""
+
+    matrices: Mapping[str, LazyTensor]
+    arrays: Mapping[str, Floats]
+
+    @classmethod
+    def of(cls, model: SourceModel, layer: int) -> "SourceWeights":
+        tensors = model.layers[layer]
+        specs = model.config.layer_tensors(layer)
+        matrices = {name: tensors[name] for name, spec in specs.items() if is_matrix(spec)}
+        arrays = {name: tensors[name].read().reshape(spec.shape) for name, spec in specs.items() if not is_matrix(spec)}
+        return cls(matrices, arrays)
 
 
 def read_expert(model: SourceModel, layer: int, expert: int) -> list[Tensor]:
+    """Returns an expert's gate, up and down."""
     return [torch.from_numpy(matrix) for matrix in model.read_expert(layer, expert)]
 
 
 class ObservedExperts:
-    """One layer's routed experts. The layer only notes their inputs, so that `add_outputs` reads each expert once."""
+    """Stands in for one layer's routed experts, and only records their inputs.
+
+    `add_outputs` then computes them for all the tokens together, so that each expert is read once.
+
+    Attributes:
+        inputs: [tokens, H], what the router and the experts were given.
+        routing: Each token's experts and their weights.
+        power: [E, I], the sum over tokens of (routing weight x activation)^2 for each neuron.
+        energy: [E, I], the summed square of each neuron's output.
+    """
 
     def __init__(self, model: SourceModel, layer: int, device: ReferenceDevice, hidden: Tensor) -> None:
-        config, self.device, routed = model.config, device, (len(hidden), model.config.top_k)
+        config = model.config
+        routing_shape = (len(hidden), config.top_k)
+        self.device = device
         self.read = partial(read_expert, model, layer)
         self.inputs = torch.empty_like(hidden)
-        self.routing = Routing(hidden.new_empty(routed, dtype=torch.int32), hidden.new_empty(routed))
-        self.power = hidden.new_zeros(config.experts, config.expert_width)  # the sum of (routing weight x activation)^2
-        self.energy = hidden.new_zeros(config.experts, config.expert_width)  # of each neuron's output
-        self._noted = 0
+        self.routing = Routing(hidden.new_empty(routing_shape, dtype=torch.int32), hidden.new_empty(routing_shape))
+        self.power = hidden.new_zeros(config.experts, config.expert_width)
+        self.energy = hidden.new_zeros(config.experts, config.expert_width)
+        self._recorded_rows = 0
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
-        for whole, part in zip((self.inputs, *self.routing), (x, *self.device.experts.route(x, gating)), strict=True):
-            whole[self._noted : self._noted + len(x)] = part
-        self._noted += len(x)
+        rows = slice(self._recorded_rows, self._recorded_rows + len(x))
+        routing = self.device.experts.route(x, gating)
+        self.inputs[rows] = x
+        self.routing.experts[rows] = routing.experts
+        self.routing.weights[rows] = routing.weights
+        self._recorded_rows = rows.stop
         return overlap(torch.zeros_like(x))
 
     def add_outputs(self, hidden: Tensor, scale: float) -> None:
-        for expert, all_rows, all_slots in by_expert(self.routing):
+        """Adds the experts' outputs, times `scale`, to the hidden states of all the recorded tokens."""
+        for expert, all_rows, all_ranks in by_expert(self.routing):
             gate, up, down = (matrix.to(hidden.device) for matrix in self.read(expert))
-            for rows, slots in zip(*(torch.split(each, _GROUP_ROWS) for each in (all_rows, all_slots)), strict=True):
-                chosen = self.inputs.index_select(0, rows)
-                activations = silu(product(chosen, gate), inplace=True).mul_(product(chosen, up))
-                activations *= self.routing.weights[rows, slots, None]
+            groups = zip(torch.split(all_rows, _GROUP_ROWS), torch.split(all_ranks, _GROUP_ROWS), strict=True)
+            for rows, ranks in groups:
+                inputs = self.inputs.index_select(0, rows)
+                activations = silu(product(inputs, gate), inplace=True).mul_(product(inputs, up))
+                activations *= self.routing.weights[rows, ranks, None]
                 self.power[expert] += activations.square().sum(0)
                 hidden.index_add_(0, rows, product(activations, down), alpha=scale)
             self.energy[expert] = self.power[expert] * down.square().sum(0)
 
 
 class SourcePass:
-    """The source model in float32. `hidden` holds every sequence's rows, before the next layer."""
+    """Takes some sequences through the source model. The caller runs each layer in turn.
 
-    def __init__(self, model: SourceModel, sequences: list[list[int]], place: torch.device = HOST) -> None:
+    Attributes:
+        values: The input of the next layer, for every token of every sequence.
+    """
+
+    def __init__(self, model: SourceModel, sequences: list[list[int]], torch_device: torch.device = HOST) -> None:
         self._model = model
-        self._device = StreamingDevice(place)
-        self._groups: list[list[int]] = []  # of sequences' lengths
-        for sequence in sequences:
-            if not self._groups or sum(self._groups[-1]) + len(sequence) > _GROUP_ROWS:
-                self._groups.append([])
-            self._groups[-1].append(len(sequence))
-        self.hidden = _embed(model, torch.tensor(list(chain(*sequences)))).to(place)
+        self._device = SourceDevice(torch_device)
+        self._groups = _group_lengths(sequences)
+        self.values = Intermediates(hidden=_embed(model, torch.tensor(list(chain(*sequences)))).to(torch_device))
 
-    def run(self, layer: int) -> ObservedExperts | None:
-        """None for a dense layer."""
-        model, config, place = self._model, self._model.config, self._device.torch_device
-        observed = ObservedExperts(model, layer, self._device, self.hidden) if layer in config.moe_layers else None
-        weights = streamed_weights(model.layers[layer], layer_slots(config, layer), place)
-        forward = build_layer(self._device, config, weights, observed)
-        for lengths, x in zip(self._groups, torch.split(self.hidden, list(map(sum, self._groups))), strict=True):
-            batch, pages = whole_sequences(lengths, 0)
-            x.copy_(
-                forward(
-                    x,
-                    batch.map(lambda tensor: tensor.to(place)),
-                    self._device.dense.new_cache(pages, config.attention.cache_width),
-                )
-            )
-        if observed:
-            observed.add_outputs(self.hidden, config.branch_scale)
-        if not self.hidden.sum().isfinite():
-            raise RapidMoEError(f"The source model's layer {layer} overflows on this text.")
+    def run(self, number: int) -> ObservedExperts | None:
+        """Runs a layer. Returns what its routed experts saw, or None if it has none."""
+        config = self._model.config
+        capacity = StateCapacity(pages=max(sum(map(pages_for, lengths)) for lengths in self._groups))
+        layer = load_layer(self._device, config, number, SourceWeights.of(self._model, number), capacity)
+        observed = None
+        if number in config.moe_layers:
+            observed = ObservedExperts(self._model, number, self._device, self.values.hidden)
+            self._run_groups(layer.with_experts(observed))
+            observed.add_outputs(self.values.hidden, config.branch_scale)
+        else:
+            self._run_groups(layer)
+        if not self.values.hidden.sum().isfinite():
+            raise RapidMoEError(f"The source model's layer {number} overflows on this text.")
         return observed
 
-    def head(self) -> Callable[[Tensor], Tensor]:
-        """From hidden states to logits. It is called too often to stream its matrix."""
-        held = [cache(read) for read in self._model.head["output"]]
-        head = Weights({"output": held}, {"norm": torch.from_numpy(read_whole(self._model.head["norm"]))})
-        return partial(head_logits, self._device, self._model.config, head)
+    def head(self) -> LmHead:
+        """Returns the source's head. It is called too often to read its matrix each time, so it keeps it."""
+        tensors = self._model.head
+        output = LazyTensor(tuple(cache(read) for read in tensors["output"].chunks))
+        return LmHead(self._device, self._model.config, output=output, norm=tensors["norm"].read())
+
+    def _run_groups(self, layer: Layer) -> None:
+        """Replaces `values` by the layer's outputs, in place."""
+        first = 0
+        for lengths in self._groups:
+            inputs = self.values.map(itemgetter(slice(first, first + sum(lengths))))
+            batch = whole_sequences(lengths, moe_layers=0).map(lambda tensor: tensor.to(self._device.torch_device))
+            for target, output in zip(inputs, layer(inputs, batch), strict=True):
+                target.copy_(output)
+            first += sum(lengths)
+
+
+def _group_lengths(sequences: list[list[int]]) -> list[list[int]]:
+    """Divides the sequences, in their order, into groups that fit `_GROUP_ROWS`, and returns their lengths."""
+    groups: list[list[int]] = []
+    for sequence in sequences:
+        if not groups or sum(groups[-1]) + len(sequence) > _GROUP_ROWS:
+            groups.append([])
+        groups[-1].append(len(sequence))
+    return groups
 
 
 def _embed(model: SourceModel, tokens: Tensor) -> Tensor:
-    hidden, first = torch.empty(len(tokens), model.config.hidden), 0
-    for read in model.embedding:
+    """Looks up the tokens in one chunk of the embedding after another."""
+    hidden = torch.empty(len(tokens), model.config.hidden)
+    first_token = 0
+    for read in model.embedding.chunks:
         table = torch.from_numpy(read())
-        rows = (first <= tokens) & (tokens < first + len(table))
-        hidden[rows] = table[tokens[rows] - first] * model.config.embedding_scale
-        first += len(table)
+        rows = (first_token <= tokens) & (tokens < first_token + len(table))
+        hidden[rows] = table[tokens[rows] - first_token] * model.config.embedding_scale
+        first_token += len(table)
     return hidden

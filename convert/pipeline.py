@@ -1,6 +1,5 @@
-"""The conversion from start to finish. Memory holds one expert, one layer's statistics and the hidden states."""
+"""Converts a source into a bundle. Memory holds only one expert, one layer's statistics and the hidden states."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,16 +10,21 @@ from rapidmoe.convert.host import local_host
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.recipe import LAYER_SPLITTERS
 from rapidmoe.convert.texts import digest
+from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference.device import HOST
-from rapidmoe.models.source import LazyTensor, SourceModel
+from rapidmoe.layers.spec import LazyTensors, TensorSpecs, is_matrix
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.arbiter import first_profile
-from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
+from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, SplitRecipe
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.printing import printable
-from rapidmoe.store import bundle, layout
+from rapidmoe.store import bundle
 from rapidmoe.store.fingerprint import fingerprint
+from rapidmoe.store.layout import bundle_tensors
+from rapidmoe.store.manifest import Origin
 from rapidmoe.tokenizer.tokenizer import Tokenizer
-from rapidmoe.weights.blocks import Q8_0, quantize_matrix
+from rapidmoe.weights.blocks import quantize_matrix
 from rapidmoe.weights.files import Appenders, replacing, writing_part
 
 
@@ -31,68 +35,95 @@ def convert(
     recipe: RecipeName,
     calibration: Path | None,
     report: workspace.Report,
-    place: torch.device = HOST,
+    torch_device: torch.device = HOST,
     hub_id_at_commit: str | None = None,
 ) -> None:
-    """Does nothing if `out` already holds the result, and resumes if it holds a part. Tensors are held in `place`.
+    """Writes the bundle into `out`. It resumes if that holds a part of the result, and only verifies a whole one.
 
-    The bundle is named `hub_id`, and `rapidmoe eval` finds its source by `hub_id_at_commit` whatever is uploaded later.
+    Args:
+        hub_id: The bundle's name, if its source is on the hub.
+        calibration: A text to use in place of the built-in one.
+        torch_device: Where the source model runs.
+        hub_id_at_commit: By this, `rapidmoe eval` finds the same source whatever is uploaded later.
     """
-    config, path, tokenizer = model.config, model.source.path, model.source.tokenizer()
+    config = model.config
+    path = model.source.path
+    tokenizer = model.source.tokenizer()
     sequences = workspace.sequences_for(out, model.source, tokenizer, calibration, config.max_positions)
     if max(map(max, sequences)) >= config.vocab_size:
         raise RapidMoEError(f"The tokenizer in {path} has more tokens than the model's {config.vocab_size}.")
-    origin = bundle.Origin(recipe, fingerprint(model.source), digest(sequences))
+    origin = Origin(recipe=recipe, source_fingerprint=fingerprint(model.source), calibration_sha256=digest(sequences))
     with workspace.writing(out):
         workspace.claim(out, origin)
         if not bundle.is_bundle(out):
             cost.require_room({out: cost.missing_bytes(config, recipe, out)})
-            _write_ends(model, tokenizer, out)
-            _write_layers(model, SourcePass(model, sequences, place), recipe, out, report)
+            _write_tokenizer(tokenizer, out)
+            _write_head_and_embedding(model, out)
+            _write_layers(model, SourcePass(model, sequences, torch_device), SPLIT_RECIPES[recipe], out, report)
             location = hub_id_at_commit or hub_id or path.absolute().as_uri()
             bundle.write_manifest(out, hub_id or printable(path.name), location, origin, config)
         workspace.clear_progress(out)
 
 
-def _write_layers(
-    model: SourceModel, source: SourcePass, name: RecipeName, out: Path, report: workspace.Report
-) -> None:
-    config, recipe, host = model.config, SPLIT_RECIPES[name], local_host()
-    files = layout.bundle_slots(config, recipe)
-    done, hidden, scores = workspace.load_progress(out, config) or (0, source.hidden.cpu().numpy(), [])
-    source.hidden = torch.from_numpy(hidden).to(source.hidden.device)
-    for layer in range(done, config.layers):
-        report("Converting layers", layer, config.layers)
-        with ExitStack() as stack:
-            write: Appenders = {}
-            for file in bundle.layer_files(config, layer):
-                write |= stack.enter_context(writing_part(out / file, files[file]))
-            _copy(model.layers[layer], layout.layer_slots(config, layer), write)
-            if observed := source.run(layer):
-                visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.experts)
-                write["experts.visits"](visits.float().numpy())
-                scores.append(LAYER_SPLITTERS[recipe](host, config.expert_shape, layer, observed, write))
-            del observed  # before the next layer's pass
-        workspace.save_progress(out, layer + 1, source.hidden.cpu().numpy(), scores)
-    bundle.write_json(out / bundle.PROFILE, first_profile(scores, config.top_k, recipe.scores_differ_by_layer))
-    report("Converting layers", config.layers, config.layers)
-
-
-def _write_ends(model: SourceModel, tokenizer: Tokenizer, out: Path) -> None:
-    """Everything before the first layer and after the last."""
+def _write_tokenizer(tokenizer: Tokenizer, out: Path) -> None:
     with replacing(out / bundle.TOKENIZER) as unfinished:
         unfinished.write_text(tokenizer.definition, "utf-8")
     bundle.write_json(out / bundle.TOKENIZER_CONFIG, tokenizer.config)
-    for file, slots, tensors in (
-        (bundle.HEAD, layout.head_slots(model.config), model.head),
-        (bundle.EMBEDDING, layout.embedding_slots(model.config), {"embedding": model.embedding}),
-    ):
-        if not (out / file).exists():
-            with writing_part(out / file, slots) as write:
-                _copy(tensors, slots, write)
 
 
-def _copy(tensors: Mapping[str, LazyTensor], slots: layout.TensorSpecs, write: Appenders) -> None:
-    for name, slot in slots.items():
-        for read in tensors[name]:
-            write[name](quantize_matrix(read()).data if slot.kind == Q8_0 else read())
+def _write_head_and_embedding(model: SourceModel, out: Path) -> None:
+    def write_file(name: str, tensors: LazyTensors, specs: TensorSpecs) -> None:
+        if not (out / name).exists():
+            with writing_part(out / name, specs) as write:
+                _copy(tensors, specs, write)
+
+    write_file(bundle.HEAD, model.head, model.config.head_tensors())
+    write_file(bundle.EMBEDDING, {"embedding": model.embedding}, model.config.embedding_tensors())
+
+
+def _write_layers(
+    model: SourceModel, source: SourcePass, recipe: SplitRecipe, out: Path, report: workspace.Report
+) -> None:
+    """Writes the layers that are not yet done, and then the profile. It saves its progress after each layer."""
+    config = model.config
+    host = local_host()
+    done = 0
+    score_tables: list[list[float]] = []
+    progress = workspace.load_progress(out, config)
+    if progress:
+        done, hidden, score_tables = progress
+        source.values = Intermediates(hidden=torch.from_numpy(hidden).to(source.values.hidden.device))
+    for layer in range(done, config.layers):
+        report("Converting layers", layer, config.layers)
+        score_table = _write_layer(model, source, layer, recipe=recipe, host=host, out=out)
+        if score_table is not None:
+            score_tables.append(score_table)
+        workspace.save_progress(out, layer + 1, source.values.hidden.cpu().numpy(), score_tables)
+    bundle.write_json(out / bundle.PROFILE, first_profile(score_tables, config.top_k, recipe.scores_differ_by_layer))
+    report("Converting layers", config.layers, config.layers)
+
+
+def _write_layer(
+    model: SourceModel, source: SourcePass, layer: int, *, recipe: SplitRecipe, host: Host, out: Path
+) -> list[float] | None:
+    """Runs a layer on the calibration text, and writes its files. Returns its row of `Profile.scores`, if any."""
+    config = model.config
+    files = bundle_tensors(config, recipe)
+    with ExitStack() as stack:
+        write: Appenders = {}
+        for name in bundle.layer_files(config, layer):
+            write |= stack.enter_context(writing_part(out / name, files[name]))
+        _copy(model.layers[layer], config.layer_tensors(layer), write)
+        observed = source.run(layer)
+        if observed is None:
+            return None
+        visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.experts)
+        write["experts.visits"](visits.float().numpy())
+        return LAYER_SPLITTERS[recipe](host, config.expert_shape, layer, observed, write)
+
+
+def _copy(tensors: LazyTensors, specs: TensorSpecs, write: Appenders) -> None:
+    """Writes tensors that are not routed experts, a chunk at a time. Matrices are rounded to Q8_0."""
+    for name, spec in specs.items():
+        for read in tensors[name].chunks:
+            write[name](quantize_matrix(read()).data if is_matrix(spec) else read())

@@ -15,7 +15,8 @@ from rapidmoe.convert.texts import calibration_sequences, digest
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store import version1
-from rapidmoe.store.bundle import UNFINISHED, Bundle, Origin, is_bundle, layer_files, write_json
+from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle, layer_files, write_json
+from rapidmoe.store.manifest import Origin
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import UNFINISHED_SUFFIX, locked, replacing
 from rapidmoe.weights.source import Source

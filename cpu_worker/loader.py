@@ -19,7 +19,7 @@ def load_refiner(
     refiner, config = Refiner(host.stream, slice, neurons.start if neurons else 0), model.config
 
     def load(layer: int) -> None:
-        index, source = layer - config.dense_layers, model.residuals(layer)
+        index, source = config.moe_index(layer), model.residuals(layer)
         residuals = host.hold_experts(source, neurons) if source else None
         if layer in base_layers:
             part = model.bases(layer)

@@ -22,12 +22,12 @@ from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff, Port
-from rapidmoe.models.decoder import gating_of
+from rapidmoe.layers.decoder import StateCapacity, load_layer
+from rapidmoe.layers.spec import Paged
 from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.protocols.printing import table
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.bundle import layer_file
-from rapidmoe.store.loading import load_weights
 from rapidmoe.store.model_store import ModelSpec, ModelStore
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K
@@ -86,17 +86,21 @@ class ExpertBenchmark:
         self._device = device = timer.device
         self._config = model.config
         part = model.part(layer_file(0))
-        self._weights = load_weights(device, part)
+        self._dense = load_layer(device, model.config, 0, part, StateCapacity(pages=1))
         self._split = model.spec.recipe.load_experts(device, part, shape=model.config.expert_shape, layer=_RESIDUALS)
-        self._gating = gating_of(model.config, self._weights)
+        assert self._dense.gating is not None
+        self._gating = self._dense.gating
         self._inputs = [timer.normal(1, model.config.hidden) for _ in range(timer.sizes.tokens)]
         self._batch = empty_batch(rows=1, sequences=1, pages=1, layers=1, urgent=True).map(device.upload)
 
     def kernels(self) -> Iterator[KernelTiming]:
-        for name, matrix in self._weights.matrices.items():
-            yield time_matrix(self._timer, self._config, name, matrix)
+        attention = self._dense.blocks.attention
+        for name, matrix in self._dense.matrices.items():
+            yield time_matrix(self._timer, name, matrix, attention.matrix_heads().get(name))
         yield from time_bases(self._timer, self._config, self._split.base)
-        yield time_attention(self._timer, self._config)
+        for use in attention.kernel_uses():
+            if isinstance(use.state, Paged):
+                yield time_attention(self._timer, use, use.state)
 
     def timelines(self) -> Iterator[Timeline]:
         top_k = self._config.top_k
@@ -135,9 +139,10 @@ class ExpertBenchmark:
             refinement = device.cpu.submit_refinement(
                 _WHOLE_EXPERTS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch
             )
-            if not self._config.shared_width:
+            shared_expert = self._config.moe.shared_expert
+            if shared_expert is None:
                 return refinement.join(activations)
-            return device.dense.add(self._shared_expert(x), refinement.join(activations))
+            return device.dense.add(shared_expert.forward(self._dense, x, self._batch), refinement.join(activations))
 
         return self._time(layer)
 
@@ -147,15 +152,8 @@ class ExpertBenchmark:
     def _zero_activations(self) -> Tensor:
         return self._device.upload(torch.zeros(1, self._config.top_k, self._config.expert_width))
 
-    def _shared_expert(self, x: Tensor) -> Tensor:
-        gate, up = self._device.dense.linear(x, self._weights.matrices["mlp_gate_up"]).chunk(2, 1)
-        return self._device.dense.linear(self._device.dense.activate(gate, up, 1.0), self._weights.matrices["mlp_down"])
-
-    def _layer(self, split: RoutedExperts, x: Tensor) -> Tensor:
-        def add_shared_expert(out: Tensor) -> Tensor:
-            return self._device.dense.add(out, self._shared_expert(x)) if self._config.shared_width else out
-
-        return split(x, self._gating, self._batch, add_shared_expert)
+    def _layer(self, experts: RoutedExperts, x: Tensor) -> Tensor:
+        return self._config.moe.forward(self._dense.with_experts(experts), x, self._batch)
 
     def _sample_scores(self) -> Tensor:
         seen = []

@@ -15,7 +15,8 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import Packed, PackedExperts
 from rapidmoe.kernels.device import Routing
-from rapidmoe.layers.config import Latent, ModelConfig
+from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.spec import KernelUse, Paged
 from rapidmoe.protocols.plan import pages_for
 from sizes import Sizes
 
@@ -50,9 +51,10 @@ class KernelTiming(NamedTuple):
     microseconds: float
 
 
-def time_matrix(timer: Timer, config: ModelConfig, name: str, matrix: Packed) -> KernelTiming:
-    heads = (config.heads,) if name in ("key_up", "value_up") else ()
-    x = timer.normal(1, *heads, 32 * matrix.groups)
+def time_matrix(timer: Timer, name: str, matrix: Packed, heads: int | None) -> KernelTiming:
+    """A matrix with `heads` is a stack of one for each head."""
+    columns = 32 * matrix.groups
+    x = timer.normal(1, heads, columns) if heads else timer.normal(1, columns)
     copies = [_copy_of(matrix) for _ in range(timer.copies_of(matrix.matrix_bytes))]
     microseconds = timer.microseconds([partial(timer.device.dense.linear, x, copy) for copy in copies])
     return KernelTiming(name, matrix.matrix_bytes, microseconds)
@@ -83,7 +85,7 @@ def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterat
         yield KernelTiming(name, size_bytes, timer.microseconds([partial(kernel, routing) for routing in routings]))
 
 
-def time_attention(timer: Timer, config: ModelConfig) -> KernelTiming:
+def time_attention(timer: Timer, use: KernelUse, state: Paged) -> KernelTiming:
     device = timer.device
     context = timer.sizes.decode_context
     pages = pages_for(context)
@@ -92,26 +94,10 @@ def time_attention(timer: Timer, config: ModelConfig) -> KernelTiming:
     batch.page_tables[0] = torch.arange(pages)
     batch = batch.map(device.upload)
 
-    shape = config.attention
-    if isinstance(shape, Latent):
-        attend = partial(
-            device.dense.latent_attention,
-            q=timer.normal(1, config.heads, shape.kv_rank),
-            q_rope=timer.normal(1, config.heads, shape.rope_dim),
-            latent=timer.normal(1, shape.kv_rank),
-            k_rope=timer.normal(1, shape.rope_dim),
-        )
-    else:
-        attend = partial(
-            device.dense.attention,
-            q=timer.normal(1, config.heads, shape.head_dim),
-            k=timer.normal(1, shape.kv_heads, shape.head_dim),
-            v=timer.normal(1, shape.kv_heads, shape.head_dim),
-        )
-
-    size_bytes = pages * config.page_bytes()
-    caches = [device.dense.new_cache(pages, shape.cache_width) for _ in range(timer.copies_of(size_bytes))]
+    inputs = [timer.normal(1, *shape) for shape in use.row_shapes]
+    size_bytes = pages * state.page_bytes(kv_bits=16)
+    caches = [device.dense.new_cache(pages, state.width) for _ in range(timer.copies_of(size_bytes))]
     for cache in caches:
         cache.values.normal_()
-    microseconds = timer.microseconds([partial(attend, cache=cache, batch=batch, scale=0.05) for cache in caches])
+    microseconds = timer.microseconds([partial(use.call, device, batch, cache, *inputs) for cache in caches])
     return KernelTiming(f"attention at {context} tokens", size_bytes, microseconds)

@@ -11,11 +11,11 @@ import numpy as np
 
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.cpu_worker.loader import load_refiner
-from rapidmoe.gpu_worker.batches import RowCounts
+from rapidmoe.gpu_worker.batches import CountColumn, RowCounts
 from rapidmoe.gpu_worker.cache.copy_thread import CopyThread
 from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.gpu_worker.selftest import serving
-from rapidmoe.gpu_worker.stage import Stage
+from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.attention import Pages
@@ -23,8 +23,10 @@ from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
+from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.moe.profile import Profile, first_refine
 from rapidmoe.protocols.api import Phase
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import KvBits, pages_for
 from rapidmoe.protocols.printing import table
 from rapidmoe.protocols.steps import Segment
@@ -81,7 +83,9 @@ class LayerBenchmark:
         group = Footprint.of(model.spec).group_experts
         streamer = Streamer(device, CopyThread(device, mailbox.staging), model, [0], group, sizes.prefill_rows)
         kv_pages = max(decode_pages, pages_for(longest))
-        self._stage = Stage(device, model, [0], kv_pages, step_rows=sizes.prefill_rows, streamer=streamer)
+        self._stage = Stage(
+            device, model, [0], capacity=StateCapacity(pages=kv_pages), step_rows=sizes.prefill_rows, streamer=streamer
+        )
 
     def find_dial(self, refine: float) -> float:
         """Returns the setting at which a row has this many experts' worth refined."""
@@ -113,7 +117,7 @@ class LayerBenchmark:
         yield self._time("streamed chunk", sizes.chunk_rows, 0, stream, min(sizes.repeats, 3))
 
     def _time(
-        self, name: str, rows: int, context: int, step: Callable[[Floats], tuple[Floats, RowCounts]], repeats: int
+        self, name: str, rows: int, context: int, step: Callable[[Intermediates[Floats]], StageOutput], repeats: int
     ) -> StepTiming:
         """Takes the median, after one step that is not counted."""
         step(self._inputs(rows))
@@ -126,16 +130,17 @@ class LayerBenchmark:
             steps_s.append(time.perf_counter() - began)
             busy_s.append(self._cpu_busy_s() - busy_before_s)
             refined.append(self._mean_refined(counts))
-            if not np.isfinite(out).all():
+            if not np.isfinite(out.hidden).all():
                 raise ArithmeticError(f"A {name} step's output is not finite.")
         median = statistics.median
         return StepTiming(name, rows, context, statistics.mean(refined), median(steps_s), median(busy_s))
 
-    def _inputs(self, rows: int) -> Floats:
-        return self._random.standard_normal((rows, self._config.hidden), np.float32)
+    def _inputs(self, rows: int) -> Intermediates[Floats]:
+        widths = self._config.intermediate_widths
+        return widths.map(lambda width: self._random.standard_normal((rows, width), np.float32))
 
     def _mean_refined(self, counts: RowCounts) -> float:
-        return float(counts[:, 0].mean()) / self._config.expert_width
+        return float(counts[:, CountColumn.REFINED].mean()) / self._config.expert_width
 
     def _cpu_busy_s(self) -> float:
         return sum(tray.busy_ns for tray in (self._mailbox.refining, *self._mailbox.staging)) / 1e9

@@ -27,7 +27,7 @@ class Sizes:
 
 
 def _one_layer(settings: dict[str, object]) -> ModelConfig:
-    config: ModelConfig = config_of(settings, layers=1, dense_layers=0)
+    config: ModelConfig = config_of(settings, num_hidden_layers=1, first_k_dense_replace=0)
     return config
 
 

@@ -1,4 +1,6 @@
-"""Lays a step's segments out as the tensors that a device reads."""
+"""Lays out a step's segments as the tensors that a device reads."""
+
+from enum import IntEnum
 
 import numpy as np
 import torch
@@ -7,9 +9,22 @@ from numpy.typing import NDArray
 
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.protocols.steps import NO_SLOT, Segment
+from rapidmoe.protocols.steps import COUNTS, NO_SLOT, Segment
 
 RowCounts = NDArray[np.int32]  # [rows, COUNTS]: each row's `Counts`
+
+
+class CountColumn(IntEnum):
+    """Names the columns of `RowCounts`, which are the fields of `Counts` in their order."""
+
+    REFINED = 0
+    MISSED = 1
+    COPIED = 2
+    PREFETCHED = 3
+
+
+def zero_counts(rows: int) -> RowCounts:
+    return np.zeros((rows, COUNTS), np.int32)
 
 
 def only_decodes(segments: list[Segment]) -> bool:
@@ -17,18 +32,27 @@ def only_decodes(segments: list[Segment]) -> bool:
     return all(segment.phase == "decode" and len(segment.tokens) == 1 for segment in segments)
 
 
-def in_pieces(segment: Segment, rows: int) -> list[Segment]:
+def split_segment(segment: Segment, rows: int) -> list[Segment]:
+    """Cuts a segment into pieces of at most `rows` tokens. Each goes on from the state that the one before wrote."""
     return [
-        structs.replace(segment, tokens=segment.tokens[first : first + rows], start=segment.start + first)
+        structs.replace(
+            segment,
+            tokens=segment.tokens[first : first + rows],
+            start=segment.start + first,
+            read_slot=segment.write_slot if first else segment.read_slot,
+        )
         for first in range(0, len(segment.tokens), rows)
     ]
 
 
 def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool) -> Batch:
+    """Returns a batch to be filled in. `pages` is the width of its page tables; `layers` counts MoE layers."""
+    row_starts = torch.zeros(sequences + 1, dtype=torch.int32)
+    row_starts[-1] = rows
     return Batch(
         positions=torch.zeros(rows, dtype=torch.int32),
         sequences=torch.zeros(rows, dtype=torch.int32),
-        row_starts=torch.zeros(sequences + 1, dtype=torch.int32),
+        row_starts=row_starts,
         page_tables=torch.zeros(sequences, pages, dtype=torch.int32),
         read_slots=torch.full((sequences,), NO_SLOT, dtype=torch.int32),
         write_slots=torch.full((sequences,), NO_SLOT, dtype=torch.int32),
@@ -39,24 +63,39 @@ def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool
 
 
 class HostBatch:
-    """A batch on the host, which can be laid out anew for as many rows and sequences."""
+    """Holds a batch in host memory, which can be filled again for a step with as many rows and sequences."""
 
-    def __init__(self, segments: list[Segment], arbiter: Arbiter, pages: int, layers: int) -> None:
+    def __init__(self, segments: list[Segment], arbiter: Arbiter, *, pages: int, layers: int) -> None:
         rows = sum(len(segment.tokens) for segment in segments)
-        self.batch = empty_batch(rows, len(segments), pages, layers, only_decodes(segments))
-        self._arrays, self._arbiter = [tensor.numpy() for tensor in self.batch.tensors], arbiter
-        self.lay_out(segments)
+        batch = empty_batch(rows, len(segments), pages=pages, layers=layers, urgent=only_decodes(segments))
+        self.batch = batch
+        self._arbiter = arbiter
+        # A decode step writes through these views, which is far quicker than through torch.
+        self._positions = batch.positions.numpy()
+        self._sequences = batch.sequences.numpy()
+        self._row_starts = batch.row_starts.numpy()
+        self._page_tables = batch.page_tables.numpy()
+        self._read_slots = batch.read_slots.numpy()
+        self._write_slots = batch.write_slots.numpy()
+        self._thresholds = batch.thresholds.numpy()
+        self._refined = batch.refined.numpy()
+        self.fill(segments)
 
-    def lay_out(self, segments: list[Segment]) -> None:
-        """A page table keeps whatever it held past its sequence's last page."""
-        positions, sequences, row_starts, tables, read_slots, write_slots, thresholds, refined = self._arrays
-        refined[:] = end = 0
+    def fill(self, segments: list[Segment]) -> None:
+        """Describes these segments. Past a sequence's last page, its page table keeps whatever it held."""
+        self._refined[:] = 0
+        first = 0
         for index, segment in enumerate(segments):
-            first, end = end, end + len(segment.tokens)
-            positions[first:end], sequences[first:end] = range(segment.start, segment.end), index
-            row_starts[index + 1] = end
-            read_slots[index] = segment.read_slot
-            write_slots[index] = segment.write_slot
-            tables[index, : len(segment.pages)] = segment.pages
-            turn = min(first + max(segment.decode_from - segment.start, 0), end)
-            thresholds[:, first:turn], thresholds[:, turn:end] = self._arbiter.thresholds(segment.refine)[:, :, None]
+            end = first + len(segment.tokens)
+            self._positions[first:end] = range(segment.start, segment.end)
+            self._sequences[first:end] = index
+            self._row_starts[index + 1] = end
+            self._page_tables[index, : len(segment.pages)] = segment.pages
+            self._read_slots[index] = segment.read_slot
+            self._write_slots[index] = segment.write_slot
+
+            prefill_thresholds, decode_thresholds = self._arbiter.thresholds(segment.refine)
+            first_decode_row = min(first + max(segment.decode_from - segment.start, 0), end)
+            self._thresholds[:, first:first_decode_row] = prefill_thresholds[:, None]
+            self._thresholds[:, first_decode_row:end] = decode_thresholds[:, None]
+            first = end

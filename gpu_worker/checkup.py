@@ -14,32 +14,15 @@ from msgspec import structs
 from rapidmoe.gpu_worker.selftest import self_test
 from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.gpu import Gpu, explaining_memory
-from rapidmoe.kernels.router_config import Router
-from rapidmoe.layers.config import GroupedQuery, Latent, ModelConfig, Rope
+from rapidmoe.layers.samples import SAMPLE_CONFIGS
+from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.store.model_store import ModelSpec
 
-# Between them, and with a recipe each, they take every kernel that serves a bundle.
-_GROUPED = ModelConfig(
-    architecture="test",
-    layers=1,
-    hidden=1024,
-    heads=16,
-    attention=GroupedQuery(1, 128),
-    attention_scale=1,
-    rope=Rope(1e4),
-    router=Router(4),
-    experts=16,
-    expert_width=256,
-    vocab_size=1,
-    max_positions=1,
-    norm_eps=1,
-)
-_LATENT = structs.replace(
-    _GROUPED, attention=Latent(0, 512, 128, 64, 128), router=Router(4, sigmoid=True, groups=4, kept_groups=2)
-)
+# These pair each sample config with a recipe and a KV width, so that between them they use every kernel for a bundle.
+_SAMPLE_SETTINGS: tuple[tuple[RecipeName, KvBits], ...] = (("neuron", 16), ("paper", 8))
 
 
 def check_for_model(device: str, spec: ModelSpec, kv_bits: KvBits) -> GpuCheckup:
@@ -55,10 +38,19 @@ def check_thoroughly(device: str) -> GpuCheckup:
         upload, download = bandwidth.link_bytes_per_s(gpu)
         found = structs.replace(found, upload_bytes_per_s=upload, download_bytes_per_s=download)
         began = time.monotonic()
-        reason = self_test(gpu, ModelSpec(_LATENT, "neuron")) or self_test(gpu, ModelSpec(_GROUPED, "paper"), kv_bits=8)
+        reason = _test_samples(gpu)
     except RapidMoEError as error:
         return structs.replace(found, fault=str(error))
     return structs.replace(found, self_test_s=time.monotonic() - began, eager_because=reason)
+
+
+def _test_samples(gpu: Gpu) -> str | None:
+    """Returns why steps have to be launched eagerly, as soon as one self-test finds that they do."""
+    for config, (recipe, kv_bits) in zip(SAMPLE_CONFIGS, _SAMPLE_SETTINGS, strict=True):
+        reason = self_test(gpu, ModelSpec(config, recipe), kv_bits)
+        if reason:
+            return reason
+    return None
 
 
 def main(device: str, model: str | None = None) -> GpuCheckup:

@@ -11,7 +11,8 @@ from torch import Tensor
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device, Gating, Routing
-from rapidmoe.layers.config import Latent
+from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.spec import KernelUse
 from rapidmoe.moe.recipes import SplitRecipe
 from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
@@ -70,6 +71,7 @@ class KernelChecks:
     def __init__(self, spec: ModelSpec, kv_bits: KvBits = 16, width: int = 80) -> None:
         self._config = spec.config
         self._recipe = spec.recipe
+        self._blocks = list(dict.fromkeys(block for layer in spec.config.decoder_layers for block in layer.blocks))
         self._kv_bits, self._random = kv_bits, np.random.default_rng(0)
         self.mailbox_shape = MailboxShape(MOST_ROWS, _TOP_K, width, min(self._config.hidden, 1024))
         shape = _EXPERTS, width, self.mailbox_shape.hidden
@@ -90,7 +92,12 @@ class KernelChecks:
             yield from self._experts(rows)
             yield self.hand_off(rows)
         yield self._misses(3)
-        yield self._attention()
+        for block in self._blocks:
+            for use in block.kernel_uses():
+                if use.state:
+                    yield self._with_state(use)
+                else:
+                    yield from (self._without_state(use, rows) for rows in (2, 11))
 
     def hand_off(self, rows: int) -> KernelCheck:
         """The CPU's side holds `bases` and `residuals` as layer 0."""
@@ -121,20 +128,21 @@ class KernelChecks:
         def run(device: Device, x: Tensor, blocks: Any) -> Tensor:
             return device.dense.linear(x, device.dense.load_matrix(blocks))
 
-        hidden, shape = self._config.hidden, self._config.attention
+        hidden = self._config.hidden
         yield KernelCheck(
             "linear", ROUNDED, run, (self._normal(rows, hidden), synthetic.matrix(self._random, 75, hidden))
         )
-        if isinstance(shape, Latent):
-            blocks = synthetic.matrix(self._random, 2 * 48, shape.nope_dim)
-            yield KernelCheck("linear by head", ROUNDED, run, (self._normal(rows, 2, shape.nope_dim), blocks))
+        for block in self._blocks:
+            for name in block.matrix_heads():
+                columns = block.tensors(hidden)[name].shape[1]
+                matrix = synthetic.matrix(self._random, 2 * 48, columns)
+                yield KernelCheck("linear by head", ROUNDED, run, (self._normal(rows, 2, columns), matrix))
 
     def _rows(self, rows: int) -> Iterator[KernelCheck]:
-        config, dim = self._config, self._config.attention.rope_dim
+        config = self._config
         (x, y), vector = self._normal(2, rows, config.hidden), self._normal(config.hidden) / config.hidden**0.5
-        bias = self._normal(config.experts) / 8 * config.router.sigmoid
-        gating = Gating(self._normal(config.experts, config.hidden) / config.hidden**0.5, bias, config.router)
-        positions = torch.from_numpy(self._random.integers(1 << 17, size=rows, dtype=np.int32))
+        bias = self._normal(config.experts) / 8 * config.moe.router.sigmoid
+        gating = Gating(self._normal(config.experts, config.hidden) / config.hidden**0.5, bias, config.moe.router)
         owners = torch.from_numpy(self._random.integers(_EXPERTS, size=16, dtype=np.int32))
         cases: dict[str, tuple[Any, ...]] = {
             "rms_norm": (x, vector, 1e-6),
@@ -142,7 +150,6 @@ class KernelChecks:
             "gate": (y, x, vector),
             "activate": (x, y, 1.1),
             "rotate": (x, vector.sign(), rows > 2),
-            "rope": (self._normal(rows, config.heads, dim), positions, self._normal(dim // 2).sigmoid(), 1.1),
             "route": (x, gating),
             "kept_neurons": (x, self._routing(rows), owners, self._normal(16, 3, config.hidden) / config.hidden**0.5),
         }
@@ -181,27 +188,40 @@ class KernelChecks:
         if self._recipe.refines_neurons:
             yield KernelCheck("score_neurons", FLOATS, score, (*self._normal(2, rows, _TOP_K, shape.width), routing))
 
-    def _attention(self) -> KernelCheck:
-        """A page of prompt, and then a token that sees that page five times, so that its context is split."""
-        config, shape = self._config, self._config.attention
-        sizes: list[tuple[int, ...]]
-        if isinstance(shape, Latent):
-            name, sizes = "latent_attention", [(config.heads, shape.kv_rank), (config.heads, shape.rope_dim)]
-            sizes += [(shape.kv_rank,), (shape.rope_dim,)]
-        else:
-            name, sizes = "attention", [(heads, shape.head_dim) for heads in (config.heads, *[shape.kv_heads] * 2)]
+    def _without_state(self, use: KernelUse, rows: int) -> KernelCheck:
+        """Checks one of a layer's own operations on rows from anywhere in a long context."""
+
+        def run(device: Device, batch: Batch, *inputs: Tensor) -> Any:
+            return use.call(device, batch, None, *inputs)
+
+        batch = empty_batch(rows, sequences=1, pages=1, layers=1, urgent=False)
+        batch.positions[:] = torch.from_numpy(self._random.integers(1 << 17, size=rows, dtype=np.int32))
+        return KernelCheck(use.name, FLOATS, run, (batch, *(self._normal(rows, *shape) for shape in use.row_shapes)))
+
+    def _with_state(self, use: KernelUse) -> KernelCheck:
+        """Checks one of a layer's own operations on a page of prompt, and then on a token that goes on from its state.
+
+        That token's page table repeats the page five times, so that its context is long enough to be split.
+        """
+        spec = use.state
+        assert spec is not None
 
         def run(device: Device, prompt: Batch, token: Batch, *inputs: Tensor) -> Any:
-            cache, scale = device.dense.new_cache(2, shape.cache_width, self._kv_bits), sizes[0][1] ** -0.5
-            steps = (prompt, slice(-1)), (token, slice(-1, None))
-            return tuple(_call(name, device, *(x[rows] for x in inputs), cache, batch, scale) for batch, rows in steps)
+            state = StateCapacity(pages=2, kv_bits=self._kv_bits, slots=2).allocate(device.dense, spec)
+            from_prompt = use.call(device, prompt, state, *(x[:-1] for x in inputs))
+            return from_prompt, use.call(device, token, state, *(x[-1:] for x in inputs))
 
-        prompt, token = empty_batch(PAGE_TOKENS, 1, 1, 1, urgent=False), empty_batch(1, 1, 6, 1, urgent=True)
-        prompt.positions[:], token.positions[0] = torch.arange(PAGE_TOKENS), 5 * PAGE_TOKENS
-        prompt.page_tables[0], token.page_tables[0, :5] = 1, 1
-        return KernelCheck(
-            name, ROUNDED, run, (prompt, token, *(self._normal(PAGE_TOKENS + 1, *size) for size in sizes))
-        )
+        prompt = empty_batch(PAGE_TOKENS, sequences=1, pages=1, layers=1, urgent=False)
+        prompt.positions[:] = torch.arange(PAGE_TOKENS)
+        prompt.page_tables[0] = 1
+        prompt.write_slots[0] = 1
+        token = empty_batch(1, sequences=1, pages=6, layers=1, urgent=True)
+        token.positions[0] = 5 * PAGE_TOKENS
+        token.page_tables[0, :5] = 1
+        token.read_slots[0] = 1
+        token.write_slots[0] = 0
+        inputs = [self._normal(PAGE_TOKENS + 1, *shape) for shape in use.row_shapes]
+        return KernelCheck(use.name, ROUNDED, run, (prompt, token, *inputs))
 
     def _base_on(self, device: Device, which: int = 0) -> Any:
         if (device, which) not in self._loaded:

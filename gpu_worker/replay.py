@@ -1,6 +1,7 @@
-"""Work that a device records once, and runs again on new inputs."""
+"""Work that a device records once, as a CUDA graph does, and runs again on new inputs."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,18 +13,30 @@ Floats = NDArray[np.float32]
 
 
 class Replay:
-    """The caller rewrites the host's `inputs` in place, with numpy.
+    """Records `work`, which takes the device's copies of `inputs` and returns its outputs.
 
-    A step leaves the CPU's caches cold, and then each different call into torch costs some 50 us.
+    Before each call, the caller rewrites `inputs` in place, with numpy. That is quicker than torch, each different call
+    into which costs some 50 us once a step has left the CPU's caches cold.
     """
 
-    def __init__(self, device: Device, inputs: Sequence[Tensor], work: Callable[..., Tensor]) -> None:
-        self.on_device = [device.upload(tensor) for tensor in inputs]
-        self._copies = [(there, here) for there, here in zip(self.on_device, inputs, strict=True) if there is not here]
-        self._device, self._replay = device, device.capture(lambda: work(*self.on_device))
+    def __init__(
+        self, device: Device, inputs: Sequence[Tensor], work: Callable[[list[Tensor]], Sequence[Tensor]]
+    ) -> None:
+        self._device = device
+        self._work = work
+        self._inputs = [device.upload(tensor) for tensor in inputs]
+        pairs = zip(self._inputs, inputs, strict=True)
+        self._copies = [(on_device, on_host) for on_device, on_host in pairs if on_device is not on_host]
+        self._outputs: Sequence[Tensor] = ()
+        self._replay = device.capture(self._step)
 
-    def __call__(self) -> Floats:
-        """Valid until the next call."""
-        for there, here in self._copies:
-            there.copy_(here, non_blocking=True)
-        return self._device.download(self._replay()).numpy()
+    def __call__(self) -> list[NDArray[Any]]:
+        """Returns the outputs, which are valid until the next call."""
+        for on_device, on_host in self._copies:
+            on_device.copy_(on_host, non_blocking=True)
+        self._replay()
+        return [self._device.download(output).numpy() for output in self._outputs]
+
+    def _step(self) -> Tensor:
+        self._outputs = self._work(self._inputs)
+        return self._outputs[0]

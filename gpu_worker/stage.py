@@ -1,161 +1,246 @@
-"""A run of consecutive layers on one device, with their KV pages."""
+"""One stage of the pipeline: consecutive layers on one device, with their sequence state."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.gpu_worker.batches import HostBatch, RowCounts, in_pieces, only_decodes
+from rapidmoe.gpu_worker.batches import CountColumn, HostBatch, RowCounts, only_decodes, split_segment, zero_counts
 from rapidmoe.gpu_worker.cache.experts import ExpertCache
 from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.device import Cache, Device
-from rapidmoe.models.decoder import Layer, build_layer, gating_of
+from rapidmoe.kernels.device import Device
+from rapidmoe.layers.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.experts import RoutedExperts, named_rule, per_token
-from rapidmoe.protocols.api import Phase
-from rapidmoe.protocols.plan import SPARE_PAGES, KvBits, pages_for
-from rapidmoe.protocols.steps import COUNTS, Segment
+from rapidmoe.protocols.intermediates import Intermediates, concatenate
+from rapidmoe.protocols.plan import SPARE_PAGES, pages_for
+from rapidmoe.protocols.steps import Segment
 from rapidmoe.store.bundle import layer_file
-from rapidmoe.store.loading import load_weights
 from rapidmoe.store.model_store import ModelStore
 
 
-class _Loaded(NamedTuple):
-    forward: Layer
-    deferring: Layer  # for a streamed step
-    split: RoutedExperts | None
-    pages: Cache
+class StageOutput(NamedTuple):
+    """Holds what a step gives after the stage's last layer. It is valid until the next step."""
+
+    intermediates: Intermediates[Floats]
+    counts: RowCounts
 
 
-class _Graph(NamedTuple):
-    x: Floats
+class _DecodeGraph(NamedTuple):
+    """Holds a recorded decode step, and the host memory that it takes its inputs from."""
+
+    rows: int
+    inputs: Intermediates[Floats]
     batch: HostBatch
     replay: Replay
-    refined: Tensor  # the batch's, on the device
 
 
 class Stage:
-    """Its steps return the hidden states after the last layer, and each row's `Counts`. Valid until the next step."""
+    """Runs steps through its layers. A small decode step is replayed from a graph, and any other is run eagerly.
+
+    Args:
+        capacity: The KV pages and state slots that the scheduler hands out.
+        step_rows: The most tokens in a step that is not streamed.
+        context: The longest sequence. By default, one sequence may fill all the pages.
+        cache: The expert cache, if some of the layers keep only some of their bases.
+        streamer: What brings residuals to the device, if long prompts are streamed.
+    """
 
     def __init__(
         self,
         device: Device,
         model: ModelStore,
         layers: Sequence[int],
-        kv_pages: int,
+        *,
+        capacity: StateCapacity,
         step_rows: int,
-        kv_bits: KvBits = 16,
+        context: int | None = None,
         cache: ExpertCache | None = None,
         streamer: Streamer | None = None,
-        context: int | None = None,
     ) -> None:
-        self.layers_run = 0  # a sign of life
-        self._device, self._cache, self._streamer = device, cache, streamer
-        self._config = config = model.config
-        self._kv_pages, self._step_rows = kv_pages, step_rows
-        # A graph uploads its page tables in every step, so they are only as wide as one sequence needs.
-        self._table_pages = kv_pages if context is None else pages_for(context)
+        self.layers_run = 0  # The watchdog takes a change in this as a sign of life.
+        self._device = device
+        self._config = model.config
+        self._cache = cache
+        self._streamer = streamer
+        self._step_rows = step_rows
+        self._spare_page = capacity.pages
+        self._table_pages = pages_for(context) if context else capacity.pages
         profile = model.profile()
-        self._arbiter, self._rule = Arbiter(profile), named_rule(device, profile.rule)
-        self._layers = model.each_layer(layers, lambda layer: self._load(model, layer, kv_bits))
-        sizes = range(1, max(device.graph_rows) + 1) if cache else device.graph_rows  # filler would have misses
-        self._graphs = {rows: self._capture(rows) for rows in sizes}
-        x, batch = self._upload([self._filler(step_rows)], np.zeros((step_rows, config.hidden), np.float32))
-        device.warm_up(lambda: self._forward(x, batch))
-        for layer in self._layers:
-            if streamer and layer.split:
-                streamer.warm_up(layer.split)
+        self._arbiter = Arbiter(profile)
+        self._rule = named_rule(device, profile.rule)
 
-    def run(self, segments: list[Segment], x: Floats) -> tuple[Floats, RowCounts]:
-        rows, graph = len(x), self._graph_for(segments)
+        with_spare = replace(capacity, pages=capacity.pages + SPARE_PAGES)
+        self._routed_experts: dict[int, RoutedExperts] = {}
+        loaded = model.each_layer(layers, lambda layer: self._load(model, layer, with_spare))
+        self._layers = dict(zip(layers, loaded, strict=True))
+        # With an expert cache, every size has a graph of its own, since padding rows would have misses.
+        graph_rows = range(1, max(device.graph_rows) + 1) if cache else device.graph_rows
+        self._graphs = [self._capture(rows) for rows in graph_rows]
+        self._warm_up()
+
+    def run(self, segments: list[Segment], inputs: Intermediates[Floats]) -> StageOutput:
+        """Runs a step. `inputs` has a row for each token of each segment."""
+        rows = len(inputs.hidden)
+        self._copy_pages(segments)
+        graph = self._graph_for(segments)
         if self._cache:
-            self._cache.begin_step(rows, eager=not graph)
+            self._cache.begin_step(rows, eager=graph is None)
+        counts = zero_counts(rows)
         if graph:
-            graph.x[:rows] = x
-            graph.batch.lay_out(segments + [self._filler(1) for _ in range(rows, len(graph.x))])
-            out, refined = graph.replay()[:rows], graph.refined
+            outputs, counts[:, CountColumn.REFINED] = self._replay(graph, segments, inputs)
         else:
-            states, batch = self._upload(segments, x)
-            out, refined = self._device.download(self._forward(states, batch)).numpy(), batch.refined
-        counts = np.zeros((rows, COUNTS), np.int32)
-        counts[:, 0] = self._device.download(refined).numpy()[:rows]
+            outputs, counts[:, CountColumn.REFINED] = self._run_eagerly(segments, inputs)
         if self._cache:
-            counts[:, 1:] = self._cache.end_step(rows)
-        return out, counts
+            counts[:, CountColumn.MISSED :] = self._cache.end_step(rows)
+        return StageOutput(outputs, counts)
 
-    def stream(self, segment: Segment, x: Floats) -> tuple[Floats, RowCounts]:
-        """A large chunk of one prompt, with every neuron refined. Only the routed experts take it all at once."""
+    def stream(self, segment: Segment, inputs: Intermediates[Floats]) -> StageOutput:
+        """Runs a large chunk of one prompt, with every neuron refined on the device.
+
+        Each layer takes the chunk in pieces of an ordinary step's size. Only its routed experts take all of it at
+        once, so that their residuals cross to the device only once.
+        """
         assert self._streamer
-        device, config, counts = self._device, self._config, np.zeros((len(x), COUNTS), np.int32)
-        cuts = range(self._step_rows, len(x), self._step_rows)
-        pieces = zip(in_pieces(segment, self._step_rows), np.split(x, cuts), strict=True)
-        states, batches = map(list, zip(*(self._upload([piece], rows) for piece, rows in pieces), strict=True))
-        for _, deferring, split, pages in self._layers:
-            for n, batch in enumerate(batches):
-                states[n] = deferring(states[n], batch, pages)
+        self._copy_pages([segment])
+        values = []
+        batches = []
+        for piece in split_segment(segment, self._step_rows):
+            rows = slice(piece.start - segment.start, piece.end - segment.start)
+            values.append(self._upload(inputs.map(itemgetter(rows))))
+            batches.append(self._upload_batch([piece]))
+
+        counts = zero_counts(len(segment.tokens))
+        for number, layer in self._layers.items():
+            experts = self._routed_experts.get(number)
+            forward = layer.with_experts(self._streamer.deferring(experts)) if experts else layer
+            for index, batch in enumerate(batches):
+                values[index] = forward(values[index], batch)
                 self.layers_run += 1
-            if split:
-                total, missed = self._streamer.finish(split)
-                for n, part in enumerate(torch.split(total, self._step_rows)):
-                    states[n] = device.dense.add(states[n], split.restore(part), config.branch_scale)
-                del total, part
-                counts[:, 0] += config.top_k * config.expert_width
-                counts[:, 1:3] += missed[:, None]
-        return torch.cat([device.download(state) for state in states]).numpy(), counts
+            if experts:
+                self._add_streamed_experts(layer, experts, values, counts)
+        return StageOutput(concatenate([self._download(piece) for piece in values], np.concatenate), counts)
 
-    def _forward(self, x: Tensor, batch: Batch) -> Tensor:
-        for layer in self._layers:
-            x = layer.forward(x, batch, layer.pages)
+    def _add_streamed_experts(
+        self, layer: Layer, experts: RoutedExperts, values: list[Intermediates[Tensor]], counts: RowCounts
+    ) -> None:
+        """Computes the routed experts that a layer left for later, and adds them to each piece in `values`."""
+        assert self._streamer
+        total, missed = self._streamer.finish(experts)
+        for index, piece in enumerate(torch.split(total, self._step_rows)):
+            values[index] = layer.add_expert_output(values[index], experts.restore(piece))
+        counts[:, CountColumn.REFINED] += self._config.top_k * self._config.expert_width
+        counts[:, CountColumn.MISSED] += missed
+        counts[:, CountColumn.COPIED] += missed
+
+    def _forward(self, values: Intermediates[Tensor], batch: Batch) -> Intermediates[Tensor]:
+        for layer in self._layers.values():
+            values = layer(values, batch)
             self.layers_run += 1
-        return x
+        return values
 
-    def _graph_for(self, segments: list[Segment]) -> _Graph | None:
+    def _run_eagerly(
+        self, segments: list[Segment], inputs: Intermediates[Floats]
+    ) -> tuple[Intermediates[Floats], NDArray[np.int32]]:
+        """Returns the outputs, and the number of neurons that were refined for each row."""
+        batch = self._upload_batch(segments)
+        outputs = self._download(self._forward(self._upload(inputs), batch))
+        return outputs, self._device.download(batch.refined).numpy()
+
+    def _replay(
+        self, graph: _DecodeGraph, segments: list[Segment], inputs: Intermediates[Floats]
+    ) -> tuple[Intermediates[Floats], NDArray[np.int32]]:
+        """Returns what `_run_eagerly` would."""
+        rows = len(segments)
+        for target, values in zip(graph.inputs, inputs, strict=True):
+            target[:rows] = values
+        graph.batch.fill(segments + [self._padding(1) for _ in range(rows, graph.rows)])
+        *outputs, refined = (output[:rows] for output in graph.replay())
+        return Intermediates(*outputs), refined
+
+    def _graph_for(self, segments: list[Segment]) -> _DecodeGraph | None:
+        """Returns the smallest graph that can run this step, if there is one."""
         if not only_decodes(segments):
             return None
-        if self._rule is not per_token:  # filler would count in the average
-            return self._graphs.get(len(segments))
-        return next((graph for rows, graph in self._graphs.items() if rows >= len(segments)), None)
+        may_pad = self._rule is per_token  # Padding rows would count in the averaged rule's mean.
+        for graph in self._graphs:
+            if graph.rows == len(segments) or (may_pad and graph.rows > len(segments)):
+                return graph
+        return None
 
-    def _capture(self, rows: int) -> _Graph:
-        def forward(x: Tensor, *tensors: Tensor) -> Tensor:
-            return self._forward(x, host.batch.with_tensors(tensors))
+    def _copy_pages(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            if segment.page_copy:
+                for layer in self._layers.values():
+                    layer.copy_page(segment.page_copy.source, segment.page_copy.target)
 
-        x, host = torch.zeros(rows, self._config.hidden), self._batch([self._filler(1)] * rows, self._table_pages)
-        replay = Replay(self._device, [x, *host.batch.tensors], forward)
-        return _Graph(x.numpy(), host, replay, host.batch.with_tensors(replay.on_device[1:]).refined)
+    def _load(self, model: ModelStore, number: int, capacity: StateCapacity) -> Layer:
+        part = model.part(layer_file(number))
+        layer = load_layer(self._device, self._config, number, part, capacity)
+        if layer.gating is None:
+            return layer
+        self._routed_experts[number] = model.spec.recipe.load_experts(
+            self._device,
+            part,
+            shape=self._config.expert_shape,
+            layer=self._config.moe_index(number),
+            rule=self._rule,
+            cached=self._cache.layer(number, layer.gating) if self._cache else None,
+        )
+        return layer.with_experts(self._routed_experts[number])
 
-    def _filler(self, rows: int) -> Segment:
-        """Rows that refine nothing, and whose keys go to the spare page."""
-        pages = [self._kv_pages] * pages_for(rows)
-        phase: Phase = "decode" if rows == 1 else "prefill"
-        return Segment([0] * rows, 0, pages, refine=0, decode_from=0, output=None, phase=phase)
+    def _capture(self, rows: int) -> _DecodeGraph:
+        inputs = self._zeros(rows)
+        host_batch = self._host_batch([self._padding(1)] * rows, self._table_pages)
 
-    def _upload(self, segments: list[Segment], x: Floats) -> tuple[Tensor, Batch]:
-        batch = self._batch(segments, max(len(segment.pages) for segment in segments)).batch
-        return self._device.upload(torch.from_numpy(x)), batch.map(self._device.upload)
+        def step(tensors: list[Tensor]) -> list[Tensor]:
+            batch = host_batch.batch.with_tensors(tensors[len(inputs) :])
+            outputs = self._forward(Intermediates(*tensors[: len(inputs)]), batch)
+            return [*outputs, batch.refined]
 
-    def _batch(self, segments: list[Segment], pages: int) -> HostBatch:
-        return HostBatch(segments, self._arbiter, pages, len(self._config.moe_layers))
+        replay = Replay(self._device, [*inputs.map(torch.from_numpy), *host_batch.batch.tensors], step)
+        return _DecodeGraph(rows=rows, inputs=inputs, batch=host_batch, replay=replay)
 
-    def _load(self, model: ModelStore, layer: int, kv_bits: KvBits) -> _Loaded:
-        device, config, part = self._device, self._config, model.part(layer_file(layer))
-        weights, split = load_weights(device, part), None
-        if part.experts:
-            cached = self._cache.layer(layer, gating_of(config, weights)) if self._cache else None
-            split = model.spec.recipe.load_experts(
-                device,
-                part,
-                shape=config.expert_shape,
-                layer=layer - config.dense_layers,
-                rule=self._rule,
-                cached=cached,
-            )
-        forward = deferring = build_layer(device, config, weights, split)
-        if self._streamer and split:
-            deferring = build_layer(device, config, weights, self._streamer.deferring(split))
-        pages = device.dense.new_cache(self._kv_pages + SPARE_PAGES, config.attention.cache_width, kv_bits)
-        return _Loaded(forward, deferring, split, pages)
+    def _warm_up(self) -> None:
+        """Has the device compile the kernels of prefill, so that no request waits for that."""
+        inputs = self._upload(self._zeros(self._step_rows))
+        batch = self._upload_batch([self._padding(self._step_rows)])
+        self._device.warm_up(lambda: self._forward(inputs, batch).hidden)
+        if self._streamer:
+            for experts in self._routed_experts.values():
+                self._streamer.warm_up(experts)
+
+    def _padding(self, rows: int) -> Segment:
+        """Returns rows that refine nothing, keep no recurrent state, and write their keys to the spare page."""
+        return Segment(
+            tokens=[0] * rows,
+            start=0,
+            pages=[self._spare_page] * pages_for(rows),
+            refine=0,
+            decode_from=0,
+            output=None,
+            phase="decode" if rows == 1 else "prefill",
+        )
+
+    def _zeros(self, rows: int) -> Intermediates[Floats]:
+        return self._config.intermediate_widths.map(lambda width: np.zeros((rows, width), np.float32))
+
+    def _upload(self, values: Intermediates[Floats]) -> Intermediates[Tensor]:
+        return values.map(lambda array: self._device.upload(torch.from_numpy(array)))
+
+    def _download(self, values: Intermediates[Tensor]) -> Intermediates[Floats]:
+        return values.map(lambda tensor: self._device.download(tensor).numpy())
+
+    def _upload_batch(self, segments: list[Segment]) -> Batch:
+        pages = max(len(segment.pages) for segment in segments)
+        return self._host_batch(segments, pages).batch.map(self._device.upload)
+
+    def _host_batch(self, segments: list[Segment], pages: int) -> HostBatch:
+        return HostBatch(segments, self._arbiter, pages=pages, layers=len(self._config.moe_layers))

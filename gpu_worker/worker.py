@@ -1,20 +1,21 @@
-"""The step loop."""
+"""The step loop of a GPU worker: receive a step, run its layers, and pass the result on."""
 
 import time
 
 import msgspec
-import numpy as np
 import zmq
 
-from rapidmoe.gpu_worker.batches import RowCounts
+from rapidmoe.gpu_worker.batches import zero_counts
 from rapidmoe.gpu_worker.devices import open_device, open_transfers
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.replay import Floats
-from rapidmoe.gpu_worker.stage import Stage
+from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.protocols.api import Times
 from rapidmoe.protocols.control import GpuWorkerStart, Pulse
-from rapidmoe.protocols.steps import COUNTS, Step, StepResult
+from rapidmoe.protocols.intermediates import Intermediates
+from rapidmoe.protocols.steps import Step, StepResult
 from rapidmoe.shm.link import Link
 from rapidmoe.shm.mailbox import open_mailboxes
 from rapidmoe.store.loading import Embedding
@@ -22,36 +23,52 @@ from rapidmoe.store.model_store import ModelStore
 
 
 class GpuWorker:
+    """Runs one stage of the pipeline. The first worker also has the embedding, and the last one has the head."""
+
     def __init__(self, start: GpuWorkerStart, model: ModelStore) -> None:
         plan = start.plan
-        share, config, transfers = plan.gpu_workers[start.index], model.config, plan.transfers
-        self._own_cores = share.affinity.own_cores
+        own_plan = plan.gpu_workers[start.index]
+        self._own_cores = own_plan.affinity.own_cores
+        self._steps_ended = 0
         self._coordinator = zmq.Context().socket(zmq.DEALER)
         self._coordinator.connect(start.steps_endpoint)
-        self._coordinator.send(b"")  # tells the coordinator where to send steps
+        self._coordinator.send(b"")  # This tells the coordinator where to send steps.
 
-        host = Host(share.affinity)
-        (mailbox,) = open_mailboxes(config.planned_mailbox(plan), [start.mailbox_fd], start.doorbell_fds)
-        device, allocated_bytes = open_device(share, model, host, mailbox, start.cpu_worker_fds, eager=start.eager)
-        link = config.link_shape(plan.steps_in_flight, plan.link_rows)
-        self._source = Embedding(model) if start.inbound_fd is None else Link(link, start.inbound_fd)
-        self._cache, streamer = open_transfers(device, mailbox, model, share, transfers, plan.step_rows)
-        sizes = plan.kv_pages, plan.step_rows, plan.kv_bits
-        self._stage = Stage(device, model, share.layers, *sizes, self._cache, streamer, context=plan.context)
-        self._sink = Head(device, model) if start.outbound_fd is None else Link(link, start.outbound_fd)
-        self._mailbox, self._steps_ended = mailbox, 0
+        host = Host(own_plan.affinity)
+        (self._mailbox,) = open_mailboxes(model.config.planned_mailbox(plan), [start.mailbox_fd], start.doorbell_fds)
+        device, allocated_bytes = open_device(
+            own_plan, model, host, self._mailbox, start.cpu_worker_fds, eager=start.eager
+        )
+        link_shape = model.config.link_shape(plan)
+        self._source = Embedding(model) if start.inbound_fd is None else Link(link_shape, start.inbound_fd)
+        self._cache, streamer = open_transfers(device, self._mailbox, model, own_plan, plan.transfers, plan.step_rows)
+        self._stage = Stage(
+            device,
+            model,
+            own_plan.layers,
+            capacity=StateCapacity(pages=plan.kv_pages, kv_bits=plan.kv_bits, slots=plan.state_slots),
+            step_rows=plan.step_rows,
+            context=plan.context,
+            cache=self._cache,
+            streamer=streamer,
+        )
+        self._sink = Head(device, model) if start.outbound_fd is None else Link(link_shape, start.outbound_fd)
         self.allocated_bytes = allocated_bytes()
         host.pin()
 
     def run(self) -> None:
-        steps = msgspec.msgpack.Decoder(Step)
+        """Runs steps in the order in which they come, until the process is ended."""
+        decoder = msgspec.msgpack.Decoder(Step)
         while True:
-            step = steps.decode(self._coordinator.recv())
-            x, counts_before = self._receive(step)
-            began, refined_ns = time.perf_counter(), self._refining_ns()
-            x, counts = self._work(step, x)
-            times = Times(layers_s=time.perf_counter() - began, refining_s=(self._refining_ns() - refined_ns) / 1e9)
-            self._send(step, x, counts_before + counts, times)
+            step = decoder.decode(self._coordinator.recv())
+            received = self._receive(step)
+            began_s = time.perf_counter()
+            refining_before_ns = self._refining_ns()
+            output = self._run_stage(step, received.intermediates)
+            layers_s = time.perf_counter() - began_s
+            refining_s = (self._refining_ns() - refining_before_ns) / 1e9
+            so_far = StageOutput(output.intermediates, received.counts + output.counts)
+            self._send(step, so_far, Times(layers_s=layers_s, refining_s=refining_s))
             self._steps_ended += 1
 
     def pulse(self) -> Pulse:
@@ -59,32 +76,37 @@ class GpuWorker:
         return Pulse(progress=self._stage.layers_run + self._refining_ns(), steps=self._steps_ended)
 
     def _refining_ns(self) -> int:
+        """Returns how long the CPU workers have spent on this worker's requests since it started."""
         return sum(tray.busy_ns for tray in (self._mailbox.refining, self._mailbox.missing, *self._mailbox.staging))
 
-    def _work(self, step: Step, x: Floats) -> tuple[Floats, RowCounts | int]:
+    def _receive(self, step: Step) -> StageOutput:
+        """Returns the previous worker's output or, on the first worker, the embedded tokens."""
+        tokens = [token for segment in step.segments for token in segment.tokens]
+        if isinstance(self._source, Embedding):
+            return StageOutput(self._source(tokens), zero_counts(len(tokens)))
+        return StageOutput(*self._source.receive(step.id, len(tokens), self._own_cores))
+
+    def _run_stage(self, step: Step, inputs: Intermediates[Floats]) -> StageOutput:
         if self._cache:
             self._cache.allocator.learns = not step.warm_up
         if step.streamed:
-            return self._stage.stream(step.segments[0], x)
+            return self._stage.stream(step.segments[0], inputs)
         if step.segments:
-            return self._stage.run(step.segments, x)
+            return self._stage.run(step.segments, inputs)
+        # An empty step is this worker's turn to measure what its expert cache needs to know.
         if self._cache:
             self._cache.measure()
-        return x, 0
+        return StageOutput(inputs, zero_counts(0))
 
-    def _receive(self, step: Step) -> tuple[Floats, RowCounts]:
-        tokens = [token for segment in step.segments for token in segment.tokens]
-        if isinstance(self._source, Embedding):
-            return self._source(tokens), np.zeros((len(tokens), COUNTS), np.int32)
-        return self._source.receive(step.id, len(tokens), self._own_cores)
-
-    def _send(self, step: Step, x: Floats, counts: RowCounts, times: Times) -> None:
+    def _send(self, step: Step, output: StageOutput, times: Times) -> None:
+        """Passes the output to the next worker or through the head, and reports to the coordinator."""
         outcomes = None
         if isinstance(self._sink, Head):
-            began, self._sink.logits_s = time.perf_counter(), 0
-            outcomes = self._sink(step.segments, x, counts) if step.segments else []
-            times += Times(head_s=self._sink.logits_s, sampling_s=time.perf_counter() - began - self._sink.logits_s)
+            began_s = time.perf_counter()
+            outcomes = self._sink(step.segments, output)
+            sampling_s = time.perf_counter() - began_s - self._sink.logits_s
+            times += Times(head_s=self._sink.logits_s, sampling_s=sampling_s)
         else:
-            self._sink.send(step.id, x, counts)
+            self._sink.send(step.id, output.intermediates, output.counts)
         result = StepResult(step.phase, Times() if step.warm_up else times, outcomes)
         self._coordinator.send(msgspec.msgpack.encode(result))

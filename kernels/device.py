@@ -9,14 +9,14 @@ I neurons per expert, D head size. Activations are float32 and indices are int32
 No operation's shapes depend on values, and only `download` returns a value to the host, so a step can be replayed.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.weights.blocks import QuantMatrix
@@ -30,14 +30,6 @@ Selection: TypeAlias = Any  # It lists the neurons that were handed to the CPU.
 
 # This is work that the device can do while the CPU refines. It takes part of a layer's output and adds more to it.
 OverlapCallback = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Holds the weights of a layer, apart from its routed experts, or those of the head."""
-
-    matrices: Mapping[str, Matrix]  # These are for `DenseOps.linear`.
-    tensors: Mapping[str, Tensor]  # Norms, biases and routers stay float32.
 
 
 class Gating(NamedTuple):
@@ -69,17 +61,6 @@ class PartialDown(NamedTuple):
 
     output: Tensor  # [T, H]
     selection: Selection
-
-
-class DeltaWeights(NamedTuple):
-    """Holds the constants of a gated delta rule with Hk key heads and Hv value heads.
-
-    Value head j reads key head j // (Hv / Hk). With `tiled_heads`, the order of Qwen3.5's GGUFs, it reads j % Hk.
-    """
-
-    decay_rate: Tensor  # [Hv]: -exp(A_log)
-    dt_bias: Tensor  # [Hv]
-    tiled_heads: bool
 
 
 class DenseOps(Protocol):

@@ -1,128 +1,162 @@
-"""A model's shape and constants, in the same words for every architecture."""
+"""A model's sizes and constants, and which kinds of layer it has, in the same words for every family."""
+
+from functools import cached_property
 
 from msgspec import Struct
 
-from rapidmoe.kernels.router_config import Router
+from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
+from rapidmoe.layers.gated_delta import GatedDeltaNet
+from rapidmoe.layers.gqa import GroupedQueryAttention
+from rapidmoe.layers.mla import LatentAttention
+from rapidmoe.layers.spec import (
+    LayerSource,
+    LazyTensors,
+    Paged,
+    Recurrent,
+    StateSpec,
+    TensorSpecs,
+    floats,
+    matrix,
+    require,
+)
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.keys import LayerCount, Positive, RopeTheta, Size, SizeOrZero
-from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits, Plan
+from rapidmoe.protocols.intermediates import Intermediates
+from rapidmoe.protocols.keys import Positive, Size
+from rapidmoe.protocols.plan import KvBits, Plan
 from rapidmoe.shm.link import LinkShape
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.weights.codes import ROTATION_BLOCK
 
-
-class GroupedQuery(Struct, frozen=True, tag="grouped-query"):
-    kv_heads: Size
-    head_dim: Size
-    bias: bool = False  # on queries, keys and values
-    qk_norm: bool = False  # of each head's query and key, before rope
-
-    @property
-    def rope_dim(self) -> int:
-        return self.head_dim
-
-    @property
-    def cache_width(self) -> int:
-        return 2 * self.kv_heads * self.head_dim
+# A new kind of layer is added to one of these.
+Attention = GroupedQueryAttention | LatentAttention | GatedDeltaNet
+FeedForward = Mlp | MixtureOfExperts
 
 
-class Latent(Struct, frozen=True, tag="latent"):
-    """Multi-head latent attention. Of a head's query and key, `nope_dim` elements stay and `rope_dim` turn."""
+class LayerConfig(Struct, frozen=True, kw_only=True):
+    """Describes one decoder layer. Its methods gather what its two blocks declare, and add the norm before each."""
 
-    q_rank: SizeOrZero  # 0: queries come straight from the hidden state
-    kv_rank: Size
-    nope_dim: Size
-    rope_dim: Size
-    value_dim: Size
+    attention: Attention
+    feed_forward: FeedForward
 
     @property
-    def cache_width(self) -> int:
-        return self.kv_rank + self.rope_dim
+    def blocks(self) -> tuple[Attention, FeedForward]:
+        return self.attention, self.feed_forward
+
+    def tensors(self, hidden: int) -> TensorSpecs:
+        """Returns all of the layer's tensors but the routed experts."""
+        norms = {"attention_norm": floats(hidden), "mlp_norm": floats(hidden)}
+        return self.attention.tensors(hidden) | norms | self.feed_forward.tensors(hidden)
+
+    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+        norms = {"attention_norm": source.tensor("attn_norm", hidden), "mlp_norm": source.tensor("ffn_norm", hidden)}
+        return self.attention.read(source, hidden) | norms | self.feed_forward.read(source, hidden)
+
+    def state(self) -> dict[str, StateSpec]:
+        return self.attention.state() | self.feed_forward.state()
+
+    def page_bytes(self, kv_bits: KvBits) -> int:
+        """Returns what one KV page takes in this layer."""
+        return sum(spec.page_bytes(kv_bits) for spec in self.state().values() if isinstance(spec, Paged))
+
+    def slot_bytes(self) -> int:
+        """Returns what one slot of recurrent state takes in this layer."""
+        return sum(spec.slot_bytes for spec in self.state().values() if isinstance(spec, Recurrent))
+
+    def scratch_floats(self, hidden: int) -> int:
+        """Estimates the temporary values for one token. One block's are freed before the next block makes its own."""
+        return 8 * hidden + max(block.scratch_floats(hidden) for block in self.blocks)
+
+    def multiply_adds(self, hidden: int) -> int:
+        return sum(block.multiply_adds(hidden) for block in self.blocks)
 
 
-class Yarn(Struct, frozen=True):
-    factor: Positive
-    original_positions: Size
-    beta_fast: Positive  # a pair that turns more often than this in the original length keeps its frequency
-    beta_slow: Positive  # one that turns less often is slowed by the whole factor
+class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
+    """Describes a whole model. A bundle's manifest stores it, so a field that is added later needs a default."""
 
-
-class Rope(Struct, frozen=True):
-    theta: RopeTheta
-    gain: Positive = 1.0
-    yarn: Yarn | None = None
-
-
-class ModelConfig(Struct, frozen=True, kw_only=True):
     architecture: str
-    layers: LayerCount
     hidden: Size
-    heads: Size
-    attention: GroupedQuery | Latent
-    attention_scale: Positive
-    rope: Rope
-    router: Router
-    experts: Size
-    expert_width: Size
-    shared_width: SizeOrZero = 0  # of the expert that every token takes
-    shared_gate: bool = False
-    dense_layers: SizeOrZero = 0  # they come first, and have one plain MLP instead of experts
-    dense_width: SizeOrZero = 0
     vocab_size: Size
     max_positions: Size
     norm_eps: Positive
     embedding_scale: Positive = 1.0
-    branch_scale: Positive = 1.0  # of what attention and the experts add to the hidden state
+    branch_scale: Positive = 1.0  # It multiplies what each block adds to the hidden states.
     logit_scale: Positive = 1.0
-    tied_head: bool = False
+    tied_head: bool = False  # The head's matrix is the embedding.
+    decoder_layers: tuple[LayerConfig, ...]
 
     def __post_init__(self) -> None:
-        attention, router = self.attention, self.router
-        widths = {"shared expert's width": self.shared_width, "dense width": self.dense_width}
-        if isinstance(attention, Latent):
-            widths |= {name: getattr(attention, name) for name in attention.__struct_fields__}
-        else:
-            widths["head size"] = attention.head_dim
-        kv_heads = attention.kv_heads if isinstance(attention, GroupedQuery) else 1
-        on_offer = self.experts // router.groups * router.kept_groups
-        for holds, complaint in (
-            (self.hidden % ROTATION_BLOCK == 0, f"its hidden size, {self.hidden}, is not a multiple of 256"),
-            *((size % 32 == 0, f"its {name}, {size}, is not a multiple of 32") for name, size in widths.items()),
-            (self.heads % kv_heads == 0, f"{self.heads} heads do not divide among {kv_heads} KV heads"),
-            (self.experts % router.groups == 0, f"{self.experts} experts do not make {router.groups} equal groups"),
-            (router.kept_groups <= router.groups, f"it keeps {router.kept_groups} of {router.groups} groups"),
-            (self.top_k <= on_offer, f"it routes to {self.top_k} of {on_offer} experts"),
-            (self.dense_layers < self.layers, "none of its layers has experts"),
-            (self.dense_width > 0 or self.dense_layers == 0, "its dense layers have no width"),
-        ):
-            if not holds:
-                raise RapidMoEError(f"RapidMoE cannot run this model: {complaint}.")
+        hidden = self.hidden
+        require(hidden % ROTATION_BLOCK == 0, f"its hidden size, {hidden}, is not a multiple of {ROTATION_BLOCK}")
+        require(len(self.moe_layers) > 0, "none of its layers has experts")
+        # One mailbox and one set of buffers serve all the layers.
+        shapes = {(moe.experts, moe.expert_width, moe.router.top_k) for moe in self.moe_blocks.values()}
+        require(len(shapes) == 1, "its layers differ in the number, the width or the top-k of their experts")
+
+    @property
+    def layers(self) -> int:
+        return len(self.decoder_layers)
+
+    @cached_property
+    def moe_blocks(self) -> dict[int, MixtureOfExperts]:
+        """Maps each layer that has routed experts to its feed-forward block."""
+        blocks = enumerate(layer.feed_forward for layer in self.decoder_layers)
+        return {layer: block for layer, block in blocks if isinstance(block, MixtureOfExperts)}
+
+    @cached_property
+    def moe_layers(self) -> tuple[int, ...]:
+        """Lists the layers that have routed experts."""
+        return tuple(self.moe_blocks)
+
+    def moe_index(self, layer: int) -> int:
+        """Returns a layer's place in `moe_layers`, by which profiles, thresholds and CPU workers know it."""
+        return self.moe_layers.index(layer)
+
+    @property
+    def moe(self) -> MixtureOfExperts:
+        """Returns the first MoE block. The others have experts of the same shape."""
+        return self.moe_blocks[self.moe_layers[0]]
+
+    @property
+    def experts(self) -> int:
+        return self.moe.experts
+
+    @property
+    def expert_width(self) -> int:
+        return self.moe.expert_width
 
     @property
     def top_k(self) -> int:
-        return self.router.top_k
+        return self.moe.router.top_k
 
     @property
     def expert_shape(self) -> ExpertShape:
         return ExpertShape(count=self.experts, width=self.expert_width, hidden=self.hidden, top_k=self.top_k)
 
     @property
-    def moe_layers(self) -> range:
-        """Profiles, thresholds and refiners know only these, and number them by their place here."""
-        return range(self.dense_layers, self.layers)
-
-    def mlp_width(self, layer: int) -> int:
-        """Of a dense layer's MLP, or of another's shared expert."""
-        return self.shared_width if layer in self.moe_layers else self.dense_width
-
-    @property
     def expert_weights(self) -> int:
+        """Returns the number of weights in all the routed experts."""
         return len(self.moe_layers) * self.experts * self.expert_width * 3 * self.hidden
 
-    def page_bytes(self, kv_bits: KvBits = 16) -> int:
-        """Of one layer's keys and values: bf16, or int8 with a bf16 scale for every 32."""
-        return PAGE_TOKENS * self.attention.cache_width // 32 * (64 if kv_bits == 16 else 34)
+    @property
+    def narrowest_window(self) -> int | None:
+        specs = (spec for layer in self.decoder_layers for spec in layer.state().values())
+        return min((spec.window for spec in specs if isinstance(spec, Paged) and spec.window), default=None)
+
+    @property
+    def intermediate_widths(self) -> Intermediates[int]:
+        return Intermediates(hidden=self.hidden)
+
+    def layer_tensors(self, layer: int) -> TensorSpecs:
+        return self.decoder_layers[layer].tensors(self.hidden)
+
+    def embedding_tensors(self) -> TensorSpecs:
+        return {"embedding": matrix(self.vocab_size, self.hidden)}
+
+    def head_tensors(self) -> TensorSpecs:
+        """A tied head has no matrix of its own."""
+        output = {} if self.tied_head else {"output": matrix(self.vocab_size, self.hidden)}
+        return output | {"norm": floats(self.hidden)}
 
     def checked_refine(self, refine: float, flag: str = "--refine") -> float:
         if not 0 <= refine <= self.top_k:
@@ -135,5 +169,5 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def planned_mailbox(self, plan: Plan) -> MailboxShape:
         return self.mailbox_shape(plan.step_rows, plan.slices, plan.transfers.staging_bytes)
 
-    def link_shape(self, slots: int, rows: int) -> LinkShape:
-        return LinkShape(slots, rows, self.hidden)
+    def link_shape(self, plan: Plan) -> LinkShape:
+        return LinkShape(slots=plan.steps_in_flight, rows=plan.link_rows, widths=self.intermediate_widths)

@@ -1,1 +1,1 @@
-"""One file per architecture, which fulfils `Architecture`, and the decoder that runs them all (docs/models.md)."""
+"""One file for each family of models. `common` holds what they share, and finds them."""

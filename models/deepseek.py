@@ -1,100 +1,214 @@
-"""DeepSeek-V2, V3 and R1: latent attention, dense first layers, shared experts, and routing by groups."""
+"""DeepSeek-V2, V3 and R1: MLA, dense first layers, and then experts that are routed by groups, with a shared one."""
 
 import logging
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from rapidmoe.models.names import Names, mlp_names
-from rapidmoe.models.settings import Settings, common_gguf_settings, decoder_fields, require, rope_settings, yarn_gain
+from msgspec import structs
+
+from rapidmoe.kernels.router_config import Router
+from rapidmoe.layers.config import LayerConfig, ModelConfig
+from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
+from rapidmoe.layers.mla import LatentAttention
+from rapidmoe.models.common.family import Family, GgufFormat, Settings
+from rapidmoe.models.common.gguf_settings import common_gguf_settings
+from rapidmoe.models.common.keys import NotNegative
+from rapidmoe.models.common.names import mlp_names
+from rapidmoe.models.common.settings import (
+    expert_count,
+    model_config,
+    require_setting,
+    rope,
+    rope_settings,
+    sliding_window,
+    yarn_gain,
+)
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.keys import Positive, Size, SizeOrZero
 from rapidmoe.weights.gguf_model import GgufModel
 
 log = logging.getLogger(__name__)
 
-MODEL_TYPES = ["deepseek_v3", "deepseek_v2"]
-GGUF_NAME = "deepseek2"
-DEFAULTS: dict[str, Any] = {"rope_interleave": True}
-NAMES: Names = {
-    **{f"attn_{part}": [f"self_attn.{part}_proj"] for part in ("q_a", "q_b", "kv_b")},
-    **{f"attn_{part}_norm": [f"self_attn.{part}_layernorm"] for part in ("q_a", "kv_a")},
-    "attn_kv_a_mqa": ["self_attn.kv_a_proj_with_mqa"],
-    **mlp_names("ffn_{}", "mlp"),
-    **mlp_names("ffn_{}_shexp", "mlp.shared_experts"),
-    "exp_probs_b.bias": ["mlp.gate.e_score_correction_bias"],
-}
-
-# Older GGUF files do not state their groups. By sigmoid, experts and top-k: the model, its groups, and those it keeps.
-_KNOWN_GROUPS = {(True, 256, 8): ("V3", 8, 4), (False, 160, 6): ("V2", 8, 3), (False, 64, 6): ("V2-Lite", 1, 1)}
+_GGUF_SIGMOID = 2  # This value of `expert_gating_func` stands for the sigmoid, 1 for the softmax, and 0 for neither.
 
 
-def config_fields(settings: Settings) -> dict[str, Any]:
-    v3, rope = settings["model_type"] == "deepseek_v3", rope_settings(settings)
-    require(settings, "scoring_func", "sigmoid" if v3 else "softmax")
-    require(settings, "topk_method", *(["noaux_tc"] if v3 else ["greedy", "group_limited_greedy"]))
-    if not v3:
-        require(settings, "norm_topk_prob", False)  # the publisher's code and transformers disagree on its meaning
-    router = {"top_k": settings["num_experts_per_tok"], "sigmoid": v3, "normalize": v3 and settings["norm_topk_prob"]}
-    if v3 or settings.get("topk_method") == "group_limited_greedy":
-        router |= {"groups": settings["n_group"], "kept_groups": settings["topk_group"]}
-    nope, turned = settings["qk_nope_head_dim"], settings["qk_rope_head_dim"]
-    return decoder_fields(settings) | {
-        "attention": {
-            "type": "latent",
-            "q_rank": settings.get("q_lora_rank", 0),
-            "kv_rank": settings["kv_lora_rank"],
-            "nope_dim": nope,
-            "rope_dim": turned,
-            "value_dim": settings["v_head_dim"],
-        },
-        "attention_scale": yarn_gain(rope, rope.get("mscale_all_dim") or 0) ** 2 / (nope + turned) ** 0.5,
-        "router": router | {"scale": settings["routed_scaling_factor"]},
-        "expert_width": settings["moe_intermediate_size"],
-        "shared_width": settings["moe_intermediate_size"] * settings.get("n_shared_experts", 0),
-        "dense_layers": settings["first_k_dense_replace"],
-        "dense_width": settings["intermediate_size"] if settings["first_k_dense_replace"] else 0,
-    }
+def build_config(settings: Settings) -> ModelConfig:
+    attention = _attention(settings)
+    shared_width = settings["moe_intermediate_size"] * settings.get("n_shared_experts", 0)
+    moe = MixtureOfExperts(
+        experts=expert_count(settings),
+        expert_width=settings["moe_intermediate_size"],
+        router=_v3_router(settings) if settings["model_type"] == "deepseek_v3" else _v2_router(settings),
+        shared_expert=Mlp(width=shared_width) if shared_width else None,
+    )
+    layers = []
+    for layer in range(settings["num_hidden_layers"]):
+        is_dense = layer < settings["first_k_dense_replace"]
+        feed_forward = Mlp(width=settings["intermediate_size"]) if is_dense else moe
+        layers.append(LayerConfig(attention=attention, feed_forward=feed_forward))
+    return model_config(settings, layers)
+
+
+def _attention(settings: Settings) -> LatentAttention:
+    if settings["model_type"] == "deepseek_v2":
+        require_setting(settings, "rope_interleave", True)  # For V2, transformers has no other order.
+    stated_rope = rope_settings(settings)
+    gain = yarn_gain(stated_rope, stated_rope.get("mscale_all_dim") or 0)
+    return LatentAttention(
+        heads=settings["num_attention_heads"],
+        q_rank=settings.get("q_lora_rank", 0),
+        kv_rank=settings["kv_lora_rank"],
+        nope_dim=settings["qk_nope_head_dim"],
+        value_dim=settings["v_head_dim"],
+        scale=gain**2 / (settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]) ** 0.5,
+        rope=rope(settings, settings["qk_rope_head_dim"]),
+        window=sliding_window(settings),
+    )
+
+
+def _v3_router(settings: Settings) -> Router:
+    require_setting(settings, "scoring_func", "sigmoid")
+    require_setting(settings, "topk_method", "noaux_tc")
+    return Router(
+        top_k=settings["num_experts_per_tok"],
+        sigmoid=True,
+        normalize=settings["norm_topk_prob"],
+        scale=settings["routed_scaling_factor"],
+        groups=settings["n_group"],
+        kept_groups=settings["topk_group"],
+    )
+
+
+def _v2_router(settings: Settings) -> Router:
+    require_setting(settings, "scoring_func", "softmax")
+    require_setting(settings, "topk_method", "greedy", "group_limited_greedy")
+    # The publisher's code and transformers disagree on what this key means for V2.
+    require_setting(settings, "norm_topk_prob", False)
+    router = Router(top_k=settings["num_experts_per_tok"], normalize=False, scale=settings["routed_scaling_factor"])
+    if settings.get("topk_method") == "group_limited_greedy":
+        return structs.replace(router, groups=settings["n_group"], kept_groups=settings["topk_group"])
+    return router
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
-    common, turned = common_gguf_settings(model), model["rope.dimension_count"]
-    strength = 10 * model.get("rope.scaling.yarn_log_multiplier", 0)
+    common = common_gguf_settings(model, partial_rope=True)
+    rope_dim = model["rope.dimension_count"]
+    key_dim = model.get("attention.key_length_mla") or model["attention.key_length"]
+    yarn_strength = 10 * model.get("rope.scaling.yarn_log_multiplier", 0)
     return {
         **common,
-        **_gguf_router(model),
-        "rope_parameters": common["rope_parameters"] | {"mscale": strength, "mscale_all_dim": strength},
+        **_gguf_router_settings(model),
+        "rope_parameters": common["rope_parameters"] | {"mscale": yarn_strength, "mscale_all_dim": yarn_strength},
         "q_lora_rank": model.get("attention.q_lora_rank"),
         "kv_lora_rank": model["attention.kv_lora_rank"],
-        "qk_nope_head_dim": (model.get("attention.key_length_mla") or model["attention.key_length"]) - turned,
-        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": key_dim - rope_dim,
+        "qk_rope_head_dim": rope_dim,
         "v_head_dim": common["head_dim"],
         "n_shared_experts": model.get("expert_shared_count"),
         "first_k_dense_replace": model.get("leading_dense_block_count", 0),
     }
 
 
-def _gguf_router(model: GgufModel) -> dict[str, Any]:
-    gating, normalized = model.get("expert_gating_func"), model.get("expert_weights_norm")
-    sigmoid = gating == 2 if gating else bool(model.shape("exp_probs_b.bias"))
-    if not gating:
-        normalized = sigmoid if normalized is None else normalized
+def _gguf_router_settings(model: GgufModel) -> dict[str, Any]:
+    """Older files leave out keys of the router. What is inferred for those is logged."""
+    normalized = model.get("expert_weights_norm")
+    if model.get("expert_gating_func"):
+        sigmoid = model["expert_gating_func"] == _GGUF_SIGMOID
+    else:
+        sigmoid = bool(model.shape("exp_probs_b.bias"))
+        if normalized is None:
+            normalized = sigmoid
         evidence = "a routing bias, so it is V3's sigmoid" if sigmoid else "no routing bias, so it is V2's softmax"
         weights = "normalised" if normalized else "not normalised"
         log.warning("%s names no gating function. It has %s, with weights %s.", model.path.name, evidence, weights)
 
-    groups, kept = model.get("expert_group_count"), model.get("expert_group_used_count")
-    if not (groups and kept):
-        if not (known := _KNOWN_GROUPS.get((sigmoid, model["expert_count"], model["expert_used_count"]))):
-            raise RapidMoEError(
-                f"{model.path} lacks expert_group_count or expert_group_used_count, and its experts are not those of a "
-                "known model. Use a newer GGUF of it, or its safetensors."
-            )
-        name, groups, kept = known
-        message = "%s names no expert groups. Its experts are DeepSeek-%s's, so it keeps %d of %d groups."
-        log.warning(message, model.path.name, name, kept, groups)
+    groups = model.get("expert_group_count")
+    kept_groups = model.get("expert_group_used_count")
+    if not groups or not kept_groups:
+        groups, kept_groups = _infer_groups(model, sigmoid)
     return {
         "model_type": "deepseek_v3" if sigmoid else "deepseek_v2",
         "topk_method": "noaux_tc" if sigmoid else "group_limited_greedy",
         "norm_topk_prob": bool(normalized),
         "routed_scaling_factor": model.get("expert_weights_scale") or 1.0,
         "n_group": groups,
-        "topk_group": kept,
+        "topk_group": kept_groups,
     }
+
+
+class _PublishedRouting(NamedTuple):
+    name: str
+    sigmoid: bool
+    experts: int
+    top_k: int
+    groups: int
+    kept_groups: int
+
+
+_PUBLISHED_ROUTINGS = (
+    _PublishedRouting("V3", sigmoid=True, experts=256, top_k=8, groups=8, kept_groups=4),
+    _PublishedRouting("V2", sigmoid=False, experts=160, top_k=6, groups=8, kept_groups=3),
+    _PublishedRouting("V2-Lite", sigmoid=False, experts=64, top_k=6, groups=1, kept_groups=1),
+)
+
+
+def _infer_groups(model: GgufModel, sigmoid: bool) -> tuple[int, int]:
+    """Returns the groups, and how many of them are kept, of the published model that has the same experts."""
+    for known in _PUBLISHED_ROUTINGS:
+        if (known.sigmoid, known.experts, known.top_k) == (sigmoid, model["expert_count"], model["expert_used_count"]):
+            message = "%s names no expert groups. Its experts are DeepSeek-%s's, so it keeps %d of %d groups."
+            log.warning(message, model.path.name, known.name, known.kept_groups, known.groups)
+            return known.groups, known.kept_groups
+    raise RapidMoEError(
+        f"{model.path} lacks expert_group_count or expert_group_used_count, and its experts are not those of a "
+        "known model. Use a newer GGUF of it, or its safetensors."
+    )
+
+
+FAMILY = Family(
+    model_types=("deepseek_v3", "deepseek_v2"),
+    build_config=build_config,
+    config_keys={
+        "q_lora_rank": SizeOrZero,
+        "kv_lora_rank": Size,
+        "qk_nope_head_dim": Size,
+        "qk_rope_head_dim": Size,
+        "v_head_dim": Size,
+        "rope_interleave": bool,
+        "first_k_dense_replace": SizeOrZero,
+        "n_shared_experts": SizeOrZero,
+        "scoring_func": str,
+        "topk_method": str,
+        "n_group": Size,
+        "topk_group": Size,
+        "routed_scaling_factor": Positive,
+    },
+    defaults={"rope_interleave": True},
+    tensor_names={
+        "attn_q_a": ["self_attn.q_a_proj"],
+        "attn_q_a_norm": ["self_attn.q_a_layernorm"],
+        "attn_q_b": ["self_attn.q_b_proj"],
+        "attn_kv_a_mqa": ["self_attn.kv_a_proj_with_mqa"],
+        "attn_kv_a_norm": ["self_attn.kv_a_layernorm"],
+        "attn_kv_b": ["self_attn.kv_b_proj"],
+        **mlp_names("ffn_*_shexp", "mlp.shared_experts"),
+        "exp_probs_b.bias": ["mlp.gate.e_score_correction_bias"],
+    },
+    gguf=GgufFormat(
+        architecture="deepseek2",
+        settings=gguf_settings,
+        keys={
+            "leading_dense_block_count": SizeOrZero,
+            "attention.key_length": Size,
+            "attention.key_length_mla": SizeOrZero,
+            "attention.q_lora_rank": SizeOrZero,
+            "attention.kv_lora_rank": Size,
+            "rope.scaling.yarn_log_multiplier": NotNegative,
+            "expert_shared_count": SizeOrZero,
+            "expert_group_count": SizeOrZero,
+            "expert_group_used_count": SizeOrZero,
+            "expert_gating_func": Literal[0, 1, 2],
+            "expert_weights_norm": bool,
+            "expert_weights_scale": NotNegative,
+        },
+    ),
+)

@@ -1,27 +1,43 @@
-"""Mixtral: grouped-query attention, and a softmax over the chosen experts."""
+"""Mixtral: GQA and a mixture of experts in every layer, with a softmax over the chosen experts."""
 
 from typing import Any
 
-from rapidmoe.models.names import Names
-from rapidmoe.models.settings import Settings, common_gguf_settings, decoder_fields, grouped_query_fields
+from rapidmoe.kernels.router_config import Router
+from rapidmoe.layers.config import LayerConfig, ModelConfig
+from rapidmoe.layers.ffn import MixtureOfExperts
+from rapidmoe.models.common.family import Family, GgufFormat, Settings
+from rapidmoe.models.common.gguf_settings import common_gguf_settings
+from rapidmoe.models.common.settings import (
+    expert_count,
+    grouped_query_attention,
+    model_config,
+)
 from rapidmoe.weights.gguf_model import GgufModel
 
-MODEL_TYPES = ["mixtral"]
-GGUF_NAME = "llama"
-DEFAULTS: dict[str, Any] = {}
-NAMES: Names = {
-    "ffn_gate_inp": ["block_sparse_moe.gate", "mlp.gate"],
-    "ffn_gate.{expert}": ["block_sparse_moe.experts.{expert}.w1"],
-    "ffn_up.{expert}": ["block_sparse_moe.experts.{expert}.w3"],
-    "ffn_down.{expert}": ["block_sparse_moe.experts.{expert}.w2"],
-}
 
-
-def config_fields(settings: Settings) -> dict[str, Any]:
-    experts = {"router": {"top_k": settings["num_experts_per_tok"]}, "expert_width": settings["intermediate_size"]}
-    return decoder_fields(settings) | grouped_query_fields(settings) | experts
+def build_config(settings: Settings) -> ModelConfig:
+    moe = MixtureOfExperts(
+        experts=expert_count(settings),
+        expert_width=settings["intermediate_size"],
+        router=Router(top_k=settings["num_experts_per_tok"]),
+    )
+    layer = LayerConfig(attention=grouped_query_attention(settings), feed_forward=moe)
+    return model_config(settings, [layer] * settings["num_hidden_layers"])
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
-    """llama.cpp's converter reorders each head's query and key rows, so that rope turns neighbours."""
+    # llama.cpp's converter reorders the rows of each head's query and key, so that RoPE pairs neighbours.
     return common_gguf_settings(model) | {"rope_interleave": True}
+
+
+FAMILY = Family(
+    model_types=("mixtral",),
+    build_config=build_config,
+    tensor_names={
+        "ffn_gate_inp": ["block_sparse_moe.gate", "mlp.gate"],
+        "ffn_gate.{expert}": ["block_sparse_moe.experts.{expert}.w1"],
+        "ffn_up.{expert}": ["block_sparse_moe.experts.{expert}.w3"],
+        "ffn_down.{expert}": ["block_sparse_moe.experts.{expert}.w2"],
+    },
+    gguf=GgufFormat(architecture="llama", settings=gguf_settings),
+)

@@ -1,25 +1,36 @@
-"""Qwen2-MoE: biases on queries, keys and values, and a shared expert behind a gate of its own."""
+"""Qwen2-MoE: GQA with biases, and a mixture of experts whose shared expert has a gate of its own."""
 
 from typing import Any
 
-from rapidmoe.models import qwen3
-from rapidmoe.models.names import Names, mlp_names
-from rapidmoe.models.settings import Settings, common_gguf_settings, grouped_query_fields
+from rapidmoe.kernels.router_config import Router
+from rapidmoe.layers.config import LayerConfig, ModelConfig
+from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
+from rapidmoe.models.common.family import Family, GgufFormat, Settings
+from rapidmoe.models.common.gguf_settings import common_gguf_settings
+from rapidmoe.models.common.names import mlp_names
+from rapidmoe.models.common.settings import (
+    expert_count,
+    grouped_query_attention,
+    model_config,
+)
 from rapidmoe.weights.gguf_model import GgufModel
 
-MODEL_TYPES = ["qwen2_moe"]
-GGUF_NAME = "qwen2moe"
-DEFAULTS: dict[str, Any] = qwen3.DEFAULTS | {"qkv_bias": True}
-NAMES: Names = {
-    **{f"attn_{part}.bias": [f"self_attn.{part}_proj.bias"] for part in "qkv"},
-    **mlp_names("ffn_{}_shexp", "mlp.shared_expert"),
-    "ffn_gate_inp_shexp": ["mlp.shared_expert_gate"],
-}
+
+def build_config(settings: Settings) -> ModelConfig:
+    attention = grouped_query_attention(settings, qkv_bias=settings["qkv_bias"])
+    layer = LayerConfig(attention=attention, feed_forward=moe_block(settings))
+    return model_config(settings, [layer] * settings["num_hidden_layers"])
 
 
-def config_fields(settings: Settings) -> dict[str, Any]:
-    shared = {"shared_width": settings["shared_expert_intermediate_size"], "shared_gate": True}
-    return qwen3.config_fields(settings) | grouped_query_fields(settings, bias=settings["qkv_bias"]) | shared
+def moe_block(settings: Settings) -> MixtureOfExperts:
+    shared_width = settings["shared_expert_intermediate_size"]
+    return MixtureOfExperts(
+        experts=expert_count(settings),
+        expert_width=settings["moe_intermediate_size"],
+        router=Router(top_k=settings["num_experts_per_tok"], normalize=settings["norm_topk_prob"]),
+        shared_expert=Mlp(width=shared_width) if shared_width else None,
+        shared_gate=True,
+    )
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
@@ -27,3 +38,13 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
         "shared_expert_intermediate_size": model.columns("ffn_down_shexp"),
         "qkv_bias": bool(model.shape("attn_q.bias")),
     }
+
+
+FAMILY = Family(
+    model_types=("qwen2_moe",),
+    build_config=build_config,
+    config_keys={"qkv_bias": bool, "use_sliding_window": bool},
+    defaults={"qkv_bias": True, "norm_topk_prob": False, "use_sliding_window": False, "sliding_window": 4096},
+    tensor_names={**mlp_names("ffn_*_shexp", "mlp.shared_expert"), "ffn_gate_inp_shexp": ["mlp.shared_expert_gate"]},
+    gguf=GgufFormat(architecture="qwen2moe", settings=gguf_settings),
+)

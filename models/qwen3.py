@@ -1,24 +1,38 @@
-"""Qwen3-MoE: each head's query and key are normalised before rope."""
+"""Qwen3-MoE: GQA in which each head's query and key pass a norm, and a mixture of experts in every layer."""
 
 from typing import Any
 
-from rapidmoe.models.names import Names
-from rapidmoe.models.settings import Settings, common_gguf_settings, decoder_fields, grouped_query_fields
+from rapidmoe.kernels.router_config import Router
+from rapidmoe.layers.config import LayerConfig, ModelConfig
+from rapidmoe.layers.ffn import MixtureOfExperts
+from rapidmoe.models.common.family import Family, GgufFormat, Settings
+from rapidmoe.models.common.gguf_settings import common_gguf_settings
+from rapidmoe.models.common.settings import (
+    expert_count,
+    grouped_query_attention,
+    model_config,
+)
 from rapidmoe.weights.gguf_model import GgufModel
 
-MODEL_TYPES = ["qwen3_moe"]
-GGUF_NAME = "qwen3moe"
-DEFAULTS: dict[str, Any] = {"norm_topk_prob": False, "use_sliding_window": False, "sliding_window": 4096}
-NAMES: Names = {"attn_q_norm": ["self_attn.q_norm"], "attn_k_norm": ["self_attn.k_norm"]}
 
-
-def config_fields(settings: Settings) -> dict[str, Any]:
-    if not settings["use_sliding_window"]:
-        settings = {**settings, "sliding_window": None}
-    router = {"top_k": settings["num_experts_per_tok"], "normalize": settings["norm_topk_prob"]}
-    experts = {"router": router, "expert_width": settings["moe_intermediate_size"]}
-    return decoder_fields(settings) | grouped_query_fields(settings, qk_norm=True) | experts
+def build_config(settings: Settings) -> ModelConfig:
+    moe = MixtureOfExperts(
+        experts=expert_count(settings),
+        expert_width=settings["moe_intermediate_size"],
+        router=Router(top_k=settings["num_experts_per_tok"], normalize=settings["norm_topk_prob"]),
+    )
+    layer = LayerConfig(attention=grouped_query_attention(settings, qk_norm=True), feed_forward=moe)
+    return model_config(settings, [layer] * settings["num_hidden_layers"])
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
     return common_gguf_settings(model) | {"norm_topk_prob": True}
+
+
+FAMILY = Family(
+    model_types=("qwen3_moe",),
+    build_config=build_config,
+    config_keys={"use_sliding_window": bool},
+    defaults={"norm_topk_prob": False, "use_sliding_window": False, "sliding_window": 4096},
+    gguf=GgufFormat(architecture="qwen3moe", settings=gguf_settings),
+)

@@ -30,6 +30,7 @@ from rapidmoe.quality import frontier, latency
 from rapidmoe.quality.distance import Predictor, distances
 from rapidmoe.quality.policies import Policy, Setting, server_policy
 from rapidmoe.quality.sweep import Sweep
+from rapidmoe.quality.timing import TIMED_ROWS, measure_latency
 from rapidmoe.store.bundle import Bundle
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class Goal:
     refine: float | None = None
     ttft_s: float | None = None
     tpot_s: float | None = None
-    prompt_tokens: int = latency.TIMED_ROWS
+    prompt_tokens: int = TIMED_ROWS
 
 
 class ByPhase(NamedTuple):
@@ -153,7 +154,7 @@ def _refine_target(bundle: Bundle, goal: Goal) -> frontier.Target:
 
 def _time_this_machine(bundle: Bundle, prompt: list[int], report: workspace.Report) -> latency.Latency:
     """Fits the latency estimator to this machine, and logs the fit."""
-    estimator = latency.measure(bundle, prompt, partial(report, "Timing this machine"))
+    estimator = measure_latency(bundle, prompt, partial(report, "Timing this machine"))
     log.info(
         "Latency: r* %.2f, eta %.3f, sigma %.2f, fitted to %.0f%%.",
         estimator.knee,
@@ -277,8 +278,8 @@ class _Stages:
         sequences = evenly(self.sequences, sequence_count)
         sweep = Sweep(self.bundle, sequences, _PROMPT_FRACTION, [full_refinement, *policies])
         sweep.run(partial(self.report, stage), self.journal)
-        head = sweep.rig.head()
-        predictors = [Predictor(head, hidden) for hidden in sweep.hidden]
+        head = sweep.harness.head()
+        predictors = [Predictor(head, lane.hidden) for lane in sweep.lanes]
         unused_targets = [0] * len(sweep.decoding)  # Only the loss depends on them.
         kl_by_predictor = distances(predictors, unused_targets).kl
         return sweep, kl_by_predictor[sweep.lane_of[1:]]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rapidmoe.convert.observe import SourcePass, read_expert
 from rapidmoe.convert.workspace import Report
-from rapidmoe.models.source import SourceModel
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable
 from rapidmoe.quality.distance import Distances, Predictor, distances
@@ -113,8 +113,8 @@ def evaluate(
         runs = _runs_for(bundle, refines, compare_at)
         sweep = Sweep(bundle, inputs, _PROMPT_FRACTION, list(runs.values()), read_expert=partial(read_expert, source))
         sweep.run(partial(report, f"{text}, {name}"))
-        head = sweep.rig.head()
-        measured = distances(float_models + [Predictor(head, hidden) for hidden in sweep.hidden], targets)
+        head = sweep.harness.head()
+        measured = distances(float_models + [Predictor(head, lane.hidden) for lane in sweep.lanes], targets)
         for index, label in enumerate(runs):
             result = _result(
                 bundle_name=name,
@@ -201,7 +201,7 @@ def _run_in_floats(model: SourceModel, inputs: list[list[int]], report: Callable
         report(layer, layers)
         source_pass.run(layer)
     report(layers, layers)
-    return Predictor(head=source_pass.head(), hidden=source_pass.hidden)
+    return Predictor(head=source_pass.head(), hidden=source_pass.values.hidden)
 
 
 def _display_names(bundles: Sequence[Bundle]) -> list[str]:

@@ -1,41 +1,60 @@
-"""The serving kernels, run in this process on a bundle's layers as they are asked for."""
+"""Runs a bundle's layers on the serving kernels, inside this process."""
 
-from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rapidmoe.convert.host import local_host
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.models.decoder import head_logits
+from rapidmoe.layers.decoder import Layer, StateCapacity, load_layer
+from rapidmoe.layers.head import LmHead
+from rapidmoe.moe.experts import RoutedExperts
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.shm.mailbox import private_mailbox
-from rapidmoe.store.bundle import Bundle
-from rapidmoe.store.loading import load_head
+from rapidmoe.store.bundle import Bundle, layer_file
+from rapidmoe.store.loading import Embedding, load_head
 from rapidmoe.weights.planes import ExpertSource
 
 
+class LoadedLayer(NamedTuple):
+    """Holds a layer that is ready to run, and its routed experts if it has any."""
+
+    layer: Layer
+    experts: RoutedExperts | None
+
+
 class Harness:
-    """For one sequence at a time, of up to `rows` tokens. What it loads is freed with the last reference to it."""
+    """Loads layers for one sequence of up to `rows` tokens. What it loads is freed with the last reference to it."""
 
     def __init__(self, bundle: Bundle, rows: int, own_cores: bool = False) -> None:
         self._bundle = bundle
         self._config = bundle.config
-        self._rows = rows
+        self._capacity = StateCapacity(pages=pages_for(rows), slots=1)
         self._mailbox = private_mailbox(bundle.config.mailbox_shape(rows))
         self.host = local_host(own_cores)
         self.device = CpuDevice(self.host, self._mailbox)
 
-    def refining(self, layer: int, residuals: ExpertSource) -> CpuDevice:
-        """A device that refines this MoE layer for itself."""
+    def embed(self, tokens: list[int]) -> Intermediates[Tensor]:
+        return Embedding(self._bundle)(tokens).map(torch.from_numpy)
+
+    def load(self, number: int) -> LoadedLayer:
+        part = self._bundle.part(layer_file(number))
+        layer = load_layer(self.device, self._config, number, part, self._capacity)
+        if number not in self._config.moe_layers:
+            return LoadedLayer(layer, experts=None)
+        moe_index = self._config.moe_index(number)
+        device = self.refining_device(moe_index, self._bundle.residuals(number))
+        experts = self._bundle.recipe.load_experts(device, part, shape=self._config.expert_shape, layer=moe_index)
+        return LoadedLayer(layer.with_experts(experts), experts)
+
+    def refining_device(self, moe_index: int, residuals: ExpertSource) -> CpuDevice:
+        """Returns a device that holds one MoE layer's residuals, and refines that layer itself."""
         refiner = Refiner(self.host.stream)
-        refiner.add_layer(layer, self.host.hold_experts(residuals))
+        refiner.add_layer(moe_index, self.host.hold_experts(residuals))
         return CpuDevice(self.host, self._mailbox, refiner)
 
-    def new_cache(self) -> object:
-        return self.device.dense.new_cache(pages_for(self._rows), self._config.attention.cache_width)
-
-    def head(self) -> Callable[[Tensor], Tensor]:
-        """From hidden states to logits."""
-        return partial(head_logits, self.device, self._config, load_head(self.device, self._bundle))
+    def head(self) -> LmHead:
+        return load_head(self.device, self._bundle)

@@ -1,153 +1,100 @@
-"""The paper's latency estimator (its Eq. 2), and the micro-benchmark that fits it to this machine."""
+"""The paper's latency estimator (its Eq. 2), and its fit to measured times."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
-
-from rapidmoe.convert.observe import whole_sequences
-from rapidmoe.kernels.batch import Batch
-from rapidmoe.models.decoder import build_layer
-from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.quality.harness import Harness
-from rapidmoe.store.bundle import Bundle, layer_file, layer_files
-from rapidmoe.store.loading import Embedding, load_weights
 
 Times = NDArray[np.float64]
 
-TIMED_ROWS = 512
-_TIMED_BYTES = 256 << 20  # of layers taken in turn, so that decode finds none of its weights in a cache
-_SHARES = (0, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of top-k
-_LEAST_SLOPE = 1e-3  # decode's slope is a multiple of prefill's, which noise must not flatten
-_ROUNDS, _DECODE_STEPS = 3, 16
+# Decode's slope is a multiple of prefill's, so noise must not flatten either. This is relative to the flat term.
+_LEAST_SLOPE = 1e-3
+_KNEE_CANDIDATES = 160
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Latency:
-    """A layer's time is the later of the device's and the CPU's. Below the knee the device's decides."""
+    """Predicts a step's time from what each layer refines, in units of one expert's neurons.
 
-    knee: float  # r*
-    eta: float  # the share of the knee's time that each expert's worth below it saves
-    sigma: float  # the share of a decode step's time, at the knee, that does not follow prefill's curve
-    prefill_s: float  # one layer, for each row, at the knee
-    decode_s: float  # one layer, at the knee
+    A layer takes as long as the slower of the device and the CPU. Below the knee, that is the device.
+
+    Attributes:
+        knee: The paper's r*, the amount of refinement at which the two take equally long.
+        eta: The fraction of the time at the knee that is saved by each unit below it.
+        sigma: The fraction of a decode step's time, at the knee, that does not follow prefill's curve.
+        prefill_s: The time of one MoE layer for each row of a prompt, at the knee.
+        decode_s: The time of one MoE layer in a decode step, at the knee.
+        head_s: The time of the head for one row.
+        dense_prefill_s: The time of all the dense layers for each row of a prompt.
+        dense_decode_s: Their time in a decode step.
+        misfit: The root mean square of the fit's relative errors.
+    """
+
+    knee: float
+    eta: float
+    sigma: float
+    prefill_s: float
+    decode_s: float
     head_s: float = 0.0
-    dense_prefill_s: float = 0.0  # all dense layers, for each row
+    dense_prefill_s: float = 0.0
     dense_decode_s: float = 0.0
-    misfit: float = 0.0  # the root mean square of the fit's relative errors
+    misfit: float = 0.0
 
     def relative(self, refined: ArrayLike) -> Times:
-        r: Times = np.asarray(refined, np.float64)
-        return np.where(r < self.knee, 1 - self.eta * (self.knee - r), r / self.knee)
+        """Returns a layer's prefill time at each amount of refinement, as a multiple of its time at the knee."""
+        amounts: Times = np.asarray(refined, np.float64)
+        return np.where(amounts < self.knee, 1 - self.eta * (self.knee - amounts), amounts / self.knee)
 
     def ttft(self, refined_by_layer: ArrayLike, prompt_tokens: int) -> float:
+        """Returns the time to the first token, in seconds."""
         row_s = self.dense_prefill_s + self.prefill_s * self.relative(refined_by_layer).sum()
         return float(self.head_s + prompt_tokens * row_s)
 
     def tpot(self, refined_by_layer: ArrayLike) -> float:
+        """Returns the time per output token, in seconds."""
         layers = self.sigma + (1 - self.sigma) * self.relative(refined_by_layer)
         return float(self.head_s + self.dense_decode_s + self.decode_s * layers.sum())
 
 
-def fit(prefill: Times, decode: Times, top_k: int) -> Latency:
-    """From [point, (refined, seconds)] of each phase. Given the knee, the rest is linear least squares."""
+class Curve(NamedTuple):
+    """Holds one phase's measurements: the time of one layer for one row, at several amounts of refinement."""
 
-    def solve(points: Times, rising: Times, flat: Times) -> tuple[float, float, float]:
-        """seconds = a * flat + b * rising, in relative error, with b above 0: more refinement is never free."""
-        terms = np.stack([flat, rising], 1) / points[:, 1:]
-        weights = np.linalg.lstsq(terms, np.ones(len(terms)))[0]
-        if weights[1] < _LEAST_SLOPE * weights[0]:
-            joined = terms @ [1, _LEAST_SLOPE]
-            weights = np.array([1, _LEAST_SLOPE]) * joined.sum() / np.square(joined).sum()
-        return float(weights[0]), float(weights[1]), float(np.square(terms @ weights - 1).mean())
-
-    def at(knee: float) -> Latency:
-        refined = prefill[:, 0]
-        prefill_s, saved, first = solve(prefill, np.minimum(refined - knee, 0), np.maximum(refined / knee, 1))
-        curve = Latency(knee, saved / prefill_s, 0, prefill_s, 0)
-        fixed, varying, second = solve(decode, curve.relative(decode[:, 0]), np.ones(len(decode)))
-        misfit = ((first + second) / 2) ** 0.5
-        return replace(curve, sigma=fixed / (fixed + varying), decode_s=fixed + varying, misfit=misfit)
-
-    return min((at(float(knee)) for knee in np.linspace(0, top_k, 161)[1:]), key=lambda latency: latency.misfit)
+    refined: Times
+    seconds: Times
 
 
-def measure(bundle: Bundle, tokens: list[int], report: Callable[[int, int], None]) -> Latency:
-    """Times the first layers on real hidden states: `tokens` as a prompt, then some of them again, one by one."""
-    config, tokens = bundle.config, tokens[:TIMED_ROWS]
-    layer_bytes = sum(map(bundle.size_bytes, layer_files(config, config.dense_layers)))
-    count = min(len(config.moe_layers), -(-_TIMED_BYTES // layer_bytes))
-    rig = Harness(bundle, len(tokens) + 1, own_cores=True)
-    embedded = torch.from_numpy(Embedding(bundle)(tokens))
-    whole, _ = whole_sequences([len(tokens) + 1], len(config.moe_layers))
-    prompt, step = (_rows(whole, rows) for rows in (slice(-1), slice(-1, None)))
-    x, layers, dense_s = torch.zeros(1, config.hidden), [], np.zeros(2)
-    for number in range(config.dense_layers):
-        layer = build_layer(rig.device, config, load_weights(rig.device, bundle.part(layer_file(number))), None)
-        inputs, cache = embedded, rig.new_cache()
-        embedded = layer(inputs, prompt, cache)
-        prefill_s = _timed(partial(layer, inputs, prompt, cache)) / len(tokens)
-        dense_s += prefill_s, _timed(rig.device.capture(partial(layer, x, step, cache)))
-    for index, number in enumerate(config.moe_layers[:count]):
-        part, device = bundle.part(layer_file(number)), rig.refining(index, bundle.residuals(number))
-        layer = build_layer(
-            rig.device,
-            config,
-            load_weights(device, part),
-            bundle.recipe.load_experts(device, part, shape=config.expert_shape, layer=index),
-        )
-        layers.append((layer, rig.new_cache()))
+class _LinearFit(NamedTuple):
+    flat_s: float
+    rising_s: float
+    mean_square_error: float
 
-    def forward(x: Tensor, batch: Batch) -> Tensor:
-        for layer, cache in layers:
-            x = layer(x, batch, cache)
-        return x
 
-    replay, head = rig.device.capture(partial(forward, x, step)), rig.head()
+def fit(prefill: Curve, decode: Curve, top_k: int) -> Latency:
+    """Tries knees on a grid. Given the knee, the other constants follow by linear least squares."""
+    knees = np.linspace(0, top_k, _KNEE_CANDIDATES + 1)[1:]
+    return min((_fit_at(float(knee), prefill, decode) for knee in knees), key=lambda latency: latency.misfit)
 
-    def prefill() -> None:
-        forward(embedded, prompt)
 
-    def decode() -> None:
-        for row in range(_DECODE_STEPS):
-            x.copy_(embedded[-1 - row % len(embedded)])
-            replay()
-
-    arbiter = Arbiter(bundle.converted_profile())
-    phases = (prompt, prefill, len(tokens)), (step, decode, _DECODE_STEPS)
-    points = np.empty((len(phases), _ROUNDS, len(_SHARES), 2))
-    for done, (lap, point) in enumerate(np.ndindex(_ROUNDS, len(_SHARES))):
-        report(done, _ROUNDS * len(_SHARES))
-        for phase, (batch, work, rows) in enumerate(phases):
-            batch.thresholds.numpy()[:] = arbiter.thresholds(_SHARES[point] * config.top_k)[0, :, None]
-            batch.refined.numpy()[:] = 0
-            seconds = _timed(work)
-            refined = batch.refined.numpy().sum() / config.expert_width
-            points[phase, lap, point] = refined / rows / count, seconds / rows / count
-    report(_ROUNDS * len(_SHARES), _ROUNDS * len(_SHARES))
-    prefill_points, decode_points = np.median(points, axis=1)
-    head_s = float(np.median([_timed(partial(head, x)) for _ in range(_DECODE_STEPS)]))
-    return replace(
-        fit(prefill_points, decode_points, config.top_k),
-        head_s=head_s,
-        dense_prefill_s=dense_s[0],
-        dense_decode_s=dense_s[1],
+def _fit_at(knee: float, prefill: Curve, decode: Curve) -> Latency:
+    prefill_fit = _solve(
+        prefill.seconds, flat=np.maximum(prefill.refined / knee, 1), rising=np.minimum(prefill.refined - knee, 0)
     )
+    eta = prefill_fit.rising_s / prefill_fit.flat_s
+    prefill_only = Latency(knee=knee, eta=eta, sigma=0, prefill_s=prefill_fit.flat_s, decode_s=0)
+    decode_fit = _solve(decode.seconds, flat=np.ones(len(decode.seconds)), rising=prefill_only.relative(decode.refined))
+    decode_s = decode_fit.flat_s + decode_fit.rising_s
+    misfit = ((prefill_fit.mean_square_error + decode_fit.mean_square_error) / 2) ** 0.5
+    return replace(prefill_only, sigma=decode_fit.flat_s / decode_s, decode_s=decode_s, misfit=misfit)
 
 
-def _rows(batch: Batch, rows: slice) -> Batch:
-    by_row = {
-        name: getattr(batch, name)[..., rows].clone() for name in ("positions", "sequences", "thresholds", "refined")
-    }
-    return replace(batch, **by_row)
-
-
-def _timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+def _solve(seconds: Times, *, flat: Times, rising: Times) -> _LinearFit:
+    """Fits seconds = a * flat + b * rising in relative error, with b above 0, since refinement is never free."""
+    terms = np.stack([flat, rising], 1) / seconds[:, None]
+    flat_s, rising_s = np.linalg.lstsq(terms, np.ones(len(terms)))[0]
+    if rising_s < _LEAST_SLOPE * flat_s:
+        joined = terms @ [1, _LEAST_SLOPE]
+        flat_s = joined.sum() / np.square(joined).sum()
+        rising_s = _LEAST_SLOPE * flat_s
+    error = np.square(terms @ [flat_s, rising_s] - 1).mean()
+    return _LinearFit(flat_s=float(flat_s), rising_s=float(rising_s), mean_square_error=float(error))

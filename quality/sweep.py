@@ -1,15 +1,16 @@
 """Runs some text through a bundle under many policies at once, teacher-forced, on the serving kernels.
 
-It takes a layer at a time, so memory holds one layer and each policy's hidden states. Policies that have agreed so far
-share theirs.
+It loads one layer at a time, so memory holds that layer and each policy's hidden states. Policies that have agreed in
+every layer so far share one copy of those, which is called a lane.
 """
 
 import hashlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate, chain
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -20,72 +21,82 @@ from rapidmoe.convert import workspace
 from rapidmoe.convert.observe import whole_sequences
 from rapidmoe.convert.paper import whole_q4_k
 from rapidmoe.kernels.device import Routing
-from rapidmoe.models.decoder import build_layer
 from rapidmoe.moe.arbiter import SHARES, score_table
 from rapidmoe.moe.experts import Rule
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
+from rapidmoe.protocols.intermediates import Intermediates, concatenate
 from rapidmoe.quality.harness import Harness
 from rapidmoe.quality.policies import Policy, Setting
-from rapidmoe.store.bundle import Bundle, layer_file, residual_file
-from rapidmoe.store.loading import Embedding, load_weights
-from rapidmoe.weights.planes import ExpertSource, expert_bytes
+from rapidmoe.store.bundle import Bundle, residual_file
+from rapidmoe.weights.planes import ExpertFormat, expert_bytes
 
-_SAMPLES_A_ROW = 64
+# Returns the source's gate, up and down, given a layer and an expert.
+ReadExpert = Callable[[int, int], list[Tensor]]
+
+_SAMPLES_PER_ROW = 64
+_WORK_PER_SAVE = 10  # After saving, a sweep works for this many times as long before it saves again.
 
 
 class _WholeOnCpu(PaperExperts):
+    """Takes nothing from the bases of the critical experts, as the CPU holds those experts whole."""
+
     def critical_gate_up(self, x: Tensor, critical: Routing) -> tuple[Tensor, Tensor]:
-        nothing = torch.zeros(*critical.experts.shape, self.base.width)
-        return nothing, nothing
+        zeros = torch.zeros(*critical.experts.shape, self.base.width)
+        return zeros, zeros
 
 
-@dataclass
-class _LoadedLayer:
-    rig: Harness
-    bundle: Bundle
-    index: int  # among the MoE layers
-    read_expert: Callable[[int, int], list[Tensor]] | None
+class _MoeLayer:
+    """Holds a loaded MoE layer, and the variants of its routed experts that the policies ask for."""
 
-    def __post_init__(self) -> None:
-        self._layer = self.bundle.config.moe_layers[self.index]
-        part, self._host_side = (self.bundle.part(name(self._layer)) for name in (layer_file, residual_file))
-        residuals = self._host_side.experts["residual"]
-        self.weights = load_weights(self.rig.device, part)
-        self._split = (
-            self.bundle.recipe.load_experts(
-                self.rig.refining(self.index, residuals), part, shape=self.bundle.config.expert_shape, layer=self.index
-            ),
-            residuals,
-        )
+    def __init__(self, harness: Harness, bundle: Bundle, number: int, read_expert: ReadExpert | None) -> None:
+        self._harness = harness
+        self._bundle = bundle
+        self._number = number
+        self._read_expert = read_expert
+        self.moe_index = bundle.config.moe_index(number)
+        self.layer, experts = harness.load(number)
+        assert isinstance(experts, NeuronExperts | PaperExperts)
+        self._experts = experts
 
-    def split_for(self, setting: Setting) -> tuple[NeuronExperts | PaperExperts, ExpertSource]:
-        """The layer's experts, and what the CPU holds for them."""
-        split, held = self._whole if setting.whole else self._split
-        assert isinstance(split, NeuronExperts | PaperExperts)
-        return replace(split, rough_gain=0.0) if setting.skip_rest else split, held
+    def experts_for(self, setting: Setting) -> tuple[NeuronExperts | PaperExperts, ExpertFormat]:
+        """Returns the routed experts under a setting, and the format of what the CPU holds for them."""
+        experts: NeuronExperts | PaperExperts
+        if setting.whole:
+            experts, cpu_format = self._whole_on_cpu
+        else:
+            experts = self._experts
+            cpu_format = self._bundle.residual_format(self._number)
+        if setting.skip_rest:
+            experts = replace(experts, rough_gain=0.0)
+        return experts, cpu_format
 
     @cached_property
-    def _whole(self) -> tuple[PaperExperts, ExpertSource]:
-        read = self.read_expert
-        assert read is not None
-        held = whole_q4_k(self.rig.host, lambda expert: read(self._layer, expert), self._host_side)
+    def _whole_on_cpu(self) -> tuple[PaperExperts, ExpertFormat]:
+        assert self._read_expert is not None
+        host_part = self._bundle.part(residual_file(self._number))
+        whole = whole_q4_k(self._harness.host, partial(self._read_expert, self._number), host_part)
         experts = _WholeOnCpu(
-            device=self.rig.refining(self.index, held),
-            layer=self.index,
-            base=self._split[0].base,
-            activation=self.bundle.config.expert_shape.activation,
+            device=self._harness.refining_device(self.moe_index, whole),
+            layer=self.moe_index,
+            base=self._experts.base,
+            activation=self._bundle.config.expert_shape.activation,
         )
-        return experts, held
+        return experts, whole.format
 
 
 class Sweep:
-    """After `run`, where a layer is an MoE layer:
+    """Runs `sequences` under each policy. The first `prompt_share` of each sequence counts as its prompt.
 
-    - `hidden[lane_of[policy]]` holds the last layer's output for every sequence's rows;
-    - `refined` is [policy, layer, row], in experts' worth;
-    - `expert_bytes` is [policy, layer]: what the CPU reads for one expert's worth;
-    - `scores` is the first policy's tables, [token or averaged rule, layer, point], if they were asked for.
+    A row is one token of one sequence. The attributes hold the results once `run` has returned.
+
+    Attributes:
+        decoding: [row], whether the row comes after its prompt.
+        lanes: The last layer's output, for each lane.
+        lane_of: [policy], the index of its lane.
+        refined: [policy, MoE layer, row], the neurons refined, in units of one expert's neurons.
+        expert_bytes: [policy, MoE layer], what the CPU reads to refine one such unit.
+        scores: [token or averaged rule, MoE layer, point], the first policy's score tables, if they were asked for.
     """
 
     def __init__(
@@ -95,108 +106,140 @@ class Sweep:
         prompt_share: float,
         policies: Sequence[Policy],
         record_scores: bool = False,
-        read_expert: Callable[[int, int], list[Tensor]] | None = None,
+        read_expert: ReadExpert | None = None,
     ) -> None:
-        self._bundle, self._config = bundle, bundle.config
-        self._policies, self._record_scores, self._read_expert = policies, record_scores, read_expert
-        self._name = hashlib.sha256(
-            repr((bundle.manifest.files, sequences, prompt_share, policies)).encode()
-        ).hexdigest()
+        self._bundle = bundle
+        self._config = bundle.config
+        self._policies = policies
+        self._record_scores = record_scores
+        self._read_expert = read_expert
+        identity = repr((bundle.manifest.files, sequences, prompt_share, policies))
+        self._journal_name = f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npz"
         self._lengths = [len(sequence) for sequence in sequences]
-        self._prompts = [max(1, int(length * prompt_share)) for length in self._lengths]
-        self.rig = Harness(bundle, max(self._lengths))
-        self._cache = self.rig.new_cache()
+        self._prompt_lengths = [max(1, int(length * prompt_share)) for length in self._lengths]
+        self.harness = Harness(bundle, max(self._lengths))
 
-        self.decoding = np.concatenate([np.arange(n) >= p for n, p in zip(self._lengths, self._prompts, strict=True)])
-        self.hidden = [torch.from_numpy(Embedding(bundle)(list(chain(*sequences))))]
+        lengths = zip(self._lengths, self._prompt_lengths, strict=True)
+        self.decoding = np.concatenate([np.arange(length) >= prompt_length for length, prompt_length in lengths])
+        self.lanes = [self.harness.embed(list(chain(*sequences)))]
         self.lane_of = [0] * len(policies)
-        self._layers = len(self._config.moe_layers)
-        self.refined = np.zeros((len(policies), self._layers, len(self.decoding)), np.float32)
-        self.expert_bytes = np.zeros((len(policies), self._layers))
-        self.scores = np.zeros((2, self._layers, len(SHARES)))
+        moe_layers = len(self._config.moe_layers)
+        self.refined = np.zeros((len(policies), moe_layers, len(self.decoding)), np.float32)
+        self.expert_bytes = np.zeros((len(policies), moe_layers))
+        self.scores = np.zeros((2, moe_layers, len(SHARES)))
 
     def run(self, report: Callable[[int, int], None], journal: Path | None = None) -> "Sweep":
-        """With a `journal` folder, an equal sweep that was interrupted goes on from where it last saved."""
-        path, layers = journal and journal / f"{self._name[:32]}.npz", self._layers
-        next_save = 0.0
-        for index in range(self._restore(path), layers):
-            report(index, layers)
-            if index == 0:
-                self._run_dense_layers()
-            self._advance(_LoadedLayer(self.rig, self._bundle, index, self._read_expert))
-            if path and ((began := time.monotonic()) >= next_save or index + 1 == layers):
-                self._save(path, index + 1)
-                next_save = began + 10 * (time.monotonic() - began)  # saving takes at most a tenth of the time
-        report(layers, layers)
+        """Runs every layer. With a `journal` folder, an equal sweep that was interrupted goes on from its last save."""
+        moe_layers = self._config.moe_layers
+        path = journal / self._journal_name if journal else None
+        done = self._restore(path)
+        next_save_s = 0.0
+        for number in range(moe_layers[done - 1] + 1 if done else 0, self._config.layers):
+            if number not in moe_layers:
+                self._run_dense_layer(number)
+                continue
+            report(done, len(moe_layers))
+            self._run_moe_layer(_MoeLayer(self.harness, self._bundle, number, self._read_expert))
+            done += 1
+            began_s = time.monotonic()
+            if path and (began_s >= next_save_s or done == len(moe_layers)):
+                self._save(path, done)
+                next_save_s = began_s + _WORK_PER_SAVE * (time.monotonic() - began_s)
+        report(done, len(moe_layers))
         return self
 
-    def _run_dense_layers(self) -> None:
-        device = self.rig.device
-        for layer in range(self._config.dense_layers):
-            forward = build_layer(
-                device, self._config, load_weights(device, self._bundle.part(layer_file(layer))), None
-            )
-            for rows in torch.split(self.hidden[0], self._lengths):
-                rows.copy_(forward(rows, whole_sequences([len(rows)], 0)[0], self._cache))
+    def _run_dense_layer(self, number: int) -> None:
+        layer = self.harness.load(number).layer
+        for index, lane in enumerate(self.lanes):
+            outputs = [layer(inputs, whole_sequences([len(inputs.hidden)], 0)) for inputs in self._by_sequence(lane)]
+            self.lanes[index] = concatenate(outputs, torch.cat)
 
-    def _advance(self, layer: _LoadedLayer) -> None:
+    def _run_moe_layer(self, layer: _MoeLayer) -> None:
+        """Forks each lane into one for each setting that its policies have in this layer."""
         forks: dict[tuple[int, Setting], list[int]] = {}
         for number, policy in enumerate(self._policies):
-            forks.setdefault((self.lane_of[number], policy[layer.index]), []).append(number)
-        before, self.hidden = dict(enumerate(self.hidden)), []
-        last_use = dict(iter(forks))
-        for (lane, setting), numbers in forks.items():
-            x = before.pop(lane) if last_use[lane] == setting else before[lane]
-            for number in numbers:
-                self.lane_of[number] = len(self.hidden)
-            self.hidden.append(self._run_lane(layer, setting, x, numbers))
+            forks.setdefault((self.lane_of[number], policy[layer.moe_index]), []).append(number)
+        last_setting = dict(forks.keys())
+        old_lanes = dict(enumerate(self.lanes))
+        self.lanes = []
+        for (lane, setting), policy_numbers in forks.items():
+            # A lane is freed as soon as its last fork has run.
+            inputs = old_lanes.pop(lane) if last_setting[lane] == setting else old_lanes[lane]
+            for number in policy_numbers:
+                self.lane_of[number] = len(self.lanes)
+            self.lanes.append(self._run_lane(layer, setting, inputs, policy_numbers))
 
-    def _run_lane(self, layer: _LoadedLayer, setting: Setting, x: Tensor, numbers: list[int]) -> Tensor:
-        config, (split, held) = self._config, layer.split_for(setting)
-        outputs, counts = [], []
-        samples = _ScoreSamples() if self._record_scores and 0 in numbers else None
-        for rows, prompt_rows in zip(torch.split(x, self._lengths), self._prompts, strict=True):
-            batch, _ = whole_sequences([len(rows)], self._layers)
-            batch.thresholds[layer.index] = setting.limits(len(rows), prompt_rows)
-            rule = setting.rule_for(split.device, prompt_rows, config.top_k)
-            experts = replace(split, rule=samples.watching(rule) if samples else rule)
-            outputs.append(build_layer(self.rig.device, config, layer.weights, experts)(rows, batch, self._cache))
-            counts.append(batch.refined.numpy())
-        self.refined[numbers, layer.index] = np.concatenate(counts) / config.expert_width
-        self.expert_bytes[numbers, layer.index] = expert_bytes(held.format)
+    def _run_lane(
+        self, layer: _MoeLayer, setting: Setting, lane: Intermediates[Tensor], policy_numbers: list[int]
+    ) -> Intermediates[Tensor]:
+        """Runs each sequence through the layer, and records what was refined for these policies."""
+        config = self._config
+        experts, cpu_format = layer.experts_for(setting)
+        samples = _ScoreSamples() if self._record_scores and 0 in policy_numbers else None
+        outputs = []
+        refined_neurons = []
+        for inputs, prompt_rows in zip(self._by_sequence(lane), self._prompt_lengths, strict=True):
+            rows = len(inputs.hidden)
+            batch = whole_sequences([rows], len(config.moe_layers))
+            batch.thresholds[layer.moe_index] = setting.limits(rows, prompt_rows)
+            rule = setting.rule_for(experts.device, prompt_rows, config.top_k)
+            if samples:
+                rule = samples.watching(rule)
+            outputs.append(layer.layer.with_experts(replace(experts, rule=rule))(inputs, batch))
+            refined_neurons.append(batch.refined.numpy())
+        self.refined[policy_numbers, layer.moe_index] = np.concatenate(refined_neurons) / config.expert_width
+        self.expert_bytes[policy_numbers, layer.moe_index] = expert_bytes(cpu_format)
         if samples:
-            self.scores[:, layer.index] = samples.tables()
-        return torch.cat(outputs)
+            self.scores[:, layer.moe_index] = samples.tables()
+        return concatenate(outputs, torch.cat)
+
+    def _by_sequence(self, lane: Intermediates[Tensor]) -> list[Intermediates[Tensor]]:
+        ends = zip(accumulate(self._lengths), self._lengths, strict=True)
+        return [lane.map(itemgetter(slice(end - length, end))) for end, length in ends]
 
     def _save(self, path: Path, done: int) -> None:
-        lanes = {f"lane{lane}": x.numpy() for lane, x in enumerate(self.hidden)}
-        counted = {"refined": self.refined, "expert_bytes": self.expert_bytes, "scores": self.scores}
-        workspace.save_arrays(path, {"done": done, "lane_of": self.lane_of} | counted | lanes)
+        arrays = {
+            "done": done,
+            "lane_of": self.lane_of,
+            "refined": self.refined,
+            "expert_bytes": self.expert_bytes,
+            "scores": self.scores,
+        }
+        lanes = {f"lane{index}": lane.hidden.numpy() for index, lane in enumerate(self.lanes)}
+        workspace.save_arrays(path, arrays | lanes)
 
     def _restore(self, path: Path | None) -> int:
-        if not path or not (saved := workspace.load_arrays(path)):
+        """Loads what `_save` wrote, if anything, and returns the number of MoE layers that are done."""
+        saved = workspace.load_arrays(path) if path else {}
+        if not saved:
             return 0
         self.lane_of = saved["lane_of"].tolist()
-        self.hidden = [torch.from_numpy(saved[f"lane{lane}"]) for lane in range(max(self.lane_of) + 1)]
-        self.refined, self.expert_bytes, self.scores = saved["refined"], saved["expert_bytes"], saved["scores"]
+        lanes = range(max(self.lane_of) + 1)
+        self.lanes = [Intermediates(hidden=torch.from_numpy(saved[f"lane{index}"])) for index in lanes]
+        self.refined = saved["refined"]
+        self.expert_bytes = saved["expert_bytes"]
+        self.scores = saved["scores"]
         return int(saved["done"])
 
 
 class _ScoreSamples:
-    """Of one layer: scores as each row has them, and as the averaged rule sees each sequence's."""
+    """Collects one layer's scores: a sample of each row's, and each sequence's as the averaged rule sees them."""
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
-        self._own: list[Tensor] = []
+        self._per_token: list[Tensor] = []
         self._averaged: list[Tensor] = []
 
     def watching(self, rule: Rule) -> Rule:
+        """Returns a rule that records the scores, and then applies this one."""
+
         def watch(scores: Tensor, thresholds: Tensor) -> Tensor:
-            self._own.append(scores.flatten()[self._random.integers(scores.numel(), size=_SAMPLES_A_ROW * len(scores))])
+            picks = self._random.integers(scores.numel(), size=_SAMPLES_PER_ROW * len(scores))
+            self._per_token.append(scores.flatten()[picks])
             self._averaged.append(torch.from_numpy(np.sort(scores.numpy()).mean(0)))
             return rule(scores, thresholds)
 
         return watch
 
     def tables(self) -> list[list[float]]:
-        return [score_table(torch.cat(sample).numpy()) for sample in (self._own, self._averaged)]
+        return [score_table(torch.cat(sample).numpy()) for sample in (self._per_token, self._averaged)]

@@ -2,19 +2,21 @@
 
     part      type                        contents
     sent      Signal                      How many steps the sender has finished.
-    hidden    f32 [slots, rows, hidden]   Each row's hidden state.
+    values    f32 [slots, rows, width]    There is one such part for each field of `Intermediates`.
     counts    i32 [slots, rows, COUNTS]   Each row's `Counts` (protocols/steps.py) over the layers so far.
 
-The sender writes all three. Step n uses slot n % slots, and the coordinator keeps at most `slots` steps in flight, so
+The sender writes them all. Step n uses slot n % slots, and the coordinator keeps at most `slots` steps in flight, so
 a slot has always been read before it is written again.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.steps import COUNTS
 from rapidmoe.shm._native import SIGNAL_BYTES, Signal
 from rapidmoe.shm.region import create_shared, map_shared
@@ -30,11 +32,12 @@ class LinkShape:
 
     slots: int  # This many steps can be in flight.
     rows: int  # One step has at most this many tokens.
-    hidden: int
+    widths: Intermediates[int]
 
     @property
-    def hidden_bytes(self) -> int:
-        return self.slots * self.rows * self.hidden * _VALUE_BYTES
+    def value_bytes(self) -> list[int]:
+        """Returns the size of each field's part."""
+        return [self.slots * self.rows * width * _VALUE_BYTES for width in self.widths]
 
     @property
     def counts_bytes(self) -> int:
@@ -43,7 +46,7 @@ class LinkShape:
 
 def create_link(shape: LinkShape) -> int:
     """Creates a link's shared memory, and returns its file descriptor."""
-    return create_shared("link", SIGNAL_BYTES + shape.hidden_bytes + shape.counts_bytes)
+    return create_shared("link", SIGNAL_BYTES + sum(shape.value_bytes) + shape.counts_bytes)
 
 
 class Link:
@@ -51,28 +54,29 @@ class Link:
 
     def __init__(self, shape: LinkShape, fd: int) -> None:
         region = map_shared(fd)
-        hidden, counts = np.split(region[SIGNAL_BYTES:], [shape.hidden_bytes])
+        *values, counts = np.split(region[SIGNAL_BYTES:], list(accumulate(shape.value_bytes)))
         self._slots = shape.slots
         self._sent = Signal.at(region)
-        self._hidden = hidden.view(np.float32).reshape(shape.slots, shape.rows, shape.hidden)
+        self._values = Intermediates(*(part.view(np.float32).reshape(shape.slots, shape.rows, -1) for part in values))
         self._counts = counts.view(np.int32).reshape(shape.slots, shape.rows, COUNTS)
 
-    def send(self, step_id: int, hidden: NDArray[np.float32], counts: NDArray[np.int32]) -> None:
+    def send(self, step_id: int, values: Intermediates[NDArray[np.float32]], counts: NDArray[np.int32]) -> None:
         """Copies a step's rows into the link, and wakes the receiver."""
         slot = step_id % self._slots
-        rows = len(hidden)
-        self._hidden[slot, :rows] = hidden
+        rows = len(counts)
+        for target, field in zip(self._values, values, strict=True):
+            target[slot, :rows] = field
         self._counts[slot, :rows] = counts
         self._sent.store(_sent_count_after(step_id))
 
     def receive(
         self, step_id: int, rows: int, own_core: bool, timeout_s: float = _TIMEOUT_S
-    ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-        """Waits for a step, and returns views of its hidden states and counts. They are valid until the step ends."""
+    ) -> tuple[Intermediates[NDArray[np.float32]], NDArray[np.int32]]:
+        """Waits for a step, and returns views of its values and counts. They are valid until the step ends."""
         if not self._sent.reaches(_sent_count_after(step_id), own_core, timeout_s):
             raise RapidMoEError(f"the previous GPU worker did not finish step {step_id} in {timeout_s:.0f} s")
         slot = step_id % self._slots
-        return self._hidden[slot, :rows], self._counts[slot, :rows]
+        return self._values.map(lambda part: part[slot, :rows]), self._counts[slot, :rows]
 
 
 def _sent_count_after(step_id: int) -> int:

@@ -1,6 +1,5 @@
 """A converted model on disk (docs/bundle.md)."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,30 +12,35 @@ from msgspec import Struct
 
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.moe.profile import Calibration, Profile
-from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
+from rapidmoe.moe.recipes import SPLIT_RECIPES
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import decode_text
 from rapidmoe.store import refresh
-from rapidmoe.store.model_store import ModelSpec, ModelStore
+from rapidmoe.store.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    Checksum,
+    Manifest,
+    Origin,
+    damaged,
+    json_digest,
+    read_manifest,
+)
+from rapidmoe.store.model_store import Extent, ModelSpec, ModelStore
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part, read_part, replacing
 from rapidmoe.weights.parallel import on_all_cores
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource
 
-FORMAT_VERSION = 1
-
-
-MANIFEST = "manifest.json"
-UNFINISHED = "converting.json"  # stands in for the manifest during a conversion
+UNFINISHED = "converting.json"  # It stands in for the manifest during a conversion.
 PROFILE = "profile.json"
-CALIBRATION = "calibration.json"  # outside the manifest, so that one rename replaces it
+CALIBRATION = "calibration.json"  # The manifest does not list it, so that one rename can replace it.
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "chat.json"
 EMBEDDING = "embedding.gguf"
 HEAD = "head.gguf"
 
-_CHUNK_BYTES = 8 << 20  # in `hashlib.file_digest`'s small ones, a thread would mostly wait for the GIL
 _CHECKING_THREADS = 4
 
 
@@ -53,53 +57,9 @@ def layer_files(config: ModelConfig, layer: int) -> list[str]:
 
 
 def bundle_files(config: ModelConfig) -> list[str]:
-    """All but the manifest."""
+    """Returns the files that the manifest lists."""
     per_layer = [name for layer in range(config.layers) for name in layer_files(config, layer)]
     return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *per_layer]
-
-
-class Checksum(Struct, frozen=True):
-    size_bytes: int
-    sha256: str
-
-    @classmethod
-    def of(cls, path: Path) -> "Checksum":
-        digest, chunk = hashlib.sha256(), memoryview(bytearray(min(path.stat().st_size + 1, _CHUNK_BYTES)))
-        with path.open("rb", buffering=0) as file:
-            while size := file.readinto(chunk):
-                digest.update(chunk[:size])
-            return cls(file.tell(), digest.hexdigest())
-
-
-class Origin(Struct, frozen=True):
-    """What a bundle was made from. A conversion resumes only under an equal one."""
-
-    recipe: RecipeName
-    source_fingerprint: str
-    calibration_sha256: str
-
-
-class Manifest(Struct, frozen=True):
-    format_version: int
-    source: str
-    source_location: str  # a Hugging Face id or a file: URL
-    origin: Origin
-    config: ModelConfig
-    config_sha256: str
-    files: dict[str, Checksum]
-
-
-class _Version(Struct):
-    format_version: int
-
-
-class _Sealed(Struct):
-    calibration: object
-    sha256: str
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
 def write_json(path: Path, value: object) -> None:
@@ -108,36 +68,48 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_manifest(folder: Path, source: str, location: str, origin: Origin, config: ModelConfig) -> None:
+    """Completes a bundle whose other files are all in place."""
     names = bundle_files(config)
-    files = dict(zip(names, on_all_cores(Checksum.of, [folder / name for name in names]), strict=True))
-    write_json(folder / MANIFEST, Manifest(FORMAT_VERSION, source, location, origin, config, _digest(config), files))
+    checksums = on_all_cores(Checksum.of, [folder / name for name in names])
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        source=source,
+        source_location=location,
+        origin=origin,
+        config=config,
+        config_sha256=json_digest(config),
+        files=dict(zip(names, checksums, strict=True)),
+    )
+    write_json(folder / MANIFEST, manifest)
 
 
 def is_bundle(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
 
 
+class _CalibrationFile(Struct):
+    calibration: object
+    sha256: str
+
+
 class Bundle(ModelStore):
-    """Opening checks every file's size. Each file's checksum is checked by whoever first reads it."""
+    """Opening it checks every file's size. A file's checksum is verified when the file is first read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._checksums: dict[str, Callable[[], Checksum]] = {}
-        self.manifest = self._read_manifest()
-        self.config = self.manifest.config
+        self.manifest = read_manifest(folder)
         self.recipe = SPLIT_RECIPES[self.manifest.origin.recipe]
-        self.path, self.name, self.spec = folder, self.manifest.source, ModelSpec(self.config, self.recipe.name)
+        self.path = folder
+        self.name = self.manifest.source
+        self.config = self.manifest.config
+        self.spec = ModelSpec(self.config, self.recipe.name)
+        self._checksums: dict[str, Callable[[], Checksum]] = {}
         for name in bundle_files(self.config):
-            if name not in self.manifest.files:
-                raise self._damaged(f"{MANIFEST} does not list {name}")
-            if not (folder / name).is_file():
-                raise self._damaged(f"{name} is missing")
-            if (found := (folder / name).stat().st_size) != self.size_bytes(name):
-                raise self._damaged(f"{name} has {found:,} bytes and should have {self.size_bytes(name):,}")
+            self._check_size(name)
 
     @property
     def source(self) -> str:
-        """What it was converted from: a Hugging Face id, or an absolute path."""
+        """Returns what it was converted from: a Hugging Face id, or an absolute path."""
         return os.fsdecode(unquote_to_bytes(self.manifest.source_location.removeprefix("file://")))
 
     def size_bytes(self, name: str) -> int:
@@ -155,24 +127,28 @@ class Bundle(ModelStore):
     def residual_format(self, layer: int) -> ExpertFormat:
         try:
             return read_part(self.folder / residual_file(layer)).experts["residual"].format
-        except Exception:  # the reader raises many kinds, and the checksum will say why
+        except Exception:  # The reader raises many kinds of error, and verifying the checksum explains them.
             return self.residuals(layer).format
 
-    def extents(self, layer: int) -> list[tuple[Path, int, int]]:
-        return [(self.folder / name, 0, self.size_bytes(name)) for name in layer_files(self.config, layer)]
+    def extents(self, layer: int) -> list[Extent]:
+        names = layer_files(self.config, layer)
+        return [Extent(path=self.folder / name, offset=0, size_bytes=self.size_bytes(name)) for name in names]
 
     def profile(self) -> Profile:
-        return calibration.profile if (calibration := self.calibration()) else self.converted_profile()
+        calibration = self.calibration()
+        return calibration.profile if calibration else self.converted_profile()
 
     def converted_profile(self) -> Profile:
+        """Returns the profile that the converter wrote, whether or not a calibration has replaced it."""
         return msgspec.json.decode(self._verified(PROFILE).read_bytes(), type=Profile)
 
     def calibration(self) -> Calibration | None:
+        """Returns what `rapidmoe calibrate` stored, if it has been run."""
         path = self.folder / CALIBRATION
         try:
-            sealed = msgspec.json.decode(decode_text(path.read_bytes()), type=_Sealed)
-            if sealed.sha256 == self._seal(sealed.calibration):
-                return msgspec.convert(sealed.calibration, Calibration)
+            stored = msgspec.json.decode(decode_text(path.read_bytes()), type=_CalibrationFile)
+            if stored.sha256 == self._calibration_digest(stored.calibration):
+                return msgspec.convert(stored.calibration, Calibration)
         except FileNotFoundError:
             return None
         except (UnicodeError, msgspec.DecodeError):
@@ -183,58 +159,49 @@ class Bundle(ModelStore):
         )
 
     def store_calibration(self, calibration: Calibration) -> None:
-        write_json(self.folder / CALIBRATION, _Sealed(calibration, self._seal(calibration)))
+        write_json(self.folder / CALIBRATION, _CalibrationFile(calibration, self._calibration_digest(calibration)))
 
     def tokenizer(self) -> Tokenizer:
         """Returns the stored tokenizer, unless it is out of date and can be brought up to date."""
-        path = self._verified(TOKENIZER_CONFIG)
-        fields = msgspec.json.decode(path.read_bytes())
-        stored = Tokenizer(
-            decode_text(self._verified(TOKENIZER).read_bytes()), msgspec.convert(fields, TokenizerConfig)
-        )
+        config_path = self._verified(TOKENIZER_CONFIG)
+        fields = msgspec.json.decode(config_path.read_bytes())
+        definition = decode_text(self._verified(TOKENIZER).read_bytes())
+        stored = Tokenizer(definition, msgspec.convert(fields, TokenizerConfig))
         if "sampling" not in fields:  # The first release wrote it.
             stored = refresh.repaired(stored)
-        elif not refresh.edited_since(self.source, path):
+        elif not refresh.edited_since(self.source, config_path):
             return stored
         return refresh.from_source(stored, refresh.copies_on_disk(self.source), self.manifest.origin.source_fingerprint)
 
     def check_ahead(self, names: Iterable[str]) -> None:
-        if self.releases_files:  # the page cache could not hold them until they are loaded
+        if self.releases_files:  # The page cache could not hold the files until they are loaded.
             return
         threads = ThreadPoolExecutor(_CHECKING_THREADS)
-        for name in (name for name in names if name in self.manifest.files):
-            self._checksums[name] = threads.submit(Checksum.of, self.folder / name).result
+        for name in names:
+            if name in self.manifest.files:
+                self._checksums[name] = threads.submit(Checksum.of, self.folder / name).result
         threads.shutdown(wait=False)
 
     def verify(self) -> None:
+        """Verifies every file's checksum."""
         on_all_cores(self._verified, bundle_files(self.config))
 
-    def _seal(self, calibration: object) -> str:
-        return _digest([self.manifest.files[PROFILE].sha256, calibration])
+    def _check_size(self, name: str) -> None:
+        if name not in self.manifest.files:
+            raise damaged(self.folder, f"{MANIFEST} does not list {name}")
+        if not (self.folder / name).is_file():
+            raise damaged(self.folder, f"{name} is missing")
+        found_bytes = (self.folder / name).stat().st_size
+        if found_bytes != self.size_bytes(name):
+            raise damaged(self.folder, f"{name} has {found_bytes:,} bytes and should have {self.size_bytes(name):,}")
+
+    def _calibration_digest(self, calibration: object) -> str:
+        """Covers the converter's profile too, which ties a calibration to one bundle."""
+        return json_digest([self.manifest.files[PROFILE].sha256, calibration])
 
     def _verified(self, name: str) -> Path:
+        """Returns a file's path once its checksum has matched. Each file is hashed only once."""
         checksum = self._checksums.setdefault(name, cache(partial(Checksum.of, self.folder / name)))
         if checksum() != self.manifest.files[name]:
-            raise self._damaged(f"{name} does not match its checksum")
+            raise damaged(self.folder, f"{name} does not match its checksum")
         return self.folder / name
-
-    def _read_manifest(self) -> Manifest:
-        try:
-            text = decode_text((self.folder / MANIFEST).read_bytes())
-            if (version := msgspec.json.decode(text, type=_Version).format_version) != FORMAT_VERSION:
-                raise RapidMoEError(
-                    f"The bundle {self.folder} has format version {version}, and this RapidMoE reads version "
-                    f"{FORMAT_VERSION}. Upgrade RapidMoE, or convert the model again."
-                )
-            manifest = msgspec.json.decode(text, type=Manifest)
-        except (OSError, UnicodeError, msgspec.DecodeError) as error:
-            raise self._damaged(f"{MANIFEST} cannot be read ({error})") from None
-        # As written, not as parsed: a later release may give the config more fields.
-        if _digest(msgspec.json.decode(text)["config"]) != manifest.config_sha256:
-            raise self._damaged(f"the config in {MANIFEST} does not match its checksum")
-        return manifest
-
-    def _damaged(self, how: str) -> RapidMoEError:
-        return RapidMoEError(
-            f"The bundle {self.folder} is damaged: {how}. Restore it from a copy, or delete it and convert again."
-        )

@@ -1,4 +1,4 @@
-"""What the workers and the coordinator ask of the model that they serve: a bundle, or a GGUF model as it is."""
+"""What the workers and the coordinator ask of the model that they serve, be it a bundle or a GGUF."""
 
 import os
 from abc import ABC, abstractmethod
@@ -17,11 +17,11 @@ _Loaded = TypeVar("_Loaded")
 
 
 class ModelSpec(NamedTuple):
-    """All that a plan needs to know of a model."""
+    """Holds all that the planner and the self-test need to know of a model."""
 
     config: ModelConfig
     recipe_name: ServedRecipe
-    kinds: tuple[Kinds, ...] = ()  # of each MoE layer, under `exact`
+    kinds: tuple[Kinds, ...] = ()  # These are the quant types of each MoE layer's experts, if they are not converted.
 
     @property
     def recipe(self) -> Recipe:
@@ -33,7 +33,21 @@ class ModelSpec(NamedTuple):
         return [self.recipe.sizes(self.config.expert_shape, kinds) for kinds in kinds_by_layer]
 
 
+class Extent(NamedTuple):
+    """Names a run of bytes in a file."""
+
+    path: Path
+    offset: int
+    size_bytes: int
+
+
 class ModelStore(ABC):
+    """Gives access to a model's weights, thresholds and tokenizer. A `layer` counts all layers, dense ones too.
+
+    Attributes:
+        releases_files: The host has no room to keep the files cached, so a layer is dropped once it is loaded.
+    """
+
     path: Path
     name: str
     config: ModelConfig
@@ -42,38 +56,44 @@ class ModelStore(ABC):
 
     @abstractmethod
     def part(self, name: str) -> Part:
-        """By the name of its file in a bundle."""
+        """Returns the tensors that a bundle has in the file of this name."""
 
     @abstractmethod
     def bases(self, layer: int) -> Part:
-        """Of a layer's part, at least what belongs to its routed experts."""
+        """Returns a layer's part, or at least the tensors in it that belong to its routed experts."""
 
     @abstractmethod
-    def residuals(self, layer: int) -> ExpertSource | None: ...
+    def residuals(self, layer: int) -> ExpertSource | None:
+        """Returns a layer's residuals, or None if the recipe has none."""
 
     @abstractmethod
     def residual_format(self, layer: int) -> ExpertFormat | None:
-        """Without reading them."""
+        """Returns the format of a layer's residuals, without reading them."""
 
     @abstractmethod
-    def extents(self, layer: int) -> Iterable[tuple[Path, int, int]]:
-        """Where a layer is stored: files, offsets and sizes."""
+    def extents(self, layer: int) -> Iterable[Extent]:
+        """Returns where a layer is stored."""
 
     @abstractmethod
-    def profile(self) -> Profile: ...
+    def profile(self) -> Profile:
+        """Returns the tables that turn an amount of refinement into thresholds."""
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
 
     def check_ahead(self, names: Iterable[str]) -> None:  # noqa: B027
-        """Begins to read and check, in the background, those of these parts that have checksums."""
+        """Begins to read and verify, in the background, those of these parts that have checksums."""
 
     def each_layer(self, layers: Iterable[int], load: Callable[[int], _Loaded]) -> list[_Loaded]:
-        """With `releases_files`, each layer leaves the page cache as soon as it is loaded."""
+        """Calls `load` for each layer, and returns the results."""
         loaded = []
         for layer in layers:
             loaded.append(load(layer))
-            for path, offset, size_bytes in self.extents(layer) if self.releases_files else ():
-                with path.open("rb") as file:
-                    os.posix_fadvise(file.fileno(), offset, size_bytes, os.POSIX_FADV_DONTNEED)
+            if self.releases_files:
+                self._drop_from_page_cache(layer)
         return loaded
+
+    def _drop_from_page_cache(self, layer: int) -> None:
+        for extent in self.extents(layer):
+            with extent.path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), extent.offset, extent.size_bytes, os.POSIX_FADV_DONTNEED)

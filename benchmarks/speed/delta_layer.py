@@ -15,7 +15,7 @@ from model_writer import HEAD_DIM, ModelWriter
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.device import DeltaWeights
+from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic

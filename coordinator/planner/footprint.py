@@ -3,9 +3,8 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from rapidmoe.layers.config import Latent, ModelConfig
+from rapidmoe.layers.spec import total_bytes
 from rapidmoe.protocols.plan import STEP_ROWS, KvBits
-from rapidmoe.store import layout
 from rapidmoe.store.model_store import ModelSpec
 
 _GROUP_BYTES = 128 << 20  # A streamed group of this size is on the link long enough to hide its kernels' launches.
@@ -55,29 +54,32 @@ class Footprint:
         """Measures a model that need not have been downloaded or converted."""
         config = spec.config
         experts = spec.expert_sizes()
-        base_bytes = [sizes.base_bytes for sizes in experts]
-        embedding_bytes = layout.total_bytes(layout.embedding_slots(config))
-        other_bytes = [layout.total_bytes(layout.layer_slots(config, layer)) for layer in range(config.layers)]
-        for layer, sizes in zip(config.moe_layers, experts, strict=True):
+        embedding_bytes = total_bytes(config.embedding_tensors())
+        other_bytes = [total_bytes(config.layer_tensors(layer)) for layer in range(config.layers)]
+        base_bytes = [0] * config.layers
+        formats: list[Hashable] = [None] * config.layers
+        for moe_index, (layer, sizes) in enumerate(zip(config.moe_layers, experts, strict=True)):
             other_bytes[layer] += sizes.common_bytes
-        other_bytes[-1] += layout.total_bytes(layout.head_slots(config))
+            base_bytes[layer] = sizes.base_bytes
+            formats[layer] = spec.kinds[moe_index] if spec.kinds else spec.recipe_name
+        other_bytes[-1] += total_bytes(config.head_tensors())
         if config.tied_head:
             other_bytes[-1] += embedding_bytes
-        dense_layers = [0] * config.dense_layers
+        scratch_floats = max(layer.scratch_floats(config.hidden) for layer in config.decoder_layers)
         return cls(
             other_bytes=other_bytes,
-            base_bytes=[*dense_layers, *base_bytes],
-            formats=[*dense_layers, *(spec.kinds or base_bytes)],
-            page_bytes=[config.page_bytes(kv_bits)] * config.layers,
-            state_bytes=[0] * config.layers,
+            base_bytes=base_bytes,
+            formats=formats,
+            page_bytes=[layer.page_bytes(kv_bits) for layer in config.decoder_layers],
+            state_bytes=[layer.slot_bytes() for layer in config.decoder_layers],
             residual_bytes=experts[0].residual_bytes,
             experts=config.experts,
             expert_width=config.expert_width,
             slice_neurons=spec.recipe.slice_neurons,
             max_positions=config.max_positions,
             embedding_bytes=embedding_bytes,
-            row_bytes=_FLOAT_BYTES * config.hidden,
-            step_bytes=_FLOAT_BYTES * STEP_ROWS * _scratch_floats_per_row(config),
+            row_bytes=_FLOAT_BYTES * sum(config.intermediate_widths),
+            step_bytes=_FLOAT_BYTES * STEP_ROWS * scratch_floats,
             mailbox_bytes=config.mailbox_shape(STEP_ROWS).bytes,
         )
 
@@ -132,14 +134,3 @@ class Footprint:
         """Returns the size of a staging tray, which holds a whole number of the largest base or residual."""
         largest_bytes = max(*self.base_bytes, self.residual_bytes)
         return largest_bytes * max(min(_STAGING_BYTES // largest_bytes, self.group_experts), 1)
-
-
-def _scratch_floats_per_row(config: ModelConfig) -> int:
-    """Estimates one row's temporaries. Attention's are gone before the experts' are made, so only the larger count."""
-    shape = config.attention
-    if isinstance(shape, Latent):
-        attention = config.heads * (shape.nope_dim + 2 * shape.rope_dim + 2 * shape.kv_rank + shape.value_dim)
-    else:
-        attention = 4 * config.heads * shape.head_dim + 2 * shape.cache_width
-    experts = config.top_k * (5 * config.expert_width + config.hidden) + 3 * config.shared_width
-    return 8 * config.hidden + max(attention, experts, 3 * config.dense_width)

@@ -23,8 +23,6 @@ _GPU_PEAK_BYTES_PER_S = 900e9
 _GPU_PRODUCTS_PER_S = 30e12
 _HAND_OFF_S = 30e-6
 
-_DENSE_BYTES_PER_WEIGHT = 34 / 32  # Dense matrices are taken to be Q8_0.
-
 
 class Speed(Struct, frozen=True, kw_only=True):
     """Holds an estimate.
@@ -86,9 +84,10 @@ class _StepTimer:
         """Returns the time for all of a layer but its routed experts. Only the last row goes through the head."""
         config = self._config
         head_weights = config.vocab_size * config.hidden if layer == config.layers - 1 else 0
-        size_bytes = self._model.other_bytes[layer]
-        layer_weights = size_bytes / _DENSE_BYTES_PER_WEIGHT - head_weights
-        return self._run(processor, size_bytes=size_bytes, products=self._rows * layer_weights + head_weights)
+        # One sequence's recurrent state is read and written once in a step.
+        size_bytes = self._model.other_bytes[layer] + 2 * self._model.state_bytes[layer]
+        products = self._rows * config.decoder_layers[layer].multiply_adds(config.hidden) + head_weights
+        return self._run(processor, size_bytes=size_bytes, products=products)
 
     def moe_seconds(
         self, layer: int, worker: GpuWorkerPlan, *, processor: _Processor, refiner: _Processor, overlaps: bool

@@ -44,7 +44,7 @@ class ExpertCache:
         sizes = np.bincount(pools, counts).astype(int) + transfers.spare_slots
         slots = [device.experts.new_base(format, size) for format, size in zip(kinds, sizes.tolist(), strict=True)]
         self.routes = [
-            Route(layer - self._config.dense_layers, False, format, slots[pool])
+            Route(self._config.moe_index(layer), False, format, slots[pool])
             for layer, format, pool in zip(partial, formats, pools, strict=True)
         ]
         model.each_layer(partial, lambda layer: self._fill(model, layer))

@@ -11,7 +11,7 @@ from torch import Tensor
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.device import DeltaWeights
+from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.views import as_matrices, page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import QuantMatrix

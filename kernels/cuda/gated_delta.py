@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.device import DeltaWeights
+from rapidmoe.kernels.delta_weights import DeltaWeights
 
 _CHUNK_LEVELS = tl.constexpr(5)
 _CHUNK_ROWS = tl.constexpr(1 << _CHUNK_LEVELS.value)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.device import DeltaWeights
+from rapidmoe.kernels.delta_weights import DeltaWeights
 
 _CHUNK_ROWS = 64
 _NORM_EPS = 1e-6

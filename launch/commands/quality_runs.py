@@ -11,7 +11,7 @@ from rapidmoe.convert.texts import evaluation_windows
 from rapidmoe.launch.commands.program import print_json
 from rapidmoe.launch.model import sources
 from rapidmoe.launch.reports.progress import showing_progress
-from rapidmoe.models.source import SourceModel
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.profile import RuleName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable

@@ -15,7 +15,8 @@ from rapidmoe.launch.downloads.hub_model import MAIN, HubModel
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable, table
-from rapidmoe.store.bundle import MANIFEST, UNFINISHED, Bundle
+from rapidmoe.store.bundle import UNFINISHED, Bundle
+from rapidmoe.store.manifest import MANIFEST
 from rapidmoe.store.version1 import STAMPED_FILE
 from rapidmoe.weights.files import locked
 from rapidmoe.weights.gguf_model import shards_of

@@ -18,13 +18,14 @@ from rapidmoe.launch.model.conversion_job import ConversionJob, run_job
 from rapidmoe.launch.model.sources import NamedSource
 from rapidmoe.launch.reports.progress import showing_progress
 from rapidmoe.layers.config import ModelConfig
-from rapidmoe.models.architectures import recognize
-from rapidmoe.models.source import SourceModel
+from rapidmoe.models.common.registry import recognize
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import gib
 from rapidmoe.protocols.topology import DeviceInfo
-from rapidmoe.store.bundle import Bundle, Origin, is_bundle
+from rapidmoe.store.bundle import Bundle, is_bundle
+from rapidmoe.store.manifest import Origin
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.source import Source
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rapidmoe.launch.reports.progress import ReportProgress
-from rapidmoe.models.source import SourceModel
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.weights.source import Source
 

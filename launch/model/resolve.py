@@ -10,7 +10,7 @@ from rapidmoe.launch.model import cache
 from rapidmoe.launch.model.conversion import prepare_conversion
 from rapidmoe.launch.model.conversion_process import run_in_subprocess
 from rapidmoe.launch.model.sources import DEFAULT_RECIPE, NamedSource, find_bundle
-from rapidmoe.models.architectures import recognize
+from rapidmoe.models.common.registry import recognize
 from rapidmoe.moe.recipes import RECIPES, ServedRecipe, SplitRecipe
 from rapidmoe.protocols.printing import printable
 from rapidmoe.protocols.topology import DeviceInfo

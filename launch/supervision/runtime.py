@@ -53,9 +53,7 @@ class _Channels:
         # Without CPU workers, each GPU worker answers its own mailbox and so has a doorbell of its own.
         self.doorbell_fds = [create_doorbell() for _ in plan.cpu_workers or plan.gpu_workers]
         # Link i leads from GPU worker i to the next.
-        self.link_fds = [
-            create_link(config.link_shape(plan.steps_in_flight, plan.link_rows)) for _ in plan.gpu_workers[1:]
-        ]
+        self.link_fds = [create_link(config.link_shape(plan)) for _ in plan.gpu_workers[1:]]
         self.liveness_pipes = [_LivenessPipe(*os.pipe()) for _ in plan.cpu_workers]
 
     def close(self) -> None:

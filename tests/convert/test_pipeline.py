@@ -20,10 +20,10 @@ from rapidmoe.convert.codebooks import BASE
 from rapidmoe.convert.pipeline import RECIPES, convert
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.reference.device import ReferenceDevice
+from rapidmoe.layers.spec import total_bytes
 from rapidmoe.moe.recipes import NEURON, PAPER
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle
-from rapidmoe.store.layout import total_bytes
 
 from support import tiny
 from support.floats import convert_quietly, neurons_of, open_model, source_logits
@@ -228,7 +228,7 @@ def test_the_source_is_read_a_piece_at_a_time_to_the_same_result(models, calibra
         convert_quietly(models["deepseek_v3"], tmp_path / "whole", calibration),
         source_logits(models["deepseek_v3"], tokens),
     )
-    monkeypatch.setattr("rapidmoe.models.source._PIECE_WEIGHTS", 10_000)
+    monkeypatch.setattr("rapidmoe.weights.lazy_tensor._CHUNK_WEIGHTS", 10_000)
     monkeypatch.setattr("rapidmoe.weights.parallel._TASK_BYTES", 9000)
     monkeypatch.setattr("rapidmoe.convert.observe._GROUP_ROWS", 50)
     torch.testing.assert_close(source_logits(models["deepseek_v3"], tokens), expected, atol=2e-4, rtol=0)

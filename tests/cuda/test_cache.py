@@ -5,18 +5,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rapidmoe.kernels.router_config import Router
-from rapidmoe.layers.config import GroupedQuery
-
 from support import tiny
 from support.caching import COSTS, cached_stage, on_cpu, on_gpu, run_steps
 from support.cuda import only_simulated
 from support.synthetic import SyntheticBundle, config_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600)]
-SMALL = {"layers": 2, "experts": 8, "router": Router(2), "heads": 1, "attention": GroupedQuery(1, 32)}
+SMALL = {
+    "num_hidden_layers": 2,
+    "num_local_experts": 8,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
 MODELS = {
-    recipe: SyntheticBundle(config_of(tiny.MODELS["mixtral"], **SMALL, expert_width=width), recipe)
+    recipe: SyntheticBundle(config_of(tiny.MODELS["mixtral"], **SMALL, intermediate_size=width), recipe)
     for recipe, width in (("neuron", 64), ("paper", 288), ("exact", 288))
 }
 X = torch.randn(13, 256, generator=torch.Generator().manual_seed(0))

@@ -36,14 +36,14 @@ def test_a_gpu_whose_search_is_wrong_is_not_used(simulation, monkeypatch):
     assert checked_place("cuda:0") == torch.device("cpu")
 
 
-@pytest.mark.parametrize("model", ["deepseek_v3", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model", ["deepseek_v3", "qwen2", "qwen3", "qwen3_5"])
 def test_the_calibration_pass_sees_what_it_sees_on_the_cpu(gpu, models, model):
     source, sequences, seen = open_model(models[model]), [tiny.random_tokens(40), tiny.random_tokens(9, seed=1)], []
     for place in (gpu.device, torch.device("cpu")):
         run = SourcePass(source, sequences, place)
         observed = [run.run(layer) for layer in range(source.config.layers)][-1]
-        assert run.hidden.is_cpu == (place.type == "cpu")
-        seen.append([each.cpu() for each in (run.hidden, observed.inputs, observed.energy, *observed.routing)])
+        assert run.values.hidden.is_cpu == (place.type == "cpu")
+        seen.append([each.cpu() for each in (run.values.hidden, observed.inputs, observed.energy, *observed.routing)])
     torch.testing.assert_close(*seen, rtol=1e-3, atol=1e-4)
 
 

@@ -8,6 +8,8 @@ from rapidmoe.gpu_worker.kernel_checks import worst_error
 from rapidmoe.gpu_worker.selftest import self_test
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
+from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.model_store import ModelSpec
@@ -34,14 +36,14 @@ def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe
         """What the layer adds to its input."""
         monkeypatch.setattr(device, "graph_rows", [])
         monkeypatch.setattr(device, "warm_up", lambda step: None)
-        stage = Stage(device, bundle, [0], 1, 1)
+        stage = Stage(device, bundle, [0], capacity=StateCapacity(pages=1), step_rows=1)
         added = (
-            stage.run([Segment([0], n, [0], 8, 0, None, phase="decode")], x)[0] - x
+            stage.run([Segment([0], n, [0], 8, 0, None, phase="decode")], Intermediates(x)).intermediates.hidden - x
             for n, x in enumerate(inputs.numpy())
         )
         return list(map(torch.from_numpy, added))
 
-    config, host = config_of(settings, layers=1, dense_layers=0), make_host()
+    config, host = config_of(settings, num_hidden_layers=1, first_k_dense_replace=0), make_host()
     bundle, inputs, shape = SyntheticBundle(config, recipe), torch.randn(2, 1, config.hidden), config.mailbox_shape(1)
     expected = branches(CpuDevice(host, private_mailbox(shape), load_refiner(host, bundle, [0])))
     with refined_by_a_thread(gpu, shape, [bundle.residuals(0)]) as device:

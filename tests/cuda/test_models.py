@@ -9,7 +9,9 @@ from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.protocols.steps import ScoreRequest, Segment
+from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.protocols.intermediates import Intermediates
+from rapidmoe.protocols.steps import NO_SLOT, ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.loading import Embedding
@@ -35,7 +37,10 @@ REFINE = 0.5  # of three experts, so that rough and refined neurons both matter
 
 def run_steps(device, bundle, refine):
     """Every row's logits, and the neurons refined."""
-    stage, head = Stage(device, bundle, range(bundle.config.layers), 3, ROWS), Head(device, bundle)
+    stage, head = (
+        Stage(device, bundle, range(bundle.config.layers), capacity=StateCapacity(pages=3, slots=3), step_rows=ROWS),
+        Head(device, bundle),
+    )
     tokens, embedding, outcomes = iter(tiny.random_tokens(99)), Embedding(bundle), []
     for step in STEPS:
         segments = [
@@ -46,12 +51,14 @@ def run_steps(device, bundle, refine):
                 refine,
                 0,
                 ScoreRequest([0] * count, True),
+                read_slot=page if start else NO_SLOT,
+                write_slot=page,
                 phase="decode" if count == 1 else "prefill",
             )
             for page, start, count in step
         ]
         x = embedding([token for segment in segments for token in segment.tokens])
-        outcomes += head(segments, *stage.run(segments, x))
+        outcomes += head(segments, stage.run(segments, x))
     logits = np.frombuffer(b"".join(each.logits for each in outcomes), np.float32).reshape(-1, tiny.VOCAB)
     return logits, sum(each.counts.refined for each in outcomes)
 
@@ -74,6 +81,8 @@ def on_cuda(gpu, bundle, eager=False):
         pytest.param("qwen3", "neuron", False, marks=pytest.mark.sweep),
         ("qwen2", "paper", False),
         ("granite", "neuron", True),
+        ("qwen3_5", "neuron", False),
+        pytest.param("qwen3_next", "paper", False, marks=pytest.mark.sweep),
     ],
 )
 def test_the_logits_are_those_of_the_cpu_device_within_rounding(
@@ -98,15 +107,15 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
 @only_simulated
 @pytest.mark.parametrize("rule", ["token", "averaged"])
 def test_a_decode_step_is_one_replay_and_filler_never_joins_an_average(gpu, simulation, monkeypatch, rule):
-    bundle = SyntheticBundle(config_of(tiny.MODELS["mixtral"], layers=1, expert_width=16), "paper")
+    bundle = SyntheticBundle(config_of(tiny.MODELS["mixtral"], num_hidden_layers=1, intermediate_size=16), "paper")
     profile = structs.replace(bundle.profile(), rule=rule)
     monkeypatch.setattr(bundle, "profile", lambda: profile)
     with on_cuda(gpu, bundle) as device:
-        stage, replayed = Stage(device, bundle, [0], 9, ROWS), []
+        stage, replayed = Stage(device, bundle, [0], capacity=StateCapacity(pages=9), step_rows=ROWS), []
         for rows in (1, 2, 3, 7, 8, 9):
             simulation.launches, simulation.replays = [], 0
             segments = [Segment([0], 0, [n], 1, 0, None, phase="decode") for n in range(rows)]
-            out, _ = stage.run(segments, torch.randn(rows, 256).numpy())
+            (out,), _ = stage.run(segments, Intermediates(torch.randn(rows, 256).numpy()))
             assert np.isfinite(out).all(1).tolist() == [True] * rows
             assert simulation.replays == (not simulation.launches)
             replayed += [rows] * simulation.replays

@@ -9,13 +9,20 @@ import torch
 
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.reference.device import ReferenceDevice
+from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.protocols.plan import Eviction
 
 from support import tiny
 from support.caching import cached_stage, on_cpu, run_steps, typical_error
 from support.synthetic import SyntheticBundle, config_of
 
-CONFIG = config_of(tiny.MODELS["qwen2"], layers=4, experts=12, expert_width=288, shared_width=32)
+CONFIG = config_of(
+    tiny.MODELS["qwen2"],
+    num_hidden_layers=4,
+    num_experts=12,
+    moe_intermediate_size=288,
+    shared_expert_intermediate_size=32,
+)
 MODELS = {recipe: SyntheticBundle(CONFIG, recipe) for recipe in ("neuron", "paper", "exact")}
 X = torch.randn(66, CONFIG.hidden, generator=torch.Generator().manual_seed(0))
 STEPS, STEP_ROWS, REFINE = [24, 1, 1, 1, 1, 1, 1, 9, 3, 1, 1, 1, 1, 2, 18], 24, 1.5
@@ -38,7 +45,9 @@ def test_rounding_is_what_separates_the_resident_stage_from_the_reference_and_re
     residuals = reference.experts.load_base(model.residuals(0)) if model.residuals(0) else None
     for layer in range(4):
         reference.cpu.add_layer(layer, residuals)
-    floats, _ = run_steps(Stage(reference, model, range(4), 3, STEP_ROWS), X, STEPS, REFINE)
+    floats, _ = run_steps(
+        Stage(reference, model, range(4), capacity=StateCapacity(pages=3), step_rows=STEP_ROWS), X, STEPS, REFINE
+    )
     assert typical_error(resident(recipe, REFINE)[0], floats) > ROUNDING / 5
     for other in (0, CONFIG.top_k) if recipe != "exact" else ():
         assert typical_error(resident(recipe, other)[0], resident(recipe, REFINE)[0]) > 2 * ROUNDING

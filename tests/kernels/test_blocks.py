@@ -121,7 +121,9 @@ def test_part_of_an_expert_is_refused():
 def test_gate_and_up_may_take_their_inputs_in_different_formats(isa, reference, kinds):
     blocks = synthetic.block_experts(np.random.default_rng(0), (EXPERTS, WIDTH, HIDDEN), kinds)
     x, routing = whole_numbers(5, HIDDEN, block=16), random_routing(5)
-    found, expected = (d.experts.base_gate_up(x, routing, d.experts.load_base(blocks)) for d in (make_device(), reference))
+    found, expected = (
+        d.experts.base_gate_up(x, routing, d.experts.load_base(blocks)) for d in (make_device(), reference)
+    )
     assert error(torch.cat(found), torch.cat(expected)) < 5e-6
 
 

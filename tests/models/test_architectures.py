@@ -6,9 +6,10 @@ import shutil
 
 import pytest
 import torch
+from msgspec import structs
 from safetensors.torch import save_file
 
-from rapidmoe.models.architectures import ARCHITECTURES, recognize
+from rapidmoe.models.common.registry import families, recognize
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
 
@@ -32,15 +33,24 @@ def config_of(folder, settings):
 
 
 def test_every_architecture_has_a_model_here_and_none_has_two_equal_dimensions(tmp_path):
-    assert {each["model_type"] for each in tiny.MODELS.values()} == {t for a in ARCHITECTURES for t in a.MODEL_TYPES}
+    tested = {settings["model_type"] for settings in tiny.MODELS.values()}
+    assert all(tested.intersection(family.model_types) for family in families())
     for settings in tiny.MODELS.values():
         config = config_of(tmp_path, settings)
-        sizes = [getattr(config.attention, name) for name in config.attention.__struct_fields__]
-        sizes += [config.layers, config.hidden, config.heads, config.experts, config.top_k, config.vocab_size]
-        sizes += {config.expert_width, config.shared_width}  # V3's shared expert is one more of the same
-        sizes = [
-            size for size in (*sizes, config.dense_width, config.router.groups, config.router.kept_groups) if size > 1
+        moe = config.moe
+        blocks = {block for layer in config.decoder_layers for block in layer.blocks}
+        sizes = [size for block in blocks for size in structs.astuple(block) if type(size) is int]
+        sizes += [
+            config.layers,
+            config.hidden,
+            config.top_k,
+            config.vocab_size,
+            moe.router.groups,
+            moe.router.kept_groups,
         ]
+        if moe.shared_expert and settings["model_type"] != "deepseek_v3":  # V3's shared expert is like the others.
+            sizes.append(moe.shared_expert.width)
+        sizes = [size for size in sizes if size > 1]
         assert len(set(sizes)) == len(sizes), settings["model_type"]
 
 
@@ -56,6 +66,11 @@ def test_logits_match_transformers_in_prefill_and_cached_decode(models, name):
     ("name", "change"),
     [
         ("granite", {"tie_word_embeddings": True, "dtype": torch.float16}),
+        (
+            "qwen3_5",
+            {"layer_types": ["full_attention", "linear_attention", "linear_attention"], "norm_topk_prob": False},
+        ),
+        ("qwen3_next", {"linear_num_value_heads": 6, "linear_conv_kernel_dim": 3, "norm_topk_prob": False}),
         ("qwen3", {"rope_scaling": None, "norm_topk_prob": False, "dtype": torch.float32}),
         ("deepseek_v3", {"rope_scaling": published.YARN | {"mscale": 1.3, "mscale_all_dim": 0.6, "beta_fast": 9}}),
         (
@@ -85,11 +100,12 @@ def test_a_model_that_transformers_saved_again_is_the_same_model(models, tmp_pat
     model = transformers_model(models[name])
     model.save_pretrained(tmp_path, max_shard_size="9MB", save_original_format=original_format)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
-    assert any("gate_up_proj" in name for name in Checkpoint(tmp_path).tensors) != original_format
+    fused = any("gate_up_proj" in name for name in Checkpoint(tmp_path).tensors)
+    assert fused == (not original_format or name == "qwen3_5")  # Its original is fused too.
     assert_close(source_logits(tmp_path, TOKENS), source_logits(models[name], TOKENS))
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3", "qwen3_next"])
 def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(tmp_path, name):
     fp8 = tiny.write_checkpoint(tmp_path / "fp8", model=name, shards=3, quantization_config=published.FP8)
     assert all(each.path != each.scales.path for each in Checkpoint(fp8).tensors.values() if "_proj" in each.name)
@@ -100,11 +116,13 @@ def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "recipe"), [*((name, "neuron") for name in tiny.MODELS), ("deepseek_v3", "paper")])
+@pytest.mark.parametrize(
+    ("name", "recipe"), [*((name, "neuron") for name in tiny.MODELS), ("deepseek_v3", "paper"), ("qwen3_5", "paper")]
+)
 def test_it_converts_launches_and_generates(models, calibration, tmp_path, name, recipe):
     top_k, expected = tiny.MODELS[name]["num_experts_per_tok"], transformers_logits(models[name], TOKENS[:-1])
     convert_quietly(models[name], tmp_path, calibration, recipe)
-    devices = "cpu,cpu" if name.startswith("deepseek") else "cpu"  # Only a dense first layer makes the split differ.
+    devices = "cpu,cpu" if name.startswith(("deepseek", "qwen3_5")) else "cpu"  # Their layers are not all alike.
     with Server(tmp_path, "--devices", devices) as server, server.client() as client:
         refined, rough = (kl(expected, logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
         reply = client.generate(tokens=TOKENS[:40], max_tokens=40, temperature=0, ignore_eos=True)
@@ -131,8 +149,9 @@ def test_activations_far_beyond_half_precision_convert_and_serve_as_well(calibra
 )
 def test_the_real_deepseek_configs_give_their_published_softmax_scales(tmp_path, settings, scale):
     config = config_of(tmp_path, settings)
-    assert (config.attention_scale, config.rope.gain) == pytest.approx((scale, 1), abs=1e-6)
-    assert config.page_bytes() == 32 * 576 * 2
+    layer = config.decoder_layers[0]
+    assert (layer.attention.scale, layer.attention.rope.gain) == pytest.approx((scale, 1), abs=1e-6)
+    assert layer.page_bytes(16) == 32 * 576 * 2
 
 
 def test_the_longest_context_follows_yarn_and_a_sliding_window(tmp_path, caplog):
@@ -151,7 +170,7 @@ def test_the_longest_context_follows_yarn_and_a_sliding_window(tmp_path, caplog)
         ("granite", {"rope_scaling": {"type": "linear"}}, "rope_type 'linear' is not supported. Supported: .*'yarn'"),
         ("granite", {"rope_scaling": "linear"}, "impossible value"),
         ("granite", {"attention_bias": True}, "attention_bias True is not supported"),
-        ("granite", {"hidden_size": 320}, "320, is not a multiple of 256"),
+        ("granite", {"hidden_size": 320, "head_dim": 32}, "320, is not a multiple of 256"),
         ("granite", {"num_experts_per_tok": 9}, "routes to 9 of 7 experts"),
         ("granite", {"num_hidden_layers": -1}, "impossible value"),
         ("granite", {"num_hidden_layers": 10**12}, "impossible value"),

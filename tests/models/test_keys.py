@@ -6,9 +6,8 @@ import json
 import pytest
 import torch
 
-from rapidmoe.models.architectures import recognize
-from rapidmoe.models.attention import rope_frequencies
-from rapidmoe.models.keys import CONFIG_KEYS
+from rapidmoe.models.common.keys import CONFIG_KEYS
+from rapidmoe.models.common.registry import families, recognize
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel
@@ -40,7 +39,7 @@ def outcome(read):
 @pytest.fixture(scope="module")
 def headers(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("headers")
-    names = ("mixtral", "granite", "deepseek_v3")
+    names = ("mixtral", "granite", "deepseek_v3", "qwen3_5")
     return {name: ggufs.write_gguf(models[name], folder / f"{name}.gguf") for name in names}
 
 
@@ -58,7 +57,8 @@ def test_every_field_of_transformers_config_has_been_decided_on(name):
     fields = {each.name for each in dataclasses.fields(own)} - {
         each.name for each in dataclasses.fields(PreTrainedConfig)
     }
-    assert {*fields, *own.attribute_map} - NO_EFFECT - CONFIG_KEYS.keys() == set()
+    family = next(family for family in families() if own.model_type in family.model_types)
+    assert {*fields, *own.attribute_map} - NO_EFFECT - CONFIG_KEYS.keys() - family.config_keys.keys() == set()
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)
@@ -70,7 +70,9 @@ def test_numbers_and_booleans_may_be_written_as_strings(tmp_path, name):
 
     settings = tiny.MODELS[name]
     # A key that is not implemented accepts only its harmless value as it is.
-    as_it_is = {key: settings[key] for key in ("moe_layer_freq", "decoder_sparse_step") if key in settings}
+    as_it_is = {
+        key: settings[key] for key in ("moe_layer_freq", "decoder_sparse_step", "attn_output_gate") if key in settings
+    }
     assert config_of(tmp_path, quoted(settings) | as_it_is) == config_of(tmp_path, settings)
 
 
@@ -79,8 +81,10 @@ def test_a_wrong_type_in_config_json_changes_nothing_or_is_named(tmp_path, name)
     settings = tiny.MODELS[name]
     expected = config_of(tmp_path, settings)
     yarn = settings.get("rope_scaling") or {}
+    parameters = settings.get("rope_parameters", {})
     for wrong in WRONG_TYPES:
-        changes = {key: {key: wrong} for key in settings.keys() - {"rope_scaling"}}
+        changes = {key: {key: wrong} for key in settings.keys() - {"rope_scaling", "rope_parameters"}}
+        changes |= {key: {"rope_parameters": parameters | {key: wrong}} for key in parameters}
         changes |= {key: {"rope_scaling": yarn | {key: wrong}} for key in yarn}
         for key, change in changes.items():
             found = outcome(lambda change=change: config_of(tmp_path, settings | change))
@@ -118,9 +122,9 @@ def test_yarn_in_its_rarer_spellings_is_transformers(tmp_path, change):
     from transformers import AutoConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    ours = config_of(tmp_path, published.QWEN3_235B | change).rope
+    ours = config_of(tmp_path, published.QWEN3_235B | change).decoder_layers[0].attention.rope
     frequencies, gain = ROPE_INIT_FUNCTIONS["yarn"](AutoConfig.from_pretrained(tmp_path))
-    torch.testing.assert_close(rope_frequencies(ours, 128), frequencies, atol=0, rtol=1e-5)
+    torch.testing.assert_close(ours.frequencies(), frequencies, atol=0, rtol=1e-5)
     assert ours.gain == pytest.approx(gain)
 
 
@@ -149,6 +153,11 @@ def test_the_context_ends_at_the_window_that_transformers_applies(tmp_path, sett
         ("qwen3", "rope_interleave", {"rope_interleave": True}),
         ("qwen3", "attn_factor", {"rope_scaling": published.YARN | {"attn_factor": 0.88}}),
         ("qwen3", "truncate", {"rope_scaling": published.YARN | {"truncate": None}}),
+        ("qwen3", "partial_rotary_factor", {"rope_scaling": published.YARN | {"partial_rotary_factor": 0.5}}),
+        ("qwen3", "layer_types", {"layer_types": ["linear_attention"] * 3}),
+        ("qwen3_5", "layer_types", {"layer_types": ["linear_attention", "full_attention"]}),
+        ("qwen3_5", "attn_output_gate", {"attn_output_gate": False}),
+        ("qwen3_5", "output_gate_type", {"output_gate_type": "sigmoid"}),
         ("deepseek_v2", "rope_interleave", {"rope_interleave": False}),
     ],
 )

@@ -100,7 +100,7 @@ def test_refinement_moves_to_the_layer_that_matters_and_kl_falls(calibration, tm
 @pytest.mark.slow
 def test_a_tight_tpot_makes_decode_refine_less_and_the_server_obeys(either, calibration, monkeypatch):
     machine = Latency(knee=0.5, eta=0.15, sigma=0.2, prefill_s=1e-3, decode_s=0.01)
-    monkeypatch.setattr(calibrating.latency, "measure", lambda *_: machine)
+    monkeypatch.setattr(calibrating, "measure_latency", lambda *_: machine)
     ttft_s, tpot_s = machine.ttft([1.5] * tiny.LAYERS, 512), machine.tpot([1.3] * tiny.LAYERS)
     opened = Bundle(either)
     best, *_ = calibrate(opened, Goal(ttft_s=ttft_s, tpot_s=tpot_s), "token", calibration, quiet)
@@ -215,7 +215,7 @@ def test_a_mistake_gets_its_cause(copy, args, complaint):
 def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibration, tmp_path):
     opened = Bundle(convert_quietly(models["deepseek_v3"], tmp_path, calibration))
     assert (
-        min((timed := calibrating.latency.measure(opened, TOKENS[:20], quiet)).dense_prefill_s, timed.dense_decode_s)
+        min((timed := calibrating.measure_latency(opened, TOKENS[:20], quiet)).dense_prefill_s, timed.dense_decode_s)
         > 0
     )
     calibrate(opened, Goal(refine=2), "token", calibration, quiet)

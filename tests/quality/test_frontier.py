@@ -7,7 +7,7 @@ import pytest
 
 from rapidmoe.moe.arbiter import Arbiter, first_profile, refined_by_layer
 from rapidmoe.quality import frontier
-from rapidmoe.quality.latency import Latency, fit
+from rapidmoe.quality.latency import Curve, Latency, fit
 
 from support.profiles import TABLES, TOP_K, counted
 
@@ -22,10 +22,17 @@ def test_the_estimator_gives_the_papers_equation_2():
     assert PUBLISHED.tpot([1, 6]) == pytest.approx(0.0088 + 0.026)
 
 
-@pytest.mark.parametrize("true", [PUBLISHED, Latency(3.5, 0.05, 0.4, 2e-4, 1e-3), Latency(8, 0.06, 0.1, 1e-4, 1e-3)])
+@pytest.mark.parametrize(
+    "true",
+    [
+        PUBLISHED,
+        Latency(knee=3.5, eta=0.05, sigma=0.4, prefill_s=2e-4, decode_s=1e-3),
+        Latency(knee=8, eta=0.06, sigma=0.1, prefill_s=1e-4, decode_s=1e-3),
+    ],
+)
 def test_the_fit_recovers_the_constants(true):
     prefill, decode = (
-        np.array([[r, seconds([r])] for r in POINTS]) for seconds in (lambda r: true.ttft(r, 1), true.tpot)
+        Curve(POINTS, np.array([seconds([r]) for r in POINTS])) for seconds in (lambda r: true.ttft(r, 1), true.tpot)
     )
     assert astuple(fit(prefill, decode, TOP_K)) == pytest.approx(astuple(true), abs=1e-6)
 
@@ -33,13 +40,13 @@ def test_the_fit_recovers_the_constants(true):
 @pytest.mark.parametrize("seed", range(20))
 def test_however_noisy_the_timings_more_refinement_is_never_estimated_faster(seed):
     rng = np.random.default_rng(seed)
-    found = fit(*(np.stack([POINTS, rng.lognormal(size=len(POINTS))], 1) for _ in range(2)), TOP_K)
+    found = fit(*(Curve(POINTS, rng.lognormal(size=len(POINTS))) for _ in range(2)), TOP_K)
     for times in ([found.ttft([r], 1) for r in POINTS], [found.tpot([r]) for r in POINTS]):
         assert (np.diff(times) >= -1e-12).all()
 
 
 def test_decode_keeps_its_slope_when_noise_hides_prefills():
-    found = fit(np.stack([POINTS, 1 - POINTS / 4000], 1), np.stack([POINTS, 1 + POINTS / 8], 1), TOP_K)
+    found = fit(Curve(POINTS, 1 - POINTS / 4000), Curve(POINTS, 1 + POINTS / 8), TOP_K)
     assert [found.tpot([0]), found.tpot([6])] == pytest.approx([1, 1.75], rel=0.02)
 
 

@@ -16,7 +16,8 @@ from safetensors.numpy import save_file
 from rapidmoe.launch.model.cache import folder_for
 from rapidmoe.protocols.api import SamplingOptions
 from rapidmoe.quality.evaluate import require_source
-from rapidmoe.store.bundle import Bundle, Checksum
+from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.manifest import Checksum
 from rapidmoe.weights.source import open_source
 
 from support import ggufs, published

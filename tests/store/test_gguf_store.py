@@ -13,6 +13,7 @@ from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
+from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.steps import ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox
@@ -31,8 +32,10 @@ def served_logits(path):
     model = open_store(path)
     device = CpuDevice(make_host(), private_mailbox(model.config.mailbox_shape(60)))
     segments = [Segment(TOKENS, 0, [0, 1], 0, 0, ScoreRequest(TOKENS, logits=True))]
-    states = Stage(device, model, range(model.config.layers), 2, 60).run(segments, Embedding(model)(TOKENS))
-    return np.frombuffer(Head(device, model)(segments, *states)[0].logits, np.float32).reshape(60, -1)
+    states = Stage(device, model, range(model.config.layers), capacity=StateCapacity(pages=2), step_rows=60).run(
+        segments, Embedding(model)(TOKENS)
+    )
+    return np.frombuffer(Head(device, model)(segments, states)[0].logits, np.float32).reshape(60, -1)
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,10 @@ from rapidmoe.gpu_worker.selftest import serving
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.experts import CpuExperts
+from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import pages_for
-from rapidmoe.protocols.steps import Segment
+from rapidmoe.protocols.steps import NO_SLOT, Segment
 from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 from rapidmoe.shm.mailbox import private_mailbox
 
@@ -77,7 +79,8 @@ def cached_stage(model, open_device, step_rows, context, numa="local", **flags):
             stack.enter_context(serving(load_refiner(make_host(1), model, *held), mailbox))
         device = stack.enter_context(open_device(mailbox))
         cache, streamer = open_transfers(device, mailbox, model, plan.gpu_workers[0], plan.transfers, step_rows)
-        stage = Stage(device, model, layers, plan.kv_pages, step_rows, plan.kv_bits, cache, streamer)
+        capacity = StateCapacity(pages=plan.kv_pages, kv_bits=plan.kv_bits, slots=plan.state_slots)
+        stage = Stage(device, model, layers, capacity=capacity, step_rows=step_rows, cache=cache, streamer=streamer)
         if cache:
             cache.costs, cache.period_s, cache.allocator.misses_a_copy = [COSTS] * len(cache.routes), 1.0, 1
             stack.callback(cache.allocator.drain)
@@ -90,9 +93,18 @@ def run_steps(stage, x, lengths, refine, streamed=0):
     for step, rows in enumerate(part.numpy() for part in torch.split(x, lengths)):
         phase = "decode" if len(rows) == 1 else "prefill"
         segment = Segment(
-            [0] * len(rows), start, list(range(pages_for(start + len(rows)))), refine, len(x), None, phase=phase
+            [0] * len(rows),
+            start,
+            list(range(pages_for(start + len(rows)))),
+            refine,
+            len(x),
+            None,
+            read_slot=0 if start else NO_SLOT,
+            write_slot=0,
+            phase=phase,
         )
-        out, count = stage.stream(segment, rows) if step < streamed else stage.run([segment], rows)
+        inputs = Intermediates(hidden=rows)
+        (out,), count = stage.stream(segment, inputs) if step < streamed else stage.run([segment], inputs)
         outs.append(out - rows)
         counts.append(count)
         start += len(rows)

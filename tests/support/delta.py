@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from rapidmoe.gpu_worker.batches import empty_batch
-from rapidmoe.kernels.device import DeltaWeights
+from rapidmoe.kernels.delta_weights import DeltaWeights
 
 
 class Piece(NamedTuple):

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rapidmoe.convert.observe import SourcePass, StreamingDevice, read_expert, streamed_weights, whole_sequences
+from rapidmoe.convert.observe import SourceDevice, SourcePass, SourceWeights, read_expert, whole_sequences
 from rapidmoe.convert.pipeline import convert
 from rapidmoe.kernels.reference.experts import FloatExperts
-from rapidmoe.models.decoder import build_layer
-from rapidmoe.models.source import SourceModel
+from rapidmoe.layers.decoder import StateCapacity, load_layer
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.neuron import NeuronExperts
-from rapidmoe.store.layout import layer_slots
+from rapidmoe.protocols.intermediates import Intermediates
+from rapidmoe.protocols.steps import NO_SLOT
 from rapidmoe.weights.source import open_source
 
 
@@ -50,7 +51,7 @@ def source_logits(path, tokens):
     source = SourcePass(model := open_model(path), [tokens])
     for layer in range(model.config.layers):
         source.run(layer)
-    return source.head()(source.hidden)
+    return source.head()(source.values.hidden)
 
 
 def split_in_floats(reference, layer, neurons):
@@ -76,30 +77,29 @@ def split_in_floats(reference, layer, neurons):
 
 
 def reference_logits(folder, tokens, chunks, threshold=0.0):
-    """Feeds `tokens` through the KV pages in chunks of the given sizes."""
-    model, reference = open_model(folder), StreamingDevice()
-    config, source = model.config, SourcePass(model, [tokens])
-    whole, pages = whole_sequences([len(tokens)], 0)
+    """Feeds `tokens` in chunks of the given sizes through KV pages in reverse order, and through two state slots."""
+    model = open_model(folder)
+    config, source, reference = model.config, SourcePass(model, [tokens]), SourceDevice()
+    whole = whole_sequences([len(tokens)], 0)
     batches = [
         replace(
-            whole,
+            whole_sequences([len(positions)], config.layers),
             positions=positions,
-            sequences=torch.zeros_like(positions),
             page_tables=whole.page_tables.flip(1),
+            read_slots=torch.tensor([step % 2 if step else NO_SLOT], dtype=torch.int32),
+            write_slots=torch.tensor([(step + 1) % 2], dtype=torch.int32),
             thresholds=torch.full((config.layers, len(positions)), threshold),
-            refined=torch.zeros_like(positions),
         )
-        for positions in whole.positions.split(chunks)
+        for step, positions in enumerate(whole.positions.split(chunks))
     ]
-    states = source.hidden.split(chunks)
+    capacity = StateCapacity(pages=whole.page_tables.numel(), slots=2)
+    values = [Intermediates(hidden) for hidden in source.values.hidden.split(chunks)]
     for index in range(config.layers):
-        experts = split_in_floats(reference, index, neurons_of(model, index)) if index in config.moe_layers else None
-        layer = build_layer(
-            reference, config, streamed_weights(model.layers[index], layer_slots(config, index)), experts
-        )
-        cache = reference.dense.new_cache(pages, config.attention.cache_width)
-        states = [layer(x, batch, cache) for x, batch in zip(states, batches, strict=True)]
-    return source.head()(torch.cat(states))
+        layer = load_layer(reference, config, index, SourceWeights.of(model, index), capacity)
+        if index in config.moe_layers:
+            layer = layer.with_experts(split_in_floats(reference, index, neurons_of(model, index)))
+        values = [layer(inputs, batch) for inputs, batch in zip(values, batches, strict=True)]
+    return source.head()(torch.cat([each.hidden for each in values]))
 
 
 def kl(reference, other):

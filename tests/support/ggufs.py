@@ -15,6 +15,8 @@ ARCHITECTURES = {
     "deepseek_v2": gguf.MODEL_ARCH.DEEPSEEK2,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "qwen2_moe": gguf.MODEL_ARCH.QWEN2MOE,
+    "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
+    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
     "mixtral": gguf.MODEL_ARCH.LLAMA,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
 }
@@ -40,16 +42,24 @@ KEYS = {
     "routed_scaling_factor": "expert_weights_scale",
     "n_group": "expert_group_count",
     "topk_group": "expert_group_used_count",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "full_attention_interval": "full_attention_interval",
 }
 
 
-def write_gguf(folder, path, mla="apart", experts="stacked", keys=None, edit=None, **splitting):
+def write_gguf(folder, path, mla="apart", experts="stacked", delta="apart", keys=None, edit=None, **splitting):
     """`keys` changes the header; None removes one."""
     config = json.loads((folder / "config.json").read_text())
+    config |= config.pop("text_config", {})
     architecture = ARCHITECTURES[config["model_type"]]
     name = gguf.MODEL_ARCH_NAMES[architecture]
     values = {f"{name}.{key}": value for key, value in _settings(config, mla).items()} | _vocabulary(folder)
     tensors = _tensors(folder, config, gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]))
+    if "linear_num_key_heads" in config:
+        _lay_out_hybrid(tensors, config, delta)
     _lay_out(tensors, config, mla, experts)
     if edit:
         edit(tensors)
@@ -131,6 +141,11 @@ def _settings(config, mla):
             "rope.scaling.original_context_length": yarn["original_max_position_embeddings"],
             "rope.scaling.yarn_log_multiplier": 0.1 * yarn["mscale_all_dim"] if "mscale_all_dim" in yarn else None,
         }
+    if "linear_num_key_heads" in config:
+        rope = config.get("rope_parameters", config)
+        settings["rope.freq_base"] = rope["rope_theta"]
+        settings["rope.dimension_count"] = int(config["head_dim"] * rope["partial_rotary_factor"])
+        settings["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
     if rank := config.get("kv_lora_rank"):
         key, value = config["qk_nope_head_dim"] + config["qk_rope_head_dim"], config["v_head_dim"]
         lengths = {"key_length": key, "value_length": value}
@@ -162,13 +177,18 @@ def _tensors(folder, config, names):
     """Under the names that the `gguf` package gives them, with experts stacked."""
     stacks, tensors = {}, {}
     for name, tensor in tiny.read_tensors(folder).items():
+        name = name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
+        if name.startswith(("mtp.", "model.visual.")):
+            continue
         if (layer := re.match(r"model\.layers\.(\d+)", name)) and int(layer[1]) >= config["num_hidden_layers"]:
             continue
         if found := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name.replace("model.", "", "block_sparse" in name)):
             stacks.setdefault(found[1].replace("block_sparse_moe", "feed_forward") + found[3], {})[int(found[2])] = (
                 tensor
             )
-        elif name.endswith("input_linear.weight"):
+        elif name.endswith("experts.down_proj"):
+            tensors[f"{name}.weight"] = tensor.numpy()
+        elif name.endswith(("input_linear.weight", "experts.gate_up_proj")):
             for part, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
                 tensors[f"blk.{layer[1]}.ffn_{part}_exps.weight"] = half.numpy()
         else:
@@ -194,3 +214,37 @@ def _lay_out(tensors, config, mla, experts):
             tensors[name.replace("gate", "gate_up")] = np.concatenate(pair, 1)
         elif "_exps" in name and experts == "single":
             tensors |= {name.replace("_exps", f".{e}"): matrix for e, matrix in enumerate(tensors.pop(name))}
+
+
+def _lay_out_hybrid(tensors, config, delta):
+    """Changes what llama.cpp's converter changes in Qwen3-Next and Qwen3.5. Early files kept `ssm_in` "joined"."""
+    key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    key_dim, value_dim = config["linear_key_head_dim"], config["linear_value_head_dim"]
+
+    def tiled(tensor, axis=0, skip=0):
+        """Reorders value heads from [key head, repeat] to [repeat, key head], after `skip` other rows."""
+        rows = np.arange(skip, tensor.shape[axis]).reshape(key_heads, value_heads // key_heads, -1)
+        return tensor.take([*range(skip), *rows.swapaxes(0, 1).ravel()], axis)
+
+    for name in list(tensors):
+        tensor = tensors.pop(name)
+        name = name.replace("ffn_norm", "post_attention_norm")
+        role = re.sub(r"^blk\.\d+\.|\.(weight|bias)$", "", name)
+        if role.endswith("norm") and role != "ssm_norm":
+            tensor = tensor + 1
+        elif role == "ssm_a":
+            tensor = -np.exp(tensor)
+        elif role == "ssm_conv1d":
+            tensor = tensor[:, 0]
+        elif role == "ssm_in" and delta == "apart":
+            ends = np.cumsum([key_dim, key_dim, value_heads // key_heads * value_dim])
+            parts = np.split(tensor.reshape(key_heads, -1, tensor.shape[1]), ends, 1)
+            *qkv, z = (part.reshape(-1, tensor.shape[1]) for part in parts)
+            tensors[name.replace("ssm_in", "attn_gate")] = z
+            name, tensor = name.replace("ssm_in", "attn_qkv"), np.concatenate(qkv)
+        if config["model_type"] != "qwen3_next":
+            if role in ("attn_qkv", "ssm_conv1d"):
+                tensor = tiled(tensor, skip=2 * key_heads * key_dim)
+            elif role in ("attn_gate", "ssm_beta", "ssm_alpha", "ssm_a", "ssm_dt", "ssm_out"):
+                tensor = tiled(tensor, axis=int(role == "ssm_out"))
+        tensors[name] = tensor

@@ -28,6 +28,8 @@ from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Port
+from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import STEP_ROWS, Transfers, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
@@ -42,6 +44,8 @@ MODELS = {
     "DeepSeek-V3": published.DEEPSEEK_V3,
     "DeepSeek-V2-Lite": published.DEEPSEEK_V2_LITE,
     "Qwen3-235B": published.QWEN3_235B,
+    "Qwen3.5-35B": published.QWEN3_5_35B,
+    "Qwen3-Next": published.QWEN3_NEXT_80B,
     "Qwen2-57B": published.QWEN2_57B,
     "Mixtral": published.MIXTRAL,
     "Granite": published.GRANITE,
@@ -72,10 +76,11 @@ def launches_of(work):
 
 def model_launches(settings, recipe, kv_bits=16, **formats):
     """By phase. One dense layer, if the model has any, and two with experts, of which one is partly resident."""
-    dense = min(config_of(settings).dense_layers, 1)
-    config = config_of(settings, layers=dense + 2, dense_layers=dense, vocab_size=4099, tied_head=False)
+    dense = min(settings.get("first_k_dense_replace", 0), 1)
+    fewer = {"num_hidden_layers": dense + 2, "first_k_dense_replace": dense, "full_attention_interval": 2}
+    config = config_of(settings, **fewer, vocab_size=4099, tie_word_embeddings=False)
     bundle, device, stages = SyntheticBundle(config, recipe, stored_experts=2, **formats), ShapesOnly(config), []
-    head, layers = load_head(device, bundle).matrices["output"], range(config.layers)
+    head, layers = load_head(device, bundle), range(config.layers)
 
     def start():
         share, transfers = (
@@ -84,15 +89,18 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
         )
         cache, streamer = open_transfers(device, mock.Mock(staging=[]), bundle, share, transfers, STEP_ROWS)
         cache.end_step = lambda rows: 0
-        stages.append(Stage(device, bundle, layers, 1024, STEP_ROWS, kv_bits, cache, streamer))
+        capacity = StateCapacity(pages=1024, kv_bits=kv_bits, slots=3)
+        stages.append(
+            Stage(device, bundle, layers, capacity=capacity, step_rows=STEP_ROWS, cache=cache, streamer=streamer)
+        )
         for rows in (*device.graph_rows, 64):
-            device.dense.linear(torch.empty(rows, config.hidden, device=META), head)
+            head.unscaled_logits(torch.empty(rows, config.hidden, device=META))
 
     def step(lengths, start, phase="prefill"):
         segments = [
             Segment([0] * n, start, list(range(pages_for(start + n))), 1, 0, None, phase=phase) for n in lengths
         ]
-        stages[0].run(segments, torch.empty(sum(lengths), config.hidden).numpy())
+        stages[0].run(segments, Intermediates(torch.empty(sum(lengths), config.hidden).numpy()))
 
     return {
         "start": launches_of(start),

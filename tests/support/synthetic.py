@@ -6,12 +6,10 @@ from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
-from msgspec import structs
 
-from rapidmoe.models.architectures import recognize
+from rapidmoe.models.common.registry import recognize
 from rapidmoe.moe.arbiter import SHARES, first_profile
 from rapidmoe.moe.synthetic import split_experts
-from rapidmoe.store import layout
 from rapidmoe.store.bundle import layer_file
 from rapidmoe.store.model_store import ModelSpec, ModelStore
 from rapidmoe.weights import synthetic
@@ -21,10 +19,10 @@ from rapidmoe.weights.files import Part
 
 
 def config_of(settings, **changes):
-    """From a config.json's contents."""
+    """From a config.json's contents, with some of its keys changed."""
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(settings))
-        return structs.replace(recognize(Checkpoint(Path(folder))).config, **changes)
+        (Path(folder) / "config.json").write_text(json.dumps(settings | changes))
+        return recognize(Checkpoint(Path(folder))).config
 
 
 class SyntheticBundle(ModelStore):
@@ -61,7 +59,7 @@ class SyntheticBundle(ModelStore):
     def part(self, name):
         random = np.random.default_rng(list(name.encode()))
         config, layers = self.config, {layer_file(layer): layer for layer in range(self.config.layers)}
-        slots = layout.layer_slots(config, layers[name]) if name in layers else layout.head_slots(config)
+        slots = config.layer_tensors(layers[name]) if name in layers else config.head_tensors()
         routed = layers.get(name) in config.moe_layers
         if routed and self.recipe != "exact":
             slots |= {
@@ -78,5 +76,7 @@ class SyntheticBundle(ModelStore):
             return random.integers(self.config.experts, size=shape, dtype=np.int32)
         if name.endswith(("norm", "gain", "noise", "visits")):
             return np.ones(shape, np.float32)
+        if name.endswith("decay_rate"):
+            return -random.uniform(0.01, 1, shape).astype(np.float32)
         values = random.standard_normal(shape, np.float32)
         return np.sign(values) if name.endswith("signs") else values / np.float32(self.config.hidden**0.5)

@@ -63,6 +63,19 @@ _DEEPSEEK = _ALL | {
     "n_routed_experts": 18,
     "num_experts_per_tok": 5,
 }
+_HYBRID = _ALL | {
+    "full_attention_interval": 2,
+    "num_attention_heads": 8,
+    "head_dim": 96,
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "moe_intermediate_size": 160,
+    "shared_expert_intermediate_size": 288,
+    "num_experts": 7,
+    "num_experts_per_tok": 5,
+}
 MODELS = {
     "granite": CONFIG | _ALL | {"intermediate_size": 160, "num_local_experts": 7, "num_experts_per_tok": 5},
     "deepseek_v3": published.DEEPSEEK_V3
@@ -80,6 +93,10 @@ MODELS = {
     | _ALL
     | {"moe_intermediate_size": 160, "shared_expert_intermediate_size": 288, "num_attention_heads": 8}
     | {"num_key_value_heads": 2, "num_experts": 7, "num_experts_per_tok": 4},
+    "qwen3_5": published.QWEN3_5_35B
+    | _HYBRID
+    | {"rope_parameters": published.QWEN3_5_35B["rope_parameters"] | {"rope_theta": 1e4, "mrope_section": [4, 4, 4]}},
+    "qwen3_next": published.QWEN3_NEXT_80B | _HYBRID | {"rope_scaling": {"type": "yarn", "factor": 40.0} | _YARN},
     "mixtral": published.MIXTRAL
     | _ALL
     | {"intermediate_size": 160, "num_attention_heads": 8, "num_key_value_heads": 4, "num_local_experts": 5},
@@ -114,11 +131,14 @@ def make_tokenizer():
 
 def random_tensor(name, shape, config, generator):
     if "norm" in name:
-        return torch.rand(shape, generator=generator) + 0.5
+        adds_one = "linear_num_key_heads" in config and "linear_attn" not in name
+        return torch.rand(shape, generator=generator) + (-0.5 if adds_one else 0.5)
+    if name.endswith("A_log"):  # Some heads forget within a token, and some remember for hundreds.
+        return torch.rand(shape, generator=generator) * 7 - 6
     if name.endswith("bias"):
         return torch.randn(shape, generator=generator) * (0.2 if "correction" in name else 0.7)
     gain = 5 if "embed" in name or "lm_head" in name else 2 if "router" in name or ".gate." in name else 1
-    if "residual_multiplier" not in config and re.search(r"o_proj|down_proj|w2", name):
+    if "residual_multiplier" not in config and re.search(r"o_proj|out_proj|down_proj|w2", name):
         gain = 0.15  # as in a trained model, a layer adds less than the hidden state holds, so errors do not snowball
     return torch.randn(shape, generator=generator) * gain / shape[-1] ** 0.5
 
@@ -160,7 +180,9 @@ def write_folder(folder, config, shards, count):
     if count > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
     make_tokenizer().save(str(folder / "tokenizer.json"))
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(
+        json.dumps(published.multimodal_config(config) if published.is_multimodal(config) else config)
+    )
     settings = {"chat_template": TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}
     if config.get("eos_token_id") is not None:  # Some tests need a model that never stops.
         settings["eos_token"] = CONTROLS[0]

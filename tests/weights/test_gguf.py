@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rapidmoe.models.architectures import recognize
+from rapidmoe.models.common.registry import recognize
 from rapidmoe.protocols.api import Message
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
@@ -50,6 +50,7 @@ def shards(models, tmp_path):
         ("deepseek_v3", {"experts": "fused"}),
         ("deepseek_v2", {"mla": "joined"}),
         ("mixtral", {"experts": "single"}),
+        ("qwen3_next", {"delta": "joined"}),
     ],
     ids=str,
 )
@@ -188,7 +189,7 @@ def test_missing_groups_are_inferred_for_a_known_model_and_refused_for_another(m
         tmp_path / "v3", model="deepseek_v3", moe_intermediate_size=32, num_hidden_layers=2, **shape
     )
     path = ggufs.write_gguf(folder, tmp_path / "v3.gguf", mla="joined", keys=keys)
-    assert recognize(open_source(path)).config.router == recognize(Checkpoint(folder)).config.router
+    assert recognize(open_source(path)).config.moe.router == recognize(Checkpoint(folder)).config.moe.router
     assert "DeepSeek-V3's, so it keeps 4 of 8 groups" in caplog.text
 
 

@@ -12,7 +12,7 @@ from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.launch.reports.plan_text import as_text
 from rapidmoe.moe.recipes import NEURON, PAPER
-from rapidmoe.store.layout import bundle_slots, layer_slots
+from rapidmoe.store.layout import bundle_tensors
 
 from support import published, tiny
 from support.floats import convert_quietly
@@ -79,14 +79,22 @@ def test_qwen3_235b_fits_one_4090_with_32k_and_an_eight_bit_kv_cache_leaves_room
 
 @pytest.mark.parametrize(
     "config",
-    [published.DEEPSEEK_V3, published.DEEPSEEK_V2_LITE, published.QWEN3_235B, published.QWEN2_57B, published.MIXTRAL],
+    [
+        published.DEEPSEEK_V3,
+        published.DEEPSEEK_V2_LITE,
+        published.QWEN3_235B,
+        published.QWEN2_57B,
+        published.MIXTRAL,
+        published.QWEN3_5_35B,
+        published.QWEN3_NEXT_80B,
+    ],
 )
 def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp_path, config):
     ours = resolve_model(config_only(tmp_path, config)).spec.config
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).num_parameters()
-    slots = [slot for name in ("embedding.gguf", "head.gguf") for slot in bundle_slots(ours, NEURON)[name].values()]
-    slots += [slot for layer in range(ours.layers) for slot in layer_slots(ours, layer).values()]
+    slots = [slot for name in ("embedding.gguf", "head.gguf") for slot in bundle_tensors(ours, NEURON)[name].values()]
+    slots += [slot for layer in range(ours.layers) for slot in ours.layer_tensors(layer).values()]
     assert ours.expert_weights + sum(math.prod(slot.shape) for slot in slots) == pytest.approx(theirs, rel=1e-5)
 
 

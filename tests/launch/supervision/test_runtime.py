@@ -15,6 +15,7 @@ from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.launch.hardware.topology import discover
+from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.protocols.steps import ScoreRequest, Segment
 from rapidmoe.store.bundle import Bundle, write_manifest
 from rapidmoe.store.loading import Embedding
@@ -87,8 +88,10 @@ def distance_from_the_reference(bundle, client):
     for layer in range(tiny.LAYERS):
         reference.cpu.add_layer(layer, reference.experts.load_base(opened.residuals(layer)))
     segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, ScoreRequest(tokens[1:], logits=True))]
-    states = Stage(reference, opened, range(tiny.LAYERS), 7, 200).run(segments, Embedding(opened)(tokens[:-1]))
-    expected = np.frombuffer(Head(reference, opened)(segments, *states)[0].logits, np.float32).reshape(199, -1)
+    states = Stage(reference, opened, range(tiny.LAYERS), capacity=StateCapacity(pages=7), step_rows=200).run(
+        segments, Embedding(opened)(tokens[:-1])
+    )
+    expected = np.frombuffer(Head(reference, opened)(segments, states)[0].logits, np.float32).reshape(199, -1)
     return kl(expected, logits(client, tokens, refine=tiny.TOP_K))
 
 

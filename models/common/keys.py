@@ -1,4 +1,7 @@
-"""Every key of config.json and of a GGUF header that shapes the model (docs/models.md). No other key is read."""
+"""The keys of config.json and of a GGUF header that families share (docs/models.md). A family may add or change some.
+
+Each maps to the type of its value, or to `Only` if the feature that it stands for is not implemented.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +9,7 @@ from msgspec import Meta
 
 from rapidmoe.protocols.keys import KeyTable, LayerCount, Only, Positive, RopeTheta, Size, SizeOrZero
 
-_NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
 
 CONFIG_KEYS: KeyTable = {
     "model_type": str,
@@ -23,14 +26,7 @@ CONFIG_KEYS: KeyTable = {
     "num_attention_heads": Size,
     "num_key_value_heads": Size,
     "head_dim": SizeOrZero,
-    "qkv_bias": bool,
-    "q_lora_rank": SizeOrZero,
-    "kv_lora_rank": Size,
-    "qk_nope_head_dim": Size,
-    "qk_rope_head_dim": Size,
-    "v_head_dim": Size,
     "sliding_window": SizeOrZero,
-    "use_sliding_window": bool,
     "layer_types": list[Literal["full_attention", "sliding_attention"]],
     "attention_bias": Only(False),
     "attention_chunk_size": Only(),
@@ -42,14 +38,12 @@ CONFIG_KEYS: KeyTable = {
     "rope_theta": RopeTheta,
     "rope_scaling": dict[str, Any],
     "rope_parameters": dict[str, Any],
-    "rope_interleave": bool,
+    "rope_interleave": Only(False),
     "partial_rotary_factor": Only(1),
     # MLPs and experts.
     "intermediate_size": Size,
     "moe_intermediate_size": Size,
     "shared_expert_intermediate_size": SizeOrZero,
-    "n_shared_experts": SizeOrZero,
-    "first_k_dense_replace": SizeOrZero,
     "hidden_act": Only("silu", "swish"),
     "mlp_bias": Only(False),
     "moe_layer_freq": Only(1),
@@ -61,16 +55,7 @@ CONFIG_KEYS: KeyTable = {
     "num_experts": Size,
     "num_experts_per_tok": Size,
     "norm_topk_prob": bool,
-    "scoring_func": str,
-    "topk_method": str,
-    "n_group": Size,
-    "topk_group": Size,
-    "routed_scaling_factor": Positive,
-    # Constant scales, and clipping.
-    "attention_multiplier": Positive,
-    "embedding_multiplier": Positive,
-    "residual_multiplier": Positive,
-    "logits_scaling": Positive,
+    # Clipping.
     "clip_qkv": Only(),
     "swiglu_limit": Only(0),
     "attn_logit_softcapping": Only(0),
@@ -85,12 +70,11 @@ ROPE_KEYS: KeyTable = {
     "factor": Positive,
     "original_max_position_embeddings": Size,
     "attention_factor": Positive,
-    "mscale": _NotNegative,
-    "mscale_all_dim": _NotNegative,
-    "beta_fast": _NotNegative,
-    "beta_slow": _NotNegative,
+    "mscale": NotNegative,
+    "mscale_all_dim": NotNegative,
+    "beta_fast": NotNegative,
+    "beta_slow": NotNegative,
     "truncate": bool,
-    "partial_rotary_factor": Only(1),
     "attn_factor": Only(1),
     "extrapolation_factor": Only(1),
     "llama_4_scaling_beta": Only(0),
@@ -102,7 +86,6 @@ ROPE_KEYS: KeyTable = {
 GGUF_KEYS: KeyTable = {
     "block_count": LayerCount,
     "nextn_predict_layers": SizeOrZero,
-    "leading_dense_block_count": SizeOrZero,
     "context_length": Size,
     "embedding_length": Size,
     "pooling_type": Only(0),
@@ -110,10 +93,6 @@ GGUF_KEYS: KeyTable = {
     # Attention.
     "attention.head_count": Size,
     "attention.head_count_kv": Size,
-    "attention.key_length": Size,
-    "attention.key_length_mla": SizeOrZero,
-    "attention.q_lora_rank": SizeOrZero,
-    "attention.kv_lora_rank": Size,
     "attention.layer_norm_rms_epsilon": Positive,
     "attention.sliding_window": SizeOrZero,
     "attention.causal": Only(True),
@@ -122,32 +101,24 @@ GGUF_KEYS: KeyTable = {
     # RoPE.
     "rope.freq_base": RopeTheta,
     "rope.dimension_count": Size,
-    "rope.scale_linear": _NotNegative,
+    "rope.scale_linear": NotNegative,
     "rope.scaling.type": str,
-    "rope.scaling.factor": _NotNegative,
+    "rope.scaling.factor": NotNegative,
     "rope.scaling.original_context_length": Size,
     "rope.scaling.finetuned": bool,
-    "rope.scaling.yarn_log_multiplier": _NotNegative,
     "rope.scaling.yarn_attn_factor": Positive,
-    "rope.scaling.yarn_beta_fast": _NotNegative,
-    "rope.scaling.yarn_beta_slow": _NotNegative,
+    "rope.scaling.yarn_beta_fast": NotNegative,
+    "rope.scaling.yarn_beta_slow": NotNegative,
     "rope.scaling.yarn_truncate": Only(True),
     "rope.scaling.yarn_ext_factor": Only(1, -1),
     "rope.scaling.attn_factor": Only(1),
     # Routing.
     "expert_count": SizeOrZero,
     "expert_used_count": SizeOrZero,
-    "expert_shared_count": SizeOrZero,
-    "expert_group_count": SizeOrZero,
-    "expert_group_used_count": SizeOrZero,
-    "expert_gating_func": Literal[0, 1, 2],  # These stand for unstated, softmax and sigmoid.
-    "expert_weights_norm": bool,
-    "expert_weights_scale": _NotNegative,
-    # Constant scales, and clipping.
-    "attention.scale": Positive,
-    "embedding_scale": Positive,
-    "residual_scale": Positive,
-    "logit_scale": Positive,
+    "expert_group_count": Only(0, 1),
+    "expert_gating_func": Only(0, 1),  # These stand for unstated and softmax.
+    "expert_weights_scale": Only(0, 1),
+    # Clipping.
     "attention.clamp_kqv": Only(0),
     "swiglu_clamp": Only(0),
     "swiglu_clamp_exp": Only(0),
@@ -157,12 +128,8 @@ GGUF_KEYS: KeyTable = {
     "final_logit_softcapping": Only(0),
 }
 
-# Only DeepSeek routes by groups, with a sigmoid or with a scale.
-GGUF_PLAIN_ROUTING: KeyTable = {
-    "expert_group_count": Only(0, 1),
-    "expert_gating_func": Only(0, 1),
-    "expert_weights_scale": Only(0, 1),
-}
+# These say how llama.cpp's converter has reordered a family's rows. They join the settings that a header stands for.
+GGUF_LAYOUT_KEYS: KeyTable = {"rope_interleave": bool, "tiled_value_heads": bool}
 
 # With this key, the stored matrices are rotated, and llama.cpp rotates their inputs to match.
 GGUF_GLOBAL_KEYS: KeyTable = {"prism.hadamard.version": Only()}

@@ -1,0 +1,107 @@
+"""Loads a decoder layer onto a device, and runs it. Serving, conversion and evaluation all go through `load_layer`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import DenseOps, Device, Gating, Matrix, OverlapCallback
+from rapidmoe.layers.config import LayerConfig, ModelConfig
+from rapidmoe.layers.spec import Paged, StateSpec, is_matrix
+from rapidmoe.protocols.intermediates import Intermediates
+from rapidmoe.protocols.plan import KvBits
+
+# Computes a layer's routed experts, from their input and the router. It calls the callback once.
+ExpertsForward = Callable[[Tensor, Gating, Batch, OverlapCallback], Tensor]
+
+
+class HostWeights(Protocol):
+    """Holds weights that are not yet on a device: the contents of a bundle's file, or a source's tensors."""
+
+    @property
+    def matrices(self) -> Mapping[str, Any]: ...
+
+    @property
+    def arrays(self) -> Mapping[str, NDArray[Any]]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateCapacity:
+    """Says how much sequence state a layer has room for."""
+
+    pages: int
+    kv_bits: KvBits = 16
+    slots: int = 0  # Without slots, a sequence must pass through a recurrent layer in one step.
+
+    def allocate(self, ops: DenseOps, spec: StateSpec) -> Any:
+        if isinstance(spec, Paged):
+            return ops.new_cache(self.pages, spec.width, self.kv_bits)
+        return ops.new_state(self.slots, spec.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A decoder layer on a device. Its blocks find their weights and state here, by the names that they declared."""
+
+    ops: DenseOps
+    config: ModelConfig
+    blocks: LayerConfig
+    matrices: Mapping[str, Matrix]
+    tensors: Mapping[str, Tensor]
+    state: Mapping[str, Any]
+    gating: Gating | None  # A layer without routed experts has no router.
+    experts: ExpertsForward | None = None
+
+    def __call__(self, inputs: Intermediates[Tensor], batch: Batch) -> Intermediates[Tensor]:
+        ops = self.ops
+        config = self.config
+        x = inputs.hidden
+        normed = ops.rms_norm(x, self.tensors["attention_norm"], config.norm_eps)
+        x = ops.add(x, self.blocks.attention.forward(self, normed, batch), config.branch_scale)
+        normed = ops.rms_norm(x, self.tensors["mlp_norm"], config.norm_eps)
+        x = ops.add(x, self.blocks.feed_forward.forward(self, normed, batch), config.branch_scale)
+        return inputs._replace(hidden=x)
+
+    def with_experts(self, experts: ExpertsForward) -> "Layer":
+        """Returns a layer that shares this one's weights and state, and computes its routed experts in this way."""
+        return replace(self, experts=experts)
+
+    def add_expert_output(self, outputs: Intermediates[Tensor], from_experts: Tensor) -> Intermediates[Tensor]:
+        """Completes the outputs of a call in which the routed experts were left for later."""
+        return outputs._replace(hidden=self.ops.add(outputs.hidden, from_experts, self.config.branch_scale))
+
+    def copy_page(self, source: int, target: int) -> None:
+        for name, spec in self.blocks.state().items():
+            if isinstance(spec, Paged):
+                self.ops.copy_page(self.state[name], source, target)
+
+
+def load_layer(device: Device, config: ModelConfig, layer: int, weights: HostWeights, capacity: StateCapacity) -> Layer:
+    """Loads what a layer declares, and allocates its state. An MoE layer also needs `with_experts` before it runs."""
+    blocks = config.decoder_layers[layer]
+    matrices = {}
+    tensors = {}
+    for name, spec in config.layer_tensors(layer).items():
+        if is_matrix(spec):
+            matrices[name] = device.dense.load_matrix(weights.matrices[name])
+        else:
+            tensors[name] = device.load_array(weights.arrays[name])
+    for block in blocks.blocks:
+        for name, constant in block.constants().items():
+            tensors[name] = device.load_array(constant.numpy())
+
+    gating = None
+    if layer in config.moe_blocks:
+        gating = Gating(tensors["router"], tensors["router_bias"], config.moe_blocks[layer].router)
+    return Layer(
+        ops=device.dense,
+        config=config,
+        blocks=blocks,
+        matrices=matrices,
+        tensors=tensors,
+        state={name: capacity.allocate(device.dense, spec) for name, spec in blocks.state().items()},
+        gating=gating,
+    )

@@ -1,0 +1,131 @@
+"""The feed-forward blocks: a dense MLP, and a mixture of experts (MoE)."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rapidmoe.kernels.router_config import Router
+from rapidmoe.layers.spec import (
+    Block,
+    LayerSource,
+    LazyTensors,
+    TensorSpecs,
+    floats,
+    matrix,
+    require,
+    require_whole_groups,
+)
+from rapidmoe.protocols.keys import Size
+from rapidmoe.weights.lazy_tensor import LazyTensor, RowRange
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rapidmoe.kernels.batch import Batch
+    from rapidmoe.layers.decoder import Layer
+
+
+class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
+    """Computes down(activation(gate(x), up(x))). One matrix holds the rows of gate, and then those of up."""
+
+    width: Size
+
+    def __post_init__(self) -> None:
+        require_whole_groups("dense or shared MLP's width", self.width)
+
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+        gate, up = layer.ops.linear(x, layer.matrices["mlp_gate_up"]).chunk(2, 1)
+        activations = layer.ops.activate(gate, up, 1.0)
+        return layer.ops.linear(activations, layer.matrices["mlp_down"])
+
+    def tensors(self, hidden: int) -> TensorSpecs:
+        return {"mlp_gate_up": matrix(2 * self.width, hidden), "mlp_down": matrix(hidden, self.width)}
+
+    def scratch_floats(self, hidden: int) -> int:
+        return 3 * self.width
+
+    def read(self, source: LayerSource, hidden: int, suffix: str = "") -> LazyTensors:
+        """A shared expert's roles end in a `suffix`."""
+        gate = source.tensor(f"ffn_gate{suffix}", self.width, hidden)
+        up = source.tensor(f"ffn_up{suffix}", self.width, hidden)
+        return {
+            "mlp_gate_up": LazyTensor.concatenate([gate, up]),
+            "mlp_down": source.tensor(f"ffn_down{suffix}", hidden, self.width),
+        }
+
+
+class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
+    """Sends each token to the experts that its router chooses, and to the shared expert if there is one.
+
+    The routed experts are not among its tensors: the model's recipe stores and computes them.
+    """
+
+    experts: Size
+    expert_width: Size
+    router: Router
+    shared_expert: Mlp | None = None
+    shared_gate: bool = False  # The shared expert's output is multiplied by the sigmoid of one more projection.
+
+    def __post_init__(self) -> None:
+        router = self.router
+        require(self.experts % router.groups == 0, f"{self.experts} experts do not make {router.groups} equal groups")
+        require(router.kept_groups <= router.groups, f"it keeps {router.kept_groups} of {router.groups} groups")
+        candidates = self.experts // router.groups * router.kept_groups
+        require(router.top_k <= candidates, f"it routes to {router.top_k} of {candidates} experts")
+
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+        """The shared expert is computed while the CPU refines the routed ones."""
+        assert layer.experts is not None
+        assert layer.gating is not None
+        return layer.experts(x, layer.gating, batch, partial(self.add_shared_expert, layer, x, batch))
+
+    def add_shared_expert(self, layer: "Layer", x: "Tensor", batch: "Batch", out: "Tensor") -> "Tensor":
+        if self.shared_expert is None:
+            return out
+        shared = self.shared_expert.forward(layer, x, batch)
+        if self.shared_gate:
+            shared = layer.ops.gate(shared, x, layer.tensors["shared_gate"])
+        return layer.ops.add(out, shared)
+
+    def tensors(self, hidden: int) -> TensorSpecs:
+        tensors = self.shared_expert.tensors(hidden) if self.shared_expert else {}
+        tensors["router"] = floats(self.experts, hidden)
+        tensors["router_bias"] = floats(self.experts)
+        if self.shared_gate:
+            tensors["shared_gate"] = floats(hidden)
+        return tensors
+
+    def scratch_floats(self, hidden: int) -> int:
+        shared = self.shared_expert.scratch_floats(hidden) if self.shared_expert else 0
+        return self.router.top_k * (5 * self.expert_width + hidden) + shared
+
+    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+        tensors = self.shared_expert.read(source, hidden, suffix="_shexp") if self.shared_expert else {}
+        tensors["router"] = source.tensor("ffn_gate_inp", self.experts, hidden)
+        if self.router.sigmoid:
+            tensors["router_bias"] = source.tensor("exp_probs_b.bias", self.experts)
+        else:
+            tensors["router_bias"] = LazyTensor.zeros(self.experts)
+        if self.shared_gate:
+            tensors["shared_gate"] = source.tensor("ffn_gate_inp_shexp", hidden)
+        return tensors
+
+    def find_expert(self, source: LayerSource, hidden: int, expert: int) -> list[RowRange]:
+        """Finds a routed expert's gate [width, hidden], up [width, hidden] and down [hidden, width].
+
+        Each may be a tensor of its own, or stacked with the other experts'. Stacked gate and up may also be fused.
+        """
+
+        def find(part: str, rows: int, columns: int) -> RowRange:
+            if source.has(f"ffn_{part}_exps"):
+                return RowRange(source.stored(f"ffn_{part}_exps", self.experts, rows, columns), expert * rows, rows)
+            return RowRange(source.stored(f"ffn_{part}.{{expert}}", rows, columns, expert=expert), 0, rows)
+
+        width = self.expert_width
+        if source.has("ffn_gate_up_exps"):
+            fused = source.stored("ffn_gate_up_exps", self.experts, 2 * width, hidden)
+            gate = RowRange(fused, 2 * expert * width, width)
+            up = RowRange(fused, (2 * expert + 1) * width, width)
+        else:
+            gate = find("gate", width, hidden)
+            up = find("up", width, hidden)
+        return [gate, up, find("down", hidden, width)]

@@ -1,0 +1,173 @@
+"""Gated DeltaNet (Yang et al., 2024): linear attention, which keeps a matrix for each head in place of a KV cache."""
+
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rapidmoe.kernels.delta_weights import DeltaWeights
+from rapidmoe.layers.spec import (
+    Block,
+    KernelUse,
+    LayerSource,
+    LazyTensors,
+    Recurrent,
+    StateSpec,
+    TensorSpecs,
+    floats,
+    matrix,
+    require,
+    require_whole_groups,
+)
+from rapidmoe.protocols.keys import Size
+from rapidmoe.weights.lazy_tensor import LazyTensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rapidmoe.kernels.batch import Batch
+    from rapidmoe.kernels.device import Device
+    from rapidmoe.layers.decoder import Layer
+
+
+class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
+    """Each value head keeps a state S [key_dim, value_dim]. With k and q of unit length, a token does this:
+
+        S = exp(decay_rate * softplus(a + dt_bias)) * S
+        S = S + outer(k, sigmoid(b) * (v - k S))
+        out = rms_norm(q S / sqrt(key_dim)) * silu(z)
+
+    One matrix, `delta_input`, gives q, k, v, z, b and a, in that order. q, k and v then pass a short causal
+    convolution, whose last inputs are state too.
+    """
+
+    key_heads: Size
+    value_heads: Size
+    key_dim: Size
+    value_dim: Size
+    conv_taps: Size
+    # Value head j uses key head j % key_heads if this is set, and otherwise j // (value_heads / key_heads). Both orders
+    # run as they are, because the output matrix's columns cannot be reordered within its quantized blocks.
+    tiled_heads: bool = False
+
+    def __post_init__(self) -> None:
+        require_whole_groups("linear attention's key size", self.key_dim)
+        require_whole_groups("linear attention's value size", self.value_dim)
+        require(
+            self.value_heads % self.key_heads == 0,
+            f"{self.value_heads} value heads do not divide among {self.key_heads} key heads",
+        )
+
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+        ops = layer.ops
+        tokens = len(x)
+        projected = ops.linear(x, layer.matrices["delta_input"])
+        widths = [self._conv_width, self._value_width, self.value_heads, self.value_heads]
+        qkv, z, b, a = projected.split_with_sizes(widths, 1)
+        qkv = ops.causal_conv(qkv, layer.tensors["delta_conv"], layer.state["conv"], batch)
+        q, k, v = qkv.split_with_sizes([self._key_width, self._key_width, self._value_width], 1)
+        out = ops.gated_delta(
+            q=q.view(tokens, self.key_heads, self.key_dim),
+            k=k.view(tokens, self.key_heads, self.key_dim),
+            v=v.view(tokens, self.value_heads, self.value_dim),
+            a=a,
+            b=b,
+            weights=DeltaWeights(layer.tensors["delta_decay_rate"], layer.tensors["delta_dt_bias"], self.tiled_heads),
+            state=layer.state["delta"],
+            batch=batch,
+        )
+        out = ops.rms_norm(out, layer.tensors["delta_norm"], layer.config.norm_eps)
+        out = ops.activate(z, out.flatten(1), 1.0)
+        return ops.linear(out, layer.matrices["attention_output"])
+
+    def tensors(self, hidden: int) -> TensorSpecs:
+        return {
+            "delta_input": matrix(self._conv_width + self._value_width + 2 * self.value_heads, hidden),
+            "delta_conv": floats(self.conv_taps, self._conv_width),
+            "delta_decay_rate": floats(self.value_heads),
+            "delta_dt_bias": floats(self.value_heads),
+            "delta_norm": floats(self.value_heads, self.value_dim),
+            "attention_output": matrix(hidden, self._value_width),
+        }
+
+    def state(self) -> dict[str, StateSpec]:
+        return {
+            "conv": Recurrent((self.conv_taps - 1, self._conv_width)),
+            "delta": Recurrent((self.value_heads, self.key_dim, self.value_dim)),
+        }
+
+    def scratch_floats(self, hidden: int) -> int:
+        """A GPU's chunked prefill holds about four more vectors for each value head."""
+        return 2 * self._conv_width + 8 * self._value_width
+
+    def multiply_adds(self, hidden: int) -> int:
+        """The state is decayed, read with k, updated, and read with q."""
+        return super().multiply_adds(hidden) + 4 * self.key_dim * self._value_width
+
+    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+        conv = source.tensor("ssm_conv1d", self._conv_width, self.conv_taps)
+        return {
+            "delta_input": LazyTensor.concatenate([self._read_qkvz(source, hidden), self._read_ba(source, hidden)]),
+            "delta_conv": conv.map(lambda flat: flat.reshape(-1, self.conv_taps).T),
+            "delta_decay_rate": source.tensor("ssm_a", self.value_heads),
+            "delta_dt_bias": source.tensor("ssm_dt.bias", self.value_heads),
+            "delta_norm": LazyTensor.concatenate([source.tensor("ssm_norm", self.value_dim)] * self.value_heads),
+            "attention_output": source.tensor("ssm_out", hidden, self._value_width),
+        }
+
+    def kernel_uses(self) -> list[KernelUse]:
+        def ramp(device: "Device", first: float, last: float, *shape: int) -> "Tensor":
+            return device.load_array(np.linspace(first, last, np.prod(shape), dtype=np.float32).reshape(shape))
+
+        def convolve(device: "Device", batch: "Batch", state: "Tensor", x: "Tensor") -> "Tensor":
+            return device.dense.causal_conv(x, ramp(device, -1, 1, self.conv_taps, self._conv_width), state, batch)
+
+        def recur(device: "Device", batch: "Batch", state: "Tensor", *inputs: "Tensor") -> "Tensor":
+            q, k, v, a, b = inputs
+            weights = DeltaWeights(
+                decay_rate=ramp(device, -0.01, -2, self.value_heads),
+                dt_bias=ramp(device, -1, 1, self.value_heads),
+                tiled_heads=self.tiled_heads,
+            )
+            return device.dense.gated_delta(q, k, v, a, b, weights, state, batch)
+
+        state = self.state()
+        key_shape = (self.key_heads, self.key_dim)
+        gate_shape = (self.value_heads,)
+        row_shapes = [key_shape, key_shape, (self.value_heads, self.value_dim), gate_shape, gate_shape]
+        return [
+            KernelUse(name="causal_conv", row_shapes=[(self._conv_width,)], state=state["conv"], call=convolve),
+            KernelUse(name="gated_delta", row_shapes=row_shapes, state=state["delta"], call=recur),
+        ]
+
+    def _read_qkvz(self, source: LayerSource, hidden: int) -> LazyTensor:
+        if source.has("ssm_in"):
+            widths = [self._key_width, self._key_width, self._value_width, self._value_width]
+            return self._read_grouped(source, "ssm_in", widths, hidden)
+        qkv = source.tensor("attn_qkv", self._conv_width, hidden)
+        return LazyTensor.concatenate([qkv, source.tensor("attn_gate", self._value_width, hidden)])
+
+    def _read_ba(self, source: LayerSource, hidden: int) -> LazyTensor:
+        if source.has("ssm_ba"):
+            return self._read_grouped(source, "ssm_ba", [self.value_heads, self.value_heads], hidden)
+        beta = source.tensor("ssm_beta", self.value_heads, hidden)
+        return LazyTensor.concatenate([beta, source.tensor("ssm_alpha", self.value_heads, hidden)])
+
+    def _read_grouped(self, source: LayerSource, role: str, widths: list[int], hidden: int) -> LazyTensor:
+        """Reads a matrix in which each key head has its rows of several projections, and ungroups those."""
+        rows = np.arange(sum(widths)).reshape(self.key_heads, -1)
+        ends = list(accumulate(width // self.key_heads for width in widths))
+        order = np.concatenate([part.ravel() for part in np.split(rows, ends[:-1], axis=1)])
+        return source.tensor(role, rows.size, hidden).select_rows(order, rows.size)
+
+    @property
+    def _key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def _value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def _conv_width(self) -> int:
+        return 2 * self._key_width + self._value_width

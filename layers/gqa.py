@@ -1,0 +1,138 @@
+"""Grouped-query attention (GQA), in which several query heads share each head of keys and values."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rapidmoe.layers.rope import Rope
+from rapidmoe.layers.spec import (
+    Block,
+    KernelUse,
+    LayerSource,
+    LazyTensors,
+    Paged,
+    StateSpec,
+    TensorSpecs,
+    floats,
+    matrix,
+    require,
+    require_whole_groups,
+)
+from rapidmoe.protocols.keys import Positive, Size
+from rapidmoe.weights.lazy_tensor import LazyTensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rapidmoe.kernels.batch import Batch
+    from rapidmoe.kernels.device import Cache, Device
+    from rapidmoe.layers.decoder import Layer
+
+
+class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
+    """One matrix, `qkv`, gives every head's query, then the keys, then the values, and then any output gates."""
+
+    heads: Size
+    kv_heads: Size
+    head_dim: Size
+    scale: Positive  # It multiplies the scores before the softmax.
+    rope: Rope
+    window: Size | None = None
+    qkv_bias: bool = False
+    qk_norm: bool = False  # Each head's query and key pass an RMS norm before RoPE.
+    output_gate: bool = False  # Each element of a head's output is multiplied by the sigmoid of its own gate.
+
+    def __post_init__(self) -> None:
+        require_whole_groups("head size", self.head_dim)
+        require(self.heads % self.kv_heads == 0, f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
+        require(self.rope.dim <= self.head_dim, f"its RoPE rotates {self.rope.dim} of {self.head_dim} elements")
+
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+        ops = layer.ops
+        projected = ops.linear(x, layer.matrices["qkv"])
+        if self.qkv_bias:
+            projected = ops.add(projected, layer.tensors["qkv_bias"].expand_as(projected))
+        qk_heads = self.heads + self.kv_heads
+        by_head = projected.view(len(x), -1, self.head_dim)
+        qk, v, gate = by_head.tensor_split([qk_heads, qk_heads + self.kv_heads], 1)
+        if self.qk_norm:
+            qk = ops.rms_norm(qk, layer.tensors["qk_norm"], layer.config.norm_eps)
+        q, k = self.rope.apply(layer, qk, batch).tensor_split([self.heads], 1)
+        out = ops.attention(q, k, v, layer.state["kv"], batch, self.scale).flatten(1)
+        if self.output_gate:
+            out = ops.sigmoid_gate(out, gate.flatten(1))
+        return ops.linear(out, layer.matrices["attention_output"])
+
+    def tensors(self, hidden: int) -> TensorSpecs:
+        rows = (self._query_parts * self.heads + 2 * self.kv_heads) * self.head_dim
+        tensors = {"qkv": matrix(rows, hidden), "attention_output": matrix(hidden, self.heads * self.head_dim)}
+        if self.qkv_bias:
+            tensors["qkv_bias"] = floats(rows)
+        if self.qk_norm:
+            tensors["qk_norm"] = floats(self.heads + self.kv_heads, self.head_dim)
+        return tensors
+
+    def constants(self) -> dict[str, "Tensor"]:
+        return self.rope.constants()
+
+    def state(self) -> dict[str, StateSpec]:
+        return {"kv": Paged(width=2 * self.kv_heads * self.head_dim, window=self.window)}
+
+    def scratch_floats(self, hidden: int) -> int:
+        return (2 * (1 + self._query_parts) * self.heads + 4 * self.kv_heads) * self.head_dim
+
+    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+        order = np.arange(self.head_dim)
+        order[: self.rope.dim] = self.rope.source_order(source.interleaved_rope)
+
+        def stack(suffix: str, *columns: int) -> LazyTensor:
+            """Stacks the weights or the biases of the projections. A source has each head's gate after its query."""
+            query_rows = np.arange(self.heads * self._query_parts * self.head_dim).reshape(self.heads, -1)
+            key_rows = np.arange(self.kv_heads * self.head_dim).reshape(self.kv_heads, -1)
+            queries = source.tensor(f"attn_q{suffix}", query_rows.size, *columns)
+            keys = source.tensor(f"attn_k{suffix}", key_rows.size, *columns)
+            parts = [
+                queries.select_rows(query_rows[:, order].ravel(), query_rows.size),
+                keys.select_rows(key_rows[:, order].ravel(), key_rows.size),
+                source.tensor(f"attn_v{suffix}", key_rows.size, *columns),
+            ]
+            if self.output_gate:
+                parts.append(queries.select_rows(query_rows[:, self.head_dim :].ravel(), query_rows.size))
+            return LazyTensor.concatenate(parts)
+
+        tensors = {
+            "qkv": stack("", hidden),
+            "attention_output": source.tensor("attn_output", hidden, self.heads * self.head_dim),
+        }
+        if self.qkv_bias:
+            tensors["qkv_bias"] = stack(".bias")
+        if self.qk_norm:
+            query_norm = source.tensor("attn_q_norm", self.head_dim).select_rows(order, self.head_dim)
+            key_norm = source.tensor("attn_k_norm", self.head_dim).select_rows(order, self.head_dim)
+            tensors["qk_norm"] = LazyTensor.concatenate([query_norm] * self.heads + [key_norm] * self.kv_heads)
+        return tensors
+
+    def kernel_uses(self) -> list[KernelUse]:
+        def attend(device: "Device", batch: "Batch", cache: "Cache", q: "Tensor", k: "Tensor", v: "Tensor") -> "Tensor":
+            return device.dense.attention(q, k, v, cache, batch, self.head_dim**-0.5)
+
+        def gate(device: "Device", batch: "Batch", state: None, out: "Tensor", gates: "Tensor") -> "Tensor":
+            return device.dense.sigmoid_gate(out, gates)
+
+        query_shape = (self.heads, self.head_dim)
+        kv_shape = (self.kv_heads, self.head_dim)
+        uses = [
+            self.rope.kernel_use(self.heads, self.head_dim),
+            KernelUse(
+                name="attention", row_shapes=[query_shape, kv_shape, kv_shape], state=self.state()["kv"], call=attend
+            ),
+        ]
+        if self.output_gate:
+            flat_shape = (self.heads * self.head_dim,)
+            uses.append(KernelUse(name="sigmoid_gate", row_shapes=[flat_shape, flat_shape], call=gate))
+        return uses
+
+    @property
+    def _query_parts(self) -> int:
+        """Returns how many vectors the query projection gives for each head."""
+        return 2 if self.output_gate else 1

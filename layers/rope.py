@@ -1,0 +1,75 @@
+"""Rotary position embeddings (RoPE), plain or stretched by YaRN (Peng et al., 2023)."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from rapidmoe.layers.spec import KernelUse, require
+from rapidmoe.protocols.keys import Positive, RopeTheta, Size
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rapidmoe.kernels.batch import Batch
+    from rapidmoe.kernels.device import Device
+    from rapidmoe.layers.decoder import Layer
+
+_FREQUENCIES = "rope_frequencies"
+
+
+class Yarn(Struct, frozen=True, kw_only=True):
+    """Slows the low frequencies, so that a model reaches `factor` times the positions that it was trained on."""
+
+    factor: Positive
+    original_positions: Size
+    beta_fast: Positive  # A pair that rotates more often than this in the original length keeps its frequency.
+    beta_slow: Positive  # A pair that rotates less often than this is slowed by the whole factor.
+
+
+class Rope(Struct, frozen=True, kw_only=True):
+    """Rotates the first `dim` elements of each head, pairing element i with i + dim / 2, and scales them by `gain`."""
+
+    dim: Size
+    theta: RopeTheta
+    gain: Positive = 1.0
+    yarn: Yarn | None = None
+
+    def __post_init__(self) -> None:
+        require(self.dim % 2 == 0, f"its RoPE would rotate an odd number of elements, {self.dim}")
+
+    def apply(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+        """Rotates x [T, heads, head size]. The block's constants must include this object's."""
+        return layer.ops.rope(x, batch.positions, layer.tensors[_FREQUENCIES], self.gain)
+
+    def constants(self) -> dict[str, "Tensor"]:
+        return {_FREQUENCIES: self.frequencies()}
+
+    def frequencies(self) -> "Tensor":
+        """Returns each pair's angle per position. It uses torch's float32, so that it rounds as transformers does."""
+        import torch
+
+        frequencies = 1.0 / torch.pow(self.theta, torch.arange(0, self.dim, 2, dtype=torch.float32) / self.dim)
+        if self.yarn is None:
+            return frequencies
+        first = max(math.floor(self._pair_with_rotations(self.yarn.beta_fast, self.yarn)), 0)
+        last = min(math.ceil(self._pair_with_rotations(self.yarn.beta_slow, self.yarn)), self.dim - 1)
+        ramp = (torch.arange(self.dim // 2) - first) / (last - first or 1e-3)
+        return frequencies.lerp(frequencies / self.yarn.factor, ramp.clamp(0, 1))
+
+    def source_order(self, interleaved: bool) -> NDArray[np.intp]:
+        """Returns where a source has each rotated element. An interleaved source pairs element 2i with 2i + 1."""
+        elements = np.arange(self.dim)
+        return elements.reshape(-1, 2).T.ravel() if interleaved else elements
+
+    def kernel_use(self, heads: int, head_dim: int) -> KernelUse:
+        def call(device: "Device", batch: "Batch", state: None, x: "Tensor") -> "Tensor":
+            return device.dense.rope(x, batch.positions, device.upload(self.frequencies()), self.gain)
+
+        return KernelUse(name="rope", row_shapes=[(heads, head_dim)], call=call)
+
+    def _pair_with_rotations(self, rotations: float, yarn: Yarn) -> float:
+        """Returns the index of the pair that rotates this often over the original length."""
+        return self.dim / 2 * math.log(yarn.original_positions / (rotations * math.tau), self.theta)

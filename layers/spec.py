@@ -1,0 +1,167 @@
+"""What a kind of layer declares: its tensors, its state, its cost, and the kernels that it alone uses.
+
+The loader, the bundle's layout, the planner, the converter and the self-test work from these declarations.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from gguf import GGMLQuantizationType
+from msgspec import Struct
+
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+from rapidmoe.weights.lazy_tensor import LazyTensor
+from rapidmoe.weights.tensor_spec import TensorSpec
+from rapidmoe.weights.tensors import StoredTensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rapidmoe.kernels.batch import Batch
+    from rapidmoe.layers.decoder import Layer
+
+TensorSpecs = dict[str, TensorSpec]
+LazyTensors = dict[str, LazyTensor]
+
+# Q8_0 weights and the 8-bit KV cache both have one scale for this many values.
+GROUP_SIZE = 32
+
+
+def matrix(outputs: int, inputs: int) -> TensorSpec:
+    """Declares a matrix for `DenseOps.linear`. A bundle stores it as Q8_0."""
+    return TensorSpec(GGMLQuantizationType.Q8_0, (outputs, inputs))
+
+
+def floats(*shape: int) -> TensorSpec:
+    """Declares a small tensor that stays in float32, such as a norm or a bias."""
+    return TensorSpec(GGMLQuantizationType.F32, shape)
+
+
+def is_matrix(spec: TensorSpec) -> bool:
+    return spec.kind != GGMLQuantizationType.F32
+
+
+def total_bytes(specs: Mapping[str, TensorSpec]) -> int:
+    return sum(spec.size_bytes for spec in specs.values())
+
+
+class Paged(NamedTuple):
+    """State that grows by `width` values with each token, and is kept in KV pages.
+
+    With a `window`, a token may see only that many of the latest. No kernel hides the older ones, so the model's
+    context ends there.
+    """
+
+    width: int
+    window: int | None = None
+
+    def page_bytes(self, kv_bits: KvBits) -> int:
+        """Returns the size of one page: bf16 values, or int8 values with a bf16 scale for each group."""
+        group_bytes = 2 * GROUP_SIZE if kv_bits == 16 else GROUP_SIZE + 2
+        return PAGE_TOKENS * self.width // GROUP_SIZE * group_bytes
+
+
+class Recurrent(NamedTuple):
+    """State of a fixed shape, in float32, that each token overwrites. It is kept in numbered slots."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+
+StateSpec = Paged | Recurrent
+
+
+class LayerSource(Protocol):
+    """Finds one layer's tensors in a checkpoint or a GGUF file. A role is a tensor's name in GGUF, such as `attn_q`."""
+
+    @property
+    def interleaved_rope(self) -> bool:
+        """Whether the source orders its rows so that RoPE pairs element 2i with 2i + 1."""
+
+    def has(self, role: str) -> bool: ...
+
+    def tensor(self, role: str, *shape: int) -> LazyTensor:
+        """Returns the tensor. Raises if it is missing or has another shape."""
+
+    def stored(self, role: str, *shape: int, expert: int = 0) -> StoredTensor:
+        """Does the same, but returns where the file has it. `expert` fills in a role's `{expert}`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelUse:
+    """Describes a call of a device operation at a model's sizes, so that it can be tested and timed on random inputs.
+
+    Attributes:
+        name: The operation's name, for messages.
+        row_shapes: The shape of one token's row in each input.
+        state: The state that the operation reads and updates, if any.
+        call: Makes the call, given the device, the batch, that state and the inputs.
+    """
+
+    name: str
+    row_shapes: list[tuple[int, ...]]
+    state: StateSpec | None = None
+    call: Callable[..., Any]
+
+
+class Block(Struct, frozen=True, kw_only=True):
+    """The base of every kind of layer. A decoder layer is two blocks: one that mixes tokens, then a feed-forward one.
+
+    A subclass's fields are its sizes and options. Bundles store them under the subclass's tag, so a field that is
+    added later needs a default. Each method that takes `hidden` gets the model's hidden size there.
+    """
+
+    def tensors(self, hidden: int) -> TensorSpecs:
+        """Returns its tensors, by their names in a bundle."""
+        raise NotImplementedError
+
+    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+        """Finds each of `tensors` in a source, and arranges it as `forward` needs it."""
+        raise NotImplementedError
+
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+        """Returns what it adds to the hidden states, given their normalised form x [T, hidden].
+
+        It may use only device operations and views, because a recorded step replays nothing else.
+        """
+        raise NotImplementedError
+
+    def scratch_floats(self, hidden: int) -> int:
+        """Estimates how many temporary values `forward` holds for each token."""
+        raise NotImplementedError
+
+    def constants(self) -> dict[str, "Tensor"]:
+        """Returns the tensors that are computed as it loads, and not stored."""
+        return {}
+
+    def state(self) -> dict[str, StateSpec]:
+        """Returns what it keeps for each sequence between steps."""
+        return {}
+
+    def multiply_adds(self, hidden: int) -> int:
+        """Estimates its work for one token at a short context. Routed experts are not counted."""
+        return sum(math.prod(spec.shape) for spec in self.tensors(hidden).values())
+
+    def matrix_heads(self) -> dict[str, int]:
+        """Returns the matrices that are a stack of one for each head, with their numbers of heads."""
+        return {}
+
+    def kernel_uses(self) -> list[KernelUse]:
+        """Returns its calls of the operations whose kernels depend on its sizes, apart from `linear`."""
+        return []
+
+
+def require(holds: bool, complaint: str) -> None:
+    """Refuses a model that the kernels cannot run."""
+    if not holds:
+        raise RapidMoEError(f"RapidMoE cannot run this model: {complaint}.")
+
+
+def require_whole_groups(name: str, size: int) -> None:
+    require(size % GROUP_SIZE == 0, f"its {name}, {size}, is not a multiple of {GROUP_SIZE}")

@@ -1,0 +1,93 @@
+"""Finds a source's tensors by their roles, and notices those that no layer asked for."""
+
+import re
+
+from rapidmoe.models.common.names import MODEL_PREFIXES, USUAL_NAMES
+from rapidmoe.models.common.registry import RecognizedModel
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.weights.lazy_tensor import LazyTensor
+from rapidmoe.weights.source import Source
+from rapidmoe.weights.tensors import TYPES, StoredTensor
+
+_LAYER_NUMBER = re.compile(r"(?:model\.(?:language_model\.)?layers|blk)\.(\d+)\.")
+
+
+class TensorFinder:
+    """Implements `LayerSource` for one layer or, without a layer, for the embedding and the head.
+
+    It adds the name of every tensor that it finds to `found`.
+    """
+
+    def __init__(self, source: Source, model: RecognizedModel, found: set[str], layer: int | None = None) -> None:
+        self.interleaved_rope = model.interleaved_rope
+        self._source = source
+        self._found = found
+        self._layer = layer
+        family = model.family
+        if isinstance(source, Checkpoint):
+            self._names = USUAL_NAMES | family.tensor_names
+            self._transforms = family.transforms
+            layer_prefixes = [f"{prefix}.layers.{layer}." for prefix in MODEL_PREFIXES]
+        else:
+            assert family.gguf is not None
+            self._names = family.gguf.tensor_names
+            self._transforms = {}
+            layer_prefixes = [f"blk.{layer}."]
+        self._prefixes = [""] if layer is None else layer_prefixes
+
+    def has(self, role: str) -> bool:
+        return self._find(role) is not None
+
+    def tensor(self, role: str, *shape: int) -> LazyTensor:
+        tensor = LazyTensor.of(self.stored(role, *shape))
+        return tensor.map(self._transforms[role]) if role in self._transforms else tensor
+
+    def stored(self, role: str, *shape: int, expert: int = 0) -> StoredTensor:
+        tensor = self._find(role, expert)
+        if tensor is None:
+            names = self._candidates(role, expert)
+            name = names[0] if names else f"for {role} in layer {self._layer}"
+            raise RapidMoEError(f"{self._source.path} has no tensor {name}. Is a file missing?")
+        if tensor.kind not in TYPES:
+            raise RapidMoEError(
+                f"{tensor.name} in {tensor.path} is {tensor.kind}. Supported: F32, BF16, F16 and block-scaled FP8."
+            )
+        if _squeezed(tensor.shape) != _squeezed(shape):
+            raise RapidMoEError(
+                f"{tensor.name} in {tensor.path} has shape {list(tensor.shape)}, but the config implies {list(shape)}."
+            )
+        return tensor
+
+    def _find(self, role: str, expert: int = 0) -> StoredTensor | None:
+        for name in self._candidates(role, expert):
+            if name in self._source.tensors:
+                self._found.add(name)
+                return self._source.tensors[name]
+        return None
+
+    def _candidates(self, role: str, expert: int) -> list[str]:
+        """Returns the full names that the tensor may have, with the most usual first."""
+        default_stems = [] if isinstance(self._source, Checkpoint) else [role]
+        stems = [stem.format(expert=expert) for stem in self._names.get(role, default_stems)]
+        return [prefix + stem + suffix for prefix in self._prefixes for stem in stems for suffix in (".weight", "")]
+
+
+def refuse_unused_tensors(source: Source, model: RecognizedModel, found: set[str]) -> None:
+    """Leaving out a tensor would change the model's answers, unless it is known to play no part in them."""
+    mtp_layers = range(model.config.layers, model.config.layers + model.mtp_layers)
+    for name in sorted(source.tensors.keys() - found):
+        numbered = _LAYER_NUMBER.match(name)
+        if numbered and int(numbered[1]) in mtp_layers:
+            continue
+        if name.startswith(model.family.ignored_prefixes) or name.endswith("rotary_emb.inv_freq"):
+            continue
+        raise RapidMoEError(
+            f"{source.tensors[name].path} holds {name}, for which this architecture and config have no place. "
+            "RapidMoE does not run a model without one of its tensors."
+        )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Drops the axes of size 1, on which checkpoints and GGUF files differ."""
+    return [size for size in shape if size != 1]

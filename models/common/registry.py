@@ -1,0 +1,104 @@
+"""Finds the families in `rapidmoe.models`, and tells which of them a source belongs to."""
+
+import importlib
+import logging
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rapidmoe import models
+from rapidmoe.layers.config import ModelConfig
+from rapidmoe.models.common.family import Family, Settings
+from rapidmoe.models.common.keys import CONFIG_KEYS, GGUF_GLOBAL_KEYS, GGUF_KEYS, GGUF_LAYOUT_KEYS, ROPE_KEYS
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.keys import KeyTable, read_keys
+from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
+from rapidmoe.weights.gguf_model import GgufModel
+from rapidmoe.weights.source import Source
+
+log = logging.getLogger(__name__)
+
+
+class RecognizedModel(NamedTuple):
+    """Holds what a source's config.json or GGUF header says."""
+
+    family: Family
+    config: ModelConfig
+    interleaved_rope: bool  # The source orders its rows so that RoPE pairs element 2i with 2i + 1.
+    mtp_layers: int  # So many layers for multi-token prediction follow the model's own. They are not used.
+
+
+@cache
+def families() -> list[Family]:
+    """Returns the `FAMILY` of each module in `rapidmoe.models`."""
+    names = sorted(module.name for module in pkgutil.iter_modules(models.__path__) if not module.ispkg)
+    return [importlib.import_module(f"{models.__name__}.{name}").FAMILY for name in names]
+
+
+def recognize(source: Source) -> RecognizedModel:
+    """Reads config.json or the GGUF header, and no tensor. Refuses a model that would not run as it should."""
+    where = source.path if isinstance(source, GgufModel) else source.path / CONFIG
+    try:
+        family, settings = _read_gguf(source) if isinstance(source, GgufModel) else _read_checkpoint(source)
+        # msgspec checks the bounds of fields only when it converts.
+        config = msgspec.convert(msgspec.to_builtins(family.build_config(settings)), ModelConfig)
+    except KeyError as error:
+        raise RapidMoEError(f"{where} lacks the key {error}.") from None
+    except (msgspec.ValidationError, ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+        raise RapidMoEError(f"{where} has an impossible value: {error}") from None
+    return RecognizedModel(
+        family=family,
+        config=_within_window(config),
+        interleaved_rope=settings.get("rope_interleave", False),
+        mtp_layers=settings.get("num_nextn_predict_layers") or settings.get("num_mtp_layers", 0),
+    )
+
+
+def _read_gguf(model: GgufModel) -> tuple[Family, Settings]:
+    by_architecture = {family.gguf.architecture: family for family in families() if family.gguf}
+    family = _choose("general.architecture", model.architecture, by_architecture)
+    assert family.gguf is not None
+    read_keys(model.settings, GGUF_GLOBAL_KEYS, model.path)
+    model.check_keys({**GGUF_KEYS, **family.gguf.keys})
+    stated = {**family.defaults, "model_type": family.model_types[0], **family.gguf.settings(model)}
+    return family, _checked(stated, {**CONFIG_KEYS, **family.config_keys, **GGUF_LAYOUT_KEYS}, model.path)
+
+
+def _read_checkpoint(checkpoint: Checkpoint) -> tuple[Family, Settings]:
+    where = checkpoint.path / CONFIG
+    model_type = str(checkpoint.settings["model_type"])
+    by_model_type = {name: family for family in families() for name in family.model_types}
+    family = _choose("model_type", model_type, by_model_type)
+    # A multimodal checkpoint nests the keys of its text model.
+    text_settings = read_keys(checkpoint.settings, {"text_config": dict[str, Any]}, where).get("text_config", {})
+    stated = {**family.defaults, **checkpoint.settings, **text_settings, "model_type": model_type}
+    return family, _checked(stated, {**CONFIG_KEYS, **family.config_keys}, where)
+
+
+def _choose(key: str, name: str, known: Mapping[str, Family]) -> Family:
+    if name not in known:
+        raise RapidMoEError(f"A model with {key} {name!r} is not supported. Supported: {', '.join(known)}.")
+    return known[name]
+
+
+def _checked(stated: Settings, table: KeyTable, where: object) -> Settings:
+    """Returns the keys that the table lists, each as its type, and refuses the values that are not supported."""
+    settings = read_keys(stated, table, where)
+    # This key may stand beside RoPE's settings or among them.
+    rope_table = {**ROPE_KEYS, "partial_rotary_factor": table["partial_rotary_factor"]}
+    for key in ("rope_parameters", "rope_scaling"):
+        if key in settings:
+            settings[key] = read_keys(settings[key], rope_table, f"the {key} of {where}")
+    return settings
+
+
+def _within_window(config: ModelConfig) -> ModelConfig:
+    """Ends the context at the narrowest attention window, within which a window changes nothing."""
+    window = config.narrowest_window
+    if window is None or window >= config.max_positions:
+        return config
+    log.warning("The context is limited to this model's sliding window, %d tokens.", window)
+    return msgspec.structs.replace(config, max_positions=window)

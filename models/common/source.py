@@ -1,0 +1,62 @@
+"""A checkpoint or a GGUF file, seen as the tensors that its layers declare."""
+
+import numpy as np
+
+from rapidmoe.layers.spec import LazyTensors
+from rapidmoe.models.common.finder import TensorFinder, refuse_unused_tensors
+from rapidmoe.models.common.registry import recognize
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.lazy_tensor import LazyTensor, RowRange
+from rapidmoe.weights.source import Source
+from rapidmoe.weights.tensors import Floats, StoredTensor
+
+
+class SourceModel:
+    """Opening it checks the name, type and shape of every tensor. Values are read only when they are asked for.
+
+    Attributes:
+        head: The head's `output` and `norm`. A tied head's `output` is the embedding.
+        layers: Each layer's tensors but the routed experts, by their names in a bundle.
+        experts: By layer and expert, where gate, up and down are stored.
+    """
+
+    def __init__(self, source: Source) -> None:
+        model = recognize(source)
+        config = model.config
+        self.source = source
+        self.config = config
+        found: set[str] = set()
+
+        finder = TensorFinder(source, model, found)
+        table_shape = (config.vocab_size, config.hidden)
+        self.embedding = finder.tensor("token_embd", *table_shape)
+        if config.tied_head and finder.has("output"):
+            _require_tied(finder.stored("output", *table_shape), self.embedding)
+        self.head: LazyTensors = {
+            "output": self.embedding if config.tied_head else finder.tensor("output", *table_shape),
+            "norm": finder.tensor("output_norm", config.hidden),
+        }
+
+        self.layers: list[LazyTensors] = []
+        self.experts: dict[int, list[list[RowRange]]] = {}
+        for layer, blocks in enumerate(config.decoder_layers):
+            finder = TensorFinder(source, model, found, layer)
+            self.layers.append(blocks.read(finder, config.hidden))
+            if layer in config.moe_blocks:
+                moe = config.moe_blocks[layer]
+                self.experts[layer] = [moe.find_expert(finder, config.hidden, expert) for expert in range(moe.experts)]
+        refuse_unused_tensors(source, model, found)
+
+    def read_expert(self, layer: int, expert: int) -> list[Floats]:
+        """Returns gate [width, hidden], up [width, hidden] and down [hidden, width]."""
+        return [matrix.read() for matrix in self.experts[layer][expert]]
+
+
+def _require_tied(head: StoredTensor, embedding: LazyTensor) -> None:
+    """Some checkpoints repeat a tied head. If the copy differs, the config and the weights are two different models."""
+    for read_head, read_embedding in zip(LazyTensor.of(head).chunks, embedding.chunks, strict=True):
+        if not np.array_equal(read_head(), read_embedding()):
+            raise RapidMoEError(
+                f"{head.name} in {head.path} differs from the embedding, though tie_word_embeddings is true. "
+                "Set that to false in config.json to use this head."
+            )

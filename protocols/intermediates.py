@@ -1,0 +1,27 @@
+"""What one layer passes to the next, on one device or between two."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+_Value = TypeVar("_Value")
+_Result = TypeVar("_Result")
+
+
+class Intermediates(NamedTuple, Generic[_Value]):
+    """Each field is a float32 array or tensor with a row for each token. A record of integers gives their widths.
+
+    Links, recorded steps and streamed prefill go through the fields without naming them. So a model that passes more
+    between its layers adds a field here, and its width in `ModelConfig.intermediate_widths`.
+    """
+
+    hidden: _Value
+
+    def map(self, function: Callable[[_Value], _Result]) -> "Intermediates[_Result]":
+        return Intermediates(*map(function, self))
+
+
+def concatenate(
+    records: Sequence[Intermediates[_Value]], join: Callable[[list[_Value]], _Value]
+) -> Intermediates[_Value]:
+    """Returns the rows of each record in turn. `join` is numpy's or torch's function for that."""
+    return Intermediates(*(join(list(values)) for values in zip(*records, strict=True)))

@@ -1,21 +1,32 @@
-"""Converts a model twice from two calibration tokens for each hidden dimension: with error feedback, and without.
+"""Converts a model twice from very little calibration text: once with error feedback, and once without.
 
 python benchmarks/thin_calibration.py --out thin
 rapidmoe eval thin/feedback thin/none --text wiki.test.txt --text code.txt
+
+A large model gets few calibration tokens for each hidden dimension. This puts a small model in the same position.
 """
 
 import argparse
-from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
-from rapidmoe.convert import neuron, pipeline
-from rapidmoe.convert.texts import calibration_sequences, evenly
+from rapidmoe.convert import neuron, workspace
+from rapidmoe.convert.texts import WINDOW_TOKENS, calibration_sequences, evenly
 from rapidmoe.launch.model.conversion import convert_model
 from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
 
-OPENINGS = 16
+TOKENS_PER_HIDDEN_DIMENSION = 2
+SEQUENCES = 16
+
+
+def thin_sequences(model: str) -> list[list[int]]:
+    """Returns the openings of some of the built-in calibration sequences."""
+    hidden = resolve_model(model).spec.config.hidden
+    length = TOKENS_PER_HIDDEN_DIMENSION * hidden // SEQUENCES
+    sequences = calibration_sequences(fetch(model).tokenizer(), path=None, max_positions=WINDOW_TOKENS)
+    openings = [tokens[:length] for tokens in sequences if len(tokens) >= length]
+    return evenly(openings, SEQUENCES)
 
 
 def main() -> None:
@@ -24,11 +35,9 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     args = parser.parse_args()
 
-    length = 2 * resolve_model(args.model).spec.config.hidden // OPENINGS
-    documents = calibration_sequences(fetch(args.model).tokenizer(), None, 512)
-    thin = evenly([tokens[:length] for tokens in documents if len(tokens) >= length], OPENINGS)
-    print(f"Calibrating on {len(list(chain(*thin)))} tokens.")
-    with patch.object(pipeline, "calibration_sequences", return_value=thin):
+    sequences = thin_sequences(args.model)
+    print(f"Calibrating on {sum(len(tokens) for tokens in sequences)} tokens.")
+    with patch.object(workspace, "calibration_sequences", return_value=sequences):
         convert_model(args.model, out=args.out / "feedback", recipe="neuron", agreed=True)
         with patch.object(neuron, "feedback_matrix", return_value=None):
             convert_model(args.model, out=args.out / "none", recipe="neuron", agreed=True)

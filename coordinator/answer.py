@@ -8,7 +8,7 @@ from rapidmoe.coordinator.chat.parser import Ending, Parser
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.text import Detokenizer
-from rapidmoe.protocols.api import Candidate, Completion, Delta, Drawn, FinishReason, Generate, Usage
+from rapidmoe.protocols.api import Candidate, Completion, Delta, FinishReason, Generate, SampledToken, Usage
 from rapidmoe.protocols.steps import Outcome
 from rapidmoe.tokenizer.chat_template import END_THINK, THINK
 from rapidmoe.tokenizer.tokenizer import Tokenizer
@@ -97,13 +97,13 @@ class Answer:
         self._deltas.append(delta)
         return delta
 
-    def _logprobs(self, outcome: Outcome) -> list[Drawn]:
+    def _logprobs(self, outcome: Outcome) -> list[SampledToken]:
         if self._request.logprobs is None:
             return []
         piece = self._vocabulary.piece
         top = [Candidate(token=token, piece=piece(token), logprob=logprob) for token, logprob in outcome.likeliest]
         (sampled,) = outcome.tokens
-        return [Drawn(token=sampled, piece=piece(sampled), logprob=outcome.logprobs[0], top=top)]
+        return [SampledToken(token=sampled, piece=piece(sampled), logprob=outcome.logprobs[0], top=top)]
 
 
 def _stop_strings(request: Generate) -> list[str]:

@@ -223,7 +223,7 @@ class Candidate(Struct, frozen=True):
     logprob: float
 
 
-class Drawn(Candidate, frozen=True):
+class SampledToken(Candidate, frozen=True):
     """Gives the log-probability of a sampled token, and in `top` those of the likeliest tokens at its position."""
 
     top: list[Candidate]
@@ -236,7 +236,7 @@ class Delta(Struct, frozen=True, tag="delta"):
     tokens: list[int] = []
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
-    logprobs: list[Drawn] = []
+    logprobs: list[SampledToken] = []
 
     @staticmethod
     def joined(deltas: "Sequence[Delta]") -> "Delta":
@@ -257,7 +257,7 @@ class Completion(Struct, frozen=True, tag="done"):
     tokens: list[int]
     reasoning: str
     tool_calls: list[ToolCall]
-    logprobs: list[Drawn]
+    logprobs: list[SampledToken]
     finish_reason: FinishReason
     stop: str | None  # This is the stop string that ended the answer, if one did.
     usage: Usage

@@ -128,4 +128,5 @@ def _from_q4_k(policy: Policy) -> Policy:
 def _round_keeping_sums(amounts: NDArray[np.float64]) -> NDArray[np.float64]:
     """Rounds each row to whole numbers whose running sum follows the row's own."""
     running_sums = np.floor(amounts.cumsum(axis=1) + 0.5)
-    return np.diff(running_sums, prepend=0)
+    rounded: NDArray[np.float64] = np.diff(running_sums, prepend=0)
+    return rounded

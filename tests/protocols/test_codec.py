@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from rapidmoe.protocols import codec
-from rapidmoe.protocols.api import Candidate, Delta, Drawn, Generate, Message, Score, Tool, ToolCall
+from rapidmoe.protocols.api import Candidate, Delta, Generate, Message, SampledToken, Score, Tool, ToolCall
 from rapidmoe.protocols.errors import RequestError
 
 
@@ -63,8 +63,8 @@ def test_every_request_and_delta_arrives_as_it_was_sent(seed):
     for _ in range(100):
         sent, request_id, key = request(rng), text(rng), rng.choice([None, text(rng)])
         assert read(frame_of(sent, request_id, key)) == (codec.Envelope(1, request_id, key), sent)
-        drawn = Drawn(1, rng.randbytes(3), -rng.random(), [Candidate(2, b"", -1e-300)])
-        delta = Delta(text(rng), [rng.randrange(2**32)], text(rng), [ToolCall("t", {"a": value(rng)}, "i")], [drawn])
+        sampled = SampledToken(1, rng.randbytes(3), -rng.random(), [Candidate(2, b"", -1e-300)])
+        delta = Delta(text(rng), [rng.randrange(2**32)], text(rng), [ToolCall("t", {"a": value(rng)}, "i")], [sampled])
         fields = msgpack.unpackb(codec.pack_reply(request_id, delta))
         assert (fields["id"], fields["type"], msgspec.convert(fields, Delta)) == (request_id, "delta", delta)
 

@@ -1,4 +1,5 @@
-// Kernels over one row of floats. Most are plain loops, which the compiler vectorises for each instruction set.
+// Holds the kernels that work along one row of floats. Most are plain loops, which the compiler vectorizes for each
+// instruction set.
 #pragma once
 
 #include "vectors.hpp"
@@ -8,6 +9,8 @@ namespace {
 
 // Sums keep 16 partial sums on every instruction set, so the order of additions is the same on all.
 constexpr int kPartials = 16;
+
+// Returns element(0) + ... + element(count - 1).
 template <class Element>
 RAPIDMOE_INLINE float sum_of(int count, const Element& element) {
   float partials[kPartials] = {};
@@ -25,29 +28,37 @@ RAPIDMOE_INLINE float sum_of(int count, const Element& element) {
 
 // Adding this leaves the nearest integer in the low bits of a float's mantissa.
 constexpr float kRounder = 0x1.8p23f;
+
+// Returns the integer that adding kRounder left in a float.
 RAPIDMOE_INLINE int32_t integer_in(float rounded) {
-  return int32_t(__builtin_bit_cast(uint32_t, rounded) - 0x4B400000u);
+  return int32_t(__builtin_bit_cast(uint32_t, rounded) - __builtin_bit_cast(uint32_t, kRounder));
 }
 
-// e^x to about 2e-7. It saturates at |x| = 60, so that no product with it is subnormal, which is slow. The limit is
-// applied to the bits: on floats, the compiler turns it into three branches and computes them all.
+// Returns e^x, to within about 2e-7 of its size. It saturates at |x| = 60, so that no product with it is subnormal,
+// which is slow. The limit is applied to the bits: on floats, the compiler makes three branches and computes them all.
 RAPIDMOE_INLINE float exponential(float x) {
-  const uint32_t bits = __builtin_bit_cast(uint32_t, x), limit = __builtin_bit_cast(uint32_t, 60.0f);
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x);
+  const uint32_t limit = __builtin_bit_cast(uint32_t, 60.0f);
   x = __builtin_bit_cast(float, smaller(bits & 0x7FFFFFFF, limit) | (bits & 0x80000000));
-  const float rounded = x * 1.44269504f + kRounder, twos = rounded - kRounder;
-  const float r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
+  // With n the integer nearest to x / ln 2, e^x is 2^n e^r. ln 2 comes in two parts, so that r stays precise.
+  const float rounded = x * 1.44269504f + kRounder;
+  const float n = rounded - kRounder;
+  const float r = x - n * 0.693359375f + n * 2.12194440e-4f;
   const float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-  const uint32_t power = uint32_t(integer_in(rounded) + 127) << 23;
-  return series * __builtin_bit_cast(float, power);
+  const uint32_t power_of_two = uint32_t(integer_in(rounded) + 127) << 23;
+  return series * __builtin_bit_cast(float, power_of_two);
 }
 
-// The largest magnitude is found on the bit patterns, where NaN is largest of all: it must reach the scale.
+// Rounds to int8 with one scale. The largest magnitude is found on the bit patterns, where NaN is the largest of all,
+// because a NaN must reach the scale.
 RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_t* __restrict out) {
-  int32_t top = 0;
+  int32_t largest_bits = 0;
   RAPIDMOE_LOOP
-  for (int i = 0; i < count; ++i) top = larger(top, __builtin_bit_cast(int32_t, x[i]) & 0x7FFFFFFF);
-  const float largest = __builtin_bit_cast(float, top), inverse = largest > 1e-30f ? 127 / largest : 0;
-  int32_t sum = 0, magnitude = 0;
+  for (int i = 0; i < count; ++i) largest_bits = larger(largest_bits, __builtin_bit_cast(int32_t, x[i]) & 0x7FFFFFFF);
+  const float largest = __builtin_bit_cast(float, largest_bits);
+  const float inverse = largest > 1e-30f ? 127 / largest : 0;
+  int32_t sum = 0;
+  int32_t magnitude = 0;
   RAPIDMOE_LOOP
   for (int i = 0; i < count; ++i) {
     const int32_t value = smaller(larger(integer_in(x[i] * inverse + kRounder), -127), 127);
@@ -55,7 +66,7 @@ RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_
     sum += value;
     magnitude += larger(value, -value);
   }
-  return {largest / 127, sum, magnitude};
+  return {.scale = largest / 127, .sum = sum, .magnitude = magnitude};
 }
 
 Rounded round_to_int8(const float* x, int count, int8_t* out) { return round_inline(x, count, out); }
@@ -76,14 +87,15 @@ void round_groups(const float* x, int groups, InputGroup* out) {
   }
 }
 
-// Two halves side by side. No other number of streams measured clearly faster.
+// Reads the two halves of the words side by side. No other number of streams measured clearly faster.
 template <class Isa>
 uint32_t sum_words(const uint32_t* words, int count) {
   using U32 = typename Isa::U32;
   const int half = count / (2 * Isa::kLanes) * Isa::kLanes;
   U32 sums{};
   for (const uint32_t* at = words; at < words + half; at += Isa::kLanes) {
-    prefetch(at + kStreamAhead / 4), prefetch(at + half + kStreamAhead / 4);
+    prefetch(at + kStreamAhead / 4);
+    prefetch(at + half + kStreamAhead / 4);
     sums += load<U32>(at) + load<U32>(at + half);
   }
   uint32_t sum = 0;
@@ -92,7 +104,7 @@ uint32_t sum_words(const uint32_t* words, int count) {
   return sum;
 }
 
-// A few rows at a time, so that neither an addition nor a read waits for the one before.
+// Multiplies a matrix by x. It takes a few rows at a time, so that no addition or read waits for the one before.
 template <class Isa>
 RAPIDMOE_KERNEL void dots(const float* x, const float* matrix, int rows, int count, float* out) {
   using F32 = typename Isa::F32;
@@ -102,16 +114,21 @@ RAPIDMOE_KERNEL void dots(const float* x, const float* matrix, int rows, int cou
     for (int64_t column = 0; column + kPartials <= count; column += kPartials) {
       RAPIDMOE_UNROLL
       for (int i = 0; i < size.value * kLoads; ++i) {
-        const int64_t at = column + i % kLoads * Isa::kLanes;
-        const float* row = matrix + int64_t(first + i / kLoads) * count;
-        if (i == 0) prefetch(row + size.value * count + at);  // the row that follows
-        sums[i / kLoads][i % kLoads] += load<F32>(x + at) * load<F32>(row + at);
+        const int row = i / kLoads;
+        const int part = i % kLoads;
+        const int64_t element = column + part * Isa::kLanes;
+        const float* weights = matrix + int64_t(first + row) * count + element;
+        if (i == 0) prefetch(weights + size.value * count);  // That is the row after this group.
+        sums[row][part] += load<F32>(x + element) * load<F32>(weights);
       }
     }
     float partials[size.value][kPartials];
     RAPIDMOE_UNROLL
-    for (int i = 0; i < size.value * kLoads; ++i)
-      store(partials[i / kLoads] + i % kLoads * Isa::kLanes, sums[i / kLoads][i % kLoads]);
+    for (int i = 0; i < size.value * kLoads; ++i) {
+      const int row = i / kLoads;
+      const int part = i % kLoads;
+      store(partials[row] + part * Isa::kLanes, sums[row][part]);
+    }
     for (int row = first; row < first + size.value; ++row) {
       out[row] = sum_of(kPartials, [&](int i) { return partials[row - first][i]; });
       for (int i = count / kPartials * kPartials; i < count; ++i) out[row] += x[i] * matrix[int64_t(row) * count + i];
@@ -124,22 +141,26 @@ void add_scaled(const float* x, const float* y, float scale, int count, float* o
 }
 
 void rms_norm(const float* x, const float* weight, float eps, int count, float* out) {
-  const float inverse = 1 / __builtin_sqrtf(sum_of(count, [=](int i) { return x[i] * x[i]; }) / float(count) + eps);
+  const float mean_square = sum_of(count, [=](int i) { return x[i] * x[i]; }) / float(count);
+  const float inverse = 1 / __builtin_sqrtf(mean_square + eps);
   for (int i = 0; i < count; ++i) out[i] = x[i] * inverse * weight[i];
 }
 
-// Signs, then Hadamard blocks; the inverse does the same in the other order.
+// Flips signs, and then applies a Hadamard matrix to each block of 256. The inverse flips the signs last.
 void rotate(const float* x, const float* signs, bool inverse, int count, float* out) {
   constexpr int kHalf = kRotationBlock / 2;
   for (int first = 0; first < count; first += kRotationBlock) {
-    // Eight passes of one butterfly, each of which also rotates the index's bits by one place.
+    // All eight passes use the same butterfly, because each also rotates the index's bits by one position.
     alignas(64) float passes[2][kRotationBlock];
     for (int i = 0; i < kRotationBlock; ++i) passes[0][i] = x[first + i] * (inverse ? 1 : signs[first + i]);
     RAPIDMOE_UNROLL
     for (int pass = 0; pass < 8; ++pass) {
       const float* from = passes[pass % 2];
       float* to = passes[1 - pass % 2];
-      for (int i = 0; i < kHalf; ++i) to[2 * i] = from[i] + from[i + kHalf], to[2 * i + 1] = from[i] - from[i + kHalf];
+      for (int i = 0; i < kHalf; ++i) {
+        to[2 * i] = from[i] + from[i + kHalf];
+        to[2 * i + 1] = from[i] - from[i + kHalf];
+      }
     }
     for (int i = 0; i < kRotationBlock; ++i) out[first + i] = passes[0][i] * (inverse ? signs[first + i] : 1) / 16;
   }
@@ -153,14 +174,17 @@ void sigmoid_gate(const float* y, const float* gate, int count, float* out) {
   for (int i = 0; i < count; ++i) out[i] = y[i] / (1 + exponential(-gate[i]));
 }
 
-void score(const float* gate, const float* up, const Roughness& of, int count, float* __restrict activations,
+// Computes the rough activations of one expert, and the scores that `ExpertOps.score_neurons` defines.
+void score(const float* gate, const float* up, const Roughness& expert, int count, float* __restrict activations,
            float* __restrict scores) {
   for (int i = 0; i < count; ++i) {
-    const float open = 1 / (1 + exponential(-gate[i])), product = gate[i] * up[i];
-    const float by_gate = of.gate_up_scales[2 * i] * up[i], by_up = of.gate_up_scales[2 * i + 1] * gate[i];
-    const float doubt = of.noise * (by_gate * by_gate + by_up * by_up);
-    activations[i] = of.gain * open * product;
-    scores[i] = of.weight * of.down_scales[i] * open * __builtin_sqrtf(product * product + doubt);
+    const float sigmoid = 1 / (1 + exponential(-gate[i]));
+    const float product = gate[i] * up[i];
+    const float gate_error = expert.gate_up_scales[2 * i] * up[i];
+    const float up_error = expert.gate_up_scales[2 * i + 1] * gate[i];
+    const float variance = expert.noise * (gate_error * gate_error + up_error * up_error);
+    activations[i] = expert.gain * sigmoid * product;
+    scores[i] = expert.weight * expert.down_scales[i] * sigmoid * __builtin_sqrtf(product * product + variance);
   }
 }
 

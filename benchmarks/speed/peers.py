@@ -5,13 +5,13 @@ import json
 import shlex
 import subprocess
 
-import gguf
 import numpy as np
+from model_writer import HEAD_DIM, ModelWriter
 
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K
 
-LAYERS, _VOCABULARY, _HEAD = 2, 512, 128
+LAYERS = 2
 
 
 class Peer:
@@ -43,50 +43,25 @@ class Peer:
 
 
 def write_model(path, shape, top_k):
-    """A Qwen3-MoE model with Q4_K experts of this shape, and as little else as can be."""
-    (experts, width, hidden), random = shape, np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, "qwen3moe")
-    writer.add_tokenizer_model("no_vocab")
-    writer.add_layer_norm_rms_eps(1e-6)
+    """Writes a Qwen3-MoE model with Q4_K experts of this shape, and as little else as can be."""
+    experts, width, hidden = shape
     sizes = {
-        "vocab_size": _VOCABULARY,
-        "context_length": 4096,
         "block_count": LAYERS,
-        "embedding_length": hidden,
         "feed_forward_length": width,
         "expert_feed_forward_length": width,
         "expert_count": experts,
         "expert_used_count": top_k,
-        "attention.head_count": 1,
-        "attention.head_count_kv": 1,
-        "attention.key_length": _HEAD,
-        "attention.value_length": _HEAD,
     }
-    for key, size in sizes.items():
-        writer.add_uint32(f"qwen3moe.{key}", size)
-
-    def add(name, tensor, kind=None):
-        writer.add_tensor(f"{name}.weight", tensor, raw_dtype=kind)
-
-    def add_matrix(name, outputs, inputs):
-        add(name, synthetic.matrix(random, outputs, inputs).data, gguf.GGMLQuantizationType.Q8_0)
-
-    # The embeddings outweigh what the layers add, so that tokens spread evenly over the experts.
-    add("token_embd", 100 * random.standard_normal((_VOCABULARY, hidden), np.float32))
-    add("output_norm", np.ones(hidden, np.float32))
-    add_matrix("output", _VOCABULARY, hidden)
-    blocks = synthetic.block_experts(random, shape, (Q4_K,) * 3)
+    model = ModelWriter(path, "qwen3moe", hidden, sizes)
+    blocks = synthetic.block_experts(model.random, shape, (Q4_K,) * 3)
     for layer in range(LAYERS):
-        for name, size in (("attn", hidden), ("ffn", hidden), ("attn_q", _HEAD), ("attn_k", _HEAD)):
-            add(f"blk.{layer}.{name}_norm", np.ones(size, np.float32))
+        for name, size in (("attn", hidden), ("ffn", hidden), ("attn_q", HEAD_DIM), ("attn_k", HEAD_DIM)):
+            model.add(f"blk.{layer}.{name}_norm", np.ones(size, np.float32))
         for name in "qkv":
-            add_matrix(f"blk.{layer}.attn_{name}", _HEAD, hidden)
-        add_matrix(f"blk.{layer}.attn_output", hidden, _HEAD)
-        add(f"blk.{layer}.ffn_gate_inp", random.standard_normal((experts, hidden), np.float32) / hidden**0.5)
+            model.add_matrix(f"blk.{layer}.attn_{name}", HEAD_DIM, hidden)
+        model.add_matrix(f"blk.{layer}.attn_output", hidden, HEAD_DIM)
+        router = model.random.standard_normal((experts, hidden), np.float32) / hidden**0.5
+        model.add(f"blk.{layer}.ffn_gate_inp", router)
         for name, matrices in vars(blocks).items():
-            add(f"blk.{layer}.ffn_{name}_exps", matrices.data, Q4_K)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+            model.add(f"blk.{layer}.ffn_{name}_exps", matrices.data, Q4_K)
+    return model.finish()

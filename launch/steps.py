@@ -12,7 +12,8 @@ from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.launch.hardware.core_claims import claiming_cores
 from rapidmoe.launch.hardware.preflight import check_gpus
 from rapidmoe.launch.hardware.survey import HostSurvey, survey_host
-from rapidmoe.launch.model.resolve import PendingModel, fetch_or_convert, resolve_model
+from rapidmoe.launch.model.fetch import fetch_or_convert
+from rapidmoe.launch.model.resolve import PendingModel, resolve_model
 from rapidmoe.launch.model.sources import default_model
 from rapidmoe.launch.planning import Hardware, launchable_plan
 from rapidmoe.launch.reports.launch_report import log_plan

@@ -14,6 +14,7 @@ from rapidmoe.launch.downloads.hub_model import HubModel
 from rapidmoe.launch.model import cache
 from rapidmoe.moe.recipes import RECIPES, RecipeName, ServedRecipe, SplitRecipe
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.printing import printable
 from rapidmoe.protocols.text import read_text
 from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle
 from rapidmoe.weights.source import Source, open_source, source_path
@@ -42,6 +43,11 @@ class NamedSource:
             self.headers = hub.read_headers(self.location)
         else:
             self.headers = open_source(self.location)
+
+    @property
+    def served_name(self) -> str:
+        """Returns the name under which clients see the model if it is served without a bundle."""
+        return str(self.location) if isinstance(self.location, HubModel) else printable(self.location.name)
 
     def is_on_disk(self) -> bool:
         return isinstance(self.location, Path) or hub.is_downloaded(self.location)

@@ -12,7 +12,9 @@ import pytest
 
 from rapidmoe.launch import steps
 from rapidmoe.launch.hardware import survey, topology
-from rapidmoe.launch.model import resolve
+from rapidmoe.launch.model import cache
+from rapidmoe.launch.model.fetch import fetch_or_convert
+from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.steps import LaunchOptions, launched
 from rapidmoe.protocols.checkup import GpuCheckup
@@ -131,12 +133,12 @@ def test_what_can_be_refused_is_refused_before_a_conversion(host, gguf, monkeypa
 
 
 def test_a_conversions_error_reaches_the_launcher(host, gguf):
-    model = resolve.resolve_model(gguf)
-    folder = resolve.cache.folder_for(model.source.location, "neuron")
+    model = resolve_model(gguf)
+    folder = cache.folder_for(model.source.location, "neuron")
     folder.mkdir(parents=True)
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(RapidMoEError, match="already holds other files"):
-        resolve.fetch_or_convert(model, gpus=[], cores=1, agreed=True)
+        fetch_or_convert(model, gpus=[], cores=1, agreed=True)
 
 
 def converter_of(server):

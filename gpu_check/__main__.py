@@ -45,19 +45,23 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> int:
+    """Installs RapidMoE, runs the chosen parts in their usual order, and returns the exit status."""
     arguments = parse_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    environment = Environment(arguments.work.resolve(), arguments.wheels.resolve(), simulated=arguments.simulate)
-    options = Options(arguments.recipe, small=arguments.small or arguments.simulate)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Like Ctrl-C, it then ends the running step too.
+    environment = Environment(
+        folder=arguments.work.resolve(), wheels=arguments.wheels.resolve(), simulated=arguments.simulate
+    )
+    options = Options(recipe=arguments.recipe, small=arguments.small or arguments.simulate)
     limit_s = arguments.time_limit or (SIMULATED_PART_LIMIT_S if arguments.simulate else PART_LIMIT_S)
     report = Report(arguments.report or environment.folder / "report.md", sys.argv[1:], simulated=arguments.simulate)
 
     # The installation counts against the first part, so that a command for one part ends within the limit.
     deadline = time.monotonic() + limit_s
-    run_part("install", environment.installation(), deadline, report.add, stop_at_failure=True)
+    run_part("install", environment.installation_steps(), deadline=deadline, record=report.add, stop_at_failure=True)
     if report.passed:
-        for part in (part for part in PARTS if part in (arguments.parts or PARTS)):
-            run_part(part, steps_of(part, environment, options), deadline, report.add)
+        chosen_parts = [part for part in PARTS if part in arguments.parts] or PARTS
+        for part in chosen_parts:
+            run_part(part, steps_of(part, environment, options), deadline=deadline, record=report.add)
             deadline = time.monotonic() + limit_s
     print(f"\n{report.summary()}\n\nThe report is in {report.path}.")
     return 0 if report.passed else 1

@@ -15,7 +15,7 @@ from rapidmoe.launch.hardware.preflight import check_gpus
 from rapidmoe.store.model_store import ModelSpec
 from sizes import SIZES
 
-_ON_THE_GPU = {"experts": expert_timings.tables, "layer": layer_timings.tables}
+_GPU_BENCHMARKS = {"experts": expert_timings.tables, "layer": layer_timings.tables}
 _DEVICE = "cuda:0"
 
 
@@ -26,7 +26,7 @@ def _print_each(tables: Iterator[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subject", choices=[*_ON_THE_GPU, "refiner"])
+    parser.add_argument("subject", choices=[*_GPU_BENCHMARKS, "refiner"])
     parser.add_argument("model")
     parser.add_argument("--recipe", required=True)
     parser.add_argument("--size", choices=SIZES, required=True)
@@ -43,9 +43,13 @@ def main() -> None:
     if checkup.fault and not os.environ.get("RAPIDMOE_EAGER"):
         sys.exit(checkup.fault)
     # A kernel whose result is a little off still takes its time, so the second, eager attempt goes on regardless.
-    reason = checkup.fault or checkup.eager_because
-    print(f"Kernels are launched eagerly: {reason}\n" if reason else "Decode steps are replayed from graphs.\n")
-    _print_each(_ON_THE_GPU[arguments.subject](Gpu(_DEVICE), spec, sizes, eager=bool(reason)))
+    eager_because = checkup.fault or checkup.eager_because
+    if eager_because:
+        print(f"Kernels are launched eagerly: {eager_because}\n")
+    else:
+        print("Decode steps are replayed from graphs.\n")
+    benchmark = _GPU_BENCHMARKS[arguments.subject]
+    _print_each(benchmark(Gpu(_DEVICE), spec, sizes, eager=bool(eager_because)))
 
 
 if __name__ == "__main__":

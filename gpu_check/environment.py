@@ -1,4 +1,4 @@
-"""A virtual environment that adds RapidMoE to the packages of the running Python, which it leaves untouched."""
+"""Describes a virtual environment that adds RapidMoE to the running Python's packages, and leaves those untouched."""
 
 import os
 import sys
@@ -18,21 +18,24 @@ MODEL = "gpu-check-model"
 
 @dataclass(frozen=True)
 class Environment:
+    """Knows the paths and the variables with which every step runs. `folder` is the work folder."""
+
     folder: Path
     wheels: Path
     simulated: bool
 
     @property
-    def commands(self) -> Path:
+    def bin_folder(self) -> Path:
         return self.folder / VENV / "bin"
 
     def script(self, name: str, *arguments: str | Path) -> list[str | Path]:
-        return [self.commands / "python", SCRIPTS / name, *arguments]
+        """Returns the command that runs one of this folder's scripts in the environment."""
+        return [self.bin_folder / "python", SCRIPTS / name, *arguments]
 
     def variables(self) -> dict[str, str]:
-        """For a process that uses no GPU, or that simulates its own."""
+        """Returns the variables for a process that uses no GPU, or that simulates its own."""
         # The running Python's folder may hold cmake and ninja.
-        folders = [self.commands, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)]
+        folders = [self.bin_folder, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)]
         return os.environ | {
             "PATH": os.pathsep.join(map(str, folders)),
             "PYTHONPATH": str(TESTS),
@@ -43,6 +46,7 @@ class Environment:
         }
 
     def gpu_variables(self) -> dict[str, str]:
+        """Returns the variables for a process that needs a GPU, whether real or simulated."""
         if not self.simulated:
             return self.variables()
         return self.variables() | {
@@ -51,12 +55,15 @@ class Environment:
             "CUDA_VISIBLE_DEVICES": "2",
         }
 
-    def installation(self) -> list[Step]:
-        """The last step fails if there is no GPU, on which the tests would otherwise pass by simulating one."""
+    def installation_steps(self) -> list[Step]:
+        """Returns the steps that come before any part.
+
+        The last fails if there is no GPU. Without it, the tests would pass by simulating one.
+        """
         install: list[str | Path] = [sys.executable, SCRIPTS / "install.py", self.folder, self.wheels]
         steps = [Step("build and install", install, self.variables())]
         if self.simulated:
             build = "import sys, pathlib, support.launch; support.launch.nvml_stand_in(pathlib.Path(sys.argv[1]))"
-            command: list[str | Path] = [self.commands / "python", "-P", "-c", build, self.folder]
+            command: list[str | Path] = [self.bin_folder / "python", "-P", "-c", build, self.folder]
             steps.append(Step("simulate the driver", command, self.variables()))
         return [*steps, Step("find the GPU", self.script("machine.py"), self.gpu_variables())]

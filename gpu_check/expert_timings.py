@@ -1,4 +1,4 @@
-"""One token through a layer's experts: its kernels, where its time goes, and the same with the experts on the CPU."""
+"""Times one token through a layer's experts: its kernels, its phases, and the same with the experts on the CPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -41,6 +41,8 @@ _WHOLE_EXPERTS = 1
 
 
 class Moment(IntEnum):
+    """Names the points in a layer at which the GPU reads its clock."""
+
     START = 0
     REQUEST = 1
     WAIT = 2
@@ -54,7 +56,7 @@ def _stamp(nanoseconds: tl.tensor) -> None:
 
 
 class StampingHandoff(Handoff):
-    """While `stamps` is set, the GPU notes its clock there at each `Moment`."""
+    """Has the GPU store its clock in `stamps` at each `Moment`, while that is set."""
 
     stamps: Tensor | None = None
 
@@ -73,6 +75,8 @@ class StampingHandoff(Handoff):
 
 
 class Timeline(NamedTuple):
+    """Says where a layer's time goes at one refinement."""
+
     refine: int
     counted: float  # This many experts' worth of neurons were in fact refined.
     spans_us: list[float]  # Each runs from one `Moment` to the next.
@@ -80,14 +84,17 @@ class Timeline(NamedTuple):
 
 
 class ExpertBenchmark:
+    """Runs one layer's feed-forward half on single tokens."""
+
     def __init__(self, timer: Timer, handoff: StampingHandoff, model: ModelStore) -> None:
         self._timer = timer
         self._handoff = handoff
-        self._device = device = timer.device
+        device = timer.device
+        self._device = device
         self._config = model.config
         part = model.part(layer_file(0))
         self._dense = load_layer(device, model.config, 0, part, StateCapacity(pages=1))
-        self._split = model.spec.recipe.load_experts(device, part, shape=model.config.expert_shape, layer=_RESIDUALS)
+        self._experts = model.spec.recipe.load_experts(device, part, shape=model.config.expert_shape, layer=_RESIDUALS)
         assert self._dense.gating is not None
         self._gating = self._dense.gating
         self._inputs = [timer.normal(1, model.config.hidden) for _ in range(timer.sizes.tokens)]
@@ -97,22 +104,24 @@ class ExpertBenchmark:
         attention = self._dense.blocks.attention
         for name, matrix in self._dense.matrices.items():
             yield time_matrix(self._timer, name, matrix, attention.matrix_heads().get(name))
-        yield from time_bases(self._timer, self._config, self._split.base)
+        yield from time_bases(self._timer, self._config, self._experts.base)
         for use in attention.kernel_uses():
             if isinstance(use.state, Paged):
                 yield time_attention(self._timer, use, use.state)
 
     def timelines(self) -> Iterator[Timeline]:
+        """Yields a timeline for each whole refinement from 0 to top-k."""
         top_k = self._config.top_k
         scores = self._sample_scores()
-        between = [float(np.quantile(scores, 1 - refine / top_k)) for refine in range(1, top_k)]
-        for refine, threshold in enumerate([np.inf, *between, 0]):
+        inner_thresholds = [float(np.quantile(scores, 1 - refine / top_k)) for refine in range(1, top_k)]
+        for refine, threshold in enumerate([np.inf, *inner_thresholds, 0]):
             self._batch.thresholds.fill_(threshold)
-            total_us = self._time(partial(self._layer, self._split))
+            total_us = self._time(partial(self._layer, self._experts))
             counted, spans_us = self._stamped_run()
-            yield Timeline(refine, counted, spans_us, total_us)
+            yield Timeline(refine=refine, counted=counted, spans_us=spans_us, total_us=total_us)
 
     def empty_hand_off_us(self) -> float:
+        """Times a round trip to the CPU in which no neuron is selected."""
         routing = self._device.experts.route(self._inputs[0], self._gating)
         zeros = self._zero_activations()
         self._batch.thresholds.fill_(np.inf)
@@ -127,7 +136,7 @@ class ExpertBenchmark:
         return self._time(hand_off)
 
     def experts_on_cpu_us(self) -> float:
-        """The GPU only routes, hands over and computes the shared expert."""
+        """Times the layer with its routed experts on the CPU. The GPU only routes and computes the shared expert."""
         device = self._device
         zeros = self._zero_activations()
         activations = torch.empty_like(zeros)
@@ -156,25 +165,27 @@ class ExpertBenchmark:
         return self._config.moe.forward(self._dense.with_experts(experts), x, self._batch)
 
     def _sample_scores(self) -> Tensor:
+        """Returns the scores that the layer gives to the benchmark's inputs."""
         seen = []
 
         def note_scores(scores: Tensor, thresholds: Tensor) -> Tensor:
             seen.append(scores)
             return thresholds
 
-        watched = replace(self._split, rule=note_scores)  # type: ignore[type-var]
+        watched = replace(self._experts, rule=note_scores)  # type: ignore[type-var]
         for x in self._inputs:
             self._device.warm_up(partial(self._layer, watched, x))
         return torch.cat([self._device.download(scores) for scores in seen])
 
     def _stamped_run(self) -> tuple[float, list[float]]:
+        """Returns the experts' worth refined for a token, and the mean microseconds from each `Moment` to the next."""
         stamps = self._device.upload(torch.zeros(len(self._inputs), len(Moment), dtype=torch.int64))
 
         def every_token() -> Tensor:
             for token, x in enumerate(self._inputs):
                 self._handoff.stamps = stamps[token]
                 self._handoff.stamp(Moment.START)
-                self._layer(self._split, x)
+                self._layer(self._experts, x)
                 self._handoff.stamp(Moment.END)
             self._handoff.stamps = None
             return stamps
@@ -187,6 +198,7 @@ class ExpertBenchmark:
 
 
 def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str]:
+    """Yields each result as soon as it is measured, so that a later fault loses none."""
     config = spec.config
     cores = refiner_cores()
     host = Host(cores)
@@ -214,8 +226,8 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
 
 def _kernel_table(timings: list[KernelTiming], bytes_per_s: float) -> str:
     def row(timing: KernelTiming) -> list[str]:
-        share = 1e6 * timing.size_bytes / timing.microseconds / bytes_per_s
-        return [timing.name, f"{timing.size_bytes / 1e6:.1f}", f"{timing.microseconds:.1f}", f"{share:.0%}"]
+        fraction = 1e6 * timing.size_bytes / timing.microseconds / bytes_per_s
+        return [timing.name, f"{timing.size_bytes / 1e6:.1f}", f"{timing.microseconds:.1f}", f"{fraction:.0%}"]
 
     return table(["Operation", "MB", "us", "Share of bandwidth"], map(row, timings))
 

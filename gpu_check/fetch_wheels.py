@@ -7,7 +7,7 @@ from pathlib import Path
 
 from environment import WHEELS
 
-# A machine that is set up for PyTorch and transformers usually lacks these, and has their own dependencies.
+# A machine that is set up for PyTorch and transformers usually lacks these, but has what they depend on.
 PACKAGES = [
     "gguf",
     "llguidance",

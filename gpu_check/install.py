@@ -14,19 +14,25 @@ from pathlib import Path
 
 from environment import CHECKOUT, VENV
 
-_TEST_PACKAGES = ["psutil", "pytest", "pytest-timeout", "pytest-xdist", "transformers"]
+_TEST_PACKAGES = ["pytest", "pytest-timeout", "pytest-xdist", "transformers"]
 
 
 def create_venv(folder: Path) -> Path:
-    """Returns its Python. `system_site_packages` would not do, because the running Python may be in a venv itself."""
+    """Creates a venv that also sees the running Python's packages, and returns its Python.
+
+    `system_site_packages` would not do, because the running Python may be in a venv itself.
+    """
     venv.create(folder, symlinks=True, clear=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-    inherited = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    inherited = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        inherited.append(site.getusersitepackages())
     (packages / "inherited.pth").write_text("\n".join(inherited) + "\n")
     return folder / "bin/python"
 
 
 def needed_packages() -> list[str]:
+    """Returns the names of the packages that building, running and testing RapidMoE need."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))
     requirements = project["build-system"]["requires"] + project["project"]["dependencies"] + _TEST_PACKAGES
     return [_normalized(re.split(r"[<>=]", requirement)[0]) for requirement in requirements]
@@ -45,8 +51,9 @@ def _is_installed(package: str) -> bool:
 
 
 def main(folder: Path, wheels: Path) -> None:
-    brought = {_normalized(wheel.name.partition("-")[0]) for wheel in wheels.glob("*.whl")}
-    if missing := [package for package in needed_packages() if package not in brought and not _is_installed(package)]:
+    with_wheels = {_normalized(wheel.name.partition("-")[0]) for wheel in wheels.glob("*.whl")}
+    missing = [package for package in needed_packages() if package not in with_wheels and not _is_installed(package)]
+    if missing:
         fetch = f"python3 gpu_check/fetch_wheels.py --python {sysconfig.get_python_version()} {shlex.join(missing)}"
         sys.exit(
             f"Neither {sys.executable} nor {wheels} has {', '.join(missing)}. Run `make setup`, or on a machine with a "
@@ -56,9 +63,10 @@ def main(folder: Path, wheels: Path) -> None:
     # Without --isolated, the user's own settings of pip could send it to an index or to another folder.
     install: list[str | Path] = [python, "-P", "-m", "pip", "--isolated", "install", "--quiet"]
     install += ["--no-index", "--no-deps", "--disable-pip-version-check"]
-    if wanted := sorted(package for package in brought if not _is_installed(package)):
-        print(f"Installing {', '.join(wanted)} from wheels.")
-        subprocess.run([*install, "--find-links", wheels, *wanted], check=True)
+    to_install = sorted(package for package in with_wheels if not _is_installed(package))
+    if to_install:
+        print(f"Installing {', '.join(to_install)} from wheels.")
+        subprocess.run([*install, "--find-links", wheels, *to_install], check=True)
     print(f"Building RapidMoE on {len(os.sched_getaffinity(0))} CPUs.")
     build_folder = f"--config-settings=build-dir={folder}/native/{{wheel_tag}}"
     subprocess.run([*install, "--ignore-installed", "--no-build-isolation", build_folder, CHECKOUT], check=True)

@@ -1,4 +1,4 @@
-"""How near each of a decode layer's large kernels comes to the GPU's bandwidth."""
+"""Measures how near each of a decode layer's large kernels comes to the GPU's bandwidth."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,31 +20,40 @@ from rapidmoe.layers.spec import KernelUse, Paged
 from rapidmoe.protocols.plan import pages_for
 from sizes import Sizes
 
-_MOST_COPIES = 128
+_MAX_COPIES = 128
 
 
 class Timer:
+    """Times device operations, and makes random inputs for them."""
+
     def __init__(self, gpu: Gpu, device: CudaDevice, sizes: Sizes) -> None:
         self.device = device
         self.sizes = sizes
         self._gpu = gpu
 
     def normal(self, *shape: int) -> Tensor:
+        """Returns standard normal values on the device."""
         return self.device.upload(torch.randn(shape))
 
     def copies_of(self, size_bytes: int) -> int:
-        return min(math.ceil(self.sizes.uncached_bytes / size_bytes), _MOST_COPIES)
+        """Returns how many copies of some weights to cycle through, so that the GPU's cache cannot hold them."""
+        return min(math.ceil(self.sizes.uncached_bytes / size_bytes), _MAX_COPIES)
 
     def microseconds(self, calls: list[Callable[[], Tensor]]) -> float:
         """Returns the mean time of these calls, when all are replayed from one graph."""
-        replay = self.device.capture(lambda: [call() for call in calls][-1])
+
+        def run_all() -> Tensor:
+            results = [call() for call in calls]
+            return results[-1]
+
+        replay = self.device.capture(run_all)
         seconds = bandwidth.seconds(self._gpu, replay, self.sizes.repeats)
         self.device.download(replay())  # This ends the step, and raises if a hand-off failed.
         return 1e6 * seconds / len(calls)
 
 
 class KernelTiming(NamedTuple):
-    """The time includes the small kernels that round inputs and add parts."""
+    """Holds the bytes that a kernel reads, and its time. That includes the small kernels that round and add."""
 
     name: str
     size_bytes: int
@@ -52,7 +61,7 @@ class KernelTiming(NamedTuple):
 
 
 def time_matrix(timer: Timer, name: str, matrix: Packed, heads: int | None) -> KernelTiming:
-    """A matrix with `heads` is a stack of one for each head."""
+    """Times one row's product with a matrix. A matrix with `heads` is a stack of one for each head."""
     columns = 32 * matrix.groups
     x = timer.normal(1, heads, columns) if heads else timer.normal(1, columns)
     copies = [_copy_of(matrix) for _ in range(timer.copies_of(matrix.matrix_bytes))]
@@ -66,16 +75,18 @@ def _copy_of(matrix: Packed) -> Packed:
 
 
 def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterator[KernelTiming]:
+    """Times the two kernels of the routed experts' bases, with other experts for each token."""
     device = timer.device
-    routed = timer.sizes.tokens * config.top_k
-    experts = torch.randperm(max(routed, config.experts), dtype=torch.int32)[:routed] % config.experts
+    routed_count = timer.sizes.tokens * config.top_k
+    experts = torch.randperm(max(routed_count, config.experts), dtype=torch.int32)[:routed_count] % config.experts
     by_token = experts.view(-1, 1, config.top_k)
     routings = [Routing(device.upload(chosen), timer.normal(1, config.top_k)) for chosen in by_token]
     x = timer.normal(1, config.hidden)
     activations = timer.normal(1, config.top_k, config.expert_width)
 
     def gate_and_up(routing: Routing) -> Tensor:
-        return device.experts.base_gate_up(x, routing, base)[0]
+        gate, _ = device.experts.base_gate_up(x, routing, base)
+        return gate
 
     def down(routing: Routing) -> Tensor:
         return device.experts.base_down(activations, routing, base)
@@ -86,6 +97,7 @@ def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterat
 
 
 def time_attention(timer: Timer, use: KernelUse, state: Paged) -> KernelTiming:
+    """Times one decode row's attention at the end of a long context."""
     device = timer.device
     context = timer.sizes.decode_context
     pages = pages_for(context)

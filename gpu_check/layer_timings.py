@@ -1,4 +1,4 @@
-"""Whole steps through one layer, as a GPU worker runs them: decode, prefill and a streamed chunk."""
+"""Times whole steps through one layer, as a GPU worker runs them: decode, prefill and a streamed chunk."""
 
 import statistics
 import time
@@ -37,7 +37,7 @@ from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
 from support.synthetic import SyntheticBundle
 
 _BISECTIONS = 14
-_NEAR_ENOUGH = 0.03
+_REFINE_TOLERANCE = 0.03
 
 
 class _RandomContextDense(CudaDense):
@@ -56,7 +56,7 @@ class _RandomContextDevice(CudaDevice):
 
 
 class UncalibratedBundle(SyntheticBundle):  # type: ignore[misc]
-    """Its dial sweeps the threshold over every likely size, as the scores of random weights are not known ahead."""
+    """Lets `refine` sweep the threshold over every likely size, as the scores of random weights are not known ahead."""
 
     def profile(self) -> Profile:
         grid = np.linspace(0, self.config.top_k, 65)
@@ -64,6 +64,8 @@ class UncalibratedBundle(SyntheticBundle):  # type: ignore[misc]
 
 
 class StepTiming(NamedTuple):
+    """Holds the median times of one kind of step."""
+
     name: str
     rows: int
     context: int
@@ -73,55 +75,63 @@ class StepTiming(NamedTuple):
 
 
 class LayerBenchmark:
+    """Runs a `Stage` of one layer on random inputs."""
+
     def __init__(self, device: CudaDevice, mailbox: Mailbox, model: ModelStore, sizes: Sizes) -> None:
         self._mailbox = mailbox
         self._config = model.config
         self._sizes = sizes
         self._random = np.random.default_rng(0)
         decode_pages = max(sizes.decode_rows) * pages_for(sizes.decode_context + 1)
-        longest = max(max(sizes.prefill_contexts) + sizes.prefill_rows, sizes.chunk_rows)
+        longest_context = max(max(sizes.prefill_contexts) + sizes.prefill_rows, sizes.chunk_rows)
         group = Footprint.of(model.spec).group_experts
         streamer = Streamer(device, CopyThread(device, mailbox.staging), model, [0], group, sizes.prefill_rows)
-        kv_pages = max(decode_pages, pages_for(longest))
+        kv_pages = max(decode_pages, pages_for(longest_context))
         self._stage = Stage(
             device, model, [0], capacity=StateCapacity(pages=kv_pages), step_rows=sizes.prefill_rows, streamer=streamer
         )
 
-    def find_dial(self, refine: float) -> float:
-        """Returns the setting at which a row has this many experts' worth refined."""
+    def find_setting(self, refine: float) -> float:
+        """Returns the value of a segment's `refine` at which a row has this many experts' worth refined."""
         rows = self._sizes.prefill_rows
         x = self._inputs(rows)
         low = 0.0
         high = float(self._config.top_k)
         for _ in range(_BISECTIONS):
-            dial = (low + high) / 2
-            _, counts = self._stage.run([_segment(rows, context=0, dial=dial)], x)
+            setting = (low + high) / 2
+            _, counts = self._stage.run([_segment(rows, context=0, setting=setting)], x)
             refined = self._mean_refined(counts)
-            if abs(refined - refine) <= _NEAR_ENOUGH * refine:
+            if abs(refined - refine) <= _REFINE_TOLERANCE * refine:
                 break
             if refined < refine:
-                low = dial
+                low = setting
             else:
-                high = dial
-        return dial
+                high = setting
+        return setting
 
-    def steps(self, dial: float) -> Iterator[StepTiming]:
+    def steps(self, setting: float) -> Iterator[StepTiming]:
         sizes = self._sizes
         for rows in sizes.decode_rows:
-            segments = [_segment(1, sizes.decode_context, dial, sequence, phase="decode") for sequence in range(rows)]
-            yield self._time("decode", rows, sizes.decode_context, partial(self._stage.run, segments), sizes.tokens)
+            segments = [
+                _segment(1, context=sizes.decode_context, setting=setting, sequence=sequence, phase="decode")
+                for sequence in range(rows)
+            ]
+            decode = partial(self._stage.run, segments)
+            yield self._time("decode", decode, rows=rows, context=sizes.decode_context, repeats=sizes.tokens)
         for context in sizes.prefill_contexts:
-            prefill = partial(self._stage.run, [_segment(sizes.prefill_rows, context, dial)])
-            yield self._time("prefill", sizes.prefill_rows, context, prefill, sizes.repeats)
-        stream = partial(self._stage.stream, _segment(sizes.chunk_rows, context=0, dial=dial))
-        yield self._time("streamed chunk", sizes.chunk_rows, 0, stream, min(sizes.repeats, 3))
+            prefill = partial(self._stage.run, [_segment(sizes.prefill_rows, context, setting)])
+            yield self._time("prefill", prefill, rows=sizes.prefill_rows, context=context, repeats=sizes.repeats)
+        stream = partial(self._stage.stream, _segment(sizes.chunk_rows, context=0, setting=setting))
+        yield self._time("streamed chunk", stream, rows=sizes.chunk_rows, context=0, repeats=min(sizes.repeats, 3))
 
     def _time(
-        self, name: str, rows: int, context: int, step: Callable[[Intermediates[Floats]], StageOutput], repeats: int
+        self, name: str, step: Callable[[Intermediates[Floats]], StageOutput], *, rows: int, context: int, repeats: int
     ) -> StepTiming:
-        """Takes the median, after one step that is not counted."""
+        """Times a step several times and takes the medians, after one step that is not counted."""
         step(self._inputs(rows))
-        steps_s, busy_s, refined = [], [], []
+        steps_s = []
+        busy_s = []
+        refined = []
         for _ in range(repeats):
             x = self._inputs(rows)
             busy_before_s = self._cpu_busy_s()
@@ -132,8 +142,14 @@ class LayerBenchmark:
             refined.append(self._mean_refined(counts))
             if not np.isfinite(out.hidden).all():
                 raise ArithmeticError(f"A {name} step's output is not finite.")
-        median = statistics.median
-        return StepTiming(name, rows, context, statistics.mean(refined), median(steps_s), median(busy_s))
+        return StepTiming(
+            name=name,
+            rows=rows,
+            context=context,
+            refined=statistics.mean(refined),
+            step_s=statistics.median(steps_s),
+            cpu_busy_s=statistics.median(busy_s),
+        )
 
     def _inputs(self, rows: int) -> Intermediates[Floats]:
         widths = self._config.intermediate_widths
@@ -146,14 +162,15 @@ class LayerBenchmark:
         return sum(tray.busy_ns for tray in (self._mailbox.refining, *self._mailbox.staging)) / 1e9
 
 
-def _segment(rows: int, context: int, dial: float, sequence: int = 0, phase: Phase = "prefill") -> Segment:
-    """Sequences of one length have pages of their own."""
-    count = pages_for(context + rows)
-    pages = list(range(sequence * count, (sequence + 1) * count))
-    return Segment([0] * rows, start=context, pages=pages, refine=dial, decode_from=0, output=None, phase=phase)
+def _segment(rows: int, context: int, setting: float, sequence: int = 0, phase: Phase = "prefill") -> Segment:
+    """Returns a segment that starts after `context` tokens. Sequences of one length get pages of their own."""
+    page_count = pages_for(context + rows)
+    pages = list(range(sequence * page_count, (sequence + 1) * page_count))
+    return Segment([0] * rows, start=context, pages=pages, refine=setting, decode_from=0, output=None, phase=phase)
 
 
 def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str]:
+    """Yields the steps' times at the default refinement."""
     config = spec.config
     cores = refiner_cores()
     host = Host(cores)
@@ -165,7 +182,7 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
         closing(Handoff(gpu, mailbox, eager, timeout_s=HAND_OFF_TIMEOUT_S)) as handoff,
     ):
         benchmark = LayerBenchmark(_RandomContextDevice(gpu, handoff), mailbox, model, sizes)
-        timings = list(benchmark.steps(benchmark.find_dial(first_refine(config.top_k))))
+        timings = list(benchmark.steps(benchmark.find_setting(first_refine(config.top_k))))
     yield f"One layer, with its step's upload and download, and {len(cores.cpus)} CPU threads:"
     yield table(["Step", "Rows", "Context", "Refined", "ms", "CPU busy, ms", "Rows/s"], map(_row, timings))
 

@@ -23,18 +23,23 @@ def checkout_version() -> str:
     return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False).stdout.strip()
 
 
+def cpu_model() -> str:
+    """Returns the CPU's name, which neither psutil nor `platform` knows on Linux, or else its architecture."""
+    match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return match[1] if match else platform.machine()
+
+
 def main() -> None:
     host = discover()
     driver = installed_driver()
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"RapidMoE: {checkout_version()}")
     print(f"Python {platform.python_version()}, torch {torch.__version__}, on {platform.platform()}")
-    print(f"CPU: {cpu[1] if cpu else platform.machine()}, with {usable_cores()} cores and {gib(host.free_bytes)} free")
+    print(f"CPU: {cpu_model()}, with {usable_cores()} cores and {gib(host.free_bytes)} free")
     print(f"NVIDIA driver: {driver.version if driver else 'none'}")
     if not host.devices:
         sys.exit("There is no GPU to check. Does nvidia-smi list one? --simulate runs the check without.")
-    if lack := missing_gpu_software():
-        sys.exit(f"The GPUs cannot be used: {lack}")
+    if problem := missing_gpu_software():
+        sys.exit(f"The GPUs cannot be used: {problem}")
     for device in host.devices:
         print(f"{device.name} has {gib(device.free_bytes or 0)} free")
 

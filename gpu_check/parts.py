@@ -1,16 +1,18 @@
-"""The steps of each part. Every step is a process of its own, so that a fault of the GPU ends only that one."""
+"""Lists the steps of each part. Every step is a process of its own, so a fault of the GPU ends only that one."""
 
 from dataclasses import dataclass, replace
 
 from environment import MODEL, Environment
 from steps import Step
 
-_BENCHMARKED = {"bench-deepseek": "DeepSeek-V3", "bench-qwen": "Qwen3-235B"}
-PARTS = ["serving", *_BENCHMARKED, "tests"]
+_BENCHMARK_MODELS = {"bench-deepseek": "DeepSeek-V3", "bench-qwen": "Qwen3-235B"}
+PARTS = ["serving", *_BENCHMARK_MODELS, "tests"]
 
 
 @dataclass(frozen=True)
 class Options:
+    """Holds the choices that are passed on to the scripts."""
+
     recipe: str
     small: bool
 
@@ -24,7 +26,7 @@ def steps_of(part: str, environment: Environment, options: Options) -> list[Step
         return _serving(environment, options)
     if part == "tests":
         return _tests(environment, options)
-    return _benchmarks(_BENCHMARKED[part], environment, options)
+    return _benchmarks(_BENCHMARK_MODELS[part], environment, options)
 
 
 def _serving(environment: Environment, options: Options) -> list[Step]:
@@ -33,11 +35,11 @@ def _serving(environment: Environment, options: Options) -> list[Step]:
         return Step(title, command, environment.gpu_variables())
 
     return [
-        Step("rapidmoe doctor", [environment.commands / "rapidmoe", "doctor"], environment.gpu_variables()),
+        Step("rapidmoe doctor", [environment.bin_folder / "rapidmoe", "doctor"], environment.gpu_variables()),
         replace(step("convert a random model", "convert"), fallback=step("convert it on the CPU", "convert-on-cpu")),
-        _or_eagerly(step("one worker", "one-worker")),
-        _or_eagerly(step("two workers on one card", "two-workers")),
-        _or_eagerly(step("a quarter of the bases cached", "quarter-cached")),
+        _with_eager_fallback(step("one worker", "one-worker")),
+        _with_eager_fallback(step("two workers on one card", "two-workers")),
+        _with_eager_fallback(step("a quarter of the bases cached", "quarter-cached")),
     ]
 
 
@@ -47,8 +49,8 @@ def _benchmarks(model: str, environment: Environment, options: Options) -> list[
         return Step(title, command, environment.gpu_variables())
 
     return [
-        _or_eagerly(step("kernels and the hand-off", "experts")),
-        _or_eagerly(step("a whole layer", "layer")),
+        _with_eager_fallback(step("kernels and the hand-off", "experts")),
+        _with_eager_fallback(step("a whole layer", "layer")),
         step("the CPU refiner", "refiner"),
     ]
 
@@ -58,7 +60,7 @@ def _tests(environment: Environment, options: Options) -> list[Step]:
     return [Step("the GPU tests", environment.script("run_tests.py", markers), environment.variables())]
 
 
-def _or_eagerly(step: Step) -> Step:
-    """The self-test cannot foresee every way in which graphs may fail."""
+def _with_eager_fallback(step: Step) -> Step:
+    """Has the step tried again without graphs if it fails. The self-test cannot foresee all their faults."""
     eager = Step(f"{step.title}, eagerly", step.command, {**step.variables, "RAPIDMOE_EAGER": "1"})
     return replace(step, fallback=eager)

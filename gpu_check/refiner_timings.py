@@ -1,4 +1,4 @@
-"""How the CPU's share of a layer scales with its cores. It uses no GPU."""
+"""Measures how the CPU's part of a layer scales with its cores. It uses no GPU."""
 
 import os
 import statistics
@@ -28,10 +28,11 @@ def core_counts(cores: int) -> list[int]:
 
 
 def tables(spec: ModelSpec, sizes: Sizes) -> Iterator[str]:
+    """Yields the times of refining one row and a prefill step, on more and more of the first node's cores."""
     config = spec.config
     nodes = [node for node in discover_nodes() if node.cpus]
     node = nodes[0]
-    allowed = os.sched_getaffinity(0)
+    allowed_cpus = os.sched_getaffinity(0)
     source = SyntheticBundle(config, spec.recipe_name).residuals(0)
     whole_node = CpuAffinity(node.id, node.cpus, own_cores=True)
     residuals = Host(whole_node).hold_experts(source)
@@ -49,7 +50,7 @@ def tables(spec: ModelSpec, sizes: Sizes) -> Iterator[str]:
         host.pin()
         decode_s = statistics.median(requests.refine_s(0, 1, refine) for _ in range(sizes.repeats * sizes.tokens))
         prefill_s = min(requests.refine_s(0, sizes.prefill_rows, refine) for _ in range(_PREFILL_STEPS))
-        os.sched_setaffinity(0, allowed)
+        os.sched_setaffinity(0, allowed_cpus)
         read_bytes_per_s = refine * expert_bytes(source.format) / decode_s
         rows.append([str(count), f"{1e6 * decode_s:.0f}", f"{read_bytes_per_s / 1e9:.1f}", f"{1e3 * prefill_s:.1f}"])
 

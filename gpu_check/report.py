@@ -1,4 +1,4 @@
-"""The report: one Markdown file that can be attached to a bug."""
+"""Writes the report, which is one Markdown file that can be attached to a bug."""
 
 import re
 import shlex
@@ -8,11 +8,11 @@ from pathlib import Path
 
 from steps import Result, Verdict
 
-_MOST_OUTPUT_CHARACTERS = 100_000
+_MAX_OUTPUT_CHARACTERS = 100_000
 
 
 class Report:
-    """It is rewritten after every step, so a run that is killed leaves all that it had found."""
+    """Collects the results. It rewrites its file after every step, so a killed run leaves all that it had found."""
 
     def __init__(self, path: Path, arguments: Sequence[str], simulated: bool) -> None:
         self.path = path
@@ -33,7 +33,10 @@ class Report:
         self._write()
 
     def summary(self) -> str:
-        rows = [f"| {each.part} | {each.title} | {each.verdict} | {each.elapsed_s:.0f} |" for each in self._results]
+        rows = [
+            f"| {result.part} | {result.title} | {result.verdict} | {result.elapsed_s:.0f} |"
+            for result in self._results
+        ]
         return "\n".join(["| Part | Step | Result | Seconds |", "|-|-|-|-|", *rows])
 
     def _write(self) -> None:
@@ -45,8 +48,9 @@ class Report:
 
 def _section(result: Result) -> str:
     output = result.output
-    if len(output) > _MOST_OUTPUT_CHARACTERS:
-        half = _MOST_OUTPUT_CHARACTERS // 2
+    if len(output) > _MAX_OUTPUT_CHARACTERS:
+        half = _MAX_OUTPUT_CHARACTERS // 2
         output = f"{output[:half]}\n[{len(output) - 2 * half:,} characters are left out.]\n{output[-half:]}"
+    # The fence must be longer than any run of backticks in the output.
     fence = "```" + max(re.findall("`+", output), key=len, default="")
     return f"## {result.part}: {result.title}\n\n{fence}\n{output}\n{fence}"

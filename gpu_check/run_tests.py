@@ -1,4 +1,4 @@
-"""`run_tests.py MARKERS` runs those of tests/cuda, as many at once as the cores and the GPU's memory allow."""
+"""`run_tests.py MARKERS` runs the marked tests of tests/cuda, as many at once as cores and GPU memory allow."""
 
 import os
 import sys
@@ -6,13 +6,13 @@ import sys
 from environment import TESTS
 from rapidmoe.launch.hardware.topology import discover, usable_cores
 
-_MOST_WORKERS = 6
+_MAX_WORKERS = 6
 # The tests of offsets past 2^31 elements take 10 GiB, and every worker may be in one.
 _WORKER_BYTES = 11 << 30
 
 
 def worker_count() -> int:
-    workers = min(max(usable_cores() // 2, 2), _MOST_WORKERS)
+    workers = min(max(usable_cores() // 2, 2), _MAX_WORKERS)
     if gpus := discover().devices:
         workers = min(workers, (gpus[0].free_bytes or 0) // _WORKER_BYTES)
     return max(workers, 1)

@@ -1,4 +1,4 @@
-"""Serves a random model of Granite's shapes with the real commands, and holds its scores to the `cpu` device's."""
+"""Serves a random model of Granite's shapes with the real commands, and compares its scores with the `cpu` device's."""
 
 import argparse
 import json
@@ -24,7 +24,7 @@ LAUNCHES = {
     "quarter-cached": ["--devices", "cuda:0", "--expert-cache", "25%"],
 }
 CONVERSIONS = {"convert": "1", "convert-on-cpu": "0"}  # The values are those of --gpus.
-# The devices round differently. They may differ by this share of what leaving out all refinement changes.
+# The devices round differently. They may differ by this fraction of what leaving out all refinement changes.
 TOLERANCE = 0.4
 
 Floats = NDArray[np.float32]
@@ -32,6 +32,8 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Sizes:
+    """Holds the model's shapes and the lengths of the requests."""
+
     model: dict[str, Any]  # These settings replace those of the tests' tiny Granite.
     context: int
     prompt_tokens: int
@@ -69,6 +71,7 @@ SIZES = {
 
 
 def convert(folder: Path, sizes: Sizes, recipe: str, gpus: str) -> None:
+    """Writes a random checkpoint, and converts it into `folder`/bundle."""
     shutil.rmtree(folder, ignore_errors=True)
     # A random model ends an answer only by chance, so it is given many tokens that do.
     vocab_size = sizes.model.get("vocab_size", tiny.VOCAB)
@@ -91,6 +94,7 @@ def _fill_vocabulary(tokenizer: Path, vocab_size: int) -> None:
 
 
 def serve(bundle: Path, sizes: Sizes, arguments: list[str]) -> None:
+    """Launches on the GPU with these arguments, runs the clients, and compares with a launch on the CPU."""
     prompt = tiny.random_tokens(sizes.prompt_tokens)
     print("$ rapidmoe-launch", *arguments, "--context", sizes.context)
     with Server(bundle, *arguments, "--context", sizes.context, wait=False) as server:
@@ -115,27 +119,30 @@ def _run_client(endpoint: str, arguments: list[str], typed: str = "") -> None:
 
 
 def compare_with_cpu(cpu: Client, prompt: list[int], prefill: Floats, answer: Completion) -> None:
-    """Prefill is judged by its logits, and decode by the log-probabilities of each step's likeliest tokens."""
-    candidates = np.array([[candidate.token for candidate in drawn.top] for drawn in answer.logprobs])
-    decode = np.array([[candidate.logprob for candidate in drawn.top] for drawn in answer.logprobs], np.float32)
+    """Exits with an error if the GPU's scores are too far from the CPU's.
 
-    def on_the_cpu(refine: float | None) -> dict[str, Floats]:
+    Prefill is judged by its logits, and decode by the log-probabilities of each step's likeliest tokens.
+    """
+    candidates = np.array([[candidate.token for candidate in sampled.top] for sampled in answer.logprobs])
+    decode = np.array([[candidate.logprob for candidate in sampled.top] for sampled in answer.logprobs], np.float32)
+
+    def cpu_scores(refine: float | None) -> dict[str, Floats]:
         rows = logits(cpu, prompt + answer.tokens, refine=refine)
-        of_prompt, of_answer = np.split(rows, [len(prompt) - 1])
-        logprobs = of_answer - np.logaddexp.reduce(of_answer, axis=1, keepdims=True)
-        return {"prefill": of_prompt, "decode": np.take_along_axis(logprobs, candidates, axis=1)}
+        prompt_logits, answer_logits = np.split(rows, [len(prompt) - 1])
+        logprobs = answer_logits - np.logaddexp.reduce(answer_logits, axis=1, keepdims=True)
+        return {"prefill": prompt_logits, "decode": np.take_along_axis(logprobs, candidates, axis=1)}
 
-    expected = on_the_cpu(refine=None)
-    unrefined = on_the_cpu(refine=0)
-    wrong = []
+    expected = cpu_scores(refine=None)
+    unrefined = cpu_scores(refine=0)
+    wrong_phases = []
     for phase, found in (("prefill", prefill), ("decode", decode)):
         error = typical_distance(found, expected[phase])
         allowed = TOLERANCE * typical_distance(unrefined[phase], expected[phase])
         print(f"In {phase}, scores differ from the cpu device's by {error:.4f} nats, and {allowed:.4f} is allowed.")
         if not error <= allowed:  # A NaN fails too.
-            wrong.append(phase)
-    if wrong:
-        sys.exit(f"The GPU's scores are wrong in {' and '.join(wrong)}.")
+            wrong_phases.append(phase)
+    if wrong_phases:
+        sys.exit(f"The GPU's scores are wrong in {' and '.join(wrong_phases)}.")
 
 
 def typical_distance(found: Floats, expected: Floats) -> float:

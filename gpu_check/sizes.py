@@ -1,4 +1,4 @@
-"""The shapes, counts and cores of the benchmarks."""
+"""Sets the shapes, counts and cores of the benchmarks."""
 
 from dataclasses import dataclass
 
@@ -15,8 +15,10 @@ HAND_OFF_TIMEOUT_S = 60.0
 
 @dataclass(frozen=True)
 class Sizes:
+    """Holds the sizes of one run of the benchmarks: the real ones, or small ones for a simulated GPU."""
+
     models: dict[str, ModelConfig]  # Each has one MoE layer.
-    tokens: int  # In one timing. Each has its own experts, so that neither processor finds them in a cache.
+    tokens: int  # One timing covers this many, each with its own experts, so that no cache holds their weights.
     repeats: int
     uncached_bytes: int  # A kernel is timed on as many copies of its weights as make up this much.
     decode_context: int
@@ -64,4 +66,4 @@ SIZES = {
 def refiner_cores() -> CpuAffinity:
     """Returns the first node's cores but one, which is left to the thread that drives the GPU."""
     node = next(node for node in discover_nodes() if node.cpus)
-    return CpuAffinity(node.id, node.cpus[1:] or node.cpus, own_cores=len(node.cpus) > 1)
+    return CpuAffinity(node=node.id, cpus=node.cpus[1:] or node.cpus, own_cores=len(node.cpus) > 1)

@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-# A step that hangs must leave this share of the part's remaining time to each step after it.
-_RESERVED_SHARE = 0.08
+# A step that hangs must leave this fraction of the part's remaining time to each step after it.
+_RESERVED_FRACTION = 0.08
 # Of the rest, it may take this much if it has a fallback.
-_FIRST_ATTEMPT_SHARE = 0.7
+_FIRST_ATTEMPT_FRACTION = 0.7
 
 
 @dataclass(frozen=True)
 class Step:
+    """Holds a command, and the environment variables that it runs with."""
+
     title: str
     command: Sequence[str | Path]
     variables: Mapping[str, str]
@@ -26,6 +28,8 @@ class Step:
 
 
 class Verdict(StrEnum):
+    """Says how a step ended, as the report spells it."""
+
     PASSED = "passed"
     FAILED = "FAILED"
     TIMED_OUT = "TIMED OUT"
@@ -33,6 +37,8 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Result:
+    """Holds what one step did and printed."""
+
     part: str
     title: str
     verdict: Verdict
@@ -43,14 +49,15 @@ class Result:
 def run_part(
     part: str, steps: Sequence[Step], deadline: float, record: Callable[[Result], None], stop_at_failure: bool = False
 ) -> None:
-    """`deadline` is on the monotonic clock. Each result is recorded as soon as it is known."""
+    """Runs the steps in order, and records each result at once. `deadline` is on the monotonic clock."""
     for index, first_choice in enumerate(steps):
-        reserved_s = _RESERVED_SHARE * (len(steps) - 1 - index) * (deadline - time.monotonic())
+        later_steps = len(steps) - 1 - index
+        reserved_s = _RESERVED_FRACTION * later_steps * (deadline - time.monotonic())
         step: Step | None = first_choice
         while step:
             limit_s = deadline - reserved_s - time.monotonic()
             if step.fallback:
-                limit_s *= _FIRST_ATTEMPT_SHARE
+                limit_s *= _FIRST_ATTEMPT_FRACTION
             result = _run_step(part, step, limit_s)
             record(result)
             step = None if result.verdict is Verdict.PASSED else step.fallback
@@ -78,4 +85,4 @@ def _run_step(part: str, step: Step, limit_s: float) -> Result:
     if verdict is Verdict.FAILED:
         output += f"\nThe exit status was {process.returncode}."
     print(output, flush=True)
-    return Result(part, step.title, verdict, time.monotonic() - began, output)
+    return Result(part=part, title=step.title, verdict=verdict, elapsed_s=time.monotonic() - began, output=output)

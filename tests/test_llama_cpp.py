@@ -11,12 +11,13 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, Qwen3_5Tokenizer
 
 from rapidmoe.convert.texts import calibration_sequences
 from rapidmoe.coordinator.chat.conversation import _TOOL_INSTRUCTIONS
 from rapidmoe.coordinator.chat.prompt import Prompter
 from rapidmoe.coordinator.chat.tools import FORMATS
+from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.http.fields import RequestFields
 from rapidmoe.coordinator.http.openai import ChatCompletions
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
@@ -25,7 +26,7 @@ from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.gguf_model import GgufModel
 
-from support import ggufs, parrot, published, tiny
+from support import ggufs, parrot, published, qwen35_chat, tiny
 from support.floats import convert_quietly, kl, open_model, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
 
@@ -122,26 +123,29 @@ def test_so_do_fp8_and_what_transformers_saves(peer, models, tmp_path):
     torch.testing.assert_close(found, source_logits(models["deepseek_v2"], TOKENS), atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["deepseek-llm", "qwen2", "llama-spm"])
+@pytest.mark.parametrize("name", ["deepseek-llm", "qwen2", "qwen35", "llama-spm"])
 def test_token_ids_are_those_that_llama_cpp_expects(peer, name):
     path = peer / "models" / f"ggml-vocab-{name}.gguf"
-    tokenizer = GgufModel(path).tokenizer()
+    # Some of qwen35's cases are not in NFC. llama.cpp leaves those as they are, where the publisher normalizes them.
+    overrides = {"tokenizer.ggml.normalizer.nfc": False} if name == "qwen35" else {}
+    tokenizer = build_tokenizer(GgufModel(path).settings | overrides)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines, opening = Path(f"{path}.out").read_text().splitlines(), tokenizer.encode("")
     assert len(texts) > 40
-    assert opening == {"deepseek-llm": [100000], "qwen2": [], "llama-spm": [1]}[name]
+    assert opening == {"deepseek-llm": [100000], "qwen2": [], "qwen35": [], "llama-spm": [1]}[name]
     for text, line in zip(texts, lines, strict=True):
         assert tokenizer.encode(text) == opening + [int(word) for word in line.split()], text
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-@pytest.mark.parametrize("pre", ["deepseek-v3", "deepseek-llm", "qwen2"])
+@pytest.mark.parametrize("pre", ["deepseek-v3", "deepseek-llm", "qwen2", "qwen35"])
 def test_text_is_cut_as_llama_cpp_cuts_it(peer, tmp_path, pre):
     """llama.cpp publishes no ids for V3, so both sides apply each pattern to a vocabulary that it does have."""
     settings = GgufModel(peer / "models/ggml-vocab-qwen2.gguf").settings | {"tokenizer.ggml.pre": pre}
     path, tokenizer = ggufs.write(tmp_path / "vocab.gguf", "", settings, {}), build_tokenizer(settings)
     samples = (peer / "models/ggml-vocab-qwen2.gguf.inp").read_text() + tiny.noise(3000) + tiny.words(500)
     text = unicodedata.normalize("NFC", samples + (Path(__file__).parents[1] / "convert/calibration.toml").read_text())
+    text += " नमस्ते दुनिया สวัสดีครับ مَرْحَبًا ❤️"  # These have combining marks.
     text = text.replace("~", "")  # a symbol to Unicode, but not to llama.cpp's build 9222
     (tmp_path / "text").write_text(text)
     command = [
@@ -163,6 +167,7 @@ TEMPLATES = [
     "Qwen-Qwen3-0.6B",
     "Qwen-QwQ-32B",
     "Qwen3-Coder",
+    "Qwen3.5-4B",
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
     "deepseek-ai-DeepSeek-V3.1",
@@ -264,3 +269,38 @@ def test_the_calls_that_real_templates_write_are_read_back(peer, name, format):
         calls = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}}] * 2
         theirs = tokenizer.chat_template.render([{"role": "assistant", "content": "", "tool_calls": calls}])
         assert prompt.format.write([(call.name, call.arguments)] * 2) in theirs
+
+
+class TestPublishedQwen35(qwen35_chat.Checks):
+    """Both sides get the published template and one vocabulary, to which transformers applies its own pattern."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def header(peer):
+        """llama.cpp's test vocabulary is an older Qwen's, so Qwen3.5's tags take the place of its last padding."""
+        header = GgufModel(peer / "models/ggml-vocab-qwen35.gguf").settings
+        tags = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+        tags.append("<|image_pad|>")
+        return header | {
+            "tokenizer.ggml.tokens": header["tokenizer.ggml.tokens"][: -len(tags)] + tags,
+            "tokenizer.chat_template": (peer / "models/templates/Qwen3.5-4B.jinja").read_text(),
+        }
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def vocabulary(header):
+        return Vocabulary(build_tokenizer(header), len(header["tokenizer.ggml.tokens"]))
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def reference(header):
+        tokens = header["tokenizer.ggml.tokens"]
+        added_types = (gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED)
+        reference = Qwen3_5Tokenizer(
+            vocab={token: index for index, token in enumerate(tokens)},
+            merges=[tuple(merge.split(" ")) for merge in header["tokenizer.ggml.merges"]],
+            chat_template=header["tokenizer.chat_template"],
+        )
+        types = header["tokenizer.ggml.token_type"]
+        reference.add_tokens([token for token, kind in zip(tokens, types, strict=True) if kind in added_types])
+        return reference

@@ -1,10 +1,11 @@
 """Translates the body of Anthropic's `/v1/messages` into a `Generate` record."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from rapidmoe.coordinator.http.fields import THINKING_TOKENS_BY_EFFORT, Json, RequestFields
+from rapidmoe.coordinator.http.fields import THINKING_TOKENS_BY_EFFORT, Json, RequestFields, text_only_error
 from rapidmoe.protocols.api import Generate
 from rapidmoe.protocols.errors import RequestError
 
@@ -21,6 +22,13 @@ class _TextBlock(Struct, tag="text"):
     text: str
 
 
+class _ImageBlock(Struct, tag="image"):
+    """Exists only to refuse an image with a clear reason."""
+
+    def __post_init__(self) -> None:
+        raise text_only_error("image")
+
+
 class _ThinkingBlock(Struct, tag="thinking"):
     thinking: str
 
@@ -33,13 +41,13 @@ class _ToolUseBlock(Struct, tag="tool_use"):
 
 class _ToolResultBlock(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_TextBlock] | None = None
+    content: str | list[_TextBlock | _ImageBlock] | None = None
     is_error: bool | None = None
 
 
 class _Message(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[_TextBlock | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock]
+    content: str | list[_TextBlock | _ImageBlock | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock]
 
 
 class _Tool(Struct, forbid_unknown_fields=True):
@@ -148,7 +156,7 @@ def _translate_message(message: _Message) -> list[Json]:
     tool_uses = [block for block in blocks if isinstance(block, _ToolUseBlock)]
     other_blocks = {
         "role": message.role,
-        "content": _joined_text([block for block in blocks if isinstance(block, _TextBlock)]),
+        "content": _joined_text(blocks),
         "reasoning": "\n".join(block.thinking for block in blocks if isinstance(block, _ThinkingBlock)),
         "tool_calls": [{"name": block.name, "arguments": block.input, "id": block.id} for block in tool_uses],
     }
@@ -162,8 +170,11 @@ def _translate_tool_result(result: _ToolResultBlock) -> Json:
     return {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
 
 
-def _joined_text(content: str | list[_TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+def _joined_text(content: str | Sequence[Struct]) -> str:
+    """Returns a string as it is, or the text blocks of a list with line breaks between them."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(block.text for block in content if isinstance(block, _TextBlock))
 
 
 def _translate_tool(tool: _Tool) -> Json:

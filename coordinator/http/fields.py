@@ -23,6 +23,11 @@ _MAX_ERROR_CHARS = 500
 _MAX_NAME_CHARS = 100
 
 
+def text_only_error(content_type: str) -> ValueError:
+    """Returns the error for an image or other media, to be raised while a field is converted."""
+    return ValueError(f"this server takes only text, so content of type `{content_type[:_MAX_NAME_CHARS]}` is refused")
+
+
 class RequestFields:
     """Holds the fields of a body that have not been taken yet, so that unknown ones can be refused at the end.
 

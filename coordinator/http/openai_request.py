@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from rapidmoe.coordinator.http.body import check_value_count
-from rapidmoe.coordinator.http.fields import THINKING_TOKENS_BY_EFFORT, Json, RequestFields
+from rapidmoe.coordinator.http.fields import THINKING_TOKENS_BY_EFFORT, Json, RequestFields, text_only_error
 from rapidmoe.protocols.api import Generate
 from rapidmoe.protocols.errors import RequestError
 
@@ -28,9 +28,15 @@ _COMPLETION_DEFAULT_ONLY = _DEFAULT_ONLY | {"best_of": 1, "echo": False, "suffix
 _DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for `/v1/completions`.
 
 
-class _TextPart(Struct):
-    type: Literal["text"]
-    text: str
+class _ContentPart(Struct):
+    type: str
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.type != "text":
+            raise text_only_error(self.type)
+        if self.text is None:
+            raise ValueError("a text part needs `text`")
 
 
 class _FunctionCall(Struct):
@@ -47,7 +53,7 @@ class _Message(Struct):
     """Holds one message. Unknown fields are ignored, because clients add their own to replies that they send back."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] | None = None
+    content: str | list[_ContentPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -189,14 +195,16 @@ def _take_conversation(fields: RequestFields) -> tuple[list[Json], str]:
     last = translated.pop()
     if last["role"] != "assistant" or last["tool_calls"] or last["reasoning"]:
         raise RequestError("bad_request", "only the assistant's text can be continued, without calls or reasoning")
-    return translated, last["content"]
+    return translated, last["content"] or "\n".join(last["parts"])
 
 
 def _translate_message(message: _Message) -> Json:
+    """Returns a message in the wire's form. Its parts stay apart, since the chat template decides how they join."""
     content = message.content or ""
     return {
         "role": "system" if message.role == "developer" else message.role,
-        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+        "content": content if isinstance(content, str) else "",
+        "parts": [part.text for part in content] if isinstance(content, list) else [],
         "reasoning": message.reasoning_content or message.reasoning or "",
         "tool_calls": [_translate_call(call) for call in message.tool_calls or ()],
         "tool_call_id": message.tool_call_id or "",

@@ -8,6 +8,7 @@ import pytest
 from support import parrot
 
 HELLO = {"model": "any", "max_tokens": 200, "messages": [{"role": "user", "content": "Hello"}]}
+IMAGE_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image", "source": {}}]}
 TOOLS = [{"name": "weather", "input_schema": parrot.WEATHER, "cache_control": {"type": "ephemeral"}}]
 
 
@@ -107,7 +108,8 @@ def test_a_forced_tool_and_an_output_format_are_enforced(ask):
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
-        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
+        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "only text.*image"),
+        ({"messages": [{"role": "user", "content": [IMAGE_RESULT]}]}, "only text.*image"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
         ({"container": "a"}, "`container` is not supported"),
         ({"tool_choice": {"type": "any"}}, "not in `tools`"),

@@ -137,7 +137,7 @@ def test_fields_that_cannot_change_the_answer_are_accepted(chat):
         ({"mirostat": 2}, "`mirostat` is not supported"),
         ({"functions": []}, "`functions` is not supported"),
         ({"chat_template_kwargs": {"documents": []}}, "documents"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url.*messages\\[0\\]"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text.*image_url.*messages\\[0\\]"),
         ({"messages": []}, "messages"),
         ({"messages": None}, "`messages` is required"),
         ({"tools": [{"type": "custom"}]}, "custom"),

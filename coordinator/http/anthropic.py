@@ -49,8 +49,8 @@ class Messages(Adapter):
 
     def start_events(self, prompt_tokens: int) -> Iterator[bytes]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message = self._common_fields | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        yield _event("message_start", message=message)
+        empty_answer: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield _event("message_start", message=self._common_fields | empty_answer)
 
     def delta_events(self, delta: Delta) -> Iterator[bytes]:
         for block in self._content_blocks(delta):

@@ -17,7 +17,7 @@ Version = tuple[int, int]
 _Handle = Any  # It is NVML's opaque reference to a GPU.
 
 _MIN_CAPABILITY = (8, 0)  # Earlier tensor cores have no bf16.
-# Before driver 550, a graph takes far more of the GPU's memory for each kernel in it. Qwen3-235B's may then take
+# Before driver 550, a graph takes far more of the GPU's memory for each kernel in it. One of 94 layers may then take
 # 1.6 GiB, where the plan allows 0.6.
 _FIRST_DRIVER_WITH_SMALL_GRAPHS = 550
 _LARGE_GRAPHS_BYTES = 1 << 30

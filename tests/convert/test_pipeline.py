@@ -13,22 +13,22 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
 
 from rapidmoe.convert import neuron
 from rapidmoe.convert.codebooks import BASE
-from rapidmoe.convert.pipeline import RECIPES, convert
+from rapidmoe.convert.pipeline import convert
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.layers.spec import total_bytes
-from rapidmoe.moe.recipes import NEURON, PAPER
+from rapidmoe.moe.recipes import NEURON, PAPER, SPLIT_RECIPES
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle
 
-from support import tiny
+from support import published, tiny
 from support.floats import convert_quietly, neurons_of, open_model, source_logits
 from support.kernels import make_host
 from support.launch import BIN, refused, run
+from support.synthetic import config_of
 
 
 def contents(folder):
@@ -75,8 +75,8 @@ def test_the_stock_gguf_package_rebuilds_the_source_from_a_paper_bundle(checkpoi
         assert np.square(found[..., : matrix.shape[-1]] - matrix).sum() < most * np.square(matrix).sum()
 
 
-def test_at_deepseek_v3s_shape_a_neuron_base_is_under_1_8_bits_and_its_residual_smaller_than_the_papers(bundle):
-    config = replace(Bundle(bundle).config, layers=1, hidden=7168, experts=256, expert_width=2048)
+def test_at_deepseek_v3s_shape_a_neuron_base_is_under_1_8_bits_and_its_residual_smaller_than_the_papers():
+    config = config_of(published.DEEPSEEK_V3, num_hidden_layers=1, first_k_dense_replace=0)
     base = total_bytes(NEURON.device_tensors(config.expert_shape))
     residual = total_bytes(NEURON.host_tensors(config.expert_shape))
     assert 1.75 < 8 * base / config.expert_weights < 1.80
@@ -154,7 +154,7 @@ def test_nothing_foreign_is_overwritten(checkpoint, calibration, bundle, tmp_pat
     assert contents(bundle) == before
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", SPLIT_RECIPES)
 def test_empty_and_tiny_vectors_and_an_unvisited_expert_stay_finite(calibration, tmp_path, recipe):
     def edit(tensors):
         moe = "model.layers.0.block_sparse_moe"

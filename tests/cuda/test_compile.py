@@ -23,8 +23,8 @@ pytestmark = [pytest.mark.compile, pytest.mark.timeout(3600)]
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 CHECKOUT = Path(__file__).parents[2]
 
-# Between them, these launch every kernel, for both kinds of attention.
-SAMPLE = ["conversion", "DeepSeek-V3:neuron", "Qwen2-57B:paper"]
+# Between them, these launch every kernel, for every kind of attention.
+SAMPLE = ["conversion", "DeepSeek-V3:neuron", "Qwen3.5-35B:paper"]
 EVERYTHING = ["conversion", *(f"{model}:{recipe}" for model in MODELS for recipe in ("neuron", "paper", "exact"))]
 BENCHMARKS = [f"{model}:{recipe}:benchmark" for model in SIZES["full"].models for recipe in ("neuron", "paper")]
 

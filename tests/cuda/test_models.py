@@ -14,12 +14,14 @@ from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.steps import NO_SLOT, ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.gguf_store import open_store
 from rapidmoe.store.loading import Embedding
 
-from support import tiny
+from support import ggufs, tiny
 from support.cuda import only_simulated, refined_by_a_thread
-from support.floats import convert_quietly, kl
+from support.floats import convert_quietly, kl, transformers_logits
 from support.kernels import make_host
+from support.stepping import Stepper, typical_kl
 from support.synthetic import SyntheticBundle, config_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(600)]
@@ -102,6 +104,26 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
     rough, _ = run_steps(cpu, bundle, 0)
     assert distance(expected, found) < 3 * distance(floats, expected) < distance(expected, rough) / 5
     assert refined == pytest.approx(expected_refined, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "chunks"),
+    [
+        ("qwen3_5", [9, 1, 2, 1, 1]),
+        ("qwen3_next", [3, 1, 9, 1]),
+        pytest.param("qwen3_5", [70, 1, 1], marks=pytest.mark.sweep),
+        pytest.param("qwen3_next", [33, 2, 36, 1], marks=pytest.mark.sweep),
+    ],
+)
+def test_a_recurrent_model_matches_transformers_in_chunks_and_cached_decode(gpu, tmp_path, name, chunks):
+    smaller = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    smaller |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "shared_expert_intermediate_size": 64}
+    source = tiny.write_checkpoint(tmp_path / "source", model=name, num_attention_heads=4, **smaller)
+    model, tokens = open_store(ggufs.write_gguf(source, tmp_path / "model.gguf")), tiny.random_tokens(sum(chunks))
+    with refined_by_a_thread(gpu, model.config.mailbox_shape(max(chunks)), []) as device:
+        device.graph_rows = (1,)
+        found = Stepper(device, model, len(tokens), max(chunks)).logits(tokens, chunks)
+    assert typical_kl(transformers_logits(source, tokens), found) < 0.004
 
 
 @only_simulated

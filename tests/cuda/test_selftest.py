@@ -36,7 +36,7 @@ def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
             kind, "__getattribute__", lambda self, name: called.add(name) or object.__getattribute__(self, name)
         )
     assert selftest.self_test(gpu, ModelSpec(config_of(tiny.MODELS["deepseek_v3"]), "neuron")) is None
-    assert selftest.self_test(gpu, ModelSpec(config_of(tiny.MODELS["qwen3"]), "paper"), kv_bits=8) is None
+    assert selftest.self_test(gpu, ModelSpec(config_of(tiny.MODELS["qwen3_5"]), "paper"), kv_bits=8) is None
     offered = {name for group in (Device, DenseOps, ExpertOps, CpuChannel) for name in vars(group) if name[0] != "_"}
     assert offered - called == {
         "graph_rows",

@@ -154,6 +154,13 @@ def test_the_real_deepseek_configs_give_their_published_softmax_scales(tmp_path,
     assert layer.page_bytes(16) == 32 * 576 * 2
 
 
+def test_a_multimodal_config_gives_its_text_model(tmp_path):
+    nested = config_of(tmp_path, published.multimodal_config(published.QWEN3_5_35B))
+    assert nested == structs.replace(config_of(tmp_path, published.QWEN3_5_35B), architecture="qwen3_5_moe")
+    with pytest.raises(RapidMoEError, match="text_config"):
+        config_of(tmp_path, {"model_type": "qwen3_5_moe", "text_config": "none"})
+
+
 def test_the_longest_context_follows_yarn_and_a_sliding_window(tmp_path, caplog):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert config_of(tmp_path, published.QWEN3_235B | {"rope_scaling": yarn}).max_positions == 131072
@@ -180,6 +187,9 @@ def test_the_longest_context_follows_yarn_and_a_sliding_window(tmp_path, caplog)
         ("mixtral", {"quantization_config": {"quant_method": "awq"}}, "'awq'.* Supported: F32, BF16, F16, FP8"),
         ("qwen3", {"mlp_only_layers": [1]}, r"mlp_only_layers \[1\] is not supported"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not supported"),
+        ("qwen3_5", {"linear_num_value_heads": 9}, "9 value heads do not divide among 6 key heads"),
+        ("qwen3_5", {"linear_key_head_dim": 48}, "key size, 48, is not a multiple of 32"),
+        ("qwen3_next", {"partial_rotary_factor": 0.01}, "impossible value"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax' is not supported"),
         ("deepseek_v3", {"n_group": 4}, "18 experts do not make 4 equal groups"),
         ("deepseek_v3", {"topk_group": 1}, "routes to 5 of 3 experts"),

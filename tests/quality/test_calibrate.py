@@ -18,7 +18,7 @@ from rapidmoe.quality.policies import Setting, in_phase, server_policy
 from rapidmoe.quality.sweep import Sweep
 from rapidmoe.store.bundle import Bundle
 
-from support import tiny
+from support import ggufs, tiny
 from support.floats import convert_quietly, kl
 from support.launch import BIN, Server, logits, refused, run
 
@@ -49,7 +49,7 @@ def calibrated(bundle, calibration, tmp_path_factory):
 
 def swept_logits(bundle, policy):
     sweep = Sweep(bundle, [TOKENS[:-1]], 0.5, [policy]).run(quiet)
-    return sweep.rig.head()(sweep.hidden[0]).numpy()
+    return sweep.harness.head()(sweep.lanes[0].hidden).numpy()
 
 
 def test_the_next_launch_refines_what_was_asked_in_both_phases(calibrated):
@@ -74,7 +74,7 @@ def test_a_layers_kl_is_that_of_leaving_it_alone_at_its_base(calibrated, calibra
     def predict(rough):
         policy = tuple(Setting(*[np.inf if layer == rough else 0] * 2) for layer in range(tiny.LAYERS))
         sweep = Sweep(opened, sequences, 1, [policy]).run(quiet)
-        return sweep.rig.head()(sweep.hidden[0])
+        return sweep.harness.head()(sweep.lanes[0].hidden)
 
     for layer in (0, 4):
         assert opened.calibration().layer_kl[layer] == pytest.approx(kl(predict(None), predict(layer)), rel=1e-3)
@@ -224,3 +224,24 @@ def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibratio
         np.testing.assert_array_equal(
             logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.profile(), 2), "prefill"))
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "recipe", "from_gguf"), [("qwen3_5", "neuron", True), ("qwen3_next", "paper", False)])
+def test_a_recurrent_model_is_calibrated_and_evaluated_as_it_is_served(
+    models, calibration, tmp_path, name, recipe, from_gguf
+):
+    source = ggufs.write_gguf(models[name], tmp_path / "model.gguf") if from_gguf else models[name]
+    opened = Bundle(convert_quietly(source, tmp_path / "bundle", calibration, recipe))
+    assert calibrating.measure_latency(opened, TOKENS[:20], quiet).decode_s > 0
+    calibrate(opened, Goal(refine=2), "token", calibration, quiet)
+    with Server(opened.folder) as server, server.client() as client:
+        np.testing.assert_array_equal(
+            logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.profile(), 2), "prefill"))
+        )
+    small = "--windows", 2, "--window-tokens", 60
+    done = run("rapidmoe", "eval", opened.folder, "--text", calibration, *small, "--refine", "0,5", "--json")
+    assert done.returncode == 0, done.stderr
+    (evaluation,) = json.loads(done.stdout)["evaluations"]
+    kl_by_refine = {result["refine"]: result["kl"] for result in evaluation["results"]}
+    assert 0 < kl_by_refine[5] < kl_by_refine[0] / 5

@@ -96,7 +96,7 @@ def test_skipping_strays_further_from_full_refinement_than_preserving(request, f
     sweep = Sweep(
         opened, tokens, 0.5, [server_policy(opened.profile(), 3), policies["static"], policies["static, rest skipped"]]
     )
-    full, preserved, skipped = sweep.run(lambda *_: None).hidden
+    full, preserved, skipped = (lane.hidden for lane in sweep.run(lambda *_: None).lanes)
     assert (preserved - full).norm() < 0.9 * (skipped - full).norm()
 
 

@@ -14,7 +14,7 @@ from rapidmoe.weights.codes import decode
 
 def test_the_stock_reader_opens_every_file_and_checksums_are_plain_sha256(bundle, checkpoint):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert {path.name for path in bundle.iterdir()} == {*manifest["files"], "manifest.json"}
     for name, entry in manifest["files"].items():
         assert hashlib.sha256((bundle / name).read_bytes()).hexdigest() == entry["sha256"]
@@ -51,7 +51,7 @@ def flip_a_bit(data):
         ("manifest.json", lambda data: data[:200], "manifest.json cannot be read"),
         ("manifest.json", lambda data: data.replace(b'"top_k": 3', b'"top_k": 2'), "config in manifest.json"),
         ("manifest.json", lambda data: data.replace(b'"head.gguf"', b'"../x"'), "does not list head.gguf"),
-        ("manifest.json", lambda data: b'{"format_version": 2}', "format version 2.*Upgrade RapidMoE"),
+        ("manifest.json", lambda data: b'{"format_version": 3}', "format version 3.*Upgrade RapidMoE"),
     ],
 )
 @pytest.mark.parametrize("ahead", [[], ["layer-000.gguf", "layer-001.gguf", "none.gguf"]], ids=["then", "ahead"])

@@ -8,34 +8,22 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from rapidmoe.gpu_worker.head import Head
-from rapidmoe.gpu_worker.stage import Stage
-from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
-from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.steps import ScoreRequest, Segment
-from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.gguf_store import GgufStore, open_store
-from rapidmoe.store.loading import Embedding
 from rapidmoe.weights.source import open_source
 
 from support import ggufs, tiny
 from support.floats import kl, source_logits, transformers_logits
-from support.kernels import make_host
+from support.stepping import Stepper, cpu_device, typical_kl
 
 TOKENS = tiny.random_tokens(60)
 
 
 def served_logits(path):
     model = open_store(path)
-    device = CpuDevice(make_host(), private_mailbox(model.config.mailbox_shape(60)))
-    segments = [Segment(TOKENS, 0, [0, 1], 0, 0, ScoreRequest(TOKENS, logits=True))]
-    states = Stage(device, model, range(model.config.layers), capacity=StateCapacity(pages=2), step_rows=60).run(
-        segments, Embedding(model)(TOKENS)
-    )
-    return np.frombuffer(Head(device, model)(segments, states)[0].logits, np.float32).reshape(60, -1)
+    return Stepper(cpu_device(model, len(TOKENS)), model, len(TOKENS)).logits(TOKENS, [len(TOKENS)])
 
 
 @pytest.mark.parametrize(
@@ -51,8 +39,7 @@ def served_logits(path):
 )
 def test_every_architecture_and_layout_gives_the_logits_of_transformers(models, tmp_path, name, layout):
     path = ggufs.write_gguf(models[name], tmp_path / "model.gguf", experts=layout, split_max_tensors=20)
-    distances = sorted(map(kl, transformers_logits(models[name], TOKENS), served_logits(path)))
-    assert np.mean(distances[:-6]) < 0.004  # rounding gives a few rows another expert
+    assert typical_kl(transformers_logits(models[name], TOKENS), served_logits(path)) < 0.004
 
 
 @pytest.fixture(scope="module")

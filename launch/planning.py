@@ -8,7 +8,7 @@ from msgspec import structs
 
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
-from rapidmoe.coordinator.planner.make_plan import make_plan
+from rapidmoe.coordinator.planner.make_plan import find_largest_kv_tokens, make_plan
 from rapidmoe.launch.hardware.topology import choose_devices, discover, read_topology
 from rapidmoe.moe.recipes import NEURON
 from rapidmoe.protocols.errors import RapidMoEError
@@ -72,7 +72,7 @@ class _Change(NamedTuple):
 def remedies(spec: ModelSpec, hardware: Hardware, host: Topology, plan: Plan) -> list[str]:
     """Returns changes that each make the model fit, as found by planning them. Flags come before purchases."""
     found = []
-    for change in _changes_to_try(spec, hardware, plan):
+    for change in _changes_to_try(spec, hardware, host, plan):
         changed_plan = plan_for(change.spec or spec, change.hardware, host)
         if not changed_plan.shortages:
             found.append(_as_remedy(change.advice, changed_plan))
@@ -86,8 +86,10 @@ def _as_remedy(advice: str, plan: Plan) -> str:
     return f"{advice}: then it fits, with {plan.context:,} tokens of context."
 
 
-def _changes_to_try(spec: ModelSpec, hardware: Hardware, plan: Plan) -> Iterator[_Change]:
+def _changes_to_try(spec: ModelSpec, hardware: Hardware, host: Topology, plan: Plan) -> Iterator[_Change]:
     """Yields the changes of flags that might save memory where the plan lacks it."""
+    if hardware.kv_tokens is not None:
+        yield from _smaller_pools(spec, hardware, host)
     if 0 < plan.longest_context < plan.context:
         yield _Change(f"Give --context {plan.longest_context}", replace(hardware, context=plan.longest_context))
     if hardware.numa in ("local", "spread"):
@@ -96,7 +98,7 @@ def _changes_to_try(spec: ModelSpec, hardware: Hardware, plan: Plan) -> Iterator
         yield _Change("Leave out --expert-cache", replace(hardware, expert_cache=None))
     if plan.transfers.chunk_rows:
         yield _Change("Give --stream-prefill off", replace(hardware, stream_prefill="off"))
-    if hardware.kv_bits == 16 and hardware.context:
+    if hardware.kv_bits == 16 and (hardware.context or hardware.kv_tokens):
         yield _Change("Give --kv-bits 8", replace(hardware, kv_bits=8))
     if spec.recipe is not NEURON:
         yield _Change("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, NEURON.name))
@@ -105,6 +107,16 @@ def _changes_to_try(spec: ModelSpec, hardware: Hardware, plan: Plan) -> Iterator
         yield _Change(f"Give --devices {','.join(with_room)}", replace(hardware, gpus=None, devices=with_room))
     if on_gpus:
         yield _Change("Give --gpus 0, to run on the CPU alone", replace(hardware, gpus=0, devices=None))
+
+
+def _smaller_pools(spec: ModelSpec, hardware: Hardware, host: Topology) -> Iterator[_Change]:
+    """Yields the changes that make the KV pool smaller than `--kv-tokens` asked for."""
+    largest = find_largest_kv_tokens(plan_inputs(spec, hardware, host))
+    if largest:
+        yield _Change(f"Give --kv-tokens {largest}", replace(hardware, kv_tokens=largest))
+    yield _Change("Leave out --kv-tokens", replace(hardware, kv_tokens=None))
+    if not largest and hardware.context is not None:
+        yield _Change("Leave out --kv-tokens and --context", replace(hardware, kv_tokens=None, context=None))
 
 
 def _more_hardware(spec: ModelSpec, hardware: Hardware, host: Topology, used_gpus: int) -> str | None:

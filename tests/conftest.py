@@ -78,8 +78,8 @@ def paper_bundle(tmp_path_factory, checkpoint, calibration):
 
 @pytest.fixture(scope="session")
 def server(bundle):
-    """The full topology, shared by the tests that leave it as they found it."""
-    with Server(bundle, "--devices", "cpu,cpu", http=True) as running:
+    """The full topology, shared by the tests that leave it as they found it. One sequence can fill its KV pool."""
+    with Server(bundle, "--devices", "cpu,cpu", "--kv-tokens", tiny.CONTEXT, http=True) as running:
         yield running
 
 

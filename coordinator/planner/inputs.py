@@ -24,6 +24,7 @@ class PlanOptions:
     numa: NumaMode = "auto"
     threads: int | None = None
     context: int | None = None
+    kv_tokens: int | None = None
     expert_cache: float | None = None
     eviction: Eviction = "frequency"
     stream_prefill: int | Literal["auto", "off"] | None = None
@@ -54,6 +55,19 @@ class PlanInputs:
             raise RapidMoEError(
                 f"--context is {context}, but the model was made for at most {self.model.max_positions} tokens."
             )
+        kv_tokens = self.options.kv_tokens
+        if context is not None and kv_tokens is not None and kv_tokens < context:
+            raise RapidMoEError(
+                f"--kv-tokens is {kv_tokens}, but the KV pool must hold one whole sequence of --context {context}. "
+                "Raise the first or lower the second."
+            )
+
+    @property
+    def context_limit(self) -> int:
+        """Returns the longest context that the model and `--kv-tokens` allow, however much memory there is."""
+        if self.options.kv_tokens is None:
+            return self.model.max_positions
+        return min(self.model.max_positions, self.options.kv_tokens)
 
     @cached_property
     def fixed_host_bytes(self) -> int:

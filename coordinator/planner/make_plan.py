@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 
 from rapidmoe.coordinator.planner.cores import CoreRequest, assign_cores
 from rapidmoe.coordinator.planner.inputs import PlanInputs
 from rapidmoe.coordinator.planner.layout import MemoryLayout, find_shortages, host_bytes, lay_out
 from rapidmoe.coordinator.planner.placement import MemoryStrategy
+from rapidmoe.coordinator.planner.spare_memory import spend_spare_memory
 from rapidmoe.protocols.plan import PAGE_TOKENS, CpuAffinity, CpuWorkerPlan, GpuWorkerPlan, Plan, Transfers, pages_for
 
 DEFAULT_CONTEXT = 32768
@@ -18,6 +20,7 @@ def make_plan(inputs: PlanInputs) -> Plan:
     longest_context = _find_longest_context(inputs)
     context = _choose_context(inputs, longest_context)
     layout = _choose_layout(inputs, context)
+    layout = spend_spare_memory(layout)
     gpu_affinities, cpu_affinities = _choose_cores(layout)
     needed_host_bytes = host_bytes(layout)
     return Plan(
@@ -35,6 +38,21 @@ def make_plan(inputs: PlanInputs) -> Plan:
         releases_files=needed_host_bytes + inputs.model.file_bytes > inputs.topology.free_bytes,
         shortages=find_shortages(layout),
     )
+
+
+def find_largest_kv_tokens(inputs: PlanInputs) -> int:
+    """Returns the largest `--kv-tokens` that fits, up to the one that was asked for. It returns 0 if none does."""
+    options = inputs.options
+    least_tokens = options.context or 0
+
+    def fit(kv_tokens: int) -> bool:
+        if kv_tokens < least_tokens:  # The search goes on among larger pools.
+            return True
+        changed = replace(inputs, options=replace(options, kv_tokens=kv_tokens))
+        return _can_fit(changed, _choose_context(changed, longest_context=0))
+
+    largest = _most_tokens_that(fit, options.kv_tokens or 0)
+    return largest if largest >= least_tokens else 0
 
 
 def _list_strategies(inputs: PlanInputs) -> list[MemoryStrategy]:
@@ -69,13 +87,15 @@ def _most_tokens_that(fit: Callable[[int], bool], limit_tokens: int) -> int:
 
 def _find_longest_context(inputs: PlanInputs) -> int:
     """Returns the longest context that fits, or 0 if none does."""
-    return _most_tokens_that(lambda context: _can_fit(inputs, context), inputs.model.max_positions)
+    return _most_tokens_that(lambda context: _can_fit(inputs, context), inputs.context_limit)
 
 
 def _choose_context(inputs: PlanInputs, longest_context: int) -> int:
     """Returns the context that was asked for, or else the default, which is shortened only if that makes it fit."""
     if inputs.options.context is not None:
         return inputs.options.context
+    if inputs.options.kv_tokens is not None:  # The pool is fixed, so a shorter context would save little.
+        return min(DEFAULT_CONTEXT, inputs.context_limit)
     return min(DEFAULT_CONTEXT, longest_context or inputs.model.max_positions)
 
 

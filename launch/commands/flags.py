@@ -62,7 +62,16 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         "--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores."
     )
     @click.option(
-        "--context", type=click.IntRange(2), metavar="N", help="In tokens; default: 32768 or the most that fits."
+        "--context",
+        metavar="N",
+        callback=parsers.parse_token_count,
+        help="The longest sequence; default: 32k or the most that fits.",
+    )
+    @click.option(
+        "--kv-tokens",
+        metavar="N",
+        callback=parsers.parse_token_count,
+        help="The size of the KV pool that all sequences share; default: as spare memory allows.",
     )
     @click.option(
         "--expert-cache",

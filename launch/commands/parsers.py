@@ -40,6 +40,18 @@ def parse_gpu_count(context: click.Context, option: click.Parameter, value: str)
     return int(value)
 
 
+def parse_token_count(context: click.Context, option: click.Parameter, value: str | None) -> int | None:
+    """Reads a number of tokens, in which a final `k` stands for 1024."""
+    if value is None:
+        return None
+    text = value.strip().lower()
+    digits = text.removesuffix("k")
+    unit = 1024 if text.endswith("k") else 1
+    if not (_is_count(digits) and 2 <= int(digits) * unit <= _MAX_TOKENS):
+        raise click.BadParameter(f"{value!r} is not a number of tokens from 2 up, such as 4096 or 64k.")
+    return int(digits) * unit
+
+
 def parse_fraction(context: click.Context, option: click.Parameter, value: str | None) -> float | None:
     """Reads a number from 0 to 1, or a percentage."""
     if value is None:

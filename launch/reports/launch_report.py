@@ -14,6 +14,8 @@ def log_plan(plan: Plan, *, refine: float, instruction_set: str) -> None:
     for index, cpu_worker in enumerate(plan.cpu_workers):
         log.info("CPU worker %d: %s", index, _describe_cpu_worker(cpu_worker, is_sliced=plan.slices > 1))
     log.info("Context %d, refine %g, %s kernels, NUMA %s.", plan.context, refine, instruction_set, plan.numa)
+    state_slots = f" and {plan.state_slots} slots of recurrent state" if plan.state_slots else ""
+    log.info("All sequences share a KV pool of %d tokens%s.", plan.kv_tokens, state_slots)
     if plan.transfers.chunk_rows and not plan.transfers.stream_from:
         log.info("Once loaded, it times some long prompts, streamed and not. --stream-prefill off or N skips that.")
     elif (plan.transfers.stream_from or 0) >= plan.context:

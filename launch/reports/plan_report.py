@@ -30,6 +30,7 @@ class GpuRow(Struct, frozen=True, kw_only=True):
     cached_bytes: int
     other_bytes: int
     kv_bytes: int
+    state_bytes: int
     slot_bytes: int
     buffer_bytes: int
     free_bytes: int
@@ -75,6 +76,8 @@ class Report(Struct, frozen=True, kw_only=True):
     remedies: Sequence[str]
     context: int
     longest_context: int
+    kv_tokens: int
+    state_slots: int
     cached_share: float
     streams: bool
     gpus: list[GpuRow]
@@ -107,6 +110,8 @@ def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, h
         remedies=remedies(spec, hardware, host, plan) if plan.shortages else [],
         context=plan.context,
         longest_context=plan.longest_context,
+        kv_tokens=plan.kv_tokens,
+        state_slots=plan.state_slots,
         cached_share=sum(gpu.cached_bytes for gpu in gpus) / sum(gpu.base_bytes for gpu in gpus),
         streams=plan.transfers.chunk_rows > 0,
         gpus=gpus,
@@ -129,6 +134,7 @@ def _gpu_row(worker: GpuWorkerPlan) -> GpuRow:
         cached_bytes=memory.cached_bytes,
         other_bytes=memory.other_bytes,
         kv_bytes=memory.kv_bytes,
+        state_bytes=memory.state_bytes,
         slot_bytes=memory.slot_bytes,
         buffer_bytes=memory.buffer_bytes,
         free_bytes=memory.free_bytes,

@@ -11,8 +11,9 @@ from rapidmoe.protocols.printing import table
 def as_text(report: Report) -> str:
     paragraphs = [
         f"{report.model}: {report.architecture}, the {report.recipe} recipe, {report.context:,} tokens of context.",
-        _table([_gpu_cells(gpu) for gpu in report.gpus]),
+        _table([_gpu_cells(gpu, is_recurrent=report.state_slots > 0) for gpu in report.gpus]),
         _table([_node_cells(node) for node in report.nodes]),
+        _pools(report),
         f"The host needs {gib(report.host_bytes)} of {gib(report.host_free_bytes)} free. NUMA is {report.numa}.",
         _verdict(report),
         _estimates(report),
@@ -25,8 +26,8 @@ def _table(rows: list[dict[str, str]]) -> str:
     return table(list(rows[0]), [list(row.values()) for row in rows])
 
 
-def _gpu_cells(gpu: GpuRow) -> dict[str, str]:
-    return {
+def _gpu_cells(gpu: GpuRow, is_recurrent: bool) -> dict[str, str]:
+    cells = {
         "Device": gpu.device,
         "Node": _node_name(gpu.node),
         "Layers": _ranges(gpu.layers),
@@ -34,9 +35,13 @@ def _gpu_cells(gpu: GpuRow) -> dict[str, str]:
         "Cached": _percent(gpu.cached_bytes / gpu.base_bytes if gpu.base_bytes else 1),
         "Other weights": gib(gpu.other_bytes),
         "KV": gib(gpu.kv_bytes),
+        "State": gib(gpu.state_bytes),
         "Buffers": gib(gpu.slot_bytes + gpu.buffer_bytes),
         "Free": gib(gpu.free_bytes),
     }
+    if not is_recurrent:
+        del cells["State"]
+    return cells
 
 
 def _node_cells(node: NodeRow) -> dict[str, str]:
@@ -48,6 +53,13 @@ def _node_cells(node: NodeRow) -> dict[str, str]:
         "Bases": gib(node.base_bytes),
         "Cores": str(node.cores),
     }
+
+
+def _pools(report: Report) -> str:
+    text = f"All sequences share a KV pool of {report.kv_tokens:,} tokens"
+    if report.state_slots:
+        text += f" and {report.state_slots} slots of recurrent state"
+    return text + "."
 
 
 def _verdict(report: Report) -> str:

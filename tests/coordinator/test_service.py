@@ -82,7 +82,7 @@ def test_neighbours_and_preemption_change_no_token(bundle):
                 client.score(TOKENS[:150]), *(client.generate(**request) for request in requests)
             )
 
-    with Server(bundle, "--devices", "cpu,cpu", "--context", 320) as server, server.client() as client:
+    with Server(bundle, "--devices", "cpu,cpu", "--kv-tokens", 320) as server, server.client() as client:
         alone = [client.generate(**request) for request in requests]
         scores, *answers = asyncio.run(together(server.endpoint))
         assert [answer.tokens for answer in answers] == [answer.tokens for answer in alone]

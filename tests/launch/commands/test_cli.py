@@ -24,6 +24,8 @@ from support.launch import BIN, Server, refused, run, wait_until
         (["--refine", "nan"], "from 0 to 3"),
         (["--recipe", "paper"], "has the neuron recipe"),
         (["--context", 5000], "at most 4096"),
+        (["--context", "2k", "--kv-tokens", "1K"], "--kv-tokens is 1024, but the KV pool must hold one whole sequence"),
+        (["--kv-tokens", "1.5k"], "is not a number of tokens"),
         (["--bind", "localhost:80"], "ipc://PATH or tcp://HOST:PORT"),
         (["--bind", "tcp://0.0.0.0:0"], "Give --api-key, or --insecure"),
         (["--bind", "ipc:///no/such/folder/s"], "No such file or directory"),

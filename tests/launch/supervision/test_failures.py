@@ -67,7 +67,7 @@ def test_a_death_or_hang_ends_every_request_names_its_cause_and_leaves_nothing(
     shared_before = set(Path("/dev/shm").iterdir())
     flags = "--devices", "cpu,cpu", "--drain-timeout", 0.2, "--hang-timeout", 5 if number == signal.SIGUSR2 else 60
     with (
-        Server(parrot_bundle, *flags, http=True, env=HANGING) as server,
+        Server(parrot_bundle, *flags, "--kv-tokens", "32k", http=True, env=HANGING) as server,
         server.client() as first,
         server.client() as second,
     ):

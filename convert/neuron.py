@@ -1,10 +1,12 @@
-"""The `neuron` recipe: splits one layer's experts into bases and residuals (docs/method.md)."""
+"""Splits one layer's experts into the `neuron` recipe's bases and residuals (docs/method.md)."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL
+from rapidmoe.convert.codebooks import BASE, RESIDUAL, Codebook
 from rapidmoe.convert.observe import ObservedExperts
 from rapidmoe.convert.products import product
 from rapidmoe.convert.quantize import Quantized, feedback_matrix, quantize
@@ -17,89 +19,129 @@ from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.weights.files import Appenders
 
 ROUGH_GAIN = 1.15
-_DAMPING = 0.3  # more than GPTQ's 0.01: feedback widens the base's error, which the residual must then code
-_SAMPLED = slice(None, None, 31)  # of gate and up vectors, for the noise
-_SAMPLED_NEURONS = 1 << 23  # routed ones, for the scores
-_SCORED_ROWS = 32  # at a time, so that the temporaries stay in the cache
-_THRESHOLD_SCORES = 1 << 20
+# This is more than GPTQ's 0.01, because feedback widens the base's error, which the residual must then code.
+_DAMPING = 0.3
+_NOISE_STRIDE = 31  # One in this many gate and up vectors is sampled for the noise.
+_SAMPLED_NEURONS = 1 << 23  # This many routed neurons are scored.
+_SCORED_ROWS = 32  # Rows are scored this many at a time, so that the temporaries stay in the cache.
+_TABLE_SAMPLES = 1 << 20  # The table of thresholds is made from this many of the scores.
+
+
+class _Stage(NamedTuple):
+    """Describes one pass of coding, which takes what the pass before it left over."""
+
+    name: str  # The names of its tensors start with this.
+    codebook: Codebook
+    feedback: Tensor
 
 
 def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, write: Appenders) -> list[float]:
-    reference = observed.device
-    signs = reference.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), shape.hidden))
+    """Implements `LayerSplitter`."""
+    device = observed.device
+    signs = device.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), shape.hidden))
+
+    def rotate_both_axes(matrix: Tensor) -> Tensor:
+        return device.experts.rotate(device.experts.rotate(matrix, signs).T, signs)
+
     covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
-
-    def rotated(matrix: Tensor) -> Tensor:
-        return reference.experts.rotate(reference.experts.rotate(matrix, signs).T, signs)
-
-    steady = rotated(steadied(covariance, observed.inputs))
-    stages = {name: (book, feedback_matrix(steady, book)) for name, book in (("base", BASE), ("residual", RESIDUAL))}
-    scoring = _Scoring(shape, observed, signs, rotated(covariance))
+    regularized = rotate_both_axes(steadied(covariance, observed.inputs))
+    base = _Stage("base", BASE, feedback_matrix(regularized, BASE))
+    residual = _Stage("residual", RESIDUAL, feedback_matrix(regularized, RESIDUAL))
+    sampler = _ScoreSampler(shape, observed, signs, rotate_both_axes(covariance))
 
     strongest = observed.energy.flatten().topk(NEURON.kept_count(shape)).indices.sort().values
-    owners = strongest // shape.width
+    kept_owners = strongest // shape.width
     for expert in range(shape.count):
-        gate, up, down = (matrix.to(reference.torch_device) for matrix in observed.read(expert))
-        neurons, own = torch.stack([gate, up, down.T], 1), strongest[owners == expert] % shape.width
-        write["experts.kept_vectors"](neurons[own].cpu().numpy())
-        neurons[own] = 0
-        neurons = reference.experts.rotate(neurons, signs)
-        gate_up, down = neurons[:, :2].flatten(0, 1), neurons[:, 2].contiguous()
-        for name, (book, feedback) in stages.items():  # each codes what the one before left over
-            inward, outward = quantize(host.stream, gate_up, book, feedback), quantize(host.stream, down, book)
-            for part, left, coded in (("gate_up", gate_up, inward), ("down", down, outward)):
-                write[f"{name}.{part}"](coded.codes.cpu().numpy())
-                write[f"{name}.{part}_scales"](coded.scales.cpu().numpy())
-                left -= coded.values
-            if book is BASE:
-                scoring.add(expert, inward, outward, missed=gate_up)
+        gate, up, down = (matrix.to(device.torch_device) for matrix in observed.read(expert))
+        neurons = torch.stack([gate, up, down.T], 1)  # [I, 3, H]
+        kept = strongest[kept_owners == expert] % shape.width
+        write["experts.kept_vectors"](neurons[kept].cpu().numpy())
+        neurons[kept] = 0
 
-    for name, (book, _) in stages.items():
-        write[f"{name}.codebook"](book.entries)
+        neurons = device.experts.rotate(neurons, signs)
+        gate_up = neurons[:, :2].flatten(0, 1)
+        down = neurons[:, 2].contiguous()
+        coded_gate_up, coded_down = _code(host, base, gate_up=gate_up, down=down, write=write)
+        sampler.add_base(expert, coded_gate_up, coded_down, gate_up_errors=gate_up)
+        _code(host, residual, gate_up=gate_up, down=down, write=write)
+
+    for stage in (base, residual):
+        write[f"{stage.name}.codebook"](stage.codebook.entries)
     write["experts.signs"](signs.cpu().numpy())
     write["experts.rough_gain"](np.array(ROUGH_GAIN, np.float32))
-    write["experts.noise"](np.array(scoring.noise, np.float32))
-    write["experts.kept_owners"](owners.int().cpu().numpy())
-    return scoring.table()
+    write["experts.noise"](np.array(sampler.noise, np.float32))
+    write["experts.kept_owners"](kept_owners.int().cpu().numpy())
+    return sampler.score_table()
 
 
-class _Scoring:
-    """Gathers, a base at a time, what `ExpertOps.score_neurons` needs and gives on a sample of the calibration rows."""
+def _code(host: Host, stage: _Stage, *, gate_up: Tensor, down: Tensor, write: Appenders) -> tuple[Quantized, Quantized]:
+    """Codes and writes one expert's vectors, and replaces them in place by what the codes have missed."""
+    coded_gate_up = quantize(host.stream, gate_up, stage.codebook, stage.feedback)
+    coded_down = quantize(host.stream, down, stage.codebook)
+    for name, vectors, coded in (("gate_up", gate_up, coded_gate_up), ("down", down, coded_down)):
+        write[f"{stage.name}.{name}"](coded.codes.cpu().numpy())
+        write[f"{stage.name}.{name}_scales"](coded.scales.cpu().numpy())
+        vectors -= coded.values
+    return coded_gate_up, coded_down
+
+
+class _ScoreSampler:
+    """Scores the neurons of a sample of the calibration rows, from bases that it is shown one at a time.
+
+    Attributes:
+        noise: The layer's constant for `ExpertOps.score_neurons`. It is complete once every base has been added.
+    """
 
     def __init__(self, shape: ExpertShape, observed: ObservedExperts, signs: Tensor, covariance: Tensor) -> None:
-        self._reference, self._random, self._covariance = observed.device, np.random.default_rng(0), covariance
-        count = -(-_SAMPLED_NEURONS // (shape.top_k * shape.width))
-        rows = torch.from_numpy(self._random.permutation(len(observed.inputs))[:count])
-        self._inputs = self._reference.experts.rotate(observed.inputs[rows], signs)
-        self._routing = Routing(*(part[rows] for part in observed.routing))
-        self._gate_up = signs.new_zeros(len(rows), shape.top_k, shape.width, 2)
+        """`covariance` is that of the rotated inputs."""
+        self._shape = shape
+        self._experts = observed.device.experts
+        self._random = np.random.default_rng(0)
+        self._covariance = covariance
+        row_count = -(-_SAMPLED_NEURONS // (shape.top_k * shape.width))
+        rows = torch.from_numpy(self._random.permutation(len(observed.inputs))[:row_count])
+        self._inputs = self._experts.rotate(observed.inputs[rows], signs)
+        self._routing = Routing(observed.routing.experts[rows], observed.routing.weights[rows])
+        self._rough_gate_up = signs.new_zeros(len(rows), shape.top_k, shape.width, 2)
         self._scales = signs.new_zeros(shape.count, shape.width, 3)
         self.noise = 0.0
 
-    def add(self, expert: int, gate_up: Quantized, down: Quantized, missed: Tensor) -> None:
-        rows, slots = torch.where(self._routing.experts == expert)
-        self._gate_up.flatten(2)[rows, slots] = product(self._inputs.index_select(0, rows), gate_up.values)
+    def add_base(self, expert: int, gate_up: Quantized, down: Quantized, gate_up_errors: Tensor) -> None:
+        """Runs the rows that chose an expert through its base, and measures the noise that the base's errors add."""
+        rows, ranks = torch.where(self._routing.experts == expert)
+        self._rough_gate_up.flatten(2)[rows, ranks] = product(self._inputs.index_select(0, rows), gate_up.values)
         self._scales[expert] = torch.cat([gate_up.scales.view(-1, 2), down.scales[:, None]], 1)
-        misses = missed[_SAMPLED] / gate_up.scales[_SAMPLED, None].clamp_min(1e-20)
-        self.noise += float(((misses @ self._covariance) * misses).sum(1).mean()) / BASE.error / len(self._scales)
+        relative_errors = gate_up_errors[::_NOISE_STRIDE] / gate_up.scales[::_NOISE_STRIDE, None].clamp_min(1e-20)
+        variance = float(((relative_errors @ self._covariance) * relative_errors).sum(1).mean())
+        self.noise += variance / BASE.error / self._shape.count
 
-    def table(self) -> list[float]:
-        base, scores = FloatExperts(torch.empty(0), self._scales), []
-        for rows in (slice(first, first + _SCORED_ROWS) for first in range(0, len(self._gate_up), _SCORED_ROWS)):
-            gate, up = self._gate_up[rows].movedim(-1, 0).contiguous()
-            routing = Routing(*(part[rows] for part in self._routing))
-            scores.append(self._reference.experts.score_neurons(gate, up, routing, base, self.noise, ROUGH_GAIN)[1])
-        return score_table(self._random.choice(torch.cat(scores).flatten().cpu().numpy(), _THRESHOLD_SCORES))
+    def score_table(self) -> list[float]:
+        """Returns the layer's row of `Profile.scores`."""
+        base = FloatExperts(vectors=torch.empty(0), scales=self._scales)  # Scoring reads only the scales.
+        all_scores = []
+        for first in range(0, len(self._rough_gate_up), _SCORED_ROWS):
+            rows = slice(first, first + _SCORED_ROWS)
+            gate, up = self._rough_gate_up[rows].movedim(-1, 0).contiguous()
+            routing = Routing(self._routing.experts[rows], self._routing.weights[rows])
+            _, scores = self._experts.score_neurons(
+                gate, up, routing=routing, base=base, noise=self.noise, gain=ROUGH_GAIN
+            )
+            all_scores.append(scores)
+        return score_table(self._random.choice(torch.cat(all_scores).flatten().cpu().numpy(), _TABLE_SAMPLES))
 
 
 def steadied(covariance: Tensor, inputs: Tensor) -> Tensor:
-    """Shrunk toward its diagonal, or feedback would fit the calibration text's accidents.
+    """Shrinks the covariance toward its diagonal and damps it, or feedback would fit the calibration text's accidents.
 
-    It shrinks by the share of its correlations that is sampling noise (Ledoit and Wolf, 2004). That takes samples for
-    independent, which tokens are not, so it also shrinks as they thin out.
+    It shrinks by the fraction of its correlations that is sampling noise (Ledoit and Wolf, 2004). That takes the
+    samples to be independent, which tokens are not, so it shrinks more when there are few for the hidden size.
     """
-    (samples, hidden), diagonal, squares = inputs.shape, covariance.diagonal(), inputs.square()
-    seen = float((covariance - diagonal.diag()).square().sum())
-    noise = (float(squares.sum(1).square().sum() - squares.square_().sum()) / samples - seen) / samples
-    shrunk = covariance.lerp(diagonal.diag(), max(noise / seen if noise < seen else 1, hidden / (hidden + samples)))
+    samples, hidden = inputs.shape
+    diagonal = covariance.diagonal()
+    squares = inputs.square()
+    off_diagonal_energy = float((covariance - diagonal.diag()).square().sum())
+    fourth_moments = float(squares.sum(1).square().sum() - squares.square_().sum())
+    noise_energy = (fourth_moments / samples - off_diagonal_energy) / samples
+    noise_fraction = noise_energy / off_diagonal_energy if noise_energy < off_diagonal_energy else 1
+    shrunk = covariance.lerp(diagonal.diag(), max(noise_fraction, hidden / (hidden + samples)))
     return shrunk + torch.eye(hidden, device=inputs.device) * (_DAMPING * diagonal.mean()).clamp_min(1e-20)

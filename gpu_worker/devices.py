@@ -1,4 +1,4 @@
-"""Opens the device that the plan gives a GPU worker, and what brings weights to it."""
+"""Opens the device that the plan gives a GPU worker, and the expert cache and streamer that bring it weights."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -21,18 +21,21 @@ log = logging.getLogger(__name__)
 
 
 def open_device(
-    share: GpuWorkerPlan, model: ModelStore, host: Host, mailbox: Mailbox, peer_fds: Sequence[int], eager: bool
+    worker: GpuWorkerPlan, model: ModelStore, host: Host, mailbox: Mailbox, peer_fds: Sequence[int], eager: bool
 ) -> tuple[Device, Callable[[], int]]:
-    """The device, and a count of the bytes that it holds."""
-    if share.device == "cpu":
-        refiner = None if share.cpu_workers else load_refiner(host, model, share.layers)
+    """Returns the device, and a function that counts the bytes that it holds.
+
+    `peer_fds` and `eager` are for a GPU's `Handoff`. A `cpu` device that has no CPU workers refines for itself.
+    """
+    if worker.device == "cpu":
+        refiner = None if worker.cpu_workers else load_refiner(host, model, worker.layers)
         return CpuDevice(host, mailbox, refiner), lambda: host.allocated_bytes
 
-    # Only now, as a host without a GPU need not have Triton.
+    # These are imported here because a host without a GPU need not have Triton.
     from rapidmoe.kernels.cuda.device import CudaDevice
     from rapidmoe.kernels.cuda.handoff import Handoff
 
-    gpu = Gpu(share.device)
+    gpu = Gpu(worker.device)
     host.bind(mailbox.region)
     handoff = Handoff(gpu, mailbox, eager, peer_fds)
     if handoff.unpinned_because and not eager:
@@ -41,19 +44,18 @@ def open_device(
 
 
 def open_transfers(
-    device: Device, mailbox: Mailbox, model: ModelStore, share: GpuWorkerPlan, transfers: Transfers, step_rows: int
+    device: Device, mailbox: Mailbox, model: ModelStore, worker: GpuWorkerPlan, transfers: Transfers, step_rows: int
 ) -> tuple[ExpertCache | None, Streamer | None]:
-    if not (share.partial_layers or transfers.chunk_rows):
+    """Returns the expert cache and the streamer, or None for either if the plan has no use for it."""
+    if not (worker.partial_layers or transfers.chunk_rows):
         return None, None
     copy_thread = CopyThread(device, mailbox.staging)
-    cache = (
-        ExpertCache(device, copy_thread, model, share.partial_layers, transfers, step_rows)
-        if share.partial_layers
-        else None
-    )
-    streamer = (
-        Streamer(device, copy_thread, model, share.layers, transfers.group_experts, step_rows)
-        if transfers.chunk_rows
-        else None
-    )
+    cache = None
+    if worker.partial_layers:
+        cache = ExpertCache(device, copy_thread, model, worker.partial_layers, transfers=transfers, step_rows=step_rows)
+    streamer = None
+    if transfers.chunk_rows:
+        streamer = Streamer(
+            device, copy_thread, model, layers=worker.layers, group_experts=transfers.group_experts, step_rows=step_rows
+        )
     return cache, streamer

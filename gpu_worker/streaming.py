@@ -1,13 +1,15 @@
-"""Streamed prefill: the device refines every neuron itself, from residuals that pass through two small buffers.
+"""Implements streamed prefill, in which the device refines every neuron itself and the CPU only stages weights.
 
-A layer first runs on the chunk's pieces without its routed experts, whose inputs are only noted. The experts then come
-in groups, with any bases that the device lacks, and each group is computed while the next is on its way.
+A layer first runs on the chunk's pieces without its routed experts, whose inputs are only saved. The experts' residuals
+then come in groups through two small buffers, along with any bases that the device lacks. Each group is computed while
+the next is on its way. A *pair* is one routed expert of one row.
 """
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,113 +19,181 @@ from torch import Tensor
 from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
 from rapidmoe.gpu_worker.cache.experts import PartialLayer
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.device import Device, Gating, OverlapCallback, Routing
+from rapidmoe.kernels.device import Base, Device, Gating, OverlapCallback, Routing
 from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.store.model_store import ModelStore
+from rapidmoe.weights.planes import ExpertFormat
 
-_Numbers = NDArray[np.int32]
-_WARM_ROWS = (1, 9)  # a device may have other kernels for a few rows
+_Indices = NDArray[np.int32]
+_BUFFERS = 2
+_WARM_UP_ROWS = (1, 9)  # A device may have other kernels for a few rows than for many.
+
+
+class _Slots(NamedTuple):
+    """Says where each expert of a layer is, or will be once its group has arrived. Both arrays are by expert."""
+
+    bases: _Indices  # An expert whose base is not on the device has -1 until its group is sent.
+    residuals: _Indices
+
+
+class _Pairs(NamedTuple):
+    """Lists some pairs, in order of expert."""
+
+    rows: _Indices
+    base_slots: _Indices
+    residual_slots: _Indices
+    weights: NDArray[np.float32]
 
 
 class Streamer:
+    """Computes the routed experts of streamed steps, for some layers of one device."""
+
     def __init__(
         self,
         device: Device,
         copy_thread: CopyThread,
         model: ModelStore,
         layers: Sequence[int],
-        group: int,
+        group_experts: int,
         step_rows: int,
     ) -> None:
-        self._device, self._copy_thread, self._config = device, copy_thread, model.config
-        self._group, self._step_rows = group, step_rows
-        self._routes: dict[int, Route] = {}
-        buffers = cache(lambda format: device.experts.new_base(format, 2 * group))
-        for index, layer in enumerate(model.config.moe_layers):
-            if layer in layers and (format := model.residual_format(layer)):
-                self._routes[index] = Route(index, True, format, buffers(format))
-        self._inputs: list[Tensor] = []
-        self._routings: list[Routing] = []
+        """Each buffer holds `group_experts` residuals, and one launch computes at most `step_rows` pairs."""
+        self._device = device
+        self._copy_thread = copy_thread
+        self._config = model.config
+        self._group_experts = group_experts
+        self._step_rows = step_rows
+        self._residual_routes = self._allocate_buffers(model, layers)
+        self._saved_inputs: list[Tensor] = []
+        self._saved_routings: list[Routing] = []
 
-    def deferring(self, split: RoutedExperts) -> Callable[[Tensor, Gating, Batch, OverlapCallback], Tensor]:
-        """Stands in for a layer's experts, until `finish`."""
+    def deferring(self, experts: RoutedExperts) -> Callable[[Tensor, Gating, Batch, OverlapCallback], Tensor]:
+        """Returns a stand-in for a layer's experts, which saves their inputs for `finish`."""
 
-        def note(x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
-            routing, inputs, out = split.begin(x, gating)
-            self._inputs.append(inputs)
-            self._routings.append(routing)
-            return overlap(out)
+        def save(x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
+            rows = experts.begin(x, gating)
+            self._saved_inputs.append(rows.inputs)
+            self._saved_routings.append(rows.routing)
+            return overlap(rows.output)
 
-        return note
+        return save
 
-    def finish(self, split: RoutedExperts) -> tuple[Tensor, _Numbers]:
-        """The routed experts' output for all that was noted, before `split.restore`, and each row's misses."""
-        inputs, self._inputs = torch.cat(self._inputs), []
-        parts, self._routings = zip(*self._routings, strict=True), []
-        experts, weights = (self._device.download(torch.cat(part)).numpy() for part in parts)
-        slots = np.arange(self._config.experts, dtype=np.int32)
-        if isinstance(layer := split.residency, PartialLayer):
-            allocator = layer.cache.allocator
-            allocator.drain()
-            allocator.observe(layer.place, experts[None], weights[None])
-            slots = allocator.table()[layer.place]
-        missed = (slots[experts] < 0).sum(1, np.int32)
+    def finish(self, experts: RoutedExperts) -> tuple[Tensor, _Indices]:
+        """Computes every saved row. Returns the output, which still needs `experts.restore`, and each row's misses."""
+        inputs, routed, weights = self._take_saved()
+        base_slots = self._settle_cache(experts, routed, weights)
+        misses = (base_slots[routed] < 0).sum(1, np.int32)
+        slots = _Slots(bases=base_slots, residuals=np.zeros_like(base_slots))
+        groups, pairs_by_group = self._make_groups(routed)
 
-        items = np.argsort(experts, None, kind="stable").astype(np.int32)
-        routed, starts = np.unique(experts.ravel()[items], return_index=True)
-        groups = [routed[first : first + self._group] for first in range(0, len(routed), self._group)]
-        buffered, total = np.zeros_like(slots), torch.zeros_like(inputs)
-        send = partial(self._send, split, slots, buffered)
-        arrivals = send(groups[0], 0)
-        for turn, group_items in enumerate(np.split(items, starts[self._group :: self._group])):
-            self._device.download(total[0, :1])  # the last group is done, so its buffer is free
-            awaited, arrivals = arrivals, send(groups[turn + 1], (turn + 1) % 2) if turn + 1 < len(groups) else []
+        total = torch.zeros_like(inputs)
+        arrivals = self._send_group(experts, groups[0], slots, buffer=0)
+        for index, group_pairs in enumerate(pairs_by_group):
+            self._wait_for(total)  # The previous group is then done, so its buffer is free for the next.
+            awaited = arrivals
+            if index + 1 < len(groups):
+                arrivals = self._send_group(experts, groups[index + 1], slots, buffer=(index + 1) % _BUFFERS)
             for arrival in awaited:
                 arrival.result()
-            for some in np.split(group_items, range(self._step_rows, len(group_items), self._step_rows)):
-                chosen, rows = experts.ravel()[some], some // experts.shape[1]
-                self._add(split, inputs, rows, slots[chosen], buffered[chosen], weights.ravel()[some], total)
-        self._device.download(total[0, :1])
-        return total, missed
+            for first in range(0, len(group_pairs), self._step_rows):
+                rows, ranks = np.divmod(group_pairs[first : first + self._step_rows], routed.shape[1])
+                chosen = routed[rows, ranks]
+                pairs = _Pairs(
+                    rows=rows,
+                    base_slots=slots.bases[chosen],
+                    residual_slots=slots.residuals[chosen],
+                    weights=weights[rows, ranks],
+                )
+                self._add_outputs(experts, inputs, pairs, total)
+        self._wait_for(total)
+        return total, misses
 
-    def warm_up(self, split: RoutedExperts) -> None:
-        def step(rows: int) -> Tensor:
-            inputs, zeros = self._device.upload(torch.zeros(1, self._config.hidden)), np.zeros(rows, np.int32)
-            self._add(split, inputs, zeros, zeros, zeros, zeros.astype(np.float32), total := torch.zeros_like(inputs))
+    def warm_up(self, experts: RoutedExperts) -> None:
+        """Launches the kernels that `finish` will, on pairs of weight 0."""
+
+        def step(count: int) -> Tensor:
+            inputs = self._device.upload(torch.zeros(1, self._config.hidden))
+            total = torch.zeros_like(inputs)
+            zeros = np.zeros(count, np.int32)
+            pairs = _Pairs(rows=zeros, base_slots=zeros, residual_slots=zeros, weights=np.zeros(count, np.float32))
+            self._add_outputs(experts, inputs, pairs, total)
             return total
 
-        for rows in _WARM_ROWS:
-            self._device.warm_up(partial(step, rows))
+        for count in _WARM_UP_ROWS:
+            self._device.warm_up(partial(step, count))
 
-    def _send(
-        self, split: RoutedExperts, slots: _Numbers, buffered: _Numbers, group: _Numbers, buffer: int
-    ) -> list["Future[None]"]:
-        """Notes in `slots` and `buffered` where the group's bases and residuals will be."""
-        buffered[group], arrivals = buffer * self._group + np.arange(len(group)), []
-        if isinstance(layer := split.residency, PartialLayer):
-            spare, route = layer.cache.allocator.free_slots(layer.place), layer.cache.routes[layer.place]
-            for expert in group[slots[group] < 0].tolist():
-                slots[expert] = spare[buffered[expert]]
-                arrivals.append(self._copy_thread.send(route, expert, int(slots[expert])))
-        if residuals := self._routes.get(split.layer):
-            arrivals += [self._copy_thread.send(residuals, expert, int(buffered[expert])) for expert in group.tolist()]
+    def _allocate_buffers(self, model: ModelStore, layers: Sequence[int]) -> dict[int, Route]:
+        """Returns the route of each MoE layer that has residuals. Layers of one format share their buffers."""
+        buffers: dict[ExpertFormat, Base] = {}
+        routes = {}
+        for moe_layer, layer in enumerate(model.config.moe_layers):
+            format = model.residual_format(layer) if layer in layers else None
+            if not format:
+                continue
+            if format not in buffers:
+                buffers[format] = self._device.experts.new_base(format, _BUFFERS * self._group_experts)
+            routes[moe_layer] = Route(layer=moe_layer, residuals=True, format=format, slots=buffers[format])
+        return routes
+
+    def _take_saved(self) -> tuple[Tensor, _Indices, NDArray[np.float32]]:
+        """Returns the saved inputs on the device, and their experts and routing weights on the host."""
+        inputs = torch.cat(self._saved_inputs)
+        routed = self._device.download(torch.cat([routing.experts for routing in self._saved_routings]))
+        weights = self._device.download(torch.cat([routing.weights for routing in self._saved_routings]))
+        self._saved_inputs = []
+        self._saved_routings = []
+        return inputs, routed.numpy(), weights.numpy()
+
+    def _settle_cache(self, experts: RoutedExperts, routed: _Indices, weights: NDArray[np.float32]) -> _Indices:
+        """Lets the expert cache finish its copies and count this routing. Returns each base's slot, or -1."""
+        layer = experts.residency
+        if not isinstance(layer, PartialLayer):
+            return np.arange(self._config.experts, dtype=np.int32)
+        allocator = layer.cache.allocator
+        allocator.drain()
+        allocator.observe(layer.place, routed[None], weights[None])
+        slots: _Indices = allocator.table()[layer.place]
+        return slots
+
+    def _make_groups(self, routed: _Indices) -> tuple[list[_Indices], list[_Indices]]:
+        """Divides the experts that any row chose into groups. Returns each group's experts, and each group's pairs."""
+        size = self._group_experts
+        pairs = np.argsort(routed, axis=None, kind="stable").astype(np.int32)
+        distinct_experts, first_pairs = np.unique(routed.ravel()[pairs], return_index=True)
+        groups = [distinct_experts[first : first + size] for first in range(0, len(distinct_experts), size)]
+        return groups, np.split(pairs, first_pairs[size::size])
+
+    def _send_group(self, experts: RoutedExperts, group: _Indices, slots: _Slots, buffer: int) -> list["Future[None]"]:
+        """Starts the copies that a group needs, and writes into `slots` where they will arrive."""
+        slots.residuals[group] = buffer * self._group_experts + np.arange(len(group))
+        arrivals = []
+        layer = experts.residency
+        if isinstance(layer, PartialLayer):  # The cache's spare slots serve as the buffers of the missing bases.
+            spare_slots = layer.cache.allocator.free_slots(layer.place)
+            base_route = layer.cache.routes[layer.place]
+            for expert in group[slots.bases[group] < 0].tolist():
+                slots.bases[expert] = spare_slots[slots.residuals[expert]]
+                arrivals.append(self._copy_thread.send(base_route, expert, int(slots.bases[expert])))
+        if residual_route := self._residual_routes.get(experts.layer):
+            for expert in group.tolist():
+                arrivals.append(self._copy_thread.send(residual_route, expert, int(slots.residuals[expert])))
         return arrivals
 
-    def _add(
-        self,
-        split: RoutedExperts,
-        inputs: Tensor,
-        rows: _Numbers,
-        slots: _Numbers,
-        buffered: _Numbers,
-        weights: NDArray[np.float32],
-        total: Tensor,
-    ) -> None:
-        """Of some pairs of a row and an expert, in order of expert."""
-        index, *columns = (self._device.upload(torch.from_numpy(each)) for each in (rows, slots, buffered, weights))
-        bases, residuals = (Routing(numbers[:, None], columns[2][:, None]) for numbers in columns[:2])
-        route = self._routes.get(split.layer)
-        out = split.refine_fully(inputs.index_select(0, index), bases, residuals, route and route.slots)
-        # No row comes twice in one expert's run, so these sums have one order even on a GPU.
-        for first, end in pairwise([0, *(np.flatnonzero(np.diff(buffered)) + 1).tolist(), len(rows)]):
-            total.index_add_(0, index[first:end], out[first:end])
+    def _add_outputs(self, experts: RoutedExperts, inputs: Tensor, pairs: _Pairs, total: Tensor) -> None:
+        """Computes some pairs, and adds each one's output to its row of `total`."""
+        rows, base_slots, residual_slots, weights = (self._device.upload(torch.from_numpy(each)) for each in pairs)
+        route = self._residual_routes.get(experts.layer)
+        out = experts.refine_fully(
+            inputs.index_select(0, rows),
+            base_slots=Routing(base_slots[:, None], weights[:, None]),
+            residual_slots=Routing(residual_slots[:, None], weights[:, None]),
+            residuals=route.slots if route else None,
+        )
+        # No row comes twice among one expert's pairs, so adding one expert at a time has a fixed order even on a GPU.
+        expert_starts = (np.flatnonzero(np.diff(pairs.residual_slots)) + 1).tolist()
+        for first, end in pairwise([0, *expert_starts, len(rows)]):
+            total.index_add_(0, rows[first:end], out[first:end])
+
+    def _wait_for(self, total: Tensor) -> None:
+        """Waits until the device has done all that was launched."""
+        self._device.download(total[0, :1])

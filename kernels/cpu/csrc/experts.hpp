@@ -1,7 +1,11 @@
-// Runs coded experts over a set of records on a thread pool. Bases and residuals take the same path: a base is a
-// selection of every neuron.
+// Runs coded experts over a set of records on a thread pool. Bases and residuals take the same path, because a base is
+// a selection of every neuron.
+//
+// An *entry* is one selected neuron of one record. Arrays that are "by entry" are indexed as `Record::first` says.
+// A *span* is kSpan consecutive neurons of one expert, and a *piece* is the part of one record that lies in one span.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <span>
 #include <vector>
@@ -12,99 +16,179 @@
 
 namespace rapidmoe {
 
-// The bases or the residuals of one layer: E experts of I neurons.
+// Points to the bases or the residuals of one layer, which has E experts of I neurons.
 struct CodedExperts {
   Codebook book;
   int experts, width, hidden;
-  const uint8_t *gate_up, *down;              // [E, I, 2, vector], [E, I, vector]
-  const float *gate_up_scales, *down_scales;  // [E, I, 2], [E, I]
+  const uint8_t* gate_up;       // [E, I, 2, vector_bytes()]
+  const uint8_t* down;          // [E, I, vector_bytes()]
+  const float* gate_up_scales;  // [E, I, 2]
+  const float* down_scales;     // [E, I]
 
   int tiles() const { return hidden / tile_weights(book.dims); }
   int64_t vector_bytes() const { return tiles() * tile_bytes(book.dims); }
 };
 
+// Lists the neurons that a pass computes.
 struct Selection {
   int rows;
   std::span<const Record> records;
-  const int32_t* neurons;  // by entry; null if every record has all its expert's neurons or none
-  int first_neuron = 0;    // the number that `neurons` gives the first of those held
+  // This gives each entry's neuron. It is null if every record has either all of its expert's neurons or none.
+  const int32_t* neurons = nullptr;
+  // This is the number by which `neurons` knows the first of the neurons that this process holds.
+  int first_neuron = 0;
 };
 
+// Stands for the integers in [first, end).
 struct Range {
   int first, end;
   int size() const { return end - first; }
 };
 
-// If set, it is called between groups of experts, and may use the pool.
+// If it is set, a pass calls this between groups of experts so that a more urgent request can run. It may use the pool.
 using Pause = std::function<void()>;
 
-// Arrays "by entry" are indexed as the records say.
+// Computes gate, up and down of the selected neurons. It keeps its buffers from one call to the next.
 class ExpertPass {
  public:
   ExpertPass(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels) {}
 
-  // gate, up by entry = the vectors' products with inputs [rows, hidden]
+  // Writes the products of the gate and up vectors with inputs [rows, hidden] to `gate` and `up`, by entry.
   void gate_up(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up, const Pause& = {});
 
-  // outputs [rows, hidden] = the sum of routing weight x activation x down vector
+  // Writes each row's sum of routing weight x activation x down vector to outputs [rows, hidden].
   void down(const CodedExperts&, const Selection&, const float* activations, float* outputs, const Pause& = {});
 
-  // Both, with the products added to `gate` and `up` and activated in between: three barriers, unless it pauses.
+  // Adds the products to `gate` and `up`, activates them, and applies down. Unless it pauses, it has three barriers.
   void refine(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up, float* activations,
               float* outputs, const Pause&);
 
  private:
-  // The part of one record that lies in one span of neurons.
+  // Up to this many rows, each thread sums its own neurons into a private output. Beyond it, threads own columns.
+  static constexpr int kFewRows = 8;
+  // With fewer tasks than this, a thread that is late or slow keeps the others waiting.
+  static constexpr int kTasksPerThread = 4;
+
   struct Piece {
-    int row, first, count;
+    int row;
+    int first_entry, entries;
     float weight;
-    Rounded rounded;  // its down coefficients
+    Rounded rounded;  // This describes its int8 down coefficients.
   };
 
-  // The unit of work: one span of one expert, with every piece in it.
-  struct Block {
-    int64_t start;  // of the span, counted across experts
+  // Describes the unit of work, which is one span with every piece in it.
+  struct Span {
+    int64_t start;  // This counts neurons across all experts.
     int first_neuron, neurons;
     int first_piece, pieces;
     int entries;
-    int projected;  // how many of its parts
+    int finished_parts;  // Its gate and up may be cut into several tasks, which count themselves here.
   };
 
-  void plan(const CodedExperts&, const Selection&, const Pause&);
-  template <class Body>
-  void in_slices(const Body& body);
-  int cuts(Range blocks, int most) const;
+  // Says where gate and up go, and whether they are added to what is there.
+  struct GateUpTarget {
+    float* gate;
+    float* up;
+    bool add;
+  };
 
+  // Identifies one row's selection of a neuron.
+  struct Use {
+    int row, entry;
+  };
+
+  // experts.cpp defines the following methods.
+  void plan(const CodedExperts&, const Selection&, const Pause&);
+  void plan_expert(int expert, Range sorted_records);
   void round_inputs(const float* inputs);
-  template <class Then>
-  void project_all(bool add, float* gate, float* up, const Then& then);
-  void project(int index, int part, int parts, int thread, bool add, float* gate, float* up);
-  void weigh(const Block&, const float* activations);
-  void combine(int index, int end, int thread, Range tiles, Range rows, int32_t* sums);
+  template <class OnSpan>
+  void project_all(GateUpTarget, const OnSpan& on_span);
+  void project(int span_index, int part, int parts, int thread, GateUpTarget);
+  int list_uses(const Span&, GateUpTarget, int uses_stride, Use* uses, int* use_counts, int* offsets);
+  int list_gate_up(int span_index, const int* offsets, int count, const uint8_t** vectors) const;
+
+  // experts_down.cpp defines the following methods.
+  bool shares_vectors(const Span&) const;
+  void round_coefficients(const Span&, const float* activations);
+  int list_down(const Span&, const Piece* only, const uint8_t** vectors) const;
+  void add_span(int span_index, int prefetch_end, int thread, Range tiles, Range rows, int32_t* sums);
   void sum_down(float* outputs);
   void sum_by_neurons(float* outputs);
   void sum_by_columns(float* outputs);
 
-  std::span<Piece> pieces_of(const Block& block) { return {pieces_.data() + block.first_piece, size_t(block.pieces)}; }
+  static int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+  // Returns one of `parts` nearly equal parts of [0, count).
+  static Range part_of(int count, int part, int parts) { return {count * part / parts, count * (part + 1) / parts}; }
+
+  // Calls body(spans) once for all spans, even if there are none. If the pass pauses, calls it for a few spans per
+  // thread at a time, and pauses after each call.
+  template <class Body>
+  void between_pauses(const Body& body) {
+    const Pause& pause = *pause_;
+    const int spans = spans_.size();
+    const int spans_at_once = pause ? kTasksPerThread * pool_.threads() : spans;
+    int first = 0;
+    do {
+      body(Range{first, std::min(first + spans_at_once, spans)});
+      if (pause) pause();
+      first += spans_at_once;
+    } while (first < spans);
+  }
+
+  // Returns the number of tasks into which each of these spans is cut, so that every thread gets a few.
+  int tasks_per_span(Range spans, int most) const {
+    return std::min(most, divide_up(kTasksPerThread * pool_.threads(), std::max(1, spans.size())));
+  }
+
+  // Returns the position within its span of a piece's i-th neuron.
+  int offset_in(const Span& span, const Piece& piece, int i) const {
+    if (!selection_.neurons) return i;
+    return selection_.neurons[piece.first_entry + i] - selection_.first_neuron - span.first_neuron;
+  }
+
+  std::span<Piece> pieces_of(const Span& span) { return {pieces_.data() + span.first_piece, size_t(span.pieces)}; }
   int8_t* coefficients_of(const Piece& piece) { return coefficients_.data() + (&piece - pieces_.data()) * kSpan; }
-  int offset_in(const Block&, const Piece&, int i) const;
-  bool shares_vectors(const Block&) const;
-  int list_down(const Block&, const Piece* only, const uint8_t** out) const;
-  int64_t row_stride() const { return coded_->hidden + 64; }  // off a power of two, or rows collide in the cache
+
+  // Rows are padded, because with a stride that is a power of two they would collide in the cache.
+  int64_t row_stride() const { return coded_->hidden + 64; }
 
   Pool& pool_;
   const Kernels& kernels_;
 
+  // `plan` sets the following members for each call.
   const CodedExperts* coded_ = nullptr;
   Selection selection_{};
   const Pause* pause_ = nullptr;
-  std::vector<int> order_, cursors_;
+  std::vector<int> sorted_records_;   // These are the records' indices, in order of expert.
+  std::vector<int> planned_entries_;  // Each sorted record has had this many of its entries put into pieces.
   std::vector<Piece> pieces_;
-  std::vector<Block> blocks_;
-  Buffer<int8_t> inputs_, coefficients_;
+  std::vector<Span> spans_;
+
+  Buffer<int8_t> inputs_;
   std::vector<Rounded> input_scales_;
-  std::vector<double> units_;
-  Buffer<int32_t> sums_;  // all zero between passes
+  Buffer<int8_t> coefficients_;  // Each piece has kSpan of them.
+  std::vector<double> units_;    // Each row's sums are multiples of its unit.
+  Buffer<int32_t> sums_;         // These are all zero between passes.
+};
+
+// Hands out consecutive parts of one thread's scratch memory, each starting on a cache line.
+class ScratchArena {
+ public:
+  ScratchArena(Pool& pool, int thread, size_t bytes)
+      : next_(pool.scratch<uint8_t>(thread, bytes + kMostParts * kCacheLineBytes)) {}
+
+  template <class T>
+  T* take(size_t count) {
+    T* part = reinterpret_cast<T*>(next_);
+    next_ += (count * sizeof(T) + kCacheLineBytes - 1) / kCacheLineBytes * kCacheLineBytes;
+    return part;
+  }
+
+ private:
+  static constexpr int kMostParts = 8;
+
+  uint8_t* next_;
 };
 
 }  // namespace rapidmoe

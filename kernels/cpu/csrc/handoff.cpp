@@ -1,4 +1,5 @@
-// Launches that post requests to the mailbox and take their answers. `Device` says what each returns.
+// Defines the launches that post requests to the mailbox and take their answers. `CpuChannel` (kernels/device.py) says
+// what each does.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -9,44 +10,67 @@
 namespace rapidmoe {
 namespace {
 
-// Lists the neurons whose score reaches the threshold, and returns how many. One score may stand for all.
-int choose(const float* scores, int units, float threshold, int width, int32_t* chosen) {
+// Lists the neurons whose scores reach the threshold, and returns their number. A single score stands for all `width`.
+int choose(const float* scores, int score_count, float threshold, int width, int32_t* chosen) {
+  if (score_count == 1) {
+    const int count = scores[0] >= threshold ? width : 0;
+    std::iota(chosen, chosen + count, 0);
+    return count;
+  }
   int count = 0;
-  for (int unit = 0; unit < units; ++unit) chosen[count] = unit, count += scores[unit] >= threshold;
-  if (units == 1) std::iota(chosen, chosen + (count *= width), 0);
+  for (int neuron = 0; neuron < score_count; ++neuron) {
+    chosen[count] = neuron;  // Storing every neuron and counting only some avoids an unpredictable branch.
+    count += scores[neuron] >= threshold;
+  }
   return count;
 }
 
+// Posts a request to refine. Each row has its own range of the tray's entries, so rows are written in parallel.
 void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, Array expert_array, Array weight_array,
             Array gate_array, Array up_array, Array score_array, Array threshold_array, Array refined_array) {
   Operands operands;
   operands.keep(py::cast(&tray));
   const Routing routing(operands, expert_array, weight_array);
-  const int64_t rows = routing.rows, top_k = tray.shape.top_k, width = tray.shape.width, hidden = tray.shape.hidden;
+  const int64_t rows = routing.rows;
+  const int64_t top_k = tray.shape.top_k;
+  const int64_t width = tray.shape.width;
+  const int64_t hidden = tray.shape.hidden;
   require(rows <= tray.shape.rows && routing.top_k == top_k, "the step does not fit the mailbox");
-  const int64_t units = score_array.shape(2) == 1 ? 1 : width;
+  const int64_t score_count = score_array.shape(2) == 1 ? 1 : width;
   const float* x = operands.in<float>(x_array, "x", {rows, hidden});
   const float* gate = operands.in<float>(gate_array, "gate", {rows, top_k, width});
   const float* up = operands.in<float>(up_array, "up", {rows, top_k, width});
-  const float* scores = operands.in<float>(score_array, "scores", {rows, top_k, units});
+  const float* scores = operands.in<float>(score_array, "scores", {rows, top_k, score_count});
   const float* thresholds = operands.in<float>(threshold_array, "thresholds", {rows});
   int32_t* refined = operands.out<int32_t>(refined_array, "refined", {rows});
   operands.launch(stream, [=, &stream, &tray] {
     stream.pool.run(rows, [&](int64_t row, int) {
-      int32_t first = row * top_k * width;
+      const int32_t row_start = row * top_k * width;
+      int32_t first = row_start;
       for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
         int32_t* chosen = tray.neurons + first;
-        const int32_t count =
-            routing.weights[pair] != 0 ? choose(scores + pair * units, units, thresholds[row], width, chosen) : 0;
+        int32_t count = 0;
+        if (routing.weights[pair] != 0)
+          count = choose(scores + pair * score_count, score_count, thresholds[row], width, chosen);
         for (int i = 0; i < count; ++i) tray.gate[first + i] = gate[pair * width + chosen[i]];
         for (int i = 0; i < count; ++i) tray.up[first + i] = up[pair * width + chosen[i]];
-        tray.records[pair] = {int32_t(row), routing.experts[pair], routing.weights[pair], 0, first, count};
+        tray.records[pair] = {.row = int32_t(row),
+                              .expert = routing.experts[pair],
+                              .weight = routing.weights[pair],
+                              .threshold = 0,
+                              .first = first,
+                              .count = count};
         first += count;
       }
-      refined[row] += first - row * top_k * width;
+      refined[row] += first - row_start;
       std::copy_n(x + row * hidden, hidden, tray.inputs + row * hidden);
     });
-    *tray.request = {layer, urgent, int32_t(rows), int32_t(routing.pairs()), int32_t(routing.pairs() * width), false};
+    *tray.request = {.layer = layer,
+                     .urgent = urgent,
+                     .rows = int32_t(rows),
+                     .records = int32_t(routing.pairs()),
+                     .entries = int32_t(routing.pairs() * width),
+                     .residuals = false};
     tray.post();
   });
 }
@@ -65,9 +89,12 @@ void collect(Stream& stream, Tray& tray, Refiner* refiner, int64_t rows, float* 
   });
 }
 
+// Takes the answer to `select`, and scatters the corrected activations back to their neurons.
 void join(Stream& stream, Tray& tray, Refiner* refiner, Array activation_array, Array out_array) {
-  const int64_t rows = out_array.shape(0), top_k = tray.shape.top_k, width = tray.shape.width,
-                hidden = tray.shape.hidden;
+  const int64_t rows = out_array.shape(0);
+  const int64_t top_k = tray.shape.top_k;
+  const int64_t width = tray.shape.width;
+  const int64_t hidden = tray.shape.hidden;
   Operands operands;
   operands.keep(py::make_tuple(&tray, refiner));
   float* activations = operands.out<float>(activation_array, "activations", {rows, top_k, width});
@@ -84,54 +111,77 @@ void join(Stream& stream, Tray& tray, Refiner* refiner, Array activation_array, 
   });
 }
 
+// Does what `ExpertOps.look_up` says.
 void look_up(Stream& stream, Array expert_array, Array weight_array, Array table_array, Array slot_array,
-             Array hit_array) {
+             Array hit_weight_array) {
   Operands operands;
   const Routing routing(operands, expert_array, weight_array);
   const int64_t experts = table_array.shape(0);
   const int32_t* table = operands.in<int32_t>(table_array, "slot table", {experts});
   int32_t* slots = operands.out<int32_t>(slot_array, "slots", {routing.rows, routing.top_k});
-  float* weights = operands.out<float>(hit_array, "weights", {routing.rows, routing.top_k});
+  float* weights = operands.out<float>(hit_weight_array, "weights", {routing.rows, routing.top_k});
   operands.launch(stream, [=] {
     routing.check(experts);
     for (int64_t pair = 0; pair < routing.pairs(); ++pair) {
       const int32_t slot = table[routing.experts[pair]];
-      slots[pair] = std::max(slot, 0), weights[pair] = slot < 0 ? 0 : routing.weights[pair];
+      slots[pair] = std::max(slot, 0);
+      weights[pair] = slot < 0 ? 0 : routing.weights[pair];
     }
   });
 }
 
+// Posts a request for misses. It has a record for every routed expert, in which a hit gets weight 0.
 void send_misses(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, Array expert_array,
                  Array weight_array, Array table_array, Array limit_array, Array noted_expert_array,
                  Array noted_weight_array) {
   Operands operands;
   operands.keep(py::cast(&tray));
   const Routing routing(operands, expert_array, weight_array);
-  const int64_t rows = routing.rows, top_k = routing.top_k, hidden = tray.shape.hidden, experts = table_array.shape(0);
+  const int64_t rows = routing.rows;
+  const int64_t top_k = routing.top_k;
+  const int64_t hidden = tray.shape.hidden;
+  const int64_t experts = table_array.shape(0);
   require(rows <= tray.shape.rows && top_k == tray.shape.top_k, "the step does not fit the mailbox");
-  const bool whole = limit_array.ndim() == 2;
+  const bool whole_experts = limit_array.ndim() == 2;
   const float* x = operands.in<float>(x_array, "x", {rows, hidden});
   const int32_t* table = operands.in<int32_t>(table_array, "slot table", {experts});
-  const float* limits = whole ? operands.in<float>(limit_array, "critical weights", {rows, top_k})
-                              : operands.in<float>(limit_array, "thresholds", {rows});
+  const float* limits = whole_experts ? operands.in<float>(limit_array, "critical weights", {rows, top_k})
+                                      : operands.in<float>(limit_array, "thresholds", {rows});
   int32_t* noted_experts = operands.out<int32_t>(noted_expert_array, "noted experts", {rows, top_k});
   float* noted_weights = operands.out<float>(noted_weight_array, "noted weights", {rows, top_k});
+  const auto threshold_of = [=](int64_t row, int64_t pair) -> float {
+    if (!whole_experts) return limits[row];
+    const bool critical = limits[pair] != 0;
+    return critical ? 0 : INFINITY;
+  };
   operands.launch(stream, [=, &stream, &tray] {
     routing.check(experts);
     stream.pool.run(rows, [&](int64_t row, int) {
       std::copy_n(x + row * hidden, hidden, tray.inputs + row * hidden);
       for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
-        const int32_t expert = noted_experts[pair] = routing.experts[pair];
-        const float weight = noted_weights[pair] = routing.weights[pair];
-        const float threshold = !whole ? limits[row] : limits[pair] != 0 ? 0 : INFINITY;
-        tray.records[pair] = {int32_t(row), expert, table[expert] < 0 ? weight : 0, threshold, 0, 0};
+        const int32_t expert = routing.experts[pair];
+        const float weight = routing.weights[pair];
+        noted_experts[pair] = expert;
+        noted_weights[pair] = weight;
+        tray.records[pair] = {.row = int32_t(row),
+                              .expert = expert,
+                              .weight = table[expert] < 0 ? weight : 0,
+                              .threshold = threshold_of(row, pair),
+                              .first = 0,
+                              .count = 0};
       }
     });
-    *tray.request = {layer, urgent, int32_t(rows), int32_t(routing.pairs()), 0, false};
+    *tray.request = {.layer = layer,
+                     .urgent = urgent,
+                     .rows = int32_t(rows),
+                     .records = int32_t(routing.pairs()),
+                     .entries = 0,
+                     .residuals = false};
     tray.post();
   });
 }
 
+// Takes the answer to `send_misses`, and counts the neurons that were refined for it.
 void join_misses(Stream& stream, Tray& tray, Refiner* refiner, Array refined_array, Array out_array) {
   const int64_t rows = out_array.shape(0);
   Operands operands;

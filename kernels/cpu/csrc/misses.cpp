@@ -5,70 +5,108 @@
 namespace rapidmoe {
 
 template <class Experts>
-void MissPass::run(Passes& passes, const HeldLayer<Experts>& layer, const Selection& asked, const float* inputs,
+void MissPass::run(Passes& passes, const HeldLayer<Experts>& layer, const Selection& requested, const float* inputs,
                    float* outputs, int32_t* refined, const Pause& pause) {
   const Experts& bases = *layer.bases;
-  const int rows = asked.rows, width = bases.width;
+  const int rows = requested.rows;
   const int64_t hidden = bases.hidden;
-  whole_.clear();
-  for (const Record& record : asked.records)
-    if (record.weight != 0)
-      whole_.push_back({record.row, record.expert, record.weight, record.threshold, int(whole_.size()) * width, width});
+  list_misses(requested, bases.width);
   std::fill_n(refined, rows, 0);
-  if (whole_.empty()) return void(std::fill_n(outputs, rows * hidden, 0.f));
+  if (from_base_.empty()) {
+    std::fill_n(outputs, rows * hidden, 0.f);
+    return;
+  }
 
-  const size_t entries = whole_.size() * width;
-  float *gate = gate_.reserve(entries), *up = up_.reserve(entries), *activations = activations_.reserve(entries);
+  const size_t entries = from_base_.size() * bases.width;
+  float* gate = gate_.reserve(entries);
+  float* up = up_.reserve(entries);
+  const float* activations = activations_.reserve(entries);
   const int32_t* neurons = neurons_.reserve(entries);
+  const Selection base_selection{.rows = rows, .records = from_base_};
   auto& pass = passes.of(bases);
-  pass.gate_up(bases, {rows, whole_, nullptr}, inputs, gate, up, pause);
-  chosen_ = whole_;
-  pool_.run(whole_.size(), [&](int miss, int thread) { choose(layer, miss, thread); });
-  if (!std::ranges::any_of(chosen_, &Record::count))
-    return pass.down(bases, {rows, whole_, nullptr}, activations, outputs, pause);
+  pass.gate_up(bases, base_selection, inputs, gate, up, pause);
 
-  float *corrected = corrected_.reserve(entries), *from_residuals = from_residuals_.reserve(rows * hidden);
-  pass.refine(*layer.residuals, {rows, chosen_, neurons}, inputs, gate, up, corrected, from_residuals, pause);
-  if constexpr (std::is_same_v<Experts, CodedExperts>)
-    pool_.run(chosen_.size(), [&](int miss, int) {
-      const Record& record = chosen_[miss];
-      for (int entry = record.first; entry < record.first + record.count; ++entry)
-        activations[record.first + neurons[entry]] = corrected[entry];
-    });
-  pass.down(bases, {rows, whole_, nullptr}, activations, outputs, pause);
+  to_refine_ = from_base_;
+  pool_.run(from_base_.size(), [&](int miss, int thread) { select(layer, miss, thread); });
+  if (std::ranges::none_of(to_refine_, &Record::count)) {
+    pass.down(bases, base_selection, activations, outputs, pause);
+    return;
+  }
+
+  float* refined_activations = refined_activations_.reserve(entries);
+  float* residual_outputs = residual_outputs_.reserve(rows * hidden);
+  const Selection residual_selection{.rows = rows, .records = to_refine_, .neurons = neurons};
+  pass.refine(*layer.residuals, residual_selection, inputs, gate, up, refined_activations, residual_outputs, pause);
+  if constexpr (std::is_same_v<Experts, CodedExperts>) correct_activations();
+  pass.down(bases, base_selection, activations, outputs, pause);
   pool_.run(rows, [&](int64_t row, int) {
-    kernels_.add_scaled(outputs + row * hidden, from_residuals + row * hidden, 1, hidden, outputs + row * hidden);
+    kernels_.add_scaled(outputs + row * hidden, residual_outputs + row * hidden, 1, hidden, outputs + row * hidden);
   });
-  for (const Record& record : chosen_) refined[record.row] += record.count;
+  for (const Record& record : to_refine_) refined[record.row] += record.count;
 }
 
-// Activates, and moves the pre-activations of the neurons that reach the threshold to the front.
-void MissPass::choose(const HeldLayer<CodedExperts>& layer, int miss, int thread) {
-  Record& record = chosen_[miss];
+// Keeps the records that have a weight, and gives each an entry for every neuron.
+void MissPass::list_misses(const Selection& requested, int width) {
+  from_base_.clear();
+  for (Record record : requested.records) {
+    if (record.weight == 0) continue;
+    record.first = int(from_base_.size()) * width;
+    record.count = width;
+    from_base_.push_back(record);
+  }
+}
+
+// Activates a miss's neurons, and moves gate and up of those that reach the threshold to the front of its entries.
+void MissPass::select(const HeldLayer<CodedExperts>& layer, int miss, int thread) {
+  Record& record = to_refine_[miss];
   const CodedExperts& bases = *layer.bases;
-  const int64_t stored = int64_t(record.expert) * bases.width;
-  const Roughness of{bases.gate_up_scales + 2 * stored, bases.down_scales + stored, record.weight, layer.noise,
-                     layer.gain};
-  float *gate = gate_.data() + record.first, *up = up_.data() + record.first;
+  const int64_t expert_start = int64_t(record.expert) * bases.width;
+  const Roughness roughness{.gate_up_scales = bases.gate_up_scales + 2 * expert_start,
+                            .down_scales = bases.down_scales + expert_start,
+                            .weight = record.weight,
+                            .noise = layer.noise,
+                            .gain = layer.gain};
+  float* gate = gate_.data() + record.first;
+  float* up = up_.data() + record.first;
   float* scores = pool_.scratch<float>(thread, bases.width);
+  kernels_.score(gate, up, roughness, bases.width, activations_.data() + record.first, scores);
+
+  record.count = 0;
+  if (!layer.residuals) return;
   int32_t* neurons = neurons_.data() + record.first;
-  kernels_.score(gate, up, of, bases.width, activations_.data() + record.first, scores);
   int count = 0;
-  for (int neuron = 0; neuron < bases.width && layer.residuals; ++neuron) {
-    neurons[count] = neuron, gate[count] = gate[neuron], up[count] = up[neuron];
+  for (int neuron = 0; neuron < bases.width; ++neuron) {
+    // Storing every neuron and counting only some avoids an unpredictable branch.
+    neurons[count] = neuron;
+    gate[count] = gate[neuron];
+    up[count] = up[neuron];
     count += scores[neuron] >= record.threshold;
   }
   record.count = count;
 }
 
-// A critical expert takes its down from the residuals alone.
-void MissPass::choose(const HeldLayer<BlockExperts>& layer, int miss, int) {
-  const Record record = whole_[miss];
-  const bool critical = layer.residuals && record.threshold == 0;
-  (critical ? whole_ : chosen_)[miss].count = 0;
-  if (!critical)
-    kernels_.activate(gate_.data() + record.first, up_.data() + record.first, record.count,
-                      activations_.data() + record.first);
+// Sends a miss down one path only. A critical expert takes its down from the residuals, and any other from its base.
+void MissPass::select(const HeldLayer<BlockExperts>& layer, int miss, int) {
+  Record& record = from_base_[miss];
+  if (layer.residuals && record.threshold == 0) {
+    record.count = 0;
+    return;
+  }
+  to_refine_[miss].count = 0;
+  kernels_.activate(gate_.data() + record.first, up_.data() + record.first, record.count,
+                    activations_.data() + record.first);
+}
+
+// Puts the refined neurons' activations in place of their rough ones, for the base's down.
+void MissPass::correct_activations() {
+  const int32_t* neurons = neurons_.data();
+  const float* refined = refined_activations_.data();
+  float* activations = activations_.data();
+  pool_.run(to_refine_.size(), [&](int miss, int) {
+    const Record& record = to_refine_[miss];
+    for (int entry = record.first; entry < record.first + record.count; ++entry)
+      activations[record.first + neurons[entry]] = refined[entry];
+  });
 }
 
 template void MissPass::run(Passes&, const HeldLayer<CodedExperts>&, const Selection&, const float*, float*, int32_t*,

@@ -7,12 +7,20 @@
 namespace rapidmoe {
 namespace {
 
-// Shorter than the spin on a core of its own, so only a shared core naps between looks.
+// This is shorter than a thread spins on a core of its own, so only a thread on a shared core sleeps between polls.
 constexpr double kPollS = 100e-6;
 
-// The request comes from another process, and every number in it is about to become an address.
+bool within(int64_t value, int64_t most) { return value >= 0 && value <= most; }
+
+// Tells whether the neurons, of which there is at least one, all exist and are in strictly ascending order.
+bool valid_neurons(const int32_t* neurons, int count, int width) {
+  int disorder = 0;  // The loop has no early exit, so that it is vectorized.
+  for (int i = 1; i < count; ++i) disorder |= neurons[i] <= neurons[i - 1];
+  return !disorder && neurons[0] >= 0 && neurons[count - 1] < width;
+}
+
+// Checks a request, which comes from another process and whose every number is about to become an address.
 bool valid(const Tray& tray, const Request& request, int experts, bool whole_experts) {
-  const auto within = [](int64_t value, int64_t most) { return value >= 0 && value <= most; };
   if (!within(request.rows, tray.shape.rows) || !within(request.records, tray.shape.records()) ||
       !within(request.entries, tray.shape.entries()))
     return false;
@@ -22,10 +30,7 @@ bool valid(const Tray& tray, const Request& request, int experts, bool whole_exp
       return false;
     if (record.count == 0) continue;
     if (whole_experts && record.count != tray.shape.width) return false;
-    const int32_t* neurons = tray.neurons + record.first;
-    int disorder = 0;
-    for (int i = 1; i < record.count; ++i) disorder |= neurons[i] <= neurons[i - 1];
-    if (disorder || neurons[0] < 0 || neurons[record.count - 1] >= tray.shape.width) return false;
+    if (!valid_neurons(tray.neurons + record.first, record.count, tray.shape.width)) return false;
   }
   return true;
 }
@@ -40,7 +45,10 @@ void Refiner::add_mailbox(Mailbox& mailbox) {
 }
 
 void Refiner::drain() {
-  while (stage_all() | (answer_one(true) || answer_one(false))) {
+  for (;;) {
+    const bool staged = answer_all_staging();
+    const bool computed = answer_one(/*urgent=*/true) || answer_one(/*urgent=*/false);
+    if (!staged && !computed) return;
   }
 }
 
@@ -48,85 +56,118 @@ void Refiner::serve(double idle_s) {
   if (mailboxes_.empty()) throw std::invalid_argument("the refiner has no mailbox to serve");
   Signal& doorbell = *mailboxes_[0]->doorbells[slice_];
   for (;;) {
-    const uint32_t seen = doorbell.load();
+    const uint32_t rings_seen = doorbell.load();
     drain();
     const bool polling = std::ranges::any_of(mailboxes_, [](Mailbox* box) { return box->expected->load() != 0; });
-    const auto called = [&](uint32_t rings) { return rings != seen || (polling && pending()); };
-    if (!doorbell.wait(called, stream_.pool.wait_policy(), polling ? kPollS : idle_s) && !polling) return;
+    const auto has_work = [&](uint32_t rings) { return rings != rings_seen || (polling && has_pending_step()); };
+    const bool woken = doorbell.wait(has_work, stream_.pool.wait_policy(), polling ? kPollS : idle_s);
+    if (!woken && !polling) return;
   }
 }
 
-// Of the trays that a stream posts, which it does without ringing.
-bool Refiner::pending() const {
+// Looks at the trays that a CUDA stream posts, which it does without ringing the doorbell.
+bool Refiner::has_pending_step() const {
   return std::ranges::any_of(
       mailboxes_, [&](Mailbox* box) { return box->missing.pending(slice_) || box->refining.pending(slice_); });
 }
 
-bool Refiner::stage_all() {
-  bool any = false;
-  for (Mailbox* box : mailboxes_)
-    for (Tray& tray : box->staging)
-      if (tray.pending(slice_)) answer(*box, tray), any = true;
-  return any;
+// Answers the requests for weights, and returns whether there were any.
+bool Refiner::answer_all_staging() {
+  bool answered_any = false;
+  for (Mailbox* box : mailboxes_) {
+    for (Tray& tray : box->staging) {
+      if (!tray.pending(slice_)) continue;
+      answer(*box, tray, RequestKind::staging);
+      answered_any = true;
+    }
+  }
+  return answered_any;
 }
 
-// Refining goes before misses, as the device has work left that waits for it.
+// Answers one request of this urgency, and returns whether there was one. Refining goes before misses, because the
+// device has work left that waits for it.
 bool Refiner::answer_one(bool urgent) {
+  const auto is_due = [&](const Tray& tray) { return tray.pending(slice_) && (tray.request->urgent != 0) == urgent; };
   for (size_t tried = 0; tried < mailboxes_.size(); ++tried) {
-    Mailbox& box = *mailboxes_[turn_++ % mailboxes_.size()];
-    for (Tray* tray : {&box.refining, &box.missing})
-      if (tray->pending(slice_) && (tray->request->urgent != 0) == urgent) return answer(box, *tray), true;
+    Mailbox& box = *mailboxes_[next_mailbox_++ % mailboxes_.size()];
+    if (is_due(box.refining)) {
+      answer(box, box.refining, RequestKind::refining);
+      return true;
+    }
+    if (is_due(box.missing)) {
+      answer(box, box.missing, RequestKind::misses);
+      return true;
+    }
   }
   return false;
 }
 
-void Refiner::answer(const Mailbox& box, Tray& tray) {
+// Takes a tray's request, and either computes or refuses it.
+void Refiner::answer(const Mailbox& box, Tray& tray, RequestKind kind) {
   const auto began = std::chrono::steady_clock::now();
   ++taken_;
   tray.take(slice_);
   const Request request = *tray.request;
   const auto layer = layers_.find(request.layer);
-  const auto served = [&](const auto& held) { return serve_tray(box, tray, request, held); };
-  const bool refused = layer == layers_.end() || !std::visit(served, layer->second);
-  tray.answer(slice_, refused, std::chrono::nanoseconds(std::chrono::steady_clock::now() - began).count());
+  const auto compute_layer = [&](const auto& held) { return compute(box, tray, kind, request, held); };
+  const bool refused = layer == layers_.end() || !std::visit(compute_layer, layer->second);
+  const std::chrono::nanoseconds took = std::chrono::steady_clock::now() - began;
+  tray.answer(slice_, refused, took.count());
   ++answered_;
 }
 
+// Writes the reply to a request. Returns false, and writes nothing, if the request is malformed.
 template <class Experts>
-bool Refiner::serve_tray(const Mailbox& box, Tray& tray, const Request& request, const HeldLayer<Experts>& layer) {
-  const bool refining = &tray == &box.refining, missing = &tray == &box.missing;
-  const Experts* held = refining || (!missing && request.residuals) ? layer.residuals : layer.bases;
-  if (!held || held->hidden != box.shape.hidden || first_neuron_ + held->width > box.shape.width ||
-      !valid(tray, request, held->experts, std::is_same_v<Experts, BlockExperts>))
-    return false;
-  const std::span<const Record> records(tray.records, request.records);
-  if (!refining && !missing)
-    return stage(stream_.pool, *held, {first_neuron_, int(box.shape.width)}, records,
-                 {tray.staged, size_t(tray.shape.staging_bytes)});
+bool Refiner::compute(const Mailbox& box, Tray& tray, RequestKind kind, const Request& request,
+                      const HeldLayer<Experts>& layer) {
+  const bool wants_residuals = kind == RequestKind::refining || (kind == RequestKind::staging && request.residuals);
+  const Experts* held = wants_residuals ? layer.residuals : layer.bases;
+  if (!held || held->hidden != box.shape.hidden || first_neuron_ + held->width > box.shape.width) return false;
+  if (!valid(tray, request, held->experts, /*whole_experts=*/std::is_same_v<Experts, BlockExperts>)) return false;
 
-  Pause pause;
-  if (!request.urgent && (mailboxes_.size() > 1 || box.shape.staging_bytes > 0))
-    pause = [this] { stage_all(), overtakes_ += answer_one(true); };
-  Desk& desk = desks_[request.urgent != 0];
-  if (missing)
-    desk.misses.run(desk.passes, layer, {request.rows, records, nullptr}, tray.inputs, tray.outputs_of(slice_),
-                    tray.refined_by(slice_), pause);
-  else
-    desk.passes.of(*held).refine(*held, own_part(tray, request, held->width, desk.records), tray.inputs, tray.gate,
-                                 tray.up, tray.activations, tray.outputs_of(slice_), pause);
+  const std::span<const Record> records(tray.records, request.records);
+  if (kind == RequestKind::staging) {
+    const Slice slice{.first_neuron = first_neuron_, .whole_width = int(box.shape.width)};
+    return stage(stream_.pool, *held, slice, records, {tray.staged, size_t(tray.shape.staging_bytes)});
+  }
+
+  const Pause pause = pause_for(box, request);
+  Workspace& workspace = request.urgent ? urgent_ : ordinary_;
+  float* outputs = tray.outputs_of(slice_);
+  if (kind == RequestKind::misses) {
+    const Selection requested{.rows = request.rows, .records = records};
+    workspace.misses.run(workspace.passes, layer, requested, tray.inputs, outputs, tray.refined_by(slice_), pause);
+  } else {
+    const Selection selection = narrow_to_slice(tray, request, held->width, workspace.records);
+    workspace.passes.of(*held).refine(*held, selection, tray.inputs, tray.gate, tray.up, tray.activations, outputs,
+                                      pause);
+  }
   return true;
 }
 
-// Each record, narrowed to the neurons of this slice.
-Selection Refiner::own_part(const Tray& tray, const Request& request, int width, std::vector<Record>& records) const {
+// Returns a pause that lets more urgent requests through, unless none can arrive while this one runs.
+Pause Refiner::pause_for(const Mailbox& box, const Request& request) {
+  const bool others_can_arrive = mailboxes_.size() > 1 || box.shape.staging_bytes > 0;
+  if (request.urgent || !others_can_arrive) return {};
+  return [this] {
+    answer_all_staging();
+    if (answer_one(/*urgent=*/true)) ++overtakes_;
+  };
+}
+
+// Copies the request's records into `records`, each narrowed to the `width` neurons of this slice.
+Selection Refiner::narrow_to_slice(const Tray& tray, const Request& request, int width,
+                                   std::vector<Record>& records) const {
   records.assign(tray.records, tray.records + request.records);
   for (Record& record : records) {
-    const int32_t *all = tray.neurons + record.first, *end = all + record.count;
-    const int32_t* first = std::lower_bound(all, end, first_neuron_);
-    record.first += first - all;
-    record.count = std::lower_bound(first, end, first_neuron_ + width) - first;
+    const int32_t* all = tray.neurons + record.first;
+    const int32_t* all_end = all + record.count;
+    const int32_t* own = std::lower_bound(all, all_end, first_neuron_);
+    const int32_t* own_end = std::lower_bound(own, all_end, first_neuron_ + width);
+    record.first += own - all;
+    record.count = own_end - own;
   }
-  return {request.rows, records, tray.neurons, first_neuron_};
+  return {.rows = request.rows, .records = records, .neurons = tray.neurons, .first_neuron = first_neuron_};
 }
 
 }  // namespace rapidmoe

@@ -1,4 +1,4 @@
-// A step's routed experts, as the launches take them from Python.
+// Describes a step's routed experts, as the launches take them from Python.
 #pragma once
 
 #include <stdexcept>
@@ -7,7 +7,7 @@
 
 namespace rapidmoe {
 
-// A "pair" is one routed expert of one row.
+// Points to the experts and their weights, which are [rows, top_k] each. A *pair* is one routed expert of one row.
 struct Routing {
   Routing(Operands& operands, Array expert_array, Array weight_array)
       : rows(expert_array.shape(0)),
@@ -17,7 +17,7 @@ struct Routing {
 
   int64_t pairs() const { return rows * top_k; }
 
-  // For the time of the launch: a recorded one gets new values at each replay.
+  // Throws unless every expert exists. Call it when the launch runs, as a recorded one gets new values at each replay.
   void check(int expert_count) const {
     for (int64_t pair = 0; pair < pairs(); ++pair)
       if (experts[pair] < 0 || experts[pair] >= expert_count) throw std::out_of_range("a routed expert does not exist");

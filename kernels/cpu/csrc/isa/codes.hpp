@@ -1,4 +1,5 @@
-// Products with coded vectors: gate and up as dot products, down as a weighted sum.
+// Multiplies by coded vectors. `project` computes gate and up as dot products, and `combine` computes down as a
+// weighted sum. kernels.hpp describes the codes, and what a weight's *level* is.
 #pragma once
 
 #include "vectors.hpp"
@@ -6,11 +7,12 @@
 namespace rapidmoe {
 namespace {
 
-// Turns codes into levels: one byte shuffle per weight of the code, then a sign flip.
+// Turns codes into levels, with one byte shuffle and one sign flip for each of a code's `Dims` weights.
 template <class Isa, int Dims>
 class Decoder {
   using U8 = typename Isa::U8;
-  static constexpr int kNibbleBytes = kTileCodes / 2, kPlaneBytes = kTileCodes / 8;
+  static constexpr int kNibbleBytes = kTileCodes / 2;
+  static constexpr int kPlaneBytes = kTileCodes / 8;  // A sign plane has one bit for each code.
 
  public:
   static constexpr int kZippedBytes = 4 * tile_bytes(Dims);
@@ -20,13 +22,13 @@ class Decoder {
     for (int d = 0; d < Dims; ++d) tables_[d] = Isa::template repeat<kEntries>(book.levels[d]);
   }
 
-  // levels[d] = weight d of codes [first, first + Isa::kBytes)
+  // Sets levels[d] to weight d of the tile's codes [first, first + Isa::kBytes).
   RAPIDMOE_INLINE void operator()(const uint8_t* tile, int first, U8* levels) const {
-    decode<kPlaneBytes>(tile, tile + kNibbleBytes, kPlaneBytes, first, kSignBits.of_code[0], levels);
+    decode<kPlaneBytes>(tile, tile + kNibbleBytes, kPlaneBytes, first, kSignBits.stored, levels);
   }
 
-  // Puts a tile of four vectors in the groups of four that the multiply instructions add up. Zipping codes costs less
-  // than zipping their levels.
+  // Interleaves one tile of four vectors byte by byte, because the multiply instructions add up groups of four adjacent
+  // bytes. Zipping the codes costs less than zipping their levels.
   static RAPIDMOE_INLINE void zip(const uint8_t* const* vectors, int64_t offset, uint8_t* out) {
     const uint8_t* const tiles[] = {vectors[0] + offset, vectors[1] + offset, vectors[2] + offset, vectors[3] + offset};
     Isa::template zip<kNibbleBytes>(tiles, 0, out);
@@ -35,30 +37,34 @@ class Decoder {
       Isa::template zip<kPlaneBytes>(tiles, at, out + 4 * at);
   }
 
-  // Of what `zip` made. Word i of the l-th 16 bytes of levels[d] is weight d of code first + 16 l + 4 quarter + i.
+  // Decodes a quarter of what `zip` made. In the l-th 16 bytes of levels[d], word i holds weight d of code
+  // first + 16 l + 4 quarter + i, from each of the four vectors.
   RAPIDMOE_INLINE void operator()(const uint8_t* zipped, int first, int quarter, U8* levels) const {
     decode<16>(zipped + quarter * kNibbleBytes, zipped + 4 * kNibbleBytes + quarter % 2 * 16, 4 * kPlaneBytes, first,
-               kSignBits.of_code[1 + quarter / 2], levels);
+               kSignBits.zipped[quarter / 2], levels);
   }
 
  private:
-  // Which bit of a plane's byte is each code's: as they lie, and in each half when zipped.
+  // Gives the mask of each code's bit within its byte of a sign plane.
   struct alignas(64) SignBits {
-    uint8_t of_code[3][kTileCodes];
+    uint8_t stored[kTileCodes];
+    uint8_t zipped[2][kTileCodes];  // Each half of a zipped tile has its own.
   };
   static constexpr SignBits kSignBits = [] {
     SignBits bits{};
     for (int code = 0; code < kTileCodes; ++code) {
-      bits.of_code[0][code] = uint8_t(1 << code / kPlaneBytes);
-      for (int half = 0; half < 2; ++half) bits.of_code[1 + half][code] = uint8_t(1 << (code / 16 * 2 + half));
+      bits.stored[code] = uint8_t(1 << code / kPlaneBytes);
+      for (int half = 0; half < 2; ++half) bits.zipped[half][code] = uint8_t(1 << (code / 16 * 2 + half));
     }
     return bits;
   }();
 
+  // The last weight's sign is not stored. It is the parity of the others.
   template <int SignBytes>
   RAPIDMOE_INLINE void decode(const uint8_t* nibbles, const uint8_t* planes, int plane_stride, int first,
                               const uint8_t* sign_bits, U8* levels) const {
-    const U8 entries = Isa::nibbles(nibbles, first), bit = load<U8>(sign_bits + first);
+    const U8 entries = Isa::nibbles(nibbles, first);
+    const U8 bit = load<U8>(sign_bits + first);
     typename Isa::Flips parity{};
     RAPIDMOE_UNROLL
     for (int d = 0; d < Dims - 1; ++d) {
@@ -72,7 +78,7 @@ class Decoder {
   U8 tables_[Dims];
 };
 
-// Stores a neuron's gate levels, and then its up levels.
+// Stores a neuron's gate levels and then its up levels, while it prefetches the neuron at `ahead`.
 template <class Isa, int Dims>
 RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
                                    int hidden, uint8_t* out) {
@@ -85,11 +91,13 @@ RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, Dims>& decode, const uint8
       RAPIDMOE_UNROLL
       for (int d = 0; d < Dims; ++d) store(out + column + first + d * kTileCodes, levels[d]);
     }
-    tile += tile_bytes(Dims), ahead += tile_bytes(Dims);
+    tile += tile_bytes(Dims);
+    ahead += tile_bytes(Dims);
   }
 }
 
-// One neuron against one input, straight from the registers. Gate and up go side by side and share the input's loads.
+// Multiplies one neuron by one input without storing its levels. Gate and up run side by side, to share the input's
+// loads.
 template <class Isa, int Dims>
 RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
                                    int hidden, const int8_t* input, int32_t* out) {
@@ -97,7 +105,8 @@ RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8
   const int vector_bytes = hidden / tile_weights(Dims) * tile_bytes(Dims);
   typename Isa::Sum sums[2];
   for (const int8_t* end = input + hidden; input < end; input += tile_weights(Dims)) {
-    prefetch(ahead), prefetch(ahead + tile_bytes(Dims));
+    prefetch(ahead);
+    prefetch(ahead + tile_bytes(Dims));
     RAPIDMOE_UNROLL
     for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
       RAPIDMOE_UNROLL
@@ -106,15 +115,17 @@ RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8
         decode(tile + v * vector_bytes, first, levels);
         RAPIDMOE_UNROLL
         for (int d = 0; d < Dims; ++d) sums[v].add(levels[d], load<U8>(input + first + d * kTileCodes));
-        if ((first / Isa::kBytes + 1) * Dims % 4 == 0) sums[v].fold();
+        const int adds = (first / Isa::kBytes + 1) * Dims;
+        if (adds % 4 == 0) sums[v].fold();
       }
     }
-    tile += tile_bytes(Dims), ahead += 2 * tile_bytes(Dims);
+    tile += tile_bytes(Dims);
+    ahead += 2 * tile_bytes(Dims);
   }
   Isa::totals(sums[0].lanes, sums[1].lanes, out);
 }
 
-// The unpacked levels of `Vectors` vectors against `Inputs` inputs.
+// Multiplies the unpacked levels of `Vectors` vectors by `Inputs` inputs, keeping every sum in a register.
 template <class Isa, int Vectors, int Inputs>
 RAPIDMOE_INLINE void project_levels(const uint8_t* unpacked, int64_t hidden, const int8_t* const* inputs, int32_t* out,
                                     int64_t stride) {
@@ -143,6 +154,7 @@ RAPIDMOE_INLINE void project_levels(const uint8_t* unpacked, int64_t hidden, con
   }
 }
 
+// Multiplies unpacked neurons by any number of inputs, in groups that fill the registers.
 template <class Isa>
 RAPIDMOE_APART void project_unpacked(const uint8_t* unpacked, int neurons, int hidden, const int8_t* const* inputs,
                                      int input_count, int32_t* out, int stride) {
@@ -154,6 +166,7 @@ RAPIDMOE_APART void project_unpacked(const uint8_t* unpacked, int neurons, int h
   });
 }
 
+// Implements `CodeKernels::project`.
 template <class Isa, int Dims>
 RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs,
                              int input_count, int32_t* out, uint8_t* scratch) {
@@ -165,9 +178,9 @@ RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidde
   }
 
   // Unpack as many neurons as stay in L1, and run every input past them.
-  const int most = larger(1, kUnpackedBytes / (4 * hidden)) * 2;
-  for (int first = 0; first < neurons.count; first += most) {
-    const int count = smaller(most, neurons.count - first);
+  const int neurons_at_once = larger(1, kUnpackedBytes / (4 * hidden)) * 2;
+  for (int first = 0; first < neurons.count; first += neurons_at_once) {
+    const int count = smaller(neurons_at_once, neurons.count - first);
     for (int n = 0; n < count; ++n)
       unpack_neuron(decode, neurons.at[first + n], neurons.ahead[first + n], hidden, scratch + n * 2 * hidden);
     project_unpacked<Isa>(scratch, count, hidden, inputs, input_count, out + 2 * first, 2 * neurons.count);
@@ -201,6 +214,7 @@ RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const T
     const Term term = terms[t];
     RAPIDMOE_UNROLL
     for (int r = 0; r < Registers; ++r) {
+      // A weight is 2 x its level - kTopLevel.
       const I32 exact = 2 * sums[t][r].lanes - kTopLevel * term.coefficient_sum;
       int32_t* out = term.out + column + r / Dims * Isa::kLanes + r % Dims * kTileCodes;
       store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
@@ -208,6 +222,7 @@ RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const T
   }
 }
 
+// Adds one register of unpacked codes to any number of terms, in groups that fill the registers.
 template <class Isa, int Dims>
 RAPIDMOE_APART void combine_unpacked(const typename Isa::U8 (*unpacked)[Dims], int quads, const Term* terms,
                                      int term_count, int column) {
@@ -220,6 +235,7 @@ RAPIDMOE_APART void combine_unpacked(const typename Isa::U8 (*unpacked)[Dims], i
   });
 }
 
+// Implements `CodeKernels::combine`. A *quad* is four consecutive vectors of the list, which are zipped together.
 template <class Isa, int Dims>
 RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
                              int term_count, uint8_t* scratch) {
@@ -234,36 +250,39 @@ RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first
     for (int64_t quad = 0; quad < quads; ++quad) decode.zip(vectors.at + 4 * quad, offset, zipped[quad]);
     for (int v = vectors.count; v < vectors.ahead_count; ++v) prefetch(vectors.ahead[v] + offset);
 
-    // Calls then(decoded, column) for the tile's registers, so many at a time. They share out the prefetches too: the
-    // core would drop most of a burst.
-    const auto in_passes = [&](auto quarters, const auto& then) {
+    // Calls body(decoded, column) for the tile's registers, `quarters` of them at a time. The prefetches are spread
+    // over those calls, because the core would drop most of a burst.
+    const auto in_passes = [&](auto quarters, const auto& body) {
       RAPIDMOE_UNROLL
       for (int pass = 0; pass < 4 * kTileCodes / Isa::kBytes; pass += quarters.value) {
         const auto decoded = [&](int64_t quad, U8* levels) {
           RAPIDMOE_UNROLL
           for (int q = 0; q < quarters.value; ++q) {
-            constexpr int kEvery = kTileCodes / Isa::kBytes;
-            if ((pass + q) % kEvery == 0) prefetch(vectors.ahead[4 * quad + (pass + q) / kEvery] + offset);
+            constexpr int kPassesPerPrefetch = kTileCodes / Isa::kBytes;
+            if ((pass + q) % kPassesPerPrefetch == 0)
+              prefetch(vectors.ahead[4 * quad + (pass + q) / kPassesPerPrefetch] + offset);
             decode(zipped[quad], pass / 4 * Isa::kBytes, pass % 4 + q, levels + q * Dims);
           }
         };
-        then(decoded, tile * tile_weights(Dims) + pass * Isa::kLanes);
+        body(decoded, tile * tile_weights(Dims) + pass * Isa::kLanes);
       }
     };
     constexpr int kAtOnce = Isa::kSums / 2 / Dims;
-    if (term_count == 1)
-      in_passes(Constant<kAtOnce>{}, [&](const auto& decoded, int column) {  // straight from the registers
+    if (term_count == 1) {  // With one term, the levels go straight from the registers into the sums.
+      in_passes(Constant<kAtOnce>{}, [&](const auto& decoded, int column) {
         combine_columns<Isa, Dims, kAtOnce * Dims, 1>(decoded, quads, terms, column);
       });
-    else
+    } else {
       in_passes(Constant<1>{}, [&](const auto& decoded, int column) {
         for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
         combine_unpacked<Isa, Dims>(unpacked, quads, terms, term_count, column);
       });
+    }
   }
 }
 
-// `combine` leaves the groups of four columns within each Isa::kBytes transposed. This puts them back.
+// Implements `Kernels::collect_sums`. Within each run of Isa::kBytes columns, `combine` leaves the groups of four
+// transposed, and this puts them back.
 template <class Isa>
 void collect_sums(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out) {
   using I32 = typename Isa::I32;

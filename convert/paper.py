@@ -1,4 +1,7 @@
-"""The `paper` recipe: IQ1_M bases, Q2_K residuals of gate and up, and down a second time in Q4_K (docs/method.md)."""
+"""Splits one layer's experts as the `paper` recipe does (docs/method.md).
+
+Bases are IQ1_M. The host holds what they miss of gate and up in Q2_K, and the whole of down again in Q4_K.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,40 +24,47 @@ _PRIOR_ROWS = 8
 
 
 def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, write: Appenders) -> list[float]:
-    of_inputs, of_activations = (sums.cpu() for sums in importance(shape, observed))
+    """Implements `LayerSplitter`."""
+    input_importance, activation_importance = (sums.cpu() for sums in importance(shape, observed))
     for expert in range(shape.count):
         gate, up, down = observed.read(expert)
         for name, matrix in (("gate", gate), ("up", up)):
-            base = quantize_blocks(host.stream, IQ1_M, matrix, of_inputs[expert])
-            left = matrix - torch.from_numpy(base.dequantize())
+            base = quantize_blocks(host.stream, IQ1_M, matrix, input_importance[expert])
+            missed = matrix - torch.from_numpy(base.dequantize())
             write[f"base.{name}"](base.data)
-            write[f"residual.{name}"](quantize_blocks(host.stream, Q2_K, left, of_inputs[expert]).data)
+            write[f"residual.{name}"](quantize_blocks(host.stream, Q2_K, missed, input_importance[expert]).data)
         for name, kind in (("base", IQ1_M), ("residual", Q4_K)):
-            write[f"{name}.down"](quantize_blocks(host.stream, kind, down, of_activations[expert]).data)
-    write["importance"](of_inputs.numpy())
+            write[f"{name}.down"](quantize_blocks(host.stream, kind, down, activation_importance[expert]).data)
+    write["importance"](input_importance.numpy())
     return score_table(normalized(observed.routing.weights).cpu().numpy())
 
 
 def whole_q4_k(host: Host, read: Callable[[int], list[Tensor]], host_side: Part) -> BlockExperts:
-    """A layer's experts as an engine without bases would hold them, for comparison."""
+    """Returns a layer's experts as an engine without bases would hold them, for comparison.
+
+    `read` gives an expert's source matrices, and `host_side` is the layer's residual file, whose down is reused.
+    """
     stored = host_side.experts["residual"]
     assert isinstance(stored, BlockExperts)
-    pairs = [
-        [quantize_blocks(host.stream, Q4_K, matrix, of_inputs) for matrix in read(expert)[:2]]
-        for expert, of_inputs in enumerate(torch.tensor(host_side.arrays["importance"]))
-    ]
-    gate, up = map(_stack, zip(*pairs, strict=True))
-    return BlockExperts(gate, up, stored.down)
+    gates = []
+    ups = []
+    for expert, input_importance in enumerate(torch.tensor(host_side.arrays["importance"])):
+        gate, up, _ = read(expert)
+        gates.append(quantize_blocks(host.stream, Q4_K, gate, input_importance))
+        ups.append(quantize_blocks(host.stream, Q4_K, up, input_importance))
+    return BlockExperts(_stack(gates), _stack(ups), stored.down)
 
 
 def importance(shape: ExpertShape, observed: ObservedExperts) -> tuple[Tensor, Tensor]:
-    """By expert, the summed square of each input of gate and up [E, H], and of down [E, I]."""
+    """Returns, for each expert, the summed square of each input of gate and up [E, H], and of down [E, I]."""
     squares = observed.inputs.square()
-    of_inputs, visits = (_PRIOR_ROWS * squares.mean(0)).repeat(shape.count, 1), squares.new_ones(shape.count, 1)
+    input_importance = (_PRIOR_ROWS * squares.mean(0)).repeat(shape.count, 1)
+    visits = squares.new_ones(shape.count, 1)
     for expert, rows, _ in by_expert(observed.routing):
-        of_inputs[expert] += squares[rows].sum(0)
+        input_importance[expert] += squares[rows].sum(0)
         visits[expert] = len(rows)
-    return of_inputs, observed.power + _PRIOR_ROWS * observed.power.median(1, keepdim=True).values / visits
+    median_power = observed.power.median(1, keepdim=True).values
+    return input_importance, observed.power + _PRIOR_ROWS * median_power / visits
 
 
 def _stack(matrices: Sequence[QuantMatrix]) -> QuantMatrix:

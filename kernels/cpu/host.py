@@ -1,4 +1,4 @@
-"""Threads and memory for the C++ kernels. The CPU worker imports this, so it must not need torch."""
+"""Provides threads and memory for the C++ kernels. The CPU worker imports this, so it must not need torch."""
 
 import logging
 import os
@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 HeldExperts = _native.CodedExperts | _native.BlockExperts
 
 _SLAB_BYTES = 256 << 20
+_ALIGNMENT_BYTES = 64
 
 
 def instruction_set() -> str:
-    """The fastest that this CPU runs, unless `RAPIDMOE_ISA` forces another."""
+    """Returns the fastest instruction set that this CPU runs, unless `RAPIDMOE_ISA` forces another."""
     available = _native.instruction_sets()
     chosen = os.environ.get("RAPIDMOE_ISA") or available[0]
     if chosen not in available:
@@ -43,26 +44,32 @@ class Host:
 
     @property
     def binds(self) -> bool:
+        """Tells whether memory is being bound to a NUMA node."""
         return self._node is not None
 
     def pin(self) -> None:
-        """Call it from the thread that will launch, after starting other threads: they would inherit its one core."""
+        """Pins the pool's threads, of which the caller becomes the first.
+
+        Call it from the thread that will launch kernels, and after starting others, which would inherit its one core.
+        """
         if self._affinity.node is not None and not self.stream.pin(self._affinity.cpus):
             log.warning(
                 "cannot pin threads to CPUs %s; they will run wherever the kernel puts them", self._affinity.cpus
             )
 
     def allocate(self, size_bytes: int) -> Region:
-        """Zeroed memory for the life of the worker, cut from large slabs so that small tensors share huge pages."""
+        """Returns zeroed memory. It is cut from large slabs, so that small tensors share huge pages."""
         self.allocated_bytes += size_bytes
         if size_bytes > len(self._slab):
             self._slab = map_private(max(size_bytes, _SLAB_BYTES))
             self.bind(self._slab)
-        region, self._slab = self._slab[:size_bytes], self._slab[-(-size_bytes // 64) * 64 :]
+        region = self._slab[:size_bytes]
+        aligned_bytes = size_bytes + -size_bytes % _ALIGNMENT_BYTES
+        self._slab = self._slab[aligned_bytes:]
         return region
 
     def hold(self, array: NDArray[Any]) -> NDArray[Any]:
-        """A private copy. A mapped file would stay in the page cache, which cannot be bound to a node."""
+        """Returns a private copy. A mapped file would stay in the page cache, which cannot be bound to a node."""
         held = self.allocate(array.nbytes).view(array.dtype).reshape(array.shape)
         np.copyto(held, array)
         return held
@@ -75,6 +82,7 @@ class Host:
         return held
 
     def new_experts(self, format: ExpertFormat, count: int) -> HeldExperts:
+        """Returns `count` empty slots, for `fill_experts`."""
         if isinstance(format, BlockFormat):
             return panels.new_block_experts(self.allocate, format, count)
         planes = [
@@ -86,6 +94,7 @@ class Host:
         return held
 
     def bind(self, region: Region) -> None:
+        """Binds memory to the host's NUMA node, if it has one."""
         if self._node is None:
             return
         try:
@@ -96,5 +105,6 @@ class Host:
 
 
 def fill_experts(held: HeldExperts, slot: int, planes: Planes) -> None:
+    """Copies one expert into a slot, in the layout that the kernels read."""
     for target, plane in zip(held.planes, planes, strict=True):
         target[slot] = panels.interleaved(plane) if isinstance(held, _native.BlockExperts) else plane

@@ -1,4 +1,8 @@
-"""Down under the `neuron` recipe: a weighted sum of the neurons' coded vectors, not dot products with rows."""
+"""Computes down under the `neuron` recipe, where it is a weighted sum of coded vectors and not a set of dot products.
+
+A *pair* is one routed expert of one row, and a *group* is 32 consecutive weights of a vector. A neuron's *coefficient*
+is its activation times the scale of its down vector.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -12,27 +16,52 @@ from rapidmoe.kernels.cuda.products import EXPERT_ITEMS, TILE_GROUPS, members_by
 from rapidmoe.kernels.cuda.ptx import dot_high_pair, dot_low_pair, stack
 from rapidmoe.kernels.device import Routing
 
-_RUN_NEURONS = 256  # the most that one program sums, in int32
+_RUN_NEURONS = 256  # One program can sum at most this many in int32.
+_THREADS = 128
+_MOST_GROUPS = 32  # One program takes at most this many groups of each vector.
+_TILE_NEURONS = 64
 
 
 class Selection(NamedTuple):
-    """Of a step's T x K routed experts."""
+    """Lists the refined and the rough neurons of each of a step's T x K pairs."""
 
-    order: Tensor  # [T K, I]: the refined neurons, ascending, and then the rough ones
-    counts: Tensor  # [T K], of the refined
+    order: Tensor  # [T K, I]: the refined neurons in ascending order, and then the rough ones
+    counts: Tensor  # [T K]: the number of refined neurons
 
 
 def stream_down(
     activations: Tensor, routing: Routing, down: Packed, part: tuple[Selection, Literal["rough", "refined"]] | None
 ) -> Tensor:
-    """For few rows: [T, n, H], to be summed over n. Given a `part`, it reads only those neurons' vectors."""
+    """Computes a step of few rows, and returns [T, n, H] to be summed over n.
+
+    Given a `part`, it reads only the vectors of those neurons.
+    """
     rows, top_k, width = activations.shape
-    runs, across = triton.cdiv(width, _RUN_NEURONS), min(triton.next_power_of_2(down.groups), 32)
+    runs = triton.cdiv(width, _RUN_NEURONS)
+    program_groups = min(triton.next_power_of_2(down.groups), _MOST_GROUPS)
     out = activations.new_empty(rows, top_k * runs, down.groups * GROUP)
-    listed, which = part or ((None, None), "all")
-    _stream_down[triton.cdiv(down.groups, across), runs, rows * top_k](
-        *(activations, *routing, *listed, down.words, down.table, down.row_scales, out),
-        *(width, down.groups, down.stride, *down.format, which == "rough", _RUN_NEURONS, 128 // across, across),
+    selection, which = part or (None, "all")
+    unpack, column_of, offset = down.format
+    _stream_down[triton.cdiv(down.groups, program_groups), runs, rows * top_k](
+        activations=activations,
+        experts=routing.experts,
+        weights=routing.weights,
+        order=selection.order if selection else None,
+        counts=selection.counts if selection else None,
+        words=down.words,
+        table=down.table,
+        scales=down.row_scales,
+        out=out,
+        width=width,
+        groups=down.groups,
+        expert_stride=down.stride,
+        unpack=unpack,
+        column_of=column_of,
+        OFFSET=offset,
+        ROUGH=which == "rough",
+        RUN=_RUN_NEURONS,
+        N=_THREADS // program_groups,
+        G=program_groups,
         maxnreg=128,
     )
     return out
@@ -51,7 +80,7 @@ def _stream_down(
     out: tl.tensor,
     width: tl.tensor,
     groups: tl.tensor,
-    stride: tl.tensor,
+    expert_stride: tl.tensor,
     unpack: tl.constexpr,
     column_of: tl.constexpr,
     OFFSET: tl.constexpr,
@@ -60,63 +89,80 @@ def _stream_down(
     N: tl.constexpr,
     G: tl.constexpr,
 ) -> None:
-    run, runs, item = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
-    first, end = 0, width
+    """Sums G groups of the vectors in one run of one pair's neurons, with N neurons side by side."""
+    run = tl.program_id(1)
+    runs = tl.num_programs(1)
+    pair = tl.program_id(2)
+
+    # The run is [first, end) of the neurons, or of their list in `order`.
+    first = 0
+    end = width
     if order is not None:
-        order += item * width
+        order += pair * width
         if ROUGH:
-            first = tl.load(counts + item)
+            first = tl.load(counts + pair)
         else:
-            end = tl.load(counts + item)
-    each = tl.cdiv(end - first, runs)
-    first += run * each
-    weight = tl.load(weights + item)
-    end = tl.where(weight != 0, tl.minimum(first + each, end), 0)
-    expert = tl.load(experts + item).to(tl.int64)
-    words += expert * stride
+            end = tl.load(counts + pair)
+    run_neurons = tl.cdiv(end - first, runs)
+    first += run * run_neurons
+    weight = tl.load(weights + pair)
+    end = tl.where(weight != 0, tl.minimum(first + run_neurons, end), 0)
+    expert = tl.load(experts + pair).to(tl.int64)
+    words += expert * expert_stride
     scales += expert * width
-    activations += item * width
+    activations += pair * width
 
     # Coefficients are heavy-tailed, so they get 16 bits.
-    if weight != 0:  # or else its slot may be in the middle of being written
+    if weight != 0:  # The slot of an expert of weight 0 may be in the middle of being written.
         _, coefficients = _coefficients(activations, scales, order, first + tl.arange(0, RUN), end)
     else:
         coefficients = tl.zeros((RUN,), tl.float32)
-    unit = tl.max(tl.abs(coefficients)) / 32767 + tl.sum(coefficients * 0)  # the sum keeps a NaN
+    unit = tl.max(tl.abs(coefficients)) / 32767 + tl.sum(coefficients * 0)  # The sum keeps a NaN.
     per_unit = 1 / tl.maximum(unit, 1e-37)
 
     thread = tl.arange(0, N * G)
-    group, sums, plain = tl.minimum(tl.program_id(0) * G + thread % G, groups - 1), (), tl.zeros((N * G,), tl.int32)
+    group = tl.minimum(tl.program_id(0) * G + thread % G, groups - 1)
+    coefficient_sum = tl.zeros((N * G,), tl.int32)
+    sums = ()  # Each thread has a register for each weight of its group.
     for _ in tl.static_range(32):
         sums += (tl.zeros((N * G,), tl.int32),)
     for start in range(first, end, 4 * N):
-        for turn in tl.static_range(4):  # unrolled, so that four neurons' loads are in flight
-            places = start + turn * N + thread // G
-            neuron, coefficient = _coefficients(activations, scales, order, places, end)
+        for step in tl.static_range(4):  # This is unrolled so that four neurons' loads are in flight.
+            positions = start + step * N + thread // G
+            neuron, coefficient = _coefficients(activations, scales, order, positions, end)
             rounded = tl.floor(coefficient * per_unit + 0.5).to(tl.int32)
             sums = _add_scaled(sums, unpack(words, None, table, neuron, group, groups)[0], rounded)
-            plain += rounded
-    exact = tl.reshape(stack(sums, 5), (N * G, 32)) - OFFSET * plain[:, None]
-    totals, wanted = tl.sum(tl.reshape(exact.to(tl.float32), (N, G, 32)), 0), tl.program_id(0) * G + tl.arange(0, G)
-    columns = column_of(32 * wanted[:, None] + tl.arange(0, 32))
-    out += (item * runs + run) * groups * 32
-    tl.store(out + columns, totals * (unit * weight), wanted[:, None] < groups)
+            coefficient_sum += rounded
+
+    # A weight is its unpacked byte minus OFFSET.
+    exact = tl.reshape(stack(sums, 5), (N * G, 32)) - OFFSET * coefficient_sum[:, None]
+    totals = tl.sum(tl.reshape(exact.to(tl.float32), (N, G, 32)), 0)
+    out_group = tl.program_id(0) * G + tl.arange(0, G)
+    columns = column_of(32 * out_group[:, None] + tl.arange(0, 32))
+    out += (pair * runs + run) * groups * 32
+    tl.store(out + columns, totals * (unit * weight), out_group[:, None] < groups)
 
 
 @triton.jit
 def _coefficients(
-    activations: tl.tensor, scales: tl.tensor, order: tl.tensor, places: tl.tensor, end: tl.tensor
+    activations: tl.tensor, scales: tl.tensor, order: tl.tensor, positions: tl.tensor, end: tl.tensor
 ) -> tl.tuple:
-    neuron = tl.maximum(tl.minimum(places, end - 1), 0)
+    """Returns the neurons at some positions, and their coefficients. A position from `end` on has coefficient 0."""
+    neuron = tl.maximum(tl.minimum(positions, end - 1), 0)
     if order is not None:
         neuron = tl.load(order + neuron)
-    return neuron, tl.where(places < end, tl.load(activations + neuron) * tl.load(scales + neuron), 0.0)
+    return neuron, tl.where(positions < end, tl.load(activations + neuron) * tl.load(scales + neuron), 0.0)
 
 
 @triton.jit
 def _add_scaled(sums: tl.tuple, quads: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    """A dot product with (factor, 0) takes a byte out of its quad and multiplies it in one instruction."""
-    even, odd, added = factor & 0xFFFF, factor << 16, ()
+    """Adds `factor` times each byte of 8 quads to 32 sums.
+
+    A dot product with (factor, 0) takes a byte out of its quad and multiplies it in one instruction.
+    """
+    even = factor & 0xFFFF
+    odd = factor << 16
+    added = ()
     for i in tl.static_range(8):
         added += (dot_low_pair(even, quads[i], sums[4 * i]), dot_low_pair(odd, quads[i], sums[4 * i + 1]))
         added += (dot_high_pair(even, quads[i], sums[4 * i + 2]), dot_high_pair(odd, quads[i], sums[4 * i + 3]))
@@ -124,12 +170,29 @@ def _add_scaled(sums: tl.tuple, quads: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
-    """For many rows: [T, K, H], to be summed over K."""
-    (rows, top_k, width), experts = activations.shape, len(down.words)
+    """Computes a step of many rows on the tensor cores, and returns [T, K, H] to be summed over K."""
+    rows, top_k, width = activations.shape
+    experts = len(down.words)
     out = activations.new_zeros(rows, top_k, down.groups * GROUP)
+    unpack, column_of, offset = down.format
     _multiply_down[down.groups // TILE_GROUPS, experts](
-        *(activations, routing.weights, members_by_expert(routing, experts), down.words, down.table, down.row_scales),
-        *(out, rows, width, down.groups, down.stride, *down.format, EXPERT_ITEMS, 64, TILE_GROUPS),
+        activations=activations,
+        weights=routing.weights,
+        members=members_by_expert(routing, experts),
+        words=down.words,
+        table=down.table,
+        scales=down.row_scales,
+        out=out,
+        rows=rows,
+        width=width,
+        groups=down.groups,
+        expert_stride=down.stride,
+        unpack=unpack,
+        column_of=column_of,
+        OFFSET=offset,
+        M=EXPERT_ITEMS,
+        N=_TILE_NEURONS,
+        G=TILE_GROUPS,
         num_stages=2,
     )
     return out
@@ -147,7 +210,7 @@ def _multiply_down(
     rows: tl.tensor,
     width: tl.tensor,
     groups: tl.tensor,
-    stride: tl.tensor,
+    expert_stride: tl.tensor,
     unpack: tl.constexpr,
     column_of: tl.constexpr,
     OFFSET: tl.constexpr,
@@ -155,19 +218,22 @@ def _multiply_down(
     N: tl.constexpr,
     G: tl.constexpr,
 ) -> None:
-    expert, own = tl.program_id(1).to(tl.int64), members + tl.program_id(1) * (1 + rows)
-    words += expert * stride
-    count, group = tl.load(own), tl.minimum(tl.program_id(0) * G + tl.arange(0, N * G) % G, groups - 1)
+    """Computes G groups of columns for all the pairs of one expert, in tiles of M pairs by N neurons."""
+    expert = tl.program_id(1).to(tl.int64)
+    own_members = members + tl.program_id(1) * (1 + rows)  # These are a count, and then that many pairs.
+    words += expert * expert_stride
+    count = tl.load(own_members)
+    group = tl.minimum(tl.program_id(0) * G + tl.arange(0, N * G) % G, groups - 1)
     columns = column_of(tl.program_id(0) * G * 32 + tl.arange(0, G * 32))
     for start in range(0, count, M):
         member = start + tl.arange(0, M)[:, None]
-        item = tl.load(own + 1 + tl.minimum(member, count - 1))
+        pair = tl.load(own_members + 1 + tl.minimum(member, count - 1))
         total = tl.zeros((M, G * 32), tl.float32)
         for first in range(0, width, N):
             neuron = first + tl.arange(0, N)
-            coefficients = tl.load(activations + item * width + neuron, neuron[None, :] < width, 0.0)
+            coefficients = tl.load(activations + pair * width + neuron, neuron[None, :] < width, 0.0)
             coefficients *= tl.load(scales + expert * width + neuron, neuron < width, 0.0)
             row = tl.minimum(first + tl.arange(0, N * G) // G, width - 1)
             quads, ones = unpack(words, None, table, row, group, groups)
             total = tl.dot(coefficients.to(tl.bfloat16), as_tile(quads, ones, OFFSET, N), total)
-        tl.store(out + item * groups * 32 + columns, total * tl.load(weights + item), member < count)
+        tl.store(out + pair * groups * 32 + columns, total * tl.load(weights + pair), member < count)

@@ -1,4 +1,4 @@
-// Launches over plain rows: norms, sums, activations and rotation.
+// Launches the kernels that work on one row of floats at a time: norms, sums, activations and rotation.
 #include <algorithm>
 #include <cmath>
 
@@ -7,81 +7,99 @@
 namespace rapidmoe {
 namespace {
 
-// Calls body(row) for each, in tasks large enough to be worth another thread.
+constexpr int64_t kElementsPerTask = 16384;  // Less work than this is not worth another thread.
+constexpr int64_t kActivationCost = 4;       // An element of `activate` counts as this many.
+
+// Calls body(row) for each row, on the pool. `row_cost` counts elements of a simple kernel, such as a sum.
 template <class Body>
-void for_rows(Stream& stream, int64_t rows, int64_t width, const Body& body) {
-  stream.pool.run_ranges(rows, 1 + 16384 / (width + 1), [&](int64_t first, int64_t last, int) {
-    for (int64_t row = first; row < last; ++row) body(row);
+void for_each_row(Stream& stream, int64_t rows, int64_t row_cost, const Body& body) {
+  const int64_t rows_per_task = 1 + kElementsPerTask / (row_cost + 1);
+  stream.pool.run_ranges(rows, rows_per_task, [&](int64_t first, int64_t end, int) {
+    for (int64_t row = first; row < end; ++row) body(row);
   });
 }
 
+// Normalizes each head of x [rows, heads, width]. Every head has its own weights.
 void rms_norm(Stream& stream, Array x_array, Array weight_array, float eps, Array out_array) {
-  const int64_t rows = x_array.shape(0), heads = x_array.shape(1), width = x_array.shape(2);
+  const int64_t rows = x_array.shape(0);
+  const int64_t heads = x_array.shape(1);
+  const int64_t width = x_array.shape(2);
   Operands operands;
   const StridedRows x = operands.rows(x_array, "x", {rows, heads, width});
   const float* weight = operands.in<float>(weight_array, "weight", {heads, width});
   float* out = operands.out<float>(out_array, "out", {rows, heads, width});
   operands.launch(stream, [=, &stream] {
-    for_rows(stream, rows * heads, width, [&](int64_t at) {
-      const int64_t column = at % heads * width;
-      stream.kernels.rms_norm(x[at / heads] + column, weight + column, eps, width, out + at * width);
+    for_each_row(stream, rows * heads, width, [&](int64_t index) {
+      const int64_t row = index / heads;
+      const int64_t column = index % heads * width;
+      stream.kernels.rms_norm(x[row] + column, weight + column, eps, width, out + index * width);
     });
   });
 }
 
+// Computes x + scale * y.
 void add(Stream& stream, Array x_array, Array y_array, float scale, Array out_array) {
-  const int64_t rows = x_array.shape(0), width = x_array.shape(1);
+  const int64_t rows = x_array.shape(0);
+  const int64_t width = x_array.shape(1);
   Operands operands;
   const float* x = operands.in<float>(x_array, "x", {rows, width});
   const StridedRows y = operands.rows(y_array, "y", {rows, width});
   float* out = operands.out<float>(out_array, "out", {rows, width});
   operands.launch(stream, [=, &stream] {
-    for_rows(stream, rows, width,
-             [&](int64_t row) { stream.kernels.add_scaled(x + row * width, y[row], scale, width, out + row * width); });
+    for_each_row(stream, rows, width, [&](int64_t row) {
+      stream.kernels.add_scaled(x + row * width, y[row], scale, width, out + row * width);
+    });
   });
 }
 
+// Multiplies each row of y by the sigmoid of the dot product of `vector` with the same row of x.
 void gate(Stream& stream, Array y_array, Array x_array, Array vector_array, Array out_array) {
-  const int64_t rows = x_array.shape(0), width = x_array.shape(1);
+  const int64_t rows = x_array.shape(0);
+  const int64_t width = x_array.shape(1);
   Operands operands;
   const float* y = operands.in<float>(y_array, "y", {rows, width});
   const float* x = operands.in<float>(x_array, "x", {rows, width});
   const float* vector = operands.in<float>(vector_array, "vector", {width});
   float* out = operands.out<float>(out_array, "out", {rows, width});
   operands.launch(stream, [=, &stream] {
-    for_rows(stream, rows, width, [&](int64_t row) {
+    for_each_row(stream, rows, width, [&](int64_t row) {
       float logit;
       stream.kernels.dots(x + row * width, vector, 1, width, &logit);
-      const float share = 1 / (1 + std::exp(-logit));
-      for (int64_t at = row * width; at < (row + 1) * width; ++at) out[at] = share * y[at];
+      const float sigmoid = 1 / (1 + std::exp(-logit));
+      for (int64_t i = row * width; i < (row + 1) * width; ++i) out[i] = sigmoid * y[i];
     });
   });
 }
 
+// Computes gain * silu(gate) * up.
 void activate(Stream& stream, Array gate_array, Array up_array, float gain, Array out_array) {
-  const int64_t rows = out_array.shape(0), width = out_array.shape(1);
+  const int64_t rows = out_array.shape(0);
+  const int64_t width = out_array.shape(1);
   Operands operands;
   const StridedRows gate = operands.rows(gate_array, "gate", {rows, width});
   const StridedRows up = operands.rows(up_array, "up", {rows, width});
   float* out = operands.out<float>(out_array, "out", {rows, width});
   operands.launch(stream, [=, &stream] {
-    for_rows(stream, rows, 4 * width, [&](int64_t row) {
+    for_each_row(stream, rows, kActivationCost * width, [&](int64_t row) {
       stream.kernels.activate(gate[row], up[row], width, out + row * width);
-      for (int64_t at = row * width; at < (row + 1) * width; ++at) out[at] *= gain;
+      for (int64_t i = row * width; i < (row + 1) * width; ++i) out[i] *= gain;
     });
   });
 }
 
+// Multiplies each row by `signs`, and then each block of 256 by the Hadamard matrix. `inverse` undoes that.
 void rotate(Stream& stream, Array x_array, Array sign_array, bool inverse, Array out_array) {
-  const int64_t rows = x_array.shape(0), width = x_array.shape(1);
+  const int64_t rows = x_array.shape(0);
+  const int64_t width = x_array.shape(1);
   require(width % kRotationBlock == 0, "a rotated row must be a multiple of 256 long");
   Operands operands;
   const float* x = operands.in<float>(x_array, "x", {rows, width});
   const float* signs = operands.in<float>(sign_array, "signs", {width});
   float* out = operands.out<float>(out_array, "out", {rows, width});
   operands.launch(stream, [=, &stream] {
-    for_rows(stream, rows, width,
-             [&](int64_t row) { stream.kernels.rotate(x + row * width, signs, inverse, width, out + row * width); });
+    for_each_row(stream, rows, width, [&](int64_t row) {
+      stream.kernels.rotate(x + row * width, signs, inverse, width, out + row * width);
+    });
   });
 }
 

@@ -1,16 +1,17 @@
-// AVX2 with FMA and F16C: Haswell, Zen and later.
+// The kernels for AVX2 with FMA and F16C, which Haswell, Zen and later CPUs have. vectors.hpp describes the primitives.
 #include "table.hpp"
 #include "x86.hpp"
 
 namespace rapidmoe {
 namespace {
 
-using M = __m256i;
+// The intrinsics take this type.
+using Raw = __m256i;
 
 // Hides where a value came from. Short of registers, the compiler would otherwise load it again for each use, or
 // regroup a chain of sums and spill every product.
 template <class V>
-RAPIDMOE_INLINE V settled(V value) {
+RAPIDMOE_INLINE V opaque(V value) {
   asm("" : "+x"(value));
   return value;
 }
@@ -27,12 +28,14 @@ struct Avx2 : Vectors<32> {
     return U8(load<U32>(from + first % 32) >> (first / 32 * 4)) & 15;
   }
 
-  static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(M(table), M(index))); }
+  static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(Raw(table), Raw(index))); }
 
-  // 31 where the bit is set, else 0. `sign` negates under bit 7, so those lanes start from -31.
+  // A mark is 31, so XOR with it flips a level. `sign` negates where its operand has bit 7, so bytes that test that bit
+  // start from -31.
   using Flips = U8;
   static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) {
-    return U8(_mm256_sign_epi8(_mm256_sign_epi8(_mm256_set1_epi8(kTopLevel), M(bit)), M(bytes & bit)));
+    const Raw marks = _mm256_sign_epi8(_mm256_set1_epi8(kTopLevel), Raw(bit));
+    return U8(_mm256_sign_epi8(marks, Raw(bytes & bit)));
   }
   static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) { return levels ^ flips; }
 
@@ -41,45 +44,48 @@ struct Avx2 : Vectors<32> {
     zip_bytes<N>(rows, at, out);
   }
 
-  static constexpr int kSums = 8, kAddsPerFold = 4;
+  static constexpr int kSums = 8;
+  static constexpr int kAddsPerFold = 4;
 
   // Levels have five bits so that four of these products fit 16 bits: 4 x 2 x 31 x 127 < 2^15.
   struct Sum {
     I32 lanes{};
-    I16 narrow{};
+    I16 unfolded{};
 
-    RAPIDMOE_INLINE void add(U8 levels, U8 x) { narrow = settled(narrow + I16(_mm256_maddubs_epi16(M(levels), M(x)))); }
+    RAPIDMOE_INLINE void add(U8 levels, U8 x) {
+      unfolded = opaque(unfolded + I16(_mm256_maddubs_epi16(Raw(levels), Raw(x))));
+    }
     RAPIDMOE_INLINE void fold() {
-      lanes += I32(_mm256_madd_epi16(M(narrow), _mm256_set1_epi16(1)));
-      narrow = I16{};
+      lanes += I32(_mm256_madd_epi16(Raw(unfolded), _mm256_set1_epi16(1)));
+      unfolded = I16{};
     }
   };
 
-  // The multiply wants one side unsigned, so the weights' signs move to the inputs.
+  // The multiply needs one unsigned side, so the weights' signs move to the inputs.
   struct Signed {
     U8 signs, magnitudes;
-    RAPIDMOE_INLINE explicit Signed(U8 weights) : signs(weights), magnitudes(U8(_mm256_abs_epi8(M(weights)))) {}
+    RAPIDMOE_INLINE explicit Signed(U8 weights) : signs(weights), magnitudes(U8(_mm256_abs_epi8(Raw(weights)))) {}
   };
 
   struct SignedSum {
     I32 lanes{};
 
     RAPIDMOE_INLINE void add(const Signed& weights, U8 x) {
-      const M pairs = _mm256_maddubs_epi16(M(weights.magnitudes), _mm256_sign_epi8(M(x), M(weights.signs)));
-      lanes = settled(lanes + I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+      const Raw pairs = _mm256_maddubs_epi16(Raw(weights.magnitudes), _mm256_sign_epi8(Raw(x), Raw(weights.signs)));
+      lanes = opaque(lanes + I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
     }
-    RAPIDMOE_INLINE I32 result(int32_t) const { return lanes; }
+    RAPIDMOE_INLINE I32 result(int32_t /*input_sum*/) const { return lanes; }
   };
 
-  static RAPIDMOE_INLINE U8 load_once(const void* from) { return settled(load<U8>(from)); }
+  static RAPIDMOE_INLINE U8 load_once(const void* from) { return opaque(load<U8>(from)); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm256_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
-    return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), M(index), 4));
+    return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), Raw(index), 4));
   }
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
-  static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) { add_lanes(M(a), M(b), out); }
+  static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) { add_lanes(Raw(a), Raw(b), out); }
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// AVX-512 F, BW and VNNI: Cascade Lake, Zen 4 and later. A header, so that the tests can also build it on emulated
-// instructions.
+// The primitives for AVX-512 F, BW and VNNI, which Cascade Lake, Zen 4 and later CPUs have. vectors.hpp describes them.
+// This is a header so that the tests can also build it on emulated instructions.
 #pragma once
 
 #include "table.hpp"
@@ -8,7 +8,8 @@
 namespace rapidmoe {
 namespace {
 
-using M = __m512i;
+// The intrinsics take this type.
+using Raw = __m512i;
 
 struct Avx512 : Vectors<64> {
   template <int N>
@@ -18,16 +19,16 @@ struct Avx512 : Vectors<64> {
     return U8(_mm512_broadcast_i64x4(load<__m256i>(from)));
   }
 
-  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int) {
+  static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int /*first*/) {
     return U8(U32(repeat<32>(from)) >> U32{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
   }
 
-  static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(M(table), M(index))); }
+  static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm512_shuffle_epi8(Raw(table), Raw(index))); }
 
   using Flips = __mmask64;
-  static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) { return _mm512_test_epi8_mask(M(bytes), M(bit)); }
+  static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) { return _mm512_test_epi8_mask(Raw(bytes), Raw(bit)); }
   static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) {
-    return U8(_mm512_mask_sub_epi8(M(levels), flips, _mm512_set1_epi8(kTopLevel), M(levels)));
+    return U8(_mm512_mask_sub_epi8(Raw(levels), flips, _mm512_set1_epi8(kTopLevel), Raw(levels)));
   }
 
   template <int N>
@@ -35,42 +36,44 @@ struct Avx512 : Vectors<64> {
     zip_bytes<N>(rows, at, out);
   }
 
-  static constexpr int kSums = 16, kAddsPerFold = 1;
+  static constexpr int kSums = 16;
+  static constexpr int kAddsPerFold = 1;
 
+  // VNNI adds straight into 32 bits, so there is nothing to fold.
   struct Sum {
     I32 lanes{};
 
-    RAPIDMOE_INLINE void add(U8 levels, U8 x) { lanes = I32(_mm512_dpbusd_epi32(M(lanes), M(levels), M(x))); }
+    RAPIDMOE_INLINE void add(U8 levels, U8 x) { lanes = I32(_mm512_dpbusd_epi32(Raw(lanes), Raw(levels), Raw(x))); }
     RAPIDMOE_INLINE void fold() {}
   };
 
-  // The multiply wants one side unsigned, so the weights gain 128, and the result loses 128 x the inputs' sum.
+  // The multiply needs one unsigned side, so the weights gain 128, and the result loses 128 x the inputs' sum.
   struct Signed {
-    U8 raised;
-    RAPIDMOE_INLINE explicit Signed(U8 weights) : raised(weights ^ 128) {}
+    U8 biased;
+    RAPIDMOE_INLINE explicit Signed(U8 weights) : biased(weights ^ 128) {}
   };
 
   struct SignedSum {
-    Sum raised;
+    Sum biased;
 
-    RAPIDMOE_INLINE void add(const Signed& weights, U8 x) { raised.add(weights.raised, x); }
-    RAPIDMOE_INLINE I32 result(int32_t input_sum) const { return raised.lanes - 128 * input_sum; }
+    RAPIDMOE_INLINE void add(const Signed& weights, U8 x) { biased.add(weights.biased, x); }
+    RAPIDMOE_INLINE I32 result(int32_t input_sum) const { return biased.lanes - 128 * input_sum; }
   };
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
-    return U32(_mm512_i32gather_epi32(M(index), table, 4));
+    return U32(_mm512_i32gather_epi32(Raw(index), table, 4));
   }
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return F32(_mm512_cvtph_ps(load<__m256i>(from))); }
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm512_cvtps_epi32(__m512(x))); }
 
   static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) {
-    const auto halve = [](I32 v) {
-      return _mm256_add_epi32(_mm512_castsi512_si256(M(v)), _mm512_extracti64x4_epi64(M(v), 1));
+    const auto add_halves = [](I32 v) {
+      return _mm256_add_epi32(_mm512_castsi512_si256(Raw(v)), _mm512_extracti64x4_epi64(Raw(v), 1));
     };
-    add_lanes(halve(a), halve(b), out);
+    add_lanes(add_halves(a), add_halves(b), out);
   }
 };
 

@@ -1,4 +1,5 @@
-// Any little-endian CPU: 16-byte vectors, and loops where the others have an instruction.
+// The kernels for any little-endian CPU. They use 16-byte vectors, and loops where the other instruction sets have an
+// instruction. vectors.hpp describes the primitives.
 #include "table.hpp"
 
 namespace rapidmoe {
@@ -29,29 +30,39 @@ struct Portable : Vectors<16> {
   template <int N>
   static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* __restrict out) {
     for (int first = 0; first < N; first += 16) {
-      uint8_t zipped[4 * 16];
       constexpr int kCount = N < 16 ? N : 16;
-      const uint8_t *a = rows[0] + at + first, *b = rows[1] + at + first, *c = rows[2] + at + first,
-                    *d = rows[3] + at + first;
-      for (int i = 0; i < kCount; ++i)
-        zipped[4 * i] = a[i], zipped[4 * i + 1] = b[i], zipped[4 * i + 2] = c[i], zipped[4 * i + 3] = d[i];
+      uint8_t zipped[4 * 16];
+      const uint8_t* a = rows[0] + at + first;
+      const uint8_t* b = rows[1] + at + first;
+      const uint8_t* c = rows[2] + at + first;
+      const uint8_t* d = rows[3] + at + first;
+      for (int i = 0; i < kCount; ++i) {
+        zipped[4 * i] = a[i];
+        zipped[4 * i + 1] = b[i];
+        zipped[4 * i + 2] = c[i];
+        zipped[4 * i + 3] = d[i];
+      }
       for (int part = 0; part < kCount / 4; ++part)
         store(out + first + part * larger(N, 16), load<U8>(zipped + 16 * part));
     }
   }
 
-  static constexpr int kSums = 8, kAddsPerFold = 1;
+  static constexpr int kSums = 8;
+  static constexpr int kAddsPerFold = 1;
 
   // Levels are below 128, so one signed product serves both kinds of sum.
   struct Sum {
     I32 lanes{};
 
     RAPIDMOE_INLINE void add(U8 a, U8 b) {
-      const I16 pairs = (I16(a) << 8 >> 8) * (I16(b) << 8 >> 8) + (I16(a) >> 8) * (I16(b) >> 8);
+      // The shifts take out the low or the high half of each element, with its sign.
+      const I16 even_products = (I16(a) << 8 >> 8) * (I16(b) << 8 >> 8);
+      const I16 odd_products = (I16(a) >> 8) * (I16(b) >> 8);
+      const I16 pairs = even_products + odd_products;
       lanes += (I32(pairs) << 16 >> 16) + (I32(pairs) >> 16);
     }
     RAPIDMOE_INLINE void fold() {}
-    RAPIDMOE_INLINE I32 result(int32_t) const { return lanes; }
+    RAPIDMOE_INLINE I32 result(int32_t /*input_sum*/) const { return lanes; }
   };
   using Signed = U8;
   using SignedSum = Sum;
@@ -62,7 +73,7 @@ struct Portable : Vectors<16> {
     return U32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
   }
 
-  // Finite values only. Moving the bits and then fixing the exponent's bias also gets subnormals right.
+  // This handles only finite values. Moving the bits and then fixing the exponent's bias also gets subnormals right.
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) {
     const U32 bits{from[0], from[1], from[2], from[3]};
     return F32((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
@@ -71,8 +82,8 @@ struct Portable : Vectors<16> {
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
   static RAPIDMOE_INLINE I32 nearest(F32 x) {
-    const F32 half = F32((U32(x) & 0x80000000) | U32(broadcast<F32>(0.5f)));
-    return __builtin_convertvector(x + half, I32);
+    const F32 signed_half = F32((U32(x) & 0x80000000) | U32(broadcast<F32>(0.5f)));
+    return __builtin_convertvector(x + signed_half, I32);
   }
 
   static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) {

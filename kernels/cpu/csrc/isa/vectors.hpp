@@ -1,22 +1,24 @@
-// What the kernel templates ask of an instruction set. They use the compiler's vector types for plain arithmetic, and
-// a struct `Isa` for the rest:
+// What the kernel templates need from an instruction set. They use the compiler's vector types for plain arithmetic.
+// For the rest they use a struct `Isa`, which derives from `Vectors` and adds these members:
 //
-//   U8, I16, I32, U32, F32, kBytes, kLanes   from Vectors<N>
-//   repeat<N>(p)         N bytes, repeated to fill a vector (or just the first vector's worth of them)
-//   nibbles(p, i)        lanes [i, i + kBytes) of: the low nibbles of 32 bytes, then their high nibbles
-//   lookup(table, i)     table[i] in each byte; the table repeats every 16 bytes
-//   Flips, flips(v, b)   the lanes where v has the single bit that b has; they combine with ^
-//   flip(levels, f)      31 - level in those lanes
-//   zip<N>(rows, at, out)  out[4 i + r] = rows[r][at + i], for N bytes of four rows; but of 32, as x86 does it:
-//                        the 16-byte parts of `out` in the order 0, 4, 1, 5, 2, 6, 3, 7
-//   Sum                  32-bit lanes that each add up four level x int8 products; fold() after at most 4 add()s
-//   kSums, kAddsPerFold  how many Sums a loop can keep in registers, and how far to unroll it
-//   SignedSum, Signed    the same for int8 x int8 products over one Q8_0 block
-//   load_once(p)         a load that stays in a register for all its uses
-//   splat(p)             four bytes in every lane
-//   gather(table, i)     table[i] in each 32-bit lane
-//   halves(p)            fp16 values, widened
-//   fma(a, b, c), nearest(v), totals(a, b, out)
+//   repeat<N>(p)           Fills a vector with copies of N bytes. A shorter vector takes as many as it has room for.
+//   nibbles(p, i)          Of the low nibbles of 32 bytes followed by their high nibbles, returns [i, i + kBytes).
+//   lookup(table, i)       Returns table[i] in each byte. The table repeats every 16 bytes.
+//   Flips, flips(v, b)     Marks the bytes in which v has the single bit that b has. Marks combine with ^.
+//   flip(levels, f)        Replaces each marked level by 31 - level.
+//   zip<N>(rows, at, out)  Interleaves N bytes of four rows: out[4 i + r] = rows[r][at + i]. If N is 32, the 16-byte
+//                          parts of `out` are in the order 0, 4, 1, 5, 2, 6, 3, 7, because x86 leaves them so.
+//   Sum                    Has 32-bit `lanes` that each add up four products of a level and an int8. Call fold()
+//                          after at most four add()s of 5-bit levels, and before reading the lanes.
+//   kSums, kAddsPerFold    Say how many Sums a loop can keep in registers, and how far to unroll it.
+//   SignedSum, Signed      Do the same for products of int8 and int8, over one block of 32.
+//   load_once(p)           Loads a vector that stays in a register for all its uses.
+//   splat(p)               Puts the same four bytes in every lane.
+//   gather(table, i)       Returns table[i] in each 32-bit lane.
+//   halves(p)              Loads fp16 values and widens them.
+//   fma(a, b, c)           Returns a x b + c.
+//   nearest(v)             Rounds floats to integers.
+//   totals(a, b, out)      Writes the sum of a's lanes and the sum of b's.
 //
 // Each instruction set's file is compiled with its own flags. Its `Isa` is in an unnamed namespace and these headers
 // call no out-of-line library templates, so the linker can never hand its code to a CPU that lacks the instructions.
@@ -27,17 +29,22 @@
 #include "../kernels.hpp"
 
 #define RAPIDMOE_INLINE inline __attribute__((always_inline))
-#define RAPIDMOE_KERNEL __attribute__((flatten))           // inlines lambdas too, so their sums stay in registers
-#define RAPIDMOE_APART __attribute__((flatten, noinline))  // a kernel that needs every register for itself
+// This also inlines a kernel's lambdas, so that their sums stay in registers.
+#define RAPIDMOE_KERNEL __attribute__((flatten))
+// This marks a kernel that needs every register for itself.
+#define RAPIDMOE_APART __attribute__((flatten, noinline))
 #define RAPIDMOE_UNROLL _Pragma("GCC unroll 16")
-#define RAPIDMOE_LOOP _Pragma("GCC unroll 1")  // a short loop, once unrolled, is no longer vectorised
+// This keeps a short loop a loop. Once unrolled, it would no longer be vectorised.
+#define RAPIDMOE_LOOP _Pragma("GCC unroll 1")
 
 namespace rapidmoe {
 namespace {
 
+// Names the vector types of N bytes. A lane is 32 bits.
 template <int N>
 struct Vectors {
-  static constexpr int kBytes = N, kLanes = N / 4;
+  static constexpr int kBytes = N;
+  static constexpr int kLanes = N / 4;
   typedef uint8_t U8 __attribute__((vector_size(N)));
   typedef int16_t I16 __attribute__((vector_size(N)));
   typedef int32_t I32 __attribute__((vector_size(N)));
@@ -63,6 +70,7 @@ RAPIDMOE_INLINE V broadcast(float x) {
   return x - V{};
 }
 
+// Unlike std::min and std::max, these two also take vectors, and are never compiled out of line.
 template <class T>
 RAPIDMOE_INLINE T smaller(T a, T b) {
   return b < a ? b : a;
@@ -73,15 +81,18 @@ RAPIDMOE_INLINE T larger(T a, T b) {
   return a < b ? b : a;
 }
 
-RAPIDMOE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Starts reading a cache line into L2. It cannot fault, so the address may lie past an array's end.
+RAPIDMOE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, /*write=*/0, /*locality=*/2); }
 
+// Passes a compile-time number to a lambda.
 template <int N>
 struct Constant {
   static constexpr int value = N;
   constexpr operator int() const { return N; }
 };
 
-// Covers [first, count) with calls of body(start, Constant<size>): sizes of Most, then halves of it for the rest.
+// Covers [first, count) with calls of body(start, Constant<size>). The size is Most for as long as that fits, and is
+// then halved until nothing is left.
 template <int Most, class Body>
 RAPIDMOE_INLINE void in_groups(int count, const Body& body, int first = 0) {
   for (; first + Most <= count; first += Most) body(first, Constant<Most>{});

@@ -1,4 +1,4 @@
-"""The format of bases and residuals (docs/bundle.md): vectors of codes that each stand for a few weights."""
+"""The `neuron` recipe's bases and residuals: vectors of codes that each stand for a few weights (docs/bundle.md)."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ ROTATION_BLOCK = 256
 
 @dataclass(frozen=True)
 class CodedExperts:
-    """One layer's bases, or its residuals: E experts of I neurons, in vectors of B bytes."""
+    """Holds one layer's bases or residuals: E experts of I neurons, in coded vectors of B bytes."""
 
     codebook: NDArray[np.int8]  # [16, dims]
     gate_up: NDArray[np.uint8]  # [E, I, 2, B]
@@ -22,8 +22,10 @@ class CodedExperts:
 
     @property
     def format(self) -> CodedFormat:
-        (_, width, size), dims = self.down.shape, self.codebook.shape[1]
-        return CodedFormat(width, size // tile_bytes(dims) * TILE_CODES * dims, self.codebook.tobytes())
+        _, width, vector_bytes = self.down.shape
+        dims = self.codebook.shape[1]
+        hidden = vector_bytes // tile_bytes(dims) * TILE_CODES * dims
+        return CodedFormat(width=width, hidden=hidden, codebook_bytes=self.codebook.tobytes())
 
     @property
     def count(self) -> int:
@@ -34,12 +36,16 @@ class CodedExperts:
 
 
 def decode(codebook: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.int8]:
-    """[..., B] bytes to [..., hidden] unscaled weights. This is the format's definition; serving never calls it."""
+    """Decodes [..., B] bytes to [..., hidden] unscaled weights. This defines the format, but serving never calls it."""
     dims = codebook.shape[1]
     tiles = codes.reshape(-1, tile_bytes(dims))
-    entries = np.concatenate([tiles[:, :32] & 15, tiles[:, :32] >> 4], axis=1)
-    planes = tiles[:, 32:].reshape(-1, dims - 1, 1, 8)
-    flips = (planes >> np.arange(8, dtype=np.uint8)[:, None] & 1).reshape(-1, dims - 1, TILE_CODES)
-    flips = np.concatenate([flips, np.bitwise_xor.reduce(flips, axis=1, keepdims=True)], axis=1)
-    weights = codebook[entries].transpose(0, 2, 1)
+    entry_bytes, flip_bytes = np.split(tiles, [TILE_CODES // 2], axis=1)
+    entries = np.concatenate([entry_bytes & 15, entry_bytes >> 4], axis=1)
+
+    bit_numbers = np.arange(8, dtype=np.uint8)[:, None]
+    stored_flips = (flip_bytes.reshape(-1, dims - 1, 1, 8) >> bit_numbers & 1).reshape(-1, dims - 1, TILE_CODES)
+    last_flip = np.bitwise_xor.reduce(stored_flips, axis=1, keepdims=True)  # It makes the number of flips even.
+    flips = np.concatenate([stored_flips, last_flip], axis=1)
+
+    weights = codebook[entries].transpose(0, 2, 1)  # [tiles, dims, codes]
     return np.asarray(np.where(flips, -weights, weights), np.int8).reshape(*codes.shape[:-1], -1)

@@ -1,4 +1,4 @@
-"""Spreads numpy work, which releases the GIL but has no threads of its own, over the cores."""
+"""Spreads numpy work over the cores. numpy releases the GIL, but has no threads of its own."""
 
 import os
 import threading
@@ -12,29 +12,33 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _Array = TypeVar("_Array", bound=NDArray[Any])
 
-_THREADS = "on-all-cores"
-_FEW_TASKS = 4  # take less time than starting threads
-_TASK_BYTES = 1 << 20  # its temporaries stay in the cache, and its calls are long enough not to queue for the GIL
+_THREAD_NAME = "on-all-cores"
+_MAX_SERIAL_TASKS = 4  # This many tasks take less time than starting threads does.
+# A task of this size keeps its temporaries in the cache, and its calls are long enough not to queue for the GIL.
+_TASK_BYTES = 1 << 20
 
 
 def on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    if threading.current_thread().name.startswith(_THREADS):  # the cores are taken already
+    """Returns the result of `work` for each item, in order. A nested call runs serially, as the cores are taken."""
+    if threading.current_thread().name.startswith(_THREAD_NAME):
         return list(map(work, items))
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), _THREADS) as pool:
+    with ThreadPoolExecutor(max_workers=len(os.sched_getaffinity(0)), thread_name_prefix=_THREAD_NAME) as pool:
         return list(pool.map(work, items))
 
 
-def fill_rows(out: _Array, make: Callable[[slice], NDArray[Any]]) -> _Array:
-    """out[rows] = make(rows), for a few rows at a time."""
+def fill_rows(out: _Array, make_rows: Callable[[slice], NDArray[Any]]) -> _Array:
+    """Sets out[rows] = make_rows(rows) for a few rows at a time, on all cores. Returns `out`."""
+    row_bytes = max(out[:1].nbytes, 1)
+    rows_per_task = max(1, _TASK_BYTES // row_bytes)
 
-    def fill(first: int) -> None:
-        rows = slice(first, min(first + step, len(out)))
-        out[rows] = make(rows).reshape(out[rows].shape)
+    def fill(first_row: int) -> None:
+        rows = slice(first_row, min(first_row + rows_per_task, len(out)))
+        out[rows] = make_rows(rows).reshape(out[rows].shape)
 
-    step = max(1, _TASK_BYTES // max(out[:1].nbytes, 1))
-    if len(firsts := range(0, len(out), step)) <= _FEW_TASKS:
-        for first in firsts:
-            fill(first)
+    first_rows = range(0, len(out), rows_per_task)
+    if len(first_rows) <= _MAX_SERIAL_TASKS:
+        for first_row in first_rows:
+            fill(first_row)
     else:
-        on_all_cores(fill, firsts)
+        on_all_cores(fill, first_rows)
     return out

@@ -1,4 +1,4 @@
-"""A tensor in a source's file, read as float32 a few rows at a time."""
+"""Reads a tensor from a source model's file, as float32 and a few rows at a time."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ Floats = NDArray[np.float32]
 FP8 = "F8_E4M3"
 FP8_BLOCK = 128
 
-# Each type's weights and bytes in a block. GGUF and safetensors have the same names for F32, F16 and BF16.
+# This maps each type that can be read to the weights and the bytes in one of its blocks. GGUF and safetensors have the
+# same names for F32, F16 and BF16.
 TYPES = {
     kind.name: sizes
     for kind, sizes in gguf.GGML_QUANT_SIZES.items()
@@ -25,11 +26,11 @@ TYPES = {
 
 
 def _fp8_values() -> Floats:
-    """A sign, four bits of exponent and three of mantissa. There is no infinity, and all ones is NaN."""
+    """Returns the value of each FP8 byte, which has a sign, four bits of exponent and three of mantissa."""
     exponents, mantissas = np.divmod(np.arange(128), 8)
-    sizes = np.where(exponents > 0, 1 + mantissas / 8, mantissas / 4) * 2.0 ** (exponents - 7)
-    sizes[-1] = np.nan
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
+    magnitudes = np.where(exponents > 0, 1 + mantissas / 8, mantissas / 4) * 2.0 ** (exponents - 7)
+    magnitudes[-1] = np.nan  # The format has no infinity, and all ones is NaN.
+    return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
 
 
 _FP8_VALUES = _fp8_values()
@@ -37,14 +38,14 @@ _FP8_VALUES = _fp8_values()
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Its rows run through every axis but the last."""
+    """Locates a tensor in a file. Its rows run through every axis but the last."""
 
     name: str
     path: Path
     offset: int
     kind: str
     shape: tuple[int, ...]
-    scales: "StoredTensor | None" = None  # FP8's: one for each block of 128 x 128, the partial ones at the edges too
+    scales: "StoredTensor | None" = None  # FP8 has one for each block of 128 x 128, even a partial one.
 
     @property
     def rows(self) -> int:
@@ -52,40 +53,50 @@ class StoredTensor:
 
     @property
     def row_bytes(self) -> int:
-        weights, size = TYPES[self.kind]
-        return self.shape[-1] // weights * size
+        block_weights, block_bytes = TYPES[self.kind]
+        return self.shape[-1] // block_weights * block_bytes
 
     def read(self, first: int = 0, count: int | None = None) -> Floats:
-        """[count, columns]. The file is read, not mapped, so none of it stays in this process."""
+        """Returns `count` rows from `first` on, or by default the whole tensor, as [rows, columns].
+
+        The file is read rather than mapped, so that none of it stays in this process's memory.
+        """
         scales = self.scales.read() if self.scales else None
 
-        def decode(rows: slice) -> Floats:
-            span = range(first + rows.start, first + rows.stop)
+        def decode(chunk: slice) -> Floats:
+            rows = range(first + chunk.start, first + chunk.stop)
             with np.errstate(all="ignore"):
-                floats = self._floats(span) if scales is None else self._floats(span) * self._spread(scales, span)
+                floats = self._unscaled(rows)
+                if scales is not None:
+                    floats = floats * self._scale_of_each_weight(scales, rows)
             if not np.isfinite(floats).all():
                 raise RapidMoEError(f"{self.name} in {self.path} holds NaN or infinity. Download the model again.")
             return floats
 
-        return fill_rows(np.empty((self.rows if count is None else count, self.shape[-1]), np.float32), decode)
+        out = np.empty((self.rows if count is None else count, self.shape[-1]), np.float32)
+        return fill_rows(out, decode)
 
     def stored(self, rows: range) -> NDArray[np.uint8]:
-        size = len(rows) * self.row_bytes
+        """Returns the rows' bytes as the file has them."""
+        size_bytes = len(rows) * self.row_bytes
         try:
-            data = np.fromfile(self.path, np.uint8, size, offset=self.offset + rows.start * self.row_bytes)
+            data = np.fromfile(self.path, np.uint8, count=size_bytes, offset=self.offset + rows.start * self.row_bytes)
         except OSError as error:
             raise RapidMoEError(f"Cannot read {self.path}: {error.strerror}.") from None
-        if len(data) < size:
+        if len(data) < size_bytes:
             raise RapidMoEError(f"{self.path} ends within {self.name}. Was it changed while being read?")
         return data.reshape(len(rows), -1)
 
-    def _floats(self, rows: range) -> Floats:
-        data = self.stored(rows).ravel()
-        # As one long row, which the library takes in one pass.
+    def _unscaled(self, rows: range) -> Floats:
+        """Decodes the rows, but does not apply FP8's scales."""
+        data = self.stored(rows).ravel()  # The library decodes one long row in one pass.
         floats = _FP8_VALUES[data] if self.kind == FP8 else gguf.dequantize(data, gguf.GGMLQuantizationType[self.kind])
         return np.asarray(floats, np.float32).reshape(len(rows), -1)
 
-    def _spread(self, scales: Floats, rows: range) -> Floats:
-        matrices, within = np.divmod(rows, self.shape[-2])
-        by_row = scales[matrices * -(-self.shape[-2] // FP8_BLOCK) + within // FP8_BLOCK]
-        return np.asarray(by_row.repeat(FP8_BLOCK, axis=1)[:, : self.shape[-1]], np.float32)
+    def _scale_of_each_weight(self, scales: Floats, rows: range) -> Floats:
+        """Expands FP8's block scales to [rows, columns]. In a stack, each matrix starts a new row of blocks."""
+        matrix_rows, columns = self.shape[-2:]
+        block_rows_per_matrix = -(-matrix_rows // FP8_BLOCK)
+        matrix, row_in_matrix = np.divmod(rows, matrix_rows)
+        by_row = scales[matrix * block_rows_per_matrix + row_in_matrix // FP8_BLOCK]
+        return np.asarray(by_row.repeat(FP8_BLOCK, axis=1)[:, :columns], np.float32)

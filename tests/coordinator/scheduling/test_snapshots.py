@@ -123,6 +123,16 @@ def test_a_streamed_prompt_does_not_pay_for_another_pass_after_its_snapshot():
     assert finish(scheduler, turn(range(310), stream_from=100)) == 300
 
 
+def test_a_page_that_was_copied_from_a_streamed_one_counts_as_streamed():
+    scheduler = recurrent(streamed_chunk_rows=200, state_slots=9)
+    finish(scheduler, turn(range(20), stream_from=15))
+    resumed = cached(range(25), stream_from=15)
+    assert not any(step.streamed for step in run_alone(scheduler, resumed, answer=range(25, 40)))
+    assert resumed.cached_tokens == 20
+    assert finish(scheduler, cached(range(50))) == 0
+    assert finish(scheduler, cached(range(45), stream_from=15)) == 40
+
+
 def test_a_snapshot_goes_with_its_page():
     scheduler = recurrent(kv_pages=5)
     finish(scheduler, turn(range(75)))

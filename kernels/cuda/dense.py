@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda import attention, gated_delta, packing, products, rows
+from rapidmoe.kernels.cuda import attention, convolution, gated_delta, packing, products, rows
 from rapidmoe.kernels.cuda.attention import Pages
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import Packed
@@ -19,7 +19,7 @@ class CudaDense:
     rope = staticmethod(rows.rope)
     activate = staticmethod(rows.activate)
     sigmoid_gate = staticmethod(rows.sigmoid_gate)
-    causal_conv = staticmethod(gated_delta.causal_conv)
+    causal_conv = staticmethod(convolution.causal_conv)
     gated_delta = staticmethod(gated_delta.gated_delta)
 
     def __init__(self, gpu: Gpu) -> None:

@@ -1,4 +1,4 @@
-"""The two operations that carry recurrent state: the causal convolution and the gated delta rule.
+"""The gated delta rule, whose state is a [key dim, value dim] matrix for each value head.
 
 Decode runs the delta rule's recurrence. Prefill uses the chunkwise-parallel WY form of Yang, Kautz and Hatamizadeh,
 "Gated Delta Networks: Improving Mamba2 with Delta Rule" (2024). With G the decay since a chunk began, S the state
@@ -10,9 +10,6 @@ at that point, and D[i, j] = G[i] / G[j] for j <= i, it computes for each chunk:
 
 The two square matrices do not depend on S, so one kernel makes them for all chunks at once, and another carries S
 through them. Products with keys or the state use the tensor cores, in TF32; the state itself stays float32.
-
-Only the GPU knows the rows and slots of each sequence. It ignores rows past the step's end, and treats a slot that
-the state does not have as -1.
 """
 
 import triton
@@ -20,112 +17,15 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.cuda.recurrent import STEP_SIZES, check_shape, find_chunk, find_slot, most_chunks, row_range
 from rapidmoe.kernels.delta_weights import DeltaWeights
 
 _CHUNK_LEVELS = tl.constexpr(5)
 _CHUNK_ROWS = tl.constexpr(1 << _CHUNK_LEVELS.value)
 _COLUMNS = tl.constexpr(32)  # The columns of a head's state are independent, and a program takes this many.
-_SEQUENCES_AT_ONCE = tl.constexpr(32)
 _NORM_EPS = tl.constexpr(1e-6)
 # A stronger decay leaves nothing of the state either, and it would cost the sums of logarithms their precision.
 _LEAST_LOG_DECAY = tl.constexpr(-40.0)
-_CONV_ROWS = 8
-_CONV_CHANNELS = 128
-_STEP_SIZES = ["rows", "sequences", "slots"]
-
-
-def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
-    rows, channels = x.shape
-    taps = len(weight)
-    _check_shape("weight", weight, (taps, channels))
-    _check_shape("state", state, (len(state), taps - 1, channels))
-    sequences = len(batch.read_slots)
-    # Only a sequence's first chunk may read its old state, because that chunk's program overwrites it.
-    chunk_rows = max(_CONV_ROWS, triton.next_power_of_2(taps - 1))
-    out = x.new_empty(x.shape)
-    _causal_conv[_most_chunks(rows, sequences, chunk_rows), triton.cdiv(channels, _CONV_CHANNELS)](
-        x=x,
-        weight=weight,
-        state=state,
-        row_starts=batch.row_starts,
-        read_slots=batch.read_slots,
-        write_slots=batch.write_slots,
-        out=out,
-        rows=rows,
-        sequences=sequences,
-        slots=len(state),
-        x_stride=x.stride(0),
-        CHANNELS=channels,
-        TAPS=taps,
-        ROWS=chunk_rows,
-        BLOCK=_CONV_CHANNELS,
-        maxnreg=128,
-    )
-    return out
-
-
-@triton.jit(do_not_specialize=_STEP_SIZES)
-def _causal_conv(
-    x: tl.tensor,
-    weight: tl.tensor,
-    state: tl.tensor,
-    row_starts: tl.tensor,
-    read_slots: tl.tensor,
-    write_slots: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    sequences: tl.tensor,
-    slots: tl.tensor,
-    x_stride: tl.tensor,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Convolves some channels of one chunk. A sequence's first chunk also saves the sequence's last inputs."""
-    HISTORY: tl.constexpr = TAPS - 1
-    sequence, chunk = _find_chunk(row_starts, sequences, ROWS)
-    first, end = _row_range(row_starts, sequence, rows)
-    if (chunk > 0) & (first + chunk * ROWS >= end):
-        return
-    within = tl.arange(0, ROWS)[:, None]
-    row = first + chunk * ROWS + within
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    real_channel = channel < CHANNELS
-    old_state, has_old_state = _find_slot(state, read_slots + sequence, slots, HISTORY * CHANNELS)
-    new_state, has_new_state = _find_slot(state, write_slots + sequence, slots, HISTORY * CHANNELS)
-    history = old_state + HISTORY * CHANNELS + channel
-
-    real = (row < end) & real_channel
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for tap in tl.static_range(TAPS):
-        source = row - HISTORY + tap
-        inputs = _load_inputs(x + channel, x_stride, history, has_old_state, source, first, real, CHANNELS)
-        total += inputs * tl.load(weight + tap * CHANNELS + channel, real_channel, 0.0)
-    tl.store(out + row.to(tl.int64) * CHANNELS + channel, total * tl.sigmoid(total), real)
-
-    if (chunk == 0) & has_new_state:
-        kept = (within < HISTORY) & real_channel
-        last_rows = end - HISTORY + within
-        last_inputs = _load_inputs(x + channel, x_stride, history, has_old_state, last_rows, first, kept, CHANNELS)
-        tl.debug_barrier()  # The two slots may be one, and other threads read what this one writes.
-        tl.store(new_state + within * CHANNELS + channel, last_inputs, kept)
-
-
-@triton.jit
-def _load_inputs(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    history_end: tl.tensor,
-    has_history: tl.tensor,
-    row: tl.tensor,
-    first: tl.tensor,
-    mask: tl.tensor,
-    CHANNELS: tl.constexpr,
-) -> tl.tensor:
-    """Returns a sequence's inputs at these rows. Those before its `first` row come from its old state."""
-    recent = tl.load(x + row.to(tl.int64) * x_stride, mask & (row >= first), 0.0)
-    return recent + tl.load(history_end + (row - first) * CHANNELS, mask & (row < first) & has_history, 0.0)
 
 
 def gated_delta(
@@ -137,6 +37,7 @@ def gated_delta(
     sequences = len(batch.read_slots)
     out = v.new_empty(v.shape)
 
+    # Each of the three kernels takes three of the four groups of arguments below.
     keys = {
         "q": q,
         "k": k,
@@ -178,13 +79,13 @@ def gated_delta(
         "scores": v.new_empty(rows, value_heads, _CHUNK_ROWS.value),
         "log_decays": v.new_empty(rows, value_heads),
     }
-    chunk_grid = _most_chunks(rows, sequences, _CHUNK_ROWS.value), value_heads
+    chunk_grid = most_chunks(rows, sequences, _CHUNK_ROWS.value), value_heads
     _solve_chunks[chunk_grid](**keys, **gates, **chunks, sequences=sequences, num_warps=8, num_stages=1)
     _scan_chunks[state_grid](**keys, **values, **chunks, num_warps=8, num_stages=1)
     return out
 
 
-@triton.jit(do_not_specialize=_STEP_SIZES)
+@triton.jit(do_not_specialize=STEP_SIZES)
 def _recur(
     q: tl.tensor,
     k: tl.tensor,
@@ -222,9 +123,9 @@ def _recur(
     key_column = _key_head(head, KEY_HEADS, VALUE_HEADS, TILED) * KEY_DIM + element
     cell = (head * KEY_DIM + element[:, None]) * VALUE_DIM + column[None, :]
 
-    old_state, has_old_state = _find_slot(state, read_slots + sequence, slots, SLOT_SIZE)
+    old_state, has_old_state = find_slot(state, read_slots + sequence, slots, SLOT_SIZE)
     memory = tl.load(old_state + cell, real[:, None] & has_old_state, 0.0)
-    first, end = _row_range(row_starts, sequence, rows)
+    first, end = row_range(row_starts, sequence, rows)
     for row in range(first, end):
         query = _l2_norm(tl.load(q + row * q_stride + key_column, real, 0.0), 0) * KEY_DIM**-0.5
         key = _l2_norm(tl.load(k + row * k_stride + key_column, real, 0.0), 0)
@@ -234,11 +135,11 @@ def _recur(
         correction = beta * (value - tl.sum(key[:, None] * memory, 0))
         memory += key[:, None] * correction[None, :]
         tl.store(out + (row * VALUE_HEADS + head) * VALUE_DIM + column, tl.sum(query[:, None] * memory, 0))
-    new_state, has_new_state = _find_slot(state, write_slots + sequence, slots, SLOT_SIZE)
+    new_state, has_new_state = find_slot(state, write_slots + sequence, slots, SLOT_SIZE)
     tl.store(new_state + cell, memory, real[:, None] & has_new_state)
 
 
-@triton.jit(do_not_specialize=_STEP_SIZES)
+@triton.jit(do_not_specialize=STEP_SIZES)
 def _solve_chunks(
     q: tl.tensor,
     k: tl.tensor,
@@ -263,8 +164,8 @@ def _solve_chunks(
     KEY_BLOCK: tl.constexpr,
 ) -> None:
     """Writes what one chunk of one head needs apart from the state: the inverse times beta, D * Q K^T, and log G."""
-    sequence, chunk = _find_chunk(row_starts, sequences, _CHUNK_ROWS)
-    first, end = _row_range(row_starts, sequence, rows)
+    sequence, chunk = find_chunk(row_starts, sequences, _CHUNK_ROWS)
+    first, end = row_range(row_starts, sequence, rows)
     if first + chunk * _CHUNK_ROWS >= end:
         return
     head = tl.program_id(1)
@@ -307,7 +208,7 @@ def _invert_unit_lower(matrix: tl.tensor) -> tl.tensor:
     return inverse
 
 
-@triton.jit(do_not_specialize=_STEP_SIZES)
+@triton.jit(do_not_specialize=STEP_SIZES)
 def _scan_chunks(
     q: tl.tensor,
     k: tl.tensor,
@@ -342,9 +243,9 @@ def _scan_chunks(
     key_start = _key_head(head, KEY_HEADS, VALUE_HEADS, TILED) * KEY_DIM
     cell = (head * KEY_DIM + element) * VALUE_DIM + column
 
-    old_state, has_old_state = _find_slot(state, read_slots + sequence, slots, SLOT_SIZE)
+    old_state, has_old_state = find_slot(state, read_slots + sequence, slots, SLOT_SIZE)
     memory = tl.load(old_state + cell, (element < KEY_DIM) & has_old_state, 0.0)
-    first, end = _row_range(row_starts, sequence, rows)
+    first, end = row_range(row_starts, sequence, rows)
     for start in range(first, end, _CHUNK_ROWS):
         row = (start + within).to(tl.int64)
         real = row < end
@@ -366,42 +267,8 @@ def _scan_chunks(
 
         decayed = corrections * tl.exp(last_log_decay - log_decay)
         memory = tl.dot(tl.trans(keys), decayed, memory * tl.exp(last_log_decay), input_precision="tf32")
-    new_state, has_new_state = _find_slot(state, write_slots + sequence, slots, SLOT_SIZE)
+    new_state, has_new_state = find_slot(state, write_slots + sequence, slots, SLOT_SIZE)
     tl.store(new_state + cell, memory, (element < KEY_DIM) & has_new_state)
-
-
-def _most_chunks(rows: int, sequences: int, chunk_rows: int) -> int:
-    """Returns how many programs `_find_chunk` needs, whatever the sequences' lengths are."""
-    return rows // chunk_rows + sequences
-
-
-@triton.jit
-def _find_chunk(row_starts: tl.tensor, sequences: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """Returns this program's sequence, and its chunk in that sequence. The chunk may lie past the sequence's end.
-
-    The programs of sequence s begin at row_starts[s] // ROWS + s, which leaves each sequence enough, and at least one.
-    """
-    sequence = 0
-    for first in range(1, sequences, _SEQUENCES_AT_ONCE):
-        later = first + tl.arange(0, _SEQUENCES_AT_ONCE)
-        first_program = tl.load(row_starts + later, later < sequences, 0) // ROWS + later
-        sequence += tl.sum(((later < sequences) & (first_program <= tl.program_id(0))).to(tl.int32))
-    chunk = tl.program_id(0) - (tl.load(row_starts + sequence) // ROWS + sequence)
-    return sequence, tl.maximum(chunk, 0)
-
-
-@triton.jit
-def _row_range(row_starts: tl.tensor, sequence: tl.tensor, rows: tl.tensor) -> tl.tuple:
-    first = tl.minimum(tl.maximum(tl.load(row_starts + sequence), 0), rows)
-    end = tl.minimum(tl.maximum(tl.load(row_starts + sequence + 1), first), rows)
-    return first, end
-
-
-@triton.jit
-def _find_slot(state: tl.tensor, slot_number: tl.tensor, slots: tl.tensor, SLOT_SIZE: tl.constexpr) -> tl.tuple:
-    """Returns the address of the slot whose number is stored at `slot_number`, and whether that slot exists."""
-    slot = tl.load(slot_number)
-    return state + slot.to(tl.int64) * SLOT_SIZE, (slot >= 0) & (slot < slots)
 
 
 @triton.jit
@@ -438,17 +305,11 @@ def _check_delta_shapes(
         raise ValueError("the value heads must divide evenly among the key heads")
     if key_dim % 32 or value_dim % _COLUMNS.value:
         raise ValueError("the sizes of key and value heads must be multiples of 32")
-    _check_shape("q", q, (rows, key_heads, key_dim), strided_rows=True)
-    _check_shape("k", k, (rows, key_heads, key_dim), strided_rows=True)
-    _check_shape("v", v, (rows, value_heads, value_dim), strided_rows=True)
-    _check_shape("a", a, (rows, value_heads), strided_rows=True)
-    _check_shape("b", b, (rows, value_heads), strided_rows=True)
-    _check_shape("decay rate", weights.decay_rate, (value_heads,))
-    _check_shape("dt bias", weights.dt_bias, (value_heads,))
-    _check_shape("state", state, (len(state), value_heads, key_dim, value_dim))
-
-
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], strided_rows: bool = False) -> None:
-    packed = tensor[:1] if strided_rows else tensor
-    if tensor.shape != shape or not packed.is_contiguous():
-        raise ValueError(f"{name} must be a contiguous tensor of shape {shape}, not {tuple(tensor.shape)}")
+    check_shape("q", q, (rows, key_heads, key_dim), strided_rows=True)
+    check_shape("k", k, (rows, key_heads, key_dim), strided_rows=True)
+    check_shape("v", v, (rows, value_heads, value_dim), strided_rows=True)
+    check_shape("a", a, (rows, value_heads), strided_rows=True)
+    check_shape("b", b, (rows, value_heads), strided_rows=True)
+    check_shape("decay rate", weights.decay_rate, (value_heads,))
+    check_shape("dt bias", weights.dt_bias, (value_heads,))
+    check_shape("state", state, (len(state), value_heads, key_dim, value_dim))

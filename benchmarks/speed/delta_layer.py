@@ -5,7 +5,7 @@ Both sides run a stack of such layers, so that no layer's weights or state stay 
 
 import os
 from functools import partial
-from typing import NamedTuple
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from model_writer import HEAD_DIM, ModelWriter
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.delta_weights import DeltaWeights
+from rapidmoe.layers.gated_delta import GatedDeltaNet
+from rapidmoe.layers.spec import is_matrix
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
@@ -24,8 +25,6 @@ from support.refining import timed
 
 LAYERS = 8  # Their weights take 287 MB.
 HIDDEN = 2048
-TAPS = 4
-EPS = 1e-6
 DECAY_RATE = -0.1
 PROMPT = 512
 TOKENS = 32
@@ -33,51 +32,23 @@ DECODE = "Qwen3.5 delta layer, one token"
 PREFILL = f"Qwen3.5 delta layer, {PROMPT} tokens"
 
 
-class Shape(NamedTuple):
-    key_heads: int
-    value_heads: int
-    head_dim: int
-
-    @property
-    def key_width(self):
-        return self.key_heads * self.head_dim
-
-    @property
-    def value_width(self):
-        return self.value_heads * self.head_dim
-
-    @property
-    def channels(self):
-        return 2 * self.key_width + self.value_width
+REAL = GatedDeltaNet(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_taps=4, tiled_heads=True)
+HOLLOW = GatedDeltaNet(key_heads=1, value_heads=1, key_dim=32, value_dim=32, conv_taps=4, tiled_heads=True)
 
 
-REAL = Shape(key_heads=16, value_heads=32, head_dim=128)
-HOLLOW = Shape(key_heads=1, value_heads=1, head_dim=32)
-
-
-class Layer:
-    """Holds one layer's weights and one sequence's state."""
-
-    def __init__(self, device, random):
-        self._dense = dense = device.dense
-        heads, dim = REAL.value_heads, REAL.head_dim
-        self._widths = [REAL.channels, REAL.value_width, heads, heads]
-        self._input = dense.load_matrix(synthetic.matrix(random, sum(self._widths), HIDDEN))
-        self._output = dense.load_matrix(synthetic.matrix(random, HIDDEN, REAL.value_width))
-        self._taps = device.load_array(random.standard_normal((TAPS, REAL.channels), np.float32))
-        self._norm = device.load_array(np.ones((heads, dim), np.float32))
-        self._weights = DeltaWeights(torch.full((heads,), DECAY_RATE), torch.zeros(heads), tiled_heads=True)
-        self._conv_state = dense.new_state(1, (TAPS - 1, REAL.channels))
-        self._delta_state = dense.new_state(1, (heads, dim, dim))
-
-    def __call__(self, x, batch):
-        dense = self._dense
-        qkv, z, b, a = dense.linear(x, self._input).split(self._widths, 1)
-        heads = dense.causal_conv(qkv, self._taps, self._conv_state, batch).unflatten(1, (-1, REAL.head_dim))
-        q, k, v = heads.split([REAL.key_heads, REAL.key_heads, REAL.value_heads], 1)
-        mixed = dense.gated_delta(q, k, v, a, b, self._weights, self._delta_state, batch)
-        normed = dense.rms_norm(mixed, self._norm, EPS).flatten(1)
-        return dense.linear(dense.activate(z, normed, 1.0), self._output)
+def random_layer(device, random):
+    """Returns what `GatedDeltaNet.forward` reads of a decoder layer: its weights, and one sequence's state."""
+    matrices = {}
+    tensors = {}
+    for name, spec in REAL.tensors(HIDDEN).items():
+        if is_matrix(spec):
+            matrices[name] = device.dense.load_matrix(synthetic.matrix(random, *spec.shape))
+        else:
+            tensors[name] = device.load_array(random.standard_normal(spec.shape, np.float32))
+    tensors["delta_decay_rate"].fill_(DECAY_RATE)
+    state = {name: device.dense.new_state(1, spec.shape) for name, spec in REAL.state().items()}
+    config = SimpleNamespace(norm_eps=1e-6)
+    return SimpleNamespace(ops=device.dense, config=config, matrices=matrices, tensors=tensors, state=state)
 
 
 def step(layers, rows):
@@ -91,7 +62,7 @@ def step(layers, rows):
     def run():
         x = first_input
         for layer in layers:
-            x = layer(x, batch)
+            x = REAL.forward(layer, x, batch)
         return x
 
     return run
@@ -99,15 +70,17 @@ def step(layers, rows):
 
 def write_model(path, shape):
     """Writes a Qwen3.5 model with delta rules of this shape, and as little else as can be."""
+    value_width = shape.value_heads * shape.value_dim
+    channels = 2 * shape.key_heads * shape.key_dim + value_width
     mlp_width = 32
     sizes = {
         "block_count": LAYERS + 1,
         "full_attention_interval": LAYERS + 1,
         "feed_forward_length": mlp_width,
         "rope.dimension_count": 64,
-        "ssm.conv_kernel": TAPS,
-        "ssm.inner_size": shape.value_width,
-        "ssm.state_size": shape.head_dim,
+        "ssm.conv_kernel": shape.conv_taps,
+        "ssm.inner_size": value_width,
+        "ssm.state_size": shape.value_dim,
         "ssm.time_step_rank": shape.value_heads,
         "ssm.group_count": shape.key_heads,
     }
@@ -115,12 +88,12 @@ def write_model(path, shape):
     model.gguf.add_rope_dimension_sections([11, 11, 10, 0])
     for layer in range(LAYERS):
         block = f"blk.{layer}"
-        model.add(f"{block}.ssm_norm", np.ones(shape.head_dim, np.float32))
+        model.add(f"{block}.ssm_norm", np.ones(shape.value_dim, np.float32))
         # The projections are fused as far as llama.cpp can read them.
-        model.add_matrix(f"{block}.attn_qkv_gate", shape.channels + shape.value_width, HIDDEN)
+        model.add_matrix(f"{block}.attn_qkv_gate", channels + value_width, HIDDEN)
         model.add_matrix(f"{block}.ssm_beta_alpha", 2 * shape.value_heads, HIDDEN)
-        model.add_matrix(f"{block}.ssm_out", HIDDEN, shape.value_width)
-        model.add(f"{block}.ssm_conv1d", model.random.standard_normal((shape.channels, TAPS), np.float32))
+        model.add_matrix(f"{block}.ssm_out", HIDDEN, value_width)
+        model.add(f"{block}.ssm_conv1d", model.random.standard_normal((channels, shape.conv_taps), np.float32))
         model.gguf.add_tensor(f"{block}.ssm_a", np.full(shape.value_heads, DECAY_RATE, np.float32))
         model.gguf.add_tensor(f"{block}.ssm_dt.bias", np.zeros(shape.value_heads, np.float32))
 
@@ -157,7 +130,7 @@ def measure(args, folder):
     host = Host(CpuAffinity(None, args.cpus, own_cores=True))
     device = CpuDevice(host, private_mailbox(MailboxShape(1, 1, 256, HIDDEN)))
     random = np.random.default_rng(0)
-    layers = [Layer(device, random) for _ in range(LAYERS)]
+    layers = [random_layer(device, random) for _ in range(LAYERS)]
     # As in a worker, decode replays a graph and prefill is launched eagerly.
     decode = device.capture(step(layers, 1))
     prefill = step(layers, PROMPT)

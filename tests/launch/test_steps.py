@@ -20,6 +20,7 @@ from rapidmoe.launch.steps import LaunchOptions, launched
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.topology import DeviceInfo
+from rapidmoe.store import bundle as bundle_module
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.weights import gguf_model
 
@@ -59,7 +60,7 @@ def host(tmp_path, monkeypatch):
         return nullcontext()
 
     count("headers", gguf_model, "read_header")
-    count("headers", Bundle, "_read_manifest")
+    count("headers", bundle_module, "read_manifest")
     count("cores", topology, "allowed_nodes")
     count("gpus", topology, "visible_gpus", lambda root, node_ids: host.gpus)
     count("software", survey, "missing_gpu_software", lambda: None)

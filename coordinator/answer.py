@@ -35,9 +35,9 @@ class Answer:
         self._max_tokens = max_tokens
         if request.logprobs is not None:
             # Logprobs need each token's bytes. If the tokenizer cannot give them, this refuses before any work is done.
-            _ = vocabulary.guide
+            _ = vocabulary.llguidance_tokenizer
         stops = _stop_strings(request)
-        self._parser = Parser(prompt.reasoning, stops, prompt.format, request.tools, request.constrained)
+        self._parser = Parser(prompt.reasoning, stops, prompt.tool_format, request.tools, request.constrained)
         self._detokenizer = Detokenizer(
             self._tokenizer,
             context=prompt.tokens[-_DETOKENIZER_CONTEXT_TOKENS:],
@@ -51,10 +51,10 @@ class Answer:
         # A template without a switch cannot keep the model from opening its reasoning, but it can be closed at once.
         budget = 0 if self._request.thinking is False else self._request.thinking_budget
         budget_is_spent = budget is not None and self.token_count >= budget
-        if not self._parser.reasons:
+        if not self._parser.in_reasoning:
             self._forced_tokens.clear()
         elif budget_is_spent and not self._forced_tokens and not self._detokenizer.is_within_character:
-            self._forced_tokens.extend(self._tokenizer.encode(END_THINK, framed=False))
+            self._forced_tokens.extend(self._tokenizer.encode(END_THINK, add_special_tokens=False))
         if not self._forced_tokens:
             return None
         token = self._forced_tokens.popleft()
@@ -116,9 +116,9 @@ def _stop_strings(request: Generate) -> list[str]:
 
 def _markers_to_parse(tokenizer: Tokenizer, prompt: Prompt, stops: list[str]) -> set[str]:
     """Returns the spellings of the special tokens that the parser has to see."""
-    markers = {spelling for stop in stops for spelling in tokenizer.spellings_in(stop)}
+    markers = {spelling for stop in stops for spelling in tokenizer.escaper.markers_in(stop)}
     if prompt.reasoning != "no":
         markers |= {THINK, END_THINK}
-    if prompt.format:
-        markers |= prompt.format.markers
+    if prompt.tool_format:
+        markers |= prompt.tool_format.markers
     return markers

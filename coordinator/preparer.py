@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from weakref import WeakValueDictionary
 
 from rapidmoe.coordinator.chat.constraint import Constraint
-from rapidmoe.coordinator.chat.prompt import Prompt, Prompter
+from rapidmoe.coordinator.chat.prompt import Prompt, PromptBuilder
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.job import Job
 from rapidmoe.coordinator.sandbox import Sandbox, SandboxPool
@@ -25,24 +25,26 @@ class _SandboxState:
 
     def __init__(self, vocabulary: Vocabulary, context_tokens: int, *, predicts_follow_ups: bool) -> None:
         self._vocabulary = vocabulary
-        self._prompter = Prompter(vocabulary.tokenizer, context_tokens, predicts_follow_ups=predicts_follow_ups)
+        self._prompt_builder = PromptBuilder(
+            vocabulary.tokenizer, context_tokens, predicts_follow_ups=predicts_follow_ups
+        )
         self._constraint: Constraint | None = None
 
     def render_prompt(self, request: Generate, written_calls: Sequence[str]) -> Prompt:
         self._drop_grammar()
-        return self._prompter(request, written_calls)
+        return self._prompt_builder.build(request, written_calls)
 
     def compile_grammar(self, request: Generate, prompt: Prompt) -> bytes:
         """Compiles the request's grammar, and returns the mask of the tokens that may begin the answer."""
         self._drop_grammar()
         self._constraint = Constraint(self._vocabulary, request, prompt)
-        return self._constraint.allowed()
+        return self._constraint.token_mask()
 
     def advance_grammar(self, token: int) -> bytes:
         """Feeds a sampled token to the grammar, and returns the mask of the tokens that may follow it."""
         assert self._constraint
         self._constraint.advance(token)
-        return self._constraint.allowed()
+        return self._constraint.token_mask()
 
     def _drop_grammar(self) -> None:
         """Frees the previous request's grammar, which would count against the next request's memory limit."""

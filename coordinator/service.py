@@ -211,7 +211,7 @@ class Service:
         last_delta = answer.flush()
         if last_delta != Delta():
             emit(last_delta)
-        if prompt.format and prompt.format.inline and answer.written_calls:
+        if prompt.tool_format and prompt.tool_format.past_calls_as_text and answer.written_calls:
             self._written_calls.remember(sequence.cache_scope, last_delta.tool_calls, answer.written_calls)
         usage = self._usage.record(
             work,

@@ -26,12 +26,12 @@ log = logging.getLogger(__name__)
 def repaired(stored: Tokenizer) -> Tokenizer:
     """Returns a tokenizer of the first release with the repairs that need nothing but the bundle."""
     definition = stored.definition
-    if _is_sentencepiece_from_gguf(stored.native):
-        native = tokenizers.Tokenizer.from_str(definition)
-        mark_spaces(native, leading_space=True)
-        definition = native.to_str()
+    if _is_sentencepiece_from_gguf(stored.backend):
+        backend = tokenizers.Tokenizer.from_str(definition)
+        mark_spaces(backend, leading_space=True)
+        definition = backend.to_str()
     stop_tokens = stored.config.stop_tokens
-    eos_id = stored.native.token_to_id(stored.config.template_tokens.get("eos_token", ""))
+    eos_id = stored.backend.token_to_id(stored.config.template_tokens.get("eos_token", ""))
     if eos_id is not None and eos_id not in stop_tokens:
         stop_tokens = [*stop_tokens, eos_id]
     if definition == stored.definition and stop_tokens == stored.config.stop_tokens:
@@ -81,12 +81,12 @@ def from_source(stored: Tokenizer, paths: Iterable[Path], source_fingerprint: st
     return stored
 
 
-def _is_sentencepiece_from_gguf(native: tokenizers.Tokenizer) -> bool:
+def _is_sentencepiece_from_gguf(backend: tokenizers.Tokenizer) -> bool:
     """Recognizes the tokenizer that the first release built from a GGUF's SentencePiece vocabulary.
 
     A publisher's own tokenizer.json may look the same, except that it fuses unknown tokens.
     """
-    model = native.model
+    model = backend.model
     if not isinstance(model, tokenizers.models.BPE) or not model.byte_fallback or model.fuse_unk:
         return False
-    return native.normalizer is not None and native.normalizer.normalize_str("a") == f"{SPACE}a"
+    return backend.normalizer is not None and backend.normalizer.normalize_str("a") == f"{SPACE}a"

@@ -8,10 +8,11 @@ from tokenizers import normalizers
 
 from rapidmoe.protocols.keys import read_json
 from rapidmoe.protocols.text import read_text
-from rapidmoe.tokenizer.checkpoint_tokenizer import GENERATION_CONFIG, TEMPLATE, TOKENIZER_CONFIG, read_native
+from rapidmoe.tokenizer.backend import add_bos_to_prompts
+from rapidmoe.tokenizer.checkpoint_tokenizer import GENERATION_CONFIG, TEMPLATE, TOKENIZER_CONFIG, read_backend
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.gguf_tokenizer import SPACE
-from rapidmoe.tokenizer.tokenizer import Tokenizer, open_with
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel
 
@@ -30,7 +31,7 @@ def description(source: Checkpoint | GgufModel) -> str:
     """Returns the text that a source's fingerprint begins with: its settings, chat settings and vocabulary."""
     if isinstance(source, Checkpoint):
         config = _checkpoint_config(source)
-        vocabulary = read_native(source.path).get_vocab()
+        vocabulary = read_backend(source.path).get_vocab()
     else:
         config = _gguf_config(source)
         vocabulary = _gguf_vocabulary(source)
@@ -46,19 +47,19 @@ def calibration_tokenizer(source: Checkpoint | GgufModel) -> Tokenizer:
     """Returns the tokenizer that cut the calibration text. A conversion can only resume on the same tokens."""
     if isinstance(source, Checkpoint):
         config = _checkpoint_config(source)
-        native = read_native(source.path)
+        backend = read_backend(source.path)
         add_bos = read_json(source.path / TOKENIZER_CONFIG, optional=True).get("add_bos_token")
         bos = config.template_tokens.get("bos_token")
-        if add_bos and bos and native.token_to_id(bos) is not None:
-            open_with(native, bos)
-        return Tokenizer(native.to_str(), config)
-    native = source.tokenizer().native
+        if add_bos and bos and backend.token_to_id(bos) is not None:
+            add_bos_to_prompts(backend, bos)
+        return Tokenizer(backend.to_str(), config)
+    backend = source.tokenizer().backend
     if source.settings["tokenizer.ggml.model"] == "llama":
         adds_space = source.settings.get("tokenizer.ggml.add_space_prefix", True)
         prefix = [normalizers.Prepend(SPACE)] if adds_space else []
-        native.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
-        native.pre_tokenizer = None
-    return Tokenizer(native.to_str(), _gguf_config(source))
+        backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+        backend.pre_tokenizer = None
+    return Tokenizer(backend.to_str(), _gguf_config(source))
 
 
 def _checkpoint_config(source: Checkpoint) -> TokenizerConfig:

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3_5Tokenizer
 
 from rapidmoe.convert.texts import calibration_sequences
 from rapidmoe.coordinator.chat.conversation import _TOOL_INSTRUCTIONS
-from rapidmoe.coordinator.chat.prompt import Prompter
+from rapidmoe.coordinator.chat.prompt import PromptBuilder
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.http.fields import RequestFields
@@ -234,8 +234,8 @@ def test_published_templates_give_the_ids_that_transformers_gives(peer, name, co
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
     request = ChatCompletions(RequestFields({"messages": sent, "tools": tools}), "any").request
     expected = theirs.apply_chat_template(as_documented(name, turns, tools), tools, add_generation_prompt=True)
-    tokens = Prompter(ours, 8192)(request).tokens
-    assert ours.native.decode(tokens, False) == ours.native.decode(expected["input_ids"], False)
+    tokens = PromptBuilder(ours, 8192).build(request).tokens
+    assert ours.backend.decode(tokens, False) == ours.backend.decode(expected["input_ids"], False)
     assert tokens == expected["input_ids"]
     assert calibration_sequences(ours, None, 512)
 
@@ -259,16 +259,16 @@ def test_the_calls_that_real_templates_write_are_read_back(peer, name, format):
     call = ToolCall("weather", {"city": "Zürich", "days": [1, 2]}, "call_from_elsewhere")
     result = Message("tool", "Sunny", tool_call_id=call.id)
     turns = [Message("user", "Warm?"), Message("assistant", tool_calls=[call, call]), result, result]
-    prompt = Prompter(tokenizer, 4096)(Generate(messages=turns, tools=[tool]))
+    prompt = PromptBuilder(tokenizer, 4096).build(Generate(messages=turns, tools=[tool]))
     text = tokenizer.decode(prompt.tokens)
-    assert prompt.format is FORMATS[format]
+    assert prompt.tool_format is FORMATS[format]
     assert (text.count("In a city."), text.count("Sunny")) == (1, 2)
-    calls, _ = prompt.format.read(text.partition("Warm?")[2], [tool])
+    calls, _ = prompt.tool_format.read(text.partition("Warm?")[2], [tool])
     assert [(each.name, each.arguments) for each in calls] == [(call.name, call.arguments)] * 2
     if format.startswith("deepseek"):  # we write these ourselves, and must do so as the template would
         calls = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}}] * 2
         theirs = tokenizer.chat_template.render([{"role": "assistant", "content": "", "tool_calls": calls}])
-        assert prompt.format.write([(call.name, call.arguments)] * 2) in theirs
+        assert prompt.tool_format.write([(call.name, call.arguments)] * 2) in theirs
 
 
 class TestPublishedQwen35(qwen35_chat.Checks):

@@ -1,6 +1,7 @@
 """Wraps a few calls into Hugging Face's `tokenizers` library, whose `Tokenizer` is called the backend here."""
 
 import tokenizers
+from tokenizers.processors import TemplateProcessing
 
 
 def load_backend(definition: str) -> tokenizers.Tokenizer:
@@ -9,6 +10,12 @@ def load_backend(definition: str) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def add_bos_to_prompts(backend: tokenizers.Tokenizer, bos_token: str) -> None:
+    """Makes the backend put BOS before every text that is encoded with `add_special_tokens`."""
+    bos = {"id": "bos", "ids": [backend.token_to_id(bos_token)], "tokens": [bos_token]}
+    backend.post_processor = TemplateProcessing(single=["bos", "$A"], special_tokens=[bos])
 
 
 def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:

@@ -13,10 +13,10 @@ from rapidmoe.protocols.keys import KeyTable, Only, read_json, read_keys
 from rapidmoe.protocols.text import read_text
 from rapidmoe.tokenizer import patterns
 from rapidmoe.tokenizer.added_tokens import add_listed_tokens
-from rapidmoe.tokenizer.backend import load_backend
+from rapidmoe.tokenizer.backend import add_bos_to_prompts, load_backend
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.generation import checkpoint_sampling
-from rapidmoe.tokenizer.tokenizer import Tokenizer, open_with
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
@@ -61,7 +61,7 @@ def read_tokenizer(config_path: Path, model_settings: Mapping[str, Any]) -> Toke
     if text_config:
         model_settings = text_config | {key: value for key, value in model_settings.items() if value is not None}
 
-    backend = read_native(folder)
+    backend = read_backend(folder)
     patterns.correct_split_pattern(backend, model_settings.get("model_type"))
     _check_prefix_space(folder, backend, keys.get("add_prefix_space"))
 
@@ -98,7 +98,7 @@ def read_tokenizer(config_path: Path, model_settings: Mapping[str, Any]) -> Toke
     return Tokenizer(backend.to_str(), config)
 
 
-def read_native(folder: Path) -> tokenizers.Tokenizer:
+def read_backend(folder: Path) -> tokenizers.Tokenizer:
     """Returns the tokenizer that tokenizer.json alone defines."""
     definition = read_text(folder / TOKENIZER)
     try:
@@ -110,7 +110,7 @@ def read_native(folder: Path) -> tokenizers.Tokenizer:
 def _apply_add_bos_token(backend: tokenizers.Tokenizer, add_bos_token: bool | None, bos_token: str | None) -> None:
     """Lets `add_bos_token` override tokenizer.json, since some checkpoints ask for their BOS only by that key."""
     if add_bos_token and bos_token:
-        open_with(backend, bos_token)
+        add_bos_to_prompts(backend, bos_token)
     elif add_bos_token is False and backend.encode("").ids:
         backend.post_processor = None
 

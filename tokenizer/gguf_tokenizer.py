@@ -11,9 +11,10 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import KeyTable, Only, read_keys
 from rapidmoe.tokenizer import patterns
+from rapidmoe.tokenizer.backend import add_bos_to_prompts
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.generation import gguf_sampling
-from rapidmoe.tokenizer.tokenizer import Tokenizer, open_with
+from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 SPACE = "\u2581"  # SentencePiece writes a space as this character.
 
@@ -117,7 +118,7 @@ def build_tokenizer(settings: Mapping[str, Any], where: object = "the GGUF heade
     if keys.get("add_bos_token", keys["model"] == _SENTENCEPIECE):
         if "bos_token" not in vocabulary.template_tokens:
             raise RapidMoEError(f"{where} sets {_PREFIX}add_bos_token, but lacks {_PREFIX}bos_token_id.")
-        open_with(backend, vocabulary.template_tokens["bos_token"])
+        add_bos_to_prompts(backend, vocabulary.template_tokens["bos_token"])
 
     templates = read_keys(settings, _TEMPLATE_KEYS, where, "tokenizer.", strict=True)
     config = TokenizerConfig(

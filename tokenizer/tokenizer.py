@@ -3,22 +3,11 @@
 from collections.abc import Container, Sequence
 from datetime import datetime
 
-import tokenizers
-from tokenizers.processors import TemplateProcessing
-
 from rapidmoe.protocols.api import Message
 from rapidmoe.tokenizer.backend import encode_text, load_backend
 from rapidmoe.tokenizer.chat_template import ChatTemplate
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.escaping import Escaper
-
-
-def open_with(native: tokenizers.Tokenizer, bos: str) -> tokenizers.Tokenizer:
-    """Makes it put `bos` before a raw prompt."""
-    native.post_processor = TemplateProcessing(
-        single=["bos", "$A"], special_tokens=[{"id": "bos", "ids": [native.token_to_id(bos)], "tokens": [bos]}]
-    )
-    return native
 
 
 class Tokenizer:
@@ -28,21 +17,21 @@ class Tokenizer:
         """Takes the text of a tokenizer.json as its `definition`."""
         self.definition = definition
         self.config = config
-        self.native = load_backend(definition)
+        self.backend = load_backend(definition)
         self.chat_template = ChatTemplate(config.chat_template, config.template_tokens)
         self.tool_template = self.chat_template
         if config.tool_template:
             self.tool_template = ChatTemplate(config.tool_template, config.template_tokens)
-        self.escaper = Escaper(definition, self.native, [self.chat_template.source, self.tool_template.source])
-        added_tokens = self.native.get_added_tokens_decoder()
+        self.escaper = Escaper(definition, self.backend, [self.chat_template.source, self.tool_template.source])
+        added_tokens = self.backend.get_added_tokens_decoder()
         self._special_tokens = {token_id: token.content for token_id, token in added_tokens.items() if token.special}
 
-    def encode(self, text: str, framed: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encodes a raw prompt, in which a control token that is spelled out becomes that token.
 
-        With `framed`, BOS is added if the model takes one.
+        With `add_special_tokens`, BOS is added if the model takes one.
         """
-        return encode_text(self.native, text, framed)
+        return encode_text(self.backend, text, add_special_tokens)
 
     def encode_chat(self, messages: Sequence[Message], reply: bool = True, now: datetime | None = None) -> list[int]:
         """Encodes a conversation through the chat template. Only the messages' roles and contents are used."""
@@ -53,9 +42,5 @@ class Tokenizer:
     def decode(self, tokens: list[int], keep: Container[str] = ()) -> str:
         """Returns the text of some tokens. Special tokens are left out, unless their text is in `keep`."""
         shown = [token for token in tokens if token not in self._special_tokens or self._special_tokens[token] in keep]
-        text: str = self.native.decode(shown, skip_special_tokens=False)
+        text: str = self.backend.decode(shown, skip_special_tokens=False)
         return text
-
-    def spellings_in(self, text: str) -> set[str]:
-        """Returns the control tokens and tags that a text spells out."""
-        return self.escaper.markers_in(text)

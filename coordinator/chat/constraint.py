@@ -44,14 +44,14 @@ class Constraint:
         self._recent_bytes = deque[int](maxlen=_RECENT_BYTES)
         self._named_tools: set[str] = set()
         self._call_start_by_tool: dict[str, bytes] = {}  # Each is the text of a call up to the end of the tool's name.
-        if prompt.format:
-            before_name, _, _ = prompt.format.call_prefix.partition("%s")
+        if prompt.tool_format:
+            before_name, _, _ = prompt.tool_format.call_prefix.partition("%s")
             for tool in request.callable_tools:
                 self._call_start_by_tool[tool.name] = (before_name + tool.name).encode()
-            self._validate_strict_tools(prompt.format)
+            self._validate_strict_tools(prompt.tool_format)
         self._compile()
 
-    def allowed(self) -> bytes:
+    def token_mask(self) -> bytes:
         """Returns a bit mask of the tokens that may come next, in the form that `SampleRequest` takes."""
         with limited(_MASK_LIMIT):
             mask = self._matcher.compute_bitmask()
@@ -89,7 +89,9 @@ class Constraint:
                 named_tools=self._named_tools,
                 special_token_ids=self._vocabulary.special_token_ids,
             )
-            self._matcher = LLMatcher(self._vocabulary.guide, grammar, log_level=0, limits=_PARSER_LIMITS)
+            self._matcher = LLMatcher(
+                self._vocabulary.llguidance_tokenizer, grammar, log_level=0, limits=_PARSER_LIMITS
+            )
             self._matcher.consume_tokens(self._tokens)
         self._raise_matcher_error()
 
@@ -105,7 +107,7 @@ def _compile_limit(cpu_s: float) -> Limit:
 
 @lru_cache(maxsize=512)  # An agent sends the same tools with every request.
 def _validate_grammar(grammar: str, vocabulary: Vocabulary) -> None:
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, vocabulary.guide)
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, vocabulary.llguidance_tokenizer)
     if is_error:
         raise _unenforceable_error(messages[0])
 

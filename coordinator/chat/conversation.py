@@ -90,7 +90,7 @@ class ConversationRenderer:
             turn["content"] += JSON_STRING.sub(lambda match: self._escaper.escape_text(match[0]), written_calls)
         elif message.tool_calls:
             calls = [self._escaped_call(call) for call in message.tool_calls]
-            if self._tool_format and self._tool_format.inline:
+            if self._tool_format and self._tool_format.past_calls_as_text:
                 turn["content"] += self._tool_format.write([(call.name, call.arguments) for call in calls])
             else:
                 turn["tool_calls"] = [

@@ -36,7 +36,7 @@ def answer_grammar(
 ) -> str:
     """Returns the grammar of a whole answer. It spells out the arguments of the `named_tools` only."""
     builder = _GrammarBuilder(special_token_ids)
-    answer = builder.answer(request, prompt.format, named_tools)
+    answer = builder.answer(request, prompt.tool_format, named_tools)
     reasoning = builder.reasoning(prompt.reasoning)
     return builder.grammar(start=f"{reasoning} {answer}")
 

@@ -67,7 +67,7 @@ class Parser:
         self._state: Callable[[Ending | None], Delta] = first_states[reasoning]
 
     @property
-    def reasons(self) -> bool:
+    def in_reasoning(self) -> bool:
         """Tells whether the reasoning is open at the end of the text so far."""
         return self._state in (self._parse_reasoning, self._parse_calls_in_reasoning)
 

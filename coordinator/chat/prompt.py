@@ -44,12 +44,12 @@ class Prompt(NamedTuple):
 
     tokens: list[int]
     reasoning: ReasoningStart = "no"
-    format: ToolFormat | None = None  # This is set only if tools may be called.
+    tool_format: ToolFormat | None = None  # This is set only if tools may be called.
     # The next prompt is expected to agree with this one up to one of these. Only a recurrent model needs them.
     follow_up_positions: tuple[int, ...] = ()
 
 
-class Prompter:
+class PromptBuilder:
     """Builds prompts. It runs in a sandbox, and gives each stage of its work a limit on CPU time and memory."""
 
     def __init__(self, tokenizer: Tokenizer, context_tokens: int, *, predicts_follow_ups: bool = False) -> None:
@@ -66,7 +66,7 @@ class Prompter:
         )
         tokenizer.escaper.warm_up()
 
-    def __call__(self, request: Generate, written_calls: Sequence[str] = ()) -> Prompt:
+    def build(self, request: Generate, written_calls: Sequence[str] = ()) -> Prompt:
         """Returns the prompt of a request that has `prompt` or `messages`.
 
         `written_calls` holds, for each message, its tool calls as the model wrote them, or the empty string.
@@ -109,7 +109,7 @@ class Prompter:
         return Prompt(
             tokens=tokens,
             reasoning=reasoning,
-            format=self._tool_format if request.callable_tools else None,
+            tool_format=self._tool_format if request.callable_tools else None,
             follow_up_positions=distinct_positions(follow_up_positions),
         )
 

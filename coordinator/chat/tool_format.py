@@ -44,7 +44,8 @@ class ToolFormat:
     # This reads what follows an opener, and raises ValueError if that is not a call.
     read_calls: Callable[[Cursor, ParametersByTool], list[ToolCall]] = field(repr=False)
     start_without_opener: str | None = None  # This begins each call, even if the model has left out the opener.
-    inline: bool = False  # The templates drop or garble past calls, so the server writes them into the message's text.
+    # The templates drop or garble past calls, so the server writes them into the message's text.
+    past_calls_as_text: bool = False
     tagged_arguments: bool = False  # The arguments are `<parameter>` tags, not JSON.
     fixed_length_ids: bool = False  # The templates refuse a call id that does not have CALL_ID_LENGTH characters.
 

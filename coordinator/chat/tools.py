@@ -28,7 +28,7 @@ FORMATS = {
         inner_markers=_DEEPSEEK_MARKERS,
         read_calls=read_deepseek_call,
         start_without_opener=CALL_BEGIN,
-        inline=True,
+        past_calls_as_text=True,
     ),
     "deepseek-v3.1": ToolFormat(
         template_signs=(CALLS_BEGIN,),
@@ -39,7 +39,7 @@ FORMATS = {
         inner_markers=_DEEPSEEK_MARKERS,
         read_calls=read_deepseek_call,
         start_without_opener=CALL_BEGIN,
-        inline=True,
+        past_calls_as_text=True,
     ),
     # Qwen3.5 uses this format too.
     "qwen3-coder": ToolFormat(
@@ -65,7 +65,7 @@ FORMATS = {
         calls_suffix="]",
         inner_markers=("</tool_call>",),
         read_calls=read_json_calls,
-        inline=True,
+        past_calls_as_text=True,
     ),
     "mistral": ToolFormat(
         template_signs=("[TOOL_CALLS]",),

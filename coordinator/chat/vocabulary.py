@@ -24,9 +24,9 @@ class Vocabulary:
             _ = self.special_token_ids
 
     @cached_property
-    def guide(self) -> LLTokenizer:
+    def llguidance_tokenizer(self) -> LLTokenizer:
         """Returns llguidance's tokenizer, or raises a `RequestError` if there can be none."""
-        size = max(self.size, self.tokenizer.native.get_vocab_size())
+        size = max(self.size, self.tokenizer.backend.get_vocab_size())
         try:
             return LLTokenizer(self.tokenizer.definition, size, self.tokenizer.config.stop_tokens or None)
         except ValueError as error:
@@ -35,14 +35,16 @@ class Vocabulary:
     @cached_property
     def special_token_ids(self) -> dict[str, int]:
         """Returns, by their text, the tokens that a grammar must name by id, since no text in it matches them."""
-        added_tokens = self.tokenizer.native.get_added_tokens_decoder()
+        added_tokens = self.tokenizer.backend.get_added_tokens_decoder()
         return {
-            token.content: token_id for token_id, token in added_tokens.items() if self.guide.is_special_token(token_id)
+            token.content: token_id
+            for token_id, token in added_tokens.items()
+            if self.llguidance_tokenizer.is_special_token(token_id)
         }
 
     def piece(self, token: int) -> bytes:
         """Returns a token's text in UTF-8, which may be part of a character."""
-        piece: bytes = self.guide.decode_bytes([token])
+        piece: bytes = self.llguidance_tokenizer.decode_bytes([token])
         # llguidance marks special tokens with the byte 0xFF, and so returns nothing for that byte's own token.
         if not piece and self.tokenizer.decode([token]) == "\ufffd":
             return b"\xff"

@@ -195,4 +195,4 @@ def test_without_its_source_only_a_sentencepiece_from_a_gguf_loses_the_stray_spa
     definition |= {"normalizer": {"type": "Sequence", "normalizers": steps}, "pre_tokenizer": None}
     definition["model"]["fuse_unk"] = not from_gguf
     bundle = released_bundle(tmp_path / "bundle", (tmp_path / "gone").as_uri(), files={"tokenizer.json": definition})
-    assert [PIECES[token] for token in bundle.tokenizer().encode("<s> a</s> a", framed=False)] == expected
+    assert [PIECES[token] for token in bundle.tokenizer().encode("<s> a</s> a", add_special_tokens=False)] == expected

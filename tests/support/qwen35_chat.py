@@ -6,7 +6,7 @@ import pytest
 
 from rapidmoe.coordinator.answer import Answer
 from rapidmoe.coordinator.chat.constraint import Constraint
-from rapidmoe.coordinator.chat.prompt import Prompter
+from rapidmoe.coordinator.chat.prompt import PromptBuilder
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.coordinator.http.fields import RequestFields
 from rapidmoe.coordinator.http.openai import ChatCompletions
@@ -48,23 +48,23 @@ def request_of(messages, **fields):
 
 
 def prompt_of(vocabulary, request):
-    return Prompter(vocabulary.tokenizer, 8192)(request)
+    return PromptBuilder(vocabulary.tokenizer, 8192).build(request)
 
 
 def stream(vocabulary, request, script):
     """Returns the deltas of a model that writes `script`, or None if a mask forbids one of its tokens."""
     prompt = prompt_of(vocabulary, request)
-    answer = Answer(vocabulary, request, prompt, 999)
+    answer = Answer(vocabulary, request, prompt, max_tokens=999)
     constraint = Constraint(vocabulary, request, prompt) if request.constrained else None
     deltas = []
     for token in vocabulary.tokenizer.encode(f"{script}<|im_end|>"):
-        mask = answer.forced() or (constraint and constraint.allowed())
+        mask = answer.next_forced_mask() or (constraint and constraint.token_mask())
         if mask and not int.from_bytes(mask, "little") >> token & 1:
             return None
         deltas.append(answer.push(Outcome(Counts(), tokens=[token])))
         if constraint:
             constraint.advance(token)
-    assert answer.reason == "stop"
+    assert answer.finish_reason == "stop"
     return [*deltas, answer.flush()]
 
 
@@ -94,7 +94,7 @@ class Checks:
 
     def test_reasoning_and_text_stream_and_the_calls_follow(self, vocabulary):
         request = request_of([QUESTION], tools=TOOLS)
-        assert prompt_of(vocabulary, request).format is FORMATS["qwen3-coder"]
+        assert prompt_of(vocabulary, request).tool_format is FORMATS["qwen3-coder"]
         deltas = stream(vocabulary, request, f"I should ask.\n</think>\n\nLet me look.\n\n{CALL}\n{CALL}")
         assert parsed(deltas[:-1]) == ("I should ask.", "Let me look.", [])
         assert parsed(deltas[-1:]) == ("", "", [("weather", ARGUMENTS)] * 2)

@@ -77,7 +77,7 @@ def test_a_header_that_says_where_spaces_go_gives_transformers_ids(sentencepiece
     model = json.loads(ours.definition)["model"]
     theirs = LlamaTokenizer(model["vocab"], list(map(tuple, model["merges"])), **options)
     text = "the river</s>stone</s> north"
-    assert ours.encode(text, framed=False) == theirs.encode(text, add_special_tokens=False)
+    assert ours.encode(text, add_special_tokens=False) == theirs.encode(text, add_special_tokens=False)
 
 
 def test_sentencepieces_usual_ids_apply_where_a_header_names_none(sentencepiece):
@@ -95,7 +95,7 @@ def test_an_answer_ends_at_every_end_token_but_not_at_ordinary_text():
 
 @pytest.mark.parametrize(("pre", "pieces"), [("qwen2", 3), ("qwen35", 1)])
 def test_only_qwen35_keeps_combining_marks_with_their_letters_and_both_normalize(pre, pieces):
-    backend = build_tokenizer(BYTE_PAIRS | {"tokenizer.ggml.pre": pre}).native
+    backend = build_tokenizer(BYTE_PAIRS | {"tokenizer.ggml.pre": pre}).backend
     assert len(backend.pre_tokenizer.pre_tokenize_str("नमस्ते")) == pieces
     assert backend.normalizer.normalize_str("e\u0301") == "é"
 

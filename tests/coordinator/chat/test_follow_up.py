@@ -1,6 +1,6 @@
 import pytest
 
-from rapidmoe.coordinator.chat.prompt import Prompter
+from rapidmoe.coordinator.chat.prompt import PromptBuilder
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ def prompt(messages, template=TEMPLATE, predicts=True, **options):
     native = tiny.make_tokenizer()
     native.add_tokens(["<think>", "</think>", "\n\n"])
     tokenizer = Tokenizer(native.to_str(), TokenizerConfig(template, {}, [0]))
-    return Prompter(tokenizer, 4096, predicts_follow_ups=predicts)(Generate(messages=messages, **options))
+    return PromptBuilder(tokenizer, 4096, predicts_follow_ups=predicts).build(Generate(messages=messages, **options))
 
 
 def agreement(first, second):

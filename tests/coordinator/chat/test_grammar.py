@@ -53,7 +53,7 @@ def answered(markers, seed, reasoning="no", format=None, begins="", **options):
     script = words.tokenizer.encode(begins)
     while not answer.finish_reason:
         mask = np.frombuffer(
-            answer.next_forced_mask() or (constraint.allowed() if constraint else b"\xff" * 99), np.uint8
+            answer.next_forced_mask() or (constraint.token_mask() if constraint else b"\xff" * 99), np.uint8
         )
         allowed = np.flatnonzero(np.unpackbits(mask, count=words.size, bitorder="little")).tolist()
         token = script.pop(0) if script else rng.choice(allowed)
@@ -119,7 +119,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(format, awkwa
     def constrained(strict):
         tools = [Tool("a", parameters={"properties": {"b": awkward}}, strict=strict)]
         request = Generate(messages=[Message("user")], tools=tools, tool_choice="required")
-        return Constraint(vocabulary("special"), request, Prompt([5], "no", FORMATS[format])).allowed()
+        return Constraint(vocabulary("special"), request, Prompt([5], "no", FORMATS[format])).token_mask()
 
     assert any(constrained(strict=False))
     with pytest.raises(RequestError, match="cannot be enforced"):

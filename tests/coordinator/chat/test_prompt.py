@@ -1,7 +1,7 @@
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from rapidmoe.coordinator.chat.prompt import Prompter
+from rapidmoe.coordinator.chat.prompt import PromptBuilder
 from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
 from rapidmoe.tokenizer.config import TokenizerConfig
@@ -20,7 +20,7 @@ def prompted(template, messages=ROUND[:1], special=(), added=(), written_calls=(
     native.add_special_tokens(list(special))
     native.add_tokens(list(added))
     tokenizer = Tokenizer(native.to_str(), TokenizerConfig(template, {}, [0]))
-    prompt = Prompter(tokenizer, 4096)(Generate(messages=messages, **options), written_calls)
+    prompt = PromptBuilder(tokenizer, 4096).build(Generate(messages=messages, **options), written_calls)
     return prompt, native.decode(prompt.tokens, skip_special_tokens=False)
 
 

@@ -1,4 +1,4 @@
-"""Importance-weighted error of the IQ1_M, Q2_K and Q4_K quantizers beside llama.cpp's, on a real model's experts.
+"""Compares the importance-weighted error of our IQ1_M, Q2_K and Q4_K quantizers with llama.cpp's, on real experts.
 
 python benchmarks/quantizers.py --libggml PATH/libggml-base.so
 """
@@ -6,32 +6,89 @@ python benchmarks/quantizers.py --libggml PATH/libggml-base.so
 import argparse
 import ctypes
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType
+from torch import Tensor
 
 from rapidmoe.convert.blocks import quantize_blocks
 from rapidmoe.convert.host import local_host
-from rapidmoe.convert.observe import SourcePass
+from rapidmoe.convert.observe import ObservedExperts, SourcePass
 from rapidmoe.convert.paper import importance
-from rapidmoe.convert.texts import calibration_sequences, evenly
+from rapidmoe.convert.texts import WINDOW_TOKENS, calibration_sequences, pick_evenly
+from rapidmoe.kernels.cpu._native import Stream
 from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
+from rapidmoe.layers.config import ModelConfig
 from rapidmoe.models.common.source import SourceModel
+from rapidmoe.protocols.printing import table
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, QuantMatrix
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
+CALIBRATION_SEQUENCES = 16
 
-def peer_blocks(library, kind, matrix, weights):
+
+class Case(NamedTuple):
+    """Holds one matrix to quantize, and the importance of each of its columns."""
+
+    quant_type: GGMLQuantizationType
+    name: str
+    matrix: Tensor
+    importance: Tensor
+
+
+class Errors(NamedTuple):
+    """Holds both quantizers' relative errors on one matrix."""
+
+    ours: float
+    llama_cpp: float
+
+
+def cases_of(stream: Stream, config: ModelConfig, observed: ObservedExperts, expert: int) -> list[Case]:
+    """Returns one expert's matrices, with the types that the `paper` recipe and its evaluation quantize them to."""
+    gate, up, down = observed.read(expert)
+    input_importances, activation_importances = importance(config.expert_shape, observed)
+    input_importance = input_importances[expert]
+    activation_importance = activation_importances[expert]
+    gate_residual = gate - torch.from_numpy(quantize_blocks(stream, IQ1_M, gate, input_importance).dequantize())
+    return [
+        Case(quant_type=IQ1_M, name="up", matrix=up, importance=input_importance),
+        Case(quant_type=IQ1_M, name="down", matrix=down, importance=activation_importance),
+        Case(quant_type=Q2_K, name="gate's residual", matrix=gate_residual, importance=input_importance),
+        Case(quant_type=Q4_K, name="down", matrix=down, importance=activation_importance),
+    ]
+
+
+def quantize_with_llama_cpp(libggml: ctypes.CDLL, case: Case) -> QuantMatrix:
+    matrix = case.matrix.contiguous()
     rows, columns = matrix.shape
-    matrix, data = matrix.contiguous(), np.zeros((rows, QUANT_TYPES[kind].row_bytes(columns)), np.uint8)
-    source, out, counts = map(ctypes.c_void_p, (matrix.data_ptr(), data.ctypes.data, weights.data_ptr()))
-    library.ggml_quantize_chunk(int(kind), source, out, *map(ctypes.c_int64, (0, rows, columns)), counts)
-    return QuantMatrix(kind=kind, data=data, columns=columns)
+    data = np.zeros((rows, QUANT_TYPES[case.quant_type].row_bytes(columns)), np.uint8)
+    first_value = 0
+    libggml.ggml_quantize_chunk(
+        int(case.quant_type),
+        ctypes.c_void_p(matrix.data_ptr()),
+        ctypes.c_void_p(data.ctypes.data),
+        ctypes.c_int64(first_value),
+        ctypes.c_int64(rows),
+        ctypes.c_int64(columns),
+        ctypes.c_void_p(case.importance.data_ptr()),
+    )
+    return QuantMatrix(kind=case.quant_type, data=data, columns=columns)
 
 
-def weighted_error(matrix, blocks, weights):
-    missed = matrix - torch.from_numpy(blocks.dequantize())
-    return float((missed.square() * weights).sum() / (matrix.square() * weights).sum())
+def weighted_error(case: Case, quantized: QuantMatrix) -> float:
+    """Returns the importance-weighted squared error, relative to the matrix's own weighted square."""
+    error = case.matrix - torch.from_numpy(quantized.dequantize())
+    return float((error.square() * case.importance).sum() / (case.matrix.square() * case.importance).sum())
+
+
+def summary_cells(errors: list[Errors]) -> list[str]:
+    """Returns both mean errors, their ratio, and the ratio on the matrix where ours is worst."""
+    ours = np.mean([error.ours for error in errors])
+    llama_cpp = np.mean([error.llama_cpp for error in errors])
+    worst_ratio = max(error.ours / error.llama_cpp for error in errors)
+    return [f"{ours:.4g}", f"{llama_cpp:.4g}", f"{ours / llama_cpp:.3f}", f"{worst_ratio:.3f}"]
 
 
 def main() -> None:
@@ -40,32 +97,27 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     args = parser.parse_args()
 
-    library, stream, model = ctypes.CDLL(args.libggml), local_host().stream, SourceModel(fetch(args.model))
-    config, errors = model.config, defaultdict(list)
-    source = SourcePass(model, evenly(calibration_sequences(model.source.tokenizer(), None, 512), 16))
-    for layer in range(config.layers):  # one expert of each
-        if not (observed := source.run(layer)):
-            continue
-        expert = layer % config.experts
-        (gate, up, down), (of_x, of_h) = (
-            observed.read(expert),
-            (w[expert] for w in importance(config.expert_shape, observed)),
-        )
-        left = gate - torch.from_numpy(quantize_blocks(stream, IQ1_M, gate, of_x).dequantize())
-        for kind, name, matrix, weights in (
-            (IQ1_M, "up", up, of_x),
-            (IQ1_M, "down", down, of_h),
-            (Q2_K, "gate's residual", left, of_x),
-            (Q4_K, "down", down, of_h),
-        ):
-            both = quantize_blocks(stream, kind, matrix, weights), peer_blocks(library, kind, matrix, weights)
-            errors[kind.name, name].append([weighted_error(matrix, blocks, weights) for blocks in both])
+    libggml = ctypes.CDLL(args.libggml)
+    stream = local_host().stream
+    model = SourceModel(fetch(args.model))
+    config = model.config
+    sequences = calibration_sequences(model.source.tokenizer(), path=None, max_positions=WINDOW_TOKENS)
+    source_pass = SourcePass(model, pick_evenly(sequences, CALIBRATION_SEQUENCES))
 
-    print("| Type | Tensor | RapidMoE | llama.cpp | Ratio | Worst tensor's ratio |\n|-|-|-|-|-|-|")
-    for (kind, name), pairs in errors.items():
-        ours, theirs = np.array(pairs).T
-        ratios = f"{ours.mean() / theirs.mean():.3f} | {(ours / theirs).max():.3f}"
-        print(f"| {kind} | {name} | {ours.mean():.4g} | {theirs.mean():.4g} | {ratios} |")
+    errors_by_case: dict[tuple[str, str], list[Errors]] = defaultdict(list)
+    for layer in range(config.layers):
+        observed = source_pass.run(layer)
+        if observed is None:  # This layer has no experts.
+            continue
+        # One expert of each layer is enough.
+        for case in cases_of(stream, config, observed, expert=layer % config.experts):
+            ours = quantize_blocks(stream, case.quant_type, case.matrix, case.importance)
+            theirs = quantize_with_llama_cpp(libggml, case)
+            errors = Errors(ours=weighted_error(case, ours), llama_cpp=weighted_error(case, theirs))
+            errors_by_case[case.quant_type.name, case.name].append(errors)
+
+    rows = [[type_name, name, *summary_cells(errors)] for (type_name, name), errors in errors_by_case.items()]
+    print(table(["Type", "Tensor", "RapidMoE", "llama.cpp", "Ratio", "Worst tensor's ratio"], rows))
 
 
 if __name__ == "__main__":

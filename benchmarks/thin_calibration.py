@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from rapidmoe.convert import neuron, workspace
-from rapidmoe.convert.texts import WINDOW_TOKENS, calibration_sequences, evenly
+from rapidmoe.convert.texts import WINDOW_TOKENS, calibration_sequences, pick_evenly
 from rapidmoe.launch.model.conversion import convert_model
 from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
@@ -26,7 +26,7 @@ def thin_sequences(model: str) -> list[list[int]]:
     length = TOKENS_PER_HIDDEN_DIMENSION * hidden // SEQUENCES
     sequences = calibration_sequences(fetch(model).tokenizer(), path=None, max_positions=WINDOW_TOKENS)
     openings = [tokens[:length] for tokens in sequences if len(tokens) >= length]
-    return evenly(openings, SEQUENCES)
+    return pick_evenly(openings, SEQUENCES)
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from msgspec import Struct
 
 from rapidmoe.client.clients import AsyncClient
-from rapidmoe.protocols.api import ServerStatus, Times
+from rapidmoe.protocols.api import ServerStatus, StepTimes
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
 
@@ -263,7 +263,7 @@ def _latency(times_s: list[float], allowed_s: float) -> Latency:
     return Latency(p50_s=float(p50_s), p99_s=float(p99_s), allowed_s=allowed_s, attained=len(within) / len(times_s))
 
 
-def _rate(times: Times, tokens: int) -> Rate:
+def _rate(times: StepTimes, tokens: int) -> Rate:
     return Rate(
         tokens_per_s=tokens / times.total_s if times.total_s else 0,
         ms_per_token={part: 1000 * seconds / max(tokens, 1) for part, seconds in times.parts_s.items()},

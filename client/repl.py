@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rapidmoe.client.clients import Client, Stream
 from rapidmoe.client.prompt import read_messages
-from rapidmoe.protocols.api import Completion, Times
+from rapidmoe.protocols.api import Completion, StepTimes
 from rapidmoe.protocols.errors import RapidMoEError, RequestError
 
 HELP = """\
@@ -208,7 +208,7 @@ def _speed_summary(completion: Completion, first_s: float, last_s: float) -> str
     )
 
 
-def _time_breakdown(times: Times) -> str:
+def _time_breakdown(times: StepTimes) -> str:
     """Describes where the time of an average decode step went."""
     if not times.steps:
         return ""

@@ -34,7 +34,7 @@ def convert(
     out: Path,
     recipe: RecipeName,
     calibration: Path | None,
-    report: workspace.Report,
+    report: workspace.ProgressCallback,
     torch_device: torch.device = HOST,
     hub_id_at_commit: str | None = None,
 ) -> None:
@@ -82,7 +82,7 @@ def _write_head_and_embedding(model: SourceModel, out: Path) -> None:
 
 
 def _write_layers(
-    model: SourceModel, source: SourcePass, recipe: SplitRecipe, out: Path, report: workspace.Report
+    model: SourceModel, source: SourcePass, recipe: SplitRecipe, out: Path, report: workspace.ProgressCallback
 ) -> None:
     """Writes the layers that are not yet done, and then the profile. It saves its progress after each layer."""
     config = model.config

@@ -62,7 +62,7 @@ def calibration_sequences(tokenizer: Tokenizer, path: Path | None, max_positions
         )
     if total_tokens > MAX_TOKENS:
         log.warning("Calibrating on about %s tokens, taken evenly from the text.", f"{MAX_TOKENS:,}")
-        return evenly(sequences, len(sequences) * MAX_TOKENS // total_tokens)
+        return pick_evenly(sequences, len(sequences) * MAX_TOKENS // total_tokens)
     return sequences
 
 
@@ -92,7 +92,7 @@ def digest(sequences: list[list[int]]) -> str:
     return hashlib.sha256(repr(sequences).encode()).hexdigest()
 
 
-def evenly(sequences: list[list[int]], max_count: int) -> list[list[int]]:
+def pick_evenly(sequences: list[list[int]], max_count: int) -> list[list[int]]:
     """Picks up to `max_count` of the sequences, evenly spaced from the first to the last."""
     count = min(max_count, len(sequences))
     indices = np.linspace(0, len(sequences) - 1, count).astype(int)

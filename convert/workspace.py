@@ -24,7 +24,7 @@ from rapidmoe.weights.source import Source
 log = logging.getLogger(__name__)
 
 # A progress callback takes the name of a stage, the number of its steps that are done, and their total.
-Report = Callable[[str, int, int], None]
+ProgressCallback = Callable[[str, int, int], None]
 
 # This stands for the fingerprint of a source that is still to be downloaded.
 NOT_YET_KNOWN = ""
@@ -67,7 +67,7 @@ def sequences_for(
     return sequences
 
 
-def vet(folder: Path, origin: Origin) -> bool:
+def check_folder(folder: Path, origin: Origin) -> bool:
     """Returns True if the folder holds this conversion or a part of it, and False if it is empty or missing.
 
     Raises a RapidMoEError if it holds anything else.
@@ -86,7 +86,7 @@ def vet(folder: Path, origin: Origin) -> bool:
 
 def claim(folder: Path, origin: Origin) -> None:
     """Marks an empty folder as this conversion's. If the folder holds the finished bundle, it verifies that instead."""
-    if not vet(folder, origin):
+    if not check_folder(folder, origin):
         write_json(folder / UNFINISHED, origin)
     elif is_bundle(folder):
         Bundle(folder).verify()

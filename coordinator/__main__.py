@@ -17,13 +17,13 @@ from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.http.server import HttpServer
 from rapidmoe.coordinator.service import Service
 from rapidmoe.coordinator.zmq_server import ZmqServer
-from rapidmoe.process.lifeline import PULSE_S, Lifeline, remove_leftovers, run_child
-from rapidmoe.protocols.control import CoordinatorStart, Drain, Pulse, Ready, Stop
+from rapidmoe.process.lifeline import HEARTBEAT_S, Lifeline, remove_leftovers, run_child
+from rapidmoe.protocols.control import CoordinatorStart, Drain, Heartbeat, Ready, Stop
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.store.gguf_store import open_store
 
 _CLOSE_GRACE_S = 1.0  # The servers get this long to send their last replies.
-_LAUNCHER_SILENCE_S = 5.0  # After this long without a pulse, the launcher counts as stopped.
+_LAUNCHER_SILENCE_S = 5.0  # After this long without a heartbeat, the launcher counts as stopped.
 _DRAIN_POLL_S = 0.02
 
 
@@ -43,11 +43,11 @@ class Coordinator:
             self._servers.append(HttpServer(self._service, self._connections, start.http_fd, web_access))
         self._task_group = asyncio.TaskGroup()
         self._tasks: list[asyncio.Task[None]] = []
-        self._last_launcher_pulse_s = time.monotonic()
+        self._last_launcher_heartbeat_s = time.monotonic()
 
     async def run(self) -> None:
         async with self._task_group:
-            self._start_task(self._send_pulses())
+            self._start_task(self._send_heartbeats())
             self._start_task(self._connections.drop_stalled())
             for server in self._servers:
                 self._start_task(server.run())
@@ -61,9 +61,9 @@ class Coordinator:
         """Acts on the launcher's messages until the coordinator has to stop, and returns the cause."""
         while True:
             match await self._lifeline.receive_async():
-                case Pulse(trouble=trouble):
+                case Heartbeat(trouble=trouble):
                     self._service.report_trouble(trouble)
-                    self._last_launcher_pulse_s = time.monotonic()
+                    self._last_launcher_heartbeat_s = time.monotonic()
                 case Ready(allocated_bytes=allocated_bytes):  # Every worker has loaded.
                     self._service.report_allocations(allocated_bytes)
                     self._start_task(self._warm_up_and_open())
@@ -93,13 +93,13 @@ class Coordinator:
         vocab_size = self._model.config.vocab_size
         return await measure_break_even(self._engine, plan, vocab_size=vocab_size, refine=self._start.refine)
 
-    async def _send_pulses(self) -> None:
+    async def _send_heartbeats(self) -> None:
         """Shows the launcher that the coordinator lives. It runs in the event loop, so it stops if that hangs."""
         while True:
-            self._lifeline.send(Pulse(steps=self._engine.steps_sent))
-            if time.monotonic() - self._last_launcher_pulse_s > _LAUNCHER_SILENCE_S:
+            self._lifeline.send(Heartbeat(steps=self._engine.steps_sent))
+            if time.monotonic() - self._last_launcher_heartbeat_s > _LAUNCHER_SILENCE_S:
                 self._service.report_trouble("the launcher is stopped or hangs, so nothing watches the workers")
-            await asyncio.sleep(PULSE_S)
+            await asyncio.sleep(HEARTBEAT_S)
 
     async def _drain(self) -> None:
         """Refuses new requests, and tells the launcher when the open ones have ended."""

@@ -13,7 +13,7 @@ import zmq.asyncio
 from rapidmoe.coordinator.job import Job, Progress
 from rapidmoe.coordinator.scheduling.scheduler import ScheduledStep, Scheduler
 from rapidmoe.coordinator.scheduling.sequence import Sequence
-from rapidmoe.protocols.api import Phase, Times
+from rapidmoe.protocols.api import Phase, StepTimes
 from rapidmoe.protocols.plan import MAX_RUNNING, Plan
 from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult
 
@@ -31,7 +31,7 @@ class Engine:
             max_running=MAX_RUNNING,
             streamed_chunk_rows=plan.transfers.chunk_rows,
         )
-        self.times: dict[Phase, Times] = {"prefill": Times(), "decode": Times()}
+        self.times: dict[Phase, StepTimes] = {"prefill": StepTimes(), "decode": StepTimes()}
         self.steps_sent = 0
         self._plan = plan
         self._warming_up = True
@@ -122,7 +122,7 @@ class Engine:
         now_s = time.perf_counter()
         if not self._warming_up:
             rows = sum(len(scheduled.segment.tokens) for scheduled in step.segments)
-            self.times[phase] += Times(steps=1, rows=rows, total_s=now_s - self._timed_until_s)
+            self.times[phase] += StepTimes(steps=1, rows=rows, total_s=now_s - self._timed_until_s)
         self._timed_until_s = now_s
 
     @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.process.lifeline import Lifeline, run_child
-from rapidmoe.protocols.control import CpuWorkerStart, Pulse
+from rapidmoe.protocols.control import CpuWorkerStart, Heartbeat
 from rapidmoe.shm.mailbox import open_mailboxes
 from rapidmoe.store.bundle import residual_file
 from rapidmoe.store.gguf_store import open_store
@@ -22,7 +22,7 @@ def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     for mailbox in open_mailboxes(model.config.planned_mailbox(start.plan), start.mailbox_fds, start.doorbell_fds):
         refiner.add_mailbox(mailbox)
     host.pin()
-    lifeline.report_ready(host.allocated_bytes, lambda: Pulse(refiner.busy, refiner.answered))
+    lifeline.report_ready(host.allocated_bytes, lambda: Heartbeat(refiner.busy, refiner.answered))
     while True:
         refiner.serve(idle_s=3600)
 

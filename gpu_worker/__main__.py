@@ -24,7 +24,7 @@ def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
     gc.enable()
     with explaining_memory("Free some of it, or give a smaller --context or --expert-cache."):
         worker = GpuWorker(start, model)
-        lifeline.report_ready(worker.allocated_bytes, worker.pulse)
+        lifeline.report_ready(worker.allocated_bytes, worker.heartbeat)
         worker.run()
 
 

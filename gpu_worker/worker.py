@@ -12,8 +12,8 @@ from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.layers.decoder import StateCapacity
-from rapidmoe.protocols.api import Times
-from rapidmoe.protocols.control import GpuWorkerStart, Pulse
+from rapidmoe.protocols.api import StepTimes
+from rapidmoe.protocols.control import GpuWorkerStart, Heartbeat
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.steps import Step, StepResult
 from rapidmoe.shm.link import Link
@@ -68,12 +68,12 @@ class GpuWorker:
             layers_s = time.perf_counter() - began_s
             refining_s = (self._refining_ns() - refining_before_ns) / 1e9
             so_far = StageOutput(output.intermediates, received.counts + output.counts)
-            self._send(step, so_far, Times(layers_s=layers_s, refining_s=refining_s))
+            self._send(step, so_far, StepTimes(layers_s=layers_s, refining_s=refining_s))
             self._steps_ended += 1
 
-    def pulse(self) -> Pulse:
+    def heartbeat(self) -> Heartbeat:
         """A GPU runs a step long after its layers were launched, so the CPU workers' answers count as progress too."""
-        return Pulse(progress=self._stage.layers_run + self._refining_ns(), steps=self._steps_ended)
+        return Heartbeat(progress=self._stage.layers_run + self._refining_ns(), steps=self._steps_ended)
 
     def _refining_ns(self) -> int:
         """Returns how long the CPU workers have spent on this worker's requests since it started."""
@@ -98,15 +98,15 @@ class GpuWorker:
             self._cache.measure()
         return StageOutput(inputs, zero_counts(0))
 
-    def _send(self, step: Step, output: StageOutput, times: Times) -> None:
+    def _send(self, step: Step, output: StageOutput, times: StepTimes) -> None:
         """Passes the output to the next worker or through the head, and reports to the coordinator."""
         outcomes = None
         if isinstance(self._sink, Head):
             began_s = time.perf_counter()
             outcomes = self._sink(step.segments, output)
             sampling_s = time.perf_counter() - began_s - self._sink.logits_s
-            times += Times(head_s=self._sink.logits_s, sampling_s=sampling_s)
+            times += StepTimes(head_s=self._sink.logits_s, sampling_s=sampling_s)
         else:
             self._sink.send(step.id, output.intermediates, output.counts)
-        result = StepResult(step.phase, Times() if step.warm_up else times, outcomes)
+        result = StepResult(step.phase, StepTimes() if step.warm_up else times, outcomes)
         self._coordinator.send(msgspec.msgpack.encode(result))

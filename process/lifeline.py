@@ -1,7 +1,7 @@
 """Provides the lifeline, which is the socket between the launcher and one of its children, and a child's entry point.
 
-The launcher sends the child's start message, and the child answers `Ready` or `Stop`. From then on, a `Pulse` goes out
-twice a second. Each side learns of the other's death when the socket closes, which no signal can prevent.
+The launcher sends the child's start message, and the child answers `Ready` or `Stop`. From then on, both send a
+`Heartbeat` twice a second. Each learns of the other's death when the socket closes, which no signal can prevent.
 """
 
 import asyncio
@@ -21,10 +21,10 @@ from typing import Any, NoReturn
 import msgspec
 
 from rapidmoe.process.stderr import guard_stderr
-from rapidmoe.protocols.control import Control, Pulse, Ready, Stop
+from rapidmoe.protocols.control import Control, Heartbeat, Ready, Stop
 from rapidmoe.protocols.errors import RapidMoEError
 
-PULSE_S = 0.5
+HEARTBEAT_S = 0.5
 _MAX_MESSAGE_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1
 
@@ -34,14 +34,14 @@ class Lifeline:
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
-        self._make_pulse: Callable[[], Pulse] | None = None
+        self._make_heartbeat: Callable[[], Heartbeat] | None = None
 
     def send(self, message: Control) -> None:
         """Sends a message. A dead peer is no error here, because `receive` reports it.
 
-        A `Pulse` is dropped if the socket is filling up, so that unread ones leave room for the other messages.
+        A `Heartbeat` is dropped if the socket is filling up, so that unread ones leave room for the other messages.
         """
-        if isinstance(message, Pulse) and not self._poll(select.POLLOUT, timeout_s=0):
+        if isinstance(message, Heartbeat) and not self._poll(select.POLLOUT, timeout_s=0):
             return
         with suppress(ConnectionError):
             self.socket.send(msgspec.msgpack.encode(message))
@@ -73,21 +73,21 @@ class Lifeline:
         """Starts a thread that ends this process when the peer dies, whatever the main thread is waiting for."""
         threading.Thread(target=self._watch_peer, daemon=True).start()
 
-    def report_ready(self, allocated_bytes: int, make_pulse: Callable[[], Pulse]) -> None:
+    def report_ready(self, allocated_bytes: int, make_heartbeat: Callable[[], Heartbeat]) -> None:
         """Tells the launcher that this worker has loaded.
 
-        From then on, the thread that `exit_with_peer` has started keeps sending what `make_pulse` returns.
+        From then on, the thread that `exit_with_peer` has started keeps sending what `make_heartbeat` returns.
         """
         self.send(Ready(allocated_bytes={os.getpid(): allocated_bytes}))
-        self._make_pulse = make_pulse
+        self._make_heartbeat = make_heartbeat
 
     def _watch_peer(self) -> NoReturn:
         while True:
-            readable = self._poll(select.POLLIN, timeout_s=PULSE_S)
+            readable = self._poll(select.POLLIN, timeout_s=HEARTBEAT_S)
             if readable and self.receive() is None:
                 os._exit(1)
-            if self._make_pulse is not None:
-                self.send(self._make_pulse())
+            if self._make_heartbeat is not None:
+                self.send(self._make_heartbeat())
 
     def _poll(self, event: int, timeout_s: float) -> bool:
         """Tells whether the socket becomes ready for the event within the timeout."""

@@ -279,7 +279,7 @@ class Scores(Struct, frozen=True, omit_defaults=True, tag="done"):
     logits: bytes | None = None  # These are little-endian float32 values of shape [len(logprobs), vocabulary].
 
 
-class Worker(Struct, frozen=True):
+class WorkerStatus(Struct, frozen=True):
     """Describes one worker process, as part of a `ServerStatus`."""
 
     role: Literal["gpu", "cpu"]
@@ -302,7 +302,7 @@ class ExpertCounts(Struct, frozen=True):
     prefetched: int  # Of the missed experts, these were copied earlier.
 
 
-class Times(Struct, frozen=True):
+class StepTimes(Struct, frozen=True):
     """Adds up where the time of some steps went.
 
     Workers that are busy at once all count, so the parts may add up to more than `total_s`.
@@ -340,7 +340,7 @@ class ServerStatus(Struct, frozen=True, tag="done"):
     ready: bool
     trouble: str | None  # This says why the server is not ready, or what the watchdog suspects.
     model: str
-    workers: list[Worker]
+    workers: list[WorkerStatus]
     pid: int  # This is the coordinator's.
     context: int  # This counts tokens.
     vocab_size: int
@@ -355,7 +355,7 @@ class ServerStatus(Struct, frozen=True, tag="done"):
     recipe: str
     stream_from: int | None  # A prompt of at least this many tokens gets streamed prefill.
     experts: ExpertCounts
-    times: dict[Phase, Times]
+    times: dict[Phase, StepTimes]
     state_slots: int = 0  # Each holds one sequence's recurrent state. A model without such state has none.
     free_state_slots: int = 0  # No request holds these, though they may contain snapshots.
     state_snapshots: int = 0  # This many slots contain a snapshot that the prefix cache can resume from.

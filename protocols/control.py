@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rapidmoe.protocols.api import Worker
+from rapidmoe.protocols.api import WorkerStatus
 from rapidmoe.protocols.plan import Plan
 
 
@@ -44,7 +44,7 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     model: bytes  # This is the model's path, which need not be UTF-8.
     plan: Plan
     name: str  # Clients see this as the model's name.
-    workers: list[Worker]
+    workers: list[WorkerStatus]
     refine: float
     reuse: bool  # This switches the prefix cache on.
     api_key: str | None
@@ -64,7 +64,7 @@ class Ready(Struct, frozen=True, tag=True):
     stream_from: int | None = None
 
 
-class Pulse(Struct, frozen=True, tag=True):
+class Heartbeat(Struct, frozen=True, tag=True):
     """Shows that the sender is alive.
 
     The launcher's watchdog expects a child that is busy to show progress. In the other direction, the launcher sets
@@ -88,4 +88,4 @@ class Stop(Struct, frozen=True, tag=True):
 
 
 Start = GpuWorkerStart | CpuWorkerStart | CoordinatorStart
-Control = Start | Ready | Pulse | Drain | Stop
+Control = Start | Ready | Heartbeat | Drain | Stop

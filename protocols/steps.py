@@ -5,7 +5,7 @@ from operator import add
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from rapidmoe.protocols.api import Phase, Times
+from rapidmoe.protocols.api import Phase, StepTimes
 
 NO_SLOT = -1
 
@@ -120,5 +120,5 @@ class StepResult(Struct, frozen=True):
     """Holds one worker's report on a step."""
 
     phase: Phase
-    times: Times  # They cover only this worker's part of the step.
+    times: StepTimes  # They cover only this worker's part of the step.
     outcomes: list[Outcome] | None  # Only the last worker has them.

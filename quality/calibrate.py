@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from rapidmoe.convert import workspace
-from rapidmoe.convert.texts import calibration_sequences, digest, evenly
+from rapidmoe.convert.texts import calibration_sequences, digest, pick_evenly
 from rapidmoe.moe.profile import Calibration, Profile, RuleName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.quality import frontier, latency
@@ -108,7 +108,7 @@ class _ScoreTables(NamedTuple):
 
 
 def calibrate(
-    bundle: Bundle, goal: Goal, rule: RuleName, text: Path | None, report: workspace.Report
+    bundle: Bundle, goal: Goal, rule: RuleName, text: Path | None, report: workspace.ProgressCallback
 ) -> list[Candidate]:
     """Stores the best candidate in the bundle, and returns all of them, best first.
 
@@ -152,7 +152,7 @@ def _refine_target(bundle: Bundle, goal: Goal) -> frontier.Target:
     return frontier.at_most(bundle.config.checked_refine(refine))
 
 
-def _time_this_machine(bundle: Bundle, prompt: list[int], report: workspace.Report) -> latency.Latency:
+def _time_this_machine(bundle: Bundle, prompt: list[int], report: workspace.ProgressCallback) -> latency.Latency:
     """Fits the latency estimator to this machine, and logs the fit."""
     estimator = measure_latency(bundle, prompt, partial(report, "Timing this machine"))
     log.info(
@@ -218,7 +218,7 @@ class _Stages:
     bundle: Bundle
     sequences: list[list[int]]
     journal: Path
-    report: workspace.Report
+    report: workspace.ProgressCallback
 
     def measure_layer_kl(self) -> list[float]:
         """Returns, for each MoE layer, the mean KL when that layer alone is left unrefined. This is the long stage."""
@@ -233,7 +233,7 @@ class _Stages:
         """Returns each layer's distribution of scores, as it is under the profile that the converter wrote."""
         converted = self.bundle.converted_profile()
         policy = server_policy(converted, converted.default_refine)
-        sequences = evenly(self.sequences, _SCORE_SEQUENCES)
+        sequences = pick_evenly(self.sequences, _SCORE_SEQUENCES)
         sweep = Sweep(self.bundle, sequences, _PROMPT_FRACTION, [policy], record_scores=True)
         sweep.run(partial(self.report, "Counting scores"), self.journal)
         per_token, averaged = sweep.scores
@@ -275,7 +275,7 @@ class _Stages:
         Returns the sweep, and the given policies' KL from that first one, with the shape [policy, token].
         """
         full_refinement = (_FULLY_REFINED,) * len(self.bundle.config.moe_layers)
-        sequences = evenly(self.sequences, sequence_count)
+        sequences = pick_evenly(self.sequences, sequence_count)
         sweep = Sweep(self.bundle, sequences, _PROMPT_FRACTION, [full_refinement, *policies])
         sweep.run(partial(self.report, stage), self.journal)
         head = sweep.harness.head()

@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from rapidmoe.convert.observe import SourcePass, read_expert
-from rapidmoe.convert.workspace import Report
+from rapidmoe.convert.workspace import ProgressCallback
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable
@@ -88,11 +88,12 @@ def evaluate(
     source: SourceModel,
     reference: SourceModel | None,
     bundles: Sequence[Bundle],
+    *,
     text: str,
     windows: list[list[int]],
     refines: Sequence[float],
     compare_at: float | None,
-    report: Report,
+    report: ProgressCallback,
 ) -> Evaluation:
     """Evaluates each bundle on the token `windows` of the text whose name is `text`.
 

@@ -72,7 +72,16 @@ def run_evaluation(
 
     with showing_progress() as report:
         evaluations = [
-            evaluate(model, reference_model, bundles, printable(text.name), tokens, refine, policies, report)
+            evaluate(
+                model,
+                reference_model,
+                bundles,
+                text=printable(text.name),
+                windows=tokens,
+                refines=refine,
+                compare_at=policies,
+                report=report,
+            )
             for text, tokens in zip(texts, windows_by_text, strict=True)
         ]
     if as_json:

@@ -125,7 +125,7 @@ def _check_folder(
     """Makes the converter's own checks of the folder and the calibration text, as far as they need no weights."""
     sequences = workspace.sequences_for(out, headers, headers.tokenizer(), calibration, config.max_positions)
     origin = Origin(recipe=recipe, source_fingerprint=workspace.NOT_YET_KNOWN, calibration_sha256=digest(sequences))
-    workspace.vet(out, origin)
+    workspace.check_folder(out, origin)
 
 
 def _choose_gpu(config: ModelConfig, gpus: Sequence[DeviceInfo]) -> str | None:

@@ -39,9 +39,9 @@ def run_job(job: ConversionJob, report: ReportProgress) -> None:
     model = SourceModel(job.source)
     prepare_torch(job.cores)
     from rapidmoe.convert.pipeline import convert
-    from rapidmoe.convert.place import checked_place
+    from rapidmoe.convert.torch_device import choose_torch_device
     from rapidmoe.kernels.cuda.gpu import explaining_memory
 
-    device = checked_place(job.gpu)
+    device = choose_torch_device(job.gpu)
     with explaining_memory("Free some of it, or give --gpus 0; either resumes."):
         convert(model, job.hub_id, job.out, job.recipe, job.calibration, report, device, job.hub_id_at_commit)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rapidmoe.launch.supervision.listener import Listener
 from rapidmoe.launch.supervision.supervisor import Supervisor
 from rapidmoe.process.lifeline import remove_leftovers
-from rapidmoe.protocols.api import Worker
+from rapidmoe.protocols.api import WorkerStatus
 from rapidmoe.protocols.control import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, WebAccess
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import CpuWorkerPlan, GpuWorkerPlan, Plan
@@ -111,7 +111,7 @@ def _make_socket_folder() -> str:
 
 def _start_workers(
     supervisor: Supervisor, model: ModelStore, plan: Plan, *, steps_endpoint: str, eager_devices: Container[str]
-) -> list[Worker]:
+) -> list[WorkerStatus]:
     """Starts the GPU workers and then the CPU workers, and describes them for the server's status."""
     model_path = os.fsencode(model.path)
     workers = []
@@ -160,8 +160,8 @@ def _log_streaming(plan: Plan, stream_from: int | None) -> None:
         log.info("No prompt is streamed, as that measured slower at every length.")
 
 
-def _describe_worker(planned: GpuWorkerPlan | CpuWorkerPlan, pid: int) -> Worker:
-    return Worker(
+def _describe_worker(planned: GpuWorkerPlan | CpuWorkerPlan, pid: int) -> WorkerStatus:
+    return WorkerStatus(
         role="gpu" if isinstance(planned, GpuWorkerPlan) else "cpu",
         pid=pid,
         layers=list(planned.layers),

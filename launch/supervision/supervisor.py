@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from rapidmoe.launch.supervision.children import Child, describe_exit, spawn
 from rapidmoe.launch.supervision.watchdog import diagnose
-from rapidmoe.process.lifeline import PULSE_S
-from rapidmoe.protocols.control import Drain, Pulse, Ready, Start, Stop
+from rapidmoe.process.lifeline import HEARTBEAT_S
+from rapidmoe.protocols.control import Drain, Heartbeat, Ready, Start, Stop
 from rapidmoe.protocols.errors import RapidMoEError
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Supervisor:
         if wake_fd is not None:
             poll.register(wake_fd, select.POLLIN)
         while time.monotonic() < deadline:
-            until_next_check_s = max(self._last_check + PULSE_S - time.monotonic(), 0)
+            until_next_check_s = max(self._last_check + HEARTBEAT_S - time.monotonic(), 0)
             for fd, _ in poll.poll(1000 * until_next_check_s):
                 if fd == wake_fd:
                     return Ready()
@@ -95,8 +95,8 @@ class Supervisor:
     def _receive(self, child: Child) -> Ready | None:
         """Handles one message. Returns what `watch` should return, or None if it should go on."""
         match child.lifeline.receive():
-            case Pulse() as pulse:
-                self._record_pulse(child, pulse)
+            case Heartbeat() as heartbeat:
+                self._record_heartbeat(child, heartbeat)
                 return None
             case Ready() as ready:
                 return ready
@@ -107,26 +107,26 @@ class Supervisor:
             case _:  # The lifeline has closed.
                 raise RapidMoEError(f"{child.health.name} {describe_exit(child.process.wait())}")
 
-    def _record_pulse(self, child: Child, pulse: Pulse) -> None:
+    def _record_heartbeat(self, child: Child, heartbeat: Heartbeat) -> None:
         if self._coordinator and child.role == "gpu_worker":
             # A GPU worker is busy from when the stage before it has ended a step, even if it has not noticed.
             pipeline = [self._coordinator, *(worker for worker in self._workers if worker.role == "gpu_worker")]
             previous_stage = pipeline[pipeline.index(child) - 1]
-            previous_pulse = previous_stage.health.pulse or Pulse()
-            pulse = replace(pulse, busy=previous_pulse.steps > pulse.steps)
-        child.health.record_pulse(pulse)
+            previous_heartbeat = previous_stage.health.heartbeat or Heartbeat()
+            heartbeat = replace(heartbeat, busy=previous_heartbeat.steps > heartbeat.steps)
+        child.health.record_heartbeat(heartbeat)
 
     def _check_health(self) -> None:
-        """Looks for a hung child once every `PULSE_S`, and tells the coordinator what it found."""
+        """Looks for a hung child once every `HEARTBEAT_S`, and tells the coordinator what it found."""
         elapsed_s = time.monotonic() - self._last_check
-        if elapsed_s < PULSE_S:
+        if elapsed_s < HEARTBEAT_S:
             return
         self._last_check += elapsed_s
         # The others wait for the CPU workers, so `diagnose` needs those first.
         children = sorted(self._children(), key=lambda child: child.role != "cpu_worker")
         for child in children:
             # Time during which the launcher itself did not run is not held against a child.
-            child.update_health(min(elapsed_s, 2 * PULSE_S))
+            child.update_health(min(elapsed_s, 2 * HEARTBEAT_S))
         trouble = diagnose([child.health for child in children], self._hang_timeout_s)
         if trouble and trouble.fatal:
             raise RapidMoEError(trouble.cause)
@@ -135,7 +135,7 @@ class Supervisor:
             log.info("%s.", trouble.cause if trouble else "Every process is making progress again")
         self._suspects_hang = suspects_hang
         if self._coordinator:
-            self._coordinator.lifeline.send(Pulse(trouble=trouble.cause if trouble else None))
+            self._coordinator.lifeline.send(Heartbeat(trouble=trouble.cause if trouble else None))
 
     def _children(self) -> list[Child]:
         return [child for child in (*self._workers, self._coordinator) if child]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rapidmoe.process.lifeline import PULSE_S
-from rapidmoe.protocols.control import Pulse
+from rapidmoe.process.lifeline import HEARTBEAT_S
+from rapidmoe.protocols.control import Heartbeat
 
 MAX_STOPPED_S = 5.0
 # Loading gets this many hang timeouts, since a disk or a network can stall for long and starting again is costly.
@@ -23,26 +23,27 @@ class Trouble(NamedTuple):
 class ChildHealth:
     """Tracks how long a child has gone without progress.
 
-    Until its first pulse a child is loading. Its progress is then to touch new memory, which a spinning child does not.
+    Until its first heartbeat a child is loading. Its progress is then to touch new memory, which a spinning child does
+    not.
     """
 
     name: str
-    pulse: Pulse | None = None
+    heartbeat: Heartbeat | None = None
     memory_activity: object = None
     stalled_s: float = 0
     stopped_s: float = 0
 
-    def record_pulse(self, pulse: Pulse) -> None:
-        """Counts a pulse as progress, unless the child is busy and reports the same as before."""
-        if not pulse.busy or pulse != self.pulse:
+    def record_heartbeat(self, heartbeat: Heartbeat) -> None:
+        """Counts a heartbeat as progress, unless the child is busy and reports the same as before."""
+        if not heartbeat.busy or heartbeat != self.heartbeat:
             self.stalled_s = 0
-        self.pulse = pulse
+        self.heartbeat = heartbeat
 
     def tick(self, elapsed_s: float, is_stopped: bool, memory_activity: object) -> None:
         """Lets time pass. `memory_activity` is any value that changes when the child touches new memory."""
         self.stopped_s = self.stopped_s + elapsed_s if is_stopped else 0
         self.stalled_s += elapsed_s
-        if self.pulse is None and memory_activity != self.memory_activity:
+        if self.heartbeat is None and memory_activity != self.memory_activity:
             self.memory_activity = memory_activity
             self.stalled_s = 0
 
@@ -51,9 +52,9 @@ class ChildHealth:
         if self.stopped_s:
             cause = f"{self.name} was stopped by a signal, such as SIGSTOP"
             return Trouble(cause=cause, fatal=self.stopped_s >= MAX_STOPPED_S)
-        is_loading = self.pulse is None
+        is_loading = self.heartbeat is None
         limit_s = _LOADING_TIMEOUT_FACTOR * hang_timeout_s if is_loading else hang_timeout_s
-        if self.stalled_s < max(limit_s / 4, 4 * PULSE_S):
+        if self.stalled_s < max(limit_s / 4, 4 * HEARTBEAT_S):
             return None
         phase = " while loading" if is_loading else ""
         cause = f"{self.name} has made no progress for {self.stalled_s:.0f} s{phase} (see --hang-timeout)"

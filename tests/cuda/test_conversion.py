@@ -5,8 +5,8 @@ import torch
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.pipeline import convert
-from rapidmoe.convert.place import checked_place
 from rapidmoe.convert.quantize import feedback_matrix, quantize
+from rapidmoe.convert.torch_device import choose_torch_device
 from rapidmoe.kernels.cuda import search
 from rapidmoe.store.bundle import Bundle, layer_file
 from rapidmoe.weights.codes import decode
@@ -31,18 +31,18 @@ def test_the_search_finds_the_codes_that_the_cpu_finds(gpu, book, with_feedback)
 
 
 def test_a_gpu_whose_search_is_wrong_is_not_used(simulation, monkeypatch):
-    assert checked_place("cuda:0") == torch.device("cuda:0")
+    assert choose_torch_device("cuda:0") == torch.device("cuda:0")
     monkeypatch.setattr(search, "search", lambda *operands: operands[3].zero_())
-    assert checked_place("cuda:0") == torch.device("cpu")
+    assert choose_torch_device("cuda:0") == torch.device("cpu")
 
 
 @pytest.mark.parametrize("model", ["deepseek_v3", "qwen2", "qwen3", "qwen3_5"])
 def test_the_calibration_pass_sees_what_it_sees_on_the_cpu(gpu, models, model):
     source, sequences, seen = open_model(models[model]), [tiny.random_tokens(40), tiny.random_tokens(9, seed=1)], []
-    for place in (gpu.device, torch.device("cpu")):
-        run = SourcePass(source, sequences, place)
+    for torch_device in (gpu.device, torch.device("cpu")):
+        run = SourcePass(source, sequences, torch_device)
         observed = [run.run(layer) for layer in range(source.config.layers)][-1]
-        assert run.values.hidden.is_cpu == (place.type == "cpu")
+        assert run.values.hidden.is_cpu == (torch_device.type == "cpu")
         seen.append([each.cpu() for each in (run.values.hidden, observed.inputs, observed.energy, *observed.routing)])
     torch.testing.assert_close(*seen, rtol=1e-3, atol=1e-4)
 
@@ -51,9 +51,9 @@ def test_the_calibration_pass_sees_what_it_sees_on_the_cpu(gpu, models, model):
 def test_a_bundle_made_on_the_gpu_is_as_good(gpu, reference, tmp_path, calibration, recipe):
     changes = {"num_hidden_layers": 1, "intermediate_size": 16, "num_local_experts": 3, "num_experts_per_tok": 2}
     source, errors, scores = open_model(tiny.write_checkpoint(tmp_path / "source", **changes)), [], []
-    for place in (gpu.device, torch.device("cpu")):
-        convert(source, None, tmp_path / place.type, recipe, calibration, lambda *_: None, place)
-        bundle = Bundle(tmp_path / place.type)
+    for torch_device in (gpu.device, torch.device("cpu")):
+        convert(source, None, tmp_path / torch_device.type, recipe, calibration, lambda *_: None, torch_device)
+        bundle = Bundle(tmp_path / torch_device.type)
         part, wanted = bundle.part(layer_file(0)), neurons_of(source, 0)[:, :, :2]
         stored = sum(reference.experts.load_base(each).vectors for each in (part.experts["base"], bundle.residuals(0)))[
             :, :, :2

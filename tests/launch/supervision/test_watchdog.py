@@ -1,18 +1,18 @@
 from rapidmoe.launch.supervision.watchdog import ChildHealth, diagnose
-from rapidmoe.protocols.control import Pulse
+from rapidmoe.protocols.control import Heartbeat
 
 
 def watched(seconds, *children):
-    """Each child is a name and a function of the time: its pulse or None, whether it is stopped, and its page faults.
+    """A child is a name and a function of time: its heartbeat or None, whether it is stopped, and its page faults.
 
     Returns when the first was suspected and when it was given up, and why.
     """
     healths, suspected = [ChildHealth(name) for name, _ in children], None
     for now in range(1, seconds + 1):
         for each, (_, state) in zip(healths, children, strict=True):
-            pulse, stopped, faults = state(now)
-            if pulse:
-                each.record_pulse(pulse)
+            heartbeat, stopped, faults = state(now)
+            if heartbeat:
+                each.record_heartbeat(heartbeat)
             each.tick(1, stopped, faults)
         if trouble := diagnose(healths, hang_timeout_s=60):
             suspected = suspected or now
@@ -32,20 +32,26 @@ def test_a_load_that_stalls_is_given_up():
 
 
 def test_neither_idleness_nor_a_step_of_an_hour_is_a_hang():
-    idle, slow = (lambda now: (Pulse(), False, 0)), (lambda now: (Pulse(True, now // 10), False, 0))
+    idle, slow = (lambda now: (Heartbeat(), False, 0)), (lambda now: (Heartbeat(True, now // 10), False, 0))
     assert watched(3600, ("idle", idle), ("slow", slow)) == (None, None, None)
 
 
 def test_a_worker_that_spins_or_falls_silent_is_given_up():
-    for state in (lambda now: (Pulse(True, 7), False, now), lambda now: (Pulse() if now == 1 else None, False, now)):
+    for state in (
+        lambda now: (Heartbeat(True, 7), False, now),
+        lambda now: (Heartbeat() if now == 1 else None, False, now),
+    ):
         assert watched(99, ("a", state))[:2] == (15, 60)
 
 
 def test_the_one_that_is_waited_for_is_blamed_even_if_the_other_stalled_first():
-    children = ("cpu", lambda now: (Pulse(True, min(now, 3)), False, 0)), ("gpu", lambda now: (Pulse(True), False, 0))
+    children = (
+        ("cpu", lambda now: (Heartbeat(True, min(now, 3)), False, 0)),
+        ("gpu", lambda now: (Heartbeat(True), False, 0)),
+    )
     assert watched(99, *children)[2].startswith("cpu has")
 
 
 def test_a_short_stop_is_forgiven_and_a_long_one_is_not():
-    assert watched(99, ("a", lambda now: (Pulse(), now % 5 != 0, 0)))[:2] == (1, None)
-    assert watched(99, ("a", lambda now: (Pulse(), now > 10, 0)))[:2] == (11, 15)
+    assert watched(99, ("a", lambda now: (Heartbeat(), now % 5 != 0, 0)))[:2] == (1, None)
+    assert watched(99, ("a", lambda now: (Heartbeat(), now > 10, 0)))[:2] == (11, 15)

@@ -19,7 +19,7 @@ _TEST_HIDDEN = 256
 _MAX_DIFFERING_VECTORS = 2  # A near tie between two codes may fall the other way on a GPU.
 
 
-def checked_place(gpu: str | None) -> torch.device:
+def choose_torch_device(gpu: str | None) -> torch.device:
     """Returns the named GPU if its codebook search agrees with the CPU's, and otherwise the CPU.
 
     Without this check, a wrong code would show only after hours.

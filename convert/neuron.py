@@ -124,7 +124,13 @@ class _ScoreSampler:
             gate, up = self._rough_gate_up[rows].movedim(-1, 0).contiguous()
             routing = Routing(self._routing.experts[rows], self._routing.weights[rows])
             _, scores = self._experts.score_neurons(
-                gate, up, routing=routing, base=base, noise=self.noise, gain=ROUGH_GAIN
+                gate,
+                up,
+                routing=routing,
+                base=base,
+                noise=self.noise,
+                gain=ROUGH_GAIN,
+                activation=self._shape.activation,
             )
             all_scores.append(scores)
         return score_table(self._random.choice(torch.cat(all_scores).flatten().cpu().numpy(), _TABLE_SAMPLES))

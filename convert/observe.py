@@ -13,6 +13,7 @@ from torch.nn.functional import silu
 from rapidmoe.convert.products import product
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Gating, OverlapCallback, Routing
+from rapidmoe.kernels.reference.activation import clamp
 from rapidmoe.kernels.reference.dense import ReferenceDense
 from rapidmoe.kernels.reference.device import HOST, ReferenceDevice
 from rapidmoe.kernels.reference.experts import by_expert
@@ -110,6 +111,7 @@ class ObservedExperts:
         self.routing = Routing(hidden.new_empty(routing_shape, dtype=torch.int32), hidden.new_empty(routing_shape))
         self.power = hidden.new_zeros(config.experts, config.expert_width)
         self.energy = hidden.new_zeros(config.experts, config.expert_width)
+        self._activation = config.expert_shape.activation
         self._recorded_rows = 0
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
@@ -128,7 +130,8 @@ class ObservedExperts:
             groups = zip(torch.split(all_rows, _GROUP_ROWS), torch.split(all_ranks, _GROUP_ROWS), strict=True)
             for rows, ranks in groups:
                 inputs = self.inputs.index_select(0, rows)
-                activations = silu(product(inputs, gate), inplace=True).mul_(product(inputs, up))
+                gates, ups = clamp(product(inputs, gate), product(inputs, up), self._activation)
+                activations = silu(gates, inplace=True).mul_(ups)
                 activations *= self.routing.weights[rows, ranks, None]
                 self.power[expert] += activations.square().sum(0)
                 hidden.index_add_(0, rows, product(activations, down), alpha=scale)

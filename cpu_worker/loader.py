@@ -24,10 +24,14 @@ def load_refiner(
         if layer in base_layers:
             part = model.bases(layer)
             refiner.add_layer(
-                index, residuals, host.hold_experts(part.experts["base"], neurons), *model.spec.recipe.scoring(part)
+                index,
+                residuals,
+                host.hold_experts(part.experts["base"], neurons),
+                *model.spec.recipe.scoring(part),
+                activation=config.expert_shape.activation,
             )
         else:
-            refiner.add_layer(index, residuals)
+            refiner.add_layer(index, residuals, activation=config.expert_shape.activation)
 
     model.each_layer([layer for layer in config.moe_layers if layer in layers], load)
     return refiner

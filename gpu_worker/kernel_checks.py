@@ -148,10 +148,16 @@ class KernelChecks:
             "rms_norm": (x, vector, 1e-6),
             "add": (x, y, 0.3),
             "gate": (y, x, vector),
-            "activate": (x, y, 1.1),
+            "activate": (x, y, 1.1, config.expert_shape.activation),
             "rotate": (x, vector.sign(), rows > 2),
             "route": (x, gating),
-            "kept_neurons": (x, self._routing(rows), owners, self._normal(16, 3, config.hidden) / config.hidden**0.5),
+            "kept_neurons": (
+                x,
+                self._routing(rows),
+                owners,
+                self._normal(16, 3, config.hidden) / config.hidden**0.5,
+                config.expert_shape.activation,
+            ),
         }
         for name, operands in cases.items():
             yield KernelCheck(name, FLOATS, partial(_call, name), operands)
@@ -178,7 +184,9 @@ class KernelChecks:
             return *device.experts.base_gate_up(x, routing, base), device.experts.base_down(activations, routing, base)
 
         def score(device: Device, gate: Tensor, up: Tensor, routing: Routing) -> Any:
-            return device.experts.score_neurons(gate, up, routing, self._base_on(device), 1e4, 1.1)
+            return device.experts.score_neurons(
+                gate, up, routing, self._base_on(device), 1e4, 1.1, self._config.expert_shape.activation
+            )
 
         shape, routing = self.mailbox_shape, self._routing(rows)
         routing.weights[0, 1] = 0

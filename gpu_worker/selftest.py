@@ -31,11 +31,16 @@ def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
     """
     trials, reference = KernelChecks(spec, kv_bits), ReferenceDevice()
     residuals = reference.experts.load_base(trials.residuals) if trials.residuals else None
-    reference.cpu.add_layer(0, residuals, reference.experts.load_base(trials.bases))
+    reference.cpu.add_layer(
+        0, residuals, reference.experts.load_base(trials.bases), activation=spec.config.expert_shape.activation
+    )
     mailbox, host = private_mailbox(trials.mailbox_shape), Host(CpuAffinity(None, (0,), own_cores=False))
     refiner = Refiner(host.stream)
     refiner.add_layer(
-        0, host.hold_experts(trials.residuals) if trials.residuals else None, host.hold_experts(trials.bases)
+        0,
+        host.hold_experts(trials.residuals) if trials.residuals else None,
+        host.hold_experts(trials.bases),
+        activation=spec.config.expert_shape.activation,
     )
     with serving(refiner, mailbox):
         with closing(Handoff(gpu, mailbox, eager=True)) as handoff:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.router_config import Router
@@ -99,8 +100,8 @@ class DenseOps(Protocol):
     def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:
         """Returns sigmoid(gate) * y. Both are [T, n]."""
 
-    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
-        """Returns gain * silu(gate) * up."""
+    def activate(self, gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
+        """Returns gain * silu(gate) * up, after the activation's limit has clamped gate and up."""
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
         """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D]."""
@@ -177,19 +178,29 @@ class ExpertOps(Protocol):
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
         """Flips signs, and then applies an orthonormal Hadamard matrix to each block of 256."""
 
-    def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+    def kept_neurons(
+        self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
+    ) -> Tensor:
         """Returns the output of n unquantized neurons [n, 3, H]. `owners` [n] names the expert of each."""
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: Base) -> tuple[Tensor, Tensor]:
         """Returns the rough gate and up, which are [T, K, I] each."""
 
     def score_neurons(
-        self, gate: Tensor, up: Tensor, routing: Routing, base: Base, noise: float, gain: float
+        self,
+        gate: Tensor,
+        up: Tensor,
+        routing: Routing,
+        base: Base,
+        noise: float,
+        gain: float,
+        activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
         """Returns what `DenseOps.activate` does, and the error that each neuron is expected to add if it stays rough.
 
         With its vectors' scales sg, su and sd, that is routing weight * sd * sigmoid(gate) *
-        sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)). docs/method.md derives it.
+        sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)), of the clamped gate and up.
+        docs/method.md derives it.
         """
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:

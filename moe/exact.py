@@ -50,5 +50,5 @@ class ExactExperts:
 
     def _compute(self, x: Tensor, slots: Routing) -> Tensor:
         gate, up = self.device.experts.base_gate_up(x, slots, self.base)
-        activations = self.device.dense.activate(gate, up, 1.0)
+        activations = self.device.dense.activate(gate, up, gain=1.0, activation=self.activation)
         return self.device.experts.base_down(activations, slots, self.base)

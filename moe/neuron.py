@@ -58,7 +58,7 @@ class NeuronExperts:
 
         gate, up = device.experts.base_gate_up(rotated, hits, self.base)
         activations, scores = device.experts.score_neurons(
-            gate, up, routing=hits, base=self.base, noise=self.noise, gain=self.rough_gain
+            gate, up, routing=hits, base=self.base, noise=self.noise, gain=self.rough_gain, activation=self.activation
         )
         refinement = device.cpu.submit_refinement(
             layer=self.layer,
@@ -90,7 +90,7 @@ class NeuronExperts:
         gate, up = refined_gate_up(
             device, x, base=self.base, base_slots=base_slots, residuals=residuals, residual_slots=residual_slots
         )
-        activations = device.dense.activate(gate, up, 1.0)
+        activations = device.dense.activate(gate, up, gain=1.0, activation=self.activation)
         from_bases = device.experts.base_down(activations, base_slots, self.base)
         from_residuals = device.experts.base_down(activations, residual_slots, residuals)
         return device.dense.add(from_bases, from_residuals)
@@ -99,4 +99,6 @@ class NeuronExperts:
         return self.device.experts.rotate(out, self.signs, inverse=True)
 
     def _kept_output(self, x: Tensor, routing: Routing) -> Tensor:
-        return self.device.experts.kept_neurons(x, routing, owners=self.kept_owners, vectors=self.kept_vectors)
+        return self.device.experts.kept_neurons(
+            x, routing, owners=self.kept_owners, vectors=self.kept_vectors, activation=self.activation
+        )

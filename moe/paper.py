@@ -70,7 +70,7 @@ class PaperExperts:
         # The device does this much while the CPU refines.
         rest = self.residency.look_up(selection.rest)
         rest_gate, rest_up = device.experts.base_gate_up(x, rest, self.base)
-        activations = device.dense.activate(rest_gate, rest_up, self.rough_gain)
+        activations = device.dense.activate(rest_gate, rest_up, gain=self.rough_gain, activation=self.activation)
         from_bases = overlap(device.experts.base_down(activations, rest, self.base))
 
         from_critical = refinement.join(activations)
@@ -88,7 +88,7 @@ class PaperExperts:
         gate, up = refined_gate_up(
             device, x, base=self.base, base_slots=base_slots, residuals=residuals, residual_slots=residual_slots
         )
-        activations = device.dense.activate(gate, up, 1.0)
+        activations = device.dense.activate(gate, up, gain=1.0, activation=self.activation)
         # The host's down is the whole matrix again, so it replaces the base's.
         return device.experts.base_down(activations, residual_slots, residuals)
 

@@ -53,7 +53,7 @@ class Harness:
     def refining_device(self, moe_index: int, residuals: ExpertSource) -> CpuDevice:
         """Returns a device that holds one MoE layer's residuals, and refines that layer itself."""
         refiner = Refiner(self.host.stream)
-        refiner.add_layer(moe_index, self.host.hold_experts(residuals))
+        refiner.add_layer(moe_index, self.host.hold_experts(residuals), activation=self._config.expert_shape.activation)
         return CpuDevice(self.host, self._mailbox, refiner)
 
     def head(self) -> LmHead:

@@ -3,6 +3,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from rapidmoe.kernels.activation import Activation
 from rapidmoe.shm._native import Mailbox, Tray
 
 _A: TypeAlias = NDArray[Any]
@@ -64,7 +65,13 @@ class TernaryGrid:
 class Refiner:
     def __init__(self, stream: Stream, slice: int = 0, first_neuron: int = 0) -> None: ...
     def add_layer(
-        self, layer: int, residuals: _Experts | None, bases: _Experts | None = None, noise: float = 0, gain: float = 1
+        self,
+        layer: int,
+        residuals: _Experts | None,
+        bases: _Experts | None = None,
+        noise: float = 0,
+        gain: float = 1,
+        activation: Activation | None = None,
     ) -> None: ...
     def add_mailbox(self, mailbox: Mailbox, /) -> None: ...
     def serve(self, idle_s: float) -> None: ...
@@ -135,10 +142,12 @@ def route(
     weights: _A,
     /,
 ) -> None: ...
-def kept_neurons(stream: Stream, x: _A, experts: _A, weights: _A, owners: _A, vectors: _A, out: _A, /) -> None: ...
+def kept_neurons(
+    stream: Stream, x: _A, experts: _A, weights: _A, owners: _A, vectors: _A, activation: Activation, out: _A, /
+) -> None: ...
 def base_gate_up(stream: Stream, x: _A, experts: _A, weights: _A, base: _Experts, gate: _A, up: _A, /) -> None: ...
 def base_down(stream: Stream, activations: _A, experts: _A, weights: _A, base: _Experts, out: _A, /) -> None: ...
-def activate(stream: Stream, gate: _A, up: _A, gain: float, out: _A, /) -> None: ...
+def activate(stream: Stream, gate: _A, up: _A, gain: float, activation: Activation, out: _A, /) -> None: ...
 def score_neurons(
     stream: Stream,
     gate: _A,
@@ -148,6 +157,7 @@ def score_neurons(
     base: CodedExperts,
     noise: float,
     gain: float,
+    activation: Activation,
     activations: _A,
     scores: _A,
     /,

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.kernels.cpu.host import Host
@@ -70,10 +71,10 @@ class CpuDense:
         _native.sigmoid_gate(self._stream, y.numpy(), gate.numpy(), out.numpy())
         return out
 
-    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
+    def activate(self, gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
         out = torch.empty(gate.shape)
         gates, ups, results = _arrays(*as_matrices(gate, up, out))
-        _native.activate(self._stream, gates, ups, gain, results)
+        _native.activate(self._stream, gates, ups, gain, activation, results)
         return out
 
     def attention(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
 from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
@@ -77,7 +78,9 @@ class CpuExperts:
         _native.rotate(self._stream, x.numpy(), signs.numpy(), inverse, out.numpy())
         return out
 
-    def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+    def kept_neurons(
+        self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
+    ) -> Tensor:
         out = torch.empty(x.shape)
         _native.kept_neurons(
             self._stream,
@@ -86,6 +89,7 @@ class CpuExperts:
             routing.weights.numpy(),
             owners.numpy(),
             vectors.numpy(),
+            activation,
             out.numpy(),
         )
         return out
@@ -100,7 +104,14 @@ class CpuExperts:
         return gate, up
 
     def score_neurons(
-        self, gate: Tensor, up: Tensor, routing: Routing, base: _native.CodedExperts, noise: float, gain: float
+        self,
+        gate: Tensor,
+        up: Tensor,
+        routing: Routing,
+        base: _native.CodedExperts,
+        noise: float,
+        gain: float,
+        activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
         activations = torch.empty(gate.shape)
         scores = torch.empty(gate.shape)
@@ -113,6 +124,7 @@ class CpuExperts:
             base,
             noise,
             gain,
+            activation,
             activations.numpy(),
             scores.numpy(),
         )

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
+from rapidmoe.kernels.cuda.activation import clamp, limit_of
 from rapidmoe.kernels.cuda.packing import PackedExperts
 from rapidmoe.kernels.device import Routing
 
@@ -12,7 +14,13 @@ _BLOCK = 1024
 
 
 def score_neurons(
-    gate: Tensor, up: Tensor, routing: Routing, base: PackedExperts, noise: float, gain: float
+    gate: Tensor,
+    up: Tensor,
+    routing: Routing,
+    base: PackedExperts,
+    noise: float,
+    gain: float,
+    activation: Activation = SWIGLU,
 ) -> tuple[Tensor, Tensor]:
     width = gate.shape[2]
     activations = gate.new_empty(gate.shape)
@@ -30,6 +38,7 @@ def score_neurons(
         gain=float(gain),
         width=width,
         pair_stride=pair_stride(gate, up),
+        LIMIT=limit_of(activation),
         BLOCK=_BLOCK,
     )
     return activations, scores
@@ -55,6 +64,7 @@ def _score(
     gain: tl.tensor,
     width: tl.tensor,
     pair_stride: tl.tensor,
+    LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Takes one block of neurons of one pair, which is one routed expert of one row."""
@@ -67,6 +77,7 @@ def _score(
 
     gate = tl.load(gates + pair * pair_stride + neuron, exists)
     up = tl.load(ups + pair * pair_stride + neuron, exists)
+    gate, up = clamp(gate, up, LIMIT)
     from_gate = tl.load(gate_up_scales + 2 * expert_start + neuron, has_scales, 0.0) * up
     from_up = tl.load(gate_up_scales + 2 * expert_start + width + neuron, has_scales, 0.0) * gate
     product = gate * up

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
+from rapidmoe.kernels.cuda.activation import clamp, limit_of
 from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
 
 _DOT_BLOCK = 2048
@@ -168,7 +170,9 @@ def _group_ranks(biased: tl.tensor, BEST_TWO: tl.constexpr) -> tl.tensor:
     return tl.sum(((score[None, :] > score[:, None]) | wins_tie).to(tl.int32), 1, keep_dims=True)
 
 
-def kept_neurons(x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+def kept_neurons(
+    x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
+) -> Tensor:
     rows, top_k = routing.experts.shape
     count, _, hidden = vectors.shape
     coefficients = x.new_empty(rows, count)
@@ -184,6 +188,7 @@ def kept_neurons(x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -
         x_stride=x.stride(0),
         TOP_K=top_k,
         PADDED_TOP_K=triton.next_power_of_2(top_k),
+        LIMIT=limit_of(activation),
         BLOCK=_DOT_BLOCK,
     )
     _kept_sum[hidden // _KEPT_COLUMNS, rows](
@@ -210,6 +215,7 @@ def _kept_coefficients(
     x_stride: tl.tensor,
     TOP_K: tl.constexpr,
     PADDED_TOP_K: tl.constexpr,
+    LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Computes one neuron's activation times its expert's routing weight, which is 0 if the row is not routed there."""
@@ -221,6 +227,7 @@ def _kept_coefficients(
     if coefficient != 0:
         gate = _dot(x + row * x_stride, vectors + 3 * neuron * hidden, hidden, BLOCK)
         up = _dot(x + row * x_stride, vectors + (3 * neuron + 1) * hidden, hidden, BLOCK)
+        gate, up = clamp(gate, up, LIMIT)
         coefficient *= gate * tl.sigmoid(gate) * up
     tl.store(out + row * tl.num_programs(0) + neuron, coefficient)
 

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
+from rapidmoe.kernels.cuda.activation import clamp, limit_of
 from rapidmoe.kernels.views import as_matrices
 from rapidmoe.weights.codes import ROTATION_BLOCK
 
@@ -174,8 +176,8 @@ def _sigmoid_gate(
     tl.store(out + row * size + i, tl.sigmoid(gate) * tl.load(y + row * y_stride + i, i < size), i < size)
 
 
-def activate(gate: Tensor, up: Tensor, gain: float) -> Tensor:
-    """Returns gain * silu(gate) * up."""
+def activate(gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
+    """Does what `DenseOps.activate` says."""
     gates, ups = as_matrices(gate, up)
     rows, size = gates.shape
     out = gate.new_empty(gate.shape)
@@ -187,6 +189,7 @@ def activate(gate: Tensor, up: Tensor, gain: float) -> Tensor:
         size=size,
         gate_stride=gates.stride(0),
         up_stride=ups.stride(0),
+        LIMIT=limit_of(activation),
         BLOCK=_BLOCK,
     )
     return out
@@ -201,12 +204,14 @@ def _activate(
     size: tl.tensor,
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
+    LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gates + row * gate_stride + i, i < size)
     up = tl.load(ups + row * up_stride + i, i < size)
+    gate, up = clamp(gate, up, LIMIT)
     tl.store(out + row * size + i, gain * gate * tl.sigmoid(gate) * up, i < size)
 
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import PendingMisses, PendingRefinement, Routing
+from rapidmoe.kernels.reference.activation import activate
 from rapidmoe.kernels.reference.experts import FloatExperts, ReferenceExperts
 
 
@@ -17,6 +18,7 @@ class _Layer(NamedTuple):
     bases: FloatExperts | None
     noise: float
     gain: float
+    activation: Activation
 
 
 class ReferenceChannel:
@@ -33,9 +35,10 @@ class ReferenceChannel:
         bases: FloatExperts | None = None,
         noise: float = 0.0,
         gain: float = 1.0,
+        activation: Activation = SWIGLU,
     ) -> None:
         """Holds a layer's experts as the C++ `Refiner` does. Only misses need `bases`, `noise` and `gain`."""
-        self._layers[layer] = _Layer(residuals=residuals, bases=bases, noise=noise, gain=gain)
+        self._layers[layer] = _Layer(residuals=residuals, bases=bases, noise=noise, gain=gain, activation=activation)
 
     def submit_refinement(
         self,
@@ -63,7 +66,7 @@ class ReferenceChannel:
         missed = Routing(routing.experts, routing.weights.where(table[routing.experts] < 0, 0))
         gate, up = self._experts.base_gate_up(x, missed, held.bases)
         activations, scores = self._experts.score_neurons(
-            gate, up, routing=missed, base=held.bases, noise=held.noise, gain=held.gain
+            gate, up, routing=missed, base=held.bases, noise=held.noise, gain=held.gain, activation=held.activation
         )
         if not held.residuals:
             output = self._experts.base_down(activations, missed, held.bases)
@@ -84,7 +87,7 @@ class ReferenceChannel:
     ) -> "_Refinement":
         assert held.residuals
         residual_gate, residual_up = self._experts.base_gate_up(x, routing, held.residuals)
-        activations = silu(gate + residual_gate) * (up + residual_up)
+        activations = activate(gate + residual_gate, up + residual_up, held.activation)
         output = self._experts.base_down(activations * selected, routing, held.residuals)
         return _Refinement(selection=selected, activations=activations, output=output)
 

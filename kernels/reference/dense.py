@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import scaled_dot_product_attention
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.reference import gated_delta
+from rapidmoe.kernels.reference.activation import activate
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import QuantMatrix
@@ -72,8 +74,8 @@ class ReferenceDense:
     def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:
         return gate.sigmoid() * y
 
-    def activate(self, gate: Tensor, up: Tensor, gain: float) -> Tensor:
-        return gain * silu(gate) * up
+    def activate(self, gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
+        return activate(gate, up, activation, gain)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         out = q.new_empty(q.shape)

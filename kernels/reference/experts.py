@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
+from rapidmoe.kernels.reference.activation import activate, clamp
 from rapidmoe.weights.blocks import BlockExperts, QuantMatrix
 from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
 from rapidmoe.weights.files import StoredExperts
@@ -92,15 +93,17 @@ class ReferenceExperts:
         return Routing(slots.clamp_min(0), routing.weights.where(slots >= 0, 0))
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
-        def transform(vectors: Tensor) -> Tensor:
+        def transform(vectors: Tensor, activation: Activation = SWIGLU) -> Tensor:
             return torch.matmul(vectors.reshape(-1, ROTATION_BLOCK), self._hadamard).view(vectors.shape)
 
         return transform(x) * signs if inverse else transform(x * signs)
 
-    def kept_neurons(self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor) -> Tensor:
+    def kept_neurons(
+        self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
+    ) -> Tensor:
         gate, up, down = vectors.unbind(1)
         weights = ((routing.experts[..., None] == owners) * routing.weights[..., None]).sum(1)
-        return (silu(x @ gate.T) * (x @ up.T) * weights) @ down
+        return (activate(x @ gate.T, x @ up.T, activation) * weights) @ down
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: FloatExperts) -> tuple[Tensor, Tensor]:
         gate, up = torch.zeros(2, *routing.experts.shape, base.vectors.shape[1])
@@ -111,12 +114,20 @@ class ReferenceExperts:
         return gate, up
 
     def score_neurons(
-        self, gate: Tensor, up: Tensor, routing: Routing, base: FloatExperts, noise: float, gain: float
+        self,
+        gate: Tensor,
+        up: Tensor,
+        routing: Routing,
+        base: FloatExperts,
+        noise: float,
+        gain: float,
+        activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
+        gate, up = clamp(gate, up, activation)
         gate_scale, up_scale, down_scale = base.scales[routing.experts].unbind(-1)
         from_gate_and_up = noise * ((gate_scale * up) ** 2 + (up_scale * gate) ** 2)
         error = gate.sigmoid() * ((gate * up) ** 2 + from_gate_and_up).sqrt()
-        return gain * silu(gate) * up, routing.weights[..., None] * down_scale * error
+        return activate(gate, up, activation, gain), routing.weights[..., None] * down_scale * error
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
         ranked = scores.sort(descending=True).values

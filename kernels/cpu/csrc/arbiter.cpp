@@ -9,7 +9,8 @@ namespace rapidmoe {
 namespace {
 
 void score_neurons(Stream& stream, Array gate_array, Array up_array, Array expert_array, Array weight_array,
-                   const CodedExperts& base, float noise, float gain, Array activation_array, Array score_array) {
+                   const CodedExperts& base, float noise, float gain, Activation activation, Array activation_array,
+                   Array score_array) {
   Operands operands;
   operands.keep(py::cast(&base));
   const Routing routing(operands, expert_array, weight_array);
@@ -34,7 +35,8 @@ void score_neurons(Stream& stream, Array gate_array, Array up_array, Array exper
                                 .down_scales = base.down_scales + expert_start,
                                 .weight = routing.weights[pair],
                                 .noise = noise,
-                                .gain = gain};
+                                .gain = gain,
+                                .activation = activation};
       stream.kernels.score(gate + start, up + start, roughness, width, activations + start, scores + start);
     });
   });

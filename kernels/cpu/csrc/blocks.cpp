@@ -31,8 +31,9 @@ void BlockPass::down(const BlockExperts& experts, const Selection& selection, co
   for_each_slice(pause, [&](auto batches) { add_down(batches, outputs); });
 }
 
-void BlockPass::refine(const BlockExperts& experts, const Selection& selection, const float* inputs, float* gate,
-                       float* up, float* activations, float* outputs, const Pause& pause) {
+void BlockPass::refine(const BlockExperts& experts, const Selection& selection, Activation activation,
+                       const float* inputs, float* gate, float* up, float* activations, float* outputs,
+                       const Pause& pause) {
   group_by_expert(experts, selection);
   round_inputs(selection.rows, inputs);
   activations_.resize(experts.down, records_.size());
@@ -40,7 +41,7 @@ void BlockPass::refine(const BlockExperts& experts, const Selection& selection, 
 
   const auto activate = [&](int record, int first_neuron, int end_neuron) {
     const int entry = records_[record].first + first_neuron;
-    kernels_.activate(gate + entry, up + entry, end_neuron - first_neuron, activations + entry);
+    kernels_.activate(gate + entry, up + entry, activation, end_neuron - first_neuron, activations + entry);
     activations_.round(kernels_, record, activations + records_[record].first, first_neuron, end_neuron);
   };
   for_each_slice(pause, [&](auto batches) {

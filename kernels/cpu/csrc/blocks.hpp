@@ -19,8 +19,8 @@ class BlockPass {
 
   void gate_up(const BlockExperts&, const Selection&, const float* inputs, float* gate, float* up, const Pause& = {});
   void down(const BlockExperts&, const Selection&, const float* activations, float* outputs, const Pause& = {});
-  void refine(const BlockExperts&, const Selection&, const float* inputs, float* gate, float* up, float* activations,
-              float* outputs, const Pause&);
+  void refine(const BlockExperts&, const Selection&, Activation, const float* inputs, float* gate, float* up,
+              float* activations, float* outputs, const Pause&);
 
  private:
   // The records of one expert, which are [first_record, first_record + records) of `records_`.

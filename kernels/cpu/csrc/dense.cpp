@@ -72,7 +72,7 @@ void gate(Stream& stream, Array y_array, Array x_array, Array vector_array, Arra
 }
 
 // Computes gain * silu(gate) * up.
-void activate(Stream& stream, Array gate_array, Array up_array, float gain, Array out_array) {
+void activate(Stream& stream, Array gate_array, Array up_array, float gain, Activation activation, Array out_array) {
   const int64_t rows = out_array.shape(0);
   const int64_t width = out_array.shape(1);
   Operands operands;
@@ -81,7 +81,7 @@ void activate(Stream& stream, Array gate_array, Array up_array, float gain, Arra
   float* out = operands.out<float>(out_array, "out", {rows, width});
   operands.launch(stream, [=, &stream] {
     for_each_row(stream, rows, kActivationCost * width, [&](int64_t row) {
-      stream.kernels.activate(gate[row], up[row], width, out + row * width);
+      stream.kernels.activate(gate[row], up[row], activation, width, out + row * width);
       for (int64_t i = row * width; i < (row + 1) * width; ++i) out[i] *= gain;
     });
   });

@@ -38,14 +38,15 @@ void ExpertPass::gate_up(const CodedExperts& coded, const Selection& selection, 
   project_all({.gate = gate, .up = up, .add = false}, [](const Span&) {});
 }
 
-void ExpertPass::refine(const CodedExperts& coded, const Selection& selection, const float* inputs, float* gate,
-                        float* up, float* activations, float* outputs, const Pause& pause) {
+void ExpertPass::refine(const CodedExperts& coded, const Selection& selection, Activation activation,
+                        const float* inputs, float* gate, float* up, float* activations, float* outputs,
+                        const Pause& pause) {
   plan(coded, selection, pause);
   round_inputs(inputs);
   project_all({.gate = gate, .up = up, .add = true}, [&](const Span& span) {
     for (const Piece& piece : pieces_of(span)) {
       const int entry = piece.first_entry;
-      kernels_.activate(gate + entry, up + entry, piece.entries, activations + entry);
+      kernels_.activate(gate + entry, up + entry, activation, piece.entries, activations + entry);
     }
     round_coefficients(span, activations);
   });

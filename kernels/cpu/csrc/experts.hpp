@@ -60,8 +60,8 @@ class ExpertPass {
   void down(const CodedExperts&, const Selection&, const float* activations, float* outputs, const Pause& = {});
 
   // Adds the products to `gate` and `up`, activates them, and applies down. Unless it pauses, it has three barriers.
-  void refine(const CodedExperts&, const Selection&, const float* inputs, float* gate, float* up, float* activations,
-              float* outputs, const Pause&);
+  void refine(const CodedExperts&, const Selection&, Activation, const float* inputs, float* gate, float* up,
+              float* activations, float* outputs, const Pause&);
 
  private:
   // Up to this many rows, each thread sums its own neurons into a private output. Beyond it, threads own columns.

@@ -86,10 +86,17 @@ struct Rounded {
   int32_t sum, magnitude;  // of the integers, and of their absolute values
 };
 
-// What `Device.score_neurons` knows of one routed expert.
+// Mirrors `Activation` in kernels/activation.py.
+struct Activation {
+  static constexpr float kNoLimit = __builtin_inff();
+  float limit = kNoLimit;
+};
+
+// Holds what `ExpertOps.score_neurons` knows of one routed expert.
 struct Roughness {
   const float *gate_up_scales, *down_scales;
   float weight, noise, gain;
+  Activation activation;
 };
 
 struct CodeKernels {
@@ -130,7 +137,7 @@ struct Kernels {
   void (*add_scaled)(const float* x, const float* y, float scale, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   void (*rotate)(const float* x, const float* signs, bool inverse, int count, float* out);
-  void (*activate)(const float* gate, const float* up, int count, float* out);
+  void (*activate)(const float* gate, const float* up, Activation, int count, float* out);
   void (*score)(const float* gate, const float* up, const Roughness&, int count, float* activations, float* scores);
   void (*sigmoid_gate)(const float* y, const float* gate, int count, float* out);
 

@@ -36,7 +36,8 @@ void MissPass::run(Passes& passes, const HeldLayer<Experts>& layer, const Select
   float* refined_activations = refined_activations_.reserve(entries);
   float* residual_outputs = residual_outputs_.reserve(rows * hidden);
   const Selection residual_selection{.rows = rows, .records = to_refine_, .neurons = neurons};
-  pass.refine(*layer.residuals, residual_selection, inputs, gate, up, refined_activations, residual_outputs, pause);
+  pass.refine(*layer.residuals, residual_selection, layer.activation, inputs, gate, up, refined_activations,
+              residual_outputs, pause);
   if constexpr (std::is_same_v<Experts, CodedExperts>) correct_activations();
   pass.down(bases, base_selection, activations, outputs, pause);
   pool_.run(rows, [&](int64_t row, int) {
@@ -65,7 +66,8 @@ void MissPass::select(const HeldLayer<CodedExperts>& layer, int miss, int thread
                             .down_scales = bases.down_scales + expert_start,
                             .weight = record.weight,
                             .noise = layer.noise,
-                            .gain = layer.gain};
+                            .gain = layer.gain,
+                            .activation = layer.activation};
   float* gate = gate_.data() + record.first;
   float* up = up_.data() + record.first;
   float* scores = pool_.scratch<float>(thread, bases.width);
@@ -93,7 +95,7 @@ void MissPass::select(const HeldLayer<BlockExperts>& layer, int miss, int) {
     return;
   }
   to_refine_[miss].count = 0;
-  kernels_.activate(gate_.data() + record.first, up_.data() + record.first, record.count,
+  kernels_.activate(gate_.data() + record.first, up_.data() + record.first, layer.activation, record.count,
                     activations_.data() + record.first);
 }
 

@@ -12,6 +12,7 @@ struct HeldLayer {
   const Experts* residuals;  // This is null under the `exact` recipe.
   const Experts* bases;      // This is null if the device holds them all.
   float noise, gain;         // `ExpertOps.score_neurons` explains these.
+  Activation activation;
 };
 
 // Answers requests for misses. It keeps its buffers from one to the next.

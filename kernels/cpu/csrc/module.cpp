@@ -102,9 +102,9 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Refiner>(module, "Refiner")
       .def(py::init<Stream&, int, int>(), "stream"_a, "slice"_a = 0, "first_neuron"_a = 0, py::keep_alive<1, 2>())
       .def("add_layer", &Refiner::add_layer<CodedExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
-           "gain"_a = 1, py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+           "gain"_a = 1, "activation"_a = py::none(), py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
       .def("add_layer", &Refiner::add_layer<BlockExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
-           "gain"_a = 1, py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+           "gain"_a = 1, "activation"_a = py::none(), py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
       .def("add_mailbox", &Refiner::add_mailbox, py::keep_alive<1, 2>())
       .def("serve", &Refiner::serve, "idle_s"_a, without_gil)
       .def_property_readonly("busy", &Refiner::busy)

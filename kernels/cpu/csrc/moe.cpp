@@ -28,6 +28,7 @@ struct KeptNeurons {
   int64_t count, hidden;
   const int32_t* owners;  // [count]: the expert of each
   const float* vectors;   // [count, 3, hidden]
+  Activation activation;
 
   const float* gate_and_up(int64_t neuron) const { return vectors + 3 * neuron * hidden; }
   const float* down(int64_t neuron) const { return vectors + (3 * neuron + 2) * hidden; }
@@ -42,7 +43,7 @@ float kept_coefficient(const Kernels& kernels, const KeptNeurons& kept, int64_t 
   float gate_and_up[2];
   float activated;
   kernels.dots(x + row * kept.hidden, kept.gate_and_up(neuron), 2, kept.hidden, gate_and_up);
-  kernels.activate(gate_and_up, gate_and_up + 1, 1, &activated);
+  kernels.activate(gate_and_up, gate_and_up + 1, kept.activation, 1, &activated);
   return activated * routing.weights[found - routing.experts];
 }
 
@@ -62,7 +63,7 @@ void sum_kept(Stream& stream, const KeptNeurons& kept, const float* coefficients
 }
 
 void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weight_array, Array owner_array,
-                  Array vector_array, Array out_array) {
+                  Array vector_array, Activation activation, Array out_array) {
   Operands operands;
   const Routing routing(operands, expert_array, weight_array);
   const int64_t rows = routing.rows;
@@ -73,7 +74,8 @@ void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weigh
   const KeptNeurons kept{.count = count,
                          .hidden = hidden,
                          .owners = operands.in<int32_t>(owner_array, "owners", {count}),
-                         .vectors = operands.in<float>(vector_array, "vectors", {count, 3, hidden})};
+                         .vectors = operands.in<float>(vector_array, "vectors", {count, 3, hidden}),
+                         .activation = activation};
   float* out = operands.out<float>(out_array, "out", {rows, hidden});
   operands.launch(stream, [=, &stream] {
     float* coefficients = stream.floats.reserve(rows * count);

@@ -116,3 +116,17 @@ void bind_handoff(py::module_&);
 void bind_quantize(py::module_&);
 
 }  // namespace rapidmoe
+
+// Lets a launch take Python's `Activation`. None stands for the default, which has no limit.
+template <>
+struct pybind11::detail::type_caster<rapidmoe::Activation> {
+  PYBIND11_TYPE_CASTER(rapidmoe::Activation, const_name("Activation"));
+
+  bool load(handle source, bool) {
+    if (source.is_none()) return true;
+    const object limit = source.attr("limit");
+    if (!limit.is_none()) value.limit = limit.cast<float>();
+    rapidmoe::require(value.limit > 0, "an activation's limit must be positive");
+    return true;
+  }
+};

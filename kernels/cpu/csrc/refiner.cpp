@@ -139,8 +139,8 @@ bool Refiner::compute(const Mailbox& box, Tray& tray, RequestKind kind, const Re
     workspace.misses.run(workspace.passes, layer, requested, tray.inputs, outputs, tray.refined_by(slice_), pause);
   } else {
     const Selection selection = narrow_to_slice(tray, request, held->width, workspace.records);
-    workspace.passes.of(*held).refine(*held, selection, tray.inputs, tray.gate, tray.up, tray.activations, outputs,
-                                      pause);
+    workspace.passes.of(*held).refine(*held, selection, layer.activation, tray.inputs, tray.gate, tray.up,
+                                      tray.activations, outputs, pause);
   }
   return true;
 }

@@ -18,12 +18,14 @@ class Refiner {
 
   // Registers an MoE layer. `HeldLayer` describes the arguments.
   template <class Experts>
-  void add_layer(int layer, const Experts* residuals, const Experts* bases, float noise, float gain) {
+  void add_layer(int layer, const Experts* residuals, const Experts* bases, float noise, float gain,
+                 Activation activation) {
     if (residuals && bases &&
         (residuals->experts != bases->experts || residuals->width != bases->width ||
          residuals->hidden != bases->hidden))
       throw std::invalid_argument("a layer's bases and residuals must have one shape");
-    layers_[layer] = HeldLayer<Experts>{.residuals = residuals, .bases = bases, .noise = noise, .gain = gain};
+    layers_[layer] = HeldLayer<Experts>{
+        .residuals = residuals, .bases = bases, .noise = noise, .gain = gain, .activation = activation};
   }
   void add_mailbox(Mailbox& mailbox);
 

@@ -166,8 +166,22 @@ void rotate(const float* x, const float* signs, bool inverse, int count, float* 
   }
 }
 
-void activate(const float* gate, const float* up, int count, float* out) {
-  for (int i = 0; i < count; ++i) out[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
+// Calls body(i, gate, up) for each element, with the activation's limit applied. A NaN stays a NaN. Without a limit, it
+// runs a loop that has no clamps.
+template <class Body>
+RAPIDMOE_INLINE void for_clamped(const float* gate, const float* up, Activation activation, int count,
+                                 const Body& body) {
+  const float limit = activation.limit;
+  if (limit == Activation::kNoLimit) {
+    for (int i = 0; i < count; ++i) body(i, gate[i], up[i]);
+  } else {
+    for (int i = 0; i < count; ++i) body(i, smaller(gate[i], limit), larger(smaller(up[i], limit), -limit));
+  }
+}
+
+RAPIDMOE_KERNEL void activate(const float* gates, const float* ups, Activation activation, int count, float* out) {
+  for_clamped(gates, ups, activation, count,
+              [=](int i, float gate, float up) { out[i] = gate / (1 + exponential(-gate)) * up; });
 }
 
 void sigmoid_gate(const float* y, const float* gate, int count, float* out) {
@@ -175,17 +189,18 @@ void sigmoid_gate(const float* y, const float* gate, int count, float* out) {
 }
 
 // Computes the rough activations of one expert, and the scores that `ExpertOps.score_neurons` defines.
-void score(const float* gate, const float* up, const Roughness& expert, int count, float* __restrict activations,
-           float* __restrict scores) {
-  for (int i = 0; i < count; ++i) {
-    const float sigmoid = 1 / (1 + exponential(-gate[i]));
-    const float product = gate[i] * up[i];
-    const float gate_error = expert.gate_up_scales[2 * i] * up[i];
-    const float up_error = expert.gate_up_scales[2 * i + 1] * gate[i];
+RAPIDMOE_KERNEL void score(const float* gates, const float* ups, const Roughness& roughness, int count,
+                           float* __restrict activations, float* __restrict scores) {
+  const Roughness expert = roughness;  // The compiler can see that no store changes a copy.
+  for_clamped(gates, ups, expert.activation, count, [&](int i, float gate, float up) {
+    const float sigmoid = 1 / (1 + exponential(-gate));
+    const float product = gate * up;
+    const float gate_error = expert.gate_up_scales[2 * i] * up;
+    const float up_error = expert.gate_up_scales[2 * i + 1] * gate;
     const float variance = expert.noise * (gate_error * gate_error + up_error * up_error);
     activations[i] = expert.gain * sigmoid * product;
     scores[i] = expert.weight * expert.down_scales[i] * sigmoid * __builtin_sqrtf(product * product + variance);
-  }
+  });
 }
 
 }  // namespace

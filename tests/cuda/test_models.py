@@ -83,7 +83,7 @@ def on_cuda(gpu, bundle, eager=False):
         pytest.param("qwen3", "neuron", False, marks=pytest.mark.sweep),
         ("qwen2", "paper", False),
         ("granite", "neuron", True),
-        ("qwen3_5", "neuron", False),
+        pytest.param("qwen3_5", "neuron", False, marks=pytest.mark.sweep),
         pytest.param("qwen3_next", "paper", False, marks=pytest.mark.sweep),
     ],
 )
@@ -115,15 +115,17 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
         pytest.param("qwen3_next", [33, 2, 36, 1], marks=pytest.mark.sweep),
     ],
 )
-def test_a_recurrent_model_matches_transformers_in_chunks_and_cached_decode(gpu, tmp_path, name, chunks):
+def test_a_recurrent_model_matches_transformers_in_chunks_and_cached_decode(request, tmp_path, name, chunks):
     smaller = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     smaller |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "shared_expert_intermediate_size": 64}
     source = tiny.write_checkpoint(tmp_path / "source", model=name, num_attention_heads=4, **smaller)
     model, tokens = open_store(ggufs.write_gguf(source, tmp_path / "model.gguf")), tiny.random_tokens(sum(chunks))
+    expected = transformers_logits(source, tokens)
+    gpu = request.getfixturevalue("gpu")  # The simulation must not be there when transformers is imported.
     with refined_by_a_thread(gpu, model.config.mailbox_shape(max(chunks)), []) as device:
         device.graph_rows = (1,)
         found = Stepper(device, model, len(tokens), max(chunks)).logits(tokens, chunks)
-    assert typical_kl(transformers_logits(source, tokens), found) < 0.004
+    assert typical_kl(expected, found) < 0.004
 
 
 @only_simulated

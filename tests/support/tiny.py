@@ -186,6 +186,8 @@ def write_folder(folder, config, shards, count):
     settings = {"chat_template": TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}
     if config.get("eos_token_id") is not None:  # Some tests need a model that never stops.
         settings["eos_token"] = CONTROLS[0]
+    if published.is_multimodal(config):  # Its class in transformers would otherwise add a token of its own for these.
+        settings |= {"pad_token": CONTROLS[0], "unk_token": CONTROLS[0]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

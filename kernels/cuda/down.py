@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.cuda.formats import GROUP, as_tile
+from rapidmoe.kernels.cuda.matmul import EXPERT_ITEMS, TILE_GROUPS, members_by_expert
 from rapidmoe.kernels.cuda.packing import Packed
-from rapidmoe.kernels.cuda.products import EXPERT_ITEMS, TILE_GROUPS, members_by_expert
 from rapidmoe.kernels.cuda.ptx import dot_high_pair, dot_low_pair, stack
 from rapidmoe.kernels.device import Routing
 
@@ -41,7 +41,6 @@ def stream_down(
     program_groups = min(triton.next_power_of_2(down.groups), _MOST_GROUPS)
     out = activations.new_empty(rows, top_k * runs, down.groups * GROUP)
     selection, which = part or (None, "all")
-    unpack, column_of, offset = down.format
     _stream_down[triton.cdiv(down.groups, program_groups), runs, rows * top_k](
         activations=activations,
         experts=routing.experts,
@@ -55,9 +54,9 @@ def stream_down(
         width=width,
         groups=down.groups,
         expert_stride=down.stride,
-        unpack=unpack,
-        column_of=column_of,
-        OFFSET=offset,
+        unpack=down.format.unpack,
+        column_of=down.format.column,
+        OFFSET=down.format.offset,
         ROUGH=which == "rough",
         RUN=_RUN_NEURONS,
         N=_THREADS // program_groups,
@@ -174,7 +173,6 @@ def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
     rows, top_k, width = activations.shape
     experts = len(down.words)
     out = activations.new_zeros(rows, top_k, down.groups * GROUP)
-    unpack, column_of, offset = down.format
     _multiply_down[down.groups // TILE_GROUPS, experts](
         activations=activations,
         weights=routing.weights,
@@ -187,9 +185,9 @@ def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
         width=width,
         groups=down.groups,
         expert_stride=down.stride,
-        unpack=unpack,
-        column_of=column_of,
-        OFFSET=offset,
+        unpack=down.format.unpack,
+        column_of=down.format.column,
+        OFFSET=down.format.offset,
         M=EXPERT_ITEMS,
         N=_TILE_NEURONS,
         G=TILE_GROUPS,

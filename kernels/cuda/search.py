@@ -1,4 +1,7 @@
-"""The converter's codebook search, with error feedback inside a tile. cpu/csrc/isa/search.hpp has the operands."""
+"""The converter's codebook search, with error feedback inside a tile.
+
+`search_tile` in cpu/csrc/isa/search.hpp describes the operands, and docs/bundle.md the layout of a tile.
+"""
 
 import triton
 import triton.language as tl
@@ -10,9 +13,18 @@ from rapidmoe.kernels.cpu._native import SEARCH_ROWS
 def search(
     codebook: Tensor, targets: Tensor, feedback: Tensor | None, codes: Tensor, chosen: Tensor, errors: Tensor
 ) -> None:
+    """Codes one tile of every row, and writes `codes`, `chosen` and `errors`."""
     rows = targets.shape[1]
     _search[(rows // SEARCH_ROWS,)](
-        codebook, targets, feedback, codes, chosen, errors, rows, codebook.shape[1], SEARCH_ROWS
+        codebook=codebook,
+        targets=targets,
+        feedback=feedback,
+        codes=codes,
+        chosen=chosen,
+        errors=errors,
+        rows=rows,
+        DIMS=codebook.shape[1],
+        ROWS=SEARCH_ROWS,
     )
 
 
@@ -28,39 +40,49 @@ def _search(
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Tries every code: its entry in the low four bits, and then its flips."""
+    """Chooses a tile's 64 codes in turn, by trying every code: an entry in the low four bits, and then flips."""
     WEIGHTS: tl.constexpr = 64 * DIMS
-    row, dim = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DIMS)[:, None]
-    every = _decode(codebook, tl.arange(0, 8 << DIMS)[None, :], dim, DIMS)
-    earlier, place = tl.arange(0, WEIGHTS)[:, None], tl.arange(0, 64)[None, :]
-    missed, picked = tl.zeros((WEIGHTS, ROWS), tl.float32), tl.zeros((ROWS, 64), tl.int32)
-    for at in range(64):
-        here = (at * DIMS + dim) * rows + row
-        x = tl.load(targets + here)
-        if feedback is not None:
-            factors = tl.load(feedback + earlier * WEIGHTS + at * DIMS + tl.arange(0, DIMS), earlier < at * DIMS, 0.0)
-            x -= tl.sum(factors[:, :, None] * missed[:, None, :], 0)
-        distance = x[:, :, None] - every[:, None, :]
-        code = tl.argmin(tl.sum(distance * distance, 0), 1)
-        weights = _decode(codebook, code[None, :], dim, DIMS)
-        tl.store(chosen + here, weights)
-        tl.store(errors + here, x - weights)
-        picked = tl.where(place == at, code[:, None], picked)
-        if feedback is not None:
-            again = tl.reshape(tl.broadcast_to((x - weights)[None, :, :], (64, DIMS, ROWS)), (WEIGHTS, ROWS))
-            missed = tl.where(earlier // DIMS == at, again, missed)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    dim = tl.arange(0, DIMS)[:, None]
+    candidates = _decode(codebook, tl.arange(0, 8 << DIMS)[None, :], dim, DIMS)
+    weight_index = tl.arange(0, WEIGHTS)[:, None]
+    code_index = tl.arange(0, 64)[None, :]
+    tile_errors = tl.zeros((WEIGHTS, ROWS), tl.float32)
+    tile_codes = tl.zeros((ROWS, 64), tl.int32)
 
-    tile = codes + row[:, None] * (24 + 8 * DIMS)
-    entries = tl.sum(tl.reshape((picked & 15) << place // 32 * 4, (ROWS, 2, 32)), 1)
-    tl.store(tile + tl.arange(0, 32), entries.to(tl.uint8))
+    for step in range(64):
+        offsets = (step * DIMS + dim) * rows + row
+        x = tl.load(targets + offsets)
+        if feedback is not None:
+            factor_offsets = weight_index * WEIGHTS + step * DIMS + tl.arange(0, DIMS)
+            factors = tl.load(feedback + factor_offsets, mask=weight_index < step * DIMS, other=0.0)
+            x -= tl.sum(factors[:, :, None] * tile_errors[:, None, :], 0)
+        difference = x[:, :, None] - candidates[:, None, :]
+        code = tl.argmin(tl.sum(difference * difference, 0), 1)
+        weights = _decode(codebook, code[None, :], dim, DIMS)
+        error = x - weights
+        tl.store(chosen + offsets, weights)
+        tl.store(errors + offsets, error)
+        tile_codes = tl.where(code_index == step, code[:, None], tile_codes)
+        if feedback is not None:
+            repeated_error = tl.reshape(tl.broadcast_to(error[None, :, :], (64, DIMS, ROWS)), (WEIGHTS, ROWS))
+            tile_errors = tl.where(weight_index // DIMS == step, repeated_error, tile_errors)
+
+    # The sums gather bit fields that do not overlap into bytes.
+    tile = codes + row[:, None] * (32 + 8 * (DIMS - 1))
+    entry_bytes = tl.sum(tl.reshape((tile_codes & 15) << (code_index // 32 * 4), (ROWS, 2, 32)), 1)
+    tl.store(tile + tl.arange(0, 32), entry_bytes.to(tl.uint8))
     for p in tl.static_range(DIMS - 1):
-        plane = tl.sum(tl.reshape((picked >> 4 + p & 1) << place // 8, (ROWS, 8, 8)), 1)
-        tl.store(tile + 32 + 8 * p + tl.arange(0, 8), plane.to(tl.uint8))
+        flips = (tile_codes >> (4 + p)) & 1
+        flip_bytes = tl.sum(tl.reshape(flips << (code_index // 8), (ROWS, 8, 8)), 1)
+        tl.store(tile + 32 + 8 * p + tl.arange(0, 8), flip_bytes.to(tl.uint8))
 
 
 @triton.jit
 def _decode(codebook: tl.tensor, code: tl.tensor, dim: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
+    """Returns weight `dim` of a code."""
     flips = code >> 4
-    flips |= (0x96 >> flips & 1) << DIMS - 1  # the constant lists the parity of 0 to 7
+    last_flip = (0x96 >> flips) & 1  # The constant's bits are the parities of 0 to 7.
+    flips |= last_flip << (DIMS - 1)
     entry = tl.load(codebook + (code & 15) * DIMS + dim).to(tl.float32)
-    return tl.where(flips >> dim & 1 == 0, entry, -entry)
+    return tl.where((flips >> dim) & 1 == 0, entry, -entry)

@@ -88,7 +88,8 @@ def test_linear_gives_each_head_its_own_matrix_and_takes_a_view(device, referenc
 def test_linear_multiplies_by_the_weights_that_gguf_decodes(device, kind, rows, heads, inputs):
     matrix = synthetic.matrix(np.random.default_rng(0), heads * 16, inputs, kind)
     x = whole_numbers(rows, heads, inputs, block=32)
-    assert worst_error(results(device, linear, x, matrix), [linear_by_gguf(x, matrix)]) < (5e-6 if rows <= 8 else BF16)
+    expected = linear_by_gguf(x, matrix, weight_dtype=torch.float32 if rows <= products.FEW_ROWS else torch.bfloat16)
+    assert worst_error(results(device, linear, x, matrix), [expected]) < 5e-6
 
 
 @pytest.mark.parametrize("rows", [2, 9])

@@ -61,10 +61,10 @@ def largest_blocks(kind):
     return blocks
 
 
-def linear_by_gguf(x, matrix):
+def linear_by_gguf(x, matrix, weight_dtype=torch.float32):
     """The product of x [rows, heads, inputs] with the weights that the `gguf` package decodes."""
     _, heads, inputs = x.shape
-    weights = torch.from_numpy(gguf.dequantize(matrix.data, matrix.kind))[:, :inputs]
+    weights = torch.from_numpy(gguf.dequantize(matrix.data, matrix.kind))[:, :inputs].to(weight_dtype)
     return torch.einsum("thi,hoi->tho", x.double(), weights.double().reshape(heads, -1, inputs)).float()
 
 

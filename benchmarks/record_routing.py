@@ -45,7 +45,7 @@ TURNS = ["Explain {}.", "What do people most often get wrong about it?", "Give m
 
 def chat_window(client, tokenizer, topic):
     messages = []
-    while len(tokens := tokenizer.encode_chat(messages, reply=False) if messages else []) < TOKENS:
+    while len(tokens := tokenizer.encode_chat(messages, add_generation_prompt=False) if messages else []) < TOKENS:
         messages.append(Message("user", TURNS[len(messages) // 2 % len(TURNS)].format(topic)))
         asked = [structs.asdict(message) for message in messages]
         messages.append(Message("assistant", client.generate(messages=asked, max_tokens=200, seed=0).text))

@@ -133,6 +133,6 @@ def _encode_document(tokenizer: Tokenizer, document: dict[str, Any]) -> list[int
     for index, content in enumerate(document["chat"]):
         messages.append(Message(role="user" if index % 2 == 0 else "assistant", content=content))
     try:
-        return tokenizer.encode_chat(messages, reply=False, now=_TEMPLATE_DATE)
+        return tokenizer.encode_chat(messages, add_generation_prompt=False, now=_TEMPLATE_DATE)
     except RequestError:  # The model has no template, or one that takes no system message.
         return tokenizer.encode("\n\n".join(message.content for message in messages))

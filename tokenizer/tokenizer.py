@@ -33,10 +33,12 @@ class Tokenizer:
         """
         return encode_text(self.backend, text, add_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Message], reply: bool = True, now: datetime | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Message], add_generation_prompt: bool = True, now: datetime | None = None
+    ) -> list[int]:
         """Encodes a conversation through the chat template. Only the messages' roles and contents are used."""
         turns = [{"role": message.role, "content": self.escaper.escape_text(message.content)} for message in messages]
-        rendered = self.chat_template.render(turns, add_generation_prompt=reply, now=now)
+        rendered = self.chat_template.render(turns, add_generation_prompt=add_generation_prompt, now=now)
         return self.escaper.encode(rendered)
 
     def decode(self, tokens: list[int], keep: Container[str] = ()) -> str:

@@ -1,1 +1,1 @@
-"""The process that holds one NUMA node's residuals and refines from them, and computes the cache's misses."""
+"""The process that holds one NUMA node's residuals, refines from them, and computes the expert cache's misses."""

@@ -1,4 +1,4 @@
-"""Loads this node's share of the experts, then serves its mailboxes from C++ until the launcher ends it."""
+"""Loads this node's part of the experts, and then serves its mailboxes from C++ until the launcher ends it."""
 
 import os
 from pathlib import Path
@@ -14,11 +14,18 @@ from rapidmoe.store.gguf_store import open_store
 
 def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     lifeline.exit_with_peer()
-    share = start.plan.cpu_workers[start.index]
+    worker = start.plan.cpu_workers[start.index]
     model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files)
-    model.check_ahead(map(residual_file, share.layers))
-    host = Host(share.affinity)
-    refiner = load_refiner(host, model, share.layers, share.base_layers, share.slice_index, range(*share.neurons))
+    model.check_ahead(map(residual_file, worker.layers))
+    host = Host(worker.affinity)
+    refiner = load_refiner(
+        host,
+        model,
+        layers=worker.layers,
+        base_layers=worker.base_layers,
+        slice_index=worker.slice_index,
+        neurons=range(*worker.neurons),
+    )
     for mailbox in open_mailboxes(model.config.planned_mailbox(start.plan), start.mailbox_fds, start.doorbell_fds):
         refiner.add_mailbox(mailbox)
     host.pin()

@@ -1,7 +1,8 @@
-"""Loads a refiner."""
+"""Loads a model's experts into an `ExpertStore`."""
 
 from collections.abc import Container
 
+from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.store.model_store import ModelStore
@@ -12,26 +13,24 @@ def load_refiner(
     model: ModelStore,
     layers: Container[int],
     base_layers: Container[int] = (),
-    slice: int = 0,
+    slice_index: int = 0,
     neurons: range | None = None,
 ) -> Refiner:
-    """With the residuals of some layers and the bases of some of those: all their neurons, or a slice."""
-    refiner, config = Refiner(host.stream, slice, neurons.start if neurons else 0), model.config
+    """Returns a refiner that holds the residuals of `layers`, and also the bases of those that are in `base_layers`.
+
+    `slice_index` and `neurons` are as in `ExpertStore`.
+    """
+    config = model.config
+    store = ExpertStore(host, config.expert_shape.activation, slice_index=slice_index, neurons=neurons)
 
     def load(layer: int) -> None:
-        index, source = config.moe_index(layer), model.residuals(layer)
-        residuals = host.hold_experts(source, neurons) if source else None
+        moe_index = config.moe_index(layer)
+        residuals = model.residuals(layer)
         if layer in base_layers:
             part = model.bases(layer)
-            refiner.add_layer(
-                index,
-                residuals,
-                host.hold_experts(part.experts["base"], neurons),
-                *model.spec.recipe.scoring(part),
-                activation=config.expert_shape.activation,
-            )
+            store.add_layer(moe_index, residuals, bases=part.experts["base"], scoring=model.spec.recipe.scoring(part))
         else:
-            refiner.add_layer(index, residuals, activation=config.expert_shape.activation)
+            store.add_layer(moe_index, residuals)
 
     model.each_layer([layer for layer in config.moe_layers if layer in layers], load)
-    return refiner
+    return store.refiner

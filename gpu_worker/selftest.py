@@ -1,4 +1,4 @@
-"""What a GPU must pass before it serves: each kernel against its reference, and then the hand-off."""
+"""Tests a GPU before it serves: first each kernel against the reference, and then the hand-off to the CPU."""
 
 import os
 import threading
@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, suppress
 import torch
 from torch import Tensor
 
+from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.gpu_worker.kernel_checks import KernelCheck, KernelChecks, worst_error
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
@@ -25,47 +26,48 @@ _REPLAYS = 3
 
 
 def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
-    """Raises if a result is wrong. Returns why steps have to be launched eagerly, if they do.
+    """Raises if a result is wrong. Returns the reason why steps have to be launched eagerly, if there is one.
 
-    In that case, this process should not use the GPU again.
+    If there is, this process should not use the GPU again.
     """
-    trials, reference = KernelChecks(spec, kv_bits), ReferenceDevice()
-    residuals = reference.experts.load_base(trials.residuals) if trials.residuals else None
-    reference.cpu.add_layer(
-        0, residuals, reference.experts.load_base(trials.bases), activation=spec.config.expert_shape.activation
-    )
-    mailbox, host = private_mailbox(trials.mailbox_shape), Host(CpuAffinity(None, (0,), own_cores=False))
-    refiner = Refiner(host.stream)
-    refiner.add_layer(
-        0,
-        host.hold_experts(trials.residuals) if trials.residuals else None,
-        host.hold_experts(trials.bases),
-        activation=spec.config.expert_shape.activation,
-    )
-    with serving(refiner, mailbox):
+    checks = KernelChecks(spec, kv_bits)
+    activation = spec.config.expert_shape.activation
+    reference = ReferenceDevice()
+    residuals = reference.experts.load_base(checks.residuals) if checks.residuals else None
+    reference.cpu.add_layer(0, residuals, bases=reference.experts.load_base(checks.bases), activation=activation)
+    store = ExpertStore(Host(CpuAffinity(None, (0,), own_cores=False)), activation)
+    store.add_layer(0, checks.residuals, checks.bases)
+    mailbox = private_mailbox(checks.mailbox_shape)
+
+    with serving(store.refiner, mailbox):
         with closing(Handoff(gpu, mailbox, eager=True)) as handoff:
             device = CudaDevice(gpu, handoff)
-            for trial in trials:
-                _check_kernel(gpu, trial, device, reference)
+            for check in checks:
+                _check_kernel(gpu, check, device, reference)
         if handoff.unpinned_because:
             return handoff.unpinned_because
         if os.environ.get("RAPIDMOE_EAGER", "0") not in ("", "0"):
             return "RAPIDMOE_EAGER is set"
-        with closing(Handoff(gpu, mailbox, eager=False, timeout_s=HAND_OFF_TIMEOUT_S)) as handoff:
-            device = CudaDevice(gpu, handoff)
-            for feature, check in (("stream flags", _check_flags), ("CUDA graphs", _check_graphs)):
-                try:
-                    check(trials, device, reference)
-                except (RapidMoEError, RuntimeError) as error:
-                    with suppress(RuntimeError):  # The fault may have spoilt this process's context for good.
-                        handoff.abandon_step()
-                    return f"{feature} failed the self-test: {_gist(error)}"
+        return _check_replay_support(gpu, mailbox, checks, reference)
+
+
+def _check_replay_support(gpu: Gpu, mailbox: Mailbox, checks: KernelChecks, reference: ReferenceDevice) -> str | None:
+    """Tries stream flags and then CUDA graphs. Returns a description of the first that fails."""
+    with closing(Handoff(gpu, mailbox, eager=False, timeout_s=HAND_OFF_TIMEOUT_S)) as handoff:
+        device = CudaDevice(gpu, handoff)
+        for feature, check_feature in (("stream flags", _check_flags), ("CUDA graphs", _check_graphs)):
+            try:
+                check_feature(checks, device, reference)
+            except (RapidMoEError, RuntimeError) as error:
+                with suppress(RuntimeError):  # The fault may have spoilt this process's context for good.
+                    handoff.abandon_step()
+                return f"{feature} failed the self-test: {_root_cause(error)}"
     return None
 
 
 @contextmanager
 def serving(refiner: Refiner, mailbox: Mailbox, prepare: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """A thread stands in for the CPU worker, once it has called `prepare`."""
+    """Has a thread stand in for the CPU worker's process. The thread first calls `prepare`."""
     refiner.add_mailbox(mailbox)
     done = threading.Event()
 
@@ -84,42 +86,44 @@ def serving(refiner: Refiner, mailbox: Mailbox, prepare: Callable[[], None] = la
         thread.join()
 
 
-def _check_kernel(gpu: Gpu, trial: KernelCheck, device: CudaDevice, reference: ReferenceDevice) -> None:
-    expected = trial.results(reference)
+def _check_kernel(gpu: Gpu, check: KernelCheck, device: CudaDevice, reference: ReferenceDevice) -> None:
+    expected = check.results(reference)
     try:
-        _compare(trial, trial.results(device), expected)
+        _compare(check, check.results(device), expected)
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # Triton's compiler and the C compiler that it calls raise many kinds
+    except Exception as error:  # Triton's compiler, and the C compiler that it calls, raise many kinds.
         raise RapidMoEError(
-            f"{gpu.device} failed its self-test in {trial.name}: {_gist(error)}. "
+            f"{gpu.device} failed its self-test in {check.name}: {_root_cause(error)}. "
             "`rapidmoe doctor` may say why, and --gpus 0 runs on the CPU."
         ) from error
 
 
-def _check_flags(trials: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
-    trial = trials.hand_off(2)
-    _compare(trial, trial.results(device), trial.results(reference))
+def _check_flags(checks: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
+    check = checks.hand_off(2)
+    _compare(check, check.results(device), check.results(reference))
 
 
-def _check_graphs(trials: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
-    """Each replay has a new input, so an answer that is read too early is the wrong one."""
-    trial = trials.hand_off(2)
-    x, *others = trial.uploaded(device)
-    replay = device.capture(lambda: trial.run(device, x, *others)[0])
-    for turn in range(_REPLAYS):
-        fresh = trial.operands[0].roll(turn + 1)
+def _check_graphs(checks: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
+    """Gives each replay a new input, so that an answer that is read too early is a wrong one."""
+    check = checks.hand_off(2)
+    x, *others = check.uploaded(device)
+    replay = device.capture(lambda: check.run(device, x, *others)[0])
+    for shift in range(1, _REPLAYS + 1):
+        fresh = check.operands[0].roll(shift)
         x.copy_(fresh)
-        expected = trial._replace(operands=(fresh, *trial.operands[1:])).results(reference)
-        _compare(trial, [device.download(replay())], expected[:1])
+        expected = check._replace(operands=(fresh, *check.operands[1:])).results(reference)
+        _compare(check, [device.download(replay())], expected[:1])
 
 
-def _compare(trial: KernelCheck, found: list[Tensor], expected: list[Tensor]) -> None:
-    if (error := worst_error(found, expected)) > trial.tolerance:
-        raise RapidMoEError(f"the result is wrong, by {error:.2g} of its size where {trial.tolerance:g} is allowed")
+def _compare(check: KernelCheck, found: list[Tensor], expected: list[Tensor]) -> None:
+    error = worst_error(found, expected)
+    if error > check.tolerance:
+        raise RapidMoEError(f"the result is wrong, by {error:.2g} of its size where {check.tolerance:g} is allowed")
 
 
-def _gist(error: BaseException) -> str:
-    while error.__cause__:  # Triton's own message begins with a place in the source
+def _root_cause(error: BaseException) -> str:
+    """Returns the first line of the innermost error, because Triton's outer message only points into the source."""
+    while error.__cause__:
         error = error.__cause__
     return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")

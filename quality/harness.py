@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rapidmoe.convert.host import local_host
-from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.layers.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.layers.head import LmHead
@@ -52,9 +52,9 @@ class Harness:
 
     def refining_device(self, moe_index: int, residuals: ExpertSource) -> CpuDevice:
         """Returns a device that holds one MoE layer's residuals, and refines that layer itself."""
-        refiner = Refiner(self.host.stream)
-        refiner.add_layer(moe_index, self.host.hold_experts(residuals), activation=self._config.expert_shape.activation)
-        return CpuDevice(self.host, self._mailbox, refiner)
+        store = ExpertStore(self.host, self._config.expert_shape.activation)
+        store.add_layer(moe_index, residuals)
+        return CpuDevice(self.host, self._mailbox, store.refiner)
 
     def head(self) -> LmHead:
         return load_head(self.device, self._bundle)

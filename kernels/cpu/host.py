@@ -13,7 +13,7 @@ from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm._native import bind_to_node
 from rapidmoe.shm.region import Region, map_private
 from rapidmoe.weights.parallel import on_all_cores
-from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes, narrowed
+from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes
 
 log = logging.getLogger(__name__)
 
@@ -74,11 +74,10 @@ class Host:
         np.copyto(held, array)
         return held
 
-    def hold_experts(self, source: ExpertSource, neurons: range | None = None) -> HeldExperts:
-        """All their neurons, or these."""
-        format, neurons = source.format, neurons or range(source.format.width)
-        held = self.new_experts(narrowed(format, neurons), source.count)
-        on_all_cores(lambda n: fill_experts(held, n, format.cut(source.planes(n), neurons)), range(source.count))
+    def hold_experts(self, source: ExpertSource) -> HeldExperts:
+        """Returns a private copy of a layer's experts, each in the slot of its own number."""
+        held = self.new_experts(source.format, source.count)
+        on_all_cores(lambda expert: fill_experts(held, expert, source.planes(expert)), range(source.count))
         return held
 
     def new_experts(self, format: ExpertFormat, count: int) -> HeldExperts:

@@ -5,12 +5,14 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.cpu_worker.store import ExpertStore
+from rapidmoe.kernels.activation import SWIGLU
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.device import Routing
 from rapidmoe.moe.exact import ExactExperts
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
+from rapidmoe.moe.recipes import Scoring
 from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
@@ -36,11 +38,12 @@ class Office(CpuDevice):
         (bases, residuals), host = EXPERTS_OF[recipe], make_host(threads)
         size = 3 * max(expert_bytes(each.format) for each in (bases, residuals) if each)
         self.mailbox = private_mailbox(MailboxShape(40, TOP_K, WIDTH, HIDDEN, len(slices), size))
-        self.refiners = [Refiner(host.stream, index, neurons.start) for index, neurons in enumerate(slices)]
-        for refiner, neurons in zip(self.refiners, slices, strict=True):
-            held = (each and host.hold_experts(each, neurons) for each in (residuals, bases))
-            refiner.add_layer(0, *held, *((NOISE, GAIN) if recipe == "neuron" else ()))
-            refiner.add_mailbox(self.mailbox)
+        self.refiners = []
+        for index, neurons in enumerate(slices):
+            store = ExpertStore(host, SWIGLU, index, neurons)
+            store.add_layer(0, residuals, bases, Scoring(NOISE, GAIN) if recipe == "neuron" else None)
+            store.refiner.add_mailbox(self.mailbox)
+            self.refiners.append(store.refiner)
         super().__init__(host, self.mailbox)
         self.cpu = AnsweredAtOnce(self.cpu, self.answer)
 

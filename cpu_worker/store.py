@@ -1,0 +1,53 @@
+"""Keeps a CPU worker's slice of the experts in its node's memory."""
+
+from rapidmoe.kernels.activation import Activation
+from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
+from rapidmoe.moe.recipes import Scoring
+from rapidmoe.weights.parallel import on_all_cores
+from rapidmoe.weights.planes import ExpertSource, narrowed
+
+
+class ExpertStore:
+    """Holds the same neurons of every expert in some layers, and the `refiner` that answers requests from them.
+
+    The refiner keeps the experts alive, so it may outlive the store.
+    """
+
+    def __init__(self, host: Host, activation: Activation, slice_index: int = 0, neurons: range | None = None) -> None:
+        """Without `neurons`, it holds whole experts. `slice_index` is its number among the stores that divide them."""
+        self._host = host
+        self._activation = activation
+        self._neurons = neurons
+        self.refiner = Refiner(host.stream, slice=slice_index, first_neuron=neurons.start if neurons else 0)
+
+    def add_layer(
+        self,
+        moe_index: int,
+        residuals: ExpertSource | None,
+        bases: ExpertSource | None = None,
+        scoring: Scoring | None = None,
+    ) -> None:
+        """Copies in a layer. `bases` and their `scoring` are needed only if the device does not hold every base."""
+        scoring = scoring or Scoring()
+        self.refiner.add_layer(
+            moe_index,
+            residuals=self._hold(residuals) if residuals else None,
+            bases=self._hold(bases) if bases else None,
+            noise=scoring.noise,
+            gain=scoring.rough_gain,
+            activation=self._activation,
+        )
+
+    def _hold(self, source: ExpertSource) -> HeldExperts:
+        """Copies this store's neurons of every expert."""
+        neurons = self._neurons
+        if not neurons:
+            return self._host.hold_experts(source)
+        held = self._host.new_experts(narrowed(source.format, neurons), source.count)
+
+        def fill(expert: int) -> None:
+            fill_experts(held, expert, source.format.cut(source.planes(expert), neurons))
+
+        on_all_cores(fill, range(source.count))
+        return held

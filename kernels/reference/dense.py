@@ -68,7 +68,7 @@ class ReferenceDense:
         cos = gain * angles.cos()
         sin = gain * angles.sin()
         pairs = len(frequencies)
-        first, second, unrotated = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+        first, second, unrotated = x.split_with_sizes([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], -1)
 
     def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:

@@ -16,14 +16,18 @@ CONTEXT = 320
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, calibration):
-    """Its KV pool holds one context, so requests preempt each other."""
+def recurrent_bundle(tmp_path_factory, calibration):
     folder = tmp_path_factory.mktemp("recurrent")
     source = tiny.write_checkpoint(folder / "source", model="qwen3_5")
     settings = source / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": TEMPLATE}))
-    bundle = convert_quietly(source, folder / "bundle", calibration)
-    with Server(bundle, "--devices", "cpu,cpu", "--context", CONTEXT, "--kv-tokens", CONTEXT) as running:
+    return convert_quietly(source, folder / "bundle", calibration)
+
+
+@pytest.fixture(scope="module")
+def server(recurrent_bundle):
+    """Its KV pool holds one context, so requests preempt each other."""
+    with Server(recurrent_bundle, "--devices", "cpu,cpu", "--context", CONTEXT, "--kv-tokens", CONTEXT) as running:
         yield running
 
 
@@ -72,3 +76,21 @@ def test_a_prompt_that_repeats_an_answer_resumes_after_it(client):
     warm, cold = (client.generate(tokens=longer, reuse=reuse, **options) for reuse in (True, False))
     assert warm.usage.cached_tokens == 69  # An answer's last token is never run.
     assert warm.logprobs == cold.logprobs
+
+
+@pytest.mark.slow
+def test_a_streamed_prompt_resumes_from_its_snapshot(recurrent_bundle):
+    flags = "--devices", "cpu", "--stream-prefill", 100, "--context", 1024
+    request = {"tokens": tiny.random_tokens(600), "max_tokens": 4, "temperature": 0, "logprobs": 2}
+    with Server(recurrent_bundle, *flags) as server, server.client() as client:
+        first, repeated = (client.generate(**request) for _ in range(2))
+    assert (first.usage.cached_tokens, repeated.usage.cached_tokens) == (0, 599)
+    assert first.logprobs == repeated.logprobs
+
+
+@pytest.mark.slow
+def test_measuring_the_break_even_leaves_no_slot_taken_and_no_snapshot(recurrent_bundle):
+    flags = "--devices", "cpu", "--stream-prefill", "auto", "--context", 128
+    with Server(recurrent_bundle, *flags) as server, server.client() as client:
+        status = client.status()
+    assert (status.free_state_slots, status.state_snapshots) == (status.state_slots, 0)

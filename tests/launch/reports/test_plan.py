@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from msgspec import structs
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rapidmoe.launch.hardware.topology import read_topology
@@ -12,6 +13,7 @@ from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.launch.reports.plan_text import as_text
 from rapidmoe.moe.recipes import NEURON, PAPER
+from rapidmoe.protocols.plan import PAGE_TOKENS
 from rapidmoe.store.layout import bundle_tensors
 
 from support import published, tiny
@@ -103,6 +105,17 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
     [
         (Hardware(topology="a800x2", context=160_000, expert_cache=1), "neuron", r"Give --context \d+: then it fits"),
         (Hardware(topology="a800x2", context=100_000, expert_cache=1), "neuron", "Give --kv-bits 8: then it fits"),
+        (
+            Hardware(topology="a800x2", kv_tokens=200_000, expert_cache=1),
+            "neuron",
+            r"Give --kv-tokens \d+: then it fits",
+        ),
+        (Hardware(topology="a800x2", kv_tokens=4_000_000), "neuron", "Leave out --kv-tokens: then it fits"),
+        (
+            Hardware(topology="a800x2", context=160_000, kv_tokens=160_000, expert_cache=1),
+            "neuron",
+            "Leave out --kv-tokens and --context: then it fits",
+        ),
         (Hardware(topology="a800x2", gpus=1, expert_cache=1), "neuron", "Give --gpus 2: then it fits"),
         (Hardware(topology="4090x7", gpus=2, expert_cache=0.5), "neuron", "Leave out --expert-cache: then it fits"),
         (Hardware(topology="4090x7", gpus=4, numa="local"), "paper", "Give --numa auto: then it fits"),
@@ -130,6 +143,19 @@ def test_a_card_that_is_in_use_gets_fewer_layers_or_the_advice_to_leave_it_out(t
     assert report(0.3).remedies[0].startswith("Give --devices cuda:0: then it fits")
 
 
+def test_the_report_shows_the_kv_pool_which_kv_tokens_sets(tmp_path):
+    model = config_only(tmp_path, published.DEEPSEEK_V2_LITE)
+    plan = planned("--model", model, "--topology", "4090x1", "--kv-tokens", "64k")
+    assert (plan["context"], plan["kv_tokens"], plan["state_slots"]) == (32768, 65536, 0)
+    report = make_report(model, None, None, Hardware(topology="4090x1"))
+    assert report.kv_tokens > 65536
+    assert f"All sequences share a KV pool of {report.kv_tokens:,} tokens." in as_text(report)
+    assert "| State " not in as_text(report)
+    recurrent = as_text(structs.replace(report, state_slots=40))
+    assert "| State " in recurrent
+    assert "tokens and 40 slots of recurrent state." in recurrent
+
+
 def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):
     qwen = config_only(tmp_path, published.QWEN3_235B)
     rough, fine = (make_report(qwen, None, refine, Hardware(topology="4090x7")).estimates.decode for refine in (0, 8))
@@ -149,6 +175,7 @@ def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):
             ["--devices", "cpu,cpu", "--expert-cache", "40%", "--stream-prefill", 600, "--kv-bits", 8],
         ),
         ("qwen2", "paper", ["--gpus", 0, "--context", 100]),
+        ("qwen3_5", "neuron", ["--devices", "cpu,cpu,cpu", "--context", 500]),
     ],
 )
 def test_a_launch_allocates_what_the_plan_of_its_source_said(models, calibration, tmp_path, name, recipe, flags):
@@ -158,7 +185,7 @@ def test_a_launch_allocates_what_the_plan_of_its_source_said(models, calibration
         server.client() as client,
     ):
         status = client.status()
-    expected = [sum(gpu[f"{part}_bytes"] for part in ("cached", "other", "kv", "slot")) for gpu in plan["gpus"]]
+    expected = [sum(gpu[f"{part}_bytes"] for part in ("cached", "other", "kv", "state", "slot")) for gpu in plan["gpus"]]
     residuals = [node["residual_bytes"] + node["base_bytes"] for node in plan["nodes"]]
     expected = (
         expected + residuals if "--devices" in flags else [sum(pair) for pair in zip(expected, residuals, strict=True)]
@@ -166,6 +193,7 @@ def test_a_launch_allocates_what_the_plan_of_its_source_said(models, calibration
     assert [worker.allocated_bytes for worker in status.workers] == pytest.approx(expected, rel=0.01)
     assert [w.layers for w in status.workers if w.role == "gpu"] == [gpu["layers"] for gpu in plan["gpus"]]
     assert status.context == plan["context"]
+    assert status.kv_pages * PAGE_TOKENS == plan["kv_tokens"] > plan["context"]
 
 
 def test_the_launcher_refuses_what_the_plan_says_does_not_fit(bundle, tmp_path):

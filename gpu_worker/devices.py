@@ -52,7 +52,14 @@ def open_transfers(
     copy_thread = CopyThread(device, mailbox.staging)
     cache = None
     if worker.partial_layers:
-        cache = ExpertCache(device, copy_thread, model, worker.partial_layers, transfers=transfers, step_rows=step_rows)
+        cache = ExpertCache(
+            device=device,
+            copy_thread=copy_thread,
+            model=model,
+            partial_layers=worker.partial_layers,
+            transfers=transfers,
+            step_rows=step_rows,
+        )
     streamer = None
     if transfers.chunk_rows:
         streamer = Streamer(

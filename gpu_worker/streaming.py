@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
+from rapidmoe.gpu_worker.cache.copy_thread import CopyPath, CopyThread
 from rapidmoe.gpu_worker.cache.experts import PartialLayer
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Base, Device, Gating, OverlapCallback, Routing
@@ -63,7 +63,7 @@ class Streamer:
         self._config = model.config
         self._group_experts = group_experts
         self._step_rows = step_rows
-        self._residual_routes = self._allocate_buffers(model, layers)
+        self._residual_paths = self._allocate_buffers(model, layers)
         self._saved_inputs: list[Tensor] = []
         self._saved_routings: list[Routing] = []
 
@@ -122,18 +122,18 @@ class Streamer:
         for count in _WARM_UP_ROWS:
             self._device.warm_up(partial(step, count))
 
-    def _allocate_buffers(self, model: ModelStore, layers: Sequence[int]) -> dict[int, Route]:
-        """Returns the route of each MoE layer that has residuals. Layers of one format share their buffers."""
+    def _allocate_buffers(self, model: ModelStore, layers: Sequence[int]) -> dict[int, CopyPath]:
+        """Returns the path of each MoE layer that has residuals. Layers of one format share their buffers."""
         buffers: dict[ExpertFormat, Base] = {}
-        routes = {}
+        paths = {}
         for moe_layer, layer in enumerate(model.config.moe_layers):
             format = model.residual_format(layer) if layer in layers else None
             if not format:
                 continue
             if format not in buffers:
                 buffers[format] = self._device.experts.new_base(format, _BUFFERS * self._group_experts)
-            routes[moe_layer] = Route(layer=moe_layer, residuals=True, format=format, slots=buffers[format])
-        return routes
+            paths[moe_layer] = CopyPath(layer=moe_layer, residuals=True, format=format, slots=buffers[format])
+        return paths
 
     def _take_saved(self) -> tuple[Tensor, _Indices, NDArray[np.float32]]:
         """Returns the saved inputs on the device, and their experts and routing weights on the host."""
@@ -151,8 +151,8 @@ class Streamer:
             return np.arange(self._config.experts, dtype=np.int32)
         allocator = layer.cache.allocator
         allocator.drain()
-        allocator.observe(layer.place, routed[None], weights[None])
-        slots: _Indices = allocator.table()[layer.place]
+        allocator.observe(layer.index, routed[None], weights[None])
+        slots: _Indices = allocator.table()[layer.index]
         return slots
 
     def _make_groups(self, routed: _Indices) -> tuple[list[_Indices], list[_Indices]]:
@@ -169,25 +169,25 @@ class Streamer:
         arrivals = []
         layer = experts.residency
         if isinstance(layer, PartialLayer):  # The cache's spare slots serve as the buffers of the missing bases.
-            spare_slots = layer.cache.allocator.free_slots(layer.place)
-            base_route = layer.cache.routes[layer.place]
+            spare_slots = layer.cache.allocator.free_slots(layer.index)
+            base_path = layer.cache.paths[layer.index]
             for expert in group[slots.bases[group] < 0].tolist():
                 slots.bases[expert] = spare_slots[slots.residuals[expert]]
-                arrivals.append(self._copy_thread.send(base_route, expert, int(slots.bases[expert])))
-        if residual_route := self._residual_routes.get(experts.layer):
+                arrivals.append(self._copy_thread.send(base_path, expert, int(slots.bases[expert])))
+        if residual_path := self._residual_paths.get(experts.layer):
             for expert in group.tolist():
-                arrivals.append(self._copy_thread.send(residual_route, expert, int(slots.residuals[expert])))
+                arrivals.append(self._copy_thread.send(residual_path, expert, int(slots.residuals[expert])))
         return arrivals
 
     def _add_outputs(self, experts: RoutedExperts, inputs: Tensor, pairs: _Pairs, total: Tensor) -> None:
         """Computes some pairs, and adds each one's output to its row of `total`."""
         rows, base_slots, residual_slots, weights = (self._device.upload(torch.from_numpy(each)) for each in pairs)
-        route = self._residual_routes.get(experts.layer)
+        path = self._residual_paths.get(experts.layer)
         out = experts.refine_fully(
             inputs.index_select(0, rows),
             base_slots=Routing(base_slots[:, None], weights[:, None]),
             residual_slots=Routing(residual_slots[:, None], weights[:, None]),
-            residuals=route.slots if route else None,
+            residuals=path.slots if path else None,
         )
         # No row comes twice among one expert's pairs, so adding one expert at a time has a fixed order even on a GPU.
         expert_starts = (np.flatnonzero(np.diff(pairs.residual_slots)) + 1).tolist()

@@ -1,4 +1,4 @@
-"""Measures what the timelines need to know, on a layer's real weights."""
+"""Measures the `Costs` that the timelines rest on, with a layer's real weights."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,66 +10,114 @@ import torch
 from numpy.typing import ArrayLike
 
 from rapidmoe.gpu_worker.batches import empty_batch
-from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
+from rapidmoe.gpu_worker.cache.copy_thread import CopyPath, CopyThread
+from rapidmoe.gpu_worker.cache.slot_allocator import ABSENT
 from rapidmoe.gpu_worker.cache.timelines import Costs
 from rapidmoe.kernels.device import Device, Routing
 from rapidmoe.layers.config import ModelConfig
 
-_ROUNDS = 3
+_REPEATS = 3
 _MANY_ROWS = 32
 _COPIES = 8
-_LEAST_S = 1e-9  # noise must not make anything free
+_MIN_COST_S = 1e-9  # Noise must not make anything seem free.
+
+_Work = Callable[[int, int, int], None]  # It takes the rows, the experts that each row uses, and the repeat's number.
 
 
-def measure_costs(
-    device: Device, copy_thread: CopyThread, config: ModelConfig, route: Route, spare: Sequence[int], step_rows: int
-) -> Costs:
-    """Nothing else may be running, and the `spare` slots are overwritten."""
-    slots = spare[: max(_COPIES, config.top_k)]
+class CostMeter:
+    """Times the bases of one format. Nothing else may be running, and the spare slots are overwritten.
 
-    def copy_all(turn: int) -> None:
-        experts = (turn * len(slots) + np.arange(len(slots))) % config.experts
-        for arrival in [copy_thread.send(route, *pair) for pair in zip(experts.tolist(), slots, strict=True)]:
+    Each repeat takes other experts, so that a processor's cache holds none of them.
+    """
+
+    def __init__(
+        self,
+        *,
+        device: Device,
+        copy_thread: CopyThread,
+        config: ModelConfig,
+        path: CopyPath,
+        spare_slots: Sequence[int],
+        step_rows: int,
+    ) -> None:
+        self._device = device
+        self._copy_thread = copy_thread
+        self._experts = config.experts
+        self._top_k = config.top_k
+        self._path = path
+        self._slots = spare_slots[: max(_COPIES, config.top_k)]
+        self._many_rows = min(_MANY_ROWS, step_rows)
+        self._inputs = device.upload(torch.randn(self._many_rows, config.hidden))
+        self._refine_nothing = device.upload(torch.full((self._many_rows,), torch.inf))
+        self._all_absent = device.upload(torch.full((config.experts,), ABSENT, dtype=torch.int32))
+
+    def measure(self) -> Costs:
+        # The copies come first, because they put the weights that the device computes into the slots.
+        copy_s = _median_seconds(self._copy_into_slots) / len(self._slots)
+        last_experts = [(-1 - repeat) % self._experts for repeat in range(_REPEATS)]
+        stage_s = median(self._copy_thread.time_staging(self._path, expert) for expert in last_experts)
+        cpu_s, cpu_row_s = self._fit_line(self._compute_on_cpu, experts=self._top_k)
+        gpu_s, gpu_row_s = self._fit_line(self._compute_on_device, experts=min(self._top_k, len(self._slots)))
+        return Costs(cpu_s=cpu_s, cpu_row_s=cpu_row_s, gpu_s=gpu_s, gpu_row_s=gpu_row_s, stage_s=stage_s, copy_s=copy_s)
+
+    def _fit_line(self, work: _Work, experts: int) -> tuple[float, float]:
+        """Returns one expert's fixed time and its time for each row, beyond those of a launch that has no experts."""
+
+        def expert_seconds(rows: int) -> float:
+            with_experts_s = _median_seconds(partial(work, rows, experts))
+            without_experts_s = _median_seconds(partial(work, rows, 0))
+            return (with_experts_s - without_experts_s) / experts
+
+        one_row_s = expert_seconds(1)
+        many_rows_s = expert_seconds(self._many_rows)
+        row_s = max((many_rows_s - one_row_s) / max(self._many_rows - 1, 1), _MIN_COST_S)
+        return max(one_row_s - row_s, _MIN_COST_S), row_s
+
+    def _copy_into_slots(self, repeat: int) -> None:
+        first_expert = repeat * len(self._slots)
+        arrivals = [
+            self._copy_thread.send(self._path, (first_expert + index) % self._experts, slot)
+            for index, slot in enumerate(self._slots)
+        ]
+        for arrival in arrivals:
             arrival.result()
 
-    def routed(numbers: ArrayLike, rows: int, count: int) -> Routing:
-        """Every row takes the first `count`."""
-        experts = np.resize(numbers, config.top_k).astype(np.int32)
-        weights = (np.arange(config.top_k) < count).astype(np.float32)
-        return Routing(*(device.upload(torch.from_numpy(np.tile(each, (rows, 1)))) for each in (experts, weights)))
-
-    def on_cpu(rows: int, count: int, turn: int) -> None:
-        routing = routed((turn * config.top_k + np.arange(config.top_k)) % config.experts, rows, count)
-        batch, noted = empty_batch(rows, 1, 1, 1, urgent=True).map(device.upload), routed([0], rows, 0)
-        misses = device.cpu.submit_misses(route.layer, x[:rows], routing, nowhere, never[:rows], noted, batch)
-        device.download(misses.join()[:1])
-
-    def on_device(rows: int, count: int, turn: int) -> None:
-        routing = routed(np.roll(slots, turn * config.top_k), rows, count)
-        gate, up = device.experts.base_gate_up(x[:rows], routing, route.slots)
-        device.download(device.experts.base_down(device.dense.activate(gate, up, 1.0), routing, route.slots)[:1])
-
-    def line(work: Callable[[int, int, int], None], count: int) -> tuple[float, float]:
-        """An expert's fixed time and its time for each row, beyond that of a launch that has no experts."""
-        one_s, many_s = (
-            (_seconds(partial(work, rows, count)) - _seconds(partial(work, rows, 0))) / count for rows in (1, many)
+    def _compute_on_cpu(self, rows: int, used: int, repeat: int) -> None:
+        device = self._device
+        experts = (repeat * self._top_k + np.arange(self._top_k)) % self._experts
+        misses = device.cpu.submit_misses(
+            layer=self._path.layer,
+            x=self._inputs[:rows],
+            routing=self._routing(experts, rows=rows, used=used),
+            table=self._all_absent,
+            limits=self._refine_nothing[:rows],
+            noted=self._routing([0], rows=rows, used=0),
+            batch=empty_batch(rows=rows, sequences=1, pages=1, layers=1, urgent=True).map(device.upload),
         )
-        row_s = max((many_s - one_s) / max(many - 1, 1), _LEAST_S)
-        return max(one_s - row_s, _LEAST_S), row_s
+        device.download(misses.join()[:1])  # A download waits for the device.
 
-    many = min(_MANY_ROWS, step_rows)
-    x, never = device.upload(torch.randn(many, config.hidden)), device.upload(torch.full((many,), torch.inf))
-    nowhere = device.upload(torch.full((config.experts,), -1, dtype=torch.int32))
-    copy_s = _seconds(copy_all) / len(slots)
-    stage_s = median(copy_thread.staging_s(route, (-1 - turn) % config.experts) for turn in range(_ROUNDS))
-    return Costs(*line(on_cpu, config.top_k), *line(on_device, min(config.top_k, len(slots))), stage_s, copy_s)
+    def _compute_on_device(self, rows: int, used: int, repeat: int) -> None:
+        device = self._device
+        routing = self._routing(np.roll(self._slots, repeat * self._top_k), rows=rows, used=used)
+        gate, up = device.experts.base_gate_up(self._inputs[:rows], routing, self._path.slots)
+        activations = device.dense.activate(gate, up, 1.0)
+        device.download(device.experts.base_down(activations, routing, self._path.slots)[:1])
+
+    def _routing(self, experts: ArrayLike, *, rows: int, used: int) -> Routing:
+        """Returns a routing in which every row chooses these experts. Only the first `used` have any weight."""
+        row_experts = np.resize(experts, self._top_k).astype(np.int32)
+        row_weights = (np.arange(self._top_k) < used).astype(np.float32)
+        return Routing(
+            experts=self._device.upload(torch.from_numpy(np.tile(row_experts, (rows, 1)))),
+            weights=self._device.upload(torch.from_numpy(np.tile(row_weights, (rows, 1)))),
+        )
 
 
-def _seconds(work: Callable[[int], None]) -> float:
-    """Each turn takes other experts, so that a processor's cache holds none of them."""
-    times = []
-    for turn in range(_ROUNDS):
+def _median_seconds(work: Callable[[int], None]) -> float:
+    """Times `work` several times, and gives it the number of each repeat."""
+    times_s = []
+    for repeat in range(_REPEATS):
         began = time.perf_counter()
-        work(turn)
-        times.append(time.perf_counter() - began)
-    return median(times)
+        work(repeat)
+        times_s.append(time.perf_counter() - began)
+    return median(times_s)

@@ -1,19 +1,20 @@
-"""One device's expert cache: its pools of slots, and its part in a step."""
+"""Holds one device's expert cache, and plays its part in each step."""
 
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.gpu_worker.cache.copy_thread import CopyThread, Route
-from rapidmoe.gpu_worker.cache.costs import measure_costs
-from rapidmoe.gpu_worker.cache.slot_allocator import SlotAllocator
-from rapidmoe.gpu_worker.cache.timelines import PREFETCH_DEPTH, Costs
+from rapidmoe.gpu_worker.cache.copy_thread import CopyPath, CopyThread
+from rapidmoe.gpu_worker.cache.costs import CostMeter
+from rapidmoe.gpu_worker.cache.slot_allocator import ABSENT, SlotAllocator
+from rapidmoe.gpu_worker.cache.timelines import PREFETCH_DEPTH, Costs, Loads
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Base, Device, Gating, PendingMisses, Routing
 from rapidmoe.protocols.plan import Transfers
@@ -21,134 +22,237 @@ from rapidmoe.store.model_store import ModelStore
 from rapidmoe.weights.planes import ExpertFormat
 
 
+class _LayerBases(NamedTuple):
+    """Describes a layer's bases. `visits` counts how often calibration routed to each expert."""
+
+    format: ExpertFormat
+    visits: NDArray[np.float64]
+
+
+class _MissCounts:
+    """Counts each row's experts that were missed in a step, and those of them that were copied or prefetched."""
+
+    def __init__(self, rows: int) -> None:
+        self.missed = np.zeros(rows, np.int32)
+        self.copied = np.zeros(rows, np.int32)
+        self.prefetched = np.zeros(rows, np.int32)
+
+
 class ExpertCache:
-    """A "place" is a layer's number among the partly resident. Until it has `costs`, it schedules nothing."""
+    """Owns the pools of slots for a device's partly resident layers. An `index` is a layer's position among those.
+
+    A step runs in one of two ways. A scheduled step reads each layer's routing on the host, divides the misses between
+    the CPU and copies, and prefetches. A replayed graph cannot stop for that. It sends every miss to the CPU and
+    records its routing on the device, and the cache learns from the record afterwards. Until `measure` has run, no
+    step is scheduled.
+
+    Attributes:
+        paths: The path by which each layer's bases reach its pool.
+        costs: The measured costs of each layer, or None before they are measured.
+        layer_s: How long the last scheduled layer took.
+    """
 
     def __init__(
         self,
+        *,
         device: Device,
         copy_thread: CopyThread,
         model: ModelStore,
-        partial: Mapping[int, int],
+        partial_layers: Mapping[int, int],
         transfers: Transfers,
         step_rows: int,
     ) -> None:
-        self.device, self._copy_thread, self._config, self._step_rows = device, copy_thread, model.config, step_rows
-        self._layers, counts = list(partial), list(partial.values())
-        formats, visits = zip(*model.each_layer(partial, lambda layer: self._describe(model, layer)), strict=True)
-        kinds = list(dict.fromkeys(formats))
-        pools = [kinds.index(format) for format in formats]
-        self.allocator = SlotAllocator(
-            np.array(visits), counts, pools, transfers.spare_slots, transfers.eviction, self._send
-        )
-        sizes = np.bincount(pools, counts).astype(int) + transfers.spare_slots
-        slots = [device.experts.new_base(format, size) for format, size in zip(kinds, sizes.tolist(), strict=True)]
-        self.routes = [
-            Route(self._config.moe_index(layer), False, format, slots[pool])
-            for layer, format, pool in zip(partial, formats, pools, strict=True)
-        ]
-        model.each_layer(partial, lambda layer: self._fill(model, layer))
-
-        self._table = self.allocator.table()  # as the device has it
-        self.tables = device.load_array(self._table)
-        noted = (len(partial), step_rows, self._config.top_k)
-        self._noted = Routing(*(device.upload(torch.zeros(noted, dtype=kind)) for kind in (torch.int32, torch.float32)))
+        self.device = device
+        self._copy_thread = copy_thread
+        self._config = model.config
+        self._step_rows = step_rows
+        self._layers = list(partial_layers)
         self._gatings: dict[int, Gating] = {}
-        self.costs: list[Costs] = []
-        self._counts: NDArray[np.int32] | None = None  # while a step is scheduled
-        self.period_s = self._last_layer_at = 0.0  # how long the last scheduled layer took, and when it began
+
+        bases = model.each_layer(self._layers, lambda layer: self._describe_bases(model, layer))
+        formats = [layer_bases.format for layer_bases in bases]
+        cached_counts = list(partial_layers.values())
+        self.paths = self._allocate_pools(formats, cached_counts, transfers.spare_slots)
+        pool_formats = list(dict.fromkeys(formats))
+        self.allocator = SlotAllocator(
+            visits=np.array([layer_bases.visits for layer_bases in bases]),
+            cached_counts=cached_counts,
+            pools=[pool_formats.index(format) for format in formats],
+            spare_slots=transfers.spare_slots,
+            eviction=transfers.eviction,
+            start_copy=self._start_copy,
+        )
+        model.each_layer(self._layers, lambda layer: self._load_cached_bases(model, layer))
+
+        self._host_tables = self.allocator.table()  # This mirrors what the device has.
+        self._device_tables = device.load_array(self._host_tables)
+        routing_shape = (len(self._layers), step_rows, self._config.top_k)
+        self._recorded = Routing(
+            experts=device.upload(torch.zeros(routing_shape, dtype=torch.int32)),
+            weights=device.upload(torch.zeros(routing_shape, dtype=torch.float32)),
+        )
+
+        self.costs: list[Costs] | None = None
+        self.layer_s = 0.0
+        self._layer_began_s = 0.0
+        self._scheduled_counts: _MissCounts | None = None  # It is set only during a scheduled step.
 
     def layer(self, layer: int, gating: Gating) -> tuple[Base, "PartialLayer"] | None:
-        """Its slots and its residency, unless it is wholly resident."""
+        """Returns a layer's pool and residency, or None if it is wholly resident. Its router is kept, for prefetch."""
         if layer not in self._layers:
             return None
-        place = self._layers.index(layer)
-        self._gatings[place] = gating
-        return self.routes[place].slots, PartialLayer(self, place)
+        index = self._layers.index(layer)
+        self._gatings[index] = gating
+        return self.paths[index].slots, PartialLayer(cache=self, index=index)
 
     def measure(self) -> None:
+        """Measures the costs, once for each format. No other worker may be running."""
         self.allocator.drain()
         by_format: dict[ExpertFormat, Costs] = {}
-        for place, route in enumerate(self.routes):
-            if route.format not in by_format:
-                arguments = self._config, route, self.allocator.free_slots(place), self._step_rows
-                by_format[route.format] = measure_costs(self.device, self._copy_thread, *arguments)
-        self.costs = [by_format[route.format] for route in self.routes]
+        for index, path in enumerate(self.paths):
+            if path.format not in by_format:
+                meter = CostMeter(
+                    device=self.device,
+                    copy_thread=self._copy_thread,
+                    config=self._config,
+                    path=path,
+                    spare_slots=self.allocator.free_slots(index),
+                    step_rows=self._step_rows,
+                )
+                by_format[path.format] = meter.measure()
+        self.costs = [by_format[path.format] for path in self.paths]
 
     def begin_step(self, rows: int, eager: bool) -> None:
-        self.allocator.settle()
-        self._counts = np.zeros((rows, 3), np.int32) if eager and self.costs else None
-        if self._counts is None and not np.array_equal(table := self.allocator.table(), self._table):
-            self._show(slice(None), table)
+        """Prepares for a step. Only an eager one, which is not a replayed graph, can be scheduled."""
+        self.allocator.promote_arrivals()
+        if eager and self.costs is not None:
+            self._scheduled_counts = _MissCounts(rows)
+            return
+        self._scheduled_counts = None
+        tables = self.allocator.table()
+        if not np.array_equal(tables, self._host_tables):
+            self._upload_tables(slice(None), tables)
 
     def end_step(self, rows: int) -> NDArray[np.int32]:
-        """For each row, how many of its experts were missed, and of those how many were copied and prefetched."""
-        if (counts := self._counts) is not None:
-            self._counts = None
-            return counts
-        experts, weights = (self.device.download(each[:, :rows]).numpy() for each in self._noted)
-        missed = np.take_along_axis(self._table[:, None] < 0, experts, 2).sum((0, 2), np.int32)
-        self.allocator.observe(0, experts, weights)
-        self.allocator.admit(int(missed.sum()))
-        return np.pad(missed[:, None], ((0, 0), (0, 2)))
+        """Returns [rows, 3]: each row's experts that were missed, and those of them that were copied and prefetched."""
+        counts = self._scheduled_counts or self._learn_from_record(rows)
+        self._scheduled_counts = None
+        return np.stack([counts.missed, counts.copied, counts.prefetched], axis=1)
 
     def submit_misses(
-        self, place: int, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch
+        self, index: int, *, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch
     ) -> PendingMisses:
-        awaited = [] if self._counts is None else self._arrange(place, x, routing, self._counts)
-        noted = Routing(*(each[place, : len(x)] for each in self._noted))
-        urgent = batch.urgent and all(copy.done() for copy in awaited)  # staging can interrupt only what is not urgent
+        """Hands a layer's misses to the CPU workers, and waits for the copies that the device needs."""
+        awaited = self._schedule_layer(index, x, routing) if self._scheduled_counts else []
+        # Staging can interrupt only a request that is not urgent.
+        urgent = batch.urgent and all(copy.done() for copy in awaited)
+        rows = len(x)
         misses = self.device.cpu.submit_misses(
-            self.routes[place].layer, inputs, routing, self.tables[place], limits, noted, replace(batch, urgent=urgent)
+            layer=self.paths[index].layer,
+            x=inputs,
+            routing=routing,
+            table=self._device_tables[index],
+            limits=limits,
+            noted=Routing(experts=self._recorded.experts[index, :rows], weights=self._recorded.weights[index, :rows]),
+            batch=replace(batch, urgent=urgent),
         )
         for copy in awaited:
             copy.result()
         return misses
 
-    def _arrange(self, place: int, x: Tensor, routing: Routing, counts: NDArray[np.int32]) -> list["Future[None]"]:
-        device, allocator, later = self.device, self.allocator, range(place + 1, len(self.routes))[:PREFETCH_DEPTH]
-        foreseen = [device.experts.route(x, self._gatings[at]).experts for at in later]
-        experts, weights, *expected = (device.download(each).numpy() for each in (*routing, *foreseen))
-        allocator.observe(place, experts[None], weights[None])
-        loads, *ahead = (np.bincount(each.ravel(), minlength=self._config.experts) for each in (experts, *expected))
-        now = time.perf_counter()
-        self.period_s, self._last_layer_at = now - self._last_layer_at if place else self.period_s, now
-        arranged = allocator.arrange(place, loads, ahead, self.costs, self.period_s)
-        self._show(place, arranged.table)
-        counts += np.stack([~allocator.cached[place], arranged.copied, arranged.prefetched], 1)[experts].sum(
-            1, np.int32
+    def look_up(self, index: int, routing: Routing) -> Routing:
+        """Replaces each expert by its slot. One that the CPU computes gets the weight 0."""
+        return self.device.experts.look_up(routing, self._device_tables[index])
+
+    def _learn_from_record(self, rows: int) -> _MissCounts:
+        """Counts the misses of a step that was not scheduled, and starts the copies that they pay for."""
+        experts = self.device.download(self._recorded.experts[:, :rows]).numpy()
+        weights = self.device.download(self._recorded.weights[:, :rows]).numpy()
+        is_absent = self._host_tables[:, None] == ABSENT
+        counts = _MissCounts(rows)
+        counts.missed = np.take_along_axis(is_absent, experts, axis=2).sum(axis=(0, 2), dtype=np.int32)
+        self.allocator.observe(0, experts, weights)
+        self.allocator.admit(int(counts.missed.sum()))
+        return counts
+
+    def _schedule_layer(self, index: int, x: Tensor, routing: Routing) -> list[Future[None]]:
+        """Decides where a layer's experts run, and prefetches. Returns the copies that this layer must wait for."""
+        assert self.costs is not None
+        assert self._scheduled_counts is not None
+        device = self.device
+        # The next layers' routers run on this layer's input. All are launched before the first download waits.
+        next_layers = range(index + 1, len(self._layers))[:PREFETCH_DEPTH]
+        predictions = [device.experts.route(x, self._gatings[later]).experts for later in next_layers]
+        experts = device.download(routing.experts).numpy()
+        weights = device.download(routing.weights).numpy()
+        predicted_loads = [self._loads(device.download(predicted).numpy()) for predicted in predictions]
+
+        self.allocator.observe(index, experts[None], weights[None])
+        self._time_layer(index)
+        schedule = self.allocator.schedule_layer(
+            index, self._loads(experts), predicted=predicted_loads, costs=self.costs, layer_s=self.layer_s
         )
-        return arranged.awaited
+        self._upload_tables(index, schedule.table)
 
-    def _show(self, places: int | slice, table: NDArray[np.int32]) -> None:
-        self._table[places] = table
-        self.tables[places].copy_(torch.from_numpy(table), non_blocking=True)
+        counts = self._scheduled_counts
+        counts.missed += (~self.allocator.cached[index])[experts].sum(axis=1, dtype=np.int32)
+        counts.copied += schedule.copied[experts].sum(axis=1, dtype=np.int32)
+        counts.prefetched += schedule.prefetched[experts].sum(axis=1, dtype=np.int32)
+        return schedule.awaited
 
-    def _send(self, place: int, expert: int, slot: int) -> "Future[None]":
-        return self._copy_thread.send(self.routes[place], expert, slot)
+    def _time_layer(self, index: int) -> None:
+        """Notes that a layer begins. The time before a step's first layer includes idling, so it does not count."""
+        now_s = time.perf_counter()
+        if index > 0:
+            self.layer_s = now_s - self._layer_began_s
+        self._layer_began_s = now_s
 
-    def _describe(self, model: ModelStore, layer: int) -> tuple[ExpertFormat, NDArray[np.float64]]:
+    def _loads(self, experts: NDArray[np.int32]) -> Loads:
+        return np.bincount(experts.ravel(), minlength=self._config.experts)
+
+    def _upload_tables(self, indices: int | slice, tables: NDArray[np.int32]) -> None:
+        self._host_tables[indices] = tables
+        self._device_tables[indices].copy_(torch.from_numpy(tables), non_blocking=True)
+
+    def _start_copy(self, index: int, expert: int, slot: int) -> Future[None]:
+        return self._copy_thread.send(self.paths[index], expert, slot)
+
+    def _describe_bases(self, model: ModelStore, layer: int) -> _LayerBases:
         part = model.bases(layer)
         visits = part.arrays.get("experts.visits", np.zeros(self._config.experts))
-        return part.experts["base"].format, visits.astype(np.float64)
+        return _LayerBases(format=part.experts["base"].format, visits=visits.astype(np.float64))
 
-    def _fill(self, model: ModelStore, layer: int) -> None:
-        place, source = self._layers.index(layer), model.bases(layer).experts["base"]
-        for expert in np.flatnonzero(self.allocator.cached[place]).tolist():
-            self.device.experts.fill_base(
-                self.routes[place].slots, int(self.allocator.slots[place, expert]), source.planes(expert)
-            )
+    def _allocate_pools(
+        self, formats: list[ExpertFormat], cached_counts: list[int], spare_slots: int
+    ) -> list[CopyPath]:
+        """Allocates a pool on the device for each format, and returns each layer's path into its pool."""
+        pool_sizes = dict.fromkeys(formats, spare_slots)
+        for format, count in zip(formats, cached_counts, strict=True):
+            pool_sizes[format] += count
+        pools = {format: self.device.experts.new_base(format, size) for format, size in pool_sizes.items()}
+        return [
+            CopyPath(layer=self._config.moe_index(layer), residuals=False, format=format, slots=pools[format])
+            for layer, format in zip(self._layers, formats, strict=True)
+        ]
+
+    def _load_cached_bases(self, model: ModelStore, layer: int) -> None:
+        """Fills the slots of the experts that a layer starts with, straight from the model's files."""
+        index = self._layers.index(layer)
+        source = model.bases(layer).experts["base"]
+        for expert in np.flatnonzero(self.allocator.cached[index]).tolist():
+            slot = int(self.allocator.slots[index, expert])
+            self.device.experts.fill_base(self.paths[index].slots, slot, source.planes(expert))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PartialLayer:
-    """A `Residency`."""
+    """Implements the `Residency` of a layer that keeps only some of its bases, in the expert cache."""
 
     cache: ExpertCache
-    place: int
+    index: int
 
     def submit_misses(self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch) -> PendingMisses:
-        return self.cache.submit_misses(self.place, x, inputs, routing, limits, batch)
+        return self.cache.submit_misses(self.index, x=x, inputs=inputs, routing=routing, limits=limits, batch=batch)
 
     def look_up(self, routing: Routing) -> Routing:
-        return self.cache.device.experts.look_up(routing, self.cache.tables[self.place])
+        return self.cache.look_up(self.index, routing)

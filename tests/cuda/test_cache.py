@@ -64,7 +64,7 @@ def test_with_every_base_resident_it_agrees_with_the_cpu_device_and_refining_mat
     ],
 )
 def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction, eviction):
-    """Eviction is decided on the host, so gpu_worker/test_cache.py tries every policy."""
+    """Eviction is decided on the host, so gpu_worker/cache/test_experts.py tries every policy."""
     expected, counts = resident(gpu, recipe, REFINE)
     wishes = {"expert_cache": fraction, "eviction": eviction}
     with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:

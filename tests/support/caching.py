@@ -82,7 +82,9 @@ def cached_stage(model, open_device, step_rows, context, numa="local", **flags):
         capacity = StateCapacity(pages=plan.kv_pages, kv_bits=plan.kv_bits, slots=plan.state_slots)
         stage = Stage(device, model, layers, capacity=capacity, step_rows=step_rows, cache=cache, streamer=streamer)
         if cache:
-            cache.costs, cache.period_s, cache.allocator.misses_a_copy = [COSTS] * len(cache.routes), 1.0, 1
+            cache.costs = [COSTS] * len(cache.paths)
+            cache.layer_s = 1.0
+            cache.allocator.misses_per_copy = 1
             stack.callback(cache.allocator.drain)
         yield SimpleNamespace(stage=stage, cache=cache, plan=plan)
 

@@ -51,11 +51,18 @@ class Link:
 def test_no_slot_is_read_half_written_or_written_in_use_and_none_is_lost(eviction, seed):
     random, link = np.random.default_rng(seed), Link()
     counts = random.integers(0, 6, LAYERS).tolist()
-    allocator = SlotAllocator(random.random((LAYERS, EXPERTS)), counts, POOLS, SPARE, eviction, link.send)
-    allocator.misses_a_copy = 2
+    allocator = SlotAllocator(
+        visits=random.random((LAYERS, EXPERTS)),
+        cached_counts=counts,
+        pools=POOLS,
+        spare_slots=SPARE,
+        eviction=eviction,
+        start_copy=link.send,
+    )
+    allocator.misses_per_copy = 2
     link.contents = {(POOLS[at], allocator.slots[at, e]): (at, e) for at, e in np.argwhere(allocator.cached).tolist()}
     for _ in range(60):
-        allocator.settle()
+        allocator.promote_arrivals()
         experts = np.argsort(random.random((LAYERS, random.integers(1, 9), EXPERTS)) * np.arange(1, 10))[..., :3]
         weights, loads = random.random(experts.shape), [np.bincount(e.ravel(), minlength=EXPERTS) for e in experts]
         if random.random() < 0.5:
@@ -66,10 +73,12 @@ def test_no_slot_is_read_half_written_or_written_in_use_and_none_is_lost(evictio
             continue
         for layer in range(LAYERS):
             allocator.observe(layer, experts[layer][None], weights[layer][None])
-            arranged = allocator.arrange(layer, loads[layer], loads[layer + 1 : layer + 4], [COSTS] * LAYERS, 1e-4)
-            while not all(copy.done() for copy in arranged.awaited):
+            schedule = allocator.schedule_layer(
+                layer, loads[layer], predicted=loads[layer + 1 : layer + 4], costs=[COSTS] * LAYERS, layer_s=1e-4
+            )
+            while not all(copy.done() for copy in schedule.awaited):
                 link.advance()
-            link.read(layer, arranged.table, random.integers(4))
+            link.read(layer, schedule.table, random.integers(4))
     while link.queue:
         link.advance()
     allocator.drain()
@@ -84,12 +93,19 @@ def test_no_slot_is_read_half_written_or_written_in_use_and_none_is_lost(evictio
 def cached_after(eviction, steps, visits=(3, 2, 1, 0)):
     """One layer, two slots, and copies that land at once. A step is an expert and its weight, beside expert 0."""
     (landed := Future()).set_result(None)
-    allocator = SlotAllocator(np.array([visits], float), [2], [0], 2, eviction, lambda *_: landed)
-    allocator.misses_a_copy = 1
+    allocator = SlotAllocator(
+        visits=np.array([visits], float),
+        cached_counts=[2],
+        pools=[0],
+        spare_slots=2,
+        eviction=eviction,
+        start_copy=lambda *_: landed,
+    )
+    allocator.misses_per_copy = 1
     for expert, weight in steps:
         allocator.observe(0, np.array([[[0, expert]]]), np.array([[[1 - weight, weight]]]))
         allocator.admit(1)
-        allocator.settle()
+        allocator.promote_arrivals()
     return np.flatnonzero(allocator.cached[0]).tolist()
 
 
@@ -121,6 +137,13 @@ def test_the_newest_step_does_not_count_under_recent():
 
 def test_copies_between_steps_are_rationed_by_the_misses():
     sent = []
-    allocator = SlotAllocator(np.zeros((1, 9)), [4], [0], 4, "lru", lambda *what: sent.append(what) or Future())
+    allocator = SlotAllocator(
+        visits=np.zeros((1, 9)),
+        cached_counts=[4],
+        pools=[0],
+        spare_slots=4,
+        eviction="lru",
+        start_copy=lambda *what: sent.append(what) or Future(),
+    )
     allocator.observe(0, np.array([[[5, 6, 7, 8]]]), np.ones((1, 1, 4)))
     assert [allocator.admit(misses) or len(sent) for misses in (63, 1, 32, 96, 1000)] == [0, 1, 1, 3, 4]

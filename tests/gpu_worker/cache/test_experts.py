@@ -66,8 +66,8 @@ def cache_cases():
 @pytest.mark.parametrize(("recipe", "fraction", "eviction"), list(cache_cases()))
 def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, numa, fraction, eviction):
     expected, counts = resident(recipe, REFINE)
-    wishes = {"expert_cache": fraction, "eviction": eviction}
-    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **wishes) as rig:
+    flags = {"expert_cache": fraction, "eviction": eviction}
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **flags) as rig:
         before = rig.cache and rig.cache.allocator.cached.copy()
         found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
@@ -87,8 +87,8 @@ def test_streamed_prefill_agrees_with_full_refinement_and_decoding_goes_on_from_
     if (recipe, fraction) == ("exact", 1):
         pytest.skip("there is nothing to stream")
     expected, _ = resident(recipe, CONFIG.top_k)
-    wishes = {"expert_cache": fraction, "stream_prefill": 1}
-    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **wishes) as rig:
+    flags = {"expert_cache": fraction, "stream_prefill": 1}
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **flags) as rig:
         streamed, counts = run_steps(rig.stage, X[:64], [5, 59], refine=0, streamed=2)
         after, _ = run_steps(rig.stage, X, [64, 1, 1], CONFIG.top_k, streamed=1)
     assert typical_error(streamed, expected[:64]) < ROUNDING
@@ -101,7 +101,7 @@ def test_the_cache_changes_between_decode_steps_until_a_repeated_token_always_hi
         missed = []
         for _ in range(8):
             missed.append(int(run_steps(rig.stage, X[:1], [1], REFINE)[1][0, 1]))
-            for copy in list(rig.cache.allocator._guests.values()):
+            for copy in list(rig.cache.allocator._copies.values()):
                 copy.result()
     assert missed[0] > 4
     assert missed[-1] == 0
@@ -109,7 +109,7 @@ def test_the_cache_changes_between_decode_steps_until_a_repeated_token_always_hi
 
 def test_costs_are_measured_for_each_format_and_leave_the_cache_as_it_was():
     with cached_stage(MODELS["paper"], on_cpu, STEP_ROWS, len(X), expert_cache=0.5) as rig:
-        rig.cache.costs = []
+        rig.cache.costs = None
         rig.cache.measure()
         assert len(set(rig.cache.costs)) == 1
         assert all(0 < seconds < 1 for seconds in vars(rig.cache.costs[0]).values())
@@ -133,7 +133,7 @@ def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
         run_steps(rig.stage, X[:24], [24], REFINE)
 
 
-def test_a_rehearsal_leaves_the_cache_as_it_was():
+def test_a_warm_up_leaves_the_cache_as_it_was():
     with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, len(X), expert_cache=0.25, eviction="lru") as rig:
         before, rig.cache.allocator.learns = rig.cache.allocator.cached.copy(), False
         _, counts = run_steps(rig.stage, X, STEPS, REFINE)

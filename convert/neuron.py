@@ -44,7 +44,7 @@ def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedEx
         return device.experts.rotate(device.experts.rotate(matrix, signs).T, signs)
 
     covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
-    regularized = rotate_both_axes(steadied(covariance, observed.inputs))
+    regularized = rotate_both_axes(regularize(covariance, observed.inputs))
     base = _Stage("base", BASE, feedback_matrix(regularized, BASE))
     residual = _Stage("residual", RESIDUAL, feedback_matrix(regularized, RESIDUAL))
     sampler = _ScoreSampler(shape, observed, signs, rotate_both_axes(covariance))
@@ -136,7 +136,7 @@ class _ScoreSampler:
         return score_table(self._random.choice(torch.cat(all_scores).flatten().cpu().numpy(), _TABLE_SAMPLES))
 
 
-def steadied(covariance: Tensor, inputs: Tensor) -> Tensor:
+def regularize(covariance: Tensor, inputs: Tensor) -> Tensor:
     """Shrinks the covariance toward its diagonal and damps it, or feedback would fit the calibration text's accidents.
 
     It shrinks by the fraction of its correlations that is sampling noise (Ledoit and Wolf, 2004). That takes the

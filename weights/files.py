@@ -73,13 +73,6 @@ class Part:
     arrays: Mapping[str, NDArray[Any]]  # those that are not quantized, such as norms and routers
     experts: Mapping[str, ExpertSource]  # "base" or "residual"
 
-    @property
-    def scoring(self) -> tuple[float, float]:
-        """Returns a layer's `noise` and `rough_gain`. Only the `neuron` recipe stores them; others get neutral ones."""
-        if "experts.noise" not in self.arrays:
-            return 0.0, 1.0
-        return float(self.arrays["experts.noise"][0]), float(self.arrays["experts.rough_gain"][0])
-
 
 @contextmanager
 def writing_part(path: Path, specs: Mapping[str, TensorSpec]) -> Iterator[Appenders]:

@@ -17,10 +17,13 @@ from rapidmoe.kernels.views import as_matrices, page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import QuantMatrix
 
-_Q8_BLOCK_BYTES = 34
+_SQUARE_COLUMNS = 32
+_TOKEN_BYTES_PER_SQUARE = {16: 64, 8: 34}  # These are 32 bf16 values, or 32 int8 values and a bf16 scale.
 
 
 class CpuDense:
+    """Implements `DenseOps`."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._stream = host.stream
@@ -29,9 +32,10 @@ class CpuDense:
         return panels.load_matrix(self._host.allocate, matrix)
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> NDArray[np.uint8]:
-        """In squares of 32 elements of every token of a page (kernels.hpp)."""
-        squares, token_bytes = width // 32, 64 if bits == 16 else _Q8_BLOCK_BYTES
-        return self._host.allocate(pages * squares * PAGE_TOKENS * token_bytes).reshape(pages, squares, -1)
+        """Returns [pages, squares, bytes]. A square holds 32 columns of all of a page's tokens (csrc/kernels.hpp)."""
+        squares = width // _SQUARE_COLUMNS
+        square_bytes = PAGE_TOKENS * _TOKEN_BYTES_PER_SQUARE[bits]
+        return self._host.allocate(pages * squares * square_bytes).reshape(pages, squares, square_bytes)
 
     def copy_page(self, cache: NDArray[np.uint8], source: int, target: int) -> None:
         pages = torch.from_numpy(cache)
@@ -58,7 +62,7 @@ class CpuDense:
 
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
         out = torch.empty(y.shape)
-        _native.gate(self._stream, *_arrays(y, x, vector, out))
+        _native.gate(self._stream, y.numpy(), x.numpy(), vector.numpy(), out.numpy())
         return out
 
     def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
@@ -73,17 +77,25 @@ class CpuDense:
 
     def activate(self, gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
         out = torch.empty(gate.shape)
-        gates, ups, results = _arrays(*as_matrices(gate, up, out))
-        _native.activate(self._stream, gates, ups, gain, activation, results)
+        gates, ups, results = as_matrices(gate, up, out)
+        _native.activate(self._stream, gates.numpy(), ups.numpy(), gain, activation, results.numpy())
         return out
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, cache: NDArray[np.uint8], batch: Batch, scale: float
     ) -> Tensor:
         out = torch.empty(q.shape)
-        positions, sequences, tables = _arrays(batch.positions, batch.sequences, batch.page_tables)
         _native.attention(
-            self._stream, q.numpy(), k.numpy(), v.numpy(), cache, positions, sequences, tables, scale, out.numpy()
+            self._stream,
+            q.numpy(),
+            k.numpy(),
+            v.numpy(),
+            cache,
+            batch.positions.numpy(),
+            batch.sequences.numpy(),
+            batch.page_tables.numpy(),
+            scale,
+            out.numpy(),
         )
         return out
 
@@ -98,9 +110,19 @@ class CpuDense:
         scale: float,
     ) -> Tensor:
         out = torch.empty(q.shape)
-        positions, sequences, tables = _arrays(batch.positions, batch.sequences, batch.page_tables)
-        inputs = q.numpy(), q_rope.numpy(), latent.numpy(), k_rope.numpy()
-        _native.latent_attention(self._stream, *inputs, cache, positions, sequences, tables, scale, out.numpy())
+        _native.latent_attention(
+            self._stream,
+            q.numpy(),
+            q_rope.numpy(),
+            latent.numpy(),
+            k_rope.numpy(),
+            cache,
+            batch.positions.numpy(),
+            batch.sequences.numpy(),
+            batch.page_tables.numpy(),
+            scale,
+            out.numpy(),
+        )
         return out
 
     def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
@@ -141,9 +163,5 @@ class CpuDense:
 
 
 def _by_head(x: Tensor) -> NDArray[Any]:
-    """Rows without heads are one head."""
+    """Views x as [T, heads, n]. A row that has no heads counts as one."""
     return (x[:, None] if x.ndim == 2 else x).numpy()
-
-
-def _arrays(*tensors: Tensor) -> list[NDArray[Any]]:
-    return [tensor.numpy() for tensor in tensors]

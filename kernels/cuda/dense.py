@@ -14,6 +14,8 @@ from rapidmoe.weights.blocks import QuantMatrix
 
 
 class CudaDense:
+    """Implements `DenseOps`."""
+
     add = staticmethod(rows.add)
     gate = staticmethod(rows.gate)
     rope = staticmethod(rows.rope)
@@ -45,7 +47,9 @@ class CudaDense:
         return torch.zeros(slots, *shape, device=self._gpu.device)
 
     def linear(self, x: Tensor, matrix: Packed) -> Tensor:
-        return products.linear(x, matrix) if x.ndim == 3 else products.linear(x[:, None], matrix)[:, 0]
+        if x.ndim == 3:
+            return products.linear(x, matrix)
+        return products.linear(x[:, None], matrix)[:, 0]  # A row that has no heads counts as one.
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.rms_norm(x if x.ndim == 3 else x[:, None], weight, eps).view(x.shape)

@@ -18,14 +18,17 @@ _QUERY_ROWS = 256  # The attention scores of this many rows are in memory at onc
 
 
 def _by_sequence(new: Tensor, cache: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Appends `new` to the cache. Yields some rows of one sequence, all that it has cached, and what each row sees."""
+    """Appends `new` to the cache, and then walks the step's rows a few at a time, within one sequence.
+
+    It yields those rows, all that their sequence has cached, and the causal mask [rows, cached tokens].
+    """
     for sequence in torch.unique(batch.sequences).tolist():
         rows = torch.where(batch.sequences == sequence)[0]
-        seen = torch.arange(int(batch.positions[rows].max()) + 1, device=new.device)
-        slots = batch.page_tables[sequence, seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
-        cache[slots[batch.positions[rows]]] = new[rows]
-        for some in torch.split(rows, _QUERY_ROWS):
-            yield some, cache[slots], seen <= batch.positions[some, None]
+        context = torch.arange(int(batch.positions[rows].max()) + 1, device=new.device)
+        cache_rows = batch.page_tables[sequence, context // PAGE_TOKENS] * PAGE_TOKENS + context % PAGE_TOKENS
+        cache[cache_rows[batch.positions[rows]]] = new[rows]
+        for query_rows in torch.split(rows, _QUERY_ROWS):
+            yield query_rows, cache[cache_rows], context <= batch.positions[query_rows, None]
 
 
 class ReferenceDense:

@@ -87,7 +87,7 @@ def test_at_deepseek_v3s_shape_a_neuron_base_is_under_1_8_bits_and_its_residual_
 def test_from_two_samples_a_dimension_error_feedback_does_no_harm(decades):
     mixing = torch.linalg.qr(torch.randn(512, 512)).Q * torch.logspace(0, -decades, 512)[:, None]
     seen, vectors = torch.randn(1024, 512) @ mixing, torch.randn(400, 512)
-    feedback = feedback_matrix(neuron.steadied(seen.T @ seen / 1024, seen), BASE)
+    feedback = feedback_matrix(neuron.regularize(seen.T @ seen / 1024, seen), BASE)
     plain, fed = (
         ((vectors - quantize(make_host().stream, vectors, BASE, used).values) @ mixing.T).square().mean()
         for used in (None, feedback)

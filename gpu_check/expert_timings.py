@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_timings import KernelTiming, Timer, time_attention, time_bases, time_matrix
+from rapidmoe.cpu_worker.thread import serving
 from rapidmoe.gpu_worker.batches import empty_batch
-from rapidmoe.gpu_worker.selftest import serving
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda import bandwidth

@@ -11,10 +11,10 @@ import numpy as np
 
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.cpu_worker.loader import load_refiner
+from rapidmoe.cpu_worker.thread import serving
 from rapidmoe.gpu_worker.batches import CountColumn, RowCounts
 from rapidmoe.gpu_worker.cache.copy_thread import CopyThread
 from rapidmoe.gpu_worker.replay import Floats
-from rapidmoe.gpu_worker.selftest import serving
 from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.cpu.host import Host

@@ -1,16 +1,14 @@
 """Tests a GPU before it serves: first each kernel against the reference, and then the hand-off to the CPU."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 import torch
 from torch import Tensor
 
 from rapidmoe.cpu_worker.store import ExpertStore
+from rapidmoe.cpu_worker.thread import serving
 from rapidmoe.gpu_worker.kernel_checks import KernelCheck, KernelChecks, worst_error
-from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
@@ -63,27 +61,6 @@ def _check_replay_support(gpu: Gpu, mailbox: Mailbox, checks: KernelChecks, refe
                     handoff.abandon_step()
                 return f"{feature} failed the self-test: {_root_cause(error)}"
     return None
-
-
-@contextmanager
-def serving(refiner: Refiner, mailbox: Mailbox, prepare: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Has a thread stand in for the CPU worker's process. The thread first calls `prepare`."""
-    refiner.add_mailbox(mailbox)
-    done = threading.Event()
-
-    def serve() -> None:
-        prepare()
-        while not done.is_set():
-            refiner.serve(idle_s=0.05)
-
-    thread = threading.Thread(target=serve, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        mailbox.expect(False)
-        thread.join()
 
 
 def _check_kernel(gpu: Gpu, check: KernelCheck, device: CudaDevice, reference: ReferenceDevice) -> None:

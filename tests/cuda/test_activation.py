@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from rapidmoe.gpu_worker.selftest import serving
+from rapidmoe.cpu_worker.thread import serving
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Handoff

@@ -40,7 +40,7 @@ def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
     offered = {name for group in (Device, DenseOps, ExpertOps, CpuChannel) for name in vars(group) if name[0] != "_"}
     assert offered - called == {
         "graph_rows",
-        "load_array",
+        "copy_page",
         "averaged_thresholds",
     }
 

@@ -12,9 +12,9 @@ from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
 from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.cpu_worker.loader import load_refiner
+from rapidmoe.cpu_worker.thread import serving
 from rapidmoe.gpu_worker.cache.timelines import Costs
 from rapidmoe.gpu_worker.devices import open_transfers
-from rapidmoe.gpu_worker.selftest import serving
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.experts import CpuExperts

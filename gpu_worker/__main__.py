@@ -22,7 +22,7 @@ def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
 
     gc.freeze()
     gc.enable()
-    with explaining_memory("Free some of it, or give a smaller --context or --expert-cache."):
+    with explaining_memory("Free some of it, or give a smaller --kv-tokens, and if need be a smaller --expert-cache."):
         worker = GpuWorker(start, model)
         lifeline.report_ready(worker.allocated_bytes, worker.heartbeat)
         worker.run()

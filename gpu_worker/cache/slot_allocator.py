@@ -124,7 +124,7 @@ class SlotAllocator:
         if not self.learns:
             return
         expert_count = self.slots.shape[1]
-        layer_count, rows, _ = experts.shape
+        layer_count, rows = experts.shape[:2]
         self.policy.observe(
             slice(first_layer, first_layer + layer_count),
             uses=_fractions_of_layer(sum_by_expert(experts, expert_count)),

@@ -53,6 +53,19 @@ def test_rounding_is_what_separates_the_resident_stage_from_the_reference_and_re
         assert typical_error(resident(recipe, other)[0], resident(recipe, REFINE)[0]) > 2 * ROUNDING
 
 
+def watch_uncached_choices(allocator):
+    """Returns a list that is told, for each choice of an expert, whether the cache lacked it at that moment."""
+    uncached, observe = [], allocator.observe
+
+    def watching(first_layer, experts, weights):
+        for layer, chosen in enumerate(experts, first_layer):
+            uncached.extend(~allocator.cached[layer, chosen.ravel()])
+        observe(first_layer, experts, weights)
+
+    allocator.observe = watching
+    return uncached
+
+
 def cache_cases():
     """The recipe has no say in eviction, so only the sweep tries every policy under the other two."""
     for recipe in MODELS:
@@ -69,12 +82,14 @@ def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, 
     flags = {"expert_cache": fraction, "eviction": eviction}
     with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **flags) as rig:
         before = rig.cache and rig.cache.allocator.cached.copy()
+        uncached_choices = watch_uncached_choices(rig.cache.allocator) if rig.cache else []
         found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
     assert typical_error(found, expected) < ROUNDING
     assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.02)
-    assert missed / (len(X) * CONFIG.layers * CONFIG.top_k) == pytest.approx(1 - fraction, abs=0.2 * (0 < fraction < 1))
+    assert missed == sum(uncached_choices)
     if fraction < 1:
+        assert len(uncached_choices) == len(X) * CONFIG.layers * CONFIG.top_k
         assert 0 < copied < copied + prefetched < missed
         assert rig.cache.allocator.cached.sum() == before.sum() == fraction * CONFIG.layers * CONFIG.experts
         assert (rig.cache.allocator.cached == before).all() == (eviction == "static" or fraction == 0)

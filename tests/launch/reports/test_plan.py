@@ -13,7 +13,7 @@ from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.launch.reports.plan_text import as_text
 from rapidmoe.moe.recipes import NEURON, PAPER
-from rapidmoe.protocols.plan import PAGE_TOKENS
+from rapidmoe.protocols.plan import PAGE_TOKENS, SPARE_PAGES, pages_for
 from rapidmoe.store.layout import bundle_tensors
 
 from support import published, tiny
@@ -72,7 +72,10 @@ def test_v3_on_seven_4090s_has_one_owner_a_layer_local_residuals_and_says_what_f
 def test_qwen3_235b_fits_one_4090_with_32k_and_an_eight_bit_kv_cache_leaves_room_for_more_bases(tmp_path):
     qwen = config_only(tmp_path, published.QWEN3_235B)
     wide, narrow = (make_report(qwen, None, None, Hardware(topology="4090x1", kv_bits=bits)) for bits in (16, 8))
-    assert (wide.fits, wide.context, narrow.gpus[0].kv_bytes / wide.gpus[0].kv_bytes) == (True, 32768, 17 / 32)
+    wide_page, narrow_page = (
+        each.gpus[0].kv_bytes / (pages_for(each.kv_tokens) + SPARE_PAGES) for each in (wide, narrow)
+    )
+    assert (wide.fits, wide.context, narrow_page / wide_page) == (True, 32768, 17 / 32)
     assert 0.15 < wide.cached_share < narrow.cached_share - 0.05
     short = make_report(qwen, "paper", None, Hardware(topology="4090x1", context=32768))
     assert re.fullmatch(r"the host needs 12\d\.\d\d GiB and has 120.00 GiB free", *short.shortages)
@@ -185,7 +188,9 @@ def test_a_launch_allocates_what_the_plan_of_its_source_said(models, calibration
         server.client() as client,
     ):
         status = client.status()
-    expected = [sum(gpu[f"{part}_bytes"] for part in ("cached", "other", "kv", "state", "slot")) for gpu in plan["gpus"]]
+    expected = [
+        sum(gpu[f"{part}_bytes"] for part in ("cached", "other", "kv", "state", "slot")) for gpu in plan["gpus"]
+    ]
     residuals = [node["residual_bytes"] + node["base_bytes"] for node in plan["nodes"]]
     expected = (
         expected + residuals if "--devices" in flags else [sum(pair) for pair in zip(expected, residuals, strict=True)]

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
 from rapidmoe.layers.gated_delta import GatedDeltaNet
 from rapidmoe.layers.gqa import GroupedQueryAttention
@@ -83,6 +84,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     branch_scale: Positive = 1.0  # It multiplies what each block adds to the hidden states.
     logit_scale: Positive = 1.0
     tied_head: bool = False  # The head's matrix is the embedding.
+    activation: Activation = SWIGLU  # It applies to routed experts, shared experts and dense MLPs alike.
     decoder_layers: tuple[LayerConfig, ...]
 
     def __post_init__(self) -> None:
@@ -131,7 +133,13 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def expert_shape(self) -> ExpertShape:
-        return ExpertShape(count=self.experts, width=self.expert_width, hidden=self.hidden, top_k=self.top_k)
+        return ExpertShape(
+            count=self.experts,
+            width=self.expert_width,
+            hidden=self.hidden,
+            top_k=self.top_k,
+            activation=self.activation,
+        )
 
     @property
     def expert_weights(self) -> int:

@@ -34,7 +34,7 @@ class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
 
     def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
         gate, up = layer.ops.linear(x, layer.matrices["mlp_gate_up"]).chunk(2, 1)
-        activations = layer.ops.activate(gate, up, gain=1.0, activation=layer.config.expert_shape.activation)
+        activations = layer.ops.activate(gate, up, gain=1.0, activation=layer.config.activation)
         return layer.ops.linear(activations, layer.matrices["mlp_down"])
 
     def tensors(self, hidden: int) -> TensorSpecs:

@@ -123,7 +123,7 @@ class SlotAllocator:
         """Shows the eviction policy a step's routing, [layers, rows, top-k], in consecutive layers."""
         if not self.learns:
             return
-        expert_count = self.slots.shape[1]
+        expert_count = len(self.slots[0])
         layer_count, rows = experts.shape[:2]
         self.policy.observe(
             slice(first_layer, first_layer + layer_count),

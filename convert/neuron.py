@@ -1,4 +1,4 @@
-"""Splits one layer's experts into the `neuron` recipe's bases and residuals (docs/method.md)."""
+"""Splits one layer's experts into the `neuron` recipe's bases and residuals (docs/internals/method.md)."""
 
 from typing import NamedTuple
 

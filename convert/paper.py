@@ -1,4 +1,4 @@
-"""Splits one layer's experts as the `paper` recipe does (docs/method.md).
+"""Splits one layer's experts as the `paper` recipe does (docs/internals/method.md).
 
 Bases are IQ1_M. The host holds what they miss of gate and up in Q2_K, and the whole of down again in Q4_K.
 """

@@ -3,7 +3,7 @@
     python3 gpu_check                 # every part
     python3 gpu_check serving tests   # only these
 
-Run it with a Python that has a CUDA build of torch. docs/gpu-check.md says what each part does.
+Run it with a Python that has a CUDA build of torch. docs/internals/gpu-check.md says what each part does.
 """
 
 import argparse

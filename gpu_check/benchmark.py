@@ -1,4 +1,4 @@
-"""Times one random MoE layer of a large model's shapes. docs/gpu-check.md explains the figures."""
+"""Times one random MoE layer of a large model's shapes. docs/internals/gpu-check.md explains the figures."""
 
 import argparse
 import os

@@ -200,7 +200,7 @@ class ExpertOps(Protocol):
 
         With its vectors' scales sg, su and sd, that is routing weight * sd * sigmoid(gate) *
         sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)), of the clamped gate and up.
-        docs/method.md derives it.
+        docs/internals/method.md derives it.
         """
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Defines the profile, from which the arbiter turns `refine` into thresholds (docs/bundle.md)."""
+"""Defines the profile, from which the arbiter turns `refine` into thresholds (docs/internals/bundle.md)."""
 
 from typing import Literal
 

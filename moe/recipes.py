@@ -1,4 +1,4 @@
-"""The recipes, which say how a routed expert is divided between a device and the host (docs/method.md).
+"""The recipes, which say how a routed expert is divided between a device and the host (docs/internals/method.md).
 
 Flags, manifests and messages hold a recipe's name. Code that depends on the recipe asks the object in `RECIPES`.
 """
@@ -153,7 +153,7 @@ class SplitRecipe(Recipe):
 
     @abstractmethod
     def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
-        """Returns the tensors that a layer's file holds for its routed experts (docs/bundle.md)."""
+        """Returns the tensors that a layer's file holds for its routed experts (docs/internals/bundle.md)."""
 
     @abstractmethod
     def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:

@@ -1,6 +1,6 @@
 """Defines the requests that clients send, the replies that they receive, and the limits on both.
 
-The names of the fields are the names on the wire. The protocol's page in docs/ explains each of them.
+The names of the fields are the names on the wire. docs/protocol.md explains each of them.
 """
 
 from collections.abc import Sequence

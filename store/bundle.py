@@ -1,4 +1,4 @@
-"""A converted model on disk (docs/bundle.md)."""
+"""A converted model on disk (docs/internals/bundle.md)."""
 
 import os
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""Says which tensors each file of a bundle holds (docs/bundle.md). The config and the recipe alone decide that."""
+"""Says which tensors each file of a bundle holds (docs/internals/bundle.md), from the config and the recipe alone."""
 
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.layers.spec import TensorSpecs

@@ -1,4 +1,4 @@
-"""A bundle's manifest, which holds its config and the checksum of every other file (docs/bundle.md)."""
+"""A bundle's manifest, which holds its config and the checksum of every other file (docs/internals/bundle.md)."""
 
 import hashlib
 from pathlib import Path

@@ -46,7 +46,7 @@ runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
 
 @pytest.fixture(scope="module")
 def peer():
-    assert "LLAMA_CPP" in os.environ, "LLAMA_CPP must name llama.cpp's source folder; see docs/development.md"
+    assert "LLAMA_CPP" in os.environ, "LLAMA_CPP must name llama.cpp's source folder; see docs/internals/development.md"
     return Path(os.environ["LLAMA_CPP"])
 
 

@@ -1,4 +1,4 @@
-"""Matrices in ggml's block types, and experts that are made of them. docs/bundle.md describes the blocks."""
+"""Matrices in ggml's block types, and experts that are made of them. docs/internals/bundle.md describes the blocks."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `neuron` recipe's bases and residuals: vectors of codes that each stand for a few weights (docs/bundle.md)."""
+"""Holds the `neuron` recipe's bases and residuals, as vectors of codes (docs/internals/bundle.md)."""
 
 from dataclasses import dataclass
 

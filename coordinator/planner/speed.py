@@ -11,7 +11,7 @@ from rapidmoe.protocols.plan import CpuAffinity, GpuWorkerPlan, Plan
 from rapidmoe.protocols.topology import DeviceInfo, Topology
 from rapidmoe.store.model_store import ModelSpec
 
-# These are the rates of one core, fitted to measurements on AVX2 (docs/planning.md).
+# These are the rates of one core, fitted to measurements on AVX2 (docs/internals/planner.md).
 _CORE_BYTES_PER_S = 12.5e9
 _CORE_UNPACKED_WEIGHTS_PER_S = 30e9
 _CORE_PRODUCTS_PER_S = 54e9

@@ -9,7 +9,7 @@ some row and group numbers, and the number of groups in a row. For each group it
 A weight is (its level - the format's offset) x its scale - its minimum. The row and group numbers come as flat tensors.
 With two axes, Triton may lay a warp along the rows, and then no load is coalesced.
 
-The layouts are those of weights/planes.py, and docs/bundle.md describes the fields.
+The layouts are those of weights/planes.py, and docs/internals/bundle.md describes the fields.
 """
 
 from typing import Any, NamedTuple

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rapidmoe.gpu_worker.batches import empty_batch
-from rapidmoe.gpu_worker.kernel_checks import worst_error
+from rapidmoe.gpu_worker.selftest.check import worst_error
 
 from support.cuda import results
 from support.kernels import STEPS, batch_of, in_eight_bits

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rapidmoe.cpu_worker.loader import load_refiner
-from rapidmoe.gpu_worker.kernel_checks import worst_error
-from rapidmoe.gpu_worker.selftest import self_test
+from rapidmoe.gpu_worker.selftest.check import worst_error
+from rapidmoe.gpu_worker.selftest.run import self_test
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.layers.decoder import StateCapacity

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rapidmoe.gpu_worker.kernel_checks import worst_error
+from rapidmoe.gpu_worker.selftest.check import worst_error
 
 from support.cuda import results
 from support.delta import SLOTS, STEPS, Convolution, DeltaRule, Piece, batch_of_pieces

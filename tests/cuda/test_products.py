@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
-from rapidmoe.gpu_worker.kernel_checks import worst_error
+from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.kernels.cuda import products
 from rapidmoe.kernels.device import Routing
 from rapidmoe.moe.synthetic import split_experts

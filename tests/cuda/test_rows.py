@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rapidmoe.gpu_worker.kernel_checks import worst_error
+from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.kernels.device import Gating
 from rapidmoe.kernels.router_config import Router
 

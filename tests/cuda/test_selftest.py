@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from rapidmoe.gpu_worker import selftest
-from rapidmoe.gpu_worker.kernel_checks import KernelChecks
+from rapidmoe.gpu_worker.selftest import run as selftest
+from rapidmoe.gpu_worker.selftest.suite import KernelChecks
 from rapidmoe.kernels.cuda import formats
 from rapidmoe.kernels.cuda.channel import CudaChannel
 from rapidmoe.kernels.cuda.dense import CudaDense
@@ -25,7 +25,7 @@ CONFIG = config_of(tiny.MODELS["granite"])
 
 @pytest.fixture
 def _only_the_hand_off(monkeypatch):
-    monkeypatch.setattr(KernelChecks, "__iter__", lambda trials: iter([trials.hand_off(1)]))
+    monkeypatch.setattr(KernelChecks, "__iter__", lambda checks: iter([checks.experts.hand_off(1)]))
     monkeypatch.setattr(selftest, "HAND_OFF_TIMEOUT_S", 5)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rapidmoe.convert.codebooks import BASE, RESIDUAL
-from rapidmoe.gpu_worker.kernel_checks import worst_error
+from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.moe.synthetic import split_experts

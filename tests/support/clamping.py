@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn.functional import silu
 
-from rapidmoe.gpu_worker.kernel_checks import KernelCheck
+from rapidmoe.gpu_worker.selftest.check import KernelCheck
 from rapidmoe.kernels.activation import Activation
 from rapidmoe.kernels.device import Routing
 from rapidmoe.kernels.reference.device import ReferenceDevice

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rapidmoe.cpu_worker.thread import serving
-from rapidmoe.gpu_worker.kernel_checks import KernelCheck
+from rapidmoe.gpu_worker.selftest.check import KernelCheck
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Handoff

@@ -1,4 +1,4 @@
-"""Tests a GPU before it serves: first each kernel against the reference, and then the hand-off to the CPU."""
+"""Runs the self-test: first each kernel against the reference, and then the hand-off to the CPU."""
 
 import os
 from contextlib import closing, suppress
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.cpu_worker.thread import serving
-from rapidmoe.gpu_worker.kernel_checks import KernelCheck, KernelChecks, worst_error
+from rapidmoe.gpu_worker.selftest.check import KernelCheck, worst_error
+from rapidmoe.gpu_worker.selftest.suite import KernelChecks
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
@@ -30,12 +31,14 @@ def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
     """
     checks = KernelChecks(spec, kv_bits)
     activation = spec.config.expert_shape.activation
+    bases = checks.experts.bases
+    residuals = checks.experts.residuals
     reference = ReferenceDevice()
-    residuals = reference.experts.load_base(checks.residuals) if checks.residuals else None
-    reference.cpu.add_layer(0, residuals, bases=reference.experts.load_base(checks.bases), activation=activation)
-    store = ExpertStore(Host(CpuAffinity(None, (0,), own_cores=False)), activation)
-    store.add_layer(0, checks.residuals, checks.bases)
-    mailbox = private_mailbox(checks.mailbox_shape)
+    reference_residuals = reference.experts.load_base(residuals) if residuals else None
+    reference.cpu.add_layer(0, reference_residuals, bases=reference.experts.load_base(bases), activation=activation)
+    store = ExpertStore(Host(CpuAffinity(node=None, cpus=(0,), own_cores=False)), activation)
+    store.add_layer(0, residuals, bases)
+    mailbox = private_mailbox(checks.experts.mailbox_shape)
 
     with serving(store.refiner, mailbox):
         with closing(Handoff(gpu, mailbox, eager=True)) as handoff:
@@ -77,13 +80,13 @@ def _check_kernel(gpu: Gpu, check: KernelCheck, device: CudaDevice, reference: R
 
 
 def _check_flags(checks: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
-    check = checks.hand_off(2)
+    check = checks.experts.hand_off(2)
     _compare(check, check.results(device), check.results(reference))
 
 
 def _check_graphs(checks: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
     """Gives each replay a new input, so that an answer that is read too early is a wrong one."""
-    check = checks.hand_off(2)
+    check = checks.experts.hand_off(2)
     x, *others = check.uploaded(device)
     replay = device.capture(lambda: check.run(device, x, *others)[0])
     for shift in range(1, _REPLAYS + 1):

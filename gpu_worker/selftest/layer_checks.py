@@ -1,0 +1,160 @@
+"""Builds the checks of the operations that read no quantized expert: products, row operations and attention."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapidmoe.gpu_worker.batches import empty_batch
+from rapidmoe.gpu_worker.selftest.check import FLOAT_TOLERANCE, ROUNDED_TOLERANCE, KernelCheck
+from rapidmoe.gpu_worker.selftest.operands import EXPERTS, RandomOperands
+from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.device import Device, Gating
+from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.spec import KernelUse
+from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import QuantMatrix
+
+_LINEAR_OUTPUTS = 75  # This is odd, so that a kernel's last tile of outputs is only partly filled.
+_HEADS = 2
+_OUTPUTS_PER_HEAD = 48
+_KEPT_NEURONS = 16
+_LONG_CONTEXT_TOKENS = 1 << 17
+_REPEATED_PAGES = 5  # Attention splits a context of this many pages among several programs.
+
+
+class LayerChecks:
+    """Builds checks at a model's own sizes, because those choose the kernels."""
+
+    def __init__(self, spec: ModelSpec, kv_bits: KvBits, random: RandomOperands) -> None:
+        self._config = spec.config
+        self._recipe = spec.recipe
+        self._kv_bits = kv_bits
+        self._random = random
+        # Layers repeat the same few blocks, and each distinct one is checked once.
+        self._blocks = list(dict.fromkeys(block for layer in spec.config.decoder_layers for block in layer.blocks))
+
+    def products(self, rows: int) -> Iterator[KernelCheck]:
+        """Checks `linear` on the hidden state, and on the input of each matrix that is applied head by head."""
+        hidden = self._config.hidden
+        x = self._random.normal(rows, hidden)
+        matrix = synthetic.matrix(self._random.generator, _LINEAR_OUTPUTS, hidden)
+        yield KernelCheck(name="linear", tolerance=ROUNDED_TOLERANCE, run=_linear, operands=(x, matrix))
+
+        for block in self._blocks:
+            for role in block.matrix_heads():
+                inputs = block.tensors(hidden)[role].shape[1]
+                matrix = synthetic.matrix(self._random.generator, _HEADS * _OUTPUTS_PER_HEAD, inputs)
+                x = self._random.normal(rows, _HEADS, inputs)
+                yield KernelCheck(name="linear by head", tolerance=ROUNDED_TOLERANCE, run=_linear, operands=(x, matrix))
+
+    def row_operations(self, rows: int) -> Iterator[KernelCheck]:
+        """Checks the operations that compute each row in float32, among them the router."""
+        config = self._config
+        activation = config.expert_shape.activation
+        x, y = self._random.normal(2, rows, config.hidden)
+        vector = self._weights()
+        gating = self._gating()
+        owners = self._random.indices(_KEPT_NEURONS, below=EXPERTS)
+        routing = self._random.routing(rows)
+        kept_vectors = self._weights(_KEPT_NEURONS, 3)
+        inverse = rows > 2  # The suite's two sizes of step check one direction each.
+
+        yield _float_check("dense.rms_norm", (x, vector, 1e-6))
+        yield _float_check("dense.add", (x, y, 0.3))
+        yield _float_check("dense.gate", (y, x, vector))
+        yield _float_check("dense.activate", (x, y, 1.1, activation))
+        yield _float_check("experts.rotate", (x, vector.sign(), inverse))
+        yield _float_check("experts.route", (x, gating))
+        yield _float_check("experts.kept_neurons", (x, routing, owners, kept_vectors, activation))
+        if self._recipe.refines_whole_experts:
+            # Just above the mean score, a threshold leaves some experts on each side.
+            thresholds = torch.full((rows,), 1.01 / config.top_k)
+            yield KernelCheck(
+                name="arbitrate", tolerance=FLOAT_TOLERANCE, run=_arbitrate, operands=(x, gating, thresholds)
+            )
+
+    def block_operations(self, row_counts: tuple[int, ...]) -> Iterator[KernelCheck]:
+        """Checks the operations that each kind of block declares as its own."""
+        for block in self._blocks:
+            for use in block.kernel_uses():
+                if use.state:
+                    yield self._with_state(use)
+                else:
+                    yield from (self._without_state(use, rows) for rows in row_counts)
+
+    def _without_state(self, use: KernelUse, rows: int) -> KernelCheck:
+        """Checks an operation on rows from anywhere in a long context."""
+
+        def run(device: Device, batch: Batch, *inputs: Tensor) -> Any:
+            return use.call(device, batch, None, *inputs)
+
+        batch = empty_batch(rows, sequences=1, pages=1, layers=1, urgent=False)
+        batch.positions[:] = self._random.indices(rows, below=_LONG_CONTEXT_TOKENS)
+        inputs = [self._random.normal(rows, *shape) for shape in use.row_shapes]
+        return KernelCheck(name=use.name, tolerance=FLOAT_TOLERANCE, run=run, operands=(batch, *inputs))
+
+    def _with_state(self, use: KernelUse) -> KernelCheck:
+        """Checks an operation on a page of prompt, and then on a token that goes on from the prompt's state.
+
+        That token's page table repeats the prompt's page, so that its context is long enough to be split.
+        """
+        state_spec = use.state
+        assert state_spec is not None
+
+        def run(device: Device, prompt: Batch, token: Batch, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+            state = StateCapacity(pages=2, kv_bits=self._kv_bits, slots=2).allocate(device.dense, state_spec)
+            from_prompt = use.call(device, prompt, state, *(x[:-1] for x in inputs))
+            from_token = use.call(device, token, state, *(x[-1:] for x in inputs))
+            return from_prompt, from_token
+
+        # The prompt writes to page 1 and slot 1, and the token to page 0 and slot 0.
+        prompt = empty_batch(PAGE_TOKENS, sequences=1, pages=1, layers=1, urgent=False)
+        prompt.positions[:] = torch.arange(PAGE_TOKENS)
+        prompt.page_tables[0] = 1
+        prompt.write_slots[0] = 1
+        token = empty_batch(1, sequences=1, pages=_REPEATED_PAGES + 1, layers=1, urgent=True)
+        token.positions[0] = _REPEATED_PAGES * PAGE_TOKENS
+        token.page_tables[0, :_REPEATED_PAGES] = 1
+        token.read_slots[0] = 1
+        token.write_slots[0] = 0
+        inputs = [self._random.normal(PAGE_TOKENS + 1, *shape) for shape in use.row_shapes]
+        return KernelCheck(name=use.name, tolerance=ROUNDED_TOLERANCE, run=run, operands=(prompt, token, *inputs))
+
+    def _weights(self, *shape: int) -> Tensor:
+        """Returns vectors [*shape, hidden] whose products with a random row have a variance near 1."""
+        hidden = self._config.hidden
+        scale: float = hidden**0.5
+        return self._random.normal(*shape, hidden) / scale
+
+    def _gating(self) -> Gating:
+        """Returns a random router with the model's own rule. Only a sigmoid router has a bias."""
+        router = self._config.moe.router
+        bias = self._random.normal(self._config.experts) / 8
+        if not router.sigmoid:
+            bias.zero_()
+        return Gating(matrix=self._weights(self._config.experts), bias=bias, router=router)
+
+
+def _float_check(operation: str, operands: tuple[Any, ...]) -> KernelCheck:
+    """Checks a single operation, which is named by its path from the device, as in "dense.add"."""
+
+    def run(device: Device, *uploaded: Any) -> Any:
+        return attrgetter(operation)(device)(*uploaded)
+
+    _, name = operation.split(".")
+    return KernelCheck(name=name, tolerance=FLOAT_TOLERANCE, run=run, operands=operands)
+
+
+def _linear(device: Device, x: Tensor, matrix: QuantMatrix) -> Tensor:
+    return device.dense.linear(x, device.dense.load_matrix(matrix))
+
+
+def _arbitrate(device: Device, x: Tensor, gating: Gating, thresholds: Tensor) -> tuple[Tensor, ...]:
+    selection = device.experts.arbitrate(x, gating, thresholds)
+    routing = selection.routing
+    return routing.experts, routing.weights, selection.scores, selection.critical.weights, selection.rest.weights

@@ -1,3 +1,5 @@
+"""Starts a GPU worker's process, which the launcher runs as `python -m rapidmoe.gpu_worker`."""
+
 import gc
 import os
 from pathlib import Path
@@ -9,13 +11,17 @@ from rapidmoe.store.gguf_store import open_store
 
 
 def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
+    """Loads this worker's layers, tells the launcher that it is ready, and runs steps."""
     lifeline.exit_with_peer()
-    share = start.plan.gpu_workers[start.index]
+    own_plan = start.plan.gpu_workers[start.index]
     model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files)
-    kinds = [layer_file] if share.cpu_workers else [residual_file, layer_file]
-    model.check_ahead(file(layer) for file in kinds for layer in share.layers)
+    files = [layer_file(layer) for layer in own_plan.layers]
+    if not own_plan.cpu_workers:  # This process then holds the residuals too.
+        files = [residual_file(layer) for layer in own_plan.layers] + files
+    model.check_ahead(files)
 
-    # Only now, as importing torch takes seconds. Its objects last for good, so the collector need never walk them.
+    # Importing torch takes seconds, so it comes after the files' checks have been started. Its objects last as long as
+    # the process, so the garbage collector need never walk them.
     gc.disable()
     from rapidmoe.gpu_worker.worker import GpuWorker
     from rapidmoe.kernels.cuda.gpu import explaining_memory

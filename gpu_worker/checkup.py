@@ -1,6 +1,7 @@
 """`python -m rapidmoe.gpu_worker.checkup DEVICE [MODEL]` prints a `GpuCheckup` as JSON.
 
-MODEL is JSON too: an `ModelSpec` and the bits of the KV cache.
+MODEL is JSON too: a pair of a `ModelSpec` and the bits of the KV cache. With it, only that model's self-test runs.
+Without it, the GPU's bandwidths are measured, and sample models are tested.
 """
 
 import os
@@ -11,7 +12,7 @@ import msgspec
 import torch
 from msgspec import structs
 
-from rapidmoe.gpu_worker.selftest import self_test
+from rapidmoe.gpu_worker.selftest.run import self_test
 from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.gpu import Gpu, explaining_memory
 from rapidmoe.layers.samples import SAMPLE_CONFIGS
@@ -26,22 +27,24 @@ _SAMPLE_SETTINGS: tuple[tuple[RecipeName, KvBits], ...] = (("neuron", 16), ("pap
 
 
 def check_for_model(device: str, spec: ModelSpec, kv_bits: KvBits) -> GpuCheckup:
+    """Runs the self-test on the kernels that one model uses."""
     return GpuCheckup(device, eager_because=self_test(Gpu(device), spec, kv_bits))
 
 
 def check_thoroughly(device: str) -> GpuCheckup:
+    """Measures a GPU and tests every kernel. After a fault, the result keeps what was measured before it."""
     gpu = Gpu(device)
     major, minor = torch.cuda.get_device_capability(device)
-    found = GpuCheckup(device, torch.cuda.get_device_name(device), capability=f"{major}.{minor}")
+    checkup = GpuCheckup(device, torch.cuda.get_device_name(device), capability=f"{major}.{minor}")
     try:
-        found = structs.replace(found, memory_bytes_per_s=bandwidth.memory_bytes_per_s(gpu))
+        checkup = structs.replace(checkup, memory_bytes_per_s=bandwidth.memory_bytes_per_s(gpu))
         upload, download = bandwidth.link_bytes_per_s(gpu)
-        found = structs.replace(found, upload_bytes_per_s=upload, download_bytes_per_s=download)
+        checkup = structs.replace(checkup, upload_bytes_per_s=upload, download_bytes_per_s=download)
         began = time.monotonic()
         reason = _test_samples(gpu)
     except RapidMoEError as error:
-        return structs.replace(found, fault=str(error))
-    return structs.replace(found, self_test_s=time.monotonic() - began, eager_because=reason)
+        return structs.replace(checkup, fault=str(error))
+    return structs.replace(checkup, self_test_s=time.monotonic() - began, eager_because=reason)
 
 
 def _test_samples(gpu: Gpu) -> str | None:
@@ -53,12 +56,14 @@ def _test_samples(gpu: Gpu) -> str | None:
     return None
 
 
-def main(device: str, model: str | None = None) -> GpuCheckup:
+def main(device: str, model_json: str | None = None) -> GpuCheckup:
+    """Checks a GPU, and reports a fault in the result instead of raising it."""
     try:
         with explaining_memory("Stop what is using it."):
-            if model is None:
+            if model_json is None:
                 return check_thoroughly(device)
-            return check_for_model(device, *msgspec.json.decode(model, type=tuple[ModelSpec, KvBits]))
+            spec, kv_bits = msgspec.json.decode(model_json, type=tuple[ModelSpec, KvBits])
+            return check_for_model(device, spec, kv_bits)
     except RapidMoEError as error:
         return GpuCheckup(device, fault=str(error))
 

@@ -1,4 +1,4 @@
-"""A model in GGUF: one file, or a set of shards."""
+"""Opens a model in GGUF, which is one file or a set of shards."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -12,30 +12,33 @@ from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.gguf_header import Header, read_header
 from rapidmoe.weights.tensors import StoredTensor
 
-_NAME = re.compile(r"(.+?)(?:-\d{5}-of-(\d{5}))?(\.gguf)", re.IGNORECASE)
-_NO_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)
+_FILE_NAME = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE)
+# Hidden files, vision projectors and importance matrices lie beside models, and have the same suffix.
+_NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)
 _SHARD_KEYS: KeyTable = {"general.architecture": str, "split.no": int, "split.count": int, "split.tensors.count": int}
 
 
 def shards_of(path: Path) -> list[Path]:
-    """All of them, from any one."""
-    if not (found := _NAME.fullmatch(path.name)) or not int(found[2] or 0):
+    """Returns the paths of all of a model's shards in order, given any one of them."""
+    match = _FILE_NAME.fullmatch(path.name)
+    if not match or int(match["count"] or 0) == 0:
         return [path]
-    stem, count, suffix = found.groups()
+    stem, count, suffix = match.group("stem", "count", "suffix")
     return [path.with_name(f"{stem}-{number:05}-of-{count}{suffix}") for number in range(1, int(count) + 1)]
 
 
 def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
-    """The models among some file names, each under its name without the shard's number."""
+    """Groups file names by model. A model's key is its files' name without the shard's number and the suffix."""
     models: dict[str, list[str]] = {}
     for name in sorted(names):
-        if (found := _NAME.fullmatch(name)) and not _NO_MODEL.search(PurePath(name).name):
-            models.setdefault(found[1], []).append(name)
+        match = _FILE_NAME.fullmatch(name)
+        if match and not _NOT_A_MODEL.search(PurePath(name).name):
+            models.setdefault(match["stem"], []).append(name)
     return models
 
 
 class GgufModel:
-    """Opening reads every shard's header, and nothing else."""
+    """Holds a model's settings and the locations of its tensors. Opening it reads only the shards' headers."""
 
     def __init__(self, path: Path, opener: Callable[[Path], IO[bytes]] = lambda path: path.open("rb")) -> None:
         paths = shards_of(path)
@@ -43,29 +46,35 @@ class GgufModel:
         self.path = paths[0]
         self.settings = headers[0].values
         self.architecture = str(self.settings.get("general.architecture"))
-        self.tensors: dict[str, StoredTensor] = {each.name: each for header in headers for each in header.tensors}
+        self.tensors: dict[str, StoredTensor] = {tensor.name: tensor for header in headers for tensor in header.tensors}
         listed = sum(len(header.tensors) for header in headers)
-        if not len(self.tensors) == listed == (promised := self.settings.get("split.tensors.count", listed)):
+        promised = self.settings.get("split.tensors.count", listed)
+        has_duplicates = len(self.tensors) != listed
+        if has_duplicates or listed != promised:
             raise RapidMoEError(
                 f"{self.path} should come with {promised} different tensors, and has {len(self.tensors)}. "
                 "Are its shards from one download?"
             )
 
     def __getitem__(self, key: str) -> Any:
-        """A setting of the architecture."""
+        """Returns a setting of the architecture, whose key is given without the architecture's prefix."""
         return self.settings[f"{self.architecture}.{key}"]
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.settings.get(f"{self.architecture}.{key}", default)
 
     def shape(self, *roles: str) -> tuple[int, ...]:
-        """Of the first tensor with one of these names, in any layer. Empty if there is none."""
+        """Returns the shape of the first tensor that has one of these roles in any layer, or () if none has."""
         endings = tuple(f".{role}.weight" for role in roles) + tuple(f".{role}" for role in roles)
-        return next((tensor.shape for name, tensor in self.tensors.items() if f".{name}".endswith(endings)), ())
+        for name, tensor in self.tensors.items():
+            if f".{name}".endswith(endings):
+                return tensor.shape
+        return ()
 
     def columns(self, role: str) -> int:
         """Returns the width of a matrix that the model must have."""
-        if not (shape := self.shape(role)):
+        shape = self.shape(role)
+        if not shape:
             raise RapidMoEError(f"{self.path} has no tensor {role}. Is a file missing?")
         return shape[-1]
 
@@ -74,27 +83,30 @@ class GgufModel:
         read_keys(self.settings, table, self.path, f"{self.architecture}.", strict=True)
 
     def tokenizer(self) -> Tokenizer:
+        """Builds the tokenizer that the header describes."""
         try:
             return build_tokenizer(self.settings, self.path)
         except RapidMoEError:
             raise
         except KeyError as error:
             raise RapidMoEError(f"{self.path} lacks the key 'tokenizer.ggml.{error.args[0]}'.") from None
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The `tokenizers` library raises nothing narrower.
             raise RapidMoEError(f"The tokenizer in {self.path} is damaged: {error!r}") from None
 
 
 def _read_shard(path: Path, opener: Callable[[Path], IO[bytes]], number: int, count: int) -> Header:
+    """Reads a shard's header, which must agree with its file name that it is shard `number` (from 0) of `count`."""
     try:
         with opener(path) as file:
             header = read_header(file, path)
     except FileNotFoundError:
         raise RapidMoEError(f"{path} is missing. All of a model's shards must be in one folder.") from None
     read_keys(header.values, _SHARD_KEYS, path, strict=True)
-    place = header.values.get("split.no", 0), header.values.get("split.count") or 1
-    if place != (number, count):
+    stated_number = header.values.get("split.no", 0)
+    stated_count = header.values.get("split.count") or 1
+    if stated_number != number or stated_count != count:
         raise RapidMoEError(
-            f"{path} is part {place[0]} (from 0) of {place[1]}, which its name does not say. "
+            f"{path} is part {stated_number} (from 0) of {stated_count}, which its name does not say. "
             "Shards must keep names like NAME-00001-of-00003.gguf."
         )
     return header

@@ -1,3 +1,9 @@
+"""Declares the C++ extension in csrc/.
+
+A function that takes a `Stream` launches a kernel on it, and writes its results into the arrays that come last.
+kernels/device.py describes the operations. `experts` and `weights` together are a `Routing`.
+"""
+
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -6,15 +12,19 @@ from numpy.typing import NDArray
 from rapidmoe.kernels.activation import Activation
 from rapidmoe.shm._native import Mailbox, Tray
 
-_A: TypeAlias = NDArray[Any]
+_Array: TypeAlias = NDArray[Any]
 
 PANEL_ROWS: int
 SEARCH_ROWS: int
 
 class Graph:
+    """Holds recorded launches, which it replays without running Python between them."""
+
     def replay(self) -> None: ...
 
 class Stream:
+    """Holds a thread pool, one instruction set's kernels and scratch memory. One thread may use it at a time."""
+
     def __init__(self, instruction_set: str, threads: int, own_cores: bool) -> None: ...
     @property
     def instruction_set(self) -> str: ...
@@ -22,19 +32,29 @@ class Stream:
     def jobs(self) -> int: ...
     @property
     def tasks(self) -> int: ...
-    def pin(self, cpus: Sequence[int], /) -> bool: ...
-    def start_recording(self) -> None: ...
+    def pin(self, cpus: Sequence[int], /) -> bool:
+        """Pins thread n to cpus[n], where thread 0 is the caller. Returns whether every pin was allowed."""
+
+    def start_recording(self) -> None:
+        """Has later launches recorded instead of run, until `stop_recording`."""
+
     def stop_recording(self) -> Graph: ...
 
 class CodedExperts:
-    planes: list[_A]
-    def __init__(self, codebook: _A, /, *planes: _A) -> None: ...
+    """Points to a layer's experts in the `neuron` recipe's codes. It keeps their arrays alive."""
+
+    planes: list[_Array]
+    def __init__(
+        self, codebook: _Array, gate_up: _Array, gate_up_scales: _Array, down: _Array, down_scales: _Array, /
+    ) -> None: ...
     @property
     def width(self) -> int: ...
     @property
     def hidden(self) -> int: ...
 
 class QuantType:
+    """Describes a ggml quant type that the kernels read."""
+
     @property
     def id(self) -> int: ...
     @property
@@ -45,12 +65,16 @@ class QuantType:
     def table_words(self) -> int: ...
 
 class BlockMatrices:
-    def __init__(self, kind: int, rows: int, columns: int, panels: _A, table: _A | None) -> None: ...
+    """Points to one matrix, or to one for each expert, in the layout of panels.py."""
+
+    def __init__(self, kind: int, rows: int, columns: int, panels: _Array, table: _Array | None) -> None: ...
     @property
     def rows(self) -> int: ...
 
 class BlockExperts:
-    planes: list[_A]
+    """Points to a layer's experts in ggml quant types."""
+
+    planes: list[_Array]
     def __init__(self, gate: BlockMatrices, up: BlockMatrices, down: BlockMatrices) -> None: ...
     @property
     def width(self) -> int: ...
@@ -60,9 +84,13 @@ class BlockExperts:
 _Experts: TypeAlias = CodedExperts | BlockExperts
 
 class TernaryGrid:
-    def __init__(self, grid: _A, /) -> None: ...
+    """Holds the patterns of eight ternary weights that IQ1_M can store."""
+
+    def __init__(self, grid: _Array, /) -> None: ...
 
 class Refiner:
+    """Answers the requests in its mailboxes, from the experts that it has been given for each layer."""
+
     def __init__(self, stream: Stream, slice: int = 0, first_neuron: int = 0) -> None: ...
     def add_layer(
         self,
@@ -74,116 +102,176 @@ class Refiner:
         activation: Activation | None = None,
     ) -> None: ...
     def add_mailbox(self, mailbox: Mailbox, /) -> None: ...
-    def serve(self, idle_s: float) -> None: ...
+    def serve(self, idle_s: float) -> None:
+        """Answers requests as they come, and returns once none has come or been expected for `idle_s`."""
+
     @property
     def busy(self) -> bool: ...
     @property
     def answered(self) -> int: ...
     @property
-    def overtakes(self) -> int: ...
+    def overtakes(self) -> int:
+        """Returns the number of urgent requests that were answered in the middle of another."""
 
 def instruction_sets() -> list[str]: ...
 def quant_types() -> list[QuantType]: ...
-def read_through(stream: Stream, words: _A, /) -> int: ...
-def linear(stream: Stream, x: _A, matrix: BlockMatrices, out: _A, /) -> None: ...
-def rms_norm(stream: Stream, x: _A, weight: _A, eps: float, out: _A, /) -> None: ...
-def add(stream: Stream, x: _A, y: _A, scale: float, out: _A, /) -> None: ...
-def gate(stream: Stream, y: _A, x: _A, vector: _A, out: _A, /) -> None: ...
-def rotate(stream: Stream, x: _A, signs: _A, inverse: bool, out: _A, /) -> None: ...
-def rope(stream: Stream, x: _A, positions: _A, frequencies: _A, gain: float, out: _A, /) -> None: ...
+def read_through(stream: Stream, words: _Array, /) -> int:
+    """Reads an array of uint32 on every thread and returns its sum, to measure the memory's bandwidth."""
+
+def linear(stream: Stream, x: _Array, matrix: BlockMatrices, out: _Array, /) -> None: ...
+def rms_norm(stream: Stream, x: _Array, weight: _Array, eps: float, out: _Array, /) -> None: ...
+def add(stream: Stream, x: _Array, y: _Array, scale: float, out: _Array, /) -> None: ...
+def gate(stream: Stream, y: _Array, x: _Array, vector: _Array, out: _Array, /) -> None: ...
+def rotate(stream: Stream, x: _Array, signs: _Array, inverse: bool, out: _Array, /) -> None: ...
+def rope(stream: Stream, x: _Array, positions: _Array, frequencies: _Array, gain: float, out: _Array, /) -> None: ...
 def attention(
-    stream: Stream, q: _A, k: _A, v: _A, cache: _A, positions: _A, sequences: _A, tables: _A, scale: float, out: _A, /
+    stream: Stream,
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    cache: _Array,
+    positions: _Array,
+    sequences: _Array,
+    tables: _Array,
+    scale: float,
+    out: _Array,
+    /,
 ) -> None: ...
 def latent_attention(
     stream: Stream,
-    q: _A,
-    q_rope: _A,
-    latent: _A,
-    k_rope: _A,
-    cache: _A,
-    positions: _A,
-    sequences: _A,
-    tables: _A,
+    q: _Array,
+    q_rope: _Array,
+    latent: _Array,
+    k_rope: _Array,
+    cache: _Array,
+    positions: _Array,
+    sequences: _Array,
+    tables: _Array,
     scale: float,
-    out: _A,
+    out: _Array,
     /,
 ) -> None: ...
-def sigmoid_gate(stream: Stream, y: _A, gate: _A, out: _A, /) -> None: ...
+def sigmoid_gate(stream: Stream, y: _Array, gate: _Array, out: _Array, /) -> None: ...
 def causal_conv(
-    stream: Stream, x: _A, weight: _A, state: _A, row_starts: _A, read_slots: _A, write_slots: _A, out: _A
+    stream: Stream,
+    x: _Array,
+    weight: _Array,
+    state: _Array,
+    row_starts: _Array,
+    read_slots: _Array,
+    write_slots: _Array,
+    out: _Array,
 ) -> None: ...
 def gated_delta(
     stream: Stream,
-    q: _A,
-    k: _A,
-    v: _A,
-    a: _A,
-    b: _A,
-    decay_rate: _A,
-    dt_bias: _A,
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    a: _Array,
+    b: _Array,
+    decay_rate: _Array,
+    dt_bias: _Array,
     tiled_heads: bool,
-    state: _A,
-    row_starts: _A,
-    read_slots: _A,
-    write_slots: _A,
-    out: _A,
+    state: _Array,
+    row_starts: _Array,
+    read_slots: _Array,
+    write_slots: _Array,
+    out: _Array,
 ) -> None: ...
 def route(
     stream: Stream,
-    x: _A,
-    matrix: _A,
-    bias: _A,
+    x: _Array,
+    matrix: _Array,
+    bias: _Array,
     sigmoid: bool,
     normalize: bool,
     scale: float,
     groups: int,
     kept_groups: int,
-    experts: _A,
-    weights: _A,
+    experts: _Array,
+    weights: _Array,
     /,
 ) -> None: ...
 def kept_neurons(
-    stream: Stream, x: _A, experts: _A, weights: _A, owners: _A, vectors: _A, activation: Activation, out: _A, /
+    stream: Stream,
+    x: _Array,
+    experts: _Array,
+    weights: _Array,
+    owners: _Array,
+    vectors: _Array,
+    activation: Activation,
+    out: _Array,
+    /,
 ) -> None: ...
-def base_gate_up(stream: Stream, x: _A, experts: _A, weights: _A, base: _Experts, gate: _A, up: _A, /) -> None: ...
-def base_down(stream: Stream, activations: _A, experts: _A, weights: _A, base: _Experts, out: _A, /) -> None: ...
-def activate(stream: Stream, gate: _A, up: _A, gain: float, activation: Activation, out: _A, /) -> None: ...
+def base_gate_up(
+    stream: Stream, x: _Array, experts: _Array, weights: _Array, base: _Experts, gate: _Array, up: _Array, /
+) -> None: ...
+def base_down(
+    stream: Stream, activations: _Array, experts: _Array, weights: _Array, base: _Experts, out: _Array, /
+) -> None: ...
+def activate(stream: Stream, gate: _Array, up: _Array, gain: float, activation: Activation, out: _Array, /) -> None: ...
 def score_neurons(
     stream: Stream,
-    gate: _A,
-    up: _A,
-    experts: _A,
-    weights: _A,
+    gate: _Array,
+    up: _Array,
+    experts: _Array,
+    weights: _Array,
     base: CodedExperts,
     noise: float,
     gain: float,
     activation: Activation,
-    activations: _A,
-    scores: _A,
+    activations: _Array,
+    scores: _Array,
     /,
 ) -> None: ...
-def averaged_thresholds(stream: Stream, scores: _A, thresholds: _A, out: _A, /) -> None: ...
-def judge_experts(stream: Stream, weights: _A, thresholds: _A, shares: _A, critical: _A, rest: _A, /) -> None: ...
+def averaged_thresholds(stream: Stream, scores: _Array, thresholds: _Array, out: _Array, /) -> None: ...
+def judge_experts(
+    stream: Stream, weights: _Array, thresholds: _Array, shares: _Array, critical: _Array, rest: _Array, /
+) -> None: ...
 def select(
     stream: Stream,
     tray: Tray,
     layer: int,
     urgent: bool,
-    x: _A,
-    experts: _A,
-    weights: _A,
-    gate: _A,
-    up: _A,
-    scores: _A,
-    thresholds: _A,
-    refined: _A,
+    x: _Array,
+    experts: _Array,
+    weights: _Array,
+    gate: _Array,
+    up: _Array,
+    scores: _Array,
+    thresholds: _Array,
+    refined: _Array,
     /,
 ) -> None: ...
-def join(stream: Stream, tray: Tray, refiner: Refiner | None, activations: _A, out: _A, /) -> None: ...
-def look_up(stream: Stream, /, *experts_weights_table_slots_weights: _A) -> None: ...
-def send_misses(stream: Stream, tray: Tray, layer: int, urgent: bool, /, *x_routing_table_limits_noted: _A) -> None: ...
-def join_misses(stream: Stream, tray: Tray, refiner: Refiner | None, refined: _A, out: _A, /) -> None: ...
-def quantize_blocks(stream: Stream, kind: int, grid: TernaryGrid, weights: _A, importance: _A, out: _A, /) -> None: ...
+def join(stream: Stream, tray: Tray, refiner: Refiner | None, activations: _Array, out: _Array, /) -> None: ...
+def look_up(
+    stream: Stream, experts: _Array, weights: _Array, table: _Array, slots: _Array, hit_weights: _Array, /
+) -> None: ...
+def send_misses(
+    stream: Stream,
+    tray: Tray,
+    layer: int,
+    urgent: bool,
+    x: _Array,
+    experts: _Array,
+    weights: _Array,
+    table: _Array,
+    limits: _Array,
+    noted_experts: _Array,
+    noted_weights: _Array,
+    /,
+) -> None: ...
+def join_misses(stream: Stream, tray: Tray, refiner: Refiner | None, refined: _Array, out: _Array, /) -> None: ...
+def quantize_blocks(
+    stream: Stream, kind: int, grid: TernaryGrid, weights: _Array, importance: _Array, out: _Array, /
+) -> None: ...
 def search(
-    stream: Stream, codebook: _A, targets: _A, feedback: _A | None, codes: _A, chosen: _A, errors: _A, /
+    stream: Stream,
+    codebook: _Array,
+    targets: _Array,
+    feedback: _Array | None,
+    codes: _Array,
+    chosen: _Array,
+    errors: _Array,
+    /,
 ) -> None: ...

@@ -28,7 +28,7 @@ class BlockPass {
     int expert, first_record, records;
   };
 
-  // The step's rows, rounded for gate or for up, and the address of each record's row.
+  // These are the step's rows, rounded for gate or for up, and the address of each record's row.
   struct Inputs {
     RoundedRows rows;
     std::vector<const void*> by_record;

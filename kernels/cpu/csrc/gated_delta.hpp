@@ -1,4 +1,4 @@
-// The operands of the kernels in isa/gated_delta.hpp.
+// Defines the operands of the kernels in isa/gated_delta.hpp.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The quantized matrices that Python holds, and the linear layer over them.
+// Binds the quantized matrices that Python holds, and the linear layer over them.
 #include <pybind11/stl.h>
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// How a quantized matrix and the inputs of its products lie in memory. Dense matrices and experts share this layout.
+// Defines how a quantized matrix and its products' inputs lie in memory. Dense matrices and experts share this layout.
 #pragma once
 
 #include <cstdint>
@@ -45,7 +45,7 @@ struct QuantType {
 // A panel is 16 rows with their bytes interleaved, so that one vector load holds the same field of many rows.
 constexpr int kPanelRows = 16;
 
-// A stack of matrices of one type: one matrix of every expert, or a single dense matrix.
+// Points to a stack of matrices of one type: one matrix of every expert, or a single dense matrix.
 //
 // The bytes are ordered as [matrix][panel][block]. Each block holds its 32-bit words as [word][row]. If GGUF's block is
 // not a whole number of words, the bytes left over are its scale, and the 16 rows' scales follow the words.

@@ -1,4 +1,5 @@
-// rapidmoe.kernels.cpu._native: the objects that Python holds, and the converter's search.
+// Defines the extension rapidmoe.kernels.cpu._native. This file binds the objects that Python holds and the converter's
+// search. Every other kernel is bound in the file that launches it.
 #include <pybind11/stl.h>
 
 #include <utility>
@@ -11,21 +12,29 @@ namespace {
 
 using namespace py::literals;
 
+// Checks a codebook [entries, dims] of odd weights, and converts them to the levels that the kernels use.
 Codebook read_codebook(Array array) {
-  Codebook book{int(array.shape(1)), {}};
+  Codebook book{.dims = int(array.shape(1)), .levels = {}};
   require(book.dims == 2 || book.dims == 4, "a codebook has 2 or 4 weights an entry");
   const int8_t* weights = Operands().in<int8_t>(array, "codebook", {kEntries, book.dims});
-  for (int i = 0; i < kEntries * book.dims; ++i) {
-    require(weights[i] % 2 != 0 && std::abs(weights[i]) <= kTopLevel, "codebook weights must be odd and within 31");
-    book.levels[i % book.dims][i / book.dims] = (weights[i] + kTopLevel) / 2;
+  for (int entry = 0; entry < kEntries; ++entry) {
+    for (int dim = 0; dim < book.dims; ++dim) {
+      const int weight = weights[entry * book.dims + dim];
+      require(weight % 2 != 0 && std::abs(weight) <= kTopLevel, "codebook weights must be odd and within 31");
+      book.levels[dim][entry] = (weight + kTopLevel) / 2;
+    }
   }
   return book;
 }
 
+// Checks the shapes of a layer's planes. The result points into them, so the binding keeps them alive.
 CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, Array down, Array down_scales) {
   const Codebook book = read_codebook(codebook);
-  const int experts = down.shape(0), width = down.shape(1), tiles = down.shape(2) / tile_bytes(book.dims);
-  const int hidden = tiles * tile_weights(book.dims), bytes = tiles * tile_bytes(book.dims);
+  const int experts = down.shape(0);
+  const int width = down.shape(1);
+  const int tiles = down.shape(2) / tile_bytes(book.dims);
+  const int hidden = tiles * tile_weights(book.dims);
+  const int vector_bytes = tiles * tile_bytes(book.dims);
   require(hidden > 0 && hidden % kRotationBlock == 0, "a coded vector must be a multiple of 256 weights long");
   Operands operands;
   return {
@@ -33,17 +42,21 @@ CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, 
       .experts = experts,
       .width = width,
       .hidden = hidden,
-      .gate_up = operands.in<uint8_t>(gate_up, "gate_up", {experts, width, 2, bytes}),
-      .down = operands.in<uint8_t>(down, "down", {experts, width, bytes}),
+      .gate_up = operands.in<uint8_t>(gate_up, "gate_up", {experts, width, 2, vector_bytes}),
+      .down = operands.in<uint8_t>(down, "down", {experts, width, vector_bytes}),
       .gate_up_scales = operands.in<float>(gate_up_scales, "gate_up_scales", {experts, width, 2}),
       .down_scales = operands.in<float>(down_scales, "down_scales", {experts, width}),
   };
 }
 
+// Chooses the codes of one tile for every row. The float arrays are [the tile's weights, rows], so that one vector
+// register holds the same weight of several rows.
 void search(Stream& stream, Array codebook, Array target_array, const std::optional<py::array>& feedback_array,
             Array code_array, Array chosen_array, Array error_array) {
   const Codebook book = read_codebook(codebook);
-  const int64_t rows = target_array.shape(1), weights = tile_weights(book.dims), bytes = tile_bytes(book.dims);
+  const int64_t rows = target_array.shape(1);
+  const int64_t weights = tile_weights(book.dims);
+  const int64_t bytes = tile_bytes(book.dims);
   require(rows % kSearchRows == 0, "the search takes rows in multiples of 16");
   Operands operands;
   const float* targets = operands.in<float>(target_array, "targets", {weights, rows});
@@ -61,11 +74,12 @@ void search(Stream& stream, Array codebook, Array target_array, const std::optio
   });
 }
 
-// For measuring the memory's bandwidth. Returns the words' sum, so that no read can be left out.
+// Reads a whole array, to measure the memory's bandwidth. Returns the words' sum, so that no read can be left out.
 uint32_t read_through(Stream& stream, const py::array_t<uint32_t, py::array::c_style>& array) {
+  constexpr int64_t kWordsPerTask = 1 << 20;
   const uint32_t* words = array.data();
   std::atomic<uint32_t> sum{0};
-  stream.pool.run_ranges(array.size(), 1 << 20, [&](int64_t first, int64_t last, int) {
+  stream.pool.run_ranges(array.size(), kWordsPerTask, [&](int64_t first, int64_t last, int) {
     sum += stream.kernels.sum_words(words + first, last - first);
   });
   return sum;
@@ -74,7 +88,7 @@ uint32_t read_through(Stream& stream, const py::array_t<uint32_t, py::array::c_s
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  py::module_::import("rapidmoe.shm._native");  // registers Mailbox
+  py::module_::import("rapidmoe.shm._native");  // This registers the type `Mailbox`.
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
 
   module.attr("SEARCH_ROWS") = kSearchRows;

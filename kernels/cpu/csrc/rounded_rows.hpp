@@ -1,4 +1,4 @@
-// The inputs of a product with a quantized matrix, rounded to int8 in the format that the matrix's type takes.
+// Holds the inputs of a product with a quantized matrix, rounded to int8 in the format that the matrix's type takes.
 #pragma once
 
 #include <algorithm>

@@ -23,7 +23,8 @@ struct Routing {
       if (experts[pair] < 0 || experts[pair] >= expert_count) throw std::out_of_range("a routed expert does not exist");
   }
 
-  int64_t rows, top_k;
+  int64_t rows;
+  int64_t top_k;
   const int32_t* experts;
   const float* weights;
 };

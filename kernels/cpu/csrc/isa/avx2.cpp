@@ -1,4 +1,5 @@
-// The kernels for AVX2 with FMA and F16C, which Haswell, Zen and later CPUs have. vectors.hpp describes the primitives.
+// Builds the kernels for AVX2 with FMA and F16C, which Haswell, Zen and later CPUs have.
+// vectors.hpp describes the primitives.
 #include "table.hpp"
 #include "x86.hpp"
 

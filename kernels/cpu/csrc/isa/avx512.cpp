@@ -1,4 +1,4 @@
-// The kernels for AVX-512.
+// Builds the kernels for AVX-512.
 #include "avx512.hpp"
 
 namespace rapidmoe {

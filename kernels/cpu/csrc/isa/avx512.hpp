@@ -1,4 +1,5 @@
-// The primitives for AVX-512 F, BW and VNNI, which Cascade Lake, Zen 4 and later CPUs have. vectors.hpp describes them.
+// Defines the primitives for AVX-512 F, BW and VNNI, which Cascade Lake, Zen 4 and later CPUs have.
+// vectors.hpp describes them.
 // This is a header so that the tests can also build it on emulated instructions.
 #pragma once
 

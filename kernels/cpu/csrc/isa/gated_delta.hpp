@@ -1,4 +1,4 @@
-// The gated delta rule and the convolution before it. Lanes are channels or columns, so no sum crosses lanes.
+// Computes the gated delta rule and the convolution before it. Lanes are channels or columns, so no sum crosses lanes.
 #pragma once
 
 #include "rows.hpp"

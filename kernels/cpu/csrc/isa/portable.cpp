@@ -1,5 +1,5 @@
-// The kernels for any little-endian CPU. They use 16-byte vectors, and loops where the other instruction sets have an
-// instruction. vectors.hpp describes the primitives.
+// Builds the kernels for any little-endian CPU. They use 16-byte vectors, and loops where the other instruction sets
+// have an instruction. vectors.hpp describes the primitives.
 #include "table.hpp"
 
 namespace rapidmoe {

@@ -1,4 +1,4 @@
-// The converter's codebook search, with error feedback inside a tile. Lanes are rows.
+// Runs the converter's codebook search, with error feedback inside a tile. Lanes are rows.
 //
 // Here a code is an integer: its entry is in the low four bits, and bit 4 + d is set if weight d is negated.
 #pragma once

@@ -11,12 +11,14 @@
 namespace rapidmoe {
 namespace {
 
+// Returns the table for `Isa`. A kernel that does not take it as a parameter is plain C++, of which the unnamed
+// namespace gives each instruction set's source file its own copy.
 template <class Isa>
 constexpr Kernels kernel_table(const char* name) {
   return {
       .name = name,
-      .pairs = {project<Isa, 2>, combine<Isa, 2>, search_tile<Isa, 2>},
-      .quads = {project<Isa, 4>, combine<Isa, 4>, search_tile<Isa, 4>},
+      .pairs = {.project = project<Isa, 2>, .combine = combine<Isa, 2>, .search = search_tile<Isa, 2>},
+      .quads = {.project = project<Isa, 4>, .combine = combine<Isa, 4>, .search = search_tile<Isa, 4>},
       .multiply_panel = PanelKernels<Isa>::kByType,
       .attend = attend<Isa>,
       .collect_sums = collect_sums<Isa>,

@@ -1,5 +1,5 @@
-// What the kernel templates need from an instruction set. They use the compiler's vector types for plain arithmetic.
-// For the rest they use a struct `Isa`, which derives from `Vectors` and adds these members:
+// Says what the kernel templates need from an instruction set. They use the compiler's vector types for plain
+// arithmetic. For the rest they use a struct `Isa`, which derives from `Vectors` and adds these members:
 //
 //   repeat<N>(p)           Fills a vector with copies of N bytes. A shorter vector takes as many as it has room for.
 //   nibbles(p, i)          Of the low nibbles of 32 bytes followed by their high nibbles, returns [i, i + kBytes).

@@ -1,4 +1,4 @@
-// The primitives that AVX2 and AVX-512 share.
+// Defines the primitives that AVX2 and AVX-512 share.
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,4 @@
-// The quantizer for IQ1_M. A weight is d x (2 x scale + 1) x (ternary +/- 1/8), where 16 weights share the scale and
+// Quantizes to IQ1_M. A weight is d x (2 x scale + 1) x (ternary +/- 1/8), where 16 weights share the scale and
 // eight share the sign. Of the 6,561 patterns of eight ternaries, only the 2,048 on the grid can be stored.
 #pragma once
 

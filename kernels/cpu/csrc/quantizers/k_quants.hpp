@@ -1,4 +1,4 @@
-// The quantizers for Q2_K and Q4_K.
+// Quantizes to Q2_K and Q4_K.
 #pragma once
 
 #include <array>

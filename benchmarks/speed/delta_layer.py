@@ -4,17 +4,22 @@ Both sides run a stack of such layers, so that no layer's weights or state stay 
 """
 
 import os
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 import torch
-from experts import typical
+from measurement import RAPIDMOE, Measurement, Options, Timing, warm_mean
 from model_writer import HEAD_DIM, ModelWriter
+from torch import Tensor
 
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.layers.decoder import Layer
 from rapidmoe.layers.gated_delta import GatedDeltaNet
 from rapidmoe.layers.spec import is_matrix
 from rapidmoe.protocols.plan import CpuAffinity
@@ -26,17 +31,17 @@ from support.refining import timed
 LAYERS = 8  # Their weights take 287 MB.
 HIDDEN = 2048
 DECAY_RATE = -0.1
-PROMPT = 512
-TOKENS = 32
+PROMPT_TOKENS = 512
+DECODE_TOKENS = 32
 DECODE = "Qwen3.5 delta layer, one token"
-PREFILL = f"Qwen3.5 delta layer, {PROMPT} tokens"
+PREFILL = f"Qwen3.5 delta layer, {PROMPT_TOKENS} tokens"
 
 
 REAL = GatedDeltaNet(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_taps=4, tiled_heads=True)
 HOLLOW = GatedDeltaNet(key_heads=1, value_heads=1, key_dim=32, value_dim=32, conv_taps=4, tiled_heads=True)
 
 
-def random_layer(device, random):
+def random_layer(device: CpuDevice, random: np.random.Generator) -> Layer:
     """Returns what `GatedDeltaNet.forward` reads of a decoder layer: its weights, and one sequence's state."""
     matrices = {}
     tensors = {}
@@ -48,10 +53,11 @@ def random_layer(device, random):
     tensors["delta_decay_rate"].fill_(DECAY_RATE)
     state = {name: device.dense.new_state(1, spec.shape) for name, spec in REAL.state().items()}
     config = SimpleNamespace(norm_eps=1e-6)
-    return SimpleNamespace(ops=device.dense, config=config, matrices=matrices, tensors=tensors, state=state)
+    layer = SimpleNamespace(ops=device.dense, config=config, matrices=matrices, tensors=tensors, state=state)
+    return cast(Layer, layer)
 
 
-def step(layers, rows):
+def step(layers: list[Layer], rows: int) -> Callable[[], Tensor]:
     """Returns a function that takes one sequence's next rows through all the layers."""
     first_input = torch.randn(rows, HIDDEN)
     batch = empty_batch(rows, sequences=1, pages=1, layers=1, urgent=rows == 1)
@@ -59,7 +65,7 @@ def step(layers, rows):
     batch.read_slots[0] = 0
     batch.write_slots[0] = 0
 
-    def run():
+    def run() -> Tensor:
         x = first_input
         for layer in layers:
             x = REAL.forward(layer, x, batch)
@@ -68,7 +74,7 @@ def step(layers, rows):
     return run
 
 
-def write_model(path, shape):
+def write_model(path: Path, shape: GatedDeltaNet) -> Path:
     """Writes a Qwen3.5 model with delta rules of this shape, and as little else as can be."""
     value_width = shape.value_heads * shape.value_dim
     channels = 2 * shape.key_heads * shape.key_dim + value_width
@@ -116,7 +122,7 @@ def write_model(path, shape):
     return model.finish()
 
 
-def peer_layer_s(model_s, real, hollow):
+def peer_layer_s(model_s: Callable[[Path], float], real: Path, hollow: Path) -> float:
     """Returns a peer's time in one layer, given a function that times a model.
 
     The hollow model has under 1% of the real one's work in its delta rules, so the difference leaves out the rest of
@@ -125,27 +131,27 @@ def peer_layer_s(model_s, real, hollow):
     return (model_s(real) - model_s(hollow)) / LAYERS
 
 
-def measure(args, folder):
+def measure(options: Options, folder: Path) -> Iterator[Measurement]:
     torch.set_num_threads(1)
-    host = Host(CpuAffinity(None, args.cpus, own_cores=True))
-    device = CpuDevice(host, private_mailbox(MailboxShape(1, 1, 256, HIDDEN)))
+    host = Host(CpuAffinity(node=None, cpus=options.cpus, own_cores=True))
+    device = CpuDevice(host, private_mailbox(MailboxShape(rows=1, top_k=1, width=256, hidden=HIDDEN)))
     random = np.random.default_rng(0)
     layers = [random_layer(device, random) for _ in range(LAYERS)]
     # As in a worker, decode replays a graph and prefill is launched eagerly.
     decode = device.capture(step(layers, 1))
-    prefill = step(layers, PROMPT)
-    if args.peers:
+    prefill = step(layers, PROMPT_TOKENS)
+    if options.peers:
         real = write_model(folder / "real.gguf", REAL)
         hollow = write_model(folder / "hollow.gguf", HOLLOW)
         os.sync()
 
-    for _ in range(args.rounds):
-        host.stream.pin(args.cpus)
-        yield DECODE, "RapidMoE", typical(partial(timed, decode), TOKENS) / LAYERS
-        yield PREFILL, "RapidMoE", typical(partial(timed, prefill), 1) / LAYERS
-        os.sched_setaffinity(0, args.cpus)
-        for peer in args.peers:
-            decode_s = partial(peer.decode_s, threads=args.threads, tokens=TOKENS)
-            prefill_s = partial(peer.prefill_s, threads=args.threads, tokens=PROMPT)
-            yield DECODE, peer.name, peer_layer_s(decode_s, real, hollow)
-            yield PREFILL, peer.name, peer_layer_s(prefill_s, real, hollow)
+    for _ in range(options.rounds):
+        host.stream.pin(options.cpus)
+        yield Timing(DECODE, RAPIDMOE, warm_mean(partial(timed, decode), DECODE_TOKENS) / LAYERS)
+        yield Timing(PREFILL, RAPIDMOE, warm_mean(partial(timed, prefill), 1) / LAYERS)
+        os.sched_setaffinity(0, options.cpus)
+        for peer in options.peers:
+            decode_s = partial(peer.decode_s, threads=options.threads, tokens=DECODE_TOKENS)
+            prefill_s = partial(peer.prefill_s, threads=options.threads, tokens=PROMPT_TOKENS)
+            yield Timing(DECODE, peer.name, peer_layer_s(decode_s, real, hollow))
+            yield Timing(PREFILL, peer.name, peer_layer_s(prefill_s, real, hollow))

@@ -1,14 +1,17 @@
-"""The CPU's share of one MoE layer, on random experts of DeepSeek-V3's shape."""
+"""Times the CPU's part of one MoE layer, on random experts of DeepSeek-V3's shape."""
 
 import os
-import statistics
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from peers import LAYERS, write_model
+from measurement import RAPIDMOE, Figure, Measurement, Options, Timing, warm_mean
+from peers import LAYERS, Peer, write_model
 
 from rapidmoe.kernels.cpu import _native
-from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.cpu.host import HeldExperts, Host
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.weights import synthetic
@@ -16,65 +19,94 @@ from rapidmoe.weights.blocks import Q4_K
 
 from support.refining import RandomRequests, timed
 
-SHAPE = EXPERTS, WIDTH, HIDDEN = 64, 2048, 7168
-TOP_K, REFINE, PROMPT, TOKENS = 8, 2, 512, 64
-RESIDUALS, EXACT = 0, 1  # the refiner's layers
-ONE = "V3 experts, one token, r = 2"
-MANY = f"V3 experts, {PROMPT} tokens, r = 2"
-WHOLE = "V3 experts, one token, exact Q4_K"
+EXPERTS = 64
+WIDTH = 2048
+HIDDEN = 7168
+SHAPE = EXPERTS, WIDTH, HIDDEN
+TOP_K = 8
+REFINE = 2
+PROMPT_TOKENS = 512
+DECODE_TOKENS = 64
+HOLLOW_DIVISOR = 8  # A peer's hollow model has this many times fewer routed experts, each as many times narrower.
+
+# The refiner holds one layer of residuals, and one of whole Q4_K experts.
+RESIDUAL_LAYER = 0
+EXACT_LAYER = 1
+
+DECODE = "V3 experts, one token, r = 2"
+PREFILL = f"V3 experts, {PROMPT_TOKENS} tokens, r = 2"
+EXACT_DECODE = "V3 experts, one token, exact Q4_K"
 
 
-def requests_to(host, residuals, exact):
+def requests_to(host: Host, residuals: HeldExperts, exact: HeldExperts) -> RandomRequests:
+    """Returns a source of requests to a new refiner, which runs on the host's threads."""
     refiner = _native.Refiner(host.stream)
-    refiner.add_layer(RESIDUALS, residuals)
-    refiner.add_layer(EXACT, None, exact)
-    return RandomRequests(host, refiner, MailboxShape(PROMPT, TOP_K, WIDTH, HIDDEN), EXPERTS)
+    refiner.add_layer(RESIDUAL_LAYER, residuals=residuals)
+    refiner.add_layer(EXACT_LAYER, residuals=None, bases=exact)
+    shape = MailboxShape(rows=PROMPT_TOKENS, top_k=TOP_K, width=WIDTH, hidden=HIDDEN)
+    return RandomRequests(host, refiner, shape, EXPERTS)
 
 
-def typical(sample, count):
-    """After one that is not counted."""
-    return statistics.mean([sample() for _ in range(count + 1)][1:])
+def hosts_by_engine(options: Options) -> dict[str, Host]:
+    """Returns a host with the best kernels and, if those are for AVX-512, another with the kernels for AVX2."""
+    affinity = CpuAffinity(node=None, cpus=options.cpus, own_cores=True)
+    hosts = {RAPIDMOE: Host(affinity)}
+    if hosts[RAPIDMOE].stream.instruction_set == "avx512":
+        avx2_host = Host(affinity)
+        avx2_host.stream = _native.Stream("avx2", threads=options.threads, own_cores=True)
+        hosts["RapidMoE with AVX2 forced"] = avx2_host
+    return hosts
 
 
-def peer_experts_s(peer, threads, real, hollow):
-    """Of one token and of a prompt, through one layer's experts and nothing else.
+def read_bytes_per_s(host: Host, experts: HeldExperts) -> float:
+    """Measures the memory's bandwidth, by reading a plane of experts that is far larger than any cache."""
+    words = experts.planes[0].ravel()
+    read = partial(_native.read_through, host.stream, words)
+    return words.nbytes / warm_mean(partial(timed, read), 10)
+
+
+def time_peer(peer: Peer, threads: int, real: Path, hollow: Path) -> Iterator[Timing]:
+    """Times one token and a prompt in a peer, through one layer's experts and nothing else.
 
     The hollow model is the real one with a 64th of the work in its experts, so the difference leaves out the rest.
     """
-    decode_s = peer.decode_s(real, threads, TOKENS) - peer.decode_s(hollow, threads, TOKENS)
-    prefill_s = peer.prefill_s(real, threads, PROMPT) - peer.prefill_s(hollow, threads, PROMPT)
-    one_s = decode_s / LAYERS * 64 / 63
-    return one_s, (prefill_s * 64 / 63 - one_s) / (LAYERS - 1)  # only the last token takes the last layer's experts
+    measured_fraction = 1 - 1 / HOLLOW_DIVISOR**2
+    decode_s = peer.decode_s(real, threads, DECODE_TOKENS) - peer.decode_s(hollow, threads, DECODE_TOKENS)
+    prefill_s = peer.prefill_s(real, threads, PROMPT_TOKENS) - peer.prefill_s(hollow, threads, PROMPT_TOKENS)
+    token_s = decode_s / measured_fraction / LAYERS
+    # Only a prompt's last token goes through the last layer's experts.
+    prompt_s = (prefill_s / measured_fraction - token_s) / (LAYERS - 1)
+    yield Timing(DECODE, peer.name, token_s)
+    yield Timing(PREFILL, peer.name, prompt_s)
+    yield Timing(EXACT_DECODE, peer.name, token_s)
 
 
-def measure(args, folder):
+def measure(options: Options, folder: Path) -> Iterator[Measurement]:
     torch.set_num_threads(1)
-    affinity, random = CpuAffinity(None, args.cpus, own_cores=True), np.random.default_rng(0)
-    host = Host(affinity)
-    residuals = host.hold_experts(synthetic.coded_experts(random, SHAPE, synthetic.codebook(random, 2)))
-    exact = host.hold_experts(synthetic.block_experts(random, SHAPE, (Q4_K,) * 3))
+    random = np.random.default_rng(0)
+    hosts = hosts_by_engine(options)
+    residuals = hosts[RAPIDMOE].hold_experts(synthetic.coded_experts(random, SHAPE, synthetic.codebook(random, 2)))
+    exact = hosts[RAPIDMOE].hold_experts(synthetic.block_experts(random, SHAPE, (Q4_K,) * 3))
     request_bytes = sum(plane[0].nbytes for plane in residuals.planes) * REFINE
-    words, hosts = exact.planes[0].ravel(), {"RapidMoE": host}
-    if host.stream.instruction_set == "avx512":
-        hosts["RapidMoE with AVX2 forced"] = narrow = Host(affinity)
-        narrow.stream = _native.Stream("avx2", args.threads, True)
-    requests = {who: requests_to(each, residuals, exact) for who, each in hosts.items()}
-    if args.peers:
+    requests_by_engine = {engine: requests_to(host, residuals, exact) for engine, host in hosts.items()}
+    if options.peers:
         real = write_model(folder / "real.gguf", SHAPE, TOP_K)
-        hollow = write_model(folder / "hollow.gguf", (EXPERTS, WIDTH // 8, HIDDEN), TOP_K // 8)
-        os.sync()
+        hollow_shape = EXPERTS, WIDTH // HOLLOW_DIVISOR, HIDDEN
+        hollow = write_model(folder / "hollow.gguf", hollow_shape, TOP_K // HOLLOW_DIVISOR)
+        os.sync()  # Otherwise the files would be written back during the first round.
 
-    for _ in range(args.rounds):
-        for who, each in requests.items():
-            hosts[who].stream.pin(args.cpus)
-            yield ONE, who, (one_s := typical(lambda each=each: each.refine_s(RESIDUALS, 1, REFINE), 4 * TOKENS))
-            if hosts[who] is host:
-                rate = words.nbytes / typical(lambda: timed(lambda: _native.read_through(host.stream, words)), 10)
-                yield "Reading memory", "GB/s", rate / 1e9
-                yield ONE, "% of read bandwidth", 100 * request_bytes / one_s / rate
-            yield MANY, who, typical(lambda each=each: each.refine_s(RESIDUALS, PROMPT, REFINE), 2)
-            yield WHOLE, who, typical(lambda each=each: each.misses_s(EXACT), TOKENS)
-        os.sched_setaffinity(0, args.cpus)
-        for peer in args.peers:
-            one_s, many_s = peer_experts_s(peer, args.threads, real, hollow)
-            yield from ((ONE, peer.name, one_s), (MANY, peer.name, many_s), (WHOLE, peer.name, one_s))
+    for _ in range(options.rounds):
+        for engine, requests in requests_by_engine.items():
+            hosts[engine].stream.pin(options.cpus)
+            token_s = warm_mean(partial(requests.refine_s, RESIDUAL_LAYER, rows=1, refine=REFINE), 4 * DECODE_TOKENS)
+            yield Timing(DECODE, engine, token_s)
+            if engine == RAPIDMOE:
+                bytes_per_s = read_bytes_per_s(hosts[engine], exact)
+                yield Figure("Reading memory", "GB/s", bytes_per_s / 1e9)
+                yield Figure(DECODE, "% of read bandwidth", 100 * request_bytes / token_s / bytes_per_s)
+            prompt_s = warm_mean(partial(requests.refine_s, RESIDUAL_LAYER, rows=PROMPT_TOKENS, refine=REFINE), 2)
+            yield Timing(PREFILL, engine, prompt_s)
+            yield Timing(EXACT_DECODE, engine, warm_mean(partial(requests.misses_s, EXACT_LAYER), DECODE_TOKENS))
+        os.sched_setaffinity(0, options.cpus)  # Pinning left this thread on one CPU, which a peer would inherit.
+        for peer in options.peers:
+            yield from time_peer(peer, options.threads, real, hollow)

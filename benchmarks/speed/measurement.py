@@ -1,0 +1,53 @@
+"""Defines what each part of the benchmark is given, and what it yields."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from peers import Peer
+
+RAPIDMOE = "RapidMoE"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Holds the command line's settings."""
+
+    parts: list[str]
+    peers: list[Peer]
+    gguf: Path | None  # The peers run Granite from this file.
+    text: Path | None  # Granite's prompts are cut from this file.
+    model: str
+    cpus: tuple[int, ...]  # Every engine runs one thread on each of these.
+    rounds: int
+
+    @property
+    def threads(self) -> int:
+        return len(self.cpus)
+
+
+class Timing(NamedTuple):
+    """Holds the time that one engine took over a piece of work, in one round."""
+
+    work: str
+    engine: str
+    seconds: float
+
+
+class Figure(NamedTuple):
+    """Holds a result that is not a time, such as a bandwidth. It is compared with no peer."""
+
+    work: str
+    unit: str
+    value: float
+
+
+Measurement = Timing | Figure
+
+
+def warm_mean(sample: Callable[[], float], count: int) -> float:
+    """Returns the mean of `count` samples, after one more that warms up and is not counted."""
+    sample()
+    return statistics.mean(sample() for _ in range(count))

@@ -155,7 +155,9 @@ class SourcePass:
         """Runs a layer. Returns what its routed experts saw, or None if it has none."""
         config = self._model.config
         capacity = StateCapacity(pages=max(sum(map(pages_for, lengths)) for lengths in self._groups))
-        layer = load_layer(self._device, config, number, SourceWeights.of(self._model, number), capacity)
+        layer = load_layer(
+            self._device, config, layer=number, weights=SourceWeights.of(self._model, number), capacity=capacity
+        )
         observed = None
         if number in config.moe_layers:
             observed = ObservedExperts(self._model, number, self._device, self.values.hidden)

@@ -49,7 +49,9 @@ def convert(
     config = model.config
     path = model.source.path
     tokenizer = model.source.tokenizer()
-    sequences = workspace.sequences_for(out, model.source, tokenizer, calibration, config.max_positions)
+    sequences = workspace.sequences_for(
+        out, source=model.source, tokenizer=tokenizer, text=calibration, max_positions=config.max_positions
+    )
     if max(map(max, sequences)) >= config.vocab_size:
         raise RapidMoEError(f"The tokenizer in {path} has more tokens than the model's {config.vocab_size}.")
     origin = Origin(recipe=recipe, source_fingerprint=fingerprint(model.source), calibration_sha256=digest(sequences))
@@ -59,9 +61,13 @@ def convert(
             cost.require_room({out: cost.missing_bytes(config, recipe, out)})
             _write_tokenizer(tokenizer, out)
             _write_head_and_embedding(model, out)
-            _write_layers(model, SourcePass(model, sequences, torch_device), SPLIT_RECIPES[recipe], out, report)
+            _write_layers(
+                model, SourcePass(model, sequences, torch_device), recipe=SPLIT_RECIPES[recipe], out=out, report=report
+            )
             location = hub_id_at_commit or hub_id or path.absolute().as_uri()
-            bundle.write_manifest(out, hub_id or printable(path.name), location, origin, config)
+            bundle.write_manifest(
+                out, source=hub_id or printable(path.name), location=location, origin=origin, config=config
+            )
         workspace.clear_progress(out)
 
 

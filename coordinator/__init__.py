@@ -1,1 +1,1 @@
-"""The process that talks to clients and schedules steps."""
+"""Implements the process that talks to clients and schedules steps."""

@@ -37,7 +37,13 @@ class Answer:
             # Logprobs need each token's bytes. If the tokenizer cannot give them, this refuses before any work is done.
             _ = vocabulary.llguidance_tokenizer
         stops = _stop_strings(request)
-        self._parser = Parser(prompt.reasoning, stops, prompt.tool_format, request.tools, request.constrained)
+        self._parser = Parser(
+            reasoning=prompt.reasoning,
+            stops=stops,
+            tool_format=prompt.tool_format,
+            tools=request.tools,
+            constrained=request.constrained,
+        )
         self._detokenizer = Detokenizer(
             self._tokenizer,
             context=prompt.tokens[-_DETOKENIZER_CONTEXT_TOKENS:],

@@ -36,11 +36,11 @@ def host_of(peer: object) -> str:
 
 
 class Abandoned(Exception):
-    """The request was cancelled before it reached the engine."""
+    """Signals that the request was cancelled before it reached the engine."""
 
 
 class Job:
-    """An open request. Iterating over it gives the results of its segments as they come.
+    """Represents an open request. Iterating over it gives the results of its segments as they come.
 
     A cancellation ends the iteration and a failure raises its error, in both cases after the results that came before.
 

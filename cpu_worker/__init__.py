@@ -1,1 +1,1 @@
-"""The process that holds one NUMA node's residuals, refines from them, and computes the expert cache's misses."""
+"""Implements the process that holds a NUMA node's residuals, refines from them, and computes expert cache misses."""

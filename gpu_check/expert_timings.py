@@ -93,7 +93,7 @@ class ExpertBenchmark:
         self._device = device
         self._config = model.config
         part = model.part(layer_file(0))
-        self._dense = load_layer(device, model.config, 0, part, StateCapacity(pages=1))
+        self._dense = load_layer(device, model.config, layer=0, weights=part, capacity=StateCapacity(pages=1))
         self._experts = model.spec.recipe.load_experts(device, part, shape=model.config.expert_shape, layer=_RESIDUALS)
         assert self._dense.gating is not None
         self._gating = self._dense.gating
@@ -129,7 +129,14 @@ class ExpertBenchmark:
         def hand_off(x: Tensor) -> Tensor:
             scores = routing.weights[..., None]
             refinement = self._device.cpu.submit_refinement(
-                _RESIDUALS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch
+                layer=_RESIDUALS,
+                x=x,
+                routing=routing,
+                gate=zeros,
+                up=zeros,
+                scores=scores,
+                thresholds=self._batch.thresholds[0],
+                batch=self._batch,
             )
             return refinement.join(zeros)
 
@@ -146,7 +153,14 @@ class ExpertBenchmark:
             routing = device.experts.route(x, self._gating)
             scores = routing.weights[..., None]
             refinement = device.cpu.submit_refinement(
-                _WHOLE_EXPERTS, x, routing, zeros, zeros, scores, self._batch.thresholds[0], self._batch
+                layer=_WHOLE_EXPERTS,
+                x=x,
+                routing=routing,
+                gate=zeros,
+                up=zeros,
+                scores=scores,
+                thresholds=self._batch.thresholds[0],
+                batch=self._batch,
             )
             shared_expert = self._config.moe.shared_expert
             if shared_expert is None:

@@ -41,7 +41,7 @@ _REFINE_TOLERANCE = 0.03
 
 
 class _RandomContextDense(CudaDense):
-    """Its KV pages begin full of random keys and values, so a step can start anywhere in a context."""
+    """Fills new KV pages with random keys and values, so a step can start anywhere in a context."""
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Pages:
         cache = super().new_cache(pages, width, bits)
@@ -50,6 +50,8 @@ class _RandomContextDense(CudaDense):
 
 
 class _RandomContextDevice(CudaDevice):
+    """Acts as a `cuda` device whose KV pages begin full."""
+
     def __init__(self, gpu: Gpu, handoff: Handoff) -> None:
         super().__init__(gpu, handoff)
         self.dense = _RandomContextDense(gpu)
@@ -85,7 +87,14 @@ class LayerBenchmark:
         decode_pages = max(sizes.decode_rows) * pages_for(sizes.decode_context + 1)
         longest_context = max(max(sizes.prefill_contexts) + sizes.prefill_rows, sizes.chunk_rows)
         group = Footprint.of(model.spec).group_experts
-        streamer = Streamer(device, CopyThread(device, mailbox.staging), model, [0], group, sizes.prefill_rows)
+        streamer = Streamer(
+            device,
+            CopyThread(device, mailbox.staging),
+            model,
+            layers=[0],
+            group_experts=group,
+            step_rows=sizes.prefill_rows,
+        )
         kv_pages = max(decode_pages, pages_for(longest_context))
         self._stage = Stage(
             device, model, [0], capacity=StateCapacity(pages=kv_pages), step_rows=sizes.prefill_rows, streamer=streamer

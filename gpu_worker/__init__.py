@@ -1,1 +1,1 @@
-"""The process that runs a stretch of layers on one device."""
+"""Implements the process that runs consecutive layers on one device."""

@@ -1,4 +1,4 @@
-"""The end of a step on the last GPU worker: from hidden states to sampled or scored tokens."""
+"""Runs the end of a step on the last GPU worker: from hidden states to sampled or scored tokens."""
 
 import time
 from collections.abc import Iterable

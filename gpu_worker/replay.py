@@ -1,4 +1,4 @@
-"""Work that a device records once, as a CUDA graph does, and runs again on new inputs."""
+"""Defines work that a device records once, as a CUDA graph does, and runs again on new inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""One stage of the pipeline: consecutive layers on one device, with their sequence state."""
+"""Runs one stage of the pipeline: consecutive layers on one device, with their sequence state."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -183,7 +183,7 @@ class Stage:
 
     def _load(self, model: ModelStore, number: int, capacity: StateCapacity) -> Layer:
         part = model.part(layer_file(number))
-        layer = load_layer(self._device, self._config, number, part, capacity)
+        layer = load_layer(self._device, self._config, layer=number, weights=part, capacity=capacity)
         if layer.gating is None:
             return layer
         self._routed_experts[number] = model.spec.recipe.load_experts(

@@ -1,4 +1,4 @@
-"""The step loop of a GPU worker: receive a step, run its layers, and pass the result on."""
+"""Runs the step loop of a GPU worker: receive a step, run its layers, and pass the result on."""
 
 import time
 
@@ -37,11 +37,13 @@ class GpuWorker:
         host = Host(own_plan.affinity)
         (self._mailbox,) = open_mailboxes(model.config.planned_mailbox(plan), [start.mailbox_fd], start.doorbell_fds)
         device, allocated_bytes = open_device(
-            own_plan, model, host, self._mailbox, start.cpu_worker_fds, eager=start.eager
+            own_plan, model, host, mailbox=self._mailbox, peer_fds=start.cpu_worker_fds, eager=start.eager
         )
         link_shape = model.config.link_shape(plan)
         self._source = Embedding(model) if start.inbound_fd is None else Link(link_shape, start.inbound_fd)
-        self._cache, streamer = open_transfers(device, self._mailbox, model, own_plan, plan.transfers, plan.step_rows)
+        self._cache, streamer = open_transfers(
+            device, self._mailbox, model, worker=own_plan, transfers=plan.transfers, step_rows=plan.step_rows
+        )
         self._stage = Stage(
             device,
             model,

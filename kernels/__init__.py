@@ -1,1 +1,1 @@
-"""The `Device` interface and its three implementations: `cpu`, `cuda` and the reference."""
+"""Holds the `Device` interface and its three implementations: `cpu`, `cuda` and the reference."""

@@ -1,4 +1,4 @@
-"""The activation function of an expert or an MLP. Importing this needs no torch."""
+"""Defines the activation function of an expert or an MLP. Importing this needs no torch."""
 
 from msgspec import Struct
 

@@ -1,4 +1,4 @@
-"""The tensors that tell a device which sequence, position and memory each row of a step belongs to."""
+"""Defines the tensors that tell a device which sequence, position and memory each row of a step belongs to."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields

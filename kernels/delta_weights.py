@@ -1,4 +1,4 @@
-"""The constants of a gated delta rule. Importing this does not load torch."""
+"""Defines the constants of a gated delta rule. Importing this does not load torch."""
 
 from typing import TYPE_CHECKING, NamedTuple
 

@@ -1,4 +1,4 @@
-"""What a GPU worker asks of its device.
+"""Defines what a GPU worker asks of its device.
 
 A `Device` owns memory and runs steps. Its kernels come in three groups: `dense` for everything outside the routed
 experts, `experts` for the routed experts, and `cpu` for the work that it hands to the CPU workers.

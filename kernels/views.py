@@ -1,4 +1,4 @@
-"""Views that the devices share. None of them copies, because a recorded step would not repeat the copy."""
+"""Holds views that the devices share. None of them copies, because a recorded step would not repeat the copy."""
 
 from torch import Tensor
 

@@ -1,1 +1,1 @@
-"""The commands, and the launcher that starts and watches every other process."""
+"""Holds the commands, and the launcher that starts and watches every other process."""

@@ -1,4 +1,4 @@
-"""The steps of a launch: resolve the model, plan, fetch or convert, and start.
+"""Runs the steps of a launch: resolve the model, plan, fetch or convert, and start.
 
 Nothing here touches signal handlers or replaces the process. `commands/serve.py` adds what only a command may do.
 """

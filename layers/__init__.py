@@ -1,1 +1,1 @@
-"""The kinds of layer that models are built from. Importing them does not load torch."""
+"""Holds the kinds of layer that models are built from. Importing them does not load torch."""

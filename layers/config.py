@@ -1,4 +1,4 @@
-"""A model's sizes and constants, and which kinds of layer it has, in the same words for every family."""
+"""Defines a model's sizes and constants, and which kinds of layer it has, in the same words for every family."""
 
 from functools import cached_property
 
@@ -172,7 +172,14 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         return refine
 
     def mailbox_shape(self, rows: int, slices: int = 1, staging_bytes: int = 0) -> MailboxShape:
-        return MailboxShape(rows, self.top_k, self.expert_width, self.hidden, slices, staging_bytes)
+        return MailboxShape(
+            rows=rows,
+            top_k=self.top_k,
+            width=self.expert_width,
+            hidden=self.hidden,
+            slices=slices,
+            staging_bytes=staging_bytes,
+        )
 
     def planned_mailbox(self, plan: Plan) -> MailboxShape:
         return self.mailbox_shape(plan.step_rows, plan.slices, plan.transfers.staging_bytes)

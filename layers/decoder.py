@@ -44,7 +44,10 @@ class StateCapacity:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """A decoder layer on a device. Its blocks find their weights and state here, by the names that they declared."""
+    """Runs a decoder layer on a device.
+
+    Its blocks find their weights and state here, by the names that they declared.
+    """
 
     ops: DenseOps
     config: ModelConfig

@@ -1,4 +1,4 @@
-"""The feed-forward blocks: a dense MLP, and a mixture of experts (MoE)."""
+"""Defines the feed-forward blocks: a dense MLP, and a mixture of experts (MoE)."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -44,7 +44,7 @@ class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
         return 3 * self.width
 
     def read(self, source: LayerSource, hidden: int, suffix: str = "") -> LazyTensors:
-        """A shared expert's roles end in a `suffix`."""
+        """Finds the MLP's tensors in a source. A shared expert's roles end in a `suffix`."""
         gate = source.tensor(f"ffn_gate{suffix}", self.width, hidden)
         up = source.tensor(f"ffn_up{suffix}", self.width, hidden)
         return {

@@ -1,4 +1,4 @@
-"""Gated DeltaNet (Yang et al., 2024): linear attention, which keeps a matrix for each head in place of a KV cache."""
+"""Implements Gated DeltaNet (Yang et al., 2024): linear attention, with a matrix per head in place of a KV cache."""
 
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -129,7 +129,7 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
                 dt_bias=ramp(device, -1, 1, self.value_heads),
                 tiled_heads=self.tiled_heads,
             )
-            return device.dense.gated_delta(q, k, v, a, b, weights, state, batch)
+            return device.dense.gated_delta(q, k, v, a, b, weights=weights, state=state, batch=batch)
 
         state = self.state()
         key_shape = (self.key_heads, self.key_dim)

@@ -1,4 +1,4 @@
-"""Grouped-query attention (GQA), in which several query heads share each head of keys and values."""
+"""Implements grouped-query attention (GQA), in which several query heads share each head of keys and values."""
 
 from typing import TYPE_CHECKING
 
@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 
 
 class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
-    """One matrix, `qkv`, gives every head's query, then the keys, then the values, and then any output gates."""
+    """Declares and runs a GQA block.
+
+    One matrix, `qkv`, gives every head's query, then the keys, then the values, and then any output gates.
+    """
 
     heads: Size
     kv_heads: Size
@@ -58,7 +61,7 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
         if self.qk_norm:
             qk = ops.rms_norm(qk, layer.tensors["qk_norm"], layer.config.norm_eps)
         q, k = self.rope.apply(layer, qk, batch).tensor_split([self.heads], 1)
-        out = ops.attention(q, k, v, layer.state["kv"], batch, self.scale).flatten(1)
+        out = ops.attention(q, k, v, cache=layer.state["kv"], batch=batch, scale=self.scale).flatten(1)
         if self.output_gate:
             out = ops.sigmoid_gate(out, gate.flatten(1))
         return ops.linear(out, layer.matrices["attention_output"])
@@ -114,7 +117,7 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
 
     def kernel_uses(self) -> list[KernelUse]:
         def attend(device: "Device", batch: "Batch", cache: "Cache", q: "Tensor", k: "Tensor", v: "Tensor") -> "Tensor":
-            return device.dense.attention(q, k, v, cache, batch, self.head_dim**-0.5)
+            return device.dense.attention(q, k, v, cache=cache, batch=batch, scale=self.head_dim**-0.5)
 
         def gate(device: "Device", batch: "Batch", state: None, out: "Tensor", gates: "Tensor") -> "Tensor":
             return device.dense.sigmoid_gate(out, gates)

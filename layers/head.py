@@ -1,4 +1,4 @@
-"""The language-model head, which turns the last layer's hidden states into logits."""
+"""Implements the language-model head, which turns the last layer's hidden states into logits."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA; DeepSeek-AI, 2024), which caches one small vector for all of a token's heads."""
+"""Implements multi-head latent attention (MLA; DeepSeek-AI, 2024), whose heads share one cached vector a token."""
 
 from typing import TYPE_CHECKING
 
@@ -66,7 +66,9 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
         q_rope = self.rope.apply(layer, q_rope.view(len(x), self.heads, -1), batch)
         latent = ops.rms_norm(latent, layer.tensors["latent_norm"], _LATENT_EPS)
         k_rope = self.rope.apply(layer, k_rope[:, None], batch)[:, 0]
-        out = ops.latent_attention(q_latent, q_rope, latent, k_rope, layer.state["kv"], batch, self.scale)
+        out = ops.latent_attention(
+            q_latent, q_rope, latent, k_rope, cache=layer.state["kv"], batch=batch, scale=self.scale
+        )
         out = ops.linear(out, layer.matrices["value_up"])
         return ops.linear(out.flatten(1), layer.matrices["attention_output"])
 
@@ -121,7 +123,9 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
     def kernel_uses(self) -> list[KernelUse]:
         def attend(device: "Device", batch: "Batch", cache: "Cache", *inputs: "Tensor") -> "Tensor":
             q_latent, q_rope, latent, k_rope = inputs
-            return device.dense.latent_attention(q_latent, q_rope, latent, k_rope, cache, batch, self.kv_rank**-0.5)
+            return device.dense.latent_attention(
+                q_latent, q_rope, latent, k_rope, cache=cache, batch=batch, scale=self.kv_rank**-0.5
+            )
 
         row_shapes = [(self.heads, self.kv_rank), (self.heads, self.rope.dim), (self.kv_rank,), (self.rope.dim,)]
         return [

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), plain or stretched by YaRN (Peng et al., 2023)."""
+"""Implements rotary position embeddings (RoPE), plain or stretched by YaRN (Peng et al., 2023)."""
 
 import math
 from typing import TYPE_CHECKING

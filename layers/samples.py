@@ -1,4 +1,4 @@
-"""Small configs that between them use every kind of layer, so that a GPU can be tested before a model is chosen."""
+"""Holds small configs that together use every kind of layer, so that a GPU can be tested before a model is chosen."""
 
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.layers.config import Attention, LayerConfig, ModelConfig

@@ -1,4 +1,4 @@
-"""What a kind of layer declares: its tensors, its state, its cost, and the kernels that it alone uses.
+"""Defines what a kind of layer declares: its tensors, its state, its cost, and the kernels that it alone uses.
 
 The loader, the bundle's layout, the planner, the converter and the self-test work from these declarations.
 """
@@ -49,7 +49,7 @@ def total_bytes(specs: Mapping[str, TensorSpec]) -> int:
 
 
 class Paged(NamedTuple):
-    """State that grows by `width` values with each token, and is kept in KV pages.
+    """Declares state that grows by `width` values with each token, and is kept in KV pages.
 
     With a `window`, a token may see only that many of the latest. No kernel hides the older ones, so the model's
     context ends there.
@@ -65,7 +65,7 @@ class Paged(NamedTuple):
 
 
 class Recurrent(NamedTuple):
-    """State of a fixed shape, in float32, that each token overwrites. It is kept in numbered slots."""
+    """Declares state of a fixed shape, in float32, that each token overwrites. It is kept in numbered slots."""
 
     shape: tuple[int, ...]
 
@@ -82,7 +82,7 @@ class LayerSource(Protocol):
 
     @property
     def interleaved_rope(self) -> bool:
-        """Whether the source orders its rows so that RoPE pairs element 2i with 2i + 1."""
+        """Tells whether the source orders its rows so that RoPE pairs element 2i with 2i + 1."""
 
     def has(self, role: str) -> bool: ...
 
@@ -111,7 +111,9 @@ class KernelUse:
 
 
 class Block(Struct, frozen=True, kw_only=True):
-    """The base of every kind of layer. A decoder layer is two blocks: one that mixes tokens, then a feed-forward one.
+    """Serves as the base of every kind of layer.
+
+    A decoder layer is two blocks: one that mixes tokens, then a feed-forward one.
 
     A subclass's fields are its sizes and options. Bundles store them under the subclass's tag, so a field that is
     added later needs a default. Each method that takes `hidden` gets the model's hidden size there.

@@ -1,1 +1,1 @@
-"""One file for each family of models. `common` holds what they share, and finds them."""
+"""Holds one file for each family of models. `common` holds what they share, and finds them."""

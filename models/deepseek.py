@@ -1,4 +1,4 @@
-"""DeepSeek-V2, V3 and R1: MLA, dense first layers, and then experts that are routed by groups, with a shared one."""
+"""Describes DeepSeek-V2, V3 and R1: MLA, dense first layers, and then experts routed by groups, with a shared one."""
 
 import logging
 from typing import Any, Literal, NamedTuple
@@ -109,7 +109,7 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
 
 
 def _gguf_router_settings(model: GgufModel) -> dict[str, Any]:
-    """Older files leave out keys of the router. What is inferred for those is logged."""
+    """Reads the router's settings. Older files leave some out, and what is inferred for those is logged."""
     normalized = model.get("expert_weights_norm")
     if model.get("expert_gating_func"):
         sigmoid = model["expert_gating_func"] == _GGUF_SIGMOID
@@ -136,6 +136,8 @@ def _gguf_router_settings(model: GgufModel) -> dict[str, Any]:
 
 
 class _PublishedRouting(NamedTuple):
+    """Describes a published model's router, for a GGUF whose header leaves out its groups."""
+
     name: str
     sigmoid: bool
     experts: int

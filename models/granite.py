@@ -1,4 +1,4 @@
-"""IBM Granite MoE: Mixtral's layers, with constant scales on the embedding, attention, branches and logits."""
+"""Describes IBM Granite MoE: Mixtral's layers, with fixed scales on the embedding, attention, branches and logits."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Mixtral: GQA and a mixture of experts in every layer, with a softmax over the chosen experts."""
+"""Describes Mixtral: GQA and a mixture of experts in every layer, with a softmax over the chosen experts."""
 
 from typing import Any
 

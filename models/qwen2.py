@@ -1,4 +1,4 @@
-"""Qwen2-MoE: GQA with biases, and a mixture of experts whose shared expert has a gate of its own."""
+"""Describes Qwen2-MoE: GQA with biases, and a mixture of experts whose shared expert has a gate of its own."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Qwen3-MoE: GQA in which each head's query and key pass a norm, and a mixture of experts in every layer."""
+"""Describes Qwen3-MoE: GQA in which each head's query and key pass a norm, and a mixture of experts in every layer."""
 
 from typing import Any
 

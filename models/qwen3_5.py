@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3.6 MoE: the layers of Qwen3-Next, in a multimodal checkpoint whose text model is served.
+"""Describes Qwen3.5 and Qwen3.6 MoE: Qwen3-Next's layers, in a multimodal checkpoint whose text model is served.
 
 For text, their multimodal RoPE is plain RoPE.
 """

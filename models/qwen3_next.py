@@ -1,4 +1,4 @@
-"""Qwen3-Next: most layers have Gated DeltaNet, and every fourth has GQA with an output gate and partial RoPE.
+"""Describes Qwen3-Next: most layers have Gated DeltaNet, and every fourth has gated GQA with partial RoPE.
 
 Every layer has the mixture of experts of Qwen2-MoE.
 """
@@ -70,7 +70,7 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
 
 
 def _add_one(weight: Floats) -> Floats:
-    """These norms multiply by 1 + weight. llama.cpp's converter has already added the 1."""
+    """Adds 1, because these norms multiply by 1 + weight. In a GGUF, llama.cpp's converter has already done so."""
     return weight + np.float32(1)
 
 

@@ -1,4 +1,4 @@
-"""The forward pass of the `exact` recipe."""
+"""Implements the forward pass of the `exact` recipe."""
 
 from __future__ import annotations
 

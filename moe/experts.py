@@ -1,4 +1,4 @@
-"""What a layer asks of its routed experts, and the parts that the recipes' forward passes have in common."""
+"""Defines what a layer asks of its routed experts, and the parts that the recipes' forward passes have in common."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The forward pass of the `neuron` recipe (docs/internals/method.md)."""
+"""Implements the forward pass of the `neuron` recipe (docs/internals/method.md)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The recipes, which say how a routed expert is divided between a device and the host (docs/internals/method.md).
+"""Defines the recipes, which say how an expert is divided between a device and the host (docs/internals/method.md).
 
 Flags, manifests and messages hold a recipe's name. Code that depends on the recipe asks the object in `RECIPES`.
 """
@@ -33,7 +33,7 @@ class ExpertSizes(NamedTuple):
     """Holds the memory that one layer's routed experts take."""
 
     base_bytes: int  # This is for one expert.
-    residual_bytes: int  # So is this.
+    residual_bytes: int  # This is for one expert too.
     common_bytes: int  # The device holds this much for the whole layer, however few of the bases it has.
 
 

@@ -1,4 +1,4 @@
-"""The dimensions of a layer's routed experts."""
+"""Defines the dimensions of a layer's routed experts."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Random experts in a recipe's formats, for the self-test, the tests and the benchmarks."""
+"""Makes random experts in a recipe's formats, for the self-test, the tests and the benchmarks."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K
 from rapidmoe.weights.files import StoredExperts
 from rapidmoe.weights.synthetic import Shape, block_experts, codebook, coded_experts
 
-_RESIDUAL_SIZE = 0.35  # relative to the base
+_RESIDUAL_SIZE = 0.35  # This is relative to the base.
 
 
 def split_experts(random: np.random.Generator, shape: Shape, recipe: RecipeName) -> tuple[StoredExperts, StoredExperts]:

@@ -1,4 +1,4 @@
-"""What one layer passes to the next, on one device or between two."""
+"""Defines what one layer passes to the next, on one device or between two."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar

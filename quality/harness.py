@@ -42,7 +42,7 @@ class Harness:
 
     def load(self, number: int) -> LoadedLayer:
         part = self._bundle.part(layer_file(number))
-        layer = load_layer(self.device, self._config, number, part, self._capacity)
+        layer = load_layer(self.device, self._config, layer=number, weights=part, capacity=self._capacity)
         if number not in self._config.moe_layers:
             return LoadedLayer(layer, experts=None)
         moe_index = self._config.moe_index(number)

@@ -1,4 +1,4 @@
-"""The paper's latency estimator (its Eq. 2), and its fit to measured times."""
+"""Implements the paper's latency estimator (its Eq. 2), and its fit to measured times."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -65,6 +65,8 @@ class Curve(NamedTuple):
 
 
 class _LinearFit(NamedTuple):
+    """Holds the coefficients of the flat and the rising term that fit a curve best, and the fit's error."""
+
     flat_s: float
     rising_s: float
     mean_square_error: float

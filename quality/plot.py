@@ -30,7 +30,7 @@ class _Point(NamedTuple):
 
 
 @rc_context({"text.parse_math": False})  # A file's name may hold dollar signs.
-def plot(evaluations: Sequence[Evaluation], path: Path) -> None:
+def write_plot(evaluations: Sequence[Evaluation], path: Path) -> None:
     """Saves a figure with a column of two panels for each text. The path's suffix sets the format."""
     figure = Figure(figsize=(6 * len(evaluations), 7.5), layout="constrained")
     upper_panels, lower_panels = figure.subplots(

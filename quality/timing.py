@@ -28,6 +28,8 @@ _DECODE_STEPS = 16
 
 
 class _Phase(NamedTuple):
+    """Holds a step of prefill or of decode that is ready to be timed."""
+
     batch: Batch
     run: Callable[[], object]
     rows: int  # One run takes this many tokens through the layers.

@@ -1,1 +1,1 @@
-"""The stored forms of a model that can be served: a bundle, or a GGUF file as it is."""
+"""Holds the stored forms of a model that can be served: a bundle, or a GGUF file as it is."""

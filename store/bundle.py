@@ -1,4 +1,4 @@
-"""A converted model on disk (docs/internals/bundle.md)."""
+"""Reads and writes a converted model on disk (docs/internals/bundle.md)."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -88,12 +88,14 @@ def is_bundle(folder: Path) -> bool:
 
 
 class _CalibrationFile(Struct):
+    """Holds a stored calibration and its checksum."""
+
     calibration: object
     sha256: str
 
 
 class Bundle(ModelStore):
-    """Opening it checks every file's size. A file's checksum is verified when the file is first read."""
+    """Reads a bundle. Opening it checks every file's size, and a file's checksum is verified at its first read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

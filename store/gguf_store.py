@@ -54,7 +54,10 @@ class _GgufExperts:
 
 
 class GgufStore(ModelStore):
-    """Opening it reads only headers. Experts of a type without kernels become Q8_0, as do all the other matrices."""
+    """Serves a GGUF as it is. Opening it reads only headers.
+
+    Experts of a type without kernels become Q8_0, as do all the other matrices.
+    """
 
     def __init__(self, source: Source, name: str) -> None:
         if not isinstance(source, GgufModel):

@@ -1,4 +1,4 @@
-"""A bundle's manifest, which holds its config and the checksum of every other file (docs/internals/bundle.md)."""
+"""Defines a bundle's manifest: its config, and the checksum of every other file (docs/internals/bundle.md)."""
 
 import hashlib
 from pathlib import Path
@@ -21,6 +21,8 @@ _CHUNK_BYTES = 8 << 20
 
 
 class Checksum(Struct, frozen=True):
+    """Identifies a file's contents by their size and hash."""
+
     size_bytes: int
     sha256: str
 
@@ -43,6 +45,8 @@ class Origin(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
+    """Says where a bundle came from, which model it holds, and which files it must have."""
+
     format_version: int
     source: str
     source_location: str  # This is a Hugging Face id or a file: URL.
@@ -53,6 +57,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 
 class _Version(Struct):
+    """Reads only a manifest's version, which decides how the rest is read."""
+
     format_version: int
 
 

@@ -1,4 +1,4 @@
-"""What the workers and the coordinator ask of the model that they serve, be it a bundle or a GGUF."""
+"""Defines what the workers and the coordinator ask of the model that they serve, be it a bundle or a GGUF."""
 
 import os
 from abc import ABC, abstractmethod

@@ -53,6 +53,8 @@ _CONFIG_KEYS: KeyTable = {"added_tokens_decoder": dict[_TokenId, _TokenEntry], "
 
 
 class _SpecialTokens(NamedTuple):
+    """Holds the special tokens that a tokenizer's config lists."""
+
     named: dict[str, _TokenEntry]  # A template can refer to these, as `bos_token` and the like.
     unnamed: list[_TokenEntry]
 

@@ -29,6 +29,8 @@ _UNLIMITED_VOCAB_SIZE = 1 << 32
 
 
 class _NamedTemplate(Struct, frozen=True):
+    """Holds one chat template of a config that lists several."""
+
     name: str
     template: str
 

@@ -1,1 +1,1 @@
-"""Model files: checkpoints, bundles and the formats of their weights."""
+"""Reads and writes model files: checkpoints, bundles and the formats of their weights."""

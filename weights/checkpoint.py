@@ -28,7 +28,7 @@ _SCALES_SUFFIX = "_scale_inv"  # In spite of the name, the weights are multiplie
 
 
 class Checkpoint:
-    """A model in safetensors. Opening it reads only config.json, so its weights need not be there yet."""
+    """Reads a model in safetensors. Opening it reads only config.json, so its weights need not be there yet."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 UNFINISHED_SUFFIX = ".part"
 
 StoredExperts = CodedExperts | BlockExperts
-Appenders = dict[str, Callable[[NDArray[Any]], None]]  # by tensor name
+Appenders = dict[str, Callable[[NDArray[Any]], None]]  # The keys are the tensors' names.
 
 _ALIGNMENT_BYTES = 64
 # The header's key `rapidmoe.base.type` or `rapidmoe.residual.type` has one of these values.
@@ -69,9 +69,9 @@ def locked(folder: Path, if_busy: Callable[[], None]) -> Iterator[None]:
 class Part:
     """Holds the tensors of one of a bundle's files, by name."""
 
-    matrices: Mapping[str, QuantMatrix]  # for `linear`
-    arrays: Mapping[str, NDArray[Any]]  # those that are not quantized, such as norms and routers
-    experts: Mapping[str, ExpertSource]  # "base" or "residual"
+    matrices: Mapping[str, QuantMatrix]  # These are for `linear`.
+    arrays: Mapping[str, NDArray[Any]]  # These are not quantized. Norms and routers are among them.
+    experts: Mapping[str, ExpertSource]  # The key is "base" or "residual".
 
 
 @contextmanager

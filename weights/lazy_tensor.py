@@ -1,4 +1,4 @@
-"""A source's tensors in the arrangement that a layer needs, without reading them until they are used."""
+"""Arranges a source's tensors as a layer needs them, without reading them until they are used."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class LazyTensor:
 
 
 class RowRange(NamedTuple):
-    """Consecutive rows of a stored tensor, such as one expert's matrix in a stack of them."""
+    """Stands for consecutive rows of a stored tensor, such as one expert's matrix in a stack of them."""
 
     tensor: StoredTensor
     first: int

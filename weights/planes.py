@@ -1,4 +1,4 @@
-"""The form in which an expert's weights travel from a file or a CPU worker to a device: a list of arrays, its planes.
+"""Defines planes: the arrays in which an expert's weights travel from a file or a CPU worker to a device.
 
 For an expert of I neurons and hidden size H, the planes are:
 
@@ -24,7 +24,7 @@ BLOCK_WEIGHTS = 256  # The K and IQ types have blocks of this size, and every ot
 TILE_CODES = 64
 
 Planes = Sequence[NDArray[Any]]
-Kinds = tuple[Kind, Kind, Kind]  # the types of gate, up and down
+Kinds = tuple[Kind, Kind, Kind]  # These are the types of gate, up and down.
 
 
 class PlaneSpec(NamedTuple):
@@ -130,8 +130,8 @@ class BlockFormat:
 
     def from_gguf_bytes(self, matrices: Sequence[NDArray[np.uint8]]) -> Planes:
         """Returns the planes of an expert whose gate, up and down are given as GGUF stores them."""
-        split = [QUANT_TYPES[kind].split(data) for kind, data in zip(self.kinds, matrices, strict=True)]
-        words, scales = zip(*split, strict=True)
+        words_and_scales = [QUANT_TYPES[kind].split(data) for kind, data in zip(self.kinds, matrices, strict=True)]
+        words, scales = zip(*words_and_scales, strict=True)
         return [np.ascontiguousarray(plane) for plane in words + scales]
 
     def to_gguf_bytes(self, planes: Planes) -> list[NDArray[np.uint8]]:

@@ -1,4 +1,4 @@
-"""The table of the ggml quant types that the kernels read, in dense matrices and in experts alike.
+"""Holds the table of the ggml quant types that the kernels read, in dense matrices and in experts alike.
 
 A type is one row here, one traits struct in kernels/cpu/csrc/isa/quant_types.hpp, and one Triton function in
 kernels/cuda/formats.py. Layouts, sizes, random weights and the types that a GGUF may keep all follow from the row.
@@ -24,9 +24,9 @@ WORD_BYTES = 4
 class ScaleEncoding(Enum):
     """Says how a block stores the scale that ggml calls d."""
 
-    HALF = auto()  # as an fp16 value
-    HALF_AND_MINIMUM = auto()  # as an fp16 value, followed by the fp16 scale of the minimums, dmin
-    TOP_NIBBLES = auto()  # as an fp16 value spread over the top nibbles of four 16-bit fields
+    HALF = auto()  # It is an fp16 value.
+    HALF_AND_MINIMUM = auto()  # It is an fp16 value, followed by the fp16 scale of the minimums, dmin.
+    TOP_NIBBLES = auto()  # It is an fp16 value, spread over the top nibbles of four 16-bit fields.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Random weights in every format that the kernels read, for the self-test, the tests and the benchmarks."""
+"""Makes random weights in every format that the kernels read, for the self-test, the tests and the benchmarks."""
 
 from typing import assert_never
 
@@ -11,9 +11,9 @@ from rapidmoe.weights.codes import CodedExperts
 from rapidmoe.weights.planes import Kinds, vector_bytes
 from rapidmoe.weights.quant_types import QUANT_TYPES, QuantType, ScaleEncoding
 
-Shape = tuple[int, int, int]  # the number of experts, their width and the hidden size
+Shape = tuple[int, int, int]  # These are the number of experts, their width and the hidden size.
 
-_TYPICAL_WEIGHT = 0.03  # about the root mean square of random weights at a type's `typical_scale`
+_TYPICAL_WEIGHT = 0.03  # This is about the root mean square of random weights at a type's `typical_scale`.
 
 
 def matrix(random: np.random.Generator, outputs: int, inputs: int, kind: Kind = Q8_0) -> QuantMatrix:

@@ -1,4 +1,4 @@
-"""The type and shape of a tensor, which are known without its values."""
+"""Defines the type and shape of a tensor, which are known without its values."""
 
 import math
 from typing import NamedTuple

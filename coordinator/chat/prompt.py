@@ -102,7 +102,9 @@ class PromptBuilder:
 
         follow_up_positions = []
         if self._predicts_follow_ups and request.reuse:
-            for next_text in self._render_follow_ups(template, request, messages, written_calls, render_limit):
+            for next_text in self._render_follow_ups(
+                template, request, messages, written_calls=written_calls, limit=render_limit
+            ):
                 with limited(self._tokenize_limit):
                     agreeing = count_agreeing_tokens(text, len(tokens), next_text, self._tokenizer.escaper.encode)
                 follow_up_positions.append(agreeing)

@@ -19,6 +19,8 @@ _THINKING_SWITCH_BY_TYPE = {"enabled": True, "disabled": False, "adaptive": None
 
 
 class _TextBlock(Struct, tag="text"):
+    """Holds a piece of a message's text."""
+
     text: str
 
 
@@ -30,27 +32,37 @@ class _ImageBlock(Struct, tag="image"):
 
 
 class _ThinkingBlock(Struct, tag="thinking"):
+    """Holds the reasoning of an earlier answer, which the client sends back."""
+
     thinking: str
 
 
 class _ToolUseBlock(Struct, tag="tool_use"):
+    """Holds a tool call that an earlier answer made."""
+
     id: str
     name: str
     input: Json
 
 
 class _ToolResultBlock(Struct, tag="tool_result"):
+    """Holds what a tool returned for the call `tool_use_id`."""
+
     tool_use_id: str
     content: str | list[_TextBlock | _ImageBlock] | None = None
     is_error: bool | None = None
 
 
 class _Message(Struct):
+    """Holds one entry of `messages`."""
+
     role: Literal["system", "user", "assistant"]
     content: str | list[_TextBlock | _ImageBlock | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock]
 
 
 class _Tool(Struct, forbid_unknown_fields=True):
+    """Declares a tool that the model may call."""
+
     name: str
     input_schema: Json
     description: str | None = None
@@ -63,28 +75,38 @@ class _Tool(Struct, forbid_unknown_fields=True):
 
 
 class _ToolChoice(Struct, forbid_unknown_fields=True):
+    """Says whether the model must call a tool. `name` goes with the type "tool"."""
+
     type: Literal["auto", "none", "any", "tool"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 class _Thinking(Struct, forbid_unknown_fields=True):
+    """Says whether the model reasons before it answers."""
+
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: int | None = None
     display: Literal["summarized", "omitted"] | None = None
 
 
 class _OutputFormat(Struct, forbid_unknown_fields=True):
+    """Holds the JSON schema that the answer must match."""
+
     type: Literal["json_schema"]
     schema: Json
 
 
 class _OutputConfig(Struct, forbid_unknown_fields=True):
+    """Holds the request's `output_config`."""
+
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: _OutputFormat | None = None
 
 
 class _Metadata(Struct):
+    """Holds the request's `metadata`."""
+
     user_id: str | None = None
 
 

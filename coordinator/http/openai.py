@@ -24,6 +24,8 @@ _ERROR_TYPE_AND_CODE = {
 
 
 class _StreamOptions(Struct):
+    """Says whether a stream ends with a chunk that holds the usage."""
+
     include_usage: bool | None = None
 
 

@@ -29,6 +29,8 @@ _DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for `/v1/completions
 
 
 class _ContentPart(Struct):
+    """Holds one part of a message whose content is a list."""
+
     type: str
     text: str | None = None
 
@@ -40,11 +42,15 @@ class _ContentPart(Struct):
 
 
 class _FunctionCall(Struct):
+    """Holds the name and the arguments of a tool call."""
+
     name: str
     arguments: str = ""  # This is a JSON object, written as a string.
 
 
 class _ToolCall(Struct):
+    """Holds a tool call that an earlier answer made."""
+
     function: _FunctionCall
     id: str = ""
 
@@ -75,6 +81,8 @@ class _FunctionTool(Struct):
 
 
 class _JsonSchema(Struct, forbid_unknown_fields=True):
+    """Holds the JSON schema that the answer must match."""
+
     schema: Json
     name: str | None = None
     description: str | None = None
@@ -82,6 +90,8 @@ class _JsonSchema(Struct, forbid_unknown_fields=True):
 
 
 class _ResponseFormat(Struct, forbid_unknown_fields=True):
+    """Says whether the answer is free text, any JSON object, or JSON that matches a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 
@@ -91,11 +101,15 @@ class _ResponseFormat(Struct, forbid_unknown_fields=True):
 
 
 class _ChatTemplateKwargs(Struct, forbid_unknown_fields=True):
+    """Holds the two names under which chat templates take their switch for reasoning."""
+
     enable_thinking: bool | None = None
     thinking: bool | None = None
 
 
 class _Thinking(Struct, forbid_unknown_fields=True):
+    """Says whether the model reasons before it answers."""
+
     type: Literal["enabled", "disabled"]
 
 

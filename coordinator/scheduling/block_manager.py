@@ -41,11 +41,11 @@ class Allocation:
 
 @dataclass(eq=False, kw_only=True)
 class ScheduledSegment:
-    """A segment that has not been committed yet, with the cache entries that are pending until it is."""
+    """Holds a segment that has not been committed yet, and the cache entries that are pending until it is."""
 
     sequence: Sequence
     segment: Segment
-    draft_count: int  # So many of the segment's last tokens are drafts.
+    draft_count: int  # This many of the segment's last tokens are drafts.
     allocation: Allocation
     pages: list[CachedPage] = field(default_factory=list)
     snapshot: Snapshot | None = None

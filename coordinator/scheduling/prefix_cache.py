@@ -21,7 +21,7 @@ class PageKey(NamedTuple):
     parent_id: int | None  # It names the `CachedPage` before this one, and so stands for the whole prefix.
     refine: float
     streamed: bool  # Some of the rows were computed by streamed prefill, which refines every neuron.
-    decode_rows: int  # So many of the last rows took thresholds that prefill does not have.
+    decode_rows: int  # This many of the last rows took thresholds that prefill does not have.
     tokens: tuple[int, ...]
 
 
@@ -45,6 +45,8 @@ def page_start(position: int) -> int:
 
 @dataclass(eq=False, kw_only=True)
 class CacheEntry:
+    """Holds what cached pages and snapshots have in common: the prefix that they complete."""
+
     key: PageKey
     end: int  # This is the length of the prefix that it completes.
     page: int  # It holds the keys and values of the prefix's last token.
@@ -56,7 +58,7 @@ class CacheEntry:
 
 @dataclass(eq=False, kw_only=True)
 class CachedPage(CacheEntry):
-    """A full KV page."""
+    """Stands for a full KV page."""
 
     id: int  # Unlike the page's number, it is never used twice, so nothing can match the children of an evicted page.
 
@@ -74,7 +76,10 @@ class SnapshotKind(Enum):
 
 @dataclass(eq=False, kw_only=True)
 class Snapshot(CacheEntry):
-    """A slot of recurrent state that is no longer written. Its key has the tokens after the last full page."""
+    """Stands for a slot of recurrent state that is no longer written.
+
+    Its key has the tokens after the last full page.
+    """
 
     slot: int
     kind: SnapshotKind

@@ -12,6 +12,8 @@ from rapidmoe.protocols.plan import pages_for
 
 
 class ScheduledStep(NamedTuple):
+    """Holds the segments that run together in one step, and whether that step is streamed prefill."""
+
     segments: list[ScheduledSegment]
     streamed: bool
 

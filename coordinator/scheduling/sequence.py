@@ -11,7 +11,7 @@ from rapidmoe.protocols.steps import SampleRequest, SamplingParams, ScoreRequest
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
-    """A request, as the scheduler sees it.
+    """Represents a request, as the scheduler sees it.
 
     Attributes:
         tokens: The model's input so far. Sampled tokens are appended to it.

@@ -1,1 +1,1 @@
-"""The `cpu` device and the refiner, whose kernels are written in C++."""
+"""Implements the `cpu` device and the refiner, whose kernels are written in C++."""

@@ -1,4 +1,4 @@
-"""The `cpu` device's `CpuChannel`, whose C++ kernels write requests straight into the mailbox."""
+"""Implements the `cpu` device's `CpuChannel`, whose C++ kernels write requests straight into the mailbox."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The `cpu` device's `DenseOps`. Each operation allocates its result and launches one C++ kernel."""
+"""Implements the `cpu` device's `DenseOps`. Each operation allocates its result and launches one C++ kernel."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `cpu` device, which runs C++ kernels on a pool of threads."""
+"""Implements the `cpu` device, which runs C++ kernels on a pool of threads."""
 
 from collections.abc import Callable
 from typing import Any

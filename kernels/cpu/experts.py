@@ -1,4 +1,4 @@
-"""The `cpu` device's `ExpertOps`. Each operation allocates its result and launches one C++ kernel."""
+"""Implements the `cpu` device's `ExpertOps`. Each operation allocates its result and launches one C++ kernel."""
 
 import torch
 from torch import Tensor

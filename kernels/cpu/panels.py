@@ -16,7 +16,7 @@ from rapidmoe.weights.parallel import on_all_cores
 from rapidmoe.weights.planes import BlockFormat, MatrixFormat
 from rapidmoe.weights.quant_types import QUANT_TYPES, WORD_BYTES
 
-Allocate = Callable[[int], NDArray[np.uint8]]  # returns that many zeroed bytes
+Allocate = Callable[[int], NDArray[np.uint8]]  # It returns that many zeroed bytes.
 
 _PANELS_PER_TASK = 32
 

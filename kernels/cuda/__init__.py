@@ -1,4 +1,4 @@
-"""The `cuda` device: Triton kernels, each beside its launcher, and the hand-off to a CPU worker."""
+"""Implements the `cuda` device: Triton kernels, each beside its launcher, and the hand-off to a CPU worker."""
 
 import os
 

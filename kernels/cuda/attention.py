@@ -1,4 +1,4 @@
-"""Paged attention, grouped-query (GQA) and latent (MLA), for decode and prefill alike.
+"""Computes paged attention, grouped-query (GQA) and latent (MLA), for decode and prefill alike.
 
 The cache is bf16 [tokens, width]. A token holds its keys and then its values, or its latent and then its RoPE key.
 An 8-bit cache holds the same elements as int8, with a bf16 scale for every 32.

@@ -1,4 +1,7 @@
-"""The `cuda` device's `CpuChannel`. A kernel writes each request into the mailbox, and the `Handoff` announces it."""
+"""Implements the `cuda` device's `CpuChannel`.
+
+A kernel writes each request into the mailbox, and the `Handoff` announces it.
+"""
 
 from dataclasses import dataclass
 

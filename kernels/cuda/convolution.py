@@ -1,4 +1,4 @@
-"""The depthwise causal convolution before a delta rule, whose state is a sequence's last taps - 1 inputs."""
+"""Computes the depthwise causal convolution before a delta rule, whose state is a sequence's last taps - 1 inputs."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The `cuda` device's `DenseOps`."""
+"""Implements the `cuda` device's `DenseOps`."""
 
 import torch
 from torch import Tensor
@@ -56,10 +56,10 @@ class CudaDense:
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Pages, batch: Batch, scale: float) -> Tensor:
         attention.append(k.flatten(1), v.flatten(1), cache, batch)
-        return attention.attend(q, None, cache, batch, scale)
+        return attention.attend(q, q_rope=None, cache=cache, batch=batch, scale=scale)
 
     def latent_attention(
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Pages, batch: Batch, scale: float
     ) -> Tensor:
         attention.append(latent, k_rope, cache, batch)
-        return attention.attend(q, q_rope, cache, batch, scale)
+        return attention.attend(q, q_rope=q_rope, cache=cache, batch=batch, scale=scale)

@@ -1,4 +1,7 @@
-"""The `cuda` device. Every operation only queues work on the GPU's stream, and `download` alone waits for it."""
+"""Implements the `cuda` device.
+
+Every operation only queues work on the GPU's stream, and `download` alone waits for it.
+"""
 
 from collections.abc import Callable
 from typing import Any

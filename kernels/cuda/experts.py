@@ -1,4 +1,4 @@
-"""The `cuda` device's `ExpertOps`."""
+"""Implements the `cuda` device's `ExpertOps`."""
 
 import numpy as np
 import torch

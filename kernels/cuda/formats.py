@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from rapidmoe.kernels.cuda.ptx import load_eight, load_four, pick_bytes, stack, unshared_zero
 
 GROUP = 32
-_TOP_LEVEL = 31  # the largest magnitude in a codebook
+_TOP_LEVEL = 31  # This is the largest magnitude in a codebook.
 
 
 @triton.jit
@@ -258,9 +258,9 @@ class Format(NamedTuple):
     """Tells the product kernels how to read a matrix."""
 
     unpack: Any
-    column: Any = _same_column  # maps a position among a row's unpacked weights to that weight's column
-    offset: int = 0  # subtracted from every level
-    many_registers: bool = False  # whether a thread that unpacked eight groups at once would spill
+    column: Any = _same_column  # It maps a position among a row's unpacked weights to that weight's column.
+    offset: int = 0  # This is subtracted from every level.
+    many_registers: bool = False  # If set, a thread that unpacked eight groups at once would spill.
 
 
 # This has one entry for each row of weights/quant_types.py.

@@ -1,4 +1,4 @@
-"""The gated delta rule, whose state is a [key dim, value dim] matrix for each value head.
+"""Computes the gated delta rule, whose state is a [key dim, value dim] matrix for each value head.
 
 Decode runs the delta rule's recurrence. Prefill uses the chunkwise-parallel WY form of Yang, Kautz and Hatamizadeh,
 "Gated Delta Networks: Improving Mamba2 with Delta Rule" (2024). With G the decay since a chunk began, S the state

@@ -13,7 +13,7 @@ from rapidmoe.kernels.cuda.packing import Packed
 from rapidmoe.kernels.cuda.ptx import dot_quads
 from rapidmoe.kernels.device import Routing
 
-_THREADS = 128  # in a program
+_THREADS = 128  # A program has this many threads.
 
 
 class Int8Inputs(NamedTuple):

@@ -1,4 +1,7 @@
-"""How matrices and experts lie in a GPU's memory. A dense matrix is laid out like a stack of one expert's matrix."""
+"""Defines how matrices and experts lie in a GPU's memory.
+
+A dense matrix is laid out like a stack of one expert's matrix.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -28,9 +31,9 @@ class Packed:
 
     format: Format
     words: Tensor  # int32 [matrices, rows, words]
-    groups: int  # of 32 weights in a row, with its padding
+    groups: int  # A row, with its padding, has this many groups of 32 weights.
     block_scales: Tensor | None = None  # [matrices, rows, blocks], if the type holds them apart from its words
-    table: Tensor | None = None  # the format's lookup table
+    table: Tensor | None = None  # This is the format's lookup table.
     row_scales: Tensor | None = None  # [matrices, rows], for coded vectors
 
     @property
@@ -65,9 +68,9 @@ class Packed:
 class PackedExperts:
     """Holds slots for one layer's bases or residuals, as experts of I neurons with hidden size H."""
 
-    inward: tuple[Packed, ...]  # gate's I rows and then up's, in one stack unless their formats differ
-    down: Packed  # H rows or, if coded, I rows: a vector for each neuron
-    planes: list[Tensor]  # views of those, [slots, ...], in the order of weights/planes.py
+    inward: tuple[Packed, ...]  # These hold gate's I rows and then up's, in one stack unless their formats differ.
+    down: Packed  # It has H rows or, if it is coded, I rows: a vector for each neuron.
+    planes: list[Tensor]  # These are views [slots, ...] of the stacks, in the order of weights/planes.py.
 
     @property
     def coded(self) -> bool:

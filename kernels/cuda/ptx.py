@@ -1,4 +1,4 @@
-"""PTX instructions that Triton does not emit by itself, and conversions between tensors and tuples of registers.
+"""Wraps PTX instructions that Triton does not emit, and converts between tensors and tuples of registers.
 
 A "quad" is an int32 that holds four int8 values, the first in its lowest byte.
 """

@@ -1,4 +1,4 @@
-"""What the kernels with recurrent state share: finding a sequence's rows and slots, and checking their operands.
+"""Holds what the kernels with recurrent state share: finding a sequence's rows and slots, and checking their operands.
 
 Only the GPU knows those rows and slots, and a kernel cannot raise. So it ignores rows past the step's end, and treats a
 slot that the state does not have as -1.

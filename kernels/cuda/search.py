@@ -1,4 +1,4 @@
-"""The converter's codebook search, with error feedback inside a tile.
+"""Runs the converter's codebook search, with error feedback inside a tile.
 
 `search_tile` in cpu/csrc/isa/search.hpp describes the operands, and docs/internals/bundle.md the layout of a tile.
 """

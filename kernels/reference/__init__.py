@@ -1,4 +1,4 @@
-"""The reference device, on which every kernel is slow, obvious torch on float weights.
+"""Implements the reference device, on which every kernel is slow, obvious torch on float weights.
 
 The tests hold the other devices to it, and the converter runs the source model on it.
 """

@@ -1,4 +1,4 @@
-"""The reference `CpuChannel`, which computes a request's answer as soon as it is submitted."""
+"""Implements the reference `CpuChannel`, which computes a request's answer as soon as it is submitted."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from rapidmoe.kernels.reference.experts import FloatExperts, ReferenceExperts
 
 
 class _Layer(NamedTuple):
+    """Holds what a CPU worker would know of one MoE layer."""
+
     residuals: FloatExperts | None
     bases: FloatExperts | None
     noise: float

@@ -1,4 +1,4 @@
-"""The reference `DenseOps`."""
+"""Implements the reference `DenseOps`."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The reference `Device`."""
+"""Implements the reference `Device`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The reference `ExpertOps`."""
+"""Implements the reference `ExpertOps`."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -80,7 +80,7 @@ class ReferenceExperts:
     def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
         routing = self.route(x, gating)
         scores = normalized(routing.weights)
-        critical = routing.weights * (scores >= thresholds[:, None])
+        critical = torch.where(scores >= thresholds[:, None], routing.weights, 0)
         return ExpertSelection(
             routing=routing,
             scores=scores,
@@ -102,7 +102,8 @@ class ReferenceExperts:
         self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
     ) -> Tensor:
         gate, up, down = vectors.unbind(1)
-        weights = ((routing.experts[..., None] == owners) * routing.weights[..., None]).sum(1)
+        is_owner = routing.experts[..., None] == owners  # [T, K, n]
+        weights = torch.where(is_owner, routing.weights[..., None], 0).sum(1)
         return (activate(x @ gate.T, x @ up.T, activation) * weights) @ down
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: FloatExperts) -> tuple[Tensor, Tensor]:

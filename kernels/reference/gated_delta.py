@@ -1,4 +1,4 @@
-"""The reference causal convolution and gated delta rule.
+"""Implements the reference causal convolution and gated delta rule.
 
 The converter runs these on thousands of tokens, so the delta rule takes the chunkwise-parallel form of Yang, Kautz and
 Hatamizadeh, "Gated Delta Networks: Improving Mamba2 with Delta Rule" (2024). kernels/cuda/gated_delta.py gives its

@@ -19,7 +19,7 @@ _INTERRUPTED_STATUS = 130  # A shell reports this for a command that SIGINT ende
 
 
 class Program(click.Command):
-    """A command that the shell starts. It tidies what it inherits before click parses that."""
+    """Represents a command that the shell starts. It tidies what it inherits before click parses that."""
 
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
         startup.open_closed_streams()
@@ -29,7 +29,7 @@ class Program(click.Command):
 
 
 class ProgramGroup(Program, click.Group):
-    """A program with subcommands."""
+    """Represents a program with subcommands."""
 
 
 class _StderrHandler(logging.Handler):

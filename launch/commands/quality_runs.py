@@ -29,7 +29,7 @@ def run_calibration(bundle: Bundle, *, goal: Goal, rule: RuleName, text: Path | 
     """Fits the bundle's thresholds, and prints the candidates, best first."""
     log.info("Calibrating %s. If this is interrupted, the same command resumes.", bundle.folder)
     with showing_progress() as report:
-        candidates = calibrate(bundle, goal, rule, text, report)
+        candidates = calibrate(bundle, goal=goal, rule=rule, text=text, report=report)
     click.echo(tables.candidate_table(candidates))
     log.info("Kept the first. The next launch refines %g by default.", candidates[0].profile.default_refine)
 
@@ -89,9 +89,9 @@ def run_evaluation(
     else:
         click.echo("\n\n".join(map(tables.evaluation_tables, evaluations)))
     if plot:
-        from rapidmoe.quality.plot import plot as draw  # matplotlib takes a second to import.
+        from rapidmoe.quality.plot import write_plot  # matplotlib takes a second to import.
 
-        draw(evaluations, plot)
+        write_plot(evaluations, plot)
 
 
 def _check_plot_path(path: Path) -> None:

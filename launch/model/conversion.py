@@ -123,7 +123,9 @@ def _check_folder(
     out: Path, *, headers: Source, config: ModelConfig, recipe: RecipeName, calibration: Path | None
 ) -> None:
     """Makes the converter's own checks of the folder and the calibration text, as far as they need no weights."""
-    sequences = workspace.sequences_for(out, headers, headers.tokenizer(), calibration, config.max_positions)
+    sequences = workspace.sequences_for(
+        out, source=headers, tokenizer=headers.tokenizer(), text=calibration, max_positions=config.max_positions
+    )
     origin = Origin(recipe=recipe, source_fingerprint=workspace.NOT_YET_KNOWN, calibration_sha256=digest(sequences))
     workspace.check_folder(out, origin)
 

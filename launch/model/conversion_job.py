@@ -44,4 +44,13 @@ def run_job(job: ConversionJob, report: ReportProgress) -> None:
 
     device = choose_torch_device(job.gpu)
     with explaining_memory("Free some of it, or give --gpus 0; either resumes."):
-        convert(model, job.hub_id, job.out, job.recipe, job.calibration, report, device, job.hub_id_at_commit)
+        convert(
+            model,
+            hub_id=job.hub_id,
+            out=job.out,
+            recipe=job.recipe,
+            calibration=job.calibration,
+            report=report,
+            torch_device=device,
+            hub_id_at_commit=job.hub_id_at_commit,
+        )

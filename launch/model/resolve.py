@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class PendingModel:
-    """A model that can be planned, but has to be downloaded or converted before it is served."""
+    """Describes a model that can be planned, but has to be downloaded or converted before it is served."""
 
     source: NamedSource
     spec: ModelSpec

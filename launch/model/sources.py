@@ -34,7 +34,10 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class NamedSource:
-    """A source as the user named it, on disk or on the hub. Creating one reads its headers and downloads no weights."""
+    """Describes a source as the user named it, on disk or on the hub.
+
+    Creating one reads its headers and downloads no weights.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name

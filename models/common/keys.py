@@ -1,4 +1,4 @@
-"""The keys of config.json and of a GGUF header that families share (docs/models.md). A family may add or change some.
+"""Lists the usual keys of config.json and of a GGUF header (docs/models.md). A family may add or change some.
 
 Each maps to the type of its value, or to `Only` if the feature that it stands for is not implemented.
 """

@@ -1,4 +1,4 @@
-"""What most checkpoints call the tensor of each role."""
+"""Lists what most checkpoints call the tensor of each role."""
 
 from rapidmoe.models.common.family import TensorNames
 

@@ -28,7 +28,7 @@ class RecognizedModel(NamedTuple):
     family: Family
     config: ModelConfig
     interleaved_rope: bool  # The source orders its rows so that RoPE pairs element 2i with 2i + 1.
-    mtp_layers: int  # So many layers for multi-token prediction follow the model's own. They are not used.
+    mtp_layers: int  # This many layers for multi-token prediction follow the model's own. They are not used.
 
 
 @cache

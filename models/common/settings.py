@@ -48,7 +48,7 @@ def grouped_query_attention(
 ) -> GroupedQueryAttention:
     heads = settings["num_attention_heads"]
     head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
-    # A header gives the number of elements, whose share of the head may have been rounded down.
+    # A header gives the number of elements, whose fraction of the head may have been rounded down.
     rope_dim = int(head_dim * rope_settings(settings)["partial_rotary_factor"] + 1e-9)
     return GroupedQueryAttention(
         heads=heads,
@@ -99,8 +99,8 @@ def rope_settings(settings: Settings) -> dict[str, Any]:
     stated.setdefault("rope_type", stated.get("type", "default"))
     if "rope_theta" not in stated:
         stated["rope_theta"] = parameters.get("rope_theta") or settings["rope_theta"]
-    rotated_share = parameters.get("partial_rotary_factor") or settings.get("partial_rotary_factor", 1)
-    stated.setdefault("partial_rotary_factor", rotated_share)
+    rotated_fraction = parameters.get("partial_rotary_factor") or settings.get("partial_rotary_factor", 1)
+    stated.setdefault("partial_rotary_factor", rotated_fraction)
 
     max_positions = settings["max_position_embeddings"]
     original_key = "original_max_position_embeddings"

@@ -1,4 +1,4 @@
-"""A checkpoint or a GGUF file, seen as the tensors that its layers declare."""
+"""Presents a checkpoint or a GGUF file as the tensors that its layers declare."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from rapidmoe.weights.tensors import Floats, StoredTensor
 
 
 class SourceModel:
-    """Opening it checks the name, type and shape of every tensor. Values are read only when they are asked for.
+    """Holds a model's tensors by role. Opening it checks their names, types and shapes. Values are read on demand.
 
     Attributes:
         head: The head's `output` and `norm`. A tied head's `output` is the embedding.
@@ -53,7 +53,7 @@ class SourceModel:
 
 
 def _require_tied(head: StoredTensor, embedding: LazyTensor) -> None:
-    """Some checkpoints repeat a tied head. If the copy differs, the config and the weights are two different models."""
+    """Refuses a stored copy of a tied head that differs, as the config and the weights are then different models."""
     for read_head, read_embedding in zip(LazyTensor.of(head).chunks, embedding.chunks, strict=True):
         if not np.array_equal(read_head(), read_embedding()):
             raise RapidMoEError(

@@ -12,9 +12,9 @@
 
 namespace rapidmoe {
 
-// A coded vector is a row of tiles (docs/bundle.md). A tile is 64 codes of `dims` weights each: 32 bytes of 4-bit entry
-// numbers, then dims - 1 sign planes of 8 bytes. A weight is an odd integer in [-31, 31]; kernels use its level,
-// (weight + 31) / 2.
+// A coded vector is a row of tiles (docs/internals/bundle.md). A tile is 64 codes of `dims` weights each: 32 bytes of
+// 4-bit entry numbers, then dims - 1 sign planes of 8 bytes. A weight is an odd integer in [-31, 31]; kernels use its
+// level, (weight + 31) / 2.
 constexpr int kTileCodes = 64;
 constexpr int kEntries = 16;
 constexpr int kTopLevel = 31;

@@ -1,6 +1,6 @@
 // Lists the quant types that the CPU kernels read. Each has a traits struct and an entry in `QuantTypes`, from which
-// the kernel tables are generated. weights/quant_types.py has the matching rows, and docs/bundle.md describes the
-// fields.
+// the kernel tables are generated. weights/quant_types.py has the matching rows, and docs/internals/bundle.md describes
+// the fields.
 //
 // A vector's lanes are output rows, so a block's bit fields come apart with plain shifts, and no sum crosses lanes.
 // A "quad" is the levels of four consecutive weights, one to a byte of the lane.

@@ -72,7 +72,7 @@ RAPIDMOE_INLINE typename Isa::I32 nearest_code(const float (&book)[kEntries][Dim
   return entry | flips;
 }
 
-// Writes a code at a position of a tile whose bytes began as zeros. docs/bundle.md describes the layout.
+// Writes a code at a position of a tile whose bytes began as zeros. docs/internals/bundle.md describes the layout.
 template <int Dims>
 RAPIDMOE_INLINE void store_code(uint8_t* tile, int position, int code) {
   tile[position % 32] |= (code & 15) << (position / 32 * 4);

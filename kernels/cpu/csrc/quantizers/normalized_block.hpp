@@ -1,4 +1,4 @@
-// Holds what the importance-weighted quantizers share. docs/bundle.md describes the fields that they write.
+// Holds what the importance-weighted quantizers share. docs/internals/bundle.md describes the fields that they write.
 //
 // Each finds good real-valued scales and rounds them to the format's integers. It then alternates between trying the
 // neighbouring integers with fresh levels, and refitting the block's fp16 scales by least squares.

@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 
 
 class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
-    """Each value head keeps a state S [key_dim, value_dim]. With k and q of unit length, a token does this:
+    """Declares and runs a Gated DeltaNet block.
+
+    Each value head keeps a state S [key_dim, value_dim]. With k and q of unit length, a token does this:
 
         S = exp(decay_rate * softplus(a + dt_bias)) * S
         S = S + outer(k, sigmoid(b) * (v - k S))

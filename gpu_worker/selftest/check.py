@@ -42,7 +42,7 @@ class KernelCheck(NamedTuple):
                 case Batch():
                     return operand.map(upload)
                 case Routing() | Gating():
-                    return operand._make(upload(field) for field in operand)
+                    return type(operand)(*map(upload, operand))
             return operand
 
         return [upload(operand) for operand in self.operands]

@@ -93,7 +93,9 @@ def record(model: SourceModel, windows: list[list[int]]) -> dict[str, NDArray[An
         "scores": torch.stack([routing.weights for routing in routings]),
         "foreseen": torch.stack(predictions, dim=1).short(),
     }
-    return {name: tensor.unflatten(-2, (len(windows), WINDOW_TOKENS)).numpy() for name, tensor in tensors.items()}
+    return {
+        name: torch.unflatten(tensor, -2, (len(windows), WINDOW_TOKENS)).numpy() for name, tensor in tensors.items()
+    }
 
 
 def main() -> None:
@@ -115,7 +117,7 @@ def main() -> None:
     with Client() as client:
         windows_by_kind["chat"] = [chat_window(client, tokenizer, topic) for topic in topics]
 
-    traces = {}
+    traces: dict[str, Any] = {}
     for kind, windows in windows_by_kind.items():
         for name, array in record(model, windows).items():
             traces[f"{kind}.{name}"] = array

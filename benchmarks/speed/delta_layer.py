@@ -21,7 +21,7 @@ from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.layers.decoder import Layer
 from rapidmoe.layers.gated_delta import GatedDeltaNet
-from rapidmoe.layers.spec import is_matrix
+from rapidmoe.layers.spec import Recurrent, is_matrix
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
@@ -47,11 +47,15 @@ def random_layer(device: CpuDevice, random: np.random.Generator) -> Layer:
     tensors = {}
     for name, spec in REAL.tensors(HIDDEN).items():
         if is_matrix(spec):
-            matrices[name] = device.dense.load_matrix(synthetic.matrix(random, *spec.shape))
+            outputs, inputs = spec.shape
+            matrices[name] = device.dense.load_matrix(synthetic.matrix(random, outputs, inputs))
         else:
             tensors[name] = device.load_array(random.standard_normal(spec.shape, np.float32))
     tensors["delta_decay_rate"].fill_(DECAY_RATE)
-    state = {name: device.dense.new_state(1, spec.shape) for name, spec in REAL.state().items()}
+    state = {}
+    for name, state_spec in REAL.state().items():
+        assert isinstance(state_spec, Recurrent)
+        state[name] = device.dense.new_state(1, state_spec.shape)
     config = SimpleNamespace(norm_eps=1e-6)
     layer = SimpleNamespace(ops=device.dense, config=config, matrices=matrices, tensors=tensors, state=state)
     return cast(Layer, layer)

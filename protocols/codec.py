@@ -38,7 +38,7 @@ def check_records(fields: dict[str, Any]) -> None:
     messages = _list_under(fields, "messages")
     records = len(messages) + len(_list_under(fields, "tools"))
     for message in messages[:MAX_RECORDS]:
-        records += len(_list_under(message, "content")) + len(_list_under(message, "tool_calls"))
+        records += sum(len(_list_under(message, key)) for key in ("content", "parts", "tool_calls"))
     if records > MAX_RECORDS:
         raise RequestError("too_long", f"a request may have {MAX_RECORDS} messages, parts, calls and tools in all")
 

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from rapidmoe.protocols import codec
-from rapidmoe.protocols.api import Candidate, Delta, Generate, Message, SampledToken, Score, Tool, ToolCall
+from rapidmoe.protocols.api import MAX_RECORDS, Candidate, Delta, Generate, Message, SampledToken, Score, Tool, ToolCall
 from rapidmoe.protocols.errors import RequestError
 
 
@@ -83,3 +83,9 @@ def test_a_damaged_request_is_either_valid_or_a_bad_request_whose_error_can_be_s
     assert 250 < len(refusals) < 500
     assert {error.code for error in refusals} == {"bad_request"}
     assert max(len(msgpack.packb(error.message)) for error in refusals) < 2100
+
+
+def test_the_parts_of_a_message_count_towards_the_limit_on_records():
+    messages = [{"role": "user", "parts": ["a"] * MAX_RECORDS}]
+    with pytest.raises(RequestError, match="messages, parts, calls and tools in all"):
+        codec.read_request({"op": "generate", "messages": messages})

@@ -5,6 +5,7 @@ has given to the workers. `converter.py` is the child's side.
 """
 
 import logging
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -44,12 +45,7 @@ def run_in_subprocess(job: ConversionJob) -> None:
     connection, child_connection = Pipe()
     with connection:
         with child_connection:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rapidmoe.launch.model.converter", str(child_connection.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[child_connection.fileno()],
-                start_new_session=True,  # Ctrl-C at the terminal is for the launcher alone.
-            )
+            process = _start_converter(child_connection.fileno())
         try:
             with showing_progress() as report, suppress(EOFError, ConnectionError):  # Both mean that the child ended.
                 connection.send(job)
@@ -60,6 +56,22 @@ def run_in_subprocess(job: ConversionJob) -> None:
             process.wait()
     if status:
         raise RapidMoEError(f"The conversion {describe_exit(status)}. The same command resumes it.")
+
+
+def _start_converter(connection_fd: int) -> subprocess.Popen[bytes]:
+    """Starts the child in the launcher's process group, so that Ctrl-Z pauses the conversion too.
+
+    The child inherits SIGINT as blocked, because Ctrl-C is for the launcher alone.
+    """
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "rapidmoe.launch.model.converter", str(connection_fd)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[connection_fd],
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 def _relay_messages(connection: Connection, report: ReportProgress) -> NoReturn:

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 
 from rapidmoe.launch.model.conversion_job import run_job
 from rapidmoe.launch.model.conversion_process import Failure, LogLine, Progress
+from rapidmoe.process.stderr import guard_stderr
 from rapidmoe.protocols.errors import RapidMoEError
 
 
@@ -42,6 +43,7 @@ def _exit_with_launcher(connection: Connection) -> None:
 
 def main(connection: Connection) -> int:
     """Returns the exit status."""
+    guard_stderr()  # A library's warning that could not be written would otherwise change the exit status.
     try:
         job = connection.recv()
     except (EOFError, OSError):  # The launcher has died.

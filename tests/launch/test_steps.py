@@ -1,10 +1,13 @@
 """The steps of a launch, in the test's process. Only a conversion starts a child; the server's are never started."""
 
 import logging
+import os
+import signal
 import subprocess
 import sys
 from collections import Counter
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -166,6 +169,34 @@ def test_a_conversion_ends_with_its_launcher(gguf, tmp_path, end):
         wait_until(lambda: not alive(converter), timeout_s=30)
         assert "Traceback" not in server.log
     assert not list(tmp_path.rglob("manifest.json"))
+
+
+def test_ctrl_z_pauses_a_conversion_and_ctrl_c_ends_it_quietly(gguf, tmp_path):
+    with Server(gguf, wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}, own_group=True) as server:
+        converter = converter_of(server)
+        os.killpg(server.process.pid, signal.SIGTSTP)
+        try:
+            wait_until(lambda: converter.status() == psutil.STATUS_STOPPED, timeout_s=5)
+        finally:
+            os.killpg(server.process.pid, signal.SIGINT)
+            os.killpg(server.process.pid, signal.SIGCONT)
+        assert server.process.wait(30) == 130
+        assert not alive(converter)
+        assert "Traceback" not in server.log
+
+
+def test_a_conversion_succeeds_although_its_warning_cannot_be_written(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    script = """
+import multiprocessing, sys, warnings
+from rapidmoe.launch.model import converter
+converter.run_job = lambda job, report: warnings.warn("from a library")
+launcher_end, child_end = multiprocessing.Pipe()
+launcher_end.send(None)
+sys.exit(converter.main(child_end))
+"""
+    with Path("/dev/full").open("w") as full_disk:
+        assert subprocess.run([sys.executable, "-c", script], stderr=full_disk, check=False).returncode == 0
 
 
 def test_finding_a_cached_bundle_imports_neither_torch_nor_the_hubs_client(bundle):

@@ -65,7 +65,7 @@ def logits(client, tokens, **options):
 class Server:
     """`rapidmoe-launch`, with a temporary folder of its own so that anything it leaves there is seen."""
 
-    def __init__(self, model, *args, bind=None, http=False, wait=True, env=None):
+    def __init__(self, model, *args, bind=None, http=False, wait=True, env=None, own_group=False):
         self._scratch = tempfile.TemporaryDirectory(prefix="rmoe")
         self.folder = Path(self._scratch.name) / "tmp"
         self.folder.mkdir()
@@ -80,6 +80,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 env=os.environ | {"TMPDIR": str(self.folder)} | (env or {}),
+                process_group=0 if own_group else None,
             )
         if wait:
             self.wait_ready()

@@ -13,8 +13,8 @@ from rapidmoe.weights.gguf_header import Header, read_header
 from rapidmoe.weights.tensors import StoredTensor
 
 _FILE_NAME = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE)
-# Hidden files, vision projectors and importance matrices lie beside models, and have the same suffix.
-_NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)
+# Hidden files, vision projectors, importance matrices and draft heads lie beside models, and have the same suffix.
+_NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$|^(?:mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
 _SHARD_KEYS: KeyTable = {"general.architecture": str, "split.no": int, "split.count": int, "split.tensors.count": int}
 
 

@@ -27,6 +27,8 @@ LISTING = {
     "r1.IQ4_XS.gguf": 3,
     "old/R1-BF16.gguf": 4,
     "new/R1-BF16.gguf": 5,
+    "mtp-R1-Q4_K_M.gguf": 1,
+    "drafts/dflash-R1-F16.gguf": 1,
 }
 
 

@@ -31,6 +31,7 @@ class Allocation:
     copy_source: int | None = None  # This shared page has the first rows of the page that the next segment starts in.
     resumed_from_streamed: int = 0  # If it resumed from a snapshot with streamed rows, this is that position.
     last_snapshot_position: int = 0
+    answer_snapshots: list[Snapshot] = field(default_factory=list)  # The conversation will go on from one of these.
     awaited: list[CacheEntry] = field(default_factory=list)  # These pending entries have more of its prefix.
     last_in_flight: "ScheduledSegment | None" = None
 
@@ -103,7 +104,7 @@ class BlockManager:
             start = match.end
             if self._recurrent:
                 answer_positions = answer_snapshot_positions(sequence.decode_from, sequence.follow_up_positions)
-                self._renew_snapshots(match, answer_positions)
+                self._renew_snapshots(allocation, match, answer_positions)
                 if not sequence.started:  # A preempted sequence matches its own pages, which shows no branch.
                     matched_until = match.pages_match_until
         plan = plan_prefill(
@@ -144,13 +145,15 @@ class BlockManager:
         else:
             allocation.pages.append(entry.page)
 
-    def _renew_snapshots(self, match: PrefixMatch, answer_positions: set[int]) -> None:
+    def _renew_snapshots(self, allocation: Allocation, match: PrefixMatch, answer_positions: set[int]) -> None:
         """Renews the snapshots that the sequence would have taken itself, and the branch that it resumes from."""
         for snapshot in match.snapshots_passed:
             resumes_from_branch = snapshot is match.snapshot and snapshot.kind is SnapshotKind.BRANCH
             if resumes_from_branch or snapshot.end in answer_positions:
                 self.cache.renew(snapshot)
                 self.pages.touch(snapshot.page)
+            if snapshot.end in answer_positions:
+                allocation.answer_snapshots.append(snapshot)
 
     def reserve(self, sequence: Sequence, extra_tokens: int = 0) -> bool:
         """Gives a sequence pages for all its tokens, and a slot. Returns False if too few pages are free."""
@@ -306,15 +309,27 @@ class BlockManager:
 
     def _add_snapshot_if_due(self, sequence: Sequence) -> Snapshot | None:
         """Keeps the state where the plan says, and after any chunk that ends an interval past the last snapshot."""
+        allocation = self._allocations[sequence]
         position = sequence.scheduled_tokens
         plan = sequence.prefill_plan
         if position == plan.branch_position:
-            return self._add_snapshot(sequence, SnapshotKind.BRANCH)
+            return self._add_snapshot_in_passing(sequence, SnapshotKind.BRANCH)
+        if position in plan.snapshot_positions:
+            snapshot = self._add_snapshot(sequence, SnapshotKind.CHECKPOINT)
+            if snapshot:
+                allocation.answer_snapshots.append(snapshot)
+            return snapshot
         interval = snapshot_interval(len(sequence.tokens), self.slots.size, self._min_snapshot_interval_tokens)
-        interval_is_over = position - self._allocations[sequence].last_snapshot_position >= interval
-        if position in plan.snapshot_positions or interval_is_over:
-            return self._add_snapshot(sequence, SnapshotKind.CHECKPOINT)
+        if position - allocation.last_snapshot_position >= interval:
+            return self._add_snapshot_in_passing(sequence, SnapshotKind.CHECKPOINT)
         return None
+
+    def _add_snapshot_in_passing(self, sequence: Sequence, kind: SnapshotKind) -> Snapshot | None:
+        """Adds a snapshot that the next turn does not need, so that it is evicted before those that it does need."""
+        snapshot = self._add_snapshot(sequence, kind)
+        for needed in self._allocations[sequence].answer_snapshots:
+            self.cache.renew(needed)
+        return snapshot
 
     def _add_snapshot(self, sequence: Sequence, kind: SnapshotKind) -> Snapshot | None:
         """Lists the state after a sequence's scheduled tokens as pending. Returns None if the cache has it already."""

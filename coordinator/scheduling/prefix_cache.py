@@ -216,8 +216,9 @@ class PrefixCache:
         return True
 
     def renew(self, snapshot: Snapshot) -> None:
-        """Marks a snapshot as the most recently used."""
-        self._snapshots[snapshot.slot] = self._snapshots.pop(snapshot.slot)
+        """Marks a snapshot as the most recently used, unless it has been evicted."""
+        if self._snapshots.get(snapshot.slot) is snapshot:
+            self._snapshots[snapshot.slot] = self._snapshots.pop(snapshot.slot)
 
     def is_listed(self, entry: CachedPage) -> bool:
         return self._by_page.get(entry.page) is entry

@@ -74,6 +74,14 @@ def test_a_tool_loop_resumes_at_each_round_and_keeps_the_snapshot_that_the_users
     assert finish(scheduler, turn([*range(50), *[8] * 200])) == 50
 
 
+@pytest.mark.parametrize("lengths", [(51, 100, 5000), (5000,)], ids=["resumed", "cold"])
+def test_in_three_slots_a_long_tool_result_spares_the_snapshot_that_the_users_next_message_needs(lengths):
+    scheduler = recurrent()
+    for length in lengths:
+        finish(scheduler, cached(range(length), follow_up_positions=(50, length - 1)), answer=[7] * 5)
+    assert finish(scheduler, turn([*range(50), *[8] * 200])) == 50
+
+
 def test_a_shared_system_prompt_gets_a_snapshot_when_a_second_conversation_branches_from_it():
     scheduler = recurrent()
     found = [finish(scheduler, turn([*range(300), *[n] * 10]), answer=[7]) for n in range(6)]

@@ -105,12 +105,12 @@ def main() -> None:
     source_pass = SourcePass(model, pick_evenly(sequences, CALIBRATION_SEQUENCES))
 
     errors_by_case: dict[tuple[str, str], list[Errors]] = defaultdict(list)
-    for layer in range(config.layers):
+    for layer in range(config.num_layers):
         observed = source_pass.run(layer)
         if observed is None:  # This layer has no experts.
             continue
         # One expert of each layer is enough.
-        for case in cases_of(stream, config, observed, expert=layer % config.experts):
+        for case in cases_of(stream, config, observed, expert=layer % config.num_experts):
             ours = quantize_blocks(stream, case.quant_type, case.matrix, case.importance)
             theirs = quantize_with_llama_cpp(libggml, case)
             errors = Errors(ours=weighted_error(case, ours), llama_cpp=weighted_error(case, theirs))

@@ -64,7 +64,7 @@ def chat_window(client: Client, tokenizer: Tokenizer, topic: str) -> list[int]:
 
 def read_gating(model: SourceModel, layer: int) -> Gating:
     tensors = model.layers[layer]
-    matrix = torch.from_numpy(tensors["router"].read()).view(model.config.experts, -1)
+    matrix = torch.from_numpy(tensors["router"].read()).view(model.config.num_experts, -1)
     bias = torch.from_numpy(tensors["router_bias"].read())
     return Gating(matrix, bias, model.config.moe.router)
 
@@ -78,7 +78,7 @@ def record(model: SourceModel, windows: list[list[int]]) -> dict[str, NDArray[An
     earlier_inputs: list[Tensor] = []  # These are the inputs of the latest MoE layers, the nearest first.
     routings = []
     predictions = []
-    for layer in range(config.layers):
+    for layer in range(config.num_layers):
         observed = source_pass.run(layer)
         if observed is None:
             continue

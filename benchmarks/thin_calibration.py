@@ -22,7 +22,7 @@ SEQUENCES = 16
 
 def thin_sequences(model: str) -> list[list[int]]:
     """Returns the openings of some of the built-in calibration sequences."""
-    hidden = resolve_model(model).spec.config.hidden
+    hidden = resolve_model(model).spec.config.hidden_size
     length = TOKENS_PER_HIDDEN_DIMENSION * hidden // SEQUENCES
     sequences = calibration_sequences(fetch(model).tokenizer(), path=None, max_positions=WINDOW_TOKENS)
     openings = [tokens[:length] for tokens in sequences if len(tokens) >= length]

@@ -109,8 +109,8 @@ class ObservedExperts:
         self.read = partial(read_expert, model, layer)
         self.inputs = torch.empty_like(hidden)
         self.routing = Routing(hidden.new_empty(routing_shape, dtype=torch.int32), hidden.new_empty(routing_shape))
-        self.power = hidden.new_zeros(config.experts, config.expert_width)
-        self.energy = hidden.new_zeros(config.experts, config.expert_width)
+        self.power = hidden.new_zeros(config.num_experts, config.expert_width)
+        self.energy = hidden.new_zeros(config.num_experts, config.expert_width)
         self._activation = config.expert_shape.activation
         self._recorded_rows = 0
 
@@ -198,7 +198,7 @@ def _group_lengths(sequences: list[list[int]]) -> list[list[int]]:
 
 def _embed(model: SourceModel, tokens: Tensor) -> Tensor:
     """Looks up the tokens in one chunk of the embedding after another."""
-    hidden = torch.empty(len(tokens), model.config.hidden)
+    hidden = torch.empty(len(tokens), model.config.hidden_size)
     first_token = 0
     for read in model.embedding.chunks:
         table = torch.from_numpy(read())

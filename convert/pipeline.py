@@ -99,14 +99,14 @@ def _write_layers(
     if progress:
         done, hidden, score_tables = progress
         source.values = Intermediates(hidden=torch.from_numpy(hidden).to(source.values.hidden.device))
-    for layer in range(done, config.layers):
-        report("Converting layers", layer, config.layers)
+    for layer in range(done, config.num_layers):
+        report("Converting layers", layer, config.num_layers)
         score_table = _write_layer(model, source, layer, recipe=recipe, host=host, out=out)
         if score_table is not None:
             score_tables.append(score_table)
         workspace.save_progress(out, layer + 1, source.values.hidden.cpu().numpy(), score_tables)
     bundle.write_json(out / bundle.PROFILE, first_profile(score_tables, config.top_k, recipe.scores_differ_by_layer))
-    report("Converting layers", config.layers, config.layers)
+    report("Converting layers", config.num_layers, config.num_layers)
 
 
 def _write_layer(
@@ -123,7 +123,7 @@ def _write_layer(
         observed = source.run(layer)
         if observed is None:
             return None
-        visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.experts)
+        visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.num_experts)
         write["experts.visits"](visits.float().numpy())
         return LAYER_SPLITTERS[recipe](host, config.expert_shape, layer, observed, write)
 

@@ -97,7 +97,7 @@ class ExpertBenchmark:
         self._experts = model.spec.recipe.load_experts(device, part, shape=model.config.expert_shape, layer=_RESIDUALS)
         assert self._dense.gating is not None
         self._gating = self._dense.gating
-        self._inputs = [timer.normal(1, model.config.hidden) for _ in range(timer.sizes.tokens)]
+        self._inputs = [timer.normal(1, model.config.hidden_size) for _ in range(timer.sizes.tokens)]
         self._batch = empty_batch(rows=1, sequences=1, pages=1, layers=1, urgent=True).map(device.upload)
 
     def kernels(self) -> Iterator[KernelTiming]:
@@ -217,7 +217,7 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
     cores = refiner_cores()
     host = Host(cores)
     refiner = Refiner(host.stream)
-    shape = (config.experts, config.expert_width, config.hidden)
+    shape = (config.num_experts, config.expert_width, config.hidden_size)
     whole_experts = synthetic.block_experts(np.random.default_rng(1), shape, (Q4_K, Q4_K, Q4_K))
     refiner.add_layer(_WHOLE_EXPERTS, host.hold_experts(whole_experts))
     del whole_experts  # They are 6 GB at DeepSeek-V3's shapes, and the refiner has its own copy.

@@ -78,10 +78,12 @@ def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterat
     """Times the two kernels of the routed experts' bases, with other experts for each token."""
     device = timer.device
     routed_count = timer.sizes.tokens * config.top_k
-    experts = torch.randperm(max(routed_count, config.experts), dtype=torch.int32)[:routed_count] % config.experts
+    experts = (
+        torch.randperm(max(routed_count, config.num_experts), dtype=torch.int32)[:routed_count] % config.num_experts
+    )
     by_token = experts.view(-1, 1, config.top_k)
     routings = [Routing(device.upload(chosen), timer.normal(1, config.top_k)) for chosen in by_token]
-    x = timer.normal(1, config.hidden)
+    x = timer.normal(1, config.hidden_size)
     activations = timer.normal(1, config.top_k, config.expert_width)
 
     def gate_and_up(routing: Routing) -> Tensor:

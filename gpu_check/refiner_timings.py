@@ -46,7 +46,9 @@ def tables(spec: ModelSpec, sizes: Sizes) -> Iterator[str]:
         refiner = Refiner(host.stream)
         refiner.add_layer(0, residuals)
         shape = config.mailbox_shape(sizes.prefill_rows)
-        requests = RandomRequests(host, refiner, shape, config.experts, whole_experts=spec.recipe.refines_whole_experts)
+        requests = RandomRequests(
+            host, refiner, shape, config.num_experts, whole_experts=spec.recipe.refines_whole_experts
+        )
         host.pin()
         decode_s = statistics.median(requests.refine_s(0, 1, refine) for _ in range(sizes.repeats * sizes.tokens))
         prefill_s = min(requests.refine_s(0, sizes.prefill_rows, refine) for _ in range(_PREFILL_STEPS))

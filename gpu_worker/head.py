@@ -26,7 +26,7 @@ class Head:
     """
 
     def __init__(self, device: Device, model: ModelStore) -> None:
-        hidden = model.config.hidden
+        hidden = model.config.hidden_size
         self.logits_s = 0.0
         self._device = device
         self._scale = np.float32(model.config.logit_scale)

@@ -112,7 +112,7 @@ class Streamer:
         """Launches the kernels that `finish` will, on pairs of weight 0."""
 
         def step(count: int) -> Tensor:
-            inputs = self._device.upload(torch.zeros(1, self._config.hidden))
+            inputs = self._device.upload(torch.zeros(1, self._config.hidden_size))
             total = torch.zeros_like(inputs)
             zeros = np.zeros(count, np.int32)
             pairs = _Pairs(rows=zeros, base_slots=zeros, residual_slots=zeros, weights=np.zeros(count, np.float32))
@@ -148,7 +148,7 @@ class Streamer:
         """Lets the expert cache finish its copies and count this routing. Returns each base's slot, or -1."""
         layer = experts.residency
         if not isinstance(layer, PartialLayer):
-            return np.arange(self._config.experts, dtype=np.int32)
+            return np.arange(self._config.num_experts, dtype=np.int32)
         allocator = layer.cache.allocator
         allocator.drain()
         allocator.observe(layer.index, routed[None], weights[None])

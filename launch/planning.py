@@ -37,7 +37,7 @@ def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInpu
     """Chooses the devices and measures the model. GPUs that would get no layer are left out, unless asked for."""
     devices, wants_cpu_workers = choose_devices(host, hardware.gpus, hardware.devices)
     if hardware.gpus is None and hardware.devices is None:
-        devices = devices[: spec.config.layers]
+        devices = devices[: spec.config.num_layers]
     return PlanInputs(
         model=Footprint.of(spec, hardware.kv_bits),
         topology=host,
@@ -121,7 +121,7 @@ def _smaller_pools(spec: ModelSpec, hardware: Hardware, host: Topology) -> Itera
 
 def _more_hardware(spec: ModelSpec, hardware: Hardware, host: Topology, used_gpus: int) -> str | None:
     """Suggests the fewest GPUs that would do, and the host memory that they would lack. It adds none to a CPU plan."""
-    max_gpus = min(_MAX_SUGGESTED_GPUS, spec.config.layers) if used_gpus else 0
+    max_gpus = min(_MAX_SUGGESTED_GPUS, spec.config.num_layers) if used_gpus else 0
     for gpus in range(used_gpus, max_gpus + 1):
         steps = []
         new_hardware = hardware

@@ -44,14 +44,17 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
     def blocks(self) -> tuple[Attention, FeedForward]:
         return self.attention, self.feed_forward
 
-    def tensors(self, hidden: int) -> TensorSpecs:
+    def tensors(self, hidden_size: int) -> TensorSpecs:
         """Returns all of the layer's tensors but the routed experts."""
-        norms = {"attention_norm": floats(hidden), "mlp_norm": floats(hidden)}
-        return self.attention.tensors(hidden) | norms | self.feed_forward.tensors(hidden)
+        norms = {"attention_norm": floats(hidden_size), "mlp_norm": floats(hidden_size)}
+        return self.attention.tensors(hidden_size) | norms | self.feed_forward.tensors(hidden_size)
 
-    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
-        norms = {"attention_norm": source.tensor("attn_norm", hidden), "mlp_norm": source.tensor("ffn_norm", hidden)}
-        return self.attention.read(source, hidden) | norms | self.feed_forward.read(source, hidden)
+    def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+        norms = {
+            "attention_norm": source.tensor("attn_norm", hidden_size),
+            "mlp_norm": source.tensor("ffn_norm", hidden_size),
+        }
+        return self.attention.read(source, hidden_size) | norms | self.feed_forward.read(source, hidden_size)
 
     def state(self) -> dict[str, StateSpec]:
         return self.attention.state() | self.feed_forward.state()
@@ -64,19 +67,19 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
         """Returns what one slot of recurrent state takes in this layer."""
         return sum(spec.slot_bytes for spec in self.state().values() if isinstance(spec, Recurrent))
 
-    def scratch_floats(self, hidden: int) -> int:
+    def scratch_floats(self, hidden_size: int) -> int:
         """Estimates the temporary values for one token. One block's are freed before the next block makes its own."""
-        return 8 * hidden + max(block.scratch_floats(hidden) for block in self.blocks)
+        return 8 * hidden_size + max(block.scratch_floats(hidden_size) for block in self.blocks)
 
-    def multiply_adds(self, hidden: int) -> int:
-        return sum(block.multiply_adds(hidden) for block in self.blocks)
+    def multiply_adds(self, hidden_size: int) -> int:
+        return sum(block.multiply_adds(hidden_size) for block in self.blocks)
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     """Describes a whole model. A bundle's manifest stores it, so a field that is added later needs a default."""
 
     architecture: str
-    hidden: Size
+    hidden_size: Size
     vocab_size: Size
     max_positions: Size
     norm_eps: Positive
@@ -88,15 +91,17 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     decoder_layers: tuple[LayerConfig, ...]
 
     def __post_init__(self) -> None:
-        hidden = self.hidden
-        require(hidden % ROTATION_BLOCK == 0, f"its hidden size, {hidden}, is not a multiple of {ROTATION_BLOCK}")
+        hidden_size = self.hidden_size
+        require(
+            hidden_size % ROTATION_BLOCK == 0, f"its hidden size, {hidden_size}, is not a multiple of {ROTATION_BLOCK}"
+        )
         require(len(self.moe_layers) > 0, "none of its layers has experts")
         # One mailbox and one set of buffers serve all the layers.
-        shapes = {(moe.experts, moe.expert_width, moe.router.top_k) for moe in self.moe_blocks.values()}
+        shapes = {(moe.num_experts, moe.expert_width, moe.router.top_k) for moe in self.moe_blocks.values()}
         require(len(shapes) == 1, "its layers differ in the number, the width or the top-k of their experts")
 
     @property
-    def layers(self) -> int:
+    def num_layers(self) -> int:
         return len(self.decoder_layers)
 
     @cached_property
@@ -120,8 +125,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         return self.moe_blocks[self.moe_layers[0]]
 
     @property
-    def experts(self) -> int:
-        return self.moe.experts
+    def num_experts(self) -> int:
+        return self.moe.num_experts
 
     @property
     def expert_width(self) -> int:
@@ -134,9 +139,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     @property
     def expert_shape(self) -> ExpertShape:
         return ExpertShape(
-            count=self.experts,
+            count=self.num_experts,
             width=self.expert_width,
-            hidden=self.hidden,
+            hidden=self.hidden_size,
             top_k=self.top_k,
             activation=self.activation,
         )
@@ -144,7 +149,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     @property
     def expert_weights(self) -> int:
         """Returns the number of weights in all the routed experts."""
-        return len(self.moe_layers) * self.experts * self.expert_width * 3 * self.hidden
+        return len(self.moe_layers) * self.num_experts * self.expert_width * 3 * self.hidden_size
 
     @property
     def narrowest_window(self) -> int | None:
@@ -153,18 +158,18 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def intermediate_widths(self) -> Intermediates[int]:
-        return Intermediates(hidden=self.hidden)
+        return Intermediates(hidden=self.hidden_size)
 
     def layer_tensors(self, layer: int) -> TensorSpecs:
-        return self.decoder_layers[layer].tensors(self.hidden)
+        return self.decoder_layers[layer].tensors(self.hidden_size)
 
     def embedding_tensors(self) -> TensorSpecs:
-        return {"embedding": matrix(self.vocab_size, self.hidden)}
+        return {"embedding": matrix(self.vocab_size, self.hidden_size)}
 
     def head_tensors(self) -> TensorSpecs:
         """A tied head has no matrix of its own."""
-        output = {} if self.tied_head else {"output": matrix(self.vocab_size, self.hidden)}
-        return output | {"norm": floats(self.hidden)}
+        output = {} if self.tied_head else {"output": matrix(self.vocab_size, self.hidden_size)}
+        return output | {"norm": floats(self.hidden_size)}
 
     def checked_refine(self, refine: float, flag: str = "--refine") -> float:
         if not 0 <= refine <= self.top_k:
@@ -176,7 +181,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
             rows=rows,
             top_k=self.top_k,
             width=self.expert_width,
-            hidden=self.hidden,
+            hidden=self.hidden_size,
             slices=slices,
             staging_bytes=staging_bytes,
         )

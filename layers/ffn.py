@@ -37,19 +37,19 @@ class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
         activations = layer.ops.activate(gate, up, gain=1.0, activation=layer.config.activation)
         return layer.ops.linear(activations, layer.matrices["mlp_down"])
 
-    def tensors(self, hidden: int) -> TensorSpecs:
-        return {"mlp_gate_up": matrix(2 * self.width, hidden), "mlp_down": matrix(hidden, self.width)}
+    def tensors(self, hidden_size: int) -> TensorSpecs:
+        return {"mlp_gate_up": matrix(2 * self.width, hidden_size), "mlp_down": matrix(hidden_size, self.width)}
 
-    def scratch_floats(self, hidden: int) -> int:
+    def scratch_floats(self, hidden_size: int) -> int:
         return 3 * self.width
 
-    def read(self, source: LayerSource, hidden: int, suffix: str = "") -> LazyTensors:
+    def read(self, source: LayerSource, hidden_size: int, suffix: str = "") -> LazyTensors:
         """Finds the MLP's tensors in a source. A shared expert's roles end in a `suffix`."""
-        gate = source.tensor(f"ffn_gate{suffix}", self.width, hidden)
-        up = source.tensor(f"ffn_up{suffix}", self.width, hidden)
+        gate = source.tensor(f"ffn_gate{suffix}", self.width, hidden_size)
+        up = source.tensor(f"ffn_up{suffix}", self.width, hidden_size)
         return {
             "mlp_gate_up": LazyTensor.concatenate([gate, up]),
-            "mlp_down": source.tensor(f"ffn_down{suffix}", hidden, self.width),
+            "mlp_down": source.tensor(f"ffn_down{suffix}", hidden_size, self.width),
         }
 
 
@@ -59,7 +59,7 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
     The routed experts are not among its tensors: the model's recipe stores and computes them.
     """
 
-    experts: Size
+    num_experts: Size
     expert_width: Size
     router: Router
     shared_expert: Mlp | None = None
@@ -67,9 +67,12 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
 
     def __post_init__(self) -> None:
         router = self.router
-        require(self.experts % router.groups == 0, f"{self.experts} experts do not make {router.groups} equal groups")
+        require(
+            self.num_experts % router.groups == 0,
+            f"{self.num_experts} experts do not make {router.groups} equal groups",
+        )
         require(router.kept_groups <= router.groups, f"it keeps {router.kept_groups} of {router.groups} groups")
-        candidates = self.experts // router.groups * router.kept_groups
+        candidates = self.num_experts // router.groups * router.kept_groups
         require(router.top_k <= candidates, f"it routes to {router.top_k} of {candidates} experts")
 
     def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
@@ -86,30 +89,30 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
             shared = layer.ops.gate(shared, x, layer.tensors["shared_gate"])
         return layer.ops.add(out, shared)
 
-    def tensors(self, hidden: int) -> TensorSpecs:
-        tensors = self.shared_expert.tensors(hidden) if self.shared_expert else {}
-        tensors["router"] = floats(self.experts, hidden)
-        tensors["router_bias"] = floats(self.experts)
+    def tensors(self, hidden_size: int) -> TensorSpecs:
+        tensors = self.shared_expert.tensors(hidden_size) if self.shared_expert else {}
+        tensors["router"] = floats(self.num_experts, hidden_size)
+        tensors["router_bias"] = floats(self.num_experts)
         if self.shared_gate:
-            tensors["shared_gate"] = floats(hidden)
+            tensors["shared_gate"] = floats(hidden_size)
         return tensors
 
-    def scratch_floats(self, hidden: int) -> int:
-        shared = self.shared_expert.scratch_floats(hidden) if self.shared_expert else 0
-        return self.router.top_k * (5 * self.expert_width + hidden) + shared
+    def scratch_floats(self, hidden_size: int) -> int:
+        shared = self.shared_expert.scratch_floats(hidden_size) if self.shared_expert else 0
+        return self.router.top_k * (5 * self.expert_width + hidden_size) + shared
 
-    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
-        tensors = self.shared_expert.read(source, hidden, suffix="_shexp") if self.shared_expert else {}
-        tensors["router"] = source.tensor("ffn_gate_inp", self.experts, hidden)
+    def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+        tensors = self.shared_expert.read(source, hidden_size, suffix="_shexp") if self.shared_expert else {}
+        tensors["router"] = source.tensor("ffn_gate_inp", self.num_experts, hidden_size)
         if self.router.sigmoid:
-            tensors["router_bias"] = source.tensor("exp_probs_b.bias", self.experts)
+            tensors["router_bias"] = source.tensor("exp_probs_b.bias", self.num_experts)
         else:
-            tensors["router_bias"] = LazyTensor.zeros(self.experts)
+            tensors["router_bias"] = LazyTensor.zeros(self.num_experts)
         if self.shared_gate:
-            tensors["shared_gate"] = source.tensor("ffn_gate_inp_shexp", hidden)
+            tensors["shared_gate"] = source.tensor("ffn_gate_inp_shexp", hidden_size)
         return tensors
 
-    def find_expert(self, source: LayerSource, hidden: int, expert: int) -> list[RowRange]:
+    def find_expert(self, source: LayerSource, hidden_size: int, expert: int) -> list[RowRange]:
         """Finds a routed expert's gate [width, hidden], up [width, hidden] and down [hidden, width].
 
         Each may be a tensor of its own, or stacked with the other experts'. Stacked gate and up may also be fused.
@@ -117,15 +120,15 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
 
         def find(part: str, rows: int, columns: int) -> RowRange:
             if source.has(f"ffn_{part}_exps"):
-                return RowRange(source.stored(f"ffn_{part}_exps", self.experts, rows, columns), expert * rows, rows)
+                return RowRange(source.stored(f"ffn_{part}_exps", self.num_experts, rows, columns), expert * rows, rows)
             return RowRange(source.stored(f"ffn_{part}.{{expert}}", rows, columns, expert=expert), 0, rows)
 
         width = self.expert_width
         if source.has("ffn_gate_up_exps"):
-            fused = source.stored("ffn_gate_up_exps", self.experts, 2 * width, hidden)
+            fused = source.stored("ffn_gate_up_exps", self.num_experts, 2 * width, hidden_size)
             gate = RowRange(fused, 2 * expert * width, width)
             up = RowRange(fused, (2 * expert + 1) * width, width)
         else:
-            gate = find("gate", width, hidden)
-            up = find("up", width, hidden)
-        return [gate, up, find("down", hidden, width)]
+            gate = find("gate", width, hidden_size)
+            up = find("up", width, hidden_size)
+        return [gate, up, find("down", hidden_size, width)]

@@ -82,14 +82,14 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
         out = ops.activate(z, out.flatten(1), 1.0)
         return ops.linear(out, layer.matrices["attention_output"])
 
-    def tensors(self, hidden: int) -> TensorSpecs:
+    def tensors(self, hidden_size: int) -> TensorSpecs:
         return {
-            "delta_input": matrix(self._conv_width + self._value_width + 2 * self.value_heads, hidden),
+            "delta_input": matrix(self._conv_width + self._value_width + 2 * self.value_heads, hidden_size),
             "delta_conv": floats(self.conv_taps, self._conv_width),
             "delta_decay_rate": floats(self.value_heads),
             "delta_dt_bias": floats(self.value_heads),
             "delta_norm": floats(self.value_heads, self.value_dim),
-            "attention_output": matrix(hidden, self._value_width),
+            "attention_output": matrix(hidden_size, self._value_width),
         }
 
     def state(self) -> dict[str, StateSpec]:
@@ -98,23 +98,25 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
             "delta": Recurrent((self.value_heads, self.key_dim, self.value_dim)),
         }
 
-    def scratch_floats(self, hidden: int) -> int:
+    def scratch_floats(self, hidden_size: int) -> int:
         """A GPU's chunked prefill holds about four more vectors for each value head."""
         return 2 * self._conv_width + 8 * self._value_width
 
-    def multiply_adds(self, hidden: int) -> int:
+    def multiply_adds(self, hidden_size: int) -> int:
         """The state is decayed, read with k, updated, and read with q."""
-        return super().multiply_adds(hidden) + 4 * self.key_dim * self._value_width
+        return super().multiply_adds(hidden_size) + 4 * self.key_dim * self._value_width
 
-    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+    def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
         conv = source.tensor("ssm_conv1d", self._conv_width, self.conv_taps)
         return {
-            "delta_input": LazyTensor.concatenate([self._read_qkvz(source, hidden), self._read_ba(source, hidden)]),
+            "delta_input": LazyTensor.concatenate(
+                [self._read_qkvz(source, hidden_size), self._read_ba(source, hidden_size)]
+            ),
             "delta_conv": conv.map(lambda flat: flat.reshape(-1, self.conv_taps).T),
             "delta_decay_rate": source.tensor("ssm_a", self.value_heads),
             "delta_dt_bias": source.tensor("ssm_dt.bias", self.value_heads),
             "delta_norm": LazyTensor.concatenate([source.tensor("ssm_norm", self.value_dim)] * self.value_heads),
-            "attention_output": source.tensor("ssm_out", hidden, self._value_width),
+            "attention_output": source.tensor("ssm_out", hidden_size, self._value_width),
         }
 
     def kernel_uses(self) -> list[KernelUse]:
@@ -142,25 +144,25 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
             KernelUse(name="gated_delta", row_shapes=row_shapes, state=state["delta"], call=recur),
         ]
 
-    def _read_qkvz(self, source: LayerSource, hidden: int) -> LazyTensor:
+    def _read_qkvz(self, source: LayerSource, hidden_size: int) -> LazyTensor:
         if source.has("ssm_in"):
             widths = [self._key_width, self._key_width, self._value_width, self._value_width]
-            return self._read_grouped(source, "ssm_in", widths, hidden)
-        qkv = source.tensor("attn_qkv", self._conv_width, hidden)
-        return LazyTensor.concatenate([qkv, source.tensor("attn_gate", self._value_width, hidden)])
+            return self._read_grouped(source, "ssm_in", widths, hidden_size)
+        qkv = source.tensor("attn_qkv", self._conv_width, hidden_size)
+        return LazyTensor.concatenate([qkv, source.tensor("attn_gate", self._value_width, hidden_size)])
 
-    def _read_ba(self, source: LayerSource, hidden: int) -> LazyTensor:
+    def _read_ba(self, source: LayerSource, hidden_size: int) -> LazyTensor:
         if source.has("ssm_ba"):
-            return self._read_grouped(source, "ssm_ba", [self.value_heads, self.value_heads], hidden)
-        beta = source.tensor("ssm_beta", self.value_heads, hidden)
-        return LazyTensor.concatenate([beta, source.tensor("ssm_alpha", self.value_heads, hidden)])
+            return self._read_grouped(source, "ssm_ba", [self.value_heads, self.value_heads], hidden_size)
+        beta = source.tensor("ssm_beta", self.value_heads, hidden_size)
+        return LazyTensor.concatenate([beta, source.tensor("ssm_alpha", self.value_heads, hidden_size)])
 
-    def _read_grouped(self, source: LayerSource, role: str, widths: list[int], hidden: int) -> LazyTensor:
+    def _read_grouped(self, source: LayerSource, role: str, widths: list[int], hidden_size: int) -> LazyTensor:
         """Reads a matrix in which each key head has its rows of several projections, and ungroups those."""
         rows = np.arange(sum(widths)).reshape(self.key_heads, -1)
         ends = list(accumulate(width // self.key_heads for width in widths))
         order = np.concatenate([part.ravel() for part in np.split(rows, ends[:-1], axis=1)])
-        return source.tensor(role, rows.size, hidden).select_rows(order, rows.size)
+        return source.tensor(role, rows.size, hidden_size).select_rows(order, rows.size)
 
     @property
     def _key_width(self) -> int:

@@ -66,9 +66,12 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
             out = ops.sigmoid_gate(out, gate.flatten(1))
         return ops.linear(out, layer.matrices["attention_output"])
 
-    def tensors(self, hidden: int) -> TensorSpecs:
+    def tensors(self, hidden_size: int) -> TensorSpecs:
         rows = (self._query_parts * self.heads + 2 * self.kv_heads) * self.head_dim
-        tensors = {"qkv": matrix(rows, hidden), "attention_output": matrix(hidden, self.heads * self.head_dim)}
+        tensors = {
+            "qkv": matrix(rows, hidden_size),
+            "attention_output": matrix(hidden_size, self.heads * self.head_dim),
+        }
         if self.qkv_bias:
             tensors["qkv_bias"] = floats(rows)
         if self.qk_norm:
@@ -81,10 +84,10 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
     def state(self) -> dict[str, StateSpec]:
         return {"kv": Paged(width=2 * self.kv_heads * self.head_dim, window=self.window)}
 
-    def scratch_floats(self, hidden: int) -> int:
+    def scratch_floats(self, hidden_size: int) -> int:
         return (2 * (1 + self._query_parts) * self.heads + 4 * self.kv_heads) * self.head_dim
 
-    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+    def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
         order = np.arange(self.head_dim)
         order[: self.rope.dim] = self.rope.source_order(source.interleaved_rope)
 
@@ -92,20 +95,20 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
             """Stacks the weights or the biases of the projections. A source has each head's gate after its query."""
             query_rows = np.arange(self.heads * self._query_parts * self.head_dim).reshape(self.heads, -1)
             key_rows = np.arange(self.kv_heads * self.head_dim).reshape(self.kv_heads, -1)
-            queries = source.tensor(f"attn_q{suffix}", query_rows.size, *columns)
-            keys = source.tensor(f"attn_k{suffix}", key_rows.size, *columns)
+            row_counts = [query_rows.size, key_rows.size, key_rows.size]
+            queries, keys, values = _find_projections(source, suffix, row_counts, columns)
             parts = [
                 queries.select_rows(query_rows[:, order].ravel(), query_rows.size),
                 keys.select_rows(key_rows[:, order].ravel(), key_rows.size),
-                source.tensor(f"attn_v{suffix}", key_rows.size, *columns),
+                values,
             ]
             if self.output_gate:
                 parts.append(queries.select_rows(query_rows[:, self.head_dim :].ravel(), query_rows.size))
             return LazyTensor.concatenate(parts)
 
         tensors = {
-            "qkv": stack("", hidden),
-            "attention_output": source.tensor("attn_output", hidden, self.heads * self.head_dim),
+            "qkv": stack("", hidden_size),
+            "attention_output": source.tensor("attn_output", hidden_size, self.heads * self.head_dim),
         }
         if self.qkv_bias:
             tensors["qkv_bias"] = stack(".bias")
@@ -139,3 +142,16 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
     def _query_parts(self) -> int:
         """Returns how many vectors the query projection gives for each head."""
         return 2 if self.output_gate else 1
+
+
+def _find_projections(
+    source: LayerSource, suffix: str, row_counts: list[int], columns: tuple[int, ...]
+) -> list[LazyTensor]:
+    """Returns the weights or the biases of queries, keys and values. A GGUF may have the three in one tensor."""
+    if not source.has(f"attn_qkv{suffix}"):
+        parts = zip("qkv", row_counts, strict=True)
+        return [source.tensor(f"attn_{part}{suffix}", rows, *columns) for part, rows in parts]
+    total_rows = sum(row_counts)
+    fused = source.tensor(f"attn_qkv{suffix}", total_rows, *columns)
+    row_ranges = np.split(np.arange(total_rows), np.cumsum(row_counts[:-1]))
+    return [fused.select_rows(rows, total_rows) for rows in row_ranges]

@@ -72,17 +72,17 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
         out = ops.linear(out, layer.matrices["value_up"])
         return ops.linear(out.flatten(1), layer.matrices["attention_output"])
 
-    def tensors(self, hidden: int) -> TensorSpecs:
+    def tensors(self, hidden_size: int) -> TensorSpecs:
         tensors = {}
         if self.q_rank:
             tensors["query_norm"] = floats(self.q_rank)
             tensors["query_up"] = matrix(self._query_width, self.q_rank)
         return tensors | {
-            "qkv": matrix((self.q_rank or self._query_width) + self._cache_width, hidden),
+            "qkv": matrix((self.q_rank or self._query_width) + self._cache_width, hidden_size),
             "latent_norm": floats(self.kv_rank),
             "key_up": matrix(self.heads * self.kv_rank, self.nope_dim),
             "value_up": matrix(self.heads * self.value_dim, self.kv_rank),
-            "attention_output": matrix(hidden, self.heads * self.value_dim),
+            "attention_output": matrix(hidden_size, self.heads * self.value_dim),
         }
 
     def matrix_heads(self) -> dict[str, int]:
@@ -94,10 +94,10 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
     def state(self) -> dict[str, StateSpec]:
         return {"kv": Paged(width=self._cache_width, window=self.window)}
 
-    def scratch_floats(self, hidden: int) -> int:
+    def scratch_floats(self, hidden_size: int) -> int:
         return self.heads * (self.nope_dim + 2 * self.rope.dim + 2 * self.kv_rank + self.value_dim)
 
-    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+    def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
         def rope_rows_last(tensor: LazyTensor, heads: int, plain_rows: int) -> LazyTensor:
             """Puts every head's rows without RoPE first, and then every head's rotated rows."""
             rows = np.arange(heads * (plain_rows + self.rope.dim)).reshape(heads, -1)
@@ -109,15 +109,15 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
             queries = source.tensor("attn_q_b", self._query_width, self.q_rank)
             tensors["query_norm"] = source.tensor("attn_q_a_norm", self.q_rank)
             tensors["query_up"] = rope_rows_last(queries, self.heads, self.nope_dim)
-            query_rows = source.tensor("attn_q_a", self.q_rank, hidden)
+            query_rows = source.tensor("attn_q_a", self.q_rank, hidden_size)
         else:
-            queries = source.tensor("attn_q", self._query_width, hidden)
+            queries = source.tensor("attn_q", self._query_width, hidden_size)
             query_rows = rope_rows_last(queries, self.heads, self.nope_dim)
-        latent_rows = rope_rows_last(source.tensor("attn_kv_a_mqa", self._cache_width, hidden), 1, self.kv_rank)
+        latent_rows = rope_rows_last(source.tensor("attn_kv_a_mqa", self._cache_width, hidden_size), 1, self.kv_rank)
         return tensors | {
             "qkv": LazyTensor.concatenate([query_rows, latent_rows]),
             "latent_norm": source.tensor("attn_kv_a_norm", self.kv_rank),
-            "attention_output": source.tensor("attn_output", hidden, self.heads * self.value_dim),
+            "attention_output": source.tensor("attn_output", hidden_size, self.heads * self.value_dim),
         }
 
     def kernel_uses(self) -> list[KernelUse]:

@@ -10,10 +10,10 @@ from rapidmoe.layers.rope import Rope
 
 
 def _sample(router: Router, *attentions: Attention) -> ModelConfig:
-    moe = MixtureOfExperts(experts=16, expert_width=256, router=router)
+    moe = MixtureOfExperts(num_experts=16, expert_width=256, router=router)
     return ModelConfig(
         architecture="sample",
-        hidden=1024,
+        hidden_size=1024,
         vocab_size=1,
         max_positions=1,
         norm_eps=1e-6,

@@ -116,14 +116,14 @@ class Block(Struct, frozen=True, kw_only=True):
     A decoder layer is two blocks: one that mixes tokens, then a feed-forward one.
 
     A subclass's fields are its sizes and options. Bundles store them under the subclass's tag, so a field that is
-    added later needs a default. Each method that takes `hidden` gets the model's hidden size there.
+    added later needs a default. Each method that takes `hidden_size` gets the model's hidden size there.
     """
 
-    def tensors(self, hidden: int) -> TensorSpecs:
+    def tensors(self, hidden_size: int) -> TensorSpecs:
         """Returns its tensors, by their names in a bundle."""
         raise NotImplementedError
 
-    def read(self, source: LayerSource, hidden: int) -> LazyTensors:
+    def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
         """Finds each of `tensors` in a source, and arranges it as `forward` needs it."""
         raise NotImplementedError
 
@@ -134,7 +134,7 @@ class Block(Struct, frozen=True, kw_only=True):
         """
         raise NotImplementedError
 
-    def scratch_floats(self, hidden: int) -> int:
+    def scratch_floats(self, hidden_size: int) -> int:
         """Estimates how many temporary values `forward` holds for each token."""
         raise NotImplementedError
 
@@ -146,9 +146,9 @@ class Block(Struct, frozen=True, kw_only=True):
         """Returns what it keeps for each sequence between steps."""
         return {}
 
-    def multiply_adds(self, hidden: int) -> int:
+    def multiply_adds(self, hidden_size: int) -> int:
         """Estimates its work for one token at a short context. Routed experts are not counted."""
-        return sum(math.prod(spec.shape) for spec in self.tensors(hidden).values())
+        return sum(math.prod(spec.shape) for spec in self.tensors(hidden_size).values())
 
     def matrix_heads(self) -> dict[str, int]:
         """Returns the matrices that are a stack of one for each head, with their numbers of heads."""

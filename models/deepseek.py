@@ -35,7 +35,7 @@ def build_config(settings: Settings) -> ModelConfig:
     attention = _attention(settings)
     shared_width = settings["moe_intermediate_size"] * settings.get("n_shared_experts", 0)
     moe = MixtureOfExperts(
-        experts=expert_count(settings),
+        num_experts=expert_count(settings),
         expert_width=settings["moe_intermediate_size"],
         router=_v3_router(settings) if settings["model_type"] == "deepseek_v3" else _v2_router(settings),
         shared_expert=Mlp(width=shared_width) if shared_width else None,

@@ -21,7 +21,7 @@ from rapidmoe.weights.gguf_model import GgufModel
 def build_config(settings: Settings) -> ModelConfig:
     attention = structs.replace(grouped_query_attention(settings), scale=settings["attention_multiplier"])
     moe = MixtureOfExperts(
-        experts=expert_count(settings),
+        num_experts=expert_count(settings),
         expert_width=settings["intermediate_size"],
         router=Router(top_k=settings["num_experts_per_tok"]),
     )

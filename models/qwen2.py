@@ -25,7 +25,7 @@ def build_config(settings: Settings) -> ModelConfig:
 def moe_block(settings: Settings) -> MixtureOfExperts:
     shared_width = settings["shared_expert_intermediate_size"]
     return MixtureOfExperts(
-        experts=expert_count(settings),
+        num_experts=expert_count(settings),
         expert_width=settings["moe_intermediate_size"],
         router=Router(top_k=settings["num_experts_per_tok"], normalize=settings["norm_topk_prob"]),
         shared_expert=Mlp(width=shared_width) if shared_width else None,
@@ -36,7 +36,7 @@ def moe_block(settings: Settings) -> MixtureOfExperts:
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
     return common_gguf_settings(model) | {
         "shared_expert_intermediate_size": model.columns("ffn_down_shexp"),
-        "qkv_bias": bool(model.shape("attn_q.bias")),
+        "qkv_bias": bool(model.shape("attn_q.bias", "attn_qkv.bias")),
     }
 
 

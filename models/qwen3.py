@@ -17,7 +17,7 @@ from rapidmoe.weights.gguf_model import GgufModel
 
 def build_config(settings: Settings) -> ModelConfig:
     moe = MixtureOfExperts(
-        experts=expert_count(settings),
+        num_experts=expert_count(settings),
         expert_width=settings["moe_intermediate_size"],
         router=Router(top_k=settings["num_experts_per_tok"], normalize=settings["norm_topk_prob"]),
     )

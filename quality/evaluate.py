@@ -79,9 +79,11 @@ def require_source(model: SourceModel, bundles: Sequence[Bundle]) -> None:
 
 def require_alike(source: SourceModel, reference: SourceModel) -> None:
     """Refuses a reference whose sizes show that it is not another form of the source model."""
-    for field in ("layers", "hidden", "experts", "expert_width", "vocab_size"):
+    for field in ("num_layers", "hidden_size", "num_experts", "expert_width", "vocab_size"):
         if getattr(source.config, field) != getattr(reference.config, field):
-            raise RapidMoEError(f"{reference.source.path} is not a form of {source.source.path}: their {field} differ.")
+            raise RapidMoEError(
+                f"{reference.source.path} is not a form of {source.source.path}: they differ in {field}."
+            )
 
 
 def evaluate(
@@ -197,7 +199,7 @@ def _result(
 
 def _run_in_floats(model: SourceModel, inputs: list[list[int]], report: Callable[[int, int], None]) -> Predictor:
     source_pass = SourcePass(model, inputs)
-    layers = model.config.layers
+    layers = model.config.num_layers
     for layer in range(layers):
         report(layer, layers)
         source_pass.run(layer)

@@ -134,7 +134,7 @@ class Sweep:
         path = journal / self._journal_name if journal else None
         done = self._restore(path)
         next_save_s = 0.0
-        for number in range(moe_layers[done - 1] + 1 if done else 0, self._config.layers):
+        for number in range(moe_layers[done - 1] + 1 if done else 0, self._config.num_layers):
             if number not in moe_layers:
                 self._run_dense_layer(number)
                 continue

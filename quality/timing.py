@@ -46,7 +46,7 @@ def measure_latency(bundle: Bundle, tokens: list[int], report: Callable[[int, in
 
     dense_prefill_s = 0.0
     dense_decode_s = 0.0
-    for number in range(config.layers):
+    for number in range(config.num_layers):
         if number not in config.moe_layers:
             dense = [harness.load(number).layer]
             outputs = dense[0](prompt, prompt_batch)

@@ -58,7 +58,7 @@ def layer_files(config: ModelConfig, layer: int) -> list[str]:
 
 def bundle_files(config: ModelConfig) -> list[str]:
     """Returns the files that the manifest lists."""
-    per_layer = [name for layer in range(config.layers) for name in layer_files(config, layer)]
+    per_layer = [name for layer in range(config.num_layers) for name in layer_files(config, layer)]
     return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *per_layer]
 
 

@@ -95,7 +95,7 @@ class GgufStore(ModelStore):
             return _read_part({"embedding": model.embedding}, config.embedding_tensors(), experts={})
         if name == HEAD:
             return _read_part(model.head, config.head_tensors(), experts={})
-        layer = next(layer for layer in range(config.layers) if layer_file(layer) == name)
+        layer = next(layer for layer in range(config.num_layers) if layer_file(layer) == name)
         experts = {"base": self._experts[layer]} if layer in config.moe_layers else {}
         return _read_part(model.layers[layer], config.layer_tensors(layer), experts)
 
@@ -129,7 +129,7 @@ class GgufStore(ModelStore):
     def _find_experts(self, layer: int) -> _GgufExperts:
         matrices = self._model.experts[layer]
         gate, up, down = (_held_type(same_part) for same_part in zip(*matrices, strict=True))
-        format = BlockFormat(width=self.config.expert_width, hidden=self.config.hidden, kinds=(gate, up, down))
+        format = BlockFormat(width=self.config.expert_width, hidden=self.config.hidden_size, kinds=(gate, up, down))
         return _GgufExperts(format, matrices)
 
 

@@ -9,7 +9,6 @@ from rapidmoe.protocols.keys import LayerCount
 
 _UNCHANGED_FIELDS = (
     "architecture",
-    "hidden",
     "vocab_size",
     "max_positions",
     "norm_eps",
@@ -26,13 +25,14 @@ def upgrade_config(old: dict[str, Any]) -> ModelConfig:
     dense = {"type": "mlp", "width": old["dense_width"]}
     moe = {
         "type": "moe",
-        "experts": old["experts"],
+        "num_experts": old["experts"],
         "expert_width": old["expert_width"],
         "router": old["router"],
         "shared_expert": {"type": "mlp", "width": old["shared_width"]} if old["shared_width"] else None,
         "shared_gate": old["shared_gate"],
     }
     fields = {name: old[name] for name in _UNCHANGED_FIELDS}
+    fields["hidden_size"] = old["hidden"]
     fields["decoder_layers"] = [
         {"attention": attention, "feed_forward": dense if layer < old["dense_layers"] else moe}
         for layer in range(msgspec.convert(old["layers"], LayerCount))

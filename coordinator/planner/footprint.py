@@ -55,9 +55,9 @@ class Footprint:
         config = spec.config
         experts = spec.expert_sizes()
         embedding_bytes = total_bytes(config.embedding_tensors())
-        other_bytes = [total_bytes(config.layer_tensors(layer)) for layer in range(config.layers)]
-        base_bytes = [0] * config.layers
-        formats: list[Hashable] = [None] * config.layers
+        other_bytes = [total_bytes(config.layer_tensors(layer)) for layer in range(config.num_layers)]
+        base_bytes = [0] * config.num_layers
+        formats: list[Hashable] = [None] * config.num_layers
         for moe_index, (layer, sizes) in enumerate(zip(config.moe_layers, experts, strict=True)):
             other_bytes[layer] += sizes.common_bytes
             base_bytes[layer] = sizes.base_bytes
@@ -65,7 +65,7 @@ class Footprint:
         other_bytes[-1] += total_bytes(config.head_tensors())
         if config.tied_head:
             other_bytes[-1] += embedding_bytes
-        scratch_floats = max(layer.scratch_floats(config.hidden) for layer in config.decoder_layers)
+        scratch_floats = max(layer.scratch_floats(config.hidden_size) for layer in config.decoder_layers)
         return cls(
             other_bytes=other_bytes,
             base_bytes=base_bytes,
@@ -73,7 +73,7 @@ class Footprint:
             page_bytes=[layer.page_bytes(kv_bits) for layer in config.decoder_layers],
             state_bytes=[layer.slot_bytes() for layer in config.decoder_layers],
             residual_bytes=experts[0].residual_bytes,
-            experts=config.experts,
+            experts=config.num_experts,
             expert_width=config.expert_width,
             slice_neurons=spec.recipe.slice_neurons,
             max_positions=config.max_positions,

@@ -83,17 +83,17 @@ class _StepTimer:
     def dense_seconds(self, layer: int, processor: _Processor) -> float:
         """Returns the time for all of a layer but its routed experts. Only the last row goes through the head."""
         config = self._config
-        head_weights = config.vocab_size * config.hidden if layer == config.layers - 1 else 0
+        head_weights = config.vocab_size * config.hidden_size if layer == config.num_layers - 1 else 0
         # One sequence's recurrent state is read and written once in a step.
         size_bytes = self._model.other_bytes[layer] + 2 * self._model.state_bytes[layer]
-        products = self._rows * config.decoder_layers[layer].multiply_adds(config.hidden) + head_weights
+        products = self._rows * config.decoder_layers[layer].multiply_adds(config.hidden_size) + head_weights
         return self._run(processor, size_bytes=size_bytes, products=products)
 
     def moe_seconds(
         self, layer: int, worker: GpuWorkerPlan, *, processor: _Processor, refiner: _Processor, overlaps: bool
     ) -> float:
         """Returns the time for a layer's routed experts. With `overlaps`, the two processors can work at once."""
-        experts = self._config.experts
+        experts = self._config.num_experts
         top_k = self._config.top_k
         base_bytes = self._model.base_bytes[layer]
         cached = worker.partial_layers.get(layer, experts)
@@ -116,9 +116,9 @@ class _StepTimer:
         Rows that choose the same expert read and unpack it only once.
         """
         config = self._config
-        expert_weights = 3 * config.expert_width * config.hidden
-        distinct_experts = held * (1 - (1 - per_row / config.experts) ** self._rows)
-        choices = self._rows * per_row * held / config.experts
+        expert_weights = 3 * config.expert_width * config.hidden_size
+        distinct_experts = held * (1 - (1 - per_row / config.num_experts) ** self._rows)
+        choices = self._rows * per_row * held / config.num_experts
         return self._run(
             processor,
             size_bytes=distinct_experts * expert_bytes,

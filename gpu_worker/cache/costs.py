@@ -42,14 +42,14 @@ class CostMeter:
     ) -> None:
         self._device = device
         self._copy_thread = copy_thread
-        self._experts = config.experts
+        self._experts = config.num_experts
         self._top_k = config.top_k
         self._path = path
         self._slots = spare_slots[: max(_COPIES, config.top_k)]
         self._many_rows = min(_MANY_ROWS, step_rows)
-        self._inputs = device.upload(torch.randn(self._many_rows, config.hidden))
+        self._inputs = device.upload(torch.randn(self._many_rows, config.hidden_size))
         self._refine_nothing = device.upload(torch.full((self._many_rows,), torch.inf))
-        self._all_absent = device.upload(torch.full((config.experts,), ABSENT, dtype=torch.int32))
+        self._all_absent = device.upload(torch.full((config.num_experts,), ABSENT, dtype=torch.int32))
 
     def measure(self) -> Costs:
         # The copies come first, because they put the weights that the device computes into the slots.

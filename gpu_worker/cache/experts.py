@@ -208,7 +208,7 @@ class ExpertCache:
         self._layer_began_s = now_s
 
     def _loads(self, experts: NDArray[np.int32]) -> Loads:
-        return np.bincount(experts.ravel(), minlength=self._config.experts)
+        return np.bincount(experts.ravel(), minlength=self._config.num_experts)
 
     def _upload_tables(self, indices: int | slice, tables: NDArray[np.int32]) -> None:
         self._host_tables[indices] = tables
@@ -219,7 +219,7 @@ class ExpertCache:
 
     def _describe_bases(self, model: ModelStore, layer: int) -> _LayerBases:
         part = model.bases(layer)
-        visits = part.arrays.get("experts.visits", np.zeros(self._config.experts))
+        visits = part.arrays.get("experts.visits", np.zeros(self._config.num_experts))
         return _LayerBases(format=part.experts["base"].format, visits=visits.astype(np.float64))
 
     def _allocate_pools(

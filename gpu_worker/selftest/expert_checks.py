@@ -38,7 +38,7 @@ class ExpertChecks:
         self._recipe = spec.recipe
         self._activation = spec.config.expert_shape.activation
         self._random = random
-        self._hidden = min(spec.config.hidden, _MAX_HIDDEN)
+        self._hidden = min(spec.config.hidden_size, _MAX_HIDDEN)
         self.mailbox_shape = MailboxShape(rows=_MAX_ROWS, top_k=TOP_K, width=_WIDTH, hidden=self._hidden)
         self._formats = self._experts_in_each_format(spec)
         self.bases = self._formats[0]

@@ -40,7 +40,7 @@ class LayerChecks:
 
     def products(self, rows: int) -> Iterator[KernelCheck]:
         """Checks `linear` on the hidden state, and on the input of each matrix that is applied head by head."""
-        hidden = self._config.hidden
+        hidden = self._config.hidden_size
         x = self._random.normal(rows, hidden)
         matrix = synthetic.matrix(self._random.generator, _LINEAR_OUTPUTS, hidden)
         yield KernelCheck(name="linear", tolerance=ROUNDED_TOLERANCE, run=_linear, operands=(x, matrix))
@@ -56,7 +56,7 @@ class LayerChecks:
         """Checks the operations that compute each row in float32, among them the router."""
         config = self._config
         activation = config.expert_shape.activation
-        x, y = self._random.normal(2, rows, config.hidden)
+        x, y = self._random.normal(2, rows, config.hidden_size)
         vector = self._weights()
         gating = self._gating()
         owners = self._random.indices(_KEPT_NEURONS, below=EXPERTS)
@@ -127,17 +127,17 @@ class LayerChecks:
 
     def _weights(self, *shape: int) -> Tensor:
         """Returns vectors [*shape, hidden] whose products with a random row have a variance near 1."""
-        hidden = self._config.hidden
+        hidden = self._config.hidden_size
         scale: float = hidden**0.5
         return self._random.normal(*shape, hidden) / scale
 
     def _gating(self) -> Gating:
         """Returns a random router with the model's own rule. Only a sigmoid router has a bias."""
         router = self._config.moe.router
-        bias = self._random.normal(self._config.experts) / 8
+        bias = self._random.normal(self._config.num_experts) / 8
         if not router.sigmoid:
             bias.zero_()
-        return Gating(matrix=self._weights(self._config.experts), bias=bias, router=router)
+        return Gating(matrix=self._weights(self._config.num_experts), bias=bias, router=router)
 
 
 def _float_check(operation: str, operands: tuple[Any, ...]) -> KernelCheck:

@@ -48,7 +48,7 @@ def chat(connect: str | None, api_key: str | None) -> None:
 @click.option(
     "--tpot", type=parsers.Seconds(), default=0.1, help="The time allowed for each later token; default: 0.1."
 )
-@click.option("--refine", type=click.FloatRange(0), metavar="R", help="The quality dial; default: the server's.")
+@click.option("--refine", type=click.FloatRange(0), metavar="R", help="How much to refine; default: the server's.")
 @click.option("--text", type=flags.EXISTING_FILE, help="Plain text to cut prompts from; default: a built-in mix.")
 @flags.as_json
 @reporting_errors

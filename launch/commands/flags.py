@@ -56,7 +56,7 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         "--recipe", type=click.Choice(get_args(ServedRecipe)), help="Default: neuron. exact serves a GGUF as it is."
     )
     @click.option(
-        "--refine", type=click.FloatRange(0), metavar="R", help="The quality dial, from 0 to the model's top-k."
+        "--refine", type=click.FloatRange(0), metavar="R", help="How much to refine, from 0 to the model's top-k."
     )
     @click.option(
         "--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores."

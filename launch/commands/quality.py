@@ -76,7 +76,7 @@ def calibrate(
 )
 @flags.recipe
 @click.option(
-    "--refine", callback=parsers.parse_numbers, metavar="R,...", help="Settings of the dial; default: the bundle's own."
+    "--refine", callback=parsers.parse_numbers, metavar="R,...", help="Amounts to refine; default: the bundle's own."
 )
 @click.option("--policies", type=float, metavar="R", help="Also run the paper's comparison policies and ablation at R.")
 @click.option(

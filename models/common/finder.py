@@ -75,7 +75,7 @@ class TensorFinder:
 
 def refuse_unused_tensors(source: Source, model: RecognizedModel, found: set[str]) -> None:
     """Refuses a tensor that no layer reads, unless it is known to play no part in the model's answers."""
-    mtp_layers = range(model.config.layers, model.config.layers + model.mtp_layers)
+    mtp_layers = range(model.config.num_layers, model.config.num_layers + model.mtp_layers)
     for name in sorted(source.tensors.keys() - found):
         numbered = _LAYER_NUMBER.match(name)
         if numbered and int(numbered[1]) in mtp_layers:

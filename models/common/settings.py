@@ -28,7 +28,7 @@ def model_config(settings: Settings, layers: Iterable[LayerConfig]) -> ModelConf
         max_positions = max(max_positions, int(stated["factor"] * stated["original_max_position_embeddings"]))
     return ModelConfig(
         architecture=settings["model_type"],
-        hidden=settings["hidden_size"],
+        hidden_size=settings["hidden_size"],
         vocab_size=settings["vocab_size"],
         max_positions=max_positions,
         norm_eps=settings["rms_norm_eps"],

@@ -28,23 +28,25 @@ class SourceModel:
         found: set[str] = set()
 
         finder = TensorFinder(source, model, found)
-        table_shape = (config.vocab_size, config.hidden)
+        table_shape = (config.vocab_size, config.hidden_size)
         self.embedding = finder.tensor("token_embd", *table_shape)
         if config.tied_head and finder.has("output"):
             _require_tied(finder.stored("output", *table_shape), self.embedding)
         self.head: LazyTensors = {
             "output": self.embedding if config.tied_head else finder.tensor("output", *table_shape),
-            "norm": finder.tensor("output_norm", config.hidden),
+            "norm": finder.tensor("output_norm", config.hidden_size),
         }
 
         self.layers: list[LazyTensors] = []
         self.experts: dict[int, list[list[RowRange]]] = {}
         for layer, blocks in enumerate(config.decoder_layers):
             finder = TensorFinder(source, model, found, layer)
-            self.layers.append(blocks.read(finder, config.hidden))
+            self.layers.append(blocks.read(finder, config.hidden_size))
             if layer in config.moe_blocks:
                 moe = config.moe_blocks[layer]
-                self.experts[layer] = [moe.find_expert(finder, config.hidden, expert) for expert in range(moe.experts)]
+                self.experts[layer] = [
+                    moe.find_expert(finder, config.hidden_size, expert) for expert in range(moe.num_experts)
+                ]
         refuse_unused_tensors(source, model, found)
 
     def read_expert(self, layer: int, expert: int) -> list[Floats]:

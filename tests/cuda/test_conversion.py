@@ -41,7 +41,7 @@ def test_the_calibration_pass_sees_what_it_sees_on_the_cpu(gpu, models, model):
     source, sequences, seen = open_model(models[model]), [tiny.random_tokens(40), tiny.random_tokens(9, seed=1)], []
     for torch_device in (gpu.device, torch.device("cpu")):
         run = SourcePass(source, sequences, torch_device)
-        observed = [run.run(layer) for layer in range(source.config.layers)][-1]
+        observed = [run.run(layer) for layer in range(source.config.num_layers)][-1]
         assert run.values.hidden.is_cpu == (torch_device.type == "cpu")
         seen.append([each.cpu() for each in (run.values.hidden, observed.inputs, observed.energy, *observed.routing)])
     torch.testing.assert_close(*seen, rtol=1e-3, atol=1e-4)

@@ -44,7 +44,11 @@ def test_a_layer_decodes_as_on_the_cpu_device(gpu, monkeypatch, settings, recipe
         return list(map(torch.from_numpy, added))
 
     config, host = config_of(settings, num_hidden_layers=1, first_k_dense_replace=0), make_host()
-    bundle, inputs, shape = SyntheticBundle(config, recipe), torch.randn(2, 1, config.hidden), config.mailbox_shape(1)
+    bundle, inputs, shape = (
+        SyntheticBundle(config, recipe),
+        torch.randn(2, 1, config.hidden_size),
+        config.mailbox_shape(1),
+    )
     expected = branches(CpuDevice(host, private_mailbox(shape), load_refiner(host, bundle, [0])))
     with refined_by_a_thread(gpu, shape, [bundle.residuals(0)]) as device:
         assert worst_error(branches(device), expected) < 0.03  # each rounds every product's input to 8 bits

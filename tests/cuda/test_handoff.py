@@ -37,7 +37,7 @@ class TwoLayers:
 
     def __init__(self, device, config, layers=(0, 5)):
         shape = (1, config.top_k, config.expert_width)
-        self.operands = [device.upload(torch.zeros(size)) for size in ((1, config.hidden), shape, shape, shape)]
+        self.operands = [device.upload(torch.zeros(size)) for size in ((1, config.hidden_size), shape, shape, shape)]
         routing = Routing(*map(device.upload, (torch.tensor([[4, 0, 2]], dtype=torch.int32), torch.ones(1, 3))))
         batch = empty_batch(1, 1, 1, 1, urgent=True).map(device.upload)
         self.operands.append(batch.thresholds[0])

@@ -40,7 +40,9 @@ REFINE = 0.5  # of three experts, so that rough and refined neurons both matter
 def run_steps(device, bundle, refine):
     """Every row's logits, and the neurons refined."""
     stage, head = (
-        Stage(device, bundle, range(bundle.config.layers), capacity=StateCapacity(pages=3, slots=3), step_rows=ROWS),
+        Stage(
+            device, bundle, range(bundle.config.num_layers), capacity=StateCapacity(pages=3, slots=3), step_rows=ROWS
+        ),
         Head(device, bundle),
     )
     tokens, embedding, outcomes = iter(tiny.random_tokens(99)), Embedding(bundle), []

@@ -58,7 +58,7 @@ def expected(models):
 
 def test_the_converter_runs_the_source_with_the_limit(clamped, expected):
     source = SourcePass(clamped, [TOKENS])
-    for layer in range(clamped.config.layers):
+    for layer in range(clamped.config.num_layers):
         source.run(layer)
     torch.testing.assert_close(source.head()(source.values.hidden), expected[1], atol=2e-4, rtol=0)
 

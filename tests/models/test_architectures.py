@@ -41,8 +41,8 @@ def test_every_architecture_has_a_model_here_and_none_has_two_equal_dimensions(t
         blocks = {block for layer in config.decoder_layers for block in layer.blocks}
         sizes = [size for block in blocks for size in structs.astuple(block) if type(size) is int]
         sizes += [
-            config.layers,
-            config.hidden,
+            config.num_layers,
+            config.hidden_size,
             config.top_k,
             config.vocab_size,
             moe.router.groups,

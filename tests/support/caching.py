@@ -70,7 +70,7 @@ def cached_stage(model, open_device, step_rows, context, numa="local", **flags):
     plan = make_plan(
         PlanInputs(model=Footprint.of(model.spec), topology=TWO_NODES, devices=TWO_NODES.devices, options=options)
     )
-    plan, layers = structs.replace(plan, step_rows=step_rows), range(model.config.layers)
+    plan, layers = structs.replace(plan, step_rows=step_rows), range(model.config.num_layers)
     assert plan.slices == 1 + (numa == "spread")
     mailbox = private_mailbox(model.config.planned_mailbox(plan))
     with ExitStack() as stack:

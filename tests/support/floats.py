@@ -27,7 +27,7 @@ def convert_quietly(source, out, calibration, recipe="neuron"):
 
 def neurons_of(model, layer):
     """[E, I, 3, H]"""
-    experts = (read_expert(model, layer, expert) for expert in range(model.config.experts))
+    experts = (read_expert(model, layer, expert) for expert in range(model.config.num_experts))
     return torch.stack([torch.stack([gate, up, down.T], 1) for gate, up, down in experts])
 
 
@@ -49,7 +49,7 @@ def transformers_logits(folder, tokens):
 def source_logits(path, tokens):
     """As the converter runs the source."""
     source = SourcePass(model := open_model(path), [tokens])
-    for layer in range(model.config.layers):
+    for layer in range(model.config.num_layers):
         source.run(layer)
     return source.head()(source.values.hidden)
 
@@ -83,18 +83,18 @@ def reference_logits(folder, tokens, chunks, threshold=0.0):
     whole = whole_sequences([len(tokens)], 0)
     batches = [
         replace(
-            whole_sequences([len(positions)], config.layers),
+            whole_sequences([len(positions)], config.num_layers),
             positions=positions,
             page_tables=whole.page_tables.flip(1),
             read_slots=torch.tensor([step % 2 if step else NO_SLOT], dtype=torch.int32),
             write_slots=torch.tensor([(step + 1) % 2], dtype=torch.int32),
-            thresholds=torch.full((config.layers, len(positions)), threshold),
+            thresholds=torch.full((config.num_layers, len(positions)), threshold),
         )
         for step, positions in enumerate(whole.positions.split(chunks))
     ]
     capacity = StateCapacity(pages=whole.page_tables.numel(), slots=2)
     values = [Intermediates(hidden) for hidden in source.values.hidden.split(chunks)]
-    for index in range(config.layers):
+    for index in range(config.num_layers):
         layer = load_layer(reference, config, index, SourceWeights.of(model, index), capacity)
         if index in config.moe_layers:
             layer = layer.with_experts(split_in_floats(reference, index, neurons_of(model, index)))

@@ -80,7 +80,7 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
     fewer = {"num_hidden_layers": dense + 2, "first_k_dense_replace": dense, "full_attention_interval": 2}
     config = config_of(settings, **fewer, vocab_size=4099, tie_word_embeddings=False)
     bundle, device, stages = SyntheticBundle(config, recipe, stored_experts=2, **formats), ShapesOnly(config), []
-    head, layers = load_head(device, bundle), range(config.layers)
+    head, layers = load_head(device, bundle), range(config.num_layers)
 
     def start():
         share, transfers = (
@@ -94,13 +94,13 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
             Stage(device, bundle, layers, capacity=capacity, step_rows=STEP_ROWS, cache=cache, streamer=streamer)
         )
         for rows in (*device.graph_rows, 64):
-            head.unscaled_logits(torch.empty(rows, config.hidden, device=META))
+            head.unscaled_logits(torch.empty(rows, config.hidden_size, device=META))
 
     def step(lengths, start, phase="prefill"):
         segments = [
             Segment([0] * n, start, list(range(pages_for(start + n))), 1, 0, None, phase=phase) for n in lengths
         ]
-        stages[0].run(segments, Intermediates(torch.empty(sum(lengths), config.hidden).numpy()))
+        stages[0].run(segments, Intermediates(torch.empty(sum(lengths), config.hidden_size).numpy()))
 
     return {
         "start": launches_of(start),

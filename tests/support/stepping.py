@@ -24,7 +24,7 @@ class Stepper:
     def __init__(self, device, model, context, step_rows=None):
         self._pages = list(range(pages_for(context)))
         capacity = StateCapacity(pages=len(self._pages), slots=2)
-        layers = range(model.config.layers)
+        layers = range(model.config.num_layers)
         self._stage = Stage(device, model, layers, capacity=capacity, step_rows=step_rows or context)
         self._embedding, self._head = Embedding(model), Head(device, model)
 

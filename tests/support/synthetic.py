@@ -31,7 +31,7 @@ class SyntheticBundle(ModelStore):
     def __init__(self, config, recipe, stored_experts=None, kinds=(Q4_K, Q4_K, Kind.Q6_K)):
         self.config, self.recipe = config, recipe
         self.spec = ModelSpec(config, recipe, (kinds,) * len(config.moe_layers) * (recipe == "exact"))
-        shape = (stored_experts or config.experts, config.expert_width, config.hidden)
+        shape = (stored_experts or config.num_experts, config.expert_width, config.hidden_size)
         if recipe == "exact":
             self.base, self._residuals = synthetic.block_experts(np.random.default_rng(0), shape, kinds), None
         else:
@@ -58,7 +58,7 @@ class SyntheticBundle(ModelStore):
 
     def part(self, name):
         random = np.random.default_rng(list(name.encode()))
-        config, layers = self.config, {layer_file(layer): layer for layer in range(self.config.layers)}
+        config, layers = self.config, {layer_file(layer): layer for layer in range(self.config.num_layers)}
         slots = config.layer_tensors(layers[name]) if name in layers else config.head_tensors()
         routed = layers.get(name) in config.moe_layers
         if routed and self.recipe != "exact":
@@ -73,10 +73,10 @@ class SyntheticBundle(ModelStore):
 
     def _array(self, random, name, shape):
         if name.endswith("owners"):
-            return random.integers(self.config.experts, size=shape, dtype=np.int32)
+            return random.integers(self.config.num_experts, size=shape, dtype=np.int32)
         if name.endswith(("norm", "gain", "noise", "visits")):
             return np.ones(shape, np.float32)
         if name.endswith("decay_rate"):
             return -random.uniform(0.01, 1, shape).astype(np.float32)
         values = random.standard_normal(shape, np.float32)
-        return np.sign(values) if name.endswith("signs") else values / np.float32(self.config.hidden**0.5)
+        return np.sign(values) if name.endswith("signs") else values / np.float32(self.config.hidden_size**0.5)

@@ -58,6 +58,16 @@ def test_every_layout_gives_the_checkpoints_logits(models, tmp_path, name, layou
     assert_same_model(ggufs.write_gguf(models[name], tmp_path / "m.gguf", **layout), models[name])
 
 
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5", "mixtral"])
+def test_queries_keys_and_values_may_be_one_tensor(models, tmp_path, name):
+    def fuse(tensors):
+        for query in [key for key in tensors if ".attn_q." in key]:
+            parts = [tensors.pop(query.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+            tensors[query.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+
+    assert_same_model(ggufs.write_gguf(models[name], tmp_path / "m.gguf", edit=fuse), models[name])
+
+
 def test_a_layer_for_multi_token_prediction_is_skipped(models, tmp_path):
     keys = {"deepseek2.block_count": 4, "deepseek2.nextn_predict_layers": 1}
     extra = {"blk.3.nextn.enorm.weight": np.ones(256, np.float32)}

@@ -24,7 +24,7 @@ CONFIG = config_of(
     shared_expert_intermediate_size=32,
 )
 MODELS = {recipe: SyntheticBundle(CONFIG, recipe) for recipe in ("neuron", "paper", "exact")}
-X = torch.randn(66, CONFIG.hidden, generator=torch.Generator().manual_seed(0))
+X = torch.randn(66, CONFIG.hidden_size, generator=torch.Generator().manual_seed(0))
 STEPS, STEP_ROWS, REFINE = [24, 1, 1, 1, 1, 1, 1, 9, 3, 1, 1, 1, 1, 2, 18], 24, 1.5
 ROUNDING = 0.03  # the resident stage is itself about that far from the reference
 
@@ -89,9 +89,9 @@ def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, 
     assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.02)
     assert missed == sum(uncached_choices)
     if fraction < 1:
-        assert len(uncached_choices) == len(X) * CONFIG.layers * CONFIG.top_k
+        assert len(uncached_choices) == len(X) * CONFIG.num_layers * CONFIG.top_k
         assert 0 < copied < copied + prefetched < missed
-        assert rig.cache.allocator.cached.sum() == before.sum() == fraction * CONFIG.layers * CONFIG.experts
+        assert rig.cache.allocator.cached.sum() == before.sum() == fraction * CONFIG.num_layers * CONFIG.num_experts
         assert (rig.cache.allocator.cached == before).all() == (eviction == "static" or fraction == 0)
 
 
@@ -108,7 +108,7 @@ def test_streamed_prefill_agrees_with_full_refinement_and_decoding_goes_on_from_
         after, _ = run_steps(rig.stage, X, [64, 1, 1], CONFIG.top_k, streamed=1)
     assert typical_error(streamed, expected[:64]) < ROUNDING
     assert typical_error(after[64:], expected[64:]) < ROUNDING
-    assert (counts[:, 0] == CONFIG.layers * CONFIG.top_k * CONFIG.expert_width).all()
+    assert (counts[:, 0] == CONFIG.num_layers * CONFIG.top_k * CONFIG.expert_width).all()
 
 
 def test_the_cache_changes_between_decode_steps_until_a_repeated_token_always_hits():

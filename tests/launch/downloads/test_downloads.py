@@ -106,7 +106,7 @@ def test_each_revision_has_its_own_bundle_and_a_released_one_is_mains(hub, bundl
     conversion.convert_model("a/b@v/1", out=None, recipe="neuron", calibration=calibration, agreed=True)
 
     tagged = sources.converted_bundle("a/b@v/1", None)
-    assert (tagged.name, tagged.config.layers, sources.source_of(tagged)) == ("a/b@v/1", 1, f"a/b@{OLD}")
+    assert (tagged.name, tagged.config.num_layers, sources.source_of(tagged)) == ("a/b@v/1", 1, f"a/b@{OLD}")
     assert [sources.converted_bundle(name, None).folder for name in ("a/b", "a/b@main")] == [released] * 2
     warnings = []
     monkeypatch.setattr(sources.log, "warning", lambda text, *values: warnings.append(text % values))
@@ -133,7 +133,7 @@ def test_every_kind_of_request_is_tried_again_when_the_hub_is_busy(hub, tmp_path
     source = tiny.write_checkpoint(tmp_path / "in", model="qwen3", num_hidden_layers=1)
     ggufs.write_gguf(source, hub.root / "a/g/m-F32.gguf")
     hub.failures = {("GET", "resolve"): [status]}
-    assert resolve_model("a/g:F32").spec.config.layers == 1
+    assert resolve_model("a/g:F32").spec.config.num_layers == 1
     assert not any(hub.failures.values())
 
 

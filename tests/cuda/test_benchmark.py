@@ -30,7 +30,7 @@ def test_the_timeline_refines_what_it_says_with_graphs_or_without(gpu, simulatio
     assert bool(simulation.replays) != eager
 
 
-def test_a_whole_layer_is_timed_at_the_default_dial_and_streamed_with_every_neuron(gpu):
+def test_a_whole_layer_is_timed_at_the_default_refinement_and_streamed_with_every_neuron(gpu):
     _, table = layer_timings.tables(gpu, ModelSpec(SMALL.models["Qwen3-235B"], "neuron"), SMALL, eager=False)
     decode, _, prefill, later_prefill, streamed = rows_of(table)
     assert (decode["Rows"], prefill["Context"], later_prefill["Context"]) == ("1", "0", "32")

@@ -73,7 +73,9 @@ def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction
         found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
     assert error(found, expected) < ROUNDING
-    assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.05)
+    # `paper` refines only about 14 whole experts here, and rounding can move one of them across its threshold.
+    one_expert = MODELS[recipe].config.expert_width if recipe == "paper" else 0
+    assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.05, abs=one_expert)
     assert missed == 0 if fraction == 1 else 0 < copied < copied + prefetched < missed
 
 

@@ -47,7 +47,9 @@ def quantize(stream: _native.Stream, vectors: Tensor, codebook: Codebook, feedba
     count, hidden = vectors.shape
     tile_weights = TILE_CODES * codebook.dims
     tiles = hidden // tile_weights
+    # Dividing by its scale brings each vector to the size that the codebook's integer entries were designed for.
     scales = torch.linalg.vector_norm(vectors, dim=1) * (codebook.step / hidden**0.5)
+    # The search wants [hidden, vectors], with the number of vectors padded.
     targets = _to_search_layout(vectors / scales.clamp_min(_MIN_SCALE)[:, None], codebook.dims)
 
     padded_count = targets.shape[1]

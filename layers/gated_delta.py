@@ -120,6 +120,8 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
         }
 
     def kernel_uses(self) -> list[KernelUse]:
+        """Lists the convolution and the delta rule for the self-test. Evenly spaced values stand in for weights."""
+
         def ramp(device: "Device", first: float, last: float, *shape: int) -> "Tensor":
             return device.load_array(np.linspace(first, last, np.prod(shape), dtype=np.float32).reshape(shape))
 

@@ -119,6 +119,8 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
         return tensors
 
     def kernel_uses(self) -> list[KernelUse]:
+        """Lists RoPE, attention and any output gate for the self-test. The scale suits that test's random inputs."""
+
         def attend(device: "Device", batch: "Batch", cache: "Cache", q: "Tensor", k: "Tensor", v: "Tensor") -> "Tensor":
             return device.dense.attention(q, k, v, cache=cache, batch=batch, scale=self.head_dim**-0.5)
 

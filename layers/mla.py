@@ -121,6 +121,8 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
         }
 
     def kernel_uses(self) -> list[KernelUse]:
+        """Lists RoPE and attention for the self-test. The scale is chosen to suit its random inputs."""
+
         def attend(device: "Device", batch: "Batch", cache: "Cache", *inputs: "Tensor") -> "Tensor":
             q_latent, q_rope, latent, k_rope = inputs
             return device.dense.latent_attention(

@@ -50,13 +50,13 @@ class Recipe(ABC):
     Attributes:
         has_residuals: The CPU refines from residuals, so the model must be converted and `refine` has an effect.
         refines_neurons: The CPU refines single neurons, chosen by scores that need each routed expert's base.
-        slice_neurons: When several CPU workers divide an expert, each slice starts at a multiple of this.
+        slice_alignment: When several CPU workers divide an expert, each slice starts at a multiple of this.
     """
 
     name: ServedRecipe
     has_residuals: bool
     refines_neurons: bool
-    slice_neurons: int
+    slice_alignment: int
 
     def __str__(self) -> str:
         return self.name
@@ -114,7 +114,7 @@ class ExactRecipe(Recipe):
     name = "exact"
     has_residuals = False
     refines_neurons = False
-    slice_neurons = BLOCK_WEIGHTS
+    slice_alignment = BLOCK_WEIGHTS
 
     def sizes(self, shape: ExpertShape, kinds: Kinds | None = None) -> ExpertSizes:
         assert kinds
@@ -181,7 +181,7 @@ class NeuronRecipe(SplitRecipe):
 
     name = "neuron"
     refines_neurons = True
-    slice_neurons = 32
+    slice_alignment = 32
     quantized_weights_per_s = 15e6
     scores_differ_by_layer = True
 
@@ -259,7 +259,7 @@ class PaperRecipe(SplitRecipe):
 
     name = "paper"
     refines_neurons = False
-    slice_neurons = BLOCK_WEIGHTS
+    slice_alignment = BLOCK_WEIGHTS
     quantized_weights_per_s = 4.5e6
     scores_differ_by_layer = False
 

@@ -160,7 +160,12 @@ def _quantized(tensor: LazyTensor, spec: TensorSpec) -> QuantMatrix:
 
 def open_store(path: Path, releases_files: bool = False) -> ModelStore:
     """Opens a bundle or a GGUF in one of the launcher's children. The launcher has already logged any warnings."""
-    logging.getLogger("rapidmoe.models").setLevel(logging.ERROR)
-    model = Bundle(path) if path.is_dir() else GgufStore(GgufModel(path), path.name)
+    model_log = logging.getLogger("rapidmoe.models")
+    level = model_log.level
+    model_log.setLevel(logging.ERROR)
+    try:
+        model = Bundle(path) if path.is_dir() else GgufStore(GgufModel(path), path.name)
+    finally:
+        model_log.setLevel(level)
     model.releases_files = releases_files
     return model

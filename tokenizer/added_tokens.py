@@ -62,10 +62,11 @@ class _SpecialTokens(NamedTuple):
 def add_listed_tokens(
     backend: tokenizers.Tokenizer, config_path: Path, tokenizer_config: Mapping[str, Any], vocab_size: int
 ) -> dict[str, str]:
-    """Adds the tokens in a checkpoint's small files, and returns the text of the named ones, such as `eos_token`.
+    """Adds the tokens that tokenizer_config.json, special_tokens_map.json and added_tokens.json list.
 
-    `tokenizer_config` holds the contents of `config_path`, and the other files lie beside that. A token for which the
-    model has no embedding, because its id is `vocab_size` or more, stays plain text.
+    Returns the text of the named ones, such as `eos_token`. `tokenizer_config` holds the contents of `config_path`,
+    and the other two files lie beside that. A token for which the model has no embedding, because its id is
+    `vocab_size` or more, stays plain text.
     """
     keys = read_keys(tokenizer_config, _CONFIG_KEYS, config_path)
     class_defaults = patterns.default_special_tokens(keys.get("tokenizer_class", ""))

@@ -193,7 +193,10 @@ class Parameters:
 
 
 def _values_by_own_keywords(schema: Schema) -> ValueSet | None:
-    """Returns the values that a schema's own keywords allow, without regard to its subschemas."""
+    """Returns the values that a schema's `type`, `const` and `enum` allow, or None if they say nothing.
+
+    Without those, the type is guessed from keywords such as `properties`, unless there are subschemas to tell it.
+    """
     # `type` holds one name or a list, and hand-written schemas may use capitals.
     type_names = [str(name).lower() for name in _list_at(schema, "type") or [schema.get("type")]]
     types = {_JSON_TYPE_BY_SYNONYM.get(name, name) for name in type_names} & _JSON_TYPES

@@ -26,7 +26,7 @@ class Footprint:
         residual_bytes: One expert's residual.
         experts: The number of routed experts in an MoE layer.
         expert_width: The number of neurons in each.
-        slice_neurons: A NUMA node's slice of an expert starts at a multiple of this.
+        slice_alignment: A NUMA node's slice of an expert starts at a multiple of this.
         max_positions: The longest context that the model was made for.
         embedding_bytes: The embedding, which stays on the host.
         row_bytes: One token's hidden state.
@@ -42,7 +42,7 @@ class Footprint:
     residual_bytes: int
     experts: int
     expert_width: int
-    slice_neurons: int
+    slice_alignment: int
     max_positions: int
     embedding_bytes: int = 0
     row_bytes: int = 0
@@ -75,7 +75,7 @@ class Footprint:
             residual_bytes=experts[0].residual_bytes,
             experts=config.num_experts,
             expert_width=config.expert_width,
-            slice_neurons=spec.recipe.slice_neurons,
+            slice_alignment=spec.recipe.slice_alignment,
             max_positions=config.max_positions,
             embedding_bytes=embedding_bytes,
             row_bytes=_FLOAT_BYTES * sum(config.intermediate_widths),

@@ -127,7 +127,7 @@ def _spread(inputs: PlanInputs, placement: Placement) -> list[NodeAssignment]:
 def _slice_experts(inputs: PlanInputs, nodes: Sequence[Node], proportions: Sequence[int]) -> list[Shard]:
     """Divides each expert's neurons among the nodes. A node whose slice is rounded to nothing gets no worker."""
     width = inputs.model.expert_width
-    alignment = inputs.model.slice_neurons
+    alignment = inputs.model.slice_alignment
     boundaries = [0]
     for so_far in accumulate(proportions[:-1]):
         exact = width * so_far / sum(proportions)

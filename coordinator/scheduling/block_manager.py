@@ -353,6 +353,7 @@ class BlockManager:
         return page_key(sequence, start=start, end=end, parent_id=allocation.prefix_id, streamed=streamed)
 
     def _allocate_slot(self) -> int:
+        """Takes a slot that no sequence holds. It may still contain a snapshot, which then leaves the prefix cache."""
         slot = self.cache.cheapest_slot(self.slots.free_slots())
         self.cache.evict_slot(slot)
         self.slots.hold(slot)

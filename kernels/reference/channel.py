@@ -53,6 +53,11 @@ class ReferenceChannel:
         thresholds: Tensor,
         batch: Batch,
     ) -> PendingRefinement:
+        """Selects what reaches each row's threshold, and refines it at once.
+
+        `gate` and `up` [T, K, I] are the rough projections of x. `scores` is [T, K, I] to select single neurons, or
+        [T, K, 1] to select whole experts, in which case each expert's verdict is repeated for all of its neurons.
+        """
         routed = routing.weights[..., None] != 0
         selected = ((scores >= thresholds[:, None, None]) & routed).expand_as(gate)
         batch.refined.add_(selected.sum((1, 2)))

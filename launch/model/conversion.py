@@ -99,7 +99,10 @@ def prepare_conversion(
         hub_id=str(hub_model) if hub_model else None,
         hub_id_at_commit=str(hub.at_commit(hub_model)) if hub_model else None,
     )
-    log.info("Converting %s into %s. If this is interrupted, the same command resumes.", source.name, out)
+    if is_bundle(out):
+        log.info("%s already holds a bundle, so it is only checked. Delete it to convert %s again.", out, source.name)
+    else:
+        log.info("Converting %s into %s. If this is interrupted, the same command resumes.", source.name, out)
     return job
 
 

@@ -47,8 +47,11 @@ class TensorFinder:
         tensor = self._find(role, expert)
         if tensor is None:
             names = self._candidates(role, expert)
-            name = names[0] if names else f"for {role} in layer {self._layer}"
-            raise RapidMoEError(f"{self._source.path} has no tensor {name}. Is a file missing?")
+            if not names:
+                raise RapidMoEError(f"This family's `tensor_names` have no entry for the role {role}.")
+            raise RapidMoEError(
+                f"{self._source.path} has no tensor {names[0]} (its role is {role}). Is a file missing?"
+            )
         if tensor.kind not in TYPES:
             raise RapidMoEError(
                 f"{tensor.name} in {tensor.path} is {tensor.kind}. Supported: F32, BF16, F16 and block-scaled FP8."
@@ -84,7 +87,7 @@ def refuse_unused_tensors(source: Source, model: RecognizedModel, found: set[str
             continue
         raise RapidMoEError(
             f"{source.tensors[name].path} holds {name}, for which this architecture and config have no place. "
-            "RapidMoE does not run a model without one of its tensors."
+            "Leaving that tensor unused could change the model's answers, so the model is refused."
         )
 
 

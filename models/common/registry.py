@@ -5,7 +5,7 @@ import logging
 import pkgutil
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
@@ -29,6 +29,19 @@ class RecognizedModel(NamedTuple):
     config: ModelConfig
     interleaved_rope: bool  # The source orders its rows so that RoPE pairs element 2i with 2i + 1.
     mtp_layers: int  # This many layers for multi-token prediction follow the model's own. They are not used.
+
+
+class _CheckedSettings(dict[str, Any]):
+    """Tells a key that the source lacks from one that was dropped because the family does not list it."""
+
+    def __init__(self, values: Settings, table: KeyTable) -> None:
+        super().__init__(values)
+        self._table = table
+
+    def __missing__(self, key: str) -> NoReturn:
+        if key in self._table:
+            raise KeyError(key)
+        raise RapidMoEError(f"This family's `build_config` reads the key {key!r}, which is not in its `config_keys`.")
 
 
 @cache
@@ -86,7 +99,7 @@ def _choose(key: str, name: str, known: Mapping[str, Family]) -> Family:
 
 def _checked(stated: Settings, table: KeyTable, where: object) -> Settings:
     """Returns the keys that the table lists, each as its type, and refuses the values that are not supported."""
-    settings = read_keys(stated, table, where)
+    settings = _CheckedSettings(read_keys(stated, table, where), table)
     # This key may stand beside RoPE's settings or among them.
     rope_table = {**ROPE_KEYS, "partial_rotary_factor": table["partial_rotary_factor"]}
     for key in ("rope_parameters", "rope_scaling"):

@@ -32,8 +32,8 @@ RESIDENT = {}
 def resident(gpu, recipe, refine):
     """On the `cpu` device if there is no `gpu`."""
     if (key := (bool(gpu), recipe, refine)) not in RESIDENT:
-        with cached_stage(MODELS[recipe], on_gpu(gpu) if gpu else on_cpu, STEP_ROWS, len(X)) as rig:
-            RESIDENT[key] = run_steps(rig.stage, X, STEPS, refine)
+        with cached_stage(MODELS[recipe], on_gpu(gpu) if gpu else on_cpu, STEP_ROWS, len(X)) as harness:
+            RESIDENT[key] = run_steps(harness.stage, X, STEPS, refine)
     return RESIDENT[key]
 
 
@@ -66,11 +66,11 @@ def test_with_every_base_resident_it_agrees_with_the_cpu_device_and_refining_mat
 def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction, eviction):
     """Eviction is decided on the host, so gpu_worker/cache/test_experts.py tries every policy."""
     expected, counts = resident(gpu, recipe, REFINE)
-    wishes = {"expert_cache": fraction, "eviction": eviction}
-    with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:
+    flags = {"expert_cache": fraction, "eviction": eviction}
+    with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **flags) as harness:
         if fraction == 0:  # or else the first layer's copies take every slot
-            rig.cache.costs = [replace(COSTS, copy_s=2 * COSTS.copy_s)] * 2
-        found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
+            harness.cache.costs = [replace(COSTS, copy_s=2 * COSTS.copy_s)] * 2
+        found, by_row = run_steps(harness.stage, X, STEPS, REFINE)
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
     assert error(found, expected) < ROUNDING
     # `paper` refines only about 14 whole experts here, and rounding can move one of them across its threshold.
@@ -84,18 +84,18 @@ def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction
     [("neuron", "local", 1), ("neuron", "spread", 0.25), ("paper", "local", 0.5), ("exact", "spread", 0)],
 )
 def test_streamed_prefill_agrees_with_full_refinement(gpu, recipe, numa, fraction):
-    wishes = {"expert_cache": fraction, "stream_prefill": 1}
-    with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **wishes) as rig:
-        found, _ = run_steps(rig.stage, X, [12, 1], refine=2, streamed=1)
+    flags = {"expert_cache": fraction, "stream_prefill": 1}
+    with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **flags) as harness:
+        found, _ = run_steps(harness.stage, X, [12, 1], refine=2, streamed=1)
     assert error(found, resident(None, recipe, 2)[0]) < ROUNDING
 
 
 @only_simulated
 def test_a_decode_step_with_misses_is_one_replay_and_costs_can_be_measured(gpu, simulation):
-    with cached_stage(MODELS["neuron"], on_gpu(gpu), STEP_ROWS, len(X), expert_cache=0.25) as rig:
-        rig.cache.measure()
+    with cached_stage(MODELS["neuron"], on_gpu(gpu), STEP_ROWS, len(X), expert_cache=0.25) as harness:
+        harness.cache.measure()
         simulation.launches, simulation.replays = [], 0
-        _, counts = run_steps(rig.stage, X[:3], [1, 1, 1], REFINE)
+        _, counts = run_steps(harness.stage, X[:3], [1, 1, 1], REFINE)
     assert (simulation.launches, simulation.replays) == ([], 3)
     assert counts[:, 1].sum() > 0
 
@@ -103,7 +103,7 @@ def test_a_decode_step_with_misses_is_one_replay_and_costs_can_be_measured(gpu, 
 @only_simulated
 def test_if_the_driver_will_not_pin_the_mailbox_it_is_mirrored(gpu, simulation):
     simulation.faults.add("cuMemHostRegister_v2")
-    with cached_stage(MODELS["neuron"], on_gpu(gpu), STEP_ROWS, len(X), "spread", expert_cache=0.5) as rig:
-        found, _ = run_steps(rig.stage, X, STEPS, REFINE)
+    with cached_stage(MODELS["neuron"], on_gpu(gpu), STEP_ROWS, len(X), "spread", expert_cache=0.5) as harness:
+        found, _ = run_steps(harness.stage, X, STEPS, REFINE)
     assert error(found, resident(gpu, "neuron", REFINE)[0]) < ROUNDING
     assert not simulation.replays

@@ -132,7 +132,7 @@ def test_a_recurrent_model_matches_transformers_in_chunks_and_cached_decode(requ
 
 @only_simulated
 @pytest.mark.parametrize("rule", ["token", "averaged"])
-def test_a_decode_step_is_one_replay_and_filler_never_joins_an_average(gpu, simulation, monkeypatch, rule):
+def test_a_decode_step_is_one_replay_and_padding_never_joins_an_average(gpu, simulation, monkeypatch, rule):
     bundle = SyntheticBundle(config_of(tiny.MODELS["mixtral"], num_hidden_layers=1, intermediate_size=16), "paper")
     profile = structs.replace(bundle.profile(), rule=rule)
     monkeypatch.setattr(bundle, "profile", lambda: profile)

@@ -50,8 +50,8 @@ def test_losing_the_state_between_chunks_would_show(served):
 def test_a_streamed_prompt_carries_the_state_through_its_pieces_and_into_decode(recipe):
     config = config_of(tiny.MODELS["qwen3_5"])
     model, x = SyntheticBundle(config, recipe), torch.randn(50, config.hidden_size)
-    with cached_stage(model, on_cpu, step_rows=8, context=64, stream_prefill=9) as rig:
-        expected, _ = run_steps(rig.stage, x, [8] * 6 + [1, 1], config.top_k)
-        found, _ = run_steps(rig.stage, x, [27, 21, 1, 1], config.top_k, streamed=2)
+    with cached_stage(model, on_cpu, step_rows=8, context=64, stream_prefill=9) as harness:
+        expected, _ = run_steps(harness.stage, x, [8] * 6 + [1, 1], config.top_k)
+        found, _ = run_steps(harness.stage, x, [27, 21, 1, 1], config.top_k, streamed=2)
     assert typical_error(found, expected) < 0.03
     assert typical_error(found[48:], expected[48:]) < 0.03

@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from msgspec import structs
 from safetensors.torch import save_file
 
+import rapidmoe.models
 from rapidmoe.models.common.registry import families, recognize
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
@@ -152,6 +154,27 @@ def test_the_real_deepseek_configs_give_their_published_softmax_scales(tmp_path,
     layer = config.decoder_layers[0]
     assert (layer.attention.scale, layer.attention.rope.gain) == pytest.approx((scale, 1), abs=1e-6)
     assert layer.page_bytes(16) == 32 * 576 * 2
+
+
+def test_the_family_that_the_docs_show_is_found_as_one_file_and_gives_mixtrals_logits(models, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/internals/layers.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    forgetful = code.replace("example_moe", "forgetful").replace('"expert_size": Size, ', "")
+    (tmp_path / "example.py").write_text(code)
+    (tmp_path / "forgetful.py").write_text(forgetful)
+    monkeypatch.setattr("rapidmoe.models.__path__", [*rapidmoe.models.__path__, str(tmp_path)])
+    monkeypatch.setattr("rapidmoe.models.common.registry.families", families.__wrapped__)
+
+    tensors = {"audio_tower.weight": torch.ones(2)}
+    for name, tensor in tiny.read_tensors(models["mixtral"]).items():
+        name = name.replace("block_sparse_moe.gate", "mlp.router").replace("block_sparse_moe", "mlp")
+        tensors[name.replace("w1", "gate_proj").replace("w3", "up_proj").replace("w2", "down_proj")] = tensor
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = tiny.MODELS["mixtral"] | {"model_type": "example_moe", "expert_size": 160, "intermediate_size": ...}
+    config_of(tmp_path, settings)
+    assert_close(source_logits(tmp_path, TOKENS), source_logits(models["mixtral"], TOKENS))
+    with pytest.raises(RapidMoEError, match="'expert_size', which is not in its `config_keys`"):
+        config_of(tmp_path, settings | {"model_type": "forgetful"})
 
 
 def test_a_multimodal_config_gives_its_text_model(tmp_path):

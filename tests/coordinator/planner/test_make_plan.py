@@ -24,7 +24,7 @@ MODEL = Footprint(
     residual_bytes=12 << 20,
     experts=256,
     expert_width=2048,
-    slice_neurons=32,
+    slice_alignment=32,
     max_positions=163840,
 )
 

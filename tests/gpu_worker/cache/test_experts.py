@@ -34,9 +34,9 @@ each_numa = pytest.mark.parametrize("numa", ["local", "spread"])
 
 @cache
 def resident(recipe, refine):
-    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X)) as rig:
-        assert not rig.cache
-        return run_steps(rig.stage, X, STEPS, refine)
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X)) as harness:
+        assert not harness.cache
+        return run_steps(harness.stage, X, STEPS, refine)
 
 
 @each_recipe
@@ -80,10 +80,10 @@ def cache_cases():
 def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, numa, fraction, eviction):
     expected, counts = resident(recipe, REFINE)
     flags = {"expert_cache": fraction, "eviction": eviction}
-    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **flags) as rig:
-        before = rig.cache and rig.cache.allocator.cached.copy()
-        uncached_choices = watch_uncached_choices(rig.cache.allocator) if rig.cache else []
-        found, by_row = run_steps(rig.stage, X, STEPS, REFINE)
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **flags) as harness:
+        before = harness.cache and harness.cache.allocator.cached.copy()
+        uncached_choices = watch_uncached_choices(harness.cache.allocator) if harness.cache else []
+        found, by_row = run_steps(harness.stage, X, STEPS, REFINE)
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
     assert typical_error(found, expected) < ROUNDING
     assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.02)
@@ -91,8 +91,8 @@ def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, 
     if fraction < 1:
         assert len(uncached_choices) == len(X) * CONFIG.num_layers * CONFIG.top_k
         assert 0 < copied < copied + prefetched < missed
-        assert rig.cache.allocator.cached.sum() == before.sum() == fraction * CONFIG.num_layers * CONFIG.num_experts
-        assert (rig.cache.allocator.cached == before).all() == (eviction == "static" or fraction == 0)
+        assert harness.cache.allocator.cached.sum() == before.sum() == fraction * CONFIG.num_layers * CONFIG.num_experts
+        assert (harness.cache.allocator.cached == before).all() == (eviction == "static" or fraction == 0)
 
 
 @each_recipe
@@ -103,54 +103,57 @@ def test_streamed_prefill_agrees_with_full_refinement_and_decoding_goes_on_from_
         pytest.skip("there is nothing to stream")
     expected, _ = resident(recipe, CONFIG.top_k)
     flags = {"expert_cache": fraction, "stream_prefill": 1}
-    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **flags) as rig:
-        streamed, counts = run_steps(rig.stage, X[:64], [5, 59], refine=0, streamed=2)
-        after, _ = run_steps(rig.stage, X, [64, 1, 1], CONFIG.top_k, streamed=1)
+    with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **flags) as harness:
+        streamed, counts = run_steps(harness.stage, X[:64], [5, 59], refine=0, streamed=2)
+        after, _ = run_steps(harness.stage, X, [64, 1, 1], CONFIG.top_k, streamed=1)
     assert typical_error(streamed, expected[:64]) < ROUNDING
     assert typical_error(after[64:], expected[64:]) < ROUNDING
     assert (counts[:, 0] == CONFIG.num_layers * CONFIG.top_k * CONFIG.expert_width).all()
 
 
 def test_the_cache_changes_between_decode_steps_until_a_repeated_token_always_hits():
-    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, 8, expert_cache=0.5, eviction="score") as rig:
+    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, 8, expert_cache=0.5, eviction="score") as harness:
         missed = []
         for _ in range(8):
-            missed.append(int(run_steps(rig.stage, X[:1], [1], REFINE)[1][0, 1]))
-            for copy in list(rig.cache.allocator._copies.values()):
+            missed.append(int(run_steps(harness.stage, X[:1], [1], REFINE)[1][0, 1]))
+            for copy in list(harness.cache.allocator._copies.values()):
                 copy.result()
     assert missed[0] > 4
     assert missed[-1] == 0
 
 
 def test_costs_are_measured_for_each_format_and_leave_the_cache_as_it_was():
-    with cached_stage(MODELS["paper"], on_cpu, STEP_ROWS, len(X), expert_cache=0.5) as rig:
-        rig.cache.costs = None
-        rig.cache.measure()
-        assert len(set(rig.cache.costs)) == 1
-        assert all(0 < seconds < 1 for seconds in vars(rig.cache.costs[0]).values())
-        assert typical_error(run_steps(rig.stage, X, STEPS, REFINE)[0], resident("paper", REFINE)[0]) < ROUNDING
+    with cached_stage(MODELS["paper"], on_cpu, STEP_ROWS, len(X), expert_cache=0.5) as harness:
+        harness.cache.costs = None
+        harness.cache.measure()
+        assert len(set(harness.cache.costs)) == 1
+        assert all(0 < seconds < 1 for seconds in vars(harness.cache.costs[0]).values())
+        assert typical_error(run_steps(harness.stage, X, STEPS, REFINE)[0], resident("paper", REFINE)[0]) < ROUNDING
 
 
 def test_a_nan_stays_in_its_own_row_and_spoils_no_priority():
     x = X[:12].clone()
     x[-1, 5] = torch.nan
-    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, 12, expert_cache=0.25, eviction="score") as rig:
-        out, _ = run_steps(rig.stage, x, [11, 1], REFINE)
+    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, 12, expert_cache=0.25, eviction="score") as harness:
+        out, _ = run_steps(harness.stage, x, [11, 1], REFINE)
     assert out.isfinite().all(1).tolist() == [True] * 11 + [False]
-    assert torch.from_numpy(rig.cache.allocator.policy.priorities).isfinite().all()
+    assert torch.from_numpy(harness.cache.allocator.policy.priorities).isfinite().all()
 
 
 def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
-    with pytest.raises(OSError, match="the link"), cached_stage(MODELS["exact"], on_cpu, 24, 24, expert_cache=0) as rig:  # noqa: PT012
+    with (
+        pytest.raises(OSError, match="the link"),
+        cached_stage(MODELS["exact"], on_cpu, 24, 24, expert_cache=0) as harness,
+    ):  # noqa: PT012
         monkeypatch.setattr(
-            rig.cache.device.experts, "fill_base", lambda *_: (_ for _ in ()).throw(OSError("the link"))
+            harness.cache.device.experts, "fill_base", lambda *_: (_ for _ in ()).throw(OSError("the link"))
         )
-        run_steps(rig.stage, X[:24], [24], REFINE)
+        run_steps(harness.stage, X[:24], [24], REFINE)
 
 
 def test_a_warm_up_leaves_the_cache_as_it_was():
-    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, len(X), expert_cache=0.25, eviction="lru") as rig:
-        before, rig.cache.allocator.learns = rig.cache.allocator.cached.copy(), False
-        _, counts = run_steps(rig.stage, X, STEPS, REFINE)
+    with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, len(X), expert_cache=0.25, eviction="lru") as harness:
+        before, harness.cache.allocator.learns = harness.cache.allocator.cached.copy(), False
+        _, counts = run_steps(harness.stage, X, STEPS, REFINE)
     assert counts[:, 2].sum() > 0
-    assert (rig.cache.allocator.cached == before).all()
+    assert (harness.cache.allocator.cached == before).all()

@@ -9,7 +9,7 @@ from support.profiles import SAMPLES, TABLES, TOP_K, counted
 
 @pytest.mark.parametrize("factors", [[1, 1, 1, 1], [0.2, 5, 1, 40], [1e-6, 1, 1, 1e6]])
 @pytest.mark.parametrize("refine", [0, 0.3, 2, 5.5, 8])
-def test_the_dial_is_the_mean_refined_whatever_the_layer_factors(factors, refine):
+def test_r_is_the_mean_refined_whatever_the_layer_factors(factors, refine):
     profile = replace(first_profile(TABLES, TOP_K, equal_shares=False), layer_factors=factors)
     assert counted(Arbiter(profile).thresholds(refine)[0]).mean() == pytest.approx(refine, rel=0.02)
 
@@ -26,7 +26,7 @@ def test_before_calibration_layers_in_different_units_can_refine_equal_shares():
     np.testing.assert_allclose(counted(thresholds[1]), 2, rtol=0.01)
 
 
-def test_a_layer_that_only_scores_zero_leaves_the_dial_finite_and_whole():
+def test_a_layer_that_only_scores_zero_leaves_the_thresholds_finite_and_whole():
     arbiter = Arbiter(first_profile([[0.0] * 65, *TABLES], TOP_K, equal_shares=True))
     assert np.isfinite(arbiter.thresholds(2)).all()
     assert (arbiter.thresholds(TOP_K) == 0).all()

@@ -141,10 +141,10 @@ def test_a_nan_stays_in_its_own_row_and_spoils_no_priority():
 
 
 def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
-    with (
+    with (  # noqa: PT012
         pytest.raises(OSError, match="the link"),
         cached_stage(MODELS["exact"], on_cpu, 24, 24, expert_cache=0) as harness,
-    ):  # noqa: PT012
+    ):
         monkeypatch.setattr(
             harness.cache.device.experts, "fill_base", lambda *_: (_ for _ in ()).throw(OSError("the link"))
         )

@@ -42,6 +42,7 @@ class Batch:
         return Batch(urgent=self.urgent, **dict(zip(_TENSOR_FIELDS, tensors, strict=True)))
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        """Returns a batch in which each tensor is replaced by `move(tensor)`, such as its copy on a device."""
         return self.with_tensors(map(move, self.tensors))
 
 

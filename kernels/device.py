@@ -71,7 +71,11 @@ class DenseOps(Protocol):
         """Loads a matrix of any quant type, for `linear`."""
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Cache:
-        """Allocates one layer's KV pages, with `width` values per token."""
+        """Allocates one layer's KV pages, with `width` values per token.
+
+        `width` counts the keys and the values of all KV heads. They are stored as bf16 or, with 8 `bits`, as int8 with
+        a scale for every 32.
+        """
 
     def copy_page(self, cache: Cache, source: int, target: int) -> None:
         """Copies one KV page. It is called between steps, and is never recorded."""
@@ -80,7 +84,11 @@ class DenseOps(Protocol):
         """Allocates float32 zeros [slots, *shape] for recurrent state. The layout within a slot is the device's own."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """Returns x @ matrix.T. If x is [T, heads, inputs], each head has its own run of the matrix's rows."""
+        """Returns x @ matrix.T, for x [T, inputs].
+
+        If x is [T, heads, inputs], the matrix's rows are divided equally among the heads. Each head is multiplied by
+        its own rows only, and the result is [T, heads, outputs of one head].
+        """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes along the last axis. `weight` has the shape of one row of x: [n], or [heads, D]."""
@@ -89,7 +97,7 @@ class DenseOps(Protocol):
         """Returns x + scale * y."""
 
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
-        """Returns sigmoid(x . vector) * y."""
+        """Scales each row of y [T, H] by one number: the sigmoid of `vector` [H] dotted with that row of x [T, H]."""
 
     def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         """Applies RoPE to the first 2 n elements of each head of x [T, heads, D], where n is len(frequencies).
@@ -109,9 +117,10 @@ class DenseOps(Protocol):
     def latent_attention(
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Cache, batch: Batch, scale: float
     ) -> Tensor:
-        """Computes MLA as attention with one KV head.
+        """Computes MLA as attention with one KV head, after appending the step's tokens to the cache.
 
-        That head's key is `latent` [T, rank] followed by `k_rope` [T, n], and its value is `latent`.
+        That head's key is `latent` [T, rank] followed by `k_rope` [T, n], and its value is `latent`. A query is `q` [T,
+        heads, rank] followed by `q_rope` [T, heads, n]. The result is [T, heads, rank].
         """
 
     def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
@@ -141,14 +150,21 @@ class PendingRefinement(Protocol):
         """Returns the device's own record of what it selected, for `ExpertOps.begin_down`."""
 
     def join(self, activations: Tensor) -> Tensor:
-        """Waits for the answer, corrects the selected `activations` in place, and returns the residuals' output."""
+        """Waits for the answer, corrects the selected `activations` in place, and returns the residuals' output.
+
+        `activations` is [T, K, I]. The output [T, H] is the sum of the refined neurons' residual down vectors, each
+        times its corrected activation and its routing weight.
+        """
 
 
 class PendingMisses(Protocol):
     """Stands for a request to compute the experts that are not on the device."""
 
     def join(self) -> Tensor:
-        """Waits for those experts' output and returns it. What was refined for it is added to `Batch.refined`."""
+        """Waits for those experts' weighted sum [T, H], and returns it.
+
+        It adds the number of their neurons that the CPU refined to `Batch.refined`.
+        """
 
 
 class ExpertOps(Protocol):
@@ -170,21 +186,35 @@ class ExpertOps(Protocol):
         """Returns each row's best experts, best first."""
 
     def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
-        """Routes, and finds the critical experts by each row's threshold."""
+        """Routes, and picks the experts to refine whole, which are called critical.
+
+        An expert is critical if its share of the row's routing weights reaches the row's value in `thresholds` [T].
+        """
 
     def look_up(self, routing: Routing, table: Tensor) -> Routing:
-        """Replaces each expert by its slot in `table` [E]. An expert whose slot is -1 gets weight 0."""
+        """Replaces each expert by its slot in the expert cache, which `table` [E] gives.
+
+        A slot of -1 means that the expert is not cached. It gets slot 0 and weight 0, and so is not computed.
+        """
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
-        """Flips signs, and then applies an orthonormal Hadamard matrix to each block of 256."""
+        """Rotates x [T, H] into the basis in which the `neuron` recipe stores experts or, if `inverse`, back.
+
+        It multiplies by `signs` [H], which are 1 or -1, and then applies an orthonormal Hadamard matrix to each block
+        of 256. That spreads any outlier over its block.
+        """
 
     def kept_neurons(
         self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
     ) -> Tensor:
-        """Returns the output of n unquantized neurons [n, 3, H]. `owners` [n] names the expert of each."""
+        """Returns the weighted sum [T, H] of the outputs of a layer's n unquantized neurons.
+
+        `vectors` [n, 3, H] holds each neuron's gate, up and down, and `owners` [n] names its expert. A neuron counts
+        only for the rows that are routed to that expert, with the expert's routing weight.
+        """
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: Base) -> tuple[Tensor, Tensor]:
-        """Returns the rough gate and up, which are [T, K, I] each."""
+        """Returns the gate and up projections [T, K, I] of x [T, H]. `routing` names slots of `base`."""
 
     def score_neurons(
         self,
@@ -201,10 +231,19 @@ class ExpertOps(Protocol):
         With its vectors' scales sg, su and sd, that is routing weight * sd * sigmoid(gate) *
         sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)), of the clamped gate and up.
         docs/internals/method.md derives it.
+
+        `gate`, `up` and both results are [T, K, I]. `noise` is a constant of the layer, which weighs the errors of gate
+        and up against that of down. `gain` makes up for the shrinkage of quantized weights, and applies only to the
+        activations.
         """
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
-        """Returns thresholds at which each row of `scores` [T, n] passes as many as the mean sorted row would."""
+        """Returns a threshold [T] for each row of `scores` [T, n], by the averaged rule.
+
+        It sorts each row, averages the sorted rows, and counts how many of those means reach the row's value in
+        `thresholds` [T]. The new threshold lets that many of the row's own scores through. It is infinity if the count
+        is 0.
+        """
 
     def begin_down(
         self, activations: Tensor, routing: Routing, base: Base, refinement: PendingRefinement
@@ -215,7 +254,10 @@ class ExpertOps(Protocol):
         """
 
     def base_down(self, activations: Tensor, routing: Routing, base: Base, begun: PartialDown | None = None) -> Tensor:
-        """Returns the weighted sum of the experts' outputs. It finishes what `begin_down` has `begun`."""
+        """Applies down to `activations` [T, K, I], and returns the weighted sum [T, H] over each row's experts.
+
+        Given what `begin_down` has `begun`, it computes only the refined neurons, and adds the rest from there.
+        """
 
 
 class CpuChannel(Protocol):
@@ -232,18 +274,21 @@ class CpuChannel(Protocol):
         thresholds: Tensor,
         batch: Batch,
     ) -> PendingRefinement:
-        """Submits whatever reaches its row's threshold, and adds the number of its neurons to `batch.refined`.
+        """Asks the CPU workers to refine whatever has a score that reaches its row's value in `thresholds` [T].
 
-        `scores` [T, K, I] select neurons, and `scores` [T, K, 1] select whole experts. `layer` counts MoE layers only.
+        `gate` and `up` [T, K, I] are the rough projections of x [T, H]. `scores` [T, K, I] select neurons, and `scores`
+        [T, K, 1] select whole experts. The number of neurons selected is added to `batch.refined`. `layer` counts MoE
+        layers only.
         """
 
     def submit_misses(
         self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, batch: Batch
     ) -> PendingMisses:
-        """Submits the experts whose slot in `table` [E] is -1, and copies the routing into `noted`.
+        """Asks the CPU workers to compute the routed experts that are not cached, whose slot in `table` [E] is -1.
 
-        The CPU workers refine them by the `limits`, which are either thresholds for neurons [T] or the critical
-        experts' weights [T, K].
+        `limits` says what they also refine. It is either each row's threshold for neurons [T], or the routing weights
+        of the experts to refine whole [T, K], with 0 for the others. The whole routing, hits included, is copied into
+        `noted`, from which the expert cache later learns what was used.
         """
 
 
@@ -270,10 +315,13 @@ class Device(Protocol):
         """Returns the tensor on the device. It may share the argument's memory."""
 
     def download(self, tensor: Tensor) -> Tensor:
-        """Waits for all that was launched, and raises if any of it failed. Every request must have been joined."""
+        """Waits for all queued kernels, and returns the tensor in host memory. Raises if any of them failed.
+
+        Every request to the CPU workers must have been joined.
+        """
 
     def warm_up(self, step: Callable[[], Tensor]) -> None:
-        """Prepares for steps like this one. The device may run it, but asks nothing of the CPU workers."""
+        """Compiles and loads the kernels of `step`. The device may run it, but asks nothing of the CPU workers."""
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Warms up and records `step`. Each call of the result runs it again on what its input tensors then hold."""

@@ -58,7 +58,10 @@ class Tray:
         """Posts a staging request for the experts' residuals, or else for their bases."""
 
     def await_answer(self, spin: bool) -> None:
-        """Waits until every CPU worker has answered. Raises RuntimeError if one refuses or takes too long."""
+        """Waits until every CPU worker has answered. Raises RuntimeError if one refuses or takes too long.
+
+        With `spin`, the thread polls for a few milliseconds before it sleeps.
+        """
 
     def check_refusal(self) -> None:
         """Raises RuntimeError if a CPU worker has refused a request since the last check."""

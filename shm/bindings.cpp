@@ -72,6 +72,7 @@ py::dict tray_parts(const py::object& owner) {
   return parts;
 }
 
+// Returns a view of a staging tray's reply. `owner` is the tray, which the view keeps alive.
 Region staged_weights(const py::object& owner) {
   const Tray& tray = owner.cast<const Tray&>();
   return Region(tray.shape.staging_bytes, tray.staged, owner);
@@ -85,6 +86,7 @@ std::vector<uintptr_t> flag_addresses(const Tray& tray, const Signal* flags) {
   return addresses;
 }
 
+// Posts a request that the CPU workers copy these experts' residuals, or else their bases, into a staging tray.
 void ask_for_weights(Tray& tray, int layer, const std::vector<int>& experts, bool residuals) {
   const int32_t count = experts.size();
   if (count > tray.shape.records()) throw py::value_error("too many experts for one request");
@@ -95,6 +97,7 @@ void ask_for_weights(Tray& tray, int layer, const std::vector<int>& experts, boo
   tray.post();
 }
 
+// Raises every CPU worker's `answered` flag in its stead, which releases a CUDA stream that waits for a dead one.
 void answer_for_all_slices(Tray& tray) {
   for (int slice = 0; slice < tray.shape.slices; ++slice) tray.answer(slice, /*refused=*/false);
 }

@@ -72,7 +72,10 @@ class Link:
     def receive(
         self, step_id: int, rows: int, own_core: bool, timeout_s: float = _TIMEOUT_S
     ) -> tuple[Intermediates[NDArray[np.float32]], NDArray[np.int32]]:
-        """Waits for a step, and returns views of its values and counts. They are valid until the step ends."""
+        """Waits for a step, and returns views of its values and counts. They are valid until the step ends.
+
+        With `own_core`, the thread spins for a while before it sleeps.
+        """
         if not self._sent.reaches(_sent_count_after(step_id), own_core, timeout_s):
             raise RapidMoEError(f"the previous GPU worker did not finish step {step_id} in {timeout_s:.0f} s")
         slot = step_id % self._slots

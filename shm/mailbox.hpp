@@ -162,6 +162,7 @@ class Tray {
 
   // Each CPU worker calls the following methods, with its own slice.
 
+  // `take` lowers the flag of a `pending` request, as the CPU worker begins on it.
   bool pending(int slice) const { return requested[slice].load() != 0; }
   void take(int slice) { requested[slice].store(0); }
   float* outputs_of(int slice) const { return outputs + slice * shape.rows * shape.hidden; }
@@ -243,12 +244,14 @@ class Mailbox {
     return tray;
   }
 
+  // A miss is a whole expert, so this tray lists no neurons.
   MailboxShape missing_shape() const {
     MailboxShape tray = refining_shape();
     tray.width = 0;
     return tray;
   }
 
+  // A staging request has one record for each expert, and no inputs or neurons.
   MailboxShape staging_shape() const {
     return {.rows = kStagedExperts,
             .top_k = 1,

@@ -1,6 +1,6 @@
 """Declares the C++ extension in csrc/.
 
-A function that takes a `Stream` launches a kernel on it, and writes its results into the arrays that come last.
+A function that takes a `Stream` runs a kernel on it, and writes its results into the arrays that come last.
 kernels/device.py describes the operations. `experts` and `weights` together are a `Routing`.
 """
 
@@ -14,20 +14,22 @@ from rapidmoe.shm._native import Mailbox, Tray
 
 _Array: TypeAlias = NDArray[Any]
 
-PANEL_ROWS: int
-SEARCH_ROWS: int
+PANEL_ROWS: int  # This many rows of a quantized matrix are interleaved in memory (panels.py).
+SEARCH_ROWS: int  # `search` takes a multiple of this many rows.
 
 class Graph:
-    """Holds recorded launches, which it replays without running Python between them."""
+    """Holds recorded kernel calls, which it replays without running Python between them."""
 
     def replay(self) -> None: ...
 
 class Stream:
     """Holds a thread pool, one instruction set's kernels and scratch memory. One thread may use it at a time."""
 
+    # `own_cores` says that nothing else needs these cores, so that the threads may spin while they wait.
     def __init__(self, instruction_set: str, threads: int, own_cores: bool) -> None: ...
     @property
     def instruction_set(self) -> str: ...
+    # These two count the parallel loops that the pool has divided among its threads so far, and their iterations.
     @property
     def jobs(self) -> int: ...
     @property
@@ -36,7 +38,7 @@ class Stream:
         """Pins thread n to cpus[n], where thread 0 is the caller. Returns whether every pin was allowed."""
 
     def start_recording(self) -> None:
-        """Has later launches recorded instead of run, until `stop_recording`."""
+        """Has later kernel calls recorded instead of run, until `stop_recording`."""
 
     def stop_recording(self) -> Graph: ...
 
@@ -67,6 +69,7 @@ class QuantType:
 class BlockMatrices:
     """Points to one matrix, or to one for each expert, in the layout of panels.py."""
 
+    # `kind` is the type's number in GGUF. `table` is its lookup table, or None if it has none.
     def __init__(self, kind: int, rows: int, columns: int, panels: _Array, table: _Array | None) -> None: ...
     @property
     def rows(self) -> int: ...
@@ -91,7 +94,10 @@ class TernaryGrid:
 class Refiner:
     """Answers the requests in its mailboxes, from the experts that it has been given for each layer."""
 
+    # `slice` is its index among the CPU workers that share a mailbox. It holds the neurons from `first_neuron` on.
     def __init__(self, stream: Stream, slice: int = 0, first_neuron: int = 0) -> None: ...
+    # `residuals` is None if nothing is refined, and `bases` is None if the layer has no misses. Only misses use `noise`
+    # and `gain`, which `ExpertOps.score_neurons` explains. An `activation` of None is plain SwiGLU.
     def add_layer(
         self,
         layer: int,
@@ -105,6 +111,7 @@ class Refiner:
     def serve(self, idle_s: float) -> None:
         """Answers requests as they come, and returns once none has come or been expected for `idle_s`."""
 
+    # It is true while a request is being answered, or a step's request is waiting. Another thread may read it.
     @property
     def busy(self) -> bool: ...
     @property
@@ -225,9 +232,13 @@ def score_neurons(
     /,
 ) -> None: ...
 def averaged_thresholds(stream: Stream, scores: _Array, thresholds: _Array, out: _Array, /) -> None: ...
+
+# This is the part of `ExpertOps.arbitrate` that follows routing. It writes three arrays [T, K].
 def judge_experts(
     stream: Stream, weights: _Array, thresholds: _Array, shares: _Array, critical: _Array, rest: _Array, /
 ) -> None: ...
+
+# This implements `CpuChannel.submit_refinement`.
 def select(
     stream: Stream,
     tray: Tray,
@@ -243,10 +254,14 @@ def select(
     refined: _Array,
     /,
 ) -> None: ...
+
+# This implements `PendingRefinement.join`. With a `refiner`, the caller computes the answer itself.
 def join(stream: Stream, tray: Tray, refiner: Refiner | None, activations: _Array, out: _Array, /) -> None: ...
 def look_up(
     stream: Stream, experts: _Array, weights: _Array, table: _Array, slots: _Array, hit_weights: _Array, /
 ) -> None: ...
+
+# This implements `CpuChannel.submit_misses`.
 def send_misses(
     stream: Stream,
     tray: Tray,
@@ -262,9 +277,14 @@ def send_misses(
     /,
 ) -> None: ...
 def join_misses(stream: Stream, tray: Tray, refiner: Refiner | None, refined: _Array, out: _Array, /) -> None: ...
+
+# This quantizes `weights` [rows, columns] to GGUF's type `kind`, given each column's `importance`. Only IQ1_M uses
+# `grid`.
 def quantize_blocks(
     stream: Stream, kind: int, grid: TernaryGrid, weights: _Array, importance: _Array, out: _Array, /
 ) -> None: ...
+
+# This is the converter's codebook search. `search_tile` in csrc/isa/search.hpp describes the arrays.
 def search(
     stream: Stream,
     codebook: _Array,

@@ -30,6 +30,10 @@ class MailboxChannel:
         thresholds: Tensor,
         batch: Batch,
     ) -> PendingRefinement:
+        """Posts the neurons whose `scores` reach their row's threshold to the mailbox, with their rough gate and up.
+
+        `gate` and `up` are [T, K, I]. So are `scores`, or [T, K, 1] to select whole experts.
+        """
         _native.select(
             self.stream,
             self.mailbox.refining,
@@ -49,6 +53,10 @@ class MailboxChannel:
     def submit_misses(
         self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, batch: Batch
     ) -> PendingMisses:
+        """Posts the experts whose slot in `table` [E] is -1 to the mailbox, and copies the routing into `noted`.
+
+        `limits` holds thresholds for neurons [T], or the weights of the experts to refine whole [T, K].
+        """
         _native.send_misses(
             self.stream,
             self.mailbox.missing,
@@ -73,6 +81,7 @@ class _Refinement:
     selection: None = None  # The mailbox itself lists what was selected.
 
     def join(self, activations: Tensor) -> Tensor:
+        """Waits for the answer, corrects `activations` [T, K, I] in place, and returns the residuals' output [T, H]."""
         channel = self.channel
         out = torch.empty(len(activations), channel.mailbox.shape.hidden)
         _native.join(channel.stream, channel.mailbox.refining, channel.refiner, activations.numpy(), out.numpy())
@@ -87,6 +96,7 @@ class _Misses:
     refined: Tensor
 
     def join(self) -> Tensor:
+        """Waits for the misses' output [T, H], and adds the number of their refined neurons to `refined` [T]."""
         channel = self.channel
         out = torch.empty(len(self.refined), channel.mailbox.shape.hidden)
         _native.join_misses(channel.stream, channel.mailbox.missing, channel.refiner, self.refined.numpy(), out.numpy())

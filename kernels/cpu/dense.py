@@ -46,12 +46,17 @@ class CpuDense:
         return torch.from_numpy(memory.view(np.float32).reshape(slots, *shape))
 
     def linear(self, x: Tensor, matrix: _native.BlockMatrices) -> Tensor:
+        """Returns x @ matrix.T. If x is [T, heads, inputs], the matrix's rows are divided equally among the heads.
+
+        The kernel writes whole panels of 16 outputs, so the result is a view that leaves out any padding.
+        """
         out = torch.empty(len(x), panels.panel_count(matrix.rows) * _native.PANEL_ROWS)
         _native.linear(self._stream, _by_head(x), matrix, out.numpy())
         return out[:, : matrix.rows].view(*x.shape[:-1], -1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty(x.shape)
+        # The weight has the shape of one row of x, so it is viewed in the same way, as [heads, n].
         _native.rms_norm(self._stream, _by_head(x), _by_head(weight[None])[0], eps, _by_head(out))
         return out
 
@@ -84,6 +89,7 @@ class CpuDense:
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, cache: NDArray[np.uint8], batch: Batch, scale: float
     ) -> Tensor:
+        """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D]."""
         out = torch.empty(q.shape)
         _native.attention(
             self._stream,
@@ -109,6 +115,10 @@ class CpuDense:
         batch: Batch,
         scale: float,
     ) -> Tensor:
+        """Appends `latent` [T, rank] and `k_rope` [T, n] to the cache, and returns MLA's output [T, heads, rank].
+
+        A query is `q` [T, heads, rank] followed by `q_rope` [T, heads, n].
+        """
         out = torch.empty(q.shape)
         _native.latent_attention(
             self._stream,
@@ -126,6 +136,10 @@ class CpuDense:
         return out
 
     def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        """Returns silu of the depthwise causal convolution of x [T, C] with `weight` [taps, C].
+
+        `state` [slots, taps - 1, C] holds each sequence's earlier inputs, and is updated.
+        """
         out = torch.empty(x.shape)
         _native.causal_conv(
             self._stream,
@@ -142,6 +156,11 @@ class CpuDense:
     def gated_delta(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor, batch: Batch
     ) -> Tensor:
+        """Runs the gated delta rule of `DenseOps.gated_delta`, updates `state`, and returns [T, Hv, Dv].
+
+        q and k are [T, Hk, Dk], and v is [T, Hv, Dv]. Of a and b [T, Hv], the first sets how fast the state decays, and
+        the second how strongly a row is written to it.
+        """
         out = torch.empty(v.shape)
         _native.gated_delta(
             self._stream,
@@ -163,5 +182,5 @@ class CpuDense:
 
 
 def _by_head(x: Tensor) -> NDArray[Any]:
-    """Views x as [T, heads, n]. A row that has no heads counts as one."""
+    """Views x [T, heads, n] as a numpy array. An x of [T, n] is viewed as [T, 1, n]."""
     return (x[:, None] if x.ndim == 2 else x).numpy()

@@ -32,6 +32,10 @@ class CpuDevice(InHostMemory):
         return torch.from_numpy(self._host.hold(array))
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Records the C++ kernel calls that `step` makes, without running them, and returns a function that does.
+
+        Every replay overwrites and returns the same output tensor.
+        """
         self._stream.start_recording()
         try:
             out = step()

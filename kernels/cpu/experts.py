@@ -46,6 +46,7 @@ class CpuExperts:
         return Routing(experts, weights)
 
     def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
+        """Routes, and picks the experts whose share of the row's routing weights reaches `thresholds` [T]."""
         routing = self.route(x, gating)
         scores = torch.empty_like(routing.weights)
         critical = torch.empty_like(routing.weights)
@@ -61,6 +62,7 @@ class CpuExperts:
         )
 
     def look_up(self, routing: Routing, table: Tensor) -> Routing:
+        """Replaces each expert by its cache slot in `table` [E]. One whose slot is -1 gets slot 0 and weight 0."""
         slots = torch.empty_like(routing.experts)
         hit_weights = torch.empty_like(routing.weights)
         _native.look_up(
@@ -81,6 +83,7 @@ class CpuExperts:
     def kept_neurons(
         self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
     ) -> Tensor:
+        """Returns the output [T, H] of unquantized neurons `vectors` [n, 3, H], whose experts are `owners` [n]."""
         out = torch.empty(x.shape)
         _native.kept_neurons(
             self._stream,
@@ -113,6 +116,7 @@ class CpuExperts:
         gain: float,
         activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
+        """Returns the rough activations [T, K, I], and each one's expected error (`ExpertOps.score_neurons`)."""
         activations = torch.empty(gate.shape)
         scores = torch.empty(gate.shape)
         _native.score_neurons(
@@ -143,6 +147,7 @@ class CpuExperts:
     def base_down(
         self, activations: Tensor, routing: Routing, base: HeldExperts, begun: PartialDown | None = None
     ) -> Tensor:
+        """Returns the weighted sum [T, H] of the experts' outputs. `begun` is always None on this device."""
         out = torch.empty(len(activations), base.hidden)
         _native.base_down(
             self._stream, activations.numpy(), routing.experts.numpy(), routing.weights.numpy(), base, out.numpy()

@@ -50,7 +50,7 @@ class Host:
     def pin(self) -> None:
         """Pins the pool's threads, of which the caller becomes the first.
 
-        Call it from the thread that will launch kernels, and after starting others, which would inherit its one core.
+        Call it from the thread that will run kernels. Start any other threads first, or they inherit its one core.
         """
         if self._affinity.node is not None and not self.stream.pin(self._affinity.cpus):
             log.warning(
@@ -69,7 +69,7 @@ class Host:
         return region
 
     def hold(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Returns a private copy. A mapped file would stay in the page cache, which cannot be bound to a node."""
+        """Copies an array into this host's memory. A mapped file's pages could not be bound to a NUMA node."""
         held = self.allocate(array.nbytes).view(array.dtype).reshape(array.shape)
         np.copyto(held, array)
         return held

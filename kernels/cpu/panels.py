@@ -66,6 +66,7 @@ def interleaved(plane: NDArray[Any]) -> NDArray[Any]:
 
 
 def _new_stack(allocate: Allocate, format: MatrixFormat, count: int) -> _Stack:
+    """Allocates `count` zeroed matrices in panels, with views of their words and scales for filling them."""
     quant_type = QUANT_TYPES[format.kind]
     panels = panel_count(format.rows)
     blocks = quant_type.row_blocks(format.columns)
@@ -79,6 +80,7 @@ def _new_stack(allocate: Allocate, format: MatrixFormat, count: int) -> _Stack:
         table=quant_type.lookup_table() if quant_type.lookup_table else None,
     )
 
+    # A panel's block holds the 32-bit words of its 16 rows, and then their scales, if the type stores those apart.
     word_bytes = PANEL_ROWS * quant_type.block_words * WORD_BYTES
     words = memory[..., :word_bytes].view(np.uint32)
     scales = memory[..., word_bytes:].view(quant_type.scale_dtype)
@@ -86,4 +88,5 @@ def _new_stack(allocate: Allocate, format: MatrixFormat, count: int) -> _Stack:
 
 
 def _with_row_axis(items: NDArray[Any]) -> NDArray[Any]:
+    """Views [..., n x 16] as [..., n, 16], whose last axis is the row within a panel."""
     return items.reshape(*items.shape[:-1], items.shape[-1] // PANEL_ROWS, PANEL_ROWS)

@@ -22,6 +22,7 @@ def score_neurons(
     gain: float,
     activation: Activation = SWIGLU,
 ) -> tuple[Tensor, Tensor]:
+    """Returns the rough activations [T, K, I], and each one's expected error (`ExpertOps.score_neurons`)."""
     width = gate.shape[2]
     activations = gate.new_empty(gate.shape)
     scores = gate.new_empty(gate.shape)
@@ -45,7 +46,10 @@ def score_neurons(
 
 
 def pair_stride(gate: Tensor, up: Tensor) -> int:
-    """Returns the distance from one routed expert's values to the next's, which must be the same in gate and up."""
+    """Returns the distance from one routed expert's values to the next's, which must be the same in gate and up.
+
+    Both are [T, K, I]. The distance is 2 I if they are the halves of one tensor.
+    """
     (stride,) = {each.view(-1, each.shape[2]).stride(0) for each in (gate, up)}
     return stride
 
@@ -67,7 +71,7 @@ def _score(
     LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Takes one block of neurons of one pair, which is one routed expert of one row."""
+    """Activates and scores one block of neurons of one pair, which is one routed expert of one row."""
     pair = tl.program_id(0)
     neuron = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     weight = tl.load(weights + pair)
@@ -90,7 +94,11 @@ def _score(
 
 
 def averaged_thresholds(scores: Tensor, thresholds: Tensor) -> Tensor:
-    """Runs on torch's own kernels, unlike every other operation, because it needs their sort."""
+    """Returns thresholds [T] at which each row of `scores` [T, n] passes as many as the mean sorted row would.
+
+    A row that may pass none gets infinity. Unlike every other operation this runs on torch's own kernels, because it
+    needs their sort.
+    """
     finite = scores.nan_to_num(nan=0, posinf=0, neginf=0)  # A failed row must not sway the others.
     ranked = finite.sort(descending=True).values
     passing = (ranked.mean(0) >= thresholds[:, None]).sum(1)

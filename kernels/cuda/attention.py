@@ -68,6 +68,8 @@ def _append(
     second_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    # Writes one block of one row's token to its page. `scales` is None for a bf16 cache. Otherwise every 32 elements
+    # are rounded to int8 with one scale.
     row = tl.program_id(0)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     position = tl.load(positions + row)
@@ -90,7 +92,11 @@ def _append(
 
 
 def attend(q: Tensor, q_rope: Tensor | None, cache: Pages, batch: Batch, scale: float) -> Tensor:
-    """Attends causally from q [T, heads, D] to the cache, which is latent if there is a `q_rope`."""
+    """Attends causally from q [T, heads, D] to the cache, which is latent if there is a `q_rope`.
+
+    It returns [T, heads, D]. With few rows, each context is split among several programs so as to fill the GPU, and a
+    second kernel merges their results.
+    """
     rows, heads, dim = q.shape
     if q_rope is None:
         rope_dim = 0
@@ -168,7 +174,11 @@ def _attend(
     BLOCK: tl.constexpr,
     ROPE_BLOCK: tl.constexpr,
 ) -> None:
-    """Writes one split's output for a tile of heads, and the logarithm of its softmax's denominator."""
+    """Writes one split's output for a tile of heads, and the logarithm of its softmax's denominator.
+
+    `ROPE_DIM` is 0 for GQA. For MLA it is the size of the RoPE key, and the latent is both the rest of the key and the
+    value.
+    """
     GROUP_HEADS: tl.constexpr = HEADS // KV_HEADS
     WIDTH: tl.constexpr = DIM + ROPE_DIM if ROPE_DIM else 2 * KV_HEADS * DIM
     tile = tl.program_id(0)

@@ -31,6 +31,10 @@ class CudaChannel:
         thresholds: Tensor,
         batch: Batch,
     ) -> PendingRefinement:
+        """Queues a request for the neurons whose `scores` reach their row's threshold, with their rough gate and up.
+
+        `gate` and `up` are [T, K, I]. So are `scores`, or [T, K, 1] to select whole experts.
+        """
         port = self._handoff.refining
         self._check_fits(x, routing, width=gate.shape[2])
         selection = requests.select(
@@ -50,6 +54,10 @@ class CudaChannel:
     def submit_misses(
         self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, batch: Batch
     ) -> PendingMisses:
+        """Queues a request for the experts whose slot in `table` [E] is -1, and copies the routing into `noted`.
+
+        `limits` holds thresholds for neurons [T], or the weights of the experts to refine whole [T, K].
+        """
         port = self._handoff.missing
         self._check_fits(x, routing, width=self._handoff.mailbox.shape.width)
         requests.send_misses(
@@ -59,6 +67,7 @@ class CudaChannel:
         return _Misses(self._handoff, batch.refined)
 
     def _check_fits(self, x: Tensor, routing: Routing, width: int) -> None:
+        """Raises ValueError if the kernels, which check no bounds, would not fit this step into the mailbox."""
         mailbox = self._handoff.mailbox.shape
         rows, hidden = x.shape
         top_k = routing.experts.shape[1]
@@ -74,6 +83,7 @@ class _Refinement:
     selection: Selection
 
     def join(self, activations: Tensor) -> Tensor:
+        """Waits for the answer, corrects `activations` [T, K, I] in place, and returns the residuals' output [T, H]."""
         port = self.handoff.refining
         self.handoff.await_answer(port, len(activations))
         return requests.join(port.parts, self.selection, activations)
@@ -87,6 +97,7 @@ class _Misses:
     refined: Tensor
 
     def join(self) -> Tensor:
+        """Waits for the misses' output [T, H], and adds the number of their refined neurons to `refined` [T]."""
         port = self.handoff.missing
         self.handoff.await_answer(port, len(self.refined))
         return requests.join_misses(port.parts, self.refined)

@@ -12,6 +12,10 @@ _BLOCK = 128
 
 
 def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    """Returns silu of the depthwise causal convolution of x [T, C] with `weight` [taps, C].
+
+    `state` [slots, taps - 1, C] holds each sequence's earlier inputs, and is updated.
+    """
     rows, channels = x.shape
     taps = len(weight)
     check_shape("x", x, (rows, channels), strided_rows=True)

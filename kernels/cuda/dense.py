@@ -31,6 +31,8 @@ class CudaDense:
         return packing.pack_matrix(matrix, self._gpu.device)
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Pages:
+        """Allocates uncleared pages of bf16 or, with 8 `bits`, of int8 with a bf16 scale for every 32 values."""
+
         def empty(columns: int, dtype: torch.dtype) -> Tensor:
             return torch.empty(pages * PAGE_TOKENS, columns, dtype=dtype, device=self._gpu.device)
 
@@ -61,5 +63,9 @@ class CudaDense:
     def latent_attention(
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Pages, batch: Batch, scale: float
     ) -> Tensor:
+        """Appends `latent` [T, rank] and `k_rope` [T, n] to the cache, and returns MLA's output [T, heads, rank].
+
+        A query is `q` [T, heads, rank] followed by `q_rope` [T, heads, n].
+        """
         attention.append(latent, k_rope, cache, batch)
         return attention.attend(q, q_rope=q_rope, cache=cache, batch=batch, scale=scale)

@@ -30,21 +30,29 @@ class CudaDevice:
         self.cpu = CudaChannel(handoff)
 
     def load_array(self, array: NDArray[Any]) -> Tensor:
+        # The array may be a read-only mapping of a file, about which torch would warn, so it is copied first.
         return self.upload(torch.from_numpy(array.copy()))
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous().to(self._gpu.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
+        """Waits for the GPU, raises if a CPU worker failed or refused a request, and copies the tensor to the host."""
         self._handoff.end_step()
         return tensor.cpu()
 
     def warm_up(self, step: Callable[[], Tensor]) -> None:
+        """Runs the step once so that Triton compiles its kernels. No request reaches the CPU workers."""
         with self._handoff.muted():
             step()
         self._handoff.end_step()
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Records `step` as a CUDA graph, and returns a function that replays it.
+
+        In eager mode the host waits for each answer of the CPU workers, which a graph cannot record. It then returns
+        `step` itself.
+        """
         self.warm_up(step)  # CUDA does not allow a kernel to be loaded during a capture.
         if self._handoff.eager:
             return step

@@ -32,9 +32,10 @@ class Selection(NamedTuple):
 def stream_down(
     activations: Tensor, routing: Routing, down: Packed, part: tuple[Selection, Literal["rough", "refined"]] | None
 ) -> Tensor:
-    """Computes a step of few rows, and returns [T, n, H] to be summed over n.
+    """Applies down to the `activations` [T, K, I] of a few rows, and returns partial sums [T, n, H].
 
-    Given a `part`, it reads only the vectors of those neurons.
+    The caller adds them up over n. `part` restricts the sum to the rough or to the refined neurons of a selection, and
+    only their vectors are read. With None, it takes every neuron.
     """
     rows, top_k, width = activations.shape
     runs = triton.cdiv(width, _RUN_NEURONS)
@@ -88,7 +89,12 @@ def _stream_down(
     N: tl.constexpr,
     G: tl.constexpr,
 ) -> None:
-    """Sums G groups of the vectors in one run of one pair's neurons, with N neurons side by side."""
+    """Sums G groups of the vectors in one run of one pair's neurons, with N neurons side by side.
+
+    A run is at most RUN neurons. `order` and `counts` are a `Selection`, of which ROUGH chooses the rough neurons and
+    otherwise the refined ones, or they are None for every neuron. `unpack`, `column_of` and OFFSET are the fields of a
+    `Format`.
+    """
     run = tl.program_id(1)
     runs = tl.num_programs(1)
     pair = tl.program_id(2)
@@ -111,7 +117,7 @@ def _stream_down(
     scales += expert * width
     activations += pair * width
 
-    # Coefficients are heavy-tailed, so they get 16 bits.
+    # The coefficients are rounded to multiples of `unit`. They are heavy-tailed, so they get 16 bits and not 8.
     if weight != 0:  # The slot of an expert of weight 0 may be in the middle of being written.
         _, coefficients = _coefficients(activations, scales, order, first + tl.arange(0, RUN), end)
     else:
@@ -169,7 +175,10 @@ def _add_scaled(sums: tl.tuple, quads: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
-    """Computes a step of many rows on the tensor cores, and returns [T, K, H] to be summed over K."""
+    """Applies down to the `activations` [T, K, I] of many rows on the tensor cores, one expert to a program.
+
+    It returns each routed expert's weighted output [T, K, H], which the caller adds up over K.
+    """
     rows, top_k, width = activations.shape
     experts = len(down.words)
     out = activations.new_zeros(rows, top_k, down.groups * GROUP)

@@ -1,4 +1,4 @@
-"""Makes the few calls into the CUDA driver that torch does not offer. The tests hold this file to cuda.h."""
+"""Makes the few calls into the CUDA driver that torch does not offer. The tests compare this file with cuda.h."""
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
@@ -58,6 +58,7 @@ def _error_name(result: int) -> str:
 
 @cache
 def _function(name: str) -> Any:
+    """Looks up one of the driver's functions, and gives it its signature from `SIGNATURES`."""
     try:
         function = _library()[name]
     except (OSError, AttributeError) as error:

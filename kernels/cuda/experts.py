@@ -35,9 +35,10 @@ class CudaExperts:
         return packing.empty_experts(format, slots, self._gpu.device)
 
     def fill_base(self, base: PackedExperts, slot: int, planes: Planes) -> None:
-        """Copies on the calling thread's stream.
+        """Copies one expert into a slot on the calling thread's stream, and waits for the copy.
 
-        Any other thread has the default stream, which neither waits for the step's stream nor holds it up.
+        A thread other than the one that runs steps has the default stream, which neither waits for the step's stream
+        nor holds it up.
         """
         torch.cuda.set_device(self._gpu.device)  # A new thread starts on GPU 0, and could open a context there.
         for target, plane in zip(base.planes, planes, strict=True):
@@ -54,6 +55,7 @@ class CudaExperts:
     def begin_down(
         self, activations: Tensor, routing: Routing, base: PackedExperts, refinement: PendingRefinement
     ) -> PartialDown | None:
+        """Computes down for the neurons that stay rough, while the CPU refines. Returns None for a large step."""
         # With many rows, nearly every neuron is refined for one of them, so the second pass would read everything too.
         if len(activations) > products.FEW_ROWS:
             return None
@@ -63,6 +65,10 @@ class CudaExperts:
     def base_down(
         self, activations: Tensor, routing: Routing, base: PackedExperts, begun: PartialDown | None = None
     ) -> Tensor:
+        """Applies down to `activations` [T, K, I], and returns the weighted sum [T, H] over each row's experts.
+
+        If `begin_down` has `begun` with the rough neurons, only the refined ones are left to read.
+        """
         if not base.coded:
             return rows.total(products.routed(activations, routing, base.down, weighted=True))
         if len(activations) > products.FEW_ROWS:

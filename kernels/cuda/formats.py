@@ -42,6 +42,7 @@ def _superblock(row: tl.tensor, group: tl.tensor, groups: tl.tensor) -> tl.tuple
 def _q8_0(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
+    # Unpacks Q8_0, whose block is one group: eight words of int8 levels, and an fp16 scale in `block_scales`.
     index = row * groups + group
     scale = _half(tl.load(block_scales + index))
     return load_eight(words + 8 * index), (scale, scale)
@@ -51,7 +52,12 @@ def _q8_0(
 def _iq1_m(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
-    """Gives levels of 8 (t ± 1/8) + 9 for a ternary t, because those are whole numbers. The table is the grid."""
+    """Unpacks one group of IQ1_M, whose grid of ternary patterns is the table.
+
+    A weight is a scale times (t ± 1/8) for a ternary t. Its level is 8 (t ± 1/8) + 9, which is a whole number, so the
+    scale is divided by 8. A block has 14 words: 8 of grid indices, 4 of their high bits and the signs of the 1/8, and 2
+    of 3-bit scales. The fp16 d is scattered over the top nibbles of those two words' halves.
+    """
     index, j = _superblock(row, group, groups)
     block = words + 14 * index
     point_bytes = tl.load(block + j)
@@ -74,6 +80,8 @@ def _iq1_m(
 def _q2_k(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
+    # Unpacks one group of Q2_K. Its block has 21 words: 4 of 4-bit scales and minimums, 16 of 2-bit levels, and one
+    # with d and dmin.
     index, j = _superblock(row, group, groups)
     block = words + 21 * index
     d_and_dmin = tl.load(block + 20)
@@ -93,6 +101,8 @@ def _q2_k(
 def _q4_k(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
+    # Unpacks one group of Q4_K. Its block has 36 words: one with d and dmin, 3 of 6-bit scales and minimums, and 32 of
+    # 4-bit levels.
     index, j = _superblock(row, group, groups)
     block = words + 36 * index
     return _nibbles(block + 4, j), _six_bit_scales(block, j)
@@ -102,6 +112,7 @@ def _q4_k(
 def _q5_k(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
+    # Unpacks one group of Q5_K. Its block has 44 words: those of Q4_K, with 8 words of fifth bits before the levels.
     index, j = _superblock(row, group, groups)
     block = words + 44 * index
     low_bits = _nibbles(block + 12, j)
@@ -144,6 +155,8 @@ def _six_bit_scales(block: tl.tensor, j: tl.tensor) -> tl.tuple:
 def _q6_k(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
+    # Unpacks one group of Q6_K. Its block has 52 words: 32 of the levels' low four bits, 16 of their high two, and 4 of
+    # int8 scales. Its fp16 d is in `block_scales`.
     index, j = _superblock(row, group, groups)
     block = words + 52 * index
     low_words = block + (j >> 2) * 16 + (j & 1) * 8
@@ -162,7 +175,10 @@ def _q6_k(
 def _base_codes(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
-    """Gives eight codes of four weights, in the order of `_base_column`. A tile has eight groups in 14 words."""
+    """Unpacks one group of a base: eight codes of four weights, in the order of `_base_column`.
+
+    A tile has eight groups in 14 words. The scales are 1, because a coded vector has one scale for its whole row.
+    """
     index, word = _superblock(row, group, groups)
     one = tl.full(group.shape, 1.0, tl.float32)
     return _eight_codes(words + 14 * index, word, table, DIMS=4), (one, one)
@@ -172,7 +188,10 @@ def _base_codes(
 def _residual_codes(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
-    """Gives 16 codes of two weights, in the order of `_residual_column`. A tile has four groups in 10 words."""
+    """Unpacks one group of a residual: 16 codes of two weights, in the order of `_residual_column`.
+
+    A tile has four groups in 10 words. The scales are 1, because a coded vector has one scale for its whole row.
+    """
     tile = words + (row * (groups >> 2) + (group >> 2)) * 10
     word = (group & 3) * 2
     one = tl.full(group.shape, 1.0, tl.float32)
@@ -181,7 +200,11 @@ def _residual_codes(
 
 @triton.jit
 def _eight_codes(tile: tl.tensor, word: tl.tensor, table: tl.tensor, DIMS: tl.constexpr) -> tl.tuple:
-    """Decodes one word of a tile's entry numbers. Quad 2p + h holds weight p of the four codes in the word's half h."""
+    """Decodes one word of a tile's entry numbers. Quad 2p + h holds weight p of the four codes in the word's half h.
+
+    A code is a 4-bit number of a codebook entry, which has DIMS weights, and the flips that negate some of them.
+    `pick_bytes` indexes only eight bytes, so the 16 entries take two look-ups, of which one gives 0.
+    """
     entries = tl.load(tile + word)
     flip_words = tile + (word & 1)
     flips = 0  # A code's flips end up in one nibble, in the same position as its entry number.

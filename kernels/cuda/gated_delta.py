@@ -31,6 +31,11 @@ _LEAST_LOG_DECAY = tl.constexpr(-40.0)
 def gated_delta(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor, batch: Batch
 ) -> Tensor:
+    """Runs the gated delta rule of `DenseOps.gated_delta`, updates `state`, and returns [T, Hv, Dv].
+
+    q and k are [T, Hk, Dk], and v is [T, Hv, Dv]. Of a and b [T, Hv], the first sets how fast the state decays, and the
+    second how strongly a row is written to it.
+    """
     rows, key_heads, key_dim = q.shape
     _, value_heads, value_dim = v.shape
     _check_delta_shapes(q=q, k=k, v=v, a=a, b=b, weights=weights, state=state)
@@ -70,7 +75,7 @@ def gated_delta(
         "VALUE_DIM": value_dim,
     }
     state_grid = value_dim // _COLUMNS.value, value_heads, sequences
-    if rows <= sequences:
+    if rows <= sequences:  # The step decodes: it has about one row for each sequence.
         _recur[state_grid](**keys, **gates, **values, num_stages=1, maxnreg=168)
         return out
 
@@ -113,7 +118,7 @@ def _recur(
     KEY_BLOCK: tl.constexpr,
     VALUE_DIM: tl.constexpr,
 ) -> None:
-    """Takes some columns of one head's state through one sequence, a row at a time."""
+    """Runs the recurrence on some columns of one head's state, for one sequence, a row at a time."""
     SLOT_SIZE: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
     column = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)
     head = tl.program_id(1)
@@ -163,7 +168,10 @@ def _solve_chunks(
     KEY_DIM: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
 ) -> None:
-    """Writes what one chunk of one head needs apart from the state: the inverse times beta, D * Q K^T, and log G."""
+    """Writes what one chunk of one head needs apart from the state: the inverse times beta, D * Q K^T, and log G.
+
+    These go to `solutions`, `scores` and `log_decays`. The module's docstring defines the symbols.
+    """
     sequence, chunk = find_chunk(row_starts, sequences, _CHUNK_ROWS)
     first, end = row_range(row_starts, sequence, rows)
     if first + chunk * _CHUNK_ROWS >= end:
@@ -233,7 +241,10 @@ def _scan_chunks(
     KEY_BLOCK: tl.constexpr,
     VALUE_DIM: tl.constexpr,
 ) -> None:
-    """Takes some columns of one head's state through one sequence, a chunk at a time."""
+    """Carries some columns of one head's state through one sequence, a chunk at a time, and writes the output.
+
+    `solutions`, `scores` and `log_decays` come from `_solve_chunks`. The module's docstring has the equations.
+    """
     SLOT_SIZE: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
     column = tl.program_id(0) * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
     head = tl.program_id(1)
@@ -273,6 +284,7 @@ def _scan_chunks(
 
 @triton.jit
 def _key_head(head: tl.tensor, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, TILED: tl.constexpr) -> tl.tensor:
+    # Returns the key head that a value head reads. `DeltaWeights` describes the two orders.
     return head % KEY_HEADS if TILED else head // (VALUE_HEADS // KEY_HEADS)
 
 
@@ -290,6 +302,8 @@ def _l2_norm(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _log_decay(a: tl.tensor, decay_rate: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
+    # Returns decay_rate * softplus(a + dt_bias), the logarithm of what a row multiplies the state by. `decay_rate` and
+    # `dt_bias` are addresses. Above 20, softplus(x) equals x in float32, and exp could overflow.
     biased = a + tl.load(dt_bias)
     softplus = tl.where(biased > 20, biased, tl.log(1 + tl.exp(biased)))
     log_decay = tl.load(decay_rate) * softplus

@@ -90,7 +90,7 @@ class Handoff:
         self._watchdog.start()
 
     def post(self, port: Port, rows: int) -> None:
-        """Announces the request that the last kernel on the stream writes."""
+        """Tells the CPU workers of the request of `rows` rows that the last queued kernel writes into the port."""
         if self._muted:
             return
         if not self._recording:
@@ -104,7 +104,10 @@ class Handoff:
             driver.write_flag(self._stream.cuda_stream, flag + self._gpu_address_offset, 1)
 
     def await_answer(self, port: Port, rows: int) -> None:
-        """Keeps whatever is launched next from running until every CPU worker has answered."""
+        """Keeps the next kernels from running until every CPU worker has answered.
+
+        In eager mode the host waits here. Otherwise it only queues a wait on the stream, and returns at once.
+        """
         if self._muted:
             return
         if self.eager:
@@ -116,7 +119,7 @@ class Handoff:
             driver.write_flag(self._stream.cuda_stream, flag + self._gpu_address_offset, 0)
 
     def begin_step(self) -> None:
-        """Starts the step's clock, and has the CPU workers poll.
+        """Starts the step's timeout, and has the CPU workers poll for requests, unless a step has begun already.
 
         Call it before a replay and never after, because a replay may block until its requests are answered.
         """
@@ -125,7 +128,10 @@ class Handoff:
             self.mailbox.expect(True)
 
     def end_step(self) -> None:
-        """Waits for the stream. If the watchdog released it, what it computed is wrong, and so is every later step."""
+        """Waits for the stream and ends the step. Raises if a CPU worker died, timed out or refused a request.
+
+        After a death or a timeout the stream went on without its answers, so every later step raises too.
+        """
         self.abandon_step()
         if self._failure:
             raise RapidMoEError(self._failure)
@@ -159,6 +165,7 @@ class Handoff:
             self._recording = False
 
     def close(self) -> None:
+        """Stops the watchdog thread, and unpins the mailbox."""
         os.eventfd_write(self._closing, 1)
         self._watchdog.join()
         os.close(self._closing)
@@ -167,7 +174,10 @@ class Handoff:
             driver.unregister(self._address)
 
     def _watch(self, peer_fds: Sequence[int]) -> None:
-        """Runs on a thread of its own, because any launch or allocation may block behind a waiting stream."""
+        """Releases the stream when one of `peer_fds` closes or a step passes its deadline, until `close`.
+
+        It runs on a thread of its own, because any kernel launch or allocation may block behind a waiting stream.
+        """
         poll = select.poll()
         for fd in (self._closing, *peer_fds):
             poll.register(fd, select.POLLIN)
@@ -186,7 +196,11 @@ class Handoff:
                 self._release()
 
     def _release(self) -> None:
-        """Raises the answered flags until the step ends, because each remaining layer lowers them and waits again."""
+        """Lets the stream finish a failed step, by raising the answered flags in the CPU workers' stead.
+
+        It does so until the step ends, because each remaining layer lowers them and waits again. If the stream still
+        does not move, it ends the process.
+        """
         step_deadline = self._deadline
         began = time.monotonic()
         while step_deadline and self._deadline == step_deadline:

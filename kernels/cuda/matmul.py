@@ -20,7 +20,11 @@ _TILE_OUTPUTS = 64
 
 
 def members_by_expert(routing: Routing, experts: int) -> Tensor:
-    """Returns [E, 1 + T]: for each expert, the number of items that it has, and then those items."""
+    """Returns [E, 1 + T]: for each expert, how often it was routed to, and then where.
+
+    Each of those items is an index into the flattened routing [T, K]. Those of weight 0 are left out, and the rest of
+    an expert's row is not written.
+    """
     members = routing.experts.new_empty(experts, 1 + len(routing.experts))
     _list_members[(experts,)](
         experts=routing.experts,
@@ -56,7 +60,11 @@ def _list_members(
 
 
 def matmul(x: Tensor, stack: Packed, *, rows: int, jobs: int, routing: Routing | None) -> Tensor:
-    """Returns [rows x jobs, outputs] from bf16 inputs. A row's job j uses matrix j, or its j-th routed expert's."""
+    """Multiplies each of `rows` rows by `jobs` matrices of the stack, and returns [rows x jobs, outputs].
+
+    A row's job j uses matrix j or, with a `routing`, the matrix of its j-th routed expert. x is bf16, as
+    `products._as_bf16` prepares it, with one input for each item or one for each row.
+    """
     matrices, outputs, _ = stack.words.shape
     if routing:
         # Only the GPU knows how many items an expert has, so one program loops over them all.

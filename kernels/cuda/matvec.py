@@ -24,7 +24,11 @@ class Int8Inputs(NamedTuple):
 
 
 def matvec(x: Int8Inputs, stack: Packed, *, rows: int, jobs: int, routing: Routing | None) -> Tensor:
-    """Returns [rows x jobs, outputs]. Job j uses matrix j of the stack or, with a routing, its j-th expert's."""
+    """Multiplies each of `rows` rows by `jobs` matrices of the stack, and returns [rows x jobs, outputs].
+
+    Job j uses matrix j. With a `routing`, `rows` is 1 and job j uses the j-th expert of the flattened routing.
+    Consecutive items share an input if x has fewer inputs than there are items.
+    """
     outputs = stack.words.shape[1]
     out = x.scales.new_empty(rows * jobs, outputs)
 
@@ -140,7 +144,11 @@ def _dot_half(
     OFFSET: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the product of 16 weights with their int8 inputs. The format may have a scale but no minimum."""
+    """Returns the product of half a group, which is 16 weights, with their int8 inputs.
+
+    `scale_and_minimum` has only a scale if the format has no minimum. The offset and the minimum are the same for all
+    16 weights, so each is multiplied once by the sum of the inputs.
+    """
     inputs = ()
     input_sum = tl.zeros(group.shape, tl.int32)
     for i in tl.static_range(4):

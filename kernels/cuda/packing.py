@@ -74,6 +74,7 @@ class PackedExperts:
 
     @property
     def coded(self) -> bool:
+        """Tells whether the experts are in the `neuron` recipe's codes, and not in ggml's quant types."""
         return self.down.row_scales is not None
 
 
@@ -108,6 +109,7 @@ def empty_experts(format: ExpertFormat, slots: int, device: torch.device) -> Pac
 
 
 def _empty_coded_experts(format: CodedFormat, slots: int, device: torch.device) -> PackedExperts:
+    """Allocates uncleared slots for experts in the `neuron` recipe's codes, with gate and up in one stack."""
     code_format = formats.CODES[format.codebook.shape[1]]
     table = torch.from_numpy(formats.code_table(format.codebook)).to(device)
 
@@ -131,13 +133,15 @@ def _empty_coded_experts(format: CodedFormat, slots: int, device: torch.device) 
 
 
 def _empty_block_experts(format: BlockFormat, slots: int, device: torch.device) -> PackedExperts:
+    """Allocates uncleared slots for experts in ggml's quant types."""
     gate_format, up_format, down_format = format.matrices
-    if gate_format == up_format:  # One launch then computes both.
+    if gate_format == up_format:  # One kernel call then computes both.
         inward = [_empty_blocks(gate_format._replace(rows=2 * format.width), slots, device)]
     else:
         inward = [_empty_blocks(gate_format, slots, device), _empty_blocks(up_format, slots, device)]
     down = _empty_blocks(down_format, slots, device)
 
+    # Splitting by I rows gives gate and then up, whether they are in one stack or in two.
     gate_words, up_words = (half for stack in inward for half in torch.split(stack.words, format.width, dim=1))
     gate_scales, up_scales = (half for stack in inward for half in torch.split(stack.scales, format.width, dim=1))
     return PackedExperts(
@@ -148,6 +152,7 @@ def _empty_block_experts(format: BlockFormat, slots: int, device: torch.device) 
 
 
 def _empty_blocks(format: MatrixFormat, count: int, device: torch.device) -> _BlockStack:
+    """Allocates `count` uncleared matrices of a quant type, and copies its lookup table to the GPU if it has one."""
     quant_type = QUANT_TYPES[format.kind]
     words = torch.empty(count, *format.words.shape, dtype=_TORCH_DTYPES[format.words.dtype], device=device)
     scales = torch.empty(count, *format.scales.shape, dtype=_TORCH_DTYPES[format.scales.dtype], device=device)

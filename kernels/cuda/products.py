@@ -52,7 +52,11 @@ def routed(x: Tensor, routing: Routing, stack: Packed, weighted: bool) -> Tensor
 
 
 def _as_bf16(x: Tensor, stack: Packed, factors: Tensor | None = None) -> Tensor:
-    """Returns the inputs in the order of the unpacked weights, padded with zeros to whole tiles."""
+    """Returns the inputs in the order of the unpacked weights, padded with zeros to whole tiles.
+
+    x is [T, heads, inputs], and the result has one row for each head of each row. Each of those is multiplied by its
+    value in `factors` [T, heads], if there are any.
+    """
     rows, heads, _ = x.shape
     groups = triton.cdiv(stack.groups, TILE_GROUPS) * TILE_GROUPS
     out = x.new_empty(rows * heads, groups * GROUP, dtype=torch.bfloat16)
@@ -61,7 +65,11 @@ def _as_bf16(x: Tensor, stack: Packed, factors: Tensor | None = None) -> Tensor:
 
 
 def _as_int8(x: Tensor, stack: Packed, padded_rows: int, factors: Tensor | None = None) -> Int8Inputs:
-    """Rounds the inputs to int8, in the order of the unpacked weights. Any rows beyond those of x are zeros."""
+    """Rounds the inputs to int8, in the order of the unpacked weights. Any rows beyond those of x are zeros.
+
+    x is [T, heads, inputs], and the result has `padded_rows` x heads inputs. Each is first multiplied by its value in
+    `factors` [T, heads], if there are any.
+    """
     _, heads, _ = x.shape
     out = x.new_empty(padded_rows * heads, stack.groups * GROUP, dtype=torch.int8)
     scales = x.new_empty(padded_rows * heads, stack.groups)
@@ -70,6 +78,7 @@ def _as_int8(x: Tensor, stack: Packed, padded_rows: int, factors: Tensor | None 
 
 
 def _launch_prepare(x: Tensor, stack: Packed, *, factors: Tensor | None, out: Tensor, scales: Tensor | None) -> None:
+    """Fills `out` with x in the order of the stack's unpacked weights: as int8 with `scales`, or else as bf16."""
     rows, heads, inputs = x.shape
     groups = out.shape[1] // GROUP
     _prepare[len(out), triton.cdiv(groups, _GROUPS_PER_PROGRAM)](

@@ -49,7 +49,10 @@ def find_slot(state: tl.tensor, slot_number: tl.tensor, slots: tl.tensor, SLOT_S
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], strided_rows: bool = False) -> None:
-    """Raises ValueError unless the tensor has this shape and is contiguous, or has contiguous `strided_rows`."""
+    """Raises ValueError unless the tensor has this shape and is contiguous.
+
+    With `strided_rows`, only each row must be contiguous, as in a slice of a wider matrix.
+    """
     packed = tensor[:1] if strided_rows else tensor
     if tensor.shape != shape or not packed.is_contiguous():
         raise ValueError(f"{name} must be a contiguous tensor of shape {shape}, not {tuple(tensor.shape)}")

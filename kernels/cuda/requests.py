@@ -33,7 +33,10 @@ def select(
     thresholds: Tensor,
     batch: Batch,
 ) -> Selection:
-    """Writes a request to refine into the tray's parts, and returns the device's own record of it."""
+    """Writes a request to refine into the tray's parts, and returns the device's own record of it.
+
+    It selects the neurons whose `scores` reach their row's threshold. `CpuChannel.submit_refinement` has the shapes.
+    """
     rows, top_k, width = gate.shape
     selection = Selection(
         order=routing.experts.new_empty(rows * top_k, width), counts=routing.experts.new_empty(rows * top_k)
@@ -94,7 +97,10 @@ def _select(
     scores_per_pair: tl.tensor,  # There is one for each neuron, or one for all of them.
     BLOCK: tl.constexpr,
 ) -> None:
-    """Selects the neurons of one pair."""
+    """Selects the neurons of one pair, and writes them with their gate and up to the mailbox's `sent_` arrays.
+
+    It also fills the pair's part of a `Selection` (`order` and `counts`), and copies some of its row's input.
+    """
     top_k = tl.num_programs(0)
     rows = tl.num_programs(1)
     row = tl.program_id(1)
@@ -134,6 +140,7 @@ def _select(
 
 @triton.jit
 def _bits(value: tl.tensor) -> tl.tensor:
+    # Reinterprets a float as an int32, so that it can be stored among the words of a record.
     return value.to(tl.int32, bitcast=True)
 
 
@@ -209,6 +216,8 @@ def _join(
     slices: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    # Scatters one pair's corrected activations back to their neurons, and adds up this program's part of the CPU
+    # workers' outputs for its row. `slices` is the number of those workers.
     row = tl.program_id(1)
     pair = row * tl.num_programs(0) + tl.program_id(0)
     start = pair * width
@@ -221,7 +230,7 @@ def _join(
 
 
 def look_up(routing: Routing, table: Tensor) -> Routing:
-    """Does what `ExpertOps.look_up` says."""
+    """Replaces each expert by its cache slot in `table` [E]. One whose slot is -1 gets slot 0 and weight 0."""
     shape = routing.experts.shape
     hits = Routing(routing.experts.new_empty(shape), routing.weights.new_empty(shape))
     _look_up[(triton.cdiv(shape.numel(), _LOOK_UP_BLOCK),)](
@@ -263,7 +272,11 @@ def send_misses(
     noted: Routing,
     urgent: bool,
 ) -> None:
-    """Writes a request for misses into the tray's parts. Every pair gets a record, in which a hit has weight 0."""
+    """Writes a request for misses into the tray's parts. Every pair gets a record, in which a hit has weight 0.
+
+    A miss is an expert whose slot in `table` [E] is -1. `limits` holds thresholds for neurons [T], or the weights of
+    the experts to refine whole [T, K]. The routing is also copied into `noted`.
+    """
     rows, top_k = routing.experts.shape
     _send_misses[top_k, rows](
         x=x,
@@ -307,6 +320,8 @@ def _send_misses(
     WHOLE_EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    # Writes one pair's record, and this program's part of its row's input. With WHOLE_EXPERTS, a threshold of 0 has the
+    # expert refined, and one of infinity leaves it rough.
     top_k = tl.num_programs(0)
     rows = tl.num_programs(1)
     row = tl.program_id(1)
@@ -356,6 +371,8 @@ def _join_misses(
     slices: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    # Adds up one block of the CPU workers' outputs for one row. The row's first program also adds their counts of
+    # refined neurons to `refined`.
     row = tl.program_id(1)
     _add_slices(outputs + row * hidden, out + row * hidden, hidden, mailbox_rows * hidden, slices, BLOCK)
     if tl.program_id(0) == 0:

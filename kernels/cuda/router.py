@@ -32,6 +32,7 @@ def route(x: Tensor, gating: Gating) -> Routing:
 
 
 def arbitrate(x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
+    """Routes, and picks the experts whose share of the row's routing weights reaches `thresholds` [T]."""
     routing = _empty_routing(x, gating)
     shape = routing.weights.shape
     selection = ExpertSelection(
@@ -56,7 +57,7 @@ def _launch(
     thresholds: Tensor | None = None,
     selection: ExpertSelection | None = None,
 ) -> None:
-    """Fills `routing`, and also `selection` if there are `thresholds`."""
+    """Runs the router's two kernels, which fill `routing`, and also `selection` if there are `thresholds`."""
     router = gating.router
     experts, hidden = gating.matrix.shape
     group_size = experts // router.groups
@@ -91,6 +92,7 @@ def _launch(
 def _logits(
     x: tl.tensor, matrix: tl.tensor, out: tl.tensor, hidden: tl.tensor, x_stride: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    # Computes one expert's router logit for one row.
     expert = tl.program_id(0)
     row = tl.program_id(1)
     logit = _dot(x + row * x_stride, matrix + expert * hidden, hidden, BLOCK)
@@ -119,7 +121,10 @@ def _choose(
     PADDED_GROUP_SIZE: tl.constexpr,
     PADDED_TOP_K: tl.constexpr,
 ) -> None:
-    """Chooses one row's experts, from a tile of their logits that is [groups, members]."""
+    """Chooses one row's experts, from a tile of their logits that is [groups, members].
+
+    `thresholds` is None for plain routing. Otherwise it also writes the fields of an `ExpertSelection`.
+    """
     row = tl.program_id(0)
     group = tl.arange(0, PADDED_GROUPS)[:, None]
     member = tl.arange(0, PADDED_GROUP_SIZE)[None, :]
@@ -159,7 +164,10 @@ def _choose(
 
 @triton.jit
 def _group_ranks(biased: tl.tensor, BEST_TWO: tl.constexpr) -> tl.tensor:
-    """Returns, for each group of scores [groups, members], how many other groups come before it."""
+    """Returns the rank of each group of scores [groups, members], with 0 for the best.
+
+    A group counts as its best score or, with BEST_TWO, as the sum of its best two. A tie goes to the lower group.
+    """
     group = tl.arange(0, biased.shape[0])
     member = tl.arange(0, biased.shape[1])[None, :]
     score = tl.max(biased, 1)
@@ -173,6 +181,7 @@ def _group_ranks(biased: tl.tensor, BEST_TWO: tl.constexpr) -> tl.tensor:
 def kept_neurons(
     x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
 ) -> Tensor:
+    """Returns the output [T, H] of unquantized neurons `vectors` [n, 3, H], whose experts are `owners` [n]."""
     rows, top_k = routing.experts.shape
     count, _, hidden = vectors.shape
     coefficients = x.new_empty(rows, count)

@@ -101,6 +101,7 @@ def _total(
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    # Adds up one block of columns of one row's `count` parts, PARTS at a time, and then adds `start` unless it is None.
     row = tl.program_id(0)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros((PARTS, BLOCK), tl.float32)
@@ -177,7 +178,7 @@ def _sigmoid_gate(
 
 
 def activate(gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
-    """Does what `DenseOps.activate` says."""
+    """Returns gain * silu(gate) * up, after the activation's limit has clamped gate and up."""
     gates, ups = as_matrices(gate, up)
     rows, size = gates.shape
     out = gate.new_empty(gate.shape)
@@ -258,6 +259,7 @@ def _rope(
     PAIR_BLOCK: tl.constexpr,
     UNROTATED_BLOCK: tl.constexpr,
 ) -> None:
+    # Rotates HEADS heads of one row. Element i is paired with element i + `pairs`, and the last UNROTATED are copied.
     row = tl.program_id(0)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     source = x + row * row_stride + head * head_stride
@@ -299,6 +301,7 @@ def _rotate(x: tl.tensor, signs: tl.tensor, out: tl.tensor, stride: tl.tensor, I
     block_column = tl.arange(0, 16)[None, :]
     i = tl.program_id(1) * 256 + 16 * block_row + block_column
     parity = 0x6996 >> (block_row & block_column) & 1  # Bit n of the constant is the parity of n.
+    # Dividing by 4, the square root of 16, makes the matrix orthonormal.
     hadamard = tl.where(parity == 0, 0.25, -0.25)
     block = tl.load(x + row * stride + i)
     flips = tl.load(signs + i)

@@ -13,7 +13,11 @@ from rapidmoe.kernels.cpu._native import SEARCH_ROWS
 def search(
     codebook: Tensor, targets: Tensor, feedback: Tensor | None, codes: Tensor, chosen: Tensor, errors: Tensor
 ) -> None:
-    """Codes one tile of every row, and writes `codes`, `chosen` and `errors`."""
+    """Codes one tile of every row, and writes `codes`, `chosen` and `errors`.
+
+    `targets`, `chosen` and `errors` are [the tile's weights, rows], and `codes` is [rows, the tile's bytes]. `feedback`
+    [weights, weights] passes each weight's error on to the later ones. With None, every code is simply the nearest.
+    """
     rows = targets.shape[1]
     _search[(rows // SEARCH_ROWS,)](
         codebook=codebook,
@@ -80,7 +84,10 @@ def _search(
 
 @triton.jit
 def _decode(codebook: tl.tensor, code: tl.tensor, dim: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
-    """Returns weight `dim` of a code."""
+    """Returns weight `dim` of a code, whose low four bits name an entry and whose others negate its weights.
+
+    The last weight's flip is not stored. It makes the number of flips even.
+    """
     flips = code >> 4
     last_flip = (0x96 >> flips) & 1  # The constant's bits are the parities of 0 to 7.
     flips |= last_flip << (DIMS - 1)

@@ -1,4 +1,4 @@
 """Implements the reference device, on which every kernel is slow, obvious torch on float weights.
 
-The tests hold the other devices to it, and the converter runs the source model on it.
+The tests compare the other devices with it, and the converter runs the source model on it.
 """

@@ -66,6 +66,11 @@ class ReferenceChannel:
     def submit_misses(
         self, layer: int, x: Tensor, routing: Routing, table: Tensor, limits: Tensor, noted: Routing, batch: Batch
     ) -> PendingMisses:
+        """Computes the experts whose slot in `table` [E] is -1 at once, and copies the routing into `noted`.
+
+        If the layer has residuals, it refines by `limits`, which holds thresholds for neurons [T] or the weights of the
+        experts to refine whole [T, K].
+        """
         noted.experts.copy_(routing.experts)
         noted.weights.copy_(routing.weights)
         held = self._layers[layer]
@@ -92,6 +97,7 @@ class ReferenceChannel:
     def _refine(
         self, held: _Layer, *, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, selected: Tensor
     ) -> "_Refinement":
+        """Adds the residuals to the rough gate and up, and applies their down to the `selected` neurons [T, K, I]."""
         assert held.residuals
         residual_gate, residual_up = self._experts.base_gate_up(x, routing, held.residuals)
         activations = activate(gate + residual_gate, up + residual_up, held.activation)

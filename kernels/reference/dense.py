@@ -44,6 +44,7 @@ class ReferenceDense:
         return torch.tensor(matrix.dequantize())
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Tensor:
+        """Returns float32 [tokens, width] whatever `bits` is, so that the reference has no rounding of its own."""
         return torch.zeros(pages * PAGE_TOKENS, width, device=self.torch_device)
 
     def copy_page(self, cache: Tensor, source: int, target: int) -> None:
@@ -81,8 +82,10 @@ class ReferenceDense:
         return activate(gate, up, activation, gain)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D]."""
         out = q.new_empty(q.shape)
         for rows, cached, visible in _by_sequence(torch.cat([k, v], 1).flatten(1), cache, batch):
+            # A cached token is its keys and then its values. torch wants each as [1, heads, tokens, D].
             keys, values = cached.view(-1, 2, *k.shape[1:]).permute(1, 2, 0, 3)[:, None]
             queries = q[rows].transpose(0, 1)[None]
             mixed = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
@@ -92,6 +95,10 @@ class ReferenceDense:
     def latent_attention(
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Batch, scale: float
     ) -> Tensor:
+        """Appends `latent` [T, rank] and `k_rope` [T, n] to the cache, and returns MLA's output [T, heads, rank].
+
+        A query is `q` [T, heads, rank] followed by `q_rope` [T, heads, n].
+        """
         out = q.new_empty(q.shape)
         for rows, keys, visible in _by_sequence(torch.cat([latent, k_rope], 1), cache, batch):
             scores = torch.cat([q[rows], q_rope[rows]], 2) @ keys.T * scale

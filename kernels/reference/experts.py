@@ -21,7 +21,7 @@ class FloatExperts(NamedTuple):
 
     vectors: Tensor  # [E, I, 3, H]: each neuron's gate, up and down
     scales: Tensor  # [E, I, 3]: the scales of the vectors' codes, or ones if they came from blocks
-    format: ExpertFormat | None = None
+    format: ExpertFormat | None = None  # `new_base` sets this, so that `fill_base` can decode planes.
 
 
 def by_expert(routing: Routing) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -61,6 +61,7 @@ class ReferenceExperts:
         base.scales[slot] = decoded.scales[0]
 
     def route(self, x: Tensor, gating: Gating) -> Routing:
+        """Chooses each row's experts by the rule that `Router` describes: first the best groups, then within them."""
         router = gating.router
         logits = x @ gating.matrix.T
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
@@ -78,6 +79,7 @@ class ReferenceExperts:
         return Routing(experts.int(), router.scale * weights)
 
     def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
+        """Routes, and picks the experts whose share of the row's routing weights reaches `thresholds` [T]."""
         routing = self.route(x, gating)
         scores = normalized(routing.weights)
         critical = torch.where(scores >= thresholds[:, None], routing.weights, 0)
@@ -89,6 +91,7 @@ class ReferenceExperts:
         )
 
     def look_up(self, routing: Routing, table: Tensor) -> Routing:
+        """Replaces each expert by its cache slot in `table` [E]. One whose slot is -1 gets slot 0 and weight 0."""
         slots = table[routing.experts]
         return Routing(slots.clamp_min(0), routing.weights.where(slots >= 0, 0))
 
@@ -101,6 +104,7 @@ class ReferenceExperts:
     def kept_neurons(
         self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
     ) -> Tensor:
+        """Returns the output [T, H] of unquantized neurons `vectors` [n, 3, H], whose experts are `owners` [n]."""
         gate, up, down = vectors.unbind(1)
         is_owner = routing.experts[..., None] == owners  # [T, K, n]
         weights = torch.where(is_owner, routing.weights[..., None], 0).sum(1)
@@ -124,6 +128,7 @@ class ReferenceExperts:
         gain: float,
         activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
+        """Returns the rough activations [T, K, I], and each one's expected error (`ExpertOps.score_neurons`)."""
         gate, up = clamp(gate, up, activation)
         gate_scale, up_scale, down_scale = base.scales[routing.experts].unbind(-1)
         from_gate_and_up = noise * ((gate_scale * up) ** 2 + (up_scale * gate) ** 2)
@@ -131,6 +136,7 @@ class ReferenceExperts:
         return activate(gate, up, activation, gain), routing.weights[..., None] * down_scale * error
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
+        """Returns thresholds [T] at which each row of `scores` [T, n] passes as many as the mean sorted row would."""
         ranked = scores.sort(descending=True).values
         counts = (ranked.mean(0) >= thresholds[:, None]).sum(1)
         return torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
@@ -138,11 +144,12 @@ class ReferenceExperts:
     def begin_down(
         self, activations: Tensor, routing: Routing, base: FloatExperts, refinement: PendingRefinement
     ) -> None:
-        """Does nothing, because nothing runs meanwhile."""
+        """Does nothing, because this device has finished refining by the time it is called."""
 
     def base_down(
         self, activations: Tensor, routing: Routing, base: FloatExperts, begun: PartialDown | None = None
     ) -> Tensor:
+        """Returns the weighted sum [T, H] of the experts' outputs. `begun` is always None on this device."""
         out = torch.zeros(len(activations), base.vectors.shape[-1])
         for expert, rows, ranks in by_expert(routing):
             _, _, down_vectors = base.vectors[expert].unbind(1)
@@ -177,6 +184,7 @@ def _one_expert(format: ExpertFormat, planes: Planes) -> StoredExperts:
 
 
 def _decoded(stored: StoredExperts) -> FloatExperts:
+    """Dequantizes stored experts. A down matrix in blocks is transposed, so that it has a vector for each neuron."""
     if isinstance(stored, BlockExperts):
         gate = stored.gate.dequantize()
         up = stored.up.dequantize()

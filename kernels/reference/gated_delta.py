@@ -21,6 +21,10 @@ _LEAST_LOG_DECAY = -40.0
 
 
 def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    """Returns silu of the depthwise causal convolution of x [T, C] with `weight` [taps, C].
+
+    `state` [slots, taps - 1, C] holds each sequence's earlier inputs, and is updated.
+    """
     out = x.new_empty(x.shape)
     for rows, history, write_slot in _sequences(state, batch):
         inputs = torch.cat([history, x[rows]])
@@ -37,6 +41,11 @@ def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tenso
 def gated_delta(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaWeights, state: Tensor, batch: Batch
 ) -> Tensor:
+    """Runs the gated delta rule of `DenseOps.gated_delta`, updates `state`, and returns [T, Hv, Dv].
+
+    q and k are [T, Hk, Dk], and v is [T, Hv, Dv]. Of a and b [T, Hv], the first sets how fast the state decays, and the
+    second how strongly a row is written to it.
+    """
     _, key_heads, key_dim = k.shape
     heads = torch.arange(v.shape[1], device=v.device)
     key_head = heads % key_heads if weights.tiled_heads else heads // (len(heads) // key_heads)
@@ -78,7 +87,10 @@ def _delta_chunk(
 
 
 def _sequences(state: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor, int]]:
-    """Yields each sequence's rows, its state before the step, and the slot that it writes."""
+    """Yields each sequence's rows, its state before the step, and the slot that it writes.
+
+    That slot is -1 if the state is to be dropped.
+    """
     spans = pairwise(batch.row_starts.tolist())
     for (first, end), read, write in zip(spans, batch.read_slots.tolist(), batch.write_slots.tolist(), strict=True):
         before = state[read] if read >= 0 else state.new_zeros(state.shape[1:])

@@ -1,4 +1,4 @@
-// Defines the launches that decide what is refined. `ExpertOps` (kernels/device.py) says what each returns.
+// Defines the kernel launches that decide what is refined. `ExpertOps` (kernels/device.py) says what each returns.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -8,6 +8,7 @@
 namespace rapidmoe {
 namespace {
 
+// Writes each neuron's rough activation, and the error that it is expected to add if it is not refined.
 void score_neurons(Stream& stream, Array gate_array, Array up_array, Array expert_array, Array weight_array,
                    const CodedExperts& base, float noise, float gain, Activation activation, Array activation_array,
                    Array score_array) {
@@ -42,6 +43,8 @@ void score_neurons(Stream& stream, Array gate_array, Array up_array, Array exper
   });
 }
 
+// Writes a threshold for each row, at which it passes as many scores as the mean of the sorted rows would at the row's
+// own threshold. A row that may pass none gets infinity.
 void averaged_thresholds(Stream& stream, Array score_array, Array threshold_array, Array out_array) {
   const int64_t rows = score_array.shape(0);
   const int64_t columns = score_array.shape(1);
@@ -73,7 +76,8 @@ void averaged_thresholds(Stream& stream, Array score_array, Array threshold_arra
   });
 }
 
-// Does the part of `arbitrate` that follows routing.
+// Does the part of `arbitrate` that follows routing. An expert's score is its share of the row's weights. Its weight
+// goes to `critical` if that reaches the row's threshold, and otherwise to `rest`. The other of the two gets 0.
 void judge_experts(Stream& stream, Array weight_array, Array threshold_array, Array score_array, Array critical_array,
                    Array rest_array) {
   const int64_t rows = weight_array.shape(0);

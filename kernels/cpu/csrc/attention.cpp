@@ -17,6 +17,7 @@ void rope_head(const float* x, const float* cos, const float* sin, int64_t pairs
   std::copy(x + 2 * pairs, x + dim, out + 2 * pairs);
 }
 
+// Applies RoPE to x [rows, heads, dim]. `gain` multiplies the rotated elements.
 void rope(Stream& stream, Array x_array, Array position_array, Array frequency_array, float gain, Array out_array) {
   const int64_t rows = x_array.shape(0), heads = x_array.shape(1), dim = x_array.shape(2);
   const int64_t pairs = frequency_array.shape(0);
@@ -43,7 +44,7 @@ void rope(Stream& stream, Array x_array, Array position_array, Array frequency_a
   });
 }
 
-// A token holds each KV head's key and then that head's value.
+// Holds the operands of one call of GQA. In the cache, a token holds each KV head's key and then that head's value.
 struct GroupedQueryAttention {
   KvCache cache;
   int64_t heads, kv_heads, dim;
@@ -51,9 +52,11 @@ struct GroupedQueryAttention {
   float scale;
   float* out;
 
+  // These return the element of a cached token at which a head's key or value begins.
   int64_t first_key(int64_t kv_head) const { return kv_head * 2 * dim; }
   int64_t first_value(int64_t kv_head) const { return first_key(kv_head) + dim; }
 
+  // Writes one KV head's keys and values of all the step's rows to the cache.
   void append(int64_t kv_head) const {
     for (int64_t row = 0; row < cache.rows(); ++row) {
       cache.append(row, first_key(kv_head), StripAxis::tokens, k[row] + kv_head * dim, dim);
@@ -87,6 +90,7 @@ struct GroupedQueryAttention {
     }
   }
 
+  // Appends the step's tokens to the cache, and then attends. A task takes one KV head and one band of a few rows.
   void run(Stream& stream) const {
     cache.check();
     // A band of rows reads what earlier bands append. With one band, a task can append for itself and save a barrier.
@@ -101,6 +105,7 @@ struct GroupedQueryAttention {
   }
 };
 
+// Implements `DenseOps.attention`. `positions`, `sequences` and `tables` are those of a `Batch`.
 void attention(Stream& stream, Array q, Array k, Array v, Array cache, Array positions, Array sequences, Array tables,
                float scale, Array out) {
   const int64_t rows = q.shape(0), heads = q.shape(1), dim = q.shape(2);
@@ -122,7 +127,8 @@ void attention(Stream& stream, Array q, Array k, Array v, Array cache, Array pos
   operands.launch(stream, [work, &stream] { work.run(stream); });
 }
 
-// A token holds its latent vector and then its RoPE key. Every head reads the same pages.
+// Holds the operands of one call of MLA. In the cache, a token holds its latent vector and then its RoPE key. Every
+// head reads the same pages.
 struct LatentAttention {
   KvCache cache;
   int64_t heads, rank, rope_dim;
@@ -148,6 +154,7 @@ struct LatentAttention {
     stream.kernels.attend(head, queries, count, scale, scratch + count * key_dim);
   }
 
+  // Appends the step's tokens to the cache, and then attends. A task takes one row and up to kMaxQueries heads.
   void run(Stream& stream) const {
     cache.check();
     stream.pool.run(cache.rows(), [&](int64_t row, int) {
@@ -161,6 +168,7 @@ struct LatentAttention {
   }
 };
 
+// Implements `DenseOps.latent_attention`. `positions`, `sequences` and `tables` are those of a `Batch`.
 void latent_attention(Stream& stream, Array q, Array q_rope, Array latent, Array k_rope, Array cache, Array positions,
                       Array sequences, Array tables, float scale, Array out) {
   const int64_t rows = q.shape(0), heads = q.shape(1), rank = q.shape(2);

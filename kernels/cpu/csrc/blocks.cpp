@@ -13,6 +13,7 @@ constexpr int kRoundedPerTask = 8192;  // Fewer inputs than this are not worth a
 
 }  // namespace
 
+// Writes the selected experts' gate and up of inputs [rows, hidden], at the entries that their records name.
 void BlockPass::gate_up(const BlockExperts& experts, const Selection& selection, const float* inputs, float* gate,
                         float* up, const Pause& pause) {
   group_by_expert(experts, selection);
@@ -21,6 +22,7 @@ void BlockPass::gate_up(const BlockExperts& experts, const Selection& selection,
                  [&](auto batches) { multiply_gate_up(batches, Write::replace, gate, up, [](int, int, int) {}); });
 }
 
+// Writes each row's weighted sum of its experts' down projections to outputs [rows, hidden].
 void BlockPass::down(const BlockExperts& experts, const Selection& selection, const float* activations, float* outputs,
                      const Pause& pause) {
   group_by_expert(experts, selection);
@@ -31,6 +33,7 @@ void BlockPass::down(const BlockExperts& experts, const Selection& selection, co
   for_each_slice(pause, [&](auto batches) { add_down(batches, outputs); });
 }
 
+// Adds the residuals' products to the rough `gate` and `up`, writes their `activations`, and applies down to those.
 void BlockPass::refine(const BlockExperts& experts, const Selection& selection, Activation activation,
                        const float* inputs, float* gate, float* up, float* activations, float* outputs,
                        const Pause& pause) {
@@ -77,6 +80,7 @@ void BlockPass::for_each_slice(const Pause& pause, const Body& body) {
   }
 }
 
+// Tells whether gate and up round their inputs in the same way, so that one rounding serves both.
 bool BlockPass::up_shares_inputs() const { return experts_->up.type.input_format == experts_->gate.type.input_format; }
 
 void BlockPass::round_inputs(int rows, const float* values) {
@@ -84,6 +88,7 @@ void BlockPass::round_inputs(int rows, const float* values) {
   if (!up_shares_inputs()) round_inputs_for(experts_->up, rows, values, up_inputs_);
 }
 
+// Rounds values [rows, hidden] to int8 as `matrices` take them, and lists the address of each record's row.
 void BlockPass::round_inputs_for(const BlockMatrices& matrices, int rows, const float* values, Inputs& inputs) {
   const int hidden = experts_->hidden;
   inputs.rows.resize(matrices, rows);
@@ -94,7 +99,8 @@ void BlockPass::round_inputs_for(const BlockMatrices& matrices, int rows, const 
   for (const Record& record : records_) inputs.by_record.push_back(*inputs.rows.addresses(record.row));
 }
 
-// Calls on_neurons(record, first_neuron, end_neuron) as soon as those neurons' gate and up are written.
+// Computes gate and up of these experts on the pool. Calls on_neurons(record, first_neuron, end_neuron) as soon as
+// those neurons' gate and up are written.
 template <class OnNeurons>
 void BlockPass::multiply_gate_up(std::span<const ExpertBatch> batches, Write write, float* gate, float* up,
                                  const OnNeurons& on_neurons) {
@@ -127,6 +133,7 @@ void BlockPass::multiply_neurons(const BlockMatrices& matrices, const Inputs& in
   }
 }
 
+// Adds these experts' down projections of `activations_`, times their routing weights, to outputs [rows, hidden].
 // Each task owns some output columns and takes the experts in order, so a row's sum has the same order in any batch.
 void BlockPass::add_down(std::span<const ExpertBatch> batches, float* outputs) {
   const BlockMatrices& down = experts_->down;

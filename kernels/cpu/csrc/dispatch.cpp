@@ -29,6 +29,7 @@ std::vector<const Kernels*> runnable_tables() {
   return tables;
 }
 
+// Turns a list of quant types' compile-time traits into an array of `QuantType`, in the same order.
 template <class... Types>
 constexpr auto describe(TypeList<Types...>) {
   int next_index = 0;  // The elements of a braced list are evaluated in order.

@@ -31,6 +31,7 @@ inline void write_products(const int32_t* products, const float* scales, Rounded
 
 }  // namespace
 
+// Writes the selected neurons' gate and up of inputs [rows, hidden], by entry.
 void ExpertPass::gate_up(const CodedExperts& coded, const Selection& selection, const float* inputs, float* gate,
                          float* up, const Pause& pause) {
   plan(coded, selection, pause);
@@ -38,6 +39,8 @@ void ExpertPass::gate_up(const CodedExperts& coded, const Selection& selection, 
   project_all({.gate = gate, .up = up, .add = false}, [](const Span&) {});
 }
 
+// Adds the residuals' products to the rough `gate` and `up`, writes their `activations`, and applies down to those. All
+// three arrays are by entry. `inputs` and `outputs` are [rows, hidden].
 void ExpertPass::refine(const CodedExperts& coded, const Selection& selection, Activation activation,
                         const float* inputs, float* gate, float* up, float* activations, float* outputs,
                         const Pause& pause) {
@@ -94,6 +97,7 @@ void ExpertPass::plan_expert(int expert, Range sorted_records) {
     for (int index = sorted_records.first; index < sorted_records.end; ++index) {
       const Record& record = selection_.records[sorted_records_[index]];
       const int first_entry = record.first + planned_entries_[index];
+      // Without a list of neurons, a record has the whole span or nothing.
       int entries = std::min(span.neurons, record.count);
       if (neurons) {
         const int32_t* unplanned = neurons + first_entry;

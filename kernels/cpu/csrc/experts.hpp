@@ -148,6 +148,7 @@ class ExpertPass {
   }
 
   std::span<Piece> pieces_of(const Span& span) { return {pieces_.data() + span.first_piece, size_t(span.pieces)}; }
+  // Returns a piece's kSpan int8 factors of down vectors. The piece must be an element of `pieces_`, and not a copy.
   int8_t* coefficients_of(const Piece& piece) { return coefficients_.data() + (&piece - pieces_.data()) * kSpan; }
 
   // Rows are padded, because with a stride that is a power of two they would collide in the cache.
@@ -175,6 +176,7 @@ class ExpertPass {
 // Hands out consecutive parts of one thread's scratch memory, each starting on a cache line.
 class ScratchArena {
  public:
+  // `bytes` is the parts' total size. It reserves more, to align as many as kMostParts of them.
   ScratchArena(Pool& pool, int thread, size_t bytes)
       : next_(pool.scratch<uint8_t>(thread, bytes + kMostParts * kCacheLineBytes)) {}
 

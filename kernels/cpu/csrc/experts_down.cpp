@@ -13,6 +13,7 @@ constexpr int kUnpackingCost = 4;
 
 }  // namespace
 
+// Writes each row's sum of routing weight x activation x down vector to outputs [rows, hidden].
 void ExpertPass::down(const CodedExperts& coded, const Selection& selection, const float* activations, float* outputs,
                       const Pause& pause) {
   plan(coded, selection, pause);
@@ -26,7 +27,8 @@ bool ExpertPass::shares_vectors(const Span& span) const {
   return span.neurons * (kUnpackingCost + span.pieces) < span.entries * (kUnpackingCost + 1);
 }
 
-// Rounds each piece's coefficients to int8, in the order in which `add_span` will list the vectors.
+// Rounds each piece's coefficients to int8, in the order in which `add_span` will list the vectors. A neuron's
+// coefficient is its activation times the scale of its down vector and its routing weight.
 void ExpertPass::round_coefficients(const Span& span, const float* activations) {
   const bool shared = shares_vectors(span);
   const float* scales = coded_->down_scales + span.start;
@@ -99,7 +101,8 @@ void ExpertPass::add_span(int span_index, int prefetch_end, int thread, Range ti
   if (shared_terms > 0) combine(nullptr, shared_terms);
 }
 
-// Adds up the pieces in fixed point, where order does not matter. A row's unit keeps its worst case within 31 bits.
+// Writes the down projection from the rounded coefficients. It adds up the pieces in fixed point, where order does not
+// matter. A row's unit is 2^-30 of the largest sum that its coefficients could give, so no sum overflows an int32.
 void ExpertPass::sum_down(float* outputs) {
   units_.assign(selection_.rows, 0);
   for (const Piece& piece : pieces_)
@@ -111,7 +114,8 @@ void ExpertPass::sum_down(float* outputs) {
   }
 }
 
-// Gives each thread a private copy of the sums, and then has all the threads add those up.
+// Computes down for a few rows. The threads divide the neurons, and each adds to a private copy of the sums. All the
+// threads then add those copies up.
 void ExpertPass::sum_by_neurons(float* outputs) {
   const int rows = selection_.rows;
   const int hidden = coded_->hidden;
@@ -138,7 +142,8 @@ void ExpertPass::sum_by_neurons(float* outputs) {
   });
 }
 
-// Gives each task some columns to itself. The rows are divided too only if there are more threads than tiles.
+// Computes down for many rows. Each task has some columns to itself, and takes every span through them. The rows are
+// divided too only if there are more threads than tiles.
 void ExpertPass::sum_by_columns(float* outputs) {
   const int hidden = coded_->hidden;
   const int threads = pool_.threads();

@@ -40,7 +40,8 @@ class Sequences {
   const float* old_state(int64_t sequence, int64_t element) const { return in_slot(read_slots_[sequence], element); }
   float* new_state(int64_t sequence, int64_t element) const { return in_slot(write_slots_[sequence], element); }
 
-  // The values change between replays of a graph, so this is part of the launch.
+  // Throws unless the sequences cover the step's rows, their slots exist, and none writes a slot that another uses. The
+  // values change between replays of a graph, so this is called each time that the kernel runs.
   void check() const {
     if (row_starts_[0] != 0 || row_starts_[count_] != rows_ || !std::is_sorted(row_starts_, row_starts_ + count_ + 1))
       throw std::out_of_range("the sequences' rows must cover the step in order");
@@ -65,7 +66,7 @@ class Sequences {
   const int32_t *row_starts_, *read_slots_, *write_slots_;
 };
 
-// A slot holds a sequence's last taps - 1 inputs, oldest first.
+// Holds the operands of one convolution. A state slot holds a sequence's last taps - 1 inputs, oldest first.
 struct CausalConv {
   Sequences sequences;
   int64_t channels;
@@ -109,6 +110,7 @@ struct CausalConv {
   }
 };
 
+// Implements `DenseOps.causal_conv`. `row_starts` and the slots are those of a `Batch`.
 void causal_conv(Stream& stream, Array x, Array weight, Array state, Array row_starts, Array read_slots,
                  Array write_slots, Array out) {
   const int64_t rows = x.shape(0), channels = x.shape(1), taps = weight.shape(0), slots = state.shape(0);
@@ -126,9 +128,10 @@ void causal_conv(Stream& stream, Array x, Array weight, Array state, Array row_s
   operands.launch(stream, [work, &stream] { work.run(stream); });
 }
 
+// Above 20 the result equals x in float32, and exp could overflow.
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
-// A slot holds each value head's tiles (gated_delta.hpp).
+// Holds the operands of one call of the delta rule. A state slot holds each value head's tiles (gated_delta.hpp).
 struct GatedDelta {
   Sequences sequences;
   int64_t key_heads, value_heads, key_dim, value_dim;
@@ -195,6 +198,7 @@ struct GatedDelta {
   }
 };
 
+// Implements `DenseOps.gated_delta`, which gives the shapes. `row_starts` and the slots are those of a `Batch`.
 void gated_delta(Stream& stream, Array q, Array k, Array v, Array a, Array b, Array decay_rate, Array dt_bias,
                  bool tiled_heads, Array state, Array row_starts, Array read_slots, Array write_slots, Array out) {
   const int64_t rows = q.shape(0), key_heads = q.shape(1), key_dim = q.shape(2);

@@ -111,7 +111,7 @@ void join(Stream& stream, Tray& tray, Refiner* refiner, Array activation_array, 
   });
 }
 
-// Does what `ExpertOps.look_up` says.
+// Replaces each routed expert by its slot in the expert cache. One whose slot is -1 gets slot 0 and weight 0.
 void look_up(Stream& stream, Array expert_array, Array weight_array, Array table_array, Array slot_array,
              Array hit_weight_array) {
   Operands operands;
@@ -130,7 +130,9 @@ void look_up(Stream& stream, Array expert_array, Array weight_array, Array table
   });
 }
 
-// Posts a request for misses. It has a record for every routed expert, in which a hit gets weight 0.
+// Posts a request for misses. It has a record for every routed expert, in which a hit gets weight 0. The limits are
+// thresholds for neurons [rows], or the weights of the experts to refine whole [rows, top_k]. The routing is also
+// copied to the `noted` arrays, for the expert cache.
 void send_misses(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, Array expert_array,
                  Array weight_array, Array table_array, Array limit_array, Array noted_expert_array,
                  Array noted_weight_array) {

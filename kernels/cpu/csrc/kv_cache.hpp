@@ -61,7 +61,7 @@ class KvCache {
   }
 
   // Throws unless every page that a row attends to exists. The values change between replays of a graph, so this is
-  // part of the launch.
+  // called each time that the kernel runs.
   void check() const {
     for (int64_t row = 0; row < rows_; ++row) {
       const int last_page = positions_[row] / kPageTokens;
@@ -97,6 +97,7 @@ class KvCache {
     }
   }
 
+  // The 32 elements share one scale, which maps the largest magnitude to 127.
   static void write_int8(ByteSquare& square, StripAxis axis, int token, const float* elements) {
     float largest = 0;
     // A maximum drops a NaN, so the product with zero carries it into the scale.

@@ -21,6 +21,8 @@ struct HeldMatrices {
   std::optional<py::array> table;
 };
 
+// Checks a stack of matrices that Python has laid out in panels, and points to it. `type_id` is the type's number in
+// GGUF, and `table_array` is its lookup table if it has one.
 HeldMatrices hold_matrices(int type_id, int rows, int columns, Array panel_array,
                            const std::optional<py::array>& table_array) {
   const QuantType& type = quant_type(type_id);
@@ -43,6 +45,7 @@ HeldMatrices hold_matrices(int type_id, int rows, int columns, Array panel_array
   return {.matrices = matrices, .panels = panel_array, .table = table_array};
 }
 
+// Checks that three stacks of matrices make up a layer's experts. The result points into them.
 BlockExperts block_experts(const HeldMatrices& gate, const HeldMatrices& up, const HeldMatrices& down) {
   const int experts = gate.matrices.count;
   const int width = gate.matrices.rows;

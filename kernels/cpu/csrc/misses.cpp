@@ -4,6 +4,8 @@
 
 namespace rapidmoe {
 
+// Computes the requested experts from their bases, and refines whatever reaches each record's threshold. Writes outputs
+// [rows, hidden], and the number of each row's refined neurons to `refined`.
 template <class Experts>
 void MissPass::run(Passes& passes, const HeldLayer<Experts>& layer, const Selection& requested, const float* inputs,
                    float* outputs, int32_t* refined, const Pause& pause) {
@@ -87,7 +89,8 @@ void MissPass::select(const HeldLayer<CodedExperts>& layer, int miss, int thread
   record.count = count;
 }
 
-// Sends a miss down one path only. A critical expert takes its down from the residuals, and any other from its base.
+// Decides whether a miss is refined whole, which a threshold of 0 asks for. If so, its down comes from the residuals
+// alone, which hold that whole matrix. Otherwise it is activated here, and its down comes from its base.
 void MissPass::select(const HeldLayer<BlockExperts>& layer, int miss, int) {
   Record& record = from_base_[miss];
   if (layer.residuals && record.threshold == 0) {

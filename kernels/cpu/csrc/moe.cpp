@@ -62,6 +62,7 @@ void sum_kept(Stream& stream, const KeptNeurons& kept, const float* coefficients
   });
 }
 
+// Implements `ExpertOps.kept_neurons`: the output [rows, hidden] of a layer's unquantized neurons.
 void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weight_array, Array owner_array,
                   Array vector_array, Activation activation, Array out_array) {
   Operands operands;
@@ -87,6 +88,7 @@ void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weigh
   });
 }
 
+// Writes gate and up [rows, top_k, width] of each row's routed experts. An expert of weight 0 gets zeros.
 template <class Experts>
 void base_gate_up(Stream& stream, Array x_array, Array expert_array, Array weight_array, const Experts& base,
                   Array gate_array, Array up_array) {
@@ -107,6 +109,7 @@ void base_gate_up(Stream& stream, Array x_array, Array expert_array, Array weigh
   });
 }
 
+// Applies down to activations [rows, top_k, width], and writes each row's weighted sum to out [rows, hidden].
 template <class Experts>
 void base_down(Stream& stream, Array activation_array, Array expert_array, Array weight_array, const Experts& base,
                Array out_array) {

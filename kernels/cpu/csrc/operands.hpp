@@ -27,8 +27,8 @@ struct StridedRows {
   const float* operator[](int64_t row) const { return start + row * stride; }
 };
 
-// Checks the arrays of one launch, keeps them alive, and then runs or records the launch. An array of the wrong type,
-// shape or layout raises a ValueError that gives its `name`.
+// Checks the arrays of one kernel launch, keeps them alive, and then runs or records the launch. An array of the wrong
+// type, shape or layout raises a ValueError that gives its `name`.
 class Operands {
  public:
   // Returns the data of a contiguous input.
@@ -87,6 +87,7 @@ class Operands {
     return true;
   }
 
+  // Raises ValueError unless the array `matches`, and keeps it alive for as long as the kernel can run.
   template <class T>
   py::array checked(Array array, const char* name, Shape shape, int strided_axes) {
     if (!matches<T>(array, shape, strided_axes)) {

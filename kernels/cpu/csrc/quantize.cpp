@@ -14,6 +14,7 @@ using quantizers::TernaryGrid;
 
 using Quantizer = std::function<void(const float* weights, const float* importance, uint8_t* out)>;
 
+// Returns the function that quantizes one superblock to the type with this number in GGUF. Only IQ1_M uses `grid`.
 Quantizer quantizer_for(int type_id, const TernaryGrid& grid) {
   switch (type_id) {
     case Q2_K::kId:

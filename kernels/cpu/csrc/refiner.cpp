@@ -19,7 +19,8 @@ bool valid_neurons(const int32_t* neurons, int count, int width) {
   return !disorder && neurons[0] >= 0 && neurons[count - 1] < width;
 }
 
-// Checks a request, which comes from another process and whose every number is about to become an address.
+// Checks a request, which comes from another process and whose every number is about to become an address. With
+// `whole_experts`, each record must have all of its expert's neurons or none.
 bool valid(const Tray& tray, const Request& request, int experts, bool whole_experts) {
   if (!within(request.rows, tray.shape.rows) || !within(request.records, tray.shape.records()) ||
       !within(request.entries, tray.shape.entries()))
@@ -44,6 +45,7 @@ void Refiner::add_mailbox(Mailbox& mailbox) {
   mailboxes_.push_back(&mailbox);
 }
 
+// Answers every request that is waiting: first those for weights, then the urgent ones, and then the rest.
 void Refiner::drain() {
   for (;;) {
     const bool staged = answer_all_staging();
@@ -52,6 +54,7 @@ void Refiner::drain() {
   }
 }
 
+// Answers requests as they come, and returns once none has come or been expected for `idle_s`.
 void Refiner::serve(double idle_s) {
   if (mailboxes_.empty()) throw std::invalid_argument("the refiner has no mailbox to serve");
   Signal& doorbell = *mailboxes_[0]->doorbells[slice_];
@@ -65,7 +68,8 @@ void Refiner::serve(double idle_s) {
   }
 }
 
-// Looks at the trays that a CUDA stream posts, which it does without ringing the doorbell.
+// Tells whether a request for refinement or for misses is waiting. A CUDA stream posts those without ringing the
+// doorbell, so they must be polled for.
 bool Refiner::has_pending_step() const {
   return std::ranges::any_of(
       mailboxes_, [&](Mailbox* box) { return box->missing.pending(slice_) || box->refining.pending(slice_); });
@@ -145,7 +149,8 @@ bool Refiner::compute(const Mailbox& box, Tray& tray, RequestKind kind, const Re
   return true;
 }
 
-// Returns a pause that lets more urgent requests through, unless none can arrive while this one runs.
+// Returns the callback with which a long request answers urgent ones between its experts. It is empty if this request
+// is itself urgent, or if no other can arrive while it runs.
 Pause Refiner::pause_for(const Mailbox& box, const Request& request) {
   const bool others_can_arrive = mailboxes_.size() > 1 || box.shape.staging_bytes > 0;
   if (request.urgent || !others_can_arrive) return {};

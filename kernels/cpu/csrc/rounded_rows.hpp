@@ -9,7 +9,8 @@
 
 namespace rapidmoe {
 
-// Its memory only grows, so a warm step allocates nothing. A "run" is the inputs that share a scale.
+// Holds rounded rows. Its memory only grows, so a warm step allocates nothing. A "run" is the inputs that share a
+// scale.
 class RoundedRows {
  public:
   // Makes room for this many inputs of `matrices`. It does not keep earlier contents.
@@ -48,6 +49,7 @@ class RoundedRows {
   int run_length() const { return format_ == InputFormat::groups ? kGroup : kBlock; }
   int run_bytes() const { return format_ == InputFormat::groups ? sizeof(InputGroup) : sizeof(InputBlock); }
 
+  // Rounds `runs` whole runs of `values` into a row, from `column` on.
   void round_runs(const Kernels& kernels, const float* values, int runs, int64_t row, int column) {
     std::byte* start = bytes_.data() + row * row_bytes_;
     switch (format_) {

@@ -86,6 +86,7 @@ void compute_logits(Stream& stream, const float* x, const float* matrix, int64_t
   });
 }
 
+// Writes the experts and routing weights [rows, top_k] for x [rows, hidden]. The scalars are the fields of `Router`.
 void route(Stream& stream, Array x_array, Array matrix_array, Array bias_array, bool sigmoid, bool normalize,
            float scale, int groups, int kept_groups, Array expert_array, Array weight_array) {
   const int64_t rows = x_array.shape(0);

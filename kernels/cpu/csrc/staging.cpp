@@ -67,6 +67,7 @@ void copy_plane(Pool& pool, const BlockPlane& plane, std::span<const Record> rec
 
 }  // namespace
 
+// Copies this worker's neurons of each record's expert into `out`, plane by plane. Returns false if they do not fit.
 bool stage(Pool& pool, const CodedExperts& held, Slice slice, std::span<const Record> records, std::span<uint8_t> out) {
   const CodedPlane planes[] = {
       {.source = held.gate_up, .neuron_bytes = 2 * held.vector_bytes()},
@@ -97,6 +98,7 @@ bool stage(Pool& pool, const CodedExperts& held, Slice slice, std::span<const Re
   return true;
 }
 
+// Does the same for experts in ggml's quant types, whose panels it turns back into plain rows.
 bool stage(Pool& pool, const BlockExperts& held, Slice slice, std::span<const Record> records, std::span<uint8_t> out) {
   const BlockPlane planes[] = {
       gate_or_up_plane(held.gate, slice),

@@ -120,6 +120,7 @@ RAPIDMOE_INLINE float exponentiate(float* scores, int length, int padded) {
   return sum_of(padded, [=](int i) { return scores[i]; });
 }
 
+// Implements `Kernels::attend`, in three passes: the scores of every page, their softmax, and the sum of the values.
 template <class Isa>
 RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int count, float scale, float* scratch) {
   constexpr int kQueriesAtOnce = Isa::kLanes / 4;  // Their sums take eight registers.

@@ -25,14 +25,15 @@ struct Avx2 : Vectors<32> {
     return load<U8>(from);
   }
 
+  // Returns the low nibbles of 32 bytes if `first` is 0, and their high nibbles if it is 32.
   static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
     return U8(load<U32>(from + first % 32) >> (first / 32 * 4)) & 15;
   }
 
   static RAPIDMOE_INLINE U8 lookup(U8 table, U8 index) { return U8(_mm256_shuffle_epi8(Raw(table), Raw(index))); }
 
-  // A mark is 31, so XOR with it flips a level. `sign` negates where its operand has bit 7, so bytes that test that bit
-  // start from -31.
+  // A marked byte is 31, and XOR with that turns a level into 31 - level. The `sign` instruction zeroes the bytes whose
+  // bit is clear, but negates those whose bit is bit 7. Those start from -31, so that they too end as 31.
   using Flips = U8;
   static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) {
     const Raw marks = _mm256_sign_epi8(_mm256_set1_epi8(kTopLevel), Raw(bit));

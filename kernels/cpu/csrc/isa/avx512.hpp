@@ -20,6 +20,7 @@ struct Avx512 : Vectors<64> {
     return U8(_mm512_broadcast_i64x4(load<__m256i>(from)));
   }
 
+  // Returns the low nibbles of 32 bytes, followed by their high nibbles.
   static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int /*first*/) {
     return U8(U32(repeat<32>(from)) >> U32{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
   }

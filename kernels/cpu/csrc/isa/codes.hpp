@@ -59,7 +59,8 @@ class Decoder {
     return bits;
   }();
 
-  // The last weight's sign is not stored. It is the parity of the others.
+  // Looks up the entries in `nibbles`, and negates the weights whose bit is set in their sign plane. `sign_bits` says
+  // which bit belongs to each code. The last weight's sign is not stored. It is the parity of the others.
   template <int SignBytes>
   RAPIDMOE_INLINE void decode(const uint8_t* nibbles, const uint8_t* planes, int plane_stride, int first,
                               const uint8_t* sign_bits, U8* levels) const {
@@ -166,7 +167,7 @@ RAPIDMOE_APART void project_unpacked(const uint8_t* unpacked, int neurons, int h
   });
 }
 
-// Implements `CodeKernels::project`.
+// Implements `CodeKernels::project`: the integer products of each neuron's gate and up levels with each int8 input.
 template <class Isa, int Dims>
 RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs,
                              int input_count, int32_t* out, uint8_t* scratch) {

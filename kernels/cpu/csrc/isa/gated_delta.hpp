@@ -6,6 +6,8 @@
 namespace rapidmoe {
 namespace {
 
+// Computes out = silu(the sum over taps of inputs[tap] x weight[tap]), for `count` channels. The taps' weights are
+// `weight_stride` apart.
 void convolve(const float* const* inputs, const float* weight, int64_t weight_stride, int taps, int count,
               float* __restrict out) {
   for (int i = 0; i < count; ++i) out[i] = inputs[0][i] * weight[i];
@@ -34,6 +36,7 @@ struct StateColumns {
   int column;                   // This is where they begin in a token's value and output.
   F32 recalled[kVectors] = {};  // This holds the next token's key times the state.
 
+  // Adds key x state to `recalled`, which gives what the state now holds for that key.
   RAPIDMOE_INLINE void recall(const float* key) {
     for (int row = 0; row < key_dim; ++row) {
       RAPIDMOE_UNROLL
@@ -78,6 +81,8 @@ struct StateColumns {
   }
 };
 
+// Takes one tile [key_dim, kStateColumns] of a head's state through `count` tokens, and writes their outputs. The
+// tile's first column is `column` of the head.
 template <class Isa>
 RAPIDMOE_KERNEL void delta_rule(const DeltaToken* tokens, int count, int key_dim, int column, float* tile) {
   for (int first = 0; first < kStateColumns; first += StateColumns<Isa>::kCount) {

@@ -13,6 +13,7 @@ struct Portable : Vectors<16> {
     return load<U8>(from);
   }
 
+  // Of the low nibbles of 32 bytes followed by their high nibbles, returns the 16 from `first` on.
   static RAPIDMOE_INLINE U8 nibbles(const uint8_t* from, int first) {
     return U8(load<U32>(from + first % 32) >> (first / 32 * 4)) & 15;
   }
@@ -27,6 +28,7 @@ struct Portable : Vectors<16> {
   static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) { return U8((bytes & bit) != 0) & kTopLevel; }
   static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) { return levels ^ flips; }
 
+  // Interleaves N bytes of four rows, and stores the 16-byte parts in x86's order, which vectors.hpp gives.
   template <int N>
   static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* __restrict out) {
     for (int first = 0; first < N; first += 16) {

@@ -29,6 +29,7 @@ struct BlockReader {
   }
 };
 
+// Returns a reader for the rows from `first_row` on, in one block of a panel. matrices.hpp describes the layout.
 template <class Isa, class Type>
 RAPIDMOE_INLINE BlockReader<Isa> read_block(const uint8_t* block, int first_row, const uint32_t* table) {
   constexpr int kScaleBytes = Type::kBlockBytes % 4;
@@ -113,6 +114,7 @@ struct IQ1_M : SuperblockType {
   }
 };
 
+// A block has 16 bytes of 4-bit scales and minimums, 16 words of 2-bit levels, and one word with d and dmin.
 struct Q2_K : SuperblockType {
   static constexpr int kId = 10, kBlockBytes = 84, kLevelBits = 2;
 
@@ -165,6 +167,8 @@ struct Q5_K : SuperblockType {
   }
 };
 
+// A block has 32 words of the levels' low four bits, 16 of their high two bits, 16 int8 scales, and an fp16 d. A weight
+// is d x scale x (level - 32).
 struct Q6_K : SuperblockType {
   static constexpr int kId = 14, kBlockBytes = 210, kLevelBits = 6;
 

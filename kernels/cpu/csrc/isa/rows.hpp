@@ -71,6 +71,7 @@ RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_
 
 Rounded round_to_int8(const float* x, int count, int8_t* out) { return round_inline(x, count, out); }
 
+// Rounds floats to int8 with a scale for every 32, as the types with small blocks take their inputs.
 void round_blocks(const float* x, int blocks, InputBlock* out) {
   for (int block = 0; block < blocks; ++block) {
     const Rounded rounded = round_inline(x + block * kBlock, kBlock, out[block].values);
@@ -79,6 +80,7 @@ void round_blocks(const float* x, int blocks, InputBlock* out) {
   }
 }
 
+// Rounds floats to int8 with a scale for every 16, as the types with superblocks take their inputs.
 void round_groups(const float* x, int groups, InputGroup* out) {
   for (int group = 0; group < groups; ++group) {
     const Rounded rounded = round_inline(x + group * kGroup, kGroup, out[group].values);
@@ -87,7 +89,8 @@ void round_groups(const float* x, int groups, InputGroup* out) {
   }
 }
 
-// Reads the two halves of the words side by side. No other number of streams measured clearly faster.
+// Adds up an array, to measure the memory's bandwidth. It reads the two halves side by side, since no other number of
+// streams measured clearly faster.
 template <class Isa>
 uint32_t sum_words(const uint32_t* words, int count) {
   using U32 = typename Isa::U32;
@@ -147,6 +150,7 @@ void rms_norm(const float* x, const float* weight, float eps, int count, float* 
 }
 
 // Flips signs, and then applies a Hadamard matrix to each block of 256. The inverse flips the signs last.
+// Dividing by 16, the square root of 256, makes the matrix orthonormal.
 void rotate(const float* x, const float* signs, bool inverse, int count, float* out) {
   constexpr int kHalf = kRotationBlock / 2;
   for (int first = 0; first < count; first += kRotationBlock) {

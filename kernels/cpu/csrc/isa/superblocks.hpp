@@ -50,6 +50,7 @@ struct SuperblockSum {
   RAPIDMOE_INLINE void add_to(float* out) const { store(out, load<F32>(out) + (products - offsets)); }
 };
 
+// Returns the part of a rounded input that superblock number `block` multiplies.
 RAPIDMOE_INLINE const InputGroup* groups_of(const void* input, int block) {
   return static_cast<const InputGroup*>(input) + block * kSuperblockGroups;
 }

@@ -64,7 +64,7 @@ RAPIDMOE_INLINE void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// x - 0 is exactly x, so this costs no more than the broadcast.
+// Returns a vector with x in every lane. x - 0 is exactly x, so this costs no more than the broadcast.
 template <class V>
 RAPIDMOE_INLINE V broadcast(float x) {
   return x - V{};

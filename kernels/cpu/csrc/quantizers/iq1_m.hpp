@@ -63,9 +63,11 @@ class TernaryGrid {
     int codes[kSuperblock / 8];
   };
 
+  // Returns the ternary, digit - 1, plus or minus 1/8.
   static float digit_value(int digit, bool minus) { return float(digit) - (minus ? 1.125f : 0.875f); }
 
-  // A pattern is eight digits in base 3. One that is on the grid has only itself as a neighbour.
+  // Returns the points of the grid that are nearest to a pattern, which is eight digits in base 3. One that is on the
+  // grid has only itself as a neighbour.
   Neighbours find_neighbours(int pattern) const {
     int digits[8];
     for (int i = 0; i < 8; ++i, pattern /= 3) digits[i] = pattern % 3;
@@ -149,6 +151,7 @@ class TernaryGrid {
     return best;
   }
 
+  // Returns the block's scale d that minimizes the weighted squared error, with its codes and group scales fixed.
   float least_squares_d(const NormalizedBlock& block, const Fit& fit) const {
     float qx = 0, qq = 0;
     for (int i = 0; i < kSuperblock; ++i) {
@@ -161,6 +164,8 @@ class TernaryGrid {
     return ratio(qx, qq);
   }
 
+  // Writes GGUF's block: the codes' low bytes, their high nibbles, and four 16-bit fields. Each field has four 3-bit
+  // scales and one nibble of d.
   static void pack(const NormalizedBlock& block, const Fit& fit, uint8_t* out) {
     for (int i = 0; i < kSuperblock / 8; ++i) {
       out[i] = fit.codes[i] & 255;

@@ -26,6 +26,8 @@ class AffineFit {
   };
 
  public:
+  // Fits 256 weights. It finds each group's best real step and offset, rounds those to integer multiples of d and dmin,
+  // and then twice improves the integers and refits d and dmin.
   AffineFit(const float* weights, const float* importance) : block_(weights, importance, /*evenness=*/1) {
     for (int i = 0; i < kSuperblock; ++i) {
       const int g = i / kGroupSize;
@@ -51,6 +53,7 @@ class AffineFit {
   int scale(int group) const { return int(scales_[group]); }
   int minimum(int group) const { return int(minimums_[group]); }
 
+  // Returns the level that is stored for weight i.
   int level(int i) const {
     const int g = i / kGroupSize;
     return int(nearest_level(ratio(block_.x[i] + dmin_ * minimums_[g], d_ * scales_[g]), TopLevel));
@@ -63,7 +66,7 @@ class AffineFit {
   }
 
  private:
-  // Rounds every weight to its group's grid.
+  // Rounds every weight to its group's grid, and returns the sums from which a fit and its error follow.
   Moments round_to(const Grids& grids) const {
     Moments sums;
     ByGroup inverse_steps;
@@ -81,6 +84,7 @@ class AffineFit {
     return sums;
   }
 
+  // Returns the steps and offsets that these integer scales and minimums give under the current d and dmin.
   Grids grids_of(const ByGroup& scales, const ByGroup& minimums) const {
     Grids grids;
     for (int g = 0; g < Groups; ++g) {

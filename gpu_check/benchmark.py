@@ -42,7 +42,7 @@ def main() -> None:
     (checkup,) = check_gpus([_DEVICE], spec)
     if checkup.fault and not os.environ.get("RAPIDMOE_EAGER"):
         sys.exit(checkup.fault)
-    # A kernel whose result is a little off still takes its time, so the second, eager attempt goes on regardless.
+    # RAPIDMOE_EAGER marks the retry after a failure. It goes on despite a fault, as a wrong kernel can still be timed.
     eager_because = checkup.fault or checkup.eager_because
     if eager_because:
         print(f"Kernels are launched eagerly: {eager_because}\n")

@@ -33,7 +33,7 @@ class Environment:
         return [self.bin_folder / "python", SCRIPTS / name, *arguments]
 
     def variables(self) -> dict[str, str]:
-        """Returns the variables for a process that uses no GPU, or that simulates its own."""
+        """Returns the environment variables for a process that uses no GPU, or that simulates its own."""
         # The running Python's folder may hold cmake and ninja.
         folders = [self.bin_folder, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)]
         return os.environ | {
@@ -46,7 +46,7 @@ class Environment:
         }
 
     def gpu_variables(self) -> dict[str, str]:
-        """Returns the variables for a process that needs a GPU, whether real or simulated."""
+        """Returns the environment variables for a process that needs a GPU, whether real or simulated."""
         if not self.simulated:
             return self.variables()
         return self.variables() | {
@@ -58,7 +58,7 @@ class Environment:
     def installation_steps(self) -> list[Step]:
         """Returns the steps that come before any part.
 
-        The last fails if there is no GPU. Without it, the tests would pass by simulating one.
+        The last fails if there is no GPU. Without that step, the tests would simulate a GPU and pass.
         """
         install: list[str | Path] = [sys.executable, SCRIPTS / "install.py", self.folder, self.wheels]
         steps = [Step("build and install", install, self.variables())]

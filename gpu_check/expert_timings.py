@@ -35,7 +35,7 @@ from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
 
 from support.synthetic import SyntheticBundle
 
-# The refiner holds the layer twice, under these numbers.
+# The CPU's refiner holds the layer under two layer numbers: once as residuals, and once as whole experts in Q4_K.
 _RESIDUALS = 0
 _WHOLE_EXPERTS = 1
 
@@ -44,21 +44,22 @@ class Moment(IntEnum):
     """Names the points in a layer at which the GPU reads its clock."""
 
     START = 0
-    REQUEST = 1
-    WAIT = 2
-    ANSWER = 3
+    REQUEST = 1  # The GPU is about to post its request to the CPU.
+    WAIT = 2  # It has run out of other work, and begins to wait for the CPU.
+    ANSWER = 3  # The CPU's answer has arrived.
     END = 4
 
 
 @triton.jit
 def _stamp(nanoseconds: tl.tensor) -> None:
+    # This kernel stores the GPU's global clock, in nanoseconds, in one int64.
     tl.store(nanoseconds, tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1))
 
 
 class StampingHandoff(Handoff):
-    """Has the GPU store its clock in `stamps` at each `Moment`, while that is set."""
+    """Hands work to the CPU as usual, and also has the GPU record when it reaches each `Moment`."""
 
-    stamps: Tensor | None = None
+    stamps: Tensor | None = None  # It has an int64 of nanoseconds for each `Moment`. With None, nothing is recorded.
 
     def stamp(self, moment: Moment) -> None:
         if self.stamps is not None:
@@ -75,7 +76,7 @@ class StampingHandoff(Handoff):
 
 
 class Timeline(NamedTuple):
-    """Says where a layer's time goes at one refinement."""
+    """Says where a layer's time goes at one value of R, the amount of refinement."""
 
     refine: int
     counted: float  # This many experts' worth of neurons were in fact refined.
@@ -101,6 +102,7 @@ class ExpertBenchmark:
         self._batch = empty_batch(rows=1, sequences=1, pages=1, layers=1, urgent=True).map(device.upload)
 
     def kernels(self) -> Iterator[KernelTiming]:
+        """Times each large kernel of a decode step: the dense matrices, the bases, and attention over the KV cache."""
         attention = self._dense.blocks.attention
         for name, matrix in self._dense.matrices.items():
             yield time_matrix(self._timer, name, matrix, attention.matrix_heads().get(name))
@@ -110,9 +112,10 @@ class ExpertBenchmark:
                 yield time_attention(self._timer, use, use.state)
 
     def timelines(self) -> Iterator[Timeline]:
-        """Yields a timeline for each whole refinement from 0 to top-k."""
+        """Yields a timeline for each integer R from 0 to top-k."""
         top_k = self._config.top_k
         scores = self._sample_scores()
+        # A fraction R / top-k of the scores must pass. None passes infinity, and all of them pass 0.
         inner_thresholds = [float(np.quantile(scores, 1 - refine / top_k)) for refine in range(1, top_k)]
         for refine, threshold in enumerate([np.inf, *inner_thresholds, 0]):
             self._batch.thresholds.fill_(threshold)
@@ -147,6 +150,7 @@ class ExpertBenchmark:
         device = self._device
         zeros = self._zero_activations()
         activations = torch.empty_like(zeros)
+        # Every expert passes a threshold of 0. The CPU adds its Q4_K weights to a base of zeros, so it computes it all.
         self._batch.thresholds.fill_(0)
 
         def layer(x: Tensor) -> Tensor:
@@ -170,16 +174,18 @@ class ExpertBenchmark:
         return self._time(layer)
 
     def _time(self, work: Callable[[Tensor], Tensor]) -> float:
+        """Returns the mean microseconds that `work` takes for one of the benchmark's tokens, [1, hidden]."""
         return self._timer.microseconds([partial(work, x) for x in self._inputs])
 
     def _zero_activations(self) -> Tensor:
         return self._device.upload(torch.zeros(1, self._config.top_k, self._config.expert_width))
 
     def _layer(self, experts: RoutedExperts, x: Tensor) -> Tensor:
+        """Runs the layer's MoE block on `x`, with these as its routed experts."""
         return self._config.moe.forward(self._dense.with_experts(experts), x, self._batch)
 
     def _sample_scores(self) -> Tensor:
-        """Returns the scores that the layer gives to the benchmark's inputs."""
+        """Returns the arbiter's scores for the benchmark's inputs, by standing in for the rule that sets thresholds."""
         seen = []
 
         def note_scores(scores: Tensor, thresholds: Tensor) -> Tensor:
@@ -192,7 +198,11 @@ class ExpertBenchmark:
         return torch.cat([self._device.download(scores) for scores in seen])
 
     def _stamped_run(self) -> tuple[float, list[float]]:
-        """Returns the experts' worth refined for a token, and the mean microseconds from each `Moment` to the next."""
+        """Runs every input through the layer while the GPU records its clock.
+
+        Returns the measured R, which is how many experts' worth of neurons were refined for a token, and the mean
+        microseconds from each `Moment` to the next.
+        """
         stamps = self._device.upload(torch.zeros(len(self._inputs), len(Moment), dtype=torch.int64))
 
         def every_token() -> Tensor:
@@ -212,7 +222,10 @@ class ExpertBenchmark:
 
 
 def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str]:
-    """Yields each result as soon as it is measured, so that a later fault loses none."""
+    """Yields the text of each result as soon as it is measured, so that a later fault loses none.
+
+    With `eager`, the hand-offs to the CPU are made without CUDA graphs.
+    """
     config = spec.config
     cores = refiner_cores()
     host = Host(cores)
@@ -220,7 +233,7 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
     shape = (config.num_experts, config.expert_width, config.hidden_size)
     whole_experts = synthetic.block_experts(np.random.default_rng(1), shape, (Q4_K, Q4_K, Q4_K))
     refiner.add_layer(_WHOLE_EXPERTS, host.hold_experts(whole_experts))
-    del whole_experts  # They are 6 GB at DeepSeek-V3's shapes, and the refiner has its own copy.
+    del whole_experts  # They are 6 GB at the largest shapes, and the refiner has its own copy.
     model = SyntheticBundle(config, spec.recipe_name)
     refiner.add_layer(_RESIDUALS, host.hold_experts(model.residuals(0)))
     mailbox = private_mailbox(config.mailbox_shape(1))
@@ -239,6 +252,8 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
 
 
 def _kernel_table(timings: list[KernelTiming], bytes_per_s: float) -> str:
+    """Formats the timings, with each kernel's rate of reading as a share of the GPU's bandwidth, `bytes_per_s`."""
+
     def row(timing: KernelTiming) -> list[str]:
         fraction = 1e6 * timing.size_bytes / timing.microseconds / bytes_per_s
         return [timing.name, f"{timing.size_bytes / 1e6:.1f}", f"{timing.microseconds:.1f}", f"{fraction:.0%}"]
@@ -247,6 +262,8 @@ def _kernel_table(timings: list[KernelTiming], bytes_per_s: float) -> str:
 
 
 def _timeline_table(timelines: list[Timeline], on_cpu_us: float) -> str:
+    """Formats the timelines, each with its speed-up over `on_cpu_us`, the time with all routed experts on the CPU."""
+
     def row(timeline: Timeline) -> list[str]:
         times = [f"{microseconds:.0f}" for microseconds in (*timeline.spans_us, timeline.total_us)]
         return [str(timeline.refine), f"{timeline.counted:.2f}", *times, f"{on_cpu_us / timeline.total_us:.2f} x"]

@@ -51,6 +51,7 @@ def _is_installed(package: str) -> bool:
 
 
 def main(folder: Path, wheels: Path) -> None:
+    """Creates the venv in `folder`, and installs into it the `wheels` that this Python lacks and then the checkout."""
     with_wheels = {_normalized(wheel.name.partition("-")[0]) for wheel in wheels.glob("*.whl")}
     missing = [package for package in needed_packages() if package not in with_wheels and not _is_installed(package)]
     if missing:

@@ -53,7 +53,10 @@ class Timer:
 
 
 class KernelTiming(NamedTuple):
-    """Holds the bytes that a kernel reads, and its time. That includes the small kernels that round and add."""
+    """Holds the bytes that a kernel reads, and its time.
+
+    The time includes the small kernels that quantize its inputs and add up its partial sums.
+    """
 
     name: str
     size_bytes: int
@@ -61,8 +64,8 @@ class KernelTiming(NamedTuple):
 
 
 def time_matrix(timer: Timer, name: str, matrix: Packed, heads: int | None) -> KernelTiming:
-    """Times one row's product with a matrix. A matrix with `heads` is a stack of one for each head."""
-    columns = 32 * matrix.groups
+    """Times one token's product with a matrix. Unless `heads` is None, that is a stack with a matrix for each head."""
+    columns = 32 * matrix.groups  # A packed matrix counts its columns in groups of 32.
     x = timer.normal(1, heads, columns) if heads else timer.normal(1, columns)
     copies = [_copy_of(matrix) for _ in range(timer.copies_of(matrix.matrix_bytes))]
     microseconds = timer.microseconds([partial(timer.device.dense.linear, x, copy) for copy in copies])
@@ -78,6 +81,7 @@ def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterat
     """Times the two kernels of the routed experts' bases, with other experts for each token."""
     device = timer.device
     routed_count = timer.sizes.tokens * config.top_k
+    # No expert is chosen twice unless the tokens need more than there are, so its weights are not in the GPU's cache.
     experts = (
         torch.randperm(max(routed_count, config.num_experts), dtype=torch.int32)[:routed_count] % config.num_experts
     )
@@ -99,7 +103,10 @@ def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterat
 
 
 def time_attention(timer: Timer, use: KernelUse, state: Paged) -> KernelTiming:
-    """Times one decode row's attention at the end of a long context."""
+    """Times one decode row's attention at the end of a long context.
+
+    `use` describes the layer's call of the attention kernel, and `state` describes its KV pages.
+    """
     device = timer.device
     context = timer.sizes.decode_context
     pages = pages_for(context)

@@ -37,7 +37,7 @@ from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
 from support.synthetic import SyntheticBundle
 
 _BISECTIONS = 14
-_REFINE_TOLERANCE = 0.03
+_REFINE_TOLERANCE = 0.03  # The bisection ends once the measured R is within this fraction of the wanted one.
 
 
 class _RandomContextDense(CudaDense):
@@ -58,7 +58,11 @@ class _RandomContextDevice(CudaDevice):
 
 
 class UncalibratedBundle(SyntheticBundle):  # type: ignore[misc]
-    """Lets `refine` sweep the threshold over every likely size, as the scores of random weights are not known ahead."""
+    """Stands for a bundle of random weights, whose scores are not known in advance.
+
+    Its profile maps `refine`, from 0 to top-k, to thresholds that fall from 1e3 to 1e-9, which covers every likely
+    score. So `refine` is not R here, and `LayerBenchmark.find_setting` searches for the value that gives a wanted R.
+    """
 
     def profile(self) -> Profile:
         grid = np.linspace(0, self.config.top_k, 65)
@@ -101,7 +105,10 @@ class LayerBenchmark:
         )
 
     def find_setting(self, refine: float) -> float:
-        """Returns the value of a segment's `refine` at which a row has this many experts' worth refined."""
+        """Bisects for the value of `Segment.refine` at which `refine` experts' worth of neurons are refined a row.
+
+        The two differ because the model is an `UncalibratedBundle`.
+        """
         rows = self._sizes.prefill_rows
         x = self._inputs(rows)
         low = 0.0
@@ -119,6 +126,7 @@ class LayerBenchmark:
         return setting
 
     def steps(self, setting: float) -> Iterator[StepTiming]:
+        """Times decode, prefill and streamed prefill. `setting` is the result of `find_setting`."""
         sizes = self._sizes
         for rows in sizes.decode_rows:
             segments = [
@@ -165,21 +173,26 @@ class LayerBenchmark:
         return widths.map(lambda width: self._random.standard_normal((rows, width), np.float32))
 
     def _mean_refined(self, counts: RowCounts) -> float:
+        """Returns the measured R: how many experts' worth of neurons were refined for the average row."""
         return float(counts[:, CountColumn.REFINED].mean()) / self._config.expert_width
 
     def _cpu_busy_s(self) -> float:
+        """Returns how long the CPU has spent so far on refining, and on staging weights for the GPU to copy."""
         return sum(tray.busy_ns for tray in (self._mailbox.refining, *self._mailbox.staging)) / 1e9
 
 
 def _segment(rows: int, context: int, setting: float, sequence: int = 0, phase: Phase = "prefill") -> Segment:
-    """Returns a segment that starts after `context` tokens. Sequences of one length get pages of their own."""
+    """Returns a segment of `rows` dummy tokens that starts after `context` tokens, with `setting` as its `refine`.
+
+    Segments of the same length get separate KV pages if their `sequence` numbers differ.
+    """
     page_count = pages_for(context + rows)
     pages = list(range(sequence * page_count, (sequence + 1) * page_count))
     return Segment([0] * rows, start=context, pages=pages, refine=setting, decode_from=0, output=None, phase=phase)
 
 
 def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str]:
-    """Yields the steps' times at the default refinement."""
+    """Yields a table of the steps' times at the default R. With `eager`, the steps run without CUDA graphs."""
     config = spec.config
     cores = refiner_cores()
     host = Host(cores)

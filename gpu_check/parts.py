@@ -22,6 +22,7 @@ class Options:
 
 
 def steps_of(part: str, environment: Environment, options: Options) -> list[Step]:
+    """Returns the commands that make up one of the `PARTS`, in the order in which they run."""
     if part == "serving":
         return _serving(environment, options)
     if part == "tests":
@@ -61,6 +62,6 @@ def _tests(environment: Environment, options: Options) -> list[Step]:
 
 
 def _with_eager_fallback(step: Step) -> Step:
-    """Has the step tried again without graphs if it fails. The self-test cannot foresee all their faults."""
+    """Returns the step with a fallback that repeats it without CUDA graphs, whose faults the self-test may miss."""
     eager = Step(f"{step.title}, eagerly", step.command, {**step.variables, "RAPIDMOE_EAGER": "1"})
     return replace(step, fallback=eager)

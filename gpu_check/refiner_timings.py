@@ -19,7 +19,7 @@ from sizes import Sizes
 from support.refining import RandomRequests
 from support.synthetic import SyntheticBundle
 
-_PREFILL_STEPS = 2
+_PREFILL_STEPS = 2  # The fastest of this many prefill steps is reported.
 
 
 def core_counts(cores: int) -> list[int]:

@@ -12,6 +12,7 @@ _WORKER_BYTES = 11 << 30
 
 
 def worker_count() -> int:
+    """Returns how many pytest processes to run: one for two cores, from 2 to 6, or fewer if GPU memory is short."""
     workers = min(max(usable_cores() // 2, 2), _MAX_WORKERS)
     if gpus := discover().devices:
         workers = min(workers, (gpus[0].free_bytes or 0) // _WORKER_BYTES)

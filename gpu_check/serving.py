@@ -71,9 +71,12 @@ SIZES = {
 
 
 def convert(folder: Path, sizes: Sizes, recipe: str, gpus: str) -> None:
-    """Writes a random checkpoint, and converts it into `folder`/bundle."""
+    """Writes a random checkpoint, and converts it into `folder`/bundle.
+
+    `gpus` is the value of `--gpus`. Whatever `folder` held before is deleted.
+    """
     shutil.rmtree(folder, ignore_errors=True)
-    # A random model ends an answer only by chance, so it is given many tokens that do.
+    # A random model ends an answer only by chance, so one token in every `answer_tokens` is made an end token.
     vocab_size = sizes.model.get("vocab_size", tiny.VOCAB)
     end_tokens = list(range(0, vocab_size, sizes.answer_tokens))
     source = tiny.write_checkpoint(folder / "random-granite", eos_token_id=end_tokens, **sizes.model)
@@ -121,12 +124,15 @@ def _run_client(endpoint: str, arguments: list[str], typed: str = "") -> None:
 def compare_with_cpu(cpu: Client, prompt: list[int], prefill: Floats, answer: Completion) -> None:
     """Exits with an error if the GPU's scores are too far from the CPU's.
 
-    Prefill is judged by its logits, and decode by the log-probabilities of each step's likeliest tokens.
+    Prefill is judged by its logits, and decode by the log-probabilities of each step's likeliest tokens. `prefill`
+    holds the GPU's logits after each token of the prompt but the last, and `answer` is what the GPU generated from
+    that prompt. `cpu` is a client of a server that runs the same bundle on the CPU.
     """
     candidates = np.array([[candidate.token for candidate in sampled.top] for sampled in answer.logprobs])
     decode = np.array([[candidate.logprob for candidate in sampled.top] for sampled in answer.logprobs], np.float32)
 
     def cpu_scores(refine: float | None) -> dict[str, Floats]:
+        """Returns the CPU's counterparts of the GPU's scores, by phase. A `refine` of None is the server's default."""
         rows = logits(cpu, prompt + answer.tokens, refine=refine)
         prompt_logits, answer_logits = np.split(rows, [len(prompt) - 1])
         logprobs = answer_logits - np.logaddexp.reduce(answer_logits, axis=1, keepdims=True)
@@ -146,7 +152,10 @@ def compare_with_cpu(cpu: Client, prompt: list[int], prefill: Floats, answer: Co
 
 
 def typical_distance(found: Floats, expected: Floats) -> float:
-    """Returns the median row's root mean square, because rounding gives a few rows another expert."""
+    """Returns the median, over the rows, of the root mean square of their differences.
+
+    A mean would not do, because rounding routes a few rows to another expert, and those differ by far more.
+    """
     return float(np.median(np.sqrt(np.square(found - expected).mean(axis=1))))
 
 

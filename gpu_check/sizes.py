@@ -21,14 +21,15 @@ class Sizes:
     tokens: int  # One timing covers this many, each with its own experts, so that no cache holds their weights.
     repeats: int
     uncached_bytes: int  # A kernel is timed on as many copies of its weights as make up this much.
-    decode_context: int
-    decode_rows: tuple[int, ...]
-    prefill_contexts: tuple[int, ...]
+    decode_context: int  # Each decoding sequence has this many tokens in its KV cache.
+    decode_rows: tuple[int, ...]  # A decode step is timed at each of these batch sizes.
+    prefill_contexts: tuple[int, ...]  # A prefill step is timed after each of these numbers of tokens.
     prefill_rows: int
-    chunk_rows: int
+    chunk_rows: int  # A step of streamed prefill has this many rows.
 
 
 def _one_layer(settings: dict[str, object]) -> ModelConfig:
+    """Returns the config of a model with these config.json settings, cut down to a single MoE layer."""
     config: ModelConfig = config_of(settings, num_hidden_layers=1, first_k_dense_replace=0)
     return config
 

@@ -49,7 +49,11 @@ class Result:
 def run_part(
     part: str, steps: Sequence[Step], deadline: float, record: Callable[[Result], None], stop_at_failure: bool = False
 ) -> None:
-    """Runs the steps in order, and records each result at once. `deadline` is on the monotonic clock."""
+    """Runs the steps in order, and records each result at once. `deadline` is on the monotonic clock.
+
+    A step that does not pass is followed by its fallback, if it has one. `stop_at_failure` skips the remaining steps if
+    the last such attempt did not pass either.
+    """
     for index, first_choice in enumerate(steps):
         later_steps = len(steps) - 1 - index
         reserved_s = _RESERVED_FRACTION * later_steps * (deadline - time.monotonic())
@@ -66,6 +70,7 @@ def run_part(
 
 
 def _run_step(part: str, step: Step, limit_s: float) -> Result:
+    """Runs the step's command for at most `limit_s`, then kills its whole process group and prints its output."""
     print(f"\n== {part}: {step.title}", flush=True)
     began = time.monotonic()
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:

@@ -24,9 +24,9 @@ _FIRST_IMAGINED_GPU = 4096  # No real GPU has so high an index.
 class Hardware(PlanOptions):
     """Adds to the planner's options the flags that choose the host and its devices."""
 
-    topology: str | None = None
-    gpus: int | None = None
-    devices: Sequence[str] | None = None
+    topology: str | None = None  # It is a file or a shipped topology's name. With None, this host is discovered.
+    gpus: int | None = None  # With None, all usable GPUs are taken.
+    devices: Sequence[str] | None = None  # If it is given, it names each GPU worker's device, and `gpus` is ignored.
 
     def host(self) -> Topology:
         """Reads the topology that was named, or else discovers this host's."""
@@ -34,7 +34,10 @@ class Hardware(PlanOptions):
 
 
 def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInputs:
-    """Chooses the devices and measures the model. GPUs that would get no layer are left out, unless asked for."""
+    """Chooses the devices, and works out the model's sizes in memory, for the planner.
+
+    Devices beyond the number of layers would get none, so they are left out unless the user asked for them.
+    """
     devices, wants_cpu_workers = choose_devices(host, hardware.gpus, hardware.devices)
     if hardware.gpus is None and hardware.devices is None:
         devices = devices[: spec.config.num_layers]
@@ -70,7 +73,10 @@ class _Change(NamedTuple):
 
 
 def remedies(spec: ModelSpec, hardware: Hardware, host: Topology, plan: Plan) -> list[str]:
-    """Returns changes that each make the model fit, as found by planning them. Flags come before purchases."""
+    """Returns advice for a `plan` that does not fit. Each change is planned, and is given only if it fits.
+
+    Changes of flags come first, and more GPUs or host memory last.
+    """
     found = []
     for change in _changes_to_try(spec, hardware, host, plan):
         changed_plan = plan_for(change.spec or spec, change.hardware, host)
@@ -120,7 +126,11 @@ def _smaller_pools(spec: ModelSpec, hardware: Hardware, host: Topology) -> Itera
 
 
 def _more_hardware(spec: ModelSpec, hardware: Hardware, host: Topology, used_gpus: int) -> str | None:
-    """Suggests the fewest GPUs that would do, and the host memory that they would lack. It adds none to a CPU plan."""
+    """Suggests the fewest GPUs with which the model fits, and any host memory that would also have to be added.
+
+    `used_gpus` counts those of the plan that did not fit. If that is 0, only memory is suggested. Returns None if
+    nothing that it tries would fit.
+    """
     max_gpus = min(_MAX_SUGGESTED_GPUS, spec.config.num_layers) if used_gpus else 0
     for gpus in range(used_gpus, max_gpus + 1):
         steps = []

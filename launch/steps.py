@@ -69,7 +69,10 @@ class RunningServer:
 
 @contextmanager
 def launched(options: LaunchOptions, hardware: Hardware) -> Iterator[RunningServer]:
-    """Takes every step, and enters once the server is ready. Whatever can be refused is, before a weight is fetched."""
+    """Runs the whole launch, and yields the server once it is ready. Leaving the context stops the server.
+
+    The flags, the endpoints, the plan and the GPUs are all checked before any weight is downloaded.
+    """
     instruction_set()  # It refuses a wrong RAPIDMOE_ISA.
     host = survey_host(hardware)
     check_endpoints(options)
@@ -143,7 +146,7 @@ def _listening(options: LaunchOptions) -> Iterator[tuple[Listener, Listener | No
 
 
 def _test_gpus(devices: Sequence[str], spec: ModelSpec, plan: Plan) -> dict[str, GpuCheckup]:
-    """Runs the self-test on these GPUs, and raises if one of them cannot serve."""
+    """Runs the self-test on these GPUs, and returns the results by device. Raises if one of them cannot serve."""
     log.info("Testing %s. A model's first launch also compiles its kernels.", ", ".join(devices))
     checkups = check_gpus(devices, spec, plan.kv_bits)
     faults = [checkup.fault for checkup in checkups if checkup.fault]
@@ -156,7 +159,7 @@ def _test_gpus(devices: Sequence[str], spec: ModelSpec, plan: Plan) -> dict[str,
 
 
 def _default_refine(model: ModelStore, requested: float | None) -> float:
-    """Returns the refinement for requests that set none."""
+    """Returns the R for requests that set none. `requested` is the value of `--refine`, or None if it was not given."""
     if requested is None:
         return model.profile().default_refine
     if not model.spec.recipe.has_residuals:

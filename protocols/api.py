@@ -12,7 +12,7 @@ from rapidmoe.protocols.errors import ErrorCode
 
 WIRE_VERSION = 1
 MAX_FRAME_BYTES = 8 << 20
-MAX_LOGITS_BYTES = 256 << 20
+MAX_LOGITS_BYTES = 256 << 20  # This limits the logits in the reply to one `Score` request.
 # This limits a request's lists and maps, each of which takes far more memory than it takes bytes on the wire.
 MAX_CONTAINERS = 200_000
 # This limits the values in those lists and maps. It is enough for a prompt of a million tokens.
@@ -21,7 +21,7 @@ MAX_VALUES = 1_100_000
 MAX_RECORDS = 20_000
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_DEPTH = 100
-HEARTBEAT_MS = 1000
+HEARTBEAT_MS = 1000  # A client sends ZeroMQ's heartbeats at this interval.
 
 Phase = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
@@ -49,7 +49,7 @@ class Tool(Struct, frozen=True, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,128}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None  # This is a JSON schema.
-    strict: bool | None = None
+    strict: bool | None = None  # If it is true, a grammar forces a call's arguments to match `parameters`.
 
 
 class NamedTool(Struct, frozen=True, forbid_unknown_fields=True):
@@ -106,22 +106,23 @@ class Generate(SamplingOptions, frozen=True, kw_only=True, forbid_unknown_fields
     prompt: str | None = None
     tokens: list[_Token] | None = None
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None  # None allows the rest of the context.
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
     ignore_eos: bool = False
-    refine: _Refine | None = None
+    refine: _Refine | None = None  # None stands for the server's default R.
     stream: bool = False
-    reuse: bool = True
+    reuse: bool = True  # If it is false, the request neither reads from nor adds to the prefix cache.
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    # So many top tokens are reported. None reports no logprobs.
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     schema: dict[str, Any] | None = None
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    thinking: bool | None = None
+    thinking: bool | None = None  # None leaves it to the chat template whether the model reasons.
     thinking_budget: Annotated[int, Meta(ge=0)] | None = None
-    answer_prefix: str = ""
+    answer_prefix: str = ""  # The model continues its answer from this text.
 
     def __post_init__(self) -> None:
         inputs = [given for given in (self.prompt, self.tokens, self.messages) if given is not None]
@@ -189,9 +190,9 @@ class Score(Struct, frozen=True, forbid_unknown_fields=True, tag_field="op", tag
     """Asks for the log-probability of each given token after the first, without sampling anything."""
 
     tokens: Annotated[list[_Token], Meta(min_length=2)]
-    refine: _Refine | None = None
-    phase: Phase = "prefill"
-    logits: bool = False
+    refine: _Refine | None = None  # None stands for the server's default R.
+    phase: Phase = "prefill"  # It chooses which phase's thresholds decide what is refined.
+    logits: bool = False  # If it is true, the reply holds all the logits too.
 
 
 class Cancel(Struct, frozen=True, forbid_unknown_fields=True, tag_field="op", tag="cancel"):
@@ -273,7 +274,7 @@ class Scores(Struct, frozen=True, omit_defaults=True, tag="done"):
     """Answers a `Score` request, with an entry for each token after the first."""
 
     logprobs: list[float]
-    top_tokens: list[int]
+    top_tokens: list[int]  # Each is the likeliest token at its position.
     finish_reason: FinishReason
     usage: Usage
     logits: bytes | None = None  # These are little-endian float32 values of shape [len(logprobs), vocabulary].
@@ -285,8 +286,8 @@ class WorkerStatus(Struct, frozen=True):
     role: Literal["gpu", "cpu"]
     pid: int
     layers: list[int]
-    device: str | None
-    node: int | None  # This is its NUMA node.
+    device: str | None  # It is None for a CPU worker.
+    node: int | None  # This is its NUMA node, or None if it is not bound to one.
     cpus: list[int]
     threads: int
     weight_bytes: int  # This is the plan's figure.
@@ -344,16 +345,16 @@ class ServerStatus(Struct, frozen=True, tag="done"):
     pid: int  # This is the coordinator's.
     context: int  # This counts tokens.
     vocab_size: int
-    refine: float
+    refine: float  # This is the default R, and the next is the highest that a request may ask for.
     max_refine: int
     running: int
     waiting: int
     kv_pages: int
-    free_kv_pages: int
-    reusable_kv_pages: int
+    free_kv_pages: int  # No request holds these, though the prefix cache may.
+    reusable_kv_pages: int  # The prefix cache holds these, whether or not a request does too.
     preemptions: int
     recipe: str
-    stream_from: int | None  # A prompt of at least this many tokens gets streamed prefill.
+    stream_from: int | None  # A prompt of at least this many tokens gets streamed prefill. With None, none does.
     experts: ExpertCounts
     times: dict[Phase, StepTimes]
     state_slots: int = 0  # Each holds one sequence's recurrent state. A model without such state has none.

@@ -71,7 +71,10 @@ def unpack(frame: bytes, **msgpack_options: Any) -> dict[str, Any]:
 
 
 def readable_id(fields: dict[str, Any]) -> str | None:
-    """Returns the message's id if that is valid, so that an error can carry it however wrong the other fields are."""
+    """Returns the message's id, or None if that is missing or invalid.
+
+    It looks at no other field, so that an error can carry the id however wrong those are.
+    """
     request_id = fields.get("id")
     if isinstance(request_id, str) and len(request_id) <= _MAX_ID_LENGTH:
         return request_id
@@ -103,7 +106,7 @@ def convert(fields: object, record_type: Any) -> Any:
 
 
 def pack_request(request_id: str, op: str, fields: dict[str, Any], key: str | None) -> bytes:
-    """Returns a request's frame. The fields are not validated, since the server does that."""
+    """Returns a request's frame. `key` is the API key, if any. Validating the fields is left to the server."""
     message = {**fields, "v": WIRE_VERSION, "id": request_id, "op": op}
     if key is not None:
         message["key"] = key
@@ -111,6 +114,7 @@ def pack_request(request_id: str, op: str, fields: dict[str, Any], key: str | No
 
 
 def pack_reply(request_id: str | None, reply: Reply) -> bytes:
+    """Returns a reply's frame. `request_id` is None in an error about a request whose id could not be read."""
     fields = msgspec.to_builtins(reply, builtin_types=[bytes])
     return _pack({"id": request_id, **fields})
 

@@ -15,7 +15,7 @@ class GpuWorkerStart(Struct, frozen=True, tag=True):
     eager: bool  # This is set if its GPU's self-test found that stream flags or CUDA graphs do not work.
     steps_endpoint: str  # The coordinator sends the steps through this ZeroMQ endpoint.
     mailbox_fd: int
-    doorbell_fds: list[int]  # There is one for each of its CPU workers.
+    doorbell_fds: list[int]  # Each wakes one of its CPU workers. If it has none, it gets one doorbell of its own.
     inbound_fd: int | None  # This is the link from the previous GPU worker. The first worker has none.
     outbound_fd: int | None  # This is the link to the next GPU worker. The last worker has none.
     cpu_worker_fds: list[int]  # Each of these pipes closes when one of its CPU workers dies.
@@ -45,12 +45,12 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     plan: Plan
     name: str  # Clients see this as the model's name.
     workers: list[WorkerStatus]
-    refine: float
+    refine: float  # This is the R for requests that set none.
     reuse: bool  # This switches the prefix cache on.
     api_key: str | None
     web_access: WebAccess
     listener_fd: int  # ZeroMQ clients connect to this socket.
-    http_fd: int | None
+    http_fd: int | None  # It is None if the server has no HTTP endpoint.
     steps_endpoint: str
     leftovers: list[str]  # The coordinator removes these paths if the launcher is no longer there to do it.
 
@@ -60,7 +60,7 @@ class Ready(Struct, frozen=True, tag=True):
 
     # This maps the pid of each worker that the message speaks for to the bytes of its weights and KV pages.
     allocated_bytes: dict[int, int] = {}
-    # The coordinator sets this to the length of the shortest prompt that gets streamed prefill.
+    # The coordinator sets this to the length of the shortest prompt that gets streamed prefill, if any does.
     stream_from: int | None = None
 
 

@@ -8,7 +8,9 @@ _Result = TypeVar("_Result")
 
 
 class Intermediates(NamedTuple, Generic[_Value]):
-    """Each field is a float32 array or tensor with a row for each token. A record of integers gives their widths.
+    """Holds the activations that one layer passes to the next.
+
+    Each field is a float32 array or tensor with a row for each token. An `Intermediates[int]` gives their widths.
 
     Links, recorded steps and streamed prefill go through the fields without naming them. So a model that passes more
     between its layers adds a field here, and its width in `ModelConfig.intermediate_widths`.

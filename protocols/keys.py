@@ -73,7 +73,7 @@ def _converted(key: str, value: object, value_type: Any, *, where: object, stric
 
 
 def _require_harmless(key: str, value: object, only: Only, where: object) -> None:
-    """Refuses a value that would ask for something that is not implemented."""
+    """Raises unless the value of an unimplemented key is empty or one that `only` allows. `where` names the file."""
     if value in (None, "", [], {}) or value in only.harmless:
         return
     supported = ", ".join(repr(harmless) for harmless in only.harmless)

@@ -101,7 +101,7 @@ class CpuWorkerPlan(Struct, frozen=True, kw_only=True):
         layers: The layers whose residuals it holds.
         base_layers: The layers whose bases it holds too, because their device caches only some.
         slice_index: Its position among the CPU workers that serve the same GPU worker.
-        neurons: The first neuron of its slice, and the end.
+        neurons: The first neuron of its slice, and the one after its last.
     """
 
     layers: tuple[int, ...]
@@ -122,7 +122,7 @@ class Transfers(Struct, frozen=True, kw_only=True):
 
     Attributes:
         eviction: The expert cache's policy.
-        spare_slots: The number of spare slots in each pool of the expert cache.
+        spare_slots: The number of spare slots in each pool of the expert cache, into which missed bases are copied.
         staging_bytes: The size of each of a mailbox's two staging trays.
         group_experts: The number of experts in each of the two buffers of streamed prefill.
         chunk_rows: The most rows in a streamed step, or 0 if no prompt is streamed.
@@ -175,6 +175,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def steps_in_flight(self) -> int:
+        """Returns how many steps the pipeline works on at once, which is one for each GPU worker."""
         return len(self.gpu_workers)
 
     @property

@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from rapidmoe.protocols.api import Phase, StepTimes
 
-NO_SLOT = -1
+NO_SLOT = -1  # A segment has this as its `read_slot` or `write_slot` if it has no such slot of recurrent state.
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
@@ -15,7 +15,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 
     temperature: float = 0.7
     top_p: float = 1.0
-    top_k: int = 0
+    top_k: int = 0  # With 0, no token is cut off.
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
@@ -63,9 +63,9 @@ class Segment(Struct, frozen=True):
     tokens: list[int]
     start: int  # This is the position of the first token.
     pages: list[int]  # This is the sequence's page table, up to the last token.
-    refine: float
+    refine: float  # This is R, the amount of refinement for these tokens.
     decode_from: int  # This is the first position that takes the decode phase's thresholds.
-    output: SampleRequest | ScoreRequest | None
+    output: SampleRequest | ScoreRequest | None  # It is None if no logits are needed, as in the middle of a prompt.
     read_slot: int = NO_SLOT  # It holds the recurrent state before these tokens. Without one, that state is zeros.
     write_slot: int = NO_SLOT  # It receives the recurrent state after them. Without one, that state is dropped.
     page_copy: PageCopy | None = None  # It is made before the step runs.
@@ -102,7 +102,7 @@ class Counts(Struct, frozen=True):
         return Counts(*map(add, astuple(self), astuple(other)))
 
 
-COUNTS = len(Counts.__struct_fields__)
+COUNTS = len(Counts.__struct_fields__)  # An array of counts has this many columns, in the order of the fields.
 
 
 class Outcome(Struct, frozen=True):
@@ -111,8 +111,8 @@ class Outcome(Struct, frozen=True):
     counts: Counts  # They are summed over its rows.
     finite: bool = True  # It is false if a logit was NaN or infinite.
     tokens: list[int] = []  # This is the sampled token, or the top token after each scored row.
-    logprobs: list[float] = []
-    logits: bytes = b""
+    logprobs: list[float] = []  # Each is that of the sampled token, or of a token that was to be scored.
+    logits: bytes = b""  # If a `ScoreRequest` asked for them, they are float32 values of shape [rows, vocabulary].
     likeliest: list[tuple[int, float]] = []  # These are the top tokens at a sampled position, with their logprobs.
 
 

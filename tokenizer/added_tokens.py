@@ -138,7 +138,10 @@ def _read_added_tokens_file(
 def _add_tokens_by_id(
     backend: tokenizers.Tokenizer, entries: Mapping[int, _TokenEntry], vocab_size: int, where: str
 ) -> None:
-    """Adds or updates tokens whose ids a file states. The backend assigns ids itself, so they are checked after."""
+    """Adds or updates the tokens whose ids a file states, leaving out those from `vocab_size` up.
+
+    The backend assigns ids itself, so this raises afterwards if one differs from the file's. `where` names that file.
+    """
     existing = backend.get_added_tokens_decoder()
     tokens = {token_id: entries[token_id].to_added_token() for token_id in sorted(entries) if token_id < vocab_size}
     for token_id, token in tokens.items():

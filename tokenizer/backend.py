@@ -19,6 +19,7 @@ def add_bos_to_prompts(backend: tokenizers.Tokenizer, bos_token: str) -> None:
 
 
 def encode_text(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    """Returns a text's token ids. `add_special_tokens` adds BOS, if the model takes one."""
     # Unlike `encode`, this method spares the time and memory of each token's offsets.
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     token_ids: list[int] = encoding.ids

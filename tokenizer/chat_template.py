@@ -32,6 +32,7 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        """Takes the Jinja text, or None if the model has none, and variables such as `bos_token` with their texts."""
         self.source = source or ""
         self._special_tokens = special_tokens
         self._environment = ImmutableSandboxedEnvironment(

@@ -1,4 +1,4 @@
-"""Assembles a checkpoint's tokenizer from its small files, with the precedence that transformers gives them."""
+"""Assembles a checkpoint's tokenizer from its JSON and Jinja files, with the same precedence as transformers."""
 
 import json
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ TEMPLATE = "chat_template.jinja"
 TEMPLATE_JSON = "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates"  # This is a folder, with one `NAME.jinja` for each template.
 
-_UNLIMITED_VOCAB_SIZE = 1 << 32
+_UNLIMITED_VOCAB_SIZE = 1 << 32  # It is above every token id, and applies if config.json has no `vocab_size`.
 
 
 class _NamedTemplate(Struct, frozen=True):
@@ -110,17 +110,21 @@ def read_backend(folder: Path) -> tokenizers.Tokenizer:
 
 
 def _apply_add_bos_token(backend: tokenizers.Tokenizer, add_bos_token: bool | None, bos_token: str | None) -> None:
-    """Lets `add_bos_token` override tokenizer.json, since some checkpoints ask for their BOS only by that key."""
+    """Lets `add_bos_token` override tokenizer.json, since some checkpoints ask for their BOS only by that key.
+
+    If the key is missing, so that `add_bos_token` is None, the backend is left as it is.
+    """
     if add_bos_token and bos_token:
         add_bos_to_prompts(backend, bos_token)
     elif add_bos_token is False and backend.encode("").ids:
-        backend.post_processor = None
+        backend.post_processor = None  # Even an empty text got tokens, so the post-processor was adding them.
 
 
 def _check_prefix_space(folder: Path, backend: tokenizers.Tokenizer, add_prefix_space: bool | None) -> None:
     """Refuses an `add_prefix_space` that contradicts tokenizer.json. transformers' classes differ on which one wins."""
     if add_prefix_space is None:
         return
+    # If one letter comes out longer from the steps before the model, they have put a space in front of it.
     probe = backend.normalizer.normalize_str("a") if backend.normalizer else "a"
     if backend.pre_tokenizer:
         probe = "".join(piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(probe))

@@ -99,6 +99,7 @@ class Escaper:
         return escaped
 
     def _unescape(self, text: str) -> str:
+        """Turns each placeholder back into the text that the client wrote."""
         restored = re.sub(rf"{self._secret}(\d+);", lambda match: self._markers[int(match[1])], text)
         return restored.replace(self._empty_placeholder, "")
 

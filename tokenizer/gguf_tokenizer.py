@@ -85,6 +85,7 @@ class _HeaderVocabulary:
         return self._types[self.ids[token]] if token in self.ids else None
 
     def added_tokens(self) -> list[AddedToken]:
+        """Returns the control, unknown and user-defined tokens, which are matched whole before a text is split."""
         return [
             AddedToken(token, normalized=False, special=self._types[token_id] in _SPECIAL_TYPES)
             for token, token_id in self.ids.items()
@@ -160,6 +161,7 @@ def _id_by_role(keys: Mapping[str, Any], where: object) -> dict[str, int]:
 def _byte_level_bpe_backend(
     vocabulary: _HeaderVocabulary, keys: Mapping[str, Any], where: object
 ) -> tokenizers.Tokenizer:
+    """Builds a byte-level BPE from the header's merges, and the split pattern that its `pre` key names."""
     pre_tokenizer_name = keys.get("pre")
     if pre_tokenizer_name not in patterns.SPLIT_PATTERNS:
         raise RapidMoEError(
@@ -179,6 +181,7 @@ def _byte_level_bpe_backend(
 
 
 def _sentencepiece_backend(vocabulary: _HeaderVocabulary, keys: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """Builds a BPE with byte fallback that tokenizes as SentencePiece does with the header's scores."""
     scores = {
         token: keys["scores"][token_id]
         for token, token_id in vocabulary.ids.items()

@@ -60,7 +60,7 @@ class QuantMatrix:
 
 
 def quantize_matrix(matrix: NDArray[np.float32]) -> QuantMatrix:
-    """Rounds a matrix to Q8_0."""
+    """Quantizes a matrix, [rows, columns], to Q8_0. The columns must fill whole blocks of 32."""
 
     def quantize(rows: slice) -> NDArray[Any]:
         with np.errstate(all="ignore"):  # A block of subnormals overflows, but its scale is 0 anyway.
@@ -96,4 +96,5 @@ class BlockExperts:
         return len(self.down.data)
 
     def planes(self, expert: int) -> Planes:
+        """Returns one expert's gate, up and down, split into the six arrays of words and scales that devices read."""
         return self.format.from_gguf_bytes([stack.data[expert] for stack in (self.gate, self.up, self.down)])

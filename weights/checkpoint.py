@@ -84,7 +84,8 @@ def _is_block_fp8(quantization: object) -> bool:
 def _read_header(path: Path) -> list[StoredTensor]:
     """Returns where each tensor of a shard is stored.
 
-    The library only checks the header against the file. It gives no offsets, and needs torch for BF16 and FP8.
+    `safe_open` is called only to check the header against the file. It gives no offsets, and needs torch for BF16 and
+    FP8, so the header is then parsed here.
     """
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:

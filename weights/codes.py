@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rapidmoe.weights.planes import TILE_CODES, CodedFormat, Planes, tile_bytes
 
-ROTATION_BLOCK = 256
+ROTATION_BLOCK = 256  # Before a vector is coded, each block of this many elements gets a Hadamard rotation.
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class CodedExperts:
     def format(self) -> CodedFormat:
         _, width, vector_bytes = self.down.shape
         dims = self.codebook.shape[1]
+        # A vector is made of whole tiles, and each code of a tile stands for `dims` weights.
         hidden = vector_bytes // tile_bytes(dims) * TILE_CODES * dims
         return CodedFormat(width=width, hidden=hidden, codebook_bytes=self.codebook.tobytes())
 
@@ -32,11 +33,16 @@ class CodedExperts:
         return len(self.down)
 
     def planes(self, expert: int) -> Planes:
+        """Returns views of one expert's arrays: [I, 2, B], [I, 2], [I, B] and [I], in the order of the fields."""
         return self.gate_up[expert], self.gate_up_scales[expert], self.down[expert], self.down_scales[expert]
 
 
 def decode(codebook: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.int8]:
-    """Decodes [..., B] bytes to [..., hidden] unscaled weights. This defines the format, but serving never calls it."""
+    """Decodes [..., B] bytes to [..., hidden] unscaled weights. This defines the format, but serving never calls it.
+
+    A tile holds 64 codes. Its first 32 bytes hold their codebook entries, four bits each, and the rest hold dims - 1
+    sign flips for each code. Weight p of code c is element 64p + c of the decoded tile.
+    """
     dims = codebook.shape[1]
     tiles = codes.reshape(-1, tile_bytes(dims))
     entry_bytes, flip_bytes = np.split(tiles, [TILE_CODES // 2], axis=1)

@@ -76,7 +76,11 @@ class Part:
 
 @contextmanager
 def writing_part(path: Path, specs: Mapping[str, TensorSpec]) -> Iterator[Appenders]:
-    """Yields a function for each tensor that appends to it on disk, so that no tensor need be whole in memory."""
+    """Writes one of a bundle's GGUF files, with the tensors in `specs`.
+
+    It yields a function for each tensor that appends an array's bytes to it on disk, so that no tensor need be whole in
+    memory. The file takes its name on leaving, provided that every tensor has received exactly its size.
+    """
     with replacing(path) as unfinished:
         _write_header(unfinished, specs)
         with unfinished.open("r+b") as file:
@@ -105,9 +109,11 @@ def _aligned(offset: int) -> int:
 
 
 def _write_header(path: Path, specs: Mapping[str, TensorSpec]) -> None:
+    """Writes a GGUF header that lists the tensors, and records the format of any bases or residuals among them."""
     writer = gguf.GGUFWriter(path, "rapidmoe")
     writer.add_custom_alignment(_ALIGNMENT_BYTES)
     for name, spec in specs.items():
+        # `raw_dtype` is the real type. Passing float32 as well keeps the writer from taking the shape to count bytes.
         writer.add_tensor_info(name, spec.shape, np.dtype(np.float32), spec.size_bytes, raw_dtype=spec.kind)
         if name.endswith(".down"):
             is_coded = spec.kind == gguf.GGMLQuantizationType.I8
@@ -122,7 +128,7 @@ def _write_header(path: Path, specs: Mapping[str, TensorSpec]) -> None:
 
 
 def read_part(path: Path) -> Part:
-    """Maps a file, and returns read-only views of its tensors."""
+    """Maps one of a bundle's GGUF files into memory, and returns read-only views of its tensors."""
     reader = gguf.GGUFReader(path)
     tensors = {tensor.name: tensor for tensor in reader.tensors}
 
@@ -148,6 +154,7 @@ def _as_matrix(tensor: gguf.ReaderTensor, columns: int) -> QuantMatrix:
 
 
 def _pop_block_experts(tensors: dict[str, gguf.ReaderTensor], name: str) -> BlockExperts:
+    """Removes from `tensors` the gate, up and down of `name`, "base" or "residual", and returns them as experts."""
     gate, up, down = (tensors.pop(f"{name}.{projection}") for projection in ("gate", "up", "down"))
     # The file's shape of down counts its padding, so the true sizes come from gate.
     hidden, width, _ = map(int, gate.shape)
@@ -155,6 +162,8 @@ def _pop_block_experts(tensors: dict[str, gguf.ReaderTensor], name: str) -> Bloc
 
 
 def _pop_coded_experts(tensors: dict[str, gguf.ReaderTensor], name: str) -> CodedExperts:
+    """Removes from `tensors` the codes, scales and codebook of `name`, "base" or "residual", and returns them."""
+
     def pop(member: str) -> NDArray[Any]:
         return np.asarray(tensors.pop(f"{name}.{member}").data)
 

@@ -78,7 +78,7 @@ def read_header(file: IO[bytes], path: Path) -> Header:
 
 def _check_magic_and_version(reader: "_Reader") -> None:
     magic = reader.take(min(4, reader.file_bytes))
-    if magic == b"vers":
+    if magic == b"vers":  # Such a pointer is a text file that begins with "version".
         raise RapidMoEError(f"{reader.path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if magic != b"GGUF":
         raise RapidMoEError(f"{reader.path} is not a GGUF file.")
@@ -88,6 +88,7 @@ def _check_magic_and_version(reader: "_Reader") -> None:
 
 
 def _checked_tensor(reader: "_Reader", info: _TensorInfo, data_start: int) -> StoredTensor:
+    """Locates a tensor in the file, whose data begins at `data_start`. Raises if its type or its size is wrong."""
     kind = _TENSOR_TYPE_NAMES.get(info.type_id, f"number {info.type_id}")
     if kind not in TYPES:
         raise RapidMoEError(
@@ -118,6 +119,7 @@ class _Reader:
         self._buffer = bytearray()  # It holds all that has been read of the file.
 
     def take(self, size_bytes: int) -> bytearray:
+        """Returns the next bytes and moves past them. Raises if they lie beyond the file or the largest header."""
         start = self.position
         self.position += size_bytes
         if len(self._buffer) < self.position <= self._limit:
@@ -127,13 +129,17 @@ class _Reader:
         return self._buffer[start : self.position]
 
     def numbers(self, struct_code: str, count: int) -> list[Any]:
+        """Reads `count` little-endian numbers, whose type is given as a format character of the `struct` module."""
         return list(struct.unpack(f"<{count}{struct_code}", self.take(count * struct.calcsize(struct_code))))
 
     def number(self, struct_code: str) -> Any:
         return self.numbers(struct_code, 1)[0]
 
     def count(self, what: str, min_item_bytes: int) -> int:
-        """Reads how many items follow, and raises if that many could not fit in the header."""
+        """Reads how many items follow, and raises if that many could not fit in the header.
+
+        `what` names the items in the error, and `min_item_bytes` is the least that one of them takes.
+        """
         count = int.from_bytes(self.take(8), "little")
         if count * min_item_bytes > self._limit - self.position:
             raise self.damaged(f"its header claims {count:,} {what}, for which it has no room")

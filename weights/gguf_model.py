@@ -41,6 +41,7 @@ class GgufModel:
     """Holds a model's settings and the locations of its tensors. Opening it reads only the shards' headers."""
 
     def __init__(self, path: Path, opener: Callable[[Path], IO[bytes]] = lambda path: path.open("rb")) -> None:
+        """Takes the path of any one shard. A caller whose shards are still on a server passes its own `opener`."""
         paths = shards_of(path)
         headers = [_read_shard(shard, opener, number, len(paths)) for number, shard in enumerate(paths)]
         self.path = paths[0]
@@ -61,10 +62,14 @@ class GgufModel:
         return self.settings[f"{self.architecture}.{key}"]
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Returns the setting `ARCHITECTURE.key`, or `default` if the header lacks it."""
         return self.settings.get(f"{self.architecture}.{key}", default)
 
     def shape(self, *roles: str) -> tuple[int, ...]:
-        """Returns the shape of the first tensor that has one of these roles in any layer, or () if none has."""
+        """Returns the shape of the first tensor that has one of these roles in any layer, or () if none has.
+
+        A role is a tensor's name without `blk.N.` and `.weight`, such as `ffn_down`. The shape is in torch's order.
+        """
         endings = tuple(f".{role}.weight" for role in roles) + tuple(f".{role}" for role in roles)
         for name, tensor in self.tensors.items():
             if f".{name}".endswith(endings):
@@ -72,7 +77,7 @@ class GgufModel:
         return ()
 
     def columns(self, role: str) -> int:
-        """Returns the width of a matrix that the model must have."""
+        """Returns the number of inputs of the matrix with this role, such as `attn_output`. Raises if there is none."""
         shape = self.shape(role)
         if not shape:
             raise RapidMoEError(f"{self.path} has no tensor {role}. Is a file missing?")

@@ -21,6 +21,7 @@ class LazyTensor:
 
     @classmethod
     def of(cls, tensor: StoredTensor) -> "LazyTensor":
+        """Divides a stored tensor into chunks of whole rows, of about `_CHUNK_WEIGHTS` each. Nothing is read yet."""
         step = max(1, _CHUNK_WEIGHTS // tensor.shape[-1])
         starts = range(0, tensor.rows, step)
         return cls(tuple(partial(tensor.read, start, min(step, tensor.rows - start)) for start in starts))
@@ -43,7 +44,10 @@ class LazyTensor:
         return LazyTensor((lambda: transform(self.read()),))
 
     def select_rows(self, rows: NDArray[np.intp], total_rows: int) -> "LazyTensor":
-        """Returns these rows, in this order. Each element of a vector counts as a row."""
+        """Returns these rows, in this order. Each element of a vector counts as a row.
+
+        A lazy tensor does not know its shape, so `total_rows` says how many rows it has.
+        """
         if np.array_equal(rows, np.arange(total_rows)):
             return self
         return self.map(lambda values: values.reshape(total_rows, -1)[rows])

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
 BLOCK_WEIGHTS = 256  # The K and IQ types have blocks of this size, and every other type's blocks divide it.
-TILE_CODES = 64
+TILE_CODES = 64  # A coded vector is stored in tiles of this many codes. `decode` in codes.py shows their layout.
 
 Planes = Sequence[NDArray[Any]]
 Kinds = tuple[Kind, Kind, Kind]  # These are the types of gate, up and down.
@@ -47,11 +47,13 @@ class MatrixFormat(NamedTuple):
 
     @property
     def words(self) -> PlaneSpec:
+        """Describes the blocks as 32-bit words, [rows, blocks, words]. A row's last block may be partly padding."""
         quant_type = QUANT_TYPES[self.kind]
         return PlaneSpec(np.uint32, (self.rows, quant_type.row_blocks(self.columns), quant_type.block_words))
 
     @property
     def scales(self) -> PlaneSpec:
+        """Describes the blocks' scales, [rows, blocks, 1]. The last axis is 0 if the words include the scale."""
         quant_type = QUANT_TYPES[self.kind]
         scales_per_block = 1 if quant_type.scale_bytes else 0
         return PlaneSpec(quant_type.scale_dtype, (self.rows, quant_type.row_blocks(self.columns), scales_per_block))
@@ -63,20 +65,21 @@ def tile_bytes(dims: int) -> int:
 
 
 def vector_bytes(dims: int, hidden: int) -> int:
-    """Returns the size of a coded vector of `hidden` weights."""
+    """Returns the size of a coded vector of `hidden` weights, in which each code stands for `dims` of them."""
     return hidden // (TILE_CODES * dims) * tile_bytes(dims)
 
 
 @dataclass(frozen=True)
 class CodedFormat:
-    """Describes experts whose neurons are coded vectors."""
+    """Describes experts of the `neuron` recipe, in which a neuron is three coded vectors: gate, up and down."""
 
-    width: int
+    width: int  # An expert has this many neurons.
     hidden: int
     codebook_bytes: bytes  # An array would make the format unhashable.
 
     @property
     def codebook(self) -> NDArray[np.int8]:
+        """Returns the codebook, [16, dims], where dims is the number of weights that one code stands for."""
         return np.frombuffer(self.codebook_bytes, np.int8).reshape(16, -1)
 
     @property
@@ -85,6 +88,7 @@ class CodedFormat:
 
     @property
     def plane_specs(self) -> list[PlaneSpec]:
+        """Describes one expert's arrays: the codes of gate and up, their scales, the codes of down, and its scales."""
         return [
             PlaneSpec(np.uint8, (self.width, 2, self.vector_bytes)),
             PlaneSpec(np.float32, (self.width, 2)),
@@ -101,7 +105,7 @@ class CodedFormat:
 class BlockFormat:
     """Describes experts that are three matrices of quant types."""
 
-    width: int
+    width: int  # An expert has this many neurons.
     hidden: int
     kinds: Kinds
 
@@ -117,6 +121,7 @@ class BlockFormat:
 
     @property
     def plane_specs(self) -> list[PlaneSpec]:
+        """Describes one expert's arrays: the words of gate, up and down, and then the scales of each."""
         return [matrix.words for matrix in self.matrices] + [matrix.scales for matrix in self.matrices]
 
     def cut(self, planes: Planes, neurons: range) -> Planes:
@@ -150,9 +155,13 @@ class ExpertSource(Protocol):
     def format(self) -> ExpertFormat: ...
 
     @property
-    def count(self) -> int: ...
+    def count(self) -> int:
+        """Returns the number of experts."""
+        ...
 
-    def planes(self, expert: int) -> Planes: ...
+    def planes(self, expert: int) -> Planes:
+        """Returns one expert's arrays, with the types and shapes that `format.plane_specs` lists."""
+        ...
 
 
 def narrowed(format: ExpertFormat, neurons: range) -> ExpertFormat:
@@ -165,7 +174,10 @@ def expert_bytes(format: ExpertFormat) -> int:
 
 
 def laid_out(format: ExpertFormat, memory: NDArray[np.uint8], count: int) -> list[NDArray[Any]]:
-    """Returns views of memory that holds the first plane of `count` experts, then their second plane, and so on."""
+    """Returns views of memory that holds the first plane of `count` experts, then their second plane, and so on.
+
+    There is one view for each plane, of shape [count, *the plane's shape].
+    """
     planes = []
     start = 0
     for spec in format.plane_specs:

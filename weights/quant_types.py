@@ -79,7 +79,10 @@ class QuantType:
         return self.row_blocks(columns) * self.block_bytes
 
     def split(self, data: NDArray[np.uint8]) -> tuple[NDArray[np.uint32], NDArray[Any]]:
-        """Returns views of GGUF's rows: their words, [rows, blocks, words], and scales, [rows, blocks, 0 or 1]."""
+        """Returns views of GGUF's rows: their words, [rows, blocks, words], and scales, [rows, blocks, 0 or 1].
+
+        `data` is [rows, bytes of a row]. The scales' last axis is 0 if the words include the scale.
+        """
         blocks = data.reshape(len(data), -1, self.block_bytes)
         scales = blocks[..., self.scale_offset : self.scale_offset + self.scale_bytes]
         # In every ggml type, a scale that is left over is the block's first field or its last.

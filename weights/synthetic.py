@@ -17,7 +17,7 @@ _TYPICAL_WEIGHT = 0.03  # This is about the root mean square of random weights a
 
 
 def matrix(random: np.random.Generator, outputs: int, inputs: int, kind: Kind = Q8_0) -> QuantMatrix:
-    """Returns a matrix whose outputs are about as large as its inputs."""
+    """Returns a random matrix, [outputs, inputs], scaled so that its outputs are about as large as its inputs."""
     return _random_matrices(random, kind, (outputs, inputs), size=1 / (_TYPICAL_WEIGHT * inputs**0.5))
 
 
@@ -38,7 +38,10 @@ def codebook(random: np.random.Generator, dims: int) -> NDArray[np.int8]:
 
 
 def coded_experts(random: np.random.Generator, shape: Shape, book: NDArray[np.int8], size: float = 1.0) -> CodedExperts:
-    """Returns experts whose vectors have a norm of about `size`. Any bytes are valid codes."""
+    """Returns experts, coded with the codebook `book`, whose vectors have a norm of about `size`.
+
+    Any bytes are valid codes, so those are simply random.
+    """
     experts, width, hidden = shape
     code_bytes = vector_bytes(book.shape[1], hidden)
     mean_scale = size / np.sqrt(hidden * np.square(book, dtype=np.float32).mean())
@@ -58,7 +61,10 @@ def _random_bytes(random: np.random.Generator, *shape: int) -> NDArray[np.uint8]
 
 
 def _random_matrices(random: np.random.Generator, kind: Kind, shape: tuple[int, ...], size: float) -> QuantMatrix:
-    """Returns random blocks. Any bytes are valid, apart from the scales, which must be finite."""
+    """Returns random matrices, [..., rows, columns], whose weights are `size` times as large as a trained model's.
+
+    Any bytes make a valid block, apart from the scales, which must be finite.
+    """
     quant_type = QUANT_TYPES[kind]
     columns = shape[-1]
     data = _random_bytes(random, *shape[:-1], quant_type.row_bytes(columns))
@@ -73,7 +79,10 @@ def _random_matrices(random: np.random.Generator, kind: Kind, shape: tuple[int, 
 
 
 def _write_scales(quant_type: QuantType, blocks: NDArray[np.uint8], scales_and_minimums: NDArray[np.float16]) -> None:
-    """Stores each block's d and, if its type has one, its dmin."""
+    """Stores each block's scale, ggml's d, and its dmin if the type has one.
+
+    `blocks` is [blocks, bytes of a block] and is changed in place. `scales_and_minimums` is [blocks, 2].
+    """
     fields = blocks[:, quant_type.scale_offset :].view(np.uint16)
     scale_bits, minimum_bits = scales_and_minimums.view(np.uint16).T
     match quant_type.scale_encoding:

@@ -28,6 +28,7 @@ TYPES = {
 def _fp8_values() -> Floats:
     """Returns the value of each FP8 byte, which has a sign, four bits of exponent and three of mantissa."""
     exponents, mantissas = np.divmod(np.arange(128), 8)
+    # The exponent's bias is 7. An exponent of 0 marks a subnormal, mantissa / 8 x 2^-6, which is mantissa / 4 x 2^-7.
     magnitudes = np.where(exponents > 0, 1 + mantissas / 8, mantissas / 4) * 2.0 ** (exponents - 7)
     magnitudes[-1] = np.nan  # The format has no infinity, and all ones is NaN.
     return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
@@ -38,12 +39,12 @@ _FP8_VALUES = _fp8_values()
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Locates a tensor in a file. Its rows run through every axis but the last."""
+    """Locates a tensor in a file. It is read as a matrix, with all axes but the last flattened into rows."""
 
     name: str
     path: Path
-    offset: int
-    kind: str
+    offset: int  # It counts bytes from the start of the file.
+    kind: str  # It is the type's name in GGUF or safetensors, such as Q4_K or BF16.
     shape: tuple[int, ...]
     scales: "StoredTensor | None" = None  # FP8 has one for each block of 128 x 128, even a partial one.
 
@@ -77,7 +78,7 @@ class StoredTensor:
         return fill_rows(out, decode)
 
     def stored(self, rows: range) -> NDArray[np.uint8]:
-        """Returns the rows' bytes as the file has them."""
+        """Returns the rows' bytes as the file has them, [rows, bytes of a row]."""
         size_bytes = len(rows) * self.row_bytes
         try:
             data = np.fromfile(self.path, np.uint8, count=size_bytes, offset=self.offset + rows.start * self.row_bytes)

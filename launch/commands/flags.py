@@ -35,7 +35,11 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON inste
 
 
 def planning(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags that `rapidmoe-launch` and `rapidmoe plan` share. Those about the host become one `Hardware`."""
+    """Adds the flags that `rapidmoe-launch` and `rapidmoe plan` share.
+
+    The command receives those about the host as one `Hardware`, in its first argument, and the others by keyword. It is
+    also wrapped in `reporting_errors`.
+    """
 
     @click.option("--model", metavar="M", help="owner/repo[@REVISION][:QUANT], a checkpoint, a GGUF or a bundle.")
     @click.option(

@@ -32,7 +32,7 @@ class Seconds(click.ParamType):  # type: ignore[type-arg]
 
 
 def parse_gpu_count(context: click.Context, option: click.Parameter, value: str) -> int | None:
-    """Returns None for `auto`."""
+    """Reads a number of GPUs. It returns None for `auto`, which leaves the choice to the command."""
     if value == "auto":
         return None
     if not _is_count(value):
@@ -66,6 +66,7 @@ def parse_fraction(context: click.Context, option: click.Parameter, value: str |
 
 
 def parse_stream_prefill(context: click.Context, option: click.Parameter, value: str | None) -> int | str | None:
+    """Returns "auto", "off", the length of the shortest prompt to stream, or None if the flag was not given."""
     if value is None or value in ("auto", "off"):
         return value
     if not (_is_count(value) and 0 < int(value) <= _MAX_TOKENS):
@@ -74,11 +75,12 @@ def parse_stream_prefill(context: click.Context, option: click.Parameter, value:
 
 
 def parse_names(context: click.Context, option: click.Parameter, value: str | None) -> list[str] | None:
+    """Splits a list at its commas. It returns None if the flag was not given."""
     return None if value is None else [name.strip() for name in value.split(",")]
 
 
 def parse_origins(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    """Returns them as browsers send them: in lower case, and without a final slash or their scheme's usual port."""
+    """Returns web origins as browsers send them: in lower case, and without a final slash or a default port."""
     origins = []
     for value in values:
         origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", value.lower().rstrip("/"))
@@ -89,7 +91,7 @@ def parse_origins(context: click.Context, option: click.Parameter, values: tuple
 
 
 def parse_hosts(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    """Returns the names without their ports, which are not compared."""
+    """Returns host names as the server compares them: in lower case, without a port, brackets or a final dot."""
     hosts = []
     for value in values:
         match = re.fullmatch(r"(?P<name>\*|[\w.-]+|\[[\da-f:.]+\])(?::\d+)?", value.lower())
@@ -108,6 +110,7 @@ def parse_counts(context: click.Context, option: click.Parameter, value: str) ->
 
 
 def parse_numbers(context: click.Context, option: click.Parameter, value: str | None) -> list[float]:
+    """Reads numbers with commas between them. The list is empty if the flag was not given."""
     if value is None:
         return []
     try:

@@ -19,7 +19,11 @@ _INTERRUPTED_STATUS = 130  # A shell reports this for a command that SIGINT ende
 
 
 class Program(click.Command):
-    """Represents a command that the shell starts. It tidies what it inherits before click parses that."""
+    """Represents a command that the shell starts.
+
+    Before click parses anything, it reopens closed standard streams, and strips stray line endings from the arguments
+    and the environment.
+    """
 
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
         startup.open_closed_streams()

@@ -26,7 +26,10 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def run_calibration(bundle: Bundle, *, goal: Goal, rule: RuleName, text: Path | None) -> None:
-    """Fits the bundle's thresholds, and prints the candidates, best first."""
+    """Fits the bundle's thresholds, and prints the candidates, best first.
+
+    `text` is the calibration text, or None for the built-in one.
+    """
     log.info("Calibrating %s. If this is interrupted, the same command resumes.", bundle.folder)
     with showing_progress() as report:
         candidates = calibrate(bundle, goal=goal, rule=rule, text=text, report=report)
@@ -47,7 +50,12 @@ def run_evaluation(
     as_json: bool,
     plot: Path | None,
 ) -> None:
-    """Evaluates the bundles on each text. Everything that can be refused is refused before the long part."""
+    """Evaluates the bundles on each text, and prints the results. All inputs are checked before the long part.
+
+    The parameters are the flags of `rapidmoe eval`. Without `source`, the first bundle's own source is used, and
+    without `reference`, KL is measured from the source. An empty `refine` means each bundle's default. `policies` is
+    the R at which other ways to choose what is refined are measured too, or None to leave them out.
+    """
     config = bundles[0].config
     tokenizer = bundles[0].tokenizer()
     for setting in refine:

@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 def serve(options: LaunchOptions, hardware: Hardware, *, chat: bool, drain_timeout_s: float) -> None:
-    """Serves until a signal arrives, a process fails or the chat ends."""
+    """Serves until a signal arrives, a process fails or the chat ends.
+
+    After SIGTERM or SIGHUP, open requests get `drain_timeout_s` to end. With `chat`, a chat runs in this terminal.
+    """
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must last.
             signal.signal(number, _exit)
@@ -33,6 +36,7 @@ def serve(options: LaunchOptions, hardware: Hardware, *, chat: bool, drain_timeo
 
 
 def _run_foreground(server: RunningServer, options: LaunchOptions, *, chat: bool) -> None:
+    """Logs where the server listens, and then blocks while it watches the server's processes and runs any chat."""
     log.info("Ready on %s", server.endpoint)
     if server.http_url:
         log.info("OpenAI's API is at %s/v1 and Anthropic's at %s", server.http_url, server.http_url)

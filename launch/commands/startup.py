@@ -16,14 +16,20 @@ def strip_environment() -> None:
 
 
 def strip_arguments(arguments: Sequence[str]) -> list[str]:
-    """Removes line endings from arguments. If a script's line ends in a space, the carriage return is an argument."""
+    """Removes the line endings that a script saved on Windows leaves on arguments.
+
+    If the script's line ends in a space, the carriage return arrives as a last argument of its own, which is dropped.
+    """
     if arguments and arguments[-1] == "\r":
         arguments = arguments[:-1]
     return [argument.rstrip(_LINE_ENDINGS) for argument in arguments]
 
 
 def open_closed_streams() -> None:
-    """Puts /dev/null where a standard stream is closed. Otherwise a socket would get its number, and the log."""
+    """Opens /dev/null in place of each standard stream that is closed.
+
+    Otherwise a socket could be given that stream's descriptor, and the log would be written into the socket.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             fd = os.open(os.devnull, os.O_RDWR)  # It gets the lowest free number, which is this stream's.

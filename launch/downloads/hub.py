@@ -19,13 +19,13 @@ from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.source import Source, open_source
 
 _REQUEST_TIMEOUT_S = 30
-_RETRY_FOR_S_IF_DOWNLOADED = 5
+_RETRY_FOR_S_IF_DOWNLOADED = 5  # A complete local copy can be used instead, so a busy hub is not waited for.
 _SHARD_COUNT = re.compile(r"-of-(\d+)\.(?:safetensors|gguf)$")
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 
 
 class Snapshot(NamedTuple):
-    """Lists a model's files at one commit."""
+    """Lists a model's files at one commit. The word is Hugging Face's, and has nothing to do with recurrent state."""
 
     commit: str
     file_sizes: dict[str, int]
@@ -35,7 +35,7 @@ class Snapshot(NamedTuple):
         return [name for name in self.file_sizes if not (self.folder / name).exists()]
 
     def has_every_shard(self) -> bool:
-        """Returns whether as many shards are listed as their names promise."""
+        """Tells whether as many shards are listed as their names promise, as in `model-00001-of-00003.gguf`."""
         promised = [int(match[1]) for name in self.file_sizes if (match := _SHARD_COUNT.search(name))]
         return len(promised) >= max(promised, default=0)
 
@@ -62,7 +62,7 @@ def read_headers(model: HubModel) -> Source:
 
 
 def download_small_files(model: HubModel) -> None:
-    """Fetches all but the weights. A checkpoint's tokenizer is in those files."""
+    """Downloads every file of the model except the weights: a checkpoint's configs, tokenizer and chat templates."""
     _fetch_files(model, [name for name in _snapshot(model).file_sizes if not name.endswith(_WEIGHT_SUFFIXES)])
 
 
@@ -71,7 +71,7 @@ def is_downloaded(model: HubModel) -> bool:
 
 
 def missing_bytes(model: HubModel) -> dict[Path, int]:
-    """Returns the folder that a download would add to, and how much it would add."""
+    """Maps the hub's cache folder to the bytes that a download of the model would still add to it."""
     snapshot = _snapshot(model)
     repo = CachedRepo(model.repo)
     whole_files_bytes = sum(snapshot.file_sizes[name] for name in snapshot.missing_files())
@@ -97,7 +97,10 @@ def at_commit(model: HubModel) -> HubModel:
 
 
 def local_copy(model: HubModel) -> Snapshot | None:
-    """Returns this revision's copy in the hub's cache, if that has any of the weights. It needs no network."""
+    """Lists what the hub's cache holds of this revision, or returns None if it has none of the weights.
+
+    It needs no network. Only the files that are present are listed, so the copy may be incomplete.
+    """
     repo = CachedRepo(model.repo)
     commit = repo.commit_of(model.revision)
     if not commit:
@@ -113,7 +116,8 @@ def local_copy(model: HubModel) -> Snapshot | None:
 def _snapshot(model: HubModel) -> Snapshot:
     """Decides which commit the model's name stands for, and lists its files.
 
-    A download keeps to its commit. Otherwise a new upload would void it, and any conversion of it, half way.
+    Once some weights are downloaded, the name keeps standing for their commit. Otherwise a new upload to the branch
+    would make an unfinished download or conversion start again.
     """
     if copy := local_copy(model):
         is_complete = copy.has_every_shard()
@@ -128,7 +132,7 @@ def _snapshot(model: HubModel) -> Snapshot:
 
 
 def _describe_other_copies(model: HubModel) -> str:
-    """Returns a line for each commit that is downloaded. None of them stands in for the revision that was named."""
+    """Returns lines for an error message, which name each fully downloaded commit that the user could ask for."""
     lines = []
     for commit in CachedRepo(model.repo).commits():
         other = model._replace(revision=commit)
@@ -139,6 +143,7 @@ def _describe_other_copies(model: HubModel) -> str:
 
 
 def _list_remote_files(model: HubModel, revision: str, retry_for_s: float) -> Snapshot:
+    """Asks the hub for the model's files at `revision`, which replaces the model's own. It downloads none of them."""
     from huggingface_hub.hf_api import HfApi, RepoFile
 
     def list_files() -> Snapshot:

@@ -29,7 +29,7 @@ class CachedRepo:
         self.cache_folder = self._folder.parent
 
     def commit_of(self, revision: str) -> str | None:
-        """Returns the commit that the revision stood for when it was last fetched."""
+        """Returns the commit that the revision stood for when it was last fetched, or None if it never was."""
         if _COMMIT.fullmatch(revision):
             return revision
         ref = self._folder / "refs" / revision
@@ -46,6 +46,7 @@ class CachedRepo:
                 unfinished.write_text(commit)
 
     def commits(self) -> list[str]:
+        """Returns the commits that have a folder in the cache, whether or not all of their files are there."""
         return sorted(folder.name for folder in self._folder.glob("snapshots/*"))
 
     def snapshot_folder(self, commit: str) -> Path:
@@ -78,7 +79,10 @@ class CachedRepo:
                 path.unlink()
 
     def resume(self, commit: str, name: str) -> None:
-        """Completes a killed download of this file, if there is one, which the library would start again."""
+        """Completes a killed download of this file, if there is one. `huggingface_hub` would start it from scratch.
+
+        If it cannot be completed, its remains are deleted, and a later `fetch` downloads the whole file.
+        """
         if not self._incomplete_files():
             return
         from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
@@ -107,7 +111,10 @@ class CachedRepo:
 
     @contextmanager
     def _locked(self, checksum: str, timeout_s: float | None) -> Iterator[None]:
-        """Takes the library's own lock on a file. Raises TimeoutError if another process keeps it."""
+        """Takes `huggingface_hub`'s own lock on the file with this checksum.
+
+        Raises TimeoutError if another process keeps the lock for `timeout_s`. With None, it waits without a limit.
+        """
         from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
         path = self.cache_folder / ".locks" / self._folder.name / f"{checksum}.lock"

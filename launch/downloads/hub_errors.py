@@ -17,7 +17,11 @@ _BACKOFF_S = (1, 2, 4, 8, 16)
 
 
 def call_hub(model: str, call: Callable[[], Result], retry_for_s: float = RETRY_FOR_S) -> Result:
-    """Runs `call`, and retries after a 408, a 429 or a 5xx, which the library does for only some of its requests."""
+    """Runs `call`, and retries after a 408, a 429 or a 5xx, which the library does for only some of its requests.
+
+    It gives up after five retries, or if the next would start later than `retry_for_s` from now. Every failure is
+    raised as a RapidMoEError. `model` is only the name for its message.
+    """
     deadline = time.monotonic() + retry_for_s
     backoff_s = list(_BACKOFF_S)
     while True:
@@ -39,7 +43,10 @@ def call_hub(model: str, call: Callable[[], Result], retry_for_s: float = RETRY_
 
 
 def _busy_response(error: BaseException | None) -> Any:
-    """Returns the response behind an error if it is worth another try. The library wraps some errors in others."""
+    """Returns the HTTP response behind an error if its status is worth a retry, and otherwise None.
+
+    It follows the chain of causes, because `huggingface_hub` wraps some errors in others.
+    """
     while error is not None:
         response = getattr(error, "response", None)
         status = getattr(response, "status_code", 0)
@@ -50,7 +57,10 @@ def _busy_response(error: BaseException | None) -> Any:
 
 
 def _retry_after_s(response: Any) -> int:
-    """Reads `Retry-After: 30`, or the hub's own `RateLimit: "api";r=0;t=30`."""
+    """Returns the seconds that a response asks us to wait, or 0 if it does not say.
+
+    It reads `Retry-After: 30`, or the hub's own `RateLimit: "api";r=0;t=30`.
+    """
     standard = re.fullmatch(r"(\d{1,9})", response.headers.get("Retry-After", ""))
     match = standard or re.search(r"\br=0;\s*t=(\d{1,9})", response.headers.get("RateLimit", ""))
     return int(match[1]) if match else 0

@@ -19,6 +19,7 @@ _MODEL_IDS = (
     re.compile(rf"{_REPO}(?:@(?P<revision>{_NAME}))?(?::(?P<quant>{_NAME}))?"),
     re.compile(rf"{_REPO}:(?P<quant>{_NAME})@(?P<revision>{_NAME})"),
 )
+# This matches the quant type at the end of a GGUF's name, such as Q4_K_M, UD-IQ1_S, BF16 or MXFP4.
 _QUANT = re.compile(r"(?:^|[-./_])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F(?:P)?\d\d|MXFP4\w*))$", re.IGNORECASE)
 
 
@@ -31,7 +32,7 @@ class HubModel(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "HubModel | None":
-        """Reads `owner/repo`, with `@REVISION` and `:QUANT` in either order."""
+        """Reads `owner/repo`, with `@REVISION` and `:QUANT` in either order. It returns None for any other text."""
         for pattern in _MODEL_IDS:
             if match := pattern.fullmatch(text):
                 quant = match["quant"].upper() if match["quant"] else None
@@ -54,6 +55,10 @@ def choose_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[str, in
 
 
 def _choose_gguf_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns the sizes of the shards of the GGUF model that `model.quant` names, by its quant type or its path.
+
+    If it names none, or is None, this raises an error that lists the repository's GGUF models.
+    """
     shards_by_stem = gguf_models(file_sizes)
     if not shards_by_stem:
         if model.quant:
@@ -75,7 +80,10 @@ def _choose_gguf_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[s
 
 
 def _unique_labels(stems: Iterable[str]) -> dict[str, str]:
-    """Labels each GGUF model with its quant type, or with its whole path if another model has that type too."""
+    """Labels each GGUF model with its quant type, or with its whole path if another model has that type too.
+
+    A stem is a model's path in the repository, without the shard's number and the suffix.
+    """
     quants = {stem: _quant_of(stem) for stem in stems}
     models_per_quant = Counter(quants.values())
     return {stem: quant if models_per_quant[quant] == 1 else stem for stem, quant in quants.items()}

@@ -10,7 +10,10 @@ _MEMORY_USAGE_FILES = ("memory.current", "memory.usage_in_bytes")
 
 
 def free_bytes(root: Path) -> float:
-    """Returns how much more memory the groups allow, which is infinite if none has a limit."""
+    """Returns how much more memory the groups allow, which is infinite if none has a limit.
+
+    `root` is the folder that holds `proc` and `sys`, which is `/` except in tests.
+    """
     room_bytes = math.inf
     for folder in _group_folders(root, "memory"):
         limit_bytes = min(_read_number(folder / name) for name in _MEMORY_LIMIT_FILES)
@@ -20,7 +23,10 @@ def free_bytes(root: Path) -> float:
 
 
 def quota_cores(root: Path) -> float:
-    """Returns the tightest CPU quota, which is infinite if there is none."""
+    """Returns the tightest CPU quota as a number of cores, which is infinite if there is none.
+
+    `root` is the folder that holds `proc` and `sys`, which is `/` except in tests.
+    """
     cores = math.inf
     for folder in _group_folders(root, "cpu"):
         setting = _read_text(folder / "cpu.max")
@@ -63,6 +69,7 @@ def _read_number(path: Path) -> float:
 
 
 def _read_text(path: Path) -> str:
+    """Returns a file's stripped text, or an empty string if it cannot be read."""
     try:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:

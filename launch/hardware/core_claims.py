@@ -16,7 +16,7 @@ from rapidmoe.protocols.plan import Plan
 from rapidmoe.protocols.topology import Node
 
 _LOCKED_FOLDER = "/sys/devices/system/cpu"
-_CLAIMS_PER_CORE = 32
+_CLAIMS_PER_CORE = 32  # Each core has this many bytes to lock, one for each launch, so that launches can be counted.
 _FLOCK = struct.Struct("hhqqi4x")  # C's `struct flock` has a type, whence, a start, a length and a pid.
 _MUTEX_TIMEOUT_S = 5.0
 _MUTEX_POLL_S = 0.005
@@ -24,7 +24,10 @@ _MUTEX_POLL_S = 0.005
 
 @contextmanager
 def claiming_cores(plan: Plan, nodes: Sequence[Node]) -> Iterator[Plan]:
-    """Yields the plan, moved to the cores that the fewest launches use, or as it is on a host without these locks."""
+    """Yields the plan, moved to the cores that the fewest launches use, or as it is on a host without these locks.
+
+    The chosen cores stay claimed until the context is left. `nodes` lists the cores that may be chosen.
+    """
     with ExitStack() as stack:
         with suppress(OSError):
             fd = os.open(_LOCKED_FOLDER, os.O_RDONLY)
@@ -41,7 +44,10 @@ def claiming_cores(plan: Plan, nodes: Sequence[Node]) -> Iterator[Plan]:
 
 @contextmanager
 def _excluding_other_launches(fd: int) -> Iterator[None]:
-    """Lets simultaneous launches choose one after the other. It does not wait long for a stopped one."""
+    """Holds a host-wide mutex, so that simultaneous launches choose their cores one after the other.
+
+    After `_MUTEX_TIMEOUT_S` it goes on without the mutex, since the launch that holds it may have been suspended.
+    """
     deadline = time.monotonic() + _MUTEX_TIMEOUT_S
     while time.monotonic() < deadline:
         try:
@@ -56,7 +62,7 @@ def _excluding_other_launches(fd: int) -> Iterator[None]:
 
 
 def _free_offsets(fd: int, cpu: int) -> list[int]:
-    """Returns those of a core's bytes that no launch has locked."""
+    """Returns the offsets of those of a core's lock bytes that no launch holds. A launch claims it by locking one."""
     offsets = range(cpu * _CLAIMS_PER_CORE, (cpu + 1) * _CLAIMS_PER_CORE)
     return [offset for offset in offsets if not _is_locked(fd, offset)]
 

@@ -17,8 +17,8 @@ Version = tuple[int, int]
 _Handle = Any  # It is NVML's opaque reference to a GPU.
 
 _MIN_CAPABILITY = (8, 0)  # Earlier tensor cores have no bf16.
-# Before driver 550, a graph takes far more of the GPU's memory for each kernel in it. One of 94 layers may then take
-# 1.6 GiB, where the plan allows 0.6.
+# Before driver 550, a CUDA graph takes far more of the GPU's memory for each kernel in it. A graph of 94 layers
+# may then take 1.6 GiB, where the plan allows 0.6.
 _FIRST_DRIVER_WITH_SMALL_GRAPHS = 550
 _LARGE_GRAPHS_BYTES = 1 << 30
 _UUID_PREFIX = "GPU-"
@@ -33,7 +33,10 @@ class Driver(NamedTuple):
 
 
 def visible_gpus(root: Path, node_ids: Sequence[int]) -> tuple[DeviceInfo, ...]:
-    """Returns the GPUs that can serve, under the names that CUDA gives them."""
+    """Returns the GPUs that can serve, under the names that CUDA gives them.
+
+    `root` is the folder that holds `sys`. Each GPU is assigned to the nearest of the NUMA nodes in `node_ids`.
+    """
     try:
         with _nvml():
             return tuple(_usable_gpus(root, node_ids))
@@ -44,9 +47,11 @@ def visible_gpus(root: Path, node_ids: Sequence[int]) -> tuple[DeviceInfo, ...]:
 
 
 def installed_driver() -> Driver | None:
+    """Describes the NVIDIA driver, or returns None if there is none or NVML fails."""
     try:
         with _nvml():
             # This call asks the CUDA library itself, so it knows of a forward-compatibility package.
+            # Its result is 1000 x major + 10 x minor.
             cuda_major, remainder = divmod(pynvml.nvmlSystemGetCudaDriverVersion_v2(), 1000)
             capabilities = [_capability(handle) for handle in _visible_handles() if handle is not None]
             return Driver(
@@ -68,6 +73,7 @@ def _nvml() -> Iterator[None]:
 
 
 def _usable_gpus(root: Path, node_ids: Sequence[int]) -> Iterator[DeviceInfo]:
+    """Yields each visible GPU that is reachable and recent enough, and warns of the others. NVML must be open."""
     handles = _visible_handles()
     reachable = [handle for handle in handles if handle is not None]
     if len(reachable) < len(handles):
@@ -103,7 +109,7 @@ def _visible_handles() -> list[_Handle | None]:
 
 
 def _visible_indices(uuids: Sequence[str]) -> list[int]:
-    """Reads CUDA_VISIBLE_DEVICES as CUDA does.
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does, and returns the visible GPUs' indices in `uuids`, which lists all.
 
     Its entries are indices or the beginnings of UUIDs. The first wrong entry ends the list, and a repeat hides all.
     """
@@ -146,7 +152,10 @@ def _nearest_node(handle: _Handle, root: Path, node_ids: Sequence[int]) -> int:
 
 
 def _free_bytes(handle: _Handle) -> int:
-    """Returns the memory that a plan may spend."""
+    """Returns the GPU's free memory, less what an old driver's larger CUDA graphs will take.
+
+    It is at least 1, because a topology must give each GPU a positive amount.
+    """
     free_bytes: int = pynvml.nvmlDeviceGetMemoryInfo(handle).free
     driver_major = int(pynvml.nvmlSystemGetDriverVersion().partition(".")[0])
     if driver_major < _FIRST_DRIVER_WITH_SMALL_GRAPHS:

@@ -32,7 +32,10 @@ _TORCH_FOR_CUDA_12 = "torch==2.10.0"
 
 
 def missing_gpu_software() -> str | None:
-    """Returns what the `cuda` device needs and this installation lacks, with the remedy. It does not load torch."""
+    """Returns what the `cuda` device needs and this installation lacks, with the remedy, or None if nothing.
+
+    It does not load torch.
+    """
     torch_cuda = _cuda_of_torch()
     if not torch_cuda:
         return "this torch was built without CUDA. Install a CUDA build, as pytorch.org describes."
@@ -49,7 +52,7 @@ def missing_gpu_software() -> str | None:
 
 
 def cuda_mismatch(torch_cuda: Version, driver: Driver) -> str | None:
-    """Returns why a torch that was built for this CUDA cannot use the driver's GPUs, and what would work."""
+    """Returns why a torch built for this CUDA cannot use the driver's GPUs, and the remedy, or None if it can."""
     major, minor = torch_cuda
     driver_major, _ = driver.cuda
     built = f"this torch was built for CUDA {major}.{minor}"
@@ -64,7 +67,10 @@ def cuda_mismatch(torch_cuda: Version, driver: Driver) -> str | None:
 
 
 def _cuda_of_torch() -> Version | None:
-    """Reads which CUDA torch was built for from its version.py, since importing torch takes seconds."""
+    """Returns the CUDA version that torch was built for, or None if torch is missing or has no CUDA.
+
+    It reads torch's version.py, since importing torch takes seconds.
+    """
     torch = find_spec("torch")
     if not (torch and torch.origin):
         return None
@@ -79,8 +85,9 @@ def _cuda_of_torch() -> Version | None:
 def check_gpus(devices: Sequence[str], spec: ModelSpec | None = None, kv_bits: KvBits = 16) -> list[GpuCheckup]:
     """Runs the self-test on these GPUs at once. Without a model, it tries every kernel and measures the bandwidths.
 
-    Each test has a process of its own. A faulty driver can crash or hang it, and after a failed capture torch's
-    allocator can no longer free its cached blocks, so the worker that then launches eagerly must be a fresh one.
+    Each test has a process of its own. A faulty driver can crash or hang it. And once the capture of a CUDA graph has
+    failed, torch's allocator can no longer free its cached blocks, so that process could not go on to be a worker.
+    A test that crashes is run once more without graphs.
     """
     model_arguments = [msgspec.json.encode([spec, kv_bits]).decode()] if spec else []
     checkups = []

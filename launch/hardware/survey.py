@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class HostSurvey:
     """Describes the host at one moment, together with what the user asked of it."""
 
-    hardware: Hardware  # It asks for no GPUs if the choice was left open and none can be used.
+    hardware: Hardware  # These are the user's flags, but with `gpus=0` if they left it open and no GPU can be used.
     topology: Topology
     pinnable_nodes: Sequence[Node]  # A CPU quota limits how many cores are used, but any of these may be chosen.
     usable_cores: int  # These are the real host's, even if a file gives the topology.
@@ -51,6 +51,7 @@ def survey_host(hardware: Hardware) -> HostSurvey:
 
 
 def _read_host(hardware: Hardware) -> HostSurvey:
+    """Reads the topology file that `hardware` names, or else discovers this host. It does not check the software."""
     if hardware.topology:
         described = topology.read_topology(hardware.topology)
         return HostSurvey(

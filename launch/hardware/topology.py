@@ -21,7 +21,11 @@ _SHIPPED_FOLDER = Path(__file__).with_name("topologies")
 
 
 def discover(root: Path = Path("/"), allowed: Sequence[Node] | None = None) -> Topology:
-    """Returns the hardware that this process may use. A caller that has read `allowed_nodes` passes them in."""
+    """Returns the NUMA nodes, free memory and GPUs that this process may use.
+
+    `root` is the folder that holds `proc` and `sys`. A caller that already has the result of `allowed_nodes` passes it
+    as `allowed`, so that it is not read again.
+    """
     nodes = _within_cpu_quota(allowed or allowed_nodes(root), root)
     free_bytes = min(psutil.virtual_memory().available, cgroups.free_bytes(root))
     gpus = visible_gpus(root, [node.id for node in nodes])
@@ -39,7 +43,11 @@ def usable_cores() -> int:
 
 
 def allowed_nodes(root: Path = Path("/")) -> tuple[Node, ...]:
-    """Returns the nodes with every core that this process may run on. psutil knows nothing of NUMA."""
+    """Returns the NUMA nodes, each with one CPU for every physical core that this process may run on.
+
+    A node whose memory the process may not use has a `memory_bytes` of 0. CPU quotas are not applied here. It reads
+    sysfs under `root`, because psutil knows nothing of NUMA.
+    """
     allowed_cpus = os.sched_getaffinity(0)
     system = root / "sys/devices/system"
     folders = {int(folder.name.removeprefix("node")): folder for folder in system.glob("node/node[0-9]*")}
@@ -111,6 +119,7 @@ def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | 
     """Returns a device for each GPU worker, and whether they get CPU workers.
 
     `names` comes from `--devices`. Without it, the first `gpus` GPUs are taken, or all of them if that is None.
+    If that makes no GPU, each NUMA node with cores gets a `cpu` device, which refines for itself.
     """
     if names is not None:
         return _named_devices(topology, names), True
@@ -123,7 +132,11 @@ def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | 
 
 
 def _named_devices(topology: Topology, names: Sequence[str]) -> list[DeviceInfo]:
-    """Spreads the `cpu` devices over the nodes. The workers on one GPU divide its free memory evenly."""
+    """Returns a device for each name in `--devices`.
+
+    The `cpu` devices are spread over the NUMA nodes. A GPU that is named several times has its free memory divided
+    evenly among those workers.
+    """
     node_ids = [node.id for node in topology.nodes if node.cpus]
     gpus = {device.name: device for device in topology.devices if device.name != "cpu"}
     devices = []

@@ -80,7 +80,10 @@ def listing() -> str:
 
 
 def remove(names: Sequence[str], recipe: RecipeName | None) -> None:
-    """Deletes the bundles with these names or sources. Nothing is deleted unless every name is known."""
+    """Deletes the bundles with these names or sources. Nothing is deleted unless every name is known.
+
+    If `recipe` is given, bundles of other recipes are left alone.
+    """
     entries = [entry for entry in _entries() if recipe in (None, _recipe_of(entry.folder))]
     to_delete: dict[Path, _Entry] = {}
     for name in names:
@@ -115,11 +118,13 @@ def _matching_entries(name: str, entries: Sequence[_Entry]) -> list[_Entry]:
 
 
 def _entries() -> list[_Entry]:
+    """Describes every bundle's folder in the cache, including those that are unfinished or unusable."""
     paths = sorted(home().glob("*"))
     return [_read_entry(path) for path in paths if _recipe_of(path) in get_args(RecipeName) and not path.is_file()]
 
 
 def _recipe_of(folder: Path) -> str:
+    """Returns the suffix of a folder's name, which for a cached bundle is its recipe."""
     return folder.suffix.removeprefix(".")
 
 
@@ -140,6 +145,8 @@ def _read_entry(folder: Path) -> _Entry:
 
 
 def _delete(folder: Path) -> None:
+    """Deletes a bundle's folder, or only the link if it is a symbolic link. Raises if another command has locked it."""
+
     def refuse() -> NoReturn:
         raise RapidMoEError(f"{folder} is being converted or calibrated. Stop that first.")
 
@@ -161,7 +168,7 @@ def _folder_bytes(folder: Path) -> int:
 
 
 def _download_bytes(entry: _Entry) -> int:
-    """Returns the size of the bundle's source in the hub's cache."""
+    """Returns the size of the bundle's source in the hub's cache, or 0 if the source is local or is not there."""
     copy = hub.local_copy(entry.hub_model) if entry.hub_model else None
     return sum(copy.file_sizes.values()) if copy else 0
 

@@ -31,7 +31,7 @@ from rapidmoe.weights.source import Source
 
 log = logging.getLogger(__name__)
 
-_ASK_ABOVE_S = 600
+_ASK_ABOVE_S = 600  # A conversion that is estimated to take longer than this needs the user's consent.
 
 
 def convert_model(
@@ -43,7 +43,11 @@ def convert_model(
     agreed: bool = False,
     gpus: Sequence[DeviceInfo] = (),
 ) -> Path:
-    """Converts a model in this process, perhaps on one of the `gpus`. Returns `out`, or its folder in the cache."""
+    """Converts a model in this process, perhaps on one of the `gpus`, and returns the bundle's folder.
+
+    If `out` is None, the bundle goes into the bundle cache. If `calibration` is None, the built-in text is used.
+    `agreed` stands for `--yes`, which skips the question before a long conversion.
+    """
     source = NamedSource(model)
     out = out or cache.folder_for(source.location, recipe)
     if gpus and (problem := missing_gpu_software()):
@@ -68,9 +72,10 @@ def prepare_conversion(
     cores: int,
     agreed: bool,
 ) -> ConversionJob | None:
-    """Refuses whatever can be refused, then downloads the source and returns the job to run.
+    """Makes every check that needs no weights, then downloads the source and returns the job to run.
 
-    Returns None, without a download, if `out` already holds this conversion of a model on the hub.
+    Returns None, without a download, if `out` already holds this conversion of a model on the hub. Unless the user
+    has `agreed`, it asks before a conversion that would take long on this many `cores`.
     """
     hub_model = source.location if isinstance(source.location, HubModel) else None
     config = _checked_config(source)
@@ -115,6 +120,7 @@ def _checked_config(source: NamedSource) -> ModelConfig:
 
 
 def _require_same_model(out: Path, model: HubModel) -> None:
+    """Raises if `out` already holds a bundle of another model."""
     if not is_bundle(out):
         return
     bundle = Bundle(out)
@@ -134,7 +140,7 @@ def _check_folder(
 
 
 def _choose_gpu(config: ModelConfig, gpus: Sequence[DeviceInfo]) -> str | None:
-    """Returns the GPU with the most free memory, if that is enough."""
+    """Returns the name of the GPU with the most free memory if that is enough, or None to convert on the CPU."""
     if not gpus:
         return None
     gpu = max(gpus, key=lambda gpu: gpu.free_bytes or 0)

@@ -17,11 +17,11 @@ class ConversionJob:
     source: Source
     out: Path
     recipe: RecipeName
-    calibration: Path | None
-    gpu: str | None
+    calibration: Path | None  # None stands for the built-in calibration text.
+    gpu: str | None  # It is a name such as "cuda:0", or None to convert on the CPU.
     cores: int
-    hub_id: str | None
-    hub_id_at_commit: str | None
+    hub_id: str | None  # It is the source's name on Hugging Face, or None for a local source.
+    hub_id_at_commit: str | None  # It is the same name, with the downloaded commit as its revision.
 
 
 def prepare_torch(cores: int) -> None:

@@ -75,6 +75,7 @@ def _start_converter(connection_fd: int) -> subprocess.Popen[bytes]:
 
 
 def _relay_messages(connection: Connection, report: ReportProgress) -> NoReturn:
+    """Passes on the child's progress and log until it reports an error, or its exit raises EOFError."""
     while True:
         match connection.recv():
             case Progress(stage, done, total):

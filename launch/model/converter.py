@@ -36,13 +36,16 @@ class _Sender(logging.Handler):
 
 
 def _exit_with_launcher(connection: Connection) -> None:
-    """Ends this process when the launcher dies. It sends nothing after the job, so only its end wakes this."""
+    """Ends this process when the launcher dies.
+
+    The launcher sends nothing after the job, so the connection becomes readable only when it closes.
+    """
     connection.poll(None)
     os._exit(1)
 
 
 def main(connection: Connection) -> int:
-    """Returns the exit status."""
+    """Receives a job from the launcher, runs it, and returns the exit status."""
     guard_stderr()  # A library's warning that could not be written would otherwise change the exit status.
     try:
         job = connection.recv()

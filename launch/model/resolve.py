@@ -21,7 +21,10 @@ class PendingModel:
 
 
 def resolve_model(name: str, recipe: ServedRecipe | None = None) -> ModelStore | PendingModel:
-    """Reads a bundle's manifest or a source's headers, and downloads no weights. A `ModelStore` is ready to serve."""
+    """Reads a bundle's manifest or a source's headers, and downloads no weights. A `ModelStore` is ready to serve.
+
+    A `recipe` of None means a bundle's own recipe, or the default one for a source.
+    """
     if bundle := find_bundle(name, recipe):
         return bundle
     source = NamedSource(name)

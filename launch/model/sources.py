@@ -107,6 +107,7 @@ def locate(model: str) -> Path | HubModel:
 
 
 def _locate_source(model: str) -> Path | HubModel:
+    """Returns what `locate` does, but raises for a bundle."""
     location = locate(model)
     if isinstance(location, Path) and is_bundle(location):
         raise RapidMoEError(f"{location} is already a bundle, and this needs the model that it was converted from.")
@@ -114,7 +115,11 @@ def _locate_source(model: str) -> Path | HubModel:
 
 
 def find_bundle(model: str, recipe: ServedRecipe | None) -> Bundle | None:
-    """Returns the bundle that `model` is, or its conversion in the cache. It touches neither the network nor torch."""
+    """Returns the bundle that `model` is, or its conversion in the cache, or None if there is neither.
+
+    A `recipe` of None accepts a named bundle of any recipe, and looks in the cache for the default one. This touches
+    neither the network nor torch.
+    """
     location = locate(model)
     if isinstance(location, Path) and is_bundle(location):
         bundle = Bundle(location)

@@ -57,5 +57,6 @@ def _latency_table(run: Serving) -> str:
 
 
 def _latency_row(name: str, latency: Latency) -> list[str]:
+    """Returns a row of cells. The last is the share of requests that stayed within the allowed time."""
     times = [f"{1000 * seconds:,.1f} ms" for seconds in (latency.p50_s, latency.p99_s, latency.allowed_s)]
     return [name, *times, f"{latency.attained:.1%}"]

@@ -43,8 +43,8 @@ class Findings(Struct, frozen=True):
     """Holds what `rapidmoe doctor --json` prints."""
 
     versions: dict[str, str | None]
-    instruction_set: str
-    instruction_sets: list[str]
+    instruction_set: str  # The CPU kernels use this one.
+    instruction_sets: list[str]  # This CPU can run all of these.
     free_bytes: int
     nodes: list[NodeCheckup]
     gpus: list[GpuCheckup]
@@ -139,7 +139,7 @@ def _package_version(package: str) -> str | None:
 
 
 def _check_node(node: Node, read_bytes: int, gpu_names: list[str]) -> NodeCheckup:
-    """Measures the node's read bandwidth, if it has cores and enough memory."""
+    """Measures the node's bandwidth by reading `read_bytes`, if it has cores and four times that much memory."""
     read_bytes_per_s = None
     is_bound = True
     if node.cpus and node.memory_bytes >= 4 * read_bytes:
@@ -157,7 +157,10 @@ def _check_node(node: Node, read_bytes: int, gpu_names: list[str]) -> NodeChecku
 
 
 def _measure_read_bandwidth(host: Host, size_bytes: int) -> float:
-    """Returns the best of a few rounds, in bytes a second. It pins this thread only meanwhile."""
+    """Returns the bytes a second at which the threads of `host` read its node's memory, in the best of a few rounds.
+
+    The calling thread is pinned for the measurement, and gets its own affinity back afterwards.
+    """
     allowed_cpus = os.sched_getaffinity(0)
     times_s = []
     try:

@@ -32,6 +32,7 @@ def _describe_gpu_worker(worker: GpuWorkerPlan) -> str:
 
 
 def _describe_cpu_worker(worker: CpuWorkerPlan, *, is_sliced: bool) -> str:
+    """Says what the worker holds. `is_sliced` means that each expert's neurons are divided among CPU workers."""
     kinds = []
     if worker.residual_bytes:
         kinds.append(f"residuals of {len(worker.layers)} layers")

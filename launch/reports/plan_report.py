@@ -41,6 +41,7 @@ class NodeRow(Struct, frozen=True, kw_only=True):
 
     node: int | None
     layers: Sequence[int]
+    # It holds the neurons of each expert from the first number up to, but not including, the second.
     neurons: tuple[int, int]
     residual_bytes: int
     base_bytes: int
@@ -60,7 +61,7 @@ class Estimates(Struct, frozen=True, kw_only=True):
     refine: float
     decode: Speed
     prefill: Speed
-    by_numa: dict[str, Rates]
+    by_numa: dict[str, Rates]  # It has the speeds under `--numa local` and `spread`, on a host with several nodes.
     conversion_s: float | None
     conversion_bytes: int | None
 
@@ -78,8 +79,8 @@ class Report(Struct, frozen=True, kw_only=True):
     longest_context: int
     kv_tokens: int
     state_slots: int
-    cached_share: float
-    streams: bool
+    cached_share: float  # This fraction of the bytes of all bases is held on the devices.
+    streams: bool  # The plan has room for streamed prefill.
     gpus: list[GpuRow]
     nodes: list[NodeRow]
     numa: str
@@ -89,7 +90,10 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, hardware: Hardware) -> Report:
-    """Plans a launch of the model from its bundle if there is one, and otherwise from its config or headers."""
+    """Plans a launch of the model from its bundle if there is one, and otherwise from its config or headers.
+
+    A `recipe` or a `refine` of None means the one that a launch would choose.
+    """
     host = hardware.host()
     resolved = resolve_model(model, recipe)
     bundle = resolved if isinstance(resolved, Bundle) else None
@@ -142,6 +146,7 @@ def _gpu_row(worker: GpuWorkerPlan) -> GpuRow:
 
 
 def _node_rows(inputs: PlanInputs, plan: Plan) -> list[NodeRow]:
+    """Returns a row for each CPU worker or, without those, for each GPU worker, which then holds its residuals."""
     if plan.cpu_workers:
         return [
             NodeRow(
@@ -168,6 +173,11 @@ def _node_rows(inputs: PlanInputs, plan: Plan) -> list[NodeRow]:
 
 
 def _estimates(spec: ModelSpec, inputs: PlanInputs, plan: Plan, *, refine: float, has_bundle: bool) -> Estimates:
+    """Estimates the speeds of decode, as a step of one row, and of prefill, as a full step.
+
+    It adds the cost of a conversion if the recipe needs a bundle and there is none yet.
+    """
+
     def speed(of_plan: Plan, rows: int) -> Speed:
         return estimate_speed(spec, of_plan, host=inputs.topology, devices=inputs.devices, refine=refine, rows=rows)
 
@@ -193,7 +203,7 @@ def _estimates(spec: ModelSpec, inputs: PlanInputs, plan: Plan, *, refine: float
 
 
 def _plans_by_numa_mode(inputs: PlanInputs, context: int) -> dict[NumaMode, Plan]:
-    """Returns the plans for `local` and `spread` that fit, on a host where the two differ."""
+    """Returns those of the plans for `--numa local` and `spread` that fit. It is empty on a host with one node."""
     if len(inputs.topology.nodes_with_cpus) < 2:
         return {}
     plans: dict[NumaMode, Plan] = {}

@@ -27,6 +27,7 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 
 def _gpu_cells(gpu: GpuRow, is_recurrent: bool) -> dict[str, str]:
+    """Returns a GPU worker's cells by heading. Only a model with recurrent state gets the State column."""
     cells = {
         "Device": gpu.device,
         "Node": _node_name(gpu.node),

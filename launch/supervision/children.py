@@ -41,6 +41,7 @@ class Child:
     health: ChildHealth
 
     def update_health(self, elapsed_s: float) -> None:
+        """Tells `health` that `elapsed_s` have passed, with the process's current state and memory activity."""
         # Even a dead child can be inspected until it is waited for.
         inspected = psutil.Process(self.process.pid)
         is_stopped = inspected.status() == psutil.STATUS_STOPPED
@@ -49,7 +50,10 @@ class Child:
 
 
 def spawn(role: str, name: str, start: Start, fds: Sequence[int | None]) -> Child:
-    """Runs the package `role`, passes it those `fds` that are not None, and sends it `start` over its lifeline."""
+    """Runs the package `role`, passes it those `fds` that are not None, and sends it `start` over its lifeline.
+
+    `name` is what the log and error messages call the process.
+    """
     launcher_end, child_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with child_end:
         process = subprocess.Popen(

@@ -14,6 +14,7 @@ from rapidmoe.process.lifeline import remove_leftovers
 from rapidmoe.protocols.errors import RapidMoEError
 
 _MAX_PORT = 65535
+# A silent peer is probed after 30 s and then every 10 s, and is dropped when 3 probes go unanswered.
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
@@ -39,7 +40,10 @@ def listening(endpoint: str, may_expose: bool) -> AbstractContextManager[Listene
 
 
 def listening_for_http(address: str | None, may_expose: bool) -> AbstractContextManager[Listener | None]:
-    """Listens where `--http` says, or nowhere if that flag was not given."""
+    """Listens where `--http` says. If that flag was not given, the context yields None.
+
+    Unless it `may_expose` the server, it refuses an address beyond loopback.
+    """
     if address is None:
         return nullcontext()
     match = re.fullmatch(r"(?:http://)?(?:(?P<host>[^/]*):)?(?P<port>\d{1,5})/?", address)
@@ -52,6 +56,10 @@ def listening_for_http(address: str | None, may_expose: bool) -> AbstractContext
 
 @contextmanager
 def _kept_open(listen: Callable[[], Listener], *, address: str, flag: str) -> Iterator[Listener]:
+    """Yields the non-blocking socket that `listen` opens, and closes it and removes its paths on leaving.
+
+    `address` and `flag` serve only the error message.
+    """
     try:
         listener = listen()
     except (OSError, UnicodeError) as error:
@@ -65,6 +73,7 @@ def _kept_open(listen: Callable[[], Listener], *, address: str, flag: str) -> It
 
 
 def _listen_ipc(path: Path) -> Listener:
+    """Binds a Unix socket that only this user can connect to. It replaces the socket of a server that has died."""
     if path.is_socket():
         _remove_stale_socket(path)
     elif path.exists():
@@ -91,6 +100,10 @@ def _remove_stale_socket(path: Path) -> None:
 
 
 def _listen_tcp(*, scheme: str, host: str, port: int, may_expose: bool) -> Listener:
+    """Binds a TCP socket. A `host` of `*` means every IPv4 interface, and `scheme` only starts the endpoint's URL.
+
+    Unless it `may_expose` the server, it refuses an address beyond loopback.
+    """
     host_name = "0.0.0.0" if host == "*" else host.strip("[]")
     resolved = socket.getaddrinfo(host_name, port, type=socket.SOCK_STREAM)
     # ZeroMQ's clients assume IPv4, so that is preferred. It has the lowest number among the families.

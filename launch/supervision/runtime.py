@@ -49,6 +49,7 @@ class _Channels:
 
     def __init__(self, model: ModelStore, plan: Plan) -> None:
         config = model.config
+        # A doorbell is the shared memory through which a request wakes the worker that answers a mailbox.
         self.mailbox_fds = [create_mailbox(config.planned_mailbox(plan)) for _ in plan.gpu_workers]
         # Without CPU workers, each GPU worker answers its own mailbox and so has a doorbell of its own.
         self.doorbell_fds = [create_doorbell() for _ in plan.cpu_workers or plan.gpu_workers]
@@ -68,7 +69,10 @@ class _Channels:
 def running(
     model: ModelStore, plan: Plan, settings: ServingSettings, eager_devices: Container[str]
 ) -> Iterator[Supervisor]:
-    """Enters once every process is ready. However it is left, no child remains."""
+    """Starts the workers and the coordinator, and yields their supervisor once every process is ready.
+
+    The GPUs in `eager_devices` run without CUDA graphs. However the context is left, no child remains.
+    """
     supervisor = Supervisor(settings.hang_timeout_s)
     stop_cause = "the server is shutting down"
     socket_folder = _make_socket_folder()
@@ -105,6 +109,7 @@ def running(
 
 
 def _make_socket_folder() -> str:
+    """Creates a private temporary folder whose path is short enough to hold a Unix socket."""
     is_too_long = len(tempfile.gettempdir()) > _MAX_TEMP_FOLDER_LENGTH
     return tempfile.mkdtemp(prefix="rapidmoe-", dir="/tmp" if is_too_long else None)
 
@@ -139,6 +144,7 @@ def _start_workers(
 
 
 def _start_cpu_worker(supervisor: Supervisor, *, model_path: bytes, plan: Plan, index: int, channels: _Channels) -> int:
+    """Starts the plan's CPU worker number `index` with the mailboxes that it answers, and returns its pid."""
     served_gpu_workers = [number for number, worker in enumerate(plan.gpu_workers) if index in worker.cpu_workers]
     # All of those have the same CPU workers, one for each slice of the experts.
     slice_workers = plan.gpu_workers[served_gpu_workers[0]].cpu_workers
@@ -154,6 +160,7 @@ def _start_cpu_worker(supervisor: Supervisor, *, model_path: bytes, plan: Plan, 
 
 
 def _log_streaming(plan: Plan, stream_from: int | None) -> None:
+    """Logs the length from which prompts get streamed prefill. A `stream_from` of None means that none does."""
     if stream_from:
         log.info("Prompts of %d tokens or more are streamed, with every neuron refined.", stream_from)
     elif plan.transfers.chunk_rows:

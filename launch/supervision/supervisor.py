@@ -33,7 +33,7 @@ class Supervisor:
         self._suspects_hang = False
 
     def start_worker(self, role: str, name: str, start: Start, fds: Sequence[int | None]) -> int:
-        """Returns the worker's pid. GPU workers must be started in the order of their layers."""
+        """Starts a worker as `spawn` does, and returns its pid. GPU workers must start in the order of their layers."""
         worker = spawn(role, name, start, fds)
         self._workers.append(worker)
         return worker.process.pid
@@ -84,7 +84,7 @@ class Supervisor:
             worker.process.kill()
         if self._coordinator:
             self._coordinator.lifeline.send(Stop(cause))
-            self._coordinator.process.send_signal(signal.SIGCONT)
+            self._coordinator.process.send_signal(signal.SIGCONT)  # A suspended coordinator could not read the message.
             with suppress(subprocess.TimeoutExpired):
                 self._coordinator.process.wait(_COORDINATOR_GRACE_S)
         for child in self._children():
@@ -108,8 +108,10 @@ class Supervisor:
                 raise RapidMoEError(f"{child.health.name} {describe_exit(child.process.wait())}")
 
     def _record_heartbeat(self, child: Child, heartbeat: Heartbeat) -> None:
+        """Passes a heartbeat to the child's health record, after working out whether a GPU worker is busy."""
         if self._coordinator and child.role == "gpu_worker":
-            # A GPU worker is busy from when the stage before it has ended a step, even if it has not noticed.
+            # A GPU worker counts as busy once the process before it in the pipeline has passed on more steps than it
+            # has finished. Its own report would not do, because it may hang before it notices the step.
             pipeline = [self._coordinator, *(worker for worker in self._workers if worker.role == "gpu_worker")]
             previous_stage = pipeline[pipeline.index(child) - 1]
             previous_heartbeat = previous_stage.health.heartbeat or Heartbeat()

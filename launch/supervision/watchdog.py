@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rapidmoe.process.lifeline import HEARTBEAT_S
 from rapidmoe.protocols.control import Heartbeat
 
-MAX_STOPPED_S = 5.0
+MAX_STOPPED_S = 5.0  # A child may stay suspended by a signal for this long before the server is stopped.
 # Loading gets this many hang timeouts, since a disk or a network can stall for long and starting again is costly.
 _LOADING_TIMEOUT_FACTOR = 5
 
@@ -28,10 +28,10 @@ class ChildHealth:
     """
 
     name: str
-    heartbeat: Heartbeat | None = None
+    heartbeat: Heartbeat | None = None  # It is the latest one, or None while the child is loading.
     memory_activity: object = None
-    stalled_s: float = 0
-    stopped_s: float = 0
+    stalled_s: float = 0  # This is the time since the child last made progress.
+    stopped_s: float = 0  # This is how long a signal has kept it suspended, or 0 if it is not suspended.
 
     def record_heartbeat(self, heartbeat: Heartbeat) -> None:
         """Counts a heartbeat as progress, unless the child is busy and reports the same as before."""
@@ -48,7 +48,10 @@ class ChildHealth:
             self.stalled_s = 0
 
     def trouble(self, hang_timeout_s: float) -> Trouble | None:
-        """Returns what seems wrong. A stall is reported after a quarter of the time that makes it fatal."""
+        """Returns what seems wrong, or None if nothing does.
+
+        A stall is reported after a quarter of the time that makes it fatal, but not before four heartbeats are overdue.
+        """
         if self.stopped_s:
             cause = f"{self.name} was stopped by a signal, such as SIGSTOP"
             return Trouble(cause=cause, fatal=self.stopped_s >= MAX_STOPPED_S)
@@ -62,7 +65,7 @@ class ChildHealth:
 
 
 def diagnose(children: Sequence[ChildHealth], hang_timeout_s: float) -> Trouble | None:
-    """Blames a stopped child, or else the first that has stalled.
+    """Blames a child that a signal has suspended, or else the first that has stalled. Returns None if all is well.
 
     A child that waits for a hung one stalls too, so `children` must list those that are waited for first.
     """

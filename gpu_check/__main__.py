@@ -17,7 +17,7 @@ from parts import PARTS, Options, steps_of
 from report import Report
 from steps import run_part
 
-PART_LIMIT_S = 470
+PART_LIMIT_S = 470  # This leaves a part time to write its report within eight minutes.
 SIMULATED_PART_LIMIT_S = 3600
 
 

@@ -16,7 +16,7 @@ from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.tensors import FP8, FP8_BLOCK, StoredTensor
 
 CONFIG = "config.json"
-# Only these files are ever read or downloaded. Mistral's `consolidated` files repeat the weights.
+# Only these files are ever read or downloaded. Some publishers add `consolidated` files that repeat the weights.
 CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/(default|tool_use)\.jinja"

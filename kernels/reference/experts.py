@@ -96,7 +96,7 @@ class ReferenceExperts:
         return Routing(slots.clamp_min(0), routing.weights.where(slots >= 0, 0))
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
-        def transform(vectors: Tensor, activation: Activation = SWIGLU) -> Tensor:
+        def transform(vectors: Tensor) -> Tensor:
             return torch.matmul(vectors.reshape(-1, ROTATION_BLOCK), self._hadamard).view(vectors.shape)
 
         return transform(x) * signs if inverse else transform(x * signs)

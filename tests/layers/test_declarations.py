@@ -57,7 +57,8 @@ def test_qwen3_5_35b_has_the_state_that_its_shapes_imply():
 
 def test_no_other_package_names_a_kind_of_attention_or_a_family():
     names = re.compile(
-        r"\b(gqa|mla|latent)|grouped.?query|gated.?delta|delta.?(net|rule)|deepseek|qwen|mixtral|granite", re.IGNORECASE
+        r"\b(gqa|mla|latent)|grouped.?query|gated.?delta|delta.?(net|rule)|deepseek|qwen|mi[sx]tral|granite",
+        re.IGNORECASE,
     )
     packages = {path.parent for path in CHECKOUT.glob("*/__init__.py")}
     others = packages - {CHECKOUT / "layers", CHECKOUT / "models", CHECKOUT / "kernels"}

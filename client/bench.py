@@ -43,6 +43,7 @@ class Workload:
     interval: float | None  # Requests arrive at random, this many seconds apart on average. None means no pause.
     ttft: float  # This is the target for TTFT, in seconds.
     tpot: float  # This is the target for TPOT, in seconds.
+    # This is the R that every request asks for. None leaves it to the server.
     refine: float | None
 
 
@@ -60,6 +61,7 @@ class Throughput(Struct, frozen=True):
     batch: int
     prefill: Rate
     decode: Rate
+    # This is the R that the requests had on average: experts' worth of neurons for each token and MoE layer.
     mean_refined: float
 
 
@@ -130,6 +132,7 @@ def summarize(timings: Sequence[RequestTiming], elapsed_s: float, workload: Work
 
 
 async def _measure(endpoint: str | None, api_key: str | None, text: str, workload: Workload) -> Report:
+    """Connects, tokenizes `text` with the server's tokenizer, and runs the workload on those tokens."""
     async with AsyncClient(endpoint, api_key=api_key) as client:
         server = await client.status()
         if server.running or server.waiting:
@@ -192,6 +195,7 @@ class _Bench:
         )
 
     async def _measure_serving(self) -> Serving:
+        """Times the serving run: requests of mixed lengths, of which at most `concurrency` are open at once."""
         workload = self._workload
         log.info("Serving %d requests, %d at a time.", workload.requests, workload.concurrency)
         concurrency_limit = asyncio.Semaphore(workload.concurrency)
@@ -225,9 +229,11 @@ class _Bench:
         return timing._replace(ttft_s=queued_s + timing.ttft_s)
 
     async def _time_request(self, prompt: list[int], answer_tokens: int) -> RequestTiming:
+        """Times one request that generates exactly `answer_tokens` tokens, and takes nothing from the prefix cache."""
         sent_s = time.perf_counter()
         stream = self._client.stream(
             tokens=prompt,
+            # A prompt is sampled with the same seed in every run.
             seed=sum(prompt),
             max_tokens=answer_tokens,
             refine=self._workload.refine,
@@ -258,12 +264,14 @@ class _Bench:
 
 
 def _latency(times_s: list[float], allowed_s: float) -> Latency:
+    """Returns the percentiles of some times, and the fraction of them that met the target `allowed_s`."""
     p50_s, p99_s = np.percentile(times_s, [50, 99])
     within = [time_s for time_s in times_s if time_s <= allowed_s]
     return Latency(p50_s=float(p50_s), p99_s=float(p99_s), allowed_s=allowed_s, attained=len(within) / len(times_s))
 
 
 def _rate(times: StepTimes, tokens: int) -> Rate:
+    """Returns the speed of a phase whose steps took `times` for so many tokens. It is 0 if no step ran."""
     return Rate(
         tokens_per_s=tokens / times.total_s if times.total_s else 0,
         ms_per_token={part: 1000 * seconds / max(tokens, 1) for part, seconds in times.parts_s.items()},

@@ -188,6 +188,7 @@ class _Waiter:
 
     async def wait_for_reply(self, request_id: str, final_type: type[Done]) -> Delta | Done:
         """Waits until the request's next reply has come, and returns it."""
+        # The client may be made outside an event loop, so its sockets are registered only at the first wait.
         if self._loop is None:
             self._loop = asyncio.get_running_loop()
             for socket in self.connection.sockets:
@@ -213,5 +214,6 @@ class _Waiter:
         self._activity.set()
 
     def _process_events(self) -> None:
+        """Reads what has arrived on the connection, and wakes every waiting task."""
         self.connection.process_events()
         self._activity.set()

@@ -68,7 +68,10 @@ class Connection:
         self._context.destroy(linger=_LINGER_MS if self._connected else 0)
 
     def open(self, op: str, fields: dict[str, Any]) -> str:
-        """Sends a request, or holds it until a server is connected, and returns its id."""
+        """Sends a request, or holds it until a server is connected, and returns its id.
+
+        `op` names the operation, such as "generate", and `fields` are its arguments.
+        """
         self.process_events()  # An earlier disconnection must not fail this request.
         request_id = next(self._ids)
         try:
@@ -96,7 +99,10 @@ class Connection:
         self._inboxes.pop(request_id, None)
 
     def take_reply(self, request_id: str, final_type: type[Done]) -> Delta | Done | None:
-        """Returns the request's next reply, or None if that has not come. Raises a RequestError if it is an error."""
+        """Returns the request's next reply, or None if that has not come. Raises a RequestError if it is an error.
+
+        A reply that is not a `Delta` is decoded as `final_type`, and ends the request.
+        """
         inbox = self._inboxes.get(request_id)
         if inbox is None:
             raise RapidMoEError("The request has ended, or its client is closed.")
@@ -115,7 +121,7 @@ class Connection:
         return msgspec.convert(reply, final_type)
 
     def process_events(self) -> None:
-        """Does all the work that needs no waiting."""
+        """Notes a new or lost connection, sends the requests that wait, and sorts the replies. It never blocks."""
         if self._socket.closed:
             raise RapidMoEError("The client is closed.")
         self._follow_connection_state()
@@ -135,6 +141,7 @@ class Connection:
                 self._fail(request_id, cause)
 
     def _send_or_expire_unsent(self) -> None:
+        """Sends the held requests if a server is connected, and otherwise fails those that are past their deadline."""
         for request_id, request in list(self._unsent.items()):
             if self._connected:
                 self._socket.send(request.frame)
@@ -153,4 +160,5 @@ class Connection:
                 self._inboxes[request_id].append(reply)
 
     def _fail(self, request_id: str, cause: str) -> None:
+        """Ends a request from the client's side. `take_reply` raises the error after any earlier replies."""
         self._inboxes[request_id].append(RequestError("worker_died", cause))

@@ -45,6 +45,7 @@ def read_messages(commands: list[str]) -> Iterator[UserInput]:
 
 
 def _fence_is_open(text: str) -> bool:
+    """Tells whether a message begins with triple quotes that have not been closed yet."""
     return text.lstrip().startswith(_FENCE) and text.count(_FENCE) % 2 == 1
 
 

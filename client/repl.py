@@ -135,6 +135,7 @@ class Repl:
                 _note("[the context is full; /clear starts a new conversation]")
 
     def _set_refine(self, argument: str) -> None:
+        """Carries out `/refine`. Without an argument, it only shows the current R."""
         if argument:
             if not _PLAIN_NUMBER.fullmatch(argument) or float(argument) > self._server.max_refine:
                 raise _CommandError(
@@ -144,6 +145,7 @@ class Repl:
         print(f"Refining {self._refine:g} of {self._server.max_refine} experts' worth of neurons.")
 
     def _set_system(self, argument: str) -> None:
+        """Carries out `/system`. No argument shows the system prompt, and `-` goes back to the model's own."""
         if argument:
             self._system_prompt = None if argument == "-" else argument
         print(
@@ -151,6 +153,7 @@ class Repl:
         )
 
     def _set_thinking(self, argument: str) -> None:
+        """Carries out `/think`. No argument shows the setting, and `-` sets None, which leaves it to the model."""
         choices = {"on": True, "off": False, "-": None, "": self._thinking}
         if argument not in choices:
             raise _CommandError(f"/think takes on, off or -, not {argument!r}.")
@@ -174,7 +177,10 @@ class Repl:
 
 
 def _show_answer(stream: Stream, sent_s: float) -> _ShownAnswer:
-    """Prints an answer to stdout and its reasoning to stderr as they arrive, until it ends or Ctrl-C stops it."""
+    """Prints an answer to stdout and its reasoning to stderr as they arrive, until it ends or Ctrl-C stops it.
+
+    `sent_s` is when the request was sent, by `time.perf_counter`.
+    """
     text = ""
     arrivals_s: list[float] = []
     has_reasoned = False
@@ -209,7 +215,7 @@ def _speed_summary(completion: Completion, first_s: float, last_s: float) -> str
 
 
 def _time_breakdown(times: StepTimes) -> str:
-    """Describes where the time of an average decode step went."""
+    """Describes where the time of an average decode step went, on a new line. It is empty if there was no step."""
     if not times.steps:
         return ""
     parts = ", ".join(f"{part} {1000 * seconds / times.steps:.2f}" for part, seconds in times.parts_s.items())

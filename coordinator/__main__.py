@@ -46,6 +46,7 @@ class Coordinator:
         self._last_launcher_heartbeat_s = time.monotonic()
 
     async def run(self) -> None:
+        """Serves until the launcher says to stop or dies. It then fails the open requests, and closes the servers."""
         async with self._task_group:
             self._start_task(self._send_heartbeats())
             self._start_task(self._connections.drop_stalled())
@@ -71,11 +72,13 @@ class Coordinator:
                     self._start_task(self._drain())
                 case Stop(cause=cause):
                     return cause
+                # The lifeline has closed, so the launcher cannot remove its own socket files.
                 case None:
                     remove_leftovers(self._start.leftovers)
                     return "the launcher died"
 
     async def _warm_up_and_open(self) -> None:
+        """Starts the step loop, takes the measurements that need loaded workers, and then begins to take requests."""
         await self._engine.connect()
         self._start_task(self._engine.run())
         stream_from = await self._find_stream_from()
@@ -84,7 +87,10 @@ class Coordinator:
         self._lifeline.send(Ready(stream_from=stream_from))
 
     async def _find_stream_from(self) -> int | None:
-        """Returns the length from which prompts are streamed, or None if none are."""
+        """Returns the fewest prompt tokens that get streamed prefill, or None if no prompt gets it.
+
+        Unless the plan gives that length, it is measured on the running workers.
+        """
         plan = self._start.plan
         if not plan.transfers.chunk_rows:
             return None
@@ -109,6 +115,7 @@ class Coordinator:
         self._lifeline.send(Drain())
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs some work in the background. It is cancelled when the coordinator stops, and its failure ends `run`."""
         self._tasks.append(self._task_group.create_task(work))
 
 

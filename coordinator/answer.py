@@ -53,7 +53,11 @@ class Answer:
         self._deltas: list[Delta] = []
 
     def next_forced_mask(self) -> bytes | None:
-        """Once the thinking budget is spent, returns a mask that allows only the next token of the closing tag."""
+        """Once the thinking budget is spent, returns a mask that allows only the next token of the closing tag.
+
+        It returns None if no token is forced. Each call moves on by one token of the tag, so it must be called once for
+        each token that is sampled.
+        """
         # A template without a switch cannot keep the model from opening its reasoning, but it can be closed at once.
         budget = 0 if self._request.thinking is False else self._request.thinking_budget
         budget_is_spent = budget is not None and self.token_count >= budget
@@ -64,6 +68,7 @@ class Answer:
         if not self._forced_tokens:
             return None
         token = self._forced_tokens.popleft()
+        # The mask has a bit for each token id, lowest first, and ends with the byte of the one bit that is set.
         return (1 << token).to_bytes(token // 8 + 1, "little")
 
     def push(self, outcome: Outcome) -> Delta:
@@ -100,10 +105,12 @@ class Answer:
         return Completion(**asdict(whole), finish_reason=reason, stop=self._parser.stop, usage=usage)
 
     def _record(self, delta: Delta) -> Delta:
+        """Keeps a delta for `completion` to join, and returns it."""
         self._deltas.append(delta)
         return delta
 
     def _logprobs(self, outcome: Outcome) -> list[SampledToken]:
+        """Returns the one entry for the sampled token and its top alternatives, or none if they were not asked for."""
         if self._request.logprobs is None:
             return []
         piece = self._vocabulary.piece

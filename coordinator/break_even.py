@@ -1,4 +1,4 @@
-"""Finds the length from which a prompt is streamed, by timing both kinds of prefill through the running workers."""
+"""Finds the prompt length from which streamed prefill is faster, by timing both kinds through the running workers."""
 
 import math
 import random
@@ -14,9 +14,11 @@ _MIN_TIMED_STEPS = 4
 
 
 def break_even(unstreamed_row_s: float, streamed_step_s: dict[int, float], chunk_rows: int) -> int | None:
-    """Returns the fewest rows for which streaming is faster, or None if no chunk is long enough to gain.
+    """Returns the fewest tokens for which streamed prefill is faster, or None if no chunk is long enough to gain.
 
-    `streamed_step_s` has the time of a streamed step at two lengths, which gives a fixed cost and a cost per row.
+    `unstreamed_row_s` is the time of ordinary prefill for one token. `streamed_step_s` maps two lengths to the time of
+    a streamed step of that length, which gives a fixed cost and a cost per token. A streamed step holds at most
+    `chunk_rows` tokens. The result is never below the shorter of the two lengths.
     """
     (short_rows, short_s), (long_rows, long_s) = sorted(streamed_step_s.items())
     streamed_row_s = max(long_s - short_s, 0) / (long_rows - short_rows)
@@ -30,7 +32,10 @@ def break_even(unstreamed_row_s: float, streamed_step_s: dict[int, float], chunk
 
 
 async def measure_break_even(engine: Engine, plan: Plan, *, vocab_size: int, refine: float) -> int | None:
-    """Times prompts of random tokens. They stay out of the prefix cache, so no snapshot cuts them into more steps."""
+    """Returns the prompt length from which streamed prefill is faster, or None if it never is.
+
+    It times prompts of random tokens. They stay out of the prefix cache, so no snapshot cuts them into more steps.
+    """
 
     async def prefill_s(rows: int, *, streamed: bool) -> float:
         sequence = Sequence(

@@ -63,7 +63,7 @@ class IncomingMessage:
         self._budget = budget
 
     def append(self, piece: bytes) -> None:
-        """Adds a piece. Raises BufferError if this message is large, and all arriving ones take too much memory."""
+        """Adds a piece. Raises BufferError if this message is large while all arriving ones are over their limit."""
         self.data += piece
         self._budget.charge(len(piece))
         if len(self.data) > _SMALL_MESSAGE_BYTES and self._budget.exceeded:

@@ -17,6 +17,7 @@ from rapidmoe.protocols.api import Phase, StepTimes
 from rapidmoe.protocols.plan import MAX_RUNNING, Plan
 from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult
 
+# The next step waits at most this long for grammars to compute their token masks.
 _MAX_HOLD_S = 0.005
 
 
@@ -46,7 +47,10 @@ class Engine:
         self._timed_until_s = 0.0
 
     async def connect(self) -> None:
-        """Waits for every GPU worker, and then has them measure their costs, since none is loading any more."""
+        """Waits until every GPU worker has connected, and then has them time the work of their expert caches.
+
+        A step without segments asks for that. It is sent only now, so that no worker's loading disturbs the timing.
+        """
         while len(self._worker_addresses) < len(self._plan.gpu_workers):
             address, _ = await self._socket.recv_multipart()
             self._worker_addresses.append(address)
@@ -58,6 +62,7 @@ class Engine:
         self._warming_up = False
 
     async def run(self) -> None:
+        """Sends steps and collects their results, until it is cancelled."""
         await asyncio.gather(self._send_steps(), self._collect_results())
 
     async def _send_steps(self) -> None:
@@ -69,6 +74,7 @@ class Engine:
             self._fill_pipeline()
 
     async def _collect_results(self) -> None:
+        """Commits each step as it finishes, and hands its outcomes to the requests. Steps finish in the order sent."""
         while True:
             phase, outcomes = await self._receive()
             step = self._in_flight.popleft()
@@ -78,12 +84,14 @@ class Engine:
             self._may_have_work.set()
 
     async def _wait_for_holds(self) -> None:
+        """Waits a moment for the requests that are inside `holding_next_step`. Each hold is waited for only once."""
         holds = self._holds
         if holds:
             self._holds = []
             await asyncio.wait(holds, timeout=_MAX_HOLD_S)
 
     def _fill_pipeline(self) -> None:
+        """Schedules and sends steps until each pipeline stage has one, or nothing more can run."""
         while len(self._in_flight) < self._plan.steps_in_flight:
             step = self.scheduler.schedule()
             if step is None:
@@ -92,6 +100,7 @@ class Engine:
             self._in_flight.append(step)
 
     def _send(self, segments: list[Segment], *, streamed: bool) -> None:
+        """Sends one step to every GPU worker. `streamed` marks it as streamed prefill."""
         step = Step(id=self.steps_sent, segments=segments, streamed=streamed, warm_up=self._warming_up)
         frame = msgspec.msgpack.encode(step)
         for address in self._worker_addresses:
@@ -99,7 +108,10 @@ class Engine:
         self.steps_sent += 1
 
     async def _receive(self) -> tuple[Phase, list[Outcome]]:
-        """Waits until the last worker has finished the oldest step, and adds up every worker's times meanwhile."""
+        """Waits until the last worker has finished the oldest step, and adds up every worker's times meanwhile.
+
+        It returns the step's phase, and an outcome for each of its segments.
+        """
         while True:
             _, frame = await self._socket.recv_multipart()
             result = self._result_decoder.decode(frame)
@@ -112,6 +124,7 @@ class Engine:
             self.scheduler.commit(scheduled)
 
     def _deliver(self, step: ScheduledStep, outcomes: list[Outcome]) -> None:
+        """Hands each segment's outcome to its request. It is dropped if the request has ended meanwhile."""
         for scheduled, outcome in zip(step.segments, outcomes, strict=True):
             job = self._jobs.get(scheduled.sequence)
             if job:
@@ -142,7 +155,10 @@ class Engine:
 
     @contextmanager
     def holding_next_step(self) -> Iterator[None]:
-        """Lets a sequence that waits for its token mask catch the next step, unless that takes more than a moment."""
+        """Delays the next step until the block ends, but by no more than `_MAX_HOLD_S`.
+
+        A sequence whose token mask is computed within the block can then join that step, instead of missing it.
+        """
         hold = asyncio.Future[None]()
         self._holds.append(hold)
         try:
@@ -151,5 +167,9 @@ class Engine:
             hold.set_result(None)
 
     def append_token(self, sequence: Sequence, token: int, token_mask: bytes | None) -> None:
+        """Adds a sampled token to a sequence, so that it can be scheduled again.
+
+        `token_mask` has a bit set for each token that may be sampled next. None allows every token.
+        """
         sequence.append(token, token_mask)
         self._may_have_work.set()

@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
 
 def host_of(peer: object) -> str:
-    """Returns the host of a socket's peer. The usual ways to connect from this machine all have one name."""
+    """Returns the host in a socket's peer address. It is "localhost" for 127.0.0.1, ::1 and Unix sockets alike."""
     if isinstance(peer, tuple) and peer[0] not in _LOOPBACK_ADDRESSES:
         return str(peer[0])
     return "localhost"
@@ -47,7 +47,8 @@ class Job:
     Attributes:
         client: The request counts against this client's quotas.
         origin: It decides whom the request shares prefixes with.
-        room_for_reply: This context is entered before a large reply is computed.
+        room_for_reply: This context is entered before a large reply is computed. It lets the transport wait until the
+            client has read its earlier replies.
         accepted: This future gets the length of the prompt, once the request has passed every check.
     """
 
@@ -65,6 +66,7 @@ class Job:
         self._ended = asyncio.Future[RequestError | Abandoned]()
 
     def accept(self, *, prompt_tokens: int) -> None:
+        """Announces that the request has passed every check, so that a streamed reply can begin."""
         self.accepted.set_result(prompt_tokens)
 
     def report(self, progress: Progress) -> None:
@@ -106,6 +108,7 @@ class Job:
         return task.result()
 
     def _end(self, cause: RequestError | Abandoned) -> None:
+        """Ends the request, after the results that are already queued. Only the first cause counts."""
         if not self._ended.done():
             self._ended.set_result(cause)
             self._events.put_nowait(cause)

@@ -35,6 +35,7 @@ class TokenTimer:
         self._since_s = time.perf_counter()
 
     def observe_token(self) -> None:
+        """Records the wait for a token that has just come: as TTFT for the first token, and as TPOT for the others."""
         now_s = time.perf_counter()
         self._next_histogram.observe(now_s - self._since_s)
         self._next_histogram = self._tpot
@@ -70,6 +71,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the metrics that come from the server's status. The registry calls this at every scrape."""
         status = self._status()
         for name, meaning in _GAUGES.items():
             yield GaugeMetricFamily(f"rapidmoe_{name}", meaning, getattr(status, name))

@@ -31,6 +31,7 @@ class _SandboxState:
         self._constraint: Constraint | None = None
 
     def render_prompt(self, request: Generate, written_calls: Sequence[str]) -> Prompt:
+        """Returns the request's prompt. `written_calls` is as in `PromptBuilder.build`."""
         self._drop_grammar()
         return self._prompt_builder.build(request, written_calls)
 

@@ -94,6 +94,7 @@ class Sandbox(Generic[State]):
 
     def __init__(self, state: State) -> None:
         self._limit_page = mmap.mmap(-1, mmap.PAGESIZE)
+        # This only names the work, in case the sandbox dies before it has set a limit. Its zeros limit nothing.
         pickle.dump(Limit("preparing the request", cpu_s=0, memory_bytes=0), self._limit_page)
         self._socket, child_socket = socket.socketpair()
         with child_socket:
@@ -193,6 +194,7 @@ class SandboxPool(Generic[State]):
                 sandbox.kill()
 
     async def _acquire(self) -> Sandbox[State]:
+        """Returns an idle sandbox if one comes within a moment, and otherwise forks a new one."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_WAIT_BEFORE_FORK_S):
                 return await self._wait_for_idle()
@@ -216,6 +218,7 @@ def _serve_calls(state: object, connection: socket.socket, context: _SandboxCont
     try:
         _context = context
         gc.freeze()  # A collection would copy the coordinator's pages, and might finalize its sockets.
+        # A signal to the sandbox must not be reported to the coordinator's event loop.
         signal.set_wakeup_fd(-1)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         _close_inherited_descriptors(keep_fd=connection.fileno())
@@ -250,6 +253,7 @@ def _run_call(state: object, message: bytes) -> object:
 
 
 def _encode_message(message: object) -> bytes:
+    """Returns a message's pickle, preceded by its length."""
     data = pickle.dumps(message)
     return _LENGTH_HEADER.pack(len(data)) + data
 

@@ -76,7 +76,7 @@ class Service:
         self._allocated_bytes_by_pid: dict[int, int] = {}
 
     def open(self, *, stream_from: int | None) -> None:
-        """Begins to take requests. Prompts of at least `stream_from` tokens get streamed prefill."""
+        """Begins to take requests. Prompts of at least `stream_from` tokens get streamed prefill, unless it is None."""
         self._stream_from = stream_from
         self._refusal = None
 
@@ -94,10 +94,14 @@ class Service:
         self._trouble = trouble
 
     def report_allocations(self, allocated_bytes_by_pid: dict[int, int]) -> None:
+        """Records the memory that each worker reported once it had loaded, for `status` to show."""
         self._allocated_bytes_by_pid = allocated_bytes_by_pid
 
     def check_key(self, given: list[bytes], where: str) -> None:
-        """Refuses a request unless it gave the server's API key. `where` tells the client how to send one."""
+        """Refuses a request unless one of the `given` keys is the server's. A server without a key refuses none.
+
+        `where` goes into the refusal, to tell the client how to send a key.
+        """
         key = self._start.api_key
         if key and not any(hmac.compare_digest(candidate.strip(), key.encode()) for candidate in given):
             self.metrics.count("unauthorized")
@@ -155,6 +159,7 @@ class Service:
             return completion
 
     async def score(self, request: Score, job: Job) -> Scores:
+        """Returns the log-probability of each of a request's tokens after the first, and their logits if asked."""
         with self._open_request(job):
             self._check_tokens(request.tokens, needs_room_for_answer=False)
             logits_bytes = self._checked_logits_bytes(request)
@@ -172,11 +177,19 @@ class Service:
             return scores
 
     async def _prompt(self, request: Generate, job: Job) -> Prompt:
+        """Has a sandbox build a request's prompt, with earlier tool calls in the model's own words where known.
+
+        Raises `Abandoned` if the request is cancelled meanwhile.
+        """
         scope = _cache_scope(request, job)
         written_calls = [self._written_calls.recall(scope, message.tool_calls) for message in request.messages or ()]
         return await job.unless_ended(self._preparer.prompt(request, written_calls, job))
 
     async def _generate(self, request: Generate, job: Job, emit: Callable[[Delta], None]) -> Completion:
+        """Checks a request, runs it on the engine, and passes each piece of its answer to `emit`.
+
+        A cancellation raises `Abandoned` before the request reaches the engine. After that, it ends the answer early.
+        """
         timer = self.metrics.start_token_timer()
         refine = self._checked_refine(request.refine)
         prompt = await self._prompt(request, job)
@@ -224,6 +237,7 @@ class Service:
     def _sequence(
         self, request: Generate, job: Job, prompt: Prompt, *, refine: float, token_mask: bytes | None
     ) -> Sequence:
+        """Returns a request as the scheduler takes it. `token_mask` limits its first token, and None allows any."""
         refines_some_neurons = 0 < refine < self._config.top_k  # With none or all, no threshold matters.
         return Sequence(
             tokens=list(prompt.tokens),
@@ -241,10 +255,12 @@ class Service:
         )
 
     async def _score(self, request: Score, refine: float, job: Job) -> Scores:
+        """Runs all tokens but the last through the model, and collects how each position scores the token after it."""
         inputs = request.tokens[:-1]
         sequence = Sequence(
             tokens=inputs,
             refine=refine,
+            # The request's phase chooses the thresholds for all of its tokens.
             decode_from=0 if request.phase == "decode" else len(inputs),
             task=ScoreRequest(tokens=request.tokens[1:], logits=request.logits),
             client=job.client,
@@ -290,6 +306,7 @@ class Service:
             self._open_jobs.discard(job)
 
     def _check_room(self, job: Job) -> None:
+        """Refuses a request while the server is loading or stopping, or if it or the client has too many open."""
         if self._refusal:
             raise RequestError(self._refusal.code, self._refusal.message)
         if len(self._open_jobs) >= MAX_OPEN_REQUESTS:
@@ -336,14 +353,19 @@ class Service:
 
 
 def _token_mask(answer: Answer, grammar: Grammar | None) -> bytes | None:
-    """Returns the mask for the next token. Ending the reasoning comes before the grammar."""
+    """Returns the mask for the next token, or None if any may come. It must be called once for each token.
+
+    A token that is forced in order to end the reasoning takes precedence over the grammar.
+    """
     return answer.next_forced_mask() or (grammar.allowed if grammar else None)
 
 
 def _cache_scope(request: Generate, job: Job) -> Hashable:
-    """Returns whom a request shares prefixes with. A hit shows that one of them has sent the same tokens.
+    """Returns a key that is equal for requests that may share cached prefixes.
 
-    A server has one API key, so that needs no part in it. A salt lets several users of a host share.
+    A cache hit reveals that someone has sent the same tokens, so hosts and end users are kept apart. A `cache_salt`
+    takes the user's place, and so lets several users of a host share. A server has only one API key, so that is left
+    out.
     """
     user = None if request.cache_salt else job.origin.user
     return job.origin.host, request.cache_salt, user

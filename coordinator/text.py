@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 
+# Invalid UTF-8 never becomes a whole character, so its text is released after this many tokens.
 _MAX_PENDING_TOKENS = 16
 _REPLACEMENT_CHARACTER = "\ufffd"  # A text that is cut within a character decodes to one that ends in this.
 
@@ -24,6 +25,7 @@ class Detokenizer:
 
     @property
     def is_within_character(self) -> bool:
+        """Tells whether the tokens so far end partway through a character's UTF-8 bytes."""
         return bool(self._pending)
 
     def push(self, token: int) -> str:

@@ -49,6 +49,7 @@ class UsageMeter:
         )
 
     def expert_counts(self) -> ExpertCounts:
+        """Returns how many experts all answered requests were routed to, and what became of the cache's misses."""
         counts = self._total.counts
         return ExpertCounts(
             routed=self._total.rows * self._experts_per_row,

@@ -78,10 +78,12 @@ class _Client:
 
     @property
     def busy(self) -> bool:
+        """Tells whether the client has an open request, or a reply that is still waiting to be sent."""
         return bool(self._jobs) or self._unread_bytes > 0
 
     @property
     def _unread_bytes(self) -> int:
+        """Returns the size of the replies that are queued here because the client has not read the earlier ones."""
         return self._writer.transport.get_write_buffer_size()
 
     async def serve(self) -> None:
@@ -100,6 +102,7 @@ class _Client:
         self._writer.transport.abort()
 
     async def _read_messages(self) -> NoReturn:
+        """Handles messages until the connection raises. It pauses while the client has too many replies unread."""
         while True:
             message = await self._peer.receive()
             if message is not None:
@@ -184,4 +187,5 @@ class _Client:
             yield
 
     def _send(self, request_id: str | None, reply: Reply) -> None:
+        """Queues a reply. An id of None marks an error that belongs to no request that the client could name."""
         self._peer.send(codec.pack_reply(request_id, reply))

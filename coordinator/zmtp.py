@@ -92,8 +92,10 @@ class Peer:
         self._write_frame(_Flags.NONE, frame)
 
     async def _read_greeting(self) -> None:
+        """Reads the client's greeting, and refuses anything but ZMTP 3 or later with the NULL mechanism."""
         # The signature is checked by itself, so that a client of another protocol is refused without a wait.
         signature = await self._reader.readexactly(len(_SIGNATURE))
+        # As in libzmq, only the first byte and the last byte's lowest bit count. The rest is padding.
         if signature[0] != _SIGNATURE[0] or not signature[-1] & 1:
             raise ConnectionError("the client does not speak ZMTP")
         major_version, _minor_version, *rest = await self._reader.readexactly(_GREETING_BYTES - len(_SIGNATURE))
@@ -108,6 +110,7 @@ class Peer:
             self._write_frame(_Flags.COMMAND, _PONG + context)
 
     async def _read_frame(self) -> tuple[_Flags, bytes]:
+        """Returns the next frame's flags and body. Only the body has a deadline, so an idle client stays connected."""
         (flag_bits,) = await self._reader.readexactly(1)
         flags = _Flags(flag_bits)
         size_field = await self._reader.readexactly(_LONG_SIZE_BYTES if _Flags.LONG in flags else 1)

@@ -82,6 +82,10 @@ class Lifeline:
         self._make_heartbeat = make_heartbeat
 
     def _watch_peer(self) -> NoReturn:
+        """Ends this process once the peer has died, and discards the peer's messages until then.
+
+        After `report_ready`, it also sends the heartbeats.
+        """
         while True:
             readable = self._poll(select.POLLIN, timeout_s=HEARTBEAT_S)
             if readable and self.receive() is None:
@@ -110,6 +114,8 @@ def run_child(main: Callable[[Any, Lifeline], None]) -> NoReturn:
     """Runs a child that was started as `python -m ROLE NAME FD`, where FD is its end of the lifeline.
 
     It calls `main` with the start message and the lifeline. If that fails, it tells the launcher why.
+
+    NAME begins each line of the child's log.
     """
     name, fd = sys.argv[1:]
     guard_stderr()

@@ -19,6 +19,7 @@ class _DroppingFile(io.FileIO):
         self._stalled = False
 
     def write(self, data: Any) -> int:
+        """Writes as much of `data` as the file takes and drops the rest, but always returns the whole length."""
         remaining = bytes(data)
         with suppress(OSError):
             while remaining and self._has_room():
@@ -28,9 +29,10 @@ class _DroppingFile(io.FileIO):
         return len(data)
 
     def _has_room(self) -> bool:
-        """Tells whether to write now.
+        """Tells whether to write now, rather than drop the bytes.
 
-        It waits a moment for a reader that has fallen behind, and after that it does not wait until it has read again.
+        It waits up to `_STALL_MS` for a reader that has fallen behind. If that runs out, later calls do not wait at
+        all, until the reader has made room again. With `wait_for_reader`, the answer is always yes.
         """
         if self._wait_for_reader:
             return True

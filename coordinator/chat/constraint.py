@@ -107,6 +107,7 @@ def _compile_limit(cpu_s: float) -> Limit:
 
 @lru_cache(maxsize=512)  # An agent sends the same tools with every request.
 def _validate_grammar(grammar: str, vocabulary: Vocabulary) -> None:
+    """Raises a `RequestError` if llguidance cannot compile a grammar."""
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, vocabulary.llguidance_tokenizer)
     if is_error:
         raise _unenforceable_error(messages[0])

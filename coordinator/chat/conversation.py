@@ -53,6 +53,7 @@ class ConversationRenderer:
         ]
 
         variables: dict[str, Any] = {}
+        # Reasoning would have to come before the answer, so an answer that is already begun has none.
         thinking = False if request.answer_prefix else request.thinking
         if thinking is not None:
             variables = dict.fromkeys(THINKING_VARIABLES, thinking)
@@ -73,7 +74,11 @@ class ConversationRenderer:
             raise RequestError("bad_request", "this model does not reason; switch thinking off, or leave it out")
 
     def _turn(self, message: Message, written_calls: str) -> Turn:
-        """Returns a message with the keys that templates written for transformers expect."""
+        """Returns a message with the keys that templates written for transformers expect.
+
+        If `written_calls` is not empty, it is the text in which the model wrote the message's tool calls. That is then
+        appended to the content, and takes the place of `tool_calls`.
+        """
         turn: Turn = {"role": message.role, "content": self._escaped_content(message)}
         optional_fields = {
             "reasoning_content": message.reasoning,
@@ -117,6 +122,7 @@ class ConversationRenderer:
         )
 
     def _call_id(self, client_id: str) -> str:
+        """Returns the id that a client gave a tool call, in a form that the chat template accepts."""
         return self._tool_format.template_call_id(client_id) if self._tool_format else client_id
 
 
@@ -185,7 +191,7 @@ def _with_one_system_turn(turns: list[Turn]) -> list[Turn]:
 
 
 def _with_system_in_last_user_turn(turns: list[Turn]) -> list[Turn]:
-    """Moves all system messages to the start of the last user message.
+    """Moves all system messages to the start of the last user message, if there is one.
 
     Where a template loses the system prompt after a tool's result, the publisher's own tokenizer puts it there.
     """

@@ -36,7 +36,7 @@ class Cursor:
         return re.compile(rf"\s*+(?:{pattern})").match(self.text, self.position)
 
     def accept(self, pattern: str) -> re.Match[str] | None:
-        """Moves past a regular expression if it matches."""
+        """Moves past a regular expression and returns its match. If it does not match, returns None without moving."""
         match = self.peek(pattern)
         if match:
             self.position = match.end()

@@ -46,7 +46,7 @@ def count_agreeing_tokens(text: str, token_count: int, next_text: str, encode: C
 
 
 def distinct_positions(positions: list[int]) -> tuple[int, ...]:
-    """Sorts positions, and drops those that come just after another or have no token before them."""
+    """Sorts the token positions for snapshots. It drops position 0, and any that is too close to the last one kept."""
     kept: list[int] = []
     for position in sorted(positions):
         if position > 0 and (not kept or position - kept[-1] >= _MIN_DISTANCE_TOKENS):
@@ -55,6 +55,6 @@ def distinct_positions(positions: list[int]) -> tuple[int, ...]:
 
 
 def _common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Bisects, because comparing slices is far faster than a loop in Python."""
+    """Returns how many leading items are equal. It bisects, because comparing slices is far faster than a loop."""
     indices = range(min(len(first), len(second)))
     return bisect_left(indices, True, key=lambda index: first[: index + 1] != second[: index + 1])

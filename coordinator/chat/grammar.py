@@ -91,7 +91,10 @@ class _GrammarBuilder:
         return self._json(schema, strict=bool(tool.strict), fallback={"type": "object"})
 
     def _calls(self, request: Generate, tool_format: ToolFormat, named_tools: Container[str]) -> str:
-        """Matches what follows an opener: one call, or several if the request allows that."""
+        """Matches what follows an opener: one call, or several if the request allows that.
+
+        Only the `named_tools`, whose names the model has already written, get a grammar for their arguments.
+        """
         alternatives = []
         for tool in request.callable_tools:
             arguments = self.arguments(tool, tool_format) if tool.name in named_tools else _PLACEHOLDER
@@ -103,7 +106,10 @@ class _GrammarBuilder:
         return self._add_rule(f"{prefix} {call} {further_calls} {suffix}")
 
     def _tagged_arguments(self, root: Schema, strict: bool) -> str:
-        """Matches a `<parameter>` tag for each of a tool's parameters, in the schema's order."""
+        """Matches a `<parameter>` tag for each of a tool's parameters, in the schema's order.
+
+        `root` is the schema of all the parameters. With `strict`, a schema that cannot be enforced is refused.
+        """
         parameters = Parameters(root)
         if strict and any(subschema.keys() & {"anyOf", "oneOf"} for subschema in parameters.subschemas(root)):
             raise RequestError("bad_request", "a choice of parameters cannot be enforced in this model's tool calls")
@@ -187,7 +193,7 @@ class _GrammarBuilder:
         return _one_of(alternatives)
 
     def _add_rule(self, expression: str, attributes: str = "") -> str:
-        """Adds a rule, and returns its name."""
+        """Adds a rule, and returns its name. `attributes`, such as `[lazy]`, are written after that name."""
         name = f"r{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {expression}")
         return name

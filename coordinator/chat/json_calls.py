@@ -98,7 +98,10 @@ def _call_from_object(written: object, tools: ParametersByTool) -> ToolCall:
 
 
 def _without_name_and_metadata(written: dict[str, Any], declared_parameters: Collection[str]) -> dict[str, Any]:
-    """Returns the fields of a call that may be arguments. A metadata key stays if the tool has such a parameter."""
+    """Returns the fields of a call that may be arguments. A metadata key stays if the tool has such a parameter.
+
+    `type` counts as metadata only with the value "function", as in OpenAI's API.
+    """
     fields = {}
     for key, value in written.items():
         is_metadata = key in _METADATA_KEYS and key not in declared_parameters

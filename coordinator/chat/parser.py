@@ -145,6 +145,8 @@ class Parser:
         """Searches the pending text, after dropping the white space with which a part of the answer begins.
 
         Of several markers, the one that ends first wins, as it would if the text came a character at a time.
+
+        Until the text has an `ending`, a tail that could still grow into a marker does not count as safe.
         """
         if self._skips_white_space:
             self._pending = self._pending.lstrip()
@@ -159,6 +161,7 @@ class Parser:
         return _MarkerSearch(safe_chars=safe_chars, marker=None)
 
     def _release(self, chars: int) -> str:
+        """Removes so many characters from the start of the pending text, and returns them."""
         released = self._pending[:chars]
         self._pending = self._pending[chars:]
         return released

@@ -50,7 +50,11 @@ class Prompt(NamedTuple):
 
 
 class PromptBuilder:
-    """Builds prompts. It runs in a sandbox, and gives each stage of its work a limit on CPU time and memory."""
+    """Builds prompts. It runs in a sandbox, and gives each stage of its work a limit on CPU time and memory.
+
+    With `predicts_follow_ups`, it also finds where the conversation's next prompt is likely to differ from this one, so
+    that a snapshot of recurrent state can be taken there.
+    """
 
     def __init__(self, tokenizer: Tokenizer, context_tokens: int, *, predicts_follow_ups: bool = False) -> None:
         self._tokenizer = tokenizer
@@ -81,6 +85,7 @@ class PromptBuilder:
             return Prompt(tokens=self._tokenizer.encode(text))
 
     def _chat_prompt(self, request: Generate, messages: list[Message], written_calls: Sequence[str]) -> Prompt:
+        """Renders a conversation with the chat template and tokenizes it. `written_calls` is as in `build`."""
         template = self._tokenizer.tool_template if request.callable_tools else self._tokenizer.chat_template
         with limited(Limit("compiling the chat template", cpu_s=_COMPILE_S, memory_bytes=self._memory_bytes)):
             template.compile()
@@ -132,6 +137,7 @@ class PromptBuilder:
         return texts
 
     def _render_limit(self, chars: int, message_count: int) -> Limit:
+        """Returns the limit on rendering a conversation. Its time grows with the size, up to that for tokenizing."""
         cpu_s = _MIN_RENDER_S + chars / _RENDERED_CHARS_PER_S + message_count / _RENDERED_MESSAGES_PER_S
         return Limit(
             "rendering the chat template",
@@ -174,6 +180,8 @@ class PromptBuilder:
         """Counts a long text's tokens slice by slice, and refuses it as soon as they exceed the context.
 
         Tokenizing takes hundreds of bytes a token, so a huge text must not be tokenized in one piece.
+
+        The count is rough and leaves out the last slice, so the exact length still has to be checked afterwards.
         """
         token_count = 0
         for start in range(0, len(text) - _SLICE_CHARS, _SLICE_CHARS):

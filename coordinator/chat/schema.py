@@ -40,6 +40,7 @@ class _Literal(NamedTuple):
 
     @staticmethod
     def of(value: object) -> "_Literal":
+        # JSON Schema counts 1.0 and 1 as the same value.
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         return _Literal(json_type=_json_type(value), json_text=json.dumps(value, sort_keys=True))
@@ -128,7 +129,11 @@ class Parameters:
             pending += reversed(children)
 
     def _resolve_parameter(self, name: str) -> ValueSet | None:
-        """Evaluates the root's subschemas by what each allows for one parameter, which is itself an evaluation."""
+        """Works out the values that a parameter may have, or returns None if the schema does not say.
+
+        There are two levels. The outer one combines the subschemas of the whole object of arguments. For each of those,
+        the inner one combines the subschemas of what it declares for this parameter.
+        """
         value_cache: dict[int, ValueSet | None] = {}
 
         def allowed_by(object_schema: Schema) -> ValueSet | None:
@@ -168,7 +173,10 @@ class Parameters:
         return values
 
     def _follow_ref(self, schema: Schema) -> object:
-        """Returns the target of a `$ref` within the root: a JSON pointer, or the `$anchor` or `$id` of a definition."""
+        """Returns the target of a `$ref` within the root: a JSON pointer, or the `$anchor` or `$id` of a definition.
+
+        It returns None if the schema has no `$ref`, or if the target does not exist.
+        """
         reference = schema.get("$ref")
         if not isinstance(reference, str):
             return None
@@ -184,6 +192,7 @@ class Parameters:
 
     @cached_property
     def _definitions_by_anchor(self) -> dict[str, Schema]:
+        """Returns the root's definitions by the `$ref` that would name each: its `$id`, or `#` and its `$anchor`."""
         by_anchor = {}
         for definition in (_dict_at(self._root, "$defs") | _dict_at(self._root, "definitions")).values():
             if isinstance(definition, dict):

@@ -43,7 +43,7 @@ _JSON_BY_PYTHON_CONSTANT = {"True": "true", "False": "false", "None": "null"}
 
 
 def read_tagged_call(cursor: Cursor, tools: ParametersByTool) -> list[ToolCall]:
-    """Reads one call, from its `<function=NAME>`."""
+    """Reads one call from its `<function=NAME>`, and returns it as a list of one. Raises ValueError if it is broken."""
     tool_name = cursor.expect(_FUNCTION_OPENER)["name"]
     parameters = tools.get(tool_name, Parameters({}))
     texts: dict[str, str] = {}  # These are the arguments by name, before they get their types.

@@ -21,6 +21,7 @@ class _CallSpan(NamedTuple):
     start: int
     end: int
     calls: list[ToolCall]
+    # The calls may be only a quotation, so they count only if the model ended its turn with them.
     may_be_quoted: bool
 
 
@@ -101,7 +102,11 @@ class ToolFormat:
         return calls, "".join(other_text).rstrip()
 
     def _find_spans(self, text: str, tools: Sequence[Tool], may_be_quoted: bool) -> Iterator[_CallSpan]:
-        """Tries to read calls at each place where one starts, and yields those that are well formed."""
+        """Tries to read calls at each place where one starts, and yields those that are well formed.
+
+        With `may_be_quoted`, every span is marked as a possible quotation. Otherwise only those after a broken call
+        are.
+        """
         parameters_by_tool = {tool.name: Parameters(tool.parameters or {}) for tool in tools}
         any_opener = "|".join(map(re.escape, self.openers))
         any_start = re.compile("|".join(map(re.escape, self.starts)))

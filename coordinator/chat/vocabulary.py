@@ -16,7 +16,7 @@ class Vocabulary:
     """
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        """Takes the number of the model's logits as `size`, which may differ from the number of tokens."""
+        """`size` is the number of the model's logits, which may differ from the number of the tokenizer's tokens."""
         self.tokenizer = tokenizer
         self.size = size
         # This builds both cached properties while the workers load, so that all sandboxes share their memory.

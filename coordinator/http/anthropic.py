@@ -71,6 +71,7 @@ class Messages(Adapter):
         return server_sent_event(error_body(error), name="error")
 
     def _content_blocks(self, delta: Delta) -> list[Json]:
+        """Returns a delta as content blocks. If the client asked to omit reasoning, its block is there but empty."""
         blocks: list[Json] = []
         if delta.reasoning:
             thinking = delta.reasoning if self._shows_thinking else ""
@@ -82,6 +83,7 @@ class Messages(Adapter):
         return blocks
 
     def _stop_open_block(self) -> Iterator[bytes]:
+        """Yields the event that ends the content block being streamed, if there is one."""
         if self._open_block_type:
             yield _event("content_block_stop", index=self._block_index)
             self._block_index += 1

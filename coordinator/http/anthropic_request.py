@@ -207,6 +207,7 @@ def _translate_tool(tool: _Tool) -> Json:
 
 
 def _translate_tool_choice(choice: _ToolChoice) -> str | Json:
+    """Returns the choice as `Generate` takes it, in which Anthropic's "any" is called "required"."""
     if choice.type == "tool":
         return {"name": choice.name}
     return "required" if choice.type == "any" else choice.type

@@ -54,6 +54,7 @@ def _parse_json(text: str) -> object:
 
 
 async def _read_bytes(request: Request, connections: Connections) -> bytearray:
+    """Returns a request's body. Refuses one that is too large or too slow, or for which there is no memory now."""
     declared_bytes = int(request.headers.get("content-length", 0))
     try:
         with connections.receiving() as body:

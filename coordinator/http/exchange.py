@@ -106,6 +106,7 @@ class Exchange:
                 keep_alive_at_s = loop.time() + _KEEP_ALIVE_S
 
     def _queue_delta(self, delta: Delta) -> None:
+        """Queues a delta for a streamed reply. Any other reply is made from the completion, and needs no deltas."""
         if self._adapter.request.stream:
             self._unsent.append(delta)
             self._wake_up.set()

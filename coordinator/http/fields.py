@@ -75,6 +75,7 @@ class RequestFields:
         return request
 
     def _take_common_fields(self) -> Json:
+        """Takes the fields that every route accepts, under their names in `Generate`. A missing one is None."""
         values = {name: self.take(name) for name in _COMMON_FIELDS}
         if values["top_k"] == -1:  # This is vLLM's "no cut-off", which must also override the model's default.
             values["top_k"] = 0
@@ -83,6 +84,7 @@ class RequestFields:
         return values
 
     def _refuse_remaining(self, ignored: Collection[str], default_only: Mapping[str, object]) -> None:
+        """Refuses any field that was not taken, unless it is `ignored` or has the value that `default_only` gives."""
         for name, value in self._remaining.items():
             if name in ignored:
                 continue

@@ -43,6 +43,7 @@ class OriginGuard:
             await response(scope, receive, send)
 
     def _reason_to_refuse(self, request: Request) -> str | None:
+        """Returns the message with which to refuse a request, or None if its `Host` and `Origin` are allowed."""
         host = request.headers.get("host", "localhost").lower()
         origin = request.headers.get("origin", "").lower()
         local_address, _ = request.scope["server"]
@@ -63,6 +64,7 @@ class OriginGuard:
         return _parse_ip_address(hostname) is not None and not _is_loopback(local_address)
 
     def _allows_origin(self, origin: str, host: str) -> bool:
+        """Tells whether a page from `origin` may call the server, which the request addresses as `host`."""
         is_own_page = origin == f"http://{host}"
         return is_own_page or _is_loopback(_hostname(origin)) or _is_listed(origin, self._allowed_origins)
 

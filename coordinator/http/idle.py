@@ -31,6 +31,7 @@ class IdleTimeoutProtocol(H11Protocol):
         super().connection_lost(exc)
 
     def _close_if_idle(self) -> None:
+        """Closes the connection at its deadline, unless a request is being served."""
         # uvicorn begins a `cycle` of request and response once a request's headers are complete.
         if self.cycle is None or self.cycle.response_complete:
             self.transport.close()

@@ -81,6 +81,7 @@ class _OpenAIAdapter(Adapter):
         return server_sent_event(error_body(error))
 
     def _chunk(self, **fields: object) -> bytes:
+        """Returns one event of the stream, with these fields and those that every chunk repeats."""
         return server_sent_event(self._common_fields | {"object": self._CHUNK_OBJECT, **fields})
 
     @abstractmethod
@@ -117,6 +118,7 @@ class ChatCompletions(_OpenAIAdapter):
         return {"delta": _message_fields(delta, calls), "logprobs": self._logprobs(delta)}
 
     def _logprobs(self, delta: Delta) -> Json | None:
+        """Returns a choice's `logprobs`, or None if the request did not ask for them."""
         if self.request.logprobs is None:
             return None
         entries = [
@@ -145,6 +147,7 @@ class Completions(_OpenAIAdapter):
         return self._streamed_output(answer)
 
     def _streamed_output(self, delta: Delta) -> Json:
+        """Returns a choice's text and logprobs. It advances the `text_offset`, so each delta may pass only once."""
         if self.request.logprobs is None:
             return {"text": delta.text, "logprobs": None}
         text_offsets = []
@@ -163,6 +166,7 @@ class Completions(_OpenAIAdapter):
 
 
 def _choice(output: Json, finish_reason: str | None = None) -> Json:
+    """Returns a reply's only choice, around the fields in `output`. No `finish_reason` means that more follows."""
     return {"index": 0, **output, "finish_reason": finish_reason}
 
 

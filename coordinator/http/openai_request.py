@@ -227,6 +227,7 @@ def _translate_message(message: _Message) -> Json:
 
 
 def _translate_call(call: _ToolCall) -> Json:
+    """Returns an earlier answer's tool call, with its arguments parsed from their JSON string."""
     try:
         arguments = msgspec.json.decode(call.function.arguments or "{}", type=Json)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -72,7 +72,7 @@ class HttpServer:
     def __init__(
         self, service: Service, connections: Connections, listener_fd: int, web_access: WebAccess | None
     ) -> None:
-        """Takes None as `web_access` if the server has an API key. Any web page that knows the key may then call."""
+        """`web_access` lists the hosts and origins that may call. It is None if the server has an API key."""
         self._service = service
         self._connections = connections
         self._listener = socket.socket(fileno=listener_fd)
@@ -117,6 +117,7 @@ class HttpServer:
         await self._uvicorn_task
 
     def _build_app(self, web_access: WebAccess | None) -> ASGIApp:
+        """Returns the app with all routes. Unless `web_access` is None, it first checks `Host` and `Origin`."""
         routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in self._generation_endpoints.items()]
         routes += [
             Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),

@@ -23,7 +23,7 @@ def assign_cores(topology: Topology, workers: Sequence[CoreRequest], threads: in
 
     A worker that drives a GPU takes one of its node's last cores. It has that core to itself if the node has at least
     twice as many cores as such workers. The other workers of a node all get the same cores, because a `cpu` device and
-    its refiner work in turn and never at once.
+    the CPU worker that refines for it work in turn and never at once.
     """
     cpus_by_worker = []
     for index, worker in enumerate(workers):
@@ -51,7 +51,10 @@ def pinned_cores(plan: Plan) -> set[int]:
 
 
 def move_to_idle_cores(plan: Plan, nodes: Sequence[Node], launches: Mapping[int, int]) -> Plan:
-    """Swaps the plan's cores for others of the same node that fewer launches use. `launches` counts them by core."""
+    """Swaps the plan's cores for others of the same node that fewer RapidMoE servers on this host have claimed.
+
+    `launches` gives the number of those servers for each core. Among equally busy cores, the planned ones stay.
+    """
     planned = pinned_cores(plan)
     moves: dict[int, int] = {}
     for node in nodes:

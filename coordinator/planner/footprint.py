@@ -7,7 +7,8 @@ from rapidmoe.layers.spec import total_bytes
 from rapidmoe.protocols.plan import STEP_ROWS, KvBits
 from rapidmoe.store.model_store import ModelSpec
 
-_GROUP_BYTES = 128 << 20  # A streamed group of this size is on the link long enough to hide its kernels' launches.
+# Streamed prefill copies experts in groups of this size, which take long enough over PCIe to hide kernel launches.
+_GROUP_BYTES = 128 << 20
 _SPARE_BYTES = 256 << 20
 _STAGING_BYTES = 32 << 20
 _FLOAT_BYTES = 4
@@ -31,7 +32,7 @@ class Footprint:
         embedding_bytes: The embedding, which stays on the host.
         row_bytes: One token's hidden state.
         step_bytes: The temporaries of a full step. This alone is an estimate.
-        mailbox_bytes: A mailbox with one slice and no staging trays.
+        mailbox_bytes: A mailbox that serves one CPU worker and has no staging trays.
     """
 
     other_bytes: Sequence[int]
@@ -124,13 +125,20 @@ class Footprint:
 
     @property
     def spare_slots(self) -> int:
-        """Returns the number of spare slots in a pool. They take a layer's copies, or both buffers of streaming."""
+        """Returns how many slots each pool of the expert cache has beyond its cached bases. A slot holds one base.
+
+        They receive the bases that are copied for one layer's misses, up to half of its experts. Streamed prefill uses
+        them too, and needs room for two groups of experts.
+        """
         half_a_layer = -(-self.experts // 2)
         for_copies = min(_SPARE_BYTES // max(self.base_bytes), half_a_layer)
         return max(for_copies, 2 * self.group_experts)
 
     @property
     def staging_bytes(self) -> int:
-        """Returns the size of a staging tray, which holds a whole number of the largest base or residual."""
+        """Returns the size of a staging tray, the part of a mailbox from which weights are copied to the GPU.
+
+        It holds a whole number of the largest base or residual.
+        """
         largest_bytes = max(*self.base_bytes, self.residual_bytes)
         return largest_bytes * max(min(_STAGING_BYTES // largest_bytes, self.group_experts), 1)

@@ -34,7 +34,7 @@ class MemoryLayout:
 
     @property
     def staging_bytes(self) -> int:
-        """Returns the size of each of a mailbox's two staging trays."""
+        """Returns the size of each of a mailbox's two staging trays, or 0 if no weights are copied while serving."""
         return self.inputs.model.staging_bytes if self.placement.copies_weights else 0
 
     def base_layers_of(self, shard: Shard) -> list[int]:
@@ -42,12 +42,16 @@ class MemoryLayout:
         return [layer for index in shard.gpu_workers for layer in self.placement.devices[index].partial_layers]
 
     def base_bytes_of(self, shard: Shard) -> int:
+        """Returns the size of the bases that a CPU worker holds in order to compute misses."""
         model = self.inputs.model
         return shard.part_of(model.total_base_bytes(self.base_layers_of(shard)), model)
 
 
 def lay_out(inputs: PlanInputs, context: int, strategy: MemoryStrategy) -> MemoryLayout:
-    """Returns the layout with the required pools, in the first NUMA mode that can work."""
+    """Returns the layout with the smallest pools that will do, in the first NUMA mode that can work.
+
+    If no mode can, it returns the layout of the last one, and `find_shortages` names the obstacle.
+    """
     pools = required_pools(inputs, context)
     obstacles = []
     for mode in modes_to_try(inputs):
@@ -81,7 +85,12 @@ def _link_bytes(layout: MemoryLayout) -> int:
 
 
 def _tray_bytes(layout: MemoryLayout) -> int:
-    """Returns what the mailboxes add to their fixed size: two staging trays, and two outputs for each extra slice."""
+    """Returns what the mailboxes add to their fixed size: two staging trays, and two outputs for each extra slice.
+
+    Under `spread`, each CPU worker holds a slice of every expert, and needs its own output in both the refining tray
+    and the missing tray.
+    """
+    # Every GPU worker is served by the same number of CPU workers, so those of the first are counted.
     slices = sum(0 in shard.gpu_workers for shard in layout.cpu_worker_shards)
     output_bytes = max(slices - 1, 0) * layout.step_rows * layout.inputs.model.row_bytes
     return len(layout.placement.devices) * 2 * (layout.staging_bytes + output_bytes)

@@ -71,12 +71,16 @@ def _list_strategies(inputs: PlanInputs) -> list[MemoryStrategy]:
 
 
 def _can_fit(inputs: PlanInputs, context: int) -> bool:
+    """Tells whether a context fits under the strategy that needs the least memory."""
     leanest = _list_strategies(inputs)[-1]
     return not find_shortages(lay_out(inputs, context, leanest))
 
 
 def _most_tokens_that(fit: Callable[[int], bool], limit_tokens: int) -> int:
-    """Searches by bisection for the most tokens that fit, which are whole pages or else the limit. It may return 0."""
+    """Returns the most tokens for which `fit` holds, or 0 if it holds for none.
+
+    It bisects over whole pages and `limit_tokens` itself, so `fit` must also hold for every smaller count.
+    """
 
     def overflows(pages: int) -> bool:
         return not fit(min(pages * PAGE_TOKENS, limit_tokens))
@@ -91,7 +95,10 @@ def _find_longest_context(inputs: PlanInputs) -> int:
 
 
 def _choose_context(inputs: PlanInputs, longest_context: int) -> int:
-    """Returns the context that was asked for, or else the default, which is shortened only if that makes it fit."""
+    """Returns the context that was asked for, or else the default, which is shortened only if that makes it fit.
+
+    A `longest_context` of 0 means that none fits. It is not read if `--context` or `--kv-tokens` is given.
+    """
     if inputs.options.context is not None:
         return inputs.options.context
     if inputs.options.kv_tokens is not None:  # The pool is fixed, so a shorter context would save little.
@@ -123,6 +130,7 @@ def _choose_cores(layout: MemoryLayout) -> tuple[list[CpuAffinity], list[CpuAffi
 
 
 def _cpu_workers_serving(layout: MemoryLayout, gpu_worker: int) -> tuple[int, ...]:
+    """Returns the indices of the CPU workers that refine for a GPU worker. There are none if it refines itself."""
     return tuple(index for index, shard in enumerate(layout.cpu_worker_shards) if gpu_worker in shard.gpu_workers)
 
 

@@ -93,6 +93,7 @@ def bytes_by_node(model: Footprint, placement: Placement, assignment: NodeAssign
 
 
 def _unbound(inputs: PlanInputs, mode: NumaMode, obstacle: str | None = None) -> NodeAssignment:
+    """Returns an assignment that binds nothing to a node, and in which one CPU worker holds everything."""
     everything = Shard(node=None, gpu_workers=range(len(inputs.devices)), neurons=range(inputs.model.expert_width))
     return NodeAssignment(
         mode=mode, gpu_worker_nodes=[None] * len(inputs.devices), shards=[everything], obstacle=obstacle
@@ -141,7 +142,7 @@ def _slice_experts(inputs: PlanInputs, nodes: Sequence[Node], proportions: Seque
 
 
 def _find_obstacle(inputs: PlanInputs, placement: Placement, assignment: NodeAssignment) -> str | None:
-    """Names the first node that cannot run or hold what it is assigned."""
+    """Describes the first node that cannot run or hold what it is assigned, or returns None if all can."""
     needed_bytes = bytes_by_node(inputs.model, placement, assignment)
     for node in inputs.topology.nodes:
         if node.id not in needed_bytes:

@@ -14,7 +14,11 @@ class _Candidate(NamedTuple):
 
 @lru_cache(maxsize=256)
 def partition_layers(layer_bytes: tuple[int, ...], capacity_bytes: tuple[int, ...]) -> list[range]:
-    """Returns a non-empty range of layers for each device, such that the fullest device is as empty as it can be."""
+    """Returns a non-empty range of layers for each device, such that the fullest device is as empty as it can be.
+
+    `layer_bytes` has the size of each layer, and `capacity_bytes` the memory of each device in pipeline order. Fullness
+    is the ratio of the two. It may exceed 1, so the caller has to check that the layers fit.
+    """
     bytes_before = [0, *accumulate(layer_bytes)]
     layer_count = len(layer_bytes)
 

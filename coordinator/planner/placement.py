@@ -66,7 +66,7 @@ class Placement:
 
     @property
     def overflow_bytes(self) -> int:
-        """Returns the most that any device lacks."""
+        """Returns the largest shortage of memory on any one device, or 0 if every device fits."""
         return max(max(placed.memory.needed_bytes - placed.memory.free_bytes, 0) for placed in self.devices)
 
 
@@ -84,7 +84,10 @@ def place_layers(
 
 
 def _fixed_cached_fraction(inputs: PlanInputs, numa: NumaMode) -> float:
-    """Returns the fraction of its bases that a device caches if that does not follow from its own free memory."""
+    """Returns the fraction of its bases that a device caches, where its free memory does not decide that.
+
+    That is the case under `--expert-cache`, and for a device that uses the host's memory.
+    """
     if inputs.options.expert_cache is not None:
         return inputs.options.expert_cache
     # Under `spread`, a device in the host's memory leaves its bases to the nodes, so that all of them work on those.
@@ -103,7 +106,11 @@ class _Placer:
     fixed_cached_fraction: float
 
     def place(self, chunk_rows: int) -> Placement:
-        """Divides the layers by all that they take or, if that leaves a device short, by all but their bases."""
+        """Divides the layers among the devices by their whole size.
+
+        If that leaves a device short, it also divides them by their size without bases, and keeps whichever is short by
+        less. `chunk_rows` is the most tokens in a step of streamed prefill, or 0 if there is none.
+        """
         model = self.inputs.model
         without_bases = tuple(self._bytes_without_bases(range(layer, layer + 1)) for layer in model.layers)
         with_bases = tuple(without_bases[layer] + model.total_base_bytes([layer]) for layer in model.layers)
@@ -114,6 +121,7 @@ class _Placer:
         return alternative if alternative.overflow_bytes < placement.overflow_bytes else placement
 
     def _place_by(self, layer_bytes: tuple[int, ...], chunk_rows: int) -> Placement:
+        """Divides the layers among the devices as if they had the sizes in `layer_bytes`, and fills each device."""
         devices = self.inputs.devices
         capacities = tuple(self._capacity_bytes(device, chunk_rows) for device in devices)
         ranges = partition_layers(layer_bytes, capacities)
@@ -145,6 +153,7 @@ class _Placer:
         return DevicePlacement(device=device, layers=layers, partial_layers=partial_layers, memory=memory)
 
     def _room_for_bases(self, device: DeviceInfo, layers: range, chunk_rows: int) -> int:
+        """Returns the bytes that a device may spend on these layers' bases. It is negative if the rest does not fit."""
         model = self.inputs.model
         base_bytes = model.total_base_bytes(layers)
         if self.inputs.options.expert_cache is not None or device.uses_host_memory:
@@ -155,6 +164,7 @@ class _Placer:
         return room_bytes
 
     def _bytes_without_bases(self, layers: range) -> int:
+        """Returns what some layers take even with no base cached: their other weights, KV pages and state slots."""
         model = self.inputs.model
         sequence_bytes = self.pools.kv_bytes(model, layers) + self.pools.state_bytes(model, layers)
         return model.total_other_bytes(layers) + sequence_bytes
@@ -174,6 +184,6 @@ class _Placer:
         return total
 
     def _streaming_slot_bytes(self, chunk_rows: int) -> int:
-        """Returns the size of the two buffers through which residuals are streamed."""
+        """Returns the size of streamed prefill's two buffers for residuals. It is 0 if `chunk_rows` is 0."""
         model = self.inputs.model
         return 2 * model.group_experts * model.residual_bytes if chunk_rows else 0

@@ -21,6 +21,7 @@ class PoolSizes:
     state_slots: int
 
     def kv_bytes(self, model: Footprint, layers: Iterable[int]) -> int:
+        """Returns the size of the KV pool in these layers, with the spare page that a step's padding rows write to."""
         return (self.kv_pages + SPARE_PAGES) * model.total_page_bytes(layers)
 
     def state_bytes(self, model: Footprint, layers: Iterable[int]) -> int:

@@ -27,6 +27,7 @@ def choose_partial_layers(
 
 def _divide_room(model: Footprint, layers: Sequence[int], room_bytes: int) -> dict[int, int]:
     """Gives each layer the same fraction of its bases. What one layer loses to rounding passes to the next."""
+    # A layer's weight in the division is the size of one of its bases.
     total_weight = sum(model.base_bytes[layer] for layer in layers)
     weight_so_far = 0
     used_bytes = 0
@@ -43,7 +44,10 @@ def _divide_room(model: Footprint, layers: Sequence[int], room_bytes: int) -> di
 
 
 def cached_bytes(model: Footprint, layers: Iterable[int], partial_layers: Mapping[int, int]) -> int:
-    """Returns the size of the bases that a device holds."""
+    """Returns the size of the bases that a device holds.
+
+    `partial_layers` maps a layer to the number of its cached bases. A layer that is not in it has them all.
+    """
     return sum(partial_layers.get(layer, model.experts) * model.base_bytes[layer] for layer in layers)
 
 

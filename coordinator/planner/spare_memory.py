@@ -52,6 +52,7 @@ def _host_budgets(layout: MemoryLayout) -> list[Budget]:
 
 
 def _budget(model: Footprint, devices: Sequence[DevicePlacement], spare_bytes: int) -> Budget:
+    """Returns a budget of `spare_bytes`, in which a page or a slot costs what it takes in these devices' layers."""
     layers = [layer for placed in devices for layer in placed.layers]
     return Budget(
         spare_bytes=max(spare_bytes, 0),
@@ -61,6 +62,7 @@ def _budget(model: Footprint, devices: Sequence[DevicePlacement], spare_bytes: i
 
 
 def _with_pools(model: Footprint, placed: DevicePlacement, pools: PoolSizes) -> DevicePlacement:
+    """Returns a device's placement with its memory counted again for pools of these sizes."""
     memory = structs.replace(
         placed.memory,
         kv_bytes=pools.kv_bytes(model, placed.layers),

@@ -21,6 +21,7 @@ _FRACTION_OF_PEAK = 0.7
 _NODE_PEAK_BYTES_PER_S = 100e9
 _GPU_PEAK_BYTES_PER_S = 900e9
 _GPU_PRODUCTS_PER_S = 30e12
+# This is the fixed cost of one request to the CPU workers and its reply.
 _HAND_OFF_S = 30e-6
 
 
@@ -44,6 +45,7 @@ class _Processor:
     name: str
     bytes_per_s: float
     products_per_s: float
+    # This is the rate of decoding quantized weights. On a GPU, that is taken to cost nothing.
     unpacked_weights_per_s: float = float("inf")
 
 
@@ -92,7 +94,11 @@ class _StepTimer:
     def moe_seconds(
         self, layer: int, worker: GpuWorkerPlan, *, processor: _Processor, refiner: _Processor, overlaps: bool
     ) -> float:
-        """Returns the time for a layer's routed experts. With `overlaps`, the two processors can work at once."""
+        """Returns the time for a layer's routed experts.
+
+        `processor` is the device, which computes the cached bases. `refiner` is the cores that compute the misses and
+        the residuals. With `overlaps`, the two can work at once.
+        """
         experts = self._config.num_experts
         top_k = self._config.top_k
         base_bytes = self._model.base_bytes[layer]
@@ -103,6 +109,7 @@ class _StepTimer:
 
         seconds = hits_s + misses_s + residuals_s
         if overlaps:
+            # Misses overlap all the work on hits, but residuals overlap only the part that does not wait for them.
             seconds -= min(hits_s, misses_s + min(self._independent_fraction * hits_s, residuals_s))
         if worker.cpu_workers and self._has_residuals:
             seconds += _HAND_OFF_S
@@ -116,7 +123,9 @@ class _StepTimer:
         Rows that choose the same expert read and unpack it only once.
         """
         config = self._config
+        # An expert has three matrices: gate, up and down.
         expert_weights = 3 * config.expert_width * config.hidden_size
+        # An expert is read unless every row passes it over.
         distinct_experts = held * (1 - (1 - per_row / config.num_experts) ** self._rows)
         choices = self._rows * per_row * held / config.num_experts
         return self._run(
@@ -127,7 +136,10 @@ class _StepTimer:
         )
 
     def _run(self, processor: _Processor, *, size_bytes: float, products: float, unpacked_weights: float = 0) -> float:
-        """Returns the longer of the times to read and to compute, and charges it to that resource."""
+        """Returns the longer of the times to read and to compute, and charges it to that resource in `busy_s`.
+
+        The work reads `size_bytes`, decodes `unpacked_weights` quantized weights, and does `products` multiply-adds.
+        """
         reading_s = size_bytes / processor.bytes_per_s
         computing_s = products / processor.products_per_s + unpacked_weights / processor.unpacked_weights_per_s
         resource = "memory bandwidth" if reading_s > computing_s else "arithmetic"

@@ -37,6 +37,7 @@ class Allocation:
 
     @property
     def held_pages(self) -> list[int]:
+        """Returns every page that it holds a reference to: its page table, and any page that it is about to copy."""
         return self.pages if self.copy_source is None else [*self.pages, self.copy_source]
 
 
@@ -56,7 +57,8 @@ class BlockManager:
     """Keeps account of the memory of all running sequences.
 
     Every worker runs the steps in order. So even with steps in flight, a page or a slot can be given to another
-    sequence as soon as it is released. What a step reads is released only once that step is complete with segments.
+    sequence as soon as it is released. What a step reads is released only in `close_step`, once no further
+    segment can join that step and overwrite it.
 
     A snapshot is never copied. The slot that a segment has written becomes the snapshot, and the sequence's next
     segment reads it and writes a new slot. A sequence that resumes from a snapshot starts in the same way.
@@ -67,6 +69,7 @@ class BlockManager:
         self.slots = SlotPool(state_slots)
         self._recurrent = state_slots > 0
         self.cache = PrefixCache(recurrent=self._recurrent, kv_pages=kv_pages)
+        # The periodic snapshots of a long prompt are at least this far apart.
         self._min_snapshot_interval_tokens = min_snapshot_interval_tokens
         self._allocations: dict[Sequence, Allocation] = {}
 
@@ -80,13 +83,18 @@ class BlockManager:
         return bool(self._allocations[sequence].awaited)
 
     def could_evict_awaited(self, sequence: Sequence) -> bool:
-        """Tells whether new pages could evict what a sequence waits for, as when a cancelled request is resent."""
+        """Tells whether giving a sequence new pages could evict a pending cache entry that it waits for.
+
+        That happens when a cancelled request is sent again: its step is still in flight, but nothing holds its pages.
+        """
         return any(self.pages.is_idle(entry.page) for entry in self._allocations[sequence].awaited)
 
     def missing_pages(self, sequence: Sequence) -> int:
+        """Returns how many more pages a sequence needs for all the tokens that it has so far."""
         return pages_for(len(sequence.tokens)) - len(self._allocations[sequence].pages)
 
     def pages_freed_by(self, sequences: list[Sequence]) -> int:
+        """Returns how many pages only these sequences hold, which preempting them all would make available."""
         return self.pages.freed_by(page for sequence in sequences for page in self._allocations[sequence].held_pages)
 
     def reuse_prefix(self, sequence: Sequence) -> None:
@@ -117,6 +125,11 @@ class BlockManager:
         sequence.resume_at(start, plan)
 
     def _share(self, allocation: Allocation, match: PrefixMatch) -> None:
+        """Gives an allocation references to the cached pages and the snapshot of a match.
+
+        The snapshot's slot becomes the one to read. If the snapshot lies in the middle of a page, that page is held as
+        the source of a copy, because the sequence must not write into a shared page.
+        """
         allocation.awaited = match.pending
         for entry in match.pages:
             self._share_page(allocation, entry)
@@ -146,7 +159,11 @@ class BlockManager:
             allocation.pages.append(entry.page)
 
     def _renew_snapshots(self, allocation: Allocation, match: PrefixMatch, answer_positions: set[int]) -> None:
-        """Renews the snapshots that the sequence would have taken itself, and the branch that it resumes from."""
+        """Marks the matching snapshots that this sequence depends on as recently used, which delays their eviction.
+
+        They are the ones at its `answer_positions`, which it would have taken itself, and a branch that it resumes
+        from.
+        """
         for snapshot in match.snapshots_passed:
             resumes_from_branch = snapshot is match.snapshot and snapshot.kind is SnapshotKind.BRANCH
             if resumes_from_branch or snapshot.end in answer_positions:
@@ -156,7 +173,10 @@ class BlockManager:
                 allocation.answer_snapshots.append(snapshot)
 
     def reserve(self, sequence: Sequence, extra_tokens: int = 0) -> bool:
-        """Gives a sequence pages for all its tokens, and a slot. Returns False if too few pages are free."""
+        """Gives a sequence pages for all its tokens and `extra_tokens` more, and a state slot if it needs one.
+
+        If too few pages are free, it changes nothing and returns False.
+        """
         allocation = self._allocations[sequence]
         missing = pages_for(len(sequence.tokens) + extra_tokens) - len(allocation.pages)
         if missing > self.pages.free:
@@ -170,7 +190,7 @@ class BlockManager:
         return True
 
     def reserve_for_drafts(self, sequence: Sequence) -> bool:
-        """Makes room for a sequence's draft tokens, if that needs no preemption.
+        """Makes room for a sequence's draft tokens. Returns False if too few pages or slots are free for that.
 
         A rejected draft cannot be taken out of recurrent state, so the segment must leave the slot that it reads alone.
         """
@@ -185,7 +205,10 @@ class BlockManager:
         return True
 
     def schedule(self, sequence: Sequence, count: int, drafts: list[int]) -> ScheduledSegment:
-        """Makes a segment of a sequence's next tokens, and lists what it will add to the prefix cache as pending."""
+        """Makes a segment of a sequence's next `count` tokens, followed by the speculative tokens in `drafts`.
+
+        It advances the sequence, and lists what the segment will add to the prefix cache as pending.
+        """
         allocation = self._allocations[sequence]
         start = sequence.scheduled_tokens
         end = start + count
@@ -214,7 +237,11 @@ class BlockManager:
         return scheduled
 
     def close_step(self, step: list[ScheduledSegment]) -> None:
-        """Releases what a step only reads, and finds new slots for the sequences whose state has become a snapshot."""
+        """Releases what a step only reads, and finds new slots for the sequences whose state has become a snapshot.
+
+        It is called once the step has all its segments, before the step is sent. If no slot is free for such a
+        sequence, its snapshot is given up.
+        """
         for scheduled in step:
             self._release_copy_source(scheduled.allocation)
             if not scheduled.draft_count:
@@ -229,7 +256,10 @@ class BlockManager:
                 scheduled.snapshot = None
 
     def commit(self, scheduled: ScheduledSegment, kept_tokens: int) -> None:
-        """Enters a finished segment's pages and snapshot into the prefix cache."""
+        """Enters a finished segment's pages and snapshot into the prefix cache.
+
+        `kept_tokens` is the segment's length without any draft tokens that were rejected.
+        """
         sequence = scheduled.sequence
         allocation = scheduled.allocation
         if allocation.last_in_flight is scheduled:
@@ -246,6 +276,10 @@ class BlockManager:
                 self._drop_duplicate_page(allocation, entry)
 
     def _settle_drafts(self, scheduled: ScheduledSegment, kept_tokens: int) -> None:
+        """Moves a sequence past the first `kept_tokens` of a segment with drafts, and caches the pages that they fill.
+
+        A recurrent model that rejected a draft goes back to the segment's start instead.
+        """
         sequence = scheduled.sequence
         start = scheduled.segment.start
         if self._recurrent and kept_tokens < len(scheduled.segment.tokens):
@@ -257,14 +291,21 @@ class BlockManager:
             scheduled.pages = self._add_full_pages(sequence, start)
 
     def _drop_duplicate_page(self, allocation: Allocation, entry: CachedPage) -> None:
-        """Swaps a page for the cached one with the same key, whose eviction would orphan all later entries."""
+        """Swaps a sequence's own page for the cached `entry`, if another sequence computed the same page first.
+
+        Otherwise nothing might hold the cached page, and its eviction would make this sequence's later pages
+        unfindable.
+        """
         own_page = allocation.pages[entry.end // PAGE_TOKENS - 1]
         if own_page != entry.page and self.cache.is_listed(entry):
             self.cache.move_snapshots(from_page=own_page, to_page=entry.page)
             self._share_page(allocation, entry)
 
     def free(self, sequence: Sequence, *, will_resume: bool) -> None:
-        """Releases all that a sequence holds. Its recurrent state stays as a snapshot, if a request could use it."""
+        """Releases all that a sequence holds. Its recurrent state stays as a snapshot, if a request could use it.
+
+        `will_resume` says that the sequence goes back to the queue, rather than having ended.
+        """
         allocation = self._allocations[sequence]
         has_own_state = allocation.read_slot == allocation.write_slot != NO_SLOT
         if sequence.prefix_caching and has_own_state:
@@ -280,6 +321,10 @@ class BlockManager:
         sequence.restart()
 
     def _keep_last_state(self, sequence: Sequence, *, will_resume: bool) -> None:
+        """Keeps the recurrent state of a sequence that is being freed as a snapshot, unless nothing could match it.
+
+        If a segment in flight is still writing that state, the snapshot stays pending until the segment is committed.
+        """
         if will_resume or sequence.scheduled_tokens < sequence.decode_from:
             kind = SnapshotKind.CHECKPOINT
         elif sequence.phases_differ and sequence.scheduled_tokens > sequence.decode_from:
@@ -296,7 +341,7 @@ class BlockManager:
             snapshot.commit()
 
     def _add_full_pages(self, sequence: Sequence, first_token: int) -> list[CachedPage]:
-        """Lists the pages that a sequence has filled since a position as pending."""
+        """Adds a pending cache entry for each page that the tokens from `first_token` on complete, and returns them."""
         allocation = self._allocations[sequence]
         entries = []
         for start in range(page_start(first_token), page_start(sequence.scheduled_tokens), PAGE_TOKENS):
@@ -308,7 +353,10 @@ class BlockManager:
         return entries
 
     def _add_snapshot_if_due(self, sequence: Sequence) -> Snapshot | None:
-        """Keeps the state where the plan says, and after any chunk that ends an interval past the last snapshot."""
+        """Takes a snapshot after the chunk that was just scheduled, if one is due. Returns None if it adds none.
+
+        One is due where the prefill plan says, and wherever the last snapshot lies a whole interval back.
+        """
         allocation = self._allocations[sequence]
         position = sequence.scheduled_tokens
         plan = sequence.prefill_plan
@@ -325,7 +373,10 @@ class BlockManager:
         return None
 
     def _add_snapshot_in_passing(self, sequence: Sequence, kind: SnapshotKind) -> Snapshot | None:
-        """Adds a snapshot that the next turn does not need, so that it is evicted before those that it does need."""
+        """Adds a snapshot that the conversation's next turn does not need, as `_add_snapshot` does.
+
+        It then renews those that the next turn does need, so that the new one is evicted before them.
+        """
         snapshot = self._add_snapshot(sequence, kind)
         for needed in self._allocations[sequence].answer_snapshots:
             self.cache.renew(needed)
@@ -346,7 +397,7 @@ class BlockManager:
         return snapshot if self.cache.add_snapshot(snapshot) else None
 
     def _key(self, sequence: Sequence, start: int, end: int) -> PageKey:
-        """Returns the key of the rows that follow a sequence's last full page."""
+        """Returns the cache key of a sequence's tokens from `start` to `end`, which follow its last full page."""
         allocation = self._allocations[sequence]
         streamed_until = max(sequence.prefill_plan.stream_until, allocation.resumed_from_streamed)
         streamed = start < min(end, streamed_until)
@@ -365,6 +416,7 @@ class BlockManager:
         allocation.read_slot = allocation.write_slot
 
     def _release_read_slot(self, allocation: Allocation) -> None:
+        """Drops the reference to the slot that is read. If that is also the slot that is written, it stays held."""
         if allocation.read_slot not in (NO_SLOT, allocation.write_slot):
             self.slots.release(allocation.read_slot)
         allocation.read_slot = NO_SLOT
@@ -375,4 +427,5 @@ class BlockManager:
             allocation.copy_source = None
 
     def _release_page(self, page: int) -> None:
+        """Drops one reference to a page. The page keeps its contents if the prefix cache still lists it."""
         self.pages.release(page, cached=self.cache.needs_page(page))

@@ -19,18 +19,21 @@ class PagePool:
 
     @property
     def free(self) -> int:
-        """Returns how many pages no sequence holds."""
+        """Returns how many pages no sequence holds. That includes idle pages, which the prefix cache still lists."""
         return len(self._empty) + len(self._idle)
 
     def is_idle(self, page: int) -> bool:
         return page in self._idle
 
     def freed_by(self, pages: Iterable[int]) -> int:
-        """Returns how many more pages would be free if these references were released."""
+        """Returns how many more pages would be free if these references were released. A page may appear repeatedly."""
         return sum(self._holders[page] == references for page, references in Counter(pages).items())
 
     def allocate(self) -> int:
-        """Returns an empty page, or else the least recently used idle one."""
+        """Takes an empty page, or else the least recently used idle one, and gives the caller a reference to it.
+
+        The caller must check `free` first, and afterwards evict the page from the prefix cache.
+        """
         if self._empty:
             page = self._empty.pop()
         else:
@@ -44,6 +47,7 @@ class PagePool:
         self._idle.pop(page, None)
 
     def release(self, page: int, *, cached: bool) -> None:
+        """Drops one reference. After the last one, the page is idle if it is `cached`, and otherwise empty."""
         self._holders[page] -= 1
         if self._holders[page] > 0:
             return
@@ -71,6 +75,7 @@ class SlotPool:
         return self._holders.count(0)
 
     def free_slots(self) -> list[int]:
+        """Returns the slots that no sequence holds. They may contain snapshots."""
         return [slot for slot, holders in enumerate(self._holders) if holders == 0]
 
     def hold(self, slot: int) -> None:

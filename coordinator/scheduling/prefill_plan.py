@@ -34,6 +34,9 @@ def answer_snapshot_positions(prompt_tokens: int, follow_up_positions: Iterable[
     """Returns the positions from which the next turn, or the same request sent again, can resume.
 
     None of them is past the prompt's last token but one, because a repeated request needs the last token's logits.
+
+    `follow_up_positions` are where the next turn's prompt is expected to differ from this one. The position before the
+    last token is added only if it saves at least a page over the latest of them.
     """
     last = prompt_tokens - 1
     positions = {min(position, last) for position in follow_up_positions}
@@ -43,7 +46,10 @@ def answer_snapshot_positions(prompt_tokens: int, follow_up_positions: Iterable[
 
 
 def snapshot_interval(prompt_tokens: int, state_slots: int, min_interval_tokens: int) -> int:
-    """Returns the tokens between a long prompt's snapshots, which may take a quarter of the slots, or one."""
+    """Returns the number of tokens between a long prompt's snapshots.
+
+    They are spaced to take at most a quarter of the state slots, or one slot if that is more.
+    """
     snapshots = max(state_slots // _SLOTS_PER_INTERVAL_SNAPSHOT, 1)
     return max(prompt_tokens // (snapshots + 1), min_interval_tokens)
 
@@ -55,6 +61,9 @@ def plan_prefill(
 
     `matched_until` is the end of the cached pages that match the prompt. If it is past `start`, an earlier prompt had
     those tokens but left no snapshot there. They are likely to be a shared system prompt, so this prompt leaves one.
+
+    `answer_positions` are where snapshots are wanted for the next turn. `stream_from` is the fewest tokens that get
+    streamed prefill, or None if that is off.
     """
     positions = {position for position in answer_positions if position > start}
 
@@ -75,7 +84,11 @@ def plan_prefill(
 
 
 def _stream_until(start: int, prompt_tokens: int, snapshot_positions: set[int], stream_from: int | None) -> int:
-    """Ends the streaming at a snapshot if only a short rest follows, since a chunk copies every expert's weights."""
+    """Returns the position at which streamed prefill ends, or 0 if the prompt gets none.
+
+    A snapshot ends a chunk, and each streamed chunk copies every expert's weights. So if fewer than `stream_from`
+    tokens follow a snapshot, they get ordinary prefill.
+    """
     if stream_from is None:
         return 0
     near_the_end = [position for position in snapshot_positions if prompt_tokens - position < stream_from]

@@ -26,7 +26,11 @@ class PageKey(NamedTuple):
 
 
 def page_key(sequence: Sequence, *, start: int, end: int, parent_id: int | None, streamed: bool) -> PageKey:
-    """Returns the key of a sequence's tokens from the start of a page up to `end`."""
+    """Returns the key of a sequence's tokens from the start of a page up to `end`.
+
+    `parent_id` names the cached page before them, and is None at the start of the sequence. `streamed` says whether
+    streamed prefill computed any of them.
+    """
     decode_rows = max(end - max(start, sequence.decode_from), 0) if sequence.phases_differ else 0
     return PageKey(
         scope=sequence.cache_scope,
@@ -126,8 +130,9 @@ class PrefixCache:
         return sum(snapshot.committed for snapshot in self._snapshots.values())
 
     def match(self, sequence: Sequence, prefix_id: int | None) -> PrefixMatch:
-        """Finds the longest cached prefix of a sequence. `prefix_id` names the last full page that it already has.
+        """Finds the longest cached prefix of a sequence.
 
+        `prefix_id` names the last full page that the sequence already has, and is None if it has none.
         The last token is never matched, because its logits are needed.
         """
         pages = self._matching_pages(sequence, prefix_id)
@@ -141,6 +146,7 @@ class PrefixCache:
         best = max((entry for entry in candidates if entry.committed), key=lambda entry: entry.end, default=None)
         end = best.end if best else sequence.scheduled_tokens
 
+        # The matching pages may form a tree, so the path to the best entry is traced back through its parents.
         last_page_id = None
         if best:
             last_page_id = best.id if isinstance(best, CachedPage) else best.key.parent_id
@@ -180,7 +186,7 @@ class PrefixCache:
         return matches
 
     def _can_resume_from(self, snapshot: Snapshot, sequence: Sequence) -> bool:
-        """Checks a snapshot whose full pages are known to match."""
+        """Tells whether a sequence can skip ahead to a snapshot, given that the full pages before that match."""
         if not sequence.scheduled_tokens < snapshot.end < len(sequence.tokens):
             return False
         if snapshot.key.streamed and not sequence.long_enough_to_stream:
@@ -221,9 +227,11 @@ class PrefixCache:
             self._snapshots[snapshot.slot] = self._snapshots.pop(snapshot.slot)
 
     def is_listed(self, entry: CachedPage) -> bool:
+        """Tells whether an entry is still in the cache, which it leaves when its page is given to other tokens."""
         return self._by_page.get(entry.page) is entry
 
     def needs_page(self, page: int) -> bool:
+        """Tells whether a page's contents are worth keeping: it is a cached page, or a snapshot ends in it."""
         return page in self._by_page or any(snapshot.page == page for snapshot in self._snapshots.values())
 
     def move_snapshots(self, *, from_page: int, to_page: int) -> None:
@@ -236,6 +244,7 @@ class PrefixCache:
         """Returns the slot whose loss costs least: an empty one, or else the one whose snapshot is next to go."""
         ages = {slot: age for age, slot in enumerate(self._snapshots)}
 
+        # Empty slots sort first, then snapshots after an answer, and then the rest, the least recently used first.
         def worth(slot: int) -> tuple[bool, int]:
             if slot not in self._snapshots:
                 return False, -1
@@ -252,4 +261,5 @@ class PrefixCache:
             self.evict_slot(slot)
 
     def evict_slot(self, slot: int) -> None:
+        """Forgets the snapshot in a slot that is about to be overwritten or has lost its page, if there is one."""
         self._snapshots.pop(slot, None)

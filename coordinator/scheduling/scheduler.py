@@ -102,6 +102,7 @@ class Scheduler:
                 self._preempt(self.running[-1])
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Takes a running sequence's pages and slots away, and sends it back to the queue."""
         self.running.remove(sequence)
         self.blocks.free(sequence, will_resume=True)
         self.waiting.append(sequence)
@@ -117,6 +118,10 @@ class Scheduler:
             self._out_of_turn.discard(sequence)
 
     def _admit_out_of_turn(self) -> None:
+        """Admits waiting sequences that fit the free pages, ahead of the one whose turn it is but which does not fit.
+
+        They are remembered, so that `_try_admit` can take their pages back for an older sequence.
+        """
         while self._has_room_to_admit():
             free_pages = self.blocks.pages.free
             fitting = [sequence for sequence in self.waiting if pages_for(len(sequence.tokens)) <= free_pages]
@@ -131,7 +136,11 @@ class Scheduler:
         return len(self.running) < self._max_running and self.blocks.has_slots_to_admit
 
     def _next_in_turn(self, sequences: list[Sequence]) -> Sequence:
-        """Returns one that was preempted in its turn, or else the oldest of the client that has the fewest running."""
+        """Returns the sequence to admit next.
+
+        Preempted sequences come first, unless they had been admitted out of turn. Then come those of the client that
+        has the fewest running, and among equals the oldest.
+        """
         running_of_client = Counter(sequence.client for sequence in self.running)
 
         def rank(sequence: Sequence) -> tuple[bool, int, int]:
@@ -141,9 +150,9 @@ class Scheduler:
         return min(sequences, key=rank)
 
     def _try_admit(self, sequence: Sequence) -> bool:
-        """Admits a sequence if there are pages for it.
+        """Admits a sequence if there are pages for it, and tells whether it did.
 
-        Younger sequences that were admitted out of turn give up their pages, once nothing else is in its way.
+        Younger sequences that were admitted out of turn are preempted for it, but only if that yields enough pages.
         """
         overtakers = [
             other
@@ -158,12 +167,16 @@ class Scheduler:
         while not self.blocks.reserve(sequence):
             self._preempt(overtakers.pop())
         self.waiting.remove(sequence)
+        # It goes before the remaining overtakers, so that they are preempted before it.
         index = self.running.index(overtakers[0]) if overtakers else len(self.running)
         self.running.insert(index, sequence)
         return True
 
     def _fill_step(self) -> ScheduledStep | None:
-        """Chooses between a batch and a streamed chunk, which has a step to itself. The two kinds take turns."""
+        """Returns an ordinary batch or one chunk of streamed prefill, or None if no sequence is ready.
+
+        A streamed chunk has a step to itself. While both kinds of work are ready, they take turns.
+        """
         ready = [
             sequence
             for sequence in self.running
@@ -178,7 +191,10 @@ class Scheduler:
         return None
 
     def _streamed_chunk(self, sequence: Sequence) -> ScheduledSegment:
-        """Cuts chunks of even length, because each one costs a whole pass over the experts' weights."""
+        """Schedules a sequence's next chunk of streamed prefill.
+
+        Each chunk costs a whole pass over the experts' weights, so there are as few as possible, of equal length.
+        """
         tokens = min(sequence.tokens_to_stream, sequence.tokens_to_next_cut)
         chunks = math.ceil(tokens / self._streamed_chunk_rows)
         return self.blocks.schedule(sequence, math.ceil(tokens / chunks), drafts=[])
@@ -201,7 +217,11 @@ class Scheduler:
         return segments
 
     def _shortest_first(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Puts the shortest first, as many as end within half a step. The rest go by age, so that none starves."""
+        """Orders sequences for a step: first those with the fewest tokens left, and then the others by age.
+
+        The first group has every sequence with one token left, and as many more as end within half a step. The other
+        half of the step is thus left to the oldest, so that a long prompt cannot starve.
+        """
         first = []
         free_rows = self._step_rows // 2
         for sequence in sorted(sequences, key=lambda sequence: sequence.unscheduled_tokens):

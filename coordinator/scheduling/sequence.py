@@ -19,7 +19,7 @@ class Sequence:
         decode_from: The first position that takes the decode phase's thresholds, which is the prompt's length.
         task: Either a token is sampled after the last one, or every position is scored.
         client: Admission is fair among clients.
-        stream_from: The prompt is streamed if at least so many of its tokens have to be computed.
+        stream_from: It gets streamed prefill if at least so many tokens have to be computed. None means never.
         prefix_caching: It uses what others have left in the prefix cache, and leaves its own pages and snapshots there.
         cache_scope: It shares a prefix only with sequences of the same scope.
         phases_differ: At its `refine`, prefill and decode have different thresholds, and so different results.
@@ -81,23 +81,31 @@ class Sequence:
         return self.stream_from is not None and self.decode_from >= self.stream_from
 
     def append(self, token: int, token_mask: bytes | None = None, draft_tokens: Iterable[int] = ()) -> None:
-        """Adds a sampled token, so that the sequence can be scheduled again."""
+        """Adds a sampled token, so that the sequence can be scheduled again.
+
+        `token_mask` limits the token that is sampled next, and None allows any. `draft_tokens` are guesses at the
+        tokens that follow, for speculative decoding.
+        """
         self._add_to_answer(token)
         self.token_mask = token_mask
         self.draft_tokens = list(draft_tokens)
         self.awaits_token = False
 
     def accept_drafts(self, tokens: list[int]) -> None:
+        """Adds the draft tokens that proved to be right to the answer."""
         for token in tokens:
             self._add_to_answer(token)
 
     def resume_at(self, position: int, plan: PrefillPlan) -> None:
-        """Skips the tokens that the prefix cache has supplied."""
+        """Skips the tokens before `position`, which the prefix cache has supplied, and adopts the plan for the rest."""
         self.scheduled_tokens = position
         self.prefill_plan = plan
 
     def advance(self, count: int) -> SampleRequest | ScoreRequest | None:
-        """Marks the next tokens as scheduled, and returns the output that their segment has to ask for."""
+        """Marks the next `count` tokens as scheduled, and returns the output that their segment has to ask for.
+
+        It returns None for a chunk that does not reach the last token, since nothing is sampled after that chunk.
+        """
         start = self.scheduled_tokens
         end = start + count
         if not self.started:

@@ -18,6 +18,7 @@ _MAX_IMPORTANCE = 1e8
 
 @cache
 def _search_grid() -> _native.TernaryGrid:
+    """Returns the grid of ternary vectors among which IQ1_M's quantizer searches. It is built only once."""
     return _native.TernaryGrid(ternary_grid())
 
 

@@ -18,6 +18,10 @@ _GPU_ATTENTION_BYTES = 4 << 30
 
 
 def conversion_seconds(config: ModelConfig, recipe_name: RecipeName, cores: int) -> float:
+    """Estimates how long a conversion takes on this many CPU cores, with the built-in calibration text.
+
+    It adds up running the source on that text, the recipe's own matrix products, and quantizing every expert.
+    """
     recipe = SPLIT_RECIPES[recipe_name]
     per_token = sum(layer.multiply_adds(config.hidden_size) for layer in config.decoder_layers)
     per_token += config.expert_weights * config.top_k // config.num_experts
@@ -40,6 +44,7 @@ def conversion_bytes(config: ModelConfig, recipe: RecipeName) -> int:
 
 def gpu_bytes(config: ModelConfig) -> int:
     """Returns a generous estimate of the memory that a conversion takes on a GPU."""
+    # Each factor allows for that many float32 tensors of the size, temporaries included.
     hidden_states_and_statistics = 5 * MAX_TOKENS * config.hidden_size
     covariance_and_factors = 16 * config.hidden_size**2
     one_expert = 32 * config.expert_width * config.hidden_size
@@ -70,5 +75,6 @@ def require_room(needs: dict[Path, int]) -> None:
 
 
 def _nearest_existing(folder: Path) -> Path:
+    """Returns the folder or its nearest parent that exists, which shows the disk that it will be on."""
     absolute = folder.absolute()
     return next(path for path in (absolute, *absolute.parents) if path.exists())

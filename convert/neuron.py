@@ -36,7 +36,11 @@ class _Stage(NamedTuple):
 
 
 def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, write: Appenders) -> list[float]:
-    """Implements `LayerSplitter`."""
+    """Writes one layer's bases and residuals, and returns its row of `Profile.scores`. It is a `LayerSplitter`.
+
+    The neurons with the largest outputs are kept in float32, and are coded as zeros. All vectors are rotated, with
+    random signs that `layer` seeds. The base then codes them, and the residual codes what the base has missed.
+    """
     device = observed.device
     signs = device.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), shape.hidden))
 
@@ -75,7 +79,11 @@ def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedEx
 
 
 def _code(host: Host, stage: _Stage, *, gate_up: Tensor, down: Tensor, write: Appenders) -> tuple[Quantized, Quantized]:
-    """Codes and writes one expert's vectors, and replaces them in place by what the codes have missed."""
+    """Codes and writes one expert's vectors, and replaces them in place by what the codes have missed.
+
+    `gate_up` [2 I, H] has each neuron's gate and then its up, and `down` [I, H] is transposed. Down gets no error
+    feedback, because its vectors run along the outputs and not the inputs.
+    """
     coded_gate_up = quantize(host.stream, gate_up, stage.codebook, stage.feedback)
     coded_down = quantize(host.stream, down, stage.codebook)
     for name, vectors, coded in (("gate_up", gate_up, coded_gate_up), ("down", down, coded_down)):
@@ -107,7 +115,11 @@ class _ScoreSampler:
         self.noise = 0.0
 
     def add_base(self, expert: int, gate_up: Quantized, down: Quantized, gate_up_errors: Tensor) -> None:
-        """Runs the rows that chose an expert through its base, and measures the noise that the base's errors add."""
+        """Runs the rows that chose an expert through its base, and measures the noise that the base's errors add.
+
+        `gate_up_errors` is the original gate and up less their base. The noise is the variance that those errors add to
+        a product with the inputs, for a vector of scale 1, divided by the codebook's own error.
+        """
         rows, ranks = torch.where(self._routing.experts == expert)
         self._rough_gate_up.flatten(2)[rows, ranks] = product(self._inputs.index_select(0, rows), gate_up.values)
         self._scales[expert] = torch.cat([gate_up.scales.view(-1, 2), down.scales[:, None]], 1)
@@ -141,6 +153,8 @@ def regularize(covariance: Tensor, inputs: Tensor) -> Tensor:
 
     It shrinks by the fraction of its correlations that is sampling noise (Ledoit and Wolf, 2004). That takes the
     samples to be independent, which tokens are not, so it shrinks more when there are few for the hidden size.
+
+    `inputs` [tokens, H] are the samples from which `covariance` was computed.
     """
     samples, hidden = inputs.shape
     diagonal = covariance.diagonal()

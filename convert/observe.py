@@ -33,7 +33,11 @@ _GROUP_ROWS = 2048
 
 
 def whole_sequences(lengths: list[int], moe_layers: int) -> Batch:
-    """Returns one batch of whole sequences. They take KV pages in turn from page 0, and keep no recurrent state."""
+    """Returns one batch of whole sequences. They take KV pages in turn from page 0, and keep no recurrent state.
+
+    `lengths` gives each sequence's tokens. The batch has thresholds of 0 for `moe_layers` layers, which may be none if
+    nothing is refined.
+    """
     rows = sum(lengths)
     page_counts = torch.tensor([pages_for(length) for length in lengths])
     first_pages = page_counts.cumsum(0) - page_counts
@@ -71,13 +75,14 @@ class SourceDevice(ReferenceDevice):
 
 
 class SourceWeights(NamedTuple):
-    """Holds one layer's weights for a `SourceDevice`. Only the small tensors have been read."""
+    """Holds one layer's weights for a `SourceDevice`. The matrices are read only as they are used."""
 
     matrices: Mapping[str, LazyTensor]
     arrays: Mapping[str, Floats]
 
     @classmethod
     def of(cls, model: SourceModel, layer: int) -> "SourceWeights":
+        """Reads a layer's norms, biases and router, and leaves its matrices in the source's files."""
         tensors = model.layers[layer]
         specs = model.config.layer_tensors(layer)
         matrices = {name: tensors[name] for name, spec in specs.items() if is_matrix(spec)}
@@ -103,6 +108,7 @@ class ObservedExperts:
     """
 
     def __init__(self, model: SourceModel, layer: int, device: ReferenceDevice, hidden: Tensor) -> None:
+        """`hidden` holds the hidden states of all the tokens. Only its shape, type and torch device are used."""
         config = model.config
         routing_shape = (len(hidden), config.top_k)
         self.device = device
@@ -115,6 +121,7 @@ class ObservedExperts:
         self._recorded_rows = 0
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
+        """Records the next rows' inputs and routing, and returns only what `overlap` adds: any shared expert."""
         rows = slice(self._recorded_rows, self._recorded_rows + len(x))
         routing = self.device.experts.route(x, gating)
         self.inputs[rows] = x
@@ -124,7 +131,10 @@ class ObservedExperts:
         return overlap(torch.zeros_like(x))
 
     def add_outputs(self, hidden: Tensor, scale: float) -> None:
-        """Adds the experts' outputs, times `scale`, to the hidden states of all the recorded tokens."""
+        """Adds the experts' outputs, times `scale`, to the hidden states of all the recorded tokens.
+
+        It also fills in `power` and `energy`.
+        """
         for expert, all_rows, all_ranks in by_expert(self.routing):
             gate, up, down = (matrix.to(hidden.device) for matrix in self.read(expert))
             groups = zip(torch.split(all_rows, _GROUP_ROWS), torch.split(all_ranks, _GROUP_ROWS), strict=True)
@@ -170,7 +180,7 @@ class SourcePass:
         return observed
 
     def head(self) -> LmHead:
-        """Returns the source's head. It is called too often to read its matrix each time, so it keeps it."""
+        """Returns the source's head. It is called many times, so it keeps its matrix in memory once that is read."""
         tensors = self._model.head
         output = LazyTensor(tuple(cache(read) for read in tensors["output"].chunks))
         return LmHead(self._device, self._model.config, output=output, norm=tensors["norm"].read())
@@ -197,7 +207,7 @@ def _group_lengths(sequences: list[list[int]]) -> list[list[int]]:
 
 
 def _embed(model: SourceModel, tokens: Tensor) -> Tensor:
-    """Looks up the tokens in one chunk of the embedding after another."""
+    """Returns the tokens' embeddings [tokens, H]. It reads the table in chunks, so that it is never whole in memory."""
     hidden = torch.empty(len(tokens), model.config.hidden_size)
     first_token = 0
     for read in model.embedding.chunks:

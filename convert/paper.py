@@ -24,7 +24,11 @@ _PRIOR_ROWS = 8
 
 
 def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, write: Appenders) -> list[float]:
-    """Implements `LayerSplitter`."""
+    """Writes one layer's bases and residuals, and returns its row of `Profile.scores`. It is a `LayerSplitter`.
+
+    The residuals of gate and up are what their bases have missed, but that of down is the whole matrix again. An
+    expert's score is its share of its row's routing weight.
+    """
     input_importance, activation_importance = (sums.cpu() for sums in importance(shape, observed))
     for expert in range(shape.count):
         gate, up, down = observed.read(expert)
@@ -56,7 +60,11 @@ def whole_q4_k(host: Host, read: Callable[[int], list[Tensor]], host_side: Part)
 
 
 def importance(shape: ExpertShape, observed: ObservedExperts) -> tuple[Tensor, Tensor]:
-    """Returns, for each expert, the summed square of each input of gate and up [E, H], and of down [E, I]."""
+    """Returns, for each expert, the summed square of each input of gate and up [E, H], and of down [E, I].
+
+    These weigh the columns in quantizing, as llama.cpp's importance matrix does. Each sum also gets `_PRIOR_ROWS`
+    typical rows, so that it is usable for an expert that the calibration text rarely chose.
+    """
     squares = observed.inputs.square()
     input_importance = (_PRIOR_ROWS * squares.mean(0)).repeat(shape.count, 1)
     visits = squares.new_ones(shape.count, 1)
@@ -68,4 +76,5 @@ def importance(shape: ExpertShape, observed: ObservedExperts) -> tuple[Tensor, T
 
 
 def _stack(matrices: Sequence[QuantMatrix]) -> QuantMatrix:
+    """Stacks one matrix of each expert along a new first axis."""
     return replace(matrices[0], data=np.stack([matrix.data for matrix in matrices]))

@@ -44,7 +44,7 @@ def convert(
         hub_id: The bundle's name, if its source is on the hub.
         calibration: A text to use in place of the built-in one.
         torch_device: Where the source model runs.
-        hub_id_at_commit: By this, `rapidmoe eval` finds the same source whatever is uploaded later.
+        hub_id_at_commit: The source's id with its commit, by which `rapidmoe eval` finds it whatever is uploaded later.
     """
     config = model.config
     path = model.source.path
@@ -78,6 +78,8 @@ def _write_tokenizer(tokenizer: Tokenizer, out: Path) -> None:
 
 
 def _write_head_and_embedding(model: SourceModel, out: Path) -> None:
+    """Writes the files of the head and the embedding, unless an interrupted conversion has already done so."""
+
     def write_file(name: str, tensors: LazyTensors, specs: TensorSpecs) -> None:
         if not (out / name).exists():
             with writing_part(out / name, specs) as write:
@@ -112,7 +114,10 @@ def _write_layers(
 def _write_layer(
     model: SourceModel, source: SourcePass, layer: int, *, recipe: SplitRecipe, host: Host, out: Path
 ) -> list[float] | None:
-    """Runs a layer on the calibration text, and writes its files. Returns its row of `Profile.scores`, if any."""
+    """Runs a layer on the calibration text, and writes its files.
+
+    It returns the layer's row of `Profile.scores`, or None for a dense layer.
+    """
     config = model.config
     files = bundle_tensors(config, recipe)
     with ExitStack() as stack:

@@ -43,7 +43,10 @@ def feedback_matrix(covariance: Tensor, codebook: Codebook) -> Tensor:
 
 
 def quantize(stream: _native.Stream, vectors: Tensor, codebook: Codebook, feedback: Tensor | None = None) -> Quantized:
-    """Quantizes each row of `vectors`, on the torch device that holds them. On the CPU, `stream` runs the search."""
+    """Quantizes each row of `vectors`, on the torch device that holds them. On the CPU, `stream` runs the search.
+
+    `feedback` comes from `feedback_matrix`. Without it, no code makes up for the errors of earlier ones.
+    """
     count, hidden = vectors.shape
     tile_weights = TILE_CODES * codebook.dims
     tiles = hidden // tile_weights
@@ -84,7 +87,11 @@ class _TileSearcher:
     def search(
         self, targets: Tensor, feedback: Tensor | None, *, codes: Tensor, chosen: Tensor, errors: Tensor
     ) -> None:
-        """Codes one tile of every vector. It writes the codes, the values that they decode to, and their errors."""
+        """Codes one tile of every vector. It writes the codes, the values that they decode to, and their errors.
+
+        `targets`, `chosen` and `errors` are [weight of the tile, vector], and `codes` is [vector, byte]. `feedback` is
+        the tile's own block of the feedback matrix, or None for no error feedback.
+        """
         if targets.is_cpu:
             _native.search(
                 self._stream,

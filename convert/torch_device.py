@@ -22,7 +22,7 @@ _MAX_DIFFERING_VECTORS = 2  # A near tie between two codes may fall the other wa
 def choose_torch_device(gpu: str | None) -> torch.device:
     """Returns the named GPU if its codebook search agrees with the CPU's, and otherwise the CPU.
 
-    Without this check, a wrong code would show only after hours.
+    A `gpu` of None asks for the CPU. Without the check, a wrong code would show only after hours.
     """
     if gpu is None:
         return HOST

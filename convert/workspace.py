@@ -57,7 +57,11 @@ def writing(folder: Path) -> Iterator[None]:
 def sequences_for(
     folder: Path, source: Source, tokenizer: Tokenizer, text: Path | None, max_positions: int
 ) -> list[list[int]]:
-    """Returns the calibration tokens, cut as the first release cut them if it began the conversion in `folder`."""
+    """Returns the calibration tokens, cut as the first release cut them if it began the conversion in `folder`.
+
+    `text` is the calibration file, or None for the built-in text. The first release tokenized some models differently,
+    and a conversion can resume only on the tokens that it began with.
+    """
     sequences = calibration_sequences(tokenizer, text, max_positions)
     stored = _stored_origin(folder)
     if stored is not None and stored.calibration_sha256 != digest(sequences):

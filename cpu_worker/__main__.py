@@ -13,6 +13,7 @@ from rapidmoe.store.gguf_store import open_store
 
 
 def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
+    """Loads this worker's experts, tells the launcher that it is ready, and answers requests until it is ended."""
     lifeline.exit_with_peer()
     worker = start.plan.cpu_workers[start.index]
     model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files)
@@ -31,6 +32,7 @@ def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     host.pin()
     lifeline.report_ready(host.allocated_bytes, lambda: Heartbeat(refiner.busy, refiner.answered))
     while True:
+        # This call returns only after so long without a request.
         refiner.serve(idle_s=3600)
 
 

@@ -18,7 +18,8 @@ def load_refiner(
 ) -> Refiner:
     """Returns a refiner that holds the residuals of `layers`, and also the bases of those that are in `base_layers`.
 
-    `slice_index` and `neurons` are as in `ExpertStore`.
+    Both count all layers, dense ones too. If several CPU workers divide each expert, `neurons` is this worker's range
+    of them and `slice_index` is its number. Without `neurons`, it holds whole experts.
     """
     config = model.config
     store = ExpertStore(host, config.expert_shape.activation, slice_index=slice_index, neurons=neurons)

@@ -28,7 +28,10 @@ class ExpertStore:
         bases: ExpertSource | None = None,
         scoring: Scoring | None = None,
     ) -> None:
-        """Copies in a layer. `bases` and their `scoring` are needed only if the device does not hold every base."""
+        """Copies in a layer. `bases` and their `scoring` are needed only if the device does not hold every base.
+
+        `moe_index` counts MoE layers only. `residuals` is None under a recipe that has none.
+        """
         scoring = scoring or Scoring()
         self.refiner.add_layer(
             moe_index,

@@ -46,7 +46,11 @@ def split_segment(segment: Segment, rows: int) -> list[Segment]:
 
 
 def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool) -> Batch:
-    """Returns a batch to be filled in. `pages` is the width of its page tables; `layers` counts MoE layers."""
+    """Returns a batch to be filled in. `pages` is the width of its page tables; `layers` counts MoE layers.
+
+    Until then, every row belongs to sequence 0 and has thresholds of 0, which refine everything. `urgent` has the CPU
+    workers answer its requests before those of prefill.
+    """
     row_starts = torch.zeros(sequences + 1, dtype=torch.int32)
     row_starts[-1] = rows
     return Batch(
@@ -82,7 +86,10 @@ class HostBatch:
         self.fill(segments)
 
     def fill(self, segments: list[Segment]) -> None:
-        """Describes these segments. Past a sequence's last page, its page table keeps whatever it held."""
+        """Overwrites the batch with these segments' positions, page tables, state slots and thresholds.
+
+        Past a sequence's last page, its page table keeps whatever it held.
+        """
         self._refined[:] = 0
         first = 0
         for index, segment in enumerate(segments):

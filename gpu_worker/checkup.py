@@ -48,7 +48,7 @@ def check_thoroughly(device: str) -> GpuCheckup:
 
 
 def _test_samples(gpu: Gpu) -> str | None:
-    """Returns why steps have to be launched eagerly, as soon as one self-test finds that they do."""
+    """Self-tests each sample model. Returns the first reason found why CUDA graphs cannot be used, or else None."""
     for config, (recipe, kv_bits) in zip(SAMPLE_CONFIGS, _SAMPLE_SETTINGS, strict=True):
         reason = self_test(gpu, ModelSpec(config, recipe), kv_bits)
         if reason:

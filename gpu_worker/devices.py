@@ -25,7 +25,8 @@ def open_device(
 ) -> tuple[Device, Callable[[], int]]:
     """Returns the device, and a function that counts the bytes that it holds.
 
-    `peer_fds` and `eager` are for a GPU's `Handoff`. A `cpu` device that has no CPU workers refines for itself.
+    Only a GPU uses `peer_fds`, by which it notices that a CPU worker has died, and `eager`, which turns off CUDA
+    graphs. A `cpu` device that has no CPU workers refines for itself.
     """
     if worker.device == "cpu":
         refiner = None if worker.cpu_workers else load_refiner(host, model, worker.layers)

@@ -58,7 +58,10 @@ class Head:
         return outcomes
 
     def _sampling_logits(self, segments: list[Segment], ends: list[int], hidden: Floats) -> Iterable[Floats]:
-        """Computes together the logits after the last row of each segment that samples a token."""
+        """Computes together the logits after the last row of each segment that samples a token.
+
+        `ends` gives, for each segment, the row of `hidden` at which the next one starts.
+        """
         pairs = zip(segments, ends, strict=True)
         last_rows = [end - 1 for segment, end in pairs if isinstance(segment.output, SampleRequest)]
         if not last_rows:
@@ -66,6 +69,7 @@ class Head:
         return self._logits(hidden if len(last_rows) == len(hidden) else hidden[last_rows])
 
     def _logits(self, hidden: Floats) -> Floats:
+        """Returns the logits [rows, vocabulary] on the host. A single row replays a recorded graph, for speed."""
         began = time.perf_counter()
         if len(hidden) == 1:
             self._one_row[:] = hidden
@@ -78,6 +82,7 @@ class Head:
         return logits
 
     def _score(self, hidden: Floats, request: ScoreRequest, counts: Counts) -> Outcome:
+        """Returns, for each row, the likeliest next token and the logprob of the token that the request names."""
         top_tokens: list[int] = []
         logprobs: list[float] = []
         raw_logits = []
@@ -95,6 +100,10 @@ class Head:
 
 
 def _sample(logits: Floats, request: SampleRequest, position: int, counts: Counts) -> Outcome:
+    """Samples the token at `position` from one row of logits.
+
+    Any logprobs are the model's own, before penalties, the grammar and the temperature.
+    """
     if not np.isfinite(logits).all():
         return Outcome(counts, finite=False)
     token = sample(logits, request, position)

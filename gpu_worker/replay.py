@@ -26,6 +26,7 @@ class Replay:
         self._work = work
         self._inputs = [device.upload(tensor) for tensor in inputs]
         pairs = zip(self._inputs, inputs, strict=True)
+        # A device that shares the host's memory reads the inputs where they are, and needs no copies.
         self._copies = [(on_device, on_host) for on_device, on_host in pairs if on_device is not on_host]
         self._outputs: Sequence[Tensor] = ()
         self._replay = device.capture(self._step)
@@ -38,5 +39,6 @@ class Replay:
         return [self._device.download(output).numpy() for output in self._outputs]
 
     def _step(self) -> Tensor:
+        """Runs the work and keeps all of its outputs, since `Device.capture` passes on only one tensor."""
         self._outputs = self._work(self._inputs)
         return self._outputs[0]

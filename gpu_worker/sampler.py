@@ -12,7 +12,10 @@ _BLOCK_TOKENS = 256
 
 
 def sample(logits: Floats, request: SampleRequest, position: int) -> int:
-    """Applies the penalties, the grammar's mask, the temperature, `top_k`, `top_p` and `min_p`, in that order."""
+    """Samples a token from one row of logits. Its `position` in the sequence and the seed fix the random number.
+
+    The penalties, the grammar's mask, the temperature, `top_k`, `top_p` and `min_p` apply in that order.
+    """
     params = request.sampling
     if request.token_counts:
         logits = _apply_penalties(logits, params, request.token_counts)

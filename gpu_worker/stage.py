@@ -131,7 +131,10 @@ class Stage:
     def _add_streamed_experts(
         self, layer: Layer, experts: RoutedExperts, values: list[Intermediates[Tensor]], counts: RowCounts
     ) -> None:
-        """Computes the routed experts that a layer left for later, and adds them to each piece in `values`."""
+        """Computes the routed experts that a layer left for later, and adds them to each piece in `values`.
+
+        It also adds to `counts`. Every routed neuron was refined, and every miss was copied to the device.
+        """
         assert self._streamer
         total, missed = self._streamer.finish(experts)
         for index, piece in enumerate(torch.split(total, self._step_rows)):
@@ -157,7 +160,7 @@ class Stage:
     def _replay(
         self, graph: _DecodeGraph, segments: list[Segment], inputs: Intermediates[Floats]
     ) -> tuple[Intermediates[Floats], NDArray[np.int32]]:
-        """Returns what `_run_eagerly` would."""
+        """Runs a decode step from a graph, padded to its size. Returns the outputs, and each row's refined neurons."""
         rows = len(segments)
         for target, values in zip(graph.inputs, inputs, strict=True):
             target[:rows] = values
@@ -176,12 +179,14 @@ class Stage:
         return None
 
     def _copy_pages(self, segments: list[Segment]) -> None:
+        """Makes the copies of KV pages that let sequences go on from the middle of a shared page."""
         for segment in segments:
             if segment.page_copy:
                 for layer in self._layers.values():
                     layer.copy_page(segment.page_copy.source, segment.page_copy.target)
 
     def _load(self, model: ModelStore, number: int, capacity: StateCapacity) -> Layer:
+        """Loads the layer of this number in the model, with its routed experts if it has any."""
         part = model.part(layer_file(number))
         layer = load_layer(self._device, self._config, layer=number, weights=part, capacity=capacity)
         if layer.gating is None:
@@ -197,6 +202,7 @@ class Stage:
         return layer.with_experts(self._routed_experts[number])
 
     def _capture(self, rows: int) -> _DecodeGraph:
+        """Records a decode step of `rows` sequences, on padding rows. A replay first overwrites those inputs."""
         inputs = self._zeros(rows)
         host_batch = self._host_batch([self._padding(1)] * rows, self._table_pages)
 
@@ -218,7 +224,10 @@ class Stage:
                 self._streamer.warm_up(experts)
 
     def _padding(self, rows: int) -> Segment:
-        """Returns rows that refine nothing, keep no recurrent state, and write their keys to the spare page."""
+        """Returns rows that refine nothing, keep no recurrent state, and write their keys to the spare page.
+
+        The spare page is one KV page beyond those that the scheduler hands out, so no sequence reads it.
+        """
         return Segment(
             tokens=[0] * rows,
             start=0,
@@ -243,4 +252,5 @@ class Stage:
         return self._host_batch(segments, pages).batch.map(self._device.upload)
 
     def _host_batch(self, segments: list[Segment], pages: int) -> HostBatch:
+        """Lays out the segments in host memory, with page tables that are `pages` wide."""
         return HostBatch(segments, self._arbiter, pages=pages, layers=len(self._config.moe_layers))

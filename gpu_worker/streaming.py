@@ -57,7 +57,7 @@ class Streamer:
         group_experts: int,
         step_rows: int,
     ) -> None:
-        """Each buffer holds `group_experts` residuals, and one launch computes at most `step_rows` pairs."""
+        """Each buffer holds `group_experts` residuals, and a kernel gets at most `step_rows` pairs at once."""
         self._device = device
         self._copy_thread = copy_thread
         self._config = model.config
@@ -79,7 +79,11 @@ class Streamer:
         return save
 
     def finish(self, experts: RoutedExperts) -> tuple[Tensor, _Indices]:
-        """Computes every saved row. Returns the output, which still needs `experts.restore`, and each row's misses."""
+        """Computes the routed experts of every row that `deferring` has saved, as their weights reach the device.
+
+        It returns the output [rows, H], which still needs `experts.restore`, and each row's number of experts whose
+        base was not on the device.
+        """
         inputs, routed, weights = self._take_saved()
         base_slots = self._settle_cache(experts, routed, weights)
         misses = (base_slots[routed] < 0).sum(1, np.int32)
@@ -109,7 +113,7 @@ class Streamer:
         return total, misses
 
     def warm_up(self, experts: RoutedExperts) -> None:
-        """Launches the kernels that `finish` will, on pairs of weight 0."""
+        """Has the device compile the kernels that `finish` uses, by running them on pairs of weight 0."""
 
         def step(count: int) -> Tensor:
             inputs = self._device.upload(torch.zeros(1, self._config.hidden_size))
@@ -123,7 +127,10 @@ class Streamer:
             self._device.warm_up(partial(step, count))
 
     def _allocate_buffers(self, model: ModelStore, layers: Sequence[int]) -> dict[int, CopyPath]:
-        """Returns the path of each MoE layer that has residuals. Layers of one format share their buffers."""
+        """Allocates the device's buffers for residuals. Layers of one format share them.
+
+        It returns the path into them for each of `layers` that has residuals, by its index among the MoE layers.
+        """
         buffers: dict[ExpertFormat, Base] = {}
         paths = {}
         for moe_layer, layer in enumerate(model.config.moe_layers):
@@ -156,7 +163,10 @@ class Streamer:
         return slots
 
     def _make_groups(self, routed: _Indices) -> tuple[list[_Indices], list[_Indices]]:
-        """Divides the experts that any row chose into groups. Returns each group's experts, and each group's pairs."""
+        """Divides the experts that any row chose into groups. Returns each group's experts, and each group's pairs.
+
+        `routed` is [rows, top-k], and a pair is given as an index into its flattened form.
+        """
         size = self._group_experts
         pairs = np.argsort(routed, axis=None, kind="stable").astype(np.int32)
         distinct_experts, first_pairs = np.unique(routed.ravel()[pairs], return_index=True)
@@ -164,7 +174,10 @@ class Streamer:
         return groups, np.split(pairs, first_pairs[size::size])
 
     def _send_group(self, experts: RoutedExperts, group: _Indices, slots: _Slots, buffer: int) -> list["Future[None]"]:
-        """Starts the copies that a group needs, and writes into `slots` where they will arrive."""
+        """Starts to copy a group's residuals into buffer 0 or 1, along with any of its bases that the device lacks.
+
+        It writes into `slots` where they will arrive, and returns a future for each copy.
+        """
         slots.residuals[group] = buffer * self._group_experts + np.arange(len(group))
         arrivals = []
         layer = experts.residency
@@ -195,5 +208,5 @@ class Streamer:
             total.index_add_(0, rows[first:end], out[first:end])
 
     def _wait_for(self, total: Tensor) -> None:
-        """Waits until the device has done all that was launched."""
+        """Waits until the device has run every queued kernel, by downloading one element of `total`."""
         self._device.download(total[0, :1])

@@ -74,7 +74,10 @@ class GpuWorker:
             self._steps_ended += 1
 
     def heartbeat(self) -> Heartbeat:
-        """A GPU runs a step long after its layers were launched, so the CPU workers' answers count as progress too."""
+        """Returns a count that grows while this worker makes progress, for the watchdog, and the steps it has ended.
+
+        A GPU runs a step long after its kernels were queued, so the CPU workers' answers count as progress too.
+        """
         return Heartbeat(progress=self._stage.layers_run + self._refining_ns(), steps=self._steps_ended)
 
     def _refining_ns(self) -> int:
@@ -89,6 +92,7 @@ class GpuWorker:
         return StageOutput(*self._source.receive(step.id, len(tokens), self._own_cores))
 
     def _run_stage(self, step: Step, inputs: Intermediates[Floats]) -> StageOutput:
+        """Runs this worker's layers on a step, as streamed prefill or as an ordinary step."""
         if self._cache:
             self._cache.allocator.learns = not step.warm_up
         if step.streamed:

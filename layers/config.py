@@ -50,6 +50,7 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
         return self.attention.tensors(hidden_size) | norms | self.feed_forward.tensors(hidden_size)
 
     def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+        """Finds each of `tensors` in a checkpoint or a GGUF. Its values are read only when they are used."""
         norms = {
             "attention_norm": source.tensor("attn_norm", hidden_size),
             "mlp_norm": source.tensor("ffn_norm", hidden_size),
@@ -57,6 +58,7 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
         return self.attention.read(source, hidden_size) | norms | self.feed_forward.read(source, hidden_size)
 
     def state(self) -> dict[str, StateSpec]:
+        """Returns, by name, what the layer keeps for each sequence between steps: KV pages or recurrent state."""
         return self.attention.state() | self.feed_forward.state()
 
     def page_bytes(self, kv_bits: KvBits) -> int:
@@ -68,10 +70,15 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
         return sum(spec.slot_bytes for spec in self.state().values() if isinstance(spec, Recurrent))
 
     def scratch_floats(self, hidden_size: int) -> int:
-        """Estimates the temporary values for one token. One block's are freed before the next block makes its own."""
+        """Estimates the temporary values for one token. One block's are freed before the next block makes its own.
+
+        The eight rows of `hidden_size` are an allowance for what is held around the blocks, such as the hidden states,
+        their normalised copies and the blocks' outputs.
+        """
         return 8 * hidden_size + max(block.scratch_floats(hidden_size) for block in self.blocks)
 
     def multiply_adds(self, hidden_size: int) -> int:
+        """Estimates the layer's work for one token at a short context. Routed experts are not counted."""
         return sum(block.multiply_adds(hidden_size) for block in self.blocks)
 
 
@@ -153,30 +160,39 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def narrowest_window(self) -> int | None:
+        """Returns the smallest sliding window of any layer, in tokens, or None if no layer has one."""
         specs = (spec for layer in self.decoder_layers for spec in layer.state().values())
         return min((spec.window for spec in specs if isinstance(spec, Paged) and spec.window), default=None)
 
     @property
     def intermediate_widths(self) -> Intermediates[int]:
+        """Returns the number of values for one token in each tensor that a layer passes to the next."""
         return Intermediates(hidden=self.hidden_size)
 
     def layer_tensors(self, layer: int) -> TensorSpecs:
+        """Returns a layer's tensors apart from its routed experts. `layer` counts all layers, dense ones too."""
         return self.decoder_layers[layer].tensors(self.hidden_size)
 
     def embedding_tensors(self) -> TensorSpecs:
         return {"embedding": matrix(self.vocab_size, self.hidden_size)}
 
     def head_tensors(self) -> TensorSpecs:
-        """A tied head has no matrix of its own."""
+        """Returns the final norm and the output matrix. A tied head has no matrix of its own."""
         output = {} if self.tied_head else {"output": matrix(self.vocab_size, self.hidden_size)}
         return output | {"norm": floats(self.hidden_size)}
 
     def checked_refine(self, refine: float, flag: str = "--refine") -> float:
+        """Returns `refine` if it is from 0 to top-k. Otherwise it raises an error that names the `flag`."""
         if not 0 <= refine <= self.top_k:
             raise RapidMoEError(f"{flag} must be from 0 to {self.top_k}, this model's experts a token.")
         return refine
 
     def mailbox_shape(self, rows: int, slices: int = 1, staging_bytes: int = 0) -> MailboxShape:
+        """Returns the shape of a mailbox for this model's steps of up to `rows` tokens.
+
+        `slices` is the number of CPU workers among which each expert's neurons are divided. `staging_bytes` is the room
+        in each staging tray, and is 0 if no weights are copied to the device while it serves.
+        """
         return MailboxShape(
             rows=rows,
             top_k=self.top_k,
@@ -190,4 +206,5 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         return self.mailbox_shape(plan.step_rows, plan.slices, plan.transfers.staging_bytes)
 
     def link_shape(self, plan: Plan) -> LinkShape:
+        """Returns the shape of the ring buffer that carries hidden states from one GPU worker to the next."""
         return LinkShape(slots=plan.steps_in_flight, rows=plan.link_rows, widths=self.intermediate_widths)

@@ -37,6 +37,7 @@ class StateCapacity:
     slots: int = 0  # Without slots, a sequence must pass through a recurrent layer in one step.
 
     def allocate(self, ops: DenseOps, spec: StateSpec) -> Any:
+        """Allocates on the device the KV pages, or the slots of recurrent state, that `spec` declares."""
         if isinstance(spec, Paged):
             return ops.new_cache(self.pages, spec.width, self.kv_bits)
         return ops.new_state(self.slots, spec.shape)
@@ -59,6 +60,7 @@ class Layer:
     experts: ExpertsForward | None = None
 
     def __call__(self, inputs: Intermediates[Tensor], batch: Batch) -> Intermediates[Tensor]:
+        """Runs attention and then the feed-forward block on a step's rows, and updates their sequences' state."""
         ops = self.ops
         config = self.config
         x = inputs.hidden
@@ -77,6 +79,7 @@ class Layer:
         return outputs._replace(hidden=self.ops.add(outputs.hidden, from_experts, self.config.branch_scale))
 
     def copy_page(self, source: int, target: int) -> None:
+        """Copies the KV page numbered `source` over `target`. A layer without a KV cache does nothing."""
         for name, spec in self.blocks.state().items():
             if isinstance(spec, Paged):
                 self.ops.copy_page(self.state[name], source, target)

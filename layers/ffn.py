@@ -41,6 +41,7 @@ class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
         return {"mlp_gate_up": matrix(2 * self.width, hidden_size), "mlp_down": matrix(hidden_size, self.width)}
 
     def scratch_floats(self, hidden_size: int) -> int:
+        """Counts gate, up and the activations."""
         return 3 * self.width
 
     def read(self, source: LayerSource, hidden_size: int, suffix: str = "") -> LazyTensors:
@@ -76,12 +77,13 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
         require(router.top_k <= candidates, f"it routes to {router.top_k} of {candidates} experts")
 
     def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
-        """The shared expert is computed while the CPU refines the routed ones."""
+        """Runs the routed experts. They call back for the shared expert while the CPU refines."""
         assert layer.experts is not None
         assert layer.gating is not None
         return layer.experts(x, layer.gating, batch, partial(self.add_shared_expert, layer, x, batch))
 
     def add_shared_expert(self, layer: "Layer", x: "Tensor", batch: "Batch", out: "Tensor") -> "Tensor":
+        """Returns `out` plus the shared expert's output for x, or `out` itself if there is no shared expert."""
         if self.shared_expert is None:
             return out
         shared = self.shared_expert.forward(layer, x, batch)
@@ -98,10 +100,12 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
         return tensors
 
     def scratch_floats(self, hidden_size: int) -> int:
+        """Allows each routed expert an output row and five values a neuron, such as gate, up and the score."""
         shared = self.shared_expert.scratch_floats(hidden_size) if self.shared_expert else 0
         return self.router.top_k * (5 * self.expert_width + hidden_size) + shared
 
     def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+        """Finds the router and the shared expert. Only a sigmoid router has a stored bias, so others get zeros."""
         tensors = self.shared_expert.read(source, hidden_size, suffix="_shexp") if self.shared_expert else {}
         tensors["router"] = source.tensor("ffn_gate_inp", self.num_experts, hidden_size)
         if self.router.sigmoid:

@@ -99,14 +99,22 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
         }
 
     def scratch_floats(self, hidden_size: int) -> int:
-        """A GPU's chunked prefill holds about four more vectors for each value head."""
+        """Counts the projections before and after the convolution, and the outputs.
+
+        That includes about four more vectors for each value head, which a GPU's chunked prefill holds.
+        """
         return 2 * self._conv_width + 8 * self._value_width
 
     def multiply_adds(self, hidden_size: int) -> int:
-        """The state is decayed, read with k, updated, and read with q."""
+        """Adds four passes over the state, which is decayed, read with k, updated, and read with q."""
         return super().multiply_adds(hidden_size) + 4 * self.key_dim * self._value_width
 
     def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+        """Finds the block's tensors, and joins its input projections into one matrix.
+
+        The convolution's weights are transposed to [taps, channels]. A source has one norm weight for all the value
+        heads, which is repeated for each.
+        """
         conv = source.tensor("ssm_conv1d", self._conv_width, self.conv_taps)
         return {
             "delta_input": LazyTensor.concatenate(
@@ -147,6 +155,7 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
         ]
 
     def _read_qkvz(self, source: LayerSource, hidden_size: int) -> LazyTensor:
+        """Returns the rows of q, k, v and z, in that order. A source has them in one matrix, or has z apart."""
         if source.has("ssm_in"):
             widths = [self._key_width, self._key_width, self._value_width, self._value_width]
             return self._read_grouped(source, "ssm_in", widths, hidden_size)
@@ -154,13 +163,18 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
         return LazyTensor.concatenate([qkv, source.tensor("attn_gate", self._value_width, hidden_size)])
 
     def _read_ba(self, source: LayerSource, hidden_size: int) -> LazyTensor:
+        """Returns the rows of b and then those of a. A source has them in one matrix or in two."""
         if source.has("ssm_ba"):
             return self._read_grouped(source, "ssm_ba", [self.value_heads, self.value_heads], hidden_size)
         beta = source.tensor("ssm_beta", self.value_heads, hidden_size)
         return LazyTensor.concatenate([beta, source.tensor("ssm_alpha", self.value_heads, hidden_size)])
 
     def _read_grouped(self, source: LayerSource, role: str, widths: list[int], hidden_size: int) -> LazyTensor:
-        """Reads a matrix in which each key head has its rows of several projections, and ungroups those."""
+        """Reads a matrix that holds several projections, and reorders its rows so that each projection is whole.
+
+        The source has the first key head's rows of every projection, then the second key head's, and so on. `widths`
+        gives each projection's number of rows, over all heads.
+        """
         rows = np.arange(sum(widths)).reshape(self.key_heads, -1)
         ends = list(accumulate(width // self.key_heads for width in widths))
         order = np.concatenate([part.ravel() for part in np.split(rows, ends[:-1], axis=1)])
@@ -176,4 +190,5 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
 
     @property
     def _conv_width(self) -> int:
+        """Returns the number of channels in the convolution, which are those of q, k and v."""
         return 2 * self._key_width + self._value_width

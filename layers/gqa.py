@@ -85,9 +85,15 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
         return {"kv": Paged(width=2 * self.kv_heads * self.head_dim, window=self.window)}
 
     def scratch_floats(self, hidden_size: int) -> int:
+        """Counts two copies of the queries, keys, values and any gates, and two of the heads' outputs."""
         return (2 * (1 + self._query_parts) * self.heads + 4 * self.kv_heads) * self.head_dim
 
     def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+        """Finds the block's tensors, and joins the projections into `qkv`.
+
+        If the source's RoPE is interleaved, each head's query and key rows are reordered into the pairing that `Rope`
+        uses, and so are their norms' weights. Those weights are repeated for each head.
+        """
         order = np.arange(self.head_dim)
         order[: self.rope.dim] = self.rope.source_order(source.interleaved_rope)
 
@@ -142,7 +148,7 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
 
     @property
     def _query_parts(self) -> int:
-        """Returns how many vectors the query projection gives for each head."""
+        """Returns how many vectors the query projection gives for each head: the query, and any output gate."""
         return 2 if self.output_gate else 1
 
 

@@ -16,6 +16,7 @@ class LmHead:
     """Holds the final norm and the output matrix on a device."""
 
     def __init__(self, device: Device, config: ModelConfig, *, output: Any, norm: NDArray[Any]) -> None:
+        """`output` is the matrix [vocabulary, hidden], in the form that this device's `load_matrix` takes."""
         self._device = device
         self._config = config
         self._output = device.dense.load_matrix(output)

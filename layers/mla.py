@@ -95,9 +95,15 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
         return {"kv": Paged(width=self._cache_width, window=self.window)}
 
     def scratch_floats(self, hidden_size: int) -> int:
+        """Counts each head's query, its rotated part again, its two vectors in the latent space, and its output."""
         return self.heads * (self.nope_dim + 2 * self.rope.dim + 2 * self.kv_rank + self.value_dim)
 
     def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+        """Finds the block's tensors, and joins the first projections of the queries and the KV latent into `qkv`.
+
+        Rows are reordered so that the parts that RoPE rotates come last, in the pairing that `Rope` uses.
+        """
+
         def rope_rows_last(tensor: LazyTensor, heads: int, plain_rows: int) -> LazyTensor:
             """Puts every head's rows without RoPE first, and then every head's rotated rows."""
             rows = np.arange(heads * (plain_rows + self.rope.dim)).reshape(heads, -1)
@@ -138,7 +144,8 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
     def _read_up_projections(self, source: LayerSource) -> LazyTensors:
         """Finds `key_up` and `value_up`. A GGUF has them joined as published, or apart and ready for use, or both.
 
-        Each is read in one chunk, since a product by heads needs all of a matrix.
+        In the joined matrix, each head's key part is transposed here, because `key_up` takes queries into the latent
+        space. Each result is one chunk, since a product by heads needs all of a matrix.
         """
         heads = self.heads
         rank = self.kv_rank

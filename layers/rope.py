@@ -56,6 +56,7 @@ class Rope(Struct, frozen=True, kw_only=True):
             return frequencies
         first = max(math.floor(self._pair_with_rotations(self.yarn.beta_fast, self.yarn)), 0)
         last = min(math.ceil(self._pair_with_rotations(self.yarn.beta_slow, self.yarn)), self.dim - 1)
+        # The ramp is 0 for the pairs that keep their frequency, and 1 for those that are slowed by the whole factor.
         ramp = (torch.arange(self.dim // 2) - first) / (last - first or 1e-3)
         return frequencies.lerp(frequencies / self.yarn.factor, ramp.clamp(0, 1))
 
@@ -65,11 +66,13 @@ class Rope(Struct, frozen=True, kw_only=True):
         return elements.reshape(-1, 2).T.ravel() if interleaved else elements
 
     def kernel_use(self, heads: int, head_dim: int) -> KernelUse:
+        """Describes a call of RoPE on rows of [heads, head_dim], for the self-test."""
+
         def call(device: "Device", batch: "Batch", state: None, x: "Tensor") -> "Tensor":
             return device.dense.rope(x, batch.positions, device.upload(self.frequencies()), self.gain)
 
         return KernelUse(name="rope", row_shapes=[(heads, head_dim)], call=call)
 
     def _pair_with_rotations(self, rotations: float, yarn: Yarn) -> float:
-        """Returns the index of the pair that rotates this often over the original length."""
+        """Returns the fractional index of the pair that makes this many full turns over the original length."""
         return self.dim / 2 * math.log(yarn.original_positions / (rotations * math.tau), self.theta)

@@ -10,6 +10,7 @@ from rapidmoe.layers.rope import Rope
 
 
 def _sample(router: Router, *attentions: Attention) -> ModelConfig:
+    """Returns a config with one MoE layer for each of `attentions`. It has no real vocabulary or context."""
     moe = MixtureOfExperts(num_experts=16, expert_width=256, router=router)
     return ModelConfig(
         architecture="sample",

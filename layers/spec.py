@@ -41,6 +41,7 @@ def floats(*shape: int) -> TensorSpec:
 
 
 def is_matrix(spec: TensorSpec) -> bool:
+    """Tells whether `matrix` declared the tensor. One that `floats` declared does not count, even with two axes."""
     return spec.kind != GGMLQuantizationType.F32
 
 
@@ -90,7 +91,7 @@ class LayerSource(Protocol):
         """Returns the tensor. Raises if it is missing or has another shape."""
 
     def stored(self, role: str, *shape: int, expert: int = 0) -> StoredTensor:
-        """Does the same, but returns where the file has it. `expert` fills in a role's `{expert}`."""
+        """Returns where the file has the tensor, with the checks of `tensor`. `expert` fills in `{expert}`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +152,7 @@ class Block(Struct, frozen=True, kw_only=True):
         return sum(math.prod(spec.shape) for spec in self.tensors(hidden_size).values())
 
     def matrix_heads(self) -> dict[str, int]:
-        """Returns the matrices that are a stack of one for each head, with their numbers of heads."""
+        """Names those of its matrices in which each head has its own rows, and gives each one's number of heads."""
         return {}
 
     def kernel_uses(self) -> list[KernelUse]:
@@ -160,10 +161,11 @@ class Block(Struct, frozen=True, kw_only=True):
 
 
 def require(holds: bool, complaint: str) -> None:
-    """Refuses a model that the kernels cannot run."""
+    """Refuses a model that the kernels cannot run, unless the condition `holds`. `complaint` gives the reason."""
     if not holds:
         raise RapidMoEError(f"RapidMoE cannot run this model: {complaint}.")
 
 
 def require_whole_groups(name: str, size: int) -> None:
+    """Refuses a model in which this size cannot be divided into groups that each share one 8-bit scale."""
     require(size % GROUP_SIZE == 0, f"its {name}, {size}, is not a multiple of {GROUP_SIZE}")

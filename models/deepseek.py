@@ -49,6 +49,7 @@ def build_config(settings: Settings) -> ModelConfig:
 
 
 def _attention(settings: Settings) -> LatentAttention:
+    """Builds the MLA block. Under YaRN, DeepSeek's code multiplies the scores by the square of a gain."""
     if settings["model_type"] == "deepseek_v2":
         require_setting(settings, "rope_interleave", True)  # For V2, transformers has no other order.
     stated_rope = rope_settings(settings)
@@ -66,6 +67,7 @@ def _attention(settings: Settings) -> LatentAttention:
 
 
 def _v3_router(settings: Settings) -> Router:
+    """Builds V3's router, which scores by a sigmoid and chooses within the best groups of experts."""
     require_setting(settings, "scoring_func", "sigmoid")
     require_setting(settings, "topk_method", "noaux_tc")
     return Router(
@@ -79,6 +81,7 @@ def _v3_router(settings: Settings) -> Router:
 
 
 def _v2_router(settings: Settings) -> Router:
+    """Builds V2's router, which scores by a softmax and may choose within the best groups of experts."""
     require_setting(settings, "scoring_func", "softmax")
     require_setting(settings, "topk_method", "greedy", "group_limited_greedy")
     # The publisher's code and transformers disagree on what this key means for V2.
@@ -93,6 +96,7 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
     common = common_gguf_settings(model, partial_rope=True)
     rope_dim = model["rope.dimension_count"]
     key_dim = model.get("attention.key_length_mla") or model["attention.key_length"]
+    # llama.cpp's converter stores 0.1 times `mscale_all_dim` under this key.
     yarn_strength = 10 * model.get("rope.scaling.yarn_log_multiplier", 0)
     return {
         **common,

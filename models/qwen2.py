@@ -23,6 +23,7 @@ def build_config(settings: Settings) -> ModelConfig:
 
 
 def moe_block(settings: Settings) -> MixtureOfExperts:
+    """Builds the mixture of experts with a gated shared expert. Qwen3-Next and Qwen3.5 use it too."""
     shared_width = settings["shared_expert_intermediate_size"]
     return MixtureOfExperts(
         num_experts=expert_count(settings),

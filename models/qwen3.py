@@ -26,6 +26,7 @@ def build_config(settings: Settings) -> ModelConfig:
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
+    # The header has no key for this, and llama.cpp always normalises this architecture's routing weights.
     return common_gguf_settings(model) | {"norm_topk_prob": True}
 
 

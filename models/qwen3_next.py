@@ -40,6 +40,7 @@ def build_config(settings: Settings) -> ModelConfig:
 
 
 def _layer_types(settings: Settings) -> list[str]:
+    """Returns each layer's kind of attention, from the config's list or else from its interval of full attention."""
     count = settings["num_hidden_layers"]
     if "layer_types" not in settings:
         interval = settings["full_attention_interval"]
@@ -51,6 +52,7 @@ def _layer_types(settings: Settings) -> list[str]:
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
+    """Returns the config.json that a header stands for. GGUF reuses Mamba's `ssm` keys for Gated DeltaNet's sizes."""
     settings = common_gguf_settings(model, partial_rope=True) | {
         "linear_num_key_heads": model["ssm.group_count"],
         "linear_num_value_heads": model["ssm.time_step_rank"],
@@ -75,6 +77,7 @@ def _add_one(weight: Floats) -> Floats:
 
 
 def _decay_rate(a_log: Floats) -> Floats:
+    """Turns a checkpoint's `A_log` into the negative rate at which the state decays. A GGUF holds the rate itself."""
     return -np.exp(a_log)
 
 

@@ -13,7 +13,11 @@ SHARES = np.linspace(0, 1, 65) ** 2
 
 
 def score_table(scores: NDArray[np.float32]) -> list[float]:
-    """Returns one layer's row of `Profile.scores`, from a sample of its scores."""
+    """Returns one layer's row of `Profile.scores`, from a sample of its scores.
+
+    For each fraction in `SHARES`, the row has the threshold that this fraction of the scores reach. The last is 0, so
+    that every score passes, even one below all those of the sample.
+    """
     return [*map(float, np.quantile(scores, 1 - SHARES[:-1])), 0.0]
 
 
@@ -21,6 +25,8 @@ def first_profile(scores: list[list[float]], top_k: int, equal_shares: bool) -> 
     """Returns the profile of a bundle that has not been calibrated.
 
     All layers have the same threshold or, with `equal_shares`, refine the same amount at the default `refine`.
+
+    `scores` has a `score_table` for each MoE layer.
     """
     grid = SHARES * top_k
     refine = first_refine(top_k)
@@ -32,7 +38,11 @@ def first_profile(scores: list[list[float]], top_k: int, equal_shares: bool) -> 
 
 
 def refined_by_layer(grid: Sequence[float], scores: ArrayLike, thresholds: ArrayLike) -> NDArray[np.float64]:
-    """Returns the experts' worth that each layer's threshold, or row of thresholds, is expected to pass."""
+    """Returns the experts' worth that each layer's threshold, or row of thresholds, is expected to pass.
+
+    `grid` and `scores` are a profile's `refine_grid` and `scores`. `thresholds` is [layers] or [layers, n], and the
+    result has the same shape. A threshold of 0 passes everything.
+    """
     refined = []
     for table, threshold in zip(np.asarray(scores), np.asarray(thresholds), strict=True):
         interpolated = np.interp(threshold, table[::-1], grid[::-1])  # np.interp needs ascending scores.
@@ -41,7 +51,11 @@ def refined_by_layer(grid: Sequence[float], scores: ArrayLike, thresholds: Array
 
 
 class Arbiter:
-    """Gives the thresholds for any `refine`. `thresholds` is `_thresholds` behind a cache."""
+    """Gives each layer's thresholds for any `refine`. Call `thresholds`, which is `_thresholds` behind a cache.
+
+    A *base threshold* is the one number that the profile's layer and phase factors multiply. It has nothing to do with
+    an expert's base.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self._top_k = profile.refine_grid[-1]

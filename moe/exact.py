@@ -43,12 +43,14 @@ class ExactExperts:
         return StreamedRows(routing=self.device.experts.route(x, gating), inputs=x, output=x.new_zeros(x.shape))
 
     def refine_fully(self, x: Tensor, base_slots: Routing, residual_slots: Routing, residuals: Base) -> Tensor:
+        """Computes one expert for each row from its base alone. There are no residuals, so those are ignored."""
         return self._compute(x, base_slots)
 
     def restore(self, out: Tensor) -> Tensor:
         return out
 
     def _compute(self, x: Tensor, slots: Routing) -> Tensor:
+        """Returns the weighted sum of the experts' outputs. `slots` is a routing that names slots of `base`."""
         gate, up = self.device.experts.base_gate_up(x, slots, self.base)
         activations = self.device.dense.activate(gate, up, gain=1.0, activation=self.activation)
         return self.device.experts.base_down(activations, slots, self.base)

@@ -23,6 +23,7 @@ def per_token(scores: Tensor, thresholds: Tensor) -> Tensor:
 
 
 def named_rule(device: Device, name: RuleName) -> Rule:
+    """Returns the rule that a profile names. The averaged one gives rows of equal threshold equal refinement."""
     return device.experts.averaged_thresholds if name == "averaged" else per_token
 
 
@@ -37,9 +38,11 @@ class Residency(Protocol):
     def submit_misses(
         self, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch
     ) -> PendingMisses | None:
-        """Does what `CpuChannel.submit_misses` does, unless there can be no misses.
+        """Hands the experts whose bases are not on the device to the CPU. Returns None if every base always is.
 
-        x is the router's input, and `inputs` is x as the experts take it.
+        x is the router's input, and `inputs` is x as the experts take it, which a recipe may have rotated. `limits` say
+        what the CPU refines in those experts: they are thresholds for neurons [T], or the weights of the experts to
+        refine whole [T, K].
         """
 
     def look_up(self, routing: Routing) -> Routing:
@@ -70,8 +73,8 @@ class StreamedRows(NamedTuple):
 class RoutedExperts(Protocol):
     """Computes one layer's routed experts.
 
-    An ordinary step calls the object. A streamed step calls `begin`, then `refine_fully` as the experts arrive, and
-    last `restore` on the sum.
+    An ordinary step calls the object. Streamed prefill first calls `begin`, which routes the rows and computes what
+    needs no base or residual. It calls `refine_fully` as the experts arrive, and last `restore` on the sum.
     """
 
     @property
@@ -90,7 +93,11 @@ class RoutedExperts(Protocol):
     def begin(self, x: Tensor, gating: Gating) -> StreamedRows: ...
 
     def refine_fully(self, x: Tensor, base_slots: Routing, residual_slots: Routing, residuals: Base) -> Tensor:
-        """Computes one expert for each row on the device, from its base and all of its residual."""
+        """Computes one expert for each row on the device, from its base and all of its residual.
+
+        x [n, H] holds rows of `StreamedRows.inputs`. The two routings are [n, 1]. They give the expert's slot in `base`
+        and its slot in `residuals`, each with its routing weight. The result is [n, H], and is weighted.
+        """
 
     def restore(self, out: Tensor) -> Tensor:
         """Brings the experts' output from the space of `StreamedRows.inputs` back to that of the hidden states."""
@@ -104,7 +111,10 @@ def add_misses(device: Device, out: Tensor, misses: PendingMisses | None) -> Ten
 def refined_gate_up(
     device: Device, x: Tensor, *, base: Base, base_slots: Routing, residuals: Base, residual_slots: Routing
 ) -> tuple[Tensor, Tensor]:
-    """Returns gate and up [T, 1, I] of one expert for each row, from its base plus its residual."""
+    """Returns gate and up [T, 1, I] of one expert for each row, from its base plus its residual.
+
+    `base_slots` and `residual_slots` are routings [T, 1] that name that expert's slot in `base` and in `residuals`.
+    """
 
     def add(rough: Tensor, correction: Tensor) -> Tensor:
         return device.dense.add(rough[:, 0], correction[:, 0])[:, None]

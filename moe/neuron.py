@@ -49,6 +49,11 @@ class NeuronExperts:
     residency: Residency = WHOLLY_RESIDENT
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = no_overlap) -> Tensor:
+        """Routes x [T, H], and returns the weighted sum of its experts' outputs plus whatever `overlap` adds.
+
+        The CPU refines the neurons whose scores reach their row's threshold, and computes any experts that the device
+        lacks. Bases and residuals work in a rotated space, so x is rotated first and their sum is rotated back.
+        """
         device = self.device
         thresholds = batch.thresholds[self.layer]
         routing = device.experts.route(x, gating)
@@ -81,6 +86,7 @@ class NeuronExperts:
         return device.dense.add(unrotated_output, self.restore(rotated_output))
 
     def begin(self, x: Tensor, gating: Gating) -> StreamedRows:
+        """Routes and rotates the rows for streamed prefill. The kept neurons' output needs nothing that is copied."""
         routing = self.device.experts.route(x, gating)
         rotated = self.device.experts.rotate(x, self.signs)
         return StreamedRows(routing=routing, inputs=rotated, output=self._kept_output(x, routing))
@@ -99,6 +105,7 @@ class NeuronExperts:
         return self.device.experts.rotate(out, self.signs, inverse=True)
 
     def _kept_output(self, x: Tensor, routing: Routing) -> Tensor:
+        """Returns what the routed experts' unquantized neurons add [T, H]. Neither x nor the result is rotated."""
         return self.device.experts.kept_neurons(
             x, routing, owners=self.kept_owners, vectors=self.kept_vectors, activation=self.activation
         )

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 class PaperExperts:
     """Implements `RoutedExperts` as in the paper's Figure 9, where the CPU refines the critical experts whole.
 
-    Only those experts' gate and up come before the hand-off. The device computes the rest from their bases meanwhile.
+    A *critical* expert is one whose share of its row's routing weight reaches the threshold. The device computes their
+    gate and up from the bases, and sends those to the CPU. While the CPU refines, the device computes the others.
 
     Attributes:
         rough_gain: Multiplies the experts that are left at their bases. A gain of 0 leaves them out.
@@ -43,6 +44,10 @@ class PaperExperts:
     residency: Residency = WHOLLY_RESIDENT
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = no_overlap) -> Tensor:
+        """Routes x [T, H], and returns the weighted sum of its experts' outputs plus whatever `overlap` adds.
+
+        The CPU refines the critical experts, and computes any experts that the device lacks.
+        """
         device = self.device
         thresholds = batch.thresholds[self.layer]
         selection = device.experts.arbitrate(x, gating, thresholds)
@@ -77,7 +82,7 @@ class PaperExperts:
         return add_misses(device, device.dense.add(from_bases, from_critical), misses)
 
     def critical_gate_up(self, x: Tensor, critical: Routing) -> tuple[Tensor, Tensor]:
-        """Returns the gate and up to which the CPU adds its own."""
+        """Returns the critical experts' rough gate and up [T, K, I], to which the CPU adds those of the residuals."""
         return self.device.experts.base_gate_up(x, critical, self.base)
 
     def begin(self, x: Tensor, gating: Gating) -> StreamedRows:
@@ -89,7 +94,7 @@ class PaperExperts:
             device, x, base=self.base, base_slots=base_slots, residuals=residuals, residual_slots=residual_slots
         )
         activations = device.dense.activate(gate, up, gain=1.0, activation=self.activation)
-        # The host's down is the whole matrix again, so it replaces the base's.
+        # This recipe's residual holds the whole down matrix and not a difference, so the base's down is not added.
         return device.experts.base_down(activations, residual_slots, residuals)
 
     def restore(self, out: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ def first_refine(top_k: int) -> float:
 class Profile(Struct, frozen=True):
     """Holds what is known about a model's scores.
 
-    A threshold is base x layer factor x phase factor. `refine` sets the base, and prefill's phase factor is 1.
+    A layer's threshold is a base threshold, which `refine` sets, times the layer's factor, times a phase factor.
+    The phase factor is 1 in prefill.
 
     Attributes:
         refine_grid: Amounts to refine, in experts' worth. They ascend from 0 to top-k.

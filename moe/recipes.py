@@ -71,10 +71,13 @@ class Recipe(ABC):
 
     @abstractmethod
     def overlapping_fraction(self, refined_fraction: float) -> float:
-        """Returns the fraction of the work on bases that neither waits for the CPU nor keeps the CPU waiting."""
+        """Returns the fraction of the work on bases that neither waits for the CPU nor keeps the CPU waiting.
+
+        The device does that work while the CPU refines. `refined_fraction` is `refine` divided by top-k.
+        """
 
     def scoring(self, part: Part) -> Scoring:
-        """Reads a layer's constants from the part that holds its bases."""
+        """Reads a layer's constants for scoring neurons. A recipe that scores none returns the defaults."""
         return Scoring()
 
     def load_experts(
@@ -164,6 +167,7 @@ class SplitRecipe(Recipe):
         return 0
 
     def sizes(self, shape: ExpertShape, kinds: Kinds | None = None) -> ExpertSizes:
+        """Adds up the sizes of the recipe's tensors, whose names begin with what they belong to. `kinds` is unused."""
         tensors = self.device_tensors(shape) | self.host_tensors(shape)
 
         def size_bytes(prefix: str) -> int:
@@ -204,13 +208,15 @@ class NeuronRecipe(SplitRecipe):
         return self._coded_tensors("residual", shape, weights_per_code=2)
 
     def conversion_products(self, shape: ExpertShape, tokens: int) -> int:
+        """Counts the work of GPTQ-style error feedback: the inputs' covariance, its factors, and the feedback."""
         covariance = shape.hidden**2 * tokens
         factorizations = 4 * shape.hidden**3
         error_feedback = shape.weights * 2 // 3 * shape.hidden  # Only gate and up get it.
         return covariance + factorizations + error_feedback
 
     def overlapping_fraction(self, refined_fraction: float) -> float:
-        return (1 - refined_fraction) / 3  # This is down, for the neurons that stay rough.
+        """Counts the down projection, which is one matrix of three, for the neurons that stay rough."""
+        return (1 - refined_fraction) / 3
 
     def scoring(self, part: Part) -> Scoring:
         return Scoring(
@@ -244,6 +250,10 @@ class NeuronRecipe(SplitRecipe):
         )
 
     def _coded_tensors(self, prefix: str, shape: ExpertShape, weights_per_code: int) -> dict[str, TensorSpec]:
+        """Returns the codebook, codes and scales of a layer's bases or residuals, under names that begin with `prefix`.
+
+        Each neuron has three vectors of the hidden size, with one scale each. So down is stored transposed.
+        """
         code_bytes = vector_bytes(weights_per_code, shape.hidden)
         return {
             f"{prefix}.codebook": TensorSpec(Kind.I8, (_CODEBOOK_ENTRIES, weights_per_code)),
@@ -290,6 +300,7 @@ class PaperRecipe(SplitRecipe):
         )
 
     def _block_tensors(self, prefix: str, shape: ExpertShape, gate_up: Kind, down: Kind) -> dict[str, TensorSpec]:
+        """Returns the three matrices of a layer's bases or residuals, under names that begin with `prefix`."""
         padded_width = shape.width + -shape.width % BLOCK_WEIGHTS  # The rows of down are made of whole blocks.
         return {
             f"{prefix}.gate": TensorSpec(gate_up, (shape.count, shape.width, shape.hidden)),

@@ -11,7 +11,7 @@ _RESIDUAL_SIZE = 0.35  # This is relative to the base.
 
 
 def split_experts(random: np.random.Generator, shape: Shape, recipe: RecipeName) -> tuple[StoredExperts, StoredExperts]:
-    """Returns one layer's bases and residuals."""
+    """Returns one layer's random bases and residuals. `shape` is (experts, neurons in each, hidden size)."""
     bases: StoredExperts
     residuals: StoredExperts
     if recipe == "paper":

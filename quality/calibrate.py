@@ -97,6 +97,7 @@ class Candidate:
 
     @property
     def loss(self) -> float:
+        """Returns the weighted sum of the two phases' KL, by which candidates are ranked. Lower is better."""
         return PREFILL_WEIGHT * self.kl.prefill + self.kl.decode
 
 
@@ -112,7 +113,8 @@ def calibrate(
 ) -> list[Candidate]:
     """Stores the best candidate in the bundle, and returns all of them, best first.
 
-    Until the best is stored, the bundle is served as before.
+    `text` is a file to measure on, or None for the built-in text. Until the best is stored, the bundle is served as
+    before.
     """
     windows = calibration_sequences(bundle.tokenizer(), text, bundle.config.max_positions)
     sequences = [tokens[:_SEQUENCE_TOKENS] for tokens in windows if len(tokens) > 1]
@@ -148,6 +150,7 @@ def calibrate(
 
 
 def _refine_target(bundle: Bundle, goal: Goal) -> frontier.Target:
+    """Returns a budget of the goal's `refine` for each phase, or of the converter's default if it names none."""
     refine = bundle.converted_profile().default_refine if goal.refine is None else goal.refine
     return frontier.at_most(bundle.config.checked_refine(refine))
 
@@ -187,7 +190,10 @@ def _latency_target(bundle: Bundle, goal: Goal, estimator: latency.Latency) -> f
 
 
 def _stored_layer_kl(bundle: Bundle, text_sha256: str) -> list[float] | None:
-    """Returns the layers' KL from an earlier calibration on the same text, since it does not depend on the goal."""
+    """Returns the layers' KL from an earlier calibration on the same text, since it does not depend on the goal.
+
+    It returns None if there is no such calibration.
+    """
     try:
         earlier = bundle.calibration()
     except RapidMoEError:  # The stored calibration is damaged, and is about to be replaced.
@@ -242,7 +248,10 @@ class _Stages:
     def run_candidates(
         self, profiles: list[Profile], target: frontier.Target, estimator: latency.Latency | None, prompt_tokens: int
     ) -> list[Candidate]:
-        """Measures the KL of each exponent's profile, and counts what it really refines."""
+        """Measures the KL of each exponent's profile, and counts what it really refines.
+
+        `profiles` are in the order of `EXPONENTS`. `estimator` is None unless the goal is a latency.
+        """
         policies = [server_policy(profile, profile.default_refine) for profile in profiles]
         stage = "Judging the candidates"
         sweep, kl_by_policy = self._compare_with_full_refinement(stage, _CANDIDATE_SEQUENCES, policies)

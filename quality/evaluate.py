@@ -100,7 +100,8 @@ def evaluate(
     """Evaluates each bundle on the token `windows` of the text whose name is `text`.
 
     It runs the server's policy at each of `refines`, in both phases. If `compare_at` is given, it also runs the paper's
-    other policies at that value of refine.
+    other policies at that value of refine. With no `refines`, each bundle runs at its default. KL is measured from
+    `reference`, which is another form of the same model, or from the source if that is None.
     """
     inputs = [window[:-1] for window in windows]
     targets = [token for window in windows for token in window[1:]]
@@ -198,6 +199,7 @@ def _result(
 
 
 def _run_in_floats(model: SourceModel, inputs: list[list[int]], report: Callable[[int, int], None]) -> Predictor:
+    """Runs an unconverted model on the sequences in float32, and returns its head and its last hidden states."""
     source_pass = SourcePass(model, inputs)
     layers = model.config.num_layers
     for layer in range(layers):

@@ -41,6 +41,7 @@ class Harness:
         return Embedding(self._bundle)(tokens).map(torch.from_numpy)
 
     def load(self, number: int) -> LoadedLayer:
+        """Loads the layer of this number in the model, with its KV cache and any bases and residuals."""
         part = self._bundle.part(layer_file(number))
         layer = load_layer(self.device, self._config, layer=number, weights=part, capacity=self._capacity)
         if number not in self._config.moe_layers:

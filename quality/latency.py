@@ -79,6 +79,10 @@ def fit(prefill: Curve, decode: Curve, top_k: int) -> Latency:
 
 
 def _fit_at(knee: float, prefill: Curve, decode: Curve) -> Latency:
+    """Returns the estimator with this knee that fits both curves best.
+
+    Prefill's curve gives `prefill_s` and `eta`. Decode's is then fitted as a constant plus a multiple of prefill's.
+    """
     prefill_fit = _solve(
         prefill.seconds, flat=np.maximum(prefill.refined / knee, 1), rising=np.minimum(prefill.refined - knee, 0)
     )
@@ -95,6 +99,7 @@ def _solve(seconds: Times, *, flat: Times, rising: Times) -> _LinearFit:
     terms = np.stack([flat, rising], 1) / seconds[:, None]
     flat_s, rising_s = np.linalg.lstsq(terms, np.ones(len(terms)))[0]
     if rising_s < _LEAST_SLOPE * flat_s:
+        # The slope is held at its least, and only the common scale is fitted again.
         joined = terms @ [1, _LEAST_SLOPE]
         flat_s = joined.sum() / np.square(joined).sum()
         rising_s = _LEAST_SLOPE * flat_s

@@ -92,6 +92,7 @@ def _draw_server_policy(axes: Axes, bundle: str, results: Sequence[Result], colo
 
 
 def _draw_other_policy(axes: Axes, result: Result, bundle_colour: str) -> None:
+    """Draws one of the paper's comparison policies as a single marker."""
     if result.policy == "Q4_K":
         # These experts are quantized from the source, so they are drawn as belonging to no bundle.
         label = "Q4_K experts"

@@ -70,7 +70,10 @@ def server_policy(profile: Profile, refine: float) -> Policy:
 
 
 def in_phase(policy: Policy, phase: str) -> Policy:
-    """Returns a policy that treats every token as the given policy treats the tokens of one phase."""
+    """Returns a policy that treats every token as the given policy treats the tokens of one phase.
+
+    Decode has no averaging, so its settings take the per-token rule.
+    """
     if phase == "prefill":
         return tuple(replace(layer, decode=layer.prefill, all_prompt=layer.rule == "averaged") for layer in policy)
     return tuple(Setting(prefill=layer.decode, decode=layer.decode) for layer in policy)
@@ -92,6 +95,7 @@ def comparisons(bundle: Bundle, refine: float) -> dict[str, Policy]:
         return _policy(_round_keeping_sums(amounts) if whole_experts else amounts, "static")
 
     uniform = np.full(len(config.moe_layers), refine)
+    # The "phase" policies move this much from one phase to the other, which keeps both between 0 and top-k.
     phase_shift = min(refine, config.top_k - refine) / 2
     prefill_thresholds, _ = Arbiter(profile).thresholds(refine)
     by_layer = refined_by_layer(profile.refine_grid, profile.scores, prefill_thresholds)

@@ -73,6 +73,7 @@ class _MoeLayer:
 
     @cached_property
     def _whole_on_cpu(self) -> tuple[PaperExperts, ExpertFormat]:
+        """Returns experts for which the CPU holds whole Q4_K weights, quantized from the source, and their format."""
         assert self._read_expert is not None
         host_part = self._bundle.part(residual_file(self._number))
         whole = whole_q4_k(self._harness.host, partial(self._read_expert, self._number), host_part)
@@ -108,6 +109,7 @@ class Sweep:
         record_scores: bool = False,
         read_expert: ReadExpert | None = None,
     ) -> None:
+        """`read_expert` reads the source's experts, and is needed only if a policy has a `whole` setting."""
         self._bundle = bundle
         self._config = bundle.config
         self._policies = policies
@@ -155,7 +157,7 @@ class Sweep:
             self.lanes[index] = concatenate(outputs, torch.cat)
 
     def _run_moe_layer(self, layer: _MoeLayer) -> None:
-        """Forks each lane into one for each setting that its policies have in this layer."""
+        """Runs an MoE layer on every lane. A lane whose policies differ in this layer forks, once for each setting."""
         forks: dict[tuple[int, Setting], list[int]] = {}
         for number, policy in enumerate(self._policies):
             forks.setdefault((self.lane_of[number], policy[layer.moe_index]), []).append(number)
@@ -194,10 +196,12 @@ class Sweep:
         return concatenate(outputs, torch.cat)
 
     def _by_sequence(self, lane: Intermediates[Tensor]) -> list[Intermediates[Tensor]]:
+        """Splits a lane's rows into one view for each sequence."""
         ends = zip(accumulate(self._lengths), self._lengths, strict=True)
         return [lane.map(itemgetter(slice(end - length, end))) for end, length in ends]
 
     def _save(self, path: Path, done: int) -> None:
+        """Writes the results and hidden states after `done` MoE layers, so that an interrupted sweep can resume."""
         arrays = {
             "done": done,
             "lane_of": self.lane_of,
@@ -242,4 +246,5 @@ class _ScoreSamples:
         return watch
 
     def tables(self) -> list[list[float]]:
+        """Returns the layer's row of `Profile.scores` under the per-token rule, and then under the averaged rule."""
         return [score_table(torch.cat(sample).numpy()) for sample in (self._per_token, self._averaged)]

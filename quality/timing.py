@@ -36,7 +36,11 @@ class _Phase(NamedTuple):
 
 
 def measure_latency(bundle: Bundle, tokens: list[int], report: Callable[[int, int], None]) -> Latency:
-    """Times the first layers on real hidden states: `tokens` as a prompt, and then some of them again, one by one."""
+    """Fits the latency estimator to timings of the bundle on the `cpu` device.
+
+    It times every dense layer, the first few MoE layers and the head, on real hidden states: `tokens` as a prompt, and
+    then some of them again, one by one, as decode steps.
+    """
     config = bundle.config
     tokens = tokens[:TIMED_ROWS]
     harness = Harness(bundle, len(tokens) + 1, own_cores=True)
@@ -78,7 +82,10 @@ def measure_latency(bundle: Bundle, tokens: list[int], report: Callable[[int, in
 def _measure_curves(
     bundle: Bundle, phases: list[_Phase], layers: int, report: Callable[[int, int], None]
 ) -> list[Curve]:
-    """Times each phase at each amount of refinement. The amounts take turns, and each point is a median of rounds."""
+    """Times each phase at each amount of refinement. The amounts take turns, and each point is a median of rounds.
+
+    `layers` is the number of layers that one run of a phase passes through.
+    """
     config = bundle.config
     arbiter = Arbiter(bundle.converted_profile())
     points = len(_FRACTIONS_OF_TOP_K)
@@ -120,6 +127,7 @@ def _forward(layers: list[Layer], values: Intermediates[Tensor], batch: Batch) -
 
 
 def _timed(work: Callable[[], object]) -> float:
+    """Calls `work` once, and returns the seconds that it took."""
     began = time.perf_counter()
     work()
     return time.perf_counter() - began

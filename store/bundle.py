@@ -53,6 +53,7 @@ def residual_file(layer: int) -> str:
 
 
 def layer_files(config: ModelConfig, layer: int) -> list[str]:
+    """Returns the names of a layer's files: its weights and bases, and its residuals if it has routed experts."""
     return [layer_file(layer), residual_file(layer)] if layer in config.moe_layers else [layer_file(layer)]
 
 
@@ -63,12 +64,16 @@ def bundle_files(config: ModelConfig) -> list[str]:
 
 
 def write_json(path: Path, value: object) -> None:
+    """Writes indented JSON atomically, so that a kill leaves either the old file or the new one."""
     with replacing(path) as unfinished:
         unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def write_manifest(folder: Path, source: str, location: str, origin: Origin, config: ModelConfig) -> None:
-    """Completes a bundle whose other files are all in place."""
+    """Completes a bundle whose other files are all in place.
+
+    `source` is the model's name, and `location` is where it came from: a Hugging Face id or a file: URL.
+    """
     names = bundle_files(config)
     checksums = on_all_cores(Checksum.of, [folder / name for name in names])
     manifest = Manifest(
@@ -84,6 +89,7 @@ def write_manifest(folder: Path, source: str, location: str, origin: Origin, con
 
 
 def is_bundle(folder: Path) -> bool:
+    """Tells whether a folder holds a finished bundle. One with a config.json is a checkpoint, whatever else it has."""
     return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
 
 
@@ -127,6 +133,7 @@ class Bundle(ModelStore):
         return self.part(residual_file(layer)).experts["residual"]
 
     def residual_format(self, layer: int) -> ExpertFormat:
+        """Reads the format from the file's header. The slow checksum is verified only if that fails."""
         try:
             return read_part(self.folder / residual_file(layer)).experts["residual"].format
         except Exception:  # The reader raises many kinds of error, and verifying the checksum explains them.
@@ -137,6 +144,7 @@ class Bundle(ModelStore):
         return [Extent(path=self.folder / name, offset=0, size_bytes=self.size_bytes(name)) for name in names]
 
     def profile(self) -> Profile:
+        """Returns the profile that `rapidmoe calibrate` stored, or else the converter's."""
         calibration = self.calibration()
         return calibration.profile if calibration else self.converted_profile()
 
@@ -164,7 +172,11 @@ class Bundle(ModelStore):
         write_json(self.folder / CALIBRATION, _CalibrationFile(calibration, self._calibration_digest(calibration)))
 
     def tokenizer(self) -> Tokenizer:
-        """Returns the stored tokenizer, unless it is out of date and can be brought up to date."""
+        """Returns the bundle's tokenizer and chat settings, or the source's if the bundle's are out of date.
+
+        They are out of date if the first release wrote them, or if a local source has been edited since. The source is
+        used only if it is still on disk and has the same fingerprint.
+        """
         config_path = self._verified(TOKENIZER_CONFIG)
         fields = msgspec.json.decode(config_path.read_bytes())
         definition = decode_text(self._verified(TOKENIZER).read_bytes())
@@ -176,6 +188,7 @@ class Bundle(ModelStore):
         return refresh.from_source(stored, refresh.copies_on_disk(self.source), self.manifest.origin.source_fingerprint)
 
     def check_ahead(self, names: Iterable[str]) -> None:
+        """Starts to hash these files on other threads, so that their first read need only wait for the result."""
         if self.releases_files:  # The page cache could not hold the files until they are loaded.
             return
         threads = ThreadPoolExecutor(_CHECKING_THREADS)
@@ -198,7 +211,7 @@ class Bundle(ModelStore):
             raise damaged(self.folder, f"{name} has {found_bytes:,} bytes and should have {self.size_bytes(name):,}")
 
     def _calibration_digest(self, calibration: object) -> str:
-        """Covers the converter's profile too, which ties a calibration to one bundle."""
+        """Returns a calibration's checksum. It covers the converter's profile too, which ties it to one bundle."""
         return json_digest([self.manifest.files[PROFILE].sha256, calibration])
 
     def _verified(self, name: str) -> Path:

@@ -39,6 +39,7 @@ class _GgufExperts:
         return len(self.matrices)
 
     def planes(self, expert: int) -> Planes:
+        """Reads one expert in the kernels' layout. A matrix that is not of the format's type is rounded to Q8_0."""
         blocks = [
             matrix.stored() if matrix.tensor.kind == kind.name else quantize_matrix(matrix.read()).data
             for kind, matrix in zip(self.format.kinds, self.matrices[expert], strict=True)
@@ -46,7 +47,7 @@ class _GgufExperts:
         return self.format.from_gguf_bytes(blocks)
 
     def widened_matrices(self) -> Iterator[RowRange]:
-        """Yields the matrices that are held in another type than the file's."""
+        """Yields the matrices that are rounded to Q8_0 as they load, because the file's type cannot be served."""
         for expert_matrices in self.matrices:
             for kind, matrix in zip(self.format.kinds, expert_matrices, strict=True):
                 if matrix.tensor.kind != kind.name:
@@ -76,7 +77,7 @@ class GgufStore(ModelStore):
         self.spec = ModelSpec(self.config, "exact", tuple(experts.format.kinds for experts in self._experts.values()))
 
     def widening(self) -> str | None:
-        """Returns a notice for the user if any experts are not held as the file has them."""
+        """Returns a notice for the user if any experts are rounded to Q8_0 as they load, and otherwise None."""
         widened = [matrix for experts in self._experts.values() for matrix in experts.widened_matrices()]
         if not widened:
             return None
@@ -89,6 +90,7 @@ class GgufStore(ModelStore):
         )
 
     def part(self, name: str) -> Part:
+        """Reads from the GGUF the tensors that a bundle would have in the file of this name."""
         model = self._model
         config = self.config
         if name == EMBEDDING:
@@ -127,6 +129,7 @@ class GgufStore(ModelStore):
         return self._model.source.tokenizer()
 
     def _find_experts(self, layer: int) -> _GgufExperts:
+        """Locates a layer's experts in the file, and chooses the quant type in which to hold gate, up and down."""
         matrices = self._model.experts[layer]
         gate, up, down = (_held_type(same_part) for same_part in zip(*matrices, strict=True))
         format = BlockFormat(width=self.config.expert_width, hidden=self.config.hidden_size, kinds=(gate, up, down))
@@ -134,7 +137,7 @@ class GgufStore(ModelStore):
 
 
 def _held_type(matrices: Sequence[RowRange]) -> Kind:
-    """Returns the type in which these matrices are served: their own if they share one that has kernels."""
+    """Returns the matrices' own quant type if they share one that has kernels, and otherwise Q8_0."""
     kinds = {matrix.tensor.kind for matrix in matrices}
     return _TYPES_WITH_KERNELS.get(kinds.pop(), Q8_0) if len(kinds) == 1 else Q8_0
 
@@ -159,7 +162,10 @@ def _quantized(tensor: LazyTensor, spec: TensorSpec) -> QuantMatrix:
 
 
 def open_store(path: Path, releases_files: bool = False) -> ModelStore:
-    """Opens a bundle or a GGUF in one of the launcher's children. The launcher has already logged any warnings."""
+    """Opens a bundle or a GGUF in one of the launcher's children. The launcher has already logged any warnings.
+
+    `releases_files` drops each layer's files from Linux's page cache once the layer is loaded.
+    """
     model_log = logging.getLogger("rapidmoe.models")
     level = model_log.level
     model_log.setLevel(logging.ERROR)

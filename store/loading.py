@@ -13,6 +13,7 @@ from rapidmoe.store.model_store import ModelStore
 
 
 def load_head(device: Device, model: ModelStore) -> LmHead:
+    """Loads the final norm and the output matrix onto a device. A tied head's matrix is the embedding."""
     part = model.part(HEAD)
     output = model.part(EMBEDDING).matrices["embedding"] if model.config.tied_head else part.matrices["output"]
     return LmHead(device, model.config, output=output, norm=part.arrays["norm"])
@@ -23,6 +24,7 @@ class Embedding:
 
     def __init__(self, model: ModelStore) -> None:
         mapped = model.part(EMBEDDING).matrices["embedding"]
+        # The matrix is mapped from its file. It is copied, so that no step has to wait for the disk.
         self._matrix = replace(mapped, data=mapped.data.copy())
         self._scale = np.float32(model.config.embedding_scale)
 

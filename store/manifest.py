@@ -28,7 +28,9 @@ class Checksum(Struct, frozen=True):
 
     @classmethod
     def of(cls, path: Path) -> "Checksum":
+        """Reads a whole file, and returns its size and SHA-256."""
         digest = hashlib.sha256()
+        # A small file gets a small buffer. The extra byte keeps the buffer from being empty.
         chunk = memoryview(bytearray(min(path.stat().st_size + 1, _CHUNK_BYTES)))
         with path.open("rb", buffering=0) as file:
             while size := file.readinto(chunk):
@@ -68,6 +70,7 @@ def json_digest(value: object) -> str:
 
 
 def damaged(folder: Path, how: str) -> RapidMoEError:
+    """Returns the error for a damaged bundle, for the caller to raise. `how` says what is wrong with it."""
     return RapidMoEError(
         f"The bundle {folder} is damaged: {how}. Restore it from a copy, or delete it and convert again."
     )

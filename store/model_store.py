@@ -72,7 +72,7 @@ class ModelStore(ABC):
 
     @abstractmethod
     def extents(self, layer: int) -> Iterable[Extent]:
-        """Returns where a layer is stored."""
+        """Returns the ranges of bytes that hold a layer on disk, so that they can be dropped from the page cache."""
 
     @abstractmethod
     def profile(self) -> Profile:
@@ -85,7 +85,10 @@ class ModelStore(ABC):
         """Begins to read and verify, in the background, those of these parts that have checksums."""
 
     def each_layer(self, layers: Iterable[int], load: Callable[[int], _Loaded]) -> list[_Loaded]:
-        """Calls `load` for each layer, and returns the results."""
+        """Calls `load` for each layer, and returns the results.
+
+        With `releases_files`, it drops each layer from Linux's page cache before it loads the next.
+        """
         loaded = []
         for layer in layers:
             loaded.append(load(layer))

@@ -1,4 +1,4 @@
-"""Brings a bundle's tokenizer up to date as it opens, so that no change to small files needs a new conversion.
+"""Brings a bundle's tokenizer up to date as it opens, so that new sampling defaults, say, need no conversion.
 
 The first release stored no sampling defaults, tool template or further end tokens, and misplaced a space in
 SentencePiece prompts. Nothing here writes to the bundle or uses the network.
@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 def repaired(stored: Tokenizer) -> Tokenizer:
-    """Returns a tokenizer of the first release with the repairs that need nothing but the bundle."""
+    """Returns a tokenizer of the first release with the repairs that need nothing but the bundle.
+
+    It corrects how a GGUF's SentencePiece tokenizer marks spaces, and makes the EOS token end an answer.
+    """
     definition = stored.definition
     if _is_sentencepiece_from_gguf(stored.backend):
         backend = tokenizers.Tokenizer.from_str(definition)
@@ -40,7 +43,11 @@ def repaired(stored: Tokenizer) -> Tokenizer:
 
 
 def copies_on_disk(source: str) -> list[Path]:
-    """Returns the paths that may hold a source, which is an absolute path or a Hugging Face id."""
+    """Returns the paths that may hold a source, which is an absolute path or a Hugging Face id.
+
+    An id is looked up in Hugging Face's download cache. `repo:quant` names a GGUF, and gives the first shard of each
+    model that matches.
+    """
     if Path(source).is_absolute():
         return [Path(source)]
     repo, _, quant = source.partition(":")
@@ -53,7 +60,10 @@ def copies_on_disk(source: str) -> list[Path]:
 
 
 def edited_since(source: str, stored: Path) -> bool:
-    """Tells whether a local checkpoint has a file that is newer than the `stored` one."""
+    """Tells whether a local checkpoint has a file that is newer than the bundle's file `stored`.
+
+    The answer is False for a Hugging Face id, and for a source that cannot be read.
+    """
     folder = Path(source)
     if not folder.is_absolute():
         return False

@@ -63,6 +63,7 @@ def calibration_tokenizer(source: Checkpoint | GgufModel) -> Tokenizer:
 
 
 def _checkpoint_config(source: Checkpoint) -> TokenizerConfig:
+    """Returns the chat template, special tokens and end tokens that the first release read from a checkpoint."""
     settings = read_json(source.path / TOKENIZER_CONFIG, optional=True)
     stop_tokens = _checkpoint_stop_tokens(source)
     template = _checkpoint_template(source, settings)
@@ -74,6 +75,7 @@ def _checkpoint_config(source: Checkpoint) -> TokenizerConfig:
 
 
 def _checkpoint_stop_tokens(source: Checkpoint) -> list[Any]:
+    """Returns the EOS ids in generation_config.json, or else those in config.json. They are not validated."""
     eos_ids: Any = read_json(source.path / GENERATION_CONFIG, optional=True).get("eos_token_id")
     if eos_ids is None:
         eos_ids = source.settings.get("eos_token_id")
@@ -83,7 +85,7 @@ def _checkpoint_stop_tokens(source: Checkpoint) -> list[Any]:
 
 
 def _checkpoint_template(source: Checkpoint, tokenizer_settings: dict[str, Any]) -> Any:
-    """Returns the template's own file, or else the default template in tokenizer_config.json."""
+    """Returns the text of chat_template.jinja, or else the default template in tokenizer_config.json, or None."""
     if (source.path / TEMPLATE).exists():
         return read_text(source.path / TEMPLATE)
     template = tokenizer_settings.get("chat_template")
@@ -93,6 +95,7 @@ def _checkpoint_template(source: Checkpoint, tokenizer_settings: dict[str, Any])
 
 
 def _gguf_config(source: GgufModel) -> TokenizerConfig:
+    """Returns the chat template, special tokens and end tokens that the first release read from a GGUF."""
     tokens = source.settings["tokenizer.ggml.tokens"]
     vocabulary = _gguf_vocabulary(source)
     special_ids = {}

@@ -41,6 +41,7 @@ def upgrade_config(old: dict[str, Any]) -> ModelConfig:
 
 
 def _attention(old: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of today's attention block, from a whole config of version 1."""
     shape = old["attention"]
     common = {"heads": old["heads"], "scale": old["attention_scale"]}
     if shape["type"] == "latent":

@@ -1,6 +1,7 @@
 """Brings weights from the CPU workers into a device's slots, on a thread of its own.
 
-While the link empties one of the mailbox's two staging trays, the CPU workers fill the other.
+To *stage* weights is to put them into one of the mailbox's two staging trays, which are in shared memory. While one
+tray is copied to the device, the CPU workers fill the other.
 """
 
 import threading
@@ -62,7 +63,10 @@ class CopyThread:
         threading.Thread(target=self._run, name="copy", daemon=True).start()
 
     def send(self, path: CopyPath, expert: int, slot: int) -> Future[None]:
-        """Queues a copy. One that has not begun can be cancelled, and then leaves its slot alone."""
+        """Queues a copy of one expert into a slot, and returns a future that completes once it is there.
+
+        A copy that has not begun can be cancelled through the future, and then leaves its slot alone.
+        """
         arrival: Future[None] = Future()
         with self._has_work:
             if self._failure:
@@ -72,7 +76,7 @@ class CopyThread:
         return arrival
 
     def time_staging(self, path: CopyPath, expert: int) -> float:
-        """Returns the seconds that the CPU workers take over their part of one copy. No copy may be in flight."""
+        """Returns the seconds that the CPU workers take to put one expert into a tray. No copy may be in flight."""
         tray = self._trays[0]
         began = time.perf_counter()
         tray.ask_for_weights(path.layer, [expert], path.residuals)
@@ -80,6 +84,7 @@ class CopyThread:
         return time.perf_counter() - began
 
     def _run(self) -> None:
+        """Runs the thread: it keeps the CPU workers filling idle trays, and copies the oldest tray to the device."""
         try:
             while True:
                 with self._has_work:

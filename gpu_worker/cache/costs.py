@@ -52,6 +52,7 @@ class CostMeter:
         self._all_absent = device.upload(torch.full((config.num_experts,), ABSENT, dtype=torch.int32))
 
     def measure(self) -> Costs:
+        """Times how long one expert takes to stage, to copy, and to compute on the CPU and on the device."""
         # The copies come first, because they put the weights that the device computes into the slots.
         copy_s = _median_seconds(self._copy_into_slots) / len(self._slots)
         last_experts = [(-1 - repeat) % self._experts for repeat in range(_REPEATS)]
@@ -61,7 +62,10 @@ class CostMeter:
         return Costs(cpu_s=cpu_s, cpu_row_s=cpu_row_s, gpu_s=gpu_s, gpu_row_s=gpu_row_s, stage_s=stage_s, copy_s=copy_s)
 
     def _fit_line(self, work: _Work, experts: int) -> tuple[float, float]:
-        """Returns one expert's fixed time and its time for each row, beyond those of a launch that has no experts."""
+        """Returns one expert's fixed time and its time for each row, from timings of `work` at two numbers of rows.
+
+        Each row uses `experts` experts. The time of the same call with none in use is subtracted as overhead.
+        """
 
         def expert_seconds(rows: int) -> float:
             with_experts_s = _median_seconds(partial(work, rows, experts))
@@ -74,6 +78,7 @@ class CostMeter:
         return max(one_row_s - row_s, _MIN_COST_S), row_s
 
     def _copy_into_slots(self, repeat: int) -> None:
+        """Copies an expert into each of the spare slots, and waits for all of them."""
         first_expert = repeat * len(self._slots)
         arrivals = [
             self._copy_thread.send(self._path, (first_expert + index) % self._experts, slot)
@@ -83,6 +88,7 @@ class CostMeter:
             arrival.result()
 
     def _compute_on_cpu(self, rows: int, used: int, repeat: int) -> None:
+        """Has the CPU compute `used` experts for each of `rows` rows as unrefined misses, and waits for the result."""
         device = self._device
         experts = (repeat * self._top_k + np.arange(self._top_k)) % self._experts
         misses = device.cpu.submit_misses(
@@ -97,6 +103,7 @@ class CostMeter:
         device.download(misses.join()[:1])  # A download waits for the device.
 
     def _compute_on_device(self, rows: int, used: int, repeat: int) -> None:
+        """Has the device compute `used` of the spare slots' experts for each of `rows` rows, and waits for it."""
         device = self._device
         routing = self._routing(np.roll(self._slots, repeat * self._top_k), rows=rows, used=used)
         gate, up = device.experts.base_gate_up(self._inputs[:rows], routing, self._path.slots)
@@ -104,7 +111,10 @@ class CostMeter:
         device.download(device.experts.base_down(activations, routing, self._path.slots)[:1])
 
     def _routing(self, experts: ArrayLike, *, rows: int, used: int) -> Routing:
-        """Returns a routing in which every row chooses these experts. Only the first `used` have any weight."""
+        """Returns a routing in which every row chooses these experts. Only the first `used` have any weight.
+
+        The list of experts is repeated or cut to a length of top-k.
+        """
         row_experts = np.resize(experts, self._top_k).astype(np.int32)
         row_weights = (np.arange(self._top_k) < used).astype(np.float32)
         return Routing(

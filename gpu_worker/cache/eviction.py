@@ -64,12 +64,16 @@ class MovingAverage:
         if self._lags_one_step:
             self.priorities[layers] = self._average[layers]
         observed = scores if self._of == "scores" else uses
+        # This is the weight that `rows` updates of one token each would have together.
         step_weight = 1 - (1 - self._token_weight) ** rows
         self._average[layers] += step_weight * (observed - self._average[layers])
 
 
 def make_policy(name: Eviction, prior: PerExpert, cached: NDArray[np.bool_]) -> Policy:
-    """Returns the policy of that name. `prior` is each expert's fraction of its layer's routing in calibration."""
+    """Returns the policy of that name. `prior` is each expert's fraction of its layer's routing in calibration.
+
+    `cached` marks the experts that the cache starts with. docs/internals/expert-cache.md compares the policies.
+    """
     match name:
         case "static":
             return Static(cached)

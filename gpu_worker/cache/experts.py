@@ -62,6 +62,10 @@ class ExpertCache:
         transfers: Transfers,
         step_rows: int,
     ) -> None:
+        """Allocates the slots, and loads each layer's most used bases into them.
+
+        `partial_layers` maps each layer's number in the model to the number of bases that it starts with.
+        """
         self.device = device
         self._copy_thread = copy_thread
         self._config = model.config
@@ -98,7 +102,10 @@ class ExpertCache:
         self._scheduled_counts: _MissCounts | None = None  # It is set only during a scheduled step.
 
     def layer(self, layer: int, gating: Gating) -> tuple[Base, "PartialLayer"] | None:
-        """Returns a layer's pool and residency, or None if it is wholly resident. Its router is kept, for prefetch."""
+        """Returns a layer's pool of slots and its `Residency`, or None if all of its bases are on the device.
+
+        `layer` is its number in the model. The cache keeps `gating`, to predict which of its experts to prefetch.
+        """
         if layer not in self._layers:
             return None
         index = self._layers.index(layer)
@@ -142,9 +149,13 @@ class ExpertCache:
     def submit_misses(
         self, index: int, *, x: Tensor, inputs: Tensor, routing: Routing, limits: Tensor, batch: Batch
     ) -> PendingMisses:
-        """Hands a layer's misses to the CPU workers, and waits for the copies that the device needs."""
+        """Hands a layer's misses to the CPU workers, and waits for the copies that the device needs.
+
+        The arguments after `index` are those of `Residency.submit_misses`. In a scheduled step, this first decides
+        which misses are copied to the device instead.
+        """
         awaited = self._schedule_layer(index, x, routing) if self._scheduled_counts else []
-        # Staging can interrupt only a request that is not urgent.
+        # The CPU workers must stage the awaited copies first, and they interrupt only a request that is not urgent.
         urgent = batch.urgent and all(copy.done() for copy in awaited)
         rows = len(x)
         misses = self.device.cpu.submit_misses(
@@ -165,7 +176,10 @@ class ExpertCache:
         return self.device.experts.look_up(routing, self._device_tables[index])
 
     def _learn_from_record(self, rows: int) -> _MissCounts:
-        """Counts the misses of a step that was not scheduled, and starts the copies that they pay for."""
+        """Reads the routing that an unscheduled step left on the device, and counts each row's misses.
+
+        It also updates the eviction policy, and starts to copy in better experts, as many as the misses allow.
+        """
         experts = self.device.download(self._recorded.experts[:, :rows]).numpy()
         weights = self.device.download(self._recorded.weights[:, :rows]).numpy()
         is_absent = self._host_tables[:, None] == ABSENT
@@ -180,7 +194,7 @@ class ExpertCache:
         assert self.costs is not None
         assert self._scheduled_counts is not None
         device = self.device
-        # The next layers' routers run on this layer's input. All are launched before the first download waits.
+        # The next layers' routers run on this layer's input. All are queued before the first download waits.
         next_layers = range(index + 1, len(self._layers))[:PREFETCH_DEPTH]
         predictions = [device.experts.route(x, self._gatings[later]).experts for later in next_layers]
         experts = device.download(routing.experts).numpy()
@@ -208,9 +222,11 @@ class ExpertCache:
         self._layer_began_s = now_s
 
     def _loads(self, experts: NDArray[np.int32]) -> Loads:
+        """Counts, for each expert, the rows that chose it in `experts` [rows, top-k]."""
         return np.bincount(experts.ravel(), minlength=self._config.num_experts)
 
     def _upload_tables(self, indices: int | slice, tables: NDArray[np.int32]) -> None:
+        """Sets some layers' tables from expert to slot, on the device and in the host's mirror of them."""
         self._host_tables[indices] = tables
         self._device_tables[indices].copy_(torch.from_numpy(tables), non_blocking=True)
 
@@ -218,6 +234,7 @@ class ExpertCache:
         return self._copy_thread.send(self.paths[index], expert, slot)
 
     def _describe_bases(self, model: ModelStore, layer: int) -> _LayerBases:
+        """Reads a layer's format and routing counts. A GGUF that is served as it is has none, so they are zeros."""
         part = model.bases(layer)
         visits = part.arrays.get("experts.visits", np.zeros(self._config.num_experts))
         return _LayerBases(format=part.experts["base"].format, visits=visits.astype(np.float64))

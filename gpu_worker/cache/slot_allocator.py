@@ -62,6 +62,7 @@ def sum_by_expert(
 
 
 def _fractions_of_layer(values: PerExpert) -> PerExpert:
+    """Divides each layer's values by their sum. A layer of zeros stays zeros."""
     fractions: PerExpert = values / (values.sum(axis=1, keepdims=True) + 1e-30)
     return fractions
 
@@ -112,7 +113,7 @@ class SlotAllocator:
             self._free_slots.append(list(range(count, count + spare_slots)))
 
     def free_slots(self, layer: int) -> list[int]:
-        """Returns the spare slots of a layer's pool that no copy is using."""
+        """Returns the spare slots of a layer's pool that no copy is using. It is the live list, and not a copy."""
         return self._free_slots[self._pools[layer]]
 
     def table(self) -> NDArray[np.int32]:
@@ -133,7 +134,11 @@ class SlotAllocator:
         )
 
     def admit(self, misses: int) -> None:
-        """Copies, between steps, the absent experts that most outrank a cached one. The step's misses pay for that."""
+        """Starts, between steps, to copy the absent experts that most outrank a cached one.
+
+        Copies are rationed: one is allowed for every `misses_per_copy` misses, and `misses` is the last step's number.
+        Unused credit carries over to later steps, up to about the number of free slots.
+        """
         max_credit = sum(len(free) for free in self._free_slots) + 1
         self._copy_credit = min(self._copy_credit + misses / self.misses_per_copy, max_credit)
         for pool, free in enumerate(self._free_slots):
@@ -153,6 +158,7 @@ class SlotAllocator:
         """Divides a layer's experts between the CPU and the device, and prefetches for the next layers.
 
         Args:
+            loads: For each of this layer's experts, the number of rows that chose it.
             predicted: The loads that are predicted for the next layers.
             costs: The costs of every layer.
             layer_s: How long a layer has lately taken.
@@ -195,6 +201,10 @@ class SlotAllocator:
         self.promote_arrivals()
 
     def _prefetch(self, first_layer: int, predicted: Sequence[Loads], costs: Sequence[Costs], layer_s: float) -> None:
+        """Starts the copies that are expected to save time in the layers from `first_layer` on.
+
+        `predicted` has those layers' loads. Each layer is taken to begin `layer_s` after the one before it.
+        """
         predictions = []
         for depth, loads in enumerate(predicted):
             layer = first_layer + depth
@@ -221,8 +231,8 @@ class SlotAllocator:
     def _promote_arrivals(self, *, needed: Mask | None, evictable: Mask) -> None:
         """Lets each expert that has arrived and is not `needed` evict a weaker one, or else drops it.
 
-        `evictable` covers the first layers. Within a step those are the layers that have run, because the others have
-        yet to show which experts they use.
+        `needed` marks the experts that this step may still use, and is None between steps. `evictable` covers the first
+        layers. Within a step those are the layers that have run, as the others have yet to show which experts they use.
         """
         arrived = np.zeros_like(self.cached)
         for key, copy in list(self._copies.items()):
@@ -254,7 +264,10 @@ class SlotAllocator:
         return self._lowest(self.policy.priorities, pool, among, count)
 
     def _lowest(self, values: PerExpert, pool: int, among: Mask, count: int) -> list[_Key]:
-        """Returns the keys of the lowest values, in order. `among` may cover only the first layers."""
+        """Returns up to `count` of a pool's experts that are marked in `among`, from the lowest of `values` up.
+
+        `among` may cover only the first layers.
+        """
         layer_count, expert_count = among.shape
         in_pool = self._pools[:layer_count] == pool
         flat_keys = np.flatnonzero(among & in_pool[:, None])
@@ -264,7 +277,7 @@ class SlotAllocator:
         return [divmod(flat_key, expert_count) for flat_key in flat_keys[in_order].tolist()]
 
     def _queued_s(self, costs: Sequence[Costs]) -> float:
-        """Returns the time that the link needs for the copies in flight."""
+        """Returns the time that PCIe needs for the copies in flight."""
         return sum(costs[layer].copy_s for (layer, _), copy in self._copies.items() if not copy.done())
 
     def _fetch(self, key: _Key) -> None:
@@ -275,6 +288,7 @@ class SlotAllocator:
         self._copies[key] = self._start_copy(layer, expert, slot)
 
     def _free_slot_of(self, key: _Key) -> None:
+        """Makes an expert absent, and returns its slot to the pool's spare ones."""
         layer, _ = key
         self.free_slots(layer).append(int(self.slots[key]))
         self.slots[key] = ABSENT

@@ -1,7 +1,8 @@
 """Implements HybriMoE's scheduling and prefetch, as plain functions of how many rows each expert has.
 
-A layer has three timelines. The CPU stages the experts that are copied, and computes the other misses. The link copies
-one expert after another. The GPU computes all its experts in one launch, once the last has arrived.
+A layer has three timelines. The CPU stages the experts that are copied, and computes the other misses. The link, which
+here means PCIe, copies one expert after another. The GPU computes all its experts together, once the last has arrived.
+An expert's *load* is the number of rows that chose it, and a *heavy* expert is one with a high load.
 """
 
 import heapq
@@ -52,9 +53,11 @@ class MissSchedule(NamedTuple):
 def schedule_misses(
     loads: Loads, resident: Mask, costs: Costs, *, free_slots: int, queued_s: float = 0
 ) -> MissSchedule:
-    """Copies the heaviest misses and offloads the lightest hits, as many of each as end the layer soonest.
+    """Chooses which misses to copy to the GPU and which hits to leave to the CPU, so that the layer ends soonest.
 
-    `queued_s` is the time that the link still needs for earlier copies.
+    It copies the misses that have the most rows, at most `free_slots` of them, and offloads the hits that have the
+    fewest. `resident` marks the experts that are on the GPU. `queued_s` is the time that PCIe still needs for earlier
+    copies.
     """
     heaviest_first = np.argsort(-loads, kind="stable")[: np.count_nonzero(loads)]
     misses = heaviest_first[~resident[heaviest_first]]
@@ -120,7 +123,11 @@ def choose_prefetches(predictions: Sequence[Prediction], queued_s: float) -> Ite
 
 
 def _prefetch_candidates(depth: int, layer: Prediction) -> Iterator[tuple[float, Prefetch]]:
-    """Yields a layer's predicted misses, the heaviest first, each after the time that it costs less what it saves."""
+    """Yields (net cost in seconds, prefetch) for a layer's predicted misses, those with the most rows first.
+
+    The net cost is the CPU's time to stage the expert, less the time that the layer is expected to save if the earlier
+    candidates are prefetched too. A prefetch is worth making if that is negative.
+    """
     resident = layer.resident.copy()
     before_s = schedule_misses(layer.loads, resident, layer.costs, free_slots=layer.free_slots).seconds
     for free_slots in reversed(range(layer.free_slots)):

@@ -155,6 +155,7 @@ def _linear(device: Device, x: Tensor, matrix: QuantMatrix) -> Tensor:
 
 
 def _arbitrate(device: Device, x: Tensor, gating: Gating, thresholds: Tensor) -> tuple[Tensor, ...]:
+    """Calls `arbitrate`, and returns its result as the flat tuple of tensors that a check compares."""
     selection = device.experts.arbitrate(x, gating, thresholds)
     routing = selection.routing
     return routing.experts, routing.weights, selection.scores, selection.critical.weights, selection.rest.weights

@@ -25,9 +25,10 @@ _REPLAYS = 3
 
 
 def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
-    """Raises if a result is wrong. Returns the reason why steps have to be launched eagerly, if there is one.
+    """Compares a GPU's kernels for one model with the reference, and raises if a result is wrong.
 
-    If there is, this process should not use the GPU again.
+    It returns None if the GPU can replay steps as CUDA graphs. Otherwise it returns the reason why steps have to run
+    eagerly, one kernel at a time, and this process should not use the GPU again.
     """
     checks = KernelChecks(spec, kv_bits)
     activation = spec.config.expert_shape.activation
@@ -53,7 +54,7 @@ def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
 
 
 def _check_replay_support(gpu: Gpu, mailbox: Mailbox, checks: KernelChecks, reference: ReferenceDevice) -> str | None:
-    """Tries stream flags and then CUDA graphs. Returns a description of the first that fails."""
+    """Tries stream flags and then CUDA graphs. Returns a description of the first that fails, or else None."""
     with closing(Handoff(gpu, mailbox, eager=False, timeout_s=HAND_OFF_TIMEOUT_S)) as handoff:
         device = CudaDevice(gpu, handoff)
         for feature, check_feature in (("stream flags", _check_flags), ("CUDA graphs", _check_graphs)):
@@ -67,6 +68,7 @@ def _check_replay_support(gpu: Gpu, mailbox: Mailbox, checks: KernelChecks, refe
 
 
 def _check_kernel(gpu: Gpu, check: KernelCheck, device: CudaDevice, reference: ReferenceDevice) -> None:
+    """Runs a check on both devices. Any failure on the GPU but a lack of memory becomes an error for the user."""
     expected = check.results(reference)
     try:
         _compare(check, check.results(device), expected)
@@ -80,12 +82,16 @@ def _check_kernel(gpu: Gpu, check: KernelCheck, device: CudaDevice, reference: R
 
 
 def _check_flags(checks: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
+    """Checks a request to the CPU in which the CUDA stream itself sets the mailbox's flag and waits for the answer."""
     check = checks.experts.hand_off(2)
     _compare(check, check.results(device), check.results(reference))
 
 
 def _check_graphs(checks: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
-    """Gives each replay a new input, so that an answer that is read too early is a wrong one."""
+    """Records a request to the CPU in a CUDA graph, and checks several replays of it.
+
+    Each replay gets a new input, so that an answer that is read too early is a wrong one.
+    """
     check = checks.experts.hand_off(2)
     x, *others = check.uploaded(device)
     replay = device.capture(lambda: check.run(device, x, *others)[0])

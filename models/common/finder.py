@@ -40,10 +40,12 @@ class TensorFinder:
         return self._find(role) is not None
 
     def tensor(self, role: str, *shape: int) -> LazyTensor:
+        """Returns the tensor of a role, with any transform that the family applies to a checkpoint's values."""
         tensor = LazyTensor.of(self.stored(role, *shape))
         return tensor.map(self._transforms[role]) if role in self._transforms else tensor
 
     def stored(self, role: str, *shape: int, expert: int = 0) -> StoredTensor:
+        """Returns where the file has a role's tensor. Raises if it is missing, or has the wrong type or shape."""
         tensor = self._find(role, expert)
         if tensor is None:
             names = self._candidates(role, expert)
@@ -63,6 +65,7 @@ class TensorFinder:
         return tensor
 
     def _find(self, role: str, expert: int = 0) -> StoredTensor | None:
+        """Returns the tensor of a role and records it as used, or returns None if the source has none."""
         for name in self._candidates(role, expert):
             if name in self._source.tensors:
                 self._found.add(name)
@@ -77,7 +80,11 @@ class TensorFinder:
 
 
 def refuse_unused_tensors(source: Source, model: RecognizedModel, found: set[str]) -> None:
-    """Refuses a tensor that no layer reads, unless it is known to play no part in the model's answers."""
+    """Refuses a tensor that no layer reads, unless it is known to play no part in the model's answers.
+
+    `found` has the names of the tensors that were read. Layers for multi-token prediction, the family's ignored
+    prefixes and stored RoPE frequencies may go unread.
+    """
     mtp_layers = range(model.config.num_layers, model.config.num_layers + model.mtp_layers)
     for name in sorted(source.tensors.keys() - found):
         numbered = _LAYER_NUMBER.match(name)

@@ -41,6 +41,10 @@ def common_gguf_settings(model: GgufModel, *, partial_rope: bool = False) -> dic
 
 
 def _rope_parameters(model: GgufModel) -> dict[str, Any]:
+    """Returns the header's RoPE settings as config.json's `rope_parameters`. Refuses any scaling but YaRN.
+
+    A value of None stands for a key that the header leaves out.
+    """
     model.check_keys({"rope.scaling.type": Only("none", "linear", "yarn")})
     factor_key = "rope.scaling.factor" if model.get("rope.scaling.factor") is not None else "rope.scale_linear"
     factor = model.get(factor_key) or 1

@@ -71,6 +71,7 @@ def recognize(source: Source) -> RecognizedModel:
 
 
 def _read_gguf(model: GgufModel) -> tuple[Family, Settings]:
+    """Returns a GGUF's family, and the checked keys of the config.json that its header stands for."""
     by_architecture = {family.gguf.architecture: family for family in families() if family.gguf}
     family = _choose("general.architecture", model.architecture, by_architecture)
     assert family.gguf is not None
@@ -81,6 +82,7 @@ def _read_gguf(model: GgufModel) -> tuple[Family, Settings]:
 
 
 def _read_checkpoint(checkpoint: Checkpoint) -> tuple[Family, Settings]:
+    """Returns a checkpoint's family, and the checked keys of its config.json, with the family's defaults."""
     where = checkpoint.path / CONFIG
     model_type = str(checkpoint.settings["model_type"])
     by_model_type = {name: family for family in families() for name in family.model_types}
@@ -92,13 +94,17 @@ def _read_checkpoint(checkpoint: Checkpoint) -> tuple[Family, Settings]:
 
 
 def _choose(key: str, name: str, known: Mapping[str, Family]) -> Family:
+    """Returns the family that `name` stands for, or refuses the model. `key` is the setting that gave the name."""
     if name not in known:
         raise RapidMoEError(f"A model with {key} {name!r} is not supported. Supported: {', '.join(known)}.")
     return known[name]
 
 
 def _checked(stated: Settings, table: KeyTable, where: object) -> Settings:
-    """Returns the keys that the table lists, each as its type, and refuses the values that are not supported."""
+    """Returns the keys that the table lists, each as its type, and refuses the values that are not supported.
+
+    `where` names the file in error messages.
+    """
     settings = _CheckedSettings(read_keys(stated, table, where), table)
     # This key may stand beside RoPE's settings or among them.
     rope_table = {**ROPE_KEYS, "partial_rotary_factor": table["partial_rotary_factor"]}

@@ -46,9 +46,10 @@ def expert_count(settings: Settings) -> int:
 def grouped_query_attention(
     settings: Settings, *, qkv_bias: bool = False, qk_norm: bool = False, output_gate: bool = False
 ) -> GroupedQueryAttention:
+    """Builds a GQA block from the usual keys. The options are the fields of `GroupedQueryAttention`."""
     heads = settings["num_attention_heads"]
     head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
-    # A header gives the number of elements, whose fraction of the head may have been rounded down.
+    # For a GGUF, the factor was computed from a number of elements. The 1e-9 keeps rounding from losing one of them.
     rope_dim = int(head_dim * rope_settings(settings)["partial_rotary_factor"] + 1e-9)
     return GroupedQueryAttention(
         heads=heads,
@@ -64,7 +65,10 @@ def grouped_query_attention(
 
 
 def sliding_window(settings: Settings) -> int | None:
-    """Returns the attention window. In a family that has the key `use_sliding_window`, that key switches it on."""
+    """Returns the sliding window in tokens, or None if attention sees the whole context.
+
+    In a family that has the key `use_sliding_window`, there is a window only if that key is true.
+    """
     window: int | None = settings.get("sliding_window") if settings.get("use_sliding_window", True) else None
     if not window and "sliding_attention" in settings.get("layer_types", ()):
         raise RapidMoEError("This model's layer_types ask for a sliding window, and it has none.")
@@ -72,7 +76,7 @@ def sliding_window(settings: Settings) -> int | None:
 
 
 def rope(settings: Settings, dim: int) -> Rope:
-    """Returns the model's RoPE over `dim` elements of a head."""
+    """Returns the model's RoPE over `dim` elements of a head. YaRN's gain and defaults follow transformers."""
     stated = rope_settings(settings)
     require_setting(stated, "rope_type", "default", "yarn")
     require_setting(stated, "truncate", True)
@@ -110,7 +114,11 @@ def rope_settings(settings: Settings) -> dict[str, Any]:
 
 
 def yarn_gain(stated: Settings, strength: float) -> float:
-    """Returns how much YaRN sharpens attention to make up for stretched positions, given `rope_settings`."""
+    """Returns how much YaRN sharpens attention to make up for stretched positions, given `rope_settings`.
+
+    This is the YaRN paper's 1 + 0.1 ln(factor). `strength` scales its second term, and is what a config calls `mscale`
+    or `mscale_all_dim`.
+    """
     if stated["rope_type"] != "yarn":
         return 1
     return 1 + 0.1 * strength * math.log(max(stated["factor"], 1))

@@ -53,8 +53,12 @@ def _draw_quality(axes: Axes, evaluation: Evaluation, colours: dict[str, str]) -
     for result in evaluation.results:
         if result.policy in _MARKER_BY_POLICY:
             _draw_other_policy(axes, result, colours[result.bundle])
+    baseline = "source" if evaluation.source_kl is None else "reference"
     axes.set(
-        title=evaluation.text, xlabel="MB that the CPU reads a token", ylabel="KL from the source, nats", yscale="log"
+        title=evaluation.text,
+        xlabel="MB that the CPU reads a token",
+        ylabel=f"KL from the {baseline}, nats",
+        yscale="log",
     )
     axes.yaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5)),

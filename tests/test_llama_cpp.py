@@ -20,15 +20,20 @@ from rapidmoe.coordinator.chat.tools import FORMATS
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.http.fields import RequestFields
 from rapidmoe.coordinator.http.openai import ChatCompletions
+from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
+from rapidmoe.store.gguf_store import open_store
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.gguf_model import GgufModel
 
 from support import ggufs, parrot, published, qwen35_chat, tiny
+from support.cuda import refined_by_a_thread
 from support.floats import convert_quietly, kl, open_model, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
+from support.simulation import simulated_gpu
+from support.stepping import Stepper, cpu_device, typical_kl
 
 pytestmark = pytest.mark.llama_cpp
 
@@ -110,6 +115,21 @@ def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logit
         top_k = tiny.MODELS[name]["num_experts_per_tok"]
         refined, rough = (kl(found[:-1], logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
     assert refined < rough / 7
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next"])
+def test_a_recurrent_models_gguf_matches_transformers_in_chunks_on_both_devices(peer, tmp_path, name):
+    smaller = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_attention_heads": 4}
+    smaller |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "shared_expert_intermediate_size": 64}
+    source = tiny.write_checkpoint(tmp_path / "source", model=name, **smaller)
+    model, tokens, chunks = open_store(converted(peer, source, tmp_path / "f32.gguf")), TOKENS[:50], [35, 1, 2, 11, 1]
+    expected = transformers_logits(source, tokens)
+    on_cpu = Stepper(cpu_device(model, 50), model, 50)
+    assert typical_kl(expected, on_cpu.logits(tokens, chunks)) < 0.004
+    assert (on_cpu.logits(tokens, chunks) == on_cpu.logits(tokens, [50])).all()
+    with simulated_gpu(), refined_by_a_thread(Gpu("cuda:0"), model.config.mailbox_shape(35), []) as device:
+        device.graph_rows = (1,)
+        assert typical_kl(expected, Stepper(device, model, 50, 35).logits(tokens, chunks)) < 0.004
 
 
 def test_so_do_fp8_and_what_transformers_saves(peer, models, tmp_path):

@@ -10,15 +10,16 @@ from rapidmoe.weights import synthetic
 
 from support import tiny
 
+# These name members of `gguf.MODEL_ARCH`. The oldest `gguf` that the tests import this under lacks some of them.
 ARCHITECTURES = {
-    "deepseek_v3": gguf.MODEL_ARCH.DEEPSEEK2,
-    "deepseek_v2": gguf.MODEL_ARCH.DEEPSEEK2,
-    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
-    "qwen2_moe": gguf.MODEL_ARCH.QWEN2MOE,
-    "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
-    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
-    "mixtral": gguf.MODEL_ARCH.LLAMA,
-    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "deepseek_v3": "DEEPSEEK2",
+    "deepseek_v2": "DEEPSEEK2",
+    "qwen3_moe": "QWEN3MOE",
+    "qwen2_moe": "QWEN2MOE",
+    "qwen3_5_moe_text": "QWEN35MOE",
+    "qwen3_next": "QWEN3NEXT",
+    "mixtral": "LLAMA",
+    "granitemoe": "GRANITE_MOE",
 }
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -54,7 +55,7 @@ def write_gguf(folder, path, mla="apart", experts="stacked", delta="apart", keys
     """`keys` changes the header; None removes one."""
     config = json.loads((folder / "config.json").read_text())
     config |= config.pop("text_config", {})
-    architecture = ARCHITECTURES[config["model_type"]]
+    architecture = gguf.MODEL_ARCH[ARCHITECTURES[config["model_type"]]]
     name = gguf.MODEL_ARCH_NAMES[architecture]
     values = {f"{name}.{key}": value for key, value in _settings(config, mla).items()} | _vocabulary(folder)
     tensors = _tensors(folder, config, gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]))

@@ -41,7 +41,10 @@ class Failure(NamedTuple):
 
 
 def run_in_subprocess(job: ConversionJob) -> None:
-    """Returns once the bundle is complete. However it ends, no child remains, and the conversion can be resumed."""
+    """Returns once the bundle is complete. However it ends, the conversion can be resumed.
+
+    No child remains. One that was still being started exits by itself, as soon as it finds its connection closed.
+    """
     connection, child_connection = Pipe()
     with connection:
         with child_connection:

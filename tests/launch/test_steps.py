@@ -174,6 +174,7 @@ def test_a_conversion_ends_with_its_launcher(gguf, tmp_path, end):
 def test_ctrl_z_pauses_a_conversion_and_ctrl_c_ends_it_quietly(gguf, tmp_path):
     with Server(gguf, wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}, own_group=True) as server:
         converter = converter_of(server)
+        wait_until(lambda: converter.num_threads() > 1)  # It has its job, so the launcher has finished starting it.
         os.killpg(server.process.pid, signal.SIGTSTP)
         try:
             wait_until(lambda: converter.status() == psutil.STATUS_STOPPED, timeout_s=5)

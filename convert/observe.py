@@ -117,7 +117,7 @@ class ObservedExperts:
         self.routing = Routing(hidden.new_empty(routing_shape, dtype=torch.int32), hidden.new_empty(routing_shape))
         self.power = hidden.new_zeros(config.num_experts, config.expert_width)
         self.energy = hidden.new_zeros(config.num_experts, config.expert_width)
-        self._activation = config.expert_shape.activation
+        self._activation = config.activation
         self._recorded_rows = 0
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:

@@ -95,6 +95,7 @@ def _write_layers(
     """Writes the layers that are not yet done, and then the profile. It saves its progress after each layer."""
     config = model.config
     host = local_host()
+    files = bundle_tensors(config, recipe)
     done = 0
     score_tables: list[list[float]] = []
     progress = workspace.load_progress(out, config)
@@ -103,7 +104,7 @@ def _write_layers(
         source.values = Intermediates(hidden=torch.from_numpy(hidden).to(source.values.hidden.device))
     for layer in range(done, config.num_layers):
         report("Converting layers", layer, config.num_layers)
-        score_table = _write_layer(model, source, layer, recipe=recipe, host=host, out=out)
+        score_table = _write_layer(model, source, layer, recipe=recipe, host=host, files=files, out=out)
         if score_table is not None:
             score_tables.append(score_table)
         workspace.save_progress(out, layer + 1, source.values.hidden.cpu().numpy(), score_tables)
@@ -112,14 +113,20 @@ def _write_layers(
 
 
 def _write_layer(
-    model: SourceModel, source: SourcePass, layer: int, *, recipe: SplitRecipe, host: Host, out: Path
+    model: SourceModel,
+    source: SourcePass,
+    layer: int,
+    *,
+    recipe: SplitRecipe,
+    host: Host,
+    files: dict[str, TensorSpecs],
+    out: Path,
 ) -> list[float] | None:
-    """Runs a layer on the calibration text, and writes its files.
+    """Runs a layer on the calibration text, and writes its files with the tensors that `files` lists.
 
     It returns the layer's row of `Profile.scores`, or None for a dense layer.
     """
     config = model.config
-    files = bundle_tensors(config, recipe)
     with ExitStack() as stack:
         write: Appenders = {}
         for name in bundle.layer_files(config, layer):

@@ -22,7 +22,7 @@ def load_refiner(
     of them and `slice_index` is its number. Without `neurons`, it holds whole experts.
     """
     config = model.config
-    store = ExpertStore(host, config.expert_shape.activation, slice_index=slice_index, neurons=neurons)
+    store = ExpertStore(host, config.activation, slice_index=slice_index, neurons=neurons)
 
     def load(layer: int) -> None:
         moe_index = config.moe_index(layer)

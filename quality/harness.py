@@ -53,7 +53,7 @@ class Harness:
 
     def refining_device(self, moe_index: int, residuals: ExpertSource) -> CpuDevice:
         """Returns a device that holds one MoE layer's residuals, and refines that layer itself."""
-        store = ExpertStore(self.host, self._config.expert_shape.activation)
+        store = ExpertStore(self.host, self._config.activation)
         store.add_layer(moe_index, residuals)
         return CpuDevice(self.host, self._mailbox, store.refiner)
 

@@ -58,6 +58,7 @@ class _MoeLayer:
         self.layer, experts = harness.load(number)
         assert isinstance(experts, NeuronExperts | PaperExperts)
         self._experts = experts
+        self._residual_format = bundle.residual_format(number)
 
     def experts_for(self, setting: Setting) -> tuple[NeuronExperts | PaperExperts, ExpertFormat]:
         """Returns the routed experts under a setting, and the format of what the CPU holds for them."""
@@ -66,7 +67,7 @@ class _MoeLayer:
             experts, cpu_format = self._whole_on_cpu
         else:
             experts = self._experts
-            cpu_format = self._bundle.residual_format(self._number)
+            cpu_format = self._residual_format
         if setting.skip_rest:
             experts = replace(experts, rough_gain=0.0)
         return experts, cpu_format
@@ -81,7 +82,7 @@ class _MoeLayer:
             device=self._harness.refining_device(self.moe_index, whole),
             layer=self.moe_index,
             base=self._experts.base,
-            activation=self._bundle.config.expert_shape.activation,
+            activation=self._bundle.config.activation,
         )
         return experts, whole.format
 

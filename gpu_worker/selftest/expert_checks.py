@@ -36,7 +36,7 @@ class ExpertChecks:
 
     def __init__(self, spec: ModelSpec, random: RandomOperands) -> None:
         self._recipe = spec.recipe
-        self._activation = spec.config.expert_shape.activation
+        self._activation = spec.config.activation
         self._random = random
         self._hidden = min(spec.config.hidden_size, _MAX_HIDDEN)
         self.mailbox_shape = MailboxShape(rows=_MAX_ROWS, top_k=TOP_K, width=_WIDTH, hidden=self._hidden)

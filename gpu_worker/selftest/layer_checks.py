@@ -55,7 +55,7 @@ class LayerChecks:
     def row_operations(self, rows: int) -> Iterator[KernelCheck]:
         """Checks the operations that compute each row in float32, among them the router."""
         config = self._config
-        activation = config.expert_shape.activation
+        activation = config.activation
         x, y = self._random.normal(2, rows, config.hidden_size)
         vector = self._weights()
         gating = self._gating()

@@ -31,7 +31,7 @@ def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
     eagerly, one kernel at a time, and this process should not use the GPU again.
     """
     checks = KernelChecks(spec, kv_bits)
-    activation = spec.config.expert_shape.activation
+    activation = spec.config.activation
     bases = checks.experts.bases
     residuals = checks.experts.residuals
     reference = ReferenceDevice()

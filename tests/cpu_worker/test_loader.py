@@ -1,15 +1,13 @@
 """A refiner that is loaded from a model computes that model's experts."""
 
-from dataclasses import replace
-
 import pytest
 import torch
+from msgspec.structs import replace
 
 from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.kernels.activation import Activation
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.device import Routing
-from rapidmoe.layers.config import ModelConfig
 from rapidmoe.shm.mailbox import private_mailbox
 
 from support import tiny
@@ -18,10 +16,10 @@ from support.synthetic import SyntheticBundle, config_of
 
 
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])
-def test_the_refiner_gets_the_models_activation(monkeypatch, recipe):
-    config, host = config_of(tiny.CONFIG), make_host(1)
-    shape = replace(config.expert_shape, activation=Activation(limit=2.0))
-    monkeypatch.setattr(ModelConfig, "expert_shape", shape)
+def test_the_refiner_gets_the_models_activation(recipe):
+    config = replace(config_of(tiny.CONFIG), activation=Activation(limit=2.0))
+    shape = config.expert_shape
+    host = make_host(1)
     refiner = load_refiner(host, SyntheticBundle(config, recipe), config.moe_layers[:1])
     device = CpuDevice(host, private_mailbox(config.mailbox_shape(1)), refiner)
 

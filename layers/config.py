@@ -16,7 +16,6 @@ from rapidmoe.layers.spec import (
     Recurrent,
     StateSpec,
     TensorSpecs,
-    floats,
     matrix,
     require,
 )
@@ -28,6 +27,7 @@ from rapidmoe.protocols.plan import KvBits, Plan
 from rapidmoe.shm.link import LinkShape
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.weights.codes import ROTATION_BLOCK
+from rapidmoe.weights.tensor_spec import floats
 
 # A new kind of layer is added to one of these.
 Attention = GroupedQueryAttention | LatentAttention | GatedDeltaNet

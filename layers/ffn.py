@@ -9,13 +9,13 @@ from rapidmoe.layers.spec import (
     LayerSource,
     LazyTensors,
     TensorSpecs,
-    floats,
     matrix,
     require,
     require_whole_groups,
 )
 from rapidmoe.protocols.keys import Size
 from rapidmoe.weights.lazy_tensor import LazyTensor, RowRange
+from rapidmoe.weights.tensor_spec import floats
 
 if TYPE_CHECKING:
     from torch import Tensor

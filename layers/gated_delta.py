@@ -14,13 +14,13 @@ from rapidmoe.layers.spec import (
     Recurrent,
     StateSpec,
     TensorSpecs,
-    floats,
     matrix,
     require,
     require_whole_groups,
 )
 from rapidmoe.protocols.keys import Size
 from rapidmoe.weights.lazy_tensor import LazyTensor
+from rapidmoe.weights.tensor_spec import floats
 
 if TYPE_CHECKING:
     from torch import Tensor

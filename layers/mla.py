@@ -13,12 +13,12 @@ from rapidmoe.layers.spec import (
     Paged,
     StateSpec,
     TensorSpecs,
-    floats,
     matrix,
     require_whole_groups,
 )
 from rapidmoe.protocols.keys import Positive, Size, SizeOrZero
 from rapidmoe.weights.lazy_tensor import LazyTensor
+from rapidmoe.weights.tensor_spec import floats
 
 if TYPE_CHECKING:
     from torch import Tensor

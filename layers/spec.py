@@ -35,11 +35,6 @@ def matrix(outputs: int, inputs: int) -> TensorSpec:
     return TensorSpec(GGMLQuantizationType.Q8_0, (outputs, inputs))
 
 
-def floats(*shape: int) -> TensorSpec:
-    """Declares a small tensor that stays in float32, such as a norm or a bias."""
-    return TensorSpec(GGMLQuantizationType.F32, shape)
-
-
 def is_matrix(spec: TensorSpec) -> bool:
     """Tells whether `matrix` declared the tensor. One that `floats` declared does not count, even with two axes."""
     return spec.kind != GGMLQuantizationType.F32

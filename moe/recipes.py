@@ -17,7 +17,7 @@ from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, Kinds, expert_bytes, vector_bytes
-from rapidmoe.weights.tensor_spec import TensorSpec
+from rapidmoe.weights.tensor_spec import TensorSpec, floats
 
 if TYPE_CHECKING:
     from rapidmoe.kernels.device import Base, Device
@@ -196,12 +196,12 @@ class NeuronRecipe(SplitRecipe):
     def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         kept = self.kept_count(shape)
         return self._coded_tensors("base", shape, weights_per_code=4) | {
-            "experts.visits": _floats(shape.count),
-            "experts.signs": _floats(shape.hidden),
-            "experts.rough_gain": _floats(1),
-            "experts.noise": _floats(1),
+            "experts.visits": floats(shape.count),
+            "experts.signs": floats(shape.hidden),
+            "experts.rough_gain": floats(1),
+            "experts.noise": floats(1),
             "experts.kept_owners": TensorSpec(Kind.I32, (kept,)),
-            "experts.kept_vectors": _floats(kept, 3, shape.hidden),
+            "experts.kept_vectors": floats(kept, 3, shape.hidden),
         }
 
     def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
@@ -258,9 +258,9 @@ class NeuronRecipe(SplitRecipe):
         return {
             f"{prefix}.codebook": TensorSpec(Kind.I8, (_CODEBOOK_ENTRIES, weights_per_code)),
             f"{prefix}.gate_up": TensorSpec(Kind.I8, (shape.count, shape.width, 2, code_bytes)),
-            f"{prefix}.gate_up_scales": _floats(shape.count, shape.width, 2),
+            f"{prefix}.gate_up_scales": floats(shape.count, shape.width, 2),
             f"{prefix}.down": TensorSpec(Kind.I8, (shape.count, shape.width, code_bytes)),
-            f"{prefix}.down_scales": _floats(shape.count, shape.width),
+            f"{prefix}.down_scales": floats(shape.count, shape.width),
         }
 
 
@@ -275,11 +275,11 @@ class PaperRecipe(SplitRecipe):
 
     def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         bases = self._block_tensors("base", shape, gate_up=Kind.IQ1_M, down=Kind.IQ1_M)
-        return bases | {"experts.visits": _floats(shape.count)}
+        return bases | {"experts.visits": floats(shape.count)}
 
     def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         residuals = self._block_tensors("residual", shape, gate_up=Kind.Q2_K, down=Kind.Q4_K)
-        return residuals | {"importance": _floats(shape.count, shape.hidden)}
+        return residuals | {"importance": floats(shape.count, shape.hidden)}
 
     def overlapping_fraction(self, refined_fraction: float) -> float:
         return 1 - 2 / 3 * refined_fraction  # This is everything but the critical experts' gate and up.
@@ -307,10 +307,6 @@ class PaperRecipe(SplitRecipe):
             f"{prefix}.up": TensorSpec(gate_up, (shape.count, shape.width, shape.hidden)),
             f"{prefix}.down": TensorSpec(down, (shape.count, shape.hidden, padded_width)),
         }
-
-
-def _floats(*shape: int) -> TensorSpec:
-    return TensorSpec(Kind.F32, shape)
 
 
 NEURON = NeuronRecipe()

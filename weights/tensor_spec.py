@@ -17,3 +17,8 @@ class TensorSpec(NamedTuple):
         """Returns the tensor's size in a GGUF file."""
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.kind]
         return math.prod(self.shape) // block_weights * block_bytes
+
+
+def floats(*shape: int) -> TensorSpec:
+    """Declares a tensor that stays in float32, such as a norm, a bias or a table of scales."""
+    return TensorSpec(gguf.GGMLQuantizationType.F32, shape)

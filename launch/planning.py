@@ -39,7 +39,7 @@ def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInpu
     Devices beyond the number of layers would get none, so they are left out unless the user asked for them.
     """
     devices, wants_cpu_workers = choose_devices(host, hardware.gpus, hardware.devices)
-    if hardware.gpus is None and hardware.devices is None:
+    if not hardware.gpus and hardware.devices is None:
         devices = devices[: spec.config.num_layers]
     return PlanInputs(
         model=Footprint.of(spec, hardware.kv_bits),

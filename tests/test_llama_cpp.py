@@ -122,7 +122,8 @@ def test_a_recurrent_models_gguf_matches_transformers_in_chunks_on_both_devices(
     smaller = {"num_hidden_layers": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_attention_heads": 4}
     smaller |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "shared_expert_intermediate_size": 64}
     source = tiny.write_checkpoint(tmp_path / "source", model=name, **smaller)
-    model, tokens, chunks = open_store(converted(peer, source, tmp_path / "f32.gguf")), TOKENS[:50], [35, 1, 2, 11, 1]
+    model, tokens = open_store(converted(peer, source, tmp_path / "f32.gguf")), TOKENS[:50]
+    chunks = [35, 1, 2, 4] + [1] * 8  # It has more decode rows than `typical_kl` leaves out.
     expected = transformers_logits(source, tokens)
     on_cpu = Stepper(cpu_device(model, 50), model, 50)
     assert typical_kl(expected, on_cpu.logits(tokens, chunks)) < 0.004

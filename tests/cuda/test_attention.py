@@ -77,8 +77,8 @@ def test_a_copied_page_serves_as_its_source_did(device, bits):
         return results(device, lambda d, *args: run(d, *args, cache), rows, batch)[0]
 
     attend(x[:5], batch_of((0, 5)))
-    device.dense.copy_page(cache, source=9, target=4)
     expected = attend(x[5:], last)
+    device.dense.copy_page(cache, source=9, target=4)
     last.page_tables[0, 0] = 4
     assert torch.equal(attend(x[5:], last), expected)
 

@@ -33,8 +33,8 @@ def run_step(device, operation, x, weights, state, pieces):
     return results(device, run, x, batch_of_pieces(pieces))
 
 
-def run_first_step(device, operation, x, weights, pieces, slots=0):
-    return run_step(device, operation, x, weights, device.dense.new_state(slots, operation.state_shape), pieces)
+def run_first_step(device, operation, x, weights, pieces):
+    return run_step(device, operation, x, weights, device.dense.new_state(0, operation.state_shape), pieces)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,11 @@ def test_a_failed_sequence_does_not_reach_its_neighbours(device, operation):
 @pytest.mark.parametrize("rows", [1, 3])
 def test_a_slot_that_the_state_lacks_is_neither_read_nor_written(device, reference, operation, rows):
     operands = operation.inputs(2 * rows), operation.weights()
-    found = run_first_step(device, operation, *operands, [Piece(rows, 2, -7), Piece(rows, -7, 2)], slots=2)
+    state = device.dense.new_state(2, operation.state_shape).fill_(torch.nan)
+    found = run_step(device, operation, *operands, state, [Piece(rows, 2, -7), Piece(rows, -7, 2)])
     expected = run_first_step(reference, operation, *operands, [Piece(rows, -1, -1)] * 2)
     assert worst_error(found, expected) < TOLERANCES[type(operation)]
+    assert device.download(state).isnan().all()
 
 
 def test_each_of_many_sequences_finds_its_chunks(device, reference):

@@ -118,8 +118,8 @@ def test_a_copied_page_serves_as_its_source_did(reference, bits):
     for dense in (make_device().dense, reference.dense):
         cache, last = dense.new_cache(10, 64, bits), batch_of((20, 21))
         dense.attention(*x[:20].split([2, 1, 1], 1), cache, batch_of((0, 20)), 0.3)
-        dense.copy_page(cache, source=9, target=4)
         expected = dense.attention(*x[20:].split([2, 1, 1], 1), cache, last, 0.3)
+        dense.copy_page(cache, source=9, target=4)
         last.page_tables[0, 0] = 4
         assert torch.equal(dense.attention(*x[20:].split([2, 1, 1], 1), cache, last, 0.3), expected)
         for source, target in ((10, 0), (0, -1)):

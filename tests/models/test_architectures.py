@@ -36,7 +36,8 @@ def config_of(folder, settings):
 
 def test_every_architecture_has_a_model_here_and_none_has_two_equal_dimensions(tmp_path):
     tested = {settings["model_type"] for settings in tiny.MODELS.values()}
-    assert all(tested.intersection(family.model_types) for family in families())
+    # `qwen3_5_moe` is the multimodal wrapper of a type that is tested.
+    assert tested | {"qwen3_5_moe"} == {name for family in families() for name in family.model_types}
     for settings in tiny.MODELS.values():
         config = config_of(tmp_path, settings)
         moe = config.moe

@@ -16,12 +16,15 @@ from support.launch import Server, run
 
 NARROW_LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 64, "v_head_dim": 32}
 NARROW_DEEPSEEK = NARROW_LATENT | {"intermediate_size": 64, "moe_intermediate_size": 64, "num_experts_per_tok": 3}
+NARROW_HYBRID = {"num_attention_heads": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_experts": 5}
 # Each architecture appears once, because each stores its own settings and tensors.
 BUNDLES = {
     "deepseek_v3-neuron": NARROW_DEEPSEEK | {"q_lora_rank": 96, "n_routed_experts": 6, "n_group": 3},
     "deepseek_v2-paper-calibrated": NARROW_DEEPSEEK | {"n_routed_experts": 4},
     "qwen3-paper": {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "num_experts": 5},
     "qwen2-neuron": {"shared_expert_intermediate_size": 64, "moe_intermediate_size": 64, "num_experts": 5},
+    "qwen3_5-neuron": NARROW_HYBRID,
+    "qwen3_next-paper": NARROW_HYBRID,
     "mixtral-neuron": {"intermediate_size": 64, "num_key_value_heads": 1, "num_local_experts": 3},
     "granite-neuron-calibrated": {"intermediate_size": 96, "num_local_experts": 5, "num_experts_per_tok": 3},
 }

@@ -139,10 +139,13 @@ class Traffic:
             assert 0 < sum(len(each.tokens) for each in segments) <= (CHUNK_ROWS if step.streamed else STEP_ROWS)
             assert not step.streamed or [each.end <= each.decode_from for each in segments] == [True]
             for scheduled in step.segments:
+                assert step.streamed == (scheduled.segment.start < scheduled.sequence.prefill_plan.stream_until)
                 self.first_starts.setdefault(scheduled.sequence, scheduled.segment.start)
                 self.seen["page copies"] += bool(scheduled.segment.page_copy)
             self.seen["streamed"] += step.streamed
             self.in_flight.append((step, [list(self.tokens[scheduled.sequence]) for scheduled in step.segments]))
+        blocks = self.scheduler.blocks
+        assert blocks.pages.free + blocks.pages_freed_by(self.scheduler.running) == self.kv_pages
         assert self.in_flight or self.undelivered or not self.final_lengths, "Nothing runs, though requests are open."
 
     def collect_result(self):

@@ -23,22 +23,14 @@ class Replay:
         self, device: Device, inputs: Sequence[Tensor], work: Callable[[list[Tensor]], Sequence[Tensor]]
     ) -> None:
         self._device = device
-        self._work = work
-        self._inputs = [device.upload(tensor) for tensor in inputs]
-        pairs = zip(self._inputs, inputs, strict=True)
+        device_inputs = [device.upload(tensor) for tensor in inputs]
+        pairs = zip(device_inputs, inputs, strict=True)
         # A device that shares the host's memory reads the inputs where they are, and needs no copies.
         self._copies = [(on_device, on_host) for on_device, on_host in pairs if on_device is not on_host]
-        self._outputs: Sequence[Tensor] = ()
-        self._replay = device.capture(self._step)
+        self._replay = device.capture(lambda: work(device_inputs))
 
     def __call__(self) -> list[NDArray[Any]]:
         """Returns the outputs, which are valid until the next call."""
         for on_device, on_host in self._copies:
             on_device.copy_(on_host, non_blocking=True)
-        self._replay()
-        return [self._device.download(output).numpy() for output in self._outputs]
-
-    def _step(self) -> Tensor:
-        """Runs the work and keeps all of its outputs, since `Device.capture` passes on only one tensor."""
-        self._outputs = self._work(self._inputs)
-        return self._outputs[0]
+        return [self._device.download(output).numpy() for output in self._replay()]

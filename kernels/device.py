@@ -10,7 +10,7 @@ No operation's shapes depend on values, and only `download` returns a value to t
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 from torch import Tensor
@@ -22,6 +22,8 @@ from rapidmoe.kernels.router_config import Router
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.weights.blocks import QuantMatrix
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
+
+Outputs = TypeVar("Outputs")  # A recorded step returns these.
 
 # Each device keeps these in a layout of its own.
 Matrix: TypeAlias = Any
@@ -320,10 +322,10 @@ class Device(Protocol):
         Every request to the CPU workers must have been joined.
         """
 
-    def warm_up(self, step: Callable[[], Tensor]) -> None:
+    def warm_up(self, step: Callable[[], object]) -> None:
         """Compiles and loads the kernels of `step`. The device may run it, but asks nothing of the CPU workers."""
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         """Warms up and records `step`. Each call of the result runs it again on what its input tensors then hold."""
 
 
@@ -338,5 +340,5 @@ class InHostMemory:
     def download(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def warm_up(self, step: Callable[[], Tensor]) -> None:
+    def warm_up(self, step: Callable[[], object]) -> None:
         pass

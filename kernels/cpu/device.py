@@ -12,7 +12,7 @@ from rapidmoe.kernels.cpu.channel import MailboxChannel
 from rapidmoe.kernels.cpu.dense import CpuDense
 from rapidmoe.kernels.cpu.experts import CpuExperts
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.device import InHostMemory
+from rapidmoe.kernels.device import InHostMemory, Outputs
 from rapidmoe.shm.mailbox import Mailbox
 
 
@@ -31,10 +31,10 @@ class CpuDevice(InHostMemory):
     def load_array(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(self._host.hold(array))
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         """Records the C++ kernel calls that `step` makes, without running them, and returns a function that does.
 
-        Every replay overwrites and returns the same output tensor.
+        Every replay overwrites and returns the same output tensors.
         """
         self._stream.start_recording()
         try:
@@ -42,7 +42,7 @@ class CpuDevice(InHostMemory):
         finally:
             graph = self._stream.stop_recording()
 
-        def replay() -> Tensor:
+        def replay() -> Outputs:
             graph.replay()
             return out
 

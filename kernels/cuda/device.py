@@ -15,6 +15,7 @@ from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.experts import CudaExperts
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
+from rapidmoe.kernels.device import Outputs
 
 
 class CudaDevice:
@@ -41,13 +42,13 @@ class CudaDevice:
         self._handoff.end_step()
         return tensor.cpu()
 
-    def warm_up(self, step: Callable[[], Tensor]) -> None:
+    def warm_up(self, step: Callable[[], object]) -> None:
         """Runs the step once so that Triton compiles its kernels. No request reaches the CPU workers."""
         with self._handoff.muted():
             step()
         self._handoff.end_step()
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         """Records `step` as a CUDA graph, and returns a function that replays it.
 
         In eager mode the host waits for each answer of the CPU workers, which a graph cannot record. It then returns
@@ -59,7 +60,7 @@ class CudaDevice:
         with self._handoff.recording():
             graph = self._gpu.capture(step)
 
-        def replay() -> Tensor:
+        def replay() -> Outputs:
             self._handoff.begin_step()
             return graph()
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
-from torch import Tensor
 
+from rapidmoe.kernels.device import Outputs
 from rapidmoe.protocols.errors import RapidMoEError
 
 
@@ -28,7 +28,7 @@ class Gpu:
         torch.cuda.set_stream(self.stream)
         torch.zeros(1, device=self.device)  # This creates the context that the driver's calls need.
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         """Records `step` as a CUDA graph, and returns a function that replays it."""
         graph = torch.cuda.CUDAGraph()
         was_collecting = gc.isenabled()
@@ -48,7 +48,7 @@ class Gpu:
                 gc.enable()
 
         # A graph holds only the addresses of its inputs, so the default argument keeps them alive.
-        def replay(inputs_alive: object = step) -> Tensor:
+        def replay(inputs_alive: object = step) -> Outputs:
             graph.replay()
             return out
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.kernels.device import InHostMemory
+from rapidmoe.kernels.device import InHostMemory, Outputs
 from rapidmoe.kernels.reference.channel import ReferenceChannel
 from rapidmoe.kernels.reference.dense import ReferenceDense
 from rapidmoe.kernels.reference.experts import ReferenceExperts
@@ -27,5 +27,5 @@ class ReferenceDevice(InHostMemory):
     def load_array(self, array: NDArray[Any]) -> Tensor:
         return torch.tensor(array).to(self.torch_device)
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         return step

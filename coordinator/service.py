@@ -107,6 +107,16 @@ class Service:
             self.metrics.count("unauthorized")
             raise RequestError("unauthorized", f"this server needs its API key in {where}")
 
+    @property
+    def trouble(self) -> str | None:
+        """Returns why the health check should fail, or None if the server is healthy."""
+        return self._trouble or (self._refusal.message if self._refusal else None)
+
+    @property
+    def context(self) -> int:
+        """Returns the most tokens that one request may have."""
+        return self._start.plan.context
+
     def status(self) -> ServerStatus:
         scheduler = self._engine.scheduler
         blocks = scheduler.blocks
@@ -116,11 +126,11 @@ class Service:
         ]
         return ServerStatus(
             ready=self._refusal is None,
-            trouble=self._trouble or (self._refusal.message if self._refusal else None),
+            trouble=self.trouble,
             model=self.name,
             workers=workers,
             pid=os.getpid(),
-            context=self._start.plan.context,
+            context=self.context,
             vocab_size=self._config.vocab_size,
             refine=self._start.refine,
             max_refine=self._config.top_k,
@@ -140,6 +150,7 @@ class Service:
         )
 
     async def tokenize(self, request: Generate, job: Job) -> Tokens:
+        request = replace(request, reuse=False)  # No snapshot is taken, so the next prompt need not be predicted.
         with self._open_request(job):
             try:
                 prompt = await self._prompt(request, job)
@@ -194,7 +205,7 @@ class Service:
         refine = self._checked_refine(request.refine)
         prompt = await self._prompt(request, job)
         self._check_tokens(prompt.tokens, needs_room_for_answer=True)
-        room_tokens = self._start.plan.context - len(prompt.tokens)
+        room_tokens = self.context - len(prompt.tokens)
         max_tokens = min(request.max_tokens or room_tokens, room_tokens)
         answer = Answer(self._vocabulary, request, prompt, max_tokens=max_tokens)
         work = Work()
@@ -319,7 +330,7 @@ class Service:
 
         The limit is the context. The KV pool is at least that large, so whatever passes can be scheduled.
         """
-        context = self._start.plan.context
+        context = self.context
         vocab_size = self._config.vocab_size
         if not tokens:
             raise RequestError("bad_request", "the prompt is empty")

@@ -4,9 +4,11 @@ The names of the fields are the names on the wire. docs/protocol.md explains eac
 """
 
 from collections.abc import Sequence
+from operator import add, sub
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, json
+from msgspec.structs import astuple
 
 from rapidmoe.protocols.errors import ErrorCode
 
@@ -318,10 +320,10 @@ class StepTimes(Struct, frozen=True):
     sampling_s: float = 0
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(**{name: getattr(self, name) + getattr(other, name) for name in self.__struct_fields__})
+        return type(self)(*map(add, astuple(self), astuple(other)))
 
     def __sub__(self, other: Self) -> Self:
-        return type(self)(**{name: getattr(self, name) - getattr(other, name) for name in self.__struct_fields__})
+        return type(self)(*map(sub, astuple(self), astuple(other)))
 
     @property
     def parts_s(self) -> dict[str, float]:

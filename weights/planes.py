@@ -12,6 +12,7 @@ The words come first so that they stay aligned when the planes lie end to end.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -86,7 +87,7 @@ class CodedFormat:
     def vector_bytes(self) -> int:
         return vector_bytes(self.codebook.shape[1], self.hidden)
 
-    @property
+    @cached_property
     def plane_specs(self) -> list[PlaneSpec]:
         """Describes one expert's arrays: the codes of gate and up, their scales, the codes of down, and its scales."""
         return [
@@ -119,7 +120,7 @@ class BlockFormat:
             MatrixFormat(down_kind, rows=self.hidden, columns=self.width),
         )
 
-    @property
+    @cached_property
     def plane_specs(self) -> list[PlaneSpec]:
         """Describes one expert's arrays: the words of gate, up and down, and then the scales of each."""
         return [matrix.words for matrix in self.matrices] + [matrix.scales for matrix in self.matrices]

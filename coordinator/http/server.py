@@ -154,7 +154,7 @@ class HttpServer:
         return json_response(self._model_card())
 
     async def _health(self, request: Request) -> Response:
-        trouble = self._service.status().trouble
+        trouble = self._service.trouble
         if trouble:
             return json_response({"status": "unavailable", "cause": trouble}, _UNAVAILABLE_STATUS)
         return json_response({"status": "ok"})
@@ -164,8 +164,9 @@ class HttpServer:
         return Response(self._service.metrics.page(), headers={"content-type": CONTENT_TYPE_LATEST})
 
     def _model_card(self) -> Json:
-        status = self._service.status()
-        return openai.model_card(name=status.model, context_tokens=status.context, created_unix_s=self._created_unix_s)
+        return openai.model_card(
+            name=self._service.name, context_tokens=self._service.context, created_unix_s=self._created_unix_s
+        )
 
 
 def _check_api_key(request: Request, service: Service) -> None:

@@ -42,6 +42,8 @@ class CudaExperts:
         """
         torch.cuda.set_device(self._gpu.device)  # A new thread starts on GPU 0, and could open a context there.
         for target, plane in zip(base.planes, planes, strict=True):
+            if not plane.size:  # This type keeps its scales in its words.
+                continue
             writable = np.require(plane, requirements="W")  # torch warns about a read-only array.
             target[slot].copy_(torch.from_numpy(writable).view(target.dtype), non_blocking=True)
         torch.cuda.current_stream(self._gpu.device).synchronize()

@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 from rapidmoe.client import Client
+from rapidmoe.coordinator.service import MAX_OPEN_REQUESTS
 from rapidmoe.protocols.text import read_text
 
 from support.launch import Server
@@ -33,7 +34,6 @@ REPLY_TIMEOUT_MS = 120_000
 SOAK_CLIENTS = 8
 SHARED_PREFIXES = 4
 PREFIX_TOKENS = 64
-MAX_OPEN_REQUESTS = 256  # This is the server's limit.
 FIRST_TURN_TOKENS = 1936
 IDLE_S = 60
 

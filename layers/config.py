@@ -156,7 +156,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     @property
     def expert_weights(self) -> int:
         """Returns the number of weights in all the routed experts."""
-        return len(self.moe_layers) * self.num_experts * self.expert_width * 3 * self.hidden_size
+        return len(self.moe_layers) * self.expert_shape.weights
 
     @property
     def narrowest_window(self) -> int | None:

@@ -63,6 +63,6 @@ def convert(
         recipe=recipe or sources.DEFAULT_RECIPE,
         calibration=calibration,
         agreed=yes,
-        gpus=[device for device in devices if device.name != "cpu"],
+        gpus=[device for device in devices if device.is_gpu],
     )
     log.info("Done. Serve it with: rapidmoe-launch --model %s", shlex.quote(str(out)))

@@ -25,7 +25,7 @@ class HostSurvey:
     def gpus(self) -> list[DeviceInfo]:
         """Returns the GPUs that the launch may use."""
         devices, _ = topology.choose_devices(self.topology, self.hardware.gpus, self.hardware.devices)
-        return [device for device in devices if device.name != "cpu"]
+        return [device for device in devices if device.is_gpu]
 
     def refreshed(self) -> "HostSurvey":
         """Returns the host as it is now. The software is not checked again."""

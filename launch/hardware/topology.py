@@ -23,8 +23,8 @@ _SHIPPED_FOLDER = Path(__file__).with_name("topologies")
 def discover(root: Path = Path("/"), allowed: Sequence[Node] | None = None) -> Topology:
     """Returns the NUMA nodes, free memory and GPUs that this process may use.
 
-    `root` is the folder that holds `proc` and `sys`. A caller that already has the result of `allowed_nodes` passes it
-    as `allowed`, so that it is not read again.
+    `root` is the folder that holds `proc` and `sys`. The host's free memory comes from psutil, whatever `root` is.
+    A caller that already has the result of `allowed_nodes` passes it as `allowed`, so that it is not read again.
     """
     nodes = _within_cpu_quota(allowed or allowed_nodes(root), root)
     free_bytes = min(psutil.virtual_memory().available, cgroups.free_bytes(root))
@@ -128,7 +128,7 @@ def choose_devices(topology: Topology, gpus: int | None, names: Sequence[str] | 
         raise RapidMoEError(f"--gpus asks for {gpus}, but this host has {available}. --gpus 0 runs on the CPU.")
     if chosen := list(topology.devices[:gpus]):
         return chosen, True
-    return [DeviceInfo("cpu", node.id) for node in topology.nodes if node.cpus], False
+    return [DeviceInfo("cpu", node.id) for node in topology.nodes_with_cpus], False
 
 
 def _named_devices(topology: Topology, names: Sequence[str]) -> list[DeviceInfo]:
@@ -137,8 +137,8 @@ def _named_devices(topology: Topology, names: Sequence[str]) -> list[DeviceInfo]
     The `cpu` devices are spread over the NUMA nodes. A GPU that is named several times has its free memory divided
     evenly among those workers.
     """
-    node_ids = [node.id for node in topology.nodes if node.cpus]
-    gpus = {device.name: device for device in topology.devices if device.name != "cpu"}
+    node_ids = [node.id for node in topology.nodes_with_cpus]
+    gpus = {device.name: device for device in topology.devices if device.is_gpu}
     devices = []
     for index, name in enumerate(names):
         if name == "cpu":

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from rapidmoe.launch.reports.progress import ReportProgress
+from rapidmoe.convert.workspace import ProgressCallback
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.weights.source import Source
@@ -34,7 +34,7 @@ def prepare_torch(cores: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(cores))  # torch knows nothing of a CPU quota.
 
 
-def run_job(job: ConversionJob, report: ReportProgress) -> None:
+def run_job(job: ConversionJob, report: ProgressCallback) -> None:
     """Runs the conversion in this process."""
     model = SourceModel(job.source)
     prepare_torch(job.cores)

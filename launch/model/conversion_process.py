@@ -12,8 +12,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple, NoReturn
 
+from rapidmoe.convert.workspace import ProgressCallback
 from rapidmoe.launch.model.conversion_job import ConversionJob
-from rapidmoe.launch.reports.progress import ReportProgress, showing_progress
+from rapidmoe.launch.reports.progress import showing_progress
 from rapidmoe.launch.supervision.children import describe_exit
 from rapidmoe.protocols.errors import RapidMoEError
 
@@ -77,7 +78,7 @@ def _start_converter(connection_fd: int) -> subprocess.Popen[bytes]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
-def _relay_messages(connection: Connection, report: ReportProgress) -> NoReturn:
+def _relay_messages(connection: Connection, report: ProgressCallback) -> NoReturn:
     """Passes on the child's progress and log until it reports an error, or its exit raises EOFError."""
     while True:
         match connection.recv():

@@ -1,22 +1,21 @@
 """Shows how far a long command has come: bars on a terminal, and lines in a log."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
 
-log = logging.getLogger(__name__)
+from rapidmoe.convert.workspace import ProgressCallback
 
-# It takes a stage's name, its steps done, and its steps in all.
-ReportProgress = Callable[[str, int, int], None]
+log = logging.getLogger(__name__)
 
 _SPEED_WINDOW_S = 3600  # One step can take many minutes.
 
 
 @contextmanager
-def showing_progress() -> Iterator[ReportProgress]:
+def showing_progress() -> Iterator[ProgressCallback]:
     """Yields the function through which the work reports its progress."""
     console = Console(stderr=True)
     bars = progress.Progress(

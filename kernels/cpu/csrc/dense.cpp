@@ -7,17 +7,7 @@
 namespace rapidmoe {
 namespace {
 
-constexpr int64_t kElementsPerTask = 16384;  // Less work than this is not worth another thread.
-constexpr int64_t kActivationCost = 4;       // An element of `activate` counts as this many.
-
-// Calls body(row) for each row, on the pool. `row_cost` counts elements of a simple kernel, such as a sum.
-template <class Body>
-void for_each_row(Stream& stream, int64_t rows, int64_t row_cost, const Body& body) {
-  const int64_t rows_per_task = 1 + kElementsPerTask / (row_cost + 1);
-  stream.pool.run_ranges(rows, rows_per_task, [&](int64_t first, int64_t end, int) {
-    for (int64_t row = first; row < end; ++row) body(row);
-  });
-}
+constexpr int64_t kActivationCost = 4;  // An element of `activate` counts as this many.
 
 // Normalizes each head of x [rows, heads, width]. Every head has its own weights.
 void rms_norm(Stream& stream, Array x_array, Array weight_array, float eps, Array out_array) {
@@ -71,7 +61,7 @@ void gate(Stream& stream, Array y_array, Array x_array, Array vector_array, Arra
   });
 }
 
-// Computes gain * silu(gate) * up.
+// Computes gain * silu(gate) * up, after the activation's limit has clamped gate and up.
 void activate(Stream& stream, Array gate_array, Array up_array, float gain, Activation activation, Array out_array) {
   const int64_t rows = out_array.shape(0);
   const int64_t width = out_array.shape(1);

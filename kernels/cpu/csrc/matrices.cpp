@@ -11,8 +11,7 @@ namespace {
 
 using namespace py::literals;
 
-constexpr int64_t kRoundedPerTask = 16384;  // Fewer inputs than this are not worth another thread.
-constexpr int64_t kBandInputs = 131072;     // Once rounded, this many inputs fit in L2.
+constexpr int64_t kBandInputs = 131072;  // Once rounded, this many inputs fit in L2.
 
 // Keeps alive the arrays that a `BlockMatrices` points into.
 struct HeldMatrices {
@@ -86,11 +85,9 @@ void linear(Stream& stream, Array x_array, const HeldMatrices& held, Array out_a
   operands.launch(stream, [=, &stream] {
     RoundedRows& inputs = stream.linear_inputs;  // [head][row]
     inputs.resize(matrix, heads * rows);
-    stream.pool.run_ranges(heads * rows, 1 + kRoundedPerTask / (matrix.columns + 1),
-                           [&](int64_t first, int64_t end, int) {
-                             for (int64_t input = first; input < end; ++input)
-                               inputs.round(stream.kernels, input, x[input % rows] + input / rows * matrix.columns);
-                           });
+    for_each_row(stream, heads * rows, matrix.columns, [&](int64_t input) {
+      inputs.round(stream.kernels, input, x[input % rows] + input / rows * matrix.columns);
+    });
 
     // Consecutive tasks share a band of input rows that stays in L2, and stream the weights past it.
     const int64_t band_rows = std::max<int64_t>(8, kBandInputs / (matrix.columns + 1) / 8 * 8);

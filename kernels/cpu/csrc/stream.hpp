@@ -71,4 +71,15 @@ struct Stream {
   std::vector<Record> records;
 };
 
+constexpr int64_t kElementsPerTask = 16384;  // Less work than this is not worth another thread.
+
+// Calls body(row) for each row, on the pool. `row_cost` counts elements of a simple kernel, such as a sum.
+template <class Body>
+void for_each_row(Stream& stream, int64_t rows, int64_t row_cost, const Body& body) {
+  const int64_t rows_per_task = 1 + kElementsPerTask / (row_cost + 1);
+  stream.pool.run_ranges(rows, rows_per_task, [&](int64_t first, int64_t end, int) {
+    for (int64_t row = first; row < end; ++row) body(row);
+  });
+}
+
 }  // namespace rapidmoe

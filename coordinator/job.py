@@ -36,7 +36,7 @@ def host_of(peer: object) -> str:
 
 
 class Abandoned(Exception):
-    """Signals that the request was cancelled before it reached the engine."""
+    """Marks a cancellation. It is raised only if the request has not reached the engine."""
 
 
 class Job:

@@ -1,6 +1,6 @@
 """Runs the steps of a launch: resolve the model, plan, fetch or convert, and start.
 
-Nothing here touches signal handlers or replaces the process. `commands/serve.py` adds what only a command may do.
+Nothing here sets signal handlers. `commands/serve.py` adds those, the drain and the chat.
 """
 
 import logging

@@ -9,6 +9,8 @@ The messages are frozen records:
     topology    the hardware that a plan is made for
     checkup     what a GPU's self-test found
 
+`intermediates` defines what one layer passes to the next.
+
 The helpers are `errors`, `endpoint` (the default address and the API key), `text` (decoding users' files), `keys`
 (checking the keys of a model's files) and `printing` (paths and tables).
 

@@ -58,7 +58,8 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
 class Ready(Struct, frozen=True, tag=True):
     """Tells the receiver that a child has loaded and can serve."""
 
-    # This maps the pid of each worker that the message speaks for to the bytes of its weights and KV pages.
+    # This maps the pid of each worker that the message speaks for to the bytes of its weights, KV pages and
+    # recurrent state.
     allocated_bytes: dict[int, int] = {}
     # The coordinator sets this to the length of the shortest prompt that gets streamed prefill, if any does.
     stream_from: int | None = None

@@ -13,7 +13,9 @@ class Intermediates(NamedTuple, Generic[_Value]):
     Each field is a float32 array or tensor with a row for each token. An `Intermediates[int]` gives their widths.
 
     Links, recorded steps and streamed prefill go through the fields without naming them. So a model that passes more
-    between its layers adds a field here, and its width in `ModelConfig.intermediate_widths`.
+    between its layers adds a field here, and its width in `ModelConfig.intermediate_widths`. The embeddings
+    (`store/loading.py`, `convert/observe.py`) must also fill it, and the resume files (`convert/pipeline.py`,
+    `quality/sweep.py`) must save it.
     """
 
     hidden: _Value

@@ -79,4 +79,4 @@ class Mailbox:
     staging: list[Tray]
     def __init__(self, shape: MailboxShape, region: NDArray[np.uint8], doorbells: tuple[Signal, ...]) -> None: ...
     def expect(self, requests: bool) -> None:
-        """Tells the CPU workers whether to poll for requests that ring no doorbell, as a CUDA stream's do not."""
+        """Tells the CPU workers whether to poll for requests. A CUDA stream posts them without ringing a doorbell."""

@@ -1,1 +1,1 @@
-"""Reads and writes model files: checkpoints, bundles and the formats of their weights."""
+"""Reads safetensors and GGUF files, writes a bundle's GGUF files, and defines the formats of quantized weights."""

@@ -33,7 +33,7 @@ class PrefillPlan:
 def answer_snapshot_positions(prompt_tokens: int, follow_up_positions: Iterable[int]) -> set[int]:
     """Returns the positions from which the next turn, or the same request sent again, can resume.
 
-    None of them is past the prompt's last token but one, because a repeated request needs the last token's logits.
+    Each is at most `prompt_tokens - 1`, because a repeated request must compute the last token to get its logits.
 
     `follow_up_positions` are where the next turn's prompt is expected to differ from this one. The position before the
     last token is added only if it saves at least a page over the latest of them.

@@ -16,7 +16,8 @@ class Sequence:
     Attributes:
         tokens: The model's input so far. Sampled tokens are appended to it.
         refine: The request's R.
-        decode_from: The first position that takes the decode phase's thresholds, which is the prompt's length.
+        decode_from: The first position that takes the decode phase's thresholds. It is the prompt's length, or 0 for a
+            score in the decode phase.
         task: Either a token is sampled after the last one, or every position is scored.
         client: Admission is fair among clients.
         stream_from: It gets streamed prefill if at least so many tokens have to be computed. None means never.

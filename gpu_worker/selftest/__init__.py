@@ -1,1 +1,1 @@
-"""Tests a GPU before it serves, by running every device operation on it and on the reference device."""
+"""Tests a GPU before it serves, by comparing the kernels that a model uses with the reference device."""

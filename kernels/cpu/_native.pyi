@@ -235,7 +235,7 @@ def averaged_thresholds(stream: Stream, scores: _Array, thresholds: _Array, out:
 
 # This is the part of `ExpertOps.arbitrate` that follows routing. It writes three arrays [T, K].
 def judge_experts(
-    stream: Stream, weights: _Array, thresholds: _Array, shares: _Array, critical: _Array, rest: _Array, /
+    stream: Stream, weights: _Array, thresholds: _Array, scores: _Array, critical: _Array, rest: _Array, /
 ) -> None: ...
 
 # This implements `CpuChannel.submit_refinement`.

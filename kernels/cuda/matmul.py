@@ -1,6 +1,6 @@
 """Products with many rows, on the tensor cores. Items are grouped by matrix, and weights are unpacked to bf16.
 
-products.py defines jobs and items, and formats.py groups.
+The terms *job* and *item* are defined in products.py, and *group* in formats.py.
 """
 
 import torch

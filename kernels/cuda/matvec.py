@@ -1,6 +1,6 @@
 """Products with a few rows, by dp4a on int8 inputs. Their speed is that of reading the weights.
 
-products.py defines jobs and items, and formats.py groups.
+The terms *job* and *item* are defined in products.py, and *group* in formats.py.
 """
 
 from typing import NamedTuple

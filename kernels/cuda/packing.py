@@ -17,7 +17,7 @@ from rapidmoe.weights.blocks import QuantMatrix
 from rapidmoe.weights.planes import BlockFormat, CodedFormat, ExpertFormat, MatrixFormat
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
-_ROWS_PER_COPY = 4096  # Splitting blocks copies them on the host, and a model's head can be a gigabyte.
+_ROWS_PER_COPY = 4096  # Each piece is copied on the host first, and a model's head can be a gigabyte.
 _TORCH_DTYPES: dict[type[np.generic], torch.dtype] = {
     np.uint8: torch.uint8,
     np.uint16: torch.int16,
@@ -90,6 +90,7 @@ def pack_matrix(matrix: QuantMatrix, device: torch.device) -> Packed:
     """Copies a dense matrix to the GPU."""
 
     def as_tensor(plane: NDArray[Any]) -> Tensor:
+        # torch needs strides of whole words, which the views from `split` may not have.
         return torch.from_numpy(plane.copy()).view(_TORCH_DTYPES[plane.dtype.type])
 
     stack = _empty_blocks(MatrixFormat(matrix.kind, matrix.rows, matrix.columns), count=1, device=device)

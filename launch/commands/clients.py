@@ -29,19 +29,31 @@ def chat(connect: str | None, api_key: str | None) -> None:
     default="128,1024",
     callback=parsers.parse_counts,
     metavar="N,...",
-    help="Of prompts; default: 128,1024.",
+    help="Prompt lengths in tokens; default: 128,1024.",
 )
 @click.option(
     "--batches", default="1,4", callback=parsers.parse_counts, metavar="N,...", help="Requests at once; default: 1,4."
 )
 @click.option(
-    "--answer-tokens", type=click.IntRange(2, 1 << 24), default=64, metavar="N", help="Of each answer; default: 64."
+    "--answer-tokens",
+    type=click.IntRange(2, 1 << 24),
+    default=64,
+    metavar="N",
+    help="Tokens in each answer; default: 64.",
 )
 @click.option(
-    "--requests", type=click.IntRange(0, 1_000_000), default=24, metavar="N", help="In the serving run; default: 24."
+    "--requests",
+    type=click.IntRange(0, 1_000_000),
+    default=24,
+    metavar="N",
+    help="Requests in the serving run; default: 24.",
 )
 @click.option(
-    "--concurrency", type=click.IntRange(1, 128), default=4, metavar="N", help="Of those at once; default: 4."
+    "--concurrency",
+    type=click.IntRange(1, 128),
+    default=4,
+    metavar="N",
+    help="The most requests open at once in that run; default: 4.",
 )
 @click.option("--interval", type=parsers.Seconds(), help="Mean time between their random arrivals; default: no pause.")
 @click.option("--ttft", type=parsers.Seconds(), default=5, help="The time allowed to the first token; default: 5.")

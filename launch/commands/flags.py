@@ -63,7 +63,10 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         "--refine", type=click.FloatRange(0), metavar="R", help="How much to refine, from 0 to the model's top-k."
     )
     @click.option(
-        "--threads", type=click.IntRange(1, 1024), metavar="N", help="For each worker; default: its node's cores."
+        "--threads",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="Threads for each worker; default: its node's cores.",
     )
     @click.option(
         "--context",
@@ -95,7 +98,7 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         callback=parsers.parse_stream_prefill,
         help="Stream prompts from a measured length, never, or from N tokens; default: auto on GPUs.",
     )
-    @click.option("--kv-bits", type=click.Choice([16, 8]), default=16, help="Of each cached key and value.")
+    @click.option("--kv-bits", type=click.Choice([16, 8]), default=16, help="Bits for each value in the KV cache.")
     @reporting_errors
     @wraps(command)
     def run(**options: Any) -> None:

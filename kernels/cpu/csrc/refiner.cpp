@@ -150,10 +150,10 @@ bool Refiner::compute(const Mailbox& box, Tray& tray, RequestKind kind, const Re
 }
 
 // Returns the callback with which a long request answers urgent ones between its experts. It is empty if this request
-// is itself urgent, or if no other can arrive while it runs.
+// is itself urgent, or if no urgent request can arrive while it runs.
 Pause Refiner::pause_for(const Mailbox& box, const Request& request) {
-  const bool others_can_arrive = mailboxes_.size() > 1 || box.shape.staging_bytes > 0;
-  if (request.urgent || !others_can_arrive) return {};
+  const bool urgent_can_arrive = mailboxes_.size() > 1 || box.shape.staging_bytes > 0;
+  if (request.urgent || !urgent_can_arrive) return {};
   return [this] {
     answer_all_staging();
     if (answer_one(/*urgent=*/true)) ++overtakes_;

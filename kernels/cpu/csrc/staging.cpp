@@ -57,7 +57,7 @@ void copy_plane(Pool& pool, const BlockPlane& plane, std::span<const Record> rec
         for (int word = 0; word < block_words; ++word)
           std::memcpy(words_out + out * word_bytes + 4 * word, block + 4 * (word * kPanelRows + row), 4);
         const uint8_t* scale = block + kPanelRows * word_bytes + row * scale_bytes;
-        // A call of memcpy would cost more than a small block's words do.
+        // The scale's size is not a constant, so memcpy would be a library call, which costs more than the block.
         if (scale_bytes >= 1) scales_out[out * scale_bytes] = scale[0];
         if (scale_bytes == 2) scales_out[out * scale_bytes + 1] = scale[1];
       }

@@ -2,14 +2,14 @@
 
 from functools import cache
 
-import gguf
 import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.weights.blocks import QuantMatrix
-from rapidmoe.weights.quant_types import QUANT_TYPES, ternary_grid
+from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
 # These bounds are relative to the median. A column that calibration left silent may be active on other text.
 _MIN_IMPORTANCE = 0.01
@@ -19,12 +19,12 @@ _MAX_IMPORTANCE = 1e8
 @cache
 def _search_grid() -> _native.TernaryGrid:
     """Returns the grid of ternary vectors among which IQ1_M's quantizer searches. It is built only once."""
-    return _native.TernaryGrid(ternary_grid())
+    grid = QUANT_TYPES[Kind.IQ1_M].lookup_table
+    assert grid is not None
+    return _native.TernaryGrid(grid)
 
 
-def quantize_blocks(
-    stream: _native.Stream, kind: gguf.GGMLQuantizationType, matrix: Tensor, importance: Tensor
-) -> QuantMatrix:
+def quantize_blocks(stream: _native.Stream, kind: Kind, matrix: Tensor, importance: Tensor) -> QuantMatrix:
     """Quantizes a matrix to IQ1_M, Q2_K or Q4_K, padding its rows with zeros to whole blocks.
 
     `importance` is each column's mean squared input, in any unit. If it is all zeros, all columns count the same.

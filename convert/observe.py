@@ -61,8 +61,10 @@ class _LazyDense(ReferenceDense):
         return matrix
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
-        multiply = product if x.ndim == 2 else super().linear
-        outputs = [multiply(x, torch.from_numpy(read()).to(self.torch_device)) for read in matrix.chunks]
+        if x.ndim == 3:  # A product by heads needs the whole matrix.
+            whole = torch.from_numpy(matrix.read()).to(self.torch_device)
+            return super().linear(x, whole.view(-1, x.shape[-1]))
+        outputs = [product(x, torch.from_numpy(read()).to(self.torch_device)) for read in matrix.chunks]
         return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 

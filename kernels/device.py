@@ -20,7 +20,7 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.protocols.plan import KvBits
-from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.blocks import DenseMatrix
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 Outputs = TypeVar("Outputs")  # A recorded step returns these.
@@ -69,8 +69,8 @@ class PartialDown(NamedTuple):
 class DenseOps(Protocol):
     """Offers the kernels of everything outside the routed experts."""
 
-    def load_matrix(self, matrix: QuantMatrix) -> Matrix:
-        """Loads a matrix of any quant type, for `linear`."""
+    def load_matrix(self, matrix: DenseMatrix) -> Matrix:
+        """Loads a matrix for `linear`. Its types may be any, but a matrix that is divided among heads has only one."""
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Cache:
         """Allocates one layer's KV pages, with `width` values per token.

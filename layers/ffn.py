@@ -14,8 +14,9 @@ from rapidmoe.layers.spec import (
     require_whole_groups,
 )
 from rapidmoe.protocols.keys import Size
-from rapidmoe.weights.lazy_tensor import LazyTensor, RowRange
+from rapidmoe.weights.lazy_tensor import LazyTensor, StoredRows
 from rapidmoe.weights.tensor_spec import floats
+from rapidmoe.weights.tensors import StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -116,22 +117,25 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
             tensors["shared_gate"] = source.tensor("ffn_gate_inp_shexp", hidden_size)
         return tensors
 
-    def find_expert(self, source: LayerSource, hidden_size: int, expert: int) -> list[RowRange]:
+    def find_expert(self, source: LayerSource, hidden_size: int, expert: int) -> list[StoredRows]:
         """Finds a routed expert's gate [width, hidden], up [width, hidden] and down [hidden, width].
 
         Each may be a tensor of its own, or stacked with the other experts'. Stacked gate and up may also be fused.
         """
 
-        def find(part: str, rows: int, columns: int) -> RowRange:
+        def nth_matrix(stack: StoredTensor, index: int, rows: int) -> StoredRows:
+            return StoredRows(stack, range(index * rows, (index + 1) * rows))
+
+        def find(part: str, rows: int, columns: int) -> StoredRows:
             if source.has(f"ffn_{part}_exps"):
-                return RowRange(source.stored(f"ffn_{part}_exps", self.num_experts, rows, columns), expert * rows, rows)
-            return RowRange(source.stored(f"ffn_{part}.{{expert}}", rows, columns, expert=expert), 0, rows)
+                return nth_matrix(source.stored(f"ffn_{part}_exps", self.num_experts, rows, columns), expert, rows)
+            return nth_matrix(source.stored(f"ffn_{part}.{{expert}}", rows, columns, expert=expert), 0, rows)
 
         width = self.expert_width
         if source.has("ffn_gate_up_exps"):
             fused = source.stored("ffn_gate_up_exps", self.num_experts, 2 * width, hidden_size)
-            gate = RowRange(fused, 2 * expert * width, width)
-            up = RowRange(fused, (2 * expert + 1) * width, width)
+            gate = nth_matrix(fused, 2 * expert, width)
+            up = nth_matrix(fused, 2 * expert + 1, width)
         else:
             gate = find("gate", width, hidden_size)
             up = find("up", width, hidden_size)

@@ -145,7 +145,7 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
         """Finds `key_up` and `value_up`. A GGUF has them joined as published, or apart and ready for use, or both.
 
         In the joined matrix, each head's key part is transposed here, because `key_up` takes queries into the latent
-        space. Each result is one chunk, since a product by heads needs all of a matrix.
+        space.
         """
         heads = self.heads
         rank = self.kv_rank
@@ -153,16 +153,15 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
         has_keys = source.has("attn_k_b")
         has_values = source.has("attn_v_b")
         if (has_keys or has_values) and not source.has("attn_kv_b"):
-            keys = source.tensor("attn_k_b", heads, rank, nope_dim)
-            values = source.tensor("attn_v_b", heads, self.value_dim, rank)
             return {
-                "key_up": keys.map(lambda flat: flat.reshape(-1, nope_dim)),
-                "value_up": values.map(lambda flat: flat.reshape(-1, rank)),
+                "key_up": source.tensor("attn_k_b", heads, rank, nope_dim),
+                "value_up": source.tensor("attn_v_b", heads, self.value_dim, rank),
             }
-        joined = source.tensor("attn_kv_b", heads * (nope_dim + self.value_dim), rank)
+        rows = np.arange(heads * (nope_dim + self.value_dim)).reshape(heads, -1)
+        joined = source.tensor("attn_kv_b", rows.size, rank)
         return {
             "key_up": joined.map(lambda flat: flat.reshape(heads, -1, rank)[:, :nope_dim].mT.reshape(-1, nope_dim)),
-            "value_up": joined.map(lambda flat: flat.reshape(heads, -1, rank)[:, nope_dim:].reshape(-1, rank)),
+            "value_up": joined.select_rows(rows[:, nope_dim:].ravel(), rows.size),
         }
 
     @property

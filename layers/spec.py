@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from gguf import GGMLQuantizationType
 from msgspec import Struct
 
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import TensorSpec
 from rapidmoe.weights.tensors import StoredTensor
@@ -31,13 +31,13 @@ GROUP_SIZE = 32
 
 
 def matrix(outputs: int, inputs: int) -> TensorSpec:
-    """Declares a matrix for `DenseOps.linear`. A bundle stores it as Q8_0."""
-    return TensorSpec(GGMLQuantizationType.Q8_0, (outputs, inputs))
+    """Declares a matrix for `DenseOps.linear`. A bundle stores it as Q8_0, and a served GGUF keeps its own types."""
+    return TensorSpec(Kind.Q8_0, (outputs, inputs))
 
 
 def is_matrix(spec: TensorSpec) -> bool:
     """Tells whether `matrix` declared the tensor. One that `floats` declared does not count, even with two axes."""
-    return spec.kind != GGMLQuantizationType.F32
+    return spec.kind != Kind.F32
 
 
 def total_bytes(specs: Mapping[str, TensorSpec]) -> int:

@@ -8,14 +8,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from gguf import GGMLQuantizationType as Kind
-
 from rapidmoe.moe.exact import ExactExperts
 from rapidmoe.moe.experts import WHOLLY_RESIDENT, Residency, RoutedExperts, Rule, per_token
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.weights.files import Part
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, Kinds, expert_bytes, vector_bytes
 from rapidmoe.weights.tensor_spec import TensorSpec, floats
 

@@ -23,11 +23,11 @@ class Embedding:
     """Holds the embedding in host memory, where a step reads only its own tokens' rows."""
 
     def __init__(self, model: ModelStore) -> None:
-        mapped = model.part(EMBEDDING).matrices["embedding"]
+        (mapped,) = model.part(EMBEDDING).matrices["embedding"].parts
         # The matrix is mapped from its file. It is copied, so that no step has to wait for the disk.
         self._matrix = replace(mapped, data=mapped.data.copy())
         self._scale = np.float32(model.config.embedding_scale)
 
     def __call__(self, tokens: list[int]) -> Intermediates[NDArray[np.float32]]:
         """Returns the first layer's input."""
-        return Intermediates(hidden=self._matrix.dequantize_rows(tokens) * self._scale)
+        return Intermediates(hidden=self._matrix[tokens].dequantize() * self._scale)

@@ -7,13 +7,33 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.spec import TensorSpecs, is_matrix
 from rapidmoe.moe.profile import Profile
 from rapidmoe.moe.recipes import RECIPES, ExpertSizes, Recipe, ServedRecipe
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part
-from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Kinds
+from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Kinds, MatrixFormat, MatrixParts
 
 _Loaded = TypeVar("_Loaded")
+
+
+class DenseFormats(NamedTuple):
+    """Gives the formats of a model's matrices outside the routed experts. A tied head's is the embedding's."""
+
+    embedding: MatrixParts
+    head: MatrixParts
+    layers: tuple[dict[str, MatrixParts], ...]  # Each layer's matrices are listed under their names in a bundle.
+
+    @classmethod
+    def declared(cls, config: ModelConfig) -> "DenseFormats":
+        """Returns the formats that the model's layers declare, in which a bundle has its matrices."""
+
+        def matrices(specs: TensorSpecs) -> dict[str, MatrixParts]:
+            return {name: (MatrixFormat(spec.kind, *spec.shape),) for name, spec in specs.items() if is_matrix(spec)}
+
+        table = matrices(config.embedding_tensors())["embedding"]
+        layers = tuple(matrices(config.layer_tensors(layer)) for layer in range(config.num_layers))
+        return cls(embedding=table, head=table, layers=layers)
 
 
 class ModelSpec(NamedTuple):
@@ -22,10 +42,14 @@ class ModelSpec(NamedTuple):
     config: ModelConfig
     recipe_name: ServedRecipe
     kinds: tuple[Kinds, ...] = ()  # These are the quant types of each MoE layer's experts, if they are not converted.
+    stored_formats: DenseFormats | None = None  # These are a GGUF's own, if it is not converted.
 
     @property
     def recipe(self) -> Recipe:
         return RECIPES[self.recipe_name]
+
+    def dense_formats(self) -> DenseFormats:
+        return self.stored_formats or DenseFormats.declared(self.config)
 
     def expert_sizes(self) -> list[ExpertSizes]:
         """Returns the memory that each MoE layer's routed experts take."""

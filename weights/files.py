@@ -15,8 +15,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from rapidmoe.weights.blocks import BlockExperts, QuantMatrix
+from rapidmoe.weights.blocks import BlockExperts, DenseMatrix, QuantMatrix
 from rapidmoe.weights.codes import CodedExperts
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.planes import ExpertSource
 from rapidmoe.weights.tensor_spec import TensorSpec
 
@@ -69,7 +70,7 @@ def locked(folder: Path, if_busy: Callable[[], None]) -> Iterator[None]:
 class Part:
     """Holds the tensors of one of a bundle's files, by name."""
 
-    matrices: Mapping[str, QuantMatrix]  # These are for `linear`.
+    matrices: Mapping[str, DenseMatrix]  # These are for `linear`.
     arrays: Mapping[str, NDArray[Any]]  # These are not quantized. Norms and routers are among them.
     experts: Mapping[str, ExpertSource]  # The key is "base" or "residual".
 
@@ -114,9 +115,10 @@ def _write_header(path: Path, specs: Mapping[str, TensorSpec]) -> None:
     writer.add_custom_alignment(_ALIGNMENT_BYTES)
     for name, spec in specs.items():
         # `raw_dtype` is the real type. Passing float32 as well keeps the writer from taking the shape to count bytes.
-        writer.add_tensor_info(name, spec.shape, np.dtype(np.float32), spec.size_bytes, raw_dtype=spec.kind)
+        raw_dtype = gguf.GGMLQuantizationType(spec.kind)
+        writer.add_tensor_info(name, spec.shape, np.dtype(np.float32), spec.size_bytes, raw_dtype=raw_dtype)
         if name.endswith(".down"):
-            is_coded = spec.kind == gguf.GGMLQuantizationType.I8
+            is_coded = spec.kind == Kind.I8
             key = f"rapidmoe.{name.removesuffix('.down')}.type"
             writer.add_string(key, _CODED_FORMAT if is_coded else _BLOCK_FORMAT)
     try:
@@ -150,7 +152,7 @@ def read_part(path: Path) -> Part:
 
 
 def _as_matrix(tensor: gguf.ReaderTensor, columns: int) -> QuantMatrix:
-    return QuantMatrix(kind=tensor.tensor_type, data=np.asarray(tensor.data), columns=columns)
+    return QuantMatrix(kind=Kind(tensor.tensor_type), data=np.asarray(tensor.data), columns=columns)
 
 
 def _pop_block_experts(tensors: dict[str, gguf.ReaderTensor], name: str) -> BlockExperts:

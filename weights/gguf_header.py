@@ -8,11 +8,12 @@ import struct
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import gguf
 from gguf import GGUFValueType
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.tensors import FP8, TYPES, StoredTensor
+from rapidmoe.weights.foreign_kinds import describe_foreign_kind
+from rapidmoe.weights.kinds import WEIGHT_KINDS, Kind, block_size
+from rapidmoe.weights.tensors import StoredTensor
 
 _MAX_HEADER_BYTES = 128 << 20  # The largest vocabularies take about 15 MB.
 _READ_BYTES = 1 << 20
@@ -35,7 +36,6 @@ _STRUCT_CODES = {
     GGUFValueType.INT64: "q",
     GGUFValueType.BOOL: "?",
 }
-_TENSOR_TYPE_NAMES = {member.value: member.name for member in gguf.GGMLQuantizationType}
 
 
 class Header(NamedTuple):
@@ -89,17 +89,16 @@ def _check_magic_and_version(reader: "_Reader") -> None:
 
 def _checked_tensor(reader: "_Reader", info: _TensorInfo, data_start: int) -> StoredTensor:
     """Locates a tensor in the file, whose data begins at `data_start`. Raises if its type or its size is wrong."""
-    kind = _TENSOR_TYPE_NAMES.get(info.type_id, f"number {info.type_id}")
-    if kind not in TYPES:
+    if info.type_id not in WEIGHT_KINDS:
         raise RapidMoEError(
-            f"{info.name} in {reader.path} has the type {kind}, which is not supported; nor are ik_llama.cpp's own "
-            f"types. Supported: {', '.join(known for known in TYPES if known != FP8)}."
+            f"{info.name} in {reader.path} has the type {describe_foreign_kind(info.type_id)}, which is not supported. "
+            f"Supported: {', '.join(kind.name for kind in WEIGHT_KINDS)}."
         )
-    block_weights, _ = TYPES[kind]
-    if info.shape[-1] % block_weights:
-        raise reader.damaged(f"the rows of {info.name} are not whole blocks of {kind}")
+    kind = Kind(info.type_id)
+    if info.shape[-1] % block_size(kind).weights:
+        raise reader.damaged(f"the rows of {info.name} are not whole blocks of {kind.name}")
     tensor = StoredTensor(
-        name=info.name, path=reader.path, offset=data_start + info.offset, kind=kind, shape=info.shape
+        name=info.name, path=reader.path, offset=data_start + info.offset, kind=kind.name, shape=info.shape
     )
     end = tensor.offset + tensor.rows * tensor.row_bytes
     if end > reader.file_bytes:

@@ -1,7 +1,9 @@
 """Opens a model in GGUF, which is one file or a set of shards."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -10,11 +12,14 @@ from rapidmoe.protocols.keys import KeyTable, read_keys
 from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.gguf_header import Header, read_header
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.tensors import StoredTensor
 
 _FILE_NAME = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE)
 # Hidden files, vision projectors, importance matrices and draft heads lie beside models, and have the same suffix.
 _NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$|^(?:mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+# These scale the activations and the KV cache of engines that round those to 4 or 8-bit floats. Ours do not.
+_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 _SHARD_KEYS: KeyTable = {"general.architecture": str, "split.no": int, "split.count": int, "split.tensors.count": int}
 
 
@@ -47,15 +52,16 @@ class GgufModel:
         self.path = paths[0]
         self.settings = headers[0].values
         self.architecture = str(self.settings.get("general.architecture"))
-        self.tensors: dict[str, StoredTensor] = {tensor.name: tensor for header in headers for tensor in header.tensors}
+        tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
         listed = sum(len(header.tensors) for header in headers)
         promised = self.settings.get("split.tensors.count", listed)
-        has_duplicates = len(self.tensors) != listed
+        has_duplicates = len(tensors) != listed
         if has_duplicates or listed != promised:
             raise RapidMoEError(
-                f"{self.path} should come with {promised} different tensors, and has {len(self.tensors)}. "
+                f"{self.path} should come with {promised} different tensors, and has {len(tensors)}. "
                 "Are its shards from one download?"
             )
+        self.tensors = _with_matrix_scales(tensors)
 
     def __getitem__(self, key: str) -> Any:
         """Returns a setting of the architecture, whose key is given without the architecture's prefix."""
@@ -97,6 +103,24 @@ class GgufModel:
             raise RapidMoEError(f"{self.path} lacks the key 'tokenizer.ggml.{error.args[0]}'.") from None
         except Exception as error:  # The `tokenizers` library raises nothing narrower.
             raise RapidMoEError(f"The tokenizer in {self.path} is damaged: {error!r}") from None
+
+
+def _with_matrix_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Returns the tensors without any scales of activations. Each NVFP4 tensor takes over its `.scale` tensor."""
+    weights = {name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATION_SCALES)}
+    for name, tensor in tensors.items():
+        scales_name = f"{name.removesuffix('.weight')}.scale"
+        if tensor.kind != Kind.NVFP4.name or scales_name not in weights:
+            continue
+        scales = weights.pop(scales_name)
+        matrices = math.prod(tensor.shape[:-2])
+        if math.prod(scales.shape) not in (1, matrices):
+            raise RapidMoEError(
+                f"{scales.name} in {scales.path} has shape {list(scales.shape)}, but should hold one number for "
+                f"each matrix of {name}, which has {matrices}."
+            )
+        weights[name] = replace(tensor, matrix_scales=scales)
+    return weights
 
 
 def _read_shard(path: Path, opener: Callable[[Path], IO[bytes]], number: int, count: int) -> Header:

@@ -2,20 +2,47 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rapidmoe.weights.tensors import Floats, StoredTensor
 
+_Array = TypeVar("_Array", bound=NDArray[Any])
+
 _CHUNK_WEIGHTS = 1 << 24
+
+
+class StoredRows(NamedTuple):
+    """Stands for rows of a stored tensor, such as one expert's matrix in a stack of them.
+
+    They lie within `span`, which is read whole. `order` picks them from it, and None takes all of them as they come.
+    """
+
+    tensor: StoredTensor
+    span: range
+    order: NDArray[np.intp] | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.span if self.order is None else self.order)
+
+    def __call__(self) -> Floats:
+        """Reads the rows as floats."""
+        return self.picked(self.tensor.read(self.span.start, len(self.span)))
+
+    def picked(self, by_row: _Array) -> _Array:
+        """Takes these rows' entries from an array that has one for each row of the span."""
+        return by_row if self.order is None else cast(_Array, by_row[self.order])
 
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Reads a tensor as float32 in chunks of consecutive rows, so that a large one need never be whole in memory."""
+    """Reads a tensor as float32 in chunks of consecutive rows, so that a large one need never be whole in memory.
+
+    A chunk remains `StoredRows` while rows are only selected and joined, so it can also be read in its own type.
+    """
 
     chunks: tuple[Callable[[], Floats], ...]
 
@@ -24,7 +51,7 @@ class LazyTensor:
         """Divides a stored tensor into chunks of whole rows, of about `_CHUNK_WEIGHTS` each. Nothing is read yet."""
         step = max(1, _CHUNK_WEIGHTS // tensor.shape[-1])
         starts = range(0, tensor.rows, step)
-        return cls(tuple(partial(tensor.read, start, min(step, tensor.rows - start)) for start in starts))
+        return cls(tuple(StoredRows(tensor, range(start, min(start + step, tensor.rows))) for start in starts))
 
     @classmethod
     def zeros(cls, size: int) -> "LazyTensor":
@@ -34,6 +61,12 @@ class LazyTensor:
     def concatenate(cls, tensors: Iterable["LazyTensor"]) -> "LazyTensor":
         """Returns the rows of each tensor in turn."""
         return cls(tuple(chunk for tensor in tensors for chunk in tensor.chunks))
+
+    @property
+    def stored_rows(self) -> list[StoredRows] | None:
+        """Returns where the chunks are stored, or None if any of them is computed."""
+        stored = [chunk for chunk in self.chunks if isinstance(chunk, StoredRows)]
+        return stored if len(stored) == len(self.chunks) else None
 
     def read(self) -> Floats:
         """Returns all the values in one flat array."""
@@ -50,19 +83,11 @@ class LazyTensor:
         """
         if np.array_equal(rows, np.arange(total_rows)):
             return self
-        return self.map(lambda values: values.reshape(total_rows, -1)[rows])
-
-
-class RowRange(NamedTuple):
-    """Stands for consecutive rows of a stored tensor, such as one expert's matrix in a stack of them."""
-
-    tensor: StoredTensor
-    first: int
-    rows: int
-
-    def read(self) -> Floats:
-        return self.tensor.read(self.first, self.rows)
-
-    def stored(self) -> NDArray[np.uint8]:
-        """Returns the rows' bytes as the file has them."""
-        return self.tensor.stored(range(self.first, self.first + self.rows))
+        stored = self.stored_rows or []
+        tensors = {chunk.tensor for chunk in stored}
+        # A file holds a vector as a single row, whose elements cannot be picked as they are stored.
+        if len(tensors) != 1 or sum(chunk.rows for chunk in stored) != total_rows:
+            return self.map(lambda values: values.reshape(total_rows, -1)[rows])
+        in_file = np.concatenate([chunk.picked(np.arange(chunk.span.start, chunk.span.stop)) for chunk in stored])[rows]
+        span = range(int(in_file.min()), int(in_file.max()) + 1)
+        return LazyTensor((StoredRows(tensors.pop(), span, order=in_file - span.start),))

@@ -5,7 +5,8 @@ For an expert of I neurons and hidden size H, the planes are:
     codes     gate and up u8 [I, 2, B], their scales f32 [I, 2], down u8 [I, B], its scales f32 [I]
     blocks    the words of gate, up and down, each u32 [rows, blocks, words]; then their scales, each [rows, blocks, 1]
 
-B is the size of a coded vector. Where a type's words include its scale (quant_types.py), the plane of scales is empty.
+B is the size of a coded vector. Where a type's words include its scale (quant_types.py), the plane of scales is empty,
+unless the type has a scale for each row: then it holds those, as f32 [rows, 1, 1].
 The words come first so that they stay aligned when the planes lie end to end.
 """
 
@@ -16,9 +17,9 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
 BLOCK_WEIGHTS = 256  # The K and IQ types have blocks of this size, and every other type's blocks divide it.
@@ -54,10 +55,19 @@ class MatrixFormat(NamedTuple):
 
     @property
     def scales(self) -> PlaneSpec:
-        """Describes the blocks' scales, [rows, blocks, 1]. The last axis is 0 if the words include the scale."""
+        """Describes the scales that are held apart from the words: each block's, each row's, or none."""
         quant_type = QUANT_TYPES[self.kind]
+        if quant_type.has_row_scales:
+            return PlaneSpec(np.float32, (self.rows, 1, 1))
         scales_per_block = 1 if quant_type.scale_bytes else 0
         return PlaneSpec(quant_type.scale_dtype, (self.rows, quant_type.row_blocks(self.columns), scales_per_block))
+
+    @property
+    def size_bytes(self) -> int:
+        return self.words.size_bytes + self.scales.size_bytes
+
+
+MatrixParts = tuple[MatrixFormat, ...]  # A dense matrix has a part for each run of rows that share a type.
 
 
 def tile_bytes(dims: int) -> int:
@@ -132,18 +142,9 @@ class BlockFormat:
         rows = np.s_[neurons.start : neurons.stop]
         blocks = np.s_[:, down_type.row_blocks(neurons.start) : down_type.row_blocks(neurons.stop)]
         gate, up, down, gate_scales, up_scales, down_scales = planes
-        return gate[rows], up[rows], down[blocks], gate_scales[rows], up_scales[rows], down_scales[blocks]
-
-    def from_gguf_bytes(self, matrices: Sequence[NDArray[np.uint8]]) -> Planes:
-        """Returns the planes of an expert whose gate, up and down are given as GGUF stores them."""
-        words_and_scales = [QUANT_TYPES[kind].split(data) for kind, data in zip(self.kinds, matrices, strict=True)]
-        words, scales = zip(*words_and_scales, strict=True)
-        return [np.ascontiguousarray(plane) for plane in words + scales]
-
-    def to_gguf_bytes(self, planes: Planes) -> list[NDArray[np.uint8]]:
-        """Returns an expert's gate, up and down as GGUF stores them."""
-        by_matrix = zip(self.kinds, planes[:3], planes[3:], strict=True)
-        return [QUANT_TYPES[kind].join(words, scales) for kind, words, scales in by_matrix]
+        if not down_type.has_row_scales:
+            down_scales = down_scales[blocks]
+        return gate[rows], up[rows], down[blocks], gate_scales[rows], up_scales[rows], down_scales
 
 
 ExpertFormat = CodedFormat | BlockFormat

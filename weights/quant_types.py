@@ -1,32 +1,36 @@
-"""Holds the table of the ggml quant types that the kernels read, in dense matrices and in experts alike.
+"""Holds the table of the ggml types that the kernels read, in dense matrices and in experts alike.
 
-A type is one row here, one traits struct in kernels/cpu/csrc/isa/quant_types.hpp, and one Triton function in
-kernels/cuda/formats.py. Layouts, sizes, random weights and the types that a GGUF may keep all follow from the row.
+A type is one row here, one traits struct for the CPU and one Triton function (docs/internals/kernels.md). Layouts,
+sizes and random weights all follow from the row.
 
 Kernels read a block as 32-bit words. Where GGUF's block is not a whole number of words, the bytes left over are its
 scale, and that is held apart from the words. No block is padded, so a matrix takes as much memory as it does in a file.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
+from rapidmoe.weights.kinds import FLOAT_KINDS, Kind, block_size
+
 WORD_BYTES = 4
+_FLOATS_PER_BLOCK = 32  # GGUF has no blocks of floats, but the kernels read them as they do the smallest blocks.
 
 
 class ScaleEncoding(Enum):
     """Says how a block stores the scale that ggml calls d."""
 
+    NONE = auto()  # The weights are floats.
     HALF = auto()  # It is an fp16 value.
-    HALF_AND_MINIMUM = auto()  # It is an fp16 value, followed by the fp16 scale of the minimums, dmin.
+    HALF_AND_MINIMUM = auto()  # It is an fp16 value, followed by an fp16 value for the minimum: ggml's dmin or m.
     TOP_NIBBLES = auto()  # It is an fp16 value, spread over the top nibbles of four 16-bit fields.
+    E8M0 = auto()  # It is a byte that holds an exponent.
+    FOUR_E4M3 = auto()  # Each quarter of the block has an 8-bit float.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,24 +42,27 @@ class QuantType:
         scale_offset: The byte of the block at which the scale starts.
         scale_encoding: How the scale is stored there.
         typical_scale: A scale at which random bytes give weights of a few hundredths, like those of a trained model.
-        mean_level: The mean of the unsigned levels, if the type subtracts a minimum from them.
-        lookup_table: Returns the table that the kernels index with the block's codes, if the type has one.
+        minimum_per_scale: The minimum, in units of the scale, at which such weights average zero.
+        has_grid: Its codes choose points of a grid, which `lookup_table` holds.
+        has_row_scales: Each row's weights are also multiplied by a float32, which is not among GGUF's blocks.
     """
 
     kind: Kind
-    scale_offset: int
+    scale_offset: int = 0
     scale_encoding: ScaleEncoding = ScaleEncoding.HALF
     typical_scale: float
-    mean_level: float = 0.0
-    lookup_table: Callable[[], NDArray[np.uint32]] | None = None
+    minimum_per_scale: float = 0.0
+    has_grid: bool = False
+    has_row_scales: bool = False
 
-    @property
+    @cached_property
     def block_weights(self) -> int:
-        return gguf.GGML_QUANT_SIZES[self.kind][0]
+        return _FLOATS_PER_BLOCK if self.kind in FLOAT_KINDS else block_size(self.kind).weights
 
-    @property
+    @cached_property
     def block_bytes(self) -> int:
-        return gguf.GGML_QUANT_SIZES[self.kind][1]
+        in_gguf = block_size(self.kind)
+        return self.block_weights // in_gguf.weights * in_gguf.size_bytes
 
     @property
     def block_words(self) -> int:
@@ -70,6 +77,24 @@ class QuantType:
     def scale_dtype(self) -> type[np.generic]:
         """Returns an integer type that holds the bits of a scale that is held apart."""
         return np.uint16 if self.scale_bytes == 2 else np.uint8
+
+    @cached_property
+    def lookup_table(self) -> NDArray[np.uint32] | None:
+        """Returns the type's grid with a word for each point, or None if it has no grid.
+
+        A point of four weights holds their magnitudes, one to a byte. A point of eight holds a digit for each weight,
+        which counts the grid's three values from the smallest. Byte i has digit i in its low nibble, and digit i + 4
+        in its high nibble.
+        """
+        if not self.has_grid:
+            return None
+        decoder = getattr(gguf.quants, self.kind.name)
+        decoder.init_grid()
+        points = decoder.grid.reshape(-1, decoder.grid.shape[-1])
+        if points.shape[1] == 8:
+            digits = np.searchsorted(np.unique(points), points)
+            points = digits[:, :4] | digits[:, 4:] << 4
+        return np.ascontiguousarray(points, np.uint8).view(np.uint32).ravel()
 
     def row_blocks(self, columns: int) -> int:
         """Returns the number of blocks in a row. The last may be partly padding."""
@@ -90,57 +115,36 @@ class QuantType:
         words = blocks[..., first_word_byte : first_word_byte + self.block_words * WORD_BYTES]
         return words.view(np.uint32), scales.view(self.scale_dtype)
 
-    def join(self, words: NDArray[np.uint32], scales: NDArray[Any]) -> NDArray[np.uint8]:
-        """Returns the GGUF rows that `split` into these words and scales."""
-        rows, blocks, _ = words.shape
-        data = np.empty((rows, blocks * self.block_bytes), np.uint8)
-        words_in_data, scales_in_data = self.split(data)
-        words_in_data[...] = words
-        scales_in_data[...] = scales
-        return data
 
-
-@cache
-def ternary_grid() -> NDArray[np.uint32]:
-    """Returns IQ1_M's 2,048 points of eight ternary digits each.
-
-    Byte i of a point holds digit i in its low nibble and digit i + 4 in its high nibble. Each is stored plus one.
-    """
-    gguf.quants.IQ1_S.init_grid()  # type: ignore[no-untyped-call]
-    digits = (np.asarray(gguf.quants.IQ1_S.grid).reshape(-1, 2, 4) + 1).astype(np.uint8)
-    return np.ascontiguousarray(digits[:, 0] | digits[:, 1] << 4).view(np.uint32).ravel()
-
+_WITH_MINIMUM = ScaleEncoding.HALF_AND_MINIMUM
 
 _ROWS = (
-    QuantType(
-        kind=Kind.IQ1_M,
-        scale_offset=48,
-        scale_encoding=ScaleEncoding.TOP_NIBBLES,
-        typical_scale=5e-3,
-        lookup_table=ternary_grid,
-    ),
-    QuantType(
-        kind=Kind.Q2_K,
-        scale_offset=80,
-        scale_encoding=ScaleEncoding.HALF_AND_MINIMUM,
-        typical_scale=1e-3,
-        mean_level=1.5,
-    ),
-    QuantType(
-        kind=Kind.Q4_K,
-        scale_offset=0,
-        scale_encoding=ScaleEncoding.HALF_AND_MINIMUM,
-        typical_scale=1e-4,
-        mean_level=7.5,
-    ),
-    QuantType(
-        kind=Kind.Q5_K,
-        scale_offset=0,
-        scale_encoding=ScaleEncoding.HALF_AND_MINIMUM,
-        typical_scale=5e-5,
-        mean_level=15.5,
-    ),
+    QuantType(kind=Kind.F32, scale_encoding=ScaleEncoding.NONE, typical_scale=3e-2),
+    QuantType(kind=Kind.F16, scale_encoding=ScaleEncoding.NONE, typical_scale=3e-2),
+    QuantType(kind=Kind.BF16, scale_encoding=ScaleEncoding.NONE, typical_scale=3e-2),
+    QuantType(kind=Kind.Q2_0, typical_scale=3e-2),
+    QuantType(kind=Kind.Q4_0, typical_scale=6e-3),
+    QuantType(kind=Kind.Q4_1, scale_encoding=_WITH_MINIMUM, typical_scale=5e-3, minimum_per_scale=-7.5),
+    QuantType(kind=Kind.Q5_0, typical_scale=3e-3),
+    QuantType(kind=Kind.Q5_1, scale_encoding=_WITH_MINIMUM, typical_scale=2.5e-3, minimum_per_scale=-15.5),
+    QuantType(kind=Kind.Q8_0, typical_scale=4e-4),
+    QuantType(kind=Kind.Q2_K, scale_offset=80, scale_encoding=_WITH_MINIMUM, typical_scale=1e-3, minimum_per_scale=1.5),
+    QuantType(kind=Kind.Q3_K, scale_offset=108, typical_scale=7e-4),
+    QuantType(kind=Kind.Q4_K, scale_encoding=_WITH_MINIMUM, typical_scale=1e-4, minimum_per_scale=7.5),
+    QuantType(kind=Kind.Q5_K, scale_encoding=_WITH_MINIMUM, typical_scale=5e-5, minimum_per_scale=15.5),
     QuantType(kind=Kind.Q6_K, scale_offset=208, typical_scale=2e-5),
-    QuantType(kind=Kind.Q8_0, scale_offset=0, typical_scale=4e-4),
+    QuantType(kind=Kind.IQ1_S, typical_scale=5e-3, has_grid=True),
+    QuantType(
+        kind=Kind.IQ1_M, scale_offset=48, scale_encoding=ScaleEncoding.TOP_NIBBLES, typical_scale=5e-3, has_grid=True
+    ),
+    QuantType(kind=Kind.IQ2_XXS, typical_scale=6e-4, has_grid=True),
+    QuantType(kind=Kind.IQ2_XS, typical_scale=6e-4, has_grid=True),
+    QuantType(kind=Kind.IQ2_S, typical_scale=6e-4, has_grid=True),
+    QuantType(kind=Kind.IQ3_XXS, typical_scale=2e-4, has_grid=True),
+    QuantType(kind=Kind.IQ3_S, typical_scale=2e-4, has_grid=True),
+    QuantType(kind=Kind.IQ4_NL, typical_scale=4e-4),
+    QuantType(kind=Kind.IQ4_XS, typical_scale=2e-5),
+    QuantType(kind=Kind.MXFP4, scale_encoding=ScaleEncoding.E8M0, typical_scale=1e-2),
+    QuantType(kind=Kind.NVFP4, scale_encoding=ScaleEncoding.FOUR_E4M3, typical_scale=1e-2, has_row_scales=True),
 )
 QUANT_TYPES = {row.kind: row for row in _ROWS}

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.weights.kinds import WEIGHT_KINDS, BlockSize, Kind, block_size, dequantize
 from rapidmoe.weights.parallel import fill_rows
 
 Floats = NDArray[np.float32]
@@ -18,11 +18,7 @@ FP8_BLOCK = 128
 
 # This maps each type that can be read to the weights and the bytes in one of its blocks. GGUF and safetensors have the
 # same names for F32, F16 and BF16.
-TYPES = {
-    kind.name: sizes
-    for kind, sizes in gguf.GGML_QUANT_SIZES.items()
-    if kind.name in ("F32", "F16") or hasattr(gguf.quants, kind.name)
-} | {FP8: (1, 1)}
+TYPES = {kind.name: block_size(kind) for kind in WEIGHT_KINDS} | {FP8: BlockSize(weights=1, size_bytes=1)}
 
 
 def _fp8_values() -> Floats:
@@ -47,6 +43,7 @@ class StoredTensor:
     kind: str  # It is the type's name in GGUF or safetensors, such as Q4_K or BF16.
     shape: tuple[int, ...]
     scales: "StoredTensor | None" = None  # FP8 has one for each block of 128 x 128, even a partial one.
+    matrix_scales: "StoredTensor | None" = None  # NVFP4 may have one for the tensor, or for each matrix of a stack.
 
     @property
     def rows(self) -> int:
@@ -70,6 +67,8 @@ class StoredTensor:
                 floats = self._unscaled(rows)
                 if scales is not None:
                     floats = floats * self._scale_of_each_weight(scales, rows)
+                if self.matrix_scales:
+                    floats = floats * self.row_scales(rows)[:, None]
             if not np.isfinite(floats).all():
                 raise RapidMoEError(f"{self.name} in {self.path} holds NaN or infinity. Download the model again.")
             return floats
@@ -88,11 +87,17 @@ class StoredTensor:
             raise RapidMoEError(f"{self.path} ends within {self.name}. Was it changed while being read?")
         return data.reshape(len(rows), -1)
 
+    def row_scales(self, rows: range) -> Floats:
+        """Returns the factor that `matrix_scales` gives each of these rows, which is 1 if the tensor has none."""
+        scales = self.matrix_scales.read().ravel() if self.matrix_scales else np.ones(1, np.float32)
+        rows_per_scale = self.rows // len(scales)
+        return scales[np.arange(rows.start, rows.stop) // rows_per_scale]
+
     def _unscaled(self, rows: range) -> Floats:
-        """Decodes the rows, but does not apply FP8's scales."""
-        data = self.stored(rows).ravel()  # The library decodes one long row in one pass.
-        floats = _FP8_VALUES[data] if self.kind == FP8 else gguf.dequantize(data, gguf.GGMLQuantizationType[self.kind])
-        return np.asarray(floats, np.float32).reshape(len(rows), -1)
+        """Decodes the rows, but applies no scales that are stored in another tensor."""
+        data = self.stored(rows)
+        floats = _FP8_VALUES[data] if self.kind == FP8 else dequantize(data, Kind[self.kind])
+        return floats.reshape(len(rows), -1)
 
     def _scale_of_each_weight(self, scales: Floats, rows: range) -> Floats:
         """Expands FP8's block scales to [rows, columns]. In a stack, each matrix starts a new row of blocks."""

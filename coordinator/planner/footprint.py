@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from rapidmoe.layers.spec import total_bytes
+from rapidmoe.layers.spec import TensorSpecs, is_matrix
 from rapidmoe.protocols.plan import STEP_ROWS, KvBits
 from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights.planes import MatrixParts
 
 # Streamed prefill copies experts in groups of this size, which take long enough over PCIe to hide kernel launches.
 _GROUP_BYTES = 128 << 20
@@ -55,17 +56,17 @@ class Footprint:
         """Measures a model that need not have been downloaded or converted."""
         config = spec.config
         experts = spec.expert_sizes()
-        embedding_bytes = total_bytes(config.embedding_tensors())
-        other_bytes = [total_bytes(config.layer_tensors(layer)) for layer in range(config.num_layers)]
+        dense = spec.dense_formats()
+        other_bytes = [
+            _held_bytes(config.layer_tensors(layer), dense.layers[layer].values()) for layer in range(config.num_layers)
+        ]
         base_bytes = [0] * config.num_layers
         formats: list[Hashable] = [None] * config.num_layers
         for moe_index, (layer, sizes) in enumerate(zip(config.moe_layers, experts, strict=True)):
             other_bytes[layer] += sizes.common_bytes
             base_bytes[layer] = sizes.base_bytes
             formats[layer] = spec.kinds[moe_index] if spec.kinds else spec.recipe_name
-        other_bytes[-1] += total_bytes(config.head_tensors())
-        if config.tied_head:
-            other_bytes[-1] += embedding_bytes
+        other_bytes[-1] += _held_bytes(config.head_tensors(), [dense.head])
         scratch_floats = max(layer.scratch_floats(config.hidden_size) for layer in config.decoder_layers)
         return cls(
             other_bytes=other_bytes,
@@ -78,7 +79,7 @@ class Footprint:
             expert_width=config.expert_width,
             slice_alignment=spec.recipe.slice_alignment,
             max_positions=config.max_positions,
-            embedding_bytes=embedding_bytes,
+            embedding_bytes=_held_bytes(config.embedding_tensors(), [dense.embedding]),
             row_bytes=_FLOAT_BYTES * sum(config.intermediate_widths),
             step_bytes=_FLOAT_BYTES * STEP_ROWS * scratch_floats,
             mailbox_bytes=config.mailbox_shape(STEP_ROWS).bytes,
@@ -142,3 +143,9 @@ class Footprint:
         """
         largest_bytes = max(*self.base_bytes, self.residual_bytes)
         return largest_bytes * max(min(_STAGING_BYTES // largest_bytes, self.group_experts), 1)
+
+
+def _held_bytes(specs: TensorSpecs, matrices: Iterable[MatrixParts]) -> int:
+    """Returns the size of the arrays of floats among `specs`, and of matrices in these formats."""
+    array_bytes = sum(spec.size_bytes for spec in specs.values() if not is_matrix(spec))
+    return array_bytes + sum(part.size_bytes for parts in matrices for part in parts)

@@ -40,7 +40,7 @@ def load_matrix(allocate: Allocate, matrix: QuantMatrix) -> _native.BlockMatrice
     def fill(first_panel: int) -> None:
         panels = slice(first_panel, first_panel + _PANELS_PER_TASK)
         rows = slice(panels.start * PANEL_ROWS, panels.stop * PANEL_ROWS)
-        words, scales = QUANT_TYPES[matrix.kind].split(matrix.data[rows])
+        words, scales = matrix[rows].planes()
         stack.words[0, panels] = interleaved(words)
         stack.scales[0, panels] = interleaved(scales)
 
@@ -77,7 +77,7 @@ def _new_stack(allocate: Allocate, format: MatrixFormat, count: int) -> _Stack:
         rows=format.rows,
         columns=format.columns,
         panels=memory,
-        table=quant_type.lookup_table() if quant_type.lookup_table else None,
+        table=quant_type.lookup_table,
     )
 
     # A panel's block holds the 32-bit words of its 16 rows, and then their scales, if the type stores those apart.

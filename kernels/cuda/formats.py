@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 import triton.language as tl
-from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from rapidmoe.kernels.cuda.ptx import load_eight, load_four, pick_bytes, stack, unshared_zero
+from rapidmoe.weights.kinds import Kind
 
 GROUP = 32
 _TOP_LEVEL = 31  # This is the largest magnitude in a codebook.

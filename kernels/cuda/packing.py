@@ -96,7 +96,7 @@ def pack_matrix(matrix: QuantMatrix, device: torch.device) -> Packed:
     stack = _empty_blocks(MatrixFormat(matrix.kind, matrix.rows, matrix.columns), count=1, device=device)
     for first_row in range(0, matrix.rows, _ROWS_PER_COPY):
         rows = slice(first_row, first_row + _ROWS_PER_COPY)
-        words, scales = QUANT_TYPES[matrix.kind].split(matrix.data[rows])
+        words, scales = matrix[rows].planes()
         stack.words[0, rows] = as_tensor(words)
         stack.scales[0, rows] = as_tensor(scales)
     return stack.packed
@@ -158,8 +158,8 @@ def _empty_blocks(format: MatrixFormat, count: int, device: torch.device) -> _Bl
     words = torch.empty(count, *format.words.shape, dtype=_TORCH_DTYPES[format.words.dtype], device=device)
     scales = torch.empty(count, *format.scales.shape, dtype=_TORCH_DTYPES[format.scales.dtype], device=device)
     table = None
-    if quant_type.lookup_table:
-        table = torch.from_numpy(quant_type.lookup_table().view(np.int32)).to(device)
+    if quant_type.lookup_table is not None:
+        table = torch.from_numpy(quant_type.lookup_table.view(np.int32)).to(device)
     packed = Packed(
         format=formats.BLOCKS[format.kind],
         words=words.flatten(2),

@@ -12,7 +12,7 @@ from rapidmoe.kernels.reference import gated_delta
 from rapidmoe.kernels.reference.activation import activate
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
-from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.blocks import DenseMatrix
 
 _QUERY_ROWS = 256  # The attention scores of this many rows are in memory at once.
 
@@ -40,8 +40,8 @@ class ReferenceDense:
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
 
-    def load_matrix(self, matrix: QuantMatrix) -> Tensor:
-        return torch.tensor(matrix.dequantize())
+    def load_matrix(self, matrix: DenseMatrix) -> Tensor:
+        return torch.cat([torch.from_numpy(part.dequantize()) for part in matrix.parts])
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Tensor:
         """Returns float32 [tokens, width] whatever `bits` is, so that the reference has no rounding of its own."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
 from rapidmoe.kernels.reference.activation import activate, clamp
-from rapidmoe.weights.blocks import BlockExperts, QuantMatrix
+from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
 from rapidmoe.weights.files import StoredExperts
 from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes
@@ -168,11 +168,7 @@ def _hadamard(size: int) -> Tensor:
 def _one_expert(format: ExpertFormat, planes: Planes) -> StoredExperts:
     """Views one expert's planes as a layer that has only that expert."""
     if isinstance(format, BlockFormat):
-        gate, up, down = (
-            QuantMatrix(kind=matrix.kind, data=data[None], columns=matrix.columns)
-            for matrix, data in zip(format.matrices, format.to_gguf_bytes(planes), strict=True)
-        )
-        return BlockExperts(gate, up, down)
+        return BlockExperts.of_one(format, planes)
     gate_up, gate_up_scales, down_codes, down_scales = (plane[None] for plane in planes)
     return CodedExperts(
         codebook=format.codebook,

@@ -1,6 +1,5 @@
 """Resolves a model's name to something that can be planned."""
 
-import logging
 from dataclasses import dataclass
 
 from rapidmoe.launch.model.sources import DEFAULT_RECIPE, NamedSource, find_bundle
@@ -8,8 +7,6 @@ from rapidmoe.models.common.registry import recognize
 from rapidmoe.moe.recipes import RECIPES, ServedRecipe
 from rapidmoe.store.gguf_store import GgufStore
 from rapidmoe.store.model_store import ModelSpec, ModelStore
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +29,4 @@ def resolve_model(name: str, recipe: ServedRecipe | None = None) -> ModelStore |
         spec = ModelSpec(recognize(source.headers).config, recipe or DEFAULT_RECIPE)
         return PendingModel(source=source, spec=spec)
     store = GgufStore(source.headers, source.served_name)
-    if notice := store.widening():
-        log.warning("%s", notice)
     return store if source.is_on_disk() else PendingModel(source=source, spec=store.spec)

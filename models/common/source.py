@@ -6,7 +6,7 @@ from rapidmoe.layers.spec import LazyTensors
 from rapidmoe.models.common.finder import TensorFinder, refuse_unused_tensors
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.lazy_tensor import LazyTensor, RowRange
+from rapidmoe.weights.lazy_tensor import LazyTensor, StoredRows
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import Floats, StoredTensor
 
@@ -38,7 +38,7 @@ class SourceModel:
         }
 
         self.layers: list[LazyTensors] = []
-        self.experts: dict[int, list[list[RowRange]]] = {}
+        self.experts: dict[int, list[list[StoredRows]]] = {}
         for layer, blocks in enumerate(config.decoder_layers):
             finder = TensorFinder(source, model, found, layer)
             self.layers.append(blocks.read(finder, config.hidden_size))
@@ -51,7 +51,7 @@ class SourceModel:
 
     def read_expert(self, layer: int, expert: int) -> list[Floats]:
         """Returns gate [width, hidden], up [width, hidden] and down [hidden, width]."""
-        return [matrix.read() for matrix in self.experts[layer][expert]]
+        return [read() for read in self.experts[layer][expert]]
 
 
 def _require_tied(head: StoredTensor, embedding: LazyTensor) -> None:

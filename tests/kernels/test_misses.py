@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Kind
 
 from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.kernels.activation import SWIGLU
@@ -16,6 +15,7 @@ from rapidmoe.moe.recipes import Scoring
 from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.planes import expert_bytes, laid_out
 
 from support.kernels import EXPERTS, HIDDEN, TOP_K, batch_with, error, make_host, random_gating, random_routing

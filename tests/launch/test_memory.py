@@ -8,7 +8,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from gguf import GGMLQuantizationType as Kind
 from msgspec import structs
 
 from rapidmoe.coordinator.planner.footprint import Footprint
@@ -17,6 +16,7 @@ from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.moe.profile import Calibration
 from rapidmoe.store.bundle import Bundle
+from rapidmoe.weights.kinds import Kind
 
 from support import ggufs, published, tiny
 from support.floats import convert_quietly, kl

@@ -6,12 +6,12 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Kind
 
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.gguf_store import GgufStore, open_store
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.source import open_source
 
 from support import ggufs, tiny

@@ -7,10 +7,11 @@ import gguf
 import numpy as np
 
 from rapidmoe.weights import synthetic
+from rapidmoe.weights.kinds import Kind
 
 from support import tiny
 
-# These name members of `gguf.MODEL_ARCH`. The oldest `gguf` that the tests import this under lacks some of them.
+# These name members of `gguf.MODEL_ARCH`.
 ARCHITECTURES = {
     "deepseek_v3": "DEEPSEEK2",
     "deepseek_v2": "DEEPSEEK2",
@@ -67,23 +68,52 @@ def write_gguf(folder, path, mla="apart", experts="stacked", delta="apart", keys
     return write(path, name, values | (keys or {}), tensors, **splitting)
 
 
-def with_expert_kinds(by_layer):
-    """An `edit`: each layer's gate, up and down in these types. K-quants are random: `gguf` cannot make them."""
+def with_kinds(kinds):
+    """An `edit`: the tensors that `kinds` names, without `.weight`, get these types.
+
+    A type that `gguf` cannot quantize to gets random weights of the same size.
+    """
 
     def edit(tensors):
-        for layer, kinds in enumerate(by_layer):
-            for part, kind in zip(("gate", "up", "down"), kinds, strict=True):
-                floats = tensors[name := f"blk.{layer}.ffn_{part}_exps.weight"]
-                if kind.name.endswith("_K"):
-                    size = floats.std() / 0.03
-                    data = synthetic.block_experts(
-                        np.random.default_rng(list(name.encode())), floats.shape, (kind,) * 3, size
-                    ).gate.data
-                else:
-                    data = gguf.quantize(floats, kind)
-                tensors[name] = data, kind
+        for stem, kind in kinds.items():
+            floats = tensors[f"{stem}.weight"]
+            try:
+                tensors[f"{stem}.weight"] = gguf.quantize(floats, kind).view(np.uint8), kind
+            except NotImplementedError:
+                random = np.random.default_rng(list(f"{stem}.weight".encode()))
+                shape = (1, *floats.shape)[-3:]
+                stack = synthetic.block_experts(random, shape, (kind, Kind.Q8_0, Kind.Q8_0), floats.std() / 0.03).gate
+                tensors[f"{stem}.weight"] = stack.data.reshape(*floats.shape[:-1], -1), kind
+                if stack.row_scales is not None:
+                    tensors[f"{stem}.scale"] = stack.row_scales[:, 0]
+                    tensors[f"{stem}.input_scale"] = np.ones(len(stack.data), np.float32)
 
     return edit
+
+
+def with_expert_kinds(by_layer):
+    """An `edit`: each layer's gate, up and down in these types."""
+    return with_kinds(
+        {
+            f"blk.{layer}.ffn_{part}_exps": kind
+            for layer, kinds in enumerate(by_layer)
+            for part, kind in zip(("gate", "up", "down"), kinds, strict=True)
+        }
+    )
+
+
+def decoded(matrix):
+    """Returns a `QuantMatrix`'s weights without RapidMoE's own decoding: by `gguf`, or as ggml defines Q2_0."""
+    if matrix.kind == Kind.Q2_0:
+        blocks = np.ascontiguousarray(matrix.data).view([("d", "<f2"), ("qs", "u1", 16)])
+        bits = np.unpackbits(blocks["qs"], axis=-1, bitorder="little").astype(np.float32)
+        weights = blocks["d"][..., None].astype(np.float32) * (bits[..., ::2] + 2 * bits[..., 1::2] - 1)
+        weights = weights.reshape(*matrix.data.shape[:-1], -1)
+    else:
+        weights = gguf.dequantize(matrix.data, gguf.GGMLQuantizationType(matrix.kind))
+    if matrix.row_scales is not None:
+        weights = weights * matrix.row_scales[..., None]
+    return weights[..., : matrix.columns]
 
 
 def train_sentencepiece(folder):
@@ -125,7 +155,11 @@ def write(path, architecture, values, tensors, **splitting):
             )
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (np.ascontiguousarray(tensor), None)
-        writer.add_tensor(name, data, raw_dtype=kind)
+        if kind == Kind.Q2_0:  # The writer works out the shape of bytes from its own table, which lacks this type.
+            shape = (*data.shape[:-1], data.shape[-1] // 18 * 64)
+            writer.add_tensor(name, data.view(np.int8), raw_shape=shape, raw_dtype=kind)
+        else:
+            writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

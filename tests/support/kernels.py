@@ -4,7 +4,6 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Kind
 
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu import _native
@@ -16,6 +15,7 @@ from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import IQ1_M, Q2_K
+from rapidmoe.weights.kinds import Kind
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 5, 3, 203, 768
 SHAPE = MailboxShape(64, TOP_K, WIDTH, HIDDEN)

@@ -17,7 +17,6 @@ from unittest import mock
 
 import torch
 import triton
-from gguf import GGMLQuantizationType as Kind
 from triton.runtime.jit import JITFunction
 
 from expert_timings import ExpertBenchmark, StampingHandoff
@@ -34,6 +33,7 @@ from rapidmoe.protocols.plan import STEP_ROWS, Transfers, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.loading import load_head
+from rapidmoe.weights.kinds import Kind
 from sizes import SIZES
 
 from support import published

@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
 
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.moe.arbiter import SHARES, first_profile
@@ -16,6 +15,7 @@ from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K, Q8_0
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.files import Part
+from rapidmoe.weights.kinds import Kind
 
 
 def config_of(settings, **changes):

@@ -156,7 +156,7 @@ def test_a_header_with_any_bytes_changed_opens_or_is_refused(models, tmp_path):
 def test_a_type_of_ik_llama_cpp_is_refused_with_those_that_work(tmp_path):
     path = ggufs.write(tmp_path / "m.gguf", "llama", {}, {"w.weight": np.ones(64, np.float32)})
     overwrite(path.read_bytes().index(b"w.weight") + 8 + 4 + 8, bytes([229]))(path)
-    with pytest.raises(RapidMoEError, match=r"w\.weight .* type number 229.*ik_llama.* Supported: .*Q4_K"):
+    with pytest.raises(RapidMoEError, match=r"w\.weight .* type IQ1_M_R4 of ik_llama\.cpp.* Supported: .*Q4_K"):
         open_source(path)
 
 

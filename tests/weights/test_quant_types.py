@@ -6,10 +6,12 @@ import pytest
 
 from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.blocks import BlockExperts, QuantMatrix
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.planes import expert_bytes
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
+from support.ggufs import decoded
 from support.kernels import make_host
 
 each_type = pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
@@ -18,7 +20,7 @@ each_type = pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.n
 def test_the_cpu_kernels_have_the_tables_types_with_the_same_sizes():
     in_kernels = [(each.id, each.block_weights, each.block_bytes, each.table_words) for each in _native.quant_types()]
     in_table = [
-        (int(kind), row.block_weights, row.block_bytes, len(row.lookup_table()) if row.lookup_table else 0)
+        (int(kind), row.block_weights, row.block_bytes, len(row.lookup_table) if row.has_grid else 0)
         for kind, row in QUANT_TYPES.items()
     ]
     assert sorted(in_kernels) == sorted(in_table)
@@ -42,22 +44,25 @@ def test_an_experts_planes_give_back_its_gguf_bytes(kind):
     experts = synthetic.block_experts(np.random.default_rng(0), (1, 300, 256), (kind, kind, kind))
     planes = experts.planes(0)
     assert [(plane.dtype, plane.shape) for plane in planes] == experts.format.plane_specs
-    stored = [matrix.data[0] for matrix in (experts.gate, experts.up, experts.down)]
-    for found, expected in zip(experts.format.to_gguf_bytes(planes), stored, strict=True):
-        np.testing.assert_array_equal(found, expected)
+    again = BlockExperts.of_one(experts.format, planes)
+    for name, matrix in vars(experts).items():
+        np.testing.assert_array_equal(getattr(again, name).data, matrix.data)
+        np.testing.assert_array_equal(getattr(again, name).row_scales, matrix.row_scales)
 
 
 @each_type
 def test_the_cpu_holds_matrices_and_experts_in_as_many_bytes_as_a_gguf(kind):
     random, host = np.random.default_rng(0), make_host(1)
+    row_scale_bytes = 4 if kind == Kind.NVFP4 else 0
     matrix = synthetic.matrix(random, 48, 96, kind)
     panels.load_matrix(host.allocate, matrix)
-    assert host.allocated_bytes == matrix.data.nbytes
+    assert host.allocated_bytes == matrix.data.nbytes + 48 * row_scale_bytes == matrix.format.size_bytes
 
     experts = synthetic.block_experts(random, (2, 96, 256), (kind, kind, kind))
     stored_bytes = experts.gate.data.nbytes + experts.up.data.nbytes + experts.down.data.nbytes
+    stored_bytes += 2 * (96 + 96 + 256) * row_scale_bytes
     host.hold_experts(experts)
-    assert host.allocated_bytes - matrix.data.nbytes == stored_bytes == 2 * expert_bytes(experts.format)
+    assert host.allocated_bytes - matrix.format.size_bytes == stored_bytes == 2 * expert_bytes(experts.format)
 
 
 @each_type
@@ -71,4 +76,4 @@ def test_random_weights_average_zero_and_keep_the_size_of_an_input(kind):
 @pytest.mark.parametrize("tokens", [[], [3], [19, 0, 3, 3]])
 def test_an_embedding_of_any_type_gives_the_rows_that_gguf_decodes(kind, tokens):
     matrix = synthetic.matrix(np.random.default_rng(0), 20, 96, kind)
-    np.testing.assert_array_equal(matrix.dequantize_rows(tokens), gguf.dequantize(matrix.data, kind)[tokens, :96])
+    np.testing.assert_array_equal(matrix[tokens].dequantize(), decoded(matrix)[tokens])

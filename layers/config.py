@@ -18,6 +18,7 @@ from rapidmoe.layers.spec import (
     TensorSpecs,
     matrix,
     require,
+    require_whole_groups,
 )
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
@@ -26,7 +27,6 @@ from rapidmoe.protocols.keys import Positive, Size
 from rapidmoe.protocols.plan import KvBits, Plan
 from rapidmoe.shm.link import LinkShape
 from rapidmoe.shm.mailbox import MailboxShape
-from rapidmoe.weights.codes import ROTATION_BLOCK
 from rapidmoe.weights.tensor_spec import floats
 
 # A new kind of layer is added to one of these.
@@ -98,10 +98,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     decoder_layers: tuple[LayerConfig, ...]
 
     def __post_init__(self) -> None:
-        hidden_size = self.hidden_size
-        require(
-            hidden_size % ROTATION_BLOCK == 0, f"its hidden size, {hidden_size}, is not a multiple of {ROTATION_BLOCK}"
-        )
+        require_whole_groups("hidden size", self.hidden_size)
         require(len(self.moe_layers) > 0, "none of its layers has experts")
         # One mailbox and one set of buffers serve all the layers.
         shapes = {(moe.num_experts, moe.expert_width, moe.router.top_k) for moe in self.moe_blocks.values()}

@@ -13,6 +13,7 @@ from rapidmoe.moe.experts import WHOLLY_RESIDENT, Residency, RoutedExperts, Rule
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.moe.shape import ExpertShape
+from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, Kinds, expert_bytes, vector_bytes
@@ -161,12 +162,21 @@ class SplitRecipe(Recipe):
     def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         """Returns the tensors of a layer's residual file."""
 
+    def check_shape(self, shape: ExpertShape) -> None:
+        """Refuses experts that cannot be converted. Rotations, codes and IQ1_M all need whole blocks of 256."""
+        if shape.hidden % BLOCK_WEIGHTS:
+            raise RapidMoEError(
+                f"The {self.name} recipe cannot convert this model: its hidden size, {shape.hidden}, is not a multiple "
+                f"of {BLOCK_WEIGHTS}. A GGUF of it can be served as it is."
+            )
+
     def conversion_products(self, shape: ExpertShape, tokens: int) -> int:
         """Returns the multiply-adds that converting a layer takes, beyond those of running it on `tokens` tokens."""
         return 0
 
     def sizes(self, shape: ExpertShape, kinds: Kinds | None = None) -> ExpertSizes:
         """Adds up the sizes of the recipe's tensors, whose names begin with what they belong to. `kinds` is unused."""
+        self.check_shape(shape)
         tensors = self.device_tensors(shape) | self.host_tensors(shape)
 
         def size_bytes(prefix: str) -> int:

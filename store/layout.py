@@ -8,6 +8,7 @@ from rapidmoe.store.bundle import EMBEDDING, HEAD, layer_file, residual_file
 
 def bundle_tensors(config: ModelConfig, recipe: SplitRecipe) -> dict[str, TensorSpecs]:
     """Returns the tensors of each GGUF file, by the file's name."""
+    recipe.check_shape(config.expert_shape)
     files = {EMBEDDING: config.embedding_tensors(), HEAD: config.head_tensors()}
     for layer in range(config.num_layers):
         files[layer_file(layer)] = config.layer_tensors(layer)

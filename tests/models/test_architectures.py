@@ -201,7 +201,7 @@ def test_the_longest_context_follows_yarn_and_a_sliding_window(tmp_path, caplog)
         ("granite", {"rope_scaling": {"type": "linear"}}, "rope_type 'linear' is not supported. Supported: .*'yarn'"),
         ("granite", {"rope_scaling": "linear"}, "impossible value"),
         ("granite", {"attention_bias": True}, "attention_bias True is not supported"),
-        ("granite", {"hidden_size": 320, "head_dim": 32}, "320, is not a multiple of 256"),
+        ("granite", {"hidden_size": 272, "head_dim": 32}, "272, is not a multiple of 32"),
         ("granite", {"num_experts_per_tok": 9}, "routes to 9 of 7 experts"),
         ("granite", {"num_hidden_layers": -1}, "impossible value"),
         ("granite", {"num_hidden_layers": 10**12}, "impossible value"),

@@ -1,17 +1,17 @@
 """A GGUF served as it is. The `gguf` package says what its weights are."""
 
-import re
-
 import gguf
 import numpy as np
 import pytest
-import torch
 
+from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.store.bundle import HEAD, layer_file
 from rapidmoe.store.gguf_store import GgufStore, open_store
 from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.quant_types import QUANT_TYPES
 from rapidmoe.weights.source import open_source
 
 from support import ggufs, tiny
@@ -42,37 +42,145 @@ def test_every_architecture_and_layout_gives_the_logits_of_transformers(models, 
     assert typical_kl(transformers_logits(models[name], TOKENS), served_logits(path)) < 0.004
 
 
+def assert_serves_its_own_weights(path):
+    """The worst tenth of the tokens is left out, since a near tie in a router can fall either way."""
+    assert np.mean(sorted(map(kl, source_logits(path, TOKENS), served_logits(path)))[:-6]) < 0.004
+
+
+def stored_weights(path, name):
+    (tensor,) = (each for each in gguf.GGUFReader(path).tensors if each.name == f"{name}.weight")
+    return gguf.dequantize(tensor.data, tensor.tensor_type)
+
+
+def held_weights(matrix):
+    return np.concatenate([part.dequantize() for part in matrix.parts])
+
+
+def held_experts(reference, model, layer):
+    """Returns gate, up and down, each with the shape of its stack in a GGUF."""
+    gate, up, down = reference.experts.load_base(model.bases(layer).experts["base"]).vectors.unbind(2)
+    return {"gate": gate.numpy(), "up": up.numpy(), "down": down.mT.numpy()}
+
+
 @pytest.fixture(scope="module")
-def k_quants(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("k-quants")
-    source = tiny.write_checkpoint(folder / "source", model="mixtral", intermediate_size=512)
-    kinds = [(Kind.Q4_K, Kind.Q4_K, Kind.Q6_K), (Kind.Q5_K, Kind.Q6_K, Kind.Q8_0), (Kind.Q4_0, Kind.Q2_K, Kind.F16)]
-    return ggufs.write_gguf(source, folder / "model.gguf", edit=ggufs.with_expert_kinds(kinds))
+def mixtral(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("mixtral"), model="mixtral", intermediate_size=256)
 
 
-def test_experts_are_held_exactly_as_the_file_has_them_unless_their_type_has_no_kernels(k_quants, reference):
-    model, tensors = open_store(k_quants), {each.name: each for each in gguf.GGUFReader(k_quants).tensors}
-    for layer in range(3):
-        held = reference.experts.load_base(model.bases(layer).experts["base"]).vectors
-        for found, part in zip(held.unbind(2), ("gate", "up", "down"), strict=True):
-            tensor = tensors[f"blk.{layer}.ffn_{part}_exps.weight"]
-            expected = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-            error = float((found - (expected.mT if part == "down" else expected)).norm() / expected.norm())
-            assert 0 < error < 0.007 if tensor.tensor_type in (Kind.Q4_0, Kind.F16) else error == 0
+@pytest.fixture(scope="module")
+def mixed(mixtral):
+    """Every matrix has another type. Q2_0 is left out, because the `gguf` package could not read the file."""
+    roles = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"]
+    stems = ["token_embd", "output", *(f"blk.{layer}.{role}" for layer in range(tiny.LAYERS) for role in roles)]
+    kinds = [kind for kind in QUANT_TYPES if kind not in (Kind.Q2_0, Kind.NVFP4)]
+    edit = ggufs.with_kinds(dict(zip(stems, reversed(kinds), strict=True)))
+    return ggufs.write_gguf(mixtral, mixtral / "mixed.gguf", edit=edit)
 
 
-def test_the_kernels_give_the_logits_of_those_weights_in_floats(k_quants):
-    assert np.mean(sorted(map(kl, source_logits(k_quants, TOKENS), served_logits(k_quants)))[:-6]) < 0.004
+def test_no_weight_of_a_mixed_file_is_rounded(mixed, reference):
+    model = open_store(mixed)
+    np.testing.assert_array_equal(held_weights(model.part(HEAD).matrices["output"]), stored_weights(mixed, "output"))
+    for layer in range(tiny.LAYERS):
+        for part, held in held_experts(reference, model, layer).items():
+            np.testing.assert_array_equal(held, stored_weights(mixed, f"blk.{layer}.ffn_{part}_exps"))
+        # Rows of queries and keys are reordered for RoPE, so each row is looked for anywhere in its own part.
+        parts = model.part(layer_file(layer)).matrices["qkv"].parts
+        for name, part in zip("qkv", parts, strict=True):
+            stored = stored_weights(mixed, f"blk.{layer}.attn_{name}")
+            np.testing.assert_array_equal(np.unique(part.dequantize(), axis=0), np.unique(stored, axis=0))
 
 
-def test_widening_comes_with_a_notice_of_its_cost_and_the_plan_counts_it(k_quants):
-    weights = 5 * 512 * 256
-    held, stored = 2 * weights * 34 / 32, weights * (2 + 18 / 32)
-    notice = f"F16 and Q4_0 .* take {held / 1e6:.1f} MB, where the file has {stored / 1e6:.1f} MB"
-    report = make_report(str(k_quants), "exact", None, Hardware(gpus=0))
-    assert re.search(notice, open_store(k_quants).widening())
-    assert report.gpus[0].base_bytes == weights * (2 * 144 + 210 + 176 + 210 + 272 + 272 + 84 + 272) // 256
-    assert (report.nodes[0].residual_bytes, report.estimates.conversion_s) == (0, None)
+def test_the_kernels_give_the_logits_of_a_mixed_files_weights(mixed):
+    assert_serves_its_own_weights(mixed)
+
+
+def test_the_plan_counts_a_mixed_file_at_its_own_size(mixed):
+    footprint = Footprint.of(open_store(mixed).spec)
+    router_bias_bytes = 4 * tiny.LAYERS * footprint.experts  # Mixtral has none, and gets zeros.
+    tensor_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(mixed).tensors)
+    assert footprint.file_bytes + footprint.embedding_bytes == tensor_bytes + router_bias_bytes
+
+
+@pytest.mark.parametrize("kind", [Kind.TQ1_0, Kind.TQ2_0], ids=lambda kind: kind.name)
+def test_ternary_types_are_held_as_q2_k_with_the_same_weights(mixtral, tmp_path, reference, kind):
+    edit = ggufs.with_kinds({"blk.0.ffn_up_exps": kind, "blk.0.attn_output": kind})
+    path = ggufs.write_gguf(mixtral, tmp_path / "model.gguf", edit=edit)
+    model = open_store(path)
+    matrix = model.part(layer_file(0)).matrices["attention_output"]
+    assert matrix.kind == model.spec.kinds[0][1] == Kind.Q2_K
+    np.testing.assert_array_equal(matrix.dequantize(), stored_weights(path, "blk.0.attn_output"))
+    np.testing.assert_array_equal(held_experts(reference, model, 0)["up"], stored_weights(path, "blk.0.ffn_up_exps"))
+
+
+def test_nvfp4_is_multiplied_by_the_scale_of_its_tensor_or_its_expert(mixtral, tmp_path, reference):
+    stems = ["blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v", "blk.0.ffn_gate_exps", "blk.0.ffn_down_exps", "output"]
+    path = ggufs.write_gguf(mixtral, tmp_path / "model.gguf", edit=ggufs.with_kinds(dict.fromkeys(stems, Kind.NVFP4)))
+    scales = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+    model = open_store(path)
+
+    expected = stored_weights(path, "blk.0.ffn_down_exps") * scales["blk.0.ffn_down_exps.scale"][:, None, None]
+    np.testing.assert_array_equal(held_experts(reference, model, 0)["down"], expected)
+    expected = stored_weights(path, "blk.0.attn_v") * scales["blk.0.attn_v.scale"]
+    np.testing.assert_array_equal(held_weights(model.part(layer_file(0)).matrices["qkv"])[-len(expected) :], expected)
+    assert_serves_its_own_weights(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scales", "complaint"),
+    [
+        (Kind.NVFP4, 2, r"ffn_up_exps\.scale .* has shape \[2\], but should hold one number for each matrix"),
+        (Kind.Q4_0, 5, r"ffn_up_exps\.scale, for which this architecture and config have no place"),
+    ],
+)
+def test_scales_that_would_not_be_applied_are_refused(mixtral, tmp_path, kind, scales, complaint):
+    def edit(tensors):
+        ggufs.with_kinds({"blk.0.ffn_up_exps": kind})(tensors)
+        tensors["blk.0.ffn_up_exps.scale"] = np.ones(scales, np.float32)
+
+    with pytest.raises(RapidMoEError, match=complaint):
+        open_store(ggufs.write_gguf(mixtral, tmp_path / "model.gguf", edit=edit))
+
+
+def test_the_keys_of_a_joined_attn_kv_b_are_transposed_in_floats_and_its_values_keep_their_type(models, tmp_path):
+    edit = ggufs.with_kinds({"blk.0.attn_kv_b": Kind.Q5_0})
+    path = ggufs.write_gguf(models["deepseek_v3"], tmp_path / "model.gguf", mla="joined", edit=edit)
+    model = open_store(path)
+    attention = model.config.decoder_layers[0].attention
+    by_head = stored_weights(path, "blk.0.attn_kv_b").reshape(attention.heads, -1, attention.kv_rank)
+    keys, values = np.split(by_head, [attention.nope_dim], axis=1)
+    matrices = model.part(layer_file(0)).matrices
+    assert (matrices["key_up"].kind, matrices["value_up"].kind) == (Kind.F32, Kind.Q5_0)
+    np.testing.assert_array_equal(matrices["key_up"].dequantize(), keys.mT.reshape(-1, attention.nope_dim))
+    np.testing.assert_array_equal(matrices["value_up"].dequantize(), values.reshape(-1, attention.kv_rank))
+    assert_serves_its_own_weights(path)
+
+
+def test_separate_experts_whose_types_differ_are_held_in_floats(mixtral, tmp_path, reference):
+    edit = ggufs.with_kinds({"blk.0.ffn_down.0": Kind.Q4_0, "blk.0.ffn_down.1": Kind.Q6_K})
+    path = ggufs.write_gguf(mixtral, tmp_path / "model.gguf", experts="single", edit=edit)
+    expected = [stored_weights(path, f"blk.0.ffn_down.{expert}") for expert in range(5)]
+    np.testing.assert_array_equal(held_experts(reference, open_store(path), 0)["down"], expected)
+
+
+def test_the_projections_of_a_recurrent_layer_may_each_have_their_own_type(models, tmp_path):
+    kinds = {"attn_qkv": Kind.IQ4_XS, "attn_gate": Kind.Q2_0, "ssm_beta": Kind.Q8_0, "ssm_alpha": Kind.BF16}
+    edit = ggufs.with_kinds({f"blk.0.{role}": kind for role, kind in kinds.items()})
+    path = ggufs.write_gguf(models["qwen3_5"], tmp_path / "model.gguf", edit=edit)
+    parts = open_store(path).spec.dense_formats().layers[0]["delta_input"]
+    assert [part.kind for part in parts] == list(kinds.values())
+    assert_serves_its_own_weights(path)
+
+
+@pytest.mark.parametrize(("width", "down"), [(96, Kind.IQ4_NL), (192, Kind.Q2_0), (50, Kind.F16)])
+def test_rows_need_only_be_whole_blocks_of_their_type(tmp_path, width, down):
+    source = tiny.write_checkpoint(
+        tmp_path / "source", model="mixtral", hidden_size=288, head_dim=32, intermediate_size=width
+    )
+    edit = ggufs.with_expert_kinds([(Kind.Q5_1, Kind.MXFP4, down)] * tiny.LAYERS)
+    path = ggufs.write_gguf(source, tmp_path / "model.gguf", edit=edit)
+    assert_serves_its_own_weights(path)
+    with pytest.raises(RapidMoEError, match="neuron recipe cannot convert this model: its hidden size, 288"):
+        make_report(str(path), "neuron", None, Hardware(gpus=0))
 
 
 def test_a_checkpoint_is_refused_with_the_remedy(checkpoint):

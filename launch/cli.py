@@ -53,7 +53,7 @@ _version = click.version_option(package_name="rapidmoe")
 @flags.yes
 @_version
 def launch(hardware: Hardware, chat: bool, drain_timeout: float, **options: Any) -> None:
-    """Serve a model, converting it first if need be."""
+    """Serve a GGUF, a bundle or a checkpoint. A checkpoint is converted first."""
     guard_stderr(wait_for_reader=chat)  # A chat writes the model's reasoning there, and none of that may be dropped.
     if not sys.stderr.isatty():  # In a log file, every line names its process.
         prefix_log("launcher")

@@ -14,13 +14,12 @@ from rapidmoe.launch.hardware.preflight import check_gpus
 from rapidmoe.launch.hardware.survey import HostSurvey, survey_host
 from rapidmoe.launch.model.fetch import fetch_or_convert
 from rapidmoe.launch.model.resolve import PendingModel, resolve_model
-from rapidmoe.launch.model.sources import default_model
+from rapidmoe.launch.model.sources import RecipeChoice, default_model
 from rapidmoe.launch.planning import Hardware, launchable_plan
 from rapidmoe.launch.reports.launch_report import log_plan
 from rapidmoe.launch.supervision.listener import Listener, listening, listening_for_http
 from rapidmoe.launch.supervision.runtime import ServingSettings, running
 from rapidmoe.launch.supervision.supervisor import Supervisor
-from rapidmoe.moe.recipes import ServedRecipe
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.control import WebAccess
 from rapidmoe.protocols.endpoint import default_endpoint
@@ -36,7 +35,7 @@ class LaunchOptions:
     """Holds the flags of `rapidmoe-launch` that say what to serve and to whom. `Hardware` holds the host's."""
 
     model: str | None = None
-    recipe: ServedRecipe | None = None
+    recipe: RecipeChoice = "auto"
     refine: float | None = None
     bind: str | None = None
     http: str | None = None
@@ -163,7 +162,10 @@ def _default_refine(model: ModelStore, requested: float | None) -> float:
     if requested is None:
         return model.profile().default_refine
     if not model.spec.recipe.has_residuals:
-        log.warning("--refine has no effect: under --recipe exact every expert is whole.")
+        log.warning(
+            "--refine has no effect, because the GGUF is served as it is, with whole experts. "
+            "--recipe neuron converts it, so that it can be refined."
+        )
         return model.profile().default_refine
     return model.config.checked_refine(requested)
 

@@ -59,7 +59,7 @@ def parse_options() -> Options:
         parser.error("Granite's rows need a file for --text; or leave them out with --only")
     if "granite" in args.only and args.peers and not (args.gguf and args.gguf.is_file()):
         parser.error("the peers need a file for --gguf")
-    if {"granite", "launch"} & set(args.only) and not find_bundle(args.model, None):
+    if {"granite", "launch"} & set(args.only) and not find_bundle(args.model):
         parser.error(f"there is no bundle of {args.model} yet; make it with: rapidmoe convert {args.model}")
     return Options(
         parts=args.only,

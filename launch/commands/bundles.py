@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @click.group("cache")
 def cache_commands() -> None:
-    """Manage the bundles that launches have converted, in RAPIDMOE_HOME."""
+    """Manage the bundles of converted models, in RAPIDMOE_HOME."""
 
 
 @cache_commands.command("ls")
@@ -41,7 +41,12 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
 @click.command()
 @click.argument("model")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Default: the cache that a launch uses.")
-@flags.recipe
+@click.option(
+    "--recipe",
+    type=click.Choice(get_args(RecipeName)),
+    default=sources.DEFAULT_RECIPE,
+    help=f"How experts are split; default: {sources.DEFAULT_RECIPE}.",
+)
 @flags.calibration
 @click.option(
     "--gpus",
@@ -53,14 +58,14 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
 @flags.yes
 @reporting_errors
 def convert(
-    model: str, out: Path | None, recipe: RecipeName | None, calibration: Path | None, gpus: int | None, yes: bool
+    model: str, out: Path | None, recipe: RecipeName, calibration: Path | None, gpus: int | None, yes: bool
 ) -> None:
     """Convert MODEL, which is owner/repo[@REVISION][:QUANT], a checkpoint folder or a GGUF file, into a bundle."""
     devices, _ = choose_devices(discover(), gpus, None)
     out = convert_model(
         model,
         out=out,
-        recipe=recipe or sources.DEFAULT_RECIPE,
+        recipe=recipe,
         calibration=calibration,
         agreed=yes,
         gpus=[device for device in devices if device.is_gpu],

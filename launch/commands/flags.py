@@ -12,14 +12,18 @@ from rapidmoe.coordinator.planner.inputs import NumaMode
 from rapidmoe.launch.commands import parsers
 from rapidmoe.launch.commands.program import reporting_errors
 from rapidmoe.launch.hardware.topology import shipped_topologies
+from rapidmoe.launch.model.sources import RecipeChoice
 from rapidmoe.launch.planning import Hardware
-from rapidmoe.moe.recipes import RecipeName, ServedRecipe
+from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.plan import Eviction
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
-recipe = click.option(
-    "--recipe", type=click.Choice(get_args(RecipeName)), help="How experts are split; default: neuron."
+cached_recipe = click.option(
+    "--recipe",
+    type=click.Choice(["auto", *get_args(RecipeName)]),
+    default="auto",
+    help="Which of a model's bundles in the cache; default: the one that a launch serves.",
 )
 calibration = click.option(
     "--calibration",
@@ -57,11 +61,13 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         "--topology", metavar="FILE", help=f"Instead of this host: a JSON file, or {', '.join(shipped_topologies())}."
     )
     @click.option(
-        "--recipe", type=click.Choice(get_args(ServedRecipe)), help="Default: neuron. exact serves a GGUF as it is."
+        "--recipe",
+        type=click.Choice(get_args(RecipeChoice)),
+        default="auto",
+        help="Default: auto, which takes a cached bundle, or else serves a GGUF as it is (exact) and converts a "
+        "checkpoint (neuron).",
     )
-    @click.option(
-        "--refine", type=click.FloatRange(0), metavar="R", help="How much to refine, from 0 to the model's top-k."
-    )
+    @click.option("--refine", type=click.FloatRange(0), metavar="R", help="How much a bundle refines, from 0 to top-k.")
     @click.option(
         "--threads",
         type=click.IntRange(1, 1024),

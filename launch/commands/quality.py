@@ -1,7 +1,7 @@
 """Defines `rapidmoe calibrate` and `rapidmoe eval`. They import torch only once its settings are in place."""
 
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import click
 from click.core import ParameterSource
@@ -17,7 +17,7 @@ from rapidmoe.moe.recipes import RecipeName
 
 @click.command()
 @click.argument("model", metavar="DIR")
-@flags.recipe
+@flags.cached_recipe
 @click.option(
     "--refine", type=float, metavar="R", help="The most that either phase refines; default: a quarter of top-k."
 )
@@ -40,7 +40,7 @@ from rapidmoe.moe.recipes import RecipeName
 @reporting_errors
 def calibrate(
     model: str,
-    recipe: RecipeName | None,
+    recipe: Literal["auto", RecipeName],
     refine: float | None,
     ttft: float | None,
     tpot: float | None,
@@ -74,7 +74,7 @@ def calibrate(
     required=True,
     help="Plain text to measure on. May be repeated.",
 )
-@flags.recipe
+@flags.cached_recipe
 @click.option(
     "--refine", callback=parsers.parse_numbers, metavar="R,...", help="Amounts to refine; default: the bundle's own."
 )
@@ -88,7 +88,7 @@ def calibrate(
 @flags.as_json
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Also draw it, in a .png, .svg or .pdf.")
 @reporting_errors
-def evaluate(models: tuple[str, ...], recipe: RecipeName | None, **options: Any) -> None:
+def evaluate(models: tuple[str, ...], recipe: Literal["auto", RecipeName], **options: Any) -> None:
     """Measure how far each DIR, a bundle or a model already converted, strays from its source model."""
     bundles = [sources.converted_bundle(model, recipe) for model in models]
     prepare_torch(usable_cores())

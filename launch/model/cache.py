@@ -1,5 +1,6 @@
 """Names, lists and deletes the bundles in `RAPIDMOE_HOME`."""
 
+import glob
 import hashlib
 import logging
 import os
@@ -62,6 +63,12 @@ def _stamp(source: Path) -> str:
         paths = shards_of(source)
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
     return hashlib.sha256(repr(files).encode()).hexdigest()[:12]
+
+
+def bundles_of_file(gguf: Path) -> list[Path]:
+    """Returns the finished bundles that were converted from a GGUF at this path, whatever the file holds today."""
+    folders = home().glob(f"{glob.escape(gguf.name.removesuffix('.gguf'))}-*")
+    return [folder for folder in sorted(folders) if _read_entry(folder).source == str(gguf)]
 
 
 def listing() -> str:

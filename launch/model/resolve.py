@@ -1,12 +1,20 @@
 """Resolves a model's name to something that can be planned."""
 
+import logging
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
-from rapidmoe.launch.model.sources import DEFAULT_RECIPE, NamedSource, find_bundle
+from rapidmoe.launch.model import cache
+from rapidmoe.launch.model.sources import DEFAULT_RECIPE, NamedSource, RecipeChoice, convert_command, find_bundle
 from rapidmoe.models.common.registry import recognize
-from rapidmoe.moe.recipes import RECIPES, ServedRecipe
+from rapidmoe.moe.recipes import RECIPES, SPLIT_RECIPES
+from rapidmoe.store.bundle import UNFINISHED
 from rapidmoe.store.gguf_store import GgufStore
 from rapidmoe.store.model_store import ModelSpec, ModelStore
+from rapidmoe.weights.gguf_model import GgufModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,16 +25,39 @@ class PendingModel:
     spec: ModelSpec
 
 
-def resolve_model(name: str, recipe: ServedRecipe | None = None) -> ModelStore | PendingModel:
+def resolve_model(name: str, recipe: RecipeChoice = "auto") -> ModelStore | PendingModel:
     """Reads a bundle's manifest or a source's headers, and downloads no weights. A `ModelStore` is ready to serve.
 
-    A `recipe` of None means a bundle's own recipe, or the default one for a source.
+    `auto` takes the bundle if there is one. Without one, it serves a GGUF as it is, and converts a checkpoint.
     """
     if bundle := find_bundle(name, recipe):
         return bundle
     source = NamedSource(name)
-    if RECIPES[recipe or DEFAULT_RECIPE].has_residuals:
-        spec = ModelSpec(recognize(source.headers).config, recipe or DEFAULT_RECIPE)
-        return PendingModel(source=source, spec=spec)
+    if recipe == "auto" and isinstance(source.headers, GgufModel):
+        _explain_unused_bundles(source)
+        recipe = "exact"
+    elif recipe == "auto":
+        recipe = DEFAULT_RECIPE
+    if RECIPES[recipe].has_residuals:
+        return PendingModel(source=source, spec=ModelSpec(recognize(source.headers).config, recipe))
     store = GgufStore(source.headers, source.served_name)
     return store if source.is_on_disk() else PendingModel(source=source, spec=store.spec)
+
+
+def _explain_unused_bundles(source: NamedSource) -> None:
+    """Warns of each bundle in the cache that the user may expect to be served instead of this GGUF."""
+    for recipe in SPLIT_RECIPES:
+        if (cache.folder_for(source.location, recipe) / UNFINISHED).exists():
+            log.warning(
+                "The conversion of %s is unfinished, so the GGUF is served as it is. To finish it: %s",
+                source.name,
+                convert_command(source.name, recipe),
+            )
+    if isinstance(source.location, Path):
+        for folder in cache.bundles_of_file(source.location):
+            log.warning(
+                "%s has changed since it was converted, so it is served as it is. To delete the old bundle: "
+                "rapidmoe cache rm %s",
+                source.name,
+                shlex.quote(folder.name),
+            )

@@ -5,14 +5,14 @@ import os
 import shlex
 import tomllib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from rapidmoe.launch.downloads import hub
 from rapidmoe.launch.downloads.hub_model import HubModel
 from rapidmoe.launch.model import cache
-from rapidmoe.moe.recipes import RECIPES, RecipeName, ServedRecipe, SplitRecipe
+from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, ServedRecipe
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable
 from rapidmoe.protocols.text import read_text
@@ -22,7 +22,9 @@ from rapidmoe.weights.source import Source, open_source, source_path
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-DEFAULT_RECIPE: RecipeName = "neuron"
+DEFAULT_RECIPE: RecipeName = "neuron"  # A conversion uses this unless another is named.
+
+RecipeChoice = Literal["auto", ServedRecipe]
 
 _SETTINGS_FILE = Path("rapidmoe.toml")
 
@@ -114,29 +116,50 @@ def _locate_source(model: str) -> Path | HubModel:
     return location
 
 
-def find_bundle(model: str, recipe: ServedRecipe | None) -> Bundle | None:
+def find_bundle(model: str, recipe: RecipeChoice = "auto") -> Bundle | None:
     """Returns the bundle that `model` is, or its conversion in the cache, or None if there is neither.
 
-    A `recipe` of None accepts a named bundle of any recipe, and looks in the cache for the default one. This touches
-    neither the network nor torch.
+    `auto` accepts a named bundle of any recipe. This touches neither the network nor torch.
     """
     location = locate(model)
     if isinstance(location, Path) and is_bundle(location):
         bundle = Bundle(location)
-        if recipe not in (None, bundle.recipe.name):
+        if recipe not in ("auto", bundle.recipe.name):
             raise RapidMoEError(
                 f"{location} has the {bundle.recipe.name} recipe. For {recipe}, name its source model instead."
             )
         return bundle
-    chosen = RECIPES[recipe or DEFAULT_RECIPE]
-    if not isinstance(chosen, SplitRecipe):  # Only a recipe that splits the experts makes a bundle.
-        return None
-    folder = cache.folder_for(location, chosen.name)
-    if not is_bundle(folder):
-        return None
-    bundle = Bundle(folder)
-    if isinstance(location, HubModel):
-        _warn_if_outdated(bundle, location)
+    for cached_recipe in _recipes_to_look_for(location, recipe):
+        folder = cache.folder_for(location, cached_recipe)
+        if is_bundle(folder):
+            return _open_cached(folder, location)
+    return None
+
+
+def _is_gguf(source: Path | HubModel) -> bool:
+    return bool(source.quant) if isinstance(source, HubModel) else not source.is_dir()
+
+
+def _recipes_to_look_for(source: Path | HubModel, recipe: RecipeChoice) -> list[RecipeName]:
+    """Returns the recipes whose cached bundles would do for a choice of recipe, best first."""
+    if recipe == "exact":  # It makes no bundle.
+        return []
+    if recipe != "auto":
+        return [recipe]
+    # A GGUF is converted only on request, so a bundle of any recipe is one that the user wanted.
+    return list(SPLIT_RECIPES) if _is_gguf(source) else [DEFAULT_RECIPE]
+
+
+def _open_cached(folder: Path, source: Path | HubModel) -> Bundle:
+    """Opens a source's bundle in the cache. A GGUF never silently stands in for its damaged bundle."""
+    try:
+        bundle = Bundle(folder)
+    except RapidMoEError as error:
+        if not _is_gguf(source):
+            raise
+        raise RapidMoEError(f"{error} `rapidmoe-launch --recipe exact` serves the GGUF without it.") from None
+    if isinstance(source, HubModel):
+        _warn_if_outdated(bundle, source)
     return bundle
 
 
@@ -157,15 +180,20 @@ def _warn_if_outdated(bundle: Bundle, model: HubModel) -> None:
         )
 
 
-def converted_bundle(model: str, recipe: RecipeName | None) -> Bundle:
+def converted_bundle(model: str, recipe: Literal["auto", RecipeName] = "auto") -> Bundle:
     """Returns what `find_bundle` finds, or raises with the command that would make it."""
     if bundle := find_bundle(model, recipe):
         return bundle
-    recipe = recipe or DEFAULT_RECIPE
+    missing_recipe = DEFAULT_RECIPE if recipe == "auto" else recipe
     raise RapidMoEError(
-        f"{model} is not a bundle, and has not been converted with the {recipe} recipe. "
-        f"First run: rapidmoe convert {shlex.quote(model)} --recipe {recipe}"
+        f"{model} is not a bundle, and has not been converted with the {missing_recipe} recipe. "
+        f"First run: {convert_command(model, missing_recipe)}"
     )
+
+
+def convert_command(model: str, recipe: RecipeName) -> str:
+    """Returns the command that puts a model's bundle into the cache, for a message."""
+    return f"rapidmoe convert {shlex.quote(model)} --recipe {recipe}"
 
 
 def fetch(model: str) -> Source:

@@ -10,6 +10,7 @@ from rapidmoe.coordinator.planner.inputs import NumaMode, PlanInputs
 from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.coordinator.planner.speed import Speed, estimate_speed
 from rapidmoe.launch.model.resolve import resolve_model
+from rapidmoe.launch.model.sources import RecipeChoice
 from rapidmoe.launch.planning import Hardware, plan_inputs, remedies
 from rapidmoe.moe.profile import first_refine
 from rapidmoe.moe.recipes import ServedRecipe, SplitRecipe
@@ -89,10 +90,10 @@ class Report(Struct, frozen=True, kw_only=True):
     estimates: Estimates
 
 
-def make_report(model: str, recipe: ServedRecipe | None, refine: float | None, hardware: Hardware) -> Report:
+def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware: Hardware) -> Report:
     """Plans a launch of the model from its bundle if there is one, and otherwise from its config or headers.
 
-    A `recipe` or a `refine` of None means the one that a launch would choose.
+    A `refine` of None means the one that a launch would choose.
     """
     host = hardware.host()
     resolved = resolve_model(model, recipe)

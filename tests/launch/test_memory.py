@@ -80,7 +80,7 @@ def test_a_small_model_with_the_same_layers_and_shares_of_bases_launches_and_gen
     tmp_path, config, small, shipped, changes
 ):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    real = make_report(str(tmp_path), None, None, Hardware(topology=shipped))
+    real = make_report(str(tmp_path), "auto", None, Hardware(topology=shipped))
     changes = changes | {"num_hidden_layers": config["num_hidden_layers"], "moe_intermediate_size": 32}
     (text := tmp_path / "text").write_text(tiny.noise(300))
     bundle = convert_quietly(tiny.write_checkpoint(tmp_path / "source", model=small, **changes), tmp_path / "out", text)
@@ -98,7 +98,7 @@ def test_a_small_model_with_the_same_layers_and_shares_of_bases_launches_and_gen
         for gpu in real.gpus
     ]
     flags = "--topology", topology_file(tmp_path, cards, len(real.nodes)), "--context", 64
-    scaled = make_report(str(bundle), None, None, Hardware(topology=str(flags[1]), context=64))
+    scaled = make_report(str(bundle), "auto", None, Hardware(topology=str(flags[1]), context=64))
     assert [gpu.layers for gpu in scaled.gpus] == [gpu.layers for gpu in real.gpus]
     assert scaled.cached_share == pytest.approx(real.cached_share, abs=0.01)
     with Server(bundle, *flags) as server, server.client() as client:

@@ -98,14 +98,14 @@ def test_a_launch_of_a_bundle_does_everything_once(host, bundle):
 
 
 def test_a_launch_of_a_gguf_as_it_is_does_everything_once(host, gguf):
-    launch(gguf, recipe="exact")
+    launch(gguf)
     assert host.calls == ONCE
 
 
 def test_a_launch_that_converts_repeats_only_the_plan_and_its_look_at_the_host(host, gguf, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("rapidmoe"), "propagate", True)
     caplog.set_level(logging.INFO, "rapidmoe")
-    launch(gguf)
+    launch(gguf, recipe="neuron")
     # It reads the source's header once, and then the new bundle's manifest once.
     assert host.calls == ONCE | {"headers": 2, "cores": 2, "gpus": 2, "plans": 2}
     assert host.started == [("cuda:0", {"cuda:0"})]
@@ -133,11 +133,11 @@ def test_what_can_be_refused_is_refused_before_a_conversion(host, gguf, monkeypa
     if cause == "faulty":
         monkeypatch.setattr(steps, "check_gpus", lambda *args: [GpuCheckup("cuda:0", fault="It is faulty.")])
     with pytest.raises(RapidMoEError, match=cause):
-        launch(gguf, bind="ipc:///no/such/folder/socket" if cause == "Cannot listen" else None)
+        launch(gguf, recipe="neuron", bind="ipc:///no/such/folder/socket" if cause == "Cannot listen" else None)
 
 
 def test_a_conversions_error_reaches_the_launcher(host, gguf):
-    model = resolve_model(gguf)
+    model = resolve_model(gguf, "neuron")
     folder = cache.folder_for(model.source.location, "neuron")
     folder.mkdir(parents=True)
     (folder / "notes.txt").write_text("mine")
@@ -154,7 +154,7 @@ def converter_of(server):
 
 
 def test_a_conversion_that_is_killed_is_named(gguf, tmp_path):
-    with Server(gguf, wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}) as server:
+    with Server(gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}) as server:
         converter_of(server).kill()
         assert server.process.wait(30) == 1
         assert "The conversion was killed by SIGKILL" in server.log
@@ -162,7 +162,7 @@ def test_a_conversion_that_is_killed_is_named(gguf, tmp_path):
 
 @pytest.mark.parametrize("end", [psutil.Process.terminate, psutil.Process.kill])
 def test_a_conversion_ends_with_its_launcher(gguf, tmp_path, end):
-    with Server(gguf, wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}) as server:
+    with Server(gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}) as server:
         converter = converter_of(server)
         wait_until(lambda: converter.num_threads() > 1)
         end(server.process)
@@ -172,7 +172,7 @@ def test_a_conversion_ends_with_its_launcher(gguf, tmp_path, end):
 
 
 def test_ctrl_z_pauses_a_conversion_and_ctrl_c_ends_it_quietly(gguf, tmp_path):
-    with Server(gguf, wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}, own_group=True) as server:
+    with Server(gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}, own_group=True) as server:
         converter = converter_of(server)
         wait_until(lambda: converter.num_threads() > 1)  # It has its job, so the launcher has finished starting it.
         os.killpg(server.process.pid, signal.SIGTSTP)

@@ -102,17 +102,17 @@ def test_each_revision_has_its_own_bundle_and_a_released_one_is_mains(hub, bundl
     (hub.root / "a/b").mkdir(parents=True)
     hub.other_commits[OLD] = tiny.write_checkpoint(tmp_path / "old", num_hidden_layers=1, num_local_experts=4)
     hub.refs["v/1"] = OLD
-    assert sources.find_bundle("a/b@v/1", None) is None
+    assert sources.find_bundle("a/b@v/1") is None
     conversion.convert_model("a/b@v/1", out=None, recipe="neuron", calibration=calibration, agreed=True)
 
-    tagged = sources.converted_bundle("a/b@v/1", None)
+    tagged = sources.converted_bundle("a/b@v/1")
     assert (tagged.name, tagged.config.num_layers, sources.source_of(tagged)) == ("a/b@v/1", 1, f"a/b@{OLD}")
-    assert [sources.converted_bundle(name, None).folder for name in ("a/b", "a/b@main")] == [released] * 2
+    assert [sources.converted_bundle(name).folder for name in ("a/b", "a/b@main")] == [released] * 2
     warnings = []
     monkeypatch.setattr(sources.log, "warning", lambda text, *values: warnings.append(text % values))
     shutil.copytree(CachedRepo("a/b").snapshot_folder(OLD), CachedRepo("a/b").snapshot_folder("e" * 40))
     CachedRepo("a/b").write_ref("v/1", "e" * 40)
-    assert sources.converted_bundle("a/b@v/1", None).folder == tagged.folder
+    assert sources.converted_bundle("a/b@v/1").folder == tagged.folder
     assert "downloaded again since" in warnings[0]
     assert " a/b@v/1 " in cache.listing()
     cache.remove(["a/b"], None)

@@ -96,13 +96,13 @@ def test_a_gguf_is_planned_from_its_headers_then_fetched_converted_listed_and_re
     assert [path.name for path in (tmp_path / "home/bundles").iterdir()] == ["a--b--F32.neuron"]
 
 
-def test_a_gguf_is_served_as_it_is_with_one_notice_of_what_is_widened(hub, models, tmp_path):
+def test_a_gguf_is_served_as_it_is_by_default_and_each_notice_is_given_once(hub, models, tmp_path):
     ggufs.write_gguf(models["deepseek_v2"], hub.root / "a/b/m-F32.gguf", keys={"deepseek2.expert_gating_func": None})
-    command = "rapidmoe-launch", "--model", "a/b:F32", "--recipe", "exact", "--expert-cache", 0.5, "--context", 40
+    command = "rapidmoe-launch", "--model", "a/b:F32", "--expert-cache", 0.5, "--context", 40
     done = run(*command, "--refine", 1, "--chat", input="river\n/stats\n", env=hub.env)
     assert done.returncode == 0, done.stderr
-    said = "rounded to Q8_0 as they load", "names no gating function", "--refine has no effect", "Converting"
-    assert [done.stderr.count(text) for text in said] == [1, 1, 1, 0]
+    said = "names no gating function", "--refine has no effect", "Converting"
+    assert [done.stderr.count(text) for text in said] == [1, 1, 0]
     assert re.search(r"mean refined 5.00, \d\d% of experts cached", done.stdout)
     assert not (tmp_path / "home/bundles").exists()
 

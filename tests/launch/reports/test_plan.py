@@ -71,7 +71,7 @@ def test_v3_on_seven_4090s_has_one_owner_a_layer_local_residuals_and_says_what_f
 
 def test_qwen3_235b_fits_one_4090_with_32k_and_an_eight_bit_kv_cache_leaves_room_for_more_bases(tmp_path):
     qwen = config_only(tmp_path, published.QWEN3_235B)
-    wide, narrow = (make_report(qwen, None, None, Hardware(topology="4090x1", kv_bits=bits)) for bits in (16, 8))
+    wide, narrow = (make_report(qwen, "auto", None, Hardware(topology="4090x1", kv_bits=bits)) for bits in (16, 8))
     wide_page, narrow_page = (
         each.gpus[0].kv_bytes / (pages_for(each.kv_tokens) + SPARE_PAGES) for each in (wide, narrow)
     )
@@ -140,7 +140,7 @@ def test_a_card_that_is_in_use_gets_fewer_layers_or_the_advice_to_leave_it_out(t
         host = {"nodes": [{"id": 0, "cpus": [0], "memory_bytes": 64 * GIB}], "free_bytes": 60 * GIB, "devices": cards}
         (tmp_path / "host.json").write_text(json.dumps(host))
         model = config_only(tmp_path, published.DEEPSEEK_V2_LITE)
-        return make_report(model, None, None, Hardware(topology=str(tmp_path / "host.json")))
+        return make_report(model, "auto", None, Hardware(topology=str(tmp_path / "host.json")))
 
     assert [len(gpu.layers) for gpu in report(6).gpus] == [24, 3]
     assert report(0.3).remedies[0].startswith("Give --devices cuda:0: then it fits")
@@ -150,7 +150,7 @@ def test_the_report_shows_the_kv_pool_which_kv_tokens_sets(tmp_path):
     model = config_only(tmp_path, published.DEEPSEEK_V2_LITE)
     plan = planned("--model", model, "--topology", "4090x1", "--kv-tokens", "64k")
     assert (plan["context"], plan["kv_tokens"], plan["state_slots"]) == (32768, 65536, 0)
-    report = make_report(model, None, None, Hardware(topology="4090x1"))
+    report = make_report(model, "auto", None, Hardware(topology="4090x1"))
     assert report.kv_tokens > 65536
     assert f"All sequences share a KV pool of {report.kv_tokens:,} tokens." in as_text(report)
     assert "| State " not in as_text(report)
@@ -161,7 +161,7 @@ def test_the_report_shows_the_kv_pool_which_kv_tokens_sets(tmp_path):
 
 def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):
     qwen = config_only(tmp_path, published.QWEN3_235B)
-    rough, fine = (make_report(qwen, None, refine, Hardware(topology="4090x7")).estimates.decode for refine in (0, 8))
+    rough, fine = (make_report(qwen, "auto", refine, Hardware(topology="4090x7")).estimates.decode for refine in (0, 8))
     assert (rough.limit, fine.limit) == ("GPU memory bandwidth", "CPU memory bandwidth")
     residuals = 94 * 8 * 3 * 1536 * 4096 * 2.5 / 8
     assert fine.seconds[fine.limit] == pytest.approx(residuals / (0.7 * 110e9), rel=0.01)

@@ -18,6 +18,7 @@ from support import ggufs, tiny
 from support.floats import kl, source_logits, transformers_logits
 from support.stepping import Stepper, cpu_device, typical_kl
 
+LAYERS = tiny.MODELS["mixtral"]["num_hidden_layers"]
 TOKENS = tiny.random_tokens(60)
 
 
@@ -69,9 +70,9 @@ def mixtral(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def mixed(mixtral):
-    """Every matrix has another type. Q2_0 is left out, because the `gguf` package could not read the file."""
+    """Every matrix has another type. The `gguf` package cannot read Q2_0, and NVFP4 has a test of its own."""
     roles = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"]
-    stems = ["token_embd", "output", *(f"blk.{layer}.{role}" for layer in range(tiny.LAYERS) for role in roles)]
+    stems = ["token_embd", "output", *(f"blk.{layer}.{role}" for layer in range(LAYERS) for role in roles)]
     kinds = [kind for kind in QUANT_TYPES if kind not in (Kind.Q2_0, Kind.NVFP4)]
     edit = ggufs.with_kinds(dict(zip(stems, reversed(kinds), strict=True)))
     return ggufs.write_gguf(mixtral, mixtral / "mixed.gguf", edit=edit)
@@ -80,7 +81,7 @@ def mixed(mixtral):
 def test_no_weight_of_a_mixed_file_is_rounded(mixed, reference):
     model = open_store(mixed)
     np.testing.assert_array_equal(held_weights(model.part(HEAD).matrices["output"]), stored_weights(mixed, "output"))
-    for layer in range(tiny.LAYERS):
+    for layer in range(LAYERS):
         for part, held in held_experts(reference, model, layer).items():
             np.testing.assert_array_equal(held, stored_weights(mixed, f"blk.{layer}.ffn_{part}_exps"))
         # Rows of queries and keys are reordered for RoPE, so each row is looked for anywhere in its own part.
@@ -96,7 +97,7 @@ def test_the_kernels_give_the_logits_of_a_mixed_files_weights(mixed):
 
 def test_the_plan_counts_a_mixed_file_at_its_own_size(mixed):
     footprint = Footprint.of(open_store(mixed).spec)
-    router_bias_bytes = 4 * tiny.LAYERS * footprint.experts  # Mixtral has none, and gets zeros.
+    router_bias_bytes = 4 * LAYERS * footprint.experts  # Mixtral has none, and gets zeros.
     tensor_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(mixed).tensors)
     assert footprint.file_bytes + footprint.embedding_bytes == tensor_bytes + router_bias_bytes
 
@@ -176,7 +177,7 @@ def test_rows_need_only_be_whole_blocks_of_their_type(tmp_path, width, down):
     source = tiny.write_checkpoint(
         tmp_path / "source", model="mixtral", hidden_size=288, head_dim=32, intermediate_size=width
     )
-    edit = ggufs.with_expert_kinds([(Kind.Q5_1, Kind.MXFP4, down)] * tiny.LAYERS)
+    edit = ggufs.with_expert_kinds([(Kind.Q5_1, Kind.MXFP4, down)] * LAYERS)
     path = ggufs.write_gguf(source, tmp_path / "model.gguf", edit=edit)
     assert_serves_its_own_weights(path)
     with pytest.raises(RapidMoEError, match="neuron recipe cannot convert this model: its hidden size, 288"):

@@ -58,7 +58,7 @@ def write_gguf(folder, path, mla="apart", experts="stacked", delta="apart", keys
     config |= config.pop("text_config", {})
     architecture = gguf.MODEL_ARCH[ARCHITECTURES[config["model_type"]]]
     name = gguf.MODEL_ARCH_NAMES[architecture]
-    values = {f"{name}.{key}": value for key, value in _settings(config, mla).items()} | _vocabulary(folder)
+    values = {f"{name}.{key}": value for key, value in header_settings(config, mla).items()} | _vocabulary(folder)
     tensors = _tensors(folder, config, gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]))
     if "linear_num_key_heads" in config:
         _lay_out_hybrid(tensors, config, delta)
@@ -148,11 +148,7 @@ def write(path, architecture, values, tensors, **splitting):
     """A tensor is an array, or an array of bytes and its type. Returns the first shard."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, values.get("general.architecture", architecture), **splitting)
-    for key, value in values.items():
-        if value is not None and key != "general.architecture":
-            writer.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            )
+    add_values(writer, values)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (np.ascontiguousarray(tensor), None)
         if kind == Kind.Q2_0:  # The writer works out the shape of bytes from its own table, which lacks this type.
@@ -167,7 +163,16 @@ def write(path, architecture, values, tensors, **splitting):
     return writer.format_shard_names(path)[0]
 
 
-def _settings(config, mla):
+def add_values(writer, values):
+    """Adds the header's keys, except those that are None, and the architecture, which the writer has already."""
+    for key, value in values.items():
+        if value is not None and key != "general.architecture":
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            )
+
+
+def header_settings(config, mla):
     settings = {key: config[word] for word, key in KEYS.items() if word in config}
     if yarn := config.get("rope_scaling"):
         settings |= {

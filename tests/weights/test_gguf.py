@@ -222,6 +222,7 @@ def test_a_gguf_alone_is_enough_to_chat(tmp_path):
         folder, tmp_path / os.fsdecode(b"caf\xe9.gguf"), keys={"deepseek2.expert_gating_func": None}
     )
     shutil.rmtree(folder)
-    done = run("rapidmoe-launch", "--model", path, "--chat", "--context", 60, input="the river\n/stats\n")
+    flags = "--model", path, "--recipe", "neuron", "--chat", "--context", 60
+    done = run("rapidmoe-launch", *flags, input="the river\n/stats\n")
     assert "Last answer:" in done.stdout, done.stderr
     assert done.stderr.count("names no gating function") == 1

@@ -15,11 +15,10 @@ from rapidmoe.moe.profile import Calibration, Profile
 from rapidmoe.moe.recipes import SPLIT_RECIPES
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import decode_text
-from rapidmoe.store import refresh
+from rapidmoe.store import refresh, verified
 from rapidmoe.store.manifest import (
     FORMAT_VERSION,
     MANIFEST,
-    Checksum,
     Manifest,
     Origin,
     damaged,
@@ -30,7 +29,7 @@ from rapidmoe.store.model_store import Extent, ModelSpec, ModelStore
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part, read_part, replacing
-from rapidmoe.weights.parallel import on_all_cores
+from rapidmoe.weights.parallel import core_count, on_all_cores
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource
 
 UNFINISHED = "converting.json"  # It stands in for the manifest during a conversion.
@@ -40,8 +39,6 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "chat.json"
 EMBEDDING = "embedding.gguf"
 HEAD = "head.gguf"
-
-_CHECKING_THREADS = 4
 
 
 def layer_file(layer: int) -> str:
@@ -75,7 +72,7 @@ def write_manifest(folder: Path, source: str, location: str, origin: Origin, con
     `source` is the model's name, and `location` is where it came from: a Hugging Face id or a file: URL.
     """
     names = bundle_files(config)
-    checksums = on_all_cores(Checksum.of, [folder / name for name in names])
+    checksums = on_all_cores(verified.hash_and_record, [folder / name for name in names])
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         source=source,
@@ -101,7 +98,10 @@ class _CalibrationFile(Struct):
 
 
 class Bundle(ModelStore):
-    """Reads a bundle. Opening it checks every file's size, and a file's checksum is verified at its first read."""
+    """Reads a bundle. Opening it checks every file's size.
+
+    A file's checksum is verified at its first read, unless it has matched before and the file is unchanged since.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -111,7 +111,7 @@ class Bundle(ModelStore):
         self.name = self.manifest.source
         self.config = self.manifest.config
         self.spec = ModelSpec(self.config, self.recipe.name)
-        self._checksums: dict[str, Callable[[], Checksum]] = {}
+        self._checks: dict[str, Callable[[], bool]] = {}  # Each tells whether the file of its name is intact.
         for name in bundle_files(self.config):
             self._check_size(name)
 
@@ -188,18 +188,21 @@ class Bundle(ModelStore):
         return refresh.from_source(stored, refresh.copies_on_disk(self.source), self.manifest.origin.source_fingerprint)
 
     def check_ahead(self, names: Iterable[str]) -> None:
-        """Starts to hash these files on other threads, so that their first read need only wait for the result."""
+        """Starts to verify these files on other threads, so that their first read need only wait for the result."""
         if self.releases_files:  # The page cache could not hold the files until they are loaded.
             return
-        threads = ThreadPoolExecutor(_CHECKING_THREADS)
+        threads = ThreadPoolExecutor(core_count())
         for name in names:
             if name in self.manifest.files:
-                self._checksums[name] = threads.submit(Checksum.of, self.folder / name).result
+                self._checks[name] = threads.submit(self._is_intact, name).result
         threads.shutdown(wait=False)
 
     def verify(self) -> None:
-        """Verifies every file's checksum."""
-        on_all_cores(self._verified, bundle_files(self.config))
+        """Reads every file and verifies its checksum, even if it has matched before."""
+        names = bundle_files(self.config)
+        results = on_all_cores(lambda name: verified.verify(self.folder / name, self.manifest.files[name]), names)
+        if not all(results):
+            raise self._mismatch(names[results.index(False)])
 
     def _check_size(self, name: str) -> None:
         if name not in self.manifest.files:
@@ -215,8 +218,14 @@ class Bundle(ModelStore):
         return json_digest([self.manifest.files[PROFILE].sha256, calibration])
 
     def _verified(self, name: str) -> Path:
-        """Returns a file's path once its checksum has matched. Each file is hashed only once."""
-        checksum = self._checksums.setdefault(name, cache(partial(Checksum.of, self.folder / name)))
-        if checksum() != self.manifest.files[name]:
-            raise damaged(self.folder, f"{name} does not match its checksum")
+        """Returns a file's path once its checksum has matched. Each file is checked only once."""
+        check = self._checks.setdefault(name, cache(partial(self._is_intact, name)))
+        if not check():
+            raise self._mismatch(name)
         return self.folder / name
+
+    def _is_intact(self, name: str) -> bool:
+        return verified.is_intact(self.folder / name, self.manifest.files[name])
+
+    def _mismatch(self, name: str) -> RapidMoEError:
+        return damaged(self.folder, f"{name} does not match its checksum")

@@ -18,11 +18,16 @@ _MAX_SERIAL_TASKS = 4  # This many tasks take less time than starting threads do
 _TASK_BYTES = 1 << 20
 
 
+def core_count() -> int:
+    """Returns the number of CPUs on which the calling thread may run."""
+    return len(os.sched_getaffinity(0))
+
+
 def on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Returns the result of `work` for each item, in order. A nested call runs serially, as the cores are taken."""
     if threading.current_thread().name.startswith(_THREAD_NAME):
         return list(map(work, items))
-    with ThreadPoolExecutor(max_workers=len(os.sched_getaffinity(0)), thread_name_prefix=_THREAD_NAME) as pool:
+    with ThreadPoolExecutor(max_workers=core_count(), thread_name_prefix=_THREAD_NAME) as pool:
         return list(pool.map(work, items))
 
 

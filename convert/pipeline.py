@@ -21,8 +21,9 @@ from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.printing import printable
 from rapidmoe.store import bundle
 from rapidmoe.store.fingerprint import fingerprint
-from rapidmoe.store.layout import bundle_tensors
+from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors
 from rapidmoe.store.manifest import Origin
+from rapidmoe.store.provenance import local_location
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.blocks import quantize_matrix
 from rapidmoe.weights.files import Appenders, replacing, writing_part
@@ -64,7 +65,7 @@ def convert(
             _write_layers(
                 model, SourcePass(model, sequences, torch_device), recipe=SPLIT_RECIPES[recipe], out=out, report=report
             )
-            location = hub_id_at_commit or hub_id or path.absolute().as_uri()
+            location = hub_id_at_commit or hub_id or local_location(path)
             bundle.write_manifest(
                 out, source=hub_id or printable(path.name), location=location, origin=origin, config=config
             )
@@ -85,8 +86,8 @@ def _write_head_and_embedding(model: SourceModel, out: Path) -> None:
             with writing_part(out / name, specs) as write:
                 _copy(tensors, specs, write)
 
-    write_file(bundle.HEAD, model.head, model.config.head_tensors())
-    write_file(bundle.EMBEDDING, {"embedding": model.embedding}, model.config.embedding_tensors())
+    write_file(HEAD, model.head, model.config.head_tensors())
+    write_file(EMBEDDING, {"embedding": model.embedding}, model.config.embedding_tensors())
 
 
 def _write_layers(

@@ -8,8 +8,8 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.process.lifeline import Lifeline, run_child
 from rapidmoe.protocols.control import CpuWorkerStart, Heartbeat
 from rapidmoe.shm.mailbox import open_mailboxes
-from rapidmoe.store.bundle import residual_file
 from rapidmoe.store.gguf_store import open_store
+from rapidmoe.store.layout import residual_file
 
 
 def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:

@@ -27,7 +27,7 @@ from rapidmoe.layers.spec import Paged
 from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.protocols.printing import table
 from rapidmoe.shm.mailbox import private_mailbox
-from rapidmoe.store.bundle import layer_file
+from rapidmoe.store.layout import layer_file
 from rapidmoe.store.model_store import ModelSpec, ModelStore
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K

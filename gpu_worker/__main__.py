@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rapidmoe.process.lifeline import Lifeline, run_child
 from rapidmoe.protocols.control import GpuWorkerStart
-from rapidmoe.store.bundle import layer_file, residual_file
 from rapidmoe.store.gguf_store import open_store
+from rapidmoe.store.layout import layer_file, residual_file
 
 
 def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:

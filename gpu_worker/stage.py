@@ -22,7 +22,7 @@ from rapidmoe.moe.experts import RoutedExperts, named_rule, per_token
 from rapidmoe.protocols.intermediates import Intermediates, concatenate
 from rapidmoe.protocols.plan import SPARE_PAGES, pages_for
 from rapidmoe.protocols.steps import Segment
-from rapidmoe.store.bundle import layer_file
+from rapidmoe.store.layout import layer_file
 from rapidmoe.store.model_store import ModelStore
 
 

@@ -10,6 +10,12 @@ def printable(path: str | Path) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
+def escaped(text: str, max_characters: int = 300) -> str:
+    """Returns a stranger's text as one short line that cannot control a terminal."""
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:max_characters])
+    return shown if len(text) <= max_characters else f"{shown}..."
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Returns a Markdown table whose columns are padded, so that it also reads well in a terminal."""
     lines = [headings, *rows]

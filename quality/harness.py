@@ -14,7 +14,8 @@ from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.shm.mailbox import private_mailbox
-from rapidmoe.store.bundle import Bundle, layer_file
+from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.layout import layer_file
 from rapidmoe.store.loading import Embedding, load_head
 from rapidmoe.weights.planes import ExpertSource
 

@@ -28,7 +28,8 @@ from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.protocols.intermediates import Intermediates, concatenate
 from rapidmoe.quality.harness import Harness
 from rapidmoe.quality.policies import Policy, Setting
-from rapidmoe.store.bundle import Bundle, residual_file
+from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.layout import residual_file
 from rapidmoe.weights.planes import ExpertFormat, expert_bytes
 
 # Returns the source's gate, up and down, given a layer and an expert.

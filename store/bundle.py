@@ -1,11 +1,10 @@
 """Reads and writes a converted model on disk (docs/internals/bundle.md)."""
 
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from urllib.parse import unquote_to_bytes
 
 import msgspec
 from msgspec import Struct
@@ -15,7 +14,9 @@ from rapidmoe.moe.profile import Calibration, Profile
 from rapidmoe.moe.recipes import SPLIT_RECIPES
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import decode_text
-from rapidmoe.store import refresh, verified
+from rapidmoe.store import provenance, refresh, verified
+from rapidmoe.store.file_names import holds_another_model, holds_bundle_files
+from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors, layer_file, residual_file
 from rapidmoe.store.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -24,8 +25,11 @@ from rapidmoe.store.manifest import (
     damaged,
     json_digest,
     read_manifest,
+    read_record,
+    require_content,
 )
 from rapidmoe.store.model_store import Extent, ModelSpec, ModelStore
+from rapidmoe.store.validation import has_finite_arrays, has_tensors, profile_fits
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part, read_part, replacing
@@ -37,16 +41,6 @@ PROFILE = "profile.json"
 CALIBRATION = "calibration.json"  # The manifest does not list it, so that one rename can replace it.
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "chat.json"
-EMBEDDING = "embedding.gguf"
-HEAD = "head.gguf"
-
-
-def layer_file(layer: int) -> str:
-    return f"layer-{layer:03}.gguf"
-
-
-def residual_file(layer: int) -> str:
-    return f"residual-{layer:03}.gguf"
 
 
 def layer_files(config: ModelConfig, layer: int) -> list[str]:
@@ -69,7 +63,7 @@ def write_json(path: Path, value: object) -> None:
 def write_manifest(folder: Path, source: str, location: str, origin: Origin, config: ModelConfig) -> None:
     """Completes a bundle whose other files are all in place.
 
-    `source` is the model's name, and `location` is where it came from: a Hugging Face id or a file: URL.
+    `source` is the model's name, and `location` is where it came from: a Hugging Face id or a `local_location`.
     """
     names = bundle_files(config)
     checksums = on_all_cores(verified.hash_and_record, [folder / name for name in names])
@@ -86,8 +80,11 @@ def write_manifest(folder: Path, source: str, location: str, origin: Origin, con
 
 
 def is_bundle(folder: Path) -> bool:
-    """Tells whether a folder holds a finished bundle. One with a config.json is a checkpoint, whatever else it has."""
-    return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
+    """Tells whether a folder holds a finished bundle. A checkpoint or a GGUF model may have a manifest.json too."""
+    if not (folder / MANIFEST).is_file():
+        return False
+    names = [path.name for path in folder.iterdir()]
+    return holds_bundle_files(names) or not holds_another_model(names)
 
 
 class _CalibrationFile(Struct):
@@ -111,20 +108,26 @@ class Bundle(ModelStore):
         self.name = self.manifest.source
         self.config = self.manifest.config
         self.spec = ModelSpec(self.config, self.recipe.name)
+        self.is_downloaded = provenance.is_download(folder / MANIFEST)
+        self._tensors = bundle_tensors(self.config, self.recipe)
         self._checks: dict[str, Callable[[], bool]] = {}  # Each tells whether the file of its name is intact.
         for name in bundle_files(self.config):
             self._check_size(name)
 
     @property
-    def source(self) -> str:
-        """Returns what it was converted from: a Hugging Face id, or an absolute path."""
-        return os.fsdecode(unquote_to_bytes(self.manifest.source_location.removeprefix("file://")))
+    def source(self) -> str | None:
+        """Returns what it was converted from: a Hugging Face id, an absolute path, or None if that is not known."""
+        return provenance.source_at(self.manifest.source_location, is_downloaded=self.is_downloaded)
 
     def size_bytes(self, name: str) -> int:
         return self.manifest.files[name].size_bytes
 
     def part(self, name: str) -> Part:
-        return read_part(self._verified(name))
+        self._verified(name)
+        part = self._read_part(name)
+        if not has_finite_arrays(part):
+            raise damaged(self.folder, f"{name} holds NaN or infinity")
+        return part
 
     def bases(self, layer: int) -> Part:
         return self.part(layer_file(layer))
@@ -135,7 +138,7 @@ class Bundle(ModelStore):
     def residual_format(self, layer: int) -> ExpertFormat:
         """Reads the format from the file's header. The slow checksum is verified only if that fails."""
         try:
-            return read_part(self.folder / residual_file(layer)).experts["residual"].format
+            return self._read_part(residual_file(layer)).experts["residual"].format
         except Exception:  # The reader raises many kinds of error, and verifying the checksum explains them.
             return self.residuals(layer).format
 
@@ -150,18 +153,24 @@ class Bundle(ModelStore):
 
     def converted_profile(self) -> Profile:
         """Returns the profile that the converter wrote, whether or not a calibration has replaced it."""
-        return msgspec.json.decode(self._verified(PROFILE).read_bytes(), type=Profile)
+        with suppress(msgspec.DecodeError):
+            profile = msgspec.json.decode(self._verified(PROFILE).read_bytes(), type=Profile)
+            if profile_fits(profile, self.config):
+                return profile
+        raise damaged(self.folder, f"{PROFILE} is not a profile of this model")
 
     def calibration(self) -> Calibration | None:
         """Returns what `rapidmoe calibrate` stored, if it has been run."""
         path = self.folder / CALIBRATION
         try:
-            stored = msgspec.json.decode(decode_text(path.read_bytes()), type=_CalibrationFile)
-            if stored.sha256 == self._calibration_digest(stored.calibration):
-                return msgspec.convert(stored.calibration, Calibration)
+            stored = msgspec.json.decode(read_record(path), type=_CalibrationFile)
+            calibration = msgspec.convert(stored.calibration, Calibration)
+            is_intact = stored.sha256 == self._calibration_digest(stored.calibration)
+            if is_intact and profile_fits(calibration.profile, self.config):
+                return calibration
         except FileNotFoundError:
             return None
-        except (UnicodeError, msgspec.DecodeError):
+        except (ValueError, RecursionError, msgspec.DecodeError):
             pass
         raise RapidMoEError(
             f"{path} is damaged, or belongs to another bundle. Run `rapidmoe calibrate` again, or delete it to serve "
@@ -178,14 +187,19 @@ class Bundle(ModelStore):
         used only if it is still on disk and has the same fingerprint.
         """
         config_path = self._verified(TOKENIZER_CONFIG)
-        fields = msgspec.json.decode(config_path.read_bytes())
-        definition = decode_text(self._verified(TOKENIZER).read_bytes())
-        stored = Tokenizer(definition, msgspec.convert(fields, TokenizerConfig))
-        if "sampling" not in fields:  # The first release wrote it.
+        definition_path = self._verified(TOKENIZER)
+        try:
+            fields = msgspec.json.decode(config_path.read_bytes())
+            stored = Tokenizer(decode_text(definition_path.read_bytes()), msgspec.convert(fields, TokenizerConfig))
+        except Exception as error:  # The `tokenizers` library raises nothing more specific.
+            raise damaged(self.folder, f"its tokenizer cannot be read ({error})") from None
+        is_first_release = "sampling" not in fields
+        if is_first_release:
             stored = refresh.repaired(stored)
-        elif not refresh.edited_since(self.source, config_path):
+        source = self.source
+        if source is None or not (is_first_release or refresh.edited_since(source, config_path)):
             return stored
-        return refresh.from_source(stored, refresh.copies_on_disk(self.source), self.manifest.origin.source_fingerprint)
+        return refresh.from_source(stored, refresh.copies_on_disk(source), self.manifest.origin.source_fingerprint)
 
     def check_ahead(self, names: Iterable[str]) -> None:
         """Starts to verify these files on other threads, so that their first read need only wait for the result."""
@@ -204,14 +218,22 @@ class Bundle(ModelStore):
         if not all(results):
             raise self._mismatch(names[results.index(False)])
 
+    def _read_part(self, name: str) -> Part:
+        """Maps a file once its header has been checked, because `read_part` and the kernels believe what it says."""
+        if not has_tensors(self.folder / name, self._tensors[name]):
+            raise damaged(self.folder, f"{name} does not hold the tensors that the model's config calls for")
+        return read_part(self.folder / name)
+
     def _check_size(self, name: str) -> None:
         if name not in self.manifest.files:
             raise damaged(self.folder, f"{MANIFEST} does not list {name}")
         if not (self.folder / name).is_file():
-            raise damaged(self.folder, f"{name} is missing")
+            raise damaged(self.folder, f"{name} is missing", name)
         found_bytes = (self.folder / name).stat().st_size
         if found_bytes != self.size_bytes(name):
-            raise damaged(self.folder, f"{name} has {found_bytes:,} bytes and should have {self.size_bytes(name):,}")
+            require_content(self.folder / name)
+            how = f"{name} has {found_bytes:,} bytes and should have {self.size_bytes(name):,}"
+            raise damaged(self.folder, how, name)
 
     def _calibration_digest(self, calibration: object) -> str:
         """Returns a calibration's checksum. It covers the converter's profile too, which ties it to one bundle."""
@@ -228,4 +250,4 @@ class Bundle(ModelStore):
         return verified.is_intact(self.folder / name, self.manifest.files[name])
 
     def _mismatch(self, name: str) -> RapidMoEError:
-        return damaged(self.folder, f"{name} does not match its checksum")
+        return damaged(self.folder, f"{name} does not match its checksum", name)

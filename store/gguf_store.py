@@ -9,7 +9,8 @@ from rapidmoe.layers.spec import LazyTensors, TensorSpecs, is_matrix
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.profile import Profile
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.store.bundle import EMBEDDING, HEAD, Bundle, layer_file
+from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.layout import EMBEDDING, HEAD, layer_file
 from rapidmoe.store.model_store import DenseFormats, Extent, ModelSpec, ModelStore
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.blocks import expert_planes

@@ -3,7 +3,17 @@
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.layers.spec import TensorSpecs
 from rapidmoe.moe.recipes import SplitRecipe
-from rapidmoe.store.bundle import EMBEDDING, HEAD, layer_file, residual_file
+
+EMBEDDING = "embedding.gguf"
+HEAD = "head.gguf"
+
+
+def layer_file(layer: int) -> str:
+    return f"layer-{layer:03}.gguf"
+
+
+def residual_file(layer: int) -> str:
+    return f"residual-{layer:03}.gguf"
 
 
 def bundle_tensors(config: ModelConfig, recipe: SplitRecipe) -> dict[str, TensorSpecs]:

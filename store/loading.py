@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from rapidmoe.kernels.device import Device
 from rapidmoe.layers.head import LmHead
 from rapidmoe.protocols.intermediates import Intermediates
-from rapidmoe.store.bundle import EMBEDDING, HEAD
+from rapidmoe.store.layout import EMBEDDING, HEAD
 from rapidmoe.store.model_store import ModelStore
 
 

@@ -1,6 +1,7 @@
 """Defines a bundle's manifest: its config, and the checksum of every other file (docs/internals/bundle.md)."""
 
 import hashlib
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,23 @@ import msgspec
 from msgspec import Struct
 
 from rapidmoe.layers.config import ModelConfig
-from rapidmoe.moe.recipes import RecipeName
+from rapidmoe.layers.spec import total_bytes
+from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.keys import LayerCount
+from rapidmoe.protocols.printing import escaped
 from rapidmoe.protocols.text import decode_text
+from rapidmoe.store.layout import bundle_tensors
+from rapidmoe.store.provenance import hub_commit, is_download
 from rapidmoe.store.version1_config import upgrade_config
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+MAX_RECORD_BYTES = 4 << 20  # A manifest or a calibration of 256 layers takes less than 1 MiB.
+
+_MAX_JSON_BYTES = 128 << 20  # The largest tokenizers take about 35 MB.
+_MAX_HEADER_BYTES = 1 << 16  # This includes the padding between a file's tensors.
+_LFS_POINTER = b"version https://git-lfs"
 
 # With the small chunks of `hashlib.file_digest`, a thread would spend most of its time waiting for the GIL.
 _CHUNK_BYTES = 8 << 20
@@ -51,7 +62,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     format_version: int
     source: str
-    source_location: str  # This is a Hugging Face id or a file: URL.
+    source_location: str  # `provenance.source_at` reads this.
     origin: Origin
     config: ModelConfig
     config_sha256: str
@@ -69,17 +80,45 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
-def damaged(folder: Path, how: str) -> RapidMoEError:
-    """Returns the error for a damaged bundle, for the caller to raise. `how` says what is wrong with it."""
-    return RapidMoEError(
-        f"The bundle {folder} is damaged: {how}. Restore it from a copy, or delete it and convert again."
-    )
+def damaged(folder: Path, how: str, name: str | None = None) -> RapidMoEError:
+    """Returns the error for a damaged bundle, for the caller to raise. `how` says what is wrong with it.
+
+    `name` is the file at fault, if a good copy of that one file would mend the bundle.
+    """
+    commit = hub_commit(folder / MANIFEST)
+    if commit and name:
+        command = f"hf download {commit.repo} {name} --revision {commit.commit} --force-download"
+        remedy = f"Download it again with `{command}`. If that does not help, the upload itself is damaged."
+    elif is_download(folder / MANIFEST):
+        remedy = "Download it again. If that does not help, the upload itself is damaged."
+    else:
+        remedy = "Restore it from a copy, or delete it and convert again."
+    return RapidMoEError(f"The bundle {folder} is damaged: {escaped(how)}. {remedy}")
+
+
+def require_content(path: Path) -> None:
+    """Raises if a file is only the pointer that `git clone` leaves when Git LFS is not installed."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise RapidMoEError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def read_record(path: Path) -> str:
+    """Returns the text of a file whose size no manifest gives. Raises ValueError if it cannot be such a record."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_RECORD_BYTES:
+        raise ValueError(f"it is not a file of at most {MAX_RECORD_BYTES >> 20} MiB")
+    require_content(path)
+    return decode_text(path.read_bytes())
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Reads a manifest of any released version. An older one is upgraded in memory, and stays as it is on disk."""
+    """Reads a manifest of any released version. An older one is upgraded in memory, and stays as it is on disk.
+
+    It may be a stranger's, so its names are made safe to print, and its sizes are checked against its config.
+    """
     try:
-        fields: dict[str, Any] = msgspec.json.decode(decode_text((folder / MANIFEST).read_bytes()))
+        fields: dict[str, Any] = msgspec.json.decode(read_record(folder / MANIFEST))
         version = msgspec.convert(fields, _Version).format_version
         if not 1 <= version <= FORMAT_VERSION:
             raise RapidMoEError(
@@ -88,9 +127,22 @@ def read_manifest(folder: Path) -> Manifest:
             )
         # The digest is of the config as it was written, since a later release may give it more fields.
         if json_digest(fields["config"]) != fields["config_sha256"]:
-            raise damaged(folder, f"the config in {MANIFEST} does not match its checksum")
+            raise damaged(folder, f"the config in {MANIFEST} does not match its checksum", MANIFEST)
         if version == 1:
             fields["config"] = upgrade_config(fields["config"])
-        return msgspec.convert(fields, Manifest)
-    except (OSError, UnicodeError, KeyError, TypeError, msgspec.DecodeError) as error:
-        raise damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
+        manifest = msgspec.convert(fields, Manifest)
+        msgspec.convert(manifest.config.num_layers, LayerCount)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError, msgspec.DecodeError) as error:
+        raise damaged(folder, f"{MANIFEST} cannot be read ({error})", MANIFEST) from None
+    _check_sizes(folder, manifest)
+    config = msgspec.structs.replace(manifest.config, architecture=escaped(manifest.config.architecture))
+    return msgspec.structs.replace(manifest, source=escaped(manifest.source), config=config)
+
+
+def _check_sizes(folder: Path, manifest: Manifest) -> None:
+    """Raises if a file is listed as larger than the config allows. The plan then bounds what is downloaded and read."""
+    tensors = bundle_tensors(manifest.config, SPLIT_RECIPES[manifest.origin.recipe])
+    for name, checksum in manifest.files.items():
+        max_bytes = total_bytes(tensors[name]) + _MAX_HEADER_BYTES if name in tensors else _MAX_JSON_BYTES
+        if checksum.size_bytes > max_bytes:
+            raise damaged(folder, f"{MANIFEST} gives {name} more bytes than this model can have")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,11 @@ CHECKPOINT_FILE = re.compile(
 
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _SCALES_SUFFIX = "_scale_inv"  # In spite of the name, the weights are multiplied by these.
+
+
+def holds_checkpoint(names: Collection[str]) -> bool:
+    """Tells whether these files include a checkpoint's config and some of its weights."""
+    return CONFIG in names and any(name.endswith(".safetensors") and CHECKPOINT_FILE.fullmatch(name) for name in names)
 
 
 class Checkpoint:

@@ -28,7 +28,8 @@ UNFINISHED_SUFFIX = ".part"
 StoredExperts = CodedExperts | BlockExperts
 Appenders = dict[str, Callable[[NDArray[Any]], None]]  # The keys are the tensors' names.
 
-_ALIGNMENT_BYTES = 64
+ALIGNMENT_BYTES = 64
+_ARCHITECTURE = "rapidmoe"
 # The header's key `rapidmoe.base.type` or `rapidmoe.residual.type` has one of these values.
 _CODED_FORMAT = "rapidmoe.neuron-codes"
 _BLOCK_FORMAT = "rapidmoe.gguf-blocks"
@@ -38,6 +39,7 @@ _BLOCK_FORMAT = "rapidmoe.gguf-blocks"
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to. The file takes its real name only once it is safely on disk."""
     unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
+    unfinished.unlink(missing_ok=True)  # In a downloaded folder it may be a link, which must not be written through.
     try:
         yield unfinished
         with unfinished.open("rb") as file:
@@ -106,21 +108,33 @@ def writing_part(path: Path, specs: Mapping[str, TensorSpec]) -> Iterator[Append
 
 
 def _aligned(offset: int) -> int:
-    return offset + -offset % _ALIGNMENT_BYTES
+    return offset + -offset % ALIGNMENT_BYTES
+
+
+def part_metadata(specs: Mapping[str, TensorSpec]) -> dict[str, str | int]:
+    """Returns every key and value in the header of a bundle's file that has these tensors."""
+    return {"general.architecture": _ARCHITECTURE, "general.alignment": ALIGNMENT_BYTES, **_expert_formats(specs)}
+
+
+def _expert_formats(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
+    """Returns the keys and values that name the format of any bases or residuals among the tensors."""
+    return {
+        f"rapidmoe.{name.removesuffix('.down')}.type": _CODED_FORMAT if spec.kind == Kind.I8 else _BLOCK_FORMAT
+        for name, spec in specs.items()
+        if name.endswith(".down")
+    }
 
 
 def _write_header(path: Path, specs: Mapping[str, TensorSpec]) -> None:
     """Writes a GGUF header that lists the tensors, and records the format of any bases or residuals among them."""
-    writer = gguf.GGUFWriter(path, "rapidmoe")
-    writer.add_custom_alignment(_ALIGNMENT_BYTES)
+    writer = gguf.GGUFWriter(path, _ARCHITECTURE)
+    writer.add_custom_alignment(ALIGNMENT_BYTES)
     for name, spec in specs.items():
         # `raw_dtype` is the real type. Passing float32 as well keeps the writer from taking the shape to count bytes.
         raw_dtype = gguf.GGMLQuantizationType(spec.kind)
         writer.add_tensor_info(name, spec.shape, np.dtype(np.float32), spec.size_bytes, raw_dtype=raw_dtype)
-        if name.endswith(".down"):
-            is_coded = spec.kind == Kind.I8
-            key = f"rapidmoe.{name.removesuffix('.down')}.type"
-            writer.add_string(key, _CODED_FORMAT if is_coded else _BLOCK_FORMAT)
+    for key, expert_format in _expert_formats(specs).items():
+        writer.add_string(key, expert_format)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

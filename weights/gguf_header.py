@@ -5,6 +5,7 @@ The `gguf` package's reader needs the whole file on disk, trusts its counts, and
 
 import os
 import struct
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gguf import GGUFValueType
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.foreign_kinds import describe_foreign_kind
 from rapidmoe.weights.kinds import WEIGHT_KINDS, Kind, block_size
+from rapidmoe.weights.tensor_spec import TensorSpec
 from rapidmoe.weights.tensors import StoredTensor
 
 _MAX_HEADER_BYTES = 128 << 20  # The largest vocabularies take about 15 MB.
@@ -54,8 +56,8 @@ class _TensorInfo(NamedTuple):
     offset: int  # It counts from the start of the tensors' data.
 
 
-def read_header(file: IO[bytes], path: Path) -> Header:
-    """Parses and checks a header. Every tensor that it returns has a known type, and lies within the file."""
+def read_header(file: IO[bytes], path: Path, kinds: Collection[Kind] = WEIGHT_KINDS) -> Header:
+    """Parses and checks a header. Every tensor that it returns has one of the `kinds`, and lies within the file."""
     reader = _Reader(file, path)
     _check_magic_and_version(reader)
     tensor_count = reader.count("tensors", _MIN_TENSOR_BYTES)
@@ -73,7 +75,7 @@ def read_header(file: IO[bytes], path: Path) -> Header:
         raise reader.damaged(f"its general.alignment is {alignment!r}")
     padding_bytes = -reader.position % alignment
     data_start = reader.position + padding_bytes
-    return Header(values=values, tensors=[_checked_tensor(reader, info, data_start) for info in infos])
+    return Header(values=values, tensors=[_checked_tensor(reader, info, data_start, kinds) for info in infos])
 
 
 def _check_magic_and_version(reader: "_Reader") -> None:
@@ -87,12 +89,12 @@ def _check_magic_and_version(reader: "_Reader") -> None:
         raise RapidMoEError(f"{reader.path} is GGUF version {version}. Supported: versions 2 and 3, little-endian.")
 
 
-def _checked_tensor(reader: "_Reader", info: _TensorInfo, data_start: int) -> StoredTensor:
+def _checked_tensor(reader: "_Reader", info: _TensorInfo, data_start: int, kinds: Collection[Kind]) -> StoredTensor:
     """Locates a tensor in the file, whose data begins at `data_start`. Raises if its type or its size is wrong."""
-    if info.type_id not in WEIGHT_KINDS:
+    if info.type_id not in kinds:
         raise RapidMoEError(
             f"{info.name} in {reader.path} has the type {describe_foreign_kind(info.type_id)}, which is not supported. "
-            f"Supported: {', '.join(kind.name for kind in WEIGHT_KINDS)}."
+            f"Supported: {', '.join(kind.name for kind in kinds)}."
         )
     kind = Kind(info.type_id)
     if info.shape[-1] % block_size(kind).weights:
@@ -100,7 +102,7 @@ def _checked_tensor(reader: "_Reader", info: _TensorInfo, data_start: int) -> St
     tensor = StoredTensor(
         name=info.name, path=reader.path, offset=data_start + info.offset, kind=kind.name, shape=info.shape
     )
-    end = tensor.offset + tensor.rows * tensor.row_bytes
+    end = tensor.offset + TensorSpec(kind, info.shape).size_bytes
     if end > reader.file_bytes:
         raise reader.damaged(f"it has {reader.file_bytes:,} bytes, and {info.name} ends at {end:,}")
     return tensor

@@ -142,7 +142,7 @@ def _read_entry(folder: Path) -> _Entry:
     except RapidMoEError:
         is_unfinished = (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
         return _Entry(folder=folder, state="unfinished" if is_unfinished else "unusable")
-    hub_model = HubModel.parse(bundle.source)
+    hub_model = HubModel.parse(bundle.source or "")
     return _Entry(
         folder=folder,
         state="calibrated" if is_calibrated else "ready",

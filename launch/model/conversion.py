@@ -125,7 +125,7 @@ def _require_same_model(out: Path, model: HubModel) -> None:
         return
     bundle = Bundle(out)
     if bundle.name != str(model):
-        raise RapidMoEError(f"{out} holds a bundle of {bundle.source}. Choose another folder, or delete that one.")
+        raise RapidMoEError(f"{out} holds a bundle of {bundle.name}. Choose another folder, or delete that one.")
 
 
 def _check_folder(

@@ -14,7 +14,7 @@ from rapidmoe.launch.downloads.hub_model import HubModel
 from rapidmoe.launch.model import cache
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, ServedRecipe
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.printing import printable
+from rapidmoe.protocols.printing import escaped, printable
 from rapidmoe.protocols.text import read_text
 from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle
 from rapidmoe.weights.source import Source, open_source, source_path
@@ -165,7 +165,7 @@ def _open_cached(folder: Path, source: Path | HubModel) -> Bundle:
 
 def _warn_if_outdated(bundle: Bundle, model: HubModel) -> None:
     """Warns if another program has downloaded a later commit. The bundle stays, since a conversion can take days."""
-    converted = HubModel.parse(bundle.source)
+    converted = HubModel.parse(bundle.source or "")
     if not converted or converted == model:  # The bundle does not record its commit.
         return
     copy = hub.local_copy(model)
@@ -204,8 +204,30 @@ def fetch(model: str) -> Source:
 
 
 def source_of(bundle: Bundle) -> str:
-    """Returns the name of the model that a bundle was converted from. Raises if that was a path and is gone."""
-    path = Path(bundle.source)
-    if path.is_absolute() and not path.exists():
-        raise RapidMoEError(f"{bundle.folder} was converted from {path}, which is gone. Say where with --source.")
-    return bundle.source
+    """Returns the name of the model that a bundle was converted from. Raises unless it can be used without asking.
+
+    A downloaded bundle may name any repository, so that name alone never starts a download.
+    """
+    source = bundle.source
+    if source is None:
+        raise RapidMoEError(
+            f"{bundle.folder} was converted from {bundle.manifest.source}, whose place on this machine is not known. "
+            "Say where with --source."
+        )
+    if Path(source).is_absolute():
+        if not Path(source).exists():
+            raise RapidMoEError(
+                f"{bundle.folder} was converted from {escaped(source)}, which is gone. Say where with --source."
+            )
+    elif bundle.is_downloaded and not _is_in_hub_cache(source):
+        raise RapidMoEError(
+            f"{bundle.name} says that it was converted from {escaped(source)}. To download that model and compare "
+            f"with it, add: --source {escaped(source)}"
+        )
+    return source
+
+
+def _is_in_hub_cache(name: str) -> bool:
+    model = HubModel.parse(name)
+    copy = hub.local_copy(model) if model else None
+    return copy is not None and copy.has_every_shard()

@@ -8,7 +8,8 @@ from rapidmoe.convert.pipeline import convert
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.convert.torch_device import choose_torch_device
 from rapidmoe.kernels.cuda import search
-from rapidmoe.store.bundle import Bundle, layer_file
+from rapidmoe.store.bundle import Bundle
+from rapidmoe.store.layout import layer_file
 from rapidmoe.weights.codes import decode
 
 from support import tiny

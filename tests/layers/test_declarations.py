@@ -10,7 +10,7 @@ import pytest
 from rapidmoe.layers.config import Attention, FeedForward
 from rapidmoe.layers.decoder import StateCapacity, load_layer
 from rapidmoe.layers.samples import SAMPLE_CONFIGS
-from rapidmoe.store.bundle import layer_file
+from rapidmoe.store.layout import layer_file
 
 from support import published, tiny
 from support.floats import open_model

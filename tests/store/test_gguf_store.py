@@ -8,8 +8,8 @@ from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.store.bundle import HEAD, layer_file
 from rapidmoe.store.gguf_store import GgufStore, open_store
+from rapidmoe.store.layout import HEAD, layer_file
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.quant_types import QUANT_TYPES
 from rapidmoe.weights.source import open_source

@@ -9,7 +9,7 @@ import numpy as np
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.moe.arbiter import SHARES, first_profile
 from rapidmoe.moe.synthetic import split_experts
-from rapidmoe.store.bundle import layer_file
+from rapidmoe.store.layout import layer_file
 from rapidmoe.store.model_store import ModelSpec, ModelStore
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K, Q8_0

@@ -104,8 +104,8 @@ def write_model(path: Path, shape: GatedDeltaNet) -> Path:
         model.add_matrix(f"{block}.ssm_beta_alpha", 2 * shape.value_heads, HIDDEN)
         model.add_matrix(f"{block}.ssm_out", HIDDEN, value_width)
         model.add(f"{block}.ssm_conv1d", model.random.standard_normal((channels, shape.conv_taps), np.float32))
-        model.gguf.add_tensor(f"{block}.ssm_a", np.full(shape.value_heads, DECAY_RATE, np.float32))
-        model.gguf.add_tensor(f"{block}.ssm_dt.bias", np.zeros(shape.value_heads, np.float32))
+        model.add(f"{block}.ssm_a", np.full(shape.value_heads, DECAY_RATE, np.float32), suffix="")
+        model.add(f"{block}.ssm_dt", np.zeros(shape.value_heads, np.float32), suffix=".bias")
 
     # llama.cpp cannot run this architecture without an attention layer, so the last layer has one head.
     block = f"blk.{LAYERS}"

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from peers import Peer
 
+from rapidmoe.weights.kinds import Kind
+
 RAPIDMOE = "RapidMoE"
 
 
@@ -17,11 +19,15 @@ class Options:
 
     parts: list[str]
     peers: list[Peer]
-    gguf: Path | None  # The peers run Granite from this file.
+    gguf: Path | None  # The peers run Granite from this file, and so does RapidMoE in the `gguf` part.
     text: Path | None  # Granite's prompts are cut from this file.
     model: str
     cpus: tuple[int, ...]  # Every engine runs one thread on each of these.
     rounds: int
+    type_rounds: int  # This and the rest are for the `types` part.
+    types: list[Kind]
+    experts: int
+    prompt_tokens: int
 
     @property
     def threads(self) -> int:
@@ -44,7 +50,16 @@ class Figure(NamedTuple):
     value: float
 
 
-Measurement = Timing | Figure
+class TypeTiming(NamedTuple):
+    """Holds the times that one engine took in experts of one type, in one round."""
+
+    kind: Kind
+    engine: str
+    token_s: float
+    prompt_s: float
+
+
+Measurement = Timing | Figure | TypeTiming
 
 
 def warm_mean(sample: Callable[[], float], count: int) -> float:

@@ -37,12 +37,12 @@ class RandomRequests:
         )
         return timed(lambda: refinement.join(gate))
 
-    def misses_s(self, layer):
-        """Times one row of which every expert is missing from the device."""
-        x, routing, batch = self._step(1)
+    def misses_s(self, layer, rows):
+        """Times rows of which every expert is missing from the device."""
+        x, routing, batch = self._step(rows)
         nowhere = torch.full((self._experts,), -1, dtype=torch.int32)
         noted = Routing(*map(torch.empty_like, routing))
-        misses = self._device.cpu.submit_misses(layer, x, routing, nowhere, torch.zeros(1), noted, batch)
+        misses = self._device.cpu.submit_misses(layer, x, routing, nowhere, torch.zeros(rows), noted, batch)
         return timed(misses.join)
 
     def _step(self, rows):

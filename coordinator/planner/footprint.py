@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from rapidmoe.layers.spec import TensorSpecs, is_matrix
 from rapidmoe.protocols.plan import STEP_ROWS, KvBits
@@ -10,7 +11,10 @@ from rapidmoe.weights.planes import MatrixParts
 
 # Streamed prefill copies experts in groups of this size, which take long enough over PCIe to hide kernel launches.
 _GROUP_BYTES = 128 << 20
+# The spare slots of one pool of the expert cache take this much, and those of all its pools together twice as much.
 _SPARE_BYTES = 256 << 20
+_ALL_SPARE_BYTES = 2 * _SPARE_BYTES
+_MIN_SPARE_SLOTS = 8  # However many pools there are, they do not cut each other's spare slots below this.
 _STAGING_BYTES = 32 << 20
 _FLOAT_BYTES = 4
 
@@ -112,19 +116,23 @@ class Footprint:
         """Returns what one slot of recurrent state takes in these layers together."""
         return sum(self.state_bytes[layer] for layer in layers)
 
+    def pool_slot_bytes(self, layers: Iterable[int]) -> int:
+        """Returns the size of one slot in each of these layers' pools. Layers of one format share a pool."""
+        return sum({self.formats[layer]: self.base_bytes[layer] for layer in layers}.values())
+
     @property
     def file_bytes(self) -> int:
         """Returns about how much of the page cache the model's files fill while it loads."""
         expert_weight_bytes = self.total_base_bytes(self.layers) + self.total_residual_bytes(self.layers)
         return self.total_other_bytes(self.layers) + expert_weight_bytes
 
-    @property
+    @cached_property
     def group_experts(self) -> int:
         """Returns the number of experts in each buffer of streamed prefill, which is at most a quarter of a layer."""
         whole_expert_bytes = max(self.base_bytes) + self.residual_bytes
-        return max(min(_GROUP_BYTES // whole_expert_bytes, self.experts // 4), 1)
+        return max(min(_GROUP_BYTES // whole_expert_bytes, self.experts // 4, self._max_spare_slots // 2), 1)
 
-    @property
+    @cached_property
     def spare_slots(self) -> int:
         """Returns how many slots each pool of the expert cache has beyond its cached bases. A slot holds one base.
 
@@ -132,8 +140,13 @@ class Footprint:
         them too, and needs room for two groups of experts.
         """
         half_a_layer = -(-self.experts // 2)
-        for_copies = min(_SPARE_BYTES // max(self.base_bytes), half_a_layer)
+        for_copies = min(_SPARE_BYTES // max(self.base_bytes), half_a_layer, self._max_spare_slots)
         return max(for_copies, 2 * self.group_experts)
+
+    @property
+    def _max_spare_slots(self) -> int:
+        """Returns the limit that the pools set each other. It matters for a GGUF that mixes many formats."""
+        return max(_ALL_SPARE_BYTES // self.pool_slot_bytes(self.layers), _MIN_SPARE_SLOTS)
 
     @property
     def staging_bytes(self) -> int:

@@ -57,7 +57,7 @@ def explain_mode(inputs: PlanInputs, mode: NumaMode, obstacles: Sequence[str]) -
         return f"{mode}, because {' and '.join(dict.fromkeys(obstacles))}"
     if idle_nodes := _nodes_without_gpu(inputs):
         return f"{mode}, because node {idle_nodes[0].id} has no GPU"
-    return f"{mode}: each device's residuals are on its own node"
+    return f"{mode}: each device is served by its own node"
 
 
 def assign_nodes(inputs: PlanInputs, placement: Placement, mode: NumaMode) -> NodeAssignment:

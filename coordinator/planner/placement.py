@@ -134,12 +134,7 @@ class _Placer:
     def _fill(self, device: DeviceInfo, layers: range, chunk_rows: int) -> DevicePlacement:
         """Gives a device its layers, and as many of their bases as it has room for."""
         model = self.inputs.model
-        partial_layers = choose_partial_layers(
-            model,
-            layers,
-            room_bytes=self._room_for_bases(device, layers, chunk_rows),
-            min_cached_fraction=self.min_cached_fraction,
-        )
+        partial_layers = self._choose_partial_layers(device, layers, chunk_rows)
         memory = DeviceMemory(
             base_bytes=model.total_base_bytes(layers),
             cached_bytes=cached_bytes(model, layers, partial_layers),
@@ -152,16 +147,21 @@ class _Placer:
         )
         return DevicePlacement(device=device, layers=layers, partial_layers=partial_layers, memory=memory)
 
-    def _room_for_bases(self, device: DeviceInfo, layers: range, chunk_rows: int) -> int:
-        """Returns the bytes that a device may spend on these layers' bases. It is negative if the rest does not fit."""
+    def _choose_partial_layers(self, device: DeviceInfo, layers: range, chunk_rows: int) -> dict[int, int]:
+        """Gives the bases either a fixed fraction of their size, or all the memory that the rest leaves."""
         model = self.inputs.model
-        base_bytes = model.total_base_bytes(layers)
-        if self.inputs.options.expert_cache is not None or device.uses_host_memory:
-            return int(base_bytes * self.fixed_cached_fraction)
-        room_bytes = self._capacity_bytes(device, chunk_rows) - self._bytes_without_bases(layers)
-        if room_bytes < base_bytes:  # The device needs an expert cache, whose spare slots take room too.
-            room_bytes -= spare_slot_bytes(model, model.moe_layers(layers))
-        return room_bytes
+        has_fixed_fraction = self.inputs.options.expert_cache is not None or device.uses_host_memory
+        if has_fixed_fraction:
+            room_bytes = int(model.total_base_bytes(layers) * self.fixed_cached_fraction)
+        else:
+            room_bytes = self._capacity_bytes(device, chunk_rows) - self._bytes_without_bases(layers)
+        return choose_partial_layers(
+            model,
+            layers,
+            room_bytes=room_bytes,
+            includes_spares=not has_fixed_fraction,
+            min_cached_fraction=self.min_cached_fraction,
+        )
 
     def _bytes_without_bases(self, layers: range) -> int:
         """Returns what some layers take even with no base cached: their other weights, KV pages and state slots."""

@@ -6,23 +6,27 @@ from rapidmoe.coordinator.planner.footprint import Footprint
 
 
 def choose_partial_layers(
-    model: Footprint, layers: Sequence[int], *, room_bytes: int, min_cached_fraction: float
+    model: Footprint, layers: Sequence[int], *, room_bytes: int, includes_spares: bool, min_cached_fraction: float
 ) -> dict[int, int]:
     """Maps each layer that cannot be wholly resident within `room_bytes` to the number of bases that it keeps.
 
     Each such layer costs a hand-off to the CPU in every step, and a copy of its bases on the host. But the more layers
     bear the shortfall, the rarer are the experts that each leaves out. So the last layers bear it, as few as can each
     keep `min_cached_fraction` of their bases. If that is impossible, all layers bear it.
+
+    With `includes_spares`, the spare slots of the chosen layers' pools must fit within `room_bytes` too.
     """
     moe_layers = model.moe_layers(layers)
-    shortfall_bytes = model.total_base_bytes(moe_layers) - max(room_bytes, 0)
-    if shortfall_bytes <= 0:
+    excess_bytes = model.total_base_bytes(moe_layers) - max(room_bytes, 0)
+    if excess_bytes <= 0:
         return {}
     for count in range(1, len(moe_layers) + 1):
         last_layers = moe_layers[-count:]
-        if shortfall_bytes <= (1 - min_cached_fraction) * model.total_base_bytes(last_layers):
+        base_bytes = model.total_base_bytes(last_layers)
+        shortfall_bytes = excess_bytes + (spare_slot_bytes(model, last_layers) if includes_spares else 0)
+        if shortfall_bytes <= (1 - min_cached_fraction) * base_bytes:
             break
-    return _divide_room(model, last_layers, room_bytes=model.total_base_bytes(last_layers) - shortfall_bytes)
+    return _divide_room(model, last_layers, room_bytes=max(base_bytes - shortfall_bytes, 0))
 
 
 def _divide_room(model: Footprint, layers: Sequence[int], room_bytes: int) -> dict[int, int]:
@@ -52,6 +56,5 @@ def cached_bytes(model: Footprint, layers: Iterable[int], partial_layers: Mappin
 
 
 def spare_slot_bytes(model: Footprint, partial_layers: Iterable[int]) -> int:
-    """Returns the size of the expert cache's spare slots. Layers of one format share a pool, and so its spares."""
-    base_bytes_by_format = {model.formats[layer]: model.base_bytes[layer] for layer in partial_layers}
-    return model.spare_slots * sum(base_bytes_by_format.values())
+    """Returns the size of the expert cache's spare slots."""
+    return model.spare_slots * model.pool_slot_bytes(partial_layers)

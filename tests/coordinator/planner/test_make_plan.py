@@ -120,6 +120,25 @@ def test_a_host_that_is_short_gets_whole_layers_on_the_device_instead():
     assert [len(plan.gpu_workers[0].partial_layers) for plan in (roomy, short)] == [58, 29]
 
 
+def with_formats(count):
+    """Returns the model without residuals, and with its MoE layers in so many runs, each of its own format."""
+    formats = [None] * 3 + [index * count // 58 for index in range(58)]
+    return replace(MODEL, formats=formats, residual_bytes=0)
+
+
+@pytest.mark.parametrize(("formats", "spare_slots"), [(1, 32), (2, 32), (4, 16), (10, 8)])
+def test_the_pools_of_many_formats_divide_their_spare_slots_and_each_still_holds_two_groups(formats, spare_slots):
+    plan = plan_for(host(card_gib=(24,)), with_formats(formats))
+    assert plan.transfers.spare_slots == spare_slots >= 2 * plan.transfers.group_experts
+    assert plan.gpu_workers[0].memory.slot_bytes == formats * spare_slots * BASES[-1]
+
+
+def test_only_the_formats_of_partial_layers_take_room_for_spare_slots():
+    (worker,) = plan_for(host(card_gib=(120,)), with_formats(10), kv_tokens=32768).gpu_workers
+    assert 0 < len(worker.partial_layers) <= 5  # The last five layers have one format.
+    assert 0 <= worker.memory.free_bytes - worker.memory.needed_bytes < BASES[-1]
+
+
 def held_once(plan):
     """Every neuron of every layer has one CPU worker, on a node that has room for it."""
     for layer in range(3, 61):

@@ -159,8 +159,16 @@ class _Bench:
         await self._time_request(self._random_prompt(1, random.Random(0)), answer_tokens=2)
         rates = await self._measure_throughputs()
         serving = await self._measure_serving() if self._workload.requests else None
-        refine = self._server.refine if self._workload.refine is None else self._workload.refine
-        return Report(model=self._server.model, refine=refine, rates=rates, serving=serving)
+        return Report(model=self._server.model, refine=self._effective_refine(), rates=rates, serving=serving)
+
+    def _effective_refine(self) -> float:
+        """Returns the R that the requests got. A GGUF that is served as it is always gives them its top-k."""
+        if self._workload.refine is None:
+            return self._server.refine
+        if self._server.recipe == "exact":
+            log.warning("--refine has no effect, because the GGUF is served as it is, with whole experts.")
+            return self._server.refine
+        return self._workload.refine
 
     async def _measure_throughputs(self) -> list[Throughput]:
         """Measures each prompt length at each batch size, if the whole batch fits the server's KV pool."""

@@ -142,6 +142,10 @@ class Repl:
                     f"R must be a number from 0 to {self._server.max_refine}, written like 0.5, not {argument!r}."
                 )
             self._refine = float(argument)
+        if self._server.recipe == "exact":
+            self._refine = self._server.refine
+            print("R has no effect here: the GGUF is served as it is, with whole experts.")
+            return
         print(f"Refining {self._refine:g} of {self._server.max_refine} experts' worth of neurons.")
 
     def _set_system(self, argument: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import structs
@@ -10,7 +11,8 @@ from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
 from rapidmoe.coordinator.planner.make_plan import find_largest_kv_tokens, make_plan
 from rapidmoe.launch.hardware.topology import choose_devices, discover, read_topology
-from rapidmoe.moe.recipes import NEURON
+from rapidmoe.launch.model.resolve import unconverted_spec
+from rapidmoe.moe.recipes import EXACT, NEURON
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
 from rapidmoe.protocols.topology import Topology
@@ -55,11 +57,23 @@ def plan_for(spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
     return make_plan(plan_inputs(spec, hardware, host))
 
 
-def launchable_plan(spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
-    """Returns the plan if it fits. Otherwise it raises an error that lists the shortages and the remedies."""
+def converted_spec(spec: ModelSpec) -> ModelSpec | None:
+    """Returns the spec of the model's bundle under the `neuron` recipe, or None if it cannot be converted."""
+    try:
+        NEURON.check_shape(spec.config.expert_shape)
+    except RapidMoEError:
+        return None
+    return ModelSpec(spec.config, NEURON.name)
+
+
+def launchable_plan(model: str, spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
+    """Returns the plan if it fits. Otherwise it raises an error that lists the shortages and the remedies.
+
+    `model` is the name that the user gave, and `spec` what it was resolved to.
+    """
     plan = plan_for(spec, hardware, host)
     if plan.shortages:
-        advice = "".join(f"\n- {remedy}" for remedy in remedies(spec, hardware, host, plan))
+        advice = "".join(f"\n- {remedy}" for remedy in remedies(model, spec, hardware, host, plan))
         raise RapidMoEError(f"The model does not fit: {'; '.join(plan.shortages)}.{advice}")
     return plan
 
@@ -72,13 +86,13 @@ class _Change(NamedTuple):
     spec: ModelSpec | None = None  # None leaves the model as it is.
 
 
-def remedies(spec: ModelSpec, hardware: Hardware, host: Topology, plan: Plan) -> list[str]:
+def remedies(model: str, spec: ModelSpec, hardware: Hardware, host: Topology, plan: Plan) -> list[str]:
     """Returns advice for a `plan` that does not fit. Each change is planned, and is given only if it fits.
 
-    Changes of flags come first, and more GPUs or host memory last.
+    Changes of flags come first, then another recipe for `model`, and more GPUs or host memory last.
     """
     found = []
-    for change in _changes_to_try(spec, hardware, host, plan):
+    for change in chain(_changes_to_try(spec, hardware, host, plan), _other_recipes(model, spec, hardware)):
         changed_plan = plan_for(change.spec or spec, change.hardware, host)
         if not changed_plan.shortages:
             found.append(_as_remedy(change.advice, changed_plan))
@@ -106,13 +120,23 @@ def _changes_to_try(spec: ModelSpec, hardware: Hardware, host: Topology, plan: P
         yield _Change("Give --stream-prefill off", replace(hardware, stream_prefill="off"))
     if hardware.kv_bits == 16 and (hardware.context or hardware.kv_tokens):
         yield _Change("Give --kv-bits 8", replace(hardware, kv_bits=8))
-    if spec.recipe is not NEURON:
-        yield _Change("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, NEURON.name))
     on_gpus = [worker for worker in plan.gpu_workers if worker.device != "cpu"]
     if with_room := [worker.device for worker in on_gpus if worker.memory.fits]:
         yield _Change(f"Give --devices {','.join(with_room)}", replace(hardware, gpus=None, devices=with_room))
     if on_gpus:
         yield _Change("Give --gpus 0, to run on the CPU alone", replace(hardware, gpus=0, devices=None))
+
+
+def _other_recipes(model: str, spec: ModelSpec, hardware: Hardware) -> Iterator[_Change]:
+    """Yields the model under other recipes. A bundle is smaller than a Q4_K GGUF, but larger than a Q3_K one."""
+    if spec.recipe is EXACT:
+        if converted := converted_spec(spec):
+            yield _Change("Give --recipe neuron, to serve a conversion of the GGUF", hardware, converted)
+        return
+    if spec.recipe is not NEURON:
+        yield _Change("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, NEURON.name))
+    if as_it_is := unconverted_spec(model):
+        yield _Change("Give --recipe exact, to serve the GGUF as it is", hardware, as_it_is)
 
 
 def _smaller_pools(spec: ModelSpec, hardware: Hardware, host: Topology) -> Iterator[_Change]:

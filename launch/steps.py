@@ -16,6 +16,7 @@ from rapidmoe.launch.model.fetch import fetch_or_convert
 from rapidmoe.launch.model.resolve import PendingModel, resolve_model
 from rapidmoe.launch.model.sources import RecipeChoice, default_model
 from rapidmoe.launch.planning import Hardware, launchable_plan
+from rapidmoe.launch.reports.conversion_gain import find_conversion_gain
 from rapidmoe.launch.reports.launch_report import log_plan
 from rapidmoe.launch.supervision.listener import Listener, listening, listening_for_http
 from rapidmoe.launch.supervision.runtime import ServingSettings, running
@@ -76,15 +77,21 @@ def launched(options: LaunchOptions, hardware: Hardware) -> Iterator[RunningServ
     host = survey_host(hardware)
     check_endpoints(options)
 
-    model = resolve_model(options.model or default_model(), options.recipe)
+    name = options.model or default_model()
+    model = resolve_model(name, options.recipe)
     model.spec.config.checked_refine(options.refine or 0)
 
-    checked = plan_launch(model.spec, host)
+    checked = plan_launch(name, model.spec, host)
+    gain = find_conversion_gain(
+        name, model.spec, checked.plan, hardware=host.hardware, host=host.topology, refine=options.refine
+    )
+    if gain:
+        log.info("%s", gain.as_line())
 
     if isinstance(model, PendingModel):
         model = fetch_or_convert(model, gpus=host.gpus(), cores=host.usable_cores, agreed=options.yes)
         # That may have taken hours, and a plan spends the memory that was free when it was made.
-        checked = plan_launch(model.spec, host.refreshed(), passed=checked.checkups)
+        checked = plan_launch(name, model.spec, host.refreshed(), passed=checked.checkups)
 
     with start_server(model, checked, options) as server:
         yield server
@@ -96,9 +103,11 @@ def check_endpoints(options: LaunchOptions) -> None:
         pass
 
 
-def plan_launch(spec: ModelSpec, host: HostSurvey, passed: Mapping[str, GpuCheckup] | None = None) -> CheckedPlan:
+def plan_launch(
+    name: str, spec: ModelSpec, host: HostSurvey, passed: Mapping[str, GpuCheckup] | None = None
+) -> CheckedPlan:
     """Plans, and tests those of the plan's GPUs that have not `passed` yet. Raises unless the plan can be started."""
-    plan = launchable_plan(spec, host.hardware, host.topology)
+    plan = launchable_plan(name, spec, host.hardware, host.topology)
     checkups = dict(passed or {})
     devices = dict.fromkeys(worker.device for worker in plan.gpu_workers)
     untested = [device for device in devices if device != "cpu" and device not in checkups]
@@ -117,7 +126,7 @@ def start_server(model: ModelStore, checked: CheckedPlan, options: LaunchOptions
         _listening(options) as (listener, http),
         claiming_cores(checked.plan, checked.host.pinnable_nodes) as plan,
     ):
-        log_plan(plan, refine=refine, instruction_set=instruction_set())
+        log_plan(plan, refine=refine if model.spec.recipe.has_residuals else None, instruction_set=instruction_set())
         allowed_hosts = [*options.allow_host, http.name] if http else []
         settings = ServingSettings(
             listener=listener,

@@ -1,4 +1,4 @@
-"""Formats paths and tables for the output of commands."""
+"""Formats paths, numbers and tables for the output of commands."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -14,6 +14,12 @@ def escaped(text: str, max_characters: int = 300) -> str:
     """Returns a stranger's text as one short line that cannot control a terminal."""
     shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:max_characters])
     return shown if len(text) <= max_characters else f"{shown}..."
+
+
+def two_digits(rate: float) -> str:
+    """Rounds to two significant digits, and writes 1200 instead of 1.2e+03."""
+    rounded = float(f"{rate:.2g}")
+    return f"{rounded:g}"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

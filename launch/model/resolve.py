@@ -6,9 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rapidmoe.launch.model import cache
-from rapidmoe.launch.model.sources import DEFAULT_RECIPE, NamedSource, RecipeChoice, convert_command, find_bundle
+from rapidmoe.launch.model.sources import (
+    DEFAULT_RECIPE,
+    NamedSource,
+    RecipeChoice,
+    convert_command,
+    find_bundle,
+    is_gguf,
+    locate,
+)
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.moe.recipes import RECIPES, SPLIT_RECIPES
+from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import UNFINISHED
 from rapidmoe.store.gguf_store import GgufStore
 from rapidmoe.store.model_store import ModelSpec, ModelStore
@@ -31,6 +40,8 @@ def resolve_model(name: str, recipe: RecipeChoice = "auto") -> ModelStore | Pend
     `auto` takes the bundle if there is one. Without one, it serves a GGUF as it is, and converts a checkpoint.
     """
     if bundle := find_bundle(name, recipe):
+        if recipe == "auto" and is_gguf(locate(name)):
+            log.info("Using the cached %s bundle of %s. --recipe exact takes the GGUF as it is.", bundle.recipe, name)
         return bundle
     source = NamedSource(name)
     if recipe == "auto" and isinstance(source.headers, GgufModel):
@@ -42,6 +53,14 @@ def resolve_model(name: str, recipe: RecipeChoice = "auto") -> ModelStore | Pend
         return PendingModel(source=source, spec=ModelSpec(recognize(source.headers).config, recipe))
     store = GgufStore(source.headers, source.served_name)
     return store if source.is_on_disk() else PendingModel(source=source, spec=store.spec)
+
+
+def unconverted_spec(name: str) -> ModelSpec | None:
+    """Returns the spec of a GGUF as it is, or None if `name` is not a GGUF whose headers can be read."""
+    try:
+        return resolve_model(name, "exact").spec if is_gguf(locate(name)) else None
+    except RapidMoEError:  # The hub may be out of reach, since a cached bundle does not need it.
+        return None
 
 
 def _explain_unused_bundles(source: NamedSource) -> None:

@@ -136,7 +136,13 @@ def find_bundle(model: str, recipe: RecipeChoice = "auto") -> Bundle | None:
     return None
 
 
-def _is_gguf(source: Path | HubModel) -> bool:
+def has_cached_bundle(model: str) -> bool:
+    """Tells whether the cache holds a finished conversion of a source with the default recipe, without opening it."""
+    return is_bundle(cache.folder_for(locate(model), DEFAULT_RECIPE))
+
+
+def is_gguf(source: Path | HubModel) -> bool:
+    """Tells whether what `locate` returned is a GGUF model. It reads nothing."""
     return bool(source.quant) if isinstance(source, HubModel) else not source.is_dir()
 
 
@@ -147,7 +153,7 @@ def _recipes_to_look_for(source: Path | HubModel, recipe: RecipeChoice) -> list[
     if recipe != "auto":
         return [recipe]
     # A GGUF is converted only on request, so a bundle of any recipe is one that the user wanted.
-    return list(SPLIT_RECIPES) if _is_gguf(source) else [DEFAULT_RECIPE]
+    return list(SPLIT_RECIPES) if is_gguf(source) else [DEFAULT_RECIPE]
 
 
 def _open_cached(folder: Path, source: Path | HubModel) -> Bundle:
@@ -155,7 +161,7 @@ def _open_cached(folder: Path, source: Path | HubModel) -> Bundle:
     try:
         bundle = Bundle(folder)
     except RapidMoEError as error:
-        if not _is_gguf(source):
+        if not is_gguf(source):
             raise
         raise RapidMoEError(f"{error} `rapidmoe-launch --recipe exact` serves the GGUF without it.") from None
     if isinstance(source, HubModel):

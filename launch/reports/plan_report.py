@@ -12,6 +12,7 @@ from rapidmoe.coordinator.planner.speed import Speed, estimate_speed
 from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.launch.model.sources import RecipeChoice
 from rapidmoe.launch.planning import Hardware, plan_inputs, remedies
+from rapidmoe.launch.reports.conversion_gain import ConversionGain, find_conversion_gain
 from rapidmoe.moe.profile import first_refine
 from rapidmoe.moe.recipes import ServedRecipe, SplitRecipe
 from rapidmoe.protocols.plan import GpuWorkerPlan, Plan
@@ -88,6 +89,7 @@ class Report(Struct, frozen=True, kw_only=True):
     host_bytes: int
     host_free_bytes: int
     estimates: Estimates
+    conversion_gain: ConversionGain | None  # Only a GGUF that would be clearly faster once converted has one.
 
 
 def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware: Hardware) -> Report:
@@ -112,7 +114,7 @@ def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware
         recipe=spec.recipe.name,
         fits=not plan.shortages,
         shortages=plan.shortages,
-        remedies=remedies(spec, hardware, host, plan) if plan.shortages else [],
+        remedies=remedies(model, spec, hardware, host, plan) if plan.shortages else [],
         context=plan.context,
         longest_context=plan.longest_context,
         kv_tokens=plan.kv_tokens,
@@ -125,6 +127,7 @@ def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware
         host_bytes=plan.host_bytes,
         host_free_bytes=host.free_bytes,
         estimates=_estimates(spec, inputs, plan, refine=refine, has_bundle=bundle is not None),
+        conversion_gain=find_conversion_gain(model, spec, plan, hardware=hardware, host=host, refine=refine),
     )
 
 

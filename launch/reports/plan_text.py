@@ -4,13 +4,15 @@ from collections.abc import Iterable
 
 from rapidmoe.convert import cost
 from rapidmoe.launch.reports.plan_report import GpuRow, NodeRow, Report
+from rapidmoe.moe.recipes import RECIPES
 from rapidmoe.protocols.plan import gib
-from rapidmoe.protocols.printing import table
+from rapidmoe.protocols.printing import table, two_digits
 
 
 def as_text(report: Report) -> str:
+    form = f"the {report.recipe} recipe" if RECIPES[report.recipe].has_residuals else "served as it is"
     paragraphs = [
-        f"{report.model}: {report.architecture}, the {report.recipe} recipe, {report.context:,} tokens of context.",
+        f"{report.model}: {report.architecture}, {form}, {report.context:,} tokens of context.",
         _table([_gpu_cells(gpu, is_recurrent=report.state_slots > 0) for gpu in report.gpus]),
         _table([_node_cells(node) for node in report.nodes]),
         _pools(report),
@@ -18,6 +20,8 @@ def as_text(report: Report) -> str:
         _verdict(report),
         _estimates(report),
     ]
+    if report.conversion_gain:
+        paragraphs.append(report.conversion_gain.as_line())
     return "\n\n".join(paragraphs)
 
 
@@ -81,11 +85,12 @@ def _verdict(report: Report) -> str:
 def _estimates(report: Report) -> str:
     estimates = report.estimates
     proviso = "" if report.fits else ", if it fitted"
-    lines = [f"Estimates, not measurements, for one request at R = {estimates.refine:g}{proviso}:"]
+    at_refine = f" at R = {estimates.refine:g}" if RECIPES[report.recipe].has_residuals else ""
+    lines = [f"Estimates, not measurements, for one request{at_refine}{proviso}:"]
     for phase, speed in (("Decode", estimates.decode), ("Prefill", estimates.prefill)):
-        lines.append(f"- {phase}: about {_two_digits(speed.tokens_per_s)} tokens a second, limited by {speed.limit}.")
+        lines.append(f"- {phase}: about {two_digits(speed.tokens_per_s)} tokens a second, limited by {speed.limit}.")
     for mode, rates in estimates.by_numa.items():
-        lines.append(f"- With --numa {mode}: decode {_two_digits(rates.decode)}, prefill {_two_digits(rates.prefill)}.")
+        lines.append(f"- With --numa {mode}: decode {two_digits(rates.decode)}, prefill {two_digits(rates.prefill)}.")
     if estimates.conversion_s and estimates.conversion_bytes:
         disk = f"{estimates.conversion_bytes / 1e9:.1f} GB of disk"
         lines.append(f"- Conversion: about {cost.duration(estimates.conversion_s)}, and {disk}.")
@@ -94,12 +99,6 @@ def _estimates(report: Report) -> str:
 
 def _node_name(node: int | None) -> str:
     return "any" if node is None else str(node)
-
-
-def _two_digits(rate: float) -> str:
-    """Rounds to two significant digits, and writes 1200 instead of 1.2e+03."""
-    rounded = float(f"{rate:.2g}")
-    return f"{rounded:g}"
 
 
 def _percent(fraction: float) -> str:

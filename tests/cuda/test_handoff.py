@@ -66,7 +66,7 @@ def office(bundle, gpu):
     """A CPU worker, and a way to open a device on its mailbox."""
     opened, supervisor = Bundle(bundle), Supervisor(hang_timeout_s=60)
     hardware = Hardware(devices=["cpu"], threads=1, numa="off")
-    plan = launchable_plan(opened.spec, hardware, hardware.host())
+    plan = launchable_plan(opened.name, opened.spec, hardware, hardware.host())
     shape, doorbell, (peer, held) = opened.config.planned_mailbox(plan), [create_doorbell()], os.pipe()
     start = CpuWorkerStart(os.fsencode(bundle), plan, 0, [create_mailbox(shape)], doorbell)
     pid = supervisor.start_worker("cpu_worker", "CPU worker", start, [*start.mailbox_fds, *doorbell, held])

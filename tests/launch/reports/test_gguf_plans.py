@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rapidmoe.launch.model.resolve import resolve_model
-from rapidmoe.launch.planning import Hardware, launchable_plan
+from rapidmoe.launch.planning import Hardware, plan_for
 
 from support.r1_headers import TWO_BIT_MIXES, write_r1
 
@@ -26,8 +26,9 @@ def test_a_two_bit_r1_fits_one_24_gb_card_and_256_gb_of_ram_at_its_files_size(tm
     sizes = write_r1(tmp_path / "r1.gguf", TWO_BIT_MIXES[mix])
     hardware = workstation(tmp_path, free_bytes=250 * 10**9)  # The rest is the system's.
     spec = resolve_model(str(tmp_path / "r1.gguf")).spec
-    plan = launchable_plan(spec, hardware, hardware.host())
+    plan = plan_for(spec, hardware, hardware.host())
     memory = plan.gpu_workers[0].memory
+    assert not plan.shortages
     assert (spec.recipe_name, plan.context, plan.releases_files) == ("exact", 32768, True)
     assert plan.transfers.chunk_rows > 0
 
@@ -46,7 +47,8 @@ def test_a_file_that_is_larger_than_the_hosts_memory_fits_with_whole_layers_on_t
     sizes = write_r1(tmp_path / "r1.gguf", TWO_BIT_MIXES["IQ2_XXS"])
     expert_bytes = sum(size for name, size in sizes.items() if "_exps" in name)
     hardware = workstation(tmp_path, free_bytes=expert_bytes - 4 * GIB)
-    plan = launchable_plan(resolve_model(str(tmp_path / "r1.gguf")).spec, hardware, hardware.host())
+    plan = plan_for(resolve_model(str(tmp_path / "r1.gguf")).spec, hardware, hardware.host())
     on_the_card_alone = set(range(3, 61)) - set(plan.cpu_workers[0].base_layers)
+    assert not plan.shortages
     assert on_the_card_alone == {3, 4}
     assert on_the_card_alone.isdisjoint(plan.gpu_workers[0].partial_layers)

@@ -2,8 +2,8 @@ import json
 
 from rapidmoe.client.bench import RequestTiming, Workload, summarize
 
-from support import tiny
-from support.launch import refused, run
+from support import ggufs, tiny
+from support.launch import Server, refused, run
 
 SMALL = "--lengths", "40,3000,5000", "--batches", "2", "--answer-tokens", 6, "--requests", 5
 
@@ -30,6 +30,15 @@ def test_it_times_what_fits_and_its_parts_add_up(server, tmp_path):
 def test_it_prints_tables(server):
     printed = run("rapidmoe", "bench", "--connect", server.endpoint, *SMALL).stdout
     assert all(word in printed for word in ("| Prefill ", "| Refining ", "5 requests, 4 at a time", "| TPOT "))
+
+
+def test_a_gguf_as_it_is_accepts_refine_and_is_reported_with_whole_experts(checkpoint, tmp_path):
+    with Server(ggufs.write_gguf(checkpoint, tmp_path / "m.gguf"), "--recipe", "auto") as server:
+        flags = "--lengths", 8, "--batches", 1, "--answer-tokens", 2, "--requests", 0, "--refine", 1, "--json"
+        done = run("rapidmoe", "bench", "--connect", server.endpoint, *flags)
+    report = json.loads(done.stdout)
+    assert report["refine"] == report["rates"][0]["mean_refined"] == 3
+    assert "--refine has no effect" in done.stderr
 
 
 def test_mistakes_are_explained(server):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -100,6 +101,16 @@ def test_a_launch_of_a_bundle_does_everything_once(host, bundle):
 def test_a_launch_of_a_gguf_as_it_is_does_everything_once(host, gguf):
     launch(gguf)
     assert host.calls == ONCE
+
+
+def test_a_launch_of_a_gguf_says_in_one_line_what_a_faster_conversion_would_gain(host, gguf, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("rapidmoe"), "propagate", True)
+    caplog.set_level(logging.INFO, "rapidmoe")
+    launch(gguf)  # The GPU holds the whole file, so nothing could be faster.
+    assert not [line for line in caplog.messages if "convert" in line]
+    with launched(LaunchOptions(model=gguf), Hardware(context=64, gpus=0)):  # The CPU reads float32 slowly.
+        (line,) = (line for line in caplog.messages if "convert" in line)
+    assert re.fullmatch(rf"By the plan's estimates, .* To convert: rapidmoe convert {gguf} --recipe neuron", line)
 
 
 def test_a_launch_that_converts_repeats_only_the_plan_and_its_look_at_the_host(host, gguf, caplog, monkeypatch):

@@ -99,12 +99,30 @@ def test_a_gguf_is_planned_from_its_headers_then_fetched_converted_listed_and_re
 def test_a_gguf_is_served_as_it_is_by_default_and_each_notice_is_given_once(hub, models, tmp_path):
     ggufs.write_gguf(models["deepseek_v2"], hub.root / "a/b/m-F32.gguf", keys={"deepseek2.expert_gating_func": None})
     command = "rapidmoe-launch", "--model", "a/b:F32", "--expert-cache", 0.5, "--context", 40
-    done = run(*command, "--refine", 1, "--chat", input="river\n/stats\n", env=hub.env)
+    done = run(*command, "--refine", 1, "--chat", input="/refine 2\nriver\n/stats\n", env=hub.env)
     assert done.returncode == 0, done.stderr
     said = "names no gating function", "--refine has no effect", "Converting"
     assert [done.stderr.count(text) for text in said] == [1, 1, 0]
+    assert "R has no effect here" in done.stdout
     assert re.search(r"mean refined 5.00, \d\d% of experts cached", done.stdout)
     assert not (tmp_path / "home/bundles").exists()
+
+
+def test_a_foreign_type_in_the_last_shard_is_refused_by_name_before_any_download(hub, tmp_path):
+    def in_ik_llama_cpps_iq4_k(tensors):
+        name = next(name for name in tensors if "down_exps" in name)
+        tensors[name] = tensors.pop(name), 139
+
+    folder = tiny.write_checkpoint(tmp_path / "in", model="qwen3", num_hidden_layers=1, num_experts=80)
+    path = hub.root / "a/b/m-IQ4_K.gguf"
+    ggufs.write_gguf(folder, path, edit=in_ik_llama_cpps_iq4_k, split_max_tensors=20, small_first_shard=True)
+    model_bytes = sum(shard.stat().st_size for shard in path.parent.iterdir())
+    for command in (["rapidmoe-launch", "--model"], ["rapidmoe", "plan", "--model"], ["rapidmoe", "convert"]):
+        hub.sent = {}
+        message = refused(*command, "a/b:IQ4_K", env=hub.env)
+        assert re.search(r"ffn_down_exps\.weight in .*00002-of-00002\.gguf has the type IQ4_K of ik_llama", message)
+        assert sum(hub.sent.values()) < model_bytes / 4  # Reading a header reads a few megabytes ahead.
+    assert not list((tmp_path / "downloads").rglob("*.gguf"))
 
 
 def test_a_long_conversion_offers_the_exact_recipe_only_for_a_gguf(models, tmp_path, monkeypatch):

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.process.heap import trim_heap
 from rapidmoe.process.lifeline import Lifeline, run_child
 from rapidmoe.protocols.control import CpuWorkerStart, Heartbeat
 from rapidmoe.shm.mailbox import open_mailboxes
 from rapidmoe.store.gguf_store import open_store
-from rapidmoe.store.layout import residual_file
+from rapidmoe.store.layout import layer_file, residual_file
 
 
 def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
@@ -17,7 +18,7 @@ def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     lifeline.exit_with_peer()
     worker = start.plan.cpu_workers[start.index]
     model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files)
-    model.check_ahead(map(residual_file, worker.layers))
+    model.check_ahead([*map(residual_file, worker.layers), *map(layer_file, worker.base_layers)])
     host = Host(worker.affinity)
     refiner = load_refiner(
         host,
@@ -29,6 +30,7 @@ def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     )
     for mailbox in open_mailboxes(model.config.planned_mailbox(start.plan), start.mailbox_fds, start.doorbell_fds):
         refiner.add_mailbox(mailbox)
+    trim_heap()
     host.pin()
     lifeline.report_ready(host.allocated_bytes, lambda: Heartbeat(refiner.busy, refiner.answered))
     while True:

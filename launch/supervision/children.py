@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from rapidmoe.launch.supervision.watchdog import ChildHealth
+from rapidmoe.process.heap import HEAP_ENVIRONMENT
 from rapidmoe.process.lifeline import Lifeline
 from rapidmoe.protocols.control import Start
 
@@ -22,9 +23,7 @@ CHILD_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     # The plan numbered the GPUs in NVML's order.
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-    # These keep a step's tensors on the heap. Otherwise each layer of a prefill pays for fresh pages.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    **HEAP_ENVIRONMENT,
 }
 
 # These are minflt, cminflt, majflt and cmajflt, among the fields that follow the command's name. See proc_pid_stat(5).

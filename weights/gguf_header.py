@@ -21,6 +21,7 @@ _MAX_HEADER_BYTES = 128 << 20  # The largest vocabularies take about 15 MB.
 _READ_BYTES = 1 << 20
 _DEFAULT_ALIGNMENT = 32
 _MAX_AXES = 4
+_LENGTH_BYTES = 8  # A string or an array begins with its length.
 # An entry takes at least this much of the header, which bounds the counts that a header may claim.
 _MIN_TENSOR_BYTES = 24
 _MIN_KEY_BYTES = 13
@@ -141,13 +142,27 @@ class _Reader:
 
         `what` names the items in the error, and `min_item_bytes` is the least that one of them takes.
         """
-        count = int.from_bytes(self.take(8), "little")
+        count = int.from_bytes(self.take(_LENGTH_BYTES), "little")
         if count * min_item_bytes > self._limit - self.position:
             raise self.damaged(f"its header claims {count:,} {what}, for which it has no room")
         return count
 
     def string(self) -> str:
         return self.take(self.count("bytes of text", 1)).decode(errors="replace")
+
+    def strings(self, count: int) -> list[str]:
+        """Reads an array of strings. A vocabulary has very many, so one that is whole in the buffer costs no call."""
+        buffer = self._buffer
+        texts = []
+        for _ in range(count):
+            start = self.position + _LENGTH_BYTES
+            end = start + int.from_bytes(buffer[self.position : start], "little")
+            if end <= len(buffer):
+                texts.append(buffer[start:end].decode(errors="replace"))
+                self.position = end
+            else:
+                texts.append(self.string())
+        return texts
 
     def value(self) -> Any:
         """Reads a value's type and then the value: a number, a string, or an array of either."""
@@ -158,7 +173,7 @@ class _Reader:
             return self.number(self._struct_code(value_type))
         item_type = self.number("I")
         if item_type == GGUFValueType.STRING:
-            return [self.string() for _ in range(self.count("strings", _MIN_STRING_BYTES))]
+            return self.strings(self.count("strings", _MIN_STRING_BYTES))
         return self.numbers(self._struct_code(item_type), self.count("numbers", 1))
 
     def tensor_info(self) -> _TensorInfo:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rapidmoe.client import bench, repl
+from rapidmoe.client import bench
 from rapidmoe.convert import texts
 from rapidmoe.launch.commands import flags, parsers
 from rapidmoe.launch.commands.program import print_json, reporting_errors
@@ -18,6 +18,8 @@ from rapidmoe.launch.reports import bench_report
 @reporting_errors
 def chat(connect: str | None, api_key: str | None) -> None:
     """Chat with a running server."""
+    from rapidmoe.client import repl  # Its line editor is slow to import, and a launch should not wait for that.
+
     repl.chat(connect, api_key)
 
 

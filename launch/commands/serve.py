@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
-from rapidmoe.client import repl
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.steps import LaunchOptions, RunningServer, launched
 from rapidmoe.protocols.errors import RapidMoEError
@@ -70,6 +69,8 @@ def _draining_on_hangup() -> Iterator[None]:
 
 def _chat_while_watching(server: RunningServer, api_key: str | None) -> None:
     """Runs the REPL on the main thread, which Ctrl-C needs. If a child dies, a watcher interrupts it with a signal."""
+    from rapidmoe.client import repl  # Its line editor is slow to import, and most launches have no chat.
+
     failures: list[RapidMoEError] = []
     chat_ended_fd = os.eventfd(0)
 

@@ -4,9 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich import progress
-from rich.console import Console
-
 from rapidmoe.convert.workspace import ProgressCallback
 
 log = logging.getLogger(__name__)
@@ -17,6 +14,10 @@ _SPEED_WINDOW_S = 3600  # One step can take many minutes.
 @contextmanager
 def showing_progress() -> Iterator[ProgressCallback]:
     """Yields the function through which the work reports its progress."""
+    # These are slow to import, and a launch that converts nothing shows no progress.
+    from rich import progress
+    from rich.console import Console
+
     console = Console(stderr=True)
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

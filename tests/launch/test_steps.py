@@ -211,9 +211,10 @@ sys.exit(converter.main(child_end))
         assert subprocess.run([sys.executable, "-c", script], stderr=full_disk, check=False).returncode == 0
 
 
-def test_finding_a_cached_bundle_imports_neither_torch_nor_the_hubs_client(bundle):
+def test_finding_a_cached_bundle_imports_none_of_the_slow_libraries(bundle):
+    slow = {"torch", "huggingface_hub", "prompt_toolkit", "rich"}
     code = (
         "import sys, rapidmoe.launch.cli; from rapidmoe.launch.model.resolve import resolve_model; "
-        f"resolve_model({str(bundle)!r}); print(sorted({{'torch', 'huggingface_hub'}} & sys.modules.keys()))"
+        f"resolve_model({str(bundle)!r}); print(sorted({slow!r} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "[]\n"

@@ -226,3 +226,18 @@ def test_a_gguf_alone_is_enough_to_chat(tmp_path):
     done = run("rapidmoe-launch", *flags, input="the river\n/stats\n")
     assert "Last answer:" in done.stdout, done.stderr
     assert done.stderr.count("names no gating function") == 1
+
+
+@pytest.mark.parametrize("read_bytes", [1, 13, 1000])
+def test_strings_are_read_whole_wherever_a_read_of_the_header_ends(tmp_path, monkeypatch, read_bytes):
+    texts = ["\u00e9" * (number % 17 + 1) for number in range(200)]
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_array("texts", texts)
+    writer.add_uint32("after", 7)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    monkeypatch.setattr("rapidmoe.weights.gguf_header._READ_BYTES", read_bytes)
+    with (tmp_path / "m.gguf").open("rb") as file:
+        values = read_header(file, tmp_path / "m.gguf").values
+    assert (values["texts"], values["after"]) == (texts, 7)

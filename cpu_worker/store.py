@@ -2,10 +2,9 @@
 
 from rapidmoe.kernels.activation import Activation
 from rapidmoe.kernels.cpu._native import Refiner
-from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
+from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.moe.recipes import Scoring
-from rapidmoe.weights.parallel import on_all_cores
-from rapidmoe.weights.planes import ExpertSource, narrowed
+from rapidmoe.weights.planes import ExpertSource
 
 
 class ExpertStore:
@@ -35,22 +34,9 @@ class ExpertStore:
         scoring = scoring or Scoring()
         self.refiner.add_layer(
             moe_index,
-            residuals=self._hold(residuals) if residuals else None,
-            bases=self._hold(bases) if bases else None,
+            residuals=self._host.hold_experts(residuals, self._neurons) if residuals else None,
+            bases=self._host.hold_experts(bases, self._neurons) if bases else None,
             noise=scoring.noise,
             gain=scoring.rough_gain,
             activation=self._activation,
         )
-
-    def _hold(self, source: ExpertSource) -> HeldExperts:
-        """Copies this store's neurons of every expert."""
-        neurons = self._neurons
-        if not neurons:
-            return self._host.hold_experts(source)
-        held = self._host.new_experts(narrowed(source.format, neurons), source.count)
-
-        def fill(expert: int) -> None:
-            fill_experts(held, expert, source.format.cut(source.planes(expert), neurons))
-
-        on_all_cores(fill, range(source.count))
-        return held

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -16,6 +17,8 @@ _THREAD_NAME = "on-all-cores"
 _MAX_SERIAL_TASKS = 4  # This many tasks take less time than starting threads does.
 # A task of this size keeps its temporaries in the cache, and its calls are long enough not to queue for the GIL.
 _TASK_BYTES = 1 << 20
+# This bounds the temporaries of all threads together. Dozens of the largest experts fit, which saturates any disk.
+_MAX_TEMPORARY_BYTES = 512 << 20
 
 
 def core_count() -> int:
@@ -23,12 +26,37 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    """Returns the result of `work` for each item, in order. A nested call runs serially, as the cores are taken."""
-    if threading.current_thread().name.startswith(_THREAD_NAME):
+def on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item], item_bytes: int = 0) -> list[_Result]:
+    """Returns the result of `work` for each item, in order. A nested call runs serially, as the cores are taken.
+
+    `item_bytes` is the memory that `work` needs while it runs. If that is large, fewer items run at once.
+    """
+    items = list(items)
+    threads = min(_thread_count(item_bytes), len(items))
+    if threads <= 1:
         return list(map(work, items))
-    with ThreadPoolExecutor(max_workers=core_count(), thread_name_prefix=_THREAD_NAME) as pool:
+    with ThreadPoolExecutor(threads, thread_name_prefix=_THREAD_NAME) as pool:
         return list(pool.map(work, items))
+
+
+def prefetched(work: Callable[[_Item], _Result], items: Iterable[_Item], item_bytes: int) -> Iterator[_Result]:
+    """Yields what `on_all_cores` would return, but works only as far ahead of the caller as it has threads."""
+    threads = _thread_count(item_bytes)
+    pending: deque[Future[_Result]] = deque()
+    with ThreadPoolExecutor(threads, thread_name_prefix=_THREAD_NAME) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _thread_count(item_bytes: int) -> int:
+    if threading.current_thread().name.startswith(_THREAD_NAME):
+        return 1
+    items_that_fit = _MAX_TEMPORARY_BYTES // max(item_bytes, 1)
+    return max(min(core_count(), items_that_fit), 1)
 
 
 def fill_rows(out: _Array, make_rows: Callable[[slice], NDArray[Any]]) -> _Array:

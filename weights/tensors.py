@@ -78,14 +78,16 @@ class StoredTensor:
 
     def stored(self, rows: range) -> NDArray[np.uint8]:
         """Returns the rows' bytes as the file has them, [rows, bytes of a row]."""
-        size_bytes = len(rows) * self.row_bytes
+        data = np.empty((len(rows), self.row_bytes), np.uint8)
         try:
-            data = np.fromfile(self.path, np.uint8, count=size_bytes, offset=self.offset + rows.start * self.row_bytes)
+            with self.path.open("rb") as file:
+                file.seek(self.offset + rows.start * self.row_bytes)
+                read_bytes = file.readinto(data.data)
         except OSError as error:
             raise RapidMoEError(f"Cannot read {self.path}: {error.strerror}.") from None
-        if len(data) < size_bytes:
+        if read_bytes < data.nbytes:
             raise RapidMoEError(f"{self.path} ends within {self.name}. Was it changed while being read?")
-        return data.reshape(len(rows), -1)
+        return data
 
     def row_scales(self, rows: range) -> Floats:
         """Returns the factor that `matrix_scales` gives each of these rows, which is 1 if the tensor has none."""

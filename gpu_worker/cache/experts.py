@@ -19,6 +19,7 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Base, Device, Gating, PendingMisses, Routing
 from rapidmoe.protocols.plan import Transfers
 from rapidmoe.store.model_store import ModelStore
+from rapidmoe.weights.expert_reader import read_experts
 from rapidmoe.weights.planes import ExpertFormat
 
 
@@ -256,9 +257,10 @@ class ExpertCache:
         """Fills the slots of the experts that a layer starts with, straight from the model's files."""
         index = self._layers.index(layer)
         source = model.bases(layer).experts["base"]
-        for expert in np.flatnonzero(self.allocator.cached[index]).tolist():
+        experts = np.flatnonzero(self.allocator.cached[index]).tolist()
+        for expert, planes in zip(experts, read_experts(source, experts), strict=True):
             slot = int(self.allocator.slots[index, expert])
-            self.device.experts.fill_base(self.paths[index].slots, slot, source.planes(expert))
+            self.device.experts.fill_base(self.paths[index].slots, slot, planes)
 
 
 @dataclass(frozen=True, kw_only=True)

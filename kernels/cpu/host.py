@@ -13,7 +13,7 @@ from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm._native import bind_to_node
 from rapidmoe.shm.region import Region, map_private
 from rapidmoe.weights.parallel import on_all_cores
-from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes
+from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes, expert_bytes, narrowed
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,12 @@ class Host:
             )
 
     def allocate(self, size_bytes: int) -> Region:
-        """Returns zeroed memory. It is cut from large slabs, so that small tensors share huge pages."""
+        """Returns zeroed memory. Small tensors are cut from large slabs, so that they share huge pages."""
         self.allocated_bytes += size_bytes
+        if size_bytes > _SLAB_BYTES // 4:  # It would soon end the slab, and waste the rest of that slab's last page.
+            return self._map(size_bytes)
         if size_bytes > len(self._slab):
-            self._slab = map_private(max(size_bytes, _SLAB_BYTES))
-            self.bind(self._slab)
+            self._slab = self._map(_SLAB_BYTES)
         region = self._slab[:size_bytes]
         aligned_bytes = size_bytes + -size_bytes % _ALIGNMENT_BYTES
         self._slab = self._slab[aligned_bytes:]
@@ -74,10 +75,19 @@ class Host:
         np.copyto(held, array)
         return held
 
-    def hold_experts(self, source: ExpertSource) -> HeldExperts:
-        """Returns a private copy of a layer's experts, each in the slot of its own number."""
-        held = self.new_experts(source.format, source.count)
-        on_all_cores(lambda expert: fill_experts(held, expert, source.planes(expert)), range(source.count))
+    def hold_experts(self, source: ExpertSource, neurons: range | None = None) -> HeldExperts:
+        """Copies a layer's experts on all cores, each into the slot of its own number.
+
+        Given a range of `neurons`, it keeps only those of each expert.
+        """
+        format = source.format
+        neurons = neurons or range(format.width)
+        held = self.new_experts(narrowed(format, neurons), source.count)
+
+        def fill(expert: int) -> None:
+            fill_experts(held, expert, format.cut(source.planes(expert), neurons))
+
+        on_all_cores(fill, range(source.count), item_bytes=expert_bytes(format))
         return held
 
     def new_experts(self, format: ExpertFormat, count: int) -> HeldExperts:
@@ -101,6 +111,11 @@ class Host:
         except OSError as error:
             log.warning("cannot bind memory to NUMA node %d (%s); going on unbound", self._node, error.strerror)
             self._node = None
+
+    def _map(self, size_bytes: int) -> Region:
+        region = map_private(size_bytes)
+        self.bind(region)
+        return region
 
 
 def fill_experts(held: HeldExperts, slot: int, planes: Planes) -> None:

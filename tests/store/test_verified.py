@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,6 +12,8 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store import verified
 from rapidmoe.store.bundle import Bundle, write_manifest
 from rapidmoe.store.manifest import Checksum
+
+from support.launch import Server
 
 LAYER = "layer-001.gguf"
 DAY_S = 24 * 3600
@@ -76,11 +76,10 @@ def test_a_file_is_hashed_once_and_nothing_is_written_to_the_bundle(copy, hashed
     assert set(copy.iterdir()) == names
 
 
-def test_what_another_process_verified_is_trusted(copy, hashed):
-    code = "import sys, pathlib, rapidmoe.store.bundle as b; b.Bundle(pathlib.Path(sys.argv[1])).verify()"
-    subprocess.run([sys.executable, "-P", "-c", code, copy], check=True)
-    load(copy)
-    Bundle(copy).tokenizer()
+def test_what_the_processes_of_a_launch_verified_is_trusted_from_then_on(copy, hashed):
+    with Server(copy, "--gpus", 0):
+        pass
+    assert all(verified.is_intact(copy / name, checksum) for name, checksum in Bundle(copy).manifest.files.items())
     assert hashed == []
 
 

@@ -1,14 +1,17 @@
 """Files that llama.cpp made: by its converter and tools, and the vocabularies and templates in its source."""
 
+import ctypes
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import unicodedata
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from transformers import PreTrainedTokenizerFast, Qwen3_5Tokenizer
@@ -26,12 +29,15 @@ from rapidmoe.store.gguf_store import open_store
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
 from rapidmoe.tokenizer.tokenizer import Tokenizer
+from rapidmoe.weights.blocks import QuantMatrix
 from rapidmoe.weights.gguf_model import GgufModel
+from rapidmoe.weights.kinds import WEIGHT_KINDS, Kind, block_size, dequantize
 
 from support import ggufs, parrot, published, qwen35_chat, tiny
 from support.cuda import refined_by_a_thread
 from support.floats import convert_quietly, kl, open_model, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
+from support.llama_cpp import llama_perplexity
 from support.simulation import simulated_gpu
 from support.stepping import Stepper, cpu_device, typical_kl
 
@@ -115,6 +121,99 @@ def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logit
         top_k = tiny.MODELS[name]["num_experts_per_tok"]
         refined, rough = (kl(found[:-1], logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
     assert refined < rough / 7
+
+
+@pytest.fixture(scope="module")
+def libggml():
+    """A build keeps its libraries beside its programs, and an installation in `lib`."""
+    programs = Path(shutil.which("llama-quantize")).resolve().parent
+    candidates = [folder / "libggml-base.so" for folder in (programs, programs.parent / "lib")]
+    return ctypes.CDLL(next(path for path in candidates if path.exists()))
+
+
+def decoded_by_ggml(libggml, blocks, kind):
+    floats = {Kind.F16: "ggml_fp16_to_fp32_row", Kind.BF16: "ggml_bf16_to_fp32_row"}
+    decode = libggml[floats.get(kind, f"dequantize_row_{kind.name.lower().replace('_k', '_K')}")]
+    weights = np.empty(len(blocks) * block_size(kind).weights, np.float32)
+    decode(ctypes.c_void_p(blocks.ctypes.data), ctypes.c_void_p(weights.ctypes.data), ctypes.c_int64(weights.size))
+    return weights
+
+
+def assert_same_bits(found, expected):
+    """A NaN must be one on both sides, but may have any payload."""
+    found, expected = (np.where(np.isnan(weights), np.nan, weights).view(np.uint32) for weights in (found, expected))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in WEIGHT_KINDS if kind != Kind.F32], ids=lambda kind: kind.name)
+def test_any_bytes_decode_to_the_same_bits_as_in_libggml(libggml, kind):
+    """Random scales are also negative, subnormal or not finite."""
+    blocks = np.random.default_rng(0).integers(0, 256, (4096, block_size(kind).size_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        assert_same_bits(dequantize(blocks, kind), decoded_by_ggml(libggml, blocks, kind))
+
+
+def test_the_decoding_of_q2_0_that_the_kernels_are_tested_against_is_libggmls(libggml):
+    blocks = np.random.default_rng(0).integers(0, 256, (4096, 18), np.uint8)
+    with np.errstate(all="ignore"):
+        found = ggufs.decoded(QuantMatrix(kind=Kind.Q2_0, data=blocks, columns=64))
+    assert_same_bits(found.ravel(), decoded_by_ggml(libggml, blocks, Kind.Q2_0))
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    """Its rows are whole blocks of every type, so llama-quantize falls back on no other."""
+    sizes = {"num_hidden_layers": 2, "intermediate_size": 256, "num_local_experts": 4}
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("llama") / "mixtral", model="mixtral", **sizes)
+
+
+def write_for_llama_cpp(mixtral, path, edit=None):
+    return ggufs.write_gguf(mixtral, path, keys={"llama.feed_forward_length": 256}, edit=edit)
+
+
+@pytest.fixture(scope="module")
+def unquantized(mixtral):
+    return write_for_llama_cpp(mixtral, mixtral.parent / "f32.gguf")
+
+
+@pytest.fixture(scope="module")
+def importance_matrix(unquantized, calibration):
+    path = unquantized.with_name("imatrix.gguf")
+    tool("llama-imatrix", "-m", unquantized, "-f", calibration, "-c", 128, "-o", path)
+    return path
+
+
+def served_logits(path, tokens):
+    model = open_store(path)
+    return Stepper(cpu_device(model, len(tokens)), model, len(tokens)).logits(tokens, [len(tokens) - 4, 1, 1, 1, 1])
+
+
+# This maps each of llama-quantize's mixes to a type that it must hold. Most have that type's name.
+MIXES = {"Q3_K_M": "Q3_K", "Q4_K_M": "Q4_K", "Q5_K_M": "Q5_K", "IQ2_M": "IQ2_S", "MXFP4_MOE": "MXFP4"}
+MIXES |= {kind.name: kind.name for kind in WEIGHT_KINDS if kind.name not in (*MIXES.values(), "NVFP4")}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_a_mix_by_llama_quantize_is_served_with_the_logits_of_its_own_weights(
+    unquantized, importance_matrix, tmp_path, mix
+):
+    tool("llama-quantize", "--imatrix", importance_matrix, unquantized, path := tmp_path / "model.gguf", mix)
+    assert MIXES[mix] in {tensor.kind for tensor in GgufModel(path).tensors.values()}
+    assert typical_kl(source_logits(path, TOKENS), served_logits(path, TOKENS)) < 0.004
+
+
+def test_nvfp4_with_scale_tensors_has_the_perplexity_that_llama_cpp_gives_it(mixtral, calibration, tmp_path):
+    """llama-quantize cannot make NVFP4, so the weights are random. Each matrix and each expert has its own scale."""
+    roles = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"]
+    stems = ["output", *(f"blk.{layer}.{role}" for layer in range(2) for role in roles)]
+    path = write_for_llama_cpp(mixtral, tmp_path / "model.gguf", ggufs.with_kinds(dict.fromkeys(stems, Kind.NVFP4)))
+    theirs = llama_perplexity("llama-perplexity", path, calibration, window_count=4, window_tokens=128)
+
+    def logprobs(window):
+        log_softmax = torch.as_tensor(served_logits(path, window)).log_softmax(-1)
+        return log_softmax[range(len(window) - 1), window[1:]].numpy()
+
+    assert theirs.of(map(logprobs, theirs.windows)) == pytest.approx(theirs.value, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next"])

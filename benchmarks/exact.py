@@ -1,76 +1,128 @@
-"""Compares the `exact` recipe's perplexity with llama.cpp's on the same token ids, and times the server's start.
+"""Serves GGUFs as they are, and tabulates their perplexity beside llama.cpp's, their memory and their start-up time.
 
-PYTHONPATH=tests python benchmarks/exact.py --gguf granite-Q4_K_M.gguf --text wiki.test.txt --llama-perplexity PATH
+PYTHONPATH=tests python benchmarks/exact.py --gguf Q4_K_M.gguf IQ2_XS.gguf --text wiki.test.txt --llama-perplexity PATH
+
+docs/quality.md explains the columns.
 """
 
 import argparse
-import re
-import subprocess
-import tempfile
+import sys
 import time
+import tracemalloc
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+import psutil
+
+from rapidmoe.coordinator.planner.footprint import Footprint
+from rapidmoe.protocols.api import ServerStatus
+from rapidmoe.protocols.plan import KvBits
+from rapidmoe.protocols.printing import table
+from rapidmoe.store.gguf_store import open_store
+from rapidmoe.store.loading import Embedding
+from rapidmoe.store.model_store import ModelStore
+from rapidmoe.weights.gguf_model import shards_of
 
 from support.launch import Server
+from support.llama_cpp import Perplexity, llama_perplexity
 
 WINDOW_TOKENS = 512
-# llama-perplexity's file of logits has a header of this size, which is followed by the token ids.
-LOGITS_HEADER_BYTES = 20
-SERVER_FLAGS = ("--gpus 0", "--gpus 0 --kv-bits 8", "--gpus 0 --expert-cache 0.25")
-
-
-class LlamaCppResult(NamedTuple):
-    """Holds llama.cpp's perplexity, and the windows of token ids that it was measured on."""
-
-    perplexity: float
-    windows: list[list[int]]
+HEADINGS = [
+    "File",
+    "Perplexity, llama.cpp",
+    "Perplexity, RapidMoE",
+    "Difference",
+    "File, MB",
+    "Weights in memory, MB",
+    "Weights / file",
+    "Other resident memory, MB",
+    "First token, s",
+]
 
 
 class ServerResult(NamedTuple):
-    """Holds a server's perplexity, and the time from its launch to its first token."""
+    """Holds what one launch showed. Its workers' resident memory is that just after the first token."""
 
     perplexity: float
     first_token_s: float
+    status: ServerStatus
+    resident_bytes: int
 
 
-def run_llama_cpp(program: Path, gguf: Path, text: Path, window_count: int) -> LlamaCppResult:
-    with tempfile.TemporaryDirectory() as folder:
-        logits_path = Path(folder) / "logits"
-        command = [program, "-m", gguf, "-f", text, "-c", str(WINDOW_TOKENS), "--chunks", str(window_count)]
-        command += ["--kl-divergence-base", logits_path]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
-        tokens = np.fromfile(logits_path, np.int32, count=window_count * WINDOW_TOKENS, offset=LOGITS_HEADER_BYTES)
-    estimate = re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)
-    assert estimate, f"{program} printed no perplexity"
-    return LlamaCppResult(perplexity=float(estimate[1]), windows=tokens.reshape(window_count, WINDOW_TOKENS).tolist())
-
-
-def run_server(gguf: Path, windows: list[list[int]], flags: list[str]) -> ServerResult:
-    """Launches a server and scores the windows. As in llama.cpp, only the second half of each window counts."""
+def run_server(gguf: Path, flags: list[str], reference: Perplexity) -> ServerResult:
+    """Launches a server, asks it for one token, and then scores the windows that llama.cpp scored."""
     launched_s = time.monotonic()
-    with Server(gguf, "--recipe", "exact", *flags) as server, server.client() as client:
-        client.generate(tokens=windows[0][:1], max_tokens=1)
+    with Server(gguf, "--recipe", "exact", "--gpus", 0, *flags) as server, server.client() as client:
+        client.generate(tokens=reference.windows[0][:1], max_tokens=1)
         first_token_s = time.monotonic() - launched_s
-        logprobs = [client.score(window).logprobs[WINDOW_TOKENS // 2 :] for window in windows]
-    return ServerResult(perplexity=float(np.exp(-np.mean(logprobs))), first_token_s=first_token_s)
+        status = client.status()
+        resident_bytes = sum(psutil.Process(worker.pid).memory_info().rss for worker in status.workers)
+        perplexity = reference.of(client.score(window).logprobs for window in reference.windows)
+    return ServerResult(perplexity, first_token_s=first_token_s, status=status, resident_bytes=resident_bytes)
+
+
+def embedding_bytes(model: ModelStore) -> int:
+    """Measures the memory that the embedding keeps. A worker's own count leaves it out, as it is not on the device."""
+    tracemalloc.start()
+    embedding = Embedding(model)
+    held_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    del embedding
+    return held_bytes
+
+
+def weight_bytes(gguf: Path, status: ServerStatus, kv_bits: KvBits) -> int:
+    """Returns all that the workers have allocated, without their KV pool and recurrent state, plus the embedding."""
+    model = open_store(gguf)
+    sizes = Footprint.of(model.spec, kv_bits)
+    kv_bytes = status.kv_pages * sizes.total_page_bytes(sizes.layers)
+    state_bytes = status.state_slots * sizes.total_state_bytes(sizes.layers)
+    allocated_bytes = sum(worker.allocated_bytes for worker in status.workers)
+    return allocated_bytes - kv_bytes - state_bytes + embedding_bytes(model)
+
+
+def measure(gguf: Path, args: argparse.Namespace) -> list[str]:
+    """Returns a file's row of the table. llama.cpp goes first, which leaves the file in the page cache."""
+    theirs = llama_perplexity(args.llama_perplexity, gguf, args.text, args.windows, WINDOW_TOKENS)
+    flags = ["--kv-bits", str(args.kv_bits)]
+    if args.expert_cache:
+        flags += ["--expert-cache", args.expert_cache]
+    ours = run_server(gguf, flags, theirs)
+    file_bytes = sum(shard.stat().st_size for shard in shards_of(gguf))
+    held_bytes = weight_bytes(gguf, ours.status, args.kv_bits)
+    return [
+        gguf.stem,
+        f"{theirs.value:.3f}",
+        f"{ours.perplexity:.3f}",
+        f"{ours.perplexity / theirs.value - 1:+.2%}",
+        f"{file_bytes / 1e6:.0f}",
+        f"{held_bytes / 1e6:.0f}",
+        f"{held_bytes / file_bytes:.3f}",
+        f"{(ours.resident_bytes - held_bytes) / 1e6:.0f}",
+        f"{ours.first_token_s:.1f}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gguf", type=Path, required=True)
+    parser.add_argument("--gguf", type=Path, nargs="+", required=True)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--llama-perplexity", type=Path, required=True)
-    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW_TOKENS} tokens; default: %(default)s")
+    parser.add_argument("--kv-bits", type=int, choices=(16, 8), default=16, help="as for rapidmoe-launch")
+    parser.add_argument("--expert-cache", help="as for rapidmoe-launch")
     args = parser.parse_args()
+    for path in (*args.gguf, args.text, args.llama_perplexity):
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
 
-    llama_cpp = run_llama_cpp(args.llama_perplexity, gguf=args.gguf, text=args.text, window_count=args.windows)
-    print(f"llama.cpp: perplexity {llama_cpp.perplexity:.3f}")
-    for flags in SERVER_FLAGS:
-        ours = run_server(args.gguf, llama_cpp.windows, flags.split())
-        difference = ours.perplexity / llama_cpp.perplexity - 1
-        print(f"{flags}: {ours.perplexity:.3f} ({difference:+.2%}), first token after {ours.first_token_s:.1f} s")
+    rows = []
+    try:
+        for gguf in args.gguf:
+            print(f"Measuring {gguf}.", file=sys.stderr)
+            rows.append(measure(gguf, args))
+    finally:  # After a failure or Ctrl-C, whatever was measured is still printed.
+        print(table(HEADINGS, rows))
 
 
 if __name__ == "__main__":

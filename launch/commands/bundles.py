@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @click.group("cache")
 def cache_commands() -> None:
-    """Manage the bundles of converted models, in RAPIDMOE_HOME."""
+    """Manage the bundles that were converted or downloaded, in RAPIDMOE_HOME."""
 
 
 @cache_commands.command("ls")
@@ -34,7 +34,7 @@ def list_cache() -> None:
 @click.option("--recipe", type=click.Choice(get_args(RecipeName)), help="Only bundles of this recipe.")
 @reporting_errors
 def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None:
-    """Delete bundles, by a name that `ls` shows or by their source. Sources are left alone."""
+    """Delete bundles, by a name that `ls` shows or by their source. What they were converted from stays."""
     cache.remove(names, recipe)
 
 

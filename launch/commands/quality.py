@@ -11,6 +11,7 @@ from rapidmoe.launch.commands.program import reporting_errors
 from rapidmoe.launch.hardware.topology import usable_cores
 from rapidmoe.launch.model import sources
 from rapidmoe.launch.model.conversion_job import prepare_torch
+from rapidmoe.launch.model.template_trial import try_chat_template
 from rapidmoe.moe.profile import RuleName
 from rapidmoe.moe.recipes import RecipeName
 
@@ -56,6 +57,8 @@ def calibrate(
     if not has_time_budget and prompt_tokens_source != ParameterSource.DEFAULT:
         raise click.UsageError("--prompt-tokens goes with --ttft or --tpot.")
     bundle = sources.converted_bundle(model, recipe)
+    if bundle.is_downloaded and calibration is None:
+        try_chat_template(bundle)
     prepare_torch(usable_cores())
     from rapidmoe.launch.commands.quality_runs import run_calibration
     from rapidmoe.quality.calibrate import Goal

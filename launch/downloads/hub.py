@@ -4,7 +4,7 @@ The hub's client is slow to import, so each function imports what it needs, and 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -12,8 +12,10 @@ from typing import IO, NamedTuple
 
 from rapidmoe.launch.downloads.hub_cache import CachedRepo
 from rapidmoe.launch.downloads.hub_errors import RETRY_FOR_S, call_hub
-from rapidmoe.launch.downloads.hub_model import HubModel, choose_files
+from rapidmoe.launch.downloads.hub_model import HubModel, choose_files, unfinished_upload
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.store.bundle import CALIBRATION, bundle_files
+from rapidmoe.store.manifest import MANIFEST, MAX_RECORD_BYTES, Checksum, read_manifest
 from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.source import Source, open_source
@@ -34,10 +36,27 @@ class Snapshot(NamedTuple):
     def missing_files(self) -> list[str]:
         return [name for name in self.file_sizes if not (self.folder / name).exists()]
 
-    def has_every_shard(self) -> bool:
-        """Tells whether as many shards are listed as their names promise, as in `model-00001-of-00003.gguf`."""
+    @property
+    def holds_bundle(self) -> bool:
+        return MANIFEST in self.file_sizes
+
+    def is_complete(self) -> bool:
+        """Tells whether the list has every file that a manifest, or a name like `m-00001-of-00003.gguf`, promises."""
+        if self.holds_bundle:
+            try:
+                return set(bundle_files(read_manifest(self.folder).config)) <= self.file_sizes.keys()
+            except RapidMoEError:
+                return False
         promised = [int(match[1]) for name in self.file_sizes if (match := _SHARD_COUNT.search(name))]
         return len(promised) >= max(promised, default=0)
+
+
+def bundle_snapshot(model: HubModel) -> Snapshot | None:
+    """Lists the bundle that the name stands for, or returns None for a source. It downloads only the manifest."""
+    if model.quant:
+        return None
+    snapshot = _snapshot(model)
+    return snapshot if snapshot.holds_bundle else None
 
 
 def read_headers(model: HubModel) -> Source:
@@ -79,7 +98,7 @@ def missing_bytes(model: HubModel) -> dict[Path, int]:
 
 
 def download(model: HubModel) -> Path:
-    """Fetches what the hub's cache lacks, and returns the checkpoint's folder or the first GGUF shard."""
+    """Fetches what the hub's cache lacks, and returns the model's folder, or its first shard if it is a GGUF."""
     snapshot = _snapshot(model)
     repo = CachedRepo(model.repo)
     for name in snapshot.missing_files():
@@ -109,6 +128,8 @@ def local_copy(model: HubModel) -> Snapshot | None:
         file_sizes = choose_files(model, repo.file_sizes(commit))
     except RapidMoEError:
         return None
+    if not any(name.endswith(_WEIGHT_SUFFIXES) for name in file_sizes):
+        return None
     return Snapshot(commit=commit, file_sizes=file_sizes, folder=repo.snapshot_folder(commit))
 
 
@@ -120,7 +141,7 @@ def _snapshot(model: HubModel) -> Snapshot:
     would make an unfinished download or conversion start again.
     """
     if copy := local_copy(model):
-        is_complete = copy.has_every_shard()
+        is_complete = copy.is_complete()
         with suppress(RapidMoEError):
             return _list_remote_files(model, copy.commit, _RETRY_FOR_S_IF_DOWNLOADED if is_complete else RETRY_FOR_S)
         if is_complete:  # The hub need not answer.
@@ -137,13 +158,16 @@ def _describe_other_copies(model: HubModel) -> str:
     for commit in CachedRepo(model.repo).commits():
         other = model._replace(revision=commit)
         copy = local_copy(other)
-        if copy and copy.has_every_shard():
+        if copy and copy.is_complete():
             lines.append(f"\nAnother revision is downloaded, and can be named as {other}")
     return "".join(lines)
 
 
 def _list_remote_files(model: HubModel, revision: str, retry_for_s: float) -> Snapshot:
-    """Asks the hub for the model's files at `revision`, which replaces the model's own. It downloads none of them."""
+    """Asks the hub for the model's files at `revision`, which replaces the model's own.
+
+    It downloads none of them but a bundle's manifest.
+    """
     from huggingface_hub.hf_api import HfApi, RepoFile
 
     def list_files() -> Snapshot:
@@ -151,11 +175,37 @@ def _list_remote_files(model: HubModel, revision: str, retry_for_s: float) -> Sn
         # This call fails at once without a network, whereas the listing would retry.
         commit = str(api.model_info(model.repo, revision=revision, timeout=_REQUEST_TIMEOUT_S).sha)
         entries = api.list_repo_tree(model.repo, recursive=True, revision=commit)
-        file_sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-        folder = CachedRepo(model.repo).snapshot_folder(commit)
-        return Snapshot(commit=commit, file_sizes=choose_files(model, file_sizes), folder=folder)
+        files = [entry for entry in entries if isinstance(entry, RepoFile)]
+        file_sizes = choose_files(model, {file.path: file.size for file in files})
+        snapshot = Snapshot(commit=commit, file_sizes=file_sizes, folder=CachedRepo(model.repo).snapshot_folder(commit))
+        if snapshot.holds_bundle:
+            return _checked_bundle(model, snapshot, {file.path: file.lfs.sha256 for file in files if file.lfs})
+        return snapshot
 
     return call_hub(str(model), list_files, retry_for_s)
+
+
+def _checked_bundle(model: HubModel, snapshot: Snapshot, sha256s: Mapping[str, str]) -> Snapshot:
+    """Fetches a bundle's manifest, and keeps only the files that its config calls for. Raises unless all are there.
+
+    `sha256s` has the checksums that the hub lists, which are those of large files. They show an upload that has
+    replaced only some files of an earlier bundle.
+    """
+    file_sizes = {name: snapshot.file_sizes[name] for name in (MANIFEST, CALIBRATION) if name in snapshot.file_sizes}
+    for name, size_bytes in file_sizes.items():
+        if size_bytes > MAX_RECORD_BYTES:
+            raise RapidMoEError(f"The {name} of {model} has {size_bytes:,} bytes, which is too many for a bundle's.")
+    if not (snapshot.folder / MANIFEST).exists():
+        CachedRepo(model.repo).fetch(snapshot.commit, MANIFEST)
+    manifest = read_manifest(snapshot.folder)
+    for name in bundle_files(manifest.config):
+        if name not in snapshot.file_sizes:
+            raise unfinished_upload(model, f"{name} is missing")
+        listed = manifest.files.get(name)
+        if not listed or listed != Checksum(snapshot.file_sizes[name], sha256s.get(name, listed.sha256)):
+            raise unfinished_upload(model, f"{name} is not the file that {MANIFEST} lists")
+        file_sizes[name] = listed.size_bytes
+    return snapshot._replace(file_sizes=file_sizes)
 
 
 def _fetch_files(model: HubModel, names: Iterable[str]) -> Path:

@@ -9,6 +9,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rapidmoe.weights.files import replacing
@@ -121,6 +122,17 @@ class CachedRepo:
         path.parent.mkdir(parents=True, exist_ok=True)
         with WeakFileLock(path, timeout=timeout_s):
             yield
+
+
+def delete_snapshot(folder: Path) -> None:
+    """Deletes a commit's folder from the cache that it is in, with the files that no other commit has."""
+    from huggingface_hub import scan_cache_dir
+
+    repo_folder = folder.resolve().parents[1]
+    cache = scan_cache_dir(repo_folder.parent)
+    # A copy of the repository under another name has the same commits, and must keep them.
+    repos = frozenset(repo for repo in cache.repos if repo.repo_path == repo_folder)
+    replace(cache, repos=repos).delete_revisions(folder.name).execute()
 
 
 def _download_remainder(path: Path, *, url: str, name: str, size_bytes: int) -> None:

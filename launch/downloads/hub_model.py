@@ -1,13 +1,16 @@
 """Parses the name of a model on the Hugging Face hub, and chooses which of its repository's files belong to it."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.checkpoint import CHECKPOINT_FILE, CONFIG
+from rapidmoe.store.bundle import CALIBRATION, TOKENIZER
+from rapidmoe.store.file_names import BUNDLE_FILE, holds_bundle_files
+from rapidmoe.store.manifest import MANIFEST
+from rapidmoe.weights.checkpoint import CHECKPOINT_FILE, holds_checkpoint
 from rapidmoe.weights.gguf_model import gguf_models
 
 MAIN = "main"
@@ -24,7 +27,7 @@ _QUANT = re.compile(r"(?:^|[-./_])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F(?:P)?\
 
 
 class HubModel(NamedTuple):
-    """Names a checkpoint on the hub or, with `quant`, one of a repository's GGUF models."""
+    """Names a checkpoint or a bundle on the hub or, with `quant`, one of a repository's GGUF models."""
 
     repo: str
     quant: str | None
@@ -47,11 +50,52 @@ class HubModel(NamedTuple):
 
 def choose_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[str, int]:
     """Returns the model's files among a repository's, with their sizes. It never chooses a pickle or code."""
-    checkpoint_files = {name: size for name, size in file_sizes.items() if CHECKPOINT_FILE.fullmatch(name)}
-    has_checkpoint = CONFIG in checkpoint_files and any(name.endswith(".safetensors") for name in checkpoint_files)
-    if has_checkpoint and not model.quant:
-        return checkpoint_files
+    if not model.quant and holds_checkpoint(file_sizes):
+        return {name: size for name, size in file_sizes.items() if CHECKPOINT_FILE.fullmatch(name)}
+    if not model.quant and holds_bundle_files(file_sizes):
+        return _choose_bundle_files(model, file_sizes)
     return _choose_gguf_files(model, file_sizes)
+
+
+def unfinished_upload(model: HubModel, how: str) -> RapidMoEError:
+    """Returns the error for a bundle that is not whole on the hub, for the caller to raise. `how` is the evidence."""
+    return RapidMoEError(
+        f"{model} holds an unfinished upload of a bundle: {how}. Try again once its owner has finished it."
+    )
+
+
+def _choose_bundle_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns the sizes of the files that may belong to the bundle. Its manifest decides which of them do."""
+    if MANIFEST not in file_sizes:
+        raise unfinished_upload(model, f"{MANIFEST} is missing")
+    common_names = (MANIFEST, TOKENIZER, CALIBRATION)
+    return {name: size for name, size in file_sizes.items() if name in common_names or BUNDLE_FILE.fullmatch(name)}
+
+
+def _files_of_bundles(paths: Iterable[str]) -> set[str]:
+    """Returns those of a repository's paths that are a bundle's own files, at its top or in a folder."""
+    names_by_folder = defaultdict(list)
+    for path in map(PurePath, paths):
+        if BUNDLE_FILE.fullmatch(path.name):
+            names_by_folder[path.parent].append(path.name)
+    bundles = {folder: names for folder, names in names_by_folder.items() if holds_bundle_files(names)}
+    return {str(folder / name) for folder, names in bundles.items() for name in names}
+
+
+def _no_gguf_error(model: HubModel, file_sizes: Mapping[str, int]) -> RapidMoEError:
+    """Returns the error for a repository that has no GGUF model, when that was the last thing that it might hold."""
+    if holds_bundle_files(file_sizes):
+        return RapidMoEError(f"{model.repo} holds a bundle, and no GGUF model. Leave out the colon and what follows.")
+    if _files_of_bundles(file_sizes):
+        return RapidMoEError(
+            f"{model.repo} has a bundle in a folder, and only one at the top of a repository can be named. "
+            "Fetch it with `hf download --local-dir`, and name that folder."
+        )
+    if model.quant:
+        wanted = "GGUF file. Leave out the colon and what follows"
+    else:
+        wanted = "safetensors with a config, GGUF or bundle"
+    return RapidMoEError(f"{model.repo} has no {wanted}. RapidMoE never loads pickled weights.")
 
 
 def _choose_gguf_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[str, int]:
@@ -59,13 +103,9 @@ def _choose_gguf_files(model: HubModel, file_sizes: Mapping[str, int]) -> dict[s
 
     If it names none, or is None, this raises an error that lists the repository's GGUF models.
     """
-    shards_by_stem = gguf_models(file_sizes)
+    shards_by_stem = gguf_models(file_sizes.keys() - _files_of_bundles(file_sizes))
     if not shards_by_stem:
-        if model.quant:
-            wanted = "GGUF file. Leave out the colon and what follows"
-        else:
-            wanted = "safetensors with a config, or GGUF"
-        raise RapidMoEError(f"{model.repo} has no {wanted}. RapidMoE never loads pickled weights.")
+        raise _no_gguf_error(model, file_sizes)
 
     choices = []
     for stem, label in _unique_labels(shards_by_stem).items():

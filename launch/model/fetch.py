@@ -6,6 +6,7 @@ from rapidmoe.convert.cost import require_room
 from rapidmoe.launch.model import cache
 from rapidmoe.launch.model.conversion import prepare_conversion
 from rapidmoe.launch.model.conversion_process import run_in_subprocess
+from rapidmoe.launch.model.hub_bundle import HubBundle
 from rapidmoe.launch.model.resolve import PendingModel
 from rapidmoe.moe.recipes import SplitRecipe
 from rapidmoe.protocols.topology import DeviceInfo
@@ -20,6 +21,8 @@ def fetch_or_convert(model: PendingModel, *, gpus: Sequence[DeviceInfo], cores: 
     A conversion may use one of the `gpus`. If it would take long on this many `cores`, it asks first unless `agreed`.
     """
     source = model.source
+    if isinstance(source, HubBundle):
+        return source.fetch()
     recipe = model.spec.recipe
     if not isinstance(recipe, SplitRecipe):
         require_room(source.missing_bytes())

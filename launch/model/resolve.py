@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rapidmoe.launch.model import cache
+from rapidmoe.launch.model.hub_bundle import HubBundle
 from rapidmoe.launch.model.sources import (
     DEFAULT_RECIPE,
     NamedSource,
     RecipeChoice,
     convert_command,
     find_bundle,
+    find_hub_bundle,
     is_gguf,
     locate,
 )
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 class PendingModel:
     """Describes a model that can be planned, but has to be downloaded or converted before it is served."""
 
-    source: NamedSource
+    source: NamedSource | HubBundle
     spec: ModelSpec
 
 
@@ -43,6 +45,8 @@ def resolve_model(name: str, recipe: RecipeChoice = "auto") -> ModelStore | Pend
         if recipe == "auto" and is_gguf(locate(name)):
             log.info("Using the cached %s bundle of %s. --recipe exact takes the GGUF as it is.", bundle.recipe, name)
         return bundle
+    if hub_bundle := find_hub_bundle(name, recipe):
+        return PendingModel(source=hub_bundle, spec=hub_bundle.spec)
     source = NamedSource(name)
     if recipe == "auto" and isinstance(source.headers, GgufModel):
         _explain_unused_bundles(source)

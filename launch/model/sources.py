@@ -12,11 +12,16 @@ import msgspec
 from rapidmoe.launch.downloads import hub
 from rapidmoe.launch.downloads.hub_model import HubModel
 from rapidmoe.launch.model import cache
+from rapidmoe.launch.model.hub_bundle import HubBundle, find_download
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, ServedRecipe
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import escaped, printable
 from rapidmoe.protocols.text import read_text
 from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle
+from rapidmoe.store.file_names import BUNDLE_FILE, holds_bundle_files
+from rapidmoe.store.manifest import MANIFEST
+from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.store.provenance import hub_commit
 from rapidmoe.weights.source import Source, open_source, source_path
 
 log = logging.getLogger(__name__)
@@ -98,7 +103,10 @@ def locate(model: str) -> Path | HubModel:
         return path.resolve()
     if (path / UNFINISHED).exists():
         raise RapidMoEError(f"{path} is an unfinished bundle. Run its `rapidmoe convert` again to resume.")
-    if path.is_file() and path.suffix in (".safetensors", ".json"):
+    if path.is_dir() and holds_bundle_files([file.name for file in path.iterdir()]):
+        raise RapidMoEError(f"{path} is a part of a bundle, without its {MANIFEST}. Finish copying or downloading it.")
+    is_bundle_file = BUNDLE_FILE.fullmatch(path.name) and is_bundle(path.parent)
+    if path.is_file() and (path.suffix in (".safetensors", ".json") or is_bundle_file):
         raise RapidMoEError(f"{path} is only a part of a model. Name its folder.")
     if path.exists():
         return source_path(path)
@@ -111,24 +119,27 @@ def locate(model: str) -> Path | HubModel:
 def _locate_source(model: str) -> Path | HubModel:
     """Returns what `locate` does, but raises for a bundle."""
     location = locate(model)
-    if isinstance(location, Path) and is_bundle(location):
+    holds_bundle = is_bundle(location) if isinstance(location, Path) else hub.bundle_snapshot(location) is not None
+    if holds_bundle:
         raise RapidMoEError(f"{location} is already a bundle, and this needs the model that it was converted from.")
     return location
 
 
 def find_bundle(model: str, recipe: RecipeChoice = "auto") -> Bundle | None:
-    """Returns the bundle that `model` is, or its conversion in the cache, or None if there is neither.
+    """Returns the bundle on disk that `model` names, or its conversion in the cache, or None if there is neither.
 
     `auto` accepts a named bundle of any recipe. This touches neither the network nor torch.
     """
     location = locate(model)
     if isinstance(location, Path) and is_bundle(location):
         bundle = Bundle(location)
-        if recipe not in ("auto", bundle.recipe.name):
-            raise RapidMoEError(
-                f"{location} has the {bundle.recipe.name} recipe. For {recipe}, name its source model instead."
-            )
+        _require_recipe(location, bundle.spec, recipe)
         return bundle
+    if isinstance(location, HubModel) and (download := find_download(location)):
+        _require_recipe(location, download.spec, recipe)
+        if origin := hub_commit(download.folder / MANIFEST):
+            _warn_if_outdated(location, origin.commit)
+        return download
     for cached_recipe in _recipes_to_look_for(location, recipe):
         folder = cache.folder_for(location, cached_recipe)
         if is_bundle(folder):
@@ -139,6 +150,24 @@ def find_bundle(model: str, recipe: RecipeChoice = "auto") -> Bundle | None:
 def has_cached_bundle(model: str) -> bool:
     """Tells whether the cache holds a finished conversion of a source with the default recipe, without opening it."""
     return is_bundle(cache.folder_for(locate(model), DEFAULT_RECIPE))
+
+
+def find_hub_bundle(model: str, recipe: RecipeChoice = "auto") -> HubBundle | None:
+    """Returns the bundle on the hub that `model` names, or None if it names a source. It fetches only the manifest."""
+    location = locate(model)
+    if isinstance(location, Path) or not (snapshot := hub.bundle_snapshot(location)):
+        return None
+    bundle = HubBundle(location, snapshot)
+    _require_recipe(location, bundle.spec, recipe)
+    return bundle
+
+
+def _require_recipe(location: Path | HubModel, bundle: ModelSpec, recipe: RecipeChoice) -> None:
+    """Raises if the bundle that the user has named is not of the recipe that they have asked for."""
+    if recipe not in ("auto", bundle.recipe_name):
+        raise RapidMoEError(
+            f"{location} has the {bundle.recipe_name} recipe. For {recipe}, name its source model instead."
+        )
 
 
 def is_gguf(source: Path | HubModel) -> bool:
@@ -164,22 +193,20 @@ def _open_cached(folder: Path, source: Path | HubModel) -> Bundle:
         if not is_gguf(source):
             raise
         raise RapidMoEError(f"{error} `rapidmoe-launch --recipe exact` serves the GGUF without it.") from None
-    if isinstance(source, HubModel):
-        _warn_if_outdated(bundle, source)
+    converted = HubModel.parse(bundle.source or "")
+    if isinstance(source, HubModel) and converted and converted != source:  # Otherwise it does not record its commit.
+        _warn_if_outdated(source, converted.revision)
     return bundle
 
 
-def _warn_if_outdated(bundle: Bundle, model: HubModel) -> None:
-    """Warns if another program has downloaded a later commit. The bundle stays, since a conversion can take days."""
-    converted = HubModel.parse(bundle.source or "")
-    if not converted or converted == model:  # The bundle does not record its commit.
-        return
+def _warn_if_outdated(model: HubModel, commit: str) -> None:
+    """Warns if another program has downloaded a later commit than the bundle's, which stays: it may have taken days."""
     copy = hub.local_copy(model)
-    if copy and copy.commit != converted.revision:
+    if copy and copy.commit != commit:
         log.warning(
-            "This bundle is of %s, but %s has been downloaded again since, at commit %s. To convert that instead, "
+            "This bundle is of commit %s, but %s has been downloaded again since, at commit %s. To use that instead, "
             "first run: rapidmoe cache rm %s",
-            converted,
+            commit,
             model,
             copy.commit,
             model,
@@ -187,9 +214,11 @@ def _warn_if_outdated(bundle: Bundle, model: HubModel) -> None:
 
 
 def converted_bundle(model: str, recipe: Literal["auto", RecipeName] = "auto") -> Bundle:
-    """Returns what `find_bundle` finds, or raises with the command that would make it."""
+    """Returns what `find_bundle` finds, or downloads a bundle, or raises with the command that would make one."""
     if bundle := find_bundle(model, recipe):
         return bundle
+    if hub_bundle := find_hub_bundle(model, recipe):
+        return hub_bundle.fetch()
     missing_recipe = DEFAULT_RECIPE if recipe == "auto" else recipe
     raise RapidMoEError(
         f"{model} is not a bundle, and has not been converted with the {missing_recipe} recipe. "
@@ -236,4 +265,4 @@ def source_of(bundle: Bundle) -> str:
 def _is_in_hub_cache(name: str) -> bool:
     model = HubModel.parse(name)
     copy = hub.local_copy(model) if model else None
-    return copy is not None and copy.has_every_shard()
+    return copy is not None and copy.is_complete()

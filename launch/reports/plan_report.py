@@ -9,7 +9,8 @@ from rapidmoe.convert import cost
 from rapidmoe.coordinator.planner.inputs import NumaMode, PlanInputs
 from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.coordinator.planner.speed import Speed, estimate_speed
-from rapidmoe.launch.model.resolve import resolve_model
+from rapidmoe.launch.model.hub_bundle import HubBundle
+from rapidmoe.launch.model.resolve import PendingModel, resolve_model
 from rapidmoe.launch.model.sources import RecipeChoice
 from rapidmoe.launch.planning import Hardware, plan_inputs, remedies
 from rapidmoe.launch.reports.conversion_gain import ConversionGain, find_conversion_gain
@@ -100,6 +101,7 @@ def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware
     host = hardware.host()
     resolved = resolve_model(model, recipe)
     bundle = resolved if isinstance(resolved, Bundle) else None
+    is_hub_bundle = isinstance(resolved, PendingModel) and isinstance(resolved.source, HubBundle)
     spec = resolved.spec
     if refine is None:
         refine = bundle.profile().default_refine if bundle else first_refine(spec.config.top_k)
@@ -126,7 +128,7 @@ def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware
         numa=plan.numa,
         host_bytes=plan.host_bytes,
         host_free_bytes=host.free_bytes,
-        estimates=_estimates(spec, inputs, plan, refine=refine, has_bundle=bundle is not None),
+        estimates=_estimates(spec, inputs, plan, refine=refine, has_bundle=bundle is not None or is_hub_bundle),
         conversion_gain=find_conversion_gain(model, spec, plan, hardware=hardware, host=host, refine=refine),
     )
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from msgspec import Struct
 
@@ -10,11 +11,15 @@ from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.protocols.plan import CpuAffinity, GpuWorkerPlan, Plan
 from rapidmoe.protocols.topology import DeviceInfo, Topology
 from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
 # These are the rates of one core, fitted to measurements on AVX2 (docs/internals/planner.md).
 _CORE_BYTES_PER_S = 12.5e9
 _CORE_UNPACKED_WEIGHTS_PER_S = 30e9
 _CORE_PRODUCTS_PER_S = 54e9
+# A type that looks its weights up in a grid takes this many times as long to unpack.
+_GRID_UNPACKING_COST = 2.5
 
 # These are assumed. The peak bandwidths apply where the topology gives none.
 _FRACTION_OF_PEAK = 0.7
@@ -49,6 +54,14 @@ class _Processor:
     unpacked_weights_per_s: float = float("inf")
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Expert:
+    """Describes one expert's base or residual."""
+
+    size_bytes: int
+    unpacking_cost: float = 1.0
+
+
 def estimate_speed(
     spec: ModelSpec, plan: Plan, *, host: Topology, devices: Sequence[DeviceInfo], refine: float, rows: int
 ) -> Speed:
@@ -75,6 +88,8 @@ class _StepTimer:
 
     def __init__(self, spec: ModelSpec, refine: float, rows: int) -> None:
         self._config = spec.config
+        self._expert_kinds = spec.kinds
+        self._dense_formats = spec.dense_formats()
         self._model = Footprint.of(spec)
         self._rows = rows
         self._has_residuals = self._model.residual_bytes > 0
@@ -85,11 +100,15 @@ class _StepTimer:
     def dense_seconds(self, layer: int, processor: _Processor) -> float:
         """Returns the time for all of a layer but its routed experts. Only the last row goes through the head."""
         config = self._config
-        head_weights = config.vocab_size * config.hidden_size if layer == config.num_layers - 1 else 0
+        matrices = list(self._dense_formats.layers[layer].values())
+        products = self._rows * config.decoder_layers[layer].multiply_adds(config.hidden_size)
+        if layer == config.num_layers - 1:
+            matrices.append(self._dense_formats.head)
+            products += config.vocab_size * config.hidden_size
+        unpacking = sum(part.rows * part.columns * _unpacking_cost(part.kind) for parts in matrices for part in parts)
         # One sequence's recurrent state is read and written once in a step.
         size_bytes = self._model.other_bytes[layer] + 2 * self._model.state_bytes[layer]
-        products = self._rows * config.decoder_layers[layer].multiply_adds(config.hidden_size) + head_weights
-        return self._run(processor, size_bytes=size_bytes, products=products)
+        return self._run(processor, size_bytes=size_bytes, products=products, unpacked_weights=unpacking)
 
     def moe_seconds(
         self, layer: int, worker: GpuWorkerPlan, *, processor: _Processor, refiner: _Processor, overlaps: bool
@@ -101,11 +120,12 @@ class _StepTimer:
         """
         experts = self._config.num_experts
         top_k = self._config.top_k
-        base_bytes = self._model.base_bytes[layer]
+        base = _Expert(size_bytes=self._model.base_bytes[layer], unpacking_cost=self._base_unpacking_cost(layer))
+        residual = _Expert(size_bytes=self._model.residual_bytes)
         cached = worker.partial_layers.get(layer, experts)
-        hits_s = self._experts_seconds(processor, base_bytes, per_row=top_k, held=cached)
-        misses_s = self._experts_seconds(refiner, base_bytes, per_row=top_k, held=experts - cached)
-        residuals_s = self._experts_seconds(refiner, self._model.residual_bytes, per_row=self._refine, held=experts)
+        hits_s = self._experts_seconds(processor, base, per_row=top_k, held=cached)
+        misses_s = self._experts_seconds(refiner, base, per_row=top_k, held=experts - cached)
+        residuals_s = self._experts_seconds(refiner, residual, per_row=self._refine, held=experts)
 
         seconds = hits_s + misses_s + residuals_s
         if overlaps:
@@ -117,7 +137,13 @@ class _StepTimer:
             seconds += _HAND_OFF_S
         return seconds
 
-    def _experts_seconds(self, processor: _Processor, expert_bytes: int, *, per_row: float, held: int) -> float:
+    def _base_unpacking_cost(self, layer: int) -> float:
+        """Returns the mean cost of a GGUF's gate, up and down. A bundle's is 1, since the rates were fitted to one."""
+        if not self._expert_kinds:
+            return 1.0
+        return fmean(map(_unpacking_cost, self._expert_kinds[self._config.moe_index(layer)]))
+
+    def _experts_seconds(self, processor: _Processor, expert: _Expert, *, per_row: float, held: int) -> float:
         """Returns the time that a processor takes if it holds `held` of the experts and each row chooses `per_row`.
 
         Rows that choose the same expert read and unpack it only once.
@@ -130,15 +156,16 @@ class _StepTimer:
         choices = self._rows * per_row * held / config.num_experts
         return self._run(
             processor,
-            size_bytes=distinct_experts * expert_bytes,
+            size_bytes=distinct_experts * expert.size_bytes,
             products=choices * expert_weights,
-            unpacked_weights=distinct_experts * expert_weights,
+            unpacked_weights=distinct_experts * expert_weights * expert.unpacking_cost,
         )
 
-    def _run(self, processor: _Processor, *, size_bytes: float, products: float, unpacked_weights: float = 0) -> float:
+    def _run(self, processor: _Processor, *, size_bytes: float, products: float, unpacked_weights: float) -> float:
         """Returns the longer of the times to read and to compute, and charges it to that resource in `busy_s`.
 
         The work reads `size_bytes`, decodes `unpacked_weights` quantized weights, and does `products` multiply-adds.
+        A weight that is slower to decode counts as several.
         """
         reading_s = size_bytes / processor.bytes_per_s
         computing_s = products / processor.products_per_s + unpacked_weights / processor.unpacked_weights_per_s
@@ -146,6 +173,11 @@ class _StepTimer:
         seconds = max(reading_s, computing_s)
         self.busy_s[f"{processor.name} {resource}"] += seconds
         return seconds
+
+
+def _unpacking_cost(kind: Kind) -> float:
+    """Returns the time that a CPU takes to unpack a weight of this type, as a multiple of the time for a bundle's."""
+    return _GRID_UNPACKING_COST if QUANT_TYPES[kind].has_grid else 1.0
 
 
 def _gpu(device: DeviceInfo) -> _Processor:

@@ -76,6 +76,22 @@ def test_a_file_that_is_larger_than_the_hosts_memory_fits_with_whole_layers_on_t
     assert on_the_card_alone.isdisjoint(plan.gpu_workers[0].partial_layers)
 
 
+def test_the_estimate_reads_a_ggufs_own_bytes_and_a_grid_type_waits_for_the_cores_instead(tmp_path):
+    def decode(kind):
+        sizes = write_r1(tmp_path / "r1.gguf", uniform(kind))
+        del sizes["token_embd.weight"]
+        read_bytes = sum(size * 8 / 256 if "_exps" in name else size for name, size in sizes.items())
+        hardware = Hardware(topology="a800x2", gpus=0, threads=2)
+        return read_bytes, make_report(str(tmp_path / "r1.gguf"), "auto", None, hardware).estimates.decode
+
+    read_bytes, six_bits = decode(Kind.Q6_K)
+    assert six_bits.tokens_per_s == pytest.approx(2 * 12.5e9 / read_bytes)
+    _, plain = decode(Kind.Q2_K)
+    _, grid = decode(Kind.IQ2_XXS)
+    assert grid.limit == "CPU arithmetic"
+    assert grid.tokens_per_s < plain.tokens_per_s
+
+
 def test_a_gguf_that_fits_only_converted_is_told_so_and_one_that_is_smaller_than_its_bundle_is_not(
     tmp_path, q4_k, two_bit
 ):

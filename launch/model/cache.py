@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import logging
-import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from rapidmoe.launch.downloads.hub_cache import delete_snapshot
 from rapidmoe.launch.downloads.hub_model import MAIN, HubModel
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.home import expand_user, rapidmoe_home
 from rapidmoe.protocols.printing import printable, table
 from rapidmoe.store.bundle import UNFINISHED, Bundle
 from rapidmoe.store.file_names import BUNDLE_FILE
@@ -45,15 +45,9 @@ class _Entry(NamedTuple):
     snapshot: Path | None = None  # A downloaded bundle's files are in this folder of Hugging Face's cache.
 
 
-def expand_user(path: str | Path) -> Path:
-    """Expands `~` and `~user`. Unlike pathlib's method, it does not raise for an unknown user."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
-
-
 def home() -> Path:
     """Returns the folder that holds the cached bundles."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rapidmoe"
-    return expand_user(os.environ.get("RAPIDMOE_HOME") or default).absolute() / "bundles"
+    return rapidmoe_home() / "bundles"
 
 
 def folder_for(source: Path | HubModel, recipe: RecipeName) -> Path:

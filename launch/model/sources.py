@@ -15,6 +15,7 @@ from rapidmoe.launch.model import cache
 from rapidmoe.launch.model.hub_bundle import HubBundle, find_download
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, ServedRecipe
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.home import expand_user
 from rapidmoe.protocols.printing import escaped, printable
 from rapidmoe.protocols.text import read_text
 from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle
@@ -98,7 +99,7 @@ def _read_settings() -> _Settings:
 
 def locate(model: str) -> Path | HubModel:
     """Returns a model on the hub, or the path of a bundle, a checkpoint's folder or a GGUF model's first shard."""
-    path = cache.expand_user(model)
+    path = expand_user(model)
     if is_bundle(path):
         return path.resolve()
     if (path / UNFINISHED).exists():

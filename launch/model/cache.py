@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _DOWNLOAD_SUFFIX = "download"  # A converted bundle's folder ends in its recipe instead.
 
-
 _State = Literal["ready", "calibrated", "unfinished", "unusable"]
 
 

@@ -65,7 +65,7 @@ def held_experts(reference, model, layer):
 
 @pytest.fixture(scope="module")
 def mixtral(tmp_path_factory):
-    return tiny.write_checkpoint(tmp_path_factory.mktemp("mixtral"), model="mixtral", intermediate_size=256)
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("mixtral") / "source", model="mixtral", intermediate_size=256)
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def mixed(mixtral):
     stems = ["token_embd", "output", *(f"blk.{layer}.{role}" for layer in range(LAYERS) for role in roles)]
     kinds = [kind for kind in QUANT_TYPES if kind not in (Kind.Q2_0, Kind.NVFP4)]
     edit = ggufs.with_kinds(dict(zip(stems, reversed(kinds), strict=True)))
-    return ggufs.write_gguf(mixtral, mixtral / "mixed.gguf", edit=edit)
+    return ggufs.write_gguf(mixtral, mixtral.parent / "mixed.gguf", edit=edit)
 
 
 def test_no_weight_of_a_mixed_file_is_rounded(mixed, reference):

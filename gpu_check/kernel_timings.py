@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
-from rapidmoe.kernels.cuda.packing import Packed, PackedExperts
+from rapidmoe.kernels.cuda.packing import PackedExperts, PackedMatrix
 from rapidmoe.kernels.device import Routing
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.layers.spec import KernelUse, Paged
@@ -63,32 +62,27 @@ class KernelTiming(NamedTuple):
     microseconds: float
 
 
-def time_matrix(timer: Timer, name: str, matrix: Packed, heads: int | None) -> KernelTiming:
-    """Times one token's product with a matrix. Unless `heads` is None, that is a stack with a matrix for each head."""
-    columns = 32 * matrix.groups  # A packed matrix counts its columns in groups of 32.
-    x = timer.normal(1, heads, columns) if heads else timer.normal(1, columns)
-    copies = [_copy_of(matrix) for _ in range(timer.copies_of(matrix.matrix_bytes))]
+def time_matrix(timer: Timer, name: str, matrix: PackedMatrix, heads: int | None = None, rows: int = 1) -> KernelTiming:
+    """Times the product of `rows` tokens with a matrix. With `heads`, that is a stack with a matrix for each head."""
+    columns = matrix[0].columns
+    size_bytes = sum(part.matrix_bytes for part in matrix)
+    x = timer.normal(rows, heads, columns) if heads else timer.normal(rows, columns)
+    copies = [tuple(part.map(torch.clone) for part in matrix) for _ in range(timer.copies_of(size_bytes))]
     microseconds = timer.microseconds([partial(timer.device.dense.linear, x, copy) for copy in copies])
-    return KernelTiming(name, matrix.matrix_bytes, microseconds)
+    return KernelTiming(name, size_bytes, microseconds)
 
 
-def _copy_of(matrix: Packed) -> Packed:
-    block_scales = None if matrix.block_scales is None else matrix.block_scales.clone()
-    return replace(matrix, words=matrix.words.clone(), block_scales=block_scales)
-
-
-def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts) -> Iterator[KernelTiming]:
-    """Times the two kernels of the routed experts' bases, with other experts for each token."""
+def time_bases(timer: Timer, config: ModelConfig, base: PackedExperts, rows: int = 1) -> Iterator[KernelTiming]:
+    """Times the two kernels of the routed experts' bases, in steps whose `rows` tokens all choose the same experts."""
     device = timer.device
+    slots = len(base.down.words)
     routed_count = timer.sizes.tokens * config.top_k
-    # No expert is chosen twice unless the tokens need more than there are, so its weights are not in the GPU's cache.
-    experts = (
-        torch.randperm(max(routed_count, config.num_experts), dtype=torch.int32)[:routed_count] % config.num_experts
-    )
-    by_token = experts.view(-1, 1, config.top_k)
-    routings = [Routing(device.upload(chosen), timer.normal(1, config.top_k)) for chosen in by_token]
-    x = timer.normal(1, config.hidden_size)
-    activations = timer.normal(1, config.top_k, config.expert_width)
+    # No expert is chosen twice unless the steps need more than there are, so its weights are not in the GPU's cache.
+    experts = torch.randperm(slots, dtype=torch.int32)[torch.arange(routed_count) % slots]
+    by_step = experts.view(-1, 1, config.top_k).repeat(1, rows, 1)
+    routings = [Routing(device.upload(chosen), timer.normal(rows, config.top_k)) for chosen in by_step]
+    x = timer.normal(rows, config.hidden_size)
+    activations = timer.normal(rows, config.top_k, config.expert_width)
 
     def gate_and_up(routing: Routing) -> Tensor:
         gate, _ = device.experts.base_gate_up(x, routing, base)

@@ -1,6 +1,6 @@
 """Builds the checks of the routed experts' kernels, and of the hand-off to the CPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.files import StoredExperts
+from rapidmoe.weights.kinds import Kind
 
 _MAX_ROWS = 16
-_MAX_HIDDEN = 1024
+_MAX_COLUMNS = 1024  # Any longer row of an expert's matrix is read by the same kernel.
 _WIDTH = 80
 _GAIN = 1.1
 _NOISE = 1e4
@@ -38,22 +39,34 @@ class ExpertChecks:
         self._recipe = spec.recipe
         self._activation = spec.config.activation
         self._random = random
-        self._hidden = min(spec.config.hidden_size, _MAX_HIDDEN)
+        self._hidden = min(spec.config.hidden_size, _MAX_COLUMNS)
         self.mailbox_shape = MailboxShape(rows=_MAX_ROWS, top_k=TOP_K, width=_WIDTH, hidden=self._hidden)
-        self._formats = self._experts_in_each_format(spec)
-        self.bases = self._formats[0]
-        self.residuals = self._formats[1] if self._recipe.has_residuals else None
-        self._loaded: dict[tuple[Device, int], Base] = {}
+        self._loaded: dict[Device, Base] = {}
+
+        shape = EXPERTS, _WIDTH, self._hidden
+        self.bases: StoredExperts
+        self.residuals: StoredExperts | None = None
+        if isinstance(self._recipe, SplitRecipe):
+            self.bases, self.residuals = split_experts(random.generator, shape, self._recipe.name)
+            self._gate_up_samples = {"the bases": self.bases, "the residuals": self.residuals}
+            self._down_samples = self._gate_up_samples
+        else:
+            self.bases = synthetic.block_experts(random.generator, shape, spec.kinds[0])
+            # A kernel reads one type, so each is checked once, whatever the mixes in which the layers have it.
+            gate_up_kinds = [kind for gate, up, _ in spec.kinds for kind in (gate, up)]
+            down_kinds = [down for _, _, down in spec.kinds]
+            down_columns = min(spec.config.expert_width, _MAX_COLUMNS)
+            self._gate_up_samples = self._in_each_kind(gate_up_kinds, shape)
+            self._down_samples = self._in_each_kind(down_kinds, (EXPERTS, down_columns, _WIDTH))
 
     def kernels(self, rows: int) -> Iterator[KernelCheck]:
         """Checks the products in each format, and the neurons' scores if the recipe has them."""
 
-        def products(
-            device: Device, x: Tensor, activations: Tensor, routing: Routing, format_index: int
-        ) -> tuple[Tensor, ...]:
-            base = self._base_on(device, format_index)
-            gate, up = device.experts.base_gate_up(x, routing, base)
-            return gate, up, device.experts.base_down(activations, routing, base)
+        def gate_up(device: Device, x: Tensor, routing: Routing, experts: StoredExperts) -> tuple[Tensor, Tensor]:
+            return device.experts.base_gate_up(x, routing, device.experts.load_base(experts))
+
+        def down(device: Device, activations: Tensor, routing: Routing, experts: StoredExperts) -> Tensor:
+            return device.experts.base_down(activations, routing, device.experts.load_base(experts))
 
         def score(device: Device, gate: Tensor, up: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
             return device.experts.score_neurons(
@@ -63,13 +76,20 @@ class ExpertChecks:
         routing = self._random.routing(rows)
         routing.weights[0, 1] = 0  # An expert of weight 0 must give zeros.
         x = self._random.normal(rows, self._hidden)
-        activations = self._random.normal(rows, TOP_K, _WIDTH)
-        for format_index in range(len(self._formats)):
+        for name, experts in self._gate_up_samples.items():
             yield KernelCheck(
-                name="base_gate_up and base_down",
+                name=f"base_gate_up with {name}",
                 tolerance=ROUNDED_TOLERANCE,
-                run=products,
-                operands=(x, activations, routing, format_index),
+                run=gate_up,
+                operands=(x, routing, experts),
+            )
+        for name, experts in self._down_samples.items():
+            activations = self._random.normal(rows, TOP_K, experts.format.width)
+            yield KernelCheck(
+                name=f"base_down with {name}",
+                tolerance=ROUNDED_TOLERANCE,
+                run=down,
+                operands=(activations, routing, experts),
             )
         if self._recipe.refines_neurons:
             gate, up = self._random.normal(2, rows, TOP_K, _WIDTH)
@@ -149,17 +169,13 @@ class ExpertChecks:
             operands=(x, routing, gate, up, scores, batch),
         )
 
-    def _experts_in_each_format(self, spec: ModelSpec) -> Sequence[StoredExperts]:
-        """Returns the recipe's bases and then its residuals, or else experts for each mix of quant types in use."""
-        shape = EXPERTS, _WIDTH, self._hidden
-        if self._recipe.has_residuals:
-            assert isinstance(self._recipe, SplitRecipe)
-            return split_experts(self._random.generator, shape, self._recipe.name)
-        return [synthetic.block_experts(self._random.generator, shape, kinds) for kinds in dict.fromkeys(spec.kinds)]
+    def _in_each_kind(self, kinds: list[Kind], shape: synthetic.Shape) -> dict[str, StoredExperts]:
+        """Returns experts that are wholly of one type, for each distinct type, under its name."""
+        generator = self._random.generator
+        return {kind.name: synthetic.block_experts(generator, shape, (kind, kind, kind)) for kind in sorted(set(kinds))}
 
-    def _base_on(self, device: Device, format_index: int = 0) -> Base:
-        """Loads experts onto a device only once, so that the recording of a graph finds them already there."""
-        key = device, format_index
-        if key not in self._loaded:
-            self._loaded[key] = device.experts.load_base(self._formats[format_index])
-        return self._loaded[key]
+    def _base_on(self, device: Device) -> Base:
+        """Loads the bases onto a device only once, so that the recording of a graph finds them already there."""
+        if device not in self._loaded:
+            self._loaded[device] = device.experts.load_base(self.bases)
+        return self._loaded[device]

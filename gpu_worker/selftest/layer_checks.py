@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,9 @@ from rapidmoe.layers.spec import KernelUse
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.blocks import DenseMatrix, MixedMatrix
+from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.planes import MatrixParts
 
 _LINEAR_OUTPUTS = 75  # This is odd, so that a kernel's last tile of outputs is only partly filled.
 _HEADS = 2
@@ -25,6 +27,14 @@ _OUTPUTS_PER_HEAD = 48
 _KEPT_NEURONS = 16
 _LONG_CONTEXT_TOKENS = 1 << 17
 _REPEATED_PAGES = 5  # Attention splits a context of this many pages among several programs.
+
+
+class _Product(NamedTuple):
+    """Holds what chooses the kernels of a product with a dense matrix."""
+
+    kinds: tuple[Kind, ...]  # A mixed matrix has several.
+    inputs: int
+    by_head: bool = False
 
 
 class LayerChecks:
@@ -37,20 +47,22 @@ class LayerChecks:
         self._random = random
         # Layers repeat the same few blocks, and each distinct one is checked once.
         self._blocks = list(dict.fromkeys(block for layer in spec.config.decoder_layers for block in layer.blocks))
+        self._products = _distinct_products(spec)
 
     def products(self, rows: int) -> Iterator[KernelCheck]:
-        """Checks `linear` on the hidden state, and on the input of each matrix that is applied head by head."""
-        hidden = self._config.hidden_size
-        x = self._random.normal(rows, hidden)
-        matrix = synthetic.matrix(self._random.generator, _LINEAR_OUTPUTS, hidden)
-        yield KernelCheck(name="linear", tolerance=ROUNDED_TOLERANCE, run=_linear, operands=(x, matrix))
-
-        for block in self._blocks:
-            for role in block.matrix_heads():
-                inputs = block.tensors(hidden)[role].shape[1]
-                matrix = synthetic.matrix(self._random.generator, _HEADS * _OUTPUTS_PER_HEAD, inputs)
-                x = self._random.normal(rows, _HEADS, inputs)
-                yield KernelCheck(name="linear by head", tolerance=ROUNDED_TOLERANCE, run=_linear, operands=(x, matrix))
+        """Checks `linear` for each type and length of row that the model's dense matrices have."""
+        for product in self._products:
+            heads = (_HEADS,) if product.by_head else ()
+            outputs = _HEADS * _OUTPUTS_PER_HEAD if product.by_head else _LINEAR_OUTPUTS
+            parts = [synthetic.matrix(self._random.generator, outputs, product.inputs, kind) for kind in product.kinds]
+            x = self._random.normal(rows, *heads, product.inputs)
+            operation = "linear by head" if product.by_head else "linear"
+            yield KernelCheck(
+                name=f"{operation} with {' and '.join(kind.name for kind in product.kinds)}",
+                tolerance=ROUNDED_TOLERANCE,
+                run=_linear,
+                operands=(x, MixedMatrix(tuple(parts))),
+            )
 
     def row_operations(self, rows: int) -> Iterator[KernelCheck]:
         """Checks the operations that compute each row in float32, among them the router."""
@@ -59,18 +71,19 @@ class LayerChecks:
         x, y = self._random.normal(2, rows, config.hidden_size)
         vector = self._weights()
         gating = self._gating()
-        owners = self._random.indices(_KEPT_NEURONS, below=EXPERTS)
-        routing = self._random.routing(rows)
-        kept_vectors = self._weights(_KEPT_NEURONS, 3)
-        inverse = rows > 2  # The suite's two sizes of step check one direction each.
 
         yield _float_check("dense.rms_norm", (x, vector, 1e-6))
         yield _float_check("dense.add", (x, y, 0.3))
         yield _float_check("dense.gate", (y, x, vector))
         yield _float_check("dense.activate", (x, y, 1.1, activation))
-        yield _float_check("experts.rotate", (x, vector.sign(), inverse))
         yield _float_check("experts.route", (x, gating))
-        yield _float_check("experts.kept_neurons", (x, routing, owners, kept_vectors, activation))
+        if self._recipe.refines_neurons:
+            owners = self._random.indices(_KEPT_NEURONS, below=EXPERTS)
+            routing = self._random.routing(rows)
+            kept_vectors = self._weights(_KEPT_NEURONS, 3)
+            inverse = rows > 2  # The suite's two sizes of step check one direction each.
+            yield _float_check("experts.rotate", (x, vector.sign(), inverse))
+            yield _float_check("experts.kept_neurons", (x, routing, owners, kept_vectors, activation))
         if self._recipe.refines_whole_experts:
             # Just above the mean score, a threshold leaves some experts on each side.
             thresholds = torch.full((rows,), 1.01 / config.top_k)
@@ -140,6 +153,22 @@ class LayerChecks:
         return Gating(matrix=self._weights(self._config.num_experts), bias=bias, router=router)
 
 
+def _distinct_products(spec: ModelSpec) -> list[_Product]:
+    """Lists each type and length of row in the model's dense matrices once, and then one mixed matrix if it has any.
+
+    One is enough, because the parts of a mixed matrix use the kernels of their own types.
+    """
+    formats = spec.dense_formats()
+    matrices: list[tuple[MatrixParts, bool]] = [(formats.head, False)]
+    for layer, layer_formats in zip(spec.config.decoder_layers, formats.layers, strict=True):
+        by_head = {name for block in layer.blocks for name in block.matrix_heads()}
+        matrices += [(parts, name in by_head) for name, parts in layer_formats.items()]
+
+    single = [_Product((part.kind,), part.columns, by_head) for parts, by_head in matrices for part in parts]
+    mixed = [_Product(tuple(part.kind for part in parts), parts[0].columns) for parts, _ in matrices if len(parts) > 1]
+    return [*dict.fromkeys(single), *mixed[:1]]
+
+
 def _float_check(operation: str, operands: tuple[Any, ...]) -> KernelCheck:
     """Checks a single operation, which is named by its path from the device, as in "dense.add"."""
 
@@ -150,7 +179,7 @@ def _float_check(operation: str, operands: tuple[Any, ...]) -> KernelCheck:
     return KernelCheck(name=name, tolerance=FLOAT_TOLERANCE, run=run, operands=operands)
 
 
-def _linear(device: Device, x: Tensor, matrix: QuantMatrix) -> Tensor:
+def _linear(device: Device, x: Tensor, matrix: DenseMatrix) -> Tensor:
     return device.dense.linear(x, device.dense.load_matrix(matrix))
 
 

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda import attention, convolution, gated_delta, packing, products, rows
+from rapidmoe.kernels.cuda import attention, convolution, gated_delta, products, rows
 from rapidmoe.kernels.cuda.attention import Pages
 from rapidmoe.kernels.cuda.gpu import Gpu
-from rapidmoe.kernels.cuda.packing import Packed
+from rapidmoe.kernels.cuda.packing import PackedMatrix, Packer
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
-from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.blocks import DenseMatrix
 
 
 class CudaDense:
@@ -24,11 +24,12 @@ class CudaDense:
     causal_conv = staticmethod(convolution.causal_conv)
     gated_delta = staticmethod(gated_delta.gated_delta)
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, packer: Packer) -> None:
         self._gpu = gpu
+        self._packer = packer
 
-    def load_matrix(self, matrix: QuantMatrix) -> Packed:
-        return packing.pack_matrix(matrix, self._gpu.device)
+    def load_matrix(self, matrix: DenseMatrix) -> PackedMatrix:
+        return tuple(self._packer.pack_matrix(part) for part in matrix.parts)
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> Pages:
         """Allocates uncleared pages of bf16 or, with 8 `bits`, of int8 with a bf16 scale for every 32 values."""
@@ -48,7 +49,7 @@ class CudaDense:
     def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(slots, *shape, device=self._gpu.device)
 
-    def linear(self, x: Tensor, matrix: Packed) -> Tensor:
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         if x.ndim == 3:
             return products.linear(x, matrix)
         return products.linear(x[:, None], matrix)[:, 0]  # A row that has no heads counts as one.

@@ -15,6 +15,7 @@ from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.experts import CudaExperts
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
+from rapidmoe.kernels.cuda.packing import Packer
 from rapidmoe.kernels.device import Outputs
 
 
@@ -26,8 +27,9 @@ class CudaDevice:
     def __init__(self, gpu: Gpu, handoff: Handoff) -> None:
         self._gpu = gpu
         self._handoff = handoff
-        self.dense = CudaDense(gpu)
-        self.experts = CudaExperts(gpu)
+        packer = Packer(gpu.device)
+        self.dense = CudaDense(gpu, packer)
+        self.experts = CudaExperts(gpu, packer)
         self.cpu = CudaChannel(handoff)
 
     def load_array(self, array: NDArray[Any]) -> Tensor:

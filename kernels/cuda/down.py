@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.cuda.formats import GROUP, as_tile
-from rapidmoe.kernels.cuda.matmul import EXPERT_ITEMS, TILE_GROUPS, members_by_expert
+from rapidmoe.kernels.cuda.formats.tiles import as_tile
+from rapidmoe.kernels.cuda.matmul import EXPERT_ITEMS, members_by_expert, tile_groups
 from rapidmoe.kernels.cuda.packing import Packed
 from rapidmoe.kernels.cuda.ptx import dot_high_pair, dot_low_pair, stack
 from rapidmoe.kernels.device import Routing
@@ -40,7 +40,7 @@ def stream_down(
     rows, top_k, width = activations.shape
     runs = triton.cdiv(width, _RUN_NEURONS)
     program_groups = min(triton.next_power_of_2(down.groups), _MOST_GROUPS)
-    out = activations.new_empty(rows, top_k * runs, down.groups * GROUP)
+    out = activations.new_empty(rows, top_k * runs, down.columns)
     selection, which = part or (None, "all")
     _stream_down[triton.cdiv(down.groups, program_groups), runs, rows * top_k](
         activations=activations,
@@ -181,8 +181,9 @@ def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
     """
     rows, top_k, width = activations.shape
     experts = len(down.words)
-    out = activations.new_zeros(rows, top_k, down.groups * GROUP)
-    _multiply_down[down.groups // TILE_GROUPS, experts](
+    out = activations.new_zeros(rows, top_k, down.columns)
+    program_groups = tile_groups(down.format)
+    _multiply_down[down.groups // program_groups, experts](
         activations=activations,
         weights=routing.weights,
         members=members_by_expert(routing, experts),
@@ -199,7 +200,7 @@ def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
         OFFSET=down.format.offset,
         M=EXPERT_ITEMS,
         N=_TILE_NEURONS,
-        G=TILE_GROUPS,
+        G=program_groups,
         num_stages=2,
     )
     return out
@@ -241,6 +242,7 @@ def _multiply_down(
             coefficients = tl.load(activations + pair * width + neuron, neuron[None, :] < width, 0.0)
             coefficients *= tl.load(scales + expert * width + neuron, neuron < width, 0.0)
             row = tl.minimum(first + tl.arange(0, N * G) // G, width - 1)
-            quads, ones = unpack(words, None, table, row, group, groups)
-            total = tl.dot(coefficients.to(tl.bfloat16), as_tile(quads, ones, OFFSET, N), total)
+            unpacked = unpack(words, None, table, row, group, groups)
+            vectors = as_tile(unpacked, FLOATS=False, OFFSET=OFFSET, ROWS=N, DTYPE=tl.bfloat16)
+            total = tl.dot(coefficients.to(tl.bfloat16), vectors, total)
         tl.store(out + pair * groups * 32 + columns, total * tl.load(weights + pair), member < count)

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.kernels.cuda import arbiter, down, packing, products, requests, router, rows
+from rapidmoe.kernels.cuda import arbiter, down, products, requests, router, rows
 from rapidmoe.kernels.cuda.gpu import Gpu
-from rapidmoe.kernels.cuda.packing import PackedExperts
+from rapidmoe.kernels.cuda.packing import PackedExperts, Packer
 from rapidmoe.kernels.device import PartialDown, PendingRefinement, Routing
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
@@ -22,8 +22,9 @@ class CudaExperts:
     score_neurons = staticmethod(arbiter.score_neurons)
     averaged_thresholds = staticmethod(arbiter.averaged_thresholds)
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, packer: Packer) -> None:
         self._gpu = gpu
+        self._packer = packer
 
     def load_base(self, source: ExpertSource) -> PackedExperts:
         base = self.new_base(source.format, source.count)
@@ -32,7 +33,7 @@ class CudaExperts:
         return base
 
     def new_base(self, format: ExpertFormat, slots: int) -> PackedExperts:
-        return packing.empty_experts(format, slots, self._gpu.device)
+        return self._packer.empty_experts(format, slots)
 
     def fill_base(self, base: PackedExperts, slot: int, planes: Planes) -> None:
         """Copies one expert into a slot on the calling thread's stream, and waits for the copy.
@@ -44,14 +45,13 @@ class CudaExperts:
         for target, plane in zip(base.planes, planes, strict=True):
             if not plane.size:  # This type keeps its scales in its words.
                 continue
-            writable = np.require(plane, requirements="W")  # torch warns about a read-only array.
-            target[slot].copy_(torch.from_numpy(writable).view(target.dtype), non_blocking=True)
+            # torch warns about a read-only array. In a tray, scales may follow an odd number of one-byte scales.
+            source = np.require(plane, requirements=["WRITEABLE", "ALIGNED"])
+            target[slot].copy_(torch.from_numpy(source).view(target.dtype), non_blocking=True)
         torch.cuda.current_stream(self._gpu.device).synchronize()
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: PackedExperts) -> tuple[Tensor, Tensor]:
-        results = [products.routed(x[:, None], routing, stack, weighted=False) for stack in base.inward]
-        # Gate and up are either two stacks of matrices, or the halves of one.
-        gate, up = results if len(results) == 2 else results[0].chunk(2, 2)
+        gate, up = products.routed(x[:, None], routing, base.inward, weighted=False).chunk(2, 2)
         return gate, up
 
     def begin_down(
@@ -72,7 +72,7 @@ class CudaExperts:
         If `begin_down` has `begun` with the rough neurons, only the refined ones are left to read.
         """
         if not base.coded:
-            return rows.total(products.routed(activations, routing, base.down, weighted=True))
+            return rows.total(products.routed(activations, routing, [base.down], weighted=True))
         if len(activations) > products.FEW_ROWS:
             return rows.total(down.grouped_down(activations, routing, base.down))
         if begun is None:

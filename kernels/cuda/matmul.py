@@ -1,22 +1,27 @@
-"""Products with many rows, on the tensor cores. Items are grouped by matrix, and weights are unpacked to bf16.
+"""Products with many rows, on the tensor cores. Items are grouped by matrix, and weights are unpacked to floats.
 
-The terms *job* and *item* are defined in products.py, and *group* in formats.py.
+The terms *job* and *item* are defined in products.py, and *group* in formats/__init__.py.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.cuda.formats import as_tile
+from rapidmoe.kernels.cuda.formats.table import Format
+from rapidmoe.kernels.cuda.formats.tiles import as_tile
 from rapidmoe.kernels.cuda.packing import Packed
 from rapidmoe.kernels.device import Routing
 
 # These give the sizes of the tile that the tensor cores take at a time.
-TILE_GROUPS = 4
+_TILE_ROW_BYTES = 256  # Longer rows would not fit into every GPU's shared memory.
 EXPERT_ITEMS = 32  # An expert gets only a few of a step's rows.
 _DENSE_ITEMS = 64
 _TILE_OUTPUTS = 64
+
+
+def tile_groups(format: Format) -> int:
+    """Returns the number of groups in one row of a tile."""
+    return _TILE_ROW_BYTES // format.tile_dtype.itemsize // format.group_weights
 
 
 def members_by_expert(routing: Routing, experts: int) -> Tensor:
@@ -59,11 +64,11 @@ def _list_members(
     tl.store(members, count)
 
 
-def matmul(x: Tensor, stack: Packed, *, rows: int, jobs: int, routing: Routing | None) -> Tensor:
-    """Multiplies each of `rows` rows by `jobs` matrices of the stack, and returns [rows x jobs, outputs].
+def matmul(x: Tensor, stack: Packed, out: Tensor, *, rows: int, routing: Routing | None) -> None:
+    """Multiplies each of `rows` rows by its jobs' matrices of the stack, into `out` [rows x jobs, outputs].
 
-    A row's job j uses matrix j or, with a `routing`, the matrix of its j-th routed expert. x is bf16, as
-    `products._as_bf16` prepares it, with one input for each item or one for each row.
+    A row's job j uses matrix j or, with a `routing`, the matrix of its j-th routed expert. An item of weight 0 is not
+    written. x has one input for each item or one for each row, in the format's `tile_dtype` and padded to whole tiles.
     """
     matrices, outputs, _ = stack.words.shape
     if routing:
@@ -71,12 +76,10 @@ def matmul(x: Tensor, stack: Packed, *, rows: int, jobs: int, routing: Routing |
         members = members_by_expert(routing, matrices)
         tile_items = EXPERT_ITEMS
         item_programs = 1
-        out = x.new_zeros(rows * jobs, outputs, dtype=torch.float32)  # No program writes an item of weight 0.
     else:
         members = None
         tile_items = _DENSE_ITEMS
         item_programs = triton.cdiv(rows, _DENSE_ITEMS)
-        out = x.new_empty(rows * jobs, outputs, dtype=torch.float32)
 
     _multiply_tiles[triton.cdiv(outputs, _TILE_OUTPUTS), matrices, item_programs](
         x=x,
@@ -89,20 +92,25 @@ def matmul(x: Tensor, stack: Packed, *, rows: int, jobs: int, routing: Routing |
         rows=rows,
         items_per_input=len(out) // len(x),
         outputs=outputs,
+        out_stride=out.stride(0),
         groups=stack.groups,
         stride=stack.stride,
         block_scales_stride=stack.block_scales_stride,
         unpack=stack.format.unpack,
+        FLOATS=stack.format.floats,
         OFFSET=stack.format.offset,
         ITEMS=tile_items,
         OUTPUTS=_TILE_OUTPUTS,
-        GROUPS=TILE_GROUPS,
+        GROUPS=tile_groups(stack.format),
+        GROUP=stack.format.group_weights,
         num_stages=2,
     )
-    return out
 
 
-@triton.jit(do_not_specialize=["rows", "items_per_input", "outputs", "groups", "block_scales_stride"])
+@triton.jit(
+    do_not_specialize=["rows", "items_per_input", "outputs", "out_stride", "groups", "block_scales_stride"],
+    do_not_specialize_on_alignment=["out"],
+)
 def _multiply_tiles(
     x: tl.tensor,
     words: tl.tensor,
@@ -114,14 +122,17 @@ def _multiply_tiles(
     rows: tl.tensor,
     items_per_input: tl.tensor,
     outputs: tl.tensor,
+    out_stride: tl.tensor,
     groups: tl.tensor,
     stride: tl.tensor,
     block_scales_stride: tl.tensor,
     unpack: tl.constexpr,
+    FLOATS: tl.constexpr,
     OFFSET: tl.constexpr,
     ITEMS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """Computes OUTPUTS outputs of one matrix, for ITEMS of its items at a time.
 
@@ -146,14 +157,16 @@ def _multiply_tiles(
         else:
             item = tl.load(members + 1 + tl.minimum(member, count - 1))
         first_tile = item // items_per_input * tl.cdiv(groups, GROUPS)
-        inputs = x + first_tile[:, None] * (32 * GROUPS) + tl.arange(0, 32 * GROUPS)
+        inputs = x + first_tile[:, None] * (GROUP * GROUPS) + tl.arange(0, GROUP * GROUPS)
 
         total = tl.zeros((ITEMS, OUTPUTS), tl.float32)
         for first_group in range(0, groups, GROUPS):
             lane_group = tl.minimum(first_group + lane % GROUPS, groups - 1)
-            quads, scales = unpack(words, block_scales, table, lane_row, lane_group, groups)
-            input_tile = tl.load(inputs + 32 * first_group)
-            total = tl.dot(input_tile, tl.trans(as_tile(quads, scales, OFFSET, OUTPUTS)), total)
+            unpacked = unpack(words, block_scales, table, lane_row, lane_group, groups)
+            input_tile = tl.load(inputs + GROUP * first_group)
+            weights = as_tile(unpacked, FLOATS, OFFSET, OUTPUTS, input_tile.dtype)
+            total = tl.dot(input_tile, tl.trans(weights), total, input_precision="tf32")
         if row_scales is not None:
             total *= tl.load(row_scales + matrix * outputs + output, mask=output < outputs)
-        tl.store(out + item[:, None] * outputs + output, total, mask=(member < count)[:, None] & (output < outputs))
+        exists = (member < count)[:, None] & (output < outputs)
+        tl.store(out + item[:, None] * out_stride + output, total, mask=exists)

@@ -1,10 +1,12 @@
-"""Products with a few rows, by dp4a on int8 inputs. Their speed is that of reading the weights.
+"""Products with a few rows, whose speed is that of reading the weights.
 
-The terms *job* and *item* are defined in products.py, and *group* in formats.py.
+Levels are multiplied with int8 inputs by dp4a, and floats with float32 inputs. The terms *job* and *item*
+are defined in products.py, and *group* in formats/__init__.py.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,37 +16,47 @@ from rapidmoe.kernels.cuda.ptx import dot_quads
 from rapidmoe.kernels.device import Routing
 
 _THREADS = 128  # A program has this many threads.
+# A multiprocessor has room for four programs whose threads have the first number of registers, or three of the second.
+_REGISTERS = 128
+_REGISTERS_FOR_EIGHT_ROWS = 168
 
 
-class Int8Inputs(NamedTuple):
-    """Holds inputs that are rounded to int8, with a scale for each group."""
+class Inputs(NamedTuple):
+    """Holds the inputs of a product, in the order of the unpacked weights.
 
-    quads: Tensor  # int32 [inputs, 8 x groups]: every group's first quad, then every group's second, and so on
-    scales: Tensor  # [inputs, groups]
-
-
-def matvec(x: Int8Inputs, stack: Packed, *, rows: int, jobs: int, routing: Routing | None) -> Tensor:
-    """Multiplies each of `rows` rows by `jobs` matrices of the stack, and returns [rows x jobs, outputs].
-
-    Job j uses matrix j. With a `routing`, `rows` is 1 and job j uses the j-th expert of the flattened routing.
-    Consecutive items share an input if x has fewer inputs than there are items.
+    Attributes:
+        values: [inputs, columns] of floats or of int8. For `matvec`, a group's inputs are eight words. An input holds
+            every group's first word, then every group's second, and so on, so that a warp's loads are coalesced.
+        scales: [inputs, groups], if the values are int8.
     """
-    outputs = stack.words.shape[1]
-    out = x.scales.new_empty(rows * jobs, outputs)
+
+    values: Tensor
+    scales: Tensor | None
+
+
+def matvec(x: Inputs, stack: Packed, out: Tensor, *, rows: int, routing: Routing | None) -> None:
+    """Multiplies each of `rows` rows by its jobs' matrices of the stack, into `out` [rows x jobs, outputs].
+
+    A row's job j uses matrix j or, with a `routing`, the matrix of its j-th routed expert. x has one input for each
+    item or one for each row.
+    """
+    items, outputs = out.shape
+    # Rows seldom share an expert, so every routed item is a job of its own.
+    job_rows = 1 if routing else rows
 
     # A thread takes one group of several outputs, so that many loads are in flight and share the thread's inputs.
     # A lone matrix fills the GPU only if each program takes few outputs, so its programs are wide instead.
     groups_at_once = min(triton.next_power_of_2(stack.groups), 32 if routing else _THREADS)
     if routing and not stack.format.many_registers:
         outputs_per_thread = 8
-    elif rows < 4:
+    elif job_rows < 4:
         outputs_per_thread = 4
     else:
         outputs_per_thread = 2
     outputs_per_program = _THREADS // groups_at_once * outputs_per_thread
 
-    _stream_rows[triton.cdiv(outputs, outputs_per_program), jobs](
-        x=x.quads,
+    _stream_rows[triton.cdiv(outputs, outputs_per_program), items // job_rows](
+        x=x.values if stack.format.floats else x.values.view(torch.int32),
         x_scales=x.scales,
         words=stack.words,
         block_scales=stack.block_scales,
@@ -53,22 +65,26 @@ def matvec(x: Int8Inputs, stack: Packed, *, rows: int, jobs: int, routing: Routi
         experts=routing.experts if routing else None,
         routing_weights=routing.weights if routing else None,
         out=out,
-        items_per_input=len(out) // len(x.quads),
+        items_per_input=items // len(x.values),
         outputs=outputs,
+        out_stride=out.stride(0),
         groups=stack.groups,
         stride=stack.stride,
         block_scales_stride=stack.block_scales_stride,
         unpack=stack.format.unpack,
+        FLOATS=stack.format.floats,
         OFFSET=stack.format.offset,
-        ROWS=rows,
+        ROWS=job_rows,
         OUTPUTS=outputs_per_program,
         GROUPS=groups_at_once,
-        maxnreg=128,
+        maxnreg=_REGISTERS if job_rows < 8 else _REGISTERS_FOR_EIGHT_ROWS,
     )
-    return out
 
 
-@triton.jit(do_not_specialize=["items_per_input", "outputs", "groups", "block_scales_stride"])
+@triton.jit(
+    do_not_specialize=["items_per_input", "outputs", "out_stride", "groups", "block_scales_stride"],
+    do_not_specialize_on_alignment=["out"],
+)
 def _stream_rows(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -81,10 +97,12 @@ def _stream_rows(
     out: tl.tensor,
     items_per_input: tl.tensor,
     outputs: tl.tensor,
+    out_stride: tl.tensor,
     groups: tl.tensor,
     stride: tl.tensor,
     block_scales_stride: tl.tensor,
     unpack: tl.constexpr,
+    FLOATS: tl.constexpr,
     OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -112,17 +130,20 @@ def _stream_rows(
 
     for first_group in range(0, end_group, GROUPS):
         lane_group = tl.minimum(first_group + lane % GROUPS, groups - 1)
-        quads, scales = unpack(words, block_scales, table, lane_row, lane_group, groups)
+        unpacked = unpack(words, block_scales, table, lane_row, lane_group, groups)
         unclamped_group = first_group + tl.arange(0, GROUPS)
         group = tl.minimum(unclamped_group, groups - 1)
         new_sums = ()
         for row in tl.static_range(ROWS):
             input_start = (row * jobs + job) // items_per_input * groups
-            x_quads = x + 8 * input_start
-            first_half = _dot_half(quads[:4], scales[0::2], x_quads, group, groups, OFFSET, OUTPUTS)
-            second_half = _dot_half(quads[4:], scales[1::2], x_quads + 4 * groups, group, groups, OFFSET, OUTPUTS)
-            x_scale = tl.where(unclamped_group < groups, tl.load(x_scales + input_start + group), 0.0)
-            new_sums += (sums[row] + (first_half + second_half) * _repeat(x_scale, OUTPUTS),)
+            x_words = x + 8 * input_start
+            if FLOATS:
+                product = _dot_floats(unpacked, x_words, group, groups, OUTPUTS)
+                x_scale = 1.0
+            else:
+                product = _dot_levels(unpacked[0], unpacked[1], x_words, group, groups, OFFSET, OUTPUTS)
+                x_scale = tl.load(x_scales + input_start + group)
+            new_sums += (sums[row] + product * _repeat(tl.where(unclamped_group < groups, x_scale, 0.0), OUTPUTS),)
         sums = new_sums
 
     for row in tl.static_range(ROWS):
@@ -131,7 +152,34 @@ def _stream_rows(
             total *= tl.load(
                 row_scales + matrix * outputs + output, mask=(output < outputs) & (end_group > 0), other=0.0
             )
-        tl.store(out + (row * jobs + job) * outputs + output, total, mask=output < outputs)
+        tl.store(out + (row * jobs + job) * out_stride + output, total, mask=output < outputs)
+
+
+@triton.jit
+def _dot_floats(
+    weights: tl.tuple, x: tl.tensor, group: tl.tensor, groups: tl.tensor, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """Returns the product of a group of floats with their float32 inputs."""
+    total = tl.zeros(weights[0].shape, tl.float32)
+    for i in tl.static_range(8):
+        total += weights[i].to(tl.float32) * _repeat(tl.load(x + (i * groups + group)), OUTPUTS)
+    return total
+
+
+@triton.jit
+def _dot_levels(
+    quads: tl.tuple,
+    scales: tl.tuple,
+    x_quads: tl.tensor,
+    group: tl.tensor,
+    groups: tl.tensor,
+    OFFSET: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> tl.tensor:
+    """Returns the product of a group of quantized weights with their int8 inputs."""
+    first_half = _dot_half(quads[:4], scales[0::2], x_quads, group, groups, OFFSET, OUTPUTS)
+    second_half = _dot_half(quads[4:], scales[1::2], x_quads + 4 * groups, group, groups, OFFSET, OUTPUTS)
+    return first_half + second_half
 
 
 @triton.jit

@@ -58,12 +58,26 @@ def dot_high_pair(halves: tl.tensor, quad: tl.tensor, total: tl.tensor) -> tl.te
 
 
 @triton.jit
+def count_ones(bits: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "popc.b32 $0, $1;", constraints="=r,r", args=[bits], dtype=tl.int32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
 def unshared_zero() -> tl.tensor:
     """Returns a 0 that the assembler cannot tell is the same in every lane."""
     lower_lanes = tl.inline_asm_elementwise(
         "mov.u32 $0, %lanemask_lt;", constraints="=r", args=[], dtype=tl.int32, is_pure=True, pack=1
     )
     return lower_lanes >> 31  # No lane has lane 31 below it.
+
+
+@triton.jit
+def load_two(words: tl.tensor) -> tl.tuple:
+    """Returns the two words at each address, which it reads with one 8-byte load."""
+    first, second = tl.split(tl.load(words[:, None] + tl.arange(0, 2)))
+    return first, second
 
 
 @triton.jit

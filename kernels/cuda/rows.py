@@ -13,6 +13,7 @@ from rapidmoe.kernels.views import as_matrices
 from rapidmoe.weights.codes import ROTATION_BLOCK
 
 _BLOCK = 1024
+_TOTAL_BLOCK = 256
 _PARTS_AT_ONCE = 8
 _ROPE_HEADS = 8  # The heads of one program share their sines and cosines.
 
@@ -85,8 +86,8 @@ def total(parts: Tensor, start: Tensor | None = None) -> Tensor:
     """Returns `start` plus the sum of parts [T, n, H] over n. The order is fixed; atomic sums would vary by run."""
     rows, count, size = parts.shape
     out = parts.new_empty(rows, size)
-    _total[rows, size // ROTATION_BLOCK](
-        parts=parts, start=start, out=out, count=count, size=size, PARTS=_PARTS_AT_ONCE, BLOCK=ROTATION_BLOCK
+    _total[rows, triton.cdiv(size, _TOTAL_BLOCK)](
+        parts=parts, start=start, out=out, count=count, size=size, PARTS=_PARTS_AT_ONCE, BLOCK=_TOTAL_BLOCK
     )
     return out
 
@@ -107,11 +108,11 @@ def _total(
     sums = tl.zeros((PARTS, BLOCK), tl.float32)
     for first in range(0, count, PARTS):
         part = first + tl.arange(0, PARTS)[:, None]
-        sums += tl.load(parts + (row * count + part) * size + i, part < count, 0.0)
+        sums += tl.load(parts + (row * count + part) * size + i, (part < count) & (i < size), 0.0)
     result = tl.sum(sums, 0)
     if start is not None:
-        result += tl.load(start + row * size + i)
-    tl.store(out + row * size + i, result)
+        result += tl.load(start + row * size + i, i < size)
+    tl.store(out + row * size + i, result, i < size)
 
 
 def gate(y: Tensor, x: Tensor, vector: Tensor) -> Tensor:

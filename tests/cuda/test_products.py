@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -12,16 +13,18 @@ from rapidmoe.kernels.cuda import products
 from rapidmoe.kernels.device import Routing
 from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import IQ1_M, Q4_K, BlockExperts, quantize_matrix
+from rapidmoe.weights.blocks import BlockExperts, MixedMatrix, QuantMatrix, quantize_matrix
+from rapidmoe.weights.kinds import FLOAT_KINDS, Kind
+from rapidmoe.weights.planes import expert_bytes, laid_out
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
-from support.cuda import results
+from support import ggufs
+from support.cuda import only_simulated, results
 from support.kernels import (
     EXPERTS,
     HIDDEN,
     TOP_K,
     WIDTH,
-    linear_by_gguf,
     random_blocks,
     random_experts,
     random_routing,
@@ -30,9 +33,19 @@ from support.kernels import (
 
 pytestmark = pytest.mark.cuda
 CODES = {"base codes": random_experts(BASE), "residual codes": random_experts(RESIDUAL)}
-BASES = CODES | {kind.name: random_blocks(kind, kind) for kind in QUANT_TYPES}
-each_format = pytest.mark.parametrize("base", BASES.values(), ids=BASES)
+# Experts use the same kernels as dense matrices. Between them, these types have every kind of plane, table and input.
+SAMPLE_KINDS = (Kind.IQ1_M, Kind.Q2_K, Kind.Q4_K, Kind.Q8_0, Kind.MXFP4, Kind.NVFP4, Kind.F16)
+each_format = pytest.mark.parametrize(
+    "format",
+    [*CODES, *(kind if kind in SAMPLE_KINDS else pytest.param(kind, marks=pytest.mark.sweep) for kind in QUANT_TYPES)],
+    ids=lambda format: getattr(format, "name", format),
+)
 BF16 = 4e-3  # a weight times its block's scale is rounded for the tensor cores
+TF32 = 1e-3
+
+
+def experts_in(format):
+    return CODES[format] if format in CODES else random_blocks(format, format)
 
 
 def linear(device, x, blocks):
@@ -45,6 +58,16 @@ def gate_up(device, x, routing, base):
 
 def down(device, activations, routing, base):
     return device.experts.base_down(activations, routing, device.experts.load_base(base))
+
+
+def linear_by_gguf(x, matrix):
+    """The product of x [rows, heads, inputs] with the weights that ggml decodes, rounded as the docs say."""
+    rows, heads, inputs = x.shape
+    weights = torch.from_numpy(ggufs.decoded(matrix))
+    # NVFP4's weights fit bf16 until the row's scale is applied.
+    if rows > products.FEW_ROWS and matrix.kind not in (*FLOAT_KINDS, Kind.NVFP4):
+        weights = weights.bfloat16()
+    return torch.einsum("thi,hoi->tho", x.double(), weights.double().reshape(heads, -1, inputs)).float()
 
 
 def full_scale(*shape):
@@ -88,13 +111,48 @@ def test_linear_gives_each_head_its_own_matrix_and_takes_a_view(device, referenc
 def test_linear_multiplies_by_the_weights_that_gguf_decodes(device, kind, rows, heads, inputs):
     matrix = synthetic.matrix(np.random.default_rng(0), heads * 16, inputs, kind)
     x = whole_numbers(rows, heads, inputs, block=32)
-    expected = linear_by_gguf(x, matrix, weight_dtype=torch.float32 if rows <= products.FEW_ROWS else torch.bfloat16)
-    assert worst_error(results(device, linear, x, matrix), [expected]) < 5e-6
+    tolerance = TF32 if rows > products.FEW_ROWS and kind == Kind.F32 else 5e-6
+    assert worst_error(results(device, linear, x, matrix), [linear_by_gguf(x, matrix)]) < tolerance
+
+
+@pytest.mark.parametrize("kind", FLOAT_KINDS, ids=lambda kind: kind.name)
+def test_with_few_rows_floats_round_neither_weights_nor_inputs_and_a_row_may_have_any_length(device, kind):
+    matrix, x = synthetic.matrix(np.random.default_rng(0), 2 * 16, 333, kind), torch.randn(1, 2, 333)
+    assert worst_error(results(device, linear, x, matrix), [linear_by_gguf(x, matrix)]) < 1e-6
+
+
+def mixed_matrix(*parts):
+    random = np.random.default_rng(0)
+    return MixedMatrix(tuple(synthetic.matrix(random, rows, 512, kind) for kind, rows in parts))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 9])
+def test_each_part_of_a_mixed_matrix_gives_its_own_columns_also_in_a_graph(device, rows):
+    mixed = mixed_matrix((Kind.Q8_0, 67), (Kind.F16, 4), (Kind.NVFP4, 1), (Kind.Q8_0, 30))
+    x, matrix = device.upload(torch.zeros(rows, 512)), device.dense.load_matrix(mixed)
+    replay = device.capture(lambda: device.dense.linear(x, matrix))
+    fresh = whole_numbers(rows, 512, block=32)
+    x.copy_(fresh)
+    expected = torch.cat([linear_by_gguf(fresh[:, None], part)[:, 0] for part in mixed.parts], 1)
+    torch.testing.assert_close(device.download(replay()), expected, atol=2e-5, rtol=0)
+
+
+@only_simulated
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "_stream_rows"), (9, "_multiply_tiles")])
+def test_the_quantized_parts_of_a_mixed_matrix_share_one_rounding_of_the_inputs(device, simulation, rows, kernel):
+    results(device, linear, torch.randn(rows, 512), mixed_matrix((Kind.Q8_0, 5), (Kind.Q4_K, 4), (Kind.NVFP4, 3)))
+    assert simulation.launches == ["_prepare", kernel, kernel, kernel]
+
+
+def test_a_mixed_matrix_cannot_be_divided_among_heads(device):
+    with pytest.raises(ValueError, match="among heads must have one type"):
+        results(device, linear, torch.randn(1, 2, 512), mixed_matrix((Kind.Q8_0, 4), (Kind.Q4_K, 4)))
 
 
 @pytest.mark.parametrize("rows", [2, 9])
-def test_linear_neither_saturates_nor_overflows_half_precision(device, rows):
-    blocks = quantize_matrix(np.full((16, 1024), -127, np.float32))
+@pytest.mark.parametrize("kind", [Kind.Q8_0, Kind.F16], ids=lambda kind: kind.name)
+def test_linear_neither_saturates_nor_overflows_half_precision(device, kind, rows):
+    blocks = QuantMatrix(kind, gguf.quantize(np.full((16, 1024), -127, np.float32), kind).view(np.uint8), 1024)
     assert results(device, linear, torch.full((rows, 1024), 2.0**20), blocks)[0] == pytest.approx(
         -127 * 2**30, rel=1e-5
     )
@@ -102,8 +160,8 @@ def test_linear_neither_saturates_nor_overflows_half_precision(device, rows):
 
 @each_format
 @pytest.mark.parametrize("rows", [3, 41])
-def test_gate_and_up_match_their_reference_and_skip_experts_of_no_weight(device, reference, base, rows):
-    x, routing = full_scale(rows, HIDDEN), random_routing(rows)
+def test_gate_and_up_match_their_reference_and_skip_experts_of_no_weight(device, reference, format, rows):
+    base, x, routing = experts_in(format), full_scale(rows, HIDDEN), random_routing(rows)
     routing.weights[0, 1] = 0
     found, expected = (results(d, gate_up, x, routing, base) for d in (device, reference))
     assert worst_error(found, expected) < (BF16 if rows > 8 and isinstance(base, BlockExperts) else 2e-6)
@@ -112,8 +170,8 @@ def test_gate_and_up_match_their_reference_and_skip_experts_of_no_weight(device,
 
 @each_format
 @pytest.mark.parametrize("rows", [3, 41])
-def test_down_matches_its_reference_on_heavy_tailed_activations(device, reference, base, rows):
-    activations, routing = torch.randn(rows, TOP_K, WIDTH) ** 3, random_routing(rows)
+def test_down_matches_its_reference_on_heavy_tailed_activations(device, reference, format, rows):
+    base, activations, routing = experts_in(format), torch.randn(rows, TOP_K, WIDTH) ** 3, random_routing(rows)
     routing.weights[0, 1] = 0
     found, expected = (results(d, down, activations, routing, base) for d in (device, reference))
     of_few_rows, roundings = (0.015, 2) if isinstance(base, BlockExperts) else (2e-4, 1)  # the activation is one
@@ -153,9 +211,9 @@ def test_matrices_past_two_gigabytes_are_found(device, recipe, rows):
 
     def run(device, x, routing, place):
         if recipe == "Q8_0":
-            matrix = device.dense.load_matrix(blocks)
+            (matrix,) = device.dense.load_matrix(blocks)
             stack = place(matrix.split_rows(EXPERTS))
-            return products.routed(x[:, None], routing, stack, weighted=False)
+            return products.routed(x[:, None], routing, [stack], weighted=False)
         near = device.experts.load_base(base)
         gate, _ = device.experts.base_gate_up(x, routing, replace(near, inward=[place(*near.inward)]))
         return device.experts.base_down(
@@ -171,14 +229,47 @@ def test_matrices_past_two_gigabytes_are_found(device, recipe, rows):
     assert torch.equal(near, far)
 
 
-def test_gate_and_up_may_have_different_types(device, reference):
-    base = synthetic.block_experts(np.random.default_rng(0), (EXPERTS, 20, 256), (Q4_K, IQ1_M, Q4_K))
-    operands = full_scale(2, 256), random_routing(2), base
-    assert worst_error(*(results(d, gate_up, *operands) for d in (device, reference))) < 2e-6
+@pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.parametrize(
+    ("kinds", "width", "hidden"),
+    [
+        ((Kind.Q4_K, Kind.IQ1_M, Kind.Q4_K), 20, 256),
+        ((Kind.MXFP4, Kind.F16, Kind.NVFP4), 64, 288),
+        ((Kind.Q8_0, Kind.MXFP4, Kind.F16), 37, 288),
+    ],
+)
+def test_gate_up_and_down_may_have_different_types_and_any_whole_number_of_blocks(
+    device, reference, kinds, width, hidden, rows
+):
+    base = synthetic.block_experts(np.random.default_rng(0), (EXPERTS, width, hidden), kinds)
+    routing = random_routing(rows)._replace(weights=torch.full((rows, TOP_K), 0.25))
+    for run, x in ((gate_up, full_scale(rows, hidden)), (down, full_scale(rows, TOP_K, width))):
+        found, expected = (results(d, run, x, routing, base) for d in (device, reference))
+        assert worst_error(found, expected) < (BF16 if rows > 8 else 2e-6)
+
+
+def test_experts_are_filled_from_planes_that_lie_end_to_end_at_odd_addresses(device):
+    def filled_from_a_tray(device, x, routing):
+        base = device.experts.new_base(stored.format, 1)
+        device.experts.fill_base(base, 0, [plane[0] for plane in planes])
+        gate, up = device.experts.base_gate_up(x, routing, base)
+        return gate, up, device.experts.base_down(gate, routing, base)
+
+    def loaded(device, x, routing):
+        gate, up = gate_up(device, x, routing, stored)
+        return gate, up, down(device, gate, routing, stored)
+
+    stored = synthetic.block_experts(np.random.default_rng(0), (1, 5, 96), (Kind.MXFP4, Kind.Q8_0, Kind.NVFP4))
+    planes = laid_out(stored.format, np.zeros(expert_bytes(stored.format), np.uint8), 1)
+    for target, plane in zip(planes, stored.planes(0), strict=True):
+        target[0] = plane
+    assert not planes[-1].flags.aligned
+    operands = torch.randn(1, 96), Routing(torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1))
+    assert worst_error(*(results(device, run, *operands) for run in (filled_from_a_tray, loaded))) == 0
 
 
 @pytest.mark.parametrize("rows", [2, 9])
-@pytest.mark.parametrize("recipe", ["neuron", "paper"])
+@pytest.mark.parametrize("recipe", ["neuron", "paper", "exact"])
 def test_the_slot_of_an_expert_of_no_weight_may_hold_anything(device, recipe, rows):
     def run(device, x, routing):
         base = device.experts.new_base(stored.format, 2)
@@ -189,6 +280,10 @@ def test_the_slot_of_an_expert_of_no_weight_may_hold_anything(device, recipe, ro
         scores = device.experts.score_neurons(gate, up, routing, base, 1.0, 1.0) if recipe == "neuron" else ()
         return device.experts.base_down(device.dense.activate(gate, up, 1.0), routing, base), *scores
 
-    stored, _ = split_experts(np.random.default_rng(0), (1, 20, 256), recipe)
+    random, shape = np.random.default_rng(0), (1, 20, 256)
+    if recipe == "exact":
+        stored = synthetic.block_experts(random, shape, (Kind.NVFP4, Kind.F16, Kind.MXFP4))
+    else:
+        stored, _ = split_experts(random, shape, recipe)
     routing = Routing(torch.tensor([[0, 1, 0]] * rows, dtype=torch.int32), torch.tensor([[0.0, 1.0, 0.0]] * rows))
     assert all(each.isfinite().all() and each.any() for each in results(device, run, torch.randn(rows, 256), routing))

@@ -4,11 +4,11 @@ import pytest
 
 from rapidmoe.gpu_worker.selftest import run as selftest
 from rapidmoe.gpu_worker.selftest.suite import KernelChecks
-from rapidmoe.kernels.cuda import formats
 from rapidmoe.kernels.cuda.channel import CudaChannel
 from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.experts import CudaExperts
+from rapidmoe.kernels.cuda.formats.table import BLOCKS
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.device import CpuChannel, DenseOps, Device, ExpertOps
 from rapidmoe.protocols.errors import RapidMoEError
@@ -46,15 +46,15 @@ def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
 
 
 def test_a_wrong_kernel_is_named_and_refused(gpu, monkeypatch):
-    monkeypatch.setitem(formats.BLOCKS, Q8_0, formats.BLOCKS[Q8_0]._replace(offset=3))
-    with pytest.raises(RapidMoEError, match="cuda:0 failed its self-test in linear: the result is wrong"):
+    monkeypatch.setitem(BLOCKS, Q8_0, BLOCKS[Q8_0]._replace(offset=3))
+    with pytest.raises(RapidMoEError, match="cuda:0 failed its self-test in linear with Q8_0: the result is wrong"):
         selftest.self_test(gpu, ModelSpec(CONFIG, "neuron"))
 
 
 @only_simulated
 def test_a_kernel_that_faults_is_named_though_every_later_call_fails(gpu, monkeypatch):
     monkeypatch.setattr(CudaDense, "linear", lambda dense, x, _: dense.rms_norm(x, x[0, :5].clone(), 1.0))
-    with pytest.raises(RapidMoEError, match="self-test in linear: an access is"):
+    with pytest.raises(RapidMoEError, match="self-test in linear with Q8_0: an access is"):
         selftest.self_test(gpu, ModelSpec(CONFIG, "neuron"))
 
 

@@ -51,7 +51,7 @@ test-sweeps: setup build/triton-$(NEWEST_TRITON)
 	$(PYTEST) -n 2 --dist worksteal -m 'sweep and cuda'
 	$(WITH_NEWEST_TRITON) $(PYTEST) -n 2 --dist worksteal -m 'cuda and not sweep'
 	$(BIN)/pytest -m 'sweep and not cuda'
-	$(BIN)/python gpu_check --simulate serving bench-deepseek bench-qwen
+	$(BIN)/python gpu_check --simulate serving bench-deepseek bench-qwen bench-types
 
 # It must work offline, so it does not run `setup`.
 gpu-check:

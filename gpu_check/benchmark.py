@@ -10,12 +10,13 @@ import torch
 import expert_timings
 import layer_timings
 import refiner_timings
+import type_timings
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.launch.hardware.preflight import check_gpus
 from rapidmoe.store.model_store import ModelSpec
 from sizes import SIZES
 
-_GPU_BENCHMARKS = {"experts": expert_timings.tables, "layer": layer_timings.tables}
+_GPU_BENCHMARKS = {"experts": expert_timings.tables, "layer": layer_timings.tables, "types": type_timings.tables}
 _DEVICE = "cuda:0"
 
 

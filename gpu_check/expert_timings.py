@@ -244,21 +244,12 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
         benchmark = ExpertBenchmark(Timer(gpu, CudaDevice(gpu, handoff), sizes), handoff, model)
         bytes_per_s = bandwidth.memory_bytes_per_s(gpu)
         yield f"{torch.cuda.get_device_name(gpu.device)} copies {bytes_per_s / 1e9:.0f} GB/s."
-        yield _kernel_table(list(benchmark.kernels()), bytes_per_s)
+        kernel_rows = [timing.cells(bytes_per_s) for timing in benchmark.kernels()]
+        yield table(["Operation", "MB", "us", "Share of bandwidth"], kernel_rows)
         yield f"An empty hand-off, with its select and join kernels, takes {benchmark.empty_hand_off_us():.1f} us."
         on_cpu_us = benchmark.experts_on_cpu_us()
         yield f"With its routed experts at Q4_K on {len(cores.cpus)} CPU threads, the layer takes {on_cpu_us:.0f} us."
         yield _timeline_table(list(benchmark.timelines()), on_cpu_us)
-
-
-def _kernel_table(timings: list[KernelTiming], bytes_per_s: float) -> str:
-    """Formats the timings, with each kernel's rate of reading as a share of the GPU's bandwidth, `bytes_per_s`."""
-
-    def row(timing: KernelTiming) -> list[str]:
-        fraction = 1e6 * timing.size_bytes / timing.microseconds / bytes_per_s
-        return [timing.name, f"{timing.size_bytes / 1e6:.1f}", f"{timing.microseconds:.1f}", f"{fraction:.0%}"]
-
-    return table(["Operation", "MB", "us", "Share of bandwidth"], map(row, timings))
 
 
 def _timeline_table(timelines: list[Timeline], on_cpu_us: float) -> str:

@@ -61,6 +61,14 @@ class KernelTiming(NamedTuple):
     size_bytes: int
     microseconds: float
 
+    def share_of(self, bytes_per_s: float) -> str:
+        """Formats the kernel's rate of reading as a percentage of the GPU's bandwidth."""
+        return f"{1e6 * self.size_bytes / self.microseconds / bytes_per_s:.0%}"
+
+    def cells(self, bytes_per_s: float) -> list[str]:
+        """Returns a table's cells for the name, the megabytes, the microseconds and the share of the bandwidth."""
+        return [self.name, f"{self.size_bytes / 1e6:.1f}", f"{self.microseconds:.1f}", self.share_of(bytes_per_s)]
+
 
 def time_matrix(timer: Timer, name: str, matrix: PackedMatrix, heads: int | None = None, rows: int = 1) -> KernelTiming:
     """Times the product of `rows` tokens with a matrix. With `heads`, that is a stack with a matrix for each head."""

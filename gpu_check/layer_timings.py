@@ -23,6 +23,7 @@ from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
+from rapidmoe.kernels.cuda.packing import Packer
 from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.moe.profile import Profile, first_refine
 from rapidmoe.protocols.api import Phase
@@ -54,7 +55,7 @@ class _RandomContextDevice(CudaDevice):
 
     def __init__(self, gpu: Gpu, handoff: Handoff) -> None:
         super().__init__(gpu, handoff)
-        self.dense = _RandomContextDense(gpu)
+        self.dense = _RandomContextDense(gpu, Packer(gpu.device))
 
 
 class UncalibratedBundle(SyntheticBundle):  # type: ignore[misc]

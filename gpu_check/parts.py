@@ -6,7 +6,7 @@ from environment import MODEL, Environment
 from steps import Step
 
 _BENCHMARK_MODELS = {"bench-deepseek": "DeepSeek-V3", "bench-qwen": "Qwen3-235B"}
-PARTS = ["serving", *_BENCHMARK_MODELS, "tests"]
+PARTS = ["serving", *_BENCHMARK_MODELS, "bench-types", "tests"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ def steps_of(part: str, environment: Environment, options: Options) -> list[Step
         return _serving(environment, options)
     if part == "tests":
         return _tests(environment, options)
+    if part == "bench-types":
+        return [_with_eager_fallback(_benchmark("every quant type", "types", "DeepSeek-V3", environment, options))]
     return _benchmarks(_BENCHMARK_MODELS[part], environment, options)
 
 
@@ -46,14 +48,18 @@ def _serving(environment: Environment, options: Options) -> list[Step]:
 
 def _benchmarks(model: str, environment: Environment, options: Options) -> list[Step]:
     def step(title: str, subject: str) -> Step:
-        command = environment.script("benchmark.py", subject, model, *options.arguments)
-        return Step(title, command, environment.gpu_variables())
+        return _benchmark(title, subject, model, environment, options)
 
     return [
         _with_eager_fallback(step("kernels and the hand-off", "experts")),
         _with_eager_fallback(step("a whole layer", "layer")),
         step("the CPU refiner", "refiner"),
     ]
+
+
+def _benchmark(title: str, subject: str, model: str, environment: Environment, options: Options) -> Step:
+    command = environment.script("benchmark.py", subject, model, *options.arguments)
+    return Step(title, command, environment.gpu_variables())
 
 
 def _tests(environment: Environment, options: Options) -> list[Step]:

@@ -6,6 +6,8 @@ from rapidmoe.kernels.cuda.bandwidth import COPY_BYTES
 from rapidmoe.launch.hardware.topology import discover_nodes
 from rapidmoe.layers.config import ModelConfig
 from rapidmoe.protocols.plan import CHUNK_ROWS, STEP_ROWS, CpuAffinity
+from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
 from support import published, tiny
 from support.synthetic import config_of
@@ -26,6 +28,7 @@ class Sizes:
     prefill_contexts: tuple[int, ...]  # A prefill step is timed after each of these numbers of tokens.
     prefill_rows: int
     chunk_rows: int  # A step of streamed prefill has this many rows.
+    kinds: tuple[Kind, ...]  # The products of these quant types are timed.
 
 
 def _one_layer(settings: dict[str, object]) -> ModelConfig:
@@ -46,6 +49,7 @@ SIZES = {
         prefill_contexts=(0, 8192, 32768),
         prefill_rows=STEP_ROWS,
         chunk_rows=CHUNK_ROWS,
+        kinds=tuple(QUANT_TYPES),
     ),
     "small": Sizes(
         models={
@@ -60,6 +64,7 @@ SIZES = {
         prefill_contexts=(0, 32),
         prefill_rows=10,
         chunk_rows=12,
+        kinds=(Kind.F16, Kind.NVFP4),
     ),
 }
 

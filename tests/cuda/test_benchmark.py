@@ -4,7 +4,9 @@ import pytest
 
 import expert_timings
 import layer_timings
+import type_timings
 from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights.quant_types import QUANT_TYPES
 from sizes import SIZES
 
 from support.cuda import only_simulated
@@ -28,6 +30,14 @@ def test_the_timeline_refines_what_it_says_with_graphs_or_without(gpu, simulatio
     assert [float(row["Counted"]) for row in rows_of(timeline)] == pytest.approx([0, 1, 2], abs=0.05)
     assert all(float(row["GPU before, us"]) > 0 for row in rows_of(timeline))
     assert bool(simulation.replays) != eager
+
+
+def test_each_type_is_timed_as_a_dense_matrix_and_as_experts(gpu):
+    _, _, dense, _, experts = type_timings.tables(gpu, ModelSpec(SMALL.models["DeepSeek-V3"], "neuron"), SMALL, False)
+    assert [row["Type"] for row in rows_of(dense) + rows_of(experts)] == ["F16", "NVFP4"] * 2
+    assert [row["MB"] for row in rows_of(dense)] == ["0.1", "0.0"]
+    assert all(float(row["1 row, us"]) > 0 for row in rows_of(dense) + rows_of(experts))
+    assert SIZES["full"].kinds == tuple(QUANT_TYPES)
 
 
 def test_a_whole_layer_is_timed_at_the_default_refinement_and_streamed_with_every_neuron(gpu):

@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rapidmoe.weights.kinds import Kind
+
 from support import tiny
 from support.caching import COSTS, cached_stage, on_cpu, on_gpu, run_steps
 from support.cuda import only_simulated
@@ -22,6 +24,10 @@ MODELS = {
     recipe: SyntheticBundle(config_of(tiny.MODELS["mixtral"], **SMALL, intermediate_size=width), recipe)
     for recipe, width in (("neuron", 64), ("paper", 288), ("exact", 288))
 }
+# These are a type with one-byte scales, floats, and a type with a scale for each row.
+MODELS["mixed"] = SyntheticBundle(
+    config_of(tiny.MODELS["mixtral"], **SMALL, intermediate_size=320), "exact", kinds=(Kind.MXFP4, Kind.F16, Kind.NVFP4)
+)
 X = torch.randn(13, 256, generator=torch.Generator().manual_seed(0))
 STEPS, STEP_ROWS, REFINE, ROUNDING = [10, 1, 1, 1], 10, 0.75, 0.03
 
@@ -47,7 +53,7 @@ def error(found, expected):
 def test_with_every_base_resident_it_agrees_with_the_cpu_device_and_refining_matters_more(gpu, recipe):
     (found, _), (expected, _) = resident(gpu, recipe, REFINE), resident(None, recipe, REFINE)
     assert error(found, expected) < 2 * ROUNDING  # each device rounds in its own way
-    assert recipe == "exact" or error(resident(None, recipe, 0)[0], expected) > 5 * ROUNDING
+    assert MODELS[recipe].recipe == "exact" or error(resident(None, recipe, 0)[0], expected) > 5 * ROUNDING
 
 
 @pytest.mark.parametrize(
@@ -58,6 +64,7 @@ def test_with_every_base_resident_it_agrees_with_the_cpu_device_and_refining_mat
         ("neuron", "spread", 1, "frequency"),
         ("paper", "local", 0.25, "score"),
         ("exact", "spread", 0.5, "score"),
+        ("mixed", "spread", 0.5, "score"),
         pytest.param("neuron", "local", 0.5, "lru", marks=pytest.mark.sweep),
         pytest.param("paper", "spread", 0.5, "score", marks=pytest.mark.sweep),
         pytest.param("exact", "local", 0.25, "score", marks=pytest.mark.sweep),
@@ -81,7 +88,13 @@ def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction
 
 @pytest.mark.parametrize(
     ("recipe", "numa", "fraction"),
-    [("neuron", "local", 1), ("neuron", "spread", 0.25), ("paper", "local", 0.5), ("exact", "spread", 0)],
+    [
+        ("neuron", "local", 1),
+        ("neuron", "spread", 0.25),
+        ("paper", "local", 0.5),
+        ("exact", "spread", 0),
+        ("mixed", "local", 0.25),
+    ],
 )
 def test_streamed_prefill_agrees_with_full_refinement(gpu, recipe, numa, fraction):
     flags = {"expert_cache": fraction, "stream_prefill": 1}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pytest
 
 from rapidmoe.kernels import cuda
+from rapidmoe.weights.quant_types import QUANT_TYPES
 from sizes import SIZES
 
 from support.bounds import GRID_LIMITS
@@ -27,6 +28,8 @@ CHECKOUT = Path(__file__).parents[2]
 SAMPLE = ["conversion", "DeepSeek-V3:neuron", "Qwen3.5-35B:paper"]
 EVERYTHING = ["conversion", *(f"{model}:{recipe}" for model in MODELS for recipe in ("neuron", "paper", "exact"))]
 BENCHMARKS = [f"{model}:{recipe}:benchmark" for model in SIZES["full"].models for recipe in ("neuron", "paper")]
+TYPES = [f"type:{kind.name}" for kind in QUANT_TYPES]
+TYPES_BRIEFLY = [f"{subject}:briefly" for subject in TYPES]  # The four architectures take a quarter of these each.
 
 
 class Job(NamedTuple):
@@ -37,16 +40,18 @@ class Job(NamedTuple):
 
 # Each torch brings its own Triton: 2.9 has 3.5, 2.10 and 2.11 have 3.6, 2.13 has 3.7, 2.14 has 3.8, and 2.15 has 3.9.
 ONE_TRITON_PER_ARCHITECTURE = [
-    Job("3.6.0", [90], [*SAMPLE, "Granite:exact", BENCHMARKS[0]]),
-    Job("3.7.1", [80], SAMPLE),
-    Job("3.8.0", [89], SAMPLE),
-    Job("3.9.0", [120], SAMPLE),
+    Job("3.6.0", [90], [*SAMPLE, "Granite:exact", BENCHMARKS[0], *TYPES_BRIEFLY[0::4]]),
+    Job("3.7.1", [80], SAMPLE + TYPES_BRIEFLY[1::4]),
+    Job("3.8.0", [89], SAMPLE + TYPES_BRIEFLY[2::4]),
+    Job("3.9.0", [120], SAMPLE + TYPES_BRIEFLY[3::4]),
 ]
 EXHAUSTIVE = [
     Job("3.6.0", [80, 89, 90, 120], EVERYTHING),
     Job("3.9.0", [80, 89, 90, 120], EVERYTHING),
     Job("3.6.0", [90], SAMPLE + BENCHMARKS),
-    Job("3.5.1", [89], SAMPLE),
+    Job("3.5.1", [89], SAMPLE + TYPES_BRIEFLY),
+    Job("3.6.0", [80, 90], TYPES),
+    Job("3.9.0", [89, 120], TYPES),
 ]
 
 
@@ -77,7 +82,7 @@ def offenders(launches, offends):
 
 
 def test_every_kernel_in_the_source_compiles_for_every_architecture(launches):
-    sources = [*Path(cuda.__file__).parent.glob("*.py"), *CHECKOUT.glob("gpu_check/*_timings.py")]
+    sources = [*Path(cuda.__file__).parent.rglob("*.py"), *CHECKOUT.glob("gpu_check/*_timings.py")]
     nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
     called = [node.func for node in nodes if isinstance(node, ast.Call)]
     kernels = {each.value.id for each in called if isinstance(each, ast.Subscript)}

@@ -16,10 +16,11 @@ from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.gguf_store import open_store
 from rapidmoe.store.loading import Embedding
+from rapidmoe.weights.kinds import Kind
 
 from support import ggufs, tiny
 from support.cuda import only_simulated, refined_by_a_thread
-from support.floats import convert_quietly, kl, transformers_logits
+from support.floats import convert_quietly, kl, source_logits, transformers_logits
 from support.kernels import make_host
 from support.stepping import Stepper, typical_kl
 from support.synthetic import SyntheticBundle, config_of
@@ -129,6 +130,47 @@ def test_a_recurrent_model_matches_transformers_in_chunks_and_cached_decode(requ
         device.graph_rows = (1,)
         found = Stepper(device, model, len(tokens), max(chunks)).logits(tokens, chunks)
     assert typical_kl(expected, found) < 0.004
+
+
+MIXED_GQA = {
+    "attn_q": Kind.IQ2_XS,
+    "attn_k": Kind.F16,
+    "attn_v": Kind.Q4_K,
+    "attn_output": Kind.NVFP4,
+    "ffn_gate_exps": Kind.IQ1_M,
+    "ffn_up_exps": Kind.Q4_K,
+    "ffn_down_exps": Kind.MXFP4,
+}
+# Its hidden size is not a multiple of 256. The keys of `attn_kv_b` are transposed, and so are multiplied in F32.
+MIXED_MLA = {
+    "attn_q_a": Kind.Q4_0,
+    "attn_kv_a_mqa": Kind.Q8_0,
+    "attn_kv_b": Kind.Q5_0,
+    "ffn_gate_exps": Kind.MXFP4,
+    "ffn_up_exps": Kind.MXFP4,
+    "ffn_down_exps": Kind.F16,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "kinds"),
+    [
+        ("mixtral", {"intermediate_size": 96}, MIXED_GQA),
+        ("deepseek_v3", {"hidden_size": 288, "moe_intermediate_size": 32, "first_k_dense_replace": 0}, MIXED_MLA),
+    ],
+    ids=["GQA", "MLA"],
+)
+def test_a_gguf_of_mixed_types_gives_the_logits_of_its_own_weights(gpu, tmp_path, name, sizes, kinds):
+    source = tiny.write_checkpoint(tmp_path / "source", model=name, num_hidden_layers=1, **sizes)
+    edit = ggufs.with_kinds({f"blk.0.{role}": kind for role, kind in kinds.items()})
+    path = ggufs.write_gguf(source, tmp_path / "model.gguf", mla="joined", edit=edit)
+    model, chunks = open_store(path), [9, 1, 1, 1]
+    assert len(model.spec.dense_formats().layers[0]["qkv"]) > 1
+    tokens = tiny.random_tokens(sum(chunks))
+    with refined_by_a_thread(gpu, model.config.mailbox_shape(max(chunks)), []) as device:
+        device.graph_rows = (1,)
+        found = Stepper(device, model, len(tokens), max(chunks)).logits(tokens, chunks)
+    assert typical_kl(source_logits(path, tokens), found) < 0.004
 
 
 @only_simulated

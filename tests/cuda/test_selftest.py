@@ -14,10 +14,11 @@ from rapidmoe.kernels.device import CpuChannel, DenseOps, Device, ExpertOps
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.blocks import Q8_0
+from rapidmoe.weights.kinds import Kind
 
 from support import tiny
 from support.cuda import only_simulated
-from support.synthetic import config_of
+from support.synthetic import config_of, mixed_spec
 
 pytestmark = pytest.mark.cuda
 CONFIG = config_of(tiny.MODELS["granite"])
@@ -49,6 +50,20 @@ def test_a_wrong_kernel_is_named_and_refused(gpu, monkeypatch):
     monkeypatch.setitem(BLOCKS, Q8_0, BLOCKS[Q8_0]._replace(offset=3))
     with pytest.raises(RapidMoEError, match="cuda:0 failed its self-test in linear with Q8_0: the result is wrong"):
         selftest.self_test(gpu, ModelSpec(CONFIG, "neuron"))
+
+
+def test_a_mixed_gguf_passes_at_a_hidden_size_that_only_it_may_have(gpu):
+    config = config_of(tiny.MODELS["granite"], hidden_size=288, num_attention_heads=9, num_key_value_heads=3)
+    spec = mixed_spec(config, qkv=(Q8_0, Kind.F16, Q8_0), experts=[(Q8_0, Kind.MXFP4, Kind.F16)] * 3)
+    assert selftest.self_test(gpu, spec) is None
+
+
+def test_a_wrong_type_is_named_though_only_the_last_layers_experts_have_it(gpu, monkeypatch):
+    monkeypatch.setitem(BLOCKS, Kind.Q4_0, BLOCKS[Kind.Q4_0]._replace(offset=7))
+    monkeypatch.setattr(KernelChecks, "__iter__", lambda checks: checks.experts.kernels(2))
+    spec = ModelSpec(CONFIG, "exact", ((Q8_0, Q8_0, Q8_0), (Q8_0, Q8_0, Q8_0), (Q8_0, Q8_0, Kind.Q4_0)))
+    with pytest.raises(RapidMoEError, match="self-test in base_down with Q4_0: the result is wrong"):
+        selftest.self_test(gpu, spec)
 
 
 @only_simulated

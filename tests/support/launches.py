@@ -15,6 +15,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from triton.runtime.jit import JITFunction
@@ -27,13 +28,17 @@ from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Port
+from rapidmoe.kernels.device import Routing
 from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import STEP_ROWS, Transfers, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.loading import load_head
+from rapidmoe.store.model_store import DenseFormats
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.planes import BlockFormat
 from sizes import SIZES
 
 from support import published
@@ -109,6 +114,36 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
     }
 
 
+def type_launches(kind, briefly):
+    """By phase, the products of DeepSeek-V3 if all its matrices had one type.
+
+    `briefly` keeps only the two that need the most registers: the experts', and a dense one of eight rows.
+    """
+    config = config_of(published.DEEPSEEK_V3)
+    device = ShapesOnly(config)
+    base = device.experts.new_base(BlockFormat(config.expert_width, config.hidden_size, (kind, kind, kind)), 2)
+    lengths = {part.columns for layer in DenseFormats.declared(config).layers for (part,) in layer.values()}
+
+    def experts(rows):
+        weights = torch.empty(rows, config.top_k, device=META)
+        routing = Routing(weights.int(), weights)
+        gate, _ = device.experts.base_gate_up(torch.empty(rows, config.hidden_size, device=META), routing, base)
+        device.experts.base_down(gate, routing, base)
+
+    def dense(rows, columns):
+        matrix = device.dense.load_matrix(synthetic.matrix(np.random.default_rng(0), 16, columns, kind))
+        device.dense.linear(torch.empty(rows, columns, device=META), matrix)
+
+    def step(rows):
+        return launches_of(lambda: [experts(rows), *(dense(rows, columns) for columns in lengths)])
+
+    if briefly:
+        decode = launches_of(lambda: [experts(1), dense(8, config.hidden_size)])
+        return {"start": decode, "decode": decode}
+    decode = [launch for rows in device.graph_rows for launch in step(rows)]
+    return {"start": decode + step(STEP_ROWS), "decode": decode}
+
+
 def conversion_launches():
     vectors, feedback = torch.empty(4096, 512, device=META), torch.empty(512, 512, device=META)
     return launches_of(
@@ -138,9 +173,12 @@ def benchmark_launches(name, recipe):
 
 
 def launches_by_phase(subject):
-    """A subject is `conversion`, MODEL:RECIPE, or MODEL:RECIPE:benchmark."""
+    """A subject is `conversion`, MODEL:RECIPE, MODEL:RECIPE:benchmark, type:KIND, or type:KIND:briefly."""
     if subject == "conversion":
         return {"start": conversion_launches()}
+    if subject.startswith("type:"):
+        _, kind, *briefly = subject.split(":")
+        return type_launches(Kind[kind], bool(briefly))
     model, recipe, *benchmark = subject.split(":")
     if benchmark:
         return {"start": benchmark_launches(model, recipe)}

@@ -10,7 +10,7 @@ from rapidmoe.models.common.registry import recognize
 from rapidmoe.moe.arbiter import SHARES, first_profile
 from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.store.layout import layer_file
-from rapidmoe.store.model_store import ModelSpec, ModelStore
+from rapidmoe.store.model_store import DenseFormats, ModelSpec, ModelStore
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K, Q8_0
 from rapidmoe.weights.checkpoint import Checkpoint
@@ -23,6 +23,15 @@ def config_of(settings, **changes):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(settings | changes))
         return recognize(Checkpoint(Path(folder))).config
+
+
+def mixed_spec(config, qkv, experts):
+    """A GGUF's spec, in which each layer's `qkv` has a part of each type given. Other dense matrices are Q8_0."""
+    formats = DenseFormats.declared(config)
+    for layer in formats.layers:
+        (whole,) = layer["qkv"]
+        layer["qkv"] = tuple(whole._replace(kind=kind, rows=whole.rows // len(qkv)) for kind in qkv)
+    return ModelSpec(config, "exact", tuple(experts), formats)
 
 
 class SyntheticBundle(ModelStore):

@@ -80,12 +80,16 @@ def _look_up_word(nibbles: tl.tensor, LEVELS: tl.constexpr) -> tl.tuple:
     """
     entries = nibbles & 0x77777777
     choices = (nibbles >> 1 & 0x44444444) | 0x32103210
-    levels = ()
-    for shift in tl.static_range(0, 32, 16):
-        from_first_half = pick_bytes(LEVELS[0], LEVELS[1], entries >> shift)
-        from_second_half = pick_bytes(LEVELS[2], LEVELS[3], entries >> shift)
-        levels += (pick_bytes(from_first_half, from_second_half, choices >> shift),)
-    return even_and_odd_bytes(levels[0], levels[1])
+    first = _look_up_four(entries, choices, LEVELS)
+    second = _look_up_four(entries >> 16, choices >> 16, LEVELS)
+    return even_and_odd_bytes(first, second)
+
+
+@triton.jit
+def _look_up_four(entries: tl.tensor, choices: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    from_first_half = pick_bytes(LEVELS[0], LEVELS[1], entries)
+    from_second_half = pick_bytes(LEVELS[2], LEVELS[3], entries)
+    return pick_bytes(from_first_half, from_second_half, choices)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Products with a few rows, whose speed is that of reading the weights.
 
-Levels are multiplied with int8 inputs by dp4a, and floats with float32 inputs. The terms *job* and *item*
-are defined in products.py, and *group* in formats/__init__.py.
+Levels are multiplied with int8 inputs by dp4a, and floats with float32 inputs.
+
+The terms *job* and *item* are defined in products.py, and *group* in formats/__init__.py.
 """
 
 from typing import NamedTuple

@@ -34,7 +34,7 @@ from support.kernels import (
 pytestmark = pytest.mark.cuda
 CODES = {"base codes": random_experts(BASE), "residual codes": random_experts(RESIDUAL)}
 # Experts use the same kernels as dense matrices. Between them, these types have every kind of plane, table and input.
-SAMPLE_KINDS = (Kind.IQ1_M, Kind.Q2_K, Kind.Q4_K, Kind.Q8_0, Kind.MXFP4, Kind.NVFP4, Kind.F16)
+SAMPLE_KINDS = (Kind.IQ1_M, Kind.Q2_K, Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.Q8_0, Kind.MXFP4, Kind.NVFP4, Kind.F16)
 each_format = pytest.mark.parametrize(
     "format",
     [*CODES, *(kind if kind in SAMPLE_KINDS else pytest.param(kind, marks=pytest.mark.sweep) for kind in QUANT_TYPES)],

@@ -162,7 +162,10 @@ class ExpertSource(Protocol):
         ...
 
     def planes(self, expert: int) -> Planes:
-        """Returns one expert's arrays, with the types and shapes that `format.plane_specs` lists."""
+        """Returns one expert's arrays, with the types and shapes that `format.plane_specs` lists.
+
+        They may be strided views. Several threads may call this at once.
+        """
         ...
 
 

@@ -8,6 +8,7 @@ from rapidmoe.kernels.cuda import arbiter, down, products, requests, router, row
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import PackedExperts, Packer
 from rapidmoe.kernels.device import PartialDown, PendingRefinement, Routing
+from rapidmoe.weights.expert_reader import read_experts
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 
@@ -28,8 +29,8 @@ class CudaExperts:
 
     def load_base(self, source: ExpertSource) -> PackedExperts:
         base = self.new_base(source.format, source.count)
-        for expert in range(source.count):
-            self.fill_base(base, expert, source.planes(expert))
+        for expert, planes in enumerate(read_experts(source, range(source.count))):
+            self.fill_base(base, expert, planes)
         return base
 
     def new_base(self, format: ExpertFormat, slots: int) -> PackedExperts:

@@ -5,7 +5,7 @@ A dense matrix is laid out like a stack of one expert's matrix.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from rapidmoe.kernels.cuda.formats.codes import code_table
 from rapidmoe.kernels.cuda.formats.table import BLOCKS, CODES, Format
 from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.parallel import prefetched
 from rapidmoe.weights.planes import BlockFormat, CodedFormat, ExpertFormat, MatrixFormat, PlaneSpec
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
@@ -107,18 +108,19 @@ class Packer:
         self._tables: dict[bytes, Tensor] = {}
 
     def pack_matrix(self, matrix: QuantMatrix) -> Packed:
-        """Copies a dense matrix to the GPU."""
+        """Copies a dense matrix to the GPU a piece at a time, while other threads read the next pieces."""
 
-        def as_tensor(plane: NDArray[Any]) -> Tensor:
+        def read(rows: slice) -> list[Tensor]:
             # torch needs strides of whole words, which the views from `split` may not have.
-            return torch.from_numpy(plane.copy()).view(_TORCH_DTYPES[plane.dtype.type])
+            planes = [plane.copy() for plane in matrix[rows].planes()]
+            return [torch.from_numpy(plane).view(_TORCH_DTYPES[plane.dtype.type]) for plane in planes]
 
         stack = self._empty_blocks(matrix.format, count=1)
-        for first_row in range(0, matrix.rows, _ROWS_PER_COPY):
-            rows = slice(first_row, first_row + _ROWS_PER_COPY)
-            words, scales = matrix[rows].planes()
-            stack.words[0, rows] = as_tensor(words)
-            stack.scales[0, rows] = as_tensor(scales)
+        pieces = [slice(first, first + _ROWS_PER_COPY) for first in range(0, matrix.rows, _ROWS_PER_COPY)]
+        piece_bytes = matrix[:_ROWS_PER_COPY].format.size_bytes
+        for rows, (words, scales) in zip(pieces, prefetched(read, pieces, piece_bytes), strict=True):
+            stack.words[0, rows] = words
+            stack.scales[0, rows] = scales
         return stack.packed
 
     def empty_experts(self, format: ExpertFormat, slots: int) -> PackedExperts:

@@ -115,6 +115,13 @@ def test_linear_multiplies_by_the_weights_that_gguf_decodes(device, kind, rows, 
     assert worst_error(results(device, linear, x, matrix), [linear_by_gguf(x, matrix)]) < tolerance
 
 
+def test_a_matrix_that_is_copied_in_pieces_arrives_whole(device, monkeypatch):
+    monkeypatch.setattr("rapidmoe.kernels.cuda.packing._ROWS_PER_COPY", 3)
+    matrix = synthetic.matrix(np.random.default_rng(0), 16, 512, Kind.Q8_0)
+    x = whole_numbers(1, 1, 512, block=32)
+    assert worst_error(results(device, linear, x, matrix), [linear_by_gguf(x, matrix)]) < 5e-6
+
+
 @pytest.mark.parametrize("kind", FLOAT_KINDS, ids=lambda kind: kind.name)
 def test_with_few_rows_floats_round_neither_weights_nor_inputs_and_a_row_may_have_any_length(device, kind):
     matrix, x = synthetic.matrix(np.random.default_rng(0), 2 * 16, 333, kind), torch.randn(1, 2, 333)

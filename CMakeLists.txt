@@ -31,7 +31,7 @@ add_extension(kernels kernels/cpu
   ${csrc}/module.cpp ${csrc}/dense.cpp ${csrc}/attention.cpp ${csrc}/router.cpp ${csrc}/moe.cpp ${csrc}/arbiter.cpp
   ${csrc}/handoff.cpp ${csrc}/experts.cpp ${csrc}/blocks.cpp ${csrc}/refiner.cpp ${csrc}/misses.cpp ${csrc}/staging.cpp
   ${csrc}/gated_delta.cpp ${csrc}/matrices.cpp ${csrc}/quantize.cpp ${csrc}/pool.cpp ${csrc}/dispatch.cpp
-  ${csrc}/experts_down.cpp ${csrc}/isa/portable.cpp)
+  ${csrc}/experts_down.cpp ${csrc}/panels.cpp ${csrc}/isa/portable.cpp)
 
 # Only these files get instruction-set flags; dispatch.cpp chooses among them at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -108,7 +108,7 @@ class QuantType:
 
         `data` is [rows, bytes of a row]. The scales' last axis is 0 if the words include the scale.
         """
-        blocks = data.reshape(len(data), -1, self.block_bytes)
+        blocks = data.reshape(len(data), data.shape[1] // self.block_bytes, self.block_bytes)
         scales = blocks[..., self.scale_offset : self.scale_offset + self.scale_bytes]
         # In every ggml type, a scale that is left over is the block's first field or its last.
         first_word_byte = self.scale_bytes if self.scale_offset == 0 else 0

@@ -15,7 +15,7 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.views import as_matrices, page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
-from rapidmoe.weights.blocks import QuantMatrix
+from rapidmoe.weights.blocks import DenseMatrix
 
 _SQUARE_COLUMNS = 32
 _TOKEN_BYTES_PER_SQUARE = {16: 64, 8: 34}  # These are 32 bf16 values, or 32 int8 values and a bf16 scale.
@@ -28,7 +28,7 @@ class CpuDense:
         self._host = host
         self._stream = host.stream
 
-    def load_matrix(self, matrix: QuantMatrix) -> _native.BlockMatrices:
+    def load_matrix(self, matrix: DenseMatrix) -> panels.PanelMatrix:
         return panels.load_matrix(self._host.allocate, matrix)
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> NDArray[np.uint8]:
@@ -45,14 +45,11 @@ class CpuDense:
         memory = self._host.allocate(slots * math.prod(shape) * np.dtype(np.float32).itemsize)
         return torch.from_numpy(memory.view(np.float32).reshape(slots, *shape))
 
-    def linear(self, x: Tensor, matrix: _native.BlockMatrices) -> Tensor:
-        """Returns x @ matrix.T. If x is [T, heads, inputs], the matrix's rows are divided equally among the heads.
-
-        The kernel writes whole panels of 16 outputs, so the result is a view that leaves out any padding.
-        """
-        out = torch.empty(len(x), panels.panel_count(matrix.rows) * _native.PANEL_ROWS)
+    def linear(self, x: Tensor, matrix: panels.PanelMatrix) -> Tensor:
+        """Returns x @ matrix.T. If x is [T, heads, inputs], the matrix's rows are divided equally among the heads."""
+        out = torch.empty(len(x), sum(part.rows for part in matrix))
         _native.linear(self._stream, _by_head(x), matrix, out.numpy())
-        return out[:, : matrix.rows].view(*x.shape[:-1], -1)
+        return out.view(*x.shape[:-1], -1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty(x.shape)

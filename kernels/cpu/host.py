@@ -120,5 +120,8 @@ class Host:
 
 def fill_experts(held: HeldExperts, slot: int, planes: Planes) -> None:
     """Copies one expert into a slot, in the layout that the kernels read."""
+    if isinstance(held, _native.BlockExperts):
+        panels.fill_expert(held, slot, planes)
+        return
     for target, plane in zip(held.planes, planes, strict=True):
-        target[slot] = panels.interleaved(plane) if isinstance(held, _native.BlockExperts) else plane
+        target[slot] = plane

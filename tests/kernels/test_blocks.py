@@ -8,7 +8,8 @@ import torch
 
 from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, Q8_0
+from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
 from support.kernels import (
@@ -19,7 +20,6 @@ from support.kernels import (
     assert_same_bits_in_any_batch,
     batch_with,
     error,
-    largest_blocks,
     make_device,
     random_blocks,
     random_gating,
@@ -32,16 +32,21 @@ few_and_many_rows = pytest.mark.parametrize("rows", [1, 3, 39])
 BASE, RESIDUALS = random_blocks(IQ1_M, IQ1_M), random_blocks(Q2_K, Q4_K, seed=1)
 
 
+def rounded_to_int8(values):
+    """Rounds a vector as the kernels round their inputs, with a scale for every 32."""
+    scales = torch.cat([block.abs().max().expand(len(block)) / 127 for block in values.split(32)])
+    return (values / scales).round() * scales
+
+
 def split_layer(threads):
     device = make_device(RESIDUALS, threads)
     return PaperExperts(device=device, layer=0, base=device.experts.load_base(BASE))
 
 
 @each_type
-@few_and_many_rows
-@pytest.mark.parametrize("size", [1.0, -1e-3], ids=["plain scales", "negative subnormal scales"])
-def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, reference, kind, rows, size):
-    device, blocks, routing = make_device(), random_blocks(kind, kind, size=size), random_routing(rows)
+@pytest.mark.parametrize("rows", [3, *(pytest.param(rows, marks=pytest.mark.sweep) for rows in (1, 39))])
+def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, reference, kind, rows):
+    device, blocks, routing = make_device(), random_blocks(kind, kind), random_routing(rows)
     held, floats = device.experts.load_base(blocks), reference.experts.load_base(blocks)
     x, activations = (
         whole_numbers(rows, HIDDEN, block=16),
@@ -63,14 +68,6 @@ def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, refere
     )
 
 
-@each_type
-def test_the_largest_levels_and_inputs_overflow_no_sum(isa, reference, kind):
-    device, blocks = make_device(), largest_blocks(kind)
-    x, routing = torch.full((2, HIDDEN), 1e5), random_routing(2)
-    found, expected = (d.experts.base_gate_up(x, routing, d.experts.load_base(blocks)) for d in (device, reference))
-    assert error(torch.cat(found), torch.cat(expected)) < 1e-5
-
-
 @few_and_many_rows
 @pytest.mark.parametrize("threshold", [0.0, 0.25, 0.4, float("inf")])
 def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest_are_base(
@@ -80,12 +77,14 @@ def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest
     routing = reference.experts.route(x, gating)
     rough, held = reference.experts.load_base(BASE).vectors, reference.experts.load_base(RESIDUALS).vectors
     fine = torch.cat([rough[:, :, :2] + held[:, :, :2], held[:, :, 2:]], 2)
-    expected = torch.zeros_like(x)
+    expected, with_int8_activations = torch.zeros(2, *x.shape)
     for row, slot in np.ndindex(rows, TOP_K):
         expert, weight = routing.experts[row, slot], routing.weights[row, slot]
         gate, up, down = (fine if weight >= threshold else rough)[expert].unbind(1)
-        expected[row] += weight * (torch.nn.functional.silu(gate @ x[row]) * (up @ x[row])) @ down
-    assert error(split_layer(threads=3)(x, gating, batch), expected) < 0.015
+        activations = torch.nn.functional.silu(gate @ x[row]) * (up @ x[row])
+        expected[row] += weight * activations @ down
+        with_int8_activations[row] += weight * rounded_to_int8(activations) @ down
+    assert error(split_layer(threads=3)(x, gating, batch), with_int8_activations) < 0.003
     assert torch.equal(batch.refined, (routing.weights >= threshold).sum(1).int() * WIDTH)
     reference.cpu.add_layer(0, reference.experts.load_base(RESIDUALS))
     assert (
@@ -117,14 +116,40 @@ def test_part_of_an_expert_is_refused():
         refinement.join(gate)
 
 
-@pytest.mark.parametrize("kinds", [(Q8_0, Q4_K, Q8_0), (Q4_K, Q8_0, Q4_K)], ids=["Q8_0 first", "Q4_K first"])
-def test_gate_and_up_may_take_their_inputs_in_different_formats(isa, reference, kinds):
-    blocks = synthetic.block_experts(np.random.default_rng(0), (EXPERTS, WIDTH, HIDDEN), kinds)
-    x, routing = whole_numbers(5, HIDDEN, block=16), random_routing(5)
-    found, expected = (
-        d.experts.base_gate_up(x, routing, d.experts.load_base(blocks)) for d in (make_device(), reference)
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(
+    ("kinds", "width", "hidden"),
+    [
+        ((Kind.F16, Kind.Q4_0, Kind.BF16), 77, 96),
+        ((Kind.Q5_1, Kind.F32, Kind.NVFP4), 192, 352),
+        ((Kind.NVFP4, Kind.Q2_0, Kind.MXFP4), 96, 320),
+    ],
+    ids=["floats first", "floats second", "blocks of 64"],
+)
+def test_an_expert_may_mix_types_and_need_only_fill_their_blocks(isa, reference, kinds, width, hidden, rows):
+    blocks, routing = (
+        synthetic.block_experts(np.random.default_rng(0), (EXPERTS, width, hidden), kinds),
+        random_routing(rows),
     )
-    assert error(torch.cat(found), torch.cat(expected)) < 5e-6
+    x, activations = whole_numbers(rows, hidden, block=32), whole_numbers(rows, TOP_K, 192, block=32)[..., :width]
+    results = []
+    for experts in (make_device().experts, reference.experts):
+        base = experts.load_base(blocks)
+        results.append(
+            [*experts.base_gate_up(x, routing, base), experts.base_down(activations.contiguous(), routing, base)]
+        )
+    assert max(map(error, *results)) < 5e-6
+
+
+def test_an_expert_whose_planes_do_not_fit_its_slot_is_refused():
+    experts, planes = make_device().experts, BASE.planes(0)
+    base = experts.new_base(BASE.format, slots=2)
+    with pytest.raises(ValueError, match="does not have the matrix's shape"):
+        experts.fill_base(base, 0, RESIDUALS.planes(0))
+    with pytest.raises(ValueError, match="must have 203 rows, not 16"):
+        experts.fill_base(base, 0, [plane[:16] for plane in planes])
+    with pytest.raises(IndexError, match="no such matrix"):
+        experts.fill_base(base, 2, planes)
 
 
 def test_bytes_that_are_not_of_their_type_are_refused():

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu import _native, panels
+from rapidmoe.kernels.cpu.dense import CpuDense
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import quantize_matrix
+from rapidmoe.weights.blocks import MixedMatrix, quantize_matrix
+from rapidmoe.weights.kinds import FLOAT_KINDS, Kind
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
 from support.kernels import error, linear_by_gguf, make_device, make_host, whole_numbers
@@ -67,6 +69,51 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch(isa, kind):
     dense, x = make_device().dense, torch.randn(15, 352)
     matrix = dense.load_matrix(synthetic.matrix(np.random.default_rng(0), 35, 352, kind))
     assert torch.equal(dense.linear(x, matrix), torch.cat([dense.linear(row, matrix) for row in x.split(1)]))
+
+
+def mixed_matrix():
+    parts = ((Kind.Q4_K, 37), (Kind.F32, 4), (Kind.NVFP4, 531), (Kind.BF16, 16), (Kind.Q6_K, 1))
+    return MixedMatrix(tuple(synthetic.matrix(np.random.default_rng(0), rows, 256, kind) for kind, rows in parts))
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_linear_joins_the_parts_of_a_mixed_matrix_in_one_job(isa, rows):
+    host, matrix, x = make_host(), mixed_matrix(), torch.randn(rows, 256)
+    dense = CpuDense(host)
+    joined = dense.linear(x, dense.load_matrix(matrix))
+    assert host.stream.jobs == 1
+    assert torch.equal(joined, torch.cat([dense.linear(x, dense.load_matrix(part)) for part in matrix.parts], dim=1))
+
+
+def test_a_mixed_matrix_is_not_divided_among_heads():
+    dense = make_device().dense
+    with pytest.raises(ValueError, match="must have one type"):
+        dense.linear(torch.ones(1, 2, 256), dense.load_matrix(mixed_matrix()))
+
+
+@pytest.mark.parametrize("kind", FLOAT_KINDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_matrix_of_floats_rounds_no_input(isa, kind, rows):
+    dense, x = make_device().dense, torch.randn(rows, 1, 301)
+    matrix = synthetic.matrix(np.random.default_rng(0), 35, 301, kind)
+    assert error(dense.linear(x, dense.load_matrix(matrix)), linear_by_gguf(x, matrix)) < 1e-6
+
+
+@pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("rows", [[], [530, 0, 17, 17, 512]])
+def test_the_rows_of_a_loaded_matrix_can_be_read_back(kind, rows):
+    matrix = synthetic.matrix(np.random.default_rng(0), 531, 512, kind)
+    found = panels.read_rows(panels.load_matrix(make_host(1).allocate, matrix), rows)
+    assert found.format == matrix[rows].format
+    np.testing.assert_array_equal(found.data, matrix[rows].data)
+    np.testing.assert_array_equal(found.row_scales, matrix[rows].row_scales)
+
+
+@pytest.mark.parametrize("row", [-1, 30])
+def test_a_row_that_the_matrix_lacks_is_not_read(row):
+    loaded = panels.load_matrix(make_host(1).allocate, synthetic.matrix(np.random.default_rng(0), 30, 64))
+    with pytest.raises(IndexError, match="no such row"):
+        panels.read_rows(loaded, [0, row])
 
 
 @pytest.mark.parametrize(("x", "complaint"), [((1, 96), "x must be"), ((1, 2, 64), "a multiple of 16")])

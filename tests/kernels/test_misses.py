@@ -17,6 +17,7 @@ from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.planes import expert_bytes, laid_out
+from rapidmoe.weights.quant_types import QUANT_TYPES
 
 from support.kernels import EXPERTS, HIDDEN, TOP_K, batch_with, error, make_host, random_gating, random_routing
 
@@ -34,10 +35,14 @@ each_slicing = pytest.mark.parametrize("slices", SLICES.values(), ids=SLICES)
 class Office(CpuDevice):
     """A device whose CPU workers answer as soon as it submits."""
 
-    def __init__(self, recipe, slices, threads=2):
-        (bases, residuals), host = EXPERTS_OF[recipe], make_host(threads)
+    def __init__(self, recipe, slices, threads=2, bases=None):
+        """`bases` replaces the recipe's own."""
+        own_bases, residuals = EXPERTS_OF[recipe]
+        bases, host = bases or own_bases, make_host(threads)
         size = 3 * max(expert_bytes(each.format) for each in (bases, residuals) if each)
-        self.mailbox = private_mailbox(MailboxShape(40, TOP_K, WIDTH, HIDDEN, len(slices), size))
+        self.mailbox = private_mailbox(
+            MailboxShape(40, TOP_K, bases.format.width, bases.format.hidden, len(slices), size)
+        )
         self.refiners = []
         for index, neurons in enumerate(slices):
             store = ExpertStore(host, SWIGLU, index, neurons)
@@ -132,6 +137,27 @@ def test_staged_weights_are_the_stored_ones_byte_for_byte(recipe, slices):
             tray.await_answer(spin=False)
             for expert, *planes in zip([4, 0, 2], *laid_out(stored.format, tray.staged, 3), strict=True):
                 assert [plane.tobytes() for plane in planes] == [plane.tobytes() for plane in stored.planes(expert)]
+
+
+@pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
+def test_experts_of_any_type_are_computed_and_staged_in_slices(reference, kind):
+    block = QUANT_TYPES[kind].block_weights
+    width, hidden = 3 * block, 256 if block == 256 else 3 * block
+    bases = synthetic.block_experts(np.random.default_rng(0), (EXPERTS, width, hidden), (kind,) * 3)
+    office = Office("exact", [range(block), range(block, width)], bases=bases)
+
+    x, routing, batch = torch.randn(4, hidden), random_routing(4), batch_with([0.0] * 4)
+    found = Lacking(office, [-1] * EXPERTS).submit_misses(None, x, routing, batch.thresholds[0], batch).join()
+    floats = reference.experts.load_base(bases)
+    activations = reference.dense.activate(*reference.experts.base_gate_up(x, routing, floats), gain=1.0)
+    assert error(found, reference.experts.base_down(activations, routing, floats)) < 0.03
+
+    tray = office.mailbox.staging[0]
+    tray.ask_for_weights(0, [4, 1], False)
+    office.answer()
+    tray.await_answer(spin=False)
+    for expert, *planes in zip([4, 1], *laid_out(bases.format, tray.staged, 2), strict=True):
+        assert [plane.tobytes() for plane in planes] == [plane.tobytes() for plane in bases.planes(expert)]
 
 
 @pytest.mark.parametrize(

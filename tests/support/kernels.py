@@ -1,9 +1,7 @@
 """Random operands for the kernels."""
 
-import gguf
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES
 
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu import _native
@@ -14,8 +12,8 @@ from rapidmoe.kernels.router_config import Router
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import IQ1_M, Q2_K
-from rapidmoe.weights.kinds import Kind
+
+from support.ggufs import decoded
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 5, 3, 203, 768
 SHAPE = MailboxShape(64, TOP_K, WIDTH, HIDDEN)
@@ -47,24 +45,10 @@ def random_blocks(gate_up, down, seed=0, size=1.0):
     )
 
 
-def largest_blocks(kind):
-    """Every weight is as far from 0 as its type allows."""
-    blocks = random_blocks(kind, kind)
-    for matrices in vars(blocks).values():
-        words = matrices.data.view(np.uint16).reshape(-1, GGML_QUANT_SIZES[kind][1] // 2)
-        if kind == IQ1_M:
-            words |= np.array([0xFFFF] * 24 + [0xFFF] * 4, np.uint16)
-        elif kind == Kind.Q8_0:
-            words[:, 1:] = 0x8080
-        else:
-            words[:, {Q2_K: slice(40), Kind.Q6_K: slice(104)}.get(kind, slice(2, None))] = 0xFFFF
-    return blocks
-
-
 def linear_by_gguf(x, matrix, weight_dtype=torch.float32):
     """The product of x [rows, heads, inputs] with the weights that the `gguf` package decodes."""
     _, heads, inputs = x.shape
-    weights = torch.from_numpy(gguf.dequantize(matrix.data, matrix.kind))[:, :inputs].to(weight_dtype)
+    weights = torch.from_numpy(decoded(matrix)).to(weight_dtype)
     return torch.einsum("thi,hoi->tho", x.double(), weights.double().reshape(heads, -1, inputs)).float()
 
 

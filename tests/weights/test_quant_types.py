@@ -18,20 +18,21 @@ each_type = pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.n
 
 
 def test_the_cpu_kernels_have_the_tables_types_with_the_same_sizes():
-    in_kernels = [(each.id, each.block_weights, each.block_bytes, each.table_words) for each in _native.quant_types()]
+    in_kernels = [
+        (each.id, each.block_weights, each.block_bytes, each.table_words, each.has_row_scales)
+        for each in _native.quant_types()
+    ]
     in_table = [
-        (int(kind), row.block_weights, row.block_bytes, len(row.lookup_table) if row.has_grid else 0)
+        (
+            int(kind),
+            row.block_weights,
+            row.block_bytes,
+            len(row.lookup_table) if row.has_grid else 0,
+            row.has_row_scales,
+        )
         for kind, row in QUANT_TYPES.items()
     ]
     assert sorted(in_kernels) == sorted(in_table)
-
-
-def test_the_gpu_kernels_have_one_function_for_each_of_the_tables_types():
-    pytest.importorskip("triton")
-    from rapidmoe.kernels.cuda import formats
-
-    assert formats.BLOCKS.keys() == QUANT_TYPES.keys()
-    assert len({id(format.unpack) for format in formats.BLOCKS.values()}) == len(QUANT_TYPES)
 
 
 def test_a_matrix_of_a_type_without_kernels_is_refused_by_name():

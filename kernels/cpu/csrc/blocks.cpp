@@ -5,11 +5,10 @@
 namespace rapidmoe {
 namespace {
 
-constexpr int kTaskPanels = 4;
-constexpr int kTaskNeurons = kTaskPanels * kPanelRows;
-static_assert(kTaskNeurons % kBlock == 0, "a task of gate and up must yield whole blocks of down's input");
+constexpr int kTaskRows = 4 * kPanelRows;  // A task takes this many rows of a matrix.
+static_assert(kTaskRows % kSubBlock == 0, "a task of gate and up must yield whole sub-blocks of down's input");
 
-constexpr int kRoundedPerTask = 8192;  // Fewer inputs than this are not worth another thread.
+constexpr int kInputsPerTask = 8192;  // Fewer inputs than this are not worth another thread.
 
 }  // namespace
 
@@ -17,7 +16,7 @@ constexpr int kRoundedPerTask = 8192;  // Fewer inputs than this are not worth a
 void BlockPass::gate_up(const BlockExperts& experts, const Selection& selection, const float* inputs, float* gate,
                         float* up, const Pause& pause) {
   group_by_expert(experts, selection);
-  round_inputs(selection.rows, inputs);
+  set_inputs(selection.rows, inputs);
   for_each_slice(pause,
                  [&](auto batches) { multiply_gate_up(batches, Write::replace, gate, up, [](int, int, int) {}); });
 }
@@ -26,9 +25,9 @@ void BlockPass::gate_up(const BlockExperts& experts, const Selection& selection,
 void BlockPass::down(const BlockExperts& experts, const Selection& selection, const float* activations, float* outputs,
                      const Pause& pause) {
   group_by_expert(experts, selection);
-  activations_.resize(experts.down, records_.size());
+  activations_.resize(experts.down.type.input_format, records_.size(), experts.width);
   pool_.run(records_.size(),
-            [&](int record, int) { activations_.round(kernels_, record, activations + records_[record].first); });
+            [&](int record, int) { activations_.set(kernels_, record, activations + records_[record].first); });
   std::fill_n(outputs, int64_t(selection.rows) * experts.hidden, 0.f);
   for_each_slice(pause, [&](auto batches) { add_down(batches, outputs); });
 }
@@ -38,14 +37,14 @@ void BlockPass::refine(const BlockExperts& experts, const Selection& selection, 
                        const float* inputs, float* gate, float* up, float* activations, float* outputs,
                        const Pause& pause) {
   group_by_expert(experts, selection);
-  round_inputs(selection.rows, inputs);
-  activations_.resize(experts.down, records_.size());
+  set_inputs(selection.rows, inputs);
+  activations_.resize(experts.down.type.input_format, records_.size(), experts.width);
   std::fill_n(outputs, int64_t(selection.rows) * experts.hidden, 0.f);
 
   const auto activate = [&](int record, int first_neuron, int end_neuron) {
     const int entry = records_[record].first + first_neuron;
     kernels_.activate(gate + entry, up + entry, activation, end_neuron - first_neuron, activations + entry);
-    activations_.round(kernels_, record, activations + records_[record].first, first_neuron, end_neuron);
+    activations_.set(kernels_, record, activations + records_[record].first, first_neuron, end_neuron);
   };
   for_each_slice(pause, [&](auto batches) {
     multiply_gate_up(batches, Write::add, gate, up, activate);
@@ -80,23 +79,21 @@ void BlockPass::for_each_slice(const Pause& pause, const Body& body) {
   }
 }
 
-// Tells whether gate and up round their inputs in the same way, so that one rounding serves both.
-bool BlockPass::up_shares_inputs() const { return experts_->up.type.input_format == experts_->gate.type.input_format; }
-
-void BlockPass::round_inputs(int rows, const float* values) {
-  round_inputs_for(experts_->gate, rows, values, gate_inputs_);
-  if (!up_shares_inputs()) round_inputs_for(experts_->up, rows, values, up_inputs_);
-}
-
-// Rounds values [rows, hidden] to int8 as `matrices` take them, and lists the address of each record's row.
-void BlockPass::round_inputs_for(const BlockMatrices& matrices, int rows, const float* values, Inputs& inputs) {
+// Converts values [rows, hidden] to the formats that gate and up take, and lists the address of each record's row.
+void BlockPass::set_inputs(int rows, const float* values) {
   const int hidden = experts_->hidden;
-  inputs.rows.resize(matrices, rows);
-  pool_.run_ranges(rows, std::max(1, kRoundedPerTask / hidden), [&](int64_t first, int64_t end, int) {
-    for (int64_t row = first; row < end; ++row) inputs.rows.round(kernels_, row, values + row * hidden);
+  const BlockMatrices gate_and_up[] = {experts_->gate, experts_->up};
+  inputs_.resize(gate_and_up, rows);
+  pool_.run_ranges(rows, std::max(1, kInputsPerTask / hidden), [&](int64_t first, int64_t end, int) {
+    for (int64_t row = first; row < end; ++row) inputs_.set(kernels_, row, values + row * hidden);
   });
-  inputs.by_record.clear();
-  for (const Record& record : records_) inputs.by_record.push_back(*inputs.rows.addresses(record.row));
+
+  gate_inputs_.clear();
+  up_inputs_.clear();
+  for (const Record& record : records_) {
+    gate_inputs_.push_back(*inputs_.of(experts_->gate).addresses(record.row));
+    up_inputs_.push_back(*inputs_.of(experts_->up).addresses(record.row));
+  }
 }
 
 // Computes gate and up of these experts on the pool. Calls on_neurons(record, first_neuron, end_neuron) as soon as
@@ -104,32 +101,30 @@ void BlockPass::round_inputs_for(const BlockMatrices& matrices, int rows, const 
 template <class OnNeurons>
 void BlockPass::multiply_gate_up(std::span<const ExpertBatch> batches, Write write, float* gate, float* up,
                                  const OnNeurons& on_neurons) {
-  const Inputs& up_inputs = up_shares_inputs() ? gate_inputs_ : up_inputs_;
-  const int tasks_per_expert = (experts_->width + kTaskNeurons - 1) / kTaskNeurons;
+  const int tasks_per_expert = (experts_->width + kTaskRows - 1) / kTaskRows;
   pool_.run(batches.size() * tasks_per_expert, [&](int64_t task, int thread) {
     const ExpertBatch& batch = batches[task / tasks_per_expert];
-    const int first_neuron = task % tasks_per_expert * kTaskNeurons;
-    const int end_neuron = std::min(first_neuron + kTaskNeurons, experts_->width);
-    for (int panel = first_neuron / kPanelRows; panel * kPanelRows < end_neuron; ++panel) {
-      multiply_neurons(experts_->gate, gate_inputs_, batch, panel, thread, write, gate);
-      multiply_neurons(experts_->up, up_inputs, batch, panel, thread, write, up);
-    }
-    for (int i = 0; i < batch.records; ++i) on_neurons(batch.first_record + i, first_neuron, end_neuron);
+    const int first_neuron = task % tasks_per_expert * kTaskRows;
+    const Range neurons{.first = first_neuron, .end = std::min(first_neuron + kTaskRows, experts_->width)};
+    multiply_neurons(experts_->gate, gate_inputs_.data(), batch, neurons, thread, write, gate);
+    multiply_neurons(experts_->up, up_inputs_.data(), batch, neurons, thread, write, up);
+    for (int i = 0; i < batch.records; ++i) on_neurons(batch.first_record + i, neurons.first, neurons.end);
   });
 }
 
-// Multiplies one panel of an expert's gate or up by each of its records' rows. `out` is indexed by entry.
-void BlockPass::multiply_neurons(const BlockMatrices& matrices, const Inputs& inputs, const ExpertBatch& batch,
-                                 int panel, int thread, Write write, float* out) {
-  float* products = pool_.scratch<float>(thread, batch.records * kPanelRows);
-  const MultiplyPanel multiply = kernels_.multiply_panel[matrices.type.index];
-  multiply(matrices, matrices.panel(batch.expert, panel), &inputs.by_record[batch.first_record], batch.records,
-           products, kPanelRows);
+// Multiplies some neurons of an expert's gate or up by each of its records' rows. `inputs` is indexed by record, and
+// `out` by entry.
+void BlockPass::multiply_neurons(const BlockMatrices& matrices, const void* const* inputs, const ExpertBatch& batch,
+                                 Range neurons, int thread, Write write, float* out) {
+  const int panels = panel_count(neurons.size());
+  float* products = pool_.scratch<float>(thread, batch.records * panels * kPanelRows);
+  const MultiplyPanels multiply = kernels_.multiply_panels[matrices.type.index];
+  multiply(matrices, matrices.panel(batch.expert, neurons.first / kPanelRows), panels, inputs + batch.first_record,
+           batch.records, products);
 
-  const int neurons = std::min(kPanelRows, matrices.rows - panel * kPanelRows);
-  for (int i = 0; i < batch.records; ++i, products += kPanelRows) {
-    float* entries = out + records_[batch.first_record + i].first + panel * kPanelRows;
-    for (int n = 0; n < neurons; ++n) entries[n] = products[n] + (write == Write::add ? entries[n] : 0);
+  for (int i = 0; i < batch.records; ++i, products += panels * kPanelRows) {
+    float* entries = out + records_[batch.first_record + i].first + neurons.first;
+    for (int n = 0; n < neurons.size(); ++n) entries[n] = products[n] + (write == Write::add ? entries[n] : 0);
   }
 }
 
@@ -137,18 +132,18 @@ void BlockPass::multiply_neurons(const BlockMatrices& matrices, const Inputs& in
 // Each task owns some output columns and takes the experts in order, so a row's sum has the same order in any batch.
 void BlockPass::add_down(std::span<const ExpertBatch> batches, float* outputs) {
   const BlockMatrices& down = experts_->down;
-  const MultiplyPanel multiply = kernels_.multiply_panel[down.type.index];
-  pool_.run_ranges(down.panels, kTaskPanels, [&](int first_panel, int end_panel, int thread) {
+  const MultiplyPanels multiply = kernels_.multiply_panels[down.type.index];
+  pool_.run_ranges(down.rows, kTaskRows, [&](int first_column, int end_column, int thread) {
+    const int columns = end_column - first_column;
+    const int panels = panel_count(columns);
     for (const ExpertBatch& batch : batches) {
-      float* products = pool_.scratch<float>(thread, batch.records * kPanelRows);
-      for (int panel = first_panel; panel < end_panel; ++panel) {
-        multiply(down, down.panel(batch.expert, panel), activations_.addresses(batch.first_record), batch.records,
-                 products, kPanelRows);
-        for (int i = 0; i < batch.records; ++i) {
-          const Record& record = records_[batch.first_record + i];
-          float* out = outputs + int64_t(record.row) * experts_->hidden + panel * kPanelRows;
-          for (int n = 0; n < kPanelRows; ++n) out[n] += record.weight * products[i * kPanelRows + n];
-        }
+      float* products = pool_.scratch<float>(thread, batch.records * panels * kPanelRows);
+      multiply(down, down.panel(batch.expert, first_column / kPanelRows), panels,
+               activations_.addresses(batch.first_record), batch.records, products);
+      for (int i = 0; i < batch.records; ++i, products += panels * kPanelRows) {
+        const Record& record = records_[batch.first_record + i];
+        float* out = outputs + int64_t(record.row) * down.rows + first_column;
+        kernels_.add_scaled(out, products, record.weight, columns, out);
       }
     }
   });

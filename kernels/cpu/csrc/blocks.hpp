@@ -2,7 +2,7 @@
 #pragma once
 
 #include "experts.hpp"
-#include "rounded_rows.hpp"
+#include "input_rows.hpp"
 
 namespace rapidmoe {
 
@@ -28,26 +28,18 @@ class BlockPass {
     int expert, first_record, records;
   };
 
-  // These are the step's rows, rounded for gate or for up, and the address of each record's row.
-  struct Inputs {
-    RoundedRows rows;
-    std::vector<const void*> by_record;
-  };
-
   enum class Write { replace, add };
 
   void group_by_expert(const BlockExperts&, const Selection&);
   template <class Body>
   void for_each_slice(const Pause&, const Body& body);
 
-  bool up_shares_inputs() const;
-  void round_inputs(int rows, const float* values);
-  void round_inputs_for(const BlockMatrices&, int rows, const float* values, Inputs& inputs);
+  void set_inputs(int rows, const float* values);
 
   template <class OnNeurons>
   void multiply_gate_up(std::span<const ExpertBatch>, Write, float* gate, float* up, const OnNeurons& on_neurons);
-  void multiply_neurons(const BlockMatrices&, const Inputs&, const ExpertBatch&, int panel, int thread, Write,
-                        float* out);
+  void multiply_neurons(const BlockMatrices&, const void* const* inputs, const ExpertBatch&, Range neurons, int thread,
+                        Write, float* out);
   void add_down(std::span<const ExpertBatch>, float* outputs);
 
   Pool& pool_;
@@ -56,8 +48,9 @@ class BlockPass {
   const BlockExperts* experts_ = nullptr;
   std::vector<Record> records_;  // in order of expert and row
   std::vector<ExpertBatch> batches_;
-  Inputs gate_inputs_, up_inputs_;
-  RoundedRows activations_;  // by record
+  SharedInputs inputs_;                               // by row
+  std::vector<const void*> gate_inputs_, up_inputs_;  // by record: the address of its row in `inputs_`
+  InputRows activations_;                             // by record
 };
 
 }  // namespace rapidmoe

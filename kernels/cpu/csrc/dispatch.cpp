@@ -29,22 +29,16 @@ std::vector<const Kernels*> runnable_tables() {
   return tables;
 }
 
-// Turns a list of quant types' compile-time traits into an array of `QuantType`, in the same order.
+// Returns the `QuantType` of each of a list of traits, in the same order.
 template <class... Types>
 constexpr auto describe(TypeList<Types...>) {
-  int next_index = 0;  // The elements of a braced list are evaluated in order.
-  return std::array{QuantType{
-      .id = Types::kId,
-      .index = next_index++,
-      .block_weights = Types::kBlockWeights,
-      .block_bytes = Types::kBlockBytes,
-      .table_words = Types::kTableWords,
-      .input_format = Types::kInputFormat,
-  }...};
+  std::array types{Types::kType...};
+  for (int index = 0; index < std::ssize(types); ++index) types[index].index = index;
+  return types;
 }
 
 constexpr auto kQuantTypes = describe(QuantTypes{});
-static_assert(std::ranges::all_of(kQuantTypes, [](const QuantType& type) { return type.block_bytes % 4 <= 2; }),
+static_assert(std::ranges::all_of(kQuantTypes, [](const QuantType& type) { return type.scale_bytes() <= 2; }),
               "a scale that is held apart has one or two bytes");
 
 }  // namespace

@@ -130,7 +130,7 @@ struct Kernels {
   CodeKernels pairs, quads;  // These are for codes of 2 and of 4 weights.
   const CodeKernels& codes(const Codebook& book) const { return book.dims == 2 ? pairs : quads; }
 
-  const MultiplyPanel* multiply_panel;  // `QuantType::index` indexes this array.
+  const MultiplyPanels* multiply_panels;  // `QuantType::index` indexes this array.
   // Attends from up to kMaxQueries queries that share a KV head. It needs `attend_scratch` floats of scratch.
   void (*attend)(const HeadCache&, const Query* queries, int count, float scale, float* scratch);
 
@@ -139,8 +139,7 @@ struct Kernels {
   void (*collect_sums)(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out);
   uint32_t (*sum_words)(const uint32_t* words, int count);  // It runs as fast as memory can be read.
   Rounded (*round_to_int8)(const float* x, int count, int8_t* out);
-  void (*round_blocks)(const float* x, int blocks, InputBlock* out);
-  void (*round_groups)(const float* x, int groups, InputGroup* out);
+  void (*round_inputs)(const float* x, int sub_blocks, RoundedInputs* out);
   // Computes out = matrix [rows, count] . x.
   void (*dots)(const float* x, const float* matrix, int rows, int count, float* out);
   void (*add_scaled)(const float* x, const float* y, float scale, int count, float* out);

@@ -53,10 +53,12 @@ class Operands {
   void keep(py::object owner) { owners_.append(std::move(owner)); }
 
   // Returns an input that the pool's threads read in equal parts, whatever the other inputs hold. When the launch is
-  // replayed, idle threads prefetch it.
+  // replayed, idle threads prefetch it. Several count as one if each begins where the one before it ends.
   template <class T>
   const T* weights(Array array, const char* name, Shape shape) {
-    weights_ = {static_cast<const std::byte*>(array.data()), size_t(array.nbytes())};
+    const Bytes bytes{static_cast<const std::byte*>(array.data()), size_t(array.nbytes())};
+    const bool continues = weights_.data() + weights_.size() == bytes.data();
+    weights_ = continues ? Bytes{weights_.data(), weights_.size() + bytes.size()} : bytes;
     return in<T>(array, name, shape);
   }
 

@@ -10,6 +10,7 @@
 namespace rapidmoe {
 namespace {
 
+using quantizers::kSuperblock;
 using quantizers::TernaryGrid;
 
 using Quantizer = std::function<void(const float* weights, const float* importance, uint8_t* out)>;
@@ -17,11 +18,11 @@ using Quantizer = std::function<void(const float* weights, const float* importan
 // Returns the function that quantizes one superblock to the type with this number in GGUF. Only IQ1_M uses `grid`.
 Quantizer quantizer_for(int type_id, const TernaryGrid& grid) {
   switch (type_id) {
-    case Q2_K::kId:
+    case Q2_K::kType.id:
       return quantizers::quantize_q2_k;
-    case Q4_K::kId:
+    case Q4_K::kType.id:
       return quantizers::quantize_q4_k;
-    case IQ1_M::kId:
+    case IQ1_M::kType.id:
       return std::bind_front(&TernaryGrid::quantize, &grid);
     default:
       throw py::value_error("no quantizer for this type");

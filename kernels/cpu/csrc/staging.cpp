@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "panels.hpp"
+
 namespace rapidmoe {
 namespace {
 
@@ -13,55 +15,54 @@ struct CodedPlane {
   int64_t neuron_bytes;
 };
 
-// Describes where this worker's part of one matrix lies in the expert's whole matrix. Sizes count blocks.
-struct BlockPlane {
+// Describes where this worker's part of one matrix lies in the expert's whole matrix.
+struct MatrixSlice {
   const BlockMatrices& source;
-  int64_t row_stride;     // The rows of the whole matrix are this far apart.
-  int64_t first_block;    // This worker's part starts here.
-  int64_t expert_blocks;  // The whole matrix has this size.
+  int whole_rows, whole_blocks;  // The whole matrix has this many rows, and this many blocks in each.
+  int first_row, first_block;    // This worker's part starts here.
+
+  int64_t row_word_bytes() const { return int64_t(whole_blocks) * 4 * source.type.block_words(); }
+  int64_t row_scale_bytes() const { return whole_blocks * source.type.scale_bytes() + source.type.row_scale_bytes(); }
 };
 
 // Gate and up have a row for each neuron, so a slice holds some of their rows.
-BlockPlane gate_or_up_plane(const BlockMatrices& matrices, Slice slice) {
-  const int64_t row_blocks = matrices.blocks;
+MatrixSlice slice_of_rows(const BlockMatrices& matrices, Slice slice) {
   return {.source = matrices,
-          .row_stride = row_blocks,
-          .first_block = slice.first_neuron * row_blocks,
-          .expert_blocks = slice.whole_width * row_blocks};
+          .whole_rows = slice.whole_width,
+          .whole_blocks = matrices.blocks,
+          .first_row = slice.first_neuron,
+          .first_block = 0};
 }
 
-// Down has a column for each neuron, so a slice holds some blocks of every row.
-BlockPlane down_plane(const BlockMatrices& down, Slice slice) {
-  const int64_t whole_row_blocks = down.type.row_blocks(slice.whole_width);
+// Down has a column for each neuron, so a slice holds some blocks of every row. If the rows have scales of their own,
+// every slice holds those, and writes the same bytes.
+MatrixSlice slice_of_columns(const BlockMatrices& down, Slice slice) {
   return {.source = down,
-          .row_stride = whole_row_blocks,
-          .first_block = down.type.row_blocks(slice.first_neuron),
-          .expert_blocks = down.rows * whole_row_blocks};
+          .whole_rows = down.rows,
+          .whole_blocks = down.type.row_blocks(slice.whole_width),
+          .first_row = 0,
+          .first_block = down.type.row_blocks(slice.first_neuron)};
 }
 
 // Copies one matrix of each record's expert, and turns its panels of interleaved rows back into plain rows.
-void copy_plane(Pool& pool, const BlockPlane& plane, std::span<const Record> records, uint8_t* words_out,
-                uint8_t* scales_out) {
-  const BlockMatrices& source = plane.source;
-  const int block_words = source.type.block_words();
-  const int word_bytes = 4 * block_words;
+void copy_matrices(Pool& pool, const MatrixSlice& slice, std::span<const Record> records, uint8_t* words_out,
+                   uint8_t* scales_out) {
+  const BlockMatrices& source = slice.source;
+  const int word_bytes = 4 * source.type.block_words();
   const int scale_bytes = source.type.scale_bytes();
+  const RowPlanes planes{
+      .words = {.start = words_out + slice.first_block * word_bytes,
+                .row_stride = slice.row_word_bytes(),
+                .block_stride = word_bytes},
+      .scales = {.start = scales_out + slice.first_block * scale_bytes,
+                 .row_stride = slice.row_scale_bytes(),
+                 .block_stride = scale_bytes},
+  };
   pool.run(std::ssize(records) * source.panels, [&](int64_t task, int) {
     const int64_t record = task / source.panels;
-    const int panel = task % source.panels;
-    const int first_row = panel * kPanelRows;
-    for (int row = 0; row < std::min(kPanelRows, source.rows - first_row); ++row) {
-      const uint8_t* block = source.panel(records[record].expert, panel);
-      const int64_t first = record * plane.expert_blocks + plane.first_block + (first_row + row) * plane.row_stride;
-      for (int64_t out = first; out < first + source.blocks; ++out, block += kPanelRows * (word_bytes + scale_bytes)) {
-        for (int word = 0; word < block_words; ++word)
-          std::memcpy(words_out + out * word_bytes + 4 * word, block + 4 * (word * kPanelRows + row), 4);
-        const uint8_t* scale = block + kPanelRows * word_bytes + row * scale_bytes;
-        // The scale's size is not a constant, so memcpy would be a library call, which costs more than the block.
-        if (scale_bytes >= 1) scales_out[out * scale_bytes] = scale[0];
-        if (scale_bytes == 2) scales_out[out * scale_bytes + 1] = scale[1];
-      }
-    }
+    const int first_row = task % source.panels * kPanelRows;
+    read_rows(source, records[record].expert, first_row, std::min(kPanelRows, source.rows - first_row),
+              planes.from_row(record * slice.whole_rows + slice.first_row + first_row));
   });
 }
 
@@ -100,32 +101,32 @@ bool stage(Pool& pool, const CodedExperts& held, Slice slice, std::span<const Re
 
 // Does the same for experts in ggml's quant types, whose panels it turns back into plain rows.
 bool stage(Pool& pool, const BlockExperts& held, Slice slice, std::span<const Record> records, std::span<uint8_t> out) {
-  const BlockPlane planes[] = {
-      gate_or_up_plane(held.gate, slice),
-      gate_or_up_plane(held.up, slice),
-      down_plane(held.down, slice),
+  const MatrixSlice matrices[] = {
+      slice_of_rows(held.gate, slice),
+      slice_of_rows(held.up, slice),
+      slice_of_columns(held.down, slice),
   };
-  const auto word_bytes = [&](const BlockPlane& plane) {
-    return std::ssize(records) * plane.expert_blocks * 4 * plane.source.type.block_words();
+  const auto word_bytes = [&](const MatrixSlice& matrix) {
+    return std::ssize(records) * matrix.whole_rows * matrix.row_word_bytes();
   };
-  const auto scale_bytes = [&](const BlockPlane& plane) {
-    return std::ssize(records) * plane.expert_blocks * plane.source.type.scale_bytes();
+  const auto scale_bytes = [&](const MatrixSlice& matrix) {
+    return std::ssize(records) * matrix.whole_rows * matrix.row_scale_bytes();
   };
   int64_t all_word_bytes = 0;
   int64_t all_scale_bytes = 0;
-  for (const BlockPlane& plane : planes) {
-    all_word_bytes += word_bytes(plane);
-    all_scale_bytes += scale_bytes(plane);
+  for (const MatrixSlice& matrix : matrices) {
+    all_word_bytes += word_bytes(matrix);
+    all_scale_bytes += scale_bytes(matrix);
   }
   if (all_word_bytes + all_scale_bytes > std::ssize(out)) return false;
 
   // The words of all three matrices come before any of their scales (weights/planes.py).
   uint8_t* words_out = out.data();
   uint8_t* scales_out = out.data() + all_word_bytes;
-  for (const BlockPlane& plane : planes) {
-    copy_plane(pool, plane, records, words_out, scales_out);
-    words_out += word_bytes(plane);
-    scales_out += scale_bytes(plane);
+  for (const MatrixSlice& matrix : matrices) {
+    copy_matrices(pool, matrix, records, words_out, scales_out);
+    words_out += word_bytes(matrix);
+    scales_out += scale_bytes(matrix);
   }
   return true;
 }

@@ -10,7 +10,7 @@
 #include "blocks.hpp"
 #include "dispatch.hpp"
 #include "experts.hpp"
-#include "rounded_rows.hpp"
+#include "input_rows.hpp"
 
 namespace rapidmoe {
 
@@ -66,7 +66,7 @@ struct Stream {
   std::optional<Graph> recording;  // While this is set, launches are added to it instead of being run.
 
   // A launch shares this scratch memory among the pool's threads.
-  RoundedRows linear_inputs;
+  SharedInputs linear_inputs;
   Buffer<float> floats;
   std::vector<Record> records;
 };

@@ -46,10 +46,16 @@ struct Avx2 : Vectors<32> {
     zip_bytes<N>(rows, at, out);
   }
 
+  // Adding 127 makes a byte negative if it has any bit set, and positive if it has none.
+  static RAPIDMOE_INLINE U8 negate(U8 values, U8 bytes, U8 bit) {
+    return U8(_mm256_sign_epi8(Raw(values), Raw((bytes & bit) + 127)));
+  }
+
+  static constexpr bool kUnrolls = true;
   static constexpr int kSums = 8;
   static constexpr int kAddsPerFold = 4;
+  static constexpr int kLevelsPerFold = 129;  // An add() puts two products into 16 bits, and 2 x 129 x 127 < 2^15.
 
-  // Levels have five bits so that four of these products fit 16 bits: 4 x 2 x 31 x 127 < 2^15.
   struct Sum {
     I32 lanes{};
     I16 unfolded{};
@@ -58,33 +64,28 @@ struct Avx2 : Vectors<32> {
       unfolded = opaque(unfolded + I16(_mm256_maddubs_epi16(Raw(levels), Raw(x))));
     }
     RAPIDMOE_INLINE void fold() {
-      lanes += I32(_mm256_madd_epi16(Raw(unfolded), _mm256_set1_epi16(1)));
+      lanes = opaque(lanes + I32(_mm256_madd_epi16(Raw(unfolded), _mm256_set1_epi16(1))));
       unfolded = I16{};
     }
-  };
-
-  // The multiply needs one unsigned side, so the weights' signs move to the inputs.
-  struct Signed {
-    U8 signs, magnitudes;
-    RAPIDMOE_INLINE explicit Signed(U8 weights) : signs(weights), magnitudes(U8(_mm256_abs_epi8(Raw(weights)))) {}
-  };
-
-  struct SignedSum {
-    I32 lanes{};
-
-    RAPIDMOE_INLINE void add(const Signed& weights, U8 x) {
-      const Raw pairs = _mm256_maddubs_epi16(Raw(weights.magnitudes), _mm256_sign_epi8(Raw(x), Raw(weights.signs)));
-      lanes = opaque(lanes + I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
-    }
-    RAPIDMOE_INLINE I32 result(int32_t /*input_sum*/) const { return lanes; }
   };
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return opaque(load<U8>(from)); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm256_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
-    return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), Raw(index), 4));
+    return U32(gather_words(table, Spilled(index).lanes));
+  }
+  static RAPIDMOE_INLINE I32 bytes(const uint8_t* from) {
+    return I32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
   }
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+  // The shuffles put all the low halves before all the high halves, so one pair of them serves both.
+  static RAPIDMOE_INLINE F32 half(U32 pairs, int which) {
+    static constexpr uint8_t kLowThenHigh[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    const Raw sorted = _mm256_permute4x64_epi64(Raw(lookup(U8(pairs), repeat<16>(kLowThenHigh))), 0b11'01'10'00);
+    return _mm256_cvtph_ps(which == 0 ? _mm256_castsi256_si128(sorted) : _mm256_extracti128_si256(sorted, 1));
+  }
+
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
   static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) { add_lanes(Raw(a), Raw(b), out); }

@@ -38,8 +38,14 @@ struct Avx512 : Vectors<64> {
     zip_bytes<N>(rows, at, out);
   }
 
+  static RAPIDMOE_INLINE U8 negate(U8 values, U8 bytes, U8 bit) {
+    return U8(_mm512_mask_sub_epi8(Raw(values), flips(bytes, bit), _mm512_setzero_si512(), Raw(values)));
+  }
+
+  static constexpr bool kUnrolls = true;
   static constexpr int kSums = 16;
   static constexpr int kAddsPerFold = 1;
+  static constexpr int kLevelsPerFold = INT32_MAX;
 
   // VNNI adds straight into 32 bits, so there is nothing to fold.
   struct Sum {
@@ -49,23 +55,16 @@ struct Avx512 : Vectors<64> {
     RAPIDMOE_INLINE void fold() {}
   };
 
-  // The multiply needs one unsigned side, so the weights gain 128, and the result loses 128 x the inputs' sum.
-  struct Signed {
-    U8 biased;
-    RAPIDMOE_INLINE explicit Signed(U8 weights) : biased(weights ^ 128) {}
-  };
-
-  struct SignedSum {
-    Sum biased;
-
-    RAPIDMOE_INLINE void add(const Signed& weights, U8 x) { biased.add(weights.biased, x); }
-    RAPIDMOE_INLINE I32 result(int32_t input_sum) const { return biased.lanes - 128 * input_sum; }
-  };
-
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
-    return U32(_mm512_i32gather_epi32(Raw(index), table, 4));
+    const Spilled spilled(index);
+    const Raw low = _mm512_castsi256_si512(gather_words(table, spilled.lanes));
+    return U32(_mm512_inserti64x4(low, gather_words(table, spilled.lanes + 8), 1));
+  }
+  static RAPIDMOE_INLINE I32 bytes(const uint8_t* from) { return I32(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+  static RAPIDMOE_INLINE F32 half(U32 pairs, int which) {
+    return F32(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(Raw(pairs >> (16 * which)))));
   }
   static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return F32(_mm512_cvtph_ps(load<__m256i>(from))); }
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }

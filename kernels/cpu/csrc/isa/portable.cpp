@@ -49,25 +49,28 @@ struct Portable : Vectors<16> {
     }
   }
 
+  static RAPIDMOE_INLINE U8 negate(U8 values, U8 bytes, U8 bit) { return (bytes & bit) != 0 ? -values : values; }
+
+  static constexpr bool kUnrolls = false;
   static constexpr int kSums = 8;
   static constexpr int kAddsPerFold = 1;
+  static constexpr int kLevelsPerFold = 129;  // An add() puts two products into 16 bits, and 2 x 129 x 127 < 2^15.
 
-  // Levels are below 128, so one signed product serves both kinds of sum.
+  // The shifts take out the low or the high half of each element, with its sign if it has one.
   struct Sum {
     I32 lanes{};
+    I16 unfolded{};
 
-    RAPIDMOE_INLINE void add(U8 a, U8 b) {
-      // The shifts take out the low or the high half of each element, with its sign.
-      const I16 even_products = (I16(a) << 8 >> 8) * (I16(b) << 8 >> 8);
-      const I16 odd_products = (I16(a) >> 8) * (I16(b) >> 8);
-      const I16 pairs = even_products + odd_products;
-      lanes += (I32(pairs) << 16 >> 16) + (I32(pairs) >> 16);
+    RAPIDMOE_INLINE void add(U8 levels, U8 x) {
+      const I16 even_products = (I16(levels) & 255) * (I16(x) << 8 >> 8);
+      const I16 odd_products = (I16(levels) >> 8 & 255) * (I16(x) >> 8);
+      unfolded += even_products + odd_products;
     }
-    RAPIDMOE_INLINE void fold() {}
-    RAPIDMOE_INLINE I32 result(int32_t /*input_sum*/) const { return lanes; }
+    RAPIDMOE_INLINE void fold() {
+      lanes += (I32(unfolded) << 16 >> 16) + (I32(unfolded) >> 16);
+      unfolded = I16{};
+    }
   };
-  using Signed = U8;
-  using SignedSum = Sum;
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(load<int32_t>(four) + I32{}); }
@@ -75,10 +78,17 @@ struct Portable : Vectors<16> {
     return U32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
   }
 
-  // This handles only finite values. Moving the bits and then fixing the exponent's bias also gets subnormals right.
-  static RAPIDMOE_INLINE F32 halves(const uint16_t* from) {
-    const U32 bits{from[0], from[1], from[2], from[3]};
-    return F32((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
+  static RAPIDMOE_INLINE I32 bytes(const uint8_t* from) { return I32{from[0], from[1], from[2], from[3]}; }
+  static RAPIDMOE_INLINE F32 halves(const uint16_t* from) { return half(U32{from[0], from[1], from[2], from[3]}, 0); }
+
+  // Scales are often subnormal, and arithmetic on subnormal floats is slow, so those are converted as integers.
+  static RAPIDMOE_INLINE F32 half(U32 pairs, int which) {
+    const U32 bits = pairs >> (16 * which);
+    const I32 magnitude = I32(bits & 0x7FFF);
+    const I32 if_subnormal = I32(__builtin_convertvector(magnitude, F32) * 0x1p-24f);
+    const I32 if_normal = (magnitude << 13) + 0x38000000;
+    const I32 exponent_if_not_finite = (magnitude >= 0x7C00) & 0x7F800000;
+    return F32(U32((magnitude < 0x400 ? if_subnormal : if_normal) | exponent_if_not_finite) | (bits & 0x8000) << 16);
   }
 
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }

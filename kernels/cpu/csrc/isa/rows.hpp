@@ -71,21 +71,17 @@ RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_
 
 Rounded round_to_int8(const float* x, int count, int8_t* out) { return round_inline(x, count, out); }
 
-// Rounds floats to int8 with a scale for every 32, as the types with small blocks take their inputs.
-void round_blocks(const float* x, int blocks, InputBlock* out) {
-  for (int block = 0; block < blocks; ++block) {
-    const Rounded rounded = round_inline(x + block * kBlock, kBlock, out[block].values);
-    out[block].scale = rounded.scale;
-    out[block].sum = rounded.sum;
-  }
-}
-
-// Rounds floats to int8 with a scale for every 16, as the types with superblocks take their inputs.
-void round_groups(const float* x, int groups, InputGroup* out) {
-  for (int group = 0; group < groups; ++group) {
-    const Rounded rounded = round_inline(x + group * kGroup, kGroup, out[group].values);
-    out[group].scale = rounded.scale;
-    out[group].scaled_sum = rounded.scale * float(rounded.sum);
+// Rounds floats to int8 with a scale for every 32, as a matrix of integer levels takes its inputs.
+void round_inputs(const float* x, int sub_blocks, RoundedInputs* out) {
+  for (int s = 0; s < sub_blocks; ++s) {
+    const Rounded rounded = round_inline(x + s * kSubBlock, kSubBlock, out[s].values);
+    int16_t first_half = 0;
+    RAPIDMOE_LOOP
+    for (int i = 0; i < kSubBlock / 2; ++i) first_half += out[s].values[i];
+    out[s].scale = rounded.scale;
+    out[s].sum = rounded.sum;
+    out[s].half_sums[0] = first_half;
+    out[s].half_sums[1] = rounded.sum - first_half;
   }
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "attention.hpp"
-#include "blocks.hpp"
 #include "codes.hpp"
 #include "gated_delta.hpp"
+#include "products.hpp"
 #include "rows.hpp"
 #include "search.hpp"
 
@@ -19,13 +19,12 @@ constexpr Kernels kernel_table(const char* name) {
       .name = name,
       .pairs = {.project = project<Isa, 2>, .combine = combine<Isa, 2>, .search = search_tile<Isa, 2>},
       .quads = {.project = project<Isa, 4>, .combine = combine<Isa, 4>, .search = search_tile<Isa, 4>},
-      .multiply_panel = PanelKernels<Isa>::kByType,
+      .multiply_panels = PanelKernels<Isa>::kByType,
       .attend = attend<Isa>,
       .collect_sums = collect_sums<Isa>,
       .sum_words = sum_words<Isa>,
       .round_to_int8 = round_to_int8,
-      .round_blocks = round_blocks,
-      .round_groups = round_groups,
+      .round_inputs = round_inputs,
       .dots = dots<Isa>,
       .add_scaled = add_scaled,
       .rms_norm = rms_norm,

@@ -3,19 +3,22 @@
 //
 //   repeat<N>(p)           Fills a vector with copies of N bytes. A shorter vector takes as many as it has room for.
 //   nibbles(p, i)          Of the low nibbles of 32 bytes followed by their high nibbles, returns [i, i + kBytes).
-//   lookup(table, i)       Returns table[i] in each byte. The table repeats every 16 bytes.
+//   lookup(table, i)       Returns table[i] in each byte. Every 16 bytes have a table of their own.
 //   Flips, flips(v, b)     Marks the bytes in which v has the single bit that b has. Marks combine with ^.
 //   flip(levels, f)        Replaces each marked level by 31 - level.
 //   zip<N>(rows, at, out)  Interleaves N bytes of four rows: out[4 i + r] = rows[r][at + i]. If N is 32, the 16-byte
 //                          parts of `out` are in the order 0, 4, 1, 5, 2, 6, 3, 7, because x86 leaves them so.
+//   negate(v, bytes, b)    Negates the bytes of v in which `bytes` has the single bit that b has.
 //   Sum                    Has 32-bit `lanes` that each add up four products of a level and an int8. Call fold()
-//                          after at most four add()s of 5-bit levels, and before reading the lanes.
+//                          before reading the lanes, and as often as kLevelsPerFold asks.
+//   kLevelsPerFold         Limits the add()s between folds: their largest levels may add up to this. It is over 4 x 31.
 //   kSums, kAddsPerFold    Say how many Sums a loop can keep in registers, and how far to unroll it.
-//   SignedSum, Signed      Do the same for products of int8 and int8, over one block of 32.
+//   kUnrolls               Says whether the matrix kernels are worth the time that unrolling takes to compile.
 //   load_once(p)           Loads a vector that stays in a register for all its uses.
 //   splat(p)               Puts the same four bytes in every lane.
 //   gather(table, i)       Returns table[i] in each 32-bit lane.
-//   halves(p)              Loads fp16 values and widens them.
+//   bytes(p), halves(p)    Load one byte or one fp16 value for each lane, and widen it.
+//   half(v, i)             Widens the fp16 value in each lane's low half if i is 0, and in its high half if i is 1.
 //   fma(a, b, c)           Returns a x b + c.
 //   nearest(v)             Rounds floats to integers.
 //   totals(a, b, out)      Writes the sum of a's lanes and the sum of b's.

@@ -7,10 +7,14 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-
-#include "../matrices.hpp"
+#include <cstdint>
 
 namespace rapidmoe::quantizers {
+
+// The K and IQ types have superblocks of 256 weights. IQ1_M has a scale for each group of 16.
+constexpr int kSuperblock = 256;
+constexpr int kGroup = 16;
+constexpr int kSuperblockGroups = kSuperblock / kGroup;
 
 // Holds one superblock, divided by its largest magnitude so that no square underflows.
 struct NormalizedBlock {

@@ -1,0 +1,171 @@
+// Multiplies unpacked sub-blocks by their inputs. A *tile* is a few vectors of rows by a few inputs, whose sums stay in
+// registers. The arithmetic for one row and one input is the same in a tile of any size.
+//
+// There is one class for levels and one for floats. Each holds an unpacked sub-block of one vector of rows, and has:
+//
+//   Inputs                              Holds the inputs that a sub-block multiplies.
+//   kTileSums                           Says how many pairs of a vector and an input a tile has room for.
+//   unpack<Type>(block, s)              Sets it to sub-block s of a block.
+//   add(weights, inputs, zero, totals)  Adds the product of weights[v] and inputs[i] to totals[i][v].
+#pragma once
+
+#include "types/block.hpp"
+
+namespace rapidmoe {
+namespace {
+
+// Holds a sub-block of integer levels. With two `Digits`, a level is held as two nibbles, whose sums are apart.
+template <class Isa, int Groups, bool HasMinimum, int Digits, int QuadsPerFold>
+struct LevelWeights {
+  using U8 = typename Isa::U8;
+  using F32 = typename Isa::F32;
+  using Inputs = RoundedInputs;
+
+  static constexpr int kGroupQuads = kQuads / Groups;
+  // A sum that is folded now and then takes two registers.
+  static constexpr bool kFoldsPartway = QuadsPerFold > 1 && QuadsPerFold < kGroupQuads;
+  static constexpr int kTileSums = Digits == 2 ? 4 : kFoldsPartway ? 6 : 8;
+
+  U8 quads[kQuads][Digits];
+  F32 steps[Groups], minimums[Groups];
+
+  template <class Type>
+  RAPIDMOE_INLINE void unpack(Block<Isa> block, int s) {
+    SubBlock<Isa> unpacked;
+    Type::unpack(block, s, unpacked);
+    RAPIDMOE_UNROLL
+    for (int q = 0; q < kQuads; ++q) {
+      RAPIDMOE_UNROLL
+      for (int digit = 0; digit < Digits; ++digit)
+        quads[q][digit] = U8(bits_of_bytes(unpacked.quads[q], 4 * digit, 8 / Digits));
+    }
+    RAPIDMOE_UNROLL
+    for (int group = 0; group < Groups; ++group) {
+      steps[group] = unpacked.steps[group];
+      if constexpr (HasMinimum) minimums[group] = unpacked.minimums[group];
+    }
+  }
+
+  template <int Count, int Vectors>
+  static RAPIDMOE_INLINE void add(const LevelWeights* weights, const Inputs* const (&inputs)[Count], float zero,
+                                  F32 (&totals)[Count][Vectors]) {
+    RAPIDMOE_UNROLL
+    for (int group = 0; group < Groups; ++group) {
+      Dot dots[Count][Vectors];
+      RAPIDMOE_UNROLL
+      for (int q = group * kGroupQuads; q < (group + 1) * kGroupQuads; ++q) {
+        U8 levels[Vectors][Digits];
+        RAPIDMOE_UNROLL
+        for (int n = 0; n < Vectors * Digits; ++n)
+          levels[n / Digits][n % Digits] = Isa::load_once(&weights[n / Digits].quads[q][n % Digits]);
+        RAPIDMOE_UNROLL
+        for (int i = 0; i < Count; ++i) {
+          const U8 x = Isa::splat(inputs[i]->values + 4 * q);
+          RAPIDMOE_UNROLL
+          for (int v = 0; v < Vectors; ++v) dots[i][v].add(levels[v], x, q);
+        }
+      }
+      RAPIDMOE_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        RAPIDMOE_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+          totals[i][v] = weights[v].add_group(group, dots[i][v].result(), *inputs[i], zero, totals[i][v]);
+      }
+    }
+  }
+
+ private:
+  // Sums the products of one group's levels with the inputs' values, exactly.
+  struct Dot {
+    typename Isa::Sum sums[Digits];
+
+    RAPIDMOE_INLINE void add(const U8 (&levels)[Digits], U8 x, int q) {
+      RAPIDMOE_UNROLL
+      for (int digit = 0; digit < Digits; ++digit) {
+        sums[digit].add(levels[digit], x);
+        if ((q + 1) % QuadsPerFold == 0) sums[digit].fold();
+      }
+    }
+
+    RAPIDMOE_INLINE F32 result() const {
+      return __builtin_convertvector(Digits == 1 ? sums[0].lanes : sums[0].lanes + (sums[Digits - 1].lanes << 4), F32);
+    }
+  };
+
+  // Returns `total` plus one group's product. `dot` is the sum of its levels times the inputs' values.
+  RAPIDMOE_INLINE F32 add_group(int group, F32 dot, const Inputs& inputs, float zero, F32 total) const {
+    const F32 sum = broadcast<F32>(Groups == 1 ? inputs.sum : inputs.half_sums[group]);
+    if constexpr (HasMinimum) {
+      return Isa::fma(Isa::fma(dot, steps[group], minimums[group] * sum), broadcast<F32>(inputs.scale), total);
+    } else {
+      // Both terms are small enough for a float to hold exactly, so nothing is lost when they cancel.
+      const F32 centered = Isa::fma(sum, broadcast<F32>(-zero), dot);
+      return Isa::fma(centered, steps[group] * inputs.scale, total);
+    }
+  }
+};
+
+// Holds a sub-block of floats.
+template <class Isa>
+struct FloatWeights {
+  using F32 = typename Isa::F32;
+  using Inputs = FloatInputs;
+
+  static constexpr int kTileSums = 8;
+
+  F32 columns[kSubBlock];
+
+  template <class Type>
+  RAPIDMOE_INLINE void unpack(Block<Isa> block, int) {
+    RAPIDMOE_UNROLL
+    for (int pair = 0; pair < kSubBlock; pair += 2) {
+      columns[pair] = Type::weight(block, pair);
+      columns[pair + 1] = Type::weight(block, pair + 1);
+    }
+  }
+
+  // Each sub-block has a sum of its own, so that its multiplications need not wait for those of the one before.
+  template <int Count, int Vectors>
+  static RAPIDMOE_INLINE void add(const FloatWeights* weights, const Inputs* const (&inputs)[Count], float /*zero*/,
+                                  F32 (&totals)[Count][Vectors]) {
+    F32 sums[Count][Vectors] = {};
+    for (int column = 0; column < kSubBlock; ++column) {
+      RAPIDMOE_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        const F32 x = broadcast<F32>(inputs[i]->values[column]);
+        RAPIDMOE_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[i][v] = Isa::fma(weights[v].columns[column], x, sums[i][v]);
+      }
+    }
+    RAPIDMOE_UNROLL
+    for (int n = 0; n < Count * Vectors; ++n) totals[n / Vectors][n % Vectors] += sums[n / Vectors][n % Vectors];
+  }
+};
+
+// Returns the most quads, up to `quads`, that a `Sum` can take between folds if no level is above `top`.
+template <class Isa>
+constexpr int quads_per_fold(int top, int quads) {
+  while (quads * top > Isa::kLevelsPerFold) quads /= 2;
+  return quads;
+}
+
+// Chooses the class that holds a type's unpacked weights. Many types share one, and so share its tiles' code.
+template <class Isa, class Type>
+struct Unpacked {
+  using Weights = FloatWeights<Isa>;
+  static constexpr float kZero = 0;
+};
+
+template <class Isa, class Type>
+  requires(Type::kType.input_format == InputFormat::rounded)
+struct Unpacked<Isa, Type> {
+  static constexpr Levels kLevels = Type::kLevels;
+  static constexpr int kDigits = kLevels.top > Isa::kLevelsPerFold ? 2 : 1;
+  static constexpr int kQuadsPerFold = quads_per_fold<Isa>(kDigits == 2 ? 15 : kLevels.top, kQuads / kLevels.groups);
+
+  using Weights = LevelWeights<Isa, kLevels.groups, kLevels.has_minimum, kDigits, kQuadsPerFold>;
+  static constexpr float kZero = kLevels.zero;
+};
+
+}  // namespace
+}  // namespace rapidmoe

@@ -18,13 +18,13 @@ from rapidmoe.weights.kinds import FLOAT_KINDS, Kind
 from rapidmoe.weights.planes import expert_bytes, laid_out
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
-from support import ggufs
 from support.cuda import only_simulated, results
 from support.kernels import (
     EXPERTS,
     HIDDEN,
     TOP_K,
     WIDTH,
+    linear_by_gguf,
     random_blocks,
     random_experts,
     random_routing,
@@ -60,14 +60,10 @@ def down(device, activations, routing, base):
     return device.experts.base_down(activations, routing, device.experts.load_base(base))
 
 
-def linear_by_gguf(x, matrix):
-    """The product of x [rows, heads, inputs] with the weights that ggml decodes, rounded as the docs say."""
-    rows, heads, inputs = x.shape
-    weights = torch.from_numpy(ggufs.decoded(matrix))
-    # NVFP4's weights fit bf16 until the row's scale is applied.
-    if rows > products.FEW_ROWS and matrix.kind not in (*FLOAT_KINDS, Kind.NVFP4):
-        weights = weights.bfloat16()
-    return torch.einsum("thi,hoi->tho", x.double(), weights.double().reshape(heads, -1, inputs)).float()
+def weight_dtype(kind, rows):
+    """Many rows multiply quantized weights in bf16. NVFP4's fit it, because the row's scale is applied afterwards."""
+    rounded = rows > products.FEW_ROWS and kind not in (*FLOAT_KINDS, Kind.NVFP4)
+    return torch.bfloat16 if rounded else torch.float32
 
 
 def full_scale(*shape):
@@ -112,7 +108,8 @@ def test_linear_multiplies_by_the_weights_that_gguf_decodes(device, kind, rows, 
     matrix = synthetic.matrix(np.random.default_rng(0), heads * 16, inputs, kind)
     x = whole_numbers(rows, heads, inputs, block=32)
     tolerance = TF32 if rows > products.FEW_ROWS and kind == Kind.F32 else 5e-6
-    assert worst_error(results(device, linear, x, matrix), [linear_by_gguf(x, matrix)]) < tolerance
+    expected = linear_by_gguf(x, matrix, weight_dtype(kind, rows))
+    assert worst_error(results(device, linear, x, matrix), [expected]) < tolerance
 
 
 def test_a_matrix_that_is_copied_in_pieces_arrives_whole(device, monkeypatch):
@@ -140,8 +137,8 @@ def test_each_part_of_a_mixed_matrix_gives_its_own_columns_also_in_a_graph(devic
     replay = device.capture(lambda: device.dense.linear(x, matrix))
     fresh = whole_numbers(rows, 512, block=32)
     x.copy_(fresh)
-    expected = torch.cat([linear_by_gguf(fresh[:, None], part)[:, 0] for part in mixed.parts], 1)
-    torch.testing.assert_close(device.download(replay()), expected, atol=2e-5, rtol=0)
+    by_part = [linear_by_gguf(fresh[:, None], part, weight_dtype(part.kind, rows))[:, 0] for part in mixed.parts]
+    torch.testing.assert_close(device.download(replay()), torch.cat(by_part, 1), atol=2e-5, rtol=0)
 
 
 @only_simulated

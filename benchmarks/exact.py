@@ -16,7 +16,7 @@ import psutil
 
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.protocols.api import ServerStatus
-from rapidmoe.protocols.plan import KvBits
+from rapidmoe.protocols.plan import KvBits, embedding_is_in_head
 from rapidmoe.protocols.printing import table
 from rapidmoe.store.gguf_store import open_store
 from rapidmoe.store.loading import Embedding
@@ -78,7 +78,10 @@ def weight_bytes(gguf: Path, status: ServerStatus, kv_bits: KvBits) -> int:
     kv_bytes = status.kv_pages * sizes.total_page_bytes(sizes.layers)
     state_bytes = status.state_slots * sizes.total_state_bytes(sizes.layers)
     allocated_bytes = sum(worker.allocated_bytes for worker in status.workers)
-    return allocated_bytes - kv_bytes - state_bytes + embedding_bytes(model)
+    devices = [worker.device for worker in status.workers if worker.device]
+    if not embedding_is_in_head(model.config.tied_head, devices):
+        allocated_bytes += embedding_bytes(model)
+    return allocated_bytes - kv_bytes - state_bytes
 
 
 def measure(gguf: Path, args: argparse.Namespace) -> list[str]:

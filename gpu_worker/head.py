@@ -22,6 +22,7 @@ class Head:
     """Computes logits on the device, and samples or scores from them on the host.
 
     Attributes:
+        lm_head: The final norm and the output matrix.
         logits_s: How much of the last call's time went into computing logits.
     """
 
@@ -30,12 +31,12 @@ class Head:
         self.logits_s = 0.0
         self._device = device
         self._scale = np.float32(model.config.logit_scale)
-        self._head = load_head(device, model)
+        self.lm_head = load_head(device, model)
         for rows in (*device.graph_rows, LOGIT_ROWS):
-            device.warm_up(partial(self._head.unscaled_logits, device.upload(torch.zeros(rows, hidden))))
+            device.warm_up(partial(self.lm_head.unscaled_logits, device.upload(torch.zeros(rows, hidden))))
         self._one_row = np.zeros((1, hidden), np.float32)
         self._replay_one_row = Replay(
-            device, [torch.from_numpy(self._one_row)], lambda inputs: [self._head.unscaled_logits(*inputs)]
+            device, [torch.from_numpy(self._one_row)], lambda inputs: [self.lm_head.unscaled_logits(*inputs)]
         )
 
     def __call__(self, segments: list[Segment], step: StageOutput) -> list[Outcome]:
@@ -75,7 +76,7 @@ class Head:
             self._one_row[:] = hidden
             (unscaled,) = self._replay_one_row()
         else:
-            on_device = self._head.unscaled_logits(self._device.upload(torch.from_numpy(hidden)))
+            on_device = self.lm_head.unscaled_logits(self._device.upload(torch.from_numpy(hidden)))
             unscaled = self._device.download(on_device).numpy()
         logits: Floats = unscaled * self._scale  # This makes a copy, which the next replay leaves alone.
         self.logits_s += time.perf_counter() - began

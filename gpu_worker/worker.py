@@ -15,6 +15,7 @@ from rapidmoe.layers.decoder import StateCapacity
 from rapidmoe.protocols.api import StepTimes
 from rapidmoe.protocols.control import GpuWorkerStart, Heartbeat
 from rapidmoe.protocols.intermediates import Intermediates
+from rapidmoe.protocols.plan import embedding_is_in_head
 from rapidmoe.protocols.steps import Step, StepResult
 from rapidmoe.shm.link import Link
 from rapidmoe.shm.mailbox import open_mailboxes
@@ -40,7 +41,6 @@ class GpuWorker:
             own_plan, model, host, mailbox=self._mailbox, peer_fds=start.cpu_worker_fds, eager=start.eager
         )
         link_shape = model.config.link_shape(plan)
-        self._source = Embedding(model) if start.inbound_fd is None else Link(link_shape, start.inbound_fd)
         self._cache, streamer = open_transfers(
             device, self._mailbox, model, worker=own_plan, transfers=plan.transfers, step_rows=plan.step_rows
         )
@@ -55,6 +55,14 @@ class GpuWorker:
             streamer=streamer,
         )
         self._sink = Head(device, model) if start.outbound_fd is None else Link(link_shape, start.outbound_fd)
+        self._source: Embedding | Link
+        if start.inbound_fd is not None:
+            self._source = Link(link_shape, start.inbound_fd)
+        elif embedding_is_in_head(model.config.tied_head, [worker.device for worker in plan.gpu_workers]):
+            assert isinstance(self._sink, Head)
+            self._source = Embedding(model, tied_head=self._sink.lm_head)
+        else:
+            self._source = Embedding(model)
         self.allocated_bytes = allocated_bytes()
         host.pin()
 

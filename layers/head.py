@@ -19,7 +19,7 @@ class LmHead:
         """`output` is the matrix [vocabulary, hidden], in the form that this device's `load_matrix` takes."""
         self._device = device
         self._config = config
-        self._output = device.dense.load_matrix(output)
+        self.output = device.dense.load_matrix(output)
         self._norm = device.load_array(norm)
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -30,4 +30,4 @@ class LmHead:
     def unscaled_logits(self, hidden: Tensor) -> Tensor:
         """Does the device's part, which can be recorded. The caller multiplies by the model's `logit_scale`."""
         ops = self._device.dense
-        return ops.linear(ops.rms_norm(hidden, self._norm, self._config.norm_eps), self._output)
+        return ops.linear(ops.rms_norm(hidden, self._norm, self._config.norm_eps), self.output)

@@ -1,5 +1,6 @@
 """Defines the plan, which says which process holds which layers, and on what hardware."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -12,6 +13,14 @@ MAX_RUNNING = 32  # The scheduler runs at most this many sequences at once.
 
 KvBits = Literal[16, 8]
 Eviction = Literal["frequency", "score", "recent", "lru", "static"]
+
+
+def embedding_is_in_head(tied_head: bool, devices: Sequence[str]) -> bool:
+    """Tells whether one copy serves as both the embedding and the head. `devices` has each GPU worker's device.
+
+    Tokens are looked up in the first worker's host memory, and the head is on the last worker's device.
+    """
+    return tied_head and list(devices) == ["cpu"]
 
 
 def pages_for(tokens: int) -> int:

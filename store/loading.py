@@ -1,15 +1,19 @@
 """Loads the two ends of a stored model: the embedding and the head."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rapidmoe.kernels.cpu import panels
 from rapidmoe.kernels.device import Device
 from rapidmoe.layers.head import LmHead
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.store.layout import EMBEDDING, HEAD
 from rapidmoe.store.model_store import ModelStore
+from rapidmoe.weights.blocks import QuantMatrix
 
 
 def load_head(device: Device, model: ModelStore) -> LmHead:
@@ -20,14 +24,19 @@ def load_head(device: Device, model: ModelStore) -> LmHead:
 
 
 class Embedding:
-    """Holds the embedding in host memory, where a step reads only its own tokens' rows."""
+    """Looks tokens up in host memory, where a step reads only its own tokens' rows."""
 
-    def __init__(self, model: ModelStore) -> None:
-        (mapped,) = model.part(EMBEDDING).matrices["embedding"].parts
-        # The matrix is mapped from its file. It is copied, so that no step has to wait for the disk.
-        self._matrix = replace(mapped, data=mapped.data.copy())
+    def __init__(self, model: ModelStore, tied_head: LmHead | None = None) -> None:
+        """Loads the matrix, unless it is given a `tied_head` on a `cpu` device, which already holds it."""
         self._scale = np.float32(model.config.embedding_scale)
+        self._read_rows: Callable[[list[int]], QuantMatrix]
+        if tied_head:
+            self._read_rows = partial(panels.read_rows, tied_head.output)
+        else:
+            (mapped,) = model.part(EMBEDDING).matrices["embedding"].parts
+            # A bundle's matrix is mapped from its file. It is copied, so that no step has to wait for the disk.
+            self._read_rows = replace(mapped, data=mapped.data.copy()).__getitem__
 
     def __call__(self, tokens: list[int]) -> Intermediates[NDArray[np.float32]]:
         """Returns the first layer's input."""
-        return Intermediates(hidden=self._matrix[tokens].dequantize() * self._scale)
+        return Intermediates(hidden=self._read_rows(tokens).dequantize() * self._scale)

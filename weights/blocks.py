@@ -128,7 +128,7 @@ def quantize_matrix(matrix: NDArray[np.float32]) -> QuantMatrix:
 def expert_planes(matrices: Sequence[QuantMatrix]) -> Planes:
     """Splits an expert's gate, up and down into views of the six planes of words and scales that devices read."""
     words, scales = zip(*(matrix.planes() for matrix in matrices), strict=True)
-    return words + scales
+    return [*words, *scales]
 
 
 @dataclass(frozen=True)

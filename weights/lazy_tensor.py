@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,8 @@ _Array = TypeVar("_Array", bound=NDArray[Any])
 _CHUNK_WEIGHTS = 1 << 24
 
 
-class StoredRows(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class StoredRows:
     """Stands for rows of a stored tensor, such as one expert's matrix in a stack of them.
 
     They lie within `span`, which is read whole. `order` picks them from it, and None takes all of them as they come.

@@ -35,6 +35,7 @@ class Footprint:
         slice_alignment: A NUMA node's slice of an expert starts at a multiple of this.
         max_positions: The longest context that the model was made for.
         embedding_bytes: The embedding, which stays on the host.
+        tied_head: The head's matrix is the embedding.
         row_bytes: One token's hidden state.
         step_bytes: The temporaries of a full step. This alone is an estimate.
         mailbox_bytes: A mailbox that serves one CPU worker and has no staging trays.
@@ -51,6 +52,7 @@ class Footprint:
     slice_alignment: int
     max_positions: int
     embedding_bytes: int = 0
+    tied_head: bool = False
     row_bytes: int = 0
     step_bytes: int = 0
     mailbox_bytes: int = 0
@@ -84,6 +86,7 @@ class Footprint:
             slice_alignment=spec.recipe.slice_alignment,
             max_positions=config.max_positions,
             embedding_bytes=_held_bytes(config.embedding_tensors(), [dense.embedding]),
+            tied_head=config.tied_head,
             row_bytes=_FLOAT_BYTES * sum(config.intermediate_widths),
             step_bytes=_FLOAT_BYTES * STEP_ROWS * scratch_floats,
             mailbox_bytes=config.mailbox_shape(STEP_ROWS).bytes,

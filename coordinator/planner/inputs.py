@@ -7,7 +7,7 @@ from typing import Literal
 
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import Eviction, KvBits
+from rapidmoe.protocols.plan import Eviction, KvBits, embedding_is_in_head
 from rapidmoe.protocols.topology import DeviceInfo, Topology
 
 NumaMode = Literal["auto", "local", "spread", "off"]
@@ -72,7 +72,9 @@ class PlanInputs:
     @cached_property
     def fixed_host_bytes(self) -> int:
         """Returns the host memory that every plan takes: residuals, the embedding, processes and their mailboxes."""
-        total = self.model.total_residual_bytes(self.model.layers) + self.model.embedding_bytes
+        total = self.model.total_residual_bytes(self.model.layers)
+        if not embedding_is_in_head(self.model.tied_head, [device.name for device in self.devices]):
+            total += self.model.embedding_bytes
         for device in self.devices:
             total += self.model.mailbox_bytes
             total += _CUDA_PROCESS_BYTES if device.is_gpu else _PROCESS_BYTES

@@ -71,8 +71,8 @@ struct Avx2 : Vectors<32> {
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return opaque(load<U8>(from)); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm256_set1_epi32(load<int32_t>(four))); }
-  static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
-    return U32(gather_words(table, Spilled(index).lanes));
+  static RAPIDMOE_INLINE U32 gather(const uint32_t* table, const uint32_t* index) {
+    return U32(gather_words(table, index));
   }
   static RAPIDMOE_INLINE I32 bytes(const uint8_t* from) {
     return I32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));

@@ -57,10 +57,9 @@ struct Avx512 : Vectors<64> {
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
-  static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
-    const Spilled spilled(index);
-    const Raw low = _mm512_castsi256_si512(gather_words(table, spilled.lanes));
-    return U32(_mm512_inserti64x4(low, gather_words(table, spilled.lanes + 8), 1));
+  static RAPIDMOE_INLINE U32 gather(const uint32_t* table, const uint32_t* index) {
+    const Raw low = _mm512_castsi256_si512(gather_words(table, index));
+    return U32(_mm512_inserti64x4(low, gather_words(table, index + 8), 1));
   }
   static RAPIDMOE_INLINE I32 bytes(const uint8_t* from) { return I32(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
   static RAPIDMOE_INLINE F32 half(U32 pairs, int which) {

@@ -74,7 +74,7 @@ struct Portable : Vectors<16> {
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(load<int32_t>(four) + I32{}); }
-  static RAPIDMOE_INLINE U32 gather(const uint32_t* table, U32 index) {
+  static RAPIDMOE_INLINE U32 gather(const uint32_t* table, const uint32_t* index) {
     return U32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
   }
 

@@ -1,7 +1,9 @@
 // Multiplies panels of any quant type by rows of inputs.
 //
 // With one input, the time goes into reading and unpacking, and the unpacked weights stay in registers. With more, a
-// chunk of columns is unpacked into the L1 cache once, and then multiplied by all of the inputs.
+// *chunk* of 256 columns of a panel is unpacked into the L1 cache once, and then multiplied by all of the inputs.
+//
+// Both prefetch a few lines at a time throughout, because the core would drop most of a burst of prefetches.
 #pragma once
 
 #include "quant_types.hpp"
@@ -11,6 +13,11 @@ namespace rapidmoe {
 namespace {
 
 constexpr int kChunkSubBlocks = kLargestBlock / kSubBlock;
+constexpr int kLineBytes = 64;
+
+// Prefetches run this far beyond the whole block or chunk in hand, whose words are not read in order.
+// On Zen 3, reading was slower when they ran further ahead.
+constexpr int kLeadBytes = 1536;
 
 // Calls body(i) for each i below `Count`. Unrolled, the loop's shifts and addresses become constants.
 template <int Count, bool Unrolled, class Body>
@@ -24,82 +31,123 @@ RAPIDMOE_INLINE void for_each_index(const Body& body) {
   }
 }
 
-// Adds the products of a chunk, which is [sub-block][vector], to out [input][row]. The chunk starts at sub-block
-// `first` of a row.
-template <class Isa, class Weights>
-RAPIDMOE_APART void multiply_chunk(const Weights* chunk, int first, int sub_blocks, float zero,
-                                   const void* const* inputs, int input_count, float* out, int out_stride) {
-  using F32 = typename Isa::F32;
-  using Inputs = typename Weights::Inputs;
-  constexpr int kVectors = kPanelRows / Isa::kLanes;
-  constexpr int kTileVectors = kVectors < 2 ? kVectors : 2;
+// Prefetches the bytes in [next, end), four lines at each step.
+struct Prefetcher {
+  const uint8_t *next, *end;
 
-  for (int vector = 0; vector < kVectors; vector += kTileVectors) {
-    in_groups<Weights::kTileSums / kTileVectors>(input_count, [&](int first_input, auto count) {
-      const auto out_at = [&](int n) {
-        return out + (first_input + n / kTileVectors) * out_stride + (vector + n % kTileVectors) * Isa::kLanes;
-      };
-      F32 totals[count.value][kTileVectors];
-      RAPIDMOE_UNROLL
-      for (int n = 0; n < count.value * kTileVectors; ++n)
-        totals[n / kTileVectors][n % kTileVectors] = load<F32>(out_at(n));
-
-      for (int s = 0; s < sub_blocks; ++s) {
-        const Inputs* tile_inputs[count.value];
-        RAPIDMOE_UNROLL
-        for (int i = 0; i < count.value; ++i) {
-          tile_inputs[i] = static_cast<const Inputs*>(inputs[first_input + i]) + first + s;
-          prefetch(tile_inputs[i] + kChunkSubBlocks);
-        }
-        Weights::add(chunk + s * kVectors + vector, tile_inputs, zero, totals);
-      }
-
-      RAPIDMOE_UNROLL
-      for (int n = 0; n < count.value * kTileVectors; ++n) store(out_at(n), totals[n / kTileVectors][n % kTileVectors]);
-    });
+  RAPIDMOE_INLINE void step() {
+    if (next >= end) return;
+    RAPIDMOE_UNROLL
+    for (int line = 0; line < 4; ++line, next += kLineBytes) prefetch(next);
   }
-}
+};
 
-// Holds one type's `MultiplyPanels` for one instruction set.
+// Holds an unpacked chunk.
+template <class Isa, class Weights>
+struct Chunk {
+  static constexpr int kVectors = kPanelRows / Isa::kLanes;
+  static constexpr int kTileVectors = kVectors < 2 ? kVectors : 2;  // Two vectors share each broadcast of an input.
+
+  Weights weights[kChunkSubBlocks][kVectors];
+  int first_sub_block;  // in a row
+  int sub_blocks;       // A row's last chunk may be short.
+  float zero;
+
+  // Adds the chunk's products to out [input][row].
+  RAPIDMOE_APART void multiply(const void* const* inputs, int input_count, float* out, int out_stride,
+                               Prefetcher prefetcher) const {
+    for (int vector = 0; vector < kVectors; vector += kTileVectors) {
+      in_groups<Weights::kTileSums / kTileVectors>(input_count, [&](int first, auto count) {
+        multiply_tile<count>(vector, inputs + first, out + first * out_stride + vector * Isa::kLanes, out_stride,
+                             prefetcher);
+      });
+    }
+  }
+
+ private:
+  template <int Count>
+  RAPIDMOE_INLINE void multiply_tile(int first_vector, const void* const* inputs, float* out, int out_stride,
+                                     Prefetcher& prefetcher) const {
+    using F32 = typename Isa::F32;
+    using Inputs = typename Weights::Inputs;
+    F32 totals[Count][kTileVectors];
+    RAPIDMOE_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      RAPIDMOE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) totals[i][v] = load<F32>(out + i * out_stride + v * Isa::kLanes);
+    }
+
+    for (int s = 0; s < sub_blocks; ++s) {
+      prefetcher.step();
+      const Inputs* tile_inputs[Count];
+      RAPIDMOE_UNROLL
+      for (int i = 0; i < Count; ++i) tile_inputs[i] = static_cast<const Inputs*>(inputs[i]) + first_sub_block + s;
+      Weights::add(weights[s] + first_vector, tile_inputs, zero, totals);
+    }
+
+    RAPIDMOE_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      RAPIDMOE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) store(out + i * out_stride + v * Isa::kLanes, totals[i][v]);
+    }
+  }
+};
+
+// Holds one type's kernel for one instruction set.
 template <class Isa, class Type>
-struct Products {
-  using F32 = typename Isa::F32;
+class Products {
+ public:
+  // This is the type's `MultiplyPanels`.
+  static void multiply(const BlockMatrices& matrices, const uint8_t* first_panel, int panels, const void* const* inputs,
+                       int input_count, float* out) {
+    const int out_stride = panels * kPanelRows;
+    for (int index = 0; index < panels; ++index, out += kPanelRows) {
+      const uint8_t* panel = first_panel + index * matrices.panel_bytes;
+      if (input_count == 1) {
+        multiply_one(matrices, panel, static_cast<const Inputs*>(inputs[0]), out);
+      } else {
+        multiply_many(matrices, panel, inputs, input_count, out, out_stride);
+      }
+      if constexpr (Type::kType.has_row_scales)
+        scale_rows(panel + int64_t(matrices.blocks) * kBlockBytes, input_count, out, out_stride);
+    }
+  }
+
+ private:
   using Weights = typename Unpacked<Isa, Type>::Weights;
   using Inputs = typename Weights::Inputs;
 
   static constexpr float kZero = Unpacked<Isa, Type>::kZero;
+  static constexpr bool kHasGrid = Type::kType.table_words > 0;
   static constexpr int kVectors = kPanelRows / Isa::kLanes;
   static constexpr int kSubBlocks = Type::kType.block_weights / kSubBlock;  // in a block
   static constexpr int kBlockBytes = kPanelRows * Type::kType.block_bytes;  // in a panel
-  static constexpr int kWordBytes = kPanelRows * Type::kType.block_words() * 4;
-  static constexpr int kScaleBytes = Type::kType.scale_bytes();
 
-  // A large block's words are not read in order, so the prefetches must be over two such blocks ahead.
-  static constexpr int kAheadBytes = kSubBlocks == kChunkSubBlocks ? 8192 : 3072;
-
-  // Unpacks a block, and calls use(weights, s, vector) for each sub-block of each vector of rows.
-  //
-  // It also prefetches a block's worth of bytes at `ahead`, a few lines at a time, because the core would drop most of
-  // a burst of prefetches.
-  template <class Use>
+  // Unpacks a block, and calls use(weights, s, vector) for each sub-block of each vector of rows. Meanwhile it
+  // prefetches `AheadBytes` from `ahead` on.
+  template <int AheadBytes, class Use>
   static RAPIDMOE_INLINE void unpack_block(const uint8_t* bytes, const uint32_t* table, const uint8_t* ahead,
                                            const Use& use) {
-    constexpr int kShareBytes = kBlockBytes / (kVectors * kSubBlocks);
-    // Unrolling pays where a pass of the loop is short. A grid's lookups make it long.
+    constexpr int kShareBytes = AheadBytes / (kVectors * kSubBlocks);
+    // Unrolling pays only where a pass of the loop is short. A grid's lookups make it long.
     constexpr bool kUnrollsVectors = Isa::kUnrolls && kSubBlocks == 1;
-    constexpr bool kUnrollsSubBlocks = Isa::kUnrolls && Type::kType.table_words == 0;
+    constexpr bool kUnrollsSubBlocks = Isa::kUnrolls && !kHasGrid;
 
     for_each_index<kVectors, kUnrollsVectors>([&](int vector) {
       const int first_row = vector * Isa::kLanes;
+      alignas(kLineBytes) uint32_t indices[kMostPoints * Isa::kLanes];
       const Block<Isa> block{
           .words = bytes + first_row * 4,
-          .scales = bytes + kWordBytes + first_row * kScaleBytes,
+          .scales = bytes + kPanelRows * Type::kType.block_words() * 4 + first_row * Type::kType.scale_bytes(),
           .table = table,
+          .indices = indices,
       };
+      if constexpr (kHasGrid) store_indices(block, indices);
+
       for_each_index<kSubBlocks, kUnrollsSubBlocks>([&](int s) {
         RAPIDMOE_UNROLL
-        for (int line = 0; line < kShareBytes; line += 64)
-          prefetch(ahead + (vector * kSubBlocks + s) * kShareBytes + line);
+        for (int offset = 0; offset < kShareBytes; offset += kLineBytes)
+          prefetch(ahead + (vector * kSubBlocks + s) * kShareBytes + offset);
         Weights weights;
         weights.template unpack<Type>(block, s);
         use(weights, s, vector);
@@ -107,70 +155,63 @@ struct Products {
     });
   }
 
+  // Stores the indices of all of a block's points. A lookup would stall if its own had only just been stored.
+  static RAPIDMOE_INLINE void store_indices(Block<Isa> block, uint32_t* indices) {
+    constexpr int kSubBlockPoints = Type::kPoints / kSubBlocks;
+    for_each_index<kSubBlocks, Isa::kUnrolls>([&](int s) {
+      for_each_index<kSubBlockPoints, Isa::kUnrolls>([&](int point) {
+        const int n = s * kSubBlockPoints + point;
+        store(indices + n * Isa::kLanes, Type::index(block, n));
+      });
+    });
+  }
+
   static RAPIDMOE_APART void multiply_one(const BlockMatrices& matrices, const uint8_t* panel, const Inputs* inputs,
                                           float* out) {
+    constexpr int kAheadBytes = kBlockBytes + kLeadBytes;
     const uint32_t* const table = matrices.table;
     const uint8_t* const end = panel + int64_t(matrices.blocks) * kBlockBytes;
-    F32 totals[kVectors][1][1] = {};
+    typename Isa::F32 totals[kVectors][1][1] = {};
     for (const uint8_t* bytes = panel; bytes < end; bytes += kBlockBytes, inputs += kSubBlocks) {
-      unpack_block(bytes, table, bytes + kAheadBytes, [&](const Weights& weights, int s, int vector) {
-        Weights::add(&weights, {inputs + s}, kZero, totals[vector]);
-        // Without this, the compiler puts all the prefetches first.
-        if constexpr (kSubBlocks > 1) asm volatile("" ::"m"(totals[vector]));
+      unpack_block<kBlockBytes>(bytes, table, bytes + kAheadBytes, [&](const Weights& weights, int s, int vector) {
+        // Without this, the compiler broadcasts a whole block's inputs once for all vectors, and spills them.
+        const Inputs* hidden_inputs = inputs;
+        if constexpr (kSubBlocks > 1) asm volatile("" : "+r"(hidden_inputs));
+        Weights::add(&weights, {hidden_inputs + s}, kZero, totals[vector]);
       });
     }
     RAPIDMOE_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) store(out + vector * Isa::kLanes, totals[vector][0][0]);
   }
 
-  // Takes each chunk of columns through all the panels, so that only the first waits for the chunk's inputs.
-  static RAPIDMOE_APART void multiply_many(const BlockMatrices& matrices, const uint8_t* first_panel, int panels,
-                                           const void* const* inputs, int input_count, float* out) {
+  static RAPIDMOE_APART void multiply_many(const BlockMatrices& matrices, const uint8_t* panel,
+                                           const void* const* inputs, int input_count, float* out, int out_stride) {
     constexpr int kChunkBlocks = kChunkSubBlocks / kSubBlocks;
-    const uint32_t* const table = matrices.table;
-    const int rows = panels * kPanelRows;
-    __builtin_memset(out, 0, sizeof(float) * input_count * rows);
+    constexpr int kHalfBlockBytes = kBlockBytes / 2;  // Unpacking does half of the prefetches, and the tiles the rest.
+    constexpr int kAheadBytes = kChunkBlocks * kBlockBytes + kLeadBytes;
+    for (int i = 0; i < input_count; ++i) __builtin_memset(out + i * out_stride, 0, kPanelRows * sizeof(float));
 
+    const uint32_t* const table = matrices.table;
+    const uint8_t* bytes = panel;
+    Chunk<Isa, Weights> chunk;
+    chunk.zero = kZero;
     for (int first = 0; first < matrices.blocks; first += kChunkBlocks) {
       const int blocks = smaller(kChunkBlocks, matrices.blocks - first);
-      // After a row's last chunk, the caller is likely to go on to the next panels.
-      const bool is_last = first + blocks == matrices.blocks;
-      const int64_t next_chunk = is_last ? panels * matrices.panel_bytes : int64_t(first + blocks) * kBlockBytes;
-      for (int index = 0; index < panels; ++index) {
-        const uint8_t* panel = first_panel + index * matrices.panel_bytes;
-        Weights chunk[kChunkSubBlocks * kVectors];
-        for (int block = 0; block < blocks; ++block) {
-          const uint8_t* bytes = panel + int64_t(first + block) * kBlockBytes;
-          const uint8_t* ahead = panel + next_chunk + block * kBlockBytes;
-          unpack_block(bytes, table, ahead, [&](const Weights& weights, int s, int vector) {
-            chunk[(block * kSubBlocks + s) * kVectors + vector] = weights;
-          });
-        }
-        multiply_chunk<Isa>(chunk, first * kSubBlocks, blocks * kSubBlocks, kZero, inputs, input_count,
-                            out + index * kPanelRows, rows);
+      chunk.first_sub_block = first * kSubBlocks;
+      chunk.sub_blocks = blocks * kSubBlocks;
+      const uint8_t* ahead = bytes + kAheadBytes;
+      for (int block = 0; block < blocks; ++block, bytes += kBlockBytes, ahead += kHalfBlockBytes) {
+        unpack_block<kHalfBlockBytes>(bytes, table, ahead, [&](const Weights& weights, int s, int vector) {
+          chunk.weights[block * kSubBlocks + s][vector] = weights;
+        });
       }
+      chunk.multiply(inputs, input_count, out, out_stride, {.next = ahead, .end = bytes + kAheadBytes});
     }
   }
 
-  static void scale_rows(const BlockMatrices& matrices, const uint8_t* first_panel, int panels, int input_count,
-                         float* out) {
-    for (int index = 0; index < input_count * panels; ++index, out += kPanelRows) {
-      const uint8_t* scales = first_panel + (index % panels + 1) * matrices.panel_bytes - kPanelRows * sizeof(float);
-      for (int row = 0; row < kPanelRows; ++row) out[row] *= load<float>(scales + row * sizeof(float));
-    }
-  }
-
-  static void multiply(const BlockMatrices& matrices, const uint8_t* first_panel, int panels, const void* const* inputs,
-                       int input_count, float* out) {
-    if (input_count == 1) {
-      for (int index = 0; index < panels; ++index) {
-        const uint8_t* panel = first_panel + index * matrices.panel_bytes;
-        multiply_one(matrices, panel, static_cast<const Inputs*>(inputs[0]), out + index * kPanelRows);
-      }
-    } else {
-      multiply_many(matrices, first_panel, panels, inputs, input_count, out);
-    }
-    if constexpr (Type::kType.has_row_scales) scale_rows(matrices, first_panel, panels, input_count, out);
+  static void scale_rows(const uint8_t* scales, int input_count, float* out, int out_stride) {
+    for (int i = 0; i < input_count; ++i)
+      for (int row = 0; row < kPanelRows; ++row) out[i * out_stride + row] *= load<float>(scales + row * sizeof(float));
   }
 };
 

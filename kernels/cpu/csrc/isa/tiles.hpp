@@ -22,7 +22,8 @@ struct LevelWeights {
   using Inputs = RoundedInputs;
 
   static constexpr int kGroupQuads = kQuads / Groups;
-  // A sum that is folded now and then takes two registers.
+  // A pair takes a register for each digit's sum, and another if it is folded partway through a group. These sizes
+  // measured fastest with AVX2's 16 registers. AVX-512 has twice as many, but keeps the totals in them too.
   static constexpr bool kFoldsPartway = QuadsPerFold > 1 && QuadsPerFold < kGroupQuads;
   static constexpr int kTileSums = Digits == 2 ? 4 : kFoldsPartway ? 6 : 8;
 
@@ -112,6 +113,7 @@ struct FloatWeights {
   using Inputs = FloatInputs;
 
   static constexpr int kTileSums = 8;
+  static constexpr int kSumColumns = 8;
 
   F32 columns[kSubBlock];
 
@@ -124,21 +126,24 @@ struct FloatWeights {
     }
   }
 
-  // Each sub-block has a sum of its own, so that its multiplications need not wait for those of the one before.
+  // Every few columns have a sum of their own, so that their multiplications need not wait for those before them.
   template <int Count, int Vectors>
   static RAPIDMOE_INLINE void add(const FloatWeights* weights, const Inputs* const (&inputs)[Count], float /*zero*/,
                                   F32 (&totals)[Count][Vectors]) {
-    F32 sums[Count][Vectors] = {};
-    for (int column = 0; column < kSubBlock; ++column) {
+    for (int first = 0; first < kSubBlock; first += kSumColumns) {
+      F32 sums[Count][Vectors] = {};
       RAPIDMOE_UNROLL
-      for (int i = 0; i < Count; ++i) {
-        const F32 x = broadcast<F32>(inputs[i]->values[column]);
+      for (int column = 0; column < kSumColumns; ++column) {
         RAPIDMOE_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[i][v] = Isa::fma(weights[v].columns[column], x, sums[i][v]);
+        for (int i = 0; i < Count; ++i) {
+          const F32 x = broadcast<F32>(inputs[i]->values[first + column]);
+          RAPIDMOE_UNROLL
+          for (int v = 0; v < Vectors; ++v) sums[i][v] = Isa::fma(weights[v].columns[first + column], x, sums[i][v]);
+        }
       }
+      RAPIDMOE_UNROLL
+      for (int n = 0; n < Count * Vectors; ++n) totals[n / Vectors][n % Vectors] += sums[n / Vectors][n % Vectors];
     }
-    RAPIDMOE_UNROLL
-    for (int n = 0; n < Count * Vectors; ++n) totals[n / Vectors][n % Vectors] += sums[n / Vectors][n % Vectors];
   }
 };
 

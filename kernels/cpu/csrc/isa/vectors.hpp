@@ -16,7 +16,7 @@
 //   kUnrolls               Says whether the matrix kernels are worth the time that unrolling takes to compile.
 //   load_once(p)           Loads a vector that stays in a register for all its uses.
 //   splat(p)               Puts the same four bytes in every lane.
-//   gather(table, i)       Returns table[i] in each 32-bit lane.
+//   gather(table, p)       Returns table[p[i]] in lane i.
 //   bytes(p), halves(p)    Load one byte or one fp16 value for each lane, and widen it.
 //   half(v, i)             Widens the fp16 value in each lane's low half if i is 0, and in its high half if i is 1.
 //   fma(a, b, c)           Returns a x b + c.

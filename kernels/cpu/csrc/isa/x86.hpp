@@ -44,17 +44,6 @@ RAPIDMOE_INLINE __m256i gather_words(const uint32_t* table, const uint32_t* inde
   return _mm256_set_m128i(four(4), four(0));
 }
 
-// Holds a vector's lanes in memory. The compiler would otherwise extract each with two instructions, not one load.
-template <class U32>
-struct Spilled {
-  uint32_t lanes[sizeof(U32) / 4];
-
-  RAPIDMOE_INLINE explicit Spilled(U32 vector) {
-    store(lanes, vector);
-    asm("" : "+m"(lanes));
-  }
-};
-
 // Writes the sum of a's lanes to out[0], and the sum of b's to out[1].
 RAPIDMOE_INLINE void add_lanes(__m256i a, __m256i b, int32_t* out) {
   const __m256i interleaved = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));

@@ -9,7 +9,10 @@
 //   kLevels                Says how an integer level becomes a weight.
 //   unpack(block, s, out)  Unpacks sub-block s. The compiler finds what the sub-blocks of a block share.
 //
-// In place of the last two, a type of floats has weight(block, index).
+// In place of the last two, a type of floats has weight(block, index). A type with a grid also has:
+//
+//   kPoints                Says how many points a block has.
+//   index(block, n)        Returns where in the grid point n lies.
 #pragma once
 
 #include "../vectors.hpp"
@@ -18,6 +21,7 @@ namespace rapidmoe {
 namespace {
 
 constexpr int kQuads = kSubBlock / 4;
+constexpr int kMostPoints = kLargestBlock / 4;  // A point of a grid has at least four weights.
 
 // Describes a type's levels, which are unsigned. A weight is step x (level - zero), or else step x level + minimum.
 struct Levels {
@@ -34,16 +38,22 @@ struct SubBlock {
   typename Isa::F32 steps[2], minimums[2];  // by group
 };
 
-// Returns `count` bits of each lane, from bit `first` on.
+// Moves each lane's bit `from` to bit `to`, with one shift.
 template <class U32>
-RAPIDMOE_INLINE U32 bits(U32 word, int first, int count) {
-  return (word >> first) & ((1u << count) - 1);
+RAPIDMOE_INLINE U32 moved(U32 word, int from, int to) {
+  return from >= to ? word >> (from - to) : word << (to - from);
 }
 
-// Returns `count` bits of each byte, from bit `first` on.
+// Returns `count` bits of each lane, from bit `first` on. In the result they start at bit `to`.
 template <class U32>
-RAPIDMOE_INLINE U32 bits_of_bytes(U32 word, int first, int count) {
-  return (word >> first) & (((1u << count) - 1) * 0x01010101);
+RAPIDMOE_INLINE U32 bits(U32 word, int first, int count, int to = 0) {
+  return moved(word, first, to) & (((1u << count) - 1) << to);
+}
+
+// Does the same within each byte.
+template <class U32>
+RAPIDMOE_INLINE U32 bits_of_bytes(U32 word, int first, int count, int to = 0) {
+  return moved(word, first, to) & (((1u << count) - 1) * 0x01010101 << to);
 }
 
 template <class Isa>
@@ -66,6 +76,7 @@ struct Block {
   const uint8_t* words;
   const uint8_t* scales;
   const uint32_t* table;
+  const uint32_t* indices;  // [point of the block][row]
 
   RAPIDMOE_INLINE U32 word(int index) const { return load<U32>(words + index * 4 * kPanelRows); }
   RAPIDMOE_INLINE U32 byte(int index) const { return bits(word(index / 4), index % 4 * 8, 8); }
@@ -73,8 +84,8 @@ struct Block {
   // Returns the fp16 scale of a type that holds it apart from the words.
   RAPIDMOE_INLINE typename Isa::F32 d() const { return Isa::halves(reinterpret_cast<const uint16_t*>(scales)); }
 
-  // Returns the points of the type's grid. `lookup_table` in weights/quant_types.py describes them.
-  RAPIDMOE_INLINE U32 point(U32 index) const { return Isa::gather(table, index); }
+  // Returns the block's point number n. `lookup_table` in weights/quant_types.py says how it is packed.
+  RAPIDMOE_INLINE U32 point(int n) const { return Isa::gather(table, indices + n * Isa::kLanes); }
 };
 
 }  // namespace

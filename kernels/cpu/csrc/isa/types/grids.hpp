@@ -29,16 +29,20 @@ RAPIDMOE_INLINE void unpack_ternary(typename Isa::U32 point, typename Isa::U32 m
 struct IQ1_S {
   static constexpr QuantType kType{.id = 19, .block_weights = 256, .block_bytes = 50, .table_words = 2048};
   static constexpr Levels kLevels{.top = 9, .zero = 4.5};
+  static constexpr int kPoints = 32;
+
+  template <class Isa>
+  static RAPIDMOE_INLINE auto index(Block<Isa> block, int n) {
+    return block.byte(n) | bits(block.word(8 + n / 8), n / 4 % 2 * 16 + n % 4 * 3, 3, /*to=*/8);
+  }
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
     const auto fields = block.word(8 + s / 2) >> (s % 2 * 16);
     out.steps[0] = block.d() * 0.25f * odd<Isa>(bits(fields, 12, 3));
     RAPIDMOE_UNROLL
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const auto index = bits(block.word(s), 8 * octet, 8) | bits(fields, 3 * octet, 3) << 8;
-      unpack_ternary(block.point(index), bits(fields, 15, 1), octet, out);
-    }
+    for (int octet = 0; octet < kOctets; ++octet)
+      unpack_ternary(block.point(kOctets * s + octet), bits(fields, 15, 1), octet, out);
   }
 };
 
@@ -47,6 +51,12 @@ struct IQ1_S {
 struct IQ1_M {
   static constexpr QuantType kType{.id = 29, .block_weights = 256, .block_bytes = 56, .table_words = 2048};
   static constexpr Levels kLevels{.top = 9, .groups = 2, .zero = 4.5};
+  static constexpr int kPoints = 32;
+
+  template <class Isa>
+  static RAPIDMOE_INLINE auto index(Block<Isa> block, int n) {
+    return block.byte(n) | bits(block.word(8 + n / 8), n % 8 * 4, 3, /*to=*/8);
+  }
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
@@ -58,10 +68,8 @@ struct IQ1_M {
 
     const auto nibbles = block.word(8 + s / 2) >> (s % 2 * 16);
     RAPIDMOE_UNROLL
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const auto index = bits(block.word(s), 8 * octet, 8) | bits(nibbles, 4 * octet, 3) << 8;
-      unpack_ternary(block.point(index), bits(nibbles, 4 * octet + 3, 1), octet, out);
-    }
+    for (int octet = 0; octet < kOctets; ++octet)
+      unpack_ternary(block.point(kOctets * s + octet), bits(nibbles, 4 * octet + 3, 1), octet, out);
   }
 };
 
@@ -108,14 +116,19 @@ RAPIDMOE_INLINE void unpack_iq2(typename Isa::U32 point, typename Isa::U32 signs
 struct IQ2_XXS {
   static constexpr QuantType kType{.id = 16, .block_weights = 256, .block_bytes = 66, .table_words = 256};
   static constexpr Levels kLevels{.top = 86, .zero = 43};
+  static constexpr int kPoints = 32;
+
+  template <class Isa>
+  static RAPIDMOE_INLINE auto index(Block<Isa> block, int n) {
+    return block.byte(n / 4 * 8 + n % 4);
+  }
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
     out.steps[0] = block.d() * 0.125f * odd<Isa>(block.word(2 * s + 1) >> 28);
     const auto signs = unpack_signs<Isa>(block.word(2 * s + 1));
     RAPIDMOE_UNROLL
-    for (int octet = 0; octet < kOctets; ++octet)
-      unpack_iq2(block.point(bits(block.word(2 * s), 8 * octet, 8)), signs, octet, out);
+    for (int octet = 0; octet < kOctets; ++octet) unpack_iq2(block.point(kOctets * s + octet), signs, octet, out);
   }
 };
 
@@ -131,6 +144,12 @@ RAPIDMOE_INLINE void unpack_iq2_steps(Block<Isa> block, int byte, SubBlock<Isa>&
 struct IQ2_XS {
   static constexpr QuantType kType{.id = 17, .block_weights = 256, .block_bytes = 74, .table_words = 512};
   static constexpr Levels kLevels{.top = 86, .groups = 2, .zero = 43};
+  static constexpr int kPoints = 32;
+
+  template <class Isa>
+  static RAPIDMOE_INLINE auto index(Block<Isa> block, int n) {
+    return bits(block.word(n / 2), n % 2 * 16, 9);
+  }
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
@@ -139,8 +158,7 @@ struct IQ2_XS {
     const auto signs =
         with_parity<Isa>(two_sign_bytes(block.word(2 * s)) | two_sign_bytes(block.word(2 * s + 1)) << 16);
     RAPIDMOE_UNROLL
-    for (int octet = 0; octet < kOctets; ++octet)
-      unpack_iq2(block.point(bits(block.word(2 * s + octet / 2), octet % 2 * 16, 9)), signs, octet, out);
+    for (int octet = 0; octet < kOctets; ++octet) unpack_iq2(block.point(kOctets * s + octet), signs, octet, out);
   }
 };
 
@@ -148,15 +166,19 @@ struct IQ2_XS {
 struct IQ2_S {
   static constexpr QuantType kType{.id = 22, .block_weights = 256, .block_bytes = 82, .table_words = 1024};
   static constexpr Levels kLevels = IQ2_XS::kLevels;
+  static constexpr int kPoints = 32;
+
+  template <class Isa>
+  static RAPIDMOE_INLINE auto index(Block<Isa> block, int n) {
+    return block.byte(n) | bits(block.word(16 + n / 16), n % 16 * 2, 2, /*to=*/8);
+  }
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
     unpack_iq2_steps(block, 72 + s, out);
     RAPIDMOE_UNROLL
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const auto index = bits(block.word(s), 8 * octet, 8) | bits(block.byte(64 + s), 2 * octet, 2) << 8;
-      unpack_iq2(block.point(index), block.word(8 + s), octet, out);
-    }
+    for (int octet = 0; octet < kOctets; ++octet)
+      unpack_iq2(block.point(kOctets * s + octet), block.word(8 + s), octet, out);
   }
 };
 
@@ -165,16 +187,20 @@ struct IQ2_S {
 struct IQ3_XXS {
   static constexpr QuantType kType{.id = 18, .block_weights = 256, .block_bytes = 98, .table_words = 256};
   static constexpr Levels kLevels{.top = 62, .zero = 31};
+  static constexpr int kPoints = 64;
+
+  template <class Isa>
+  static RAPIDMOE_INLINE auto index(Block<Isa> block, int n) {
+    return block.byte(n);
+  }
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
     out.steps[0] = block.d() * 0.5f * odd<Isa>(block.word(16 + s) >> 28);
     const auto signs = unpack_signs<Isa>(block.word(16 + s));
     RAPIDMOE_UNROLL
-    for (int q = 0; q < kQuads; ++q) {
-      const auto index = bits(block.word(2 * s + q / 4), q % 4 * 8, 8);
-      out.quads[q] = with_signs<Isa>(block.point(index) >> 1, signs, q, kLevels.zero);
-    }
+    for (int q = 0; q < kQuads; ++q)
+      out.quads[q] = with_signs<Isa>(block.point(kQuads * s + q) >> 1, signs, q, kLevels.zero);
   }
 };
 
@@ -182,15 +208,19 @@ struct IQ3_XXS {
 struct IQ3_S {
   static constexpr QuantType kType{.id = 21, .block_weights = 256, .block_bytes = 110, .table_words = 512};
   static constexpr Levels kLevels{.top = 30, .zero = 15};
+  static constexpr int kPoints = 64;
+
+  template <class Isa>
+  static RAPIDMOE_INLINE auto index(Block<Isa> block, int n) {
+    return block.byte(n) | bits(block.word(16 + n / 32), n % 32, 1, /*to=*/8);
+  }
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
     out.steps[0] = block.d() * odd<Isa>(bits(block.word(26), 4 * s, 4));
     RAPIDMOE_UNROLL
-    for (int q = 0; q < kQuads; ++q) {
-      const auto index = bits(block.word(2 * s + q / 4), q % 4 * 8, 8) | bits(block.byte(64 + s), q, 1) << 8;
-      out.quads[q] = with_signs<Isa>(block.point(index), block.word(18 + s), q, kLevels.zero);
-    }
+    for (int q = 0; q < kQuads; ++q)
+      out.quads[q] = with_signs<Isa>(block.point(kQuads * s + q), block.word(18 + s), q, kLevels.zero);
   }
 };
 

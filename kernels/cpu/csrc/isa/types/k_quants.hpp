@@ -8,8 +8,8 @@ namespace {
 
 // Returns quad q of sub-block s from a plane of 2-bit fields, in which four sub-blocks share eight words.
 template <class Isa>
-RAPIDMOE_INLINE typename Isa::U32 two_bit_quad(Block<Isa> block, int first_word, int s, int q) {
-  return bits_of_bytes(block.word(first_word + s / 4 * 8 + q), s % 4 * 2, 2);
+RAPIDMOE_INLINE typename Isa::U32 two_bit_quad(Block<Isa> block, int first_word, int s, int q, int to = 0) {
+  return bits_of_bytes(block.word(first_word + s / 4 * 8 + q), s % 4 * 2, 2, to);
 }
 
 // A block has 16 bytes with a 4-bit scale and minimum each, 16 words of 2-bit levels, and a word with d and dmin.
@@ -39,13 +39,13 @@ struct Q3_K {
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
     const auto low_bits = bits_of_bytes(block.word(24 + s / 2 % 2), s / 4 * 4, 4);
-    const auto four_scales = low_bits | bits_of_bytes(block.word(26), s / 2 * 2, 2) << 4;
+    const auto four_scales = low_bits | bits_of_bytes(block.word(26), s / 2 * 2, 2, /*to=*/4);
     RAPIDMOE_UNROLL
     for (int half = 0; half < 2; ++half)
       out.steps[half] = block.d() * as_float<Isa>(bits(four_scales, s % 2 * 16 + half * 8, 8) - 32);
     RAPIDMOE_UNROLL
     for (int q = 0; q < kQuads; ++q)
-      out.quads[q] = two_bit_quad(block, 8, s, q) | bits_of_bytes(block.word(q), s, 1) << 2;
+      out.quads[q] = two_bit_quad(block, 8, s, q) | bits_of_bytes(block.word(q), s, 1, /*to=*/2);
   }
 };
 
@@ -59,7 +59,7 @@ struct Q4_K {
   template <class Isa>
   static RAPIDMOE_INLINE typename Isa::F32 six_bits(Block<Isa> block, int s, int which) {
     const auto first_four = block.word(1 + which);
-    const auto last_four = bits_of_bytes(block.word(3), 4 * which, 4) | bits_of_bytes(first_four, 6, 2) << 4;
+    const auto last_four = bits_of_bytes(block.word(3), 4 * which, 4) | bits_of_bytes(first_four, 6, 2, /*to=*/4);
     return as_float<Isa>(bits(s < 4 ? first_four : last_four, s % 4 * 8, 6));
   }
 
@@ -82,7 +82,7 @@ struct Q5_K {
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
     Q4_K::unpack(block, s, out, /*first_nibble_word=*/12);
     RAPIDMOE_UNROLL
-    for (int q = 0; q < kQuads; ++q) out.quads[q] |= bits_of_bytes(block.word(4 + q), s, 1) << 4;
+    for (int q = 0; q < kQuads; ++q) out.quads[q] |= bits_of_bytes(block.word(4 + q), s, 1, /*to=*/4);
   }
 };
 
@@ -99,7 +99,7 @@ struct Q6_K {
     RAPIDMOE_UNROLL
     for (int q = 0; q < kQuads; ++q) {
       const auto low_bits = bits_of_bytes(block.word(s / 4 * 16 + s % 2 * 8 + q), s / 2 % 2 * 4, 4);
-      out.quads[q] = low_bits | two_bit_quad(block, 32, s, q) << 4;
+      out.quads[q] = low_bits | two_bit_quad(block, 32, s, q, /*to=*/4);
     }
   }
 };
@@ -111,7 +111,7 @@ struct IQ4_XS {
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out) {
-    const auto scale = bits(block.word(1), 4 * s, 4) | bits(block.word(0), 16 + 2 * s, 2) << 4;
+    const auto scale = bits(block.word(1), 4 * s, 4) | bits(block.word(0), 16 + 2 * s, 2, /*to=*/4);
     out.steps[0] = Isa::half(block.word(0), 0) * as_float<Isa>(scale - 32);
     unpack_nibbles<4>(block, 2 + 4 * s, out.quads);
     translate_codes(IQ4_NL::kLevelOfCode, out);

@@ -35,7 +35,8 @@ class Embedding:
         else:
             (mapped,) = model.part(EMBEDDING).matrices["embedding"].parts
             # A bundle's matrix is mapped from its file. It is copied, so that no step has to wait for the disk.
-            self._read_rows = replace(mapped, data=mapped.data.copy()).__getitem__
+            own_data = np.require(mapped.data, requirements="OW")
+            self._read_rows = replace(mapped, data=own_data).__getitem__
 
     def __call__(self, tokens: list[int]) -> Intermediates[NDArray[np.float32]]:
         """Returns the first layer's input."""

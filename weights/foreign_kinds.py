@@ -9,6 +9,7 @@ _GGML_NAMES = {member.value: member.name for member in gguf.GGMLQuantizationType
     43: "F8_E4M3",
 }
 _IK_LLAMA_CPP_NAMES = {
+    36: "I2_S",
     133: "Q6_0",
     134: "IQ1_BN",
     135: "IQ2_BN",
@@ -38,7 +39,9 @@ _IK_LLAMA_CPP_NAMES = {
     212: "Q4_K_R4",
     213: "Q5_K_R4",
     214: "Q6_K_R4",
+    216: "IQ2_XXS_R4",
     217: "IQ2_XS_R4",
+    218: "IQ3_XXS_R4",
     219: "IQ1_S_R4",
     220: "IQ4_NL_R4",
     221: "IQ3_S_R4",

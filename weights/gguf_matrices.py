@@ -10,6 +10,7 @@ from itertools import accumulate, groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.blocks import DenseMatrix, MixedMatrix, QuantMatrix
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor, StoredRows
@@ -21,9 +22,16 @@ from rapidmoe.weights.ternary import TERNARY_KINDS, ternary_as_q2_k
 
 
 def held_kind(rows: StoredRows) -> Kind:
-    """Returns the type in which the kernels get these rows."""
-    kind = Kind[rows.tensor.kind]
-    return Kind.Q2_K if kind in TERNARY_KINDS else kind
+    """Returns the type in which the kernels get these rows. Raises if they would leave out a scale."""
+    tensor = rows.tensor
+    stored_kind = Kind[tensor.kind]
+    kind = Kind.Q2_K if stored_kind in TERNARY_KINDS else stored_kind
+    if tensor.matrix_scales and not QUANT_TYPES[kind].has_row_scales:
+        raise RapidMoEError(
+            f"{tensor.name} in {tensor.path} is {tensor.kind} and comes with {tensor.matrix_scales.name}. Only NVFP4 "
+            "can be served with such a scale. Convert the file with --recipe neuron, or choose another GGUF."
+        )
+    return kind
 
 
 def common_kind(matrices: Iterable[StoredRows]) -> Kind:
@@ -71,12 +79,15 @@ def _format_of(run: list[StoredRows]) -> MatrixFormat:
 
 
 def _read_run(run: list[StoredRows]) -> QuantMatrix:
-    """Reads chunks of one type into one matrix, on all cores."""
+    """Reads chunks of one type into one matrix, on all cores. Every token meets a dense matrix, so a NaN is refused."""
     matrix = QuantMatrix.empty(_format_of(run))
     first_rows = [0, *accumulate(chunk.rows for chunk in run)]
 
     def read_chunk(index: int) -> None:
-        matrix[first_rows[index] : first_rows[index + 1]].copy_from(read_rows(run[index], matrix.kind))
+        chunk = read_rows(run[index], matrix.kind)
+        if not QUANT_TYPES[chunk.kind].is_finite(chunk.data):
+            raise run[index].tensor.not_finite()
+        matrix[first_rows[index] : first_rows[index + 1]].copy_from(chunk)
 
     on_all_cores(read_chunk, range(len(run)))
     return matrix

@@ -12,7 +12,6 @@ from rapidmoe.protocols.keys import KeyTable, read_keys
 from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.gguf_header import Header, read_header
-from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.tensors import StoredTensor
 
 _FILE_NAME = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -106,11 +105,11 @@ class GgufModel:
 
 
 def _with_matrix_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Returns the tensors without any scales of activations. Each NVFP4 tensor takes over its `.scale` tensor."""
+    """Returns the tensors without any scales of activations. Each matrix takes over its `.scale` tensor."""
     weights = {name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATION_SCALES)}
     for name, tensor in tensors.items():
         scales_name = f"{name.removesuffix('.weight')}.scale"
-        if tensor.kind != Kind.NVFP4.name or scales_name not in weights:
+        if len(tensor.shape) < 2 or scales_name == name or scales_name not in weights:
             continue
         scales = weights.pop(scales_name)
         matrices = math.prod(tensor.shape[:-2])

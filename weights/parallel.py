@@ -21,18 +21,13 @@ _TASK_BYTES = 1 << 20
 _MAX_TEMPORARY_BYTES = 512 << 20
 
 
-def core_count() -> int:
-    """Returns the number of CPUs on which the calling thread may run."""
-    return len(os.sched_getaffinity(0))
-
-
 def on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item], item_bytes: int = 0) -> list[_Result]:
     """Returns the result of `work` for each item, in order. A nested call runs serially, as the cores are taken.
 
     `item_bytes` is the memory that `work` needs while it runs. If that is large, fewer items run at once.
     """
     items = list(items)
-    threads = min(_thread_count(item_bytes), len(items))
+    threads = min(thread_count(item_bytes), len(items))
     if threads <= 1:
         return list(map(work, items))
     with ThreadPoolExecutor(threads, thread_name_prefix=_THREAD_NAME) as pool:
@@ -41,7 +36,7 @@ def on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item], item_
 
 def prefetched(work: Callable[[_Item], _Result], items: Iterable[_Item], item_bytes: int) -> Iterator[_Result]:
     """Yields what `on_all_cores` would return, but works only as far ahead of the caller as it has threads."""
-    threads = _thread_count(item_bytes)
+    threads = thread_count(item_bytes)
     pending: deque[Future[_Result]] = deque()
     with ThreadPoolExecutor(threads, thread_name_prefix=_THREAD_NAME) as pool:
         for item in items:
@@ -52,11 +47,12 @@ def prefetched(work: Callable[[_Item], _Result], items: Iterable[_Item], item_by
             yield pending.popleft().result()
 
 
-def _thread_count(item_bytes: int) -> int:
+def thread_count(item_bytes: int) -> int:
+    """Returns how many items may be worked on at once, if each needs this much memory meanwhile."""
     if threading.current_thread().name.startswith(_THREAD_NAME):
         return 1
     items_that_fit = _MAX_TEMPORARY_BYTES // max(item_bytes, 1)
-    return max(min(core_count(), items_that_fit), 1)
+    return max(min(len(os.sched_getaffinity(0)), items_that_fit), 1)
 
 
 def fill_rows(out: _Array, make_rows: Callable[[slice], NDArray[Any]]) -> _Array:

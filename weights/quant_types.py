@@ -16,7 +16,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from rapidmoe.weights.kinds import FLOAT_KINDS, Kind, block_size
+from rapidmoe.weights.kinds import FLOAT_KINDS, Kind, block_size, dequantize
 
 WORD_BYTES = 4
 _FLOATS_PER_BLOCK = 32  # GGUF has no blocks of floats, but the kernels read them as they do the smallest blocks.
@@ -102,6 +102,23 @@ class QuantType:
 
     def row_bytes(self, columns: int) -> int:
         return self.row_blocks(columns) * self.block_bytes
+
+    def is_finite(self, data: NDArray[np.uint8]) -> bool:
+        """Tells whether all the floats in these blocks are finite: the weights, or else the scales and minimums."""
+        field = data.reshape(-1, self.block_bytes)[:, self.scale_offset :]
+        match self.scale_encoding:
+            case ScaleEncoding.NONE:
+                floats = dequantize(data, self.kind)
+            case ScaleEncoding.HALF:
+                floats = field[:, :2].view(np.float16)
+            case ScaleEncoding.HALF_AND_MINIMUM:
+                floats = field[:, :4].view(np.float16)
+            case ScaleEncoding.TOP_NIBBLES:
+                nibbles = field.view(np.uint16) >> 12 << np.array([0, 4, 8, 12], np.uint16)
+                floats = np.bitwise_or.reduce(nibbles, axis=1).view(np.float16)
+            case ScaleEncoding.E8M0 | ScaleEncoding.FOUR_E4M3:
+                return True  # ggml reads every byte as a finite scale.
+        return bool(np.isfinite(floats).all())
 
     def split(self, data: NDArray[np.uint8]) -> tuple[NDArray[np.uint32], NDArray[Any]]:
         """Returns views of GGUF's rows: their words, [rows, blocks, words], and scales, [rows, blocks, 0 or 1].

@@ -43,7 +43,7 @@ class StoredTensor:
     kind: str  # It is the type's name in GGUF or safetensors, such as Q4_K or BF16.
     shape: tuple[int, ...]
     scales: "StoredTensor | None" = None  # FP8 has one for each block of 128 x 128, even a partial one.
-    matrix_scales: "StoredTensor | None" = None  # NVFP4 may have one for the tensor, or for each matrix of a stack.
+    matrix_scales: "StoredTensor | None" = None  # A GGUF may have one for the tensor, or for each matrix of a stack.
 
     @property
     def rows(self) -> int:
@@ -70,7 +70,7 @@ class StoredTensor:
                 if self.matrix_scales:
                     floats = floats * self.row_scales(rows)[:, None]
             if not np.isfinite(floats).all():
-                raise RapidMoEError(f"{self.name} in {self.path} holds NaN or infinity. Download the model again.")
+                raise self.not_finite()
             return floats
 
         out = np.empty((self.rows if count is None else count, self.shape[-1]), np.float32)
@@ -94,6 +94,10 @@ class StoredTensor:
         scales = self.matrix_scales.read().ravel() if self.matrix_scales else np.ones(1, np.float32)
         rows_per_scale = self.rows // len(scales)
         return scales[np.arange(rows.start, rows.stop) // rows_per_scale]
+
+    def not_finite(self) -> RapidMoEError:
+        """Returns the error for a tensor with a weight that is not a number, for the caller to raise."""
+        return RapidMoEError(f"{self.name} in {self.path} holds NaN or infinity. Download the model again.")
 
     def _unscaled(self, rows: range) -> Floats:
         """Decodes the rows, but applies no scales that are stored in another tensor."""

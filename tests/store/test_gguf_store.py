@@ -7,6 +7,7 @@ import pytest
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports.plan_report import make_report
+from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.gguf_store import GgufStore, open_store
 from rapidmoe.store.layout import HEAD, layer_file
@@ -130,7 +131,7 @@ def test_nvfp4_is_multiplied_by_the_scale_of_its_tensor_or_its_expert(mixtral, t
     ("kind", "scales", "complaint"),
     [
         (Kind.NVFP4, 2, r"ffn_up_exps\.scale .* has shape \[2\], but should hold one number for each matrix"),
-        (Kind.Q4_0, 5, r"ffn_up_exps\.scale, for which this architecture and config have no place"),
+        (Kind.Q4_0, 5, r"is Q4_0 and comes with blk\.0\.ffn_up_exps\.scale\. Only NVFP4 can be served"),
     ],
 )
 def test_scales_that_would_not_be_applied_are_refused(mixtral, tmp_path, kind, scales, complaint):
@@ -140,6 +141,28 @@ def test_scales_that_would_not_be_applied_are_refused(mixtral, tmp_path, kind, s
 
     with pytest.raises(RapidMoEError, match=complaint):
         open_store(ggufs.write_gguf(mixtral, tmp_path / "model.gguf", edit=edit))
+
+
+def test_a_conversion_applies_the_scale_of_any_type(mixtral, tmp_path):
+    def edit(tensors):
+        ggufs.with_kinds({"blk.0.ffn_up_exps": Kind.Q4_0})(tensors)
+        tensors["blk.0.ffn_up_exps.scale"] = np.arange(5, dtype=np.float32)
+
+    path = ggufs.write_gguf(mixtral, tmp_path / "model.gguf", edit=edit)
+    _, up, _ = SourceModel(open_source(path)).read_expert(layer=0, expert=3)
+    np.testing.assert_array_equal(up, 3 * stored_weights(path, "blk.0.ffn_up_exps")[3])
+
+
+@pytest.mark.parametrize("kind", [Kind.BF16, Kind.Q4_0, Kind.Q2_K, Kind.Q6_K, Kind.IQ1_M], ids=lambda kind: kind.name)
+def test_a_dense_matrix_that_holds_nan_is_refused_by_name(mixtral, tmp_path, kind):
+    def edit(tensors):
+        ggufs.with_kinds({"blk.0.attn_v": kind})(tensors)
+        data, _ = tensors["blk.0.attn_v.weight"]
+        data[-1] = 0xFF
+
+    model = open_store(ggufs.write_gguf(mixtral, tmp_path / "model.gguf", edit=edit))
+    with pytest.raises(RapidMoEError, match=r"blk\.0\.attn_v\.weight .* holds NaN or infinity"):
+        model.part(layer_file(0))
 
 
 def test_the_keys_of_a_joined_attn_kv_b_are_transposed_in_floats_and_its_values_keep_their_type(models, tmp_path):

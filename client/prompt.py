@@ -1,11 +1,9 @@
 """Reads the user's messages: with editing and history at a terminal, and line by line from a pipe."""
 
 import io
-import os
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple, cast
 
 from prompt_toolkit import PromptSession
@@ -15,6 +13,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.home import state_folder
 from rapidmoe.protocols.text import read_lines
 
 # A message of several lines may be written between two of these.
@@ -115,8 +114,7 @@ def _new_session(commands: list[str]) -> PromptSession[str]:
 
 def _history() -> History:
     """Returns the history of earlier chats, or one that is kept in memory if its file cannot be written."""
-    state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
-    path = state_home / "rapidmoe" / "history"
+    path = state_folder() / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(mode=0o600)

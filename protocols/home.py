@@ -1,4 +1,4 @@
-"""Locates the folder in which RapidMoE keeps what it has cached for the user."""
+"""Locates the folders in which RapidMoE keeps files for the user."""
 
 import os
 from pathlib import Path
@@ -13,3 +13,8 @@ def rapidmoe_home() -> Path:
     """Returns `RAPIDMOE_HOME` or its default. The launcher's children inherit the environment, and so get the same."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rapidmoe"
     return expand_user(os.environ.get("RAPIDMOE_HOME") or default).absolute()
+
+
+def state_folder() -> Path:
+    """Returns the folder for small files that, unlike a cache, cannot be made again."""
+    return expand_user(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "rapidmoe"

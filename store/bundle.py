@@ -19,6 +19,7 @@ from rapidmoe.store.file_names import holds_another_model, holds_bundle_files
 from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors, layer_file, residual_file
 from rapidmoe.store.manifest import (
     FORMAT_VERSION,
+    HASHED_CHUNK_BYTES,
     MANIFEST,
     Manifest,
     Origin,
@@ -33,7 +34,7 @@ from rapidmoe.store.validation import has_finite_arrays, has_tensors, profile_fi
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part, read_part, replacing
-from rapidmoe.weights.parallel import core_count, on_all_cores
+from rapidmoe.weights.parallel import on_all_cores, thread_count
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource
 
 UNFINISHED = "converting.json"  # It stands in for the manifest during a conversion.
@@ -205,7 +206,7 @@ class Bundle(ModelStore):
         """Starts to verify these files on other threads, so that their first read need only wait for the result."""
         if self.releases_files:  # The page cache could not hold the files until they are loaded.
             return
-        threads = ThreadPoolExecutor(core_count())
+        threads = ThreadPoolExecutor(thread_count(HASHED_CHUNK_BYTES))
         for name in names:
             if name in self.manifest.files:
                 self._checks[name] = threads.submit(self._is_intact, name).result

@@ -28,7 +28,7 @@ _MAX_HEADER_BYTES = 1 << 16  # This includes the padding between a file's tensor
 _LFS_POINTER = b"version https://git-lfs"
 
 # With the small chunks of `hashlib.file_digest`, a thread would spend most of its time waiting for the GIL.
-_CHUNK_BYTES = 8 << 20
+HASHED_CHUNK_BYTES = 8 << 20
 
 
 class Checksum(Struct, frozen=True):
@@ -42,7 +42,7 @@ class Checksum(Struct, frozen=True):
         """Reads a whole file, and returns its size and SHA-256."""
         digest = hashlib.sha256()
         # A small file gets a small buffer. The extra byte keeps the buffer from being empty.
-        chunk = memoryview(bytearray(min(path.stat().st_size + 1, _CHUNK_BYTES)))
+        chunk = memoryview(bytearray(min(path.stat().st_size + 1, HASHED_CHUNK_BYTES)))
         with path.open("rb", buffering=0) as file:
             while size := file.readinto(chunk):
                 digest.update(chunk[:size])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from rapidmoe.protocols.home import expand_user
+from rapidmoe.protocols.home import state_folder
 
 _LOCAL_KEY = re.compile(r"local:([0-9a-f]{32})")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*([@:][\w./+@:-]+)?")
@@ -72,5 +72,4 @@ def source_at(location: str, *, is_downloaded: bool) -> str | None:
 
 def _sources_folder() -> Path:
     """Returns the folder that has a link to each source on disk, under its key."""
-    state_home = expand_user(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
-    return state_home / "rapidmoe" / "sources"
+    return state_folder() / "sources"

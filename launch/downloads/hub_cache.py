@@ -7,7 +7,7 @@ In it, `blobs` holds each file under its checksum, `snapshots/COMMIT` links to a
 import hashlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -124,11 +124,18 @@ class CachedRepo:
             yield
 
 
-def delete_snapshot(folder: Path) -> None:
-    """Deletes a commit's folder from the cache that it is in, with the files that no other commit has."""
+def delete_snapshot(folder: Path, names: Collection[str]) -> None:
+    """Deletes a commit's folder from the cache that it is in, with the files that no other commit has.
+
+    It does nothing if the folder has more than the files of these `names`, or if its repository has an unfinished
+    download, which the library would delete along with the last commit.
+    """
     from huggingface_hub import scan_cache_dir
 
     repo_folder = folder.resolve().parents[1]
+    has_other_files = any(path.name not in names for path in folder.iterdir())
+    if has_other_files or any(repo_folder.glob("blobs/*.incomplete")):
+        return
     cache = scan_cache_dir(repo_folder.parent)
     # A copy of the repository under another name has the same commits, and must keep them.
     repos = frozenset(repo for repo in cache.repos if repo.repo_path == repo_folder)

@@ -17,8 +17,7 @@ from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.home import expand_user, rapidmoe_home
 from rapidmoe.protocols.printing import printable, table
-from rapidmoe.store.bundle import UNFINISHED, Bundle
-from rapidmoe.store.file_names import BUNDLE_FILE
+from rapidmoe.store.bundle import CALIBRATION, UNFINISHED, Bundle
 from rapidmoe.store.manifest import MANIFEST, read_manifest
 from rapidmoe.store.provenance import hub_commit
 from rapidmoe.store.version1 import STAMPED_FILE
@@ -118,12 +117,14 @@ def remove(names: Sequence[str], recipe: RecipeName | None) -> None:
     entries = [entry for entry in _entries() if recipe in (None, entry.recipe)]
     to_delete: dict[Path, _Entry] = {}
     for name in names:
+        if not name:  # As a path, it would stand for the model in the current folder.
+            raise RapidMoEError("A bundle's name cannot be empty.")
         matches = _matching_entries(name, entries)
         if not matches:
             raise RapidMoEError(f"{home()} has no such bundle of {name}. `rapidmoe cache ls` shows what it has.")
         to_delete |= {entry.folder: entry for entry in matches}
     for folder, entry in to_delete.items():
-        if entry.snapshot:
+        if entry.snapshot and not folder.is_symlink():
             _delete_download(folder, entry.snapshot)
             continue
         size_bytes = _folder_bytes(folder)
@@ -205,13 +206,22 @@ def _read_download(folder: Path) -> _Entry:
 def _delete_download(folder: Path, snapshot: Path) -> None:
     """Deletes a downloaded bundle, with its files in Hugging Face's cache unless something else there needs them."""
     size_bytes = _linked_bytes(folder)
+    commit = hub_commit(folder / MANIFEST)
+    assert commit
+    names = {path.name for path in folder.iterdir()} | {CALIBRATION}  # The link to that may have been deleted.
     _delete(folder)
     has_another_name = any(entry.snapshot == snapshot for entry in _entries())
-    has_gguf_models = any(not BUNDLE_FILE.fullmatch(path.name) for path in snapshot.rglob("*.gguf"))
-    if snapshot.exists() and not (has_another_name or has_gguf_models):
-        delete_snapshot(snapshot)
-    if snapshot.exists():
-        log.info("Deleted %s. Its files remain in %s, which something else uses too.", folder, snapshot)
+    if snapshot.exists() and not has_another_name:
+        delete_snapshot(snapshot, names)
+    if has_another_name:
+        log.info("Deleted %s. Its files remain, because the cache has them under another name too.", folder)
+    elif snapshot.exists():
+        log.info(
+            "Deleted %s. Its files remain in Hugging Face's cache, which has other or unfinished files of that "
+            "repository. To delete the whole repository: hf cache rm model/%s",
+            folder,
+            commit.repo,
+        )
     else:
         log.info("Deleted %s and its download (%s).", folder, _gb(size_bytes) or "empty")
 

@@ -12,7 +12,8 @@ from rapidmoe.convert.cost import require_room
 from rapidmoe.launch.downloads import hub
 from rapidmoe.launch.downloads.hub_model import HubModel
 from rapidmoe.launch.model import cache
-from rapidmoe.store.bundle import Bundle
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.store.bundle import CALIBRATION, Bundle
 from rapidmoe.store.manifest import MANIFEST, read_manifest
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.files import locked
@@ -45,7 +46,9 @@ class HubBundle:
                     sum(missing_bytes.values()) / 1e9,
                 )
             hub.download(self._model)
-        return _open(folder, self._model)
+            bundle = _open(folder, self._model)
+            _drop_stale_calibration(bundle)
+        return bundle
 
 
 def find_download(model: HubModel) -> Bundle | None:
@@ -61,6 +64,18 @@ def _open(folder: Path, model: HubModel) -> Bundle:
     bundle = Bundle(folder)
     bundle.name = str(model)
     return bundle
+
+
+def _drop_stale_calibration(bundle: Bundle) -> None:
+    """Unlinks an uploaded calibration that does not fit. `hf upload` leaves an earlier bundle's in the repository."""
+    path = bundle.folder / CALIBRATION
+    if not path.is_symlink():
+        return
+    try:
+        bundle.calibration()
+    except RapidMoEError:
+        path.unlink()
+        log.warning("The %s of %s is damaged or is another bundle's, so it is not used.", CALIBRATION, bundle.name)
 
 
 def _link(folder: Path, snapshot: Path, names: Iterable[str]) -> None:

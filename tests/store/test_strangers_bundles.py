@@ -8,6 +8,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from rapidmoe.launch.model import sources
 from rapidmoe.protocols.errors import RapidMoEError
@@ -70,13 +71,24 @@ def test_an_infinite_router_bias_is_refused(folder):
 
 
 @pytest.mark.parametrize(
-    "change", [{"layer_factors": [1.0]}, {"scores": [[0.0], [0.0]]}, {"default_refine": 3}, {"rule": 1}], ids=str
+    "change",
+    [{"layer_factors": [1.0]}, {"scores": [[0.0], [0.0]]}, {"default_refine": 3}, {"rule": 1}, {"decode_factor": 0.0}],
+    ids=str,
 )
 def test_a_profile_must_fit_the_model(folder, change):
     write_json(folder / "profile.json", json.loads((folder / "profile.json").read_text()) | change)
     forge(folder)
     with pytest.raises(RapidMoEError, match=r"profile\.json is not a profile of this model"):
         read_everything(folder)
+
+
+def test_a_calibration_must_fit_the_model_even_if_its_checksum_matches(tmp_path):
+    bundle = Bundle(shutil.copytree(RELEASED / "granite-neuron-calibrated", tmp_path / "bundle"))
+    calibration = bundle.calibration()
+    descending = replace(calibration.profile, refine_grid=calibration.profile.refine_grid[::-1])
+    bundle.store_calibration(replace(calibration, profile=descending))
+    with pytest.raises(RapidMoEError, match=r"calibration\.json is damaged"):
+        bundle.profile()
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "chat.json"])

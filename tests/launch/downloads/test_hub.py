@@ -179,6 +179,8 @@ def test_the_cache_removes_only_its_own_and_nothing_in_use(bundle, checkpoint, t
     for name in ("notes", "..", "../another disk", str(elsewhere)):
         with pytest.raises(RapidMoEError, match="no such bundle"):
             cache.remove([name], None)
+    with pytest.raises(RapidMoEError, match="cannot be empty"):
+        cache.remove([""], None)
     with locked(half, pytest.fail), pytest.raises(RapidMoEError, match="being converted"):
         cache.remove(["a/b"], None)
     cache.remove(["a/b", str(checkpoint)], None)

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -266,6 +267,38 @@ def test_rm_keeps_a_gguf_model_of_the_same_commit(hub, repo):
     gguf = client.download(HubModel("a/b", "Q8_0"))
     cache.remove(["a/b"], None)
     assert gguf.read_text() == "weights"
+
+
+def test_rm_keeps_what_else_was_downloaded_of_the_commit(hub, repo):
+    shutil.copytree(RELEASED / "qwen3-paper", repo / "paper")
+    snapshot = Path(huggingface_hub.snapshot_download("a/b"))
+    download()
+    cache.remove(["a/b"], None)
+    Bundle(snapshot / "paper").verify()
+
+
+def test_rm_keeps_an_unfinished_download_of_the_repository(hub, repo):
+    download()
+    unfinished = CachedRepo("a/b").snapshot_folder(hub.commit).parents[1] / "blobs" / f"{'e' * 64}.incomplete"
+    unfinished.write_text("wei")
+    cache.remove(["a/b"], None)
+    assert unfinished.exists()
+
+
+def test_rm_of_a_link_to_another_caches_download_deletes_only_the_link(hub, repo, tmp_path, monkeypatch):
+    theirs = download().folder
+    monkeypatch.setenv("RAPIDMOE_HOME", str(tmp_path / "mine"))
+    cache.home().mkdir(parents=True)
+    (cache.home() / theirs.name).symlink_to(theirs)
+    cache.remove(["a/b"], None)
+    assert not any(cache.home().iterdir())
+    Bundle(theirs).verify()
+
+
+def test_a_calibration_left_from_an_earlier_upload_is_not_used(hub, repo):
+    shutil.copytree(RELEASED / "qwen3-paper", repo, dirs_exist_ok=True)
+    for _ in ("first launch", "second launch"):
+        assert download().profile() == Bundle(RELEASED / "qwen3-paper").profile()
 
 
 def test_a_later_download_by_another_program_is_pointed_out(hub, repo, monkeypatch):

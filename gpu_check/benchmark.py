@@ -14,6 +14,7 @@ import type_timings
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.launch.hardware.preflight import check_gpus
 from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights.blocks import Q4_K
 from sizes import SIZES
 
 _GPU_BENCHMARKS = {"experts": expert_timings.tables, "layer": layer_timings.tables, "types": type_timings.tables}
@@ -33,9 +34,13 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, required=True)
     arguments = parser.parse_args()
     sizes = SIZES[arguments.size]
-    spec = ModelSpec(sizes.models[arguments.model], arguments.recipe)
+    config = sizes.models[arguments.model]
+    if arguments.subject == "types":  # It times a GGUF's types, whatever the other parts' recipe is.
+        spec = ModelSpec(config, "exact", kinds=((Q4_K, Q4_K, Q4_K),) * len(config.moe_layers))
+    else:
+        spec = ModelSpec(config, arguments.recipe)
     torch.set_num_threads(1)
-    print(f"{arguments.model}'s shapes ({arguments.size}), under the {arguments.recipe} recipe.")
+    print(f"{arguments.model}'s shapes ({arguments.size}), under the {spec.recipe} recipe.")
     if arguments.subject == "refiner":
         _print_each(refiner_timings.tables(spec, sizes))
         return

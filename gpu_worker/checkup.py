@@ -16,14 +16,19 @@ from rapidmoe.gpu_worker.selftest.run import self_test
 from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.gpu import Gpu, explaining_memory
 from rapidmoe.layers.samples import SAMPLE_CONFIGS
-from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.store.model_store import ModelSpec
+from rapidmoe.weights.kinds import Kind
 
-# These pair each sample config with a recipe and a KV width, so that between them they use every kernel for a bundle.
-_SAMPLE_SETTINGS: tuple[tuple[RecipeName, KvBits], ...] = (("neuron", 16), ("paper", 8))
+_LATENT_SAMPLE, _HYBRID_SAMPLE = SAMPLE_CONFIGS
+# Between them, these use every kernel for a bundle, and one type of each family that only a GGUF has.
+_SAMPLES: tuple[tuple[ModelSpec, KvBits], ...] = (
+    (ModelSpec(_LATENT_SAMPLE, "neuron"), 16),
+    (ModelSpec(_HYBRID_SAMPLE, "paper"), 8),
+    (ModelSpec(_LATENT_SAMPLE, "exact", kinds=((Kind.IQ2_XXS, Kind.F16, Kind.MXFP4),)), 16),
+)
 
 
 def check_for_model(device: str, spec: ModelSpec, kv_bits: KvBits) -> GpuCheckup:
@@ -32,7 +37,7 @@ def check_for_model(device: str, spec: ModelSpec, kv_bits: KvBits) -> GpuCheckup
 
 
 def check_thoroughly(device: str) -> GpuCheckup:
-    """Measures a GPU and tests every kernel. After a fault, the result keeps what was measured before it."""
+    """Measures a GPU and tests the sample models. After a fault, the result keeps what was measured before it."""
     gpu = Gpu(device)
     major, minor = torch.cuda.get_device_capability(device)
     checkup = GpuCheckup(device, torch.cuda.get_device_name(device), capability=f"{major}.{minor}")
@@ -49,8 +54,8 @@ def check_thoroughly(device: str) -> GpuCheckup:
 
 def _test_samples(gpu: Gpu) -> str | None:
     """Self-tests each sample model. Returns the first reason found why CUDA graphs cannot be used, or else None."""
-    for config, (recipe, kv_bits) in zip(SAMPLE_CONFIGS, _SAMPLE_SETTINGS, strict=True):
-        reason = self_test(gpu, ModelSpec(config, recipe), kv_bits)
+    for spec, kv_bits in _SAMPLES:
+        reason = self_test(gpu, spec, kv_bits)
         if reason:
             return reason
     return None

@@ -13,8 +13,8 @@ from rapidmoe.kernels.device import Device, Gating, Routing
 FLOAT_TOLERANCE = 1e-4
 # Products round their inputs to 8 bits, and attention rounds to bf16.
 ROUNDED_TOLERANCE = 0.03
-# A whole expert rounds before each of its products, and its worst row can reach 0.04.
-WHOLE_EXPERT_TOLERANCE = 0.06
+# A whole expert rounds before each of its products, and its worst row can reach 0.05 with random Q4_K.
+WHOLE_EXPERT_TOLERANCE = 0.1
 
 
 class KernelCheck(NamedTuple):

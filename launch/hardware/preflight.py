@@ -83,7 +83,7 @@ def _cuda_of_torch() -> Version | None:
 
 
 def check_gpus(devices: Sequence[str], spec: ModelSpec | None = None, kv_bits: KvBits = 16) -> list[GpuCheckup]:
-    """Runs the self-test on these GPUs at once. Without a model, it tries every kernel and measures the bandwidths.
+    """Runs the self-test on these GPUs at once. Without a model, it tries samples and measures the bandwidths.
 
     Each test has a process of its own. A faulty driver can crash or hang it. And once the capture of a CUDA graph has
     failed, torch's allocator can no longer free its cached blocks, so that process could not go on to be a worker.

@@ -1,4 +1,4 @@
-"""Each type's unpacking function, bit for bit against the `gguf` package, and what a type takes in memory."""
+"""Each type's unpacking function, bit for bit against `ggufs.decoded`, and what a type takes in memory."""
 
 from unittest import mock
 
@@ -133,3 +133,20 @@ def test_the_simulated_gpu_faults_on_a_misaligned_vector_load_as_a_real_one_does
     load_as_if_aligned[(1,)](words, out, 5)
     with pytest.raises(RuntimeError, match="misaligned"):
         out.tolist()
+
+
+@triton.jit
+def first_weights_of_row(words, out, row, groups, unpack: tl.constexpr):
+    lane = tl.arange(0, 32)
+    weights = unpack(words, None, None, row + 0 * lane, lane, groups)
+    tl.store(out + lane, weights[0])
+
+
+def test_floats_past_two_billion_words_of_one_matrix_are_found(device):
+    """The memory before the last row is never touched."""
+    rows, columns = 2**18 + 1, 2**13
+    words = device.upload(torch.zeros(1)).new_empty(rows, columns)
+    words[-1] = device.upload(torch.arange(columns, dtype=torch.float32))
+    out = device.upload(torch.zeros(32))
+    first_weights_of_row[(1,)](words.view(torch.int32), out, rows - 1, columns // 8, BLOCKS[Kind.F32].unpack)
+    assert device.download(out).tolist() == list(range(0, 256, 8))

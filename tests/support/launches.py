@@ -37,6 +37,7 @@ from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.loading import load_head
 from rapidmoe.store.model_store import DenseFormats
 from rapidmoe.weights import synthetic
+from rapidmoe.weights.blocks import MixedMatrix
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.planes import BlockFormat
 from sizes import SIZES
@@ -55,7 +56,7 @@ MODELS = {
     "Mixtral": published.MIXTRAL,
     "Granite": published.GRANITE,
 }
-EXACT_KINDS = [(Kind.Q4_K, Kind.Q4_K, Kind.Q6_K), (Kind.Q5_K, Kind.Q5_K, Kind.Q8_0)]
+EXACT_KINDS = [(Kind.Q4_K, Kind.Q5_K, Kind.Q6_K), (Kind.MXFP4, Kind.F16, Kind.NVFP4)]
 META = torch.device("meta")
 
 
@@ -79,12 +80,25 @@ def launches_of(work):
     return launches
 
 
+class MixedGguf(SyntheticBundle):
+    """Its `qkv` has a quantized part and a part of floats."""
+
+    def part(self, name):
+        part = super().part(name)
+        if qkv := part.matrices.get("qkv"):
+            random = np.random.default_rng(0)
+            floats = synthetic.matrix(random, 16, qkv.columns, Kind.BF16)
+            part.matrices["qkv"] = MixedMatrix((qkv[16:], floats))
+        return part
+
+
 def model_launches(settings, recipe, kv_bits=16, **formats):
     """By phase. One dense layer, if the model has any, and two with experts, of which one is partly resident."""
     dense = min(settings.get("first_k_dense_replace", 0), 1)
     fewer = {"num_hidden_layers": dense + 2, "first_k_dense_replace": dense, "full_attention_interval": 2}
     config = config_of(settings, **fewer, vocab_size=4099, tie_word_embeddings=False)
-    bundle, device, stages = SyntheticBundle(config, recipe, stored_experts=2, **formats), ShapesOnly(config), []
+    store = MixedGguf if recipe == "exact" else SyntheticBundle
+    bundle, device, stages = store(config, recipe, stored_experts=2, **formats), ShapesOnly(config), []
     head, layers = load_head(device, bundle), range(config.num_layers)
 
     def start():

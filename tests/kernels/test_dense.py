@@ -66,9 +66,14 @@ def test_linear_multiplies_by_the_weights_that_gguf_decodes(isa, reference, kind
 
 @pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
 def test_linear_gives_a_row_the_same_bits_in_any_batch(isa, kind):
-    dense, x = make_device().dense, torch.randn(15, 352)
-    matrix = dense.load_matrix(synthetic.matrix(np.random.default_rng(0), 35, 352, kind))
-    assert torch.equal(dense.linear(x, matrix), torch.cat([dense.linear(row, matrix) for row in x.split(1)]))
+    """With one thread, a task has two panels of this matrix. With three, it has one."""
+    x, matrix = torch.randn(15, 352), synthetic.matrix(np.random.default_rng(0), 515, 352, kind)
+    results = []
+    for threads, batch_rows in ((1, 15), (3, 1), (1, 6)):
+        dense = make_device(threads=threads).dense
+        loaded = dense.load_matrix(matrix)
+        results.append(torch.cat([dense.linear(rows, loaded) for rows in x.split(batch_rows)]))
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 def mixed_matrix():

@@ -19,6 +19,9 @@ constexpr int kLineBytes = 64;
 // On Zen 3, reading was slower when they ran further ahead.
 constexpr int kLeadBytes = 1536;
 
+// Up to this many inputs, reading the weights takes longer than reading the inputs, and is fastest in order.
+constexpr int kFewInputs = 8;
+
 // Calls body(i) for each i below `Count`. Unrolled, the loop's shifts and addresses become constants.
 template <int Count, bool Unrolled, class Body>
 RAPIDMOE_INLINE void for_each_index(const Body& body) {
@@ -81,7 +84,10 @@ struct Chunk {
       prefetcher.step();
       const Inputs* tile_inputs[Count];
       RAPIDMOE_UNROLL
-      for (int i = 0; i < Count; ++i) tile_inputs[i] = static_cast<const Inputs*>(inputs[i]) + first_sub_block + s;
+      for (int i = 0; i < Count; ++i) {
+        tile_inputs[i] = static_cast<const Inputs*>(inputs[i]) + first_sub_block + s;
+        prefetch(tile_inputs[i] + kChunkSubBlocks);
+      }
       Weights::add(weights[s] + first_vector, tile_inputs, zero, totals);
     }
 
@@ -101,16 +107,16 @@ class Products {
   static void multiply(const BlockMatrices& matrices, const uint8_t* first_panel, int panels, const void* const* inputs,
                        int input_count, float* out) {
     const int out_stride = panels * kPanelRows;
-    for (int index = 0; index < panels; ++index, out += kPanelRows) {
+    const int panels_at_once = input_count <= kFewInputs ? 1 : panels;
+    for (int index = 0; index < panels; index += panels_at_once) {
       const uint8_t* panel = first_panel + index * matrices.panel_bytes;
       if (input_count == 1) {
-        multiply_one(matrices, panel, static_cast<const Inputs*>(inputs[0]), out);
+        multiply_one(matrices, panel, static_cast<const Inputs*>(inputs[0]), out + index * kPanelRows);
       } else {
-        multiply_many(matrices, panel, inputs, input_count, out, out_stride);
+        multiply_many(matrices, panel, panels_at_once, inputs, input_count, out + index * kPanelRows, out_stride);
       }
-      if constexpr (Type::kType.has_row_scales)
-        scale_rows(panel + int64_t(matrices.blocks) * kBlockBytes, input_count, out, out_stride);
     }
+    if constexpr (Type::kType.has_row_scales) scale_rows(matrices, first_panel, panels, input_count, out);
   }
 
  private:
@@ -184,34 +190,48 @@ class Products {
     for (int vector = 0; vector < kVectors; ++vector) store(out + vector * Isa::kLanes, totals[vector][0][0]);
   }
 
-  static RAPIDMOE_APART void multiply_many(const BlockMatrices& matrices, const uint8_t* panel,
+  // Takes the same columns of all the panels in turn, so that only the first waits for those columns' inputs.
+  static RAPIDMOE_APART void multiply_many(const BlockMatrices& matrices, const uint8_t* first_panel, int panels,
                                            const void* const* inputs, int input_count, float* out, int out_stride) {
     constexpr int kChunkBlocks = kChunkSubBlocks / kSubBlocks;
     constexpr int kHalfBlockBytes = kBlockBytes / 2;  // Unpacking does half of the prefetches, and the tiles the rest.
-    constexpr int kAheadBytes = kChunkBlocks * kBlockBytes + kLeadBytes;
-    for (int i = 0; i < input_count; ++i) __builtin_memset(out + i * out_stride, 0, kPanelRows * sizeof(float));
+    for (int i = 0; i < input_count; ++i)
+      __builtin_memset(out + i * out_stride, 0, panels * kPanelRows * sizeof(float));
 
     const uint32_t* const table = matrices.table;
-    const uint8_t* bytes = panel;
     Chunk<Isa, Weights> chunk;
     chunk.zero = kZero;
     for (int first = 0; first < matrices.blocks; first += kChunkBlocks) {
       const int blocks = smaller(kChunkBlocks, matrices.blocks - first);
       chunk.first_sub_block = first * kSubBlocks;
       chunk.sub_blocks = blocks * kSubBlocks;
-      const uint8_t* ahead = bytes + kAheadBytes;
-      for (int block = 0; block < blocks; ++block, bytes += kBlockBytes, ahead += kHalfBlockBytes) {
-        unpack_block<kHalfBlockBytes>(bytes, table, ahead, [&](const Weights& weights, int s, int vector) {
-          chunk.weights[block * kSubBlocks + s][vector] = weights;
-        });
+      const int64_t offset = int64_t(first) * kBlockBytes;
+      int64_t ahead_offset = offset + kChunkBlocks * kBlockBytes + kLeadBytes;
+      // Past a panel's end, prefetches go to the panel that is likely to take its place in the next call.
+      if (ahead_offset >= matrices.panel_bytes) ahead_offset += (panels - 1) * matrices.panel_bytes;
+
+      for (int index = 0; index < panels; ++index) {
+        const uint8_t* panel = first_panel + index * matrices.panel_bytes;
+        const uint8_t* bytes = panel + offset;
+        const uint8_t* ahead = panel + ahead_offset;
+        for (int block = 0; block < blocks; ++block, bytes += kBlockBytes, ahead += kHalfBlockBytes) {
+          unpack_block<kHalfBlockBytes>(bytes, table, ahead, [&](const Weights& weights, int s, int vector) {
+            chunk.weights[block * kSubBlocks + s][vector] = weights;
+          });
+        }
+        const Prefetcher rest{.next = ahead, .end = ahead + blocks * kHalfBlockBytes};
+        chunk.multiply(inputs, input_count, out + index * kPanelRows, out_stride, rest);
       }
-      chunk.multiply(inputs, input_count, out, out_stride, {.next = ahead, .end = bytes + kAheadBytes});
     }
   }
 
-  static void scale_rows(const uint8_t* scales, int input_count, float* out, int out_stride) {
-    for (int i = 0; i < input_count; ++i)
-      for (int row = 0; row < kPanelRows; ++row) out[i * out_stride + row] *= load<float>(scales + row * sizeof(float));
+  // Multiplies out [input][row] by the rows' own scales, which end each panel.
+  static void scale_rows(const BlockMatrices& matrices, const uint8_t* first_panel, int panels, int input_count,
+                         float* out) {
+    for (int index = 0; index < input_count * panels; ++index, out += kPanelRows) {
+      const uint8_t* scales = first_panel + (index % panels + 1) * matrices.panel_bytes - kPanelRows * sizeof(float);
+      for (int row = 0; row < kPanelRows; ++row) out[row] *= load<float>(scales + row * sizeof(float));
+    }
   }
 };
 

@@ -50,6 +50,7 @@ struct Vectors {
   static constexpr int kLanes = N / 4;
   typedef uint8_t U8 __attribute__((vector_size(N)));
   typedef int16_t I16 __attribute__((vector_size(N)));
+  typedef uint16_t U16 __attribute__((vector_size(N)));
   typedef int32_t I32 __attribute__((vector_size(N)));
   typedef uint32_t U32 __attribute__((vector_size(N)));
   typedef float F32 __attribute__((vector_size(N)));

@@ -36,10 +36,13 @@ RAPIDMOE_INLINE void zip_bytes(const uint8_t* const* rows, int at, uint8_t* out)
 // about as long as it does at its best.
 RAPIDMOE_INLINE __m256i gather_words(const uint32_t* table, const uint32_t* index) {
   const auto four = [&](int first) {
-    __m128i words = _mm_cvtsi32_si128(table[index[first]]);
-    words = _mm_insert_epi32(words, table[index[first + 1]], 1);
-    words = _mm_insert_epi32(words, table[index[first + 2]], 2);
-    return _mm_insert_epi32(words, table[index[first + 3]], 3);
+    // Loads are what limits this, so each fetches two indices.
+    const uint64_t first_two = load<uint64_t>(index + first);
+    const uint64_t last_two = load<uint64_t>(index + first + 2);
+    __m128i words = _mm_cvtsi32_si128(table[uint32_t(first_two)]);
+    words = _mm_insert_epi32(words, table[first_two >> 32], 1);
+    words = _mm_insert_epi32(words, table[uint32_t(last_two)], 2);
+    return _mm_insert_epi32(words, table[last_two >> 32], 3);
   };
   return _mm256_set_m128i(four(4), four(0));
 }

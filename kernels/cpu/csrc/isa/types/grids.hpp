@@ -88,28 +88,36 @@ RAPIDMOE_INLINE typename Isa::U32 unpack_signs(typename Isa::U32 word) {
   return with_parity<Isa>(in_bytes);
 }
 
-// Returns the levels of quad q, which are `zero` plus or minus its magnitudes. `signs` has a bit for each weight of the
-// sub-block.
+// Returns an octet's byte of `signs` in all four bytes of the lane.
+template <class Isa>
+RAPIDMOE_INLINE typename Isa::U8 signs_of(typename Isa::U32 signs, int octet) {
+  static constexpr uint8_t kLaneStarts[16] = {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
+  return Isa::lookup(typename Isa::U8(signs), Isa::template repeat<16>(kLaneStarts) + uint8_t(octet));
+}
+
+// Unpacks an octet of an IQ2 type, whose digits choose among the magnitudes 8, 25 and 43. With its sign as a fourth
+// bit, a digit is the index of its level.
+template <class Isa>
+RAPIDMOE_INLINE void unpack_iq2(typename Isa::U32 point, typename Isa::U32 signs, int octet, SubBlock<Isa>& out) {
+  using U32 = typename Isa::U32;
+  using U16 = typename Isa::U16;
+  static constexpr uint8_t kLevels[16] = {43 + 8, 43 + 25, 43 + 43, 0, 0, 0, 0, 0, 43 - 8, 43 - 25, 43 - 43};
+  // Each half of the lane keeps the signs of its own four digits, and a product moves each to the top of its nibble.
+  const U16 own_signs = U16(U32(signs_of<Isa>(signs, octet)) & 0x00CC0033);
+  const U32 signed_digits = point | (U32(own_signs * U16(U32{} + 0x01020408)) & 0x88888888);
+  RAPIDMOE_UNROLL
+  for (int half = 0; half < 2; ++half)
+    out.quads[2 * octet + half] = translate<Isa>(kLevels, bits_of_bytes(signed_digits, 4 * half, 4));
+}
+
+// Returns the levels of quad q of an IQ3 type, which are `zero` plus or minus its magnitudes.
 template <class Isa>
 RAPIDMOE_INLINE typename Isa::U32 with_signs(typename Isa::U32 magnitudes, typename Isa::U32 signs, int q,
                                              uint8_t zero) {
   using U8 = typename Isa::U8;
   using U32 = typename Isa::U32;
-  static constexpr uint8_t kLaneStarts[16] = {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
-  const U8 octet_signs = Isa::lookup(U8(signs), Isa::template repeat<16>(kLaneStarts) + uint8_t(q / 2));
   const U8 own_bit = U8(U32{} + (0x08040201u << (q % 2 * 4)));
-  return U32(Isa::negate(U8(magnitudes), octet_signs, own_bit) + zero);
-}
-
-// Unpacks an octet of an IQ2 type, whose digits choose among three magnitudes.
-template <class Isa>
-RAPIDMOE_INLINE void unpack_iq2(typename Isa::U32 point, typename Isa::U32 signs, int octet, SubBlock<Isa>& out) {
-  static constexpr uint8_t kMagnitudes[16] = {8, 25, 43};
-  RAPIDMOE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const int q = 2 * octet + half;
-    out.quads[q] = with_signs<Isa>(translate<Isa>(kMagnitudes, bits_of_bytes(point, 4 * half, 4)), signs, q, 43);
-  }
+  return U32(Isa::negate(U8(magnitudes), signs_of<Isa>(signs, q / 2), own_bit) + zero);
 }
 
 // A block has d, and two words for each sub-block: four indices, and then 28 signs and a 4-bit scale.

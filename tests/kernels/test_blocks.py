@@ -34,8 +34,9 @@ BASE, RESIDUALS = random_blocks(IQ1_M, IQ1_M), random_blocks(Q2_K, Q4_K, seed=1)
 
 def rounded_to_int8(values):
     """Rounds a vector as the kernels round their inputs, with a scale for every 32."""
-    scales = torch.cat([block.abs().max().expand(len(block)) / 127 for block in values.split(32)])
-    return (values / scales).round() * scales
+    blocks = torch.nn.functional.pad(values, (0, -len(values) % 32)).view(-1, 32)
+    scales = blocks.abs().amax(1, keepdim=True) / 127
+    return ((blocks / scales).round() * scales).flatten()[: len(values)]
 
 
 def split_layer(threads):
@@ -45,8 +46,13 @@ def split_layer(threads):
 
 @each_type
 @pytest.mark.parametrize("rows", [3, *(pytest.param(rows, marks=pytest.mark.sweep) for rows in (1, 39))])
-def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, reference, kind, rows):
-    device, blocks, routing = make_device(), random_blocks(kind, kind), random_routing(rows)
+@pytest.mark.parametrize(
+    "size", [1.0, pytest.param(-1e-3, marks=pytest.mark.sweep)], ids=["plain scales", "tiny negative scales"]
+)
+def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, reference, kind, rows, size):
+    if size < 0 and kind == Kind.MXFP4:
+        size = -size  # Its scale has no sign.
+    device, blocks, routing = make_device(), random_blocks(kind, kind, size=size), random_routing(rows)
     held, floats = device.experts.load_base(blocks), reference.experts.load_base(blocks)
     x, activations = (
         whole_numbers(rows, HIDDEN, block=16),

@@ -63,8 +63,9 @@ struct Avx2 : Vectors<32> {
     RAPIDMOE_INLINE void add(U8 levels, U8 x) {
       unfolded = opaque(unfolded + I16(_mm256_maddubs_epi16(Raw(levels), Raw(x))));
     }
+    template <int Factor = 1>
     RAPIDMOE_INLINE void fold() {
-      lanes = opaque(lanes + I32(_mm256_madd_epi16(Raw(unfolded), _mm256_set1_epi16(1))));
+      lanes = opaque(lanes + I32(_mm256_madd_epi16(Raw(unfolded), _mm256_set1_epi16(Factor))));
       unfolded = I16{};
     }
   };

@@ -66,8 +66,9 @@ struct Portable : Vectors<16> {
       const I16 odd_products = (I16(levels) >> 8 & 255) * (I16(x) >> 8);
       unfolded += even_products + odd_products;
     }
+    template <int Factor = 1>
     RAPIDMOE_INLINE void fold() {
-      lanes += (I32(unfolded) << 16 >> 16) + (I32(unfolded) >> 16);
+      lanes += Factor * ((I32(unfolded) << 16 >> 16) + (I32(unfolded) >> 16));
       unfolded = I16{};
     }
   };

@@ -82,14 +82,14 @@ struct LevelWeights {
 
     RAPIDMOE_INLINE void add(const U8 (&levels)[Digits], U8 x, int q) {
       RAPIDMOE_UNROLL
-      for (int digit = 0; digit < Digits; ++digit) {
-        sums[digit].add(levels[digit], x);
-        if ((q + 1) % QuadsPerFold == 0) sums[digit].fold();
-      }
+      for (int digit = 0; digit < Digits; ++digit) sums[digit].add(levels[digit], x);
+      if ((q + 1) % QuadsPerFold != 0) return;
+      sums[0].fold();
+      if constexpr (Digits == 2) sums[1].template fold<16>();
     }
 
     RAPIDMOE_INLINE F32 result() const {
-      return __builtin_convertvector(Digits == 1 ? sums[0].lanes : sums[0].lanes + (sums[Digits - 1].lanes << 4), F32);
+      return __builtin_convertvector(Digits == 1 ? sums[0].lanes : sums[0].lanes + sums[Digits - 1].lanes, F32);
     }
   };
 

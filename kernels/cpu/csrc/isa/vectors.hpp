@@ -10,7 +10,8 @@
 //                          parts of `out` are in the order 0, 4, 1, 5, 2, 6, 3, 7, because x86 leaves them so.
 //   negate(v, bytes, b)    Negates the bytes of v in which `bytes` has the single bit that b has.
 //   Sum                    Has 32-bit `lanes` that each add up four products of a level and an int8. Call fold()
-//                          before reading the lanes, and as often as kLevelsPerFold asks.
+//                          before reading the lanes, and as often as kLevelsPerFold asks. If that limit is below
+//                          255, fold<N>() also multiplies the products since the last fold by N.
 //   kLevelsPerFold         Limits the add()s between folds: their largest levels may add up to this. It is over 4 x 31.
 //   kSums, kAddsPerFold    Say how many Sums a loop can keep in registers, and how far to unroll it.
 //   kUnrolls               Says whether the matrix kernels are worth the time that unrolling takes to compile.

@@ -8,6 +8,10 @@ namespace {
 constexpr int kTaskRows = 4 * kPanelRows;  // A task takes this many rows of a matrix.
 static_assert(kTaskRows % kSubBlock == 0, "a task of gate and up must yield whole sub-blocks of down's input");
 
+// Every task of down reads all of the activations, so its tasks grow while each thread still has enough to share.
+constexpr int kMaxDownTaskRows = 4 * kTaskRows;
+constexpr int kMinTasksPerThread = 8;
+
 constexpr int kInputsPerTask = 8192;  // Fewer inputs than this are not worth another thread.
 
 }  // namespace
@@ -133,7 +137,9 @@ void BlockPass::multiply_neurons(const BlockMatrices& matrices, const void* cons
 void BlockPass::add_down(std::span<const ExpertBatch> batches, float* outputs) {
   const BlockMatrices& down = experts_->down;
   const MultiplyPanels multiply = kernels_.multiply_panels[down.type.index];
-  pool_.run_ranges(down.rows, kTaskRows, [&](int first_column, int end_column, int thread) {
+  const int shared_rows = down.rows / (pool_.threads() * kMinTasksPerThread) / kPanelRows * kPanelRows;
+  const int task_rows = std::clamp(shared_rows, kTaskRows, kMaxDownTaskRows);
+  pool_.run_ranges(down.rows, task_rows, [&](int first_column, int end_column, int thread) {
     const int columns = end_column - first_column;
     const int panels = panel_count(columns);
     for (const ExpertBatch& batch : batches) {

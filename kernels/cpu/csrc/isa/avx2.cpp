@@ -71,7 +71,7 @@ struct Avx2 : Vectors<32> {
   };
 
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return opaque(load<U8>(from)); }
-  static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm256_set1_epi32(load<int32_t>(four))); }
+  static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm256_set1_ps(load<float>(four))); }
   static RAPIDMOE_INLINE U32 gather(const uint32_t* table, const uint32_t* index) {
     return U32(gather_words(table, index));
   }

@@ -17,7 +17,7 @@ _THREAD_NAME = "on-all-cores"
 _MAX_SERIAL_TASKS = 4  # This many tasks take less time than starting threads does.
 # A task of this size keeps its temporaries in the cache, and its calls are long enough not to queue for the GIL.
 _TASK_BYTES = 1 << 20
-# This bounds the temporaries of all threads together. Twenty of DeepSeek-V3's experts fit, at 4 bits a weight.
+# This bounds the temporaries of all threads together. Twenty of the largest models' experts fit, at 4 bits.
 _MAX_TEMPORARY_BYTES = 512 << 20
 
 

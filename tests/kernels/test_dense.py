@@ -28,7 +28,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
 def test_linear_matches_its_reference(isa, reference, rows, inputs, outputs):
     # The smallest rows have subnormal fp16 scales.
     blocks = quantize_matrix((torch.randn(outputs, inputs) * torch.logspace(0, -4, outputs)[:, None]).numpy())
-    device, exact, real = make_device(), whole_numbers(rows, inputs, block=32), torch.randn(rows, inputs)
+    device, exact, real = make_device(), whole_numbers(rows, inputs, block=16), torch.randn(rows, inputs)
     ours, theirs = device.dense.load_matrix(blocks), reference.dense.load_matrix(blocks)
     sizes = theirs.norm(dim=1)
     torch.testing.assert_close(
@@ -42,7 +42,7 @@ def test_linear_matches_its_reference(isa, reference, rows, inputs, outputs):
 @pytest.mark.parametrize("rows", [1, 21])
 def test_linear_gives_each_head_its_own_matrix(isa, reference, rows):
     device, blocks = make_device(), quantize_matrix(torch.randn(23 * 48, 96).numpy())
-    x = whole_numbers(rows, 25, 96, block=32)[:, 2:]
+    x = whole_numbers(rows, 25, 96, block=16)[:, 2:]
     assert (
         error(
             device.dense.linear(x, device.dense.load_matrix(blocks)),

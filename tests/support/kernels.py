@@ -81,6 +81,8 @@ def whole_numbers(*shape, block):
     """Values that survive rounding to int8 with one scale a block, so that a kernel has no excuse for any error."""
     x = torch.randint(-126, 127, shape).float()
     x.view(-1, block)[:, 0] = 127
+    pairs = x.view(-1, 2)
+    pairs[pairs.sum(1).abs() > 127, 1] *= -1  # The IQ4 types would give a larger pair a larger scale.
     return x / 64
 
 

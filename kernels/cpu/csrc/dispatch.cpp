@@ -33,7 +33,11 @@ std::vector<const Kernels*> runnable_tables() {
 template <class... Types>
 constexpr auto describe(TypeList<Types...>) {
   std::array types{Types::kType...};
-  for (int index = 0; index < std::ssize(types); ++index) types[index].index = index;
+  const std::array input_formats{input_format_of<Types>()...};
+  for (int index = 0; index < std::ssize(types); ++index) {
+    types[index].input_format = input_formats[index];
+    types[index].index = index;
+  }
   return types;
 }
 

@@ -17,7 +17,7 @@ class InputRows {
     format_ = format;
     columns_ = columns;
     padded_columns_ = (columns + kLargestBlock - 1) / kLargestBlock * kLargestBlock;
-    const size_t sub_block_bytes = format == InputFormat::rounded ? sizeof(RoundedInputs) : sizeof(FloatInputs);
+    const size_t sub_block_bytes = format == InputFormat::floats ? sizeof(FloatInputs) : sizeof(RoundedInputs);
     row_bytes_ = padded_columns_ / kSubBlock * sub_block_bytes;
     const std::byte* bytes = bytes_.reserve(rows * row_bytes_);
     addresses_.resize(rows);
@@ -48,10 +48,10 @@ class InputRows {
   // Sets `count` whole sub-blocks of a row, from `column` on.
   void set_sub_blocks(const Kernels& kernels, const float* values, int count, int64_t row, int column) {
     std::byte* start = bytes_.data() + row * row_bytes_;
-    if (format_ == InputFormat::rounded) {
-      kernels.round_inputs(values, count, reinterpret_cast<RoundedInputs*>(start) + column / kSubBlock);
-    } else {
+    if (format_ == InputFormat::floats) {
       std::copy_n(values, count * kSubBlock, reinterpret_cast<float*>(start) + column);
+    } else {
+      kernels.round_inputs(format_, values, count, reinterpret_cast<RoundedInputs*>(start) + column / kSubBlock);
     }
   }
 
@@ -86,7 +86,7 @@ class SharedInputs {
 
  private:
   std::vector<InputFormat> formats_;
-  InputRows by_format_[2];
+  InputRows by_format_[kInputFormats];
 };
 
 }  // namespace rapidmoe

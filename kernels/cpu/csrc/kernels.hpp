@@ -139,7 +139,7 @@ struct Kernels {
   void (*collect_sums)(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out);
   uint32_t (*sum_words)(const uint32_t* words, int count);  // It runs as fast as memory can be read.
   Rounded (*round_to_int8)(const float* x, int count, int8_t* out);
-  void (*round_inputs)(const float* x, int sub_blocks, RoundedInputs* out);
+  void (*round_inputs)(InputFormat, const float* x, int sub_blocks, RoundedInputs* out);
   // Computes out = matrix [rows, count] . x.
   void (*dots)(const float* x, const float* matrix, int rows, int count, float* out);
   void (*add_scaled)(const float* x, const float* y, float scale, int count, float* out);

@@ -9,15 +9,24 @@ namespace rapidmoe {
 constexpr int kSubBlock = 32;
 constexpr int kLargestBlock = 256;  // Every type's block divides this.
 
-// A matrix of floats takes its inputs as they are. For any other, they are rounded to int8.
-enum class InputFormat { rounded, floats };
+// Says how a type takes its inputs.
+enum class InputFormat {
+  rounded,            // They are rounded to int8, with one scale for a sub-block.
+  rounded_by_halves,  // Each half of a sub-block has a scale, as it has a step of its own among the weights.
+  rounded_by_pairs,   // There is one scale, which is also large enough to keep each pair within kLargestPair.
+  floats,             // They are not rounded.
+};
+constexpr int kInputFormats = 4;
 
-// Holds the inputs that one sub-block of integer levels multiplies. An input is about `scale` times its value.
+// AVX2 adds the products of inputs 2i and 2i + 1 in 16 bits. If their sum is within this, levels up to 242 fit.
+constexpr int kLargestPair = 135;
+
+// Holds the inputs that one sub-block of integer levels multiplies. An input is about its group's scale times its
+// value. The sub-block is one group, or two if it is rounded by halves.
 struct RoundedInputs {
   int8_t values[kSubBlock];
-  float scale;
-  float sum;           // of the values
-  float half_sums[2];  // of the first 16 values, and of the last 16
+  float scales[2];
+  float sums[2];  // of each group's values
 };
 
 // Holds the inputs that one sub-block of floats multiplies.
@@ -32,8 +41,9 @@ struct QuantType {
   int block_bytes;
   int table_words = 0;  // the size of its lookup table
   bool has_row_scales = false;
+  // dispatch.cpp works these two out.
   InputFormat input_format = InputFormat::rounded;
-  int index = 0;  // its position in `QuantTypes`, and so in `Kernels::multiply_panels`; dispatch.cpp sets it
+  int index = 0;  // its position in `QuantTypes`, and so in `Kernels::multiply_panels`
 
   constexpr int block_words() const { return block_bytes / 4; }
   constexpr int scale_bytes() const { return block_bytes % 4; }

@@ -50,9 +50,9 @@ RAPIDMOE_INLINE float exponential(float x) {
 }
 
 // Rounds to int8 with one scale. The largest magnitude is found on the bit patterns, where NaN is the largest of all,
-// because a NaN must reach the scale.
-RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_t* __restrict out) {
-  int32_t largest_bits = 0;
+// because a NaN must reach the scale. It is taken to be `at_least` if that is more.
+RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_t* __restrict out, float at_least = 0) {
+  int32_t largest_bits = __builtin_bit_cast(int32_t, at_least);
   RAPIDMOE_LOOP
   for (int i = 0; i < count; ++i) largest_bits = larger(largest_bits, __builtin_bit_cast(int32_t, x[i]) & 0x7FFFFFFF);
   const float largest = __builtin_bit_cast(float, largest_bits);
@@ -71,17 +71,29 @@ RAPIDMOE_INLINE Rounded round_inline(const float* __restrict x, int count, int8_
 
 Rounded round_to_int8(const float* x, int count, int8_t* out) { return round_inline(x, count, out); }
 
-// Rounds floats to int8 with a scale for every 32, as a matrix of integer levels takes its inputs.
-void round_inputs(const float* x, int sub_blocks, RoundedInputs* out) {
-  for (int s = 0; s < sub_blocks; ++s) {
-    const Rounded rounded = round_inline(x + s * kSubBlock, kSubBlock, out[s].values);
-    int16_t first_half = 0;
-    RAPIDMOE_LOOP
-    for (int i = 0; i < kSubBlock / 2; ++i) first_half += out[s].values[i];
-    out[s].scale = rounded.scale;
-    out[s].sum = rounded.sum;
-    out[s].half_sums[0] = first_half;
-    out[s].half_sums[1] = rounded.sum - first_half;
+// Returns the magnitude that must round to 127 if no pair of a sub-block's values is to exceed kLargestPair. Rounding
+// can add 1 to a pair.
+RAPIDMOE_INLINE float magnitude_for_pairs(const float* x) {
+  int32_t largest_bits = 0;
+  RAPIDMOE_LOOP
+  for (int pair = 0; pair < kSubBlock / 2; ++pair)
+    largest_bits = larger(largest_bits, __builtin_bit_cast(int32_t, x[2 * pair] + x[2 * pair + 1]) & 0x7FFFFFFF);
+  return __builtin_bit_cast(float, largest_bits) * (127.f / (kLargestPair - 1));
+}
+
+// Rounds floats to int8, as a matrix of integer levels takes its inputs.
+RAPIDMOE_KERNEL void round_inputs(InputFormat format, const float* x, int sub_blocks, RoundedInputs* out) {
+  for (int s = 0; s < sub_blocks; ++s, x += kSubBlock) {
+    const auto round_group = [&](int group, auto size, float at_least) {
+      const Rounded rounded = round_inline(x + group * size, size, out[s].values + group * size, at_least);
+      out[s].scales[group] = rounded.scale;
+      out[s].sums[group] = rounded.sum;
+    };
+    if (format == InputFormat::rounded_by_halves) {
+      for (int half = 0; half < 2; ++half) round_group(half, Constant<kSubBlock / 2>{}, 0);
+    } else {
+      round_group(0, Constant<kSubBlock>{}, format == InputFormat::rounded_by_pairs ? magnitude_for_pairs(x) : 0);
+    }
   }
 }
 

@@ -95,13 +95,13 @@ struct LevelWeights {
 
   // Returns `total` plus one group's product. `dot` is the sum of its levels times the inputs' values.
   RAPIDMOE_INLINE F32 add_group(int group, F32 dot, const Inputs& inputs, float zero, F32 total) const {
-    const F32 sum = broadcast<F32>(Groups == 1 ? inputs.sum : inputs.half_sums[group]);
+    const F32 sum = broadcast<F32>(inputs.sums[group]);
     if constexpr (HasMinimum) {
-      return Isa::fma(Isa::fma(dot, steps[group], minimums[group] * sum), broadcast<F32>(inputs.scale), total);
+      return Isa::fma(Isa::fma(dot, steps[group], minimums[group] * sum), broadcast<F32>(inputs.scales[group]), total);
     } else {
       // Both terms are small enough for a float to hold exactly, so nothing is lost when they cancel.
       const F32 centered = Isa::fma(sum, broadcast<F32>(-zero), dot);
-      return Isa::fma(centered, steps[group] * inputs.scale, total);
+      return Isa::fma(centered, steps[group] * inputs.scales[group], total);
     }
   }
 };
@@ -162,11 +162,13 @@ struct Unpacked {
 };
 
 template <class Isa, class Type>
-  requires(Type::kType.input_format == InputFormat::rounded)
+  requires(input_format_of<Type>() != InputFormat::floats)
 struct Unpacked<Isa, Type> {
   static constexpr Levels kLevels = Type::kLevels;
-  static constexpr int kDigits = kLevels.top > Isa::kLevelsPerFold ? 2 : 1;
-  static constexpr int kQuadsPerFold = quads_per_fold<Isa>(kDigits == 2 ? 15 : kLevels.top, kQuads / kLevels.groups);
+  // Smaller pairs of inputs fill a sum only as much as smaller levels would.
+  static constexpr int kTop = kLevels.limits_pairs ? (kLevels.top * kLargestPair + 253) / 254 : kLevels.top;
+  static constexpr int kDigits = kTop > Isa::kLevelsPerFold ? 2 : 1;
+  static constexpr int kQuadsPerFold = quads_per_fold<Isa>(kDigits == 2 ? 15 : kTop, kQuads / kLevels.groups);
 
   using Weights = LevelWeights<Isa, kLevels.groups, kLevels.has_minimum, kDigits, kQuadsPerFold>;
   static constexpr float kZero = kLevels.zero;

@@ -25,11 +25,22 @@ constexpr int kMostPoints = kLargestBlock / 4;  // A point of a grid has at leas
 
 // Describes a type's levels, which are unsigned. A weight is step x (level - zero), or else step x level + minimum.
 struct Levels {
-  int top;                   // No level is larger.
-  int groups = 1;            // A sub-block has this many groups, 1 or 2, each with its own step and minimum.
-  float zero = 0;            // It is a multiple of 1/2, so that subtracting it rounds nothing.
-  bool has_minimum = false;  // Such a type has no zero.
+  int top;                    // No level is larger.
+  int groups = 1;             // A sub-block has this many groups, 1 or 2, each with its own step and minimum.
+  float zero = 0;             // It is a multiple of 1/2, so that subtracting it rounds nothing.
+  bool has_minimum = false;   // Such a type has no zero.
+  bool limits_pairs = false;  // Its inputs are rounded by pairs, which spares AVX2 from splitting its levels.
 };
+
+template <class Type>
+constexpr InputFormat input_format_of() {
+  if constexpr (requires { Type::kLevels; }) {
+    if (Type::kLevels.groups == 2) return InputFormat::rounded_by_halves;
+    return Type::kLevels.limits_pairs ? InputFormat::rounded_by_pairs : InputFormat::rounded;
+  } else {
+    return InputFormat::floats;
+  }
+}
 
 // Holds an unpacked sub-block of each row.
 template <class Isa>

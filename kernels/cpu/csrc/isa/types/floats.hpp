@@ -7,12 +7,7 @@ namespace rapidmoe {
 namespace {
 
 constexpr QuantType float_type(int id, int weight_bytes) {
-  return {
-      .id = id,
-      .block_weights = kSubBlock,
-      .block_bytes = kSubBlock * weight_bytes,
-      .input_format = InputFormat::floats,
-  };
+  return {.id = id, .block_weights = kSubBlock, .block_bytes = kSubBlock * weight_bytes};
 }
 
 struct F32 {

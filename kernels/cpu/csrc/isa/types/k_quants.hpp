@@ -50,9 +50,12 @@ struct Q3_K {
 };
 
 // A block has a word with d and dmin, 3 words of 6-bit scales and minimums, and 32 words of nibbles.
+//
+// A sub-block's halves have the same step. They are two groups all the same, so that the inputs are rounded as finely
+// as for the `paper` recipe's other types. With one group, a `paper` bundle's scores move by more than rounding should.
 struct Q4_K {
   static constexpr QuantType kType{.id = 12, .block_weights = 256, .block_bytes = 144};
-  static constexpr Levels kLevels{.top = 15, .has_minimum = true};
+  static constexpr Levels kLevels{.top = 15, .groups = 2, .has_minimum = true};
 
   // Returns sub-block s's scale if `which` is 0, and its minimum if it is 1. The last four sub-blocks have their low
   // bits in word 3, and their high bits above those of the first four.
@@ -65,8 +68,11 @@ struct Q4_K {
 
   template <class Isa>
   static RAPIDMOE_INLINE void unpack(Block<Isa> block, int s, SubBlock<Isa>& out, int first_nibble_word = 4) {
-    out.steps[0] = Isa::half(block.word(0), 0) * six_bits(block, s, 0);
-    out.minimums[0] = -Isa::half(block.word(0), 1) * six_bits(block, s, 1);
+    RAPIDMOE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      out.steps[half] = Isa::half(block.word(0), 0) * six_bits(block, s, 0);
+      out.minimums[half] = -Isa::half(block.word(0), 1) * six_bits(block, s, 1);
+    }
     RAPIDMOE_UNROLL
     for (int q = 0; q < kQuads; ++q)
       out.quads[q] = bits_of_bytes(block.word(first_nibble_word + s / 2 * 8 + q), s % 2 * 4, 4);

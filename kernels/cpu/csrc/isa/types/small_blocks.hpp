@@ -120,7 +120,7 @@ struct Q8_0 {
 // IQ4_NL is Q4_0 with unevenly spaced levels.
 struct IQ4_NL {
   static constexpr QuantType kType{.id = 20, .block_weights = 32, .block_bytes = 18};
-  static constexpr Levels kLevels{.top = 241, .zero = 128};
+  static constexpr Levels kLevels{.top = 241, .zero = 128, .limits_pairs = true};
   static constexpr uint8_t kLevelOfCode[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
 
   template <class Isa>

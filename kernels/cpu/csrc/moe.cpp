@@ -6,8 +6,6 @@
 namespace rapidmoe {
 namespace {
 
-constexpr int64_t kStripColumns = 256;  // A single row of kept neurons is divided among the threads in such strips.
-
 // Makes one record for each routed expert. It has all of the expert's neurons, or none if its weight is 0.
 template <class Experts>
 Selection select_all(const Routing& routing, const Experts& base, std::vector<Record>& records) {
@@ -51,18 +49,16 @@ float kept_coefficient(const Kernels& kernels, const KeptNeurons& kept, int64_t 
 
 // Writes out [rows, hidden] = coefficients [rows, count] . the kept neurons' down vectors.
 void sum_kept(Stream& stream, const KeptNeurons& kept, const float* coefficients, int64_t rows, float* out) {
-  const int64_t strip_columns = rows > 1 ? kept.hidden : kStripColumns;
-  const int64_t strips = (kept.hidden + strip_columns - 1) / strip_columns;
+  const int64_t strip_columns = rows > 1 ? kept.hidden : kRotationBlock;  // A single row is divided among the threads.
+  const int64_t strips = kept.hidden / strip_columns;
   stream.pool.run(rows * strips, [&](int64_t task, int) {
-    const int64_t row = task / strips;
+    const float* row_coefficients = coefficients + task / strips * kept.count;
     const int64_t column = task % strips * strip_columns;
-    const int64_t columns = std::min(strip_columns, kept.hidden - column);
-    const float* row_coefficients = coefficients + row * kept.count;
-    float* sum = out + row * kept.hidden + column;
-    std::fill_n(sum, columns, 0.f);
+    float* sum = out + task * strip_columns;
+    std::fill_n(sum, strip_columns, 0.f);
     for (int64_t neuron = 0; neuron < kept.count; ++neuron)
       if (row_coefficients[neuron] != 0)
-        stream.kernels.add_scaled(sum, kept.down(neuron) + column, row_coefficients[neuron], columns, sum);
+        stream.kernels.add_scaled(sum, kept.down(neuron) + column, row_coefficients[neuron], strip_columns, sum);
   });
 }
 
@@ -74,7 +70,7 @@ void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weigh
   const int64_t rows = routing.rows;
   const int64_t hidden = x_array.shape(1);
   const int64_t count = owner_array.shape(0);
-  require(hidden > 0, "x must have columns");
+  require(hidden % kRotationBlock == 0, "the hidden size must be a multiple of 256");
   const float* x = operands.in<float>(x_array, "x", {rows, hidden});
   const KeptNeurons kept{.count = count,
                          .hidden = hidden,

@@ -3,7 +3,8 @@
 // With one input, the time goes into reading and unpacking, and the unpacked weights stay in registers. With more, a
 // *chunk* of 256 columns of a panel is unpacked into the L1 cache once, and then multiplied by all of the inputs.
 //
-// Both prefetch a few lines at a time throughout, because the core would drop most of a burst of prefetches.
+// Both prefetch a few lines at a time throughout, because the core would drop most of a burst of prefetches. Only
+// floats with one input need none.
 #pragma once
 
 #include "quant_types.hpp"
@@ -21,6 +22,9 @@ constexpr int kLeadBytes = 1536;
 
 // Up to this many inputs, reading the weights takes longer than reading the inputs, and is fastest in order.
 constexpr int kFewInputs = 8;
+
+// With one input, this many panels of floats are read at once.
+constexpr int kFloatStreams = 4;
 
 // Calls body(i) for each i below `Count`. Unrolled, the loop's shifts and addresses become constants.
 template <int Count, bool Unrolled, class Body>
@@ -107,12 +111,12 @@ class Products {
   static void multiply(const BlockMatrices& matrices, const uint8_t* first_panel, int panels, const void* const* inputs,
                        int input_count, float* out) {
     const int out_stride = panels * kPanelRows;
-    const int panels_at_once = input_count <= kFewInputs ? 1 : panels;
-    for (int index = 0; index < panels; index += panels_at_once) {
-      const uint8_t* panel = first_panel + index * matrices.panel_bytes;
-      if (input_count == 1) {
-        multiply_one(matrices, panel, static_cast<const Inputs*>(inputs[0]), out + index * kPanelRows);
-      } else {
+    if (input_count == 1) {
+      multiply_by_one(matrices, first_panel, panels, static_cast<const Inputs*>(inputs[0]), out);
+    } else {
+      const int panels_at_once = input_count <= kFewInputs ? 1 : panels;
+      for (int index = 0; index < panels; index += panels_at_once) {
+        const uint8_t* panel = first_panel + index * matrices.panel_bytes;
         multiply_many(matrices, panel, panels_at_once, inputs, input_count, out + index * kPanelRows, out_stride);
       }
     }
@@ -172,8 +176,46 @@ class Products {
     });
   }
 
-  static RAPIDMOE_APART void multiply_one(const BlockMatrices& matrices, const uint8_t* panel, const Inputs* inputs,
-                                          float* out) {
+  static void multiply_by_one(const BlockMatrices& matrices, const uint8_t* first_panel, int panels,
+                              const Inputs* inputs, float* out) {
+    const auto panel = [&](int index) { return first_panel + index * matrices.panel_bytes; };
+    if constexpr (input_format_of<Type>() == InputFormat::floats) {
+      in_groups<kFloatStreams>(panels, [&](int first, auto count) {
+        stream_floats<count>(matrices, panel(first), inputs, out + first * kPanelRows);
+      });
+    } else {
+      for (int index = 0; index < panels; ++index)
+        stream_levels(matrices, panel(index), inputs, out + index * kPanelRows);
+    }
+  }
+
+  // Multiplies `Panels` panels of floats side by side. Each is read in order, so the core's own prefetcher follows it.
+  // The sums are those of `FloatWeights::add`.
+  template <int Panels>
+  static RAPIDMOE_APART void stream_floats(const BlockMatrices& matrices, const uint8_t* first_panel,
+                                           const Inputs* inputs, float* out) {
+    using F32 = typename Isa::F32;
+    constexpr int kStepBytes = kBlockBytes / kSubBlock * Weights::kSumColumns;
+    F32 totals[Panels][kVectors] = {};
+    const uint8_t* bytes = first_panel;
+    for (int first = 0; first < matrices.blocks * kSubBlock; first += Weights::kSumColumns, bytes += kStepBytes) {
+      const float* x = inputs[first / kSubBlock].values + first % kSubBlock;
+      for_each_index<Panels * kVectors, Isa::kUnrolls>([&](int n) {
+        const int panel = n / kVectors;
+        const int vector = n % kVectors;
+        const Block<Isa> block{.words = bytes + panel * matrices.panel_bytes + vector * Isa::kBytes};
+        F32 sum{};
+        RAPIDMOE_UNROLL
+        for (int column = 0; column < Weights::kSumColumns; ++column)
+          sum = Isa::fma(Type::weight(block, column), broadcast<F32>(x[column]), sum);
+        totals[panel][vector] += sum;
+      });
+    }
+    __builtin_memcpy(out, totals, sizeof totals);
+  }
+
+  static RAPIDMOE_APART void stream_levels(const BlockMatrices& matrices, const uint8_t* panel, const Inputs* inputs,
+                                           float* out) {
     constexpr int kAheadBytes = kBlockBytes + kLeadBytes;
     const uint32_t* const table = matrices.table;
     const uint8_t* const end = panel + int64_t(matrices.blocks) * kBlockBytes;

@@ -166,7 +166,9 @@ template <class Isa, class Type>
 struct Unpacked<Isa, Type> {
   static constexpr Levels kLevels = Type::kLevels;
   // Smaller pairs of inputs fill a sum only as much as smaller levels would.
-  static constexpr int kTop = kLevels.limits_pairs ? (kLevels.top * kLargestPair + 253) / 254 : kLevels.top;
+  static constexpr int kUnlimitedPair = 2 * 127;
+  static constexpr int kPair = kLevels.limits_pairs ? kLargestPair : kUnlimitedPair;
+  static constexpr int kTop = (kLevels.top * kPair + kUnlimitedPair - 1) / kUnlimitedPair;
   static constexpr int kDigits = kTop > Isa::kLevelsPerFold ? 2 : 1;
   static constexpr int kQuadsPerFold = quads_per_fold<Isa>(kDigits == 2 ? 15 : kTop, kQuads / kLevels.groups);
 

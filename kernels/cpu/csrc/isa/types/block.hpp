@@ -85,9 +85,9 @@ struct Block {
   using U32 = typename Isa::U32;
 
   const uint8_t* words;
-  const uint8_t* scales;
-  const uint32_t* table;
-  const uint32_t* indices;  // [point of the block][row]
+  const uint8_t* scales = nullptr;
+  const uint32_t* table = nullptr;
+  const uint32_t* indices = nullptr;  // [point of the block][row]
 
   RAPIDMOE_INLINE U32 word(int index) const { return load<U32>(words + index * 4 * kPanelRows); }
   RAPIDMOE_INLINE U32 byte(int index) const { return bits(word(index / 4), index % 4 * 8, 8); }

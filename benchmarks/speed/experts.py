@@ -47,7 +47,7 @@ def hosts_by_engine(options: Options) -> dict[str, Host]:
     return hosts
 
 
-def read_bytes_per_s(host: Host, experts: HeldExperts) -> float:
+def read_bytes_per_s(host: Host, experts: _native.CodedExperts) -> float:
     """Measures the memory's bandwidth, by reading a plane of experts that is far larger than any cache."""
     words = experts.planes[0].ravel().view(np.uint32)
     read = partial(_native.read_through, host.stream, words)

@@ -93,7 +93,6 @@ class BlockExperts:
     """Points to a layer's experts in ggml quant types."""
 
     stacks: list[BlockMatrices]  # These are gate, up and down.
-    planes: list[_Array]  # These are their panels.
     def __init__(self, gate: BlockMatrices, up: BlockMatrices, down: BlockMatrices) -> None: ...
     @property
     def width(self) -> int: ...

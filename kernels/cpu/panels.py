@@ -41,7 +41,6 @@ def new_block_experts(allocate: Allocate, format: BlockFormat, count: int) -> _n
     gate, up, down = (_new_stack(allocate, matrix, count) for matrix in format.matrices)
     experts = _native.BlockExperts(gate=gate, up=up, down=down)
     experts.stacks = [gate, up, down]
-    experts.planes = [stack.panels for stack in experts.stacks]
     return experts
 
 

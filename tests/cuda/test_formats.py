@@ -60,10 +60,6 @@ def bits(weights):
     return np.where(np.isnan(weights), np.float32("nan"), weights).view(np.uint32)
 
 
-def test_every_type_has_a_format():
-    assert BLOCKS.keys() == QUANT_TYPES.keys()
-
-
 @each_kind
 @np.errstate(all="ignore")
 def test_a_type_decodes_to_the_same_bits_as_in_ggml(device, kind):

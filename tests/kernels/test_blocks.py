@@ -38,10 +38,8 @@ def split_layer(threads):
 
 
 @each_type
-@pytest.mark.parametrize("rows", [3, *(pytest.param(rows, marks=pytest.mark.sweep) for rows in (1, 39))])
-@pytest.mark.parametrize(
-    "size", [1.0, pytest.param(-1e-3, marks=pytest.mark.sweep)], ids=["plain scales", "tiny negative scales"]
-)
+@few_and_many_rows
+@pytest.mark.parametrize("size", [1.0, -1e-3], ids=["plain scales", "tiny negative scales"])
 def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, reference, kind, rows, size):
     if size < 0 and kind == Kind.MXFP4:
         size = -size  # Its scale has no sign.

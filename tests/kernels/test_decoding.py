@@ -144,7 +144,10 @@ def test_every_point_of_a_grid_and_every_pattern_of_signs_is_ggmls(isa, kind):
 
 @pytest.mark.parametrize("kind", [kind for kind in QUANT_TYPES if kind not in FLOAT_KINDS], ids=lambda k: k.name)
 def test_the_largest_levels_and_inputs_overflow_no_sum(isa, kind):
-    """A block of one repeated byte has alike levels throughout, so some byte gives the largest sum that there is."""
+    """A block of one repeated byte has alike levels throughout, so some byte gives the largest sum that there is.
+
+    In a grid type it only comes near that, since the byte chooses the signs as well as the point.
+    """
     quant_type, dense = QUANT_TYPES[kind], make_device().dense
     matrix = synthetic.matrix(np.random.default_rng(0), 256, quant_type.block_weights, kind)
     is_scale = np.zeros(quant_type.block_bytes, bool)

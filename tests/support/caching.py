@@ -36,7 +36,7 @@ class SlowlyFilled(CpuExperts):
     """A slot is garbage for a while before it is whole."""
 
     def fill_base(self, base, slot, planes):
-        for plane in base.planes:
+        for plane in [stack.panels for stack in base.stacks] if hasattr(base, "stacks") else base.planes:
             plane[slot] = np.nan if plane.dtype == np.float32 else 0x5B
         time.sleep(2e-4)
         super().fill_base(base, slot, planes)

@@ -35,6 +35,13 @@ def test_the_cpu_kernels_have_the_tables_types_with_the_same_sizes():
     assert sorted(in_kernels) == sorted(in_table)
 
 
+def test_the_gpu_kernels_have_a_format_for_each_of_the_tables_types():
+    pytest.importorskip("triton")
+    from rapidmoe.kernels.cuda.formats.table import BLOCKS
+
+    assert BLOCKS.keys() == QUANT_TYPES.keys()
+
+
 def test_a_matrix_of_a_type_without_kernels_is_refused_by_name():
     with pytest.raises(ValueError, match="no kernel reads a matrix of type Q8_K"):
         QuantMatrix(kind=gguf.GGMLQuantizationType.Q8_K, data=np.zeros((1, 292), np.uint8), columns=256)

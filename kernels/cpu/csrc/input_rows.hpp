@@ -9,7 +9,8 @@
 
 namespace rapidmoe {
 
-// Holds rows of inputs, padded with zeros to whole blocks. Its memory only grows, so a warm step allocates nothing.
+// Holds rows of inputs, padded with zeros to whole blocks of any type. Its memory only grows, so a warm step
+// allocates nothing.
 class InputRows {
  public:
   // Makes room for this many rows. It does not keep earlier contents.

@@ -12,7 +12,8 @@ namespace {
 
 using namespace py::literals;
 
-constexpr int64_t kBandInputs = 131072;  // Once rounded, this many inputs fit in L2.
+constexpr int64_t kBandInputs =
+    131072;  // Once rounded, this many inputs fit in L2. Floats take twice the room or more.
 
 // A task of `linear` takes up to this many panels, but fewer if a thread would then have too few tasks to share.
 constexpr int64_t kMaxTaskPanels = 4;
@@ -170,7 +171,9 @@ void linear(Stream& stream, Array x_array, const std::vector<HeldMatrices>& held
   float* out = operands.out<float>(out_array, "out", {rows, outputs});
 
   // Consecutive tasks share a band of input rows that stays in L2, and stream the weights past it.
-  const int64_t band_rows = std::max<int64_t>(8, kBandInputs / (columns + 1) / 8 * 8);
+  const auto takes_floats = [](const BlockMatrices& part) { return part.type.input_format == InputFormat::floats; };
+  const int64_t band_inputs = std::ranges::any_of(parts, takes_floats) ? kBandInputs / 2 : kBandInputs;
+  const int64_t band_rows = std::max<int64_t>(8, band_inputs / (columns + 1) / 8 * 8);
   const int64_t bands = (rows + band_rows - 1) / band_rows;
   const int64_t panels_per_thread = bands * panel_count(outputs) / stream.pool.threads();
   const int task_panels = std::clamp<int64_t>(panels_per_thread / kMinTasksPerThread, 1, kMaxTaskPanels);

@@ -276,7 +276,7 @@ class Service:
             task=ScoreRequest(tokens=request.tokens[1:], logits=request.logits),
             client=job.client,
             # Streamed prefill refines every neuron, which would spoil a measurement at a given `refine`.
-            stream_from=self._stream_from if request.refine is None else None,
+            stream_from=self._stream_from if request.refine is None or not self._recipe.has_residuals else None,
         )
         work = Work()
         logprobs: list[float] = []
@@ -360,7 +360,8 @@ class Service:
             return self._start.refine
         if requested > self._config.top_k:
             raise RequestError("bad_request", f"`refine` must be from 0 to {self._config.top_k}, not {requested:g}")
-        return requested
+        # Whole experts give the same result at any value, so different values should not keep prefixes apart.
+        return requested if self._recipe.has_residuals else self._start.refine
 
 
 def _token_mask(answer: Answer, grammar: Grammar | None) -> bytes | None:

@@ -12,14 +12,21 @@ from rapidmoe.protocols.plan import CpuAffinity, GpuWorkerPlan, Plan
 from rapidmoe.protocols.topology import DeviceInfo, Topology
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.kinds import Kind
-from rapidmoe.weights.quant_types import QUANT_TYPES
 
 # These are the rates of one core, fitted to measurements on AVX2 (docs/internals/planner.md).
 _CORE_BYTES_PER_S = 12.5e9
 _CORE_UNPACKED_WEIGHTS_PER_S = 30e9
 _CORE_PRODUCTS_PER_S = 54e9
 # A type that looks its weights up in a grid takes this many times as long to unpack.
-_GRID_UNPACKING_COST = 2.5
+_GRID_UNPACKING_COSTS = {
+    Kind.IQ1_S: 1.5,
+    Kind.IQ1_M: 2.2,
+    Kind.IQ2_XXS: 2.0,
+    Kind.IQ2_XS: 2.3,
+    Kind.IQ2_S: 2.3,
+    Kind.IQ3_XXS: 2.7,
+    Kind.IQ3_S: 3.0,
+}
 
 # These are assumed. The peak bandwidths apply where the topology gives none.
 _FRACTION_OF_PEAK = 0.7
@@ -177,7 +184,7 @@ class _StepTimer:
 
 def _unpacking_cost(kind: Kind) -> float:
     """Returns the time that a CPU takes to unpack a weight of this type, as a multiple of the time for a bundle's."""
-    return _GRID_UNPACKING_COST if QUANT_TYPES[kind].has_grid else 1.0
+    return _GRID_UNPACKING_COSTS.get(kind, 1.0)
 
 
 def _gpu(device: DeviceInfo) -> _Processor:

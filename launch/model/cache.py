@@ -81,9 +81,9 @@ def _stamp(source: Path) -> str:
     return hashlib.sha256(repr(files).encode()).hexdigest()[:12]
 
 
-def bundles_of_file(gguf: Path) -> list[Path]:
+def bundles_of_file(gguf: Path, recipe: RecipeName) -> list[Path]:
     """Returns the finished bundles that were converted from a GGUF at this path, whatever the file holds today."""
-    folders = home().glob(f"{glob.escape(gguf.name.removesuffix('.gguf'))}-*")
+    folders = home().glob(f"{glob.escape(gguf.name.removesuffix('.gguf'))}-*.{recipe}")
     return [folder for folder in sorted(folders) if _read_entry(folder).source == str(gguf)]
 
 

@@ -18,7 +18,7 @@ from rapidmoe.launch.model.sources import (
     locate,
 )
 from rapidmoe.models.common.registry import recognize
-from rapidmoe.moe.recipes import RECIPES, SPLIT_RECIPES
+from rapidmoe.moe.recipes import RECIPES
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import UNFINISHED
 from rapidmoe.store.gguf_store import GgufStore
@@ -69,18 +69,18 @@ def unconverted_spec(name: str) -> ModelSpec | None:
 
 def _explain_unused_bundles(source: NamedSource) -> None:
     """Warns of each bundle in the cache that the user may expect to be served instead of this GGUF."""
-    for recipe in SPLIT_RECIPES:
-        if (cache.folder_for(source.location, recipe) / UNFINISHED).exists():
-            log.warning(
-                "The conversion of %s is unfinished, so the GGUF is served as it is. To finish it: %s",
-                source.name,
-                convert_command(source.name, recipe),
-            )
+    if (cache.folder_for(source.location, DEFAULT_RECIPE) / UNFINISHED).exists():
+        log.warning(
+            "The conversion of %s is unfinished, so the GGUF is served as it is. To finish it: %s",
+            source.name,
+            convert_command(source.name, DEFAULT_RECIPE),
+        )
     if isinstance(source.location, Path):
-        for folder in cache.bundles_of_file(source.location):
+        for folder in cache.bundles_of_file(source.location, DEFAULT_RECIPE):
             log.warning(
-                "%s has changed since it was converted, so it is served as it is. To delete the old bundle: "
-                "rapidmoe cache rm %s",
+                "The size or the modification time of %s has changed since it was converted, so it is served as it "
+                "is. To serve the old bundle: --model %s. To delete it: rapidmoe cache rm %s",
                 source.name,
+                shlex.quote(str(folder)),
                 shlex.quote(folder.name),
             )

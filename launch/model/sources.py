@@ -13,7 +13,7 @@ from rapidmoe.launch.downloads import hub
 from rapidmoe.launch.downloads.hub_model import HubModel
 from rapidmoe.launch.model import cache
 from rapidmoe.launch.model.hub_bundle import HubBundle, find_download
-from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, ServedRecipe
+from rapidmoe.moe.recipes import RecipeName, ServedRecipe
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.home import expand_user
 from rapidmoe.protocols.printing import escaped, printable
@@ -129,7 +129,8 @@ def _locate_source(model: str) -> Path | HubModel:
 def find_bundle(model: str, recipe: RecipeChoice = "auto") -> Bundle | None:
     """Returns the bundle on disk that `model` names, or its conversion in the cache, or None if there is neither.
 
-    `auto` accepts a named bundle of any recipe. This touches neither the network nor torch.
+    `auto` accepts a named bundle of any recipe, and looks in the cache for the default one. This touches neither the
+    network nor torch.
     """
     location = locate(model)
     if isinstance(location, Path) and is_bundle(location):
@@ -141,11 +142,10 @@ def find_bundle(model: str, recipe: RecipeChoice = "auto") -> Bundle | None:
         if origin := hub_commit(download.folder / MANIFEST):
             _warn_if_outdated(location, origin.commit)
         return download
-    for cached_recipe in _recipes_to_look_for(location, recipe):
-        folder = cache.folder_for(location, cached_recipe)
-        if is_bundle(folder):
-            return _open_cached(folder, location)
-    return None
+    if recipe == "exact":  # It makes no bundle.
+        return None
+    folder = cache.folder_for(location, DEFAULT_RECIPE if recipe == "auto" else recipe)
+    return _open_cached(folder, location) if is_bundle(folder) else None
 
 
 def has_cached_bundle(model: str) -> bool:
@@ -174,16 +174,6 @@ def _require_recipe(location: Path | HubModel, bundle: ModelSpec, recipe: Recipe
 def is_gguf(source: Path | HubModel) -> bool:
     """Tells whether what `locate` returned is a GGUF model. It reads nothing."""
     return bool(source.quant) if isinstance(source, HubModel) else not source.is_dir()
-
-
-def _recipes_to_look_for(source: Path | HubModel, recipe: RecipeChoice) -> list[RecipeName]:
-    """Returns the recipes whose cached bundles would do for a choice of recipe, best first."""
-    if recipe == "exact":  # It makes no bundle.
-        return []
-    if recipe != "auto":
-        return [recipe]
-    # A GGUF is converted only on request, so a bundle of any recipe is one that the user wanted.
-    return list(SPLIT_RECIPES) if is_gguf(source) else [DEFAULT_RECIPE]
 
 
 def _open_cached(folder: Path, source: Path | HubModel) -> Bundle:

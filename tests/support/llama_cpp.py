@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rapidmoe.weights.gguf_model import GgufModel
+
 # Its file of logits begins with a magic word and three sizes, which are followed by the token ids.
 _LOGITS_HEADER_BYTES = 20
 
@@ -38,4 +40,9 @@ def llama_perplexity(program, gguf, text, window_count, window_tokens):
         _, _, scored_windows = np.fromfile(logits_path, np.int32, count=3, offset=8)
         assert scored_windows == window_count, f"{text} is too short for {window_count} windows"
         tokens = np.fromfile(logits_path, np.int32, count=window_count * window_tokens, offset=_LOGITS_HEADER_BYTES)
-    return Perplexity(value=float(estimate[1]), windows=tokens.reshape(window_count, window_tokens).tolist())
+    windows = tokens.reshape(window_count, window_tokens)
+    settings = GgufModel(Path(gguf)).settings
+    # It saves the ids before it puts BOS at the start of each window. SentencePiece models ask for that by default.
+    if settings.get("tokenizer.ggml.add_bos_token", settings["tokenizer.ggml.model"] == "llama"):
+        windows[:, 0] = settings["tokenizer.ggml.bos_token_id"]
+    return Perplexity(value=float(estimate[1]), windows=windows.tolist())

@@ -34,16 +34,16 @@ def folder_of(model, recipe="neuron"):
     return cache.folder_for(locate(str(model)), recipe)
 
 
-def test_a_gguf_is_served_as_it_is_until_the_cache_holds_a_bundle_of_any_recipe(gguf, bundle, paper_bundle, caplog):
+def test_a_gguf_is_served_as_it_is_until_the_cache_holds_its_neuron_bundle(gguf, bundle, paper_bundle, caplog):
+    shutil.copytree(paper_bundle, folder_of(gguf, "paper"))
     assert isinstance(resolve_model(gguf), GgufStore)
     assert not caplog.text
     with pytest.raises(RapidMoEError, match=r"First run: rapidmoe convert '.*\.gguf' --recipe neuron"):
         converted_bundle(gguf)
 
-    for recipe, converted in (("paper", paper_bundle), ("neuron", bundle)):
-        shutil.copytree(converted, folder_of(gguf, recipe))
-        assert resolve_model(gguf).path == converted_bundle(gguf).path == folder_of(gguf, recipe)
-        assert f"Using the cached {recipe} bundle" in caplog.text
+    shutil.copytree(bundle, folder_of(gguf))
+    assert resolve_model(gguf).path == converted_bundle(gguf).path == folder_of(gguf)
+    assert "Using the cached neuron bundle" in caplog.text
     assert isinstance(resolve_model(gguf, "exact"), GgufStore)
     assert resolve_model(gguf, "paper").path == folder_of(gguf, "paper")
 
@@ -59,10 +59,10 @@ def test_a_named_bundle_keeps_its_recipe(paper_bundle):
 
 
 def test_an_unfinished_conversion_is_left_alone_and_named_with_the_command_that_finishes_it(gguf, caplog):
-    folder_of(gguf, "paper").mkdir(parents=True)
-    (folder_of(gguf, "paper") / UNFINISHED).write_text("{}")
+    folder_of(gguf).mkdir(parents=True)
+    (folder_of(gguf) / UNFINISHED).write_text("{}")
     assert isinstance(resolve_model(gguf), GgufStore)
-    assert f"To finish it: rapidmoe convert '{gguf}' --recipe paper" in caplog.text
+    assert f"To finish it: rapidmoe convert '{gguf}' --recipe neuron" in caplog.text
 
 
 def test_a_damaged_bundle_is_refused_with_the_way_around_it(gguf, bundle):
@@ -77,4 +77,4 @@ def test_a_gguf_that_was_replaced_is_served_instead_of_its_old_bundle_which_is_n
     assert resolve_model(gguf).path == old
     os.utime(gguf, (0, 0))
     assert isinstance(resolve_model(gguf), GgufStore)
-    assert f"To delete the old bundle: rapidmoe cache rm '{old.name}'" in caplog.text
+    assert f"--model '{old}'. To delete it: rapidmoe cache rm '{old.name}'" in caplog.text

@@ -24,6 +24,7 @@ from support.kernels import (
     random_blocks,
     random_gating,
     random_routing,
+    unrounded_by_any_type,
     whole_numbers,
 )
 
@@ -46,8 +47,8 @@ def test_products_are_exactly_those_of_the_weights_that_gguf_decodes(isa, refere
     device, blocks, routing = make_device(), random_blocks(kind, kind, size=size), random_routing(rows)
     held, floats = device.experts.load_base(blocks), reference.experts.load_base(blocks)
     x, activations = (
-        whole_numbers(rows, HIDDEN, block=16),
-        whole_numbers(rows, TOP_K, 208, block=16)[..., :WIDTH].contiguous(),
+        unrounded_by_any_type(rows, HIDDEN),
+        unrounded_by_any_type(rows, TOP_K, 208)[..., :WIDTH].contiguous(),
     )
     assert (
         error(
@@ -126,7 +127,7 @@ def test_an_expert_may_mix_types_and_need_only_fill_their_blocks(isa, reference,
         synthetic.block_experts(np.random.default_rng(0), (EXPERTS, width, hidden), kinds),
         random_routing(rows),
     )
-    x, activations = whole_numbers(rows, hidden, block=16), whole_numbers(rows, TOP_K, 192, block=16)[..., :width]
+    x, activations = unrounded_by_any_type(rows, hidden), unrounded_by_any_type(rows, TOP_K, 192)[..., :width]
     results = []
     for experts in (make_device().experts, reference.experts):
         base = experts.load_base(blocks)

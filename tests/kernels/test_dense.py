@@ -11,7 +11,7 @@ from rapidmoe.weights.blocks import MixedMatrix, quantize_matrix
 from rapidmoe.weights.kinds import FLOAT_KINDS, Kind
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
-from support.kernels import error, linear_by_gguf, make_device, make_host, whole_numbers
+from support.kernels import error, linear_by_gguf, make_device, make_host, unrounded_by_any_type
 
 
 def test_an_instruction_set_can_be_forced(isa):
@@ -28,7 +28,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
 def test_linear_matches_its_reference(isa, reference, rows, inputs, outputs):
     # The smallest rows have subnormal fp16 scales.
     blocks = quantize_matrix((torch.randn(outputs, inputs) * torch.logspace(0, -4, outputs)[:, None]).numpy())
-    device, exact, real = make_device(), whole_numbers(rows, inputs, block=16), torch.randn(rows, inputs)
+    device, exact, real = make_device(), unrounded_by_any_type(rows, inputs), torch.randn(rows, inputs)
     ours, theirs = device.dense.load_matrix(blocks), reference.dense.load_matrix(blocks)
     sizes = theirs.norm(dim=1)
     torch.testing.assert_close(
@@ -42,7 +42,7 @@ def test_linear_matches_its_reference(isa, reference, rows, inputs, outputs):
 @pytest.mark.parametrize("rows", [1, 21])
 def test_linear_gives_each_head_its_own_matrix(isa, reference, rows):
     device, blocks = make_device(), quantize_matrix(torch.randn(23 * 48, 96).numpy())
-    x = whole_numbers(rows, 25, 96, block=16)[:, 2:]
+    x = unrounded_by_any_type(rows, 25, 96)[:, 2:]
     assert (
         error(
             device.dense.linear(x, device.dense.load_matrix(blocks)),
@@ -59,7 +59,7 @@ def test_linear_gives_each_head_its_own_matrix(isa, reference, rows):
 )
 def test_linear_multiplies_by_the_weights_that_gguf_decodes(isa, reference, kind, rows, heads, inputs, outputs):
     matrix = synthetic.matrix(np.random.default_rng(0), heads * outputs, inputs, kind)
-    x = whole_numbers(rows, heads, inputs, block=16)
+    x = unrounded_by_any_type(rows, heads, inputs)
     for dense in (make_device().dense, reference.dense):
         assert error(dense.linear(x, dense.load_matrix(matrix)), linear_by_gguf(x, matrix)) < 5e-6
 

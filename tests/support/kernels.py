@@ -81,9 +81,15 @@ def whole_numbers(*shape, block):
     """Values that survive rounding to int8 with one scale a block, so that a kernel has no excuse for any error."""
     x = torch.randint(-126, 127, shape).float()
     x.view(-1, block)[:, 0] = 127
-    pairs = x.view(-1, 2)
-    pairs[pairs.sum(1).abs() > 127, 1] *= -1  # The IQ4 types would give a larger pair a larger scale.
     return x / 64
+
+
+def unrounded_by_any_type(*shape):
+    """Whole numbers that survive every quant type's way of rounding its inputs."""
+    x = whole_numbers(*shape, block=16)
+    pairs = x.view(-1, 2)
+    pairs[pairs.sum(1).abs() > 127 / 64, 1] *= -1  # The IQ4 types would give a larger pair a larger scale.
+    return x
 
 
 def in_eight_bits(*shape):

@@ -35,7 +35,7 @@ class Embedding:
         else:
             (mapped,) = model.part(EMBEDDING).matrices["embedding"].parts
             # A bundle's matrix is mapped from its file. It is copied, so that no step has to wait for the disk.
-            own_data = np.require(mapped.data, requirements="OW")
+            own_data = np.require(mapped.data, requirements=["OWNDATA", "WRITEABLE"])
             self._read_rows = replace(mapped, data=own_data).__getitem__
 
     def __call__(self, tokens: list[int]) -> Intermediates[NDArray[np.float32]]:

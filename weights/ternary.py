@@ -40,4 +40,4 @@ def _repacked_base_3(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
     # In Q2_K, each half of a block is four runs of 32 levels, which share 32 bytes.
     levels = np.hstack(columns).reshape(-1, 2, 4, 32)
     repacked = levels[:, :, 0] | levels[:, :, 1] << 2 | levels[:, :, 2] << 4 | levels[:, :, 3] << 6
-    return repacked.reshape(len(packed), -1)
+    return np.asarray(repacked, np.uint8).reshape(len(packed), -1)

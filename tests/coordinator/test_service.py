@@ -14,7 +14,7 @@ from rapidmoe.client import AsyncClient, RequestError
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.store.bundle import Bundle, write_manifest
 
-from support import tiny
+from support import ggufs, tiny
 from support.floats import kl, transformers_logits
 from support.launch import Server, logits, wait_until
 
@@ -103,6 +103,16 @@ def test_one_more_turn_reuses_the_conversation_says_how_much_and_changes_no_bit(
     assert warm.logprobs == cold.logprobs
     rougher = client.generate(**asked, refine=0)
     assert (rougher.usage.cached_tokens, rougher.logprobs == cold.logprobs) == (0, False)
+
+
+def test_a_gguf_as_it_is_gives_the_same_answer_and_shares_its_prefix_at_any_refine(checkpoint, tmp_path):
+    asked = {"tokens": TOKENS[:99], "max_tokens": 5, "seed": 1, "logprobs": 3}
+    path = ggufs.write_gguf(checkpoint, tmp_path / "model.gguf")
+    with Server(path, "--recipe", "exact") as server, server.client() as client:
+        first = client.generate(**asked, refine=0)
+        second = client.generate(**asked, refine=1)
+    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 96)
+    assert second.logprobs == first.logprobs
 
 
 def test_reuse_can_be_switched_off_for_the_whole_server(parrot_bundle):

@@ -4,7 +4,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-// The conversions, which older SIMDe releases lack, as two AVX halves.
+// The conversions and the gather, which older SIMDe releases lack, as two AVX halves.
 template <class Half, class Whole, class Convert>
 static auto by_halves(Whole whole, Convert convert) {
   Half halves[2];
@@ -16,8 +16,11 @@ static auto by_halves(Whole whole, Convert convert) {
 }
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_epi32
+#undef _mm512_i32gather_epi32
 #define _mm512_cvtph_ps(v) by_halves<__m128i>(v, [](__m128i half) { return _mm256_cvtph_ps(half); })
 #define _mm512_cvtps_epi32(v) by_halves<__m256>(v, [](__m256 half) { return _mm256_cvtps_epi32(half); })
+#define _mm512_i32gather_epi32(v, table, scale) \
+  by_halves<__m256i>(v, [&](__m256i half) { return _mm256_i32gather_epi32((const int*)table, half, scale); })
 
 // Each of these has a loop in SIMDe, and the kernels use them thousands of times. Calls are far quicker to compile.
 __attribute__((noinline)) static __m512i add_byte_products(__m512i sums, __m512i a, __m512i b) {

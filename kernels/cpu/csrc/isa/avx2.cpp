@@ -51,6 +51,8 @@ struct Avx2 : Vectors<32> {
     return U8(_mm256_sign_epi8(Raw(values), Raw((bytes & bit) + 127)));
   }
 
+  static RAPIDMOE_INLINE bool prefetches_floats() { return __builtin_cpu_is("intel"); }
+
   static constexpr bool kUnrolls = true;
   static constexpr int kSums = 8;
   static constexpr int kAddsPerFold = 4;

@@ -42,6 +42,8 @@ struct Avx512 : Vectors<64> {
     return U8(_mm512_mask_sub_epi8(Raw(values), flips(bytes, bit), _mm512_setzero_si512(), Raw(values)));
   }
 
+  static RAPIDMOE_INLINE bool prefetches_floats() { return __builtin_cpu_is("intel"); }
+
   static constexpr bool kUnrolls = true;
   static constexpr int kSums = 16;
   static constexpr int kAddsPerFold = 1;
@@ -58,6 +60,8 @@ struct Avx512 : Vectors<64> {
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE U32 gather(const uint32_t* table, const uint32_t* index) {
+    // Intel's CPUs from Sapphire Rapids on, which are those with FP16, need no fix for Downfall and gather quickly.
+    if (__builtin_cpu_supports("avx512fp16")) return U32(_mm512_i32gather_epi32(load<Raw>(index), table, 4));
     const Raw low = _mm512_castsi256_si512(gather_words(table, index));
     return U32(_mm512_inserti64x4(low, gather_words(table, index + 8), 1));
   }

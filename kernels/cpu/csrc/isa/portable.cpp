@@ -51,6 +51,8 @@ struct Portable : Vectors<16> {
 
   static RAPIDMOE_INLINE U8 negate(U8 values, U8 bytes, U8 bit) { return (bytes & bit) != 0 ? -values : values; }
 
+  static RAPIDMOE_INLINE bool prefetches_floats() { return false; }
+
   static constexpr bool kUnrolls = false;
   static constexpr int kSums = 8;
   static constexpr int kAddsPerFold = 1;

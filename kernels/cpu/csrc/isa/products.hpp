@@ -4,7 +4,7 @@
 // *chunk* of 256 columns of a panel is unpacked into the L1 cache once, and then multiplied by all of the inputs.
 //
 // Both prefetch a few lines at a time throughout, because the core would drop most of a burst of prefetches. Only
-// floats with one input need none.
+// floats with one input do better without, on some CPUs.
 #pragma once
 
 #include "quant_types.hpp"
@@ -36,6 +36,12 @@ RAPIDMOE_INLINE void for_each_index(const Body& body) {
     RAPIDMOE_LOOP
     for (int i = 0; i < Count; ++i) body(i);
   }
+}
+
+template <int Bytes>
+RAPIDMOE_INLINE void prefetch_bytes(const uint8_t* first) {
+  RAPIDMOE_UNROLL
+  for (int offset = 0; offset < Bytes; offset += kLineBytes) prefetch(first + offset);
 }
 
 // Prefetches the bytes in [next, end), four lines at each step.
@@ -155,9 +161,7 @@ class Products {
       if constexpr (kHasGrid) store_indices(block, indices);
 
       for_each_index<kSubBlocks, kUnrollsSubBlocks>([&](int s) {
-        RAPIDMOE_UNROLL
-        for (int offset = 0; offset < kShareBytes; offset += kLineBytes)
-          prefetch(ahead + (vector * kSubBlocks + s) * kShareBytes + offset);
+        prefetch_bytes<kShareBytes>(ahead + (vector * kSubBlocks + s) * kShareBytes);
         Weights weights;
         weights.template unpack<Type>(block, s);
         use(weights, s, vector);
@@ -196,6 +200,7 @@ class Products {
                                            const Inputs* inputs, float* out) {
     using F32 = typename Isa::F32;
     constexpr int kStepBytes = kBlockBytes / kSubBlock * Weights::kSumColumns;
+    const bool prefetches = Isa::prefetches_floats();
     F32 totals[Panels][kVectors] = {};
     const uint8_t* bytes = first_panel;
     for (int first = 0; first < matrices.blocks * kSubBlock; first += Weights::kSumColumns, bytes += kStepBytes) {
@@ -203,7 +208,9 @@ class Products {
       for_each_index<Panels * kVectors, Isa::kUnrolls>([&](int n) {
         const int panel = n / kVectors;
         const int vector = n % kVectors;
-        const Block<Isa> block{.words = bytes + panel * matrices.panel_bytes + vector * Isa::kBytes};
+        const uint8_t* step = bytes + panel * matrices.panel_bytes;
+        if (prefetches && vector == 0) prefetch_bytes<kStepBytes>(step + kLeadBytes);
+        const Block<Isa> block{.words = step + vector * Isa::kBytes};
         F32 sum{};
         RAPIDMOE_UNROLL
         for (int column = 0; column < Weights::kSumColumns; ++column)

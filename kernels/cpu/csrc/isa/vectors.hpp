@@ -15,6 +15,7 @@
 //   kLevelsPerFold         Limits the add()s between folds: their largest levels may add up to this. It is over 4 x 31.
 //   kSums, kAddsPerFold    Say how many Sums a loop can keep in registers, and how far to unroll it.
 //   kUnrolls               Says whether the matrix kernels are worth the time that unrolling takes to compile.
+//   prefetches_floats()    Says whether prefetches speed up reading floats in order. On Zen 3 they slow it down.
 //   load_once(p)           Loads a vector that stays in a register for all its uses.
 //   splat(p)               Puts the same four bytes in every lane.
 //   gather(table, p)       Returns table[p[i]] in lane i.

@@ -32,8 +32,8 @@ RAPIDMOE_INLINE void zip_bytes(const uint8_t* const* rows, int at, uint8_t* out)
 
 // Returns table[index[i]] in lane i.
 //
-// The gather instruction is microcode on AMD's CPUs, and on Intel's that have the fix for Downfall. Plain loads take
-// about as long as it does at its best.
+// The gather instruction is microcode on AMD's CPUs, and on Intel's that have the fix for Downfall. Plain loads are
+// quicker there.
 RAPIDMOE_INLINE __m256i gather_words(const uint32_t* table, const uint32_t* index) {
   const auto four = [&](int first) {
     // Loads are what limits this, so each fetches two indices.

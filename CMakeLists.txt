@@ -27,11 +27,18 @@ endfunction()
 add_extension(shm shm shm/bindings.cpp)
 
 set(csrc kernels/cpu/csrc)
-add_extension(kernels kernels/cpu
-  ${csrc}/module.cpp ${csrc}/dense.cpp ${csrc}/attention.cpp ${csrc}/router.cpp ${csrc}/moe.cpp ${csrc}/arbiter.cpp
-  ${csrc}/handoff.cpp ${csrc}/experts.cpp ${csrc}/blocks.cpp ${csrc}/refiner.cpp ${csrc}/misses.cpp ${csrc}/staging.cpp
-  ${csrc}/gated_delta.cpp ${csrc}/matrices.cpp ${csrc}/quantize.cpp ${csrc}/pool.cpp ${csrc}/dispatch.cpp
-  ${csrc}/experts_down.cpp ${csrc}/panels.cpp ${csrc}/isa/portable.cpp)
+set(launches
+  ${csrc}/module.cpp ${csrc}/dense.cpp ${csrc}/attention.cpp ${csrc}/gated_delta.cpp ${csrc}/matrices.cpp
+  ${csrc}/router.cpp ${csrc}/moe.cpp ${csrc}/arbiter.cpp ${csrc}/handoff.cpp)
+add_extension(kernels kernels/cpu ${launches}
+  ${csrc}/experts.cpp ${csrc}/experts_down.cpp ${csrc}/blocks.cpp ${csrc}/refiner.cpp ${csrc}/misses.cpp
+  ${csrc}/staging.cpp ${csrc}/panels.cpp ${csrc}/quantize.cpp ${csrc}/pool.cpp ${csrc}/dispatch.cpp
+  ${csrc}/isa/portable.cpp)
+
+# Most of a launch's compile time goes into pybind11's templates. As one unit, the launches instantiate them only once.
+# Their file-local names must therefore differ.
+set_target_properties(kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${launches} PROPERTIES UNITY_GROUP launches)
 
 # Only these files get instruction-set flags; dispatch.cpp chooses among them at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

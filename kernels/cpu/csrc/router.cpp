@@ -8,7 +8,7 @@
 namespace rapidmoe {
 namespace {
 
-constexpr int kRowsPerTask = 16;
+constexpr int kRoutedRowsPerTask = 16;
 constexpr int kExpertsPerTask = 4;
 
 // Turns one row's logits into its experts and their weights.
@@ -75,12 +75,12 @@ struct Router {
 void compute_logits(Stream& stream, const float* x, const float* matrix, int64_t rows, int experts, int64_t hidden,
                     float* logits) {
   const int expert_tasks = (experts + kExpertsPerTask - 1) / kExpertsPerTask;
-  const int64_t row_tasks = (rows + kRowsPerTask - 1) / kRowsPerTask;
+  const int64_t row_tasks = (rows + kRoutedRowsPerTask - 1) / kRoutedRowsPerTask;
   stream.pool.run(row_tasks * expert_tasks, [&](int64_t task, int) {
     const int64_t first_expert = task % expert_tasks * kExpertsPerTask;
-    const int64_t first_row = task / expert_tasks * kRowsPerTask;
+    const int64_t first_row = task / expert_tasks * kRoutedRowsPerTask;
     const int count = std::min<int>(kExpertsPerTask, experts - first_expert);
-    for (int64_t row = first_row; row < std::min(rows, first_row + kRowsPerTask); ++row)
+    for (int64_t row = first_row; row < std::min(rows, first_row + kRoutedRowsPerTask); ++row)
       stream.kernels.dots(x + row * hidden, matrix + first_expert * hidden, count, hidden,
                           logits + row * experts + first_expert);
   });
@@ -112,7 +112,7 @@ void route(Stream& stream, Array x_array, Array matrix_array, Array bias_array, 
   operands.launch(stream, [=, &stream] {
     float* logits = stream.floats.reserve(rows * count);
     compute_logits(stream, x, matrix, rows, count, hidden, logits);
-    stream.pool.run_ranges(rows, kRowsPerTask, [&](int64_t first, int64_t end, int thread) {
+    stream.pool.run_ranges(rows, kRoutedRowsPerTask, [&](int64_t first, int64_t end, int thread) {
       float* scratch = stream.pool.scratch<float>(thread, count + groups);
       for (int64_t row = first; row < end; ++row)
         router.choose(logits + row * count, scratch, experts + row * top_k, weights + row * top_k);

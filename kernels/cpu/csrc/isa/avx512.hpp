@@ -60,7 +60,7 @@ struct Avx512 : Vectors<64> {
   static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE U32 gather(const uint32_t* table, const uint32_t* index) {
-    // Intel's CPUs from Sapphire Rapids on, which are those with FP16, need no fix for Downfall and gather quickly.
+    // The gather instruction is fast from Sapphire Rapids on. Those CPUs are recognised by their AVX512-FP16.
     if (__builtin_cpu_supports("avx512fp16")) return U32(_mm512_i32gather_epi32(load<Raw>(index), table, 4));
     const Raw low = _mm512_castsi256_si512(gather_words(table, index));
     return U32(_mm512_inserti64x4(low, gather_words(table, index + 8), 1));

@@ -3,8 +3,8 @@
 // With one input, the time goes into reading and unpacking, and the unpacked weights stay in registers. With more, a
 // *chunk* of 256 columns of a panel is unpacked into the L1 cache once, and then multiplied by all of the inputs.
 //
-// Both prefetch a few lines at a time throughout, because the core would drop most of a burst of prefetches. Only
-// floats with one input do better without, on some CPUs.
+// Both prefetch a few lines at a time throughout, because the core would drop most of a burst of prefetches. The
+// one exception is floats with one input, which some CPUs read faster without prefetches.
 #pragma once
 
 #include "quant_types.hpp"
@@ -38,6 +38,7 @@ RAPIDMOE_INLINE void for_each_index(const Body& body) {
   }
 }
 
+// Prefetches `Bytes` from `first` on, one cache line at a time.
 template <int Bytes>
 RAPIDMOE_INLINE void prefetch_bytes(const uint8_t* first) {
   RAPIDMOE_UNROLL
@@ -46,12 +47,14 @@ RAPIDMOE_INLINE void prefetch_bytes(const uint8_t* first) {
 
 // Prefetches the bytes in [next, end), four lines at each step.
 struct Prefetcher {
+  static constexpr int kStepBytes = 4 * kLineBytes;
+
   const uint8_t *next, *end;
 
   RAPIDMOE_INLINE void step() {
     if (next >= end) return;
-    RAPIDMOE_UNROLL
-    for (int line = 0; line < 4; ++line, next += kLineBytes) prefetch(next);
+    prefetch_bytes<kStepBytes>(next);
+    next += kStepBytes;
   }
 };
 
@@ -208,9 +211,9 @@ class Products {
       for_each_index<Panels * kVectors, Isa::kUnrolls>([&](int n) {
         const int panel = n / kVectors;
         const int vector = n % kVectors;
-        const uint8_t* step = bytes + panel * matrices.panel_bytes;
-        if (prefetches && vector == 0) prefetch_bytes<kStepBytes>(step + kLeadBytes);
-        const Block<Isa> block{.words = step + vector * Isa::kBytes};
+        const uint8_t* columns = bytes + panel * matrices.panel_bytes;
+        if (prefetches && vector == 0) prefetch_bytes<kStepBytes>(columns + kLeadBytes);
+        const Block<Isa> block{.words = columns + vector * Isa::kBytes};
         F32 sum{};
         RAPIDMOE_UNROLL
         for (int column = 0; column < Weights::kSumColumns; ++column)

@@ -20,6 +20,7 @@ from rapidmoe.launch.model.sources import fetch
 
 from support import published, tiny
 from support.launch import BIN, Server
+from support.publisher import Publisher
 
 EXPERTS = 32
 CONFIG = published.DEEPSEEK_V3 | {
@@ -70,7 +71,7 @@ def write_source(folder: Path) -> None:
     shapes = published.tensor_shapes(CONFIG)
     generator = torch.Generator().manual_seed(0)
     shards = (
-        tiny.as_stored(name, tiny.random_tensor(name, shape, CONFIG, generator), CONFIG)
+        tiny.as_stored(name, Publisher().random_tensor(name, shape, CONFIG, generator), CONFIG)
         for name, shape in shapes.items()
     )
     tiny.write_folder(folder, CONFIG, shards, len(shapes))

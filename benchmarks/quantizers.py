@@ -20,7 +20,7 @@ from rapidmoe.convert.paper import importance
 from rapidmoe.convert.texts import WINDOW_TOKENS, calibration_sequences, pick_evenly
 from rapidmoe.kernels.cpu._native import Stream
 from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.printing import table
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, QuantMatrix

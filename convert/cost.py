@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from rapidmoe.convert.texts import MAX_TOKENS
-from rapidmoe.layers.config import ModelConfig
-from rapidmoe.layers.spec import total_bytes
+from rapidmoe.layers.common.config import ModelConfig
+from rapidmoe.layers.common.spec import total_bytes
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.layout import bundle_tensors

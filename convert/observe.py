@@ -17,9 +17,9 @@ from rapidmoe.kernels.reference.activation import clamp
 from rapidmoe.kernels.reference.dense import ReferenceDense
 from rapidmoe.kernels.reference.device import HOST, ReferenceDevice
 from rapidmoe.kernels.reference.experts import by_expert
-from rapidmoe.layers.decoder import Layer, StateCapacity, load_layer
-from rapidmoe.layers.head import LmHead
-from rapidmoe.layers.spec import is_matrix
+from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
+from rapidmoe.layers.common.head import LmHead
+from rapidmoe.layers.common.spec import is_matrix
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.intermediates import Intermediates
@@ -161,7 +161,11 @@ class SourcePass:
         self._model = model
         self._device = SourceDevice(torch_device)
         self._groups = _group_lengths(sequences)
-        self.values = Intermediates(hidden=_embed(model, torch.tensor(list(chain(*sequences)))).to(torch_device))
+        hidden = _embed(model, torch.tensor(list(chain(*sequences)))).to(torch_device)
+        widths = model.config.intermediate_widths.carried
+        self.values = Intermediates(
+            hidden, {name: hidden.new_zeros(len(hidden), width) for name, width in widths.items()}
+        )
 
     def run(self, number: int) -> ObservedExperts | None:
         """Runs a layer. Returns what its routed experts saw, or None if it has none."""

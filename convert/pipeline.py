@@ -12,12 +12,11 @@ from rapidmoe.convert.recipe import LAYER_SPLITTERS
 from rapidmoe.convert.texts import digest
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference.device import HOST
-from rapidmoe.layers.spec import LazyTensors, TensorSpecs, is_matrix
+from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.arbiter import first_profile
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, SplitRecipe
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.printing import printable
 from rapidmoe.store import bundle
 from rapidmoe.store.fingerprint import fingerprint
@@ -101,14 +100,14 @@ def _write_layers(
     score_tables: list[list[float]] = []
     progress = workspace.load_progress(out, config)
     if progress:
-        done, hidden, score_tables = progress
-        source.values = Intermediates(hidden=torch.from_numpy(hidden).to(source.values.hidden.device))
+        done, values, score_tables = progress
+        source.values = values.map(lambda array: torch.from_numpy(array).to(source.values.hidden.device))
     for layer in range(done, config.num_layers):
         report("Converting layers", layer, config.num_layers)
         score_table = _write_layer(model, source, layer, recipe=recipe, host=host, files=files, out=out)
         if score_table is not None:
             score_tables.append(score_table)
-        workspace.save_progress(out, layer + 1, source.values.hidden.cpu().numpy(), score_tables)
+        workspace.save_progress(out, layer + 1, source.values.map(lambda tensor: tensor.cpu().numpy()), score_tables)
     bundle.write_json(out / bundle.PROFILE, first_profile(score_tables, config.top_k, recipe.scores_differ_by_layer))
     report("Converting layers", config.num_layers, config.num_layers)
 

@@ -12,14 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rapidmoe.convert.texts import calibration_sequences, digest
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.store import version1
 from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle, layer_files, write_json
 from rapidmoe.store.manifest import Origin
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import UNFINISHED_SUFFIX, locked, replacing
 from rapidmoe.weights.source import Source
+from rapidmoe.weights.tensors import Floats
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class ConversionProgress(NamedTuple):
     """Holds what a conversion needs in order to go on after its finished layers."""
 
     layers_done: int
-    hidden: NDArray[np.float32]  # These are the calibration tokens' hidden states after those layers.
+    values: Intermediates[Floats]  # Those layers gave these for the calibration tokens.
     scores: list[list[float]]  # This has a score table for each of those layers that has experts.
 
 
@@ -111,9 +113,19 @@ def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
         return {}
 
 
-def save_progress(folder: Path, layers_done: int, hidden: NDArray[np.float32], scores: list[list[float]]) -> None:
+def named_arrays(name: str, values: Intermediates[Floats]) -> dict[str, Floats]:
+    """Names the values for `save_arrays`. The hidden states get `name` itself."""
+    return {name: values.hidden} | {f"{name}.{key}": array for key, array in values.carried.items()}
+
+
+def saved_values(name: str, saved: Mapping[str, Floats], config: ModelConfig) -> Intermediates[Floats]:
+    """Finds what `named_arrays` named among the arrays of a file."""
+    return Intermediates(saved[name], {key: saved[f"{name}.{key}"] for key in config.intermediate_widths.carried})
+
+
+def save_progress(folder: Path, layers_done: int, values: Intermediates[Floats], scores: list[list[float]]) -> None:
     """Saves the fields of a `ConversionProgress`. The files of the finished layers must already be in the folder."""
-    save_arrays(folder / _PROGRESS_FILE, {"done": layers_done, "hidden": hidden, "scores": scores})
+    save_arrays(folder / _PROGRESS_FILE, {"done": layers_done, "scores": scores, **named_arrays("hidden", values)})
 
 
 def load_progress(folder: Path, config: ModelConfig) -> ConversionProgress | None:
@@ -125,7 +137,8 @@ def load_progress(folder: Path, config: ModelConfig) -> ConversionProgress | Non
     finished_files = [name for layer in range(layers_done) for name in layer_files(config, layer)]
     if not all((folder / name).exists() for name in finished_files):
         return None
-    return ConversionProgress(layers_done=layers_done, hidden=saved["hidden"], scores=saved["scores"].tolist())
+    values = saved_values("hidden", saved, config)
+    return ConversionProgress(layers_done=layers_done, values=values, scores=saved["scores"].tolist())
 
 
 def clear_progress(folder: Path) -> None:

@@ -22,8 +22,8 @@ from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff, Port
-from rapidmoe.layers.decoder import StateCapacity, load_layer
-from rapidmoe.layers.spec import Paged
+from rapidmoe.layers.common.decoder import StateCapacity, load_layer
+from rapidmoe.layers.common.spec import Paged
 from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.protocols.printing import table
 from rapidmoe.shm.mailbox import private_mailbox
@@ -169,7 +169,9 @@ class ExpertBenchmark:
             shared_expert = self._config.moe.shared_expert
             if shared_expert is None:
                 return refinement.join(activations)
-            return device.dense.add(shared_expert.forward(self._dense, x, self._batch), refinement.join(activations))
+            return device.dense.add(
+                shared_expert.forward(self._dense, x, self._batch, carried={}), refinement.join(activations)
+            )
 
         return self._time(layer)
 
@@ -182,7 +184,7 @@ class ExpertBenchmark:
 
     def _layer(self, experts: RoutedExperts, x: Tensor) -> Tensor:
         """Runs the layer's MoE block on `x`, with these as its routed experts."""
-        return self._config.moe.forward(self._dense.with_experts(experts), x, self._batch)
+        return self._config.moe.forward(self._dense.with_experts(experts), x, self._batch, carried={})
 
     def _sample_scores(self) -> Tensor:
         """Returns the arbiter's scores for the benchmark's inputs, by standing in for the rule that sets thresholds."""

@@ -14,8 +14,8 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import PackedExperts, PackedMatrix
 from rapidmoe.kernels.device import Routing
-from rapidmoe.layers.config import ModelConfig
-from rapidmoe.layers.spec import KernelUse, Paged
+from rapidmoe.layers.common.config import ModelConfig
+from rapidmoe.layers.common.spec import KernelUse, Paged
 from rapidmoe.protocols.plan import pages_for
 from sizes import Sizes
 

@@ -24,7 +24,7 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.kernels.cuda.packing import Packer
-from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.moe.profile import Profile, first_refine
 from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.intermediates import Intermediates

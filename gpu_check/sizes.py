@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rapidmoe.kernels.cuda.bandwidth import COPY_BYTES
 from rapidmoe.launch.hardware.topology import discover_nodes
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.protocols.plan import CHUNK_ROWS, STEP_ROWS, CpuAffinity
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.quant_types import QUANT_TYPES

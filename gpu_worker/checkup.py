@@ -15,19 +15,19 @@ from msgspec import structs
 from rapidmoe.gpu_worker.selftest.run import self_test
 from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.gpu import Gpu, explaining_memory
-from rapidmoe.layers.samples import SAMPLE_CONFIGS
+from rapidmoe.layers.common.samples import SAMPLE_CONFIGS
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.kinds import Kind
 
-_LATENT_SAMPLE, _HYBRID_SAMPLE = SAMPLE_CONFIGS
+_FIRST_SAMPLE, _SECOND_SAMPLE = SAMPLE_CONFIGS
 # Between them, these use every kernel for a bundle, and one type of each family that only a GGUF has.
 _SAMPLES: tuple[tuple[ModelSpec, KvBits], ...] = (
-    (ModelSpec(_LATENT_SAMPLE, "neuron"), 16),
-    (ModelSpec(_HYBRID_SAMPLE, "paper"), 8),
-    (ModelSpec(_LATENT_SAMPLE, "exact", kinds=((Kind.IQ2_XXS, Kind.F16, Kind.MXFP4),)), 16),
+    (ModelSpec(_FIRST_SAMPLE, "neuron"), 16),
+    (ModelSpec(_SECOND_SAMPLE, "paper"), 8),
+    (ModelSpec(_FIRST_SAMPLE, "exact", kinds=((Kind.IQ2_XXS, Kind.F16, Kind.MXFP4),)), 16),
 )
 
 

@@ -12,7 +12,7 @@ from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.sampler import sample
 from rapidmoe.gpu_worker.stage import StageOutput
 from rapidmoe.kernels.device import Device
-from rapidmoe.layers.head import LOGIT_ROWS
+from rapidmoe.layers.common.head import LOGIT_ROWS
 from rapidmoe.protocols.steps import Counts, Outcome, SampleRequest, ScoreRequest, Segment
 from rapidmoe.store.loading import load_head
 from rapidmoe.store.model_store import ModelStore

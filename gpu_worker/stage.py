@@ -16,7 +16,7 @@ from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device
-from rapidmoe.layers.decoder import Layer, StateCapacity, load_layer
+from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.experts import RoutedExperts, named_rule, per_token
 from rapidmoe.protocols.intermediates import Intermediates, concatenate
@@ -166,7 +166,7 @@ class Stage:
             target[:rows] = values
         graph.batch.fill(segments + [self._padding(1) for _ in range(rows, graph.rows)])
         *outputs, refined = (output[:rows] for output in graph.replay())
-        return Intermediates(*outputs), refined
+        return inputs.with_values(outputs), refined
 
     def _graph_for(self, segments: list[Segment]) -> _DecodeGraph | None:
         """Returns the smallest graph that can run this step, if there is one."""
@@ -206,12 +206,14 @@ class Stage:
         inputs = self._zeros(rows)
         host_batch = self._host_batch([self._padding(1)] * rows, self._table_pages)
 
+        host_inputs = list(inputs.map(torch.from_numpy))
+
         def step(tensors: list[Tensor]) -> list[Tensor]:
-            batch = host_batch.batch.with_tensors(tensors[len(inputs) :])
-            outputs = self._forward(Intermediates(*tensors[: len(inputs)]), batch)
+            batch = host_batch.batch.with_tensors(tensors[len(host_inputs) :])
+            outputs = self._forward(inputs.with_values(tensors[: len(host_inputs)]), batch)
             return [*outputs, batch.refined]
 
-        replay = Replay(self._device, [*inputs.map(torch.from_numpy), *host_batch.batch.tensors], step)
+        replay = Replay(self._device, [*host_inputs, *host_batch.batch.tensors], step)
         return _DecodeGraph(rows=rows, inputs=inputs, batch=host_batch, replay=replay)
 
     def _warm_up(self) -> None:

@@ -11,7 +11,7 @@ from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.api import StepTimes
 from rapidmoe.protocols.control import GpuWorkerStart, Heartbeat
 from rapidmoe.protocols.intermediates import Intermediates

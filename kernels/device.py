@@ -18,7 +18,9 @@ from torch import Tensor
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.delta_weights import DeltaWeights
+from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.router_config import Router
+from rapidmoe.kernels.sparse import ChosenGroups, EntryCache
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.weights.blocks import DenseMatrix
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
@@ -82,6 +84,9 @@ class DenseOps(Protocol):
     def copy_page(self, cache: Cache, source: int, target: int) -> None:
         """Copies one KV page. It is called between steps, and is never recorded."""
 
+    def new_entries(self, pages: int, width: int, group_tokens: int) -> EntryCache:
+        """Allocates a layer's entries of `width` values, one for each group of tokens. `width` is a multiple of 32."""
+
     def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
         """Allocates float32 zeros [slots, *shape] for recurrent state. The layout within a slot is the device's own."""
 
@@ -95,16 +100,21 @@ class DenseOps(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes along the last axis. `weight` has the shape of one row of x: [n], or [heads, D]."""
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Gives each row of x [T, n] a mean of 0 and a variance of 1, and then applies `weight` and `bias` [n]."""
+
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """Returns x + scale * y."""
 
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
         """Scales each row of y [T, H] by one number: the sigmoid of `vector` [H] dotted with that row of x [T, H]."""
 
-    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        """Applies RoPE to the first 2 n elements of each head of x [T, heads, D], where n is len(frequencies).
+    def rope(
+        self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES
+    ) -> Tensor:
+        """Applies RoPE to 2 n elements of each head of x [T, heads, D], where n is len(frequencies).
 
-        It pairs element i with element i + n, and multiplies both by `gain`. The other elements pass unchanged.
+        `style` says which elements those are. They are multiplied by `gain`, and the others pass unchanged.
         """
 
     def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:
@@ -113,16 +123,84 @@ class DenseOps(Protocol):
     def activate(self, gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
         """Returns gain * silu(gate) * up, after the activation's limit has clamped gate and up."""
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D]."""
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        sinks: Tensor | None = None,
+        chosen: ChosenGroups | None = None,
+    ) -> Tensor:
+        """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D].
+
+        A head's value in `sinks` [heads] is one more score in its softmax, which adds nothing to the output. With
+        `chosen`, a row reads only those groups' tokens and those of its unfinished group. A cache is used either
+        always or never with `chosen`, so that a device may lay it out to suit.
+        """
 
     def latent_attention(
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Cache, batch: Batch, scale: float
+        self,
+        q: Tensor,
+        q_rope: Tensor | None,
+        latent: Tensor,
+        k_rope: Tensor | None,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        chosen: ChosenGroups | None = None,
     ) -> Tensor:
-        """Computes MLA as attention with one KV head, after appending the step's tokens to the cache.
+        """Computes MLA as `attention` with one KV head, after appending the step's tokens to the cache.
 
         That head's key is `latent` [T, rank] followed by `k_rope` [T, n], and its value is `latent`. A query is `q` [T,
-        heads, rank] followed by `q_rope` [T, heads, n]. The result is [T, heads, rank].
+        heads, rank] followed by `q_rope` [T, heads, n]. A model without RoPE has neither part. The result is
+        [T, heads, rank].
+        """
+
+    def window_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        scale: float,
+        sinks: Tensor | None = None,
+        entries: EntryCache | None = None,
+        chosen: ChosenGroups | None = None,
+    ) -> Tensor:
+        """Computes `attention` over a sliding window: a row sees its own token and the window - 1 before it.
+
+        `state` [slots, window, width] holds each sequence's latest keys and values, in the slots that the batch names.
+        Without `v`, there is one KV head, whose key is also its value. Such a head may also have `entries`. A row then
+        sees, in the same softmax, the entries of the `chosen` groups or else of all the groups that have ended.
+        """
+
+    def pool(
+        self, values: Tensor, gates: Tensor | None, bias: Tensor | None, state: Tensor, batch: Batch, group_tokens: int
+    ) -> Tensor:
+        """Pools `values` [T, C] by groups of tokens. A row that ends a group gets its entry, and any other zeros.
+
+        An entry is a weighted sum of the tokens' values. In each column, the weights are a softmax over the tokens of
+        `gates` [T, C] plus `bias` [group_tokens, C]. Without those two, the entry is the mean.
+
+        `state` [slots, span, C or 2 C] holds the latest tokens' values and any gates. If the span is one group, the
+        result is [T, C]. If it is two, the result is [T, C / 2]: an entry then covers the first half of the columns of
+        the group before its own, if there is one, and the second half of the columns of its own.
+        """
+
+    def append_entries(self, x: Tensor, entries: EntryCache, batch: Batch) -> None:
+        """Stores each row of x [T, width] that ends a group of tokens, as that group's entry."""
+
+    def select_entries(
+        self, q: Tensor, weights: Tensor | None, entries: EntryCache, batch: Batch, count: int
+    ) -> Tensor:
+        """Returns the indices [T, count] of each row's best entries, among those whose groups have ended.
+
+        An entry's score is the sum over heads of relu(q . entry), for q [T, heads, width], each times its value in
+        any `weights` [T, heads]. Of equal scores, the earlier entry wins. The indices ascend, and -1 fills the rest.
         """
 
     def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:

@@ -1,1 +1,1 @@
-"""Holds the kinds of layer that models are built from. Importing them does not load torch."""
+"""Holds one file for each kind of block. `common` holds what they share. Importing a block does not load torch."""

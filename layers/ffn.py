@@ -4,8 +4,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from rapidmoe.kernels.router_config import Router
-from rapidmoe.layers.spec import (
+from rapidmoe.layers.common.spec import (
     Block,
+    Carried,
     LayerSource,
     LazyTensors,
     TensorSpecs,
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rapidmoe.kernels.batch import Batch
-    from rapidmoe.layers.decoder import Layer
+    from rapidmoe.layers.common.decoder import Layer
 
 
 class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
@@ -33,7 +34,7 @@ class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
     def __post_init__(self) -> None:
         require_whole_groups("dense or shared MLP's width", self.width)
 
-    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         gate, up = layer.ops.linear(x, layer.matrices["mlp_gate_up"]).chunk(2, 1)
         activations = layer.ops.activate(gate, up, gain=1.0, activation=layer.config.activation)
         return layer.ops.linear(activations, layer.matrices["mlp_down"])
@@ -77,7 +78,7 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
         candidates = self.num_experts // router.groups * router.kept_groups
         require(router.top_k <= candidates, f"it routes to {router.top_k} of {candidates} experts")
 
-    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         """Runs the routed experts. They call back for the shared expert while the CPU refines."""
         assert layer.experts is not None
         assert layer.gating is not None
@@ -87,7 +88,7 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
         """Returns `out` plus the shared expert's output for x, or `out` itself if there is no shared expert."""
         if self.shared_expert is None:
             return out
-        shared = self.shared_expert.forward(layer, x, batch)
+        shared = self.shared_expert.forward(layer, x, batch, carried={})
         if self.shared_gate:
             shared = layer.ops.gate(shared, x, layer.tensors["shared_gate"])
         return layer.ops.add(out, shared)

@@ -1,13 +1,14 @@
 """Implements Gated DeltaNet (Yang et al., 2024): linear attention, with a matrix per head in place of a KV cache."""
 
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from rapidmoe.kernels.delta_weights import DeltaWeights
-from rapidmoe.layers.spec import (
-    Block,
+from rapidmoe.layers.common.spec import (
+    Attention,
+    Carried,
     KernelUse,
     LayerSource,
     LazyTensors,
@@ -27,10 +28,10 @@ if TYPE_CHECKING:
 
     from rapidmoe.kernels.batch import Batch
     from rapidmoe.kernels.device import Device
-    from rapidmoe.layers.decoder import Layer
+    from rapidmoe.layers.common.decoder import Layer
 
 
-class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
+class GatedDeltaNet(Attention, frozen=True, kw_only=True, tag="gated-delta"):
     """Declares and runs a Gated DeltaNet block.
 
     Each value head keeps a state S [key_dim, value_dim]. With k and q of unit length, a token does this:
@@ -60,7 +61,7 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
             f"{self.value_heads} value heads do not divide among {self.key_heads} key heads",
         )
 
-    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         ops = layer.ops
         tokens = len(x)
         projected = ops.linear(x, layer.matrices["delta_input"])
@@ -126,6 +127,10 @@ class GatedDeltaNet(Block, frozen=True, kw_only=True, tag="gated-delta"):
             "delta_norm": LazyTensor.concatenate([source.tensor("ssm_norm", self.value_dim)] * self.value_heads),
             "attention_output": source.tensor("ssm_out", hidden_size, self._value_width),
         }
+
+    @classmethod
+    def samples(cls) -> list[Self]:
+        return [cls(key_heads=1, value_heads=2, key_dim=128, value_dim=128, conv_taps=4)]
 
     def kernel_uses(self) -> list[KernelUse]:
         """Lists the convolution and the delta rule for the self-test. Evenly spaced values stand in for weights."""

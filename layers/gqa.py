@@ -1,12 +1,13 @@
 """Implements grouped-query attention (GQA), in which several query heads share each head of keys and values."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from rapidmoe.layers.rope import Rope
-from rapidmoe.layers.spec import (
-    Block,
+from rapidmoe.layers.common.rope import Rope
+from rapidmoe.layers.common.spec import (
+    Attention,
+    Carried,
     KernelUse,
     LayerSource,
     LazyTensors,
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
 
     from rapidmoe.kernels.batch import Batch
     from rapidmoe.kernels.device import Cache, Device
-    from rapidmoe.layers.decoder import Layer
+    from rapidmoe.layers.common.decoder import Layer
 
 
-class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
+class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
     """Declares and runs a GQA block.
 
     One matrix, `qkv`, gives every head's query, then the keys, then the values, and then any output gates.
@@ -40,9 +41,9 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
     head_dim: Size
     scale: Positive  # It multiplies the scores before the softmax.
     rope: Rope
-    window: Size | None = None
     qkv_bias: bool = False
     qk_norm: bool = False  # Each head's query and key pass an RMS norm before RoPE.
+    joint_qk_norm: bool = False  # Instead, one RMS norm spans all the queries, and one all the keys.
     output_gate: bool = False  # Each element of a head's output is multiplied by the sigmoid of its own gate.
 
     def __post_init__(self) -> None:
@@ -50,7 +51,7 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
         require(self.heads % self.kv_heads == 0, f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
         require(self.rope.dim <= self.head_dim, f"its RoPE rotates {self.rope.dim} of {self.head_dim} elements")
 
-    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         ops = layer.ops
         projected = ops.linear(x, layer.matrices["qkv"])
         if self.qkv_bias:
@@ -58,9 +59,7 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
         qk_heads = self.heads + self.kv_heads
         by_head = projected.view(len(x), -1, self.head_dim)
         qk, v, gate = by_head.tensor_split([qk_heads, qk_heads + self.kv_heads], 1)
-        if self.qk_norm:
-            qk = ops.rms_norm(qk, layer.tensors["qk_norm"], layer.config.norm_eps)
-        q, k = self.rope.apply(layer, qk, batch).tensor_split([self.heads], 1)
+        q, k = self._queries_and_keys(layer, qk, batch)
         out = ops.attention(q, k, v, cache=layer.state["kv"], batch=batch, scale=self.scale).flatten(1)
         if self.output_gate:
             out = ops.sigmoid_gate(out, gate.flatten(1))
@@ -76,13 +75,16 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
             tensors["qkv_bias"] = floats(rows)
         if self.qk_norm:
             tensors["qk_norm"] = floats(self.heads + self.kv_heads, self.head_dim)
+        if self.joint_qk_norm:
+            tensors["query_norm"] = floats(self.heads * self.head_dim)
+            tensors["key_norm"] = floats(self.kv_heads * self.head_dim)
         return tensors
 
     def constants(self) -> dict[str, "Tensor"]:
         return self.rope.constants()
 
     def state(self) -> dict[str, StateSpec]:
-        return {"kv": Paged(width=2 * self.kv_heads * self.head_dim, window=self.window)}
+        return {"kv": Paged(width=2 * self.kv_heads * self.head_dim)}
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts two copies of the queries, keys, values and any gates, and two of the heads' outputs."""
@@ -122,7 +124,21 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
             query_norm = source.tensor("attn_q_norm", self.head_dim).select_rows(order, self.head_dim)
             key_norm = source.tensor("attn_k_norm", self.head_dim).select_rows(order, self.head_dim)
             tensors["qk_norm"] = LazyTensor.concatenate([query_norm] * self.heads + [key_norm] * self.kv_heads)
+        if self.joint_qk_norm:
+            for name, role, heads in (
+                ("query_norm", "attn_q_norm", self.heads),
+                ("key_norm", "attn_k_norm", self.kv_heads),
+            ):
+                elements = np.arange(heads * self.head_dim).reshape(heads, -1)
+                tensors[name] = source.tensor(role, elements.size).select_rows(
+                    elements[:, order].ravel(), elements.size
+                )
         return tensors
+
+    @classmethod
+    def samples(cls) -> list[Self]:
+        rope = Rope(dim=64, theta=1e4)
+        return [cls(heads=16, kv_heads=1, head_dim=128, scale=1, rope=rope, output_gate=True)]
 
     def kernel_uses(self) -> list[KernelUse]:
         """Lists RoPE, attention and any output gate for the self-test. The scale suits that test's random inputs."""
@@ -145,6 +161,19 @@ class GroupedQueryAttention(Block, frozen=True, kw_only=True, tag="gqa"):
             flat_shape = (self.heads * self.head_dim,)
             uses.append(KernelUse(name="sigmoid_gate", row_shapes=[flat_shape, flat_shape], call=gate))
         return uses
+
+    def _queries_and_keys(self, layer: "Layer", qk: "Tensor", batch: "Batch") -> list["Tensor"]:
+        """Applies any norms and then RoPE to `qk` [T, heads + KV heads, D], and returns its queries and its keys."""
+        ops = layer.ops
+        eps = layer.config.norm_eps
+        if self.joint_qk_norm:
+            q, k = qk.tensor_split([self.heads], 1)
+            q = ops.rms_norm(q.flatten(1), layer.tensors["query_norm"], eps).view(q.shape)
+            k = ops.rms_norm(k.flatten(1), layer.tensors["key_norm"], eps).view(k.shape)
+            return [self.rope.apply(layer, q, batch), self.rope.apply(layer, k, batch)]
+        if self.qk_norm:
+            qk = ops.rms_norm(qk, layer.tensors["qk_norm"], eps)
+        return list(self.rope.apply(layer, qk, batch).tensor_split([self.heads], 1))
 
     @property
     def _query_parts(self) -> int:

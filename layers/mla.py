@@ -1,12 +1,13 @@
 """Implements multi-head latent attention (MLA; DeepSeek-AI, 2024), whose heads share one cached vector a token."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from rapidmoe.layers.rope import Rope
-from rapidmoe.layers.spec import (
-    Block,
+from rapidmoe.layers.common.rope import Rope
+from rapidmoe.layers.common.spec import (
+    Attention,
+    Carried,
     KernelUse,
     LayerSource,
     LazyTensors,
@@ -25,13 +26,13 @@ if TYPE_CHECKING:
 
     from rapidmoe.kernels.batch import Batch
     from rapidmoe.kernels.device import Cache, Device
-    from rapidmoe.layers.decoder import Layer
+    from rapidmoe.layers.common.decoder import Layer
 
 # DeepSeek's code uses this in the norms of both latents, whatever the config says.
 _LATENT_EPS = 1e-6
 
 
-class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
+class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
     """Runs in the absorbed form: queries go into the latent space and results come out, so the cache is not expanded.
 
     A head's query and key have `nope_dim` elements without RoPE, and then `rope.dim` with it. One matrix, `qkv`, gives
@@ -45,7 +46,6 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
     value_dim: Size
     scale: Positive  # It multiplies the scores before the softmax.
     rope: Rope
-    window: Size | None = None
 
     def __post_init__(self) -> None:
         require_whole_groups("query rank", self.q_rank)
@@ -54,7 +54,7 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
         require_whole_groups("head size with RoPE", self.rope.dim)
         require_whole_groups("value size", self.value_dim)
 
-    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         ops = layer.ops
         projected = ops.linear(x, layer.matrices["qkv"])
         q, latent, k_rope = projected.tensor_split([-self._cache_width, -self.rope.dim], 1)
@@ -92,7 +92,7 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
         return self.rope.constants()
 
     def state(self) -> dict[str, StateSpec]:
-        return {"kv": Paged(width=self._cache_width, window=self.window)}
+        return {"kv": Paged(width=self._cache_width)}
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts each head's query, its rotated part again, its two vectors in the latent space, and its output."""
@@ -125,6 +125,11 @@ class LatentAttention(Block, frozen=True, kw_only=True, tag="mla"):
             "latent_norm": source.tensor("attn_kv_a_norm", self.kv_rank),
             "attention_output": source.tensor("attn_output", hidden_size, self.heads * self.value_dim),
         }
+
+    @classmethod
+    def samples(cls) -> list[Self]:
+        rope = Rope(dim=64, theta=1e4)
+        return [cls(heads=16, q_rank=0, kv_rank=512, nope_dim=128, value_dim=128, scale=1, rope=rope)]
 
     def kernel_uses(self) -> list[KernelUse]:
         """Lists RoPE and attention for the self-test. The scale is chosen to suit its random inputs."""

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import structs
 
 from rapidmoe.kernels.router_config import Router
-from rapidmoe.layers.config import LayerConfig, ModelConfig
+from rapidmoe.layers.common.config import LayerConfig, ModelConfig
 from rapidmoe.layers.ffn import MixtureOfExperts
 from rapidmoe.models import mixtral
 from rapidmoe.models.common.family import Family, GgufFormat, Settings

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rapidmoe.kernels.router_config import Router
-from rapidmoe.layers.config import LayerConfig, ModelConfig
+from rapidmoe.layers.common.config import LayerConfig, ModelConfig
 from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
 from rapidmoe.models.common.family import Family, GgufFormat, Settings
 from rapidmoe.models.common.gguf_settings import common_gguf_settings

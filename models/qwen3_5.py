@@ -6,7 +6,7 @@ For text, their multimodal RoPE is plain RoPE.
 from dataclasses import replace
 from typing import Any
 
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.models import qwen3_next
 from rapidmoe.models.common.family import Settings
 from rapidmoe.weights.gguf_model import GgufModel

@@ -3,21 +3,22 @@
 Every layer has the mixture of experts of Qwen2-MoE.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from msgspec import Meta
 
-from rapidmoe.layers.config import Attention, LayerConfig, ModelConfig
+from rapidmoe.layers.common.config import LayerConfig, ModelConfig
+from rapidmoe.layers.common.spec import Attention
 from rapidmoe.layers.gated_delta import GatedDeltaNet
 from rapidmoe.models import qwen2
 from rapidmoe.models.common.family import Family, GgufFormat, Settings
-from rapidmoe.models.common.gguf_settings import common_gguf_settings
+from rapidmoe.models.common.gguf_settings import common_gguf_settings, rotated_fraction
+from rapidmoe.models.common.keys import Fraction
 from rapidmoe.models.common.settings import (
     grouped_query_attention,
     model_config,
+    per_layer,
 )
-from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import Only, Size
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.tensors import Floats
@@ -41,14 +42,11 @@ def build_config(settings: Settings) -> ModelConfig:
 
 def _layer_types(settings: Settings) -> list[str]:
     """Returns each layer's kind of attention, from the config's list or else from its interval of full attention."""
-    count = settings["num_hidden_layers"]
-    if "layer_types" not in settings:
-        interval = settings["full_attention_interval"]
-        return ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in range(count)]
-    layer_types: list[str] = settings["layer_types"]
-    if len(layer_types) != count:
-        raise RapidMoEError(f"This model has {len(layer_types)} layer_types, but its num_hidden_layers is {count}.")
-    return layer_types
+    if "layer_types" in settings:
+        return per_layer(settings, "layer_types")
+    interval = settings["full_attention_interval"]
+    layers = range(settings["num_hidden_layers"])
+    return ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in layers]
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
@@ -62,7 +60,7 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
         "full_attention_interval": model.get("full_attention_interval", 4),
         "shared_expert_intermediate_size": model.columns("ffn_down_shexp"),
     }
-    settings["partial_rotary_factor"] = model.get("rope.dimension_count", settings["head_dim"]) / settings["head_dim"]
+    settings["partial_rotary_factor"] = rotated_fraction(model, settings["head_dim"])
     recurrent_layers = model.get("attention.recurrent_layers")
     if recurrent_layers is not None:
         # The list goes on through the layers for multi-token prediction.
@@ -102,7 +100,7 @@ FAMILY = Family(
     config_keys={
         "layer_types": list[Literal["full_attention", "linear_attention"]],
         "full_attention_interval": Size,
-        "partial_rotary_factor": Annotated[float, Meta(gt=0, le=1)],
+        "partial_rotary_factor": Fraction,
         "linear_num_key_heads": Size,
         "linear_num_value_heads": Size,
         "linear_key_head_dim": Size,

@@ -1,31 +1,43 @@
 """Defines what one layer passes to the next, on one device or between two."""
 
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 _Value = TypeVar("_Value")
 _Result = TypeVar("_Result")
 
 
-class Intermediates(NamedTuple, Generic[_Value]):
+@dataclass(frozen=True)
+class Intermediates(Generic[_Value]):
     """Holds the activations that one layer passes to the next.
 
-    Each field is a float32 array or tensor with a row for each token. An `Intermediates[int]` gives their widths.
+    Each value is a float32 array or tensor with a row for each token. An `Intermediates[int]` gives their widths.
+    Links, recorded steps and streamed prefill go through the values without naming them.
 
-    Links, recorded steps and streamed prefill go through the fields without naming them. So a model that passes more
-    between its layers adds a field here, and its width in `ModelConfig.intermediate_widths`. The embeddings
-    (`store/loading.py`, `convert/observe.py`) must also fill it, and the resume files (`convert/pipeline.py`,
-    `quality/sweep.py`) must save it.
+    Attributes:
+        hidden: The hidden states.
+        carried: What else a model's blocks pass on, by the names that they declare. Integers travel as their bits.
     """
 
     hidden: _Value
+    carried: Mapping[str, _Value] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[_Value]:
+        yield self.hidden
+        yield from self.carried.values()
+
+    def with_values(self, values: Iterable[_Result]) -> "Intermediates[_Result]":
+        """Returns a record of the same names that holds other values, which come in this one's order."""
+        hidden, *carried = values
+        return Intermediates(hidden, dict(zip(self.carried, carried, strict=True)))
 
     def map(self, function: Callable[[_Value], _Result]) -> "Intermediates[_Result]":
-        return Intermediates(*map(function, self))
+        return self.with_values(map(function, self))
 
 
 def concatenate(
     records: Sequence[Intermediates[_Value]], join: Callable[[list[_Value]], _Value]
 ) -> Intermediates[_Value]:
     """Returns the rows of each record in turn. `join` is numpy's or torch's function for that."""
-    return Intermediates(*(join(list(values)) for values in zip(*records, strict=True)))
+    return records[0].with_values(join(list(values)) for values in zip(*records, strict=True))

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.layers.head import LOGIT_ROWS
+from rapidmoe.layers.common.head import LOGIT_ROWS
 from rapidmoe.protocols.errors import RapidMoEError
 
 # A head turns the last layer's hidden states into logits.

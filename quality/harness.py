@@ -8,8 +8,8 @@ from torch import Tensor
 from rapidmoe.convert.host import local_host
 from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.layers.decoder import Layer, StateCapacity, load_layer
-from rapidmoe.layers.head import LmHead
+from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
+from rapidmoe.layers.common.head import LmHead
 from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import pages_for

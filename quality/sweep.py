@@ -211,8 +211,9 @@ class Sweep:
             "expert_bytes": self.expert_bytes,
             "scores": self.scores,
         }
-        lanes = {f"lane{index}": lane.hidden.numpy() for index, lane in enumerate(self.lanes)}
-        workspace.save_arrays(path, arrays | lanes)
+        for index, lane in enumerate(self.lanes):
+            arrays |= workspace.named_arrays(f"lane{index}", lane.map(Tensor.numpy))
+        workspace.save_arrays(path, arrays)
 
     def _restore(self, path: Path | None) -> int:
         """Loads what `_save` wrote, if anything, and returns the number of MoE layers that are done."""
@@ -221,7 +222,9 @@ class Sweep:
             return 0
         self.lane_of = saved["lane_of"].tolist()
         lanes = range(max(self.lane_of) + 1)
-        self.lanes = [Intermediates(hidden=torch.from_numpy(saved[f"lane{index}"])) for index in lanes]
+        self.lanes = [
+            workspace.saved_values(f"lane{index}", saved, self._config).map(torch.from_numpy) for index in lanes
+        ]
         self.refined = saved["refined"]
         self.expert_bytes = saved["expert_bytes"]
         self.scores = saved["scores"]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rapidmoe.convert.observe import whole_sequences
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.layers.decoder import Layer
+from rapidmoe.layers.common.decoder import Layer
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.quality.harness import Harness

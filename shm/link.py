@@ -2,7 +2,7 @@
 
     part      type                        contents
     sent      Signal                      How many steps the sender has finished.
-    values    f32 [slots, rows, width]    There is one such part for each field of `Intermediates`.
+    values    f32 [slots, rows, width]    There is one such part for each value of `Intermediates`.
     counts    i32 [slots, rows, COUNTS]   Each row's `Counts` (protocols/steps.py) over the layers so far.
 
 The sender writes them all. Step n uses slot n % slots, and the coordinator keeps at most `slots` steps in flight, so
@@ -36,7 +36,7 @@ class LinkShape:
 
     @property
     def value_bytes(self) -> list[int]:
-        """Returns the size of each field's part."""
+        """Returns the size of each value's part."""
         return [self.slots * self.rows * width * _VALUE_BYTES for width in self.widths]
 
     @property
@@ -57,7 +57,9 @@ class Link:
         *values, counts = np.split(region[SIGNAL_BYTES:], list(accumulate(shape.value_bytes)))
         self._slots = shape.slots
         self._sent = Signal.at(region)
-        self._values = Intermediates(*(part.view(np.float32).reshape(shape.slots, shape.rows, -1) for part in values))
+        self._values = shape.widths.with_values(
+            part.view(np.float32).reshape(shape.slots, shape.rows, -1) for part in values
+        )
         self._counts = counts.view(np.int32).reshape(shape.slots, shape.rows, COUNTS)
 
     def send(self, step_id: int, values: Intermediates[NDArray[np.float32]], counts: NDArray[np.int32]) -> None:

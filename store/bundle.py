@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.moe.profile import Calibration, Profile
 from rapidmoe.moe.recipes import SPLIT_RECIPES
 from rapidmoe.protocols.errors import RapidMoEError

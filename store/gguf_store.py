@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rapidmoe.layers.spec import LazyTensors, TensorSpecs, is_matrix
+from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.profile import Profile
 from rapidmoe.protocols.errors import RapidMoEError

@@ -1,7 +1,7 @@
 """Says which tensors each file of a bundle holds (docs/internals/bundle.md), from the config and the recipe alone."""
 
-from rapidmoe.layers.config import ModelConfig
-from rapidmoe.layers.spec import TensorSpecs
+from rapidmoe.layers.common.config import ModelConfig
+from rapidmoe.layers.common.spec import TensorSpecs
 from rapidmoe.moe.recipes import SplitRecipe
 
 EMBEDDING = "embedding.gguf"

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from rapidmoe.layers.config import ModelConfig
-from rapidmoe.layers.spec import total_bytes
+from rapidmoe.layers.common.config import ModelConfig
+from rapidmoe.layers.common.spec import total_bytes
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import LayerCount

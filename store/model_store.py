@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from rapidmoe.layers.config import ModelConfig
-from rapidmoe.layers.spec import TensorSpecs, is_matrix
+from rapidmoe.layers.common.config import ModelConfig
+from rapidmoe.layers.common.spec import TensorSpecs, is_matrix
 from rapidmoe.moe.profile import Profile
 from rapidmoe.moe.recipes import RECIPES, ExpertSizes, Recipe, ServedRecipe
 from rapidmoe.tokenizer.tokenizer import Tokenizer

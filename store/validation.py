@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rapidmoe.layers.config import ModelConfig
-from rapidmoe.layers.spec import TensorSpecs
+from rapidmoe.layers.common.config import ModelConfig
+from rapidmoe.layers.common.spec import TensorSpecs
 from rapidmoe.moe.profile import Profile
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import ALIGNMENT_BYTES, Part, part_metadata

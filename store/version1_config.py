@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.protocols.keys import LayerCount
 
 _UNCHANGED_FIELDS = (

@@ -54,9 +54,14 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """By name, each architecture's checkpoint in three shards."""
+    """By name, each architecture's checkpoint in three shards. Each is written when it is first used."""
     folder = tmp_path_factory.mktemp("models")
-    return {name: tiny.write_checkpoint(folder / name, model=name, shards=3) for name in tiny.MODELS}
+
+    class Checkpoints(dict):
+        def __missing__(self, name):
+            return self.setdefault(name, tiny.write_checkpoint(folder / name, model=name, shards=3))
+
+    return Checkpoints()
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,7 @@ from rapidmoe.weights.blocks import QuantMatrix
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.kinds import WEIGHT_KINDS, Kind, block_size, dequantize
 
-from support import ggufs, parrot, published, qwen35_chat, tiny
+from support import ggufs, parrot, published, qwen35_chat, recorded_ggufs, tiny
 from support.cuda import refined_by_a_thread
 from support.floats import convert_quietly, kl, open_model, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
@@ -45,12 +45,18 @@ pytestmark = pytest.mark.llama_cpp
 
 TOKENS = tiny.random_tokens(80)
 
-# The converter names a tokenizer by a hash of its output, and knows none of ours.
+# The converter names a tokenizer by a hash of its output, and knows none of ours. For some families it also looks for
+# their own special tokens.
 CONVERT = """
 import runpy, sys
 sys.path[:0] = [".", "gguf-py"]
 from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda *_: "refact"
+write = TextModel.write
+def write_with_plain_vocabulary(self):
+    self.set_vocab = self._set_vocab_gpt2
+    write(self)
+TextModel.write = write_with_plain_vocabulary
 runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
 """
 
@@ -95,7 +101,17 @@ def typical_error(found, expected):
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", recorded_ggufs.NAMES)
+def test_the_converters_gguf_gives_transformers_logits_and_has_the_recorded_header(peer, models, tmp_path, name):
+    path = converted(peer, models[name], tmp_path / "f32.gguf")
+    if os.environ.get("RECORD_HEADERS"):
+        recorded_ggufs.record_path(name).write_text(recorded_ggufs.describe(path))
+    expected = transformers_logits(models[name], TOKENS)
+    torch.testing.assert_close(source_logits(path, TOKENS), expected, atol=3e-4, rtol=0)
+    assert recorded_ggufs.describe(path) == recorded_ggufs.record_path(name).read_text()
+
+
+@pytest.mark.parametrize("name", tiny.WRITTEN_AS_GGUF)
 def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logits(
     peer, models, calibration, tmp_path, name
 ):

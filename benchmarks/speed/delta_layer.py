@@ -19,9 +19,9 @@ from torch import Tensor
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.layers.decoder import Layer
+from rapidmoe.layers.common.decoder import Layer
+from rapidmoe.layers.common.spec import Recurrent, is_matrix
 from rapidmoe.layers.gated_delta import GatedDeltaNet
-from rapidmoe.layers.spec import Recurrent, is_matrix
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
@@ -72,7 +72,7 @@ def step(layers: list[Layer], rows: int) -> Callable[[], Tensor]:
     def run() -> Tensor:
         x = first_input
         for layer in layers:
-            x = REAL.forward(layer, x, batch)
+            x = REAL.forward(layer, x, batch, carried={})
         return x
 
     return run

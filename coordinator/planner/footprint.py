@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from rapidmoe.layers.spec import TensorSpecs, is_matrix
+from rapidmoe.layers.common.spec import TensorSpecs, is_matrix
 from rapidmoe.protocols.plan import STEP_ROWS, KvBits
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.planes import MatrixParts

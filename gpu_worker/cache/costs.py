@@ -14,7 +14,7 @@ from rapidmoe.gpu_worker.cache.copy_thread import CopyPath, CopyThread
 from rapidmoe.gpu_worker.cache.slot_allocator import ABSENT
 from rapidmoe.gpu_worker.cache.timelines import Costs
 from rapidmoe.kernels.device import Device, Routing
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 
 _REPEATS = 3
 _MANY_ROWS = 32

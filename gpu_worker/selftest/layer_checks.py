@@ -12,8 +12,8 @@ from rapidmoe.gpu_worker.selftest.check import FLOAT_TOLERANCE, ROUNDED_TOLERANC
 from rapidmoe.gpu_worker.selftest.operands import EXPERTS, RandomOperands
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device, Gating
-from rapidmoe.layers.decoder import StateCapacity
-from rapidmoe.layers.spec import KernelUse
+from rapidmoe.layers.common.decoder import StateCapacity
+from rapidmoe.layers.common.spec import KernelUse
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights import synthetic

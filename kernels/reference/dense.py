@@ -1,39 +1,28 @@
 """Implements the reference `DenseOps`."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import layer_norm
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
-from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.reference import gated_delta
+from rapidmoe.kernels.reference import attention, entries, gated_delta
 from rapidmoe.kernels.reference.activation import activate
+from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
+from rapidmoe.kernels.sparse import EntryCache, entries_per_page
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import DenseMatrix
-
-_QUERY_ROWS = 256  # The attention scores of this many rows are in memory at once.
-
-
-def _by_sequence(new: Tensor, cache: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Appends `new` to the cache, and then walks the step's rows a few at a time, within one sequence.
-
-    It yields those rows, all that their sequence has cached, and the causal mask [rows, cached tokens].
-    """
-    for sequence in torch.unique(batch.sequences).tolist():
-        rows = torch.where(batch.sequences == sequence)[0]
-        context = torch.arange(int(batch.positions[rows].max()) + 1, device=new.device)
-        cache_rows = batch.page_tables[sequence, context // PAGE_TOKENS] * PAGE_TOKENS + context % PAGE_TOKENS
-        cache[cache_rows[batch.positions[rows]]] = new[rows]
-        for query_rows in torch.split(rows, _QUERY_ROWS):
-            yield query_rows, cache[cache_rows], context <= batch.positions[query_rows, None]
 
 
 class ReferenceDense:
     """Implements `DenseOps`. A matrix is a float tensor of [outputs, inputs]."""
 
+    latent_attention = staticmethod(attention.latent_attention)
+    window_attention = staticmethod(attention.window_attention)
+    attention = staticmethod(attention.attention)
+    pool = staticmethod(entries.pool)
+    append_entries = staticmethod(entries.append_entries)
+    select_entries = staticmethod(entries.select_entries)
     causal_conv = staticmethod(gated_delta.causal_conv)
     gated_delta = staticmethod(gated_delta.gated_delta)
 
@@ -50,6 +39,10 @@ class ReferenceDense:
     def copy_page(self, cache: Tensor, source: int, target: int) -> None:
         page_of(cache, target, PAGE_TOKENS).copy_(page_of(cache, source, PAGE_TOKENS))
 
+    def new_entries(self, pages: int, width: int, group_tokens: int) -> EntryCache:
+        values = torch.zeros(pages, entries_per_page(group_tokens), width, device=self.torch_device)
+        return EntryCache(values, group_tokens)
+
     def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(slots, *shape, device=self.torch_device)
 
@@ -61,17 +54,27 @@ class ReferenceDense:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return layer_norm(x, weight.shape, weight, bias, eps)
+
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return x.add(y, alpha=scale)
 
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
         return (x @ vector).sigmoid()[:, None] * y
 
-    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        angles = positions[:, None, None] * frequencies
+    def rope(
+        self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES
+    ) -> Tensor:
+        angles = (positions[:, None, None] - style.lag) * frequencies
         cos = gain * angles.cos()
         sin = gain * angles.sin()
         pairs = len(frequencies)
+        if style.trailing_neighbours:
+            unrotated, rotated = x.tensor_split([x.shape[-1] - 2 * pairs], -1)
+            first, second = rotated.unflatten(-1, (pairs, 2)).unbind(-1)
+            rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], -1)
+            return torch.cat([unrotated, rotated.flatten(-2)], -1)
         first, second, unrotated = x.split_with_sizes([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], -1)
 
@@ -80,27 +83,3 @@ class ReferenceDense:
 
     def activate(self, gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
         return activate(gate, up, activation, gain)
-
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D]."""
-        out = q.new_empty(q.shape)
-        for rows, cached, visible in _by_sequence(torch.cat([k, v], 1).flatten(1), cache, batch):
-            # A cached token is its keys and then its values. torch wants each as [1, heads, tokens, D].
-            keys, values = cached.view(-1, 2, *k.shape[1:]).permute(1, 2, 0, 3)[:, None]
-            queries = q[rows].transpose(0, 1)[None]
-            mixed = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
-            out[rows] = mixed[0].transpose(0, 1)
-        return out
-
-    def latent_attention(
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Batch, scale: float
-    ) -> Tensor:
-        """Appends `latent` [T, rank] and `k_rope` [T, n] to the cache, and returns MLA's output [T, heads, rank].
-
-        A query is `q` [T, heads, rank] followed by `q_rope` [T, heads, n].
-        """
-        out = q.new_empty(q.shape)
-        for rows, keys, visible in _by_sequence(torch.cat([latent, k_rope], 1), cache, batch):
-            scores = torch.cat([q[rows], q_rope[rows]], 2) @ keys.T * scale
-            out[rows] = scores.masked_fill_(~visible[:, None], -torch.inf).softmax(-1) @ keys[:, : q.shape[2]]
-        return out

@@ -5,15 +5,13 @@ Hatamizadeh, "Gated Delta Networks: Improving Mamba2 with Delta Rule" (2024). ke
 equations.
 """
 
-from collections.abc import Iterator
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.delta_weights import DeltaWeights
+from rapidmoe.kernels.reference.state import each_sequence
 
 _CHUNK_ROWS = 64
 _NORM_EPS = 1e-6
@@ -26,7 +24,7 @@ def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tenso
     `state` [slots, taps - 1, C] holds each sequence's earlier inputs, and is updated.
     """
     out = x.new_empty(x.shape)
-    for rows, history, write_slot in _sequences(state, batch):
+    for rows, history, write_slot in each_sequence(state, batch):
         inputs = torch.cat([history, x[rows]])
         length = rows.stop - rows.start
         total = x.new_zeros(length, x.shape[1])
@@ -53,7 +51,7 @@ def gated_delta(
     beta = b.sigmoid()
 
     out = v.new_empty(v.shape)
-    for rows, memory, write_slot in _sequences(state, batch):
+    for rows, memory, write_slot in each_sequence(state, batch):
         for first in range(rows.start, rows.stop, _CHUNK_ROWS):
             chunk = slice(first, min(first + _CHUNK_ROWS, rows.stop))
             mixed, memory = _delta_chunk(
@@ -84,17 +82,6 @@ def _delta_chunk(
     corrections = torch.linalg.solve_triangular(beta * between * (k @ k.mT), errors, upper=False, unitriangular=True)
     mixed = since_start * (q @ memory) + (between * (q @ k.mT)) @ corrections
     return mixed, since_start[:, -1:] * memory + (until_end * k).mT @ corrections
-
-
-def _sequences(state: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor, int]]:
-    """Yields each sequence's rows, its state before the step, and the slot that it writes.
-
-    That slot is -1 if the state is to be dropped.
-    """
-    spans = pairwise(batch.row_starts.tolist())
-    for (first, end), read, write in zip(spans, batch.read_slots.tolist(), batch.write_slots.tolist(), strict=True):
-        before = state[read] if read >= 0 else state.new_zeros(state.shape[1:])
-        yield slice(first, end), before, write
 
 
 def _l2_norm(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from rapidmoe.launch.model import cache
 from rapidmoe.launch.model.conversion_job import ConversionJob, run_job
 from rapidmoe.launch.model.sources import NamedSource
 from rapidmoe.launch.reports.progress import showing_progress
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.recipes import RecipeName

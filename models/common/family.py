@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.protocols.keys import KeyTable
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.tensors import Floats
@@ -43,6 +43,7 @@ class Family:
         build_config: Returns the model's config, and with it the kind of each layer.
         config_keys: The keys of config.json that it adds to `CONFIG_KEYS` or treats otherwise. No other key is read.
         defaults: The values of keys that config.json may leave out.
+        layer_prefixes: What may stand before a layer's number in the names of a checkpoint's tensors.
         tensor_names: The checkpoints' names that differ from those in `USUAL_NAMES`.
         transforms: By role, what turns a checkpoint's values into those that the layer uses.
         ignored_prefixes: How the names of a checkpoint's tensors begin if the text model does not use them.
@@ -53,6 +54,7 @@ class Family:
     build_config: Callable[[Settings], ModelConfig]
     config_keys: KeyTable = field(default_factory=dict)
     defaults: Settings = field(default_factory=dict)
+    layer_prefixes: tuple[str, ...] = ("model.layers.", "model.language_model.layers.")
     tensor_names: TensorNames = field(default_factory=dict)
     transforms: Mapping[str, Callable[[Floats], Floats]] = field(default_factory=dict)
     ignored_prefixes: tuple[str, ...] = ()

@@ -1,16 +1,12 @@
 """Finds a source's tensors by their roles, and notices those that no layer asked for."""
 
-import re
-
-from rapidmoe.models.common.names import MODEL_PREFIXES, USUAL_NAMES
+from rapidmoe.models.common.names import USUAL_NAMES
 from rapidmoe.models.common.registry import RecognizedModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import TYPES, StoredTensor
-
-_LAYER_NUMBER = re.compile(r"(?:model\.(?:language_model\.)?layers|blk)\.(\d+)\.")
 
 
 class TensorFinder:
@@ -28,7 +24,7 @@ class TensorFinder:
         if isinstance(source, Checkpoint):
             self._names = USUAL_NAMES | family.tensor_names
             self._transforms = family.transforms
-            layer_prefixes = [f"{prefix}.layers.{layer}." for prefix in MODEL_PREFIXES]
+            layer_prefixes = [f"{prefix}{layer}." for prefix in family.layer_prefixes]
         else:
             assert family.gguf is not None
             self._names = family.gguf.tensor_names
@@ -86,9 +82,10 @@ def refuse_unused_tensors(source: Source, model: RecognizedModel, found: set[str
     prefixes and stored RoPE frequencies may go unread.
     """
     mtp_layers = range(model.config.num_layers, model.config.num_layers + model.mtp_layers)
+    layer_prefixes = (*model.family.layer_prefixes, "blk.")
+    mtp_prefixes = tuple(f"{prefix}{layer}." for prefix in layer_prefixes for layer in mtp_layers)
     for name in sorted(source.tensors.keys() - found):
-        numbered = _LAYER_NUMBER.match(name)
-        if numbered and int(numbered[1]) in mtp_layers:
+        if name.startswith(mtp_prefixes):
             continue
         if name.startswith(model.family.ignored_prefixes) or name.endswith("rotary_emb.inv_freq"):
             continue

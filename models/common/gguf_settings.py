@@ -40,6 +40,12 @@ def common_gguf_settings(model: GgufModel, *, partial_rope: bool = False) -> dic
     }
 
 
+def rotated_fraction(model: GgufModel, head_dim: int) -> float:
+    """Returns config.json's `partial_rotary_factor`."""
+    rope_dim: int = model.get("rope.dimension_count", head_dim)
+    return rope_dim / head_dim
+
+
 def _rope_parameters(model: GgufModel) -> dict[str, Any]:
     """Returns the header's RoPE settings as config.json's `rope_parameters`. Refuses any scaling but YaRN.
 

@@ -10,12 +10,14 @@ from msgspec import Meta
 from rapidmoe.protocols.keys import KeyTable, LayerCount, Only, Positive, RopeTheta, Size, SizeOrZero
 
 NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
+MtpLayers = Annotated[int, Meta(ge=0, le=64)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
 
 CONFIG_KEYS: KeyTable = {
     "model_type": str,
     "num_hidden_layers": LayerCount,
-    "num_nextn_predict_layers": SizeOrZero,
-    "num_mtp_layers": SizeOrZero,
+    "num_nextn_predict_layers": MtpLayers,
+    "num_mtp_layers": MtpLayers,
     "hidden_size": Size,
     "vocab_size": Size,
     "rms_norm_eps": Positive,
@@ -85,7 +87,7 @@ ROPE_KEYS: KeyTable = {
 # Each of these follows the architecture's name. The header's widths are not among them, since the tensors show those.
 GGUF_KEYS: KeyTable = {
     "block_count": LayerCount,
-    "nextn_predict_layers": SizeOrZero,
+    "nextn_predict_layers": MtpLayers,
     "context_length": Size,
     "embedding_length": Size,
     "pooling_type": Only(0),

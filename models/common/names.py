@@ -9,11 +9,11 @@ def mlp_names(role: str, module: str) -> TensorNames:
 
 
 # A multimodal checkpoint has the text model's tensors under the second of these.
-MODEL_PREFIXES = ("model", "model.language_model")
+_MODEL_PREFIXES = ("model", "model.language_model")
 
 USUAL_NAMES: TensorNames = {
-    "token_embd": [f"{prefix}.embed_tokens" for prefix in MODEL_PREFIXES],
-    "output_norm": [f"{prefix}.norm" for prefix in MODEL_PREFIXES],
+    "token_embd": [f"{prefix}.embed_tokens" for prefix in _MODEL_PREFIXES],
+    "output_norm": [f"{prefix}.norm" for prefix in _MODEL_PREFIXES],
     "output": ["lm_head"],
     "attn_norm": ["input_layernorm"],
     "ffn_norm": ["post_attention_layernorm"],

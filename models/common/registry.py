@@ -1,7 +1,6 @@
 """Finds the families in `rapidmoe.models`, and tells which of them a source belongs to."""
 
 import importlib
-import logging
 import pkgutil
 from collections.abc import Mapping
 from functools import cache
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import msgspec
 
 from rapidmoe import models
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.models.common.family import Family, Settings
 from rapidmoe.models.common.keys import CONFIG_KEYS, GGUF_GLOBAL_KEYS, GGUF_KEYS, GGUF_LAYOUT_KEYS, ROPE_KEYS
 from rapidmoe.protocols.errors import RapidMoEError
@@ -19,7 +18,8 @@ from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.source import Source
 
-log = logging.getLogger(__name__)
+# Users may expect these to work. Each is listed by how its `model_type` or its architecture in GGUF begins.
+_UNSUPPORTED = {"deepseek_v41": "DeepSeek-V4.1", "deepseek41": "DeepSeek-V4.1", "gemma4": "Gemma-4"}
 
 
 class RecognizedModel(NamedTuple):
@@ -64,7 +64,7 @@ def recognize(source: Source) -> RecognizedModel:
         raise RapidMoEError(f"{where} has an impossible value: {error}") from None
     return RecognizedModel(
         family=family,
-        config=_within_window(config),
+        config=config,
         interleaved_rope=settings.get("rope_interleave", False),
         mtp_layers=settings.get("num_nextn_predict_layers") or settings.get("num_mtp_layers", 0),
     )
@@ -96,7 +96,9 @@ def _read_checkpoint(checkpoint: Checkpoint) -> tuple[Family, Settings]:
 def _choose(key: str, name: str, known: Mapping[str, Family]) -> Family:
     """Returns the family that `name` stands for, or refuses the model. `key` is the setting that gave the name."""
     if name not in known:
-        raise RapidMoEError(f"A model with {key} {name!r} is not supported. Supported: {', '.join(known)}.")
+        title = next((title for prefix, title in _UNSUPPORTED.items() if name.startswith(prefix)), None)
+        subject = f"{title} ({key} {name!r})" if title else f"A model with {key} {name!r}"
+        raise RapidMoEError(f"{subject} is not supported. Supported: {', '.join(known)}.")
     return known[name]
 
 
@@ -112,12 +114,3 @@ def _checked(stated: Settings, table: KeyTable, where: object) -> Settings:
         if key in settings:
             settings[key] = read_keys(settings[key], rope_table, f"the {key} of {where}")
     return settings
-
-
-def _within_window(config: ModelConfig) -> ModelConfig:
-    """Ends the context at the narrowest attention window, within which a window changes nothing."""
-    window = config.narrowest_window
-    if window is None or window >= config.max_positions:
-        return config
-    log.warning("The context is limited to this model's sliding window, %d tokens.", window)
-    return msgspec.structs.replace(config, max_positions=window)

@@ -1,14 +1,17 @@
 """Builds the parts of a config that families share, from the usual keys of config.json."""
 
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
 
-from rapidmoe.layers.config import LayerConfig, ModelConfig
+from rapidmoe.layers.common.config import LayerConfig, ModelConfig
+from rapidmoe.layers.common.rope import Rope, Yarn
 from rapidmoe.layers.gqa import GroupedQueryAttention
-from rapidmoe.layers.rope import Rope, Yarn
 from rapidmoe.models.common.family import Settings
 from rapidmoe.protocols.errors import RapidMoEError
+
+log = logging.getLogger(__name__)
 
 
 def require_setting(settings: Settings, key: str, *supported: object) -> None:
@@ -20,12 +23,20 @@ def require_setting(settings: Settings, key: str, *supported: object) -> None:
 
 
 def model_config(settings: Settings, layers: Iterable[LayerConfig]) -> ModelConfig:
-    """Returns the config of a model with these layers."""
+    """Returns the config of a model with these layers.
+
+    If the settings have a `sliding_window`, the context ends there, so that the window changes nothing. A family whose
+    blocks implement their windows leaves that key out.
+    """
     max_positions = settings["max_position_embeddings"]
     stated = rope_settings(settings)
     if stated["rope_type"] == "yarn":
         # Users add YaRN to a config, and leave its length as it was.
         max_positions = max(max_positions, int(stated["factor"] * stated["original_max_position_embeddings"]))
+    window = _sliding_window(settings)
+    if window and window < max_positions:
+        log.warning("The context is limited to this model's sliding window, %d tokens.", window)
+        max_positions = window
     return ModelConfig(
         architecture=settings["model_type"],
         hidden_size=settings["hidden_size"],
@@ -43,6 +54,15 @@ def expert_count(settings: Settings) -> int:
     return count
 
 
+def per_layer(settings: Settings, key: str) -> list[Any]:
+    """Returns a key's list, which must have one entry for each layer."""
+    entries: list[Any] = settings[key]
+    count = settings["num_hidden_layers"]
+    if len(entries) != count:
+        raise RapidMoEError(f"This model has {len(entries)} {key}, but its num_hidden_layers is {count}.")
+    return entries
+
+
 def grouped_query_attention(
     settings: Settings, *, qkv_bias: bool = False, qk_norm: bool = False, output_gate: bool = False
 ) -> GroupedQueryAttention:
@@ -57,14 +77,13 @@ def grouped_query_attention(
         head_dim=head_dim,
         scale=head_dim**-0.5,
         rope=rope(settings, rope_dim),
-        window=sliding_window(settings),
         qkv_bias=qkv_bias,
         qk_norm=qk_norm,
         output_gate=output_gate,
     )
 
 
-def sliding_window(settings: Settings) -> int | None:
+def _sliding_window(settings: Settings) -> int | None:
     """Returns the sliding window in tokens, or None if attention sees the whole context.
 
     In a family that has the key `use_sliding_window`, there is a window only if that key is true.

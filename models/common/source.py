@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rapidmoe.layers.spec import LazyTensors
+from rapidmoe.layers.common.spec import LazyTensors
 from rapidmoe.models.common.finder import TensorFinder, refuse_unused_tensors
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.protocols.errors import RapidMoEError

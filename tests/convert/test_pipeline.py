@@ -19,7 +19,7 @@ from rapidmoe.convert.codebooks import BASE
 from rapidmoe.convert.pipeline import convert
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.reference.device import ReferenceDevice
-from rapidmoe.layers.spec import total_bytes
+from rapidmoe.layers.common.spec import total_bytes
 from rapidmoe.moe.recipes import NEURON, PAPER, SPLIT_RECIPES
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle

@@ -8,7 +8,7 @@ from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.gpu_worker.selftest.run import self_test
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox

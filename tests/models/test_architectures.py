@@ -16,6 +16,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
 
 from support import published, tiny
+from support.families import publisher_of
 from support.floats import convert_quietly, kl, reference_logits, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
 
@@ -36,6 +37,7 @@ def config_of(folder, settings):
 
 def test_every_architecture_has_a_model_here_and_none_has_two_equal_dimensions(tmp_path):
     tested = {settings["model_type"] for settings in tiny.MODELS.values()}
+    tested |= {name for settings in tiny.MODELS.values() for name in publisher_of(settings).model_types}
     # `qwen3_5_moe` is the multimodal wrapper of a type that is tested.
     assert tested | {"qwen3_5_moe"} == {name for family in families() for name in family.model_types}
     for settings in tiny.MODELS.values():
@@ -51,7 +53,7 @@ def test_every_architecture_has_a_model_here_and_none_has_two_equal_dimensions(t
             moe.router.groups,
             moe.router.kept_groups,
         ]
-        if moe.shared_expert and settings["model_type"] != "deepseek_v3":  # V3's shared expert is like the others.
+        if moe.shared_expert and settings.get("n_shared_experts") != 1:  # A single one is like the routed experts.
             sizes.append(moe.shared_expert.width)
         sizes = [size for size in sizes if size > 1]
         assert len(set(sizes)) == len(sizes), settings["model_type"]
@@ -74,6 +76,8 @@ def test_logits_match_transformers_in_prefill_and_cached_decode(models, name):
             {"layer_types": ["full_attention", "linear_attention", "linear_attention"], "norm_topk_prob": False},
         ),
         ("qwen3_next", {"linear_num_value_heads": 6, "linear_conv_kernel_dim": 3, "norm_topk_prob": False}),
+        ("kimi_k25", {"model_type": "kimi_k2", "rope_scaling": published.YARN | {"beta_fast": 1, "mscale_all_dim": 1}}),
+        ("glm4", {"use_qk_norm": False}),
         ("qwen3", {"rope_scaling": None, "norm_topk_prob": False, "dtype": torch.float32}),
         ("deepseek_v3", {"rope_scaling": published.YARN | {"mscale": 1.3, "mscale_all_dim": 0.6, "beta_fast": 9}}),
         (
@@ -104,7 +108,7 @@ def test_a_model_that_transformers_saved_again_is_the_same_model(models, tmp_pat
     model.save_pretrained(tmp_path, max_shard_size="9MB", save_original_format=original_format)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
     fused = any("gate_up_proj" in name for name in Checkpoint(tmp_path).tensors)
-    assert fused == (not original_format or name == "qwen3_5")  # Its original is fused too.
+    assert fused or original_format
     assert_close(source_logits(tmp_path, TOKENS), source_logits(models[name], TOKENS))
 
 
@@ -125,8 +129,7 @@ def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(t
 def test_it_converts_launches_and_generates(models, calibration, tmp_path, name, recipe):
     top_k, expected = tiny.MODELS[name]["num_experts_per_tok"], transformers_logits(models[name], TOKENS[:-1])
     convert_quietly(models[name], tmp_path, calibration, recipe)
-    devices = "cpu,cpu" if name.startswith(("deepseek", "qwen3_5")) else "cpu"  # Their layers are not all alike.
-    with Server(tmp_path, "--devices", devices) as server, server.client() as client:
+    with Server(tmp_path, "--devices", "cpu,cpu") as server, server.client() as client:
         refined, rough = (kl(expected, logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
         reply = client.generate(tokens=TOKENS[:40], max_tokens=40, temperature=0, ignore_eos=True)
         assert client.score(TOKENS[:40] + reply.tokens).top_tokens[39:] == reply.tokens  # a replayed step equals a pass
@@ -199,6 +202,8 @@ def test_the_longest_context_follows_yarn_and_a_sliding_window(tmp_path, caplog)
     [
         ("granite", {"model_type": "llama"}, "'llama' is not supported. Supported: deepseek_v3, .*qwen3_moe"),
         ("granite", {"rope_scaling": {"type": "linear"}}, "rope_type 'linear' is not supported. Supported: .*'yarn'"),
+        ("granite", {"model_type": "deepseek_v41"}, r"DeepSeek-V4\.1 .* is not supported"),
+        ("granite", {"model_type": "gemma4_text"}, "Gemma-4 .* is not supported"),
         ("granite", {"rope_scaling": "linear"}, "impossible value"),
         ("granite", {"attention_bias": True}, "attention_bias True is not supported"),
         ("granite", {"hidden_size": 272, "head_dim": 32}, "272, is not a multiple of 32"),

@@ -9,6 +9,7 @@ import torch
 from rapidmoe.models.common.keys import CONFIG_KEYS
 from rapidmoe.models.common.registry import families, recognize
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.keys import Only
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.gguf_model import GgufModel
 
@@ -27,6 +28,10 @@ WRONG_TYPES = ["many", [[1]], {"a": 1}]
 def config_of(folder, settings):
     (folder / "config.json").write_text(json.dumps(settings))
     return recognize(Checkpoint(folder)).config
+
+
+def family_of(settings):
+    return next(family for family in families() if settings["model_type"] in family.model_types)
 
 
 def outcome(read):
@@ -54,10 +59,12 @@ def test_every_field_of_transformers_config_has_been_decided_on(name):
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     own = CONFIG_MAPPING[tiny.MODELS[name]["model_type"]]
+    if "text_config" in own.sub_configs:
+        own = type(own().text_config)
     fields = {each.name for each in dataclasses.fields(own)} - {
         each.name for each in dataclasses.fields(PreTrainedConfig)
     }
-    family = next(family for family in families() if own.model_type in family.model_types)
+    family = family_of(tiny.MODELS[name])
     assert {*fields, *own.attribute_map} - NO_EFFECT - CONFIG_KEYS.keys() - family.config_keys.keys() == set()
 
 
@@ -69,10 +76,9 @@ def test_numbers_and_booleans_may_be_written_as_strings(tmp_path, name):
         return json.dumps(value) if isinstance(value, int | float) else value
 
     settings = tiny.MODELS[name]
+    table = CONFIG_KEYS | family_of(settings).config_keys
     # A key that is not implemented accepts only its harmless value as it is.
-    as_it_is = {
-        key: settings[key] for key in ("moe_layer_freq", "decoder_sparse_step", "attn_output_gate") if key in settings
-    }
+    as_it_is = {key: settings[key] for key in settings if isinstance(table.get(key), Only)}
     assert config_of(tmp_path, quoted(settings) | as_it_is) == config_of(tmp_path, settings)
 
 

@@ -18,7 +18,7 @@ from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.experts import CpuExperts
-from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.protocols.steps import NO_SLOT, Segment

@@ -1,5 +1,7 @@
 """Whole models in floats: by transformers, as the converter runs them, and split on the reference."""
 
+import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +10,15 @@ import torch
 from rapidmoe.convert.observe import SourceDevice, SourcePass, SourceWeights, read_expert, whole_sequences
 from rapidmoe.convert.pipeline import convert
 from rapidmoe.kernels.reference.experts import FloatExperts
-from rapidmoe.layers.decoder import StateCapacity, load_layer
+from rapidmoe.layers.common.decoder import StateCapacity, load_layer
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.neuron import NeuronExperts
-from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.steps import NO_SLOT
 from rapidmoe.weights.source import open_source
+
+from support.families import publisher_of
+
+VISION = re.compile("visual|vision|mm_projector")  # The small models have only a token part of their vision tower.
 
 
 def open_model(path):
@@ -32,12 +37,12 @@ def neurons_of(model, layer):
 
 
 def transformers_model(folder):
-    from transformers import AutoModelForCausalLM  # It takes seconds to import, and most tests do without.
-
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+    publisher = publisher_of(json.loads((folder / "config.json").read_text()))
+    config = publisher.transformers_config(folder)
+    model, loading = publisher.transformers_class(config).from_pretrained(
+        folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
-    assert not loading["missing_keys"]
+    assert not [name for name in loading["missing_keys"] if not VISION.search(name)]
     return model
 
 
@@ -93,7 +98,9 @@ def reference_logits(folder, tokens, chunks, threshold=0.0):
         for step, positions in enumerate(whole.positions.split(chunks))
     ]
     capacity = StateCapacity(pages=whole.page_tables.numel(), slots=2)
-    values = [Intermediates(hidden) for hidden in source.values.hidden.split(chunks)]
+    values = [
+        source.values.with_values(pieces) for pieces in zip(*source.values.map(lambda x: x.split(chunks)), strict=True)
+    ]
     for index in range(config.num_layers):
         layer = load_layer(reference, config, index, SourceWeights.of(model, index), capacity)
         if index in config.moe_layers:

@@ -58,7 +58,7 @@ def write_gguf(folder, path, mla="apart", experts="stacked", delta="apart", keys
     config |= config.pop("text_config", {})
     architecture = gguf.MODEL_ARCH[ARCHITECTURES[config["model_type"]]]
     name = gguf.MODEL_ARCH_NAMES[architecture]
-    values = {f"{name}.{key}": value for key, value in header_settings(config, mla).items()} | _vocabulary(folder)
+    values = {f"{name}.{key}": value for key, value in header_settings(config, mla).items()} | vocabulary(folder)
     tensors = _tensors(folder, config, gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]))
     if "linear_num_key_heads" in config:
         _lay_out_hybrid(tensors, config, delta)
@@ -198,7 +198,7 @@ def header_settings(config, mla):
     return settings
 
 
-def _vocabulary(folder):
+def vocabulary(folder):
     model = json.loads((folder / "tokenizer.json").read_text())["model"]
     tokens = sorted(model["vocab"], key=model["vocab"].get)
     padding = [f"[PAD{index}]" for index in range(len(tokens), tiny.VOCAB)]

@@ -5,7 +5,7 @@ import numpy as np
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
-from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.protocols.steps import NO_SLOT, ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox

@@ -41,7 +41,7 @@ def shards(models, tmp_path):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, {}) for name in tiny.MODELS),
+        *((name, {}) for name in tiny.WRITTEN_AS_GGUF),
         *(
             ("deepseek_v3", {"mla": mla, "experts": experts})
             for mla in ("joined", "both")

@@ -9,7 +9,7 @@ import torch
 
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.reference.device import ReferenceDevice
-from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.plan import Eviction
 
 from support import tiny

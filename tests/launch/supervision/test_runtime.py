@@ -15,7 +15,7 @@ from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.launch.hardware.topology import discover
-from rapidmoe.layers.decoder import StateCapacity
+from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.steps import ScoreRequest, Segment
 from rapidmoe.store.bundle import Bundle, write_manifest
 from rapidmoe.store.loading import Embedding

@@ -1,18 +1,16 @@
 """Defines a model's sizes and constants, and which kinds of layer it has, in the same words for every family."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
-from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
-from rapidmoe.layers.gated_delta import GatedDeltaNet
-from rapidmoe.layers.gqa import GroupedQueryAttention
-from rapidmoe.layers.mla import LatentAttention
-from rapidmoe.layers.spec import (
+from rapidmoe.layers.common.registry import union_of
+from rapidmoe.layers.common.spec import (
+    Attention,
     LayerSource,
     LazyTensors,
-    Paged,
     Recurrent,
     StateSpec,
     TensorSpecs,
@@ -20,6 +18,7 @@ from rapidmoe.layers.spec import (
     require,
     require_whole_groups,
 )
+from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.intermediates import Intermediates
@@ -29,15 +28,17 @@ from rapidmoe.shm.link import LinkShape
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.weights.tensor_spec import floats
 
-# A new kind of layer is added to one of these.
-Attention = GroupedQueryAttention | LatentAttention | GatedDeltaNet
+if TYPE_CHECKING:
+    AnyAttention = Attention
+else:
+    AnyAttention = union_of(Attention)
 FeedForward = Mlp | MixtureOfExperts
 
 
 class LayerConfig(Struct, frozen=True, kw_only=True):
     """Describes one decoder layer. Its methods gather what its two blocks declare, and add the norm before each."""
 
-    attention: Attention
+    attention: AnyAttention
     feed_forward: FeedForward
 
     @property
@@ -63,7 +64,7 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
 
     def page_bytes(self, kv_bits: KvBits) -> int:
         """Returns what one KV page takes in this layer."""
-        return sum(spec.page_bytes(kv_bits) for spec in self.state().values() if isinstance(spec, Paged))
+        return sum(spec.page_bytes(kv_bits) for spec in self.state().values() if not isinstance(spec, Recurrent))
 
     def slot_bytes(self) -> int:
         """Returns what one slot of recurrent state takes in this layer."""
@@ -155,16 +156,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         """Returns the number of weights in all the routed experts."""
         return len(self.moe_layers) * self.expert_shape.weights
 
-    @property
-    def narrowest_window(self) -> int | None:
-        """Returns the smallest sliding window of any layer, in tokens, or None if no layer has one."""
-        specs = (spec for layer in self.decoder_layers for spec in layer.state().values())
-        return min((spec.window for spec in specs if isinstance(spec, Paged) and spec.window), default=None)
-
-    @property
+    @cached_property
     def intermediate_widths(self) -> Intermediates[int]:
         """Returns the number of values for one token in each tensor that a layer passes to the next."""
-        return Intermediates(hidden=self.hidden_size)
+        blocks = (block for layer in self.decoder_layers for block in layer.blocks)
+        carried = {name: width for block in blocks for name, width in block.carried_widths().items()}
+        return Intermediates(hidden=self.hidden_size, carried=carried)
 
     def layer_tensors(self, layer: int) -> TensorSpecs:
         """Returns a layer's tensors apart from its routed experts. `layer` counts all layers, dense ones too."""

@@ -6,10 +6,11 @@ The loader, the bundle's layout, the planner, the converter and the self-test wo
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from msgspec import Struct
 
+from rapidmoe.kernels.sparse import entries_per_page
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.kinds import Kind
@@ -21,10 +22,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rapidmoe.kernels.batch import Batch
-    from rapidmoe.layers.decoder import Layer
+    from rapidmoe.layers.common.decoder import Layer
 
 TensorSpecs = dict[str, TensorSpec]
 LazyTensors = dict[str, LazyTensor]
+Carried = dict[str, "Tensor"]  # This is `Intermediates.carried`, in which a block may replace values.
 
 # Q8_0 weights and the 8-bit KV cache both have one scale for this many values.
 GROUP_SIZE = 32
@@ -45,19 +47,25 @@ def total_bytes(specs: Mapping[str, TensorSpec]) -> int:
 
 
 class Paged(NamedTuple):
-    """Declares state that grows by `width` values with each token, and is kept in KV pages.
-
-    With a `window`, a token may see only that many of the latest. No kernel hides the older ones, so the model's
-    context ends there.
-    """
+    """Declares state that grows by `width` values with each token, and is kept in KV pages."""
 
     width: int
-    window: int | None = None
 
     def page_bytes(self, kv_bits: KvBits) -> int:
         """Returns the size of one page: bf16 values, or int8 values with a bf16 scale for each group."""
         group_bytes = 2 * GROUP_SIZE if kv_bits == 16 else GROUP_SIZE + 2
         return PAGE_TOKENS * self.width // GROUP_SIZE * group_bytes
+
+
+class Entries(NamedTuple):
+    """Declares state that grows by `width` values with each group of tokens, and is kept in pages like `Paged`."""
+
+    width: int
+    group_tokens: int
+
+    def page_bytes(self, kv_bits: KvBits) -> int:
+        """Returns the size of one page. Entries are bf16 even in an 8-bit cache, as they are a small part of it."""
+        return 2 * self.width * entries_per_page(self.group_tokens)
 
 
 class Recurrent(NamedTuple):
@@ -70,7 +78,7 @@ class Recurrent(NamedTuple):
         return 4 * math.prod(self.shape)
 
 
-StateSpec = Paged | Recurrent
+StateSpec = Paged | Entries | Recurrent
 
 
 class LayerSource(Protocol):
@@ -123,7 +131,7 @@ class Block(Struct, frozen=True, kw_only=True):
         """Finds each of `tensors` in a source, and arranges it as `forward` needs it."""
         raise NotImplementedError
 
-    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch") -> "Tensor":
+    def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         """Returns what it adds to the hidden states, given their normalised form x [T, hidden].
 
         It may use only device operations and views, because a recorded step replays nothing else.
@@ -142,6 +150,10 @@ class Block(Struct, frozen=True, kw_only=True):
         """Returns what it keeps for each sequence between steps."""
         return {}
 
+    def carried_widths(self) -> dict[str, int]:
+        """Names what it takes from earlier layers or passes to later ones, with each one's values for a token."""
+        return {}
+
     def multiply_adds(self, hidden_size: int) -> int:
         """Estimates its work for one token at a short context. Routed experts are not counted."""
         return sum(math.prod(spec.shape) for spec in self.tensors(hidden_size).values())
@@ -153,6 +165,15 @@ class Block(Struct, frozen=True, kw_only=True):
     def kernel_uses(self) -> list[KernelUse]:
         """Returns its calls of the operations whose kernels depend on its sizes, apart from `linear`."""
         return []
+
+
+class Attention(Block, frozen=True, kw_only=True):
+    """Serves as the base of the blocks that mix tokens. Every direct subclass in `rapidmoe.layers` is found."""
+
+    @classmethod
+    def samples(cls) -> list[Self]:
+        """Returns blocks of realistic sizes that between them call all its kernels, for `rapidmoe doctor`."""
+        raise NotImplementedError
 
 
 def require(holds: bool, complaint: str) -> None:

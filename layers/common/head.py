@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.device import Device
-from rapidmoe.layers.config import ModelConfig
+from rapidmoe.layers.common.config import ModelConfig
 
 # No more rows than this should pass the head at once, as one row of logits takes up to 1 MB.
 LOGIT_ROWS = 64

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import DenseOps, Device, Gating, Matrix, OverlapCallback
-from rapidmoe.layers.config import LayerConfig, ModelConfig
-from rapidmoe.layers.spec import Paged, StateSpec, is_matrix
+from rapidmoe.layers.common.config import LayerConfig, ModelConfig
+from rapidmoe.layers.common.spec import Entries, Paged, StateSpec, is_matrix
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import KvBits
 
@@ -37,9 +37,11 @@ class StateCapacity:
     slots: int = 0  # Without slots, a sequence must pass through a recurrent layer in one step.
 
     def allocate(self, ops: DenseOps, spec: StateSpec) -> Any:
-        """Allocates on the device the KV pages, or the slots of recurrent state, that `spec` declares."""
+        """Allocates on the device the KV pages, the entries, or the slots of recurrent state, that `spec` declares."""
         if isinstance(spec, Paged):
             return ops.new_cache(self.pages, spec.width, self.kv_bits)
+        if isinstance(spec, Entries):
+            return ops.new_entries(self.pages, spec.width, spec.group_tokens)
         return ops.new_state(self.slots, spec.shape)
 
 
@@ -64,11 +66,12 @@ class Layer:
         ops = self.ops
         config = self.config
         x = inputs.hidden
+        carried = dict(inputs.carried)
         normed = ops.rms_norm(x, self.tensors["attention_norm"], config.norm_eps)
-        x = ops.add(x, self.blocks.attention.forward(self, normed, batch), config.branch_scale)
+        x = ops.add(x, self.blocks.attention.forward(self, normed, batch, carried), config.branch_scale)
         normed = ops.rms_norm(x, self.tensors["mlp_norm"], config.norm_eps)
-        x = ops.add(x, self.blocks.feed_forward.forward(self, normed, batch), config.branch_scale)
-        return inputs._replace(hidden=x)
+        x = ops.add(x, self.blocks.feed_forward.forward(self, normed, batch, carried), config.branch_scale)
+        return Intermediates(x, carried)
 
     def with_experts(self, experts: ExpertsForward) -> "Layer":
         """Returns a layer that shares this one's weights and state, and computes its routed experts in this way."""
@@ -76,13 +79,16 @@ class Layer:
 
     def add_expert_output(self, outputs: Intermediates[Tensor], from_experts: Tensor) -> Intermediates[Tensor]:
         """Completes the outputs of a call in which the routed experts were left for later."""
-        return outputs._replace(hidden=self.ops.add(outputs.hidden, from_experts, self.config.branch_scale))
+        return replace(outputs, hidden=self.ops.add(outputs.hidden, from_experts, self.config.branch_scale))
 
     def copy_page(self, source: int, target: int) -> None:
         """Copies the KV page numbered `source` over `target`. A layer without a KV cache does nothing."""
         for name, spec in self.blocks.state().items():
             if isinstance(spec, Paged):
                 self.ops.copy_page(self.state[name], source, target)
+            elif isinstance(spec, Entries):
+                pages = self.state[name].values
+                pages[target] = pages[source]
 
 
 def load_layer(device: Device, config: ModelConfig, layer: int, weights: HostWeights, capacity: StateCapacity) -> Layer:

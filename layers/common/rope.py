@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from rapidmoe.layers.spec import KernelUse, require
+from rapidmoe.layers.common.spec import KernelUse, require
 from rapidmoe.protocols.keys import Positive, RopeTheta, Size
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from rapidmoe.kernels.batch import Batch
     from rapidmoe.kernels.device import Device
-    from rapidmoe.layers.decoder import Layer
+    from rapidmoe.layers.common.decoder import Layer
 
 _FREQUENCIES = "rope_frequencies"
 

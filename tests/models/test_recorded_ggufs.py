@@ -1,0 +1,48 @@
+"""A GGUF with the header that llama.cpp's converter writes is the checkpoint's model, and is served as it is."""
+
+import msgspec
+import pytest
+
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.store.gguf_store import open_store
+
+from support import recorded_ggufs, tiny
+from support.floats import open_model, source_logits
+from support.stepping import Stepper, cpu_device, typical_kl
+
+TOKENS = tiny.random_tokens(80)
+# These may differ between the two formats of one model.
+FORMAT_FIELDS = ("architecture", "tiled_heads")
+
+
+def fields_of(value, path=""):
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {path: value}
+    parts = (fields_of(each, f"{path}.{key}") for key, each in value.items() if key not in FORMAT_FIELDS)
+    return {key: each for part in parts for key, each in part.items()}
+
+
+def config_fields(path):
+    return fields_of(msgspec.to_builtins(open_model(path).config))
+
+
+@pytest.mark.parametrize("name", recorded_ggufs.NAMES)
+def test_it_has_the_checkpoints_config_and_the_kernels_give_the_references_logits(models, tmp_path, name):
+    path = recorded_ggufs.write_gguf(name, models[name], tmp_path / "m.gguf")
+    assert config_fields(path) == pytest.approx(config_fields(models[name]))
+    model = open_store(path)
+    stepper = Stepper(cpu_device(model, 80), model, 80)
+    in_chunks = stepper.logits(TOKENS, [45, 1, 2, 20] + [1] * 12)
+    assert typical_kl(source_logits(path, TOKENS), in_chunks) < 0.004
+    assert (in_chunks == stepper.logits(TOKENS, [80])).all()
+
+
+@pytest.mark.parametrize(("architecture", "title"), [("deepseek41", r"DeepSeek-V4\.1"), ("gemma4", "Gemma-4")])
+def test_an_unsupported_variant_is_refused_by_name(models, tmp_path, architecture, title):
+    path = recorded_ggufs.write_gguf(
+        "glm4", models["glm4"], tmp_path / "m.gguf", {"general.architecture": architecture}
+    )
+    with pytest.raises(RapidMoEError, match=f"{title} .* is not supported"):
+        open_store(path)

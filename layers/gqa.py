@@ -12,6 +12,7 @@ from rapidmoe.layers.common.spec import (
     LayerSource,
     LazyTensors,
     Paged,
+    Recurrent,
     StateSpec,
     TensorSpecs,
     matrix,
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rapidmoe.kernels.batch import Batch
-    from rapidmoe.kernels.device import Cache, Device
+    from rapidmoe.kernels.device import Cache, DenseOps, Device
     from rapidmoe.layers.common.decoder import Layer
 
 
@@ -45,6 +46,9 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
     qk_norm: bool = False  # Each head's query and key pass an RMS norm before RoPE.
     joint_qk_norm: bool = False  # Instead, one RMS norm spans all the queries, and one all the keys.
     output_gate: bool = False  # Each element of a head's output is multiplied by the sigmoid of its own gate.
+    output_bias: bool = False
+    window: Size | None = None  # A token sees only this many tokens, itself included, and older ones are not kept.
+    sinks: bool = False  # Each head has a learned score that joins its softmax and adds nothing to its output.
 
     def __post_init__(self) -> None:
         require_whole_groups("head size", self.head_dim)
@@ -60,10 +64,14 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         by_head = projected.view(len(x), -1, self.head_dim)
         qk, v, gate = by_head.tensor_split([qk_heads, qk_heads + self.kv_heads], 1)
         q, k = self._queries_and_keys(layer, qk, batch)
-        out = ops.attention(q, k, v, cache=layer.state["kv"], batch=batch, scale=self.scale).flatten(1)
+        sinks = layer.tensors["sinks"] if self.sinks else None
+        out = self._attend(ops, q, k, v, kv=layer.state["kv"], batch=batch, scale=self.scale, sinks=sinks).flatten(1)
         if self.output_gate:
             out = ops.sigmoid_gate(out, gate.flatten(1))
-        return ops.linear(out, layer.matrices["attention_output"])
+        out = ops.linear(out, layer.matrices["attention_output"])
+        if self.output_bias:
+            out = ops.add(out, layer.tensors["attention_output_bias"].expand_as(out))
+        return out
 
     def tensors(self, hidden_size: int) -> TensorSpecs:
         rows = (self._query_parts * self.heads + 2 * self.kv_heads) * self.head_dim
@@ -73,6 +81,10 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         }
         if self.qkv_bias:
             tensors["qkv_bias"] = floats(rows)
+        if self.output_bias:
+            tensors["attention_output_bias"] = floats(hidden_size)
+        if self.sinks:
+            tensors["sinks"] = floats(self.heads)
         if self.qk_norm:
             tensors["qk_norm"] = floats(self.heads + self.kv_heads, self.head_dim)
         if self.joint_qk_norm:
@@ -84,7 +96,8 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         return self.rope.constants()
 
     def state(self) -> dict[str, StateSpec]:
-        return {"kv": Paged(width=2 * self.kv_heads * self.head_dim)}
+        width = 2 * self.kv_heads * self.head_dim
+        return {"kv": Paged(width) if self.window is None else Recurrent((self.window, width))}
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts two copies of the queries, keys, values and any gates, and two of the heads' outputs."""
@@ -120,6 +133,10 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         }
         if self.qkv_bias:
             tensors["qkv_bias"] = stack(".bias")
+        if self.output_bias:
+            tensors["attention_output_bias"] = source.tensor("attn_output.bias", hidden_size)
+        if self.sinks:
+            tensors["sinks"] = source.tensor("attn_sinks", self.heads)
         if self.qk_norm:
             query_norm = source.tensor("attn_q_norm", self.head_dim).select_rows(order, self.head_dim)
             key_norm = source.tensor("attn_k_norm", self.head_dim).select_rows(order, self.head_dim)
@@ -143,8 +160,9 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
     def kernel_uses(self) -> list[KernelUse]:
         """Lists RoPE, attention and any output gate for the self-test. The scale suits that test's random inputs."""
 
-        def attend(device: "Device", batch: "Batch", cache: "Cache", q: "Tensor", k: "Tensor", v: "Tensor") -> "Tensor":
-            return device.dense.attention(q, k, v, cache=cache, batch=batch, scale=self.head_dim**-0.5)
+        def attend(device: "Device", batch: "Batch", kv: "Cache", q: "Tensor", k: "Tensor", v: "Tensor") -> "Tensor":
+            sinks = device.load_array(np.linspace(-2, 4, self.heads, dtype=np.float32)) if self.sinks else None
+            return self._attend(device.dense, q, k, v, kv=kv, batch=batch, scale=self.head_dim**-0.5, sinks=sinks)
 
         def gate(device: "Device", batch: "Batch", state: None, out: "Tensor", gates: "Tensor") -> "Tensor":
             return device.dense.sigmoid_gate(out, gates)
@@ -154,13 +172,35 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         uses = [
             self.rope.kernel_use(self.heads, self.head_dim),
             KernelUse(
-                name="attention", row_shapes=[query_shape, kv_shape, kv_shape], state=self.state()["kv"], call=attend
+                name="attention" if self.window is None else "window_attention",
+                row_shapes=[query_shape, kv_shape, kv_shape],
+                state=self.state()["kv"],
+                call=attend,
             ),
         ]
         if self.output_gate:
             flat_shape = (self.heads * self.head_dim,)
             uses.append(KernelUse(name="sigmoid_gate", row_shapes=[flat_shape, flat_shape], call=gate))
         return uses
+
+    def _attend(
+        self,
+        ops: "DenseOps",
+        q: "Tensor",
+        k: "Tensor",
+        v: "Tensor",
+        *,
+        kv: "Cache",
+        batch: "Batch",
+        scale: float,
+        sinks: "Tensor | None",
+    ) -> "Tensor":
+        """Attends to the window or, without one, to the whole context. `kv` is the state that the block declares."""
+        if self.window is not None:
+            return ops.window_attention(q, k, v, state=kv, batch=batch, scale=scale, sinks=sinks)
+        if sinks is None:
+            return ops.attention(q, k, v, cache=kv, batch=batch, scale=scale)
+        return ops.attention(q, k, v, cache=kv, batch=batch, scale=scale, sinks=sinks)
 
     def _queries_and_keys(self, layer: "Layer", qk: "Tensor", batch: "Batch") -> list["Tensor"]:
         """Applies any norms and then RoPE to `qk` [T, heads + KV heads, D], and returns its queries and its keys."""

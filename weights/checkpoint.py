@@ -1,10 +1,8 @@
 """Reads a Hugging Face checkpoint folder: its config, tokenizer and safetensors."""
 
 import json
-import math
 import re
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +12,8 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import read_json, read_keys
 from rapidmoe.tokenizer.checkpoint_tokenizer import read_tokenizer
 from rapidmoe.tokenizer.tokenizer import Tokenizer
-from rapidmoe.weights.tensors import FP8, FP8_BLOCK, StoredTensor
+from rapidmoe.weights.quantized_checkpoint import check_quantization, with_scales
+from rapidmoe.weights.tensors import StoredTensor
 
 CONFIG = "config.json"
 # Only these files are ever read or downloaded. Some publishers add `consolidated` files that repeat the weights.
@@ -23,9 +22,6 @@ CHECKPOINT_FILE = re.compile(
     r"|chat_template\.(jinja|json)|additional_chat_templates/(default|tool_use)\.jinja"
     r"|(?!consolidated|\.)[^/]*\.safetensors(\.index\.json)?"
 )
-
-_FLOAT_TYPES = ("F32", "BF16", "F16")
-_SCALES_SUFFIX = "_scale_inv"  # In spite of the name, the weights are multiplied by these.
 
 
 def holds_checkpoint(names: Collection[str]) -> bool:
@@ -39,16 +35,14 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.settings = read_json(folder / CONFIG)
-        quantization = self.settings.get("quantization_config")
-        if quantization and not _is_block_fp8(quantization):
-            raise RapidMoEError(
-                f"In {folder / CONFIG}, quantization_config {quantization!r:.200} is not supported. Supported: "
-                f"{', '.join(_FLOAT_TYPES)}, FP8 in blocks of {FP8_BLOCK} x {FP8_BLOCK}, and GGUF."
-            )
+        # A multimodal checkpoint may have this key at either level.
+        for settings in (self.settings, self.settings.get("text_config")):
+            if isinstance(settings, dict) and settings.get("quantization_config"):
+                check_quantization(settings["quantization_config"], folder / CONFIG)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        """Reads every shard's header, and returns the tensors by name. An FP8 tensor carries its scales."""
+        """Reads every shard's header, and returns the tensors by name. A quantized one carries its scales."""
         tensors: dict[str, StoredTensor] = {}
         for path in self._shards():
             for tensor in _read_header(path):
@@ -58,11 +52,7 @@ class Checkpoint:
                         f"{first_path} and {path.name} both hold {tensor.name}. Move the stray one away."
                     )
                 tensors[tensor.name] = tensor
-        for name, tensor in list(tensors.items()):
-            if tensor.kind == FP8:
-                scales = tensors.pop(name + _SCALES_SUFFIX, None)
-                tensors[name] = replace(tensor, scales=_checked_scales(tensor, scales))
-        return tensors
+        return with_scales(tensors)
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.path / CONFIG, self.settings)
@@ -77,14 +67,6 @@ class Checkpoint:
         if not shards:
             raise RapidMoEError(f"{self.path} has no .safetensors file. RapidMoE never loads pickled weights.")
         return shards
-
-
-def _is_block_fp8(quantization: object) -> bool:
-    return (
-        isinstance(quantization, dict)
-        and quantization.get("quant_method") == "fp8"
-        and quantization.get("weight_block_size") == [FP8_BLOCK, FP8_BLOCK]
-    )
 
 
 def _read_header(path: Path) -> list[StoredTensor]:
@@ -110,16 +92,3 @@ def _read_header(path: Path) -> list[StoredTensor]:
         shape = tuple(entry["shape"])
         tensors.append(StoredTensor(name=name, path=path, offset=data_start + begin, kind=entry["dtype"], shape=shape))
     return tensors
-
-
-def _checked_scales(tensor: StoredTensor, scales: StoredTensor | None) -> StoredTensor:
-    """Returns an FP8 tensor's scales, and raises unless there is one float for each of its blocks."""
-    blocks = [math.ceil(size / FP8_BLOCK) for size in tensor.shape[-2:]]
-    shape = (*tensor.shape[:-2], *blocks)
-    if scales is None or scales.shape != shape or scales.kind not in _FLOAT_TYPES or len(shape) < 2:
-        found = f"{scales.kind} {list(scales.shape)}" if scales else "missing"
-        raise RapidMoEError(
-            f"{tensor.name} in {tensor.path} is FP8, so it needs {tensor.name}{_SCALES_SUFFIX} as floats of shape "
-            f"{list(shape)}. That is {found}."
-        )
-    return scales

@@ -13,7 +13,7 @@ from gguf import GGUFValueType
 
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.foreign_kinds import describe_foreign_kind
-from rapidmoe.weights.kinds import WEIGHT_KINDS, Kind, block_size
+from rapidmoe.weights.kinds import MODEL_KINDS, Kind, block_size
 from rapidmoe.weights.tensor_spec import TensorSpec
 from rapidmoe.weights.tensors import StoredTensor
 
@@ -57,7 +57,7 @@ class _TensorInfo(NamedTuple):
     offset: int  # It counts from the start of the tensors' data.
 
 
-def read_header(file: IO[bytes], path: Path, kinds: Collection[Kind] = WEIGHT_KINDS) -> Header:
+def read_header(file: IO[bytes], path: Path, kinds: Collection[Kind] = MODEL_KINDS) -> Header:
     """Parses and checks a header. Every tensor that it returns has one of the `kinds`, and lies within the file."""
     reader = _Reader(file, path)
     _check_magic_and_version(reader)

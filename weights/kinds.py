@@ -40,10 +40,12 @@ class Kind(IntEnum):
     NVFP4 = 40
     I8 = 24
     I32 = 26
+    I64 = 27
 
 
-# Bundles hold codes and indices in the integer types, but no model has weights of them.
-WEIGHT_KINDS = tuple(kind for kind in Kind if kind not in (Kind.I8, Kind.I32))
+# The integer types hold codes, indices and constants, but no model has weights of them.
+WEIGHT_KINDS = tuple(kind for kind in Kind if kind not in (Kind.I8, Kind.I32, Kind.I64))
+MODEL_KINDS = (*WEIGHT_KINDS, Kind.I32, Kind.I64)  # A model's GGUF may have these.
 FLOAT_KINDS = (Kind.F32, Kind.F16, Kind.BF16)
 
 

@@ -96,6 +96,9 @@ class LayerSource(Protocol):
     def stored(self, role: str, *shape: int, expert: int = 0) -> StoredTensor:
         """Returns where the file has the tensor, with the checks of `tensor`. `expert` fills in `{expert}`."""
 
+    def stored_integers(self, role: str, *shape: int) -> StoredTensor:
+        """Does what `stored` does, for a tensor of integers."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class KernelUse:

@@ -1,12 +1,15 @@
 """Finds a source's tensors by their roles, and notices those that no layer asked for."""
 
+from collections.abc import Collection
+
 from rapidmoe.models.common.names import USUAL_NAMES
 from rapidmoe.models.common.registry import RecognizedModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.lazy_tensor import LazyTensor
+from rapidmoe.weights.quantized_checkpoint import SUPPORTED
 from rapidmoe.weights.source import Source
-from rapidmoe.weights.tensors import TYPES, StoredTensor
+from rapidmoe.weights.tensors import INTEGER_TYPES, TYPES, StoredTensor
 
 
 class TensorFinder:
@@ -42,6 +45,13 @@ class TensorFinder:
 
     def stored(self, role: str, *shape: int, expert: int = 0) -> StoredTensor:
         """Returns where the file has a role's tensor. Raises if it is missing, or has the wrong type or shape."""
+        return self._checked(role, shape, TYPES, expert)
+
+    def stored_integers(self, role: str, *shape: int) -> StoredTensor:
+        """Does what `stored` does, for a tensor of integers."""
+        return self._checked(role, shape, INTEGER_TYPES)
+
+    def _checked(self, role: str, shape: tuple[int, ...], kinds: Collection[str], expert: int = 0) -> StoredTensor:
         tensor = self._find(role, expert)
         if tensor is None:
             names = self._candidates(role, expert)
@@ -50,10 +60,9 @@ class TensorFinder:
             raise RapidMoEError(
                 f"{self._source.path} has no tensor {names[0]} (its role is {role}). Is a file missing?"
             )
-        if tensor.kind not in TYPES:
-            raise RapidMoEError(
-                f"{tensor.name} in {tensor.path} is {tensor.kind}. Supported: F32, BF16, F16 and block-scaled FP8."
-            )
+        if tensor.kind not in kinds:
+            supported = SUPPORTED if kinds is TYPES else " and ".join(kinds)
+            raise RapidMoEError(f"{tensor.name} in {tensor.path} is {tensor.kind}. Supported: {supported}.")
         if _squeezed(tensor.shape) != _squeezed(shape):
             raise RapidMoEError(
                 f"{tensor.name} in {tensor.path} has shape {list(tensor.shape)}, but the config implies {list(shape)}."

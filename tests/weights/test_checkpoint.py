@@ -38,9 +38,9 @@ def test_every_fp8_value_is_torchs_times_its_blocks_scale(tmp_path, scale_type):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"_scale_inv": None}, r"is FP8, so it needs .*_scale_inv as floats of shape \[2, 2\]. That is missing"),
-        ({"_scale_inv": torch.ones(256, 1)}, r"That is F32 \[256, 1\]"),
-        ({"": torch.ones(256, 256, dtype=torch.int8)}, "is I8. Supported: F32, BF16, F16 and block-scaled FP8"),
+        ({"_scale_inv": None}, r"is F8_E4M3, so it needs scales, such as .*_scale_inv"),
+        ({"_scale_inv": torch.ones(256, 2)}, r"of shape \[2, 2\]. That is F32 \[256, 2\]"),
+        ({"": torch.ones(256, 256, dtype=torch.int8)}, "is I8 with scales of F32. Supported: F32, BF16"),
     ],
 )
 def test_another_kind_of_quantization_is_refused(tmp_path, change, complaint):

@@ -52,6 +52,7 @@ class GatedDeltaNet(Attention, frozen=True, kw_only=True, tag="gated-delta"):
     # Value head j uses key head j % key_heads if this is set, and otherwise j // (value_heads / key_heads). Both orders
     # run as they are, because the output matrix's columns cannot be reordered within its quantized blocks.
     tiled_heads: bool = False
+    sigmoid_gate: bool = False  # The output is multiplied by sigmoid(z) in place of silu(z).
 
     def __post_init__(self) -> None:
         require_whole_groups("linear attention's key size", self.key_dim)
@@ -79,8 +80,8 @@ class GatedDeltaNet(Attention, frozen=True, kw_only=True, tag="gated-delta"):
             state=layer.state["delta"],
             batch=batch,
         )
-        out = ops.rms_norm(out, layer.tensors["delta_norm"], layer.config.norm_eps)
-        out = ops.activate(z, out.flatten(1), 1.0)
+        out = ops.rms_norm(out, layer.tensors["delta_norm"], layer.config.norm_eps).flatten(1)
+        out = ops.sigmoid_gate(out, z) if self.sigmoid_gate else ops.activate(z, out, 1.0)
         return ops.linear(out, layer.matrices["attention_output"])
 
     def tensors(self, hidden_size: int) -> TensorSpecs:

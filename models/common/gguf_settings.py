@@ -70,4 +70,5 @@ def _rope_parameters(model: GgufModel) -> dict[str, Any]:
         "attention_factor": model.get("rope.scaling.yarn_attn_factor"),
         "beta_fast": model.get("rope.scaling.yarn_beta_fast"),
         "beta_slow": model.get("rope.scaling.yarn_beta_slow"),
+        "truncate": model.get("rope.scaling.yarn_truncate", True),
     }

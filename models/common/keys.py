@@ -111,7 +111,7 @@ GGUF_KEYS: KeyTable = {
     "rope.scaling.yarn_attn_factor": Positive,
     "rope.scaling.yarn_beta_fast": NotNegative,
     "rope.scaling.yarn_beta_slow": NotNegative,
-    "rope.scaling.yarn_truncate": Only(True),
+    "rope.scaling.yarn_truncate": bool,
     "rope.scaling.yarn_ext_factor": Only(1, -1),
     "rope.scaling.attn_factor": Only(1),
     # Routing.

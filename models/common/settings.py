@@ -98,7 +98,6 @@ def rope(settings: Settings, dim: int) -> Rope:
     """Returns the model's RoPE over `dim` elements of a head. YaRN's gain and defaults follow transformers."""
     stated = rope_settings(settings)
     require_setting(stated, "rope_type", "default", "yarn")
-    require_setting(stated, "truncate", True)
     if stated["rope_type"] != "yarn":
         return Rope(dim=dim, theta=stated["rope_theta"])
 
@@ -111,6 +110,7 @@ def rope(settings: Settings, dim: int) -> Rope:
         original_positions=stated["original_max_position_embeddings"],
         beta_fast=stated.get("beta_fast") or 32,
         beta_slow=stated.get("beta_slow") or 1,
+        truncate=stated.get("truncate", True),
     )
     return Rope(dim=dim, theta=stated["rope_theta"], gain=stated.get("attention_factor") or gain, yarn=yarn)
 

@@ -158,7 +158,6 @@ def test_the_context_ends_at_the_window_that_transformers_applies(tmp_path, sett
         ("qwen2", "full_attention", {"rope_parameters": {"full_attention": published.YARN}}),
         ("qwen3", "rope_interleave", {"rope_interleave": True}),
         ("qwen3", "attn_factor", {"rope_scaling": published.YARN | {"attn_factor": 0.88}}),
-        ("qwen3", "truncate", {"rope_scaling": published.YARN | {"truncate": None}}),
         ("qwen3", "partial_rotary_factor", {"rope_scaling": published.YARN | {"partial_rotary_factor": 0.5}}),
         ("qwen3", "layer_types", {"layer_types": ["linear_attention"] * 3}),
         ("qwen3_5", "layer_types", {"layer_types": ["linear_attention", "full_attention"]}),

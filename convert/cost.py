@@ -51,10 +51,13 @@ def gpu_bytes(config: ModelConfig) -> int:
     return _FLOAT_BYTES * (hidden_states_and_statistics + covariance_and_factors + one_expert) + _GPU_ATTENTION_BYTES
 
 
-def missing_bytes(config: ModelConfig, recipe: RecipeName, out: Path) -> int:
-    """Returns the disk space that a conversion still needs, given what it has already written to `out`."""
+def missing_bytes(config: ModelConfig, recipe: RecipeName, out: Path, mtp_bytes: int) -> int:
+    """Returns the disk space that a conversion still needs, given what it has already written to `out`.
+
+    `mtp_bytes` is the size of any head for multi-token prediction, which the config does not describe.
+    """
     written_bytes = sum(path.stat().st_size for path in out.glob("*.gguf"))
-    return max(conversion_bytes(config, recipe) - written_bytes, 0)
+    return max(conversion_bytes(config, recipe) + mtp_bytes - written_bytes, 0)
 
 
 def require_room(needs: dict[Path, int]) -> None:

@@ -12,13 +12,13 @@ from rapidmoe.convert.recipe import LAYER_SPLITTERS
 from rapidmoe.convert.texts import digest
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference.device import HOST
-from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
+from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix, total_bytes
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.arbiter import first_profile
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, SplitRecipe
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable
-from rapidmoe.store import bundle
+from rapidmoe.store import bundle, mtp
 from rapidmoe.store.fingerprint import fingerprint
 from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors
 from rapidmoe.store.manifest import Origin
@@ -58,9 +58,12 @@ def convert(
     with workspace.writing(out):
         workspace.claim(out, origin)
         if not bundle.is_bundle(out):
-            cost.require_room({out: cost.missing_bytes(config, recipe, out)})
+            mtp_specs = mtp.stored_specs(config, model.mtp)
+            cost.require_room({out: cost.missing_bytes(config, recipe, out, mtp_bytes=total_bytes(mtp_specs))})
             _write_tokenizer(tokenizer, out)
             _write_head_and_embedding(model, out)
+            if mtp_specs and not (out / mtp.MTP).exists():
+                mtp.write_mtp(out / mtp.MTP, mtp_specs, model.mtp)
             _write_layers(
                 model, SourcePass(model, sequences, torch_device), recipe=SPLIT_RECIPES[recipe], out=out, report=report
             )

@@ -33,6 +33,6 @@ FAMILY = replace(
         "ssm_beta": ["linear_attn.in_proj_b"],
         "ssm_alpha": ["linear_attn.in_proj_a"],
     },
-    ignored_prefixes=(*qwen3_next.FAMILY.ignored_prefixes, "model.visual."),
+    ignored_prefixes=("model.visual.",),
     gguf=replace(qwen3_next.GGUF, architecture="qwen35moe", settings=gguf_settings),
 )

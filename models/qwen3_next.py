@@ -135,6 +135,5 @@ FAMILY = Family(
         "output_norm": _add_one,
         "ssm_a": _decay_rate,
     },
-    ignored_prefixes=("mtp.", "model.mtp."),
     gguf=GGUF,
 )

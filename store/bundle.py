@@ -30,6 +30,7 @@ from rapidmoe.store.manifest import (
     require_content,
 )
 from rapidmoe.store.model_store import Extent, ModelSpec, ModelStore
+from rapidmoe.store.mtp import MTP
 from rapidmoe.store.validation import has_finite_arrays, has_tensors, profile_fits
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.tokenizer import Tokenizer
@@ -49,10 +50,15 @@ def layer_files(config: ModelConfig, layer: int) -> list[str]:
     return [layer_file(layer), residual_file(layer)] if layer in config.moe_layers else [layer_file(layer)]
 
 
-def bundle_files(config: ModelConfig) -> list[str]:
-    """Returns the files that the manifest lists."""
+def bundle_files(manifest: Manifest) -> list[str]:
+    """Returns the files that a bundle with this manifest must have. Any other name in the manifest is ignored."""
+    return _file_names(manifest.config, has_mtp=MTP in manifest.files)
+
+
+def _file_names(config: ModelConfig, has_mtp: bool) -> list[str]:
     per_layer = [name for layer in range(config.num_layers) for name in layer_files(config, layer)]
-    return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *per_layer]
+    optional = [MTP] if has_mtp else []
+    return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *per_layer, *optional]
 
 
 def write_json(path: Path, value: object) -> None:
@@ -66,7 +72,7 @@ def write_manifest(folder: Path, source: str, location: str, origin: Origin, con
 
     `source` is the model's name, and `location` is where it came from: a Hugging Face id or a `local_location`.
     """
-    names = bundle_files(config)
+    names = _file_names(config, has_mtp=(folder / MTP).exists())
     checksums = on_all_cores(verified.hash_and_record, [folder / name for name in names])
     manifest = Manifest(
         format_version=FORMAT_VERSION,
@@ -112,7 +118,7 @@ class Bundle(ModelStore):
         self.is_downloaded = provenance.is_download(folder / MANIFEST)
         self._tensors = bundle_tensors(self.config, self.recipe)
         self._checks: dict[str, Callable[[], bool]] = {}  # Each tells whether the file of its name is intact.
-        for name in bundle_files(self.config):
+        for name in bundle_files(self.manifest):
             self._check_size(name)
 
     @property
@@ -214,7 +220,7 @@ class Bundle(ModelStore):
 
     def verify(self) -> None:
         """Reads every file and verifies its checksum, even if it has matched before."""
-        names = bundle_files(self.config)
+        names = bundle_files(self.manifest)
         results = on_all_cores(lambda name: verified.verify(self.folder / name, self.manifest.files[name]), names)
         if not all(results):
             raise self._mismatch(names[results.index(False)])

@@ -15,6 +15,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import LayerCount
 from rapidmoe.protocols.printing import escaped
 from rapidmoe.protocols.text import decode_text
+from rapidmoe.store import mtp
 from rapidmoe.store.layout import bundle_tensors
 from rapidmoe.store.provenance import hub_commit, is_download
 from rapidmoe.store.version1_config import upgrade_config
@@ -142,7 +143,8 @@ def read_manifest(folder: Path) -> Manifest:
 def _check_sizes(folder: Path, manifest: Manifest) -> None:
     """Raises if a file is listed as larger than the config allows. The plan then bounds what is downloaded and read."""
     tensors = bundle_tensors(manifest.config, SPLIT_RECIPES[manifest.origin.recipe])
+    max_bytes = {name: total_bytes(specs) + _MAX_HEADER_BYTES for name, specs in tensors.items()}
+    max_bytes[mtp.MTP] = mtp.max_bytes(manifest.config)
     for name, checksum in manifest.files.items():
-        max_bytes = total_bytes(tensors[name]) + _MAX_HEADER_BYTES if name in tensors else _MAX_JSON_BYTES
-        if checksum.size_bytes > max_bytes:
+        if checksum.size_bytes > max_bytes.get(name, _MAX_JSON_BYTES):
             raise damaged(folder, f"{MANIFEST} gives {name} more bytes than this model can have")

@@ -22,11 +22,22 @@ CHECKPOINT_FILE = re.compile(
     r"|chat_template\.(jinja|json)|additional_chat_templates/(default|tool_use)\.jinja"
     r"|(?!consolidated|\.)[^/]*\.safetensors(\.index\.json)?"
 )
+_INDEX = "model.safetensors.index.json"
+# A shard that has only such tensors is neither downloaded nor opened.
+_OTHER_MODALITY = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|mm_projector|multi_modal_projector)\.")
 
 
 def holds_checkpoint(names: Collection[str]) -> bool:
     """Tells whether these files include a checkpoint's config and some of its weights."""
     return CONFIG in names and any(name.endswith(".safetensors") and CHECKPOINT_FILE.fullmatch(name) for name in names)
+
+
+def indexed_shards(folder: Path) -> dict[str, bool]:
+    """Returns the name of each shard in the folder's index, if it has one, and whether the text model needs it."""
+    index = read_keys(read_json(folder / _INDEX, optional=True), {"weight_map": dict[str, str]}, folder / _INDEX)
+    homes: dict[str, str] = index.get("weight_map", {})
+    with_text = {shard for tensor, shard in homes.items() if not _OTHER_MODALITY.match(tensor)}
+    return {Path(shard).name: shard in with_text for shard in set(homes.values())}
 
 
 class Checkpoint:
@@ -58,10 +69,8 @@ class Checkpoint:
         return read_tokenizer(self.path / CONFIG, self.settings)
 
     def _shards(self) -> list[Path]:
-        """Returns the files that the index names or, without an index, those in the folder."""
-        index_path = self.path / "model.safetensors.index.json"
-        index = read_keys(read_json(index_path, optional=True), {"weight_map": dict[str, str]}, index_path)
-        indexed = {self.path / Path(shard).name for shard in index.get("weight_map", {}).values()}
+        """Returns the files in which the index has the text model or, without an index, those in the folder."""
+        indexed = {self.path / name for name, has_text in indexed_shards(self.path).items() if has_text}
         present = (path for path in self.path.glob("*.safetensors") if CHECKPOINT_FILE.fullmatch(path.name))
         shards = sorted(indexed or present)
         if not shards:

@@ -16,7 +16,7 @@ from rapidmoe.launch.downloads.hub_model import HubModel, choose_files, unfinish
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import CALIBRATION, bundle_files
 from rapidmoe.store.manifest import MANIFEST, MAX_RECORD_BYTES, Checksum, read_manifest
-from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
+from rapidmoe.weights.checkpoint import CONFIG, Checkpoint, indexed_shards
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.source import Source, open_source
 
@@ -34,19 +34,24 @@ class Snapshot(NamedTuple):
     folder: Path  # This folder of the hub's cache may hold all, some or none of the files.
 
     def missing_files(self) -> list[str]:
-        return [name for name in self.file_sizes if not (self.folder / name).exists()]
+        """Returns the files that are still to be downloaded. Once the index is there, it leaves out vision shards."""
+        missing = [name for name in self.file_sizes if not (self.folder / name).exists()]
+        is_needed = indexed_shards(self.folder) if missing and CONFIG in self.file_sizes else {}
+        return [name for name in missing if is_needed.get(name, True)]
 
     @property
     def holds_bundle(self) -> bool:
         return MANIFEST in self.file_sizes
 
     def is_complete(self) -> bool:
-        """Tells whether the list has every file that a manifest, or a name like `m-00001-of-00003.gguf`, promises."""
+        """Tells whether the list has every file that a manifest, an index or a shard's name promises."""
         if self.holds_bundle:
             try:
-                return set(bundle_files(read_manifest(self.folder).config)) <= self.file_sizes.keys()
+                return set(bundle_files(read_manifest(self.folder))) <= self.file_sizes.keys()
             except RapidMoEError:
                 return False
+        if CONFIG in self.file_sizes and (shards := indexed_shards(self.folder)):
+            return all(name in self.file_sizes for name, is_needed in shards.items() if is_needed)
         promised = [int(match[1]) for name in self.file_sizes if (match := _SHARD_COUNT.search(name))]
         return len(promised) >= max(promised, default=0)
 
@@ -105,9 +110,10 @@ def download(model: HubModel) -> Path:
         call_hub(str(model), partial(repo.resume, snapshot.commit, name))
     repo.delete_incomplete_files()
     # The weights come last, so a copy that has them all is complete.
-    names = sorted(snapshot.file_sizes, key=lambda name: (name.endswith(_WEIGHT_SUFFIXES), name))
-    folder = _fetch_files(model, names)
-    return folder / names[0] if model.quant else folder
+    download_small_files(model)
+    folder = _fetch_files(model, sorted(snapshot.missing_files()))
+    repo.write_ref(model.revision, snapshot.commit)
+    return folder / min(snapshot.file_sizes) if model.quant else folder
 
 
 def at_commit(model: HubModel) -> HubModel:
@@ -198,7 +204,7 @@ def _checked_bundle(model: HubModel, snapshot: Snapshot, sha256s: Mapping[str, s
     if not (snapshot.folder / MANIFEST).exists():
         CachedRepo(model.repo).fetch(snapshot.commit, MANIFEST)
     manifest = read_manifest(snapshot.folder)
-    for name in bundle_files(manifest.config):
+    for name in bundle_files(manifest):
         if name not in snapshot.file_sizes:
             raise unfinished_upload(model, f"{name} is missing")
         listed = manifest.files.get(name)

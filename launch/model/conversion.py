@@ -18,12 +18,13 @@ from rapidmoe.launch.model.conversion_job import ConversionJob, run_job
 from rapidmoe.launch.model.sources import NamedSource
 from rapidmoe.launch.reports.progress import showing_progress
 from rapidmoe.layers.common.config import ModelConfig
-from rapidmoe.models.common.registry import recognize
+from rapidmoe.models.common.registry import RecognizedModel, recognize
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import gib
 from rapidmoe.protocols.topology import DeviceInfo
+from rapidmoe.store import mtp
 from rapidmoe.store.bundle import Bundle, is_bundle
 from rapidmoe.store.manifest import Origin
 from rapidmoe.weights.gguf_model import GgufModel
@@ -78,7 +79,8 @@ def prepare_conversion(
     has `agreed`, it asks before a conversion that would take long on this many `cores`.
     """
     hub_model = source.location if isinstance(source.location, HubModel) else None
-    config = _checked_config(source)
+    model = _checked_model(source)
+    config = model.config
     if hub_model:
         _require_same_model(out, hub_model)
         hub.download_small_files(hub_model)
@@ -90,7 +92,8 @@ def prepare_conversion(
     gpu = None
     if not is_bundle(out):  # Otherwise the job only checks that the bundle is of this source, and is intact.
         gpu = _choose_gpu(config, gpus)
-        cost.require_room(source.missing_bytes() | {out: cost.missing_bytes(config, recipe, out)})
+        mtp_bytes = mtp.estimated_bytes(config, model.mtp_layers)
+        cost.require_room(source.missing_bytes() | {out: cost.missing_bytes(config, recipe, out, mtp_bytes)})
         if not agreed:
             _ask_if_slow(source, config=config, recipe=recipe, gpu=gpu, cores=cores)
 
@@ -111,12 +114,12 @@ def prepare_conversion(
     return job
 
 
-def _checked_config(source: NamedSource) -> ModelConfig:
-    """Returns the model's config, after checking every tensor's name, type and shape if those are known yet."""
+def _checked_model(source: NamedSource) -> RecognizedModel:
+    """Recognizes the model, and checks every tensor's name, type and shape if those are known yet."""
     is_hub_checkpoint = isinstance(source.location, HubModel) and not source.location.quant
     if is_hub_checkpoint:  # Its tensors are listed in files that come with the download.
-        return recognize(source.headers).config
-    return SourceModel(source.headers).config
+        return recognize(source.headers)
+    return SourceModel(source.headers).recognized
 
 
 def _require_same_model(out: Path, model: HubModel) -> None:

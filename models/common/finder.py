@@ -11,6 +11,8 @@ from rapidmoe.weights.quantized_checkpoint import SUPPORTED
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import INTEGER_TYPES, TYPES, StoredTensor
 
+_MTP_PREFIXES = ("mtp.", "model.mtp.")
+
 
 class TensorFinder:
     """Implements `LayerSource` for one layer or, without a layer, for the embedding and the head.
@@ -84,18 +86,20 @@ class TensorFinder:
         return [prefix + stem + suffix for prefix in self._prefixes for stem in stems for suffix in (".weight", "")]
 
 
-def refuse_unused_tensors(source: Source, model: RecognizedModel, found: set[str]) -> None:
-    """Refuses a tensor that no layer reads, unless it is known to play no part in the model's answers.
-
-    `found` has the names of the tensors that were read. Layers for multi-token prediction, the family's ignored
-    prefixes and stored RoPE frequencies may go unread.
-    """
+def find_mtp_head(source: Source, model: RecognizedModel) -> dict[str, StoredTensor]:
+    """Returns the tensors for multi-token prediction. They have a prefix of their own, or follow the model's layers."""
     mtp_layers = range(model.config.num_layers, model.config.num_layers + model.mtp_layers)
     layer_prefixes = (*model.family.layer_prefixes, "blk.")
-    mtp_prefixes = tuple(f"{prefix}{layer}." for prefix in layer_prefixes for layer in mtp_layers)
+    prefixes = (*_MTP_PREFIXES, *(f"{prefix}{layer}." for prefix in layer_prefixes for layer in mtp_layers))
+    return {name: tensor for name, tensor in source.tensors.items() if name.startswith(prefixes)}
+
+
+def refuse_unused_tensors(source: Source, model: RecognizedModel, found: set[str]) -> None:
+    """Refuses a tensor that is not among the `found`, unless it is known to play no part in the model's answers.
+
+    Those are the tensors under the family's ignored prefixes, and stored RoPE frequencies.
+    """
     for name in sorted(source.tensors.keys() - found):
-        if name.startswith(mtp_prefixes):
-            continue
         if name.startswith(model.family.ignored_prefixes) or name.endswith("rotary_emb.inv_freq"):
             continue
         raise RapidMoEError(

@@ -13,11 +13,13 @@ NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
 MtpLayers = Annotated[int, Meta(ge=0, le=64)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 
+# Publishers have these names for the number of layers in the head for multi-token prediction.
+MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
 CONFIG_KEYS: KeyTable = {
     "model_type": str,
     "num_hidden_layers": LayerCount,
-    "num_nextn_predict_layers": MtpLayers,
-    "num_mtp_layers": MtpLayers,
+    **dict.fromkeys(MTP_KEYS, MtpLayers),
     "hidden_size": Size,
     "vocab_size": Size,
     "rms_norm_eps": Positive,

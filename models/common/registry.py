@@ -11,7 +11,7 @@ import msgspec
 from rapidmoe import models
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.models.common.family import Family, Settings
-from rapidmoe.models.common.keys import CONFIG_KEYS, GGUF_GLOBAL_KEYS, GGUF_KEYS, GGUF_LAYOUT_KEYS, ROPE_KEYS
+from rapidmoe.models.common.keys import CONFIG_KEYS, GGUF_GLOBAL_KEYS, GGUF_KEYS, GGUF_LAYOUT_KEYS, MTP_KEYS, ROPE_KEYS
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import KeyTable, read_keys
 from rapidmoe.weights.checkpoint import CONFIG, Checkpoint
@@ -28,7 +28,7 @@ class RecognizedModel(NamedTuple):
     family: Family
     config: ModelConfig
     interleaved_rope: bool  # The source orders its rows so that RoPE pairs element 2i with 2i + 1.
-    mtp_layers: int  # This many layers for multi-token prediction follow the model's own. They are not used.
+    mtp_layers: int  # This many layers for multi-token prediction follow the model's own.
 
 
 class _CheckedSettings(dict[str, Any]):
@@ -66,7 +66,7 @@ def recognize(source: Source) -> RecognizedModel:
         family=family,
         config=config,
         interleaved_rope=settings.get("rope_interleave", False),
-        mtp_layers=settings.get("num_nextn_predict_layers") or settings.get("num_mtp_layers", 0),
+        mtp_layers=max(settings.get(key, 0) for key in MTP_KEYS),
     )
 
 

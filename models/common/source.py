@@ -3,7 +3,7 @@
 import numpy as np
 
 from rapidmoe.layers.common.spec import LazyTensors
-from rapidmoe.models.common.finder import TensorFinder, refuse_unused_tensors
+from rapidmoe.models.common.finder import TensorFinder, find_mtp_head, refuse_unused_tensors
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.lazy_tensor import LazyTensor, StoredRows
@@ -18,12 +18,14 @@ class SourceModel:
         head: The head's `output` and `norm`. A tied head's `output` is the embedding.
         layers: Each layer's tensors but the routed experts, by their names in a bundle.
         experts: By layer and expert, where gate, up and down are stored.
+        mtp: The tensors of any head for multi-token prediction, by their names in the source.
     """
 
     def __init__(self, source: Source) -> None:
         model = recognize(source)
         config = model.config
         self.source = source
+        self.recognized = model
         self.config = config
         found: set[str] = set()
 
@@ -47,7 +49,8 @@ class SourceModel:
                 self.experts[layer] = [
                     moe.find_expert(finder, config.hidden_size, expert) for expert in range(moe.num_experts)
                 ]
-        refuse_unused_tensors(source, model, found)
+        self.mtp = find_mtp_head(source, model)
+        refuse_unused_tensors(source, model, found | self.mtp.keys())
 
     def read_expert(self, layer: int, expert: int) -> list[Floats]:
         """Returns gate [width, hidden], up [width, hidden] and down [hidden, width]."""

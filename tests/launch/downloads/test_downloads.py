@@ -7,6 +7,7 @@ import subprocess
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants
 
 from rapidmoe.launch.downloads import hub as client
@@ -16,6 +17,7 @@ from rapidmoe.launch.model import cache, conversion, sources
 from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle, write_manifest
+from rapidmoe.weights.checkpoint import Checkpoint
 
 from support import ggufs, tiny
 from support.launch import BIN, wait_until
@@ -149,3 +151,17 @@ def test_a_damaged_part_is_not_used_and_only_a_running_download_keeps_its_part(h
     with huggingface_hub.utils.WeakFileLock(tmp_path / "downloads/hub/.locks/models--a--b/running.lock"):
         assert weights_of("a/b") == b"the weights"
     assert parts(tmp_path) == [blobs / "running.1234abcd.incomplete"]
+
+
+def test_a_shard_with_only_the_vision_tower_is_neither_downloaded_nor_needed_offline(hub, monkeypatch):
+    config = tiny.MODELS["kimi_k25"]
+    text = {"language_model.lm_head.weight": torch.ones(2), "mm_projector.norm.weight": torch.ones(2)}
+    tiny.write_folder(hub.root / "a/b", config, [text, {"vision_tower.norm.weight": torch.ones(2)}], 2)
+    folder = client.download(HubModel("a/b", None))
+    assert [name for name in hub.sent if name.endswith(".safetensors")] == ["model-00001-of-000002.safetensors"]
+    assert Checkpoint(folder).tensors.keys() == text.keys()
+    assert client.is_downloaded(HubModel("a/b", None))
+
+    client._snapshot.cache_clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert client.download(HubModel("a/b", None)) == folder

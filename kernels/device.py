@@ -43,6 +43,7 @@ class Gating(NamedTuple):
     matrix: Tensor  # [E, H]
     bias: Tensor  # [E]
     router: Router
+    preset_experts: Tensor | None = None  # [T, K]: the step's experts, if the router is `preset`
 
 
 class Routing(NamedTuple):
@@ -263,7 +264,11 @@ class ExpertOps(Protocol):
         """
 
     def route(self, x: Tensor, gating: Gating) -> Routing:
-        """Returns each row's best experts, best first."""
+        """Returns each row's best experts, best first, or else its preset experts in their order.
+
+        If a row names a preset expert more than once, the first gets the sum of their weights and the others get 0. An
+        expert that does not exist, as in a padding row, is replaced by expert 0.
+        """
 
     def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
         """Routes, and picks the experts to refine whole, which are called critical.

@@ -1,8 +1,18 @@
 """Defines the rule by which a router chooses experts."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 
 from rapidmoe.protocols.keys import Positive, Size
+
+
+class ScoreFunction(StrEnum):
+    """Names what turns a row's logits into its experts' scores."""
+
+    SOFTMAX = "softmax"
+    SIGMOID = "sigmoid"
+    SQRT_SOFTPLUS = "sqrtsoftplus"
 
 
 class Router(Struct, frozen=True):
@@ -10,17 +20,26 @@ class Router(Struct, frozen=True):
 
     Attributes:
         top_k: Each token is routed to this many experts.
-        sigmoid: A score is the sigmoid of the expert's logit. Otherwise the scores are a softmax over all experts.
+        score_function: It gives the scores. Only the softmax makes one expert's score depend on the others' logits.
         normalize: The chosen experts' scores are divided by their sum.
         scale: The weights are then multiplied by this.
         groups: The experts are divided into this many groups of consecutive experts.
-        kept_groups: Only experts in this many of the best groups can be chosen. A group ranks as its best expert does
-            or, under the sigmoid, as the sum of its best two.
+        kept_groups: Only experts in this many of the best groups can be chosen. Under the softmax, a group ranks as its
+            best expert does, and otherwise as the sum of its best two.
+        logit_bias: The bias is added to the logits and not to the scores, so it changes the weights too.
+        preset: Each row's experts are given in `Gating.preset_experts`, and the scores only weight them.
     """
 
     top_k: Size
-    sigmoid: bool = False
+    score_function: ScoreFunction = ScoreFunction.SOFTMAX
     normalize: bool = True
     scale: Positive = 1.0
     groups: Size = 1
     kept_groups: Size = 1
+    logit_bias: bool = False
+    preset: bool = False
+
+    @property
+    def selection_bias(self) -> bool:
+        """Tells whether the model has a bias for its scores. If it has neither kind, the bias is all zeros."""
+        return self.score_function != ScoreFunction.SOFTMAX and not self.logit_bias and not self.preset

@@ -107,10 +107,12 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
         return self.router.top_k * (5 * self.expert_width + hidden_size) + shared
 
     def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
-        """Finds the router and the shared expert. Only a sigmoid router has a stored bias, so others get zeros."""
+        """Finds the router and the shared expert. A router without a bias gets zeros."""
         tensors = self.shared_expert.read(source, hidden_size, suffix="_shexp") if self.shared_expert else {}
         tensors["router"] = source.tensor("ffn_gate_inp", self.num_experts, hidden_size)
-        if self.router.sigmoid:
+        if self.router.logit_bias:
+            tensors["router_bias"] = source.tensor("ffn_gate_inp.bias", self.num_experts)
+        elif self.router.selection_bias:
             tensors["router_bias"] = source.tensor("exp_probs_b.bias", self.num_experts)
         else:
             tensors["router_bias"] = LazyTensor.zeros(self.num_experts)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import structs
 
-from rapidmoe.kernels.router_config import Router
+from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.layers.common.config import FeedForward, LayerConfig, ModelConfig
 from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
 from rapidmoe.layers.mla import LatentAttention
@@ -76,7 +76,7 @@ def _v3_router(settings: Settings) -> Router:
     require_setting(settings, "topk_method", "noaux_tc")
     return Router(
         top_k=settings["num_experts_per_tok"],
-        sigmoid=True,
+        score_function=ScoreFunction.SIGMOID,
         normalize=settings["norm_topk_prob"],
         scale=settings["routed_scaling_factor"],
         groups=settings["n_group"],

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import structs
 
-from rapidmoe.kernels.router_config import Router
+from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.layers.common.config import LayerConfig, ModelConfig
 from rapidmoe.layers.ffn import MixtureOfExperts
 from rapidmoe.models import mixtral
@@ -23,7 +23,7 @@ def build_config(settings: Settings) -> ModelConfig:
     moe = MixtureOfExperts(
         num_experts=expert_count(settings),
         expert_width=settings["intermediate_size"],
-        router=Router(top_k=settings["num_experts_per_tok"], sigmoid=True),
+        router=Router(top_k=settings["num_experts_per_tok"], score_function=ScoreFunction.SIGMOID),
     )
     return model_config(settings, [LayerConfig(attention=attention, feed_forward=moe)] * settings["num_hidden_layers"])
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from rapidmoe.kernels.router_config import ScoreFunction
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.protocols.keys import LayerCount
 
@@ -27,7 +28,7 @@ def upgrade_config(old: dict[str, Any]) -> ModelConfig:
         "type": "moe",
         "num_experts": old["experts"],
         "expert_width": old["expert_width"],
-        "router": old["router"],
+        "router": _router(old["router"]),
         "shared_expert": {"type": "mlp", "width": old["shared_width"]} if old["shared_width"] else None,
         "shared_gate": old["shared_gate"],
     }
@@ -38,6 +39,13 @@ def upgrade_config(old: dict[str, Any]) -> ModelConfig:
         for layer in range(msgspec.convert(old["layers"], LayerCount))
     ]
     return msgspec.convert(fields, ModelConfig)
+
+
+def _router(old: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of today's router. Version 1 had a flag for the sigmoid, and otherwise used the softmax."""
+    fields = dict(old)
+    fields["score_function"] = ScoreFunction.SIGMOID if fields.pop("sigmoid") else ScoreFunction.SOFTMAX
+    return fields
 
 
 def _attention(old: dict[str, Any]) -> dict[str, Any]:

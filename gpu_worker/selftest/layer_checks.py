@@ -12,6 +12,7 @@ from rapidmoe.gpu_worker.selftest.check import FLOAT_TOLERANCE, ROUNDED_TOLERANC
 from rapidmoe.gpu_worker.selftest.operands import EXPERTS, RandomOperands
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device, Gating
+from rapidmoe.kernels.router_config import Router
 from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.layers.common.spec import KernelUse
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
@@ -47,6 +48,7 @@ class LayerChecks:
         self._random = random
         # Layers repeat the same few blocks, and each distinct one is checked once.
         self._blocks = list(dict.fromkeys(block for layer in spec.config.decoder_layers for block in layer.blocks))
+        self._routers = list(dict.fromkeys(moe.router for moe in spec.config.moe_blocks.values()))
         self._products = _distinct_products(spec)
 
     def products(self, rows: int) -> Iterator[KernelCheck]:
@@ -70,13 +72,14 @@ class LayerChecks:
         activation = config.activation
         x, y = self._random.normal(2, rows, config.hidden_size)
         vector = self._weights()
-        gating = self._gating()
+        gatings = [self._gating(router, rows) for router in self._routers]
 
         yield _float_check("dense.rms_norm", (x, vector, 1e-6))
         yield _float_check("dense.add", (x, y, 0.3))
         yield _float_check("dense.gate", (y, x, vector))
         yield _float_check("dense.activate", (x, y, 1.1, activation))
-        yield _float_check("experts.route", (x, gating))
+        for gating in gatings:
+            yield _float_check("experts.route", (x, gating))
         if self._recipe.refines_neurons:
             owners = self._random.indices(_KEPT_NEURONS, below=EXPERTS)
             routing = self._random.routing(rows)
@@ -87,9 +90,9 @@ class LayerChecks:
         if self._recipe.refines_whole_experts:
             # Just above the mean score, a threshold leaves some experts on each side.
             thresholds = torch.full((rows,), 1.01 / config.top_k)
-            yield KernelCheck(
-                name="arbitrate", tolerance=FLOAT_TOLERANCE, run=_arbitrate, operands=(x, gating, thresholds)
-            )
+            for gating in gatings:
+                operands = (x, gating, thresholds)
+                yield KernelCheck(name="arbitrate", tolerance=FLOAT_TOLERANCE, run=_arbitrate, operands=operands)
 
     def block_operations(self, row_counts: tuple[int, ...]) -> Iterator[KernelCheck]:
         """Checks the operations that each kind of block declares as its own."""
@@ -144,13 +147,16 @@ class LayerChecks:
         scale: float = hidden**0.5
         return self._random.normal(*shape, hidden) / scale
 
-    def _gating(self) -> Gating:
-        """Returns a random router with the model's own rule. Only a sigmoid router has a bias."""
-        router = self._config.moe.router
-        bias = self._random.normal(self._config.num_experts) / 8
-        if not router.sigmoid:
+    def _gating(self, router: Router, rows: int) -> Gating:
+        """Returns random weights for one of the model's routers, and any preset experts for a step of `rows`."""
+        count = self._config.num_experts
+        bias = self._random.normal(count) / 8
+        if not router.selection_bias and not router.logit_bias:
             bias.zero_()
-        return Gating(matrix=self._weights(self._config.num_experts), bias=bias, router=router)
+        gating = Gating(matrix=self._weights(count), bias=bias, router=router)
+        if not router.preset:
+            return gating
+        return gating._replace(preset_experts=self._random.indices(rows * router.top_k, below=count).view(rows, -1))
 
 
 def _distinct_products(spec: ModelSpec) -> list[_Product]:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from rapidmoe.kernels.activation import Activation
+from rapidmoe.kernels.router_config import Router
 from rapidmoe.shm._native import Mailbox, Tray
 
 _Array: TypeAlias = NDArray[Any]
@@ -205,11 +206,8 @@ def route(
     x: _Array,
     matrix: _Array,
     bias: _Array,
-    sigmoid: bool,
-    normalize: bool,
-    scale: float,
-    groups: int,
-    kept_groups: int,
+    preset_experts: _Array | None,
+    router: Router,
     experts: _Array,
     weights: _Array,
     /,

@@ -35,11 +35,8 @@ class CpuExperts:
             x.numpy(),
             gating.matrix.numpy(),
             gating.bias.numpy(),
-            router.sigmoid,
-            router.normalize,
-            router.scale,
-            router.groups,
-            router.kept_groups,
+            None if gating.preset_experts is None else gating.preset_experts.numpy(),
+            router,
             experts.numpy(),
             weights.numpy(),
         )

@@ -61,6 +61,9 @@ def _launch(
     router = gating.router
     experts, hidden = gating.matrix.shape
     group_size = experts // router.groups
+    preset = gating.preset_experts
+    if preset is not None and (preset.shape != routing.experts.shape or not preset.is_contiguous()):
+        raise ValueError(f"The preset experts must be contiguous, and of shape {tuple(routing.experts.shape)}.")
     logits = x.new_empty(len(x), experts)
     _logits[experts, len(x)](
         x=x, matrix=gating.matrix, out=logits, hidden=hidden, x_stride=x.stride(0), BLOCK=_DOT_BLOCK
@@ -68,6 +71,7 @@ def _launch(
     _choose[(len(x),)](
         logits=logits,
         bias=gating.bias,
+        preset_experts=gating.preset_experts,
         experts=routing.experts,
         weights=routing.weights,
         thresholds=thresholds,
@@ -75,7 +79,8 @@ def _launch(
         critical_weights=selection.critical.weights if selection else None,
         rest_weights=selection.rest.weights if selection else None,
         scale=float(router.scale),
-        SIGMOID=router.sigmoid,
+        SCORE_FUNCTION=router.score_function.value,
+        LOGIT_BIAS=router.logit_bias,
         NORMALIZE=router.normalize,
         GROUPS=router.groups,
         GROUP_SIZE=group_size,
@@ -100,10 +105,11 @@ def _logits(
     tl.store(out + row * tl.num_programs(0) + expert, tl.where(tl.abs(logit) < float("inf"), logit, 0.0))
 
 
-@triton.jit(do_not_specialize_on_alignment=["thresholds"])
+@triton.jit(do_not_specialize_on_alignment=["preset_experts", "thresholds"])
 def _choose(
     logits: tl.tensor,
     bias: tl.tensor,
+    preset_experts: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     thresholds: tl.tensor,
@@ -111,7 +117,8 @@ def _choose(
     critical_weights: tl.tensor,
     rest_weights: tl.tensor,
     scale: tl.tensor,
-    SIGMOID: tl.constexpr,
+    SCORE_FUNCTION: tl.constexpr,
+    LOGIT_BIAS: tl.constexpr,
     NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -123,6 +130,7 @@ def _choose(
 ) -> None:
     """Chooses one row's experts, from a tile of their logits that is [groups, members].
 
+    `preset_experts` is None unless the experts are given.
     `thresholds` is None for plain routing. Otherwise it also writes the fields of an `ExpertSelection`.
     """
     row = tl.program_id(0)
@@ -130,25 +138,31 @@ def _choose(
     member = tl.arange(0, PADDED_GROUP_SIZE)[None, :]
     exists = (group < GROUPS) & (member < GROUP_SIZE)
     expert = tl.where(exists, group * GROUP_SIZE + member, GROUPS * GROUP_SIZE)
-    scores = tl.load(logits + row * (GROUPS * GROUP_SIZE) + expert, exists, float("-inf"))
-    if SIGMOID:
-        scores = tl.sigmoid(scores)
-    else:
-        scores = tl.exp(scores - tl.max(scores))
-        scores /= tl.sum(scores)
-    biased = tl.where(exists, scores + tl.load(bias + expert, exists, 0.0), float("-inf"))
-    if KEPT_GROUPS < GROUPS:
-        biased = tl.where(_group_ranks(biased, SIGMOID and GROUP_SIZE > 1) < KEPT_GROUPS, biased, float("-inf"))
+    row_logits = tl.load(logits + row * (GROUPS * GROUP_SIZE) + expert, exists, float("-inf"))
+    biases = tl.load(bias + expert, exists, 0.0)
+    scores = _scores(row_logits + biases if LOGIT_BIAS else row_logits, SCORE_FUNCTION)
 
-    # Each pass takes the best expert that is left. A tie goes to the lower number.
     ranks = tl.arange(0, PADDED_TOP_K)
     chosen = tl.zeros((PADDED_TOP_K,), tl.int32)
     weight = tl.zeros((PADDED_TOP_K,), tl.float32)
-    for rank in range(TOP_K):
-        best = tl.min(tl.where(biased == tl.max(biased), expert, GROUPS * GROUP_SIZE - 1))
-        chosen = tl.where(ranks == rank, best, chosen)
-        weight = tl.where(ranks == rank, tl.sum(tl.where(expert == best, scores, 0.0)), weight)
-        biased = tl.where(expert == best, float("-inf"), biased)
+    if preset_experts is not None:
+        chosen = tl.load(preset_experts + row * TOP_K + ranks, ranks < TOP_K, 0)
+        chosen = tl.where((chosen >= 0) & (chosen < GROUPS * GROUP_SIZE), chosen, 0)
+        for rank in range(TOP_K):
+            given = tl.sum(tl.where(ranks == rank, chosen, 0))
+            first_rank = tl.min(tl.where(chosen == given, ranks, TOP_K))
+            weight += tl.where(ranks == first_rank, tl.sum(tl.where(expert == given, scores, 0.0)), 0.0)
+    else:
+        biased = tl.where(exists, scores if LOGIT_BIAS else scores + biases, float("-inf"))
+        if KEPT_GROUPS < GROUPS:
+            group_ranks = _group_ranks(biased, SCORE_FUNCTION != "softmax" and GROUP_SIZE > 1)
+            biased = tl.where(group_ranks < KEPT_GROUPS, biased, float("-inf"))
+        # Each pass takes the best expert that is left. A tie goes to the lower number.
+        for rank in range(TOP_K):
+            best = tl.min(tl.where(biased == tl.max(biased), expert, GROUPS * GROUP_SIZE - 1))
+            chosen = tl.where(ranks == rank, best, chosen)
+            weight = tl.where(ranks == rank, tl.sum(tl.where(expert == best, scores, 0.0)), weight)
+            biased = tl.where(expert == best, float("-inf"), biased)
 
     normalized = weight / (tl.sum(weight) + 1e-20)
     weight = scale * (normalized if NORMALIZE else weight)
@@ -160,6 +174,23 @@ def _choose(
         tl.store(expert_scores + pair, normalized, ranks < TOP_K)
         tl.store(critical_weights + pair, tl.where(critical, weight, 0.0), ranks < TOP_K)
         tl.store(rest_weights + pair, tl.where(critical, 0.0, weight), ranks < TOP_K)
+
+
+@triton.jit
+def _scores(logits: tl.tensor, SCORE_FUNCTION: tl.constexpr) -> tl.tensor:
+    """Returns the scores of one row's logits. A logit of minus infinity gets 0."""
+    if SCORE_FUNCTION == "sigmoid":
+        scores = tl.sigmoid(logits)
+    elif SCORE_FUNCTION == "sqrtsoftplus":
+        # softplus(x) = max(x, 0) + log(1 + e), where e = exp(-|x|). The sum 1 + e would round most of a small e away,
+        # and the weights are ratios of scores, so the logarithm's series is used there.
+        e = tl.exp(-tl.abs(logits))
+        logarithm = tl.where(e < 0.05, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + logarithm)
+    else:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    return scores
 
 
 @triton.jit

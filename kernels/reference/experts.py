@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
 from rapidmoe.kernels.reference.activation import activate, clamp
+from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
 from rapidmoe.weights.files import StoredExperts
@@ -61,19 +63,17 @@ class ReferenceExperts:
         base.scales[slot] = decoded.scales[0]
 
     def route(self, x: Tensor, gating: Gating) -> Routing:
-        """Chooses each row's experts by the rule that `Router` describes: first the best groups, then within them."""
+        """Chooses and weights each row's experts by the rule that `Router` describes."""
         router = gating.router
         logits = x @ gating.matrix.T
-        scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
-
-        biased = (scores + gating.bias).view(len(x), router.groups, -1)
-        counted_per_group = 2 if router.sigmoid else 1
-        group_scores = biased.sort(descending=True).values[..., :counted_per_group].sum(-1)
-        dropped_groups = group_scores.topk(router.groups - router.kept_groups, largest=False).indices
-        biased.scatter_(1, dropped_groups[..., None].expand(-1, -1, biased.shape[2]), -torch.inf)
-
-        experts = biased.flatten(1).topk(router.top_k).indices
-        weights = scores.gather(1, experts)
+        scores = _scores(logits + gating.bias if router.logit_bias else logits, router.score_function)
+        if gating.preset_experts is None:
+            experts = _best_experts(scores if router.logit_bias else scores + gating.bias, router)
+            weights = scores.gather(1, experts)
+        else:
+            exists = (gating.preset_experts >= 0) & (gating.preset_experts < len(gating.matrix))
+            experts = gating.preset_experts.where(exists, 0).long()
+            weights = _merge_repeats(experts, scores.gather(1, experts))
         if router.normalize:
             weights = normalized(weights)
         return Routing(experts.int(), router.scale * weights)
@@ -155,6 +155,33 @@ class ReferenceExperts:
             _, _, down_vectors = base.vectors[expert].unbind(1)
             out[rows] += activations[rows, ranks] @ down_vectors * routing.weights[rows, ranks, None]
         return out
+
+
+def _scores(logits: Tensor, function: ScoreFunction) -> Tensor:
+    match function:
+        case ScoreFunction.SOFTMAX:
+            return logits.softmax(-1)
+        case ScoreFunction.SIGMOID:
+            return logits.sigmoid()
+        case ScoreFunction.SQRT_SOFTPLUS:
+            return softplus(logits).sqrt()
+
+
+def _best_experts(ranking_scores: Tensor, router: Router) -> Tensor:
+    """Returns each row's best experts [T, K]. It first keeps the best groups, and then chooses within them."""
+    grouped = ranking_scores.view(len(ranking_scores), router.groups, -1)
+    counted_per_group = 1 if router.score_function == ScoreFunction.SOFTMAX else 2
+    group_scores = grouped.sort(descending=True).values[..., :counted_per_group].sum(-1)
+    dropped_groups = group_scores.topk(router.groups - router.kept_groups, largest=False).indices
+    kept = grouped.scatter(1, dropped_groups[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf)
+    return kept.flatten(1).topk(router.top_k).indices
+
+
+def _merge_repeats(experts: Tensor, weights: Tensor) -> Tensor:
+    """Moves the weight of an expert that a row names again to the first place that names it. Both are [T, K]."""
+    same = experts[:, :, None] == experts[:, None, :]
+    is_repeat = same.tril(-1).any(2)
+    return torch.where(is_repeat, 0, weights * same.sum(2))
 
 
 def _hadamard(size: int) -> Tensor:

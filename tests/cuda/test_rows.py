@@ -3,10 +3,10 @@ import torch
 
 from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.kernels.device import Gating
-from rapidmoe.kernels.router_config import Router
+from rapidmoe.kernels.router_config import Router, ScoreFunction
 
 from support.cuda import results
-from support.kernels import HIDDEN
+from support.kernels import HIDDEN, gating_for
 
 pytestmark = pytest.mark.cuda
 
@@ -45,10 +45,13 @@ def test_rope_matches_its_reference_far_into_the_context(device, reference, pair
     [
         Router(4),
         Router(4, normalize=False, groups=5, kept_groups=2),
-        Router(5, True, scale=2.5, groups=3, kept_groups=2),
-        Router(3, True, groups=15, kept_groups=7),
+        Router(5, ScoreFunction.SIGMOID, scale=2.5, groups=3, kept_groups=2),
+        Router(3, ScoreFunction.SIGMOID, groups=15, kept_groups=7),
+        Router(4, ScoreFunction.SQRT_SOFTPLUS, scale=1.5),
+        Router(4, logit_bias=True),
+        Router(5, ScoreFunction.SQRT_SOFTPLUS, scale=1.5, preset=True),
     ],
-    ids=["plain", "V2", "V3", "groups of one"],
+    ids=["plain", "V2", "V3", "groups of one", "V4", "gpt-oss", "preset"],
 )
 def test_routing_arbitration_and_kept_neurons_match_their_reference(device, reference, router):
     def run(device, x, gating, thresholds, *kept):
@@ -56,16 +59,23 @@ def test_routing_arbitration_and_kept_neurons_match_their_reference(device, refe
         plain = device.experts.route(x, gating)
         return *routing, *plain, shares, critical.weights, rest.weights, device.experts.kept_neurons(x, plain, *kept)
 
-    bias = (torch.randn(15) / 4 - 2) * router.sigmoid  # below zero, where masking a group with 0 would go wrong
-    gating = Gating(torch.randn(15, HIDDEN) / 20, bias, router)
+    gating = gating_for(router, 6, HIDDEN)
     kept = torch.randint(15, (21,), dtype=torch.int32), torch.randn(21, 3, HIDDEN) / 10
     operands = torch.randn(6, HIDDEN), gating, torch.linspace(0, 0.5, 6), *kept
     assert worst_error(*(results(d, run, *operands) for d in (device, reference))) < 5e-5
 
 
+def test_the_square_root_of_softplus_is_precise_for_logits_far_from_zero(device, reference):
+    logits = torch.tensor([-30.0, -16.0, -9.0, -3.1, -2.9, 0.0, 25.0, 200.0])
+    router = Router(8, ScoreFunction.SQRT_SOFTPLUS, normalize=False)
+    operands = torch.ones(1, 256), Gating(logits[:, None] * torch.eye(1, 256), torch.zeros(8), router)
+    found, expected = (results(d, lambda d, *args: d.experts.route(*args), *operands) for d in (device, reference))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
 def test_ties_and_failed_rows_still_get_distinct_experts_that_exist(device, value):
-    gating = Gating(torch.randn(18, 256), torch.zeros(18), Router(5, True, groups=6, kept_groups=2))
+    gating = Gating(torch.randn(18, 256), torch.zeros(18), Router(5, ScoreFunction.SIGMOID, groups=6, kept_groups=2))
     experts, _ = results(device, lambda d, *operands: d.experts.route(*operands), torch.full((1, 256), value), gating)
     assert experts.tolist() == [[0, 1, 2, 3, 4]]
 

@@ -8,7 +8,7 @@ from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import feedback_matrix, quantize
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.device import Gating
-from rapidmoe.kernels.router_config import Router
+from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.weights.codes import decode
 
@@ -20,6 +20,7 @@ from support.kernels import (
     assert_same_bits_in_any_batch,
     batch_with,
     error,
+    gating_for,
     make_device,
     make_host,
     random_experts,
@@ -53,23 +54,39 @@ def split_layer(threads):
     [
         Router(4),
         Router(4, normalize=False, groups=5, kept_groups=2),
-        Router(4, True, scale=2.5, groups=3, kept_groups=2),
+        Router(4, ScoreFunction.SIGMOID, scale=2.5, groups=3, kept_groups=2),
+        Router(4, ScoreFunction.SQRT_SOFTPLUS, scale=1.5),
+        Router(4, logit_bias=True),
+        Router(5, ScoreFunction.SQRT_SOFTPLUS, scale=1.5, preset=True),
     ],
-    ids=["plain", "V2", "V3"],
+    ids=["plain", "V2", "V3", "V4", "gpt-oss", "preset"],
 )
 def test_routing_and_kept_neurons_match_their_reference(isa, reference, rows, router):
-    device, x, matrix = make_device(), torch.randn(rows, HIDDEN), torch.randn(15, HIDDEN) / 20
-    bias = (torch.randn(15) / 4 - 2) * router.sigmoid  # below zero, where masking a group with 0 would go wrong
-    found, expected = (
-        d.experts.arbitrate(x, Gating(matrix, bias, router), torch.linspace(0.2, 0.4, rows))
-        for d in (device, reference)
-    )
+    device, x, gating = make_device(), torch.randn(rows, HIDDEN), gating_for(router, rows, HIDDEN)
+    found, expected = (d.experts.arbitrate(x, gating, torch.linspace(0.2, 0.4, rows)) for d in (device, reference))
     torch.testing.assert_close(found, expected)
     routing = found.routing
     kept = torch.randint(15, (45,), dtype=torch.int32), torch.randn(45, 3, HIDDEN) / 10
     assert (
         error(device.experts.kept_neurons(x, routing, *kept), reference.experts.kept_neurons(x, routing, *kept)) < 1e-5
     )
+
+
+def test_preset_experts_keep_their_order_and_a_repeated_one_has_all_its_weight_in_its_first_place(reference):
+    scores = torch.tensor([1.0, 2.0, 3.0, 0.01])
+    router = Router(3, ScoreFunction.SQRT_SOFTPLUS, normalize=False, preset=True)
+    preset = torch.tensor([[3, 0, 1], [1, 2, 1], [4, -1, 2]], dtype=torch.int32)
+    gating = Gating(scores.square().expm1().log()[:, None] * torch.eye(1, HIDDEN), torch.zeros(4), router, preset)
+    for device in (make_device(), reference):
+        experts, weights = device.experts.route(torch.ones(3, HIDDEN), gating)
+        assert experts.tolist() == [[3, 0, 1], [1, 2, 1], [0, 0, 2]]
+        torch.testing.assert_close(weights, torch.tensor([[0.01, 1, 2], [4, 3, 0], [2, 0, 3]]))
+
+
+def test_a_bias_on_the_logits_gives_the_softmax_of_the_best_biased_logits(reference):
+    x, gating = torch.randn(5, HIDDEN), gating_for(Router(4, logit_bias=True), 5, HIDDEN)
+    best = (x @ gating.matrix.T + gating.bias).topk(4)
+    torch.testing.assert_close(tuple(reference.experts.route(x, gating)), (best.indices.int(), best.values.softmax(1)))
 
 
 @both_books

@@ -52,6 +52,19 @@ def linear_by_gguf(x, matrix, weight_dtype=torch.float32):
     return torch.einsum("thi,hoi->tho", x.double(), weights.double().reshape(heads, -1, inputs)).float()
 
 
+def gating_for(router, rows, hidden):
+    """Returns a random router of 15 experts. Some of its preset experts are repeated, and some do not exist."""
+    bias = torch.randn(15) / 4 - 2  # below zero, where masking a group with 0 would go wrong
+    if not router.selection_bias and not router.logit_bias:
+        bias.zero_()
+    gating = Gating(torch.randn(15, hidden) / 20, bias, router)
+    if not router.preset:
+        return gating
+    preset = torch.randint(-1, 17, (rows, router.top_k), dtype=torch.int32)
+    preset[0, -1] = preset[0, 1]
+    return gating._replace(preset_experts=preset)
+
+
 def random_gating():
     return Gating(torch.randn(EXPERTS, HIDDEN) / HIDDEN**0.5, torch.zeros(EXPERTS), Router(TOP_K))
 

@@ -19,6 +19,7 @@ from rapidmoe.kernels.reference.device import HOST, ReferenceDevice
 from rapidmoe.kernels.reference.experts import by_expert
 from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.layers.common.head import LmHead
+from rapidmoe.layers.common.lookup import TableLookup, TokenRun
 from rapidmoe.layers.common.spec import is_matrix
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
@@ -162,10 +163,9 @@ class SourcePass:
         self._device = SourceDevice(torch_device)
         self._groups = _group_lengths(sequences)
         hidden = _embed(model, torch.tensor(list(chain(*sequences)))).to(torch_device)
-        widths = model.config.intermediate_widths.carried
-        self.values = Intermediates(
-            hidden, {name: hidden.new_zeros(len(hidden), width) for name, width in widths.items()}
-        )
+        looked_up = TableLookup(model.config, model.tables)([TokenRun(sequence) for sequence in sequences])
+        carried = {name: torch.from_numpy(rows).to(torch_device) for name, rows in looked_up.items()}
+        self.values = Intermediates(hidden, carried)
 
     def run(self, number: int) -> ObservedExperts | None:
         """Runs a layer. Returns what its routed experts saw, or None if it has none."""

@@ -9,6 +9,7 @@ from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.host import local_host
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.recipe import LAYER_SPLITTERS
+from rapidmoe.convert.tables import write_tables
 from rapidmoe.convert.texts import digest
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference.device import HOST
@@ -62,6 +63,7 @@ def convert(
             cost.require_room({out: cost.missing_bytes(config, recipe, out, mtp_bytes=total_bytes(mtp_specs))})
             _write_tokenizer(tokenizer, out)
             _write_head_and_embedding(model, out)
+            write_tables(model, out, report)
             if mtp_specs and not (out / mtp.MTP).exists():
                 mtp.write_mtp(out / mtp.MTP, mtp_specs, model.mtp)
             _write_layers(

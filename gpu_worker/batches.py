@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.moe.arbiter import Arbiter
-from rapidmoe.protocols.steps import COUNTS, NO_SLOT, Segment
+from rapidmoe.protocols.steps import COUNTS, MAX_PRECEDING_TOKENS, NO_SLOT, Segment
 
 RowCounts = NDArray[np.int32]  # [rows, COUNTS]: each row's `Counts`
 
@@ -40,6 +40,7 @@ def split_segment(segment: Segment, rows: int) -> list[Segment]:
             tokens=segment.tokens[first : first + rows],
             start=segment.start + first,
             read_slot=segment.write_slot if first else segment.read_slot,
+            preceding_tokens=(segment.preceding_tokens + segment.tokens[:first])[-MAX_PRECEDING_TOKENS:],
         )
         for first in range(0, len(segment.tokens), rows)
     ]

@@ -94,10 +94,10 @@ class GpuWorker:
 
     def _receive(self, step: Step) -> StageOutput:
         """Returns the previous worker's output or, on the first worker, the embedded tokens."""
-        tokens = [token for segment in step.segments for token in segment.tokens]
+        rows = sum(len(segment.tokens) for segment in step.segments)
         if isinstance(self._source, Embedding):
-            return StageOutput(self._source(tokens), zero_counts(len(tokens)))
-        return StageOutput(*self._source.receive(step.id, len(tokens), self._own_cores))
+            return StageOutput(self._source(step.segments), zero_counts(rows))
+        return StageOutput(*self._source.receive(step.id, rows, self._own_cores))
 
     def _run_stage(self, step: Step, inputs: Intermediates[Floats]) -> StageOutput:
         """Runs this worker's layers on a step, as streamed prefill or as an ordinary step."""

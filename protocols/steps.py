@@ -8,6 +8,7 @@ from msgspec.structs import astuple
 from rapidmoe.protocols.api import Phase, StepTimes
 
 NO_SLOT = -1  # A segment has this as its `read_slot` or `write_slot` if it has no such slot of recurrent state.
+MAX_PRECEDING_TOKENS = 7  # A segment repeats this many of the tokens before it, for tables that n-grams look up.
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
@@ -70,6 +71,7 @@ class Segment(Struct, frozen=True):
     write_slot: int = NO_SLOT  # It receives the recurrent state after them. Without one, that state is dropped.
     page_copy: PageCopy | None = None  # It is made before the step runs.
     phase: Phase = "prefill"  # It is "decode" if the first token has just been sampled.
+    preceding_tokens: list[int] = []  # These are the last `MAX_PRECEDING_TOKENS` before `start`, or all if fewer.
 
     @property
     def end(self) -> int:

@@ -10,6 +10,7 @@ from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.layers.common.head import LmHead
+from rapidmoe.layers.common.lookup import TokenRun
 from rapidmoe.moe.experts import RoutedExperts
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import pages_for
@@ -38,8 +39,9 @@ class Harness:
         self.host = local_host(own_cores)
         self.device = CpuDevice(self.host, self._mailbox)
 
-    def embed(self, tokens: list[int]) -> Intermediates[Tensor]:
-        return Embedding(self._bundle)(tokens).map(torch.from_numpy)
+    def embed(self, sequences: list[list[int]]) -> Intermediates[Tensor]:
+        """Returns the first layer's input for each of these whole sequences in turn."""
+        return Embedding(self._bundle)([TokenRun(sequence) for sequence in sequences]).map(torch.from_numpy)
 
     def load(self, number: int) -> LoadedLayer:
         """Loads the layer of this number in the model, with its KV cache and any bases and residuals."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import accumulate, chain
+from itertools import accumulate
 from operator import itemgetter
 from pathlib import Path
 
@@ -125,7 +125,7 @@ class Sweep:
 
         lengths = zip(self._lengths, self._prompt_lengths, strict=True)
         self.decoding = np.concatenate([np.arange(length) >= prompt_length for length, prompt_length in lengths])
-        self.lanes = [self.harness.embed(list(chain(*sequences)))]
+        self.lanes = [self.harness.embed(sequences)]
         self.lane_of = [0] * len(policies)
         moe_layers = len(self._config.moe_layers)
         self.refined = np.zeros((len(policies), moe_layers, len(self.decoding)), np.float32)

@@ -45,7 +45,7 @@ def measure_latency(bundle: Bundle, tokens: list[int], report: Callable[[int, in
     tokens = tokens[:TIMED_ROWS]
     harness = Harness(bundle, len(tokens) + 1, own_cores=True)
     prompt_batch, decode_batch = _batches(len(tokens), len(config.moe_layers))
-    prompt = harness.embed(tokens)
+    prompt = harness.embed([tokens])
     token = prompt.map(lambda values: torch.zeros_like(values[:1]))
 
     dense_prefill_s = 0.0

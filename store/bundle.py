@@ -16,7 +16,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import decode_text
 from rapidmoe.store import provenance, refresh, verified
 from rapidmoe.store.file_names import holds_another_model, holds_bundle_files
-from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors, layer_file, residual_file
+from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors, layer_file, residual_file, table_files
 from rapidmoe.store.manifest import (
     FORMAT_VERSION,
     HASHED_CHUNK_BYTES,
@@ -35,8 +35,10 @@ from rapidmoe.store.validation import has_finite_arrays, has_tensors, profile_fi
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part, read_part, replacing
+from rapidmoe.weights.gguf_header import read_header
 from rapidmoe.weights.parallel import on_all_cores, thread_count
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource
+from rapidmoe.weights.tensors import StoredTensor
 
 UNFINISHED = "converting.json"  # It stands in for the manifest during a conversion.
 PROFILE = "profile.json"
@@ -58,7 +60,7 @@ def bundle_files(manifest: Manifest) -> list[str]:
 def _file_names(config: ModelConfig, has_mtp: bool) -> list[str]:
     per_layer = [name for layer in range(config.num_layers) for name in layer_files(config, layer)]
     optional = [MTP] if has_mtp else []
-    return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *per_layer, *optional]
+    return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *table_files(config), *per_layer, *optional]
 
 
 def write_json(path: Path, value: object) -> None:
@@ -149,6 +151,17 @@ class Bundle(ModelStore):
         except Exception:  # The reader raises many kinds of error, and verifying the checksum explains them.
             return self.residuals(layer).format
 
+    def tables(self) -> dict[str, list[StoredTensor]]:
+        """Verifies the tables' files on all cores, as far as that has not been done before, and reads their headers."""
+        files = table_files(self.config)
+        paths = on_all_cores(self._verified, files, HASHED_CHUNK_BYTES)
+        tables: dict[str, list[StoredTensor]] = {name: [] for name in self.config.tables}
+        for path, file in zip(paths, files.values(), strict=True):
+            self._check_header(path.name)
+            with path.open("rb") as opened:
+                tables[file.table] += read_header(opened, path).tensors
+        return tables
+
     def extents(self, layer: int) -> list[Extent]:
         names = layer_files(self.config, layer)
         return [Extent(path=self.folder / name, offset=0, size_bytes=self.size_bytes(name)) for name in names]
@@ -227,9 +240,12 @@ class Bundle(ModelStore):
 
     def _read_part(self, name: str) -> Part:
         """Maps a file once its header has been checked, because `read_part` and the kernels believe what it says."""
+        self._check_header(name)
+        return read_part(self.folder / name)
+
+    def _check_header(self, name: str) -> None:
         if not has_tensors(self.folder / name, self._tensors[name]):
             raise damaged(self.folder, f"{name} does not hold the tensors that the model's config calls for")
-        return read_part(self.folder / name)
 
     def _check_size(self, name: str) -> None:
         if name not in self.manifest.files:

@@ -19,6 +19,7 @@ from rapidmoe.weights.gguf_matrices import common_kind, matrix_parts, read_matri
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.lazy_tensor import StoredRows
 from rapidmoe.weights.planes import BlockFormat, MatrixParts, Planes
+from rapidmoe.weights.row_table import Shards
 from rapidmoe.weights.source import Source
 
 
@@ -57,6 +58,7 @@ class GgufStore(ModelStore):
             recipe_name="exact",
             kinds=tuple(experts.format.kinds for experts in self._experts.values()),
             stored_formats=self._dense_formats(),
+            stored_table_bytes=self._table_bytes(),
         )
 
     def part(self, name: str) -> Part:
@@ -79,6 +81,9 @@ class GgufStore(ModelStore):
 
     def residual_format(self, layer: int) -> None:
         return None
+
+    def tables(self) -> Mapping[str, Shards]:
+        return self._model.tables
 
     def extents(self, layer: int) -> list[Extent]:
         return [
@@ -104,6 +109,10 @@ class GgufStore(ModelStore):
         gate, up, down = (common_kind(same_part) for same_part in zip(*matrices, strict=True))
         format = BlockFormat(width=self.config.expert_width, hidden=self.config.hidden_size, kinds=(gate, up, down))
         return _GgufExperts(format, matrices)
+
+    def _table_bytes(self) -> int:
+        names = [name for name, table in self.config.tables.items() if table.index_limit is None]
+        return sum(shard.rows * shard.row_bytes for name in names for shard in self._model.tables[name])
 
     def _dense_formats(self) -> DenseFormats:
         model = self._model

@@ -1,11 +1,29 @@
 """Says which tensors each file of a bundle holds (docs/internals/bundle.md), from the config and the recipe alone."""
 
+from typing import NamedTuple
+
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import TensorSpecs
 from rapidmoe.moe.recipes import SplitRecipe
+from rapidmoe.weights.tensor_spec import TensorSpec
 
 EMBEDDING = "embedding.gguf"
 HEAD = "head.gguf"
+
+# A large table is cut into files of this size, so that all cores can hash it, and its copying can resume.
+TABLE_FILE_BYTES = 2 << 30
+
+
+class TableFile(NamedTuple):
+    """Says which rows of which table a file holds. Its one tensor has the table's name."""
+
+    table: str
+    rows: range
+    spec: TensorSpec
+
+    @property
+    def tensors(self) -> TensorSpecs:
+        return {self.table: self.spec}
 
 
 def layer_file(layer: int) -> str:
@@ -14,6 +32,18 @@ def layer_file(layer: int) -> str:
 
 def residual_file(layer: int) -> str:
     return f"residual-{layer:03}.gguf"
+
+
+def table_files(config: ModelConfig) -> dict[str, TableFile]:
+    """Returns the files that hold the model's tables, by name. Those of one table are in the order of its rows."""
+    files = []
+    for name, table in config.tables.items():
+        total_rows, columns = table.spec.shape
+        rows_per_file = max(TABLE_FILE_BYTES * total_rows // table.spec.size_bytes, 1)
+        for first in range(0, total_rows, rows_per_file):
+            rows = range(first, min(first + rows_per_file, total_rows))
+            files.append(TableFile(table=name, rows=rows, spec=TensorSpec(table.spec.kind, (len(rows), columns))))
+    return {f"table-{number:03}.gguf": file for number, file in enumerate(files)}
 
 
 def bundle_tensors(config: ModelConfig, recipe: SplitRecipe) -> dict[str, TensorSpecs]:
@@ -25,4 +55,4 @@ def bundle_tensors(config: ModelConfig, recipe: SplitRecipe) -> dict[str, Tensor
     for layer in config.moe_layers:
         files[layer_file(layer)] |= recipe.device_tensors(config.expert_shape)
         files[residual_file(layer)] = recipe.host_tensors(config.expert_shape)
-    return files
+    return files | {name: file.tensors for name, file in table_files(config).items()}

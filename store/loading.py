@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from rapidmoe.kernels.cpu import panels
 from rapidmoe.kernels.device import Device
 from rapidmoe.layers.common.head import LmHead
+from rapidmoe.layers.common.lookup import TableLookup, TokenRuns
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.store.layout import EMBEDDING, HEAD
 from rapidmoe.store.model_store import ModelStore
@@ -29,7 +30,7 @@ class Embedding:
     def __init__(self, model: ModelStore, tied_head: LmHead | None = None) -> None:
         """Loads the matrix, unless it is given a `tied_head` on a `cpu` device, which already holds it."""
         self._scale = np.float32(model.config.embedding_scale)
-        self._widths = model.config.intermediate_widths
+        self._look_up = TableLookup(model.config, model.tables())
         self._read_rows: Callable[[list[int]], QuantMatrix]
         if tied_head:
             self._read_rows = partial(panels.read_rows, tied_head.output)
@@ -39,7 +40,8 @@ class Embedding:
             own_data = np.require(mapped.data, requirements=["OWNDATA", "WRITEABLE"])
             self._read_rows = replace(mapped, data=own_data).__getitem__
 
-    def __call__(self, tokens: list[int]) -> Intermediates[NDArray[np.float32]]:
-        """Returns the first layer's input."""
-        carried = {name: np.zeros((len(tokens), width), np.float32) for name, width in self._widths.carried.items()}
+    def __call__(self, runs: TokenRuns) -> Intermediates[NDArray[np.float32]]:
+        """Returns the first layer's input, with a row for each token of each run."""
+        tokens = [token for run in runs for token in run.tokens]
+        carried = self._look_up(runs)
         return Intermediates(self._read_rows(tokens).dequantize() * self._scale, carried)

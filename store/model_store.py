@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from rapidmoe.moe.recipes import RECIPES, ExpertSizes, Recipe, ServedRecipe
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Kinds, MatrixFormat, MatrixParts
+from rapidmoe.weights.row_table import Shards
 
 _Loaded = TypeVar("_Loaded")
 
@@ -43,10 +44,17 @@ class ModelSpec(NamedTuple):
     recipe_name: ServedRecipe
     kinds: tuple[Kinds, ...] = ()  # These are the quant types of each MoE layer's experts, if they are not converted.
     stored_formats: DenseFormats | None = None  # These are a GGUF's own, if it is not converted.
+    stored_table_bytes: int | None = None  # This is the size of that GGUF's tables of weights.
 
     @property
     def recipe(self) -> Recipe:
         return RECIPES[self.recipe_name]
+
+    @property
+    def table_bytes(self) -> int:
+        """Returns the size of the tables that stay on disk while the model is served, which are those of weights."""
+        tables = [table for table in self.config.tables.values() if table.index_limit is None]
+        return self.stored_table_bytes or sum(table.spec.size_bytes for table in tables)
 
     def dense_formats(self) -> DenseFormats:
         return self.stored_formats or DenseFormats.declared(self.config)
@@ -93,6 +101,10 @@ class ModelStore(ABC):
     @abstractmethod
     def residual_format(self, layer: int) -> ExpertFormat | None:
         """Returns the format of a layer's residuals, without reading them."""
+
+    @abstractmethod
+    def tables(self) -> Mapping[str, Shards]:
+        """Returns where each of the config's tables is stored, and reads none of their rows."""
 
     @abstractmethod
     def extents(self, layer: int) -> Iterable[Extent]:

@@ -85,7 +85,7 @@ class StoredTensor:
                 read_bytes = file.readinto(data.data)
             else:
                 offsets = [self.offset + row * row_bytes for row in rows.tolist()]
-                read_bytes = _read_scattered(file.fileno(), offsets, data)
+                read_bytes = read_scattered([file.fileno()] * len(offsets), offsets, data)
         if read_bytes < data.nbytes:
             raise RapidMoEError(f"{self.path} ends within {self.name}. Was it changed while being read?")
         return data
@@ -135,12 +135,14 @@ def _as_array(rows: Rows) -> NDArray[np.integer]:
     return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
-def _read_scattered(descriptor: int, offsets: list[int], out: NDArray[np.uint8]) -> int:
-    """Fills each row of `out` from its own offset in a file, and returns the number of bytes read.
+def read_scattered(descriptors: list[int], offsets: list[int], out: NDArray[np.uint8]) -> int:
+    """Fills each row of `out` from its own file and offset, and returns the number of bytes read.
 
     Linux is told of all the rows first, so that the disk fetches them together and nothing around them.
     """
-    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    for offset in offsets:
+    for descriptor in set(descriptors):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    for descriptor, offset in zip(descriptors, offsets, strict=True):
         os.posix_fadvise(descriptor, offset, out.shape[1], os.POSIX_FADV_WILLNEED)
-    return sum(os.preadv(descriptor, [row], offset) for row, offset in zip(out, offsets, strict=True))
+    places = zip(out, descriptors, offsets, strict=True)
+    return sum(os.preadv(descriptor, [row], offset) for row, descriptor, offset in places)

@@ -17,7 +17,7 @@ from rapidmoe.coordinator.scheduling.prefix_cache import (
 )
 from rapidmoe.coordinator.scheduling.sequence import Sequence
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
-from rapidmoe.protocols.steps import NO_SLOT, PageCopy, Segment
+from rapidmoe.protocols.steps import MAX_PRECEDING_TOKENS, NO_SLOT, PageCopy, Segment
 
 
 @dataclass(eq=False)
@@ -227,6 +227,7 @@ class BlockManager:
             write_slot=allocation.write_slot,
             page_copy=page_copy,
             phase=phase,
+            preceding_tokens=sequence.tokens[max(start - MAX_PRECEDING_TOKENS, 0) : start],
         )
         scheduled = ScheduledSegment(sequence=sequence, segment=segment, draft_count=len(drafts), allocation=allocation)
         allocation.last_in_flight = scheduled

@@ -89,6 +89,7 @@ class Report(Struct, frozen=True, kw_only=True):
     numa: str
     host_bytes: int
     host_free_bytes: int
+    table_bytes: int  # Tables such as that of n-grams take this much disk. They are read by rows, and take no memory.
     estimates: Estimates
     conversion_gain: ConversionGain | None  # Only a GGUF that would be clearly faster once converted has one.
 
@@ -128,6 +129,7 @@ def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware
         numa=plan.numa,
         host_bytes=plan.host_bytes,
         host_free_bytes=host.free_bytes,
+        table_bytes=spec.table_bytes,
         estimates=_estimates(spec, inputs, plan, refine=refine, has_bundle=bundle is not None or is_hub_bundle),
         conversion_gain=find_conversion_gain(model, spec, plan, hardware=hardware, host=host, refine=refine),
     )

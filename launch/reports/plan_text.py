@@ -16,7 +16,7 @@ def as_text(report: Report) -> str:
         _table([_gpu_cells(gpu, is_recurrent=report.state_slots > 0) for gpu in report.gpus]),
         _table([_node_cells(node) for node in report.nodes]),
         _pools(report),
-        f"The host needs {gib(report.host_bytes)} of {gib(report.host_free_bytes)} free. NUMA is {report.numa}.",
+        _host(report),
         _verdict(report),
         _estimates(report),
     ]
@@ -65,6 +65,13 @@ def _pools(report: Report) -> str:
     if report.state_slots:
         text += f" and {report.state_slots} slots of recurrent state"
     return text + "."
+
+
+def _host(report: Report) -> str:
+    text = f"The host needs {gib(report.host_bytes)} of {gib(report.host_free_bytes)} free. NUMA is {report.numa}."
+    if report.table_bytes:
+        text += f"\nTables of {gib(report.table_bytes)} stay on disk, and each token reads a few rows. Use an SSD."
+    return text
 
 
 def _verdict(report: Report) -> str:

@@ -13,10 +13,12 @@ from rapidmoe.layers.common.spec import (
     LazyTensors,
     Recurrent,
     StateSpec,
+    Table,
     TensorSpecs,
     matrix,
     require,
     require_whole_groups,
+    table_name,
 )
 from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
 from rapidmoe.moe.shape import ExpertShape
@@ -24,6 +26,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.keys import Positive, Size
 from rapidmoe.protocols.plan import KvBits, Plan
+from rapidmoe.protocols.steps import MAX_PRECEDING_TOKENS
 from rapidmoe.shm.link import LinkShape
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.weights.tensor_spec import floats
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
 else:
     AnyAttention = union_of(Attention)
 FeedForward = Mlp | MixtureOfExperts
+
+_MAX_TABLE_BYTES = 1 << 40  # This bounds the number of a bundle's files, whatever a stranger's manifest says.
 
 
 class LayerConfig(Struct, frozen=True, kw_only=True):
@@ -61,6 +66,9 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
     def state(self) -> dict[str, StateSpec]:
         """Returns, by name, what the layer keeps for each sequence between steps: KV pages or recurrent state."""
         return self.attention.state() | self.feed_forward.state()
+
+    def tables(self) -> dict[str, Table]:
+        return {name: table for block in self.blocks for name, table in block.tables().items()}
 
     def page_bytes(self, kv_bits: KvBits) -> int:
         """Returns what one KV page takes in this layer."""
@@ -104,6 +112,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         # One mailbox and one set of buffers serve all the layers.
         shapes = {(moe.num_experts, moe.expert_width, moe.router.top_k) for moe in self.moe_blocks.values()}
         require(len(shapes) == 1, "its layers differ in the number, the width or the top-k of their experts")
+        table_bytes = sum(table.spec.size_bytes for table in self.tables.values())
+        require(table_bytes <= _MAX_TABLE_BYTES, "its tables take more than 1 TiB")
+        preceding = max((table.preceding_tokens for table in self.tables.values()), default=0)
+        require(preceding <= MAX_PRECEDING_TOKENS, f"it looks up n-grams of over {MAX_PRECEDING_TOKENS + 1} tokens")
 
     @property
     def num_layers(self) -> int:
@@ -157,10 +169,17 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         return len(self.moe_layers) * self.expert_shape.weights
 
     @cached_property
+    def tables(self) -> dict[str, Table]:
+        """Returns the tables of all the layers, by their names in a bundle and among the carried values."""
+        layers = enumerate(self.decoder_layers)
+        return {table_name(name, number): table for number, layer in layers for name, table in layer.tables().items()}
+
+    @cached_property
     def intermediate_widths(self) -> Intermediates[int]:
         """Returns the number of values for one token in each tensor that a layer passes to the next."""
         blocks = (block for layer in self.decoder_layers for block in layer.blocks)
         carried = {name: width for block in blocks for name, width in block.carried_widths().items()}
+        carried |= {name: table.width for name, table in self.tables.items()}
         return Intermediates(hidden=self.hidden_size, carried=carried)
 
     def layer_tensors(self, layer: int) -> TensorSpecs:

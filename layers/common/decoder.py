@@ -10,7 +10,7 @@ from torch import Tensor
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import DenseOps, Device, Gating, Matrix, OverlapCallback
 from rapidmoe.layers.common.config import LayerConfig, ModelConfig
-from rapidmoe.layers.common.spec import Entries, Paged, StateSpec, is_matrix
+from rapidmoe.layers.common.spec import Carried, Entries, Paged, StateSpec, is_matrix, table_name
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import KvBits
 
@@ -54,6 +54,7 @@ class Layer:
 
     ops: DenseOps
     config: ModelConfig
+    number: int  # It counts all of the model's layers.
     blocks: LayerConfig
     matrices: Mapping[str, Matrix]
     tensors: Mapping[str, Tensor]
@@ -72,6 +73,10 @@ class Layer:
         normed = ops.rms_norm(x, self.tensors["mlp_norm"], config.norm_eps)
         x = ops.add(x, self.blocks.feed_forward.forward(self, normed, batch, carried), config.branch_scale)
         return Intermediates(x, carried)
+
+    def looked_up(self, name: str, carried: Carried) -> Tensor:
+        """Returns each token's rows [T, width] from the table that one of its blocks declares under this name."""
+        return carried[table_name(name, self.number)]
 
     def with_experts(self, experts: ExpertsForward) -> "Layer":
         """Returns a layer that shares this one's weights and state, and computes its routed experts in this way."""
@@ -111,6 +116,7 @@ def load_layer(device: Device, config: ModelConfig, layer: int, weights: HostWei
     return Layer(
         ops=device.dense,
         config=config,
+        number=layer,
         blocks=blocks,
         matrices=matrices,
         tensors=tensors,

@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from rapidmoe.kernels.sparse import entries_per_page
 from rapidmoe.protocols.errors import RapidMoEError
@@ -30,6 +32,8 @@ Carried = dict[str, "Tensor"]  # This is `Intermediates.carried`, in which a blo
 
 # Q8_0 weights and the 8-bit KV cache both have one scale for this many values.
 GROUP_SIZE = 32
+
+NO_TOKEN = -1  # This stands for the tokens before a sequence's first.
 
 
 def matrix(outputs: int, inputs: int) -> TensorSpec:
@@ -79,6 +83,41 @@ class Recurrent(NamedTuple):
 
 
 StateSpec = Paged | Entries | Recurrent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """Declares a table that stays on the host, and whose rows are picked by token ids.
+
+    The embedding looks the rows up, and they travel to the block among the carried values (`Layer.looked_up`). A table
+    of weights is read from its file by rows, so it may be larger than memory. A table of indices is held in memory.
+
+    Attributes:
+        role: Its name in GGUF, by which a source's tensor is found.
+        spec: Its [rows, columns], and its type in a bundle: I32 for indices, and for weights Q8_0 or the source's own.
+        index_limit: If it holds indices, all of them are below this. They travel as the bits of int32.
+        preceding_tokens: The number of earlier tokens on which a token's rows depend.
+        rows_per_token: The number of rows that a token gets, which are joined end to end.
+        pick_rows: Takes [T, 1 + preceding_tokens], each token and then the earlier ones, the nearest first. It returns
+            the numbers of their rows, [T, rows_per_token]. By default, a token's id is the number of its row.
+    """
+
+    role: str
+    spec: TensorSpec
+    index_limit: int | None = None
+    preceding_tokens: int = 0
+    rows_per_token: int = 1
+    pick_rows: Callable[[NDArray[np.int64]], NDArray[np.int64]] = np.asarray
+
+    @property
+    def width(self) -> int:
+        """Returns the number of values that a token gets."""
+        return self.rows_per_token * self.spec.shape[1]
+
+
+def table_name(name: str, layer: int) -> str:
+    """Returns what the whole model calls the table that a block of this layer declares under `name`."""
+    return f"{name}.{layer}"
 
 
 class LayerSource(Protocol):
@@ -155,6 +194,10 @@ class Block(Struct, frozen=True, kw_only=True):
 
     def carried_widths(self) -> dict[str, int]:
         """Names what it takes from earlier layers or passes to later ones, with each one's values for a token."""
+        return {}
+
+    def tables(self) -> dict[str, Table]:
+        """Returns the tables from which it needs rows for each token. The names need only be unique in its layer."""
         return {}
 
     def multiply_adds(self, hidden_size: int) -> int:

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 
+from rapidmoe.layers.common.spec import Table
 from rapidmoe.models.common.names import USUAL_NAMES
 from rapidmoe.models.common.registry import RecognizedModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.quantized_checkpoint import SUPPORTED
+from rapidmoe.weights.row_table import Shards
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import INTEGER_TYPES, TYPES, StoredTensor
 
@@ -23,6 +25,7 @@ class TensorFinder:
     def __init__(self, source: Source, model: RecognizedModel, found: set[str], layer: int | None = None) -> None:
         self.interleaved_rope = model.interleaved_rope
         self._source = source
+        self._model = model
         self._found = found
         self._layer = layer
         family = model.family
@@ -52,6 +55,30 @@ class TensorFinder:
     def stored_integers(self, role: str, *shape: int) -> StoredTensor:
         """Does what `stored` does, for a tensor of integers."""
         return self._checked(role, shape, INTEGER_TYPES)
+
+    def table(self, table: Table) -> Shards:
+        """Returns where a table is stored.
+
+        A checkpoint may divide its rows among tensors of any lengths, whose role ends in `.{expert}`. A GGUF may have
+        it outside the layer that uses it.
+        """
+        kinds = TYPES if table.index_limit is None else INTEGER_TYPES
+        rows, columns = table.spec.shape
+        shard_role = f"{table.role}.{{expert}}"
+        shards: list[StoredTensor] = []
+        while isinstance(self._source, Checkpoint) and (shard := self._find(shard_role, len(shards))):
+            shards.append(self._checked(shard_role, (shard.rows, columns), kinds, len(shards)))
+        if not shards:
+            is_outside = f"{table.role}.weight" in self._source.tensors
+            finder = TensorFinder(self._source, self._model, self._found) if is_outside else self
+            return [finder._checked(table.role, (rows, columns), kinds)]
+        found_rows = sum(shard.rows for shard in shards)
+        if found_rows != rows:
+            raise RapidMoEError(
+                f"In {self._source.path}, the shards up to {shards[-1].name} have {found_rows:,} rows, but the config "
+                f"implies {rows:,}. Is a file missing?"
+            )
+        return shards
 
     def _checked(self, role: str, shape: tuple[int, ...], kinds: Collection[str], expert: int = 0) -> StoredTensor:
         tensor = self._find(role, expert)

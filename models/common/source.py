@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from rapidmoe.layers.common.spec import LazyTensors
+from rapidmoe.layers.common.spec import LazyTensors, table_name
 from rapidmoe.models.common.finder import TensorFinder, find_mtp_head, refuse_unused_tensors
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.lazy_tensor import LazyTensor, StoredRows
+from rapidmoe.weights.row_table import Shards
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import Floats, StoredTensor
 
@@ -18,6 +19,7 @@ class SourceModel:
         head: The head's `output` and `norm`. A tied head's `output` is the embedding.
         layers: Each layer's tensors but the routed experts, by their names in a bundle.
         experts: By layer and expert, where gate, up and down are stored.
+        tables: Where each of the config's tables is stored.
         mtp: The tensors of any head for multi-token prediction, by their names in the source.
     """
 
@@ -41,9 +43,12 @@ class SourceModel:
 
         self.layers: list[LazyTensors] = []
         self.experts: dict[int, list[list[StoredRows]]] = {}
+        self.tables: dict[str, Shards] = {}
         for layer, blocks in enumerate(config.decoder_layers):
             finder = TensorFinder(source, model, found, layer)
             self.layers.append(blocks.read(finder, config.hidden_size))
+            for name, table in blocks.tables().items():
+                self.tables[table_name(name, layer)] = finder.table(table)
             if layer in config.moe_blocks:
                 moe = config.moe_blocks[layer]
                 self.experts[layer] = [

@@ -62,7 +62,7 @@ def run_steps(device, bundle, refine):
             )
             for page, start, count in step
         ]
-        x = embedding([token for segment in segments for token in segment.tokens])
+        x = embedding(segments)
         outcomes += head(segments, stage.run(segments, x))
     logits = np.frombuffer(b"".join(each.logits for each in outcomes), np.float32).reshape(-1, tiny.VOCAB)
     return logits, sum(each.counts.refined for each in outcomes)

@@ -6,6 +6,7 @@ import pytest
 from msgspec import structs
 
 from rapidmoe.launch.planning import Hardware, plan_for
+from rapidmoe.layers.common.lookup import TokenRun
 from rapidmoe.store.gguf_store import open_store
 from rapidmoe.store.loading import Embedding, load_head
 from rapidmoe.weights.kinds import Kind
@@ -27,8 +28,8 @@ def test_a_tied_head_gives_the_rows_of_the_files_embedding(tied, tmp_path, kind,
     model = open_store(path)
     expected = gguf.dequantize(tensor.data, tensor.tensor_type)[tokens] * np.float32(model.config.embedding_scale)
     in_head = Embedding(model, tied_head=load_head(cpu_device(model, 8), model))
-    np.testing.assert_array_equal(in_head(tokens).hidden, expected)
-    np.testing.assert_array_equal(Embedding(model)(tokens).hidden, expected)
+    np.testing.assert_array_equal(in_head([TokenRun(tokens)]).hidden, expected)
+    np.testing.assert_array_equal(Embedding(model)([TokenRun(tokens)]).hidden, expected)
 
 
 @pytest.mark.parametrize(("devices", "copies_saved"), [(["cpu"], 1), (["cpu", "cpu"], 0)])

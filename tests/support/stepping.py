@@ -7,7 +7,7 @@ from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.plan import pages_for
-from rapidmoe.protocols.steps import NO_SLOT, ScoreRequest, Segment
+from rapidmoe.protocols.steps import MAX_PRECEDING_TOKENS, NO_SLOT, ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.loading import Embedding
 
@@ -42,8 +42,9 @@ class Stepper:
                 read_slot=step % 2 if step and keep_state else NO_SLOT,
                 write_slot=(step + 1) % 2,
                 phase="decode" if size == 1 else "prefill",
+                preceding_tokens=tokens[:start][-MAX_PRECEDING_TOKENS:],
             )
-            (outcome,) = self._head([segment], self._stage.run([segment], self._embedding(segment.tokens)))
+            (outcome,) = self._head([segment], self._stage.run([segment], self._embedding([segment])))
             rows.append(np.frombuffer(outcome.logits, np.float32).reshape(size, -1))
             start += size
         assert start == len(tokens)

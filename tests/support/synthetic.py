@@ -59,6 +59,9 @@ class SyntheticBundle(ModelStore):
     def bases(self, layer):
         return self.part(layer_file(layer))
 
+    def tables(self):
+        return {}
+
     def extents(self, layer):
         return []
 

@@ -8,7 +8,7 @@ import pytest
 
 from rapidmoe.coordinator.scheduling.scheduler import Scheduler
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
-from rapidmoe.protocols.steps import NO_SLOT, SampleRequest, ScoreRequest
+from rapidmoe.protocols.steps import MAX_PRECEDING_TOKENS, NO_SLOT, SampleRequest, ScoreRequest
 
 from support.scheduling import sequence
 
@@ -137,6 +137,9 @@ class Traffic:
         while len(self.in_flight) < self.max_in_flight and (step := self.scheduler.schedule()):
             segments = [scheduled.segment for scheduled in step.segments]
             assert 0 < sum(len(each.tokens) for each in segments) <= (CHUNK_ROWS if step.streamed else STEP_ROWS)
+            for scheduled in step.segments:
+                before = self.tokens[scheduled.sequence][: scheduled.segment.start]
+                assert scheduled.segment.preceding_tokens == before[-MAX_PRECEDING_TOKENS:]
             assert not step.streamed or [each.end <= each.decode_from for each in segments] == [True]
             for scheduled in step.segments:
                 assert step.streamed == (scheduled.segment.start < scheduled.sequence.prefill_plan.stream_until)

@@ -89,7 +89,7 @@ def distance_from_the_reference(bundle, client):
         reference.cpu.add_layer(layer, reference.experts.load_base(opened.residuals(layer)))
     segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, ScoreRequest(tokens[1:], logits=True))]
     states = Stage(reference, opened, range(tiny.LAYERS), capacity=StateCapacity(pages=7), step_rows=200).run(
-        segments, Embedding(opened)(tokens[:-1])
+        segments, Embedding(opened)(segments)
     )
     expected = np.frombuffer(Head(reference, opened)(segments, states)[0].logits, np.float32).reshape(199, -1)
     return kl(expected, logits(client, tokens, refine=tiny.TOP_K))

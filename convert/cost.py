@@ -23,7 +23,7 @@ def conversion_seconds(config: ModelConfig, recipe_name: RecipeName, cores: int)
     It adds up running the source on that text, the recipe's own matrix products, and quantizing every expert.
     """
     recipe = SPLIT_RECIPES[recipe_name]
-    per_token = sum(layer.multiply_adds(config.hidden_size) for layer in config.decoder_layers)
+    per_token = sum(map(config.layer_multiply_adds, range(config.num_layers)))
     per_token += config.expert_weights * config.top_k // config.num_experts
     multiply_adds = _CALIBRATION_TOKENS * per_token
     multiply_adds += len(config.moe_layers) * recipe.conversion_products(config.expert_shape, _CALIBRATION_TOKENS)
@@ -39,13 +39,13 @@ def duration(seconds: float) -> str:
 def conversion_bytes(config: ModelConfig, recipe: RecipeName) -> int:
     """Returns the disk space for the bundle, and for two copies of the hidden states that are saved for resuming."""
     files = bundle_tensors(config, SPLIT_RECIPES[recipe])
-    return sum(map(total_bytes, files.values())) + 2 * MAX_TOKENS * config.hidden_size * _FLOAT_BYTES
+    return sum(map(total_bytes, files.values())) + 2 * MAX_TOKENS * sum(config.intermediate_widths) * _FLOAT_BYTES
 
 
 def gpu_bytes(config: ModelConfig) -> int:
     """Returns a generous estimate of the memory that a conversion takes on a GPU."""
     # Each factor allows for that many float32 tensors of the size, temporaries included.
-    hidden_states_and_statistics = 5 * MAX_TOKENS * config.hidden_size
+    hidden_states_and_statistics = MAX_TOKENS * (2 * sum(config.intermediate_widths) + 3 * config.hidden_size)
     covariance_and_factors = 16 * config.hidden_size**2
     one_expert = 32 * config.expert_width * config.hidden_size
     return _FLOAT_BYTES * (hidden_states_and_statistics + covariance_and_factors + one_expert) + _GPU_ATTENTION_BYTES

@@ -20,7 +20,7 @@ from rapidmoe.kernels.reference.experts import by_expert
 from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.layers.common.head import LmHead
 from rapidmoe.layers.common.lookup import TableLookup, TokenRun
-from rapidmoe.layers.common.spec import is_matrix
+from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.intermediates import Intermediates
@@ -78,7 +78,7 @@ class SourceDevice(ReferenceDevice):
 
 
 class SourceWeights(NamedTuple):
-    """Holds one layer's weights for a `SourceDevice`. The matrices are read only as they are used."""
+    """Holds a layer's or the head's weights for a `SourceDevice`. The matrices are read only as they are used."""
 
     matrices: Mapping[str, LazyTensor]
     arrays: Mapping[str, Floats]
@@ -86,8 +86,11 @@ class SourceWeights(NamedTuple):
     @classmethod
     def of(cls, model: SourceModel, layer: int) -> "SourceWeights":
         """Reads a layer's norms, biases and router, and leaves its matrices in the source's files."""
-        tensors = model.layers[layer]
-        specs = model.config.layer_tensors(layer)
+        return cls.declared(model.layers[layer], model.config.layer_tensors(layer))
+
+    @classmethod
+    def declared(cls, tensors: LazyTensors, specs: TensorSpecs) -> "SourceWeights":
+        """Reads those of the declared tensors that are not matrices."""
         matrices = {name: tensors[name] for name, spec in specs.items() if is_matrix(spec)}
         arrays = {name: tensors[name].read().reshape(spec.shape) for name, spec in specs.items() if not is_matrix(spec)}
         return cls(matrices, arrays)
@@ -111,12 +114,12 @@ class ObservedExperts:
     """
 
     def __init__(self, model: SourceModel, layer: int, device: ReferenceDevice, hidden: Tensor) -> None:
-        """`hidden` holds the hidden states of all the tokens. Only its shape, type and torch device are used."""
+        """`hidden` holds the hidden states of all the tokens. Only its length, type and torch device are used."""
         config = model.config
         routing_shape = (len(hidden), config.top_k)
         self.device = device
         self.read = partial(read_expert, model, layer)
-        self.inputs = torch.empty_like(hidden)
+        self.inputs = hidden.new_empty(len(hidden), config.hidden_size)
         self.routing = Routing(hidden.new_empty(routing_shape, dtype=torch.int32), hidden.new_empty(routing_shape))
         self.power = hidden.new_zeros(config.num_experts, config.expert_width)
         self.energy = hidden.new_zeros(config.num_experts, config.expert_width)
@@ -133,10 +136,11 @@ class ObservedExperts:
         self._recorded_rows = rows.stop
         return overlap(torch.zeros_like(x))
 
-    def add_outputs(self, hidden: Tensor, scale: float) -> None:
+    def add_outputs(self, hidden: Tensor, scale: float, write_weights: Tensor | None) -> None:
         """Adds the experts' outputs, times `scale`, to the hidden states of all the recorded tokens.
 
-        It also fills in `power` and `energy`.
+        Several residual streams each get them times their own `write_weights` [tokens, streams]. This also fills in
+        `power` and `energy`.
         """
         for expert, all_rows, all_ranks in by_expert(self.routing):
             gate, up, down = (matrix.to(hidden.device) for matrix in self.read(expert))
@@ -147,7 +151,10 @@ class ObservedExperts:
                 activations = silu(gates, inplace=True).mul_(ups)
                 activations *= self.routing.weights[rows, ranks, None]
                 self.power[expert] += activations.square().sum(0)
-                hidden.index_add_(0, rows, product(activations, down), alpha=scale)
+                outputs = product(activations, down)
+                if write_weights is not None:
+                    outputs = (write_weights[rows, :, None] * outputs[:, None]).flatten(1)
+                hidden.index_add_(0, rows, outputs, alpha=scale)
             self.energy[expert] = self.power[expert] * down.square().sum(0)
 
 
@@ -177,8 +184,8 @@ class SourcePass:
         observed = None
         if number in config.moe_layers:
             observed = ObservedExperts(self._model, number, self._device, self.values.hidden)
-            self._run_groups(layer.with_experts(observed))
-            observed.add_outputs(self.values.hidden, config.branch_scale)
+            write_weights = self._run_groups(layer.with_experts(observed))
+            observed.add_outputs(self.values.hidden, config.branch_scale, write_weights)
         else:
             self._run_groups(layer)
         if not self.values.hidden.sum().isfinite():
@@ -186,20 +193,26 @@ class SourcePass:
         return observed
 
     def head(self) -> LmHead:
-        """Returns the source's head. It is called many times, so it keeps its matrix in memory once that is read."""
-        tensors = self._model.head
-        output = LazyTensor(tuple(cache(read) for read in tensors["output"].chunks))
-        return LmHead(self._device, self._model.config, output=output, norm=tensors["norm"].read())
+        """Returns the source's head. It is called many times, so it keeps its matrices in memory once they are read."""
+        config = self._model.config
+        tensors = {name: LazyTensor(tuple(map(cache, tensor.chunks))) for name, tensor in self._model.head.items()}
+        weights = SourceWeights.declared(tensors, config.head_tensors())
+        return LmHead(self._device, config, output=tensors["output"], weights=weights)
 
-    def _run_groups(self, layer: Layer) -> None:
-        """Replaces `values` by the layer's outputs, in place."""
+    def _run_groups(self, layer: Layer) -> Tensor | None:
+        """Replaces `values` by the layer's outputs, in place. Returns `LayerOutput.write_weights` for all tokens."""
+        write_weights = []
         first = 0
         for lengths in self._groups:
             inputs = self.values.map(itemgetter(slice(first, first + sum(lengths))))
             batch = whole_sequences(lengths, moe_layers=0).map(lambda tensor: tensor.to(self._device.torch_device))
-            for target, output in zip(inputs, layer(inputs, batch), strict=True):
-                target.copy_(output)
+            output = layer.run(inputs, batch)
+            for target, values in zip(inputs, output.values, strict=True):
+                target.copy_(values)
+            if output.write_weights is not None:
+                write_weights.append(output.write_weights)
             first += sum(lengths)
+        return torch.cat(write_weights) if write_weights else None
 
 
 def _group_lengths(sequences: list[list[int]]) -> list[list[int]]:
@@ -213,12 +226,12 @@ def _group_lengths(sequences: list[list[int]]) -> list[list[int]]:
 
 
 def _embed(model: SourceModel, tokens: Tensor) -> Tensor:
-    """Returns the tokens' embeddings [tokens, H]. It reads the table in chunks, so that it is never whole in memory."""
-    hidden = torch.empty(len(tokens), model.config.hidden_size)
+    """Returns the tokens' embeddings, once for each residual stream. The table is never whole in memory."""
+    streams = torch.empty(len(tokens), model.config.residual.streams, model.config.hidden_size)
     first_token = 0
     for read in model.embedding.chunks:
         table = torch.from_numpy(read())
         rows = (first_token <= tokens) & (tokens < first_token + len(table))
-        hidden[rows] = table[tokens[rows] - first_token] * model.config.embedding_scale
+        streams[rows] = table[tokens[rows] - first_token, None] * model.config.embedding_scale
         first_token += len(table)
-    return hidden
+    return streams.flatten(1)

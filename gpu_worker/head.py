@@ -22,12 +22,12 @@ class Head:
     """Computes logits on the device, and samples or scores from them on the host.
 
     Attributes:
-        lm_head: The final norm and the output matrix.
+        lm_head: The head's weights on the device.
         logits_s: How much of the last call's time went into computing logits.
     """
 
     def __init__(self, device: Device, model: ModelStore) -> None:
-        hidden = model.config.hidden_size
+        hidden = model.config.intermediate_widths.hidden
         self.logits_s = 0.0
         self._device = device
         self._scale = np.float32(model.config.logit_scale)

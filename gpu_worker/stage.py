@@ -16,7 +16,7 @@ from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device
-from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
+from rapidmoe.layers.common.decoder import Layer, LayerOutput, StateCapacity, load_layer
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.experts import RoutedExperts, named_rule, per_token
 from rapidmoe.protocols.intermediates import Intermediates, concatenate
@@ -120,28 +120,32 @@ class Stage:
         counts = zero_counts(len(segment.tokens))
         for number, layer in self._layers.items():
             experts = self._routed_experts.get(number)
-            forward = layer.with_experts(self._streamer.deferring(experts)) if experts else layer
-            for index, batch in enumerate(batches):
-                values[index] = forward(values[index], batch)
+            deferring = layer.with_experts(self._streamer.deferring(experts)) if experts else layer
+            outputs = []
+            for batch in batches:
+                outputs.append(deferring.run(values.pop(0), batch))  # A piece's inputs are freed as soon as it has run.
                 self.layers_run += 1
             if experts:
-                self._add_streamed_experts(layer, experts, values, counts)
+                values = self._add_streamed_experts(layer, experts, outputs, counts)
+            else:
+                values = [output.values for output in outputs]
         return StageOutput(concatenate([self._download(piece) for piece in values], np.concatenate), counts)
 
     def _add_streamed_experts(
-        self, layer: Layer, experts: RoutedExperts, values: list[Intermediates[Tensor]], counts: RowCounts
-    ) -> None:
-        """Computes the routed experts that a layer left for later, and adds them to each piece in `values`.
+        self, layer: Layer, experts: RoutedExperts, outputs: list[LayerOutput], counts: RowCounts
+    ) -> list[Intermediates[Tensor]]:
+        """Computes the routed experts that a layer left for later, and returns each piece with them added.
 
-        It also adds to `counts`. Every routed neuron was refined, and every miss was copied to the device.
+        It empties `outputs` as it goes, so that the chunk is never held twice. It also adds to `counts`: every routed
+        neuron was refined, and every miss was copied to the device.
         """
         assert self._streamer
         total, missed = self._streamer.finish(experts)
-        for index, piece in enumerate(torch.split(total, self._step_rows)):
-            values[index] = layer.add_expert_output(values[index], experts.restore(piece))
         counts[:, CountColumn.REFINED] += self._config.top_k * self._config.expert_width
         counts[:, CountColumn.MISSED] += missed
         counts[:, CountColumn.COPIED] += missed
+        pieces = torch.split(total, self._step_rows)
+        return [layer.add_expert_output(outputs.pop(0), experts.restore(piece)) for piece in pieces]
 
     def _forward(self, values: Intermediates[Tensor], batch: Batch) -> Intermediates[Tensor]:
         for layer in self._layers.values():

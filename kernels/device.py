@@ -4,7 +4,7 @@ A `Device` owns memory and runs steps. Its kernels come in three groups: `dense`
 experts, `experts` for the routed experts, and `cpu` for the work that it hands to the CPU workers.
 
 Shapes, here and in the models: T rows in a step, S sequences, H hidden size, E experts, K routed experts per row,
-I neurons per expert, D head size. Activations are float32 and indices are int32.
+I neurons per expert, D head size, N residual streams. Activations are float32 and indices are int32.
 
 No operation's shapes depend on values, and only `download` returns a value to the host, so a step can be replayed.
 """
@@ -21,6 +21,7 @@ from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache
+from rapidmoe.kernels.streams import BlockInput, HyperWeights
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.weights.blocks import DenseMatrix
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
@@ -106,6 +107,27 @@ class DenseOps(Protocol):
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """Returns x + scale * y."""
+
+    def hyper_connect(self, streams: Tensor, weights: HyperWeights) -> BlockInput:
+        """Reads a block's input from `streams` [T, N, H], through a manifold-constrained hyper-connection.
+
+        A row's logits are the projection of its N x H values after an unweighted RMS norm, times their group's scale,
+        plus the bias. The input is the RMS norm of the sum of the streams, each times sigmoid(logit) + eps. The write
+        weights are 2 sigmoid(logit). The mix starts as a softmax along each of its rows, plus eps. Its columns, and in
+        every further Sinkhorn round first its rows, are then divided by their sums plus eps.
+        """
+
+    def stream_gates(self, x: Tensor, rank: int, scale: float) -> tuple[Tensor, Tensor]:
+        """Returns silu of the first `rank` columns of scale * x [T, n], and twice the sigmoid of any other columns."""
+
+    def average_streams(self, streams: Tensor, gates: Tensor | None = None) -> Tensor:
+        """Returns the mean [T, H] of `streams` [T, N, H], after multiplying them by the sigmoid of any `gates`."""
+
+    def write_streams(self, streams: Tensor, y: Tensor, weights: Tensor, mix: Tensor | None, scale: float) -> Tensor:
+        """Mixes `streams` [T, N, H], and adds to each one scale * y [T, H] times its value in `weights` [T, N].
+
+        New stream j takes mix[i, j] of old stream i, for `mix` [T, N, N]. Without a mix, it takes old stream j.
+        """
 
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
         """Scales each row of y [T, H] by one number: the sigmoid of `vector` [H] dotted with that row of x [T, H]."""

@@ -1,1 +1,4 @@
-"""Holds one file for each kind of block. `common` holds what they share. Importing a block does not load torch."""
+"""Holds one file for each kind of block or residual connection. `common` holds what they share.
+
+Importing one of these files does not load torch.
+"""

@@ -16,7 +16,7 @@ class Intermediates(Generic[_Value]):
     Links, recorded steps and streamed prefill go through the values without naming them.
 
     Attributes:
-        hidden: The hidden states.
+        hidden: The hidden states. A model that has several residual streams has them side by side here.
         carried: What else a model's blocks pass on, by the names that they declare. Integers travel as their bits.
     """
 

@@ -122,9 +122,10 @@ class GgufStore(ModelStore):
             return {name: matrix_parts(tensors[name], spec.shape) for name, spec in specs.items() if is_matrix(spec)}
 
         table_shape = (config.vocab_size, config.hidden_size)
+        output = matrix_parts(model.head["output"], table_shape)
         return DenseFormats(
             embedding=matrix_parts(model.embedding, table_shape),
-            head=matrix_parts(model.head["output"], table_shape),
+            head={"output": output} | matrices(model.head, config.head_tensors()),
             layers=tuple(matrices(tensors, config.layer_tensors(layer)) for layer, tensors in enumerate(model.layers)),
         )
 

@@ -18,10 +18,10 @@ from rapidmoe.weights.blocks import QuantMatrix
 
 
 def load_head(device: Device, model: ModelStore) -> LmHead:
-    """Loads the final norm and the output matrix onto a device. A tied head's matrix is the embedding."""
+    """Loads the head onto a device. A tied head's matrix is the embedding."""
     part = model.part(HEAD)
     output = model.part(EMBEDDING).matrices["embedding"] if model.config.tied_head else part.matrices["output"]
-    return LmHead(device, model.config, output=output, norm=part.arrays["norm"])
+    return LmHead(device, model.config, output=output, weights=part)
 
 
 class Embedding:
@@ -29,7 +29,8 @@ class Embedding:
 
     def __init__(self, model: ModelStore, tied_head: LmHead | None = None) -> None:
         """Loads the matrix, unless it is given a `tied_head` on a `cpu` device, which already holds it."""
-        self._scale = np.float32(model.config.embedding_scale)
+        self._stream_scales = np.full((model.config.residual.streams, 1), model.config.embedding_scale, np.float32)
+        self._width = model.config.intermediate_widths.hidden
         self._look_up = TableLookup(model.config, model.tables())
         self._read_rows: Callable[[list[int]], QuantMatrix]
         if tied_head:
@@ -41,7 +42,8 @@ class Embedding:
             self._read_rows = replace(mapped, data=own_data).__getitem__
 
     def __call__(self, runs: TokenRuns) -> Intermediates[NDArray[np.float32]]:
-        """Returns the first layer's input, with a row for each token of each run."""
+        """Returns the first layer's input for each token of each run. Every residual stream starts as the embedding."""
         tokens = [token for run in runs for token in run.tokens]
         carried = self._look_up(runs)
-        return Intermediates(self._read_rows(tokens).dequantize() * self._scale, carried)
+        streams = self._read_rows(tokens).dequantize()[:, None] * self._stream_scales
+        return Intermediates(streams.reshape(len(tokens), self._width), carried)

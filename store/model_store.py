@@ -22,7 +22,7 @@ class DenseFormats(NamedTuple):
     """Gives the formats of a model's matrices outside the routed experts. A tied head's is the embedding's."""
 
     embedding: MatrixParts
-    head: MatrixParts
+    head: dict[str, MatrixParts]  # It always has `output`.
     layers: tuple[dict[str, MatrixParts], ...]  # Each layer's matrices are listed under their names in a bundle.
 
     @classmethod
@@ -34,7 +34,7 @@ class DenseFormats(NamedTuple):
 
         table = matrices(config.embedding_tensors())["embedding"]
         layers = tuple(matrices(config.layer_tensors(layer)) for layer in range(config.num_layers))
-        return cls(embedding=table, head=table, layers=layers)
+        return cls(embedding=table, head={"output": table} | matrices(config.head_tensors()), layers=layers)
 
 
 class ModelSpec(NamedTuple):

@@ -36,7 +36,8 @@ class Footprint:
         max_positions: The longest context that the model was made for.
         embedding_bytes: The embedding, which stays on the host.
         tied_head: The head's matrix is the embedding.
-        row_bytes: One token's hidden state.
+        row_bytes: What one layer passes to the next for one token.
+        expert_row_bytes: One token's input to the routed experts, or their output.
         step_bytes: The temporaries of a full step. This alone is an estimate.
         mailbox_bytes: A mailbox that serves one CPU worker and has no staging trays.
     """
@@ -54,6 +55,7 @@ class Footprint:
     embedding_bytes: int = 0
     tied_head: bool = False
     row_bytes: int = 0
+    expert_row_bytes: int = 0
     step_bytes: int = 0
     mailbox_bytes: int = 0
 
@@ -72,8 +74,7 @@ class Footprint:
             other_bytes[layer] += sizes.common_bytes
             base_bytes[layer] = sizes.base_bytes
             formats[layer] = spec.kinds[moe_index] if spec.kinds else spec.recipe_name
-        other_bytes[-1] += _held_bytes(config.head_tensors(), [dense.head])
-        scratch_floats = max(layer.scratch_floats(config.hidden_size) for layer in config.decoder_layers)
+        other_bytes[-1] += _held_bytes(config.head_tensors(), dense.head.values())
         return cls(
             other_bytes=other_bytes,
             base_bytes=base_bytes,
@@ -88,7 +89,8 @@ class Footprint:
             embedding_bytes=_held_bytes(config.embedding_tensors(), [dense.embedding]),
             tied_head=config.tied_head,
             row_bytes=_FLOAT_BYTES * sum(config.intermediate_widths),
-            step_bytes=_FLOAT_BYTES * STEP_ROWS * scratch_floats,
+            expert_row_bytes=_FLOAT_BYTES * config.hidden_size,
+            step_bytes=_FLOAT_BYTES * STEP_ROWS * config.scratch_floats(),
             mailbox_bytes=config.mailbox_shape(STEP_ROWS).bytes,
         )
 

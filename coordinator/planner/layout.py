@@ -92,7 +92,7 @@ def _tray_bytes(layout: MemoryLayout) -> int:
     """
     # Every GPU worker is served by the same number of CPU workers, so those of the first are counted.
     slices = sum(0 in shard.gpu_workers for shard in layout.cpu_worker_shards)
-    output_bytes = max(slices - 1, 0) * layout.step_rows * layout.inputs.model.row_bytes
+    output_bytes = max(slices - 1, 0) * layout.step_rows * layout.inputs.model.expert_row_bytes
     return len(layout.placement.devices) * 2 * (layout.staging_bytes + output_bytes)
 
 

@@ -15,7 +15,7 @@ _CUDA_CONTEXT_BYTES = 640 << 20
 _FRAGMENTATION_FRACTION = 0.03
 _MAX_FRAGMENTATION_BYTES = 768 << 20
 
-_CHUNK_COPIES = 3  # A streamed step holds its hidden states this many times over.
+_EXPERT_ROWS = 2  # Beside its hidden states, a streamed step holds the routed experts' inputs and outputs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +177,7 @@ class _Placer:
     def _buffer_bytes(self, device: DeviceInfo, chunk_rows: int) -> int:
         """Estimates a step's temporaries, and adds a GPU's safety margins."""
         model = self.inputs.model
-        total = model.step_bytes + _CHUNK_COPIES * chunk_rows * model.row_bytes
+        total = model.step_bytes + chunk_rows * (model.row_bytes + _EXPERT_ROWS * model.expert_row_bytes)
         if device.is_gpu:
             fragmentation_bytes = int(_FRAGMENTATION_FRACTION * self.inputs.free_bytes_of(device))
             total += _CUDA_CONTEXT_BYTES + min(fragmentation_bytes, _MAX_FRAGMENTATION_BYTES)

@@ -108,9 +108,9 @@ class _StepTimer:
         """Returns the time for all of a layer but its routed experts. Only the last row goes through the head."""
         config = self._config
         matrices = list(self._dense_formats.layers[layer].values())
-        products = self._rows * config.decoder_layers[layer].multiply_adds(config.hidden_size)
+        products = self._rows * config.layer_multiply_adds(layer)
         if layer == config.num_layers - 1:
-            matrices.append(self._dense_formats.head)
+            matrices += self._dense_formats.head.values()
             products += config.vocab_size * config.hidden_size
         unpacking = sum(part.rows * part.columns * _unpacking_cost(part.kind) for parts in matrices for part in parts)
         # One sequence's recurrent state is read and written once in a step.

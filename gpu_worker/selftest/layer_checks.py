@@ -95,13 +95,14 @@ class LayerChecks:
                 yield KernelCheck(name="arbitrate", tolerance=FLOAT_TOLERANCE, run=_arbitrate, operands=operands)
 
     def block_operations(self, row_counts: tuple[int, ...]) -> Iterator[KernelCheck]:
-        """Checks the operations that each kind of block declares as its own."""
-        for block in self._blocks:
-            for use in block.kernel_uses():
-                if use.state:
-                    yield self._with_state(use)
-                else:
-                    yield from (self._without_state(use, rows) for rows in row_counts)
+        """Checks the operations that each kind of block and the residual streams declare as their own."""
+        uses = [use for block in self._blocks for use in block.kernel_uses()]
+        uses += self._config.residual.kernel_uses(self._config.hidden_size)
+        for use in uses:
+            if use.state:
+                yield self._with_state(use)
+            else:
+                yield from (self._without_state(use, rows) for rows in row_counts)
 
     def _without_state(self, use: KernelUse, rows: int) -> KernelCheck:
         """Checks an operation on rows from anywhere in a long context."""
@@ -165,7 +166,7 @@ def _distinct_products(spec: ModelSpec) -> list[_Product]:
     One is enough, because the parts of a mixed matrix use the kernels of their own types.
     """
     formats = spec.dense_formats()
-    matrices: list[tuple[MatrixParts, bool]] = [(formats.head, False)]
+    matrices: list[tuple[MatrixParts, bool]] = [(parts, False) for parts in formats.head.values()]
     for layer, layer_formats in zip(spec.config.decoder_layers, formats.layers, strict=True):
         by_head = {name for block in layer.blocks for name in block.matrix_heads()}
         matrices += [(parts, name in by_head) for name, parts in layer_formats.items()]

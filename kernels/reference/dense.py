@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
-from rapidmoe.kernels.reference import attention, entries, gated_delta
+from rapidmoe.kernels.reference import attention, entries, gated_delta, streams
 from rapidmoe.kernels.reference.activation import activate
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.sparse import EntryCache, entries_per_page
@@ -25,6 +25,10 @@ class ReferenceDense:
     select_entries = staticmethod(entries.select_entries)
     causal_conv = staticmethod(gated_delta.causal_conv)
     gated_delta = staticmethod(gated_delta.gated_delta)
+    hyper_connect = staticmethod(streams.hyper_connect)
+    stream_gates = staticmethod(streams.stream_gates)
+    average_streams = staticmethod(streams.average_streams)
+    write_streams = staticmethod(streams.write_streams)
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device

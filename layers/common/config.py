@@ -20,7 +20,9 @@ from rapidmoe.layers.common.spec import (
     require_whole_groups,
     table_name,
 )
+from rapidmoe.layers.common.streams import ATTENTION_BRANCH, HEAD_BRANCH, MLP_BRANCH, ResidualStreams
 from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
+from rapidmoe.layers.single_stream import SingleStream
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.intermediates import Intermediates
@@ -29,19 +31,20 @@ from rapidmoe.protocols.plan import KvBits, Plan
 from rapidmoe.protocols.steps import MAX_PRECEDING_TOKENS
 from rapidmoe.shm.link import LinkShape
 from rapidmoe.shm.mailbox import MailboxShape
-from rapidmoe.weights.tensor_spec import floats
 
 if TYPE_CHECKING:
     AnyAttention = Attention
+    AnyResidual = ResidualStreams
 else:
     AnyAttention = union_of(Attention)
+    AnyResidual = union_of(ResidualStreams)
 FeedForward = Mlp | MixtureOfExperts
 
 _MAX_TABLE_BYTES = 1 << 40  # This bounds the number of a bundle's files, whatever a stranger's manifest says.
 
 
 class LayerConfig(Struct, frozen=True, kw_only=True):
-    """Describes one decoder layer. Its methods gather what its two blocks declare, and add the norm before each."""
+    """Describes one decoder layer. Its methods gather what its blocks declare."""
 
     attention: AnyAttention
     feed_forward: FeedForward
@@ -50,18 +53,19 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
     def blocks(self) -> tuple[Attention, FeedForward]:
         return self.attention, self.feed_forward
 
-    def tensors(self, hidden_size: int) -> TensorSpecs:
-        """Returns all of the layer's tensors but the routed experts."""
-        norms = {"attention_norm": floats(hidden_size), "mlp_norm": floats(hidden_size)}
-        return self.attention.tensors(hidden_size) | norms | self.feed_forward.tensors(hidden_size)
+    def tensors(self, hidden_size: int, residual: ResidualStreams) -> TensorSpecs:
+        """Returns all of the layer's tensors but the routed experts. `residual` adds its own for each block."""
+        tensors = self.attention.tensors(hidden_size)
+        for branch in (ATTENTION_BRANCH, MLP_BRANCH):
+            tensors |= residual.tensors(branch, hidden_size)
+        return tensors | self.feed_forward.tensors(hidden_size)
 
-    def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+    def read(self, source: LayerSource, hidden_size: int, residual: ResidualStreams) -> LazyTensors:
         """Finds each of `tensors` in a checkpoint or a GGUF. Its values are read only when they are used."""
-        norms = {
-            "attention_norm": source.tensor("attn_norm", hidden_size),
-            "mlp_norm": source.tensor("ffn_norm", hidden_size),
-        }
-        return self.attention.read(source, hidden_size) | norms | self.feed_forward.read(source, hidden_size)
+        tensors = self.attention.read(source, hidden_size)
+        for branch in (ATTENTION_BRANCH, MLP_BRANCH):
+            tensors |= residual.read(source, branch, hidden_size)
+        return tensors | self.feed_forward.read(source, hidden_size)
 
     def state(self) -> dict[str, StateSpec]:
         """Returns, by name, what the layer keeps for each sequence between steps: KV pages or recurrent state."""
@@ -104,6 +108,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     logit_scale: Positive = 1.0
     tied_head: bool = False  # The head's matrix is the embedding.
     activation: Activation = SWIGLU  # It applies to routed experts, shared experts and dense MLPs alike.
+    residual: AnyResidual = SingleStream()  # It connects the blocks and the head to the residual streams.
     decoder_layers: tuple[LayerConfig, ...]
 
     def __post_init__(self) -> None:
@@ -180,19 +185,29 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         blocks = (block for layer in self.decoder_layers for block in layer.blocks)
         carried = {name: width for block in blocks for name, width in block.carried_widths().items()}
         carried |= {name: table.width for name, table in self.tables.items()}
-        return Intermediates(hidden=self.hidden_size, carried=carried)
+        return Intermediates(hidden=self.residual.streams * self.hidden_size, carried=carried)
 
     def layer_tensors(self, layer: int) -> TensorSpecs:
         """Returns a layer's tensors apart from its routed experts. `layer` counts all layers, dense ones too."""
-        return self.decoder_layers[layer].tensors(self.hidden_size)
+        return self.decoder_layers[layer].tensors(self.hidden_size, self.residual)
+
+    def layer_multiply_adds(self, layer: int) -> int:
+        """Estimates a layer's work for one token at a short context. Routed experts are not counted."""
+        connections = 2 * self.residual.multiply_adds(self.hidden_size)
+        return self.decoder_layers[layer].multiply_adds(self.hidden_size) + connections
+
+    def scratch_floats(self) -> int:
+        """Estimates the temporary values for one token, in the layer that has the most."""
+        in_blocks = max(layer.scratch_floats(self.hidden_size) for layer in self.decoder_layers)
+        return in_blocks + self.residual.scratch_floats(self.hidden_size)
 
     def embedding_tensors(self) -> TensorSpecs:
         return {"embedding": matrix(self.vocab_size, self.hidden_size)}
 
     def head_tensors(self) -> TensorSpecs:
-        """Returns the final norm and the output matrix. A tied head has no matrix of its own."""
+        """Returns the output matrix, unless it is tied, and what reads its input, such as the final norm."""
         output = {} if self.tied_head else {"output": matrix(self.vocab_size, self.hidden_size)}
-        return output | {"norm": floats(self.hidden_size)}
+        return output | self.residual.tensors(HEAD_BRANCH, self.hidden_size)
 
     def checked_refine(self, refine: float, flag: str = "--refine") -> float:
         """Returns `refine` if it is from 0 to top-k. Otherwise it raises an error that names the `flag`."""

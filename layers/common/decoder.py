@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch import Tensor
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import DenseOps, Device, Gating, Matrix, OverlapCallback
 from rapidmoe.layers.common.config import LayerConfig, ModelConfig
-from rapidmoe.layers.common.spec import Carried, Entries, Paged, StateSpec, is_matrix, table_name
+from rapidmoe.layers.common.spec import Carried, Entries, Paged, StateSpec, TensorSpecs, is_matrix, table_name
+from rapidmoe.layers.common.streams import ATTENTION_BRANCH, MLP_BRANCH
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import KvBits
 
@@ -45,6 +46,13 @@ class StateCapacity:
         return ops.new_state(self.slots, spec.shape)
 
 
+class LayerOutput(NamedTuple):
+    """Holds a layer's outputs, and what is needed to add to them routed experts that were left for later."""
+
+    values: Intermediates[Tensor]
+    write_weights: Tensor | None  # [T, streams]: how much each stream gets of those. One stream needs none.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     """Runs a decoder layer on a device.
@@ -63,16 +71,23 @@ class Layer:
     experts: ExpertsForward | None = None
 
     def __call__(self, inputs: Intermediates[Tensor], batch: Batch) -> Intermediates[Tensor]:
+        """Returns the next layer's inputs."""
+        return self.run(inputs, batch).values
+
+    def run(self, inputs: Intermediates[Tensor], batch: Batch) -> LayerOutput:
         """Runs attention and then the feed-forward block on a step's rows, and updates their sequences' state."""
-        ops = self.ops
-        config = self.config
-        x = inputs.hidden
+        residual = self.config.residual
+        hidden = inputs.hidden
         carried = dict(inputs.carried)
-        normed = ops.rms_norm(x, self.tensors["attention_norm"], config.norm_eps)
-        x = ops.add(x, self.blocks.attention.forward(self, normed, batch, carried), config.branch_scale)
-        normed = ops.rms_norm(x, self.tensors["mlp_norm"], config.norm_eps)
-        x = ops.add(x, self.blocks.feed_forward.forward(self, normed, batch, carried), config.branch_scale)
-        return Intermediates(x, carried)
+
+        x, write_weights, mix = residual.block_input(self, ATTENTION_BRANCH, hidden)
+        y = self.blocks.attention.forward(self, x, batch, carried)
+        hidden = residual.add_output(self, hidden, y, write_weights, mix)
+
+        x, write_weights, mix = residual.block_input(self, MLP_BRANCH, hidden)
+        y = self.blocks.feed_forward.forward(self, x, batch, carried)
+        hidden = residual.add_output(self, hidden, y, write_weights, mix)
+        return LayerOutput(Intermediates(hidden, carried), write_weights)
 
     def looked_up(self, name: str, carried: Carried) -> Tensor:
         """Returns each token's rows [T, width] from the table that one of its blocks declares under this name."""
@@ -82,9 +97,10 @@ class Layer:
         """Returns a layer that shares this one's weights and state, and computes its routed experts in this way."""
         return replace(self, experts=experts)
 
-    def add_expert_output(self, outputs: Intermediates[Tensor], from_experts: Tensor) -> Intermediates[Tensor]:
-        """Completes the outputs of a call in which the routed experts were left for later."""
-        return replace(outputs, hidden=self.ops.add(outputs.hidden, from_experts, self.config.branch_scale))
+    def add_expert_output(self, output: LayerOutput, from_experts: Tensor) -> Intermediates[Tensor]:
+        """Completes the output of a `run` in which the routed experts were left for later."""
+        hidden = self.config.residual.add_output(self, output.values.hidden, from_experts, output.write_weights)
+        return replace(output.values, hidden=hidden)
 
     def copy_page(self, source: int, target: int) -> None:
         """Copies the KV page numbered `source` over `target`. A layer without a KV cache does nothing."""
@@ -96,16 +112,24 @@ class Layer:
                 pages[target] = pages[source]
 
 
-def load_layer(device: Device, config: ModelConfig, layer: int, weights: HostWeights, capacity: StateCapacity) -> Layer:
-    """Loads what a layer declares, and allocates its state. An MoE layer also needs `with_experts` before it runs."""
-    blocks = config.decoder_layers[layer]
+def load_weights(
+    device: Device, specs: TensorSpecs, weights: HostWeights
+) -> tuple[dict[str, Matrix], dict[str, Tensor]]:
+    """Loads the declared weights onto a device. Returns the matrices, and the other tensors."""
     matrices = {}
     tensors = {}
-    for name, spec in config.layer_tensors(layer).items():
+    for name, spec in specs.items():
         if is_matrix(spec):
             matrices[name] = device.dense.load_matrix(weights.matrices[name])
         else:
             tensors[name] = device.load_array(weights.arrays[name])
+    return matrices, tensors
+
+
+def load_layer(device: Device, config: ModelConfig, layer: int, weights: HostWeights, capacity: StateCapacity) -> Layer:
+    """Loads what a layer declares, and allocates its state. An MoE layer also needs `with_experts` before it runs."""
+    blocks = config.decoder_layers[layer]
+    matrices, tensors = load_weights(device, config.layer_tensors(layer), weights)
     for block in blocks.blocks:
         for name, constant in block.constants().items():
             tensors[name] = device.load_array(constant.numpy())

@@ -1,4 +1,4 @@
-"""Finds the kinds of block in `rapidmoe.layers`, so that a new one needs no entry in any list."""
+"""Finds the kinds of block and of residual connection in `rapidmoe.layers`, so that no list has to name them."""
 
 import importlib
 import pkgutil

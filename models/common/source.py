@@ -3,6 +3,7 @@
 import numpy as np
 
 from rapidmoe.layers.common.spec import LazyTensors, table_name
+from rapidmoe.layers.common.streams import HEAD_BRANCH
 from rapidmoe.models.common.finder import TensorFinder, find_mtp_head, refuse_unused_tensors
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.protocols.errors import RapidMoEError
@@ -16,7 +17,7 @@ class SourceModel:
     """Holds a model's tensors by role. Opening it checks their names, types and shapes. Values are read on demand.
 
     Attributes:
-        head: The head's `output` and `norm`. A tied head's `output` is the embedding.
+        head: The head's tensors. A tied head's `output` is the embedding.
         layers: Each layer's tensors but the routed experts, by their names in a bundle.
         experts: By layer and expert, where gate, up and down are stored.
         tables: Where each of the config's tables is stored.
@@ -38,7 +39,7 @@ class SourceModel:
             _require_tied(finder.stored("output", *table_shape), self.embedding)
         self.head: LazyTensors = {
             "output": self.embedding if config.tied_head else finder.tensor("output", *table_shape),
-            "norm": finder.tensor("output_norm", config.hidden_size),
+            **config.residual.read(finder, HEAD_BRANCH, config.hidden_size),
         }
 
         self.layers: list[LazyTensors] = []
@@ -46,7 +47,7 @@ class SourceModel:
         self.tables: dict[str, Shards] = {}
         for layer, blocks in enumerate(config.decoder_layers):
             finder = TensorFinder(source, model, found, layer)
-            self.layers.append(blocks.read(finder, config.hidden_size))
+            self.layers.append(blocks.read(finder, config.hidden_size, config.residual))
             for name, table in blocks.tables().items():
                 self.tables[table_name(name, layer)] = finder.table(table)
             if layer in config.moe_blocks:

@@ -30,7 +30,6 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Port
 from rapidmoe.kernels.device import Routing
 from rapidmoe.layers.common.decoder import StateCapacity
-from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import STEP_ROWS, Transfers, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
@@ -113,13 +112,13 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
             Stage(device, bundle, layers, capacity=capacity, step_rows=STEP_ROWS, cache=cache, streamer=streamer)
         )
         for rows in (*device.graph_rows, 64):
-            head.unscaled_logits(torch.empty(rows, config.hidden_size, device=META))
+            head.unscaled_logits(torch.empty(rows, config.intermediate_widths.hidden, device=META))
 
     def step(lengths, start, phase="prefill"):
         segments = [
             Segment([0] * n, start, list(range(pages_for(start + n))), 1, 0, None, phase=phase) for n in lengths
         ]
-        stages[0].run(segments, Intermediates(torch.empty(sum(lengths), config.hidden_size).numpy()))
+        stages[0].run(segments, config.intermediate_widths.map(lambda width: torch.empty(sum(lengths), width).numpy()))
 
     return {
         "start": launches_of(start),

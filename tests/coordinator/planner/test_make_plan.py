@@ -82,7 +82,8 @@ def test_bases_give_way_to_the_context_and_then_it_is_the_most_that_fits():
 
 def test_61_layers_on_seven_cards_one_in_use_are_divided_by_free_bytes_with_kv_and_prefill_buffers_counted():
     cards = tuple(DeviceInfo(f"cuda:{n}", n // 4, (10 if n == 2 else 24) * GIB) for n in range(7))
-    topology, model = structs.replace(host(), devices=cards), replace(MODEL, step_bytes=GIB, row_bytes=7168 * 4)
+    topology = structs.replace(host(), devices=cards)
+    model = replace(MODEL, step_bytes=GIB, row_bytes=7168 * 4, expert_row_bytes=7168 * 4)
 
     def plan(model=model, **options):
         return plan_for(topology, model, **options).gpu_workers
@@ -179,7 +180,7 @@ def test_a_node_without_cpus_gets_no_worker_and_its_memory_is_used_only_unbound(
 def test_streaming_is_for_gpus_and_is_given_up_before_the_launch_is():
     def chunk_rows(name, gib, **options):
         topology = structs.replace(host(node_gib=(512,), card_gib=()), devices=(DeviceInfo(name, 0, int(gib * GIB)),))
-        plan = plan_for(topology, replace(MODEL, row_bytes=7168 * 4), **options)
+        plan = plan_for(topology, replace(MODEL, row_bytes=7168 * 4, expert_row_bytes=7168 * 4), **options)
         return plan.shortages or plan.transfers.chunk_rows
 
     assert [chunk_rows("cuda:0", 24), chunk_rows("cpu", 24), chunk_rows("cpu", 24, stream_prefill=99)] == [

@@ -25,6 +25,7 @@ PAGED = Footprint(  # It has 10 GiB of bases and 10 GiB of residuals, and 32K to
     slice_alignment=32,
     max_positions=262144,
     row_bytes=8192,
+    expert_row_bytes=8192,
     step_bytes=100 * MIB,
 )
 HYBRID = replace(PAGED, page_bytes=[0, 0, 0, PAGE_BYTES] * 10, state_bytes=[2 * MIB, 2 * MIB, 2 * MIB, 0] * 10)

@@ -143,10 +143,21 @@ def read_through(stream: Stream, words: _Array, /) -> int:
 
 def linear(stream: Stream, x: _Array, parts: Sequence[BlockMatrices], out: _Array, /) -> None: ...
 def rms_norm(stream: Stream, x: _Array, weight: _Array, eps: float, out: _Array, /) -> None: ...
+def layer_norm(stream: Stream, x: _Array, weight: _Array, bias: _Array, eps: float, out: _Array, /) -> None: ...
 def add(stream: Stream, x: _Array, y: _Array, scale: float, out: _Array, /) -> None: ...
 def gate(stream: Stream, y: _Array, x: _Array, vector: _Array, out: _Array, /) -> None: ...
 def rotate(stream: Stream, x: _Array, signs: _Array, inverse: bool, out: _Array, /) -> None: ...
-def rope(stream: Stream, x: _Array, positions: _Array, frequencies: _Array, gain: float, out: _Array, /) -> None: ...
+def rope(
+    stream: Stream,
+    x: _Array,
+    positions: _Array,
+    frequencies: _Array,
+    gain: float,
+    trailing_neighbours: bool,
+    lag: int,
+    out: _Array,
+    /,
+) -> None: ...
 def attention(
     stream: Stream,
     q: _Array,
@@ -157,20 +168,107 @@ def attention(
     sequences: _Array,
     tables: _Array,
     scale: float,
+    sinks: _Array | None,
     out: _Array,
     /,
 ) -> None: ...
 def latent_attention(
     stream: Stream,
     q: _Array,
-    q_rope: _Array,
+    q_rope: _Array | None,
     latent: _Array,
-    k_rope: _Array,
+    k_rope: _Array | None,
     cache: _Array,
     positions: _Array,
     sequences: _Array,
     tables: _Array,
     scale: float,
+    out: _Array,
+    /,
+) -> None: ...
+def sparse_attention(
+    stream: Stream,
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    cache: _Array,
+    positions: _Array,
+    sequences: _Array,
+    tables: _Array,
+    scale: float,
+    sinks: _Array | None,
+    chosen: _Array,
+    group_tokens: int,
+    out: _Array,
+    /,
+) -> None: ...
+def sparse_latent_attention(
+    stream: Stream,
+    q: _Array,
+    q_rope: _Array | None,
+    latent: _Array,
+    k_rope: _Array | None,
+    cache: _Array,
+    positions: _Array,
+    sequences: _Array,
+    tables: _Array,
+    scale: float,
+    chosen: _Array,
+    group_tokens: int,
+    out: _Array,
+    /,
+) -> None: ...
+def window_attention(
+    stream: Stream,
+    q: _Array,
+    k: _Array,
+    v: _Array | None,
+    state: _Array,
+    positions: _Array,
+    sequences: _Array,
+    tables: _Array,
+    row_starts: _Array,
+    read_slots: _Array,
+    write_slots: _Array,
+    scale: float,
+    sinks: _Array | None,
+    entries: _Array | None,
+    group_tokens: int,
+    chosen: _Array | None,
+    out: _Array,
+) -> None: ...
+def pool(
+    stream: Stream,
+    values: _Array,
+    gates: _Array | None,
+    bias: _Array | None,
+    state: _Array,
+    positions: _Array,
+    row_starts: _Array,
+    read_slots: _Array,
+    write_slots: _Array,
+    group_tokens: int,
+    out: _Array,
+) -> None: ...
+def append_entries(
+    stream: Stream,
+    x: _Array,
+    entries: _Array,
+    group_tokens: int,
+    positions: _Array,
+    sequences: _Array,
+    tables: _Array,
+    /,
+) -> None: ...
+def select_entries(
+    stream: Stream,
+    q: _Array,
+    weights: _Array | None,
+    entries: _Array,
+    group_tokens: int,
+    positions: _Array,
+    sequences: _Array,
+    tables: _Array,
     out: _Array,
     /,
 ) -> None: ...

@@ -13,6 +13,8 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.delta_weights import DeltaWeights
+from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
+from rapidmoe.kernels.sparse import ChosenGroups, EntryCache, entries_per_page
 from rapidmoe.kernels.views import as_matrices, page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import DenseMatrix
@@ -32,7 +34,10 @@ class CpuDense:
         return panels.load_matrix(self._host.allocate, matrix)
 
     def new_cache(self, pages: int, width: int, bits: KvBits = 16) -> NDArray[np.uint8]:
-        """Returns [pages, squares, bytes]. A square holds 32 columns of all of a page's tokens (csrc/kernels.hpp)."""
+        """Returns [pages, squares, bytes]. A square holds 32 columns of all of a page's tokens (csrc/kernels.hpp).
+
+        Sparse attention fills a page's bytes with one whole token after another instead (csrc/sparse_caches.hpp).
+        """
         squares = width // _SQUARE_COLUMNS
         square_bytes = PAGE_TOKENS * _TOKEN_BYTES_PER_SQUARE[bits]
         return self._host.allocate(pages * squares * square_bytes).reshape(pages, squares, square_bytes)
@@ -40,6 +45,11 @@ class CpuDense:
     def copy_page(self, cache: NDArray[np.uint8], source: int, target: int) -> None:
         pages = torch.from_numpy(cache)
         page_of(pages, target, rows_per_page=1).copy_(page_of(pages, source, rows_per_page=1))
+
+    def new_entries(self, pages: int, width: int, group_tokens: int) -> EntryCache:
+        shape = (pages, entries_per_page(group_tokens), width)
+        memory = self._host.allocate(math.prod(shape) * torch.bfloat16.itemsize)
+        return EntryCache(torch.from_numpy(memory.view(np.int16).reshape(shape)).view(torch.bfloat16), group_tokens)
 
     def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
         memory = self._host.allocate(slots * math.prod(shape) * np.dtype(np.float32).itemsize)
@@ -57,6 +67,11 @@ class CpuDense:
         _native.rms_norm(self._stream, _by_head(x), _by_head(weight[None])[0], eps, _by_head(out))
         return out
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.layer_norm(self._stream, x.numpy(), weight.numpy(), bias.numpy(), eps, out.numpy())
+        return out
+
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         out = torch.empty(x.shape)
         _native.add(self._stream, x.numpy(), y.numpy(), scale, out.numpy())
@@ -67,9 +82,20 @@ class CpuDense:
         _native.gate(self._stream, y.numpy(), x.numpy(), vector.numpy(), out.numpy())
         return out
 
-    def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+    def rope(
+        self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES
+    ) -> Tensor:
         out = torch.empty(x.shape)
-        _native.rope(self._stream, x.numpy(), positions.numpy(), frequencies.numpy(), gain, out.numpy())
+        _native.rope(
+            self._stream,
+            x.numpy(),
+            positions.numpy(),
+            frequencies.numpy(),
+            gain,
+            style.trailing_neighbours,
+            style.lag,
+            out.numpy(),
+        )
         return out
 
     def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:
@@ -84,50 +110,123 @@ class CpuDense:
         return out
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: NDArray[np.uint8], batch: Batch, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: NDArray[np.uint8],
+        batch: Batch,
+        scale: float,
+        sinks: Tensor | None = None,
+        chosen: ChosenGroups | None = None,
     ) -> Tensor:
         """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D]."""
         out = torch.empty(q.shape)
-        _native.attention(
-            self._stream,
-            q.numpy(),
-            k.numpy(),
-            v.numpy(),
-            cache,
-            batch.positions.numpy(),
-            batch.sequences.numpy(),
-            batch.page_tables.numpy(),
-            scale,
-            out.numpy(),
-        )
+        operands = (q.numpy(), k.numpy(), v.numpy(), cache, *_paging(batch), scale, _optional(sinks))
+        if chosen is None:
+            _native.attention(self._stream, *operands, out.numpy())
+        else:
+            _native.sparse_attention(self._stream, *operands, chosen.indices.numpy(), chosen.group_tokens, out.numpy())
         return out
 
     def latent_attention(
         self,
         q: Tensor,
-        q_rope: Tensor,
+        q_rope: Tensor | None,
         latent: Tensor,
-        k_rope: Tensor,
+        k_rope: Tensor | None,
         cache: NDArray[np.uint8],
         batch: Batch,
         scale: float,
+        chosen: ChosenGroups | None = None,
     ) -> Tensor:
-        """Appends `latent` [T, rank] and `k_rope` [T, n] to the cache, and returns MLA's output [T, heads, rank].
+        """Appends `latent` [T, rank] and any `k_rope` [T, n] to the cache, and returns MLA's output [T, heads, rank].
 
-        A query is `q` [T, heads, rank] followed by `q_rope` [T, heads, n].
+        A query is `q` [T, heads, rank] followed by any `q_rope` [T, heads, n].
         """
         out = torch.empty(q.shape)
-        _native.latent_attention(
+        operands = (q.numpy(), _optional(q_rope), latent.numpy(), _optional(k_rope), cache, *_paging(batch), scale)
+        if chosen is None:
+            _native.latent_attention(self._stream, *operands, out.numpy())
+        else:
+            _native.sparse_latent_attention(
+                self._stream, *operands, chosen.indices.numpy(), chosen.group_tokens, out.numpy()
+            )
+        return out
+
+    def window_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        state: Tensor,
+        batch: Batch,
+        scale: float,
+        sinks: Tensor | None = None,
+        entries: EntryCache | None = None,
+        chosen: ChosenGroups | None = None,
+    ) -> Tensor:
+        """Attends over a sliding window and any entries. A slot of `state` is a ring (csrc/token_ring.hpp)."""
+        if entries and chosen and entries.group_tokens != chosen.group_tokens:
+            raise ValueError("the chosen groups must be as long as those of the entries")
+        out = torch.empty(q.shape)
+        _native.window_attention(
+            self._stream,
+            q=q.numpy(),
+            k=k.numpy(),
+            v=_optional(v),
+            state=state.numpy(),
+            positions=batch.positions.numpy(),
+            sequences=batch.sequences.numpy(),
+            tables=batch.page_tables.numpy(),
+            row_starts=batch.row_starts.numpy(),
+            read_slots=batch.read_slots.numpy(),
+            write_slots=batch.write_slots.numpy(),
+            scale=scale,
+            sinks=_optional(sinks),
+            entries=_entry_bits(entries) if entries else None,
+            group_tokens=entries.group_tokens if entries else 0,
+            chosen=chosen.indices.numpy() if chosen else None,
+            out=out.numpy(),
+        )
+        return out
+
+    def pool(
+        self, values: Tensor, gates: Tensor | None, bias: Tensor | None, state: Tensor, batch: Batch, group_tokens: int
+    ) -> Tensor:
+        """Pools `values` [T, C] by groups of tokens. A slot of `state` is a ring (csrc/token_ring.hpp)."""
+        rows, columns = values.shape
+        spans_two_groups = state.shape[1] > group_tokens
+        out = torch.empty(rows, columns // 2 if spans_two_groups else columns)
+        _native.pool(
+            self._stream,
+            values=values.numpy(),
+            gates=_optional(gates),
+            bias=_optional(bias),
+            state=state.numpy(),
+            positions=batch.positions.numpy(),
+            row_starts=batch.row_starts.numpy(),
+            read_slots=batch.read_slots.numpy(),
+            write_slots=batch.write_slots.numpy(),
+            group_tokens=group_tokens,
+            out=out.numpy(),
+        )
+        return out
+
+    def append_entries(self, x: Tensor, entries: EntryCache, batch: Batch) -> None:
+        _native.append_entries(self._stream, x.numpy(), _entry_bits(entries), entries.group_tokens, *_paging(batch))
+
+    def select_entries(
+        self, q: Tensor, weights: Tensor | None, entries: EntryCache, batch: Batch, count: int
+    ) -> Tensor:
+        out = torch.empty(len(q), count, dtype=torch.int32)
+        _native.select_entries(
             self._stream,
             q.numpy(),
-            q_rope.numpy(),
-            latent.numpy(),
-            k_rope.numpy(),
-            cache,
-            batch.positions.numpy(),
-            batch.sequences.numpy(),
-            batch.page_tables.numpy(),
-            scale,
+            _optional(weights),
+            _entry_bits(entries),
+            entries.group_tokens,
+            *_paging(batch),
             out.numpy(),
         )
         return out
@@ -181,3 +280,17 @@ class CpuDense:
 def _by_head(x: Tensor) -> NDArray[Any]:
     """Views x [T, heads, n] as a numpy array. An x of [T, n] is viewed as [T, 1, n]."""
     return (x[:, None] if x.ndim == 2 else x).numpy()
+
+
+def _optional(tensor: Tensor | None) -> NDArray[Any] | None:
+    return None if tensor is None else tensor.numpy()
+
+
+def _paging(batch: Batch) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """Returns the arrays by which a launch finds a row's pages: the positions, the sequences and the page tables."""
+    return batch.positions.numpy(), batch.sequences.numpy(), batch.page_tables.numpy()
+
+
+def _entry_bits(entries: EntryCache) -> NDArray[np.uint16]:
+    """Views the entries as integers, because numpy has no bf16."""
+    return entries.values.view(torch.int16).numpy().view(np.uint16)

@@ -70,9 +70,9 @@ def window_attention(
     new = (k if v is None else torch.cat([k, v], 1)).flatten(1)
     for span, history, write_slot in each_sequence(state, batch):
         tokens = torch.cat([history, new[span]])
-        for rows in torch.arange(span.start, span.stop, device=q.device).split(_QUERY_ROWS):
+        for first in range(0, span.stop - span.start, _QUERY_ROWS):
+            rows = torch.arange(span.start + first, span.stop, device=q.device)[:_QUERY_ROWS]
             positions = batch.positions[rows, None]
-            first = int(rows[0]) - span.start
             recent = tokens[first : first + window + len(rows)].view(window + len(rows), -1, *k.shape[1:])
             recent_positions = positions[0] - window + torch.arange(len(recent), device=q.device)
             visible = (recent_positions > (positions - window).clamp_min(-1)) & (recent_positions <= positions)

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from rapidmoe.kernels.rope_style import RopeStyle
+
 from support.kernels import STEPS, batch_of, error, in_eight_bits, make_device
 
 
@@ -96,6 +98,21 @@ def test_partial_rope_rotates_the_start_of_each_head_and_copies_the_rest(referen
     for dense in (make_device().dense, reference.dense):
         rotated = dense.rope(x[..., : 2 * pairs].contiguous(), *operands)
         assert torch.equal(dense.rope(x, *operands), torch.cat([rotated, x[..., 2 * pairs :]], 2))
+
+
+@pytest.mark.parametrize("style", [RopeStyle(lag=3), RopeStyle(trailing_neighbours=True, lag=127)], ids=str)
+def test_each_style_of_rope_multiplies_its_pairs_as_complex_numbers(reference, style):
+    x, frequencies = torch.randn(9, 5, 32)[:, 1:4], 1e4 ** -(torch.arange(5) / 5)
+    positions = torch.randint(1000, (9,), dtype=torch.int32)
+    real = torch.arange(22, 32, 2) if style.trailing_neighbours else torch.arange(5)
+    imaginary = real + 1 if style.trailing_neighbours else real + 5
+    angles = (positions - style.lag)[:, None, None] * frequencies
+    rotated = torch.complex(x[..., real], x[..., imaginary]) * torch.polar(torch.tensor(1.3), angles)
+    expected = x.clone()
+    expected[..., real] = rotated.real
+    expected[..., imaginary] = rotated.imag
+    for dense in (make_device().dense, reference.dense):
+        assert error(dense.rope(x, positions, frequencies, 1.3, style), expected) < 1e-6
 
 
 def test_rope_refuses_more_frequencies_than_a_head_has_pairs():

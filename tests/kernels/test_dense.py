@@ -188,3 +188,9 @@ def test_a_crowded_pool_runs_every_task_of_every_job():
 def test_the_measure_of_bandwidth_reads_every_word(isa, count):
     words = np.random.default_rng(0).integers(1 << 32, size=count, dtype=np.uint32)
     assert _native.read_through(make_host().stream, words) == words.sum(dtype=np.uint32)
+
+
+@pytest.mark.parametrize("width", [7, 128])
+def test_layer_norm_takes_a_column_slice_whose_mean_is_far_from_zero(isa, reference, width):
+    operands = 20 + torch.randn(5, width + 3)[:, 1:-2], torch.randn(width), torch.randn(width), 0.01
+    assert error(make_device().dense.layer_norm(*operands), reference.dense.layer_norm(*operands)) < 1e-5

@@ -11,14 +11,28 @@ namespace {
 constexpr int kRowsPerTask = 8;
 
 // Rotates element i of one head with element i + pairs, and copies the elements from 2 x pairs on.
-void rope_head(const float* x, const float* cos, const float* sin, int64_t pairs, int64_t dim, float* out) {
+void rope_leading_halves(const float* x, const float* cos, const float* sin, int64_t pairs, int64_t dim, float* out) {
   for (int i = 0; i < pairs; ++i) out[i] = x[i] * cos[i] - x[pairs + i] * sin[i];
   for (int i = 0; i < pairs; ++i) out[pairs + i] = x[pairs + i] * cos[i] + x[i] * sin[i];
   std::copy(x + 2 * pairs, x + dim, out + 2 * pairs);
 }
 
-// Applies RoPE to x [rows, heads, dim]. `gain` multiplies the rotated elements.
-void rope(Stream& stream, Array x_array, Array position_array, Array frequency_array, float gain, Array out_array) {
+// Rotates each of the last 2 x pairs elements of one head with its neighbour, and copies the elements before them.
+void rope_trailing_neighbours(const float* x, const float* cos, const float* sin, int64_t pairs, int64_t dim,
+                              float* out) {
+  const int64_t unrotated = dim - 2 * pairs;
+  std::copy_n(x, unrotated, out);
+  for (int i = 0; i < pairs; ++i) {
+    const int64_t first = unrotated + 2 * i;
+    out[first] = x[first] * cos[i] - x[first + 1] * sin[i];
+    out[first + 1] = x[first + 1] * cos[i] + x[first] * sin[i];
+  }
+}
+
+// Applies RoPE to x [rows, heads, dim]. `gain` multiplies the rotated elements. `trailing_neighbours` and `lag` are
+// those of a `RopeStyle`.
+void rope(Stream& stream, Array x_array, Array position_array, Array frequency_array, float gain,
+          bool trailing_neighbours, int64_t lag, Array out_array) {
   const int64_t rows = x_array.shape(0), heads = x_array.shape(1), dim = x_array.shape(2);
   const int64_t pairs = frequency_array.shape(0);
   require(2 * pairs <= dim, "a head must have two elements for each frequency");
@@ -27,12 +41,13 @@ void rope(Stream& stream, Array x_array, Array position_array, Array frequency_a
   const int32_t* positions = operands.in<int32_t>(position_array, "positions", {rows});
   const float* frequencies = operands.in<float>(frequency_array, "frequencies", {pairs});
   float* out = operands.out<float>(out_array, "out", {rows, heads, dim});
+  const auto rope_head = trailing_neighbours ? rope_trailing_neighbours : rope_leading_halves;
   operands.launch(stream, [=, &stream] {
     stream.pool.run_ranges(rows, kRowsPerTask, [&](int64_t first, int64_t end, int thread) {
       float* cos = stream.pool.scratch<float>(thread, 2 * pairs);
       float* sin = cos + pairs;
       for (int64_t row = first; row < end; ++row) {
-        for (int i = 0; i < pairs; ++i) sincosf(float(positions[row]) * frequencies[i], sin + i, cos + i);
+        for (int i = 0; i < pairs; ++i) sincosf(float(positions[row] - lag) * frequencies[i], sin + i, cos + i);
         for (int i = 0; i < pairs; ++i) {
           sin[i] *= gain;
           cos[i] *= gain;
@@ -49,6 +64,7 @@ struct GroupedQueryAttention {
   KvCache cache;
   int64_t heads, kv_heads, dim;
   StridedRows q, k, v;
+  const float* sinks;  // This may be null.
   float scale;
   float* out;
 
@@ -75,8 +91,13 @@ struct GroupedQueryAttention {
       const int length = cache.context_length(row);
       const bool is_last_row = row + 1 == end || cache.sequence(row + 1) != cache.sequence(row);
       for (int64_t member = 0; member < group_heads; ++member) {
-        const int64_t column = (kv_head * group_heads + member) * dim;
-        queries[count++] = {.in = q[row] + column, .out = out + row * heads * dim + column, .length = length};
+        const int64_t query_head = kv_head * group_heads + member;
+        queries[count++] = {
+            .in = q[row] + query_head * dim,
+            .out = out + (row * heads + query_head) * dim,
+            .length = length,
+            .sink = sinks ? sinks[query_head] : kNoSink,
+        };
         longest = std::max(longest, length);
         const bool is_last_query = is_last_row && member + 1 == group_heads;
         if (count < kMaxQueries && !is_last_query) continue;
@@ -105,9 +126,9 @@ struct GroupedQueryAttention {
   }
 };
 
-// Implements `DenseOps.attention`. `positions`, `sequences` and `tables` are those of a `Batch`.
+// Implements `DenseOps.attention` without `chosen`. `positions`, `sequences` and `tables` are those of a `Batch`.
 void attention(Stream& stream, Array q, Array k, Array v, Array cache, Array positions, Array sequences, Array tables,
-               float scale, Array out) {
+               float scale, OptionalArray sinks, Array out) {
   const int64_t rows = q.shape(0), heads = q.shape(1), dim = q.shape(2);
   const int64_t kv_heads = k.shape(1);
   require(kv_heads > 0 && heads % kv_heads == 0, "the query heads must divide evenly among the KV heads");
@@ -121,6 +142,7 @@ void attention(Stream& stream, Array q, Array k, Array v, Array cache, Array pos
       .q = operands.rows(q, "q", {rows, heads, dim}),
       .k = operands.rows(k, "k", {rows, kv_heads, dim}),
       .v = operands.rows(v, "v", {rows, kv_heads, dim}),
+      .sinks = operands.optional_in<float>(sinks, "sinks", {heads}),
       .scale = scale,
       .out = operands.out<float>(out, "out", {rows, heads, dim}),
   };
@@ -128,7 +150,7 @@ void attention(Stream& stream, Array q, Array k, Array v, Array cache, Array pos
 }
 
 // Holds the operands of one call of MLA. In the cache, a token holds its latent vector and then its RoPE key. Every
-// head reads the same pages.
+// head reads the same pages. Without RoPE, `rope_dim` is 0.
 struct LatentAttention {
   KvCache cache;
   int64_t heads, rank, rope_dim;
@@ -168,11 +190,13 @@ struct LatentAttention {
   }
 };
 
-// Implements `DenseOps.latent_attention`. `positions`, `sequences` and `tables` are those of a `Batch`.
-void latent_attention(Stream& stream, Array q, Array q_rope, Array latent, Array k_rope, Array cache, Array positions,
-                      Array sequences, Array tables, float scale, Array out) {
+// Implements `DenseOps.latent_attention` without `chosen`. `positions`, `sequences` and `tables` are those of a
+// `Batch`.
+void latent_attention(Stream& stream, Array q, OptionalArray q_rope, Array latent, OptionalArray k_rope, Array cache,
+                      Array positions, Array sequences, Array tables, float scale, Array out) {
   const int64_t rows = q.shape(0), heads = q.shape(1), rank = q.shape(2);
-  const int64_t rope_dim = q_rope.shape(2);
+  require(q_rope.has_value() == k_rope.has_value(), "the query and the key must both have a rotary part, or neither");
+  const int64_t rope_dim = q_rope ? q_rope->shape(2) : 0;
   require(rank % kStrip == 0 && rope_dim % kStrip == 0, "the latent and rotary sizes must be multiples of 32");
   Operands operands;
   const LatentAttention work{
@@ -181,9 +205,9 @@ void latent_attention(Stream& stream, Array q, Array q_rope, Array latent, Array
       .rank = rank,
       .rope_dim = rope_dim,
       .q = operands.rows(q, "q", {rows, heads, rank}),
-      .q_rope = operands.rows(q_rope, "rotary q", {rows, heads, rope_dim}),
+      .q_rope = operands.optional_rows(q_rope, "rotary q", {rows, heads, rope_dim}),
       .latent = operands.rows(latent, "latent", {rows, rank}),
-      .k_rope = operands.rows(k_rope, "rotary k", {rows, rope_dim}),
+      .k_rope = operands.optional_rows(k_rope, "rotary k", {rows, rope_dim}),
       .scale = scale,
       .out = operands.out<float>(out, "out", {rows, heads, rank}),
   };

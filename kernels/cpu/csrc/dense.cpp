@@ -27,6 +27,21 @@ void rms_norm(Stream& stream, Array x_array, Array weight_array, float eps, Arra
   });
 }
 
+// Gives each row a mean of 0 and a variance of 1, and then applies the weight and the bias.
+void layer_norm(Stream& stream, Array x_array, Array weight_array, Array bias_array, float eps, Array out_array) {
+  const int64_t rows = x_array.shape(0);
+  const int64_t width = x_array.shape(1);
+  Operands operands;
+  const StridedRows x = operands.rows(x_array, "x", {rows, width});
+  const float* weight = operands.in<float>(weight_array, "weight", {width});
+  const float* bias = operands.in<float>(bias_array, "bias", {width});
+  float* out = operands.out<float>(out_array, "out", {rows, width});
+  operands.launch(stream, [=, &stream] {
+    for_each_row(stream, rows, width,
+                 [&](int64_t row) { stream.kernels.layer_norm(x[row], weight, bias, eps, width, out + row * width); });
+  });
+}
+
 // Computes x + scale * y.
 void add(Stream& stream, Array x_array, Array y_array, float scale, Array out_array) {
   const int64_t rows = x_array.shape(0);
@@ -97,6 +112,7 @@ void rotate(Stream& stream, Array x_array, Array sign_array, bool inverse, Array
 
 void bind_dense(py::module_& module) {
   module.def("rms_norm", &rms_norm);
+  module.def("layer_norm", &layer_norm);
   module.def("add", &add);
   module.def("gate", &gate);
   module.def("activate", &activate);

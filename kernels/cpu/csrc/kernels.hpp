@@ -73,17 +73,65 @@ struct HeadCache {
   int key_dim, value_dim;
 };
 
+// A sink is one more score in a head's softmax, which adds nothing to the output. This one changes nothing.
+constexpr float kNoSink = -__builtin_inff();
+
 // Points to one head's query for one token, and to where its output goes.
 struct Query {
   const float* in;
   float* out;
   int length;  // The query attends to tokens [0, length).
+  float sink = kNoSink;
 };
 constexpr int kMaxQueries = 8;
 // Returns the floats of scratch that `attend` needs, if no query attends to more than `longest` tokens.
 constexpr int64_t attend_scratch(int64_t queries, int64_t longest, int64_t key_dim) {
   return key_dim * kStrip / 2 + queries * (longest + kPageTokens);
 }
+
+// Sparse and windowed attention read scattered tokens, so there each token's elements lie together, in blocks of 32.
+enum class Storage { float32, bf16, int8 };
+struct ByteBlock {
+  int8_t values[kStrip];
+  uint16_t scale;  // This is a bf16.
+};
+// Returns the bytes that hold this many elements, which are whole blocks.
+constexpr int64_t stored_bytes(Storage storage, int64_t elements) {
+  if (storage == Storage::int8) return elements / kStrip * sizeof(ByteBlock);
+  return elements * (storage == Storage::bf16 ? sizeof(uint16_t) : sizeof(float));
+}
+
+// Points to the keys and the values of all KV heads of one token, or to one entry.
+struct StoredToken {
+  const void *key, *value;
+  Storage storage;
+};
+
+// Lists `count` tokens to read, at least one. The array goes on up to `listed`, and the later tokens are prefetched.
+struct TokenList {
+  const StoredToken* at;
+  int count, listed;
+};
+
+// Scattered tokens are gathered into strips of floats. This many of those stay in L1 while every head reads them.
+struct FloatStrip {
+  float values[kStrip];
+};
+constexpr int kGatheredStrips = 128;
+
+// Describes a weighted sum of the same strips for each of several heads. The strides lead from one head to the next.
+struct StripProduct {
+  int64_t heads;
+  const float* factors;  // A head has one for each strip.
+  int64_t factor_stride;
+  float* sums;  // A head has 32.
+  int64_t sum_stride;
+};
+
+// Points to the columns of one token that go into a pooled entry. For a plain mean, `gates` and `bias` are null.
+struct PooledToken {
+  const float *values, *gates, *bias;
+};
 
 // Describes floats that were rounded to int8. Each is about `scale` times its integer.
 struct Rounded {
@@ -134,6 +182,21 @@ struct Kernels {
   // Attends from up to kMaxQueries queries that share a KV head. It needs `attend_scratch` floats of scratch.
   void (*attend)(const HeadCache&, const Query* queries, int count, float scale, float* scratch);
 
+  // Gathers elements [first, first + count) of up to 32 tokens' keys, as a strip of tokens for each element.
+  void (*gather_keys)(TokenList, int first, int count, FloatStrip* out);
+  // Gathers elements [first, first + 32) of the tokens' values, as a strip for each token.
+  void (*gather_values)(TokenList, int first, FloatStrip* out);
+  // Adds each head's factors times the strips to its sums, one strip after another.
+  void (*add_strips)(const FloatStrip* strips, int count, const StripProduct&);
+  // Replaces `count` scores, at least one, by the softmax of scale x score. It overwrites the rest of their last strip.
+  void (*softmax)(float* scores, int count, float scale, float sink);
+  // Computes one entry of `DenseOps.pool`.
+  void (*pool_tokens)(const PooledToken* tokens, int count, int columns, float* out);
+  // Writes 32 integers that are ordered as the sums over heads of weight x relu(product) are. `weights` may be null.
+  void (*score_entries)(const FloatStrip* products, const float* weights, int heads, int32_t* scores);
+  // Writes the ascending indices of the `count` largest of `length` scores. Of equal scores, the earlier wins.
+  void (*select_largest)(const int32_t* scores, int length, int count, int32_t* indices);
+
   // Computes out = unit x the total of some copies of `combine`'s sums, and zeroes those.
   // `count` is a multiple of kTileCodes.
   void (*collect_sums)(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out);
@@ -144,6 +207,7 @@ struct Kernels {
   void (*dots)(const float* x, const float* matrix, int rows, int count, float* out);
   void (*add_scaled)(const float* x, const float* y, float scale, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int count, float* out);
   void (*rotate)(const float* x, const float* signs, bool inverse, int count, float* out);
   void (*activate)(const float* gate, const float* up, Activation, int count, float* out);
   void (*score)(const float* gate, const float* up, const Roughness&, int count, float* activations, float* scores);

@@ -130,6 +130,8 @@ PYBIND11_MODULE(_native, module) {
   bind_matrices(module);
   bind_dense(module);
   bind_attention(module);
+  bind_sparse_attention(module);
+  bind_entries(module);
   bind_gated_delta(module);
   bind_router(module);
   bind_moe(module);

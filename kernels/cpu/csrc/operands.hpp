@@ -3,8 +3,10 @@
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 
 #include "stream.hpp"
@@ -13,6 +15,7 @@ namespace rapidmoe {
 
 namespace py = pybind11;
 using Array = const py::array&;
+using OptionalArray = const std::optional<py::array>&;
 using Shape = std::initializer_list<py::ssize_t>;
 
 // Raises ValueError in Python unless the condition holds.
@@ -21,11 +24,13 @@ inline void require(bool condition, const char* message) {
 }
 
 // Points to rows that may lie apart, as they do in a slice of a wider matrix.
-struct StridedRows {
-  const float* start;
-  int64_t stride;  // This counts floats.
-  const float* operator[](int64_t row) const { return start + row * stride; }
+template <class T>
+struct Strided {
+  const T* start;
+  int64_t stride;  // This counts elements.
+  const T* operator[](int64_t row) const { return start + row * stride; }
 };
+using StridedRows = Strided<float>;
 
 // Checks the arrays of one kernel launch, keeps them alive, and then runs or records the launch. An array of the wrong
 // type, shape or layout raises a ValueError that gives its `name`.
@@ -44,9 +49,19 @@ class Operands {
   }
 
   // Returns an input whose first axis may have any stride.
-  StridedRows rows(Array array, const char* name, Shape shape) {
-    const auto* start = static_cast<const float*>(checked<float>(array, name, shape, /*strided_axes=*/1).data());
-    return {start, array.strides(0) / py::ssize_t(sizeof(float))};
+  template <class T = float>
+  Strided<T> rows(Array array, const char* name, Shape shape) {
+    const auto* start = static_cast<const T*>(checked<T>(array, name, shape, /*strided_axes=*/1).data());
+    return {start, array.strides(0) / py::ssize_t(sizeof(T))};
+  }
+
+  // These two take an input that may be None, and then return a null pointer.
+  template <class T>
+  const T* optional_in(OptionalArray array, const char* name, Shape shape) {
+    return array ? in<T>(*array, name, shape) : nullptr;
+  }
+  StridedRows optional_rows(OptionalArray array, const char* name, Shape shape) {
+    return array ? rows(*array, name, shape) : StridedRows{};
   }
 
   // Keeps a Python object alive for as long as the launch can run.
@@ -111,6 +126,8 @@ class Operands {
 void bind_matrices(py::module_&);
 void bind_dense(py::module_&);
 void bind_attention(py::module_&);
+void bind_sparse_attention(py::module_&);
+void bind_entries(py::module_&);
 void bind_gated_delta(py::module_&);
 void bind_router(py::module_&);
 void bind_moe(py::module_&);

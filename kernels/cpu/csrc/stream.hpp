@@ -68,8 +68,12 @@ struct Stream {
   // A launch shares this scratch memory among the pool's threads.
   SharedInputs linear_inputs;
   Buffer<float> floats;
+  Buffer<int32_t> integers;
+  Buffer<StoredToken> tokens;
   std::vector<Record> records;
 };
+
+constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 constexpr int64_t kElementsPerTask = 16384;  // Less work than this is not worth another thread.
 

@@ -107,17 +107,18 @@ RAPIDMOE_INLINE const Strip* bf16_strips(const HeadCache& cache, const uint8_t* 
 }
 
 // Replaces `length` scores by exp(score - the largest score), and the rest of `padded` by zeros. Returns their sum.
+// The sink counts as a score, both for the largest and in the sum.
 template <class Isa>
-RAPIDMOE_INLINE float exponentiate(float* scores, int length, int padded) {
+RAPIDMOE_INLINE float exponentiate(float* scores, int length, int padded, float sink) {
   using F32 = typename Isa::F32;
   for (int i = length; i < padded; ++i) scores[i] = scores[0];  // The padding must not change the maximum.
   F32 maxima = load<F32>(scores);
   for (int i = 0; i < padded; i += Isa::kLanes) maxima = larger(maxima, load<F32>(scores + i));
-  float maximum = maxima[0];
-  for (int lane = 1; lane < Isa::kLanes; ++lane) maximum = larger(maximum, maxima[lane]);
+  float maximum = sink;
+  for (int lane = 0; lane < Isa::kLanes; ++lane) maximum = larger(maximum, maxima[lane]);
   for (int i = 0; i < padded; ++i) scores[i] = exponential(scores[i] - maximum);
   for (int i = length; i < padded; ++i) scores[i] = 0;
-  return sum_of(padded, [=](int i) { return scores[i]; });
+  return sum_of(padded, [=](int i) { return scores[i]; }) + exponential(sink - maximum);
 }
 
 // Implements `Kernels::attend`, in three passes: the scores of every page, their softmax, and the sum of the values.
@@ -170,7 +171,8 @@ RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int co
   }
 
   float denominators[kMaxQueries];
-  for (int q = 0; q < count; ++q) denominators[q] = exponentiate<Isa>(scores[q], queries[q].length, padded_length);
+  for (int q = 0; q < count; ++q)
+    denominators[q] = exponentiate<Isa>(scores[q], queries[q].length, padded_length, queries[q].sink);
 
   // The values are summed 32 dimensions at a time, over all the pages.
   for (int dim = 0; dim < cache.value_dim; dim += kStrip)

@@ -157,6 +157,13 @@ void rms_norm(const float* x, const float* weight, float eps, int count, float* 
   for (int i = 0; i < count; ++i) out[i] = x[i] * inverse * weight[i];
 }
 
+void layer_norm(const float* x, const float* weight, const float* bias, float eps, int count, float* out) {
+  const float mean = sum_of(count, [=](int i) { return x[i]; }) / float(count);
+  const float variance = sum_of(count, [=](int i) { return (x[i] - mean) * (x[i] - mean); }) / float(count);
+  const float inverse = 1 / __builtin_sqrtf(variance + eps);
+  for (int i = 0; i < count; ++i) out[i] = (x[i] - mean) * inverse * weight[i] + bias[i];
+}
+
 // Flips signs, and then applies a Hadamard matrix to each block of 256. The inverse flips the signs last.
 // Dividing by 16, the square root of 256, makes the matrix orthonormal.
 void rotate(const float* x, const float* signs, bool inverse, int count, float* out) {

@@ -3,7 +3,9 @@
 
 #include "attention.hpp"
 #include "codes.hpp"
+#include "entries.hpp"
 #include "gated_delta.hpp"
+#include "gathered_attention.hpp"
 #include "products.hpp"
 #include "rows.hpp"
 #include "search.hpp"
@@ -21,6 +23,13 @@ constexpr Kernels kernel_table(const char* name) {
       .quads = {.project = project<Isa, 4>, .combine = combine<Isa, 4>, .search = search_tile<Isa, 4>},
       .multiply_panels = PanelKernels<Isa>::kByType,
       .attend = attend<Isa>,
+      .gather_keys = gather_keys<Isa>,
+      .gather_values = gather_values,
+      .add_strips = add_strips<Isa>,
+      .softmax = softmax<Isa>,
+      .pool_tokens = pool_tokens,
+      .score_entries = score_entries<Isa>,
+      .select_largest = select_largest<Isa>,
       .collect_sums = collect_sums<Isa>,
       .sum_words = sum_words<Isa>,
       .round_to_int8 = round_to_int8,
@@ -28,6 +37,7 @@ constexpr Kernels kernel_table(const char* name) {
       .dots = dots<Isa>,
       .add_scaled = add_scaled,
       .rms_norm = rms_norm,
+      .layer_norm = layer_norm,
       .rotate = rotate,
       .activate = activate,
       .score = score,

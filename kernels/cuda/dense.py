@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda import attention, convolution, gated_delta, products, rows
+from rapidmoe.kernels.cuda import attention, convolution, entries, gated_delta, indexer, products, rows, window
 from rapidmoe.kernels.cuda.attention import Pages
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import PackedMatrix, Packer
+from rapidmoe.kernels.sparse import ChosenGroups, EntryCache, entries_per_page
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import DenseMatrix
@@ -21,6 +22,11 @@ class CudaDense:
     rope = staticmethod(rows.rope)
     activate = staticmethod(rows.activate)
     sigmoid_gate = staticmethod(rows.sigmoid_gate)
+    layer_norm = staticmethod(rows.layer_norm)
+    window_attention = staticmethod(window.window_attention)
+    pool = staticmethod(entries.pool)
+    append_entries = staticmethod(entries.append_entries)
+    select_entries = staticmethod(indexer.select_entries)
     causal_conv = staticmethod(convolution.causal_conv)
     gated_delta = staticmethod(gated_delta.gated_delta)
 
@@ -46,6 +52,11 @@ class CudaDense:
             if plane is not None:
                 page_of(plane, target, PAGE_TOKENS).copy_(page_of(plane, source, PAGE_TOKENS))
 
+    def new_entries(self, pages: int, width: int, group_tokens: int) -> EntryCache:
+        """Allocates uncleared pages of bf16."""
+        shape = (pages, entries_per_page(group_tokens), width)
+        return EntryCache(torch.empty(shape, dtype=torch.bfloat16, device=self._gpu.device), group_tokens)
+
     def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(slots, *shape, device=self._gpu.device)
 
@@ -57,16 +68,30 @@ class CudaDense:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.rms_norm(x if x.ndim == 3 else x[:, None], weight, eps).view(x.shape)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: Pages, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Pages,
+        batch: Batch,
+        scale: float,
+        sinks: Tensor | None = None,
+        chosen: ChosenGroups | None = None,
+    ) -> Tensor:
         attention.append(k.flatten(1), v.flatten(1), cache, batch)
-        return attention.attend(q, q_rope=None, cache=cache, batch=batch, scale=scale)
+        return attention.attend(q, cache, batch, scale, latent=False, sinks=sinks, chosen=chosen)
 
     def latent_attention(
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, cache: Pages, batch: Batch, scale: float
+        self,
+        q: Tensor,
+        q_rope: Tensor | None,
+        latent: Tensor,
+        k_rope: Tensor | None,
+        cache: Pages,
+        batch: Batch,
+        scale: float,
+        chosen: ChosenGroups | None = None,
     ) -> Tensor:
-        """Appends `latent` [T, rank] and `k_rope` [T, n] to the cache, and returns MLA's output [T, heads, rank].
-
-        A query is `q` [T, heads, rank] followed by `q_rope` [T, heads, n].
-        """
         attention.append(latent, k_rope, cache, batch)
-        return attention.attend(q, q_rope=q_rope, cache=cache, batch=batch, scale=scale)
+        return attention.attend(q, cache, batch, scale, latent=True, q_rope=q_rope, chosen=chosen)

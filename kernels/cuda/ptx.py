@@ -65,6 +65,17 @@ def count_ones(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_bf16_here(x: tl.tensor) -> tl.tensor:
+    """Rounds a tile of float32 to bf16 before it passes through shared memory on its way to a product.
+
+    Triton would move a plain cast after that copy, which would then take twice the room. Impure code is not moved.
+    """
+    return tl.inline_asm_elementwise(
+        "cvt.rn.bf16x2.f32 $0, $2, $1;", constraints="=r,r,r", args=[x], dtype=tl.bfloat16, is_pure=False, pack=2
+    )
+
+
+@triton.jit
 def unshared_zero() -> tl.tensor:
     """Returns a 0 that the assembler cannot tell is the same in every lane."""
     lower_lanes = tl.inline_asm_elementwise(

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cuda.activation import clamp, limit_of
+from rapidmoe.kernels.cuda.recurrent import check_shape
+from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.views import as_matrices
 from rapidmoe.weights.codes import ROTATION_BLOCK
 
@@ -54,6 +56,46 @@ def _rms_norm(
     values = tl.load(x + row * row_stride + head * head_stride + i, i < size, 0.0)
     normed = values * tl.rsqrt(tl.sum(values * values) / size + eps) * tl.load(weight + head * size + i, i < size, 0.0)
     tl.store(out + (row * tl.num_programs(1) + head) * size + i, normed, i < size)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Gives each row of x [T, n] a mean of 0 and a variance of 1, and then applies `weight` and `bias`."""
+    rows, size = x.shape
+    check_shape("weight", weight, (size,))
+    check_shape("bias", bias, (size,))
+    block = triton.next_power_of_2(size)
+    out = x.new_empty(x.shape)
+    _layer_norm[(rows,)](
+        x=x,
+        weight=weight,
+        bias=bias,
+        out=out,
+        eps=eps,
+        size=size,
+        stride=x.stride(0),
+        BLOCK=block,
+        num_warps=_warps(block),
+    )
+    return out
+
+
+@triton.jit
+def _layer_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    size: tl.tensor,
+    stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    i = tl.arange(0, BLOCK)
+    values = tl.load(x + row * stride + i, i < size, 0.0)
+    centred = tl.where(i < size, values - tl.sum(values) / size, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred) / size + eps)
+    tl.store(out + row * size + i, normed * tl.load(weight + i, i < size) + tl.load(bias + i, i < size), i < size)
 
 
 def add(x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
@@ -217,8 +259,8 @@ def _activate(
     tl.store(out + row * size + i, gain * gate * tl.sigmoid(gate) * up, i < size)
 
 
-def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-    """Rotates the first 2 * len(frequencies) elements of each head of x [T, heads, D], and copies the rest."""
+def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES) -> Tensor:
+    """Rotates 2 * len(frequencies) elements of each head of x [T, heads, D], as `style` says, and copies the rest."""
     rows, heads, dim = x.shape
     pairs = len(frequencies)
     unrotated = dim - 2 * pairs
@@ -235,6 +277,8 @@ def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float) -> Tens
         pairs=pairs,
         row_stride=x.stride(0),
         head_stride=x.stride(1),
+        TRAILING_NEIGHBOURS=style.trailing_neighbours,
+        LAG=style.lag,
         UNROTATED=unrotated,
         HEADS=_ROPE_HEADS,
         PAIR_BLOCK=triton.next_power_of_2(pairs),
@@ -255,31 +299,41 @@ def _rope(
     pairs: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
+    TRAILING_NEIGHBOURS: tl.constexpr,
+    LAG: tl.constexpr,
     UNROTATED: tl.constexpr,
     HEADS: tl.constexpr,
     PAIR_BLOCK: tl.constexpr,
     UNROTATED_BLOCK: tl.constexpr,
 ) -> None:
-    # Rotates HEADS heads of one row. Element i is paired with element i + `pairs`, and the last UNROTATED are copied.
+    # Rotates HEADS heads of one row. The UNROTATED elements, before the pairs or after them, are copied.
     row = tl.program_id(0)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     source = x + row * row_stride + head * head_stride
     target = out + (row * heads + head) * (2 * pairs + UNROTATED)
 
     i = tl.arange(0, PAIR_BLOCK)
-    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + i, i < pairs, 0.0)
+    if TRAILING_NEIGHBOURS:
+        first_element = UNROTATED + 2 * i
+        second_element = first_element + 1
+        unrotated_start = 0
+    else:
+        first_element = i
+        second_element = pairs + i
+        unrotated_start = 2 * pairs
+    angle = (tl.load(positions + row) - LAG).to(tl.float32) * tl.load(frequencies + i, i < pairs, 0.0)
     cos = gain * tl.cos(angle)
     sin = gain * tl.sin(angle)
     real = (head < heads) & (i < pairs)
-    first = tl.load(source + i, real)
-    second = tl.load(source + pairs + i, real)
-    tl.store(target + i, first * cos - second * sin, real)
-    tl.store(target + pairs + i, second * cos + first * sin, real)
+    first = tl.load(source + first_element, real)
+    second = tl.load(source + second_element, real)
+    tl.store(target + first_element, first * cos - second * sin, real)
+    tl.store(target + second_element, second * cos + first * sin, real)
 
     if UNROTATED:
         j = tl.arange(0, UNROTATED_BLOCK)
         copied = (head < heads) & (j < UNROTATED)
-        tl.store(target + 2 * pairs + j, tl.load(source + 2 * pairs + j, copied), copied)
+        tl.store(target + unrotated_start + j, tl.load(source + unrotated_start + j, copied), copied)
 
 
 def rotate(x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:

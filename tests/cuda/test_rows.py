@@ -3,6 +3,7 @@ import torch
 
 from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.kernels.device import Gating
+from rapidmoe.kernels.rope_style import RopeStyle
 from rapidmoe.kernels.router_config import Router, ScoreFunction
 
 from support.cuda import results
@@ -13,6 +14,7 @@ pytestmark = pytest.mark.cuda
 ROW_KERNELS = {
     "rms_norm": lambda d, x, y, w: d.dense.rms_norm(x[:, :101], w[:101], 0.1),
     "rms_norm by head": lambda d, x, y, w: d.dense.rms_norm(x.view(-1, 8, 160)[:, 1:6], w.view(8, 160)[:5], 0.1),
+    "layer_norm": lambda d, x, y, w: d.dense.layer_norm(x[:, 3:104], w[:101], w[200:301], 0.1),
     "add": lambda d, x, y, w: d.dense.add(x, y, 0.22),
     "add a bias": lambda d, x, y, w: d.dense.add(x[:, 3:1030], w[:1027].expand(len(x), -1)),
     "gate": lambda d, x, y, w: d.dense.gate(y, x, w),
@@ -30,12 +32,17 @@ def test_row_kernels_match_their_reference(device, reference, run, rows):
     assert worst_error(*(results(d, run, *operands) for d in (device, reference))) < 5e-6
 
 
-@pytest.mark.parametrize("pairs", [48, 12], ids=["full", "partial"])
-def test_rope_matches_its_reference_far_into_the_context(device, reference, pairs):
+@pytest.mark.parametrize(
+    ("pairs", "style"),
+    [(48, RopeStyle()), (12, RopeStyle()), (12, RopeStyle(trailing_neighbours=True, lag=3))],
+    ids=["full", "partial", "trailing neighbours with a lag"],
+)
+def test_rope_matches_its_reference_far_into_the_context(device, reference, pairs, style):
     frequencies = 1.5e6 ** -(torch.arange(pairs) / pairs)
     operands = torch.randn(5, 13, 96), torch.randint(131072, (5,), dtype=torch.int32), frequencies
     found, expected = (
-        results(d, lambda d, x, *rest: d.dense.rope(x[:, 1:12], *rest, 1.3), *operands) for d in (device, reference)
+        results(d, lambda d, x, *rest: d.dense.rope(x[:, 1:12], *rest, 1.3, style), *operands)
+        for d in (device, reference)
     )
     assert worst_error(found, expected) < 5e-6
 

@@ -27,7 +27,7 @@ _HEADS = 2
 _OUTPUTS_PER_HEAD = 48
 _KEPT_NEURONS = 16
 _LONG_CONTEXT_TOKENS = 1 << 17
-_REPEATED_PAGES = 5  # Attention splits a context of this many pages among several programs.
+_REPEATED_PAGES = 4  # Attention splits any longer context among several programs, and the largest pool ends here.
 
 
 class _Product(NamedTuple):
@@ -118,7 +118,8 @@ class LayerChecks:
     def _with_state(self, use: KernelUse) -> KernelCheck:
         """Checks an operation on a page of prompt, and then on a token that goes on from the prompt's state.
 
-        That token's page table repeats the prompt's page, so that its context is long enough to be split.
+        The prompt's page also stands for the pages before it, so that the token's context is long enough to be split.
+        The token directly follows the prompt, because a device may place the rows of a window by their positions.
         """
         state_spec = use.state
         assert state_spec is not None
@@ -130,8 +131,8 @@ class LayerChecks:
             return from_prompt, from_token
 
         # The prompt writes to page 1 and slot 1, and the token to page 0 and slot 0.
-        prompt = empty_batch(PAGE_TOKENS, sequences=1, pages=1, layers=1, urgent=False)
-        prompt.positions[:] = torch.arange(PAGE_TOKENS)
+        prompt = empty_batch(PAGE_TOKENS, sequences=1, pages=_REPEATED_PAGES, layers=1, urgent=False)
+        prompt.positions[:] = (_REPEATED_PAGES - 1) * PAGE_TOKENS + torch.arange(PAGE_TOKENS)
         prompt.page_tables[0] = 1
         prompt.write_slots[0] = 1
         token = empty_batch(1, sequences=1, pages=_REPEATED_PAGES + 1, layers=1, urgent=True)

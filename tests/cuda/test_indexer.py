@@ -46,7 +46,7 @@ def test_appended_entries_are_selected_as_by_the_reference(device, reference):
         return device.dense.select_entries(q, weights, caches[device], batch, COUNT)
 
     caches = {each: each.dense.new_entries(10, WIDTH, GROUP_TOKENS) for each in (device, reference)}
-    for spans in ([(0, 37), (0, 1)], [(37, 44), (1, 4)]):
+    for spans in ([(0, 27), (0, 1)], [(27, 36), (1, 4)]):
         batch = batch_of(*spans)
         rows = len(batch.positions)
         operands = integers(rows, HEADS, WIDTH), integers(rows, HEADS), integers(rows, WIDTH), batch
@@ -85,6 +85,7 @@ def test_a_row_of_nan_still_gets_distinct_entries_that_exist(device):
 
 
 @only_simulated
+@pytest.mark.sweep
 def test_rows_whose_scores_do_not_fit_in_the_scratch_memory_are_taken_in_tiles(
     device, reference, simulation, monkeypatch
 ):

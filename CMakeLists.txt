@@ -29,7 +29,7 @@ add_extension(shm shm shm/bindings.cpp)
 set(csrc kernels/cpu/csrc)
 set(launches
   ${csrc}/module.cpp ${csrc}/dense.cpp ${csrc}/attention.cpp ${csrc}/gated_delta.cpp ${csrc}/matrices.cpp
-  ${csrc}/sparse_attention.cpp ${csrc}/entries.cpp
+  ${csrc}/sparse_attention.cpp ${csrc}/entries.cpp ${csrc}/streams.cpp
   ${csrc}/router.cpp ${csrc}/moe.cpp ${csrc}/arbiter.cpp ${csrc}/handoff.cpp)
 add_extension(kernels kernels/cpu ${launches}
   ${csrc}/experts.cpp ${csrc}/experts_down.cpp ${csrc}/blocks.cpp ${csrc}/refiner.cpp ${csrc}/misses.cpp

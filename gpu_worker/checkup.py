@@ -7,6 +7,7 @@ Without it, the GPU's bandwidths are measured, and sample models are tested.
 import os
 import sys
 import time
+from itertools import cycle
 
 import msgspec
 import torch
@@ -16,18 +17,18 @@ from rapidmoe.gpu_worker.selftest.run import self_test
 from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.gpu import Gpu, explaining_memory
 from rapidmoe.layers.common.samples import SAMPLE_CONFIGS
+from rapidmoe.moe.recipes import RecipeName
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import KvBits
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.kinds import Kind
 
-_FIRST_SAMPLE, _SECOND_SAMPLE = SAMPLE_CONFIGS
+_FORMATS: tuple[tuple[RecipeName, KvBits], ...] = (("neuron", 16), ("paper", 8))
 # Between them, these use every kernel for a bundle, and one type of each family that only a GGUF has.
 _SAMPLES: tuple[tuple[ModelSpec, KvBits], ...] = (
-    (ModelSpec(_FIRST_SAMPLE, "neuron"), 16),
-    (ModelSpec(_SECOND_SAMPLE, "paper"), 8),
-    (ModelSpec(_FIRST_SAMPLE, "exact", kinds=((Kind.IQ2_XXS, Kind.F16, Kind.MXFP4),)), 16),
+    *((ModelSpec(config, recipe), kv_bits) for config, (recipe, kv_bits) in zip(SAMPLE_CONFIGS, cycle(_FORMATS))),
+    (ModelSpec(SAMPLE_CONFIGS[0], "exact", kinds=((Kind.IQ2_XXS, Kind.F16, Kind.MXFP4),)), 16),
 )
 
 

@@ -15,6 +15,7 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache, entries_per_page
+from rapidmoe.kernels.streams import BlockInput, HyperWeights
 from rapidmoe.kernels.views import as_matrices, page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import DenseMatrix
@@ -75,6 +76,48 @@ class CpuDense:
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         out = torch.empty(x.shape)
         _native.add(self._stream, x.numpy(), y.numpy(), scale, out.numpy())
+        return out
+
+    def hyper_connect(self, streams: Tensor, weights: HyperWeights) -> BlockInput:
+        rows, count, size = streams.shape
+        writes = len(weights.projection) > count
+        read = BlockInput(
+            x=torch.empty(rows, size),
+            write_weights=torch.empty(rows, count) if writes else None,
+            mix=torch.empty(rows, count, count) if writes else None,
+        )
+        _native.hyper_connect(
+            self._stream,
+            streams=streams.numpy(),
+            projection=weights.projection.numpy(),
+            scales=weights.scales.numpy(),
+            bias=weights.bias.numpy(),
+            norm=weights.norm.numpy(),
+            norm_eps=weights.norm_eps,
+            eps=weights.eps,
+            sinkhorn_rounds=weights.sinkhorn_rounds,
+            x=read.x.numpy(),
+            write_weights=_optional(read.write_weights),
+            mix=_optional(read.mix),
+        )
+        return read
+
+    def stream_gates(self, x: Tensor, rank: int, scale: float) -> tuple[Tensor, Tensor]:
+        low_rank = torch.empty(len(x), rank)
+        write_weights = torch.empty(len(x), x.shape[1] - rank)
+        _native.stream_gates(self._stream, x.numpy(), scale, low_rank.numpy(), write_weights.numpy())
+        return low_rank, write_weights
+
+    def average_streams(self, streams: Tensor, gates: Tensor | None = None) -> Tensor:
+        out = torch.empty(len(streams), streams.shape[2])
+        _native.average_streams(self._stream, streams.numpy(), _optional(gates), out.numpy())
+        return out
+
+    def write_streams(self, streams: Tensor, y: Tensor, weights: Tensor, mix: Tensor | None, scale: float) -> Tensor:
+        out = torch.empty(streams.shape)
+        _native.write_streams(
+            self._stream, streams.numpy(), y.numpy(), weights.numpy(), _optional(mix), scale, out.numpy()
+        )
         return out
 
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda import attention, convolution, entries, gated_delta, indexer, products, rows, window
+from rapidmoe.kernels.cuda import attention, convolution, entries, gated_delta, indexer, products, rows, streams, window
 from rapidmoe.kernels.cuda.attention import Pages
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import PackedMatrix, Packer
@@ -29,6 +29,10 @@ class CudaDense:
     select_entries = staticmethod(indexer.select_entries)
     causal_conv = staticmethod(convolution.causal_conv)
     gated_delta = staticmethod(gated_delta.gated_delta)
+    hyper_connect = staticmethod(streams.hyper_connect)
+    stream_gates = staticmethod(streams.stream_gates)
+    average_streams = staticmethod(streams.average_streams)
+    write_streams = staticmethod(streams.write_streams)
 
     def __init__(self, gpu: Gpu, packer: Packer) -> None:
         self._gpu = gpu

@@ -6,10 +6,11 @@ from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.layers.common.config import LayerConfig, ModelConfig
 from rapidmoe.layers.common.registry import kinds_of
 from rapidmoe.layers.common.spec import Attention
+from rapidmoe.layers.common.streams import ResidualStreams
 from rapidmoe.layers.ffn import MixtureOfExperts
 
 
-def _sample(routers: list[Router], attentions: list[Attention]) -> ModelConfig:
+def _sample(routers: list[Router], attentions: list[Attention], residual: ResidualStreams) -> ModelConfig:
     """Returns a config with one MoE layer for each of `attentions`. It has no real vocabulary or context.
 
     The layers take the `routers` in turn.
@@ -21,6 +22,7 @@ def _sample(routers: list[Router], attentions: list[Attention]) -> ModelConfig:
         vocab_size=1,
         max_positions=1,
         norm_eps=1e-6,
+        residual=residual,
         decoder_layers=tuple(LayerConfig(attention=attention, feed_forward=next(moes)) for attention in attentions),
     )
 
@@ -33,4 +35,10 @@ _ROUTERS = [
     Router(top_k=4, score_function=ScoreFunction.SQRT_SOFTPLUS, preset=True),
 ]
 
-SAMPLE_CONFIGS = (_sample(_ROUTERS[0::2], _ATTENTIONS[0::2]), _sample(_ROUTERS[1::2], _ATTENTIONS[1::2]))
+_RESIDUALS = [sample for kind in kinds_of(ResidualStreams) for sample in kind.samples()]
+
+# A config has only one kind of residual connection. The configs take turns at the two halves of the other lists.
+SAMPLE_CONFIGS = tuple(
+    _sample(_ROUTERS[index % 2 :: 2], _ATTENTIONS[index % 2 :: 2], residual)
+    for index, residual in enumerate(_RESIDUALS)
+)

@@ -140,6 +140,9 @@ def convert(suffixes, value, low=None):
         return to_bf16(value).astype(np.uint32) << 16 | to_bf16(low)
     if kind == "bf16":
         return to_bf16(value)
+    if kind == "tf32":  # It keeps 10 bits of the mantissa, and rounds ties away from zero.
+        assert suffixes[0] == "rna"
+        return np.where(np.isnan(value), 0x7FFFE000, value.view(np.uint32) + 0x1000 & 0xFFFFE000).astype(np.uint32)
     value = {"rmi": np.floor, "rni": np.rint, "rzi": np.trunc}.get(suffixes[0], np.asarray)(value)
     if value.dtype.kind == "f" and kind[0] != "f":
         limits = np.iinfo(TYPES[kind])

@@ -206,6 +206,8 @@ struct Kernels {
   // Computes out = matrix [rows, count] . x.
   void (*dots)(const float* x, const float* matrix, int rows, int count, float* out);
   void (*add_scaled)(const float* x, const float* y, float scale, int count, float* out);
+  // Computes out = the sum of `term_count` rows, each times its factor.
+  void (*weighted_sum)(const float* const* terms, const float* factors, int term_count, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int count, float* out);
   void (*rotate)(const float* x, const float* signs, bool inverse, int count, float* out);

@@ -133,6 +133,7 @@ PYBIND11_MODULE(_native, module) {
   bind_sparse_attention(module);
   bind_entries(module);
   bind_gated_delta(module);
+  bind_streams(module);
   bind_router(module);
   bind_moe(module);
   bind_arbiter(module);

@@ -129,6 +129,7 @@ void bind_attention(py::module_&);
 void bind_sparse_attention(py::module_&);
 void bind_entries(py::module_&);
 void bind_gated_delta(py::module_&);
+void bind_streams(py::module_&);
 void bind_router(py::module_&);
 void bind_moe(py::module_&);
 void bind_arbiter(py::module_&);

@@ -151,6 +151,29 @@ void add_scaled(const float* x, const float* y, float scale, int count, float* o
   for (int i = 0; i < count; ++i) out[i] = x[i] + scale * y[i];
 }
 
+// Adds up a few rows, each times its factor, in one pass. The sums of some columns stay in registers for all the rows.
+template <class Isa>
+RAPIDMOE_KERNEL void weighted_sum(const float* const* terms, const float* factors, int term_count, int count,
+                                  float* out) {
+  using F32 = typename Isa::F32;
+  const int vectors = count / Isa::kLanes;
+  in_groups<4>(vectors, [&](int first, auto size) {
+    F32 sums[size.value] = {};
+    for (int term = 0; term < term_count; ++term) {
+      RAPIDMOE_UNROLL
+      for (int i = 0; i < size.value; ++i)
+        sums[i] += factors[term] * load<F32>(terms[term] + (first + i) * Isa::kLanes);
+    }
+    RAPIDMOE_UNROLL
+    for (int i = 0; i < size.value; ++i) store(out + (first + i) * Isa::kLanes, sums[i]);
+  });
+  for (int i = vectors * Isa::kLanes; i < count; ++i) {
+    float sum = 0;
+    for (int term = 0; term < term_count; ++term) sum += factors[term] * terms[term][i];
+    out[i] = sum;
+  }
+}
+
 void rms_norm(const float* x, const float* weight, float eps, int count, float* out) {
   const float mean_square = sum_of(count, [=](int i) { return x[i] * x[i]; }) / float(count);
   const float inverse = 1 / __builtin_sqrtf(mean_square + eps);

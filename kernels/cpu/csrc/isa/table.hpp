@@ -36,6 +36,7 @@ constexpr Kernels kernel_table(const char* name) {
       .round_inputs = round_inputs,
       .dots = dots<Isa>,
       .add_scaled = add_scaled,
+      .weighted_sum = weighted_sum<Isa>,
       .rms_norm = rms_norm,
       .layer_norm = layer_norm,
       .rotate = rotate,

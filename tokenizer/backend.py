@@ -1,5 +1,7 @@
 """Wraps a few calls into Hugging Face's `tokenizers` library, whose `Tokenizer` is called the backend here."""
 
+from collections.abc import Sequence
+
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
@@ -10,6 +12,20 @@ def load_backend(definition: str) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def merges_from_priorities(pieces: Sequence[str]) -> list[tuple[str, str]]:
+    """Returns the BPE merges, in order of priority, for a vocabulary whose `pieces` are listed best first.
+
+    SentencePiece and tiktoken join whichever neighbours make the best piece, so every way to make a piece is a merge.
+    """
+    known = set(pieces)
+    merges = []
+    for piece in pieces:
+        for cut in range(len(piece) - 1, 0, -1):
+            if piece[:cut] in known and piece[cut:] in known:
+                merges.append((piece[:cut], piece[cut:]))
+    return merges
 
 
 def add_bos_to_prompts(backend: tokenizers.Tokenizer, bos_token: str) -> None:

@@ -12,11 +12,17 @@ from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from rapidmoe.protocols.errors import RequestError
 
 THINK = "<think>"
 END_THINK = "</think>"
+# In the harmony format, reasoning is not in tags but in a message on this channel.
+_REASONING_CHANNEL = "<|channel|>analysis"
+# A template switches reasoning on or off by a variable with one of these names.
+THINKING_VARIABLES = {"enable_thinking", "thinking"}
+EFFORT_VARIABLE = "reasoning_effort"
 
 # A turn is one message, in the form of the dictionary that a template expects.
 Turn = dict[str, Any]
@@ -35,15 +41,27 @@ class ChatTemplate:
         """Takes the Jinja text, or None if the model has none, and variables such as `bos_token` with their texts."""
         self.source = source or ""
         self._special_tokens = special_tokens
-        self._environment = ImmutableSandboxedEnvironment(
+        self._environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         self._environment.filters["tojson"] = _to_json
+        self._environment.globals["namespace"] = _namespace
+
+    @property
+    def uses_channels(self) -> bool:
+        """Tells whether the model answers in the harmony format: as messages, each on a channel that it names."""
+        return _REASONING_CHANNEL in self.source
 
     @property
     def supports_reasoning(self) -> bool:
-        """Tells whether the template knows the tags that enclose a model's reasoning."""
-        return THINK in self.source or END_THINK in self.source
+        """Tells whether the template knows the tags that enclose a model's reasoning, or a channel for it."""
+        return THINK in self.source or END_THINK in self.source or self.uses_channels
+
+    @cached_property
+    def strings(self) -> set[str]:
+        """Returns the string constants in the template's expressions."""
+        # Compiling folds the constants in `_syntax_tree` together, so this needs a tree of its own.
+        return {node.value for node in self._parse().find_all(nodes.Const) if isinstance(node.value, str)}
 
     @cached_property
     def variables(self) -> set[str]:
@@ -89,6 +107,9 @@ class ChatTemplate:
 
     @cached_property
     def _syntax_tree(self) -> nodes.Template:
+        return self._parse()
+
+    def _parse(self) -> nodes.Template:
         if not self.source:
             raise RequestError("bad_request", "this model has no chat template; send `prompt` or `tokens`")
         try:
@@ -102,6 +123,35 @@ class ChatTemplate:
             return self._environment.from_string(self._syntax_tree)
         except (jinja2.TemplateError, RecursionError) as error:
             raise _invalid_template_error(error) from None
+
+
+def reasoning_variables(thinking: bool | None, effort: str | None) -> dict[str, Any]:
+    """Returns the variables that tell a template whether and how hard to reason. None leaves that to the template."""
+    variables: dict[str, Any] = {}
+    if thinking is not None:
+        variables = dict.fromkeys(THINKING_VARIABLES, thinking)
+    if effort is not None:
+        variables[EFFORT_VARIABLE] = effort
+    return variables
+
+
+class _OwnList(list[Any]):
+    """Marks a list that belongs to one rendering of a template, which may therefore change it."""
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """Extends transformers' sandbox: templates written for llama.cpp keep queues in a namespace's lists."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if isinstance(obj, _OwnList) and attr in ("append", "pop"):
+            return True
+        return super().is_safe_attribute(obj, attr, value)
+
+
+def _namespace(*args: Any, **values: Any) -> Namespace:
+    """Replaces Jinja's `namespace` with one that has its own copy of each list."""
+    own_values = {name: _OwnList(value) if isinstance(value, list) else value for name, value in values.items()}
+    return Namespace(*args, **own_values)
 
 
 class _GenerationTag(Extension):

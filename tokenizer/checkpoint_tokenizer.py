@@ -16,10 +16,12 @@ from rapidmoe.tokenizer.added_tokens import add_listed_tokens
 from rapidmoe.tokenizer.backend import add_bos_to_prompts, load_backend
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.generation import checkpoint_sampling
+from rapidmoe.tokenizer.ranks import read_ranks_backend
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
+RANKS = "tiktoken.model"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 TEMPLATE_JSON = "chat_template.json"
@@ -91,9 +93,9 @@ def read_tokenizer(config_path: Path, model_settings: Mapping[str, Any]) -> Toke
 
     templates = _read_templates(folder, keys.get("chat_template"))
     config = TokenizerConfig(
-        chat_template=templates.get("default"),
+        chat_template=templates.get("default", patterns.default_chat_template(model_settings.get("model_type"))),
         template_tokens=template_tokens,
-        stop_tokens=list(dict.fromkeys(stop_tokens)),
+        stop_tokens=patterns.correct_stop_tokens(stop_tokens, backend),
         tool_template=templates.get("tool_use"),
         sampling=checkpoint_sampling(generation_settings, generation_path),
     )
@@ -101,7 +103,9 @@ def read_tokenizer(config_path: Path, model_settings: Mapping[str, Any]) -> Toke
 
 
 def read_backend(folder: Path) -> tokenizers.Tokenizer:
-    """Returns the tokenizer that tokenizer.json alone defines."""
+    """Returns the tokenizer that tokenizer.json alone defines or, without that file, tiktoken's ranks."""
+    if not (folder / TOKENIZER).exists() and (folder / RANKS).exists():
+        return read_ranks_backend(folder / RANKS, folder / TOKENIZER_CONFIG)
     definition = read_text(folder / TOKENIZER)
     try:
         return load_backend(definition)

@@ -20,7 +20,7 @@ from rapidmoe.tokenizer.chat_template import END_THINK, THINK
 
 # Publishers often leave control tokens unflagged, so that decoding shows them. These patterns find them all the same.
 _ROLE_MARKER = re.compile(r"<[|｜].+[|｜]>")
-_MARKUP = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
+_MARKUP = re.compile(r"<[^\s<>]+>|\[/?[a-z]?[A-Z_]+\]|｜\w+｜")
 # Templates search messages for these tags, whether or not they are tokens.
 _TAGS = (THINK, END_THINK, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 

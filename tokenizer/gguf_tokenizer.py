@@ -11,7 +11,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import KeyTable, Only, read_keys
 from rapidmoe.tokenizer import patterns
-from rapidmoe.tokenizer.backend import add_bos_to_prompts
+from rapidmoe.tokenizer.backend import add_bos_to_prompts, merges_from_priorities
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.generation import gguf_sampling
 from rapidmoe.tokenizer.tokenizer import Tokenizer
@@ -92,12 +92,23 @@ class _HeaderVocabulary:
             if self._types[token_id] in _ADDED_TYPES
         ]
 
+    def ids_before_added_tokens(self) -> dict[str, int]:
+        """Returns `ids` without the added tokens at their end, which get the same ids again when they are added.
+
+        A model that looks whole words up must not have those, or it would find them in a client's plain text.
+        """
+        ids = dict(self.ids)
+        if max(ids.values(), default=-1) == len(ids) - 1:  # After a gap, the tokens would get other ids.
+            while ids and self.type_of(next(reversed(ids))) in _ADDED_TYPES:
+                ids.popitem()
+        return ids
+
     def stop_tokens(self) -> list[int]:
-        """Returns the id of every token that ends an answer, once each."""
+        """Returns the ids of the tokens that end an answer by their role or their text."""
         stop_ids = [self._id_by_role[role] for role in _END_ROLES if role in self._id_by_role]
         stop_ids += [self.ids[token] for token in patterns.END_TOKENS if token in self.ids]
         stop_ids += [self.ids[token] for token in patterns.END_TOKENS_IF_ADDED if self.type_of(token) in _ADDED_TYPES]
-        return list(dict.fromkeys(stop_ids))
+        return stop_ids
 
 
 def build_tokenizer(settings: Mapping[str, Any], where: object = "the GGUF header") -> Tokenizer:
@@ -122,10 +133,11 @@ def build_tokenizer(settings: Mapping[str, Any], where: object = "the GGUF heade
         add_bos_to_prompts(backend, vocabulary.template_tokens["bos_token"])
 
     templates = read_keys(settings, _TEMPLATE_KEYS, where, "tokenizer.", strict=True)
+    architecture = settings.get("general.architecture")
     config = TokenizerConfig(
-        chat_template=templates.get("chat_template"),
+        chat_template=templates.get("chat_template", patterns.default_chat_template(architecture)),
         template_tokens=vocabulary.template_tokens,
-        stop_tokens=vocabulary.stop_tokens(),
+        stop_tokens=patterns.correct_stop_tokens(vocabulary.stop_tokens(), backend),
         tool_template=templates.get("chat_template.tool_use"),
         sampling=gguf_sampling(settings, where),
     )
@@ -168,11 +180,16 @@ def _byte_level_bpe_backend(
             f"In {where}, {_PREFIX}pre is {pre_tokenizer_name!r}, so how it cuts text is unknown. "
             f"Supported: {', '.join(patterns.SPLIT_PATTERNS)}."
         )
+    whole_words_first = pre_tokenizer_name in patterns.WHOLE_WORDS_FIRST
+    ids = vocabulary.ids_before_added_tokens() if whole_words_first else vocabulary.ids
     merges = []
-    for merge in keys["merges"]:
-        left, _, right = merge.partition(" ")
-        merges.append((left, right))
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary.ids, merges))
+    if pre_tokenizer_name in patterns.RANKED_BY_ID and not keys.get("merges"):
+        merges = merges_from_priorities([token for token in ids if vocabulary.type_of(token) == TokenType.NORMAL])
+    else:
+        for merge in keys["merges"]:
+            left, _, right = merge.partition(" ")
+            merges.append((left, right))
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=whole_words_first))
     if keys.get("normalizer.nfc", pre_tokenizer_name in patterns.NFC_BY_DEFAULT):
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = patterns.byte_level_pre_tokenizer(pre_tokenizer_name)
@@ -188,7 +205,8 @@ def _sentencepiece_backend(vocabulary: _HeaderVocabulary, keys: Mapping[str, Any
         if vocabulary.type_of(token) == TokenType.NORMAL
     }
     unknown_token = vocabulary.template_tokens.get("unk_token")
-    model = models.BPE(vocabulary.ids, _merges_from_scores(scores), unk_token=unknown_token, byte_fallback=True)
+    merges = merges_from_priorities(sorted(scores, key=lambda piece: -scores[piece]))
+    model = models.BPE(vocabulary.ids, merges, unk_token=unknown_token, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
 
     prepend_scheme = keys.get("metaspace.prepend_scheme")
@@ -203,16 +221,3 @@ def _sentencepiece_backend(vocabulary: _HeaderVocabulary, keys: Mapping[str, Any
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip_leading_space]
     )
     return backend
-
-
-def _merges_from_scores(scores: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Returns the BPE merges that tokenize as SentencePiece does with these scores, in order of priority.
-
-    SentencePiece joins whichever neighbours make the best-scored piece, so every way to make a piece is a merge.
-    """
-    merges = []
-    for piece in sorted(scores, key=lambda piece: -scores[piece]):
-        for cut in range(len(piece) - 1, 0, -1):
-            if piece[:cut] in scores and piece[cut:] in scores:
-                merges.append((piece[:cut], piece[cut:]))
-    return merges

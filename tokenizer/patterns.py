@@ -1,9 +1,10 @@
-"""Lists what each model family's tokenizer needs beyond its files: how it splits text, and its default tokens.
+"""Lists what each model family's tokenizer needs beyond its files: how it splits text, and its defaults.
 
 This is the only tokenizer module that names a family.
 """
 
 import json
+from pathlib import Path
 
 import tokenizers
 from tokenizers import Regex, pre_tokenizers
@@ -22,15 +23,39 @@ _CASED_LETTERS = (
     "\U000118a0-\U000118df\U0001e900-\U0001e943"
 )
 
+_DEEPSEEK_V3_PATTERNS = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
+_GLM_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _cased_words_pattern(restriction: str = "") -> str:
+    """Matches a word with its contraction, and ends it before a capital. `restriction` narrows what a letter is."""
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{restriction}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{restriction}]"
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    return f"{lead}{upper}*{lower}+{contraction}|{lead}{upper}+{lower}*{contraction}"
+
+
+_O200K_PATTERN = _cased_words_pattern() + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_KIMI_PATTERN = (
+    r"\p{Han}+|"
+    + _cased_words_pattern(restriction=r"&&[^\p{Han}]")
+    + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 # A GGUF header only names its pre-tokenizer, in `tokenizer.ggml.pre`. These are the publishers' own patterns for each
 # name. They split the text one after the other, before any bytes are merged.
 SPLIT_PATTERNS = {
-    "deepseek-v3": [
-        r"\p{N}{1,3}",
-        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
-        r"|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ],
+    "deepseek-v3": _DEEPSEEK_V3_PATTERNS,
+    "joyai-llm": _DEEPSEEK_V3_PATTERNS,  # Some GGUFs of DeepSeek-V4 have this name.
     "deepseek-llm": [
         r"[\r\n]",
         rf"\s?[{_CASED_LETTERS}]+",
@@ -44,17 +69,38 @@ SPLIT_PATTERNS = {
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
     ],
-    # Qwen3.5 and 3.6 keep combining marks, such as the vowel signs of Hindi and Thai, together with their letters.
+    # Qwen3.5 to 3.8 keep combining marks, such as the vowel signs of Hindi and Thai, together with their letters.
     "qwen35": [
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
     ],
     # Granite uses this one. llama.cpp splits at digits first, which Granite's own tokenizer does not.
     "refact": [r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"],
+    "glm4": [_GLM_PATTERN],
+    "glm5": [_GLM_PATTERN],
+    "gpt-4o": [_O200K_PATTERN],  # gpt-oss uses this one.
+    "minimax-m2": [_O200K_PATTERN],
+    "kimi-k2": [_KIMI_PATTERN],
 }
 
 # The publishers of these pre-tokenizers normalize text to NFC, which older GGUF headers do not record.
-NFC_BY_DEFAULT = {"qwen2", "qwen35"}
+NFC_BY_DEFAULT = {"qwen2", "qwen35", "minimax-m2"}
+# With these pre-tokenizers, a word that is in the vocabulary is one token, even if no merges lead to it.
+WHOLE_WORDS_FIRST = {"glm4", "glm5", "gpt-4o", "kimi-k2"}
+# These vocabularies are tiktoken's ranks, in which a token's id is its priority. A header need not list their merges.
+RANKED_BY_ID = {"kimi-k2"}
+# A checkpoint with `tiktoken.model` has its pattern only in its code, which is never run. This names the pattern by
+# the `tokenizer_class` in tokenizer_config.json.
+PATTERN_BY_TIKTOKEN_CLASS = {"TikTokenTokenizer": "kimi-k2"}
+
+# These models are published without a chat template, so `templates/` has one. A key is a checkpoint's `model_type` or
+# a GGUF's architecture.
+_TEMPLATE_FILE_BY_MODEL = {
+    "deepseek_v32": "deepseek_v32.jinja",
+    "deepseek32": "deepseek_v32.jinja",
+    "deepseek_v4": "deepseek_v4.jinja",
+    "deepseek4": "deepseek_v4.jinja",
+}
 
 # As in llama.cpp, a GGUF's answer ends at a token with one of these texts, whatever its header says.
 END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<|eot_id|>", "<|eom_id|>")
@@ -69,6 +115,7 @@ END_TOKENS_IF_ADDED = (
     "<EOT>",
     "[EOT]",
     "[EOS]",
+    "[e~[",
     # These pad a sequence for infilling.
     "<|fim_pad|>",
     "<fim_pad>",
@@ -83,6 +130,11 @@ END_TOKENS_IF_ADDED = (
     "<REPO>",
     "<|file_sep|>",
 )
+# A vocabulary that has all the added tokens of a key ends an answer at each of them, and never at those of the value.
+_NOT_ENDING_BY_END_TOKENS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("<|user|>", "<|observation|>"): (),  # GLM ends its turn by beginning the next one.
+    ("<|return|>", "<|call|>"): ("<|end|>",),  # gpt-oss writes `<|end|>` between its reasoning and its answer.
+}
 
 
 def byte_level_pre_tokenizer(name: str) -> pre_tokenizers.PreTokenizer:
@@ -98,12 +150,34 @@ def default_special_tokens(tokenizer_class: str) -> dict[str, str]:
     return {}
 
 
-def correct_split_pattern(backend: tokenizers.Tokenizer, model_type: object) -> None:
-    """Gives a Qwen3.5 checkpoint its own pattern if its tokenizer.json has Qwen2's, as transformers does on loading.
+def default_chat_template(model: object) -> str | None:
+    """Returns our own template for a `model_type` or GGUF architecture that is published without one, or else None."""
+    file_name = _TEMPLATE_FILE_BY_MODEL.get(str(model))
+    if file_name is None:
+        return None
+    return (Path(__file__).parent / "templates" / file_name).read_text(encoding="utf-8")
 
-    Its tokenizer_config.json names Qwen2's tokenizer class, and that class writes its own pattern when it is saved.
+
+def correct_stop_tokens(stop_tokens: list[int], backend: tokenizers.Tokenizer) -> list[int]:
+    """Returns the tokens that end an answer, once each. Some families' files list too few of them, or too many."""
+    added_ids = {token.content: token_id for token_id, token in backend.get_added_tokens_decoder().items()}
+    for end_tokens, not_ending in _NOT_ENDING_BY_END_TOKENS.items():
+        if all(token in added_ids for token in end_tokens):
+            excluded_ids = {added_ids.get(token) for token in not_ending}
+            stop_tokens = [token_id for token_id in stop_tokens if token_id not in excluded_ids]
+            stop_tokens += [added_ids[token] for token in end_tokens]
+    return list(dict.fromkeys(stop_tokens))
+
+
+def correct_split_pattern(backend: tokenizers.Tokenizer, model_type: object) -> None:
+    """Gives Qwen3.5 and 3.8 their own pattern if tokenizer.json has Qwen2's, as transformers does on loading.
+
+    Their tokenizer_config.json names Qwen2's tokenizer class, and that class writes its own pattern when it is saved.
     """
-    if model_type not in ("qwen3_5_moe", "qwen3_5_moe_text") or backend.pre_tokenizer is None:
+    if (
+        model_type not in ("qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp", "qwen4_exp_text")
+        or backend.pre_tokenizer is None
+    ):
         return
     (qwen2_pattern,) = SPLIT_PATTERNS["qwen2"]
     pre_tokenizer_json = backend.pre_tokenizer.__getstate__().decode()

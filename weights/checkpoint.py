@@ -19,7 +19,7 @@ CONFIG = "config.json"
 # Only these files are ever read or downloaded. Some publishers add `consolidated` files that repeat the weights.
 CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
-    r"|chat_template\.(jinja|json)|additional_chat_templates/(default|tool_use)\.jinja"
+    r"|tiktoken\.model|chat_template\.(jinja|json)|additional_chat_templates/(default|tool_use)\.jinja"
     r"|(?!consolidated|\.)[^/]*\.safetensors(\.index\.json)?"
 )
 _INDEX = "model.safetensors.index.json"

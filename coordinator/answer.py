@@ -4,6 +4,7 @@ from collections import deque
 
 from msgspec.structs import asdict, replace
 
+from rapidmoe.coordinator.chat import channels
 from rapidmoe.coordinator.chat.parser import Ending, Parser
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
@@ -33,11 +34,13 @@ class Answer:
         self._tokenizer = vocabulary.tokenizer
         self._request = request
         self._max_tokens = max_tokens
+        self._thinking_budget = _thinking_budget(request, prompt)
         if request.logprobs is not None:
             # Logprobs need each token's bytes. If the tokenizer cannot give them, this refuses before any work is done.
             _ = vocabulary.llguidance_tokenizer
         stops = _stop_strings(request)
-        self._parser = Parser(
+        parser_class = channels.ChannelParser if prompt.reasoning == "channels" else Parser
+        self._parser = parser_class(
             reasoning=prompt.reasoning,
             stops=stops,
             tool_format=prompt.tool_format,
@@ -58,13 +61,11 @@ class Answer:
         It returns None if no token is forced. Each call moves on by one token of the tag, so it must be called once for
         each token that is sampled.
         """
-        # A template without a switch cannot keep the model from opening its reasoning, but it can be closed at once.
-        budget = 0 if self._request.thinking is False else self._request.thinking_budget
-        budget_is_spent = budget is not None and self.token_count >= budget
+        budget_is_spent = self._thinking_budget is not None and self.token_count >= self._thinking_budget
         if not self._parser.in_reasoning:
             self._forced_tokens.clear()
         elif budget_is_spent and not self._forced_tokens and not self._detokenizer.is_within_character:
-            self._forced_tokens.extend(self._tokenizer.encode(END_THINK, add_special_tokens=False))
+            self._forced_tokens.extend(self._tokenizer.encode(self._parser.reasoning_closer, add_special_tokens=False))
         if not self._forced_tokens:
             return None
         token = self._forced_tokens.popleft()
@@ -119,6 +120,13 @@ class Answer:
         return [SampledToken(token=sampled, piece=piece(sampled), logprob=outcome.logprobs[0], top=top)]
 
 
+def _thinking_budget(request: Generate, prompt: Prompt) -> int | None:
+    """Returns the number of tokens after which the reasoning is closed, or None if it has no limit."""
+    if request.thinking is False:
+        return 0  # A template without a switch cannot keep the model from opening its reasoning.
+    return prompt.effort_budget if request.thinking_budget is None else request.thinking_budget
+
+
 def _stop_strings(request: Generate) -> list[str]:
     if request.schema is not None:
         return []  # The text is one JSON value, which a stop string could only break.
@@ -130,8 +138,10 @@ def _stop_strings(request: Generate) -> list[str]:
 def _markers_to_parse(tokenizer: Tokenizer, prompt: Prompt, stops: list[str]) -> set[str]:
     """Returns the spellings of the special tokens that the parser has to see."""
     markers = {spelling for stop in stops for spelling in tokenizer.escaper.markers_in(stop)}
-    if prompt.reasoning != "no":
+    if prompt.reasoning in ("maybe", "open"):
         markers |= {THINK, END_THINK}
+    elif prompt.reasoning == "channels":
+        markers.update(channels.MARKERS)
     if prompt.tool_format:
         markers |= prompt.tool_format.markers
     return markers

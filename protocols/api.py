@@ -27,6 +27,7 @@ HEARTBEAT_MS = 1000  # A client sends ZeroMQ's heartbeats at this interval.
 
 Phase = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+ReasoningEffort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]  # These are in ascending order.
 
 _Token = Annotated[int, Meta(ge=0)]
 _Refine = Annotated[float, Meta(ge=0)]
@@ -124,6 +125,7 @@ class Generate(SamplingOptions, frozen=True, kw_only=True, forbid_unknown_fields
     parallel_tool_calls: bool = True
     thinking: bool | None = None  # None leaves it to the chat template whether the model reasons.
     thinking_budget: Annotated[int, Meta(ge=0)] | None = None
+    reasoning_effort: ReasoningEffort | None = None  # It goes to the template, or else sets a default budget.
     answer_prefix: str = ""  # The model continues its answer from this text.
 
     def __post_init__(self) -> None:
@@ -143,9 +145,11 @@ class Generate(SamplingOptions, frozen=True, kw_only=True, forbid_unknown_fields
 
     def _check_combinations(self) -> None:
         """Refuses fields that are each valid but contradict one another."""
-        sets_thinking = self.thinking is not None or self.thinking_budget is not None
+        sets_thinking = self.thinking is not None or self.thinking_budget is not None or self.reasoning_effort
         if self.messages is None and (self.tools or sets_thinking or self.answer_prefix):
-            raise ValueError("`tools`, `thinking`, `thinking_budget` and `answer_prefix` go with `messages`")
+            raise ValueError(
+                "`tools`, `thinking`, `thinking_budget`, `reasoning_effort` and `answer_prefix` go with `messages`"
+            )
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise ValueError("two of the `tools` have one name")
         if self.must_call and not self.callable_tools:

@@ -46,6 +46,7 @@ class Constraint:
         self._call_start_by_tool: dict[str, bytes] = {}  # Each is the text of a call up to the end of the tool's name.
         if prompt.tool_format:
             before_name, _, _ = prompt.tool_format.call_prefix.partition("%s")
+            before_name = before_name or prompt.tool_format.openers[0]
             for tool in request.callable_tools:
                 self._call_start_by_tool[tool.name] = (before_name + tool.name).encode()
             self._validate_strict_tools(prompt.tool_format)

@@ -8,14 +8,12 @@ from typing import Any
 import msgspec
 
 from rapidmoe.coordinator.chat.cursor import JSON_STRING
+from rapidmoe.coordinator.chat.effort import template_effort
 from rapidmoe.coordinator.chat.tool_format import ToolFormat
 from rapidmoe.protocols.api import Generate, Message, Tool, ToolCall
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.tokenizer.chat_template import END_THINK, THINK, ChatTemplate, Turn
+from rapidmoe.tokenizer.chat_template import END_THINK, THINK, ChatTemplate, Turn, reasoning_variables
 from rapidmoe.tokenizer.escaping import Escaper
-
-# A template switches reasoning on or off by a variable with one of these names.
-THINKING_VARIABLES = {"enable_thinking", "thinking"}
 
 # Other servers leave reasoning at the start of the assistant's text, where templates know to look for it.
 # Without an opening tag, a closing tag after a space or a quote is only being talked about.
@@ -48,17 +46,17 @@ class ConversationRenderer:
         `written_calls` holds, for each message, its tool calls as the model wrote them, or the empty string.
         """
         self._check_supported(template, request)
-        turns = [
-            self._turn(message, written_calls[index] if written_calls else "") for index, message in enumerate(messages)
-        ]
+        if self._tool_format:
+            messages = self._tool_format.adapt_past_calls(messages)
+        # Only formats that keep the messages in their places have written calls.
+        written_by_index = dict(enumerate(written_calls))
+        turns = [self._turn(message, written_by_index.get(index, "")) for index, message in enumerate(messages)]
 
-        variables: dict[str, Any] = {}
         # Reasoning would have to come before the answer, so an answer that is already begun has none.
         thinking = False if request.answer_prefix else request.thinking
-        if thinking is not None:
-            variables = dict.fromkeys(THINKING_VARIABLES, thinking)
+        variables = reasoning_variables(thinking, template_effort(template, request.reasoning_effort))
         if request.callable_tools and self._tool_format:
-            tools = self._escaper.escape_json([_tool_definition(tool) for tool in request.tools])
+            tools = self._escaper.escape_json([_tool_definition(tool, self._tool_format) for tool in request.tools])
             if "tools" in template.variables:
                 variables["tools"] = tools
             else:  # Some templates know calls and their results, but never say what can be called.
@@ -83,7 +81,7 @@ class ConversationRenderer:
         optional_fields = {
             "reasoning_content": message.reasoning,
             "thinking": message.reasoning,
-            "tool_call_id": self._call_id(message.tool_call_id),
+            "tool_call_id": message.tool_call_id,
             "name": message.name,
         }
         for key, value in optional_fields.items():
@@ -118,12 +116,8 @@ class ConversationRenderer:
         return ToolCall(
             name=self._escaper.escape_text(call.name),
             arguments=self._escaper.escape_json(call.arguments),
-            id=self._escaper.escape_text(self._call_id(call.id)),
+            id=self._escaper.escape_text(call.id),
         )
-
-    def _call_id(self, client_id: str) -> str:
-        """Returns the id that a client gave a tool call, in a form that the chat template accepts."""
-        return self._tool_format.template_call_id(client_id) if self._tool_format else client_id
 
 
 def join_parts(message: Message, template: ChatTemplate) -> Message:
@@ -143,9 +137,11 @@ def match_inline_reasoning(message: Message) -> re.Match[str] | None:
     return _INLINE_REASONING.match(message.content)
 
 
-def _tool_definition(tool: Tool) -> dict[str, Any]:
+def _tool_definition(tool: Tool, tool_format: ToolFormat) -> dict[str, Any]:
     """Returns a tool in OpenAI's form. As under transformers, the template sees only the fields that were given."""
     given = {name: value for name, value in msgspec.structs.asdict(tool).items() if value is not None}
+    if tool_format.needs_descriptions:
+        given.setdefault("description", "")
     return {"type": "function", "function": given}
 
 

@@ -13,7 +13,7 @@ import msgspec
 from rapidmoe.coordinator.chat.schema import Parameters
 from rapidmoe.protocols.api import ToolCall
 
-CALL_ID_LENGTH = 9  # The templates of a format with `fixed_length_ids` refuse any other length.
+CALL_ID_LENGTH = 9  # Some templates refuse any other length.
 # The closing quote is optional, so that a search through broken JSON still takes linear time.
 JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
@@ -78,8 +78,11 @@ def new_call(name: object, arguments: object) -> ToolCall:
         msgspec.msgpack.encode([name, arguments])
     except OverflowError:  # The wire has no integers beyond 64 bits.
         raise MalformedCallError from None
-    call_id = "".join(secrets.choice(string.ascii_letters) for _ in range(CALL_ID_LENGTH))
-    return ToolCall(name=name, arguments=arguments, id=call_id)
+    return ToolCall(name=name, arguments=arguments, id=new_call_id())
+
+
+def new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters) for _ in range(CALL_ID_LENGTH))
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -10,9 +10,11 @@ from collections.abc import Container, Mapping
 
 from llguidance import LLMatcher
 
+from rapidmoe.coordinator.chat import channels
 from rapidmoe.coordinator.chat.parser import ReasoningStart
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.schema import KEYWORDS_BY_TYPE, Parameters, Schema
+from rapidmoe.coordinator.chat.tag_calls import ArgumentTags
 from rapidmoe.coordinator.chat.tool_format import ToolFormat
 from rapidmoe.protocols.api import Generate, Tool
 from rapidmoe.protocols.errors import RequestError
@@ -26,7 +28,8 @@ _ONE_LINE_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_
 # replaces the grammar.
 _PLACEHOLDER = '"\\u0000"'
 _ANY_TEXT = "/(?s:.*)/"
-_PARAMETER_CLOSER = "\n</parameter>\n"
+_LINE_BREAKS = "/\\n{1,3}/?"  # Templates put up to three between the reasoning and what follows.
+_CALL_NUMBER = "/[0-9]{1,4}/"
 # This finds every `$ref` in JSON text. Its groups are set only for a plain pointer to a definition or a parameter.
 _REFERENCE = re.compile(r'"\$ref": (?:"#/(?P<section>\$defs|definitions|properties)/(?P<name>[\w.-]+)["/])?')
 
@@ -36,6 +39,8 @@ def answer_grammar(
 ) -> str:
     """Returns the grammar of a whole answer. It spells out the arguments of the `named_tools` only."""
     builder = _GrammarBuilder(special_token_ids)
+    if prompt.reasoning == "channels":
+        return builder.grammar(start=builder.channel_messages(request, prompt.tool_format, named_tools))
     answer = builder.answer(request, prompt.tool_format, named_tools)
     reasoning = builder.reasoning(prompt.reasoning)
     return builder.grammar(start=f"{reasoning} {answer}")
@@ -60,13 +65,16 @@ class _GrammarBuilder:
         return "\n".join([f"start: {start}", *self._rules])
 
     def reasoning(self, start: ReasoningStart) -> str:
-        """Matches the reasoning that may come before the answer, with up to two line breaks after it."""
+        """Matches the reasoning that may come before the answer, and the line breaks around it."""
         if start == "no":
             return ""
-        rest_of_reasoning = f"{self._text_through(END_THINK)} /\\n{{1,2}}/?"
+        if start == "closed":
+            return _LINE_BREAKS
+        rest_of_reasoning = f"{self._text_through(END_THINK)} {_LINE_BREAKS}"
         if start == "open":
             return rest_of_reasoning
-        return f"({self._literal(THINK)} {rest_of_reasoning})?"
+        opener = _one_of([self._literal(THINK), self._literal(f"\n{THINK}")])
+        return f"({opener} {rest_of_reasoning})?"
 
     def answer(self, request: Generate, tool_format: ToolFormat | None, named_tools: Container[str]) -> str:
         """Matches what follows the reasoning: JSON that fits the request's schema, tool calls, or free text."""
@@ -83,30 +91,66 @@ class _GrammarBuilder:
                 alternatives.append(f"{self._text_through(*tool_format.openers)} {calls}")
         return _one_of(alternatives)
 
+    def channel_messages(self, request: Generate, tool_format: ToolFormat | None, named_tools: Container[str]) -> str:
+        """Matches a whole answer in the harmony format: perhaps reasoning, and then one call or the final message."""
+        alternatives = []
+        if tool_format:
+            alternatives.append(self._channel_call(request, tool_format, named_tools))
+        remark = ""
+        if request.schema is not None and not request.must_call:
+            channel = self._literal(f"{channels.CHANNEL}final")
+            header = f"{channel} {self._json_content_type()}? {self._literal(channels.MESSAGE)}"
+            alternatives.append(f"{header} {self._json(request.schema)}")
+        elif not request.must_call:  # Only strict tools constrain this answer, so its text is free.
+            alternatives.append(f"{self._literal(channels.FINAL_HEADER)} {self._text_without(channels.END)}?")
+            remark = f"{self._channel_message('commentary')}?"
+        return f"{self._channel_message('analysis')}? {remark} {_one_of(alternatives)}"
+
     def arguments(self, tool: Tool, tool_format: ToolFormat) -> str:
         """Matches the arguments of one call."""
         schema = {"type": "object"} | (tool.parameters or {})
-        if tool_format.tagged_arguments:
-            return self._tagged_arguments(schema, strict=bool(tool.strict))
+        if tool_format.tags:
+            return self._tagged_arguments(schema, tool_format.tags, strict=bool(tool.strict))
         return self._json(schema, strict=bool(tool.strict), fallback={"type": "object"})
 
     def _calls(self, request: Generate, tool_format: ToolFormat, named_tools: Container[str]) -> str:
-        """Matches what follows an opener: one call, or several if the request allows that.
-
-        Only the `named_tools`, whose names the model has already written, get a grammar for their arguments.
-        """
+        """Matches what follows an opener: one call, or several if the request allows that."""
         alternatives = []
         for tool in request.callable_tools:
-            arguments = self.arguments(tool, tool_format) if tool.name in named_tools else _PLACEHOLDER
-            alternatives.append(f"{self._literal(tool_format.call_prefix % tool.name)} {arguments}")
+            call_prefix = f" {_CALL_NUMBER} ".join(map(self._literal, tool_format.call_prefix_of(tool.name)))
+            alternatives.append(f"{call_prefix} {self._named_arguments(tool, tool_format, named_tools)}")
         call = self._add_rule(f"{_one_of(alternatives)} {self._literal(tool_format.call_suffix)}")
         further_calls = f"({self._literal(tool_format.separator)} {call})*" if request.may_call_several else ""
         prefix = self._literal(tool_format.calls_prefix)
         suffix = self._literal(tool_format.calls_suffix)
         return self._add_rule(f"{prefix} {call} {further_calls} {suffix}")
 
-    def _tagged_arguments(self, root: Schema, strict: bool) -> str:
-        """Matches a `<parameter>` tag for each of a tool's parameters, in the schema's order.
+    def _channel_call(self, request: Generate, tool_format: ToolFormat, named_tools: Container[str]) -> str:
+        """Matches a message to a tool, from the end of its role. The recipient may come before or after the channel."""
+        commentary = f"{channels.CHANNEL}commentary"
+        header_end = self._add_rule(f"{self._json_content_type()}? {self._literal(channels.MESSAGE)}")
+        alternatives = []
+        for tool in request.callable_tools:
+            recipient = f" {channels.RECIPIENT}functions.{tool.name}"
+            header = _one_of([self._literal(recipient + commentary), self._literal(commentary + recipient)])
+            alternatives.append(f"{header} {header_end} {self._named_arguments(tool, tool_format, named_tools)}")
+        return self._add_rule(_one_of(alternatives))
+
+    def _channel_message(self, channel: str) -> str:
+        """Matches a message of free text from the end of its role, and the next message's role."""
+        header = self._literal(channels.CHANNEL + channel + channels.MESSAGE)
+        return f"({header} {self._text_through(channels.END)} {self._literal(channels.ASSISTANT)})"
+
+    def _json_content_type(self) -> str:
+        """Matches the end of a header that says that its message is JSON."""
+        return _one_of([self._literal(" json"), self._literal(f" {channels.CONSTRAIN}json")])
+
+    def _named_arguments(self, tool: Tool, tool_format: ToolFormat, named_tools: Container[str]) -> str:
+        """Matches a call's arguments if the tool is among the `named_tools`, whose names the model has written."""
+        return self.arguments(tool, tool_format) if tool.name in named_tools else _PLACEHOLDER
+
+    def _tagged_arguments(self, root: Schema, tags: ArgumentTags, strict: bool) -> str:
+        """Matches each of a tool's parameters between its tags, in the schema's order.
 
         `root` is the schema of all the parameters. With `strict`, a schema that cannot be enforced is refused.
         """
@@ -114,20 +158,37 @@ class _GrammarBuilder:
         if strict and any(subschema.keys() & {"anyOf", "oneOf"} for subschema in parameters.subschemas(root)):
             raise RequestError("bad_request", "a choice of parameters cannot be enforced in this model's tool calls")
         required = parameters.required()
-        tags = []
+        arguments = []
         for name in parameters.properties:
-            opener = self._literal(f"<parameter={name}>\n")
-            tag = f"({opener} {self._tagged_value(name, parameters, root, strict)})"
-            tags.append(tag if name in required else f"{tag}?")
-        return " ".join(tags)
+            argument = self._tagged_argument(name, parameters, root, tags=tags, strict=strict)
+            argument = f"({argument} {self._literal(tags.line_break)})"
+            arguments.append(argument if name in required else f"{argument}?")
+        if tags.no_arguments and not required:
+            blank = self._literal(tags.no_arguments)
+            return _one_of([" ".join(arguments), blank]) if arguments else f"({blank})?"
+        return " ".join(arguments)
 
-    def _tagged_value(self, name: str, parameters: Parameters, root: Schema, strict: bool) -> str:
-        """Matches one parameter's value and its closing tag. A string has no quotes there, and so is not JSON."""
+    def _tagged_argument(
+        self, name: str, parameters: Parameters, root: Schema, *, tags: ArgumentTags, strict: bool
+    ) -> str:
+        """Matches one argument from its opener to its closer. A string has no quotes there, and so is not JSON."""
         schema = parameters.properties[name]
         allowed = parameters.allowed_values(name)
-        closer = self._literal(_PARAMETER_CLOSER)
+
+        def opener(is_string: bool) -> str:
+            return self._literal(tags.opener_of(name, is_string))
+
+        def as_json(json_schema: object) -> str:
+            value = self._json(_standalone_schema(json_schema, root), strict)
+            return f"{opener(is_string=False)} {value} {self._literal(tags.closer)}"
+
+        def as_free_text() -> str:
+            return f"{opener(is_string=True)} {self._text_through(tags.closer)}"
+
+        if allowed is None and tags.marks_strings:
+            return _one_of([as_free_text(), as_json(schema)])
         if allowed is None or "string" not in allowed.all_types:
-            return f"{self._json(_standalone_schema(schema, root), strict)} {closer}"
+            return as_json(schema)
 
         if "string" in allowed.types:
             keywords = {keyword for subschema in parameters.subschemas(schema) for keyword in subschema}
@@ -135,13 +196,15 @@ class _GrammarBuilder:
             if strict and unenforceable:
                 message = f"`{min(unenforceable)}` cannot be enforced in this model's tool calls"
                 raise RequestError("bad_request", message)
-            return self._text_through(_PARAMETER_CLOSER)
+            if not tags.marks_strings:  # Then the text of any other value is a string too.
+                return as_free_text()
 
-        # Only the strings in an `enum` or a `const` are allowed, perhaps beside all values of other types.
-        alternatives = [self._literal(text + _PARAMETER_CLOSER) for text in allowed.unquoted_literals]
-        if allowed.types:
-            other_types = _standalone_schema({"allOf": [schema, {"type": sorted(allowed.types)}]}, root)
-            alternatives.append(f"{self._json(other_types, strict)} {closer}")
+        # Beside any string, or those in an `enum` or a `const`, all values of some other types may be allowed.
+        alternatives = [as_free_text()] if "string" in allowed.types else []
+        for text in allowed.unquoted_literals:
+            alternatives.append(f"{opener(is_string=text in allowed)} {self._literal(text + tags.closer)}")
+        if other_types := allowed.types - {"string"}:
+            alternatives.append(as_json({"allOf": [schema, {"type": sorted(other_types)}]}))
         return _one_of(alternatives)
 
     def _json(self, schema: Schema, strict: bool = True, fallback: Schema | None = None) -> str:
@@ -161,36 +224,44 @@ class _GrammarBuilder:
 
     def _literal(self, text: str) -> str:
         """Matches exactly this text, with the special tokens in it named by their ids."""
-        special_tokens = sorted((token for token in self._special_token_ids if token in text), key=len, reverse=True)
-        pieces = [text]
-        if special_tokens:
-            pieces = re.split(f"({'|'.join(map(re.escape, special_tokens))})", text)
         expressions = []
-        for piece in pieces:
+        for piece in self._split_at_special_tokens(text):
             if piece in self._special_token_ids:
                 expressions.append(f"<[{self._special_token_ids[piece]}]>")
             elif piece:
                 expressions.append(_quoted(piece))
         return " ".join(expressions)
 
-    def _text_without(self, *markers: str) -> str:
-        """Matches any text that is not empty and contains none of the markers."""
+    def _text_without(self, *markers: str, ending: str = "") -> str:
+        """Matches any text that is not empty, contains none of the markers, and ends with `ending`."""
         any_marker = _one_of([_quoted(marker) for marker in markers])
+        text = f"({_ANY_TEXT} {_quoted(ending)})" if ending else "/(?s:.+)/"
         terminal = f"T{len(self._rules)}"  # Only a terminal, whose name is in capitals, may use `&` and `~`.
-        self._rules.append(f"{terminal}: /(?s:.+)/ & ~({_ANY_TEXT} {any_marker} {_ANY_TEXT})")
+        self._rules.append(f"{terminal}: {text} & ~({_ANY_TEXT} {any_marker} {_ANY_TEXT})")
         return terminal
 
     def _text_through(self, *markers: str) -> str:
         """Matches any text up to the end of the first marker.
 
-        The marker may be one special token or be spelled out by ordinary ones, since the parser accepts either.
+        The marker may be or contain a special token, or be spelled out by ordinary ones. The parser accepts either.
         """
         any_marker = _one_of([_quoted(marker) for marker in markers])
         alternatives = [self._add_rule(f"{_ANY_TEXT} {any_marker}", attributes="[lazy]")]
         for marker in markers:
-            if marker in self._special_token_ids:
+            head, *rest = self._split_at_special_tokens(marker)
+            if rest and head:
+                # The lexer never gives back what the text has taken, so the marker's start has to be part of the text.
+                alternatives.append(f"{self._text_without(*markers, ending=head)} {self._literal(''.join(rest))}")
+            elif rest:
                 alternatives.append(f"{self._text_without(*markers)}? {self._literal(marker)}")
         return _one_of(alternatives)
+
+    def _split_at_special_tokens(self, text: str) -> list[str]:
+        """Returns plain text, which may be empty, and special tokens in turn. The first piece is plain text."""
+        special_tokens = sorted((token for token in self._special_token_ids if token in text), key=len, reverse=True)
+        if not special_tokens:
+            return [text]
+        return re.split(f"({'|'.join(map(re.escape, special_tokens))})", text)
 
     def _add_rule(self, expression: str, attributes: str = "") -> str:
         """Adds a rule, and returns its name. `attributes`, such as `[lazy]`, are written after that name."""

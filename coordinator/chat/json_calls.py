@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from msgspec.structs import replace
+
 from rapidmoe.coordinator.chat.cursor import Cursor, MalformedCallError, ParametersByTool, new_call
 from rapidmoe.protocols.api import ToolCall
 
@@ -18,6 +20,23 @@ SEPARATOR = "<｜tool▁sep｜>"
 _DEEPSEEK_V3_NAME = rf"function(?:{SEPARATOR})+(?P<v3_name>[\w.:/-]+)(?:\s*```(?:json)?)*"
 _DEEPSEEK_V31_NAME = rf"(?P<v31_name>[\w.:/-]+)(?:{SEPARATOR})+"
 _DEEPSEEK_CALL_PREFIX = rf"(?:{CALL_BEGIN}\s*)*(?:{_DEEPSEEK_V3_NAME}|{_DEEPSEEK_V31_NAME})\s*(?=\{{)"
+
+# These are Kimi's markers.
+KIMI_CALLS_BEGIN = "<|tool_calls_section_begin|>"
+KIMI_CALLS_END = "<|tool_calls_section_end|>"
+KIMI_CALL_BEGIN = "<|tool_call_begin|>"
+KIMI_CALL_END = "<|tool_call_end|>"
+KIMI_SEPARATOR = "<|tool_call_argument_begin|>"
+
+_KIMI_CALL_PREFIX = (
+    rf"(?:{re.escape(KIMI_CALL_BEGIN)}\s*)*(?P<id>(?:functions\.)?(?P<name>[\w.:/-]+):[0-9]+)"
+    rf"(?:\s*{re.escape(KIMI_SEPARATOR)})+\s*(?=\{{)"
+)
+
+# In the harmony format, the channel may follow the recipient, and the type of the content may follow both.
+_HARMONY_CALL_PREFIX = r"(?:functions\.)?(?P<name>[\w.:/-]++)(?:<\|channel\|>|<\|constrain\|>|[\w ])*+<\|message\|>"
+# This is all that comes before the next message's recipient or text.
+_HARMONY_NEXT_HEADER = r"<\|end\|>(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)?(?:<\|message\|>)?"
 
 # After a whole JSON value, this matches the end of a string or a further key.
 _REST_OF_VALUE = re.compile(r'[\]}]*+"|[\s\]}]*+,\s*+"[^"\n]*+"\s*:')
@@ -54,6 +73,24 @@ def read_deepseek_call(cursor: Cursor, tools: ParametersByTool) -> list[ToolCall
     return [call]
 
 
+def read_kimi_call(cursor: Cursor, tools: ParametersByTool) -> list[ToolCall]:
+    """Reads one call in Kimi's format. It keeps the id that the model gave it, which holds the tool's name."""
+    prefix = cursor.expect(_KIMI_CALL_PREFIX)
+    call = new_call(prefix["name"], cursor.read_json())
+    _check_value_has_ended(cursor)
+    _read_optional_closer(cursor, opener=KIMI_CALL_BEGIN, closer=KIMI_CALL_END)
+    cursor.accept(rf"(?:\s*{re.escape(KIMI_CALLS_END)})+")
+    return [replace(call, id=prefix["id"])]
+
+
+def read_harmony_call(cursor: Cursor, tools: ParametersByTool) -> list[ToolCall]:
+    """Reads one call in the harmony format, from the recipient in its message's header to the end of that message."""
+    name = cursor.expect(_HARMONY_CALL_PREFIX)["name"]
+    call = new_call(name, cursor.read_json())
+    cursor.expect(rf"{_HARMONY_NEXT_HEADER}|\Z")
+    return [call]
+
+
 def _check_value_has_ended(cursor: Cursor) -> None:
     """Refuses a value that a bracket or a quote closed too early, as the rest of it would be lost."""
     if _REST_OF_VALUE.match(cursor.text, cursor.position):
@@ -65,9 +102,9 @@ def _read_optional_closer(cursor: Cursor, opener: str, closer: str) -> None:
 
     If other text comes before the closer, the call is refused: that text belongs to the call, and is not JSON.
     """
-    if cursor.accept(rf"(?:\s*{closer})+"):
+    if cursor.accept(rf"(?:\s*{re.escape(closer)})+"):
         return
-    next_marker = re.compile(f"{opener}|{closer}").search(cursor.text, cursor.position)
+    next_marker = re.compile(f"{re.escape(opener)}|{re.escape(closer)}").search(cursor.text, cursor.position)
     if next_marker and next_marker[0] == closer:
         raise MalformedCallError
 

@@ -12,8 +12,9 @@ from rapidmoe.protocols.api import Delta, Tool
 from rapidmoe.tokenizer.chat_template import END_THINK, THINK
 
 # This says how the model's text begins. "no": it has no reasoning. "maybe": it may open its reasoning with `<think>`.
-# "open": the prompt has already opened the reasoning.
-ReasoningStart = Literal["no", "maybe", "open"]
+# "open": the prompt has already opened the reasoning. "closed": the prompt ends with `</think>`, so line breaks may
+# come before the answer. "channels": it begins within a message's header, as `channels.py` describes.
+ReasoningStart = Literal["no", "maybe", "open", "closed", "channels"]
 
 
 class Ending(Enum):
@@ -21,6 +22,9 @@ class Ending(Enum):
 
     FINISHED = auto()  # The model ended its turn.
     CUT_SHORT = auto()  # A limit or the client ended it.
+
+
+State = Callable[[Ending | None], Delta]
 
 
 class _MarkerSearch(NamedTuple):
@@ -33,9 +37,11 @@ class _MarkerSearch(NamedTuple):
 class Parser:
     """Parses one answer, as a state machine whose states are the methods named `_parse_*`.
 
-    Each state releases as much of the pending text as it can be sure of, and may switch to a later state. Reasoning and
+    Each state releases as much of the pending text as it can be sure of, and may switch to another state. Reasoning and
     answer text stream out. Tool calls are held back, and come whole when the text ends.
     """
+
+    reasoning_closer = END_THINK  # This ends the reasoning.
 
     def __init__(
         self,
@@ -51,6 +57,7 @@ class Parser:
         self._stops = stops
         self._tool_format = tool_format
         self._tools = tools
+        self._constrained = constrained
 
         self._call_starts: tuple[str, ...] = ()
         self._call_starts_in_reasoning: tuple[str, ...] = ()
@@ -63,8 +70,7 @@ class Parser:
 
         self._pending = ""
         self._skips_white_space = reasoning != "no"  # This holds until the reasoning or the answer has some text.
-        first_states = {"no": self._parse_answer, "maybe": self._parse_opening, "open": self._parse_reasoning}
-        self._state: Callable[[Ending | None], Delta] = first_states[reasoning]
+        self._state = self._first_state(reasoning)
 
     @property
     def in_reasoning(self) -> bool:
@@ -80,6 +86,9 @@ class Parser:
             previous_state = self._state
             deltas.append(self._state(ending))
         return Delta.joined(deltas)
+
+    def _first_state(self, reasoning: ReasoningStart) -> State:
+        return {"maybe": self._parse_opening, "open": self._parse_reasoning}.get(reasoning, self._parse_answer)
 
     def _parse_opening(self, ending: Ending | None) -> Delta:
         """Waits until the text shows whether it begins with `<think>`."""

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from rapidmoe.coordinator.chat import channels
 from rapidmoe.coordinator.chat.conversation import (
-    THINKING_VARIABLES,
     ConversationRenderer,
     join_parts,
     match_inline_reasoning,
 )
+from rapidmoe.coordinator.chat.effort import effort_budget
 from rapidmoe.coordinator.chat.follow_up import count_agreeing_tokens, distinct_positions, likely_follow_ups
 from rapidmoe.coordinator.chat.parser import ReasoningStart
 from rapidmoe.coordinator.chat.tool_format import ToolFormat
@@ -19,7 +20,7 @@ from rapidmoe.coordinator.chat.tools import detect_format
 from rapidmoe.coordinator.sandbox import Limit, limited
 from rapidmoe.protocols.api import Generate, Message
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.tokenizer.chat_template import END_THINK, THINK, ChatTemplate
+from rapidmoe.tokenizer.chat_template import END_THINK, THINK, THINKING_VARIABLES, ChatTemplate
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 
 # A long text is first counted in slices of this size. Each cut may add a few tokens, hence the margin.
@@ -47,6 +48,7 @@ class Prompt(NamedTuple):
     tool_format: ToolFormat | None = None  # This is set only if tools may be called.
     # The next prompt is expected to agree with this one up to one of these. Only a recurrent model needs them.
     follow_up_positions: tuple[int, ...] = ()
+    effort_budget: int | None = None  # The request's effort allows so many tokens of reasoning.
 
 
 class PromptBuilder:
@@ -100,6 +102,7 @@ class PromptBuilder:
             except TypeError as error:
                 raise RequestError("bad_request", f"tools and their arguments must be plain JSON: {error}") from None
             text, reasoning = self._begin_answer(template, request, text)
+            budget = effort_budget(template, request.reasoning_effort)
 
         with limited(self._tokenize_limit):
             self._refuse_if_far_too_long(text)
@@ -113,11 +116,14 @@ class PromptBuilder:
                 with limited(self._tokenize_limit):
                     agreeing = count_agreeing_tokens(text, len(tokens), next_text, self._tokenizer.escaper.encode)
                 follow_up_positions.append(agreeing)
+        # In the harmony format, an answer that is already begun is the final message, which no call can follow.
+        may_call = request.callable_tools and not (template.uses_channels and request.answer_prefix)
         return Prompt(
             tokens=tokens,
             reasoning=reasoning,
-            tool_format=self._tool_format if request.callable_tools else None,
+            tool_format=self._tool_format if may_call else None,
             follow_up_positions=distinct_positions(follow_up_positions),
+            effort_budget=budget,
         )
 
     def _render_follow_ups(
@@ -152,6 +158,14 @@ class PromptBuilder:
         """
         prefix = self._tokenizer.escaper.escape_text(request.answer_prefix)
         thinking_is_off = request.thinking is False
+        if template.uses_channels:
+            if prefix:
+                return text + channels.FINAL_HEADER + prefix, "no"
+            if thinking_is_off:  # This format has no switch, so the model is shown that it has already reasoned.
+                text += channels.ANALYSIS_HEADER + channels.END + channels.ASSISTANT
+            return text, "channels"
+        if text.endswith(END_THINK) and not prefix:
+            return text, "closed"
         if not template.supports_reasoning or text.rstrip().endswith(END_THINK):
             return text + prefix, "no"
         if text.rstrip().endswith(THINK):

@@ -76,7 +76,7 @@ class ValueSet:
 
     @property
     def unquoted_literals(self) -> list[str]:
-        """Returns the literals as they stand in a `<parameter>` tag: strings without quotes, and the others as JSON."""
+        """Returns the literals as they stand between tags: strings without quotes, and the others as JSON."""
         return sorted(
             json.loads(literal.json_text) if literal.json_type == "string" else literal.json_text
             for literal in self.literals

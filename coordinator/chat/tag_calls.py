@@ -1,4 +1,4 @@
-"""Reads the tool calls of Qwen3-Coder and Qwen3.5, whose arguments stand between `<parameter=NAME>` and `</parameter>`.
+"""Reads tool calls that have each argument between tags. Qwen's values have lines of their own, and others' are inline.
 
 Nothing in a value is quoted or escaped, so a tag may be part of the value or a sign that the model has lost track of
 the call's structure. A call is returned only if there is one plausible way to read it.
@@ -6,13 +6,16 @@ the call's structure. A call is returned only if there is one plausible way to r
 
 import json
 import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rapidmoe.coordinator.chat.cursor import LOSSLESS_JSON, Cursor, MalformedCallError, ParametersByTool, new_call
 from rapidmoe.coordinator.chat.schema import Parameters, ValueSet
 from rapidmoe.protocols.api import ToolCall
 
-# An opening tag that is repeated counts once.
+# These are Qwen's tags. An opening tag that is repeated counts once.
 _FUNCTION_OPENER = r"<function=(?P<name>[^<>\s]+)>(?:\s*<function=(?P=name)>)*"
 _PARAMETER_OPENER = r"<parameter=(?P<name>[^<>\n]+)>(?:\s*<parameter=(?P=name)>)*"
 _CALL_END = r"(?:\s*</function>)+(?:\s*</tool_call>)*|(?:\s*</tool_call>)+"
@@ -41,6 +44,133 @@ _NEXT_CALL_OR_CLOSER = re.compile(rf"<function=|(?P<closer></parameter>{_AFTER_V
 # The templates write past calls with Python's constants, so a model may do the same.
 _JSON_BY_PYTHON_CONSTANT = {"True": "true", "False": "false", "None": "null"}
 
+# A tag that has one of these beside it, on the side away from its value, may be only mentioned in prose.
+_PROSE_BEFORE_OPENER = (" ", "`", "'", '"', "(")
+_PROSE_AFTER_CLOSER = re.compile(r"""[`'".,;)]| +[^\s<]""")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArgumentTags:
+    """Describes how one argument is written: `opener`, the value, `closer` and `line_break`.
+
+    A string is written as it is, and any other value as JSON.
+    """
+
+    # This has `%s` in place of the parameter's name. It may have `%b` for `true` or `false`: is the value a string?
+    opener: str
+    closer: str
+    line_break: str = ""
+    no_arguments: str = ""  # The template writes this in a call without arguments.
+
+    @property
+    def marks_strings(self) -> bool:
+        """Tells whether the opener says if the value is a string."""
+        return "%b" in self.opener
+
+    def opener_of(self, name: str, is_string: bool) -> str:
+        return self.opener.replace("%b", json.dumps(is_string)).replace("%s", name)
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        """Returns the text of a call's arguments."""
+        texts = []
+        for name, value in arguments.items():
+            is_string = isinstance(value, str)
+            text = value if is_string else json.dumps(value, ensure_ascii=False)
+            texts.append(self.opener_of(name, is_string) + text + self.closer + self.line_break)
+        return "".join(texts) or self.no_arguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class InlineCallReader:
+    """Reads calls in which a value is all the text between its tags. White space between other tags is ignored."""
+
+    call_opener: str  # This has `%s` in place of the tool's name.
+    tags: ArgumentTags
+    call_closers: tuple[str, ...]  # These end a call, and then perhaps all the calls. One of them is enough.
+
+    def __call__(self, cursor: Cursor, tools: ParametersByTool) -> list[ToolCall]:
+        """Reads one call, and returns it as a list of one. Raises ValueError if it is broken."""
+        tool_name = cursor.expect(_opener_pattern(self.call_opener, name=r"[\w.:/-]+"))["name"]
+        parameters = tools.get(tool_name, Parameters({}))
+        arguments: dict[str, Any] = {}
+        while opener := cursor.accept(self._parameter_opener):
+            name = opener["name"]
+            text = self._read_value(cursor, parameters)
+            if self.tags.marks_strings:
+                value = _marked_value(text, parameters.allowed_values(name), is_string=opener["is_string"] == "true")
+            else:
+                value = _typed_value(text, parameters.allowed_values(name))
+            if arguments.setdefault(name, value) != value:
+                raise MalformedCallError
+        cursor.expect(self._call_end)
+        next_tag = self._value_tags.search(cursor.text, cursor.position)
+        if next_tag and next_tag["closer"]:  # What looked like the call's end was only part of a value.
+            raise MalformedCallError
+        return [new_call(tool_name, arguments)]
+
+    def _read_value(self, cursor: Cursor, parameters: Parameters) -> str:
+        """Reads a value through its closer. Tags in the value must come in pairs, or else look like prose."""
+        depth = 0
+        closer_after_prose = None  # This is the value's end if no later closer is, and so the openers were prose.
+        only_prose = True
+        for tag in self._value_tags.finditer(cursor.text, cursor.position):
+            if not tag["closer"]:
+                depth += 1
+                follows_prose = cursor.text.endswith(_PROSE_BEFORE_OPENER, 0, tag.start())
+                only_prose = only_prose and follows_prose and tag["name"] not in parameters.properties
+                continue
+            after = Cursor(cursor.text, tag.end())
+            if depth == 0:  # A closer that is repeated counts once.
+                after.accept(rf"(?:\s*{re.escape(self.tags.closer)})+")
+            may_end_value = after.peek(self._parameter_opener) or after.peek(self._call_end)
+            if depth > 0:
+                depth -= 1
+                if may_end_value and only_prose and closer_after_prose is None:
+                    closer_after_prose = tag
+            elif may_end_value:
+                value = cursor.read_until(tag.start())
+                cursor.skip_to(after.position)
+                return value
+            elif not _PROSE_AFTER_CLOSER.match(cursor.text, tag.end()):
+                raise MalformedCallError
+        if closer_after_prose is None:
+            raise MalformedCallError
+        return _read_through(cursor, closer_after_prose)
+
+    @cached_property
+    def _parameter_opener(self) -> str:
+        return _opener_pattern(self.tags.opener, name=r'[^<>\n"]+')
+
+    @cached_property
+    def _call_end(self) -> str:
+        return rf"(?:\s*(?:{'|'.join(map(re.escape, self.call_closers))}))+"
+
+    @cached_property
+    def _value_tags(self) -> re.Pattern[str]:
+        """Matches a parameter's opener, or its closer."""
+        return re.compile(rf"(?P<closer>{re.escape(self.tags.closer)})|{self._parameter_opener}")
+
+
+def _opener_pattern(opener: str, name: str) -> str:
+    """Returns the pattern of an opener as a format gives it, with `name` as the pattern of its `%s`.
+
+    The opener's tags may be repeated, and may have any white space between them.
+    """
+    patterns = []
+    for index, piece in enumerate(re.findall(r"<[^<>]+>|%s", opener)):
+        pattern = re.escape(piece).replace("%b", "(?P<is_string>true|false)").replace("%s", f"(?P<name>{name})")
+        if piece != "%s":
+            pattern = rf"(?P<tag{index}>{pattern})(?:\s*(?P=tag{index}))*"
+        patterns.append(pattern)
+    return r"\s*+".join(patterns)
+
+
+def _read_through(cursor: Cursor, closer: re.Match[str]) -> str:
+    """Moves past a closer, and returns the text before it."""
+    value = cursor.read_until(closer.start())
+    cursor.skip_to(closer.end())
+    return value
+
 
 def read_tagged_call(cursor: Cursor, tools: ParametersByTool) -> list[ToolCall]:
     """Reads one call from its `<function=NAME>`, and returns it as a list of one. Raises ValueError if it is broken."""
@@ -67,9 +197,7 @@ def _read_closed_value(cursor: Cursor) -> str | None:
     has_own_lines = cursor.text.startswith("\n", cursor.position)  # If so, a tag in the middle of a line is prose.
     for match in _WITHIN_VALUE.finditer(cursor.text, cursor.position):
         if match["closer"]:
-            value = cursor.read_until(match.start())
-            cursor.skip_to(match.end())
-            return value.removeprefix("\n").removesuffix("\n")
+            return _read_through(cursor, match).removeprefix("\n").removesuffix("\n")
         if match["misplaced_tag"] or (match["other_tag"] and not has_own_lines):
             break
     return None
@@ -108,6 +236,15 @@ def _has_swallowed_a_parameter(texts: dict[str, str], parameters: Parameters) ->
     """Tells whether a value holds the opener of a parameter that the tool has and the call lacks."""
     names_in_values = {name for text in texts.values() for name in _DAMAGED_OPENER.findall(text)}
     return any(name in parameters.properties for name in names_in_values - texts.keys())
+
+
+def _marked_value(text: str, allowed: ValueSet | None, is_string: bool) -> Any:
+    """Returns the value of an argument whose tag says whether it is a string. The schema overrules the tag."""
+    with suppress(ValueError):
+        value = text if is_string else LOSSLESS_JSON.decode(text)
+        if allowed is None or value in allowed:
+            return value
+    return _typed_value(text, allowed)
 
 
 def _typed_value(text: str, allowed: ValueSet | None) -> Any:

@@ -1,18 +1,22 @@
 """Describes a format for tool calls, and writes and finds calls in it. `tools.py` lists the formats."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rapidmoe.coordinator.chat.cursor import CALL_ID_LENGTH, Cursor, ParametersByTool
+from msgspec.structs import replace
+
+from rapidmoe.coordinator.chat.cursor import Cursor, ParametersByTool, new_call_id
 from rapidmoe.coordinator.chat.schema import Parameters
-from rapidmoe.protocols.api import Tool, ToolCall
+from rapidmoe.coordinator.chat.tag_calls import ArgumentTags
+from rapidmoe.protocols.api import Message, Tool, ToolCall
 
 # Each failed attempt may scan the rest of the text, and a model in a loop can begin thousands of calls.
 _MAX_BROKEN_CALLS = 32
+# What follows an opener begins as JSON or a tag does, or is a tool's name before a tag.
+_BODY_START = r"[\[{<]|[\w.:/-]++\n?<"
 
 
 class _CallSpan(NamedTuple):
@@ -37,7 +41,7 @@ class ToolFormat:
     template_signs: tuple[str, ...]  # A chat template that contains all of these uses this format.
     openers: tuple[str, ...]  # The model may write any of these. The server writes the first.
     calls_prefix: str = ""
-    call_prefix: str  # This has `%s` in place of the tool's name.
+    call_prefix: str  # This has `%s` in place of the tool's name, and may have `%d` for the call's number.
     call_suffix: str
     separator: str = ""
     calls_suffix: str = ""
@@ -47,8 +51,10 @@ class ToolFormat:
     start_without_opener: str | None = None  # This begins each call, even if the model has left out the opener.
     # The templates drop or garble past calls, so the server writes them into the message's text.
     past_calls_as_text: bool = False
-    tagged_arguments: bool = False  # The arguments are `<parameter>` tags, not JSON.
-    fixed_length_ids: bool = False  # The templates refuse a call id that does not have CALL_ID_LENGTH characters.
+    tags: ArgumentTags | None = None  # Each argument stands between these. Without them, the arguments are JSON.
+    # This gives a conversation's calls and results the ids and the order that the templates need.
+    adapt_past_calls: Callable[[Sequence[Message]], list[Message]] = field(default=list, repr=False)
+    needs_descriptions: bool = False  # The templates fail on a tool that has no description.
 
     @property
     def starts(self) -> tuple[str, ...]:
@@ -62,18 +68,16 @@ class ToolFormat:
         """Returns the markers that must stay in the decoded text, even if they are special tokens."""
         return {*self.openers, *self.inner_markers}
 
-    def template_call_id(self, client_id: str) -> str:
-        """Returns a call id that the template accepts. A conversation begun on another server has that one's ids."""
-        if not self.fixed_length_ids or len(client_id) in (0, CALL_ID_LENGTH):
-            return client_id
-        return hashlib.sha256(client_id.encode()).hexdigest()[:CALL_ID_LENGTH]
+    def call_prefix_of(self, name: str) -> list[str]:
+        """Returns the `call_prefix` of a tool: as two parts if the call's number goes between them, or else as one."""
+        return [part.replace("%s", name) for part in self.call_prefix.split("%d")]
 
-    def write(self, calls: Sequence[tuple[str, object]]) -> str:
-        """Returns the text of some calls, each given as a name and arguments. The arguments are written as JSON."""
-        call_texts = [
-            self.call_prefix % name + json.dumps(arguments, ensure_ascii=False) + self.call_suffix
-            for name, arguments in calls
-        ]
+    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        """Returns the text of some calls, each given as a name and arguments."""
+        call_texts = []
+        for number, (name, arguments) in enumerate(calls):
+            text = self.tags.write(arguments) if self.tags else json.dumps(arguments, ensure_ascii=False)
+            call_texts.append(str(number).join(self.call_prefix_of(name)) + text + self.call_suffix)
         return self.openers[0] + self.calls_prefix + self.separator.join(call_texts) + self.calls_suffix
 
     def read(
@@ -99,7 +103,7 @@ class ToolFormat:
             other_text.append(text[position : span.start].rstrip())
             position = span.end
         other_text.append(text[position:])
-        return calls, "".join(other_text).rstrip()
+        return _with_distinct_ids(calls), "".join(other_text).rstrip()
 
     def _find_spans(self, text: str, tools: Sequence[Tool], may_be_quoted: bool) -> Iterator[_CallSpan]:
         """Tries to read calls at each place where one starts, and yields those that are well formed.
@@ -111,6 +115,7 @@ class ToolFormat:
         any_opener = "|".join(map(re.escape, self.openers))
         any_start = re.compile("|".join(map(re.escape, self.starts)))
         position = 0
+        last_call_end = None
         broken_calls = 0
         while broken_calls < _MAX_BROKEN_CALLS:
             start = any_start.search(text, position)
@@ -118,7 +123,8 @@ class ToolFormat:
                 return
             cursor = Cursor(text, start.start())
             has_opener = cursor.accept(rf"(?:\s*(?:{any_opener}))+") is not None
-            has_body = cursor.peek(r"[\[{<]") is not None  # Without one, the text only mentions an opener.
+            follows_a_call = last_call_end is not None and not text[last_call_end : start.start()].strip()
+            has_body = cursor.peek(_BODY_START) is not None  # Without one, the text only mentions an opener.
             position = max(cursor.position, start.end())
             try:
                 calls = self.read_calls(cursor, parameters_by_tool)
@@ -128,12 +134,22 @@ class ToolFormat:
                     may_be_quoted = True
                 continue
             position = cursor.position
-            if self.tagged_arguments and not has_opener:
+            if self.tags and not has_opener and not follows_a_call:
                 # Without an opener, a call is only an example if it names no tool or stands in a code block.
                 is_example = calls[0].name not in parameters_by_tool or cursor.peek("`")
                 if is_example:
                     continue
+            last_call_end = position
             yield _CallSpan(start=start.start(), end=position, calls=calls, may_be_quoted=may_be_quoted)
+
+
+def _with_distinct_ids(calls: list[ToolCall]) -> list[ToolCall]:
+    """Gives a new id to any call that has an earlier one's, which can happen where the model writes the ids."""
+    by_id: dict[str, ToolCall] = {}
+    for call in calls:
+        call_id = new_call_id() if call.id in by_id else call.id
+        by_id[call_id] = replace(call, id=call_id)
+    return list(by_id.values())
 
 
 def _start_of_trailing_calls(text: str, spans: Sequence[_CallSpan]) -> int:

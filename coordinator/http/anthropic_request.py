@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from rapidmoe.coordinator.http.fields import THINKING_TOKENS_BY_EFFORT, Json, RequestFields, text_only_error
+from rapidmoe.coordinator.http.fields import Json, RequestFields, text_only_error
 from rapidmoe.protocols.api import Generate
 from rapidmoe.protocols.errors import RequestError
 
@@ -124,9 +124,6 @@ def read_messages_request(fields: RequestFields) -> MessagesRequest:
     tool_choice = fields.take("tool_choice", _ToolChoice, default=_ToolChoice(type="auto"))
     thinking = fields.take("thinking", _Thinking, default=_Thinking(type="adaptive"))
     output_config = fields.take("output_config", _OutputConfig, default=_OutputConfig())
-    thinking_budget = thinking.budget_tokens
-    if thinking_budget is None:
-        thinking_budget = THINKING_TOKENS_BY_EFFORT.get(output_config.effort)
     translated = {
         "messages": messages,
         "answer_prefix": answer_prefix,
@@ -136,7 +133,8 @@ def read_messages_request(fields: RequestFields) -> MessagesRequest:
         "tool_choice": _translate_tool_choice(tool_choice),
         "parallel_tool_calls": not tool_choice.disable_parallel_tool_use,
         "thinking": _THINKING_SWITCH_BY_TYPE[thinking.type],
-        "thinking_budget": thinking_budget,
+        "thinking_budget": thinking.budget_tokens,
+        "reasoning_effort": output_config.effort,
         "schema": output_config.format.schema if output_config.format else None,
     }
     metadata = fields.take("metadata", _Metadata, default=_Metadata())

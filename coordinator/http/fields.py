@@ -12,9 +12,6 @@ from rapidmoe.protocols.errors import RequestError
 
 Json: TypeAlias = dict[str, Any]
 
-# Both APIs let a client name a reasoning effort. None means that the reasoning has no limit.
-THINKING_TOKENS_BY_EFFORT = {"minimal": 256, "low": 1024, "medium": 4096, "high": None, "xhigh": None, "max": None}
-
 # Every route accepts these fields, under the names that they have in `Generate`.
 _COMMON_FIELDS = (*SamplingOptions.__struct_fields__, "seed", "stream", "refine", "ignore_eos", "reuse", "cache_salt")
 # Several clients send these values to mean that a field is not set.

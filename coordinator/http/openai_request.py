@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from rapidmoe.coordinator.http.body import check_value_count
-from rapidmoe.coordinator.http.fields import THINKING_TOKENS_BY_EFFORT, Json, RequestFields, text_only_error
-from rapidmoe.protocols.api import Generate
+from rapidmoe.coordinator.http.fields import Json, RequestFields, text_only_error
+from rapidmoe.protocols.api import Generate, ReasoningEffort
 from rapidmoe.protocols.errors import RequestError
 
 _IGNORED_FIELDS = (
@@ -119,7 +119,7 @@ def read_chat_request(fields: RequestFields) -> Generate:
     logprobs = _take_chat_logprobs(fields)
     messages, answer_prefix = _take_conversation(fields)
     legacy_max_tokens = fields.take("max_tokens")
-    effort = fields.take("reasoning_effort", Literal[("none", *THINKING_TOKENS_BY_EFFORT)])
+    effort = fields.take("reasoning_effort", Literal["none", ReasoningEffort])
     translated = {
         "messages": messages,
         "answer_prefix": answer_prefix,
@@ -129,7 +129,8 @@ def read_chat_request(fields: RequestFields) -> Generate:
         "parallel_tool_calls": fields.take("parallel_tool_calls"),
         "logprobs": logprobs,
         "thinking": _take_thinking_switch(fields, effort),
-        "thinking_budget": fields.take("thinking_budget", default=THINKING_TOKENS_BY_EFFORT.get(effort)),
+        "thinking_budget": fields.take("thinking_budget"),
+        "reasoning_effort": None if effort == "none" else effort,
         "schema": _take_schema(fields),
         "stop": fields.take("stop"),
     }

@@ -39,9 +39,15 @@ _SCRIPTS = [
 
 
 def write_checkpoint(folder):
+    special_tokens = ["<|asked|>", "<|told|>", "</think>", "</tool_call>"]
+    return write_scripted(folder, TEMPLATE, [[*script, tiny.CONTROLS[0]] for script in _SCRIPTS], special_tokens)
+
+
+def write_scripted(folder, template, scripts, special_tokens):
+    """Writes a model that follows each token of a script with the next. So a token can have only one successor."""
     tokenizer = tiny.make_tokenizer()
-    tokenizer.add_special_tokens(["<|asked|>", "<|told|>", "</think>", "</tool_call>"])
-    tokenizer.add_tokens([piece for script in _SCRIPTS for piece in script if tokenizer.token_to_id(piece) is None])
+    tokenizer.add_special_tokens(special_tokens)
+    tokenizer.add_tokens([piece for script in scripts for piece in script if tokenizer.token_to_id(piece) is None])
 
     def edit(tensors):
         for name, tensor in tensors.items():
@@ -50,14 +56,14 @@ def write_checkpoint(folder):
         embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
         tensors["model.norm.weight"].fill_(1)
         head *= 0.1
-        for script in _SCRIPTS:
-            for before, after in pairwise(map(tokenizer.token_to_id, [*script, tiny.CONTROLS[0]])):
+        for script in scripts:
+            for before, after in pairwise(map(tokenizer.token_to_id, script)):
                 head[after] += embedding[before]
 
     sizes = {"num_hidden_layers": 2, "vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 32768}
     tiny.write_checkpoint(folder, edit=edit, **sizes)
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"chat_template": TEMPLATE}
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 1}))
     return folder

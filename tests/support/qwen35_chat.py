@@ -51,13 +51,13 @@ def prompt_of(vocabulary, request):
     return PromptBuilder(vocabulary.tokenizer, 8192).build(request)
 
 
-def stream(vocabulary, request, script):
+def stream(vocabulary, request, script, end="<|im_end|>"):
     """Returns the deltas of a model that writes `script`, or None if a mask forbids one of its tokens."""
     prompt = prompt_of(vocabulary, request)
     answer = Answer(vocabulary, request, prompt, max_tokens=999)
     constraint = Constraint(vocabulary, request, prompt) if request.constrained else None
     deltas = []
-    for token in vocabulary.tokenizer.encode(f"{script}<|im_end|>"):
+    for token in vocabulary.tokenizer.encode(script + end):
         mask = answer.next_forced_mask() or (constraint and constraint.token_mask())
         if mask and not int.from_bytes(mask, "little") >> token & 1:
             return None

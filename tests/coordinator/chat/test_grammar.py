@@ -34,12 +34,19 @@ SCHEMA = {
     "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 31}},
 }
 TOOLS = [Tool("weather", parameters=SCHEMA), Tool("time", parameters={"additionalProperties": False})]
+# The harmony format has a grammar of its own, which `test_families.py` tests.
+IN_TEXT = [name for name in FORMATS if name != "harmony"]
+# That file also has quicker tests of these formats' grammars.
+SWEPT = ("kimi-k2", "glm-4.5", "glm-4.7", "minimax-m2", "deepseek-v3.2", "deepseek-v4")
+each_format = pytest.mark.parametrize(
+    "format", [pytest.param(name, marks=pytest.mark.sweep if name in SWEPT else ()) for name in IN_TEXT]
+)
 each_spelling = pytest.mark.parametrize("markers", ["special", "added", "spelled"])
 
 
 @cache
 def vocabulary(markers):
-    native, spellings = tiny.make_tokenizer(), {"<think>", "</think>"}.union(*(f.markers for f in FORMATS.values()))
+    native, spellings = tiny.make_tokenizer(), {"<think>", "</think>"}.union(*(FORMATS[f].markers for f in IN_TEXT))
     {"special": native.add_special_tokens, "added": native.add_tokens, "spelled": len}[markers](sorted(spellings))
     return Vocabulary(Tokenizer(native.to_str(), TokenizerConfig(None, {}, [0])), native.get_vocab_size() + 5)
 
@@ -81,7 +88,7 @@ def test_the_answer_fits_the_schema_after_any_reasoning(markers, reasoning):
 
 
 @each_spelling
-@pytest.mark.parametrize("format", FORMATS)
+@each_format
 def test_forced_calls_fit_their_tools_in_every_format(markers, format):
     asked = {"tools": TOOLS, "thinking_budget": 5}
     required = [answered(markers, seed, "open", format, tool_choice="required", **asked) for seed in range(20)]
@@ -94,7 +101,7 @@ def test_forced_calls_fit_their_tools_in_every_format(markers, format):
 
 
 @each_spelling
-@pytest.mark.parametrize("format", FORMATS)
+@each_format
 def test_a_strict_tool_binds_a_call_once_it_is_opened_and_leaves_text_free(markers, format):
     tools = [Tool(tool.name, parameters=tool.parameters, strict=True) for tool in TOOLS]
     for seed, opener in enumerate(FORMATS[format].openers * 3):
@@ -156,7 +163,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, com
 
 
 @pytest.mark.floors
-@pytest.mark.parametrize("format", ["hermes", "qwen3-coder"])
+@pytest.mark.parametrize("format", ["hermes", "qwen3-coder", pytest.param("deepseek-v4", marks=pytest.mark.sweep)])
 def test_forced_calls_fit_a_schema_that_is_put_together_from_parts(format):
     level = {"anyOf": [{"enum": ["low", "3.10"]}, {"type": "integer", "minimum": 0, "maximum": 1}, {"type": "null"}]}
     arguments = {

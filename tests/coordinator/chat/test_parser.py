@@ -64,7 +64,8 @@ def test_a_call_that_is_cut_short_comes_back_as_text(format, calls):
         assert parsed([f"See \n{calls[:end]}"], "no", [], format) == ("", f"See \n{calls[:end]}", [], None)
 
 
-@pytest.mark.parametrize("format", [name for name, format in FORMATS.items() if not format.tagged_arguments])
+# A call in the harmony format is a message of its own, which `test_channels.py` tests.
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "harmony" and not FORMATS[name].tags])
 def test_markers_inside_an_argument_are_part_of_it(format):
     calls = [("weather", {"city": "".join(sorted(FORMATS[format].markers)) + '```\n"}] 🦆'})] * 2
     assert however_cut(FORMATS[format].write(calls), format=format) == ("", "", calls, None)

@@ -14,11 +14,14 @@ TOOLS = [Tool("save", parameters={"properties": {"path": STRING, "text": STRING,
 FIRST = ("save", {"path": "a.txt", "text": "for a"})
 SECOND = ("save", {"path": "b.txt", "text": "for b"})
 TAG = re.compile(r"<(?!/?b>)[^<>\n]+>|\[TOOL_CALLS\]|```json|```")
+# A call in the harmony format is a message of its own, which `test_channels.py` tests.
+IN_TEXT = [name for name in FORMATS if name != "harmony"]
+INLINE = ["glm-4.5", "glm-4.7", "minimax-m2", "deepseek-v4"]
 
 
 def written(format, calls):
     """Qwen3-Coder's are written here as its template writes them."""
-    if not FORMATS[format].tagged_arguments:
+    if format != "qwen3-coder":
         return FORMATS[format].write(calls)
     return "\n".join(
         f"<tool_call>\n<function={name}>\n"
@@ -100,13 +103,13 @@ def test_tagged_calls_that_could_be_read_in_several_ways_stay_text(body):
     assert read("qwen3-coder", text) == ([], text)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", IN_TEXT)
 @pytest.mark.parametrize("prose", ["\nI used the <parameter=path> tag.", ", done", '\n\n"Result": none'])
 def test_prose_after_a_call_leaves_it_a_call(format, prose):
     assert read(format, written(format, [FIRST]) + prose) == ([FIRST], prose)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", IN_TEXT)
 def test_a_whole_call_that_ends_the_turn_after_a_broken_one_is_a_call(format):
     broken = written(format, [FIRST]).partition("a.txt")[0] + "a.t\n"
     assert read(format, broken + written(format, [SECOND])) == ([SECOND], broken.rstrip())
@@ -156,6 +159,45 @@ def test_json_calls_that_would_lose_or_change_something_stay_text(body):
     assert read("hermes", text) == ([], text)
 
 
+@pytest.mark.parametrize("format", INLINE)
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Close it with {closer} and go on.",
+        "Open it with `{opener}` first.",
+        "<list>\n  {opener}1{closer}\n  {opener}2{closer}\n</list>",
+        "As in {opener}1{closer}",
+        "For example:\n{call}\nThat is all.",
+        "\n\n  indented\n\n",
+        "null",
+        "",
+    ],
+)
+def test_an_inline_value_may_hold_tags_in_pairs_or_in_prose(format, value):
+    tags = FORMATS[format].tags
+    value = value.format(opener=tags.opener_of("x", True), closer=tags.closer, call=written(format, [SECOND]))
+    calls = [("save", {"text": value, "path": "a.txt"}), ("save", {"path": "b.txt", "text": value})]
+    assert read(format, written(format, calls)) == (calls, "")
+
+
+@pytest.mark.parametrize("format", INLINE)
+def test_inline_values_get_their_types_from_the_schema(format):
+    text = written(format, [("save", {"path": 12, "mode": "7", "other": [1]})])
+    assert read(format, text) == ([("save", {"path": "12", "mode": 7, "other": [1]})], "")
+
+
+def test_without_a_schema_a_dsml_tag_says_whether_its_value_is_a_string():
+    calls = [("other", {"a": "12", "b": 12}), ("other", {"a": "[]", "b": []})]
+    assert read("deepseek-v4", written("deepseek-v4", calls)) == (calls, "")
+
+
+def test_kimis_calls_keep_their_ids_unless_one_is_repeated():
+    text = written("kimi-k2", [FIRST, SECOND, FIRST]).replace("save:2", "save:1")
+    first, second, third = (call.id for call in FORMATS["kimi-k2"].read(text, TOOLS)[0])
+    assert (first, second) == ("functions.save:0", "functions.save:1")
+    assert third not in (first, second)
+
+
 def damaged(text, rng):
     """Drops, repeats or cuts one tag, or cuts the whole text short."""
     tag = rng.choice(list(TAG.finditer(text)))
@@ -175,7 +217,7 @@ def damaged(text, rng):
     )
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", IN_TEXT)
 @pytest.mark.parametrize("seed", range(4))
 def test_damaged_calls_come_back_as_they_were_meant_or_as_text(format, seed):
     rng = random.Random(seed)

@@ -17,6 +17,7 @@ TAG = re.compile(r"<(?!/?b>)[^<>\n]+>|\[TOOL_CALLS\]|```json|```")
 # A call in the harmony format is a message of its own, which `test_channels.py` tests.
 IN_TEXT = [name for name in FORMATS if name != "harmony"]
 INLINE = ["glm-4.5", "glm-4.7", "minimax-m2", "deepseek-v4"]
+SEEDS_SWEPT = [*INLINE, "deepseek-v3.2", "kimi-k2"]  # The quick tests damage these with only one seed.
 
 
 def written(format, calls):
@@ -217,8 +218,14 @@ def damaged(text, rng):
     )
 
 
-@pytest.mark.parametrize("format", IN_TEXT)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("format", "seed"),
+    [
+        pytest.param(format, seed, marks=pytest.mark.sweep if seed > 0 and format in SEEDS_SWEPT else ())
+        for format in IN_TEXT
+        for seed in range(4)
+    ],
+)
 def test_damaged_calls_come_back_as_they_were_meant_or_as_text(format, seed):
     rng = random.Random(seed)
     shapes = ["v{}", "v{} two words", "v{}\nsecond line", "v{}\n", "  v{}", '{{"v": "v{}"}}', "<b>v{}</b>", "v{} < 2"]

@@ -72,6 +72,8 @@ def read_gating(model: SourceModel, layer: int) -> Gating:
 def record(model: SourceModel, windows: list[list[int]]) -> dict[str, NDArray[Any]]:
     """Runs the windows through the model, and returns the three arrays that the module's docstring lists."""
     config = model.config
+    if any(moe.router.preset for moe in config.moe_blocks.values()):
+        raise SystemExit("This model has preset experts, which have no ranking to record.")
     route = ReferenceDevice().experts.route
     source_pass = SourcePass(model, windows)
     wide_router = structs.replace(config.moe.router, top_k=2 * config.top_k, normalize=False, scale=1.0)

@@ -92,7 +92,7 @@ class Stage:
         self._copy_pages(segments)
         graph = self._graph_for(segments)
         if self._cache:
-            self._cache.begin_step(rows, eager=graph is None)
+            self._cache.begin_step(inputs, eager=graph is None)
         counts = zero_counts(rows)
         if graph:
             outputs, counts[:, CountColumn.REFINED] = self._replay(graph, segments, inputs)

@@ -9,14 +9,16 @@ from rapidmoe.layers.common.spec import (
     Carried,
     LayerSource,
     LazyTensors,
+    Table,
     TensorSpecs,
     matrix,
     require,
     require_whole_groups,
 )
 from rapidmoe.protocols.keys import Size
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor, StoredRows
-from rapidmoe.weights.tensor_spec import floats
+from rapidmoe.weights.tensor_spec import TensorSpec, floats
 from rapidmoe.weights.tensors import StoredTensor
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
     from rapidmoe.kernels.batch import Batch
     from rapidmoe.layers.common.decoder import Layer
+
+PRESET_EXPERTS = "preset_experts"  # This names the table of a preset router.
 
 
 class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
@@ -67,6 +71,7 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
     router: Router
     shared_expert: Mlp | None = None
     shared_gate: bool = False  # The shared expert's output is multiplied by the sigmoid of one more projection.
+    vocab_size: Size = 1  # The table of a preset router has this many rows, one for each token.
 
     def __post_init__(self) -> None:
         router = self.router
@@ -81,8 +86,7 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
     def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         """Runs the routed experts. They call back for the shared expert while the CPU refines."""
         assert layer.experts is not None
-        assert layer.gating is not None
-        return layer.experts(x, layer.gating, batch, partial(self.add_shared_expert, layer, x, batch))
+        return layer.experts(x, layer.step_gating(carried), batch, partial(self.add_shared_expert, layer, x, batch))
 
     def add_shared_expert(self, layer: "Layer", x: "Tensor", batch: "Batch", out: "Tensor") -> "Tensor":
         """Returns `out` plus the shared expert's output for x, or `out` itself if there is no shared expert."""
@@ -100,6 +104,12 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
         if self.shared_gate:
             tensors["shared_gate"] = floats(hidden_size)
         return tensors
+
+    def tables(self) -> dict[str, Table]:
+        if not self.router.preset:
+            return {}
+        spec = TensorSpec(Kind.I32, (self.vocab_size, self.router.top_k))
+        return {PRESET_EXPERTS: Table(role="ffn_gate_tid2eid", spec=spec, index_limit=self.num_experts)}
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Allows each routed expert an output row and five values a neuron, such as gate, up and the score."""

@@ -33,8 +33,9 @@ from rapidmoe.weights.blocks import QuantMatrix
 from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.kinds import WEIGHT_KINDS, Kind, block_size, dequantize
 
-from support import ggufs, parrot, published, qwen35_chat, recorded_ggufs, tiny
+from support import ggufs, parrot, published, quantized, qwen35_chat, recorded_ggufs, tiny
 from support.cuda import refined_by_a_thread
+from support.families import publisher_of
 from support.floats import convert_quietly, kl, open_model, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
 from support.llama_cpp import llama_perplexity
@@ -79,6 +80,16 @@ def converted(peer, folder, path):
     return path
 
 
+def as_the_converter_takes_it(name, models, folder):
+    """Returns a small model's checkpoint, in which some tensors may be encoded. That changes none of their values."""
+    publisher = publisher_of(tiny.MODELS[name])
+    if not any(map(publisher.encoder_for_llama_cpp, publisher.tensor_shapes(tiny.MODELS[name]))):
+        return models[name]
+    encoded = tiny.write_checkpoint(folder / "encoded", model=name)
+    quantized.quantize_folder(encoded, folder, publisher.encoder_for_llama_cpp)
+    return encoded
+
+
 def dequantized_by_gguf(path, out):
     """The same file in F32, by the `gguf` package alone."""
     reader = gguf.GGUFReader(path)
@@ -103,7 +114,7 @@ def typical_error(found, expected):
 
 @pytest.mark.parametrize("name", recorded_ggufs.NAMES)
 def test_the_converters_gguf_gives_transformers_logits_and_has_the_recorded_header(peer, models, tmp_path, name):
-    path = converted(peer, models[name], tmp_path / "f32.gguf")
+    path = converted(peer, as_the_converter_takes_it(name, models, tmp_path), tmp_path / "f32.gguf")
     if os.environ.get("RECORD_HEADERS"):
         recorded_ggufs.record_path(name).write_text(recorded_ggufs.describe(path))
     expected = transformers_logits(models[name], TOKENS)
@@ -121,14 +132,14 @@ def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logit
     # llama.cpp knows a model without a query rank only by V2-Lite's number of layers.
     flags = ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"] * (name == "deepseek_v2")
     for quant, weight_error in (("Q8_0", 0.0055), ("Q4_K_M", 0.072)):
-        tool("llama-quantize", *flags, whole, quantized := tmp_path / f"{quant}.gguf", quant)
+        tool("llama-quantize", *flags, whole, rounded := tmp_path / f"{quant}.gguf", quant)
         (folder := tmp_path / quant).mkdir()
-        tool("llama-gguf-split", "--split-max-tensors", 11, "--no-tensor-first-split", quantized, folder / "m")
+        tool("llama-gguf-split", "--split-max-tensors", 11, "--no-tensor-first-split", rounded, folder / "m")
         found = source_logits(sorted(folder.iterdir())[1], TOKENS)
         assert (
             0 < typical_error(found, expected) < 2 * typical_error(noisy_logits(models[name], weight_error), expected)
         )
-        assert torch.equal(found, source_logits(dequantized_by_gguf(quantized, tmp_path / "widened.gguf"), TOKENS))
+        assert torch.equal(found, source_logits(dequantized_by_gguf(rounded, tmp_path / "widened.gguf"), TOKENS))
     assert {"Q4_K", "Q6_K"} <= {tensor.kind for tensor in open_model(folder).source.tensors.values()}
 
     with Server(folder, "--recipe", "exact") as server, server.client() as client:

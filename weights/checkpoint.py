@@ -46,14 +46,18 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.settings = read_json(folder / CONFIG)
+
+    def check_quantization(self) -> None:
+        """Refuses a format that cannot be read. It needs only config.json."""
         # A multimodal checkpoint may have this key at either level.
         for settings in (self.settings, self.settings.get("text_config")):
             if isinstance(settings, dict) and settings.get("quantization_config"):
-                check_quantization(settings["quantization_config"], folder / CONFIG)
+                check_quantization(settings["quantization_config"], self.path / CONFIG)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """Reads every shard's header, and returns the tensors by name. A quantized one carries its scales."""
+        self.check_quantization()
         tensors: dict[str, StoredTensor] = {}
         for path in self._shards():
             for tensor in _read_header(path):

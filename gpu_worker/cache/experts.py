@@ -17,6 +17,9 @@ from rapidmoe.gpu_worker.cache.slot_allocator import ABSENT, SlotAllocator
 from rapidmoe.gpu_worker.cache.timelines import PREFETCH_DEPTH, Costs, Loads
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Base, Device, Gating, PendingMisses, Routing
+from rapidmoe.layers.common.spec import table_name
+from rapidmoe.layers.ffn import PRESET_EXPERTS
+from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import Transfers
 from rapidmoe.store.model_store import ModelStore
 from rapidmoe.weights.expert_reader import read_experts
@@ -101,6 +104,7 @@ class ExpertCache:
         self.layer_s = 0.0
         self._layer_began_s = 0.0
         self._scheduled_counts: _MissCounts | None = None  # It is set only during a scheduled step.
+        self._carried: Mapping[str, NDArray[np.float32]] = {}  # These came with the latest scheduled step.
 
     def layer(self, layer: int, gating: Gating) -> tuple[Base, "PartialLayer"] | None:
         """Returns a layer's pool of slots and its `Residency`, or None if all of its bases are on the device.
@@ -130,11 +134,12 @@ class ExpertCache:
                 by_format[path.format] = meter.measure()
         self.costs = [by_format[path.format] for path in self.paths]
 
-    def begin_step(self, rows: int, eager: bool) -> None:
-        """Prepares for a step. Only an eager one, which is not a replayed graph, can be scheduled."""
+    def begin_step(self, inputs: Intermediates[NDArray[np.float32]], eager: bool) -> None:
+        """Prepares for a step of these `inputs`. Only an eager one, which is not a replayed graph, can be scheduled."""
         self.allocator.promote_arrivals()
         if eager and self.costs is not None:
-            self._scheduled_counts = _MissCounts(rows)
+            self._scheduled_counts = _MissCounts(len(inputs.hidden))
+            self._carried = inputs.carried
             return
         self._scheduled_counts = None
         tables = self.allocator.table()
@@ -197,7 +202,7 @@ class ExpertCache:
         device = self.device
         # The next layers' routers run on this layer's input. All are queued before the first download waits.
         next_layers = range(index + 1, len(self._layers))[:PREFETCH_DEPTH]
-        predictions = [device.experts.route(x, self._gatings[later]).experts for later in next_layers]
+        predictions = [self._predict(later, x) for later in next_layers]
         experts = device.download(routing.experts).numpy()
         weights = device.download(routing.weights).numpy()
         predicted_loads = [self._loads(device.download(predicted).numpy()) for predicted in predictions]
@@ -214,6 +219,14 @@ class ExpertCache:
         counts.copied += schedule.copied[experts].sum(axis=1, dtype=np.int32)
         counts.prefetched += schedule.prefetched[experts].sum(axis=1, dtype=np.int32)
         return schedule.awaited
+
+    def _predict(self, index: int, x: Tensor) -> Tensor:
+        """Returns the experts [rows, top-k] that a later layer is likely to use. Preset ones are certain."""
+        gating = self._gatings[index]
+        if gating.router.preset:
+            preset = self._carried[table_name(PRESET_EXPERTS, self._layers[index])].view(np.int32)
+            gating = gating._replace(preset_experts=self.device.upload(torch.from_numpy(preset)))
+        return self.device.experts.route(x, gating).experts
 
     def _time_layer(self, index: int) -> None:
         """Notes that a layer begins. The time before a step's first layer includes idling, so it does not count."""

@@ -1,6 +1,7 @@
 """Builds the checks of the operations that read no quantized expert: products, row operations and attention."""
 
 from collections.abc import Iterator
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -125,7 +126,8 @@ class LayerChecks:
         assert state_spec is not None
 
         def run(device: Device, prompt: Batch, token: Batch, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-            state = StateCapacity(pages=2, kv_bits=self._kv_bits, slots=2).allocate(device.dense, state_spec)
+            allocate = partial(StateCapacity(pages=2, kv_bits=self._kv_bits, slots=2).allocate, device.dense)
+            state = list(map(allocate, state_spec)) if isinstance(state_spec, list) else allocate(state_spec)
             from_prompt = use.call(device, prompt, state, *(x[:-1] for x in inputs))
             from_token = use.call(device, token, state, *(x[-1:] for x in inputs))
             return from_prompt, from_token

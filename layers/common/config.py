@@ -117,6 +117,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         # One mailbox and one set of buffers serve all the layers.
         shapes = {(moe.num_experts, moe.expert_width, moe.router.top_k) for moe in self.moe_blocks.values()}
         require(len(shapes) == 1, "its layers differ in the number, the width or the top-k of their experts")
+        preset_rows = {moe.vocab_size for moe in self.moe_blocks.values() if moe.router.preset}
+        require(preset_rows <= {self.vocab_size}, "its table of preset experts does not have a row for each token")
         table_bytes = sum(table.spec.size_bytes for table in self.tables.values())
         require(table_bytes <= _MAX_TABLE_BYTES, "its tables take more than 1 TiB")
         preceding = max((table.preceding_tokens for table in self.tables.values()), default=0)

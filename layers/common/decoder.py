@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from rapidmoe.kernels.device import DenseOps, Device, Gating, Matrix, OverlapCal
 from rapidmoe.layers.common.config import LayerConfig, ModelConfig
 from rapidmoe.layers.common.spec import Carried, Entries, Paged, StateSpec, TensorSpecs, is_matrix, table_name
 from rapidmoe.layers.common.streams import ATTENTION_BRANCH, MLP_BRANCH
+from rapidmoe.layers.ffn import PRESET_EXPERTS
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import KvBits
 
@@ -92,6 +94,13 @@ class Layer:
     def looked_up(self, name: str, carried: Carried) -> Tensor:
         """Returns each token's rows [T, width] from the table that one of its blocks declares under this name."""
         return carried[table_name(name, self.number)]
+
+    def step_gating(self, carried: Carried) -> Gating:
+        """Returns its router for one step, with the rows' experts if those are preset."""
+        assert self.gating is not None
+        if not self.gating.router.preset:
+            return self.gating
+        return self.gating._replace(preset_experts=self.looked_up(PRESET_EXPERTS, carried).view(torch.int32))
 
     def with_experts(self, experts: ExpertsForward) -> "Layer":
         """Returns a layer that shares this one's weights and state, and computes its routed experts in this way."""

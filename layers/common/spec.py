@@ -146,13 +146,13 @@ class KernelUse:
     Attributes:
         name: The operation's name, for messages.
         row_shapes: The shape of one token's row in each input.
-        state: The state that the operation reads and updates, if any.
+        state: The state that the operation reads and updates, if any. Given a list, `call` gets a list too.
         call: Makes the call, given the device, the batch, that state and the inputs.
     """
 
     name: str
     row_shapes: list[tuple[int, ...]]
-    state: StateSpec | None = None
+    state: StateSpec | list[StateSpec] | None = None
     call: Callable[..., Any]
 
 

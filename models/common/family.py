@@ -26,12 +26,14 @@ class GgufFormat:
         settings: Returns the config.json that a header stands for.
         keys: The header's keys that this family adds to `GGUF_KEYS` or treats otherwise.
         tensor_names: The tensors whose name is not their role.
+        variant_keys: As in `Family`, for the header's keys.
     """
 
     architecture: str
     settings: Callable[[GgufModel], dict[str, Any]]
     keys: KeyTable = field(default_factory=dict)
     tensor_names: TensorNames = field(default_factory=dict)
+    variant_keys: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +44,13 @@ class Family:
         model_types: The values of `model_type` in its config.json.
         build_config: Returns the model's config, and with it the kind of each layer.
         config_keys: The keys of config.json that it adds to `CONFIG_KEYS` or treats otherwise. No other key is read.
+        rope_keys: The keys within `rope_scaling` or `rope_parameters` that it adds to `ROPE_KEYS`.
+        variant_keys: The keys that only an unsupported variant of the family sets, each with that variant's name.
         defaults: The values of keys that config.json may leave out.
         layer_prefixes: What may stand before a layer's number in the names of a checkpoint's tensors.
         tensor_names: The checkpoints' names that differ from those in `USUAL_NAMES`.
         transforms: By role, what turns a checkpoint's values into those that the layer uses.
+        ignored_roles: The roles of tensors that a layer may hold even if the text model does not use them.
         ignored_prefixes: How the names of a checkpoint's tensors begin if the text model does not use them.
         gguf: Its GGUF files, if it has any.
     """
@@ -53,9 +58,12 @@ class Family:
     model_types: tuple[str, ...]
     build_config: Callable[[Settings], ModelConfig]
     config_keys: KeyTable = field(default_factory=dict)
+    rope_keys: KeyTable = field(default_factory=dict)
+    variant_keys: Mapping[str, str] = field(default_factory=dict)
     defaults: Settings = field(default_factory=dict)
     layer_prefixes: tuple[str, ...] = ("model.layers.", "model.language_model.layers.")
     tensor_names: TensorNames = field(default_factory=dict)
     transforms: Mapping[str, Callable[[Floats], Floats]] = field(default_factory=dict)
+    ignored_roles: tuple[str, ...] = ()
     ignored_prefixes: tuple[str, ...] = ()
     gguf: GgufFormat | None = None

@@ -43,6 +43,11 @@ class TensorFinder:
     def has(self, role: str) -> bool:
         return self._find(role) is not None
 
+    def ignore(self, roles: Collection[str]) -> None:
+        """Counts any tensors of these roles as found, so that they may go unread."""
+        for role in roles:
+            self._find(role)
+
     def tensor(self, role: str, *shape: int) -> LazyTensor:
         """Returns the tensor of a role, with any transform that the family applies to a checkpoint's values."""
         tensor = LazyTensor.of(self.stored(role, *shape))

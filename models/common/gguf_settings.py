@@ -7,17 +7,20 @@ from rapidmoe.protocols.keys import Only
 from rapidmoe.weights.gguf_model import GgufModel
 
 
-def common_gguf_settings(model: GgufModel, *, partial_rope: bool = False) -> dict[str, Any]:
+def common_gguf_settings(
+    model: GgufModel, *, partial_rope: bool = False, head_dim: int | None = None
+) -> dict[str, Any]:
     """Returns the keys that every family has. Headers may leave out widths, so those come from the tensors' shapes.
 
-    Unless the family has `partial_rope`, a header whose RoPE covers only part of a head is refused.
+    Unless the family has `partial_rope`, a header whose RoPE covers only part of a head is refused. A family
+    without a plain output matrix gives its `head_dim`.
     """
     expert_down_shape = model.shape("ffn_down_exps", "ffn_down.0")
     embedding_shape = model.shape("token_embd")
     if not expert_down_shape or not embedding_shape:
         raise RapidMoEError(f"{model.path} is not a Mixture-of-Experts model: it has no experts, or no embedding.")
     heads = model["attention.head_count"]
-    head_dim = model.columns("attn_output") // heads
+    head_dim = head_dim or model.columns("attn_output") // heads
     if not partial_rope:
         model.check_keys({"rope.dimension_count": Only(head_dim)})
     return {
@@ -44,6 +47,17 @@ def rotated_fraction(model: GgufModel, head_dim: int) -> float:
     """Returns config.json's `partial_rotary_factor`."""
     rope_dim: int = model.get("rope.dimension_count", head_dim)
     return rope_dim / head_dim
+
+
+def swiglu_limit(model: GgufModel, layers: int) -> float:
+    """Returns the one limit of the routed and the shared experts in the first `layers` layers, or 0 for none."""
+    routed = model["swiglu_clamp_exp"]
+    limits: set[float] = set()
+    for stated in (routed, model.get("swiglu_clamp_shexp", routed)):
+        limits.update(stated[:layers] if isinstance(stated, list) else [stated])
+    if len(limits) != 1:
+        raise RapidMoEError(f"In {model.path}, swiglu_clamp_exp and swiglu_clamp_shexp must all be the same number.")
+    return limits.pop()
 
 
 def _rope_parameters(model: GgufModel) -> dict[str, Any]:

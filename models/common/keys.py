@@ -135,5 +135,8 @@ GGUF_KEYS: KeyTable = {
 # These say how llama.cpp's converter has reordered a family's rows. They join the settings that a header stands for.
 GGUF_LAYOUT_KEYS: KeyTable = {"rope_interleave": bool, "tiled_value_heads": bool}
 
+# A family whose activation has a limit adds these. Each is one number, or a number for each layer.
+GGUF_CLAMP_KEYS: KeyTable = dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), list[NotNegative] | NotNegative)
+
 # With this key, the stored matrices are rotated, and llama.cpp rotates their inputs to match.
 GGUF_GLOBAL_KEYS: KeyTable = {"prism.hadamard.version": Only()}

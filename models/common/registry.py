@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -75,10 +75,13 @@ def _read_gguf(model: GgufModel) -> tuple[Family, Settings]:
     by_architecture = {family.gguf.architecture: family for family in families() if family.gguf}
     family = _choose("general.architecture", model.architecture, by_architecture)
     assert family.gguf is not None
+    _refuse_variants(family.gguf.variant_keys, model.get)
     read_keys(model.settings, GGUF_GLOBAL_KEYS, model.path)
     model.check_keys({**GGUF_KEYS, **family.gguf.keys})
     stated = {**family.defaults, "model_type": family.model_types[0], **family.gguf.settings(model)}
-    return family, _checked(stated, {**CONFIG_KEYS, **family.config_keys, **GGUF_LAYOUT_KEYS}, model.path)
+    return family, _checked(
+        stated, {**CONFIG_KEYS, **family.config_keys, **GGUF_LAYOUT_KEYS}, family.rope_keys, model.path
+    )
 
 
 def _read_checkpoint(checkpoint: Checkpoint) -> tuple[Family, Settings]:
@@ -90,7 +93,9 @@ def _read_checkpoint(checkpoint: Checkpoint) -> tuple[Family, Settings]:
     # A multimodal checkpoint nests the keys of its text model.
     text_settings = read_keys(checkpoint.settings, {"text_config": dict[str, Any]}, where).get("text_config", {})
     stated = {**family.defaults, **checkpoint.settings, **text_settings, "model_type": model_type}
-    return family, _checked(stated, {**CONFIG_KEYS, **family.config_keys}, where)
+    _refuse_variants(family.variant_keys, stated.get)
+    checkpoint.check_quantization()
+    return family, _checked(stated, {**CONFIG_KEYS, **family.config_keys}, family.rope_keys, where)
 
 
 def _choose(key: str, name: str, known: Mapping[str, Family]) -> Family:
@@ -102,14 +107,21 @@ def _choose(key: str, name: str, known: Mapping[str, Family]) -> Family:
     return known[name]
 
 
-def _checked(stated: Settings, table: KeyTable, where: object) -> Settings:
+def _refuse_variants(variant_keys: Mapping[str, str], value_of: Callable[[str], Any]) -> None:
+    """Refuses by name a variant that comes under its family's `model_type` or architecture."""
+    for key, title in variant_keys.items():
+        if value_of(key):
+            raise RapidMoEError(f"{title} (it has the key {key}) is not supported.")
+
+
+def _checked(stated: Settings, table: KeyTable, rope_keys: KeyTable, where: object) -> Settings:
     """Returns the keys that the table lists, each as its type, and refuses the values that are not supported.
 
     `where` names the file in error messages.
     """
     settings = _CheckedSettings(read_keys(stated, table, where), table)
     # This key may stand beside RoPE's settings or among them.
-    rope_table = {**ROPE_KEYS, "partial_rotary_factor": table["partial_rotary_factor"]}
+    rope_table = {**ROPE_KEYS, **rope_keys, "partial_rotary_factor": table["partial_rotary_factor"]}
     for key in ("rope_parameters", "rope_scaling"):
         if key in settings:
             settings[key] = read_keys(settings[key], rope_table, f"the {key} of {where}")

@@ -50,6 +50,7 @@ class SourceModel:
             self.layers.append(blocks.read(finder, config.hidden_size, config.residual))
             for name, table in blocks.tables().items():
                 self.tables[table_name(name, layer)] = finder.table(table)
+            finder.ignore(model.family.ignored_roles)
             if layer in config.moe_blocks:
                 moe = config.moe_blocks[layer]
                 self.experts[layer] = [

@@ -44,12 +44,13 @@ def test_every_architecture_has_a_model_here_and_none_has_two_equal_dimensions(t
         config = config_of(tmp_path, settings)
         moe = config.moe
         blocks = {block for layer in config.decoder_layers for block in layer.blocks}
-        sizes = [size for block in blocks for size in structs.astuple(block) if type(size) is int]
+        # Several blocks may have the same dimension, under the same name.
+        named = {(name, size) for block in blocks for name, size in structs.asdict(block).items() if type(size) is int}
+        sizes = [size for _, size in named | {("vocab_size", config.vocab_size)}]
         sizes += [
             config.num_layers,
             config.hidden_size,
             config.top_k,
-            config.vocab_size,
             moe.router.groups,
             moe.router.kept_groups,
         ]

@@ -59,8 +59,9 @@ def source_logits(path, tokens):
     return source.head()(source.values.hidden)
 
 
-def split_in_floats(reference, layer, neurons):
+def split_in_floats(reference, model, layer):
     """Keeps a few neurons, rotates the rest, and cuts them into a base (their signs) and the exact residual."""
+    neurons, activation = neurons_of(model, layer), model.config.activation
     signs = torch.randn(neurons.shape[-1]).sign()
     owners = torch.arange(len(neurons), dtype=torch.int32)
     kept = neurons[:, 0].clone()
@@ -68,7 +69,7 @@ def split_in_floats(reference, layer, neurons):
     rotated = reference.experts.rotate(neurons, signs)
     base = rotated.sign() * rotated.abs().mean(-1, keepdim=True)
     scales = torch.ones(base.shape[:3])
-    reference.cpu.add_layer(layer, FloatExperts(rotated - base, scales))
+    reference.cpu.add_layer(layer, FloatExperts(rotated - base, scales), activation=activation)
     return NeuronExperts(
         device=reference,
         layer=layer,
@@ -78,6 +79,7 @@ def split_in_floats(reference, layer, neurons):
         signs=signs,
         kept_owners=owners,
         kept_vectors=kept,
+        activation=activation,
     )
 
 
@@ -104,7 +106,7 @@ def reference_logits(folder, tokens, chunks, threshold=0.0):
     for index in range(config.num_layers):
         layer = load_layer(reference, config, index, SourceWeights.of(model, index), capacity)
         if index in config.moe_layers:
-            layer = layer.with_experts(split_in_floats(reference, index, neurons_of(model, index)))
+            layer = layer.with_experts(split_in_floats(reference, model, index))
         values = [layer(inputs, batch) for inputs, batch in zip(values, batches, strict=True)]
     return source.head()(torch.cat([each.hidden for each in values]))
 

@@ -73,6 +73,10 @@ class Publisher:
             gain = 0.15  # As in a trained model, a layer adds less than the hidden state holds, so errors stay small.
         return torch.randn(shape, generator=generator) * gain / shape[-1] ** 0.5
 
+    def encoder_for_llama_cpp(self, name):
+        """Returns an encoder from `support.quantized`, if llama.cpp's converter takes the tensor only in that form."""
+        return
+
     def transformers_config(self, folder):
         from transformers import AutoConfig  # It takes seconds to import, and most tests do without.
 

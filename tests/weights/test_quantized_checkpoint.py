@@ -98,7 +98,7 @@ def test_a_model_with_experts_in_4_bits_gives_the_logits_of_their_values(tmp_pat
 def test_a_scheme_that_would_be_misread_is_refused(tmp_path, config, complaint, nested):
     settings = {"quantization_config": config}
     with pytest.raises(RapidMoEError, match=complaint):
-        checkpoint_of(tmp_path, {}, **{"text_config": settings} if nested else settings)
+        checkpoint_of(tmp_path, {}, **{"text_config": settings} if nested else settings).check_quantization()
 
 
 @pytest.mark.parametrize("encode", ENCODERS)

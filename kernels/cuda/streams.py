@@ -123,14 +123,13 @@ def _connect_streams(
     """
     row = tl.program_id(0)
     products += row * (PARTS * LOGITS)
-    only = tl.zeros((1, 1), tl.int32)
+    only = tl.arange(0, 1)
     row_squares = _sum_parts(squares + row * PARTS, only, only == 0, 1, PARTS, PARTS_AT_ONCE)
     # The norm before the projection has no weights, so it is one factor that can be applied afterwards.
     inverse_rms = tl.rsqrt(tl.sum(row_squares) / (STREAMS * SIZE) + norm_eps)
 
-    # The logits for reading and then those for writing are each a [1, streams] tile.
-    group = tl.program_id(1)
-    stream = tl.arange(0, PADDED_STREAMS)[None, :]
+    group = tl.program_id(1)  # The first group of logits is for reading, and the second for writing.
+    stream = tl.arange(0, PADDED_STREAMS)
     exists = stream < STREAMS
     logits = _sum_parts(products, group * STREAMS + stream, exists, LOGITS, PARTS, PARTS_AT_ONCE)
     logits = logits * inverse_rms * tl.load(scales + group) + tl.load(bias + group * STREAMS + stream, exists, 0.0)
@@ -146,13 +145,16 @@ def _connect_streams(
         tl.store(x + row * SIZE + i, total * tl.load(norm + i, i < SIZE, 0.0), i < SIZE)
     elif mix is not None:
         tl.store(write_weights + row * STREAMS + stream, 2 * gates, exists)
-        source = tl.arange(0, PADDED_STREAMS)[:, None]
-        cell = source * STREAMS + stream
-        is_cell = (source < STREAMS) & exists
+        # The mix is loaded flat. That puts it within one warp, so that Sinkhorn's sums need no barrier.
+        source = tl.arange(0, PADDED_STREAMS * PADDED_STREAMS) // PADDED_STREAMS
+        target = tl.arange(0, PADDED_STREAMS * PADDED_STREAMS) % PADDED_STREAMS
+        cell = source * STREAMS + target
+        is_cell = (source < STREAMS) & (target < STREAMS)
         cells = _sum_parts(products, 2 * STREAMS + cell, is_cell, LOGITS, PARTS, PARTS_AT_ONCE)
         cells = cells * inverse_rms * tl.load(scales + 2) + tl.load(bias + 2 * STREAMS + cell, is_cell, 0.0)
-        cells = _sinkhorn(tl.where(exists, cells, float("-inf")), is_cell, rounds, eps)
-        tl.store(mix + row * (STREAMS * STREAMS) + cell, cells, is_cell)
+        square = tl.reshape(cells, (PADDED_STREAMS, PADDED_STREAMS))
+        square = _sinkhorn(square, exists, rounds, eps)
+        tl.store(mix + row * (STREAMS * STREAMS) + cell, tl.reshape(square, cell.shape), is_cell)
 
 
 @triton.jit
@@ -164,19 +166,20 @@ def _sum_parts(
     PARTS: tl.constexpr,
     PARTS_AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
-    # Returns the sums of some columns of `parts` [PARTS, WIDTH], in the shape of the 2-D tile `columns`.
-    sums = tl.zeros((PARTS_AT_ONCE, columns.shape[0], columns.shape[1]), tl.float32)
+    # Returns the sums of some columns of `parts` [PARTS, WIDTH]. `exists` masks `columns`.
+    sums = tl.zeros((PARTS_AT_ONCE, columns.shape[0]), tl.float32)
     for first in tl.static_range(0, PARTS, PARTS_AT_ONCE):
-        part = first + tl.arange(0, PARTS_AT_ONCE)[:, None, None]
-        sums += tl.load(parts + part * WIDTH + columns[None, :, :], (part < PARTS) & exists[None, :, :], 0.0)
+        part = first + tl.arange(0, PARTS_AT_ONCE)[:, None]
+        sums += tl.load(parts + part * WIDTH + columns[None, :], (part < PARTS) & exists[None, :], 0.0)
     return tl.sum(sums, 0)
 
 
 @triton.jit
-def _sinkhorn(logits: tl.tensor, is_cell: tl.tensor, rounds: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    # Turns a square of logits into a mix whose rows and columns each sum to about 1. Padding columns have -inf.
+def _sinkhorn(logits: tl.tensor, exists: tl.tensor, rounds: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    # Turns a square of logits into a mix whose rows and columns each sum to about 1. `exists` masks both its axes.
+    logits = tl.where(exists[None, :], logits, float("-inf"))
     mix = tl.exp(logits - tl.max(logits, 1)[:, None])
-    mix = tl.where(is_cell, mix / tl.sum(mix, 1)[:, None] + eps, 0.0)
+    mix = tl.where(exists[:, None] & exists[None, :], mix / tl.sum(mix, 1)[:, None] + eps, 0.0)
     mix /= tl.sum(mix, 0)[None, :] + eps
     for _ in range(1, rounds):
         mix /= tl.sum(mix, 1)[:, None] + eps

@@ -1,5 +1,6 @@
 """Estimates the time, disk and memory that a conversion takes, from the config alone."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from rapidmoe.layers.common.spec import total_bytes
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.layout import bundle_tensors
+from rapidmoe.weights.kinds import Kind
 
 # This is the speed of one core, fitted to the conversions in docs/performance.md.
 _MULTIPLY_ADDS_PER_S = 30e9
+_TABLE_WEIGHTS_PER_S = 30e6  # One core rounds a table from bf16 to Q8_0 at this rate.
 _CALIBRATION_TOKENS = 18_000
 _FLOAT_BYTES = 4
 _GPU_ATTENTION_BYTES = 4 << 30
@@ -20,7 +23,7 @@ _GPU_ATTENTION_BYTES = 4 << 30
 def conversion_seconds(config: ModelConfig, recipe_name: RecipeName, cores: int) -> float:
     """Estimates how long a conversion takes on this many CPU cores, with the built-in calibration text.
 
-    It adds up running the source on that text, the recipe's own matrix products, and quantizing every expert.
+    It adds up running the source on that text, the recipe's own matrix products, and quantizing experts and tables.
     """
     recipe = SPLIT_RECIPES[recipe_name]
     per_token = sum(map(config.layer_multiply_adds, range(config.num_layers)))
@@ -28,6 +31,8 @@ def conversion_seconds(config: ModelConfig, recipe_name: RecipeName, cores: int)
     multiply_adds = _CALIBRATION_TOKENS * per_token
     multiply_adds += len(config.moe_layers) * recipe.conversion_products(config.expert_shape, _CALIBRATION_TOKENS)
     quantizing_s = config.expert_weights / recipe.quantized_weights_per_s
+    rounded_tables = [table.spec for table in config.tables.values() if table.spec.kind == Kind.Q8_0]
+    quantizing_s += sum(math.prod(spec.shape) for spec in rounded_tables) / _TABLE_WEIGHTS_PER_S
     return (multiply_adds / _MULTIPLY_ADDS_PER_S + quantizing_s) / cores
 
 

@@ -132,6 +132,12 @@ class DenseOps(Protocol):
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
         """Scales each row of y [T, H] by one number: the sigmoid of `vector` [H] dotted with that row of x [T, H]."""
 
+    def similarity_gate(self, y: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        """Returns [T, n, H]: y [T, H] times one gate for each of the n pairs in `queries` and `keys` [T, n, H].
+
+        With s a pair's dot product divided by sqrt(H), its gate is sigmoid(sign(s) * sqrt(max(|s|, 1e-6))).
+        """
+
     def rope(
         self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES
     ) -> Tensor:
@@ -226,11 +232,11 @@ class DenseOps(Protocol):
         any `weights` [T, heads]. Of equal scores, the earlier entry wins. The indices ascend, and -1 fills the rest.
         """
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch, dilation: int = 1) -> Tensor:
         """Returns silu of the depthwise causal convolution of x [T, C] with `weight` [taps, C].
 
-        The last tap multiplies the current row. `state` [slots, taps - 1, C] holds each sequence's earlier rows, in
-        the slots that the batch names.
+        The last tap multiplies the current row, and the taps are `dilation` rows apart. `state`
+        [slots, (taps - 1) x dilation, C] holds each sequence's earlier rows, in the slots that the batch names.
         """
 
     def gated_delta(

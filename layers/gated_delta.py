@@ -165,6 +165,8 @@ class GatedDeltaNet(Attention, frozen=True, kw_only=True, tag="gated-delta"):
         if source.has("ssm_in"):
             widths = [self._key_width, self._key_width, self._value_width, self._value_width]
             return self._read_grouped(source, "ssm_in", widths, hidden_size)
+        if source.has("attn_qkv_gate"):
+            return source.tensor("attn_qkv_gate", self._conv_width + self._value_width, hidden_size)
         qkv = source.tensor("attn_qkv", self._conv_width, hidden_size)
         return LazyTensor.concatenate([qkv, source.tensor("attn_gate", self._value_width, hidden_size)])
 
@@ -172,6 +174,8 @@ class GatedDeltaNet(Attention, frozen=True, kw_only=True, tag="gated-delta"):
         """Returns the rows of b and then those of a. A source has them in one matrix or in two."""
         if source.has("ssm_ba"):
             return self._read_grouped(source, "ssm_ba", [self.value_heads, self.value_heads], hidden_size)
+        if source.has("ssm_beta_alpha"):
+            return source.tensor("ssm_beta_alpha", 2 * self.value_heads, hidden_size)
         beta = source.tensor("ssm_beta", self.value_heads, hidden_size)
         return LazyTensor.concatenate([beta, source.tensor("ssm_alpha", self.value_heads, hidden_size)])
 

@@ -19,6 +19,7 @@ from rapidmoe.layers.common.spec import (
     require,
     require_whole_groups,
 )
+from rapidmoe.layers.indexer import Indexer
 from rapidmoe.protocols.keys import Positive, Size
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import floats
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
     from rapidmoe.kernels.batch import Batch
     from rapidmoe.kernels.device import Cache, DenseOps, Device
+    from rapidmoe.kernels.sparse import ChosenGroups
     from rapidmoe.layers.common.decoder import Layer
 
 
@@ -49,11 +51,15 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
     output_bias: bool = False
     window: Size | None = None  # A token sees only this many tokens, itself included, and older ones are not kept.
     sinks: bool = False  # Each head has a learned score that joins its softmax and adds nothing to its output.
+    indexer: Indexer | None = None  # A token sees only the groups that this chooses, and its own unfinished group.
 
     def __post_init__(self) -> None:
         require_whole_groups("head size", self.head_dim)
         require(self.heads % self.kv_heads == 0, f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
         require(self.rope.dim <= self.head_dim, f"its RoPE rotates {self.rope.dim} of {self.head_dim} elements")
+        if self.indexer is not None:
+            require(self.window is None, "it has both a window and an indexer in one block")
+            require(not self.indexer.q_rank, "its indexer needs a query latent, which GQA does not have")
 
     def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         ops = layer.ops
@@ -65,7 +71,9 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         qk, v, gate = by_head.tensor_split([qk_heads, qk_heads + self.kv_heads], 1)
         q, k = self._queries_and_keys(layer, qk, batch)
         sinks = layer.tensors["sinks"] if self.sinks else None
-        out = self._attend(ops, q, k, v, kv=layer.state["kv"], batch=batch, scale=self.scale, sinks=sinks).flatten(1)
+        chosen = self.indexer.choose(layer, x, None, batch) if self.indexer else None
+        kv = layer.state["kv"]
+        out = self._attend(ops, q, k, v, kv=kv, batch=batch, scale=self.scale, sinks=sinks, chosen=chosen).flatten(1)
         if self.output_gate:
             out = ops.sigmoid_gate(out, gate.flatten(1))
         out = ops.linear(out, layer.matrices["attention_output"])
@@ -90,6 +98,8 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         if self.joint_qk_norm:
             tensors["query_norm"] = floats(self.heads * self.head_dim)
             tensors["key_norm"] = floats(self.kv_heads * self.head_dim)
+        if self.indexer:
+            tensors |= self.indexer.tensors(hidden_size)
         return tensors
 
     def constants(self) -> dict[str, "Tensor"]:
@@ -97,11 +107,13 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
 
     def state(self) -> dict[str, StateSpec]:
         width = 2 * self.kv_heads * self.head_dim
-        return {"kv": Paged(width) if self.window is None else Recurrent((self.window, width))}
+        kv = Paged(width) if self.window is None else Recurrent((self.window, width))
+        return {"kv": kv, **(self.indexer.state() if self.indexer else {})}
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts two copies of the queries, keys, values and any gates, and two of the heads' outputs."""
-        return (2 * (1 + self._query_parts) * self.heads + 4 * self.kv_heads) * self.head_dim
+        own_floats = (2 * (1 + self._query_parts) * self.heads + 4 * self.kv_heads) * self.head_dim
+        return own_floats + (self.indexer.scratch_floats() if self.indexer else 0)
 
     def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
         """Finds the block's tensors, and joins the projections into `qkv`.
@@ -150,6 +162,8 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
                 tensors[name] = source.tensor(role, elements.size).select_rows(
                     elements[:, order].ravel(), elements.size
                 )
+        if self.indexer:
+            tensors |= self.indexer.read(source, hidden_size)
         return tensors
 
     @classmethod
@@ -162,7 +176,9 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
 
         def attend(device: "Device", batch: "Batch", kv: "Cache", q: "Tensor", k: "Tensor", v: "Tensor") -> "Tensor":
             sinks = device.load_array(np.linspace(-2, 4, self.heads, dtype=np.float32)) if self.sinks else None
-            return self._attend(device.dense, q, k, v, kv=kv, batch=batch, scale=self.head_dim**-0.5, sinks=sinks)
+            chosen = self.indexer.sample_choice(device, len(q)) if self.indexer else None
+            scale = self.head_dim**-0.5
+            return self._attend(device.dense, q, k, v, kv=kv, batch=batch, scale=scale, sinks=sinks, chosen=chosen)
 
         def gate(device: "Device", batch: "Batch", state: None, out: "Tensor", gates: "Tensor") -> "Tensor":
             return device.dense.sigmoid_gate(out, gates)
@@ -181,6 +197,8 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         if self.output_gate:
             flat_shape = (self.heads * self.head_dim,)
             uses.append(KernelUse(name="sigmoid_gate", row_shapes=[flat_shape, flat_shape], call=gate))
+        if self.indexer:
+            uses += self.indexer.kernel_uses()
         return uses
 
     def _attend(
@@ -194,13 +212,12 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         batch: "Batch",
         scale: float,
         sinks: "Tensor | None",
+        chosen: "ChosenGroups | None",
     ) -> "Tensor":
-        """Attends to the window or, without one, to the whole context. `kv` is the state that the block declares."""
+        """Attends to the window or, without one, to all or the `chosen` part of the context. `kv` is their state."""
         if self.window is not None:
             return ops.window_attention(q, k, v, state=kv, batch=batch, scale=scale, sinks=sinks)
-        if sinks is None:
-            return ops.attention(q, k, v, cache=kv, batch=batch, scale=scale)
-        return ops.attention(q, k, v, cache=kv, batch=batch, scale=scale, sinks=sinks)
+        return ops.attention(q, k, v, cache=kv, batch=batch, scale=scale, sinks=sinks, chosen=chosen)
 
     def _queries_and_keys(self, layer: "Layer", qk: "Tensor", batch: "Batch") -> list["Tensor"]:
         """Applies any norms and then RoPE to `qk` [T, heads + KV heads, D], and returns its queries and its keys."""

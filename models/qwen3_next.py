@@ -36,11 +36,11 @@ def build_config(settings: Settings) -> ModelConfig:
     )
     attentions: dict[str, Attention] = {"full_attention": full_attention, "linear_attention": linear_attention}
     moe = qwen2.moe_block(settings)
-    layers = [LayerConfig(attention=attentions[name], feed_forward=moe) for name in _layer_types(settings)]
+    layers = [LayerConfig(attention=attentions[name], feed_forward=moe) for name in layer_types(settings)]
     return model_config(settings, layers)
 
 
-def _layer_types(settings: Settings) -> list[str]:
+def layer_types(settings: Settings) -> list[str]:
     """Returns each layer's kind of attention, from the config's list or else from its interval of full attention."""
     if "layer_types" in settings:
         return per_layer(settings, "layer_types")
@@ -69,7 +69,7 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
     return settings
 
 
-def _add_one(weight: Floats) -> Floats:
+def add_one(weight: Floats) -> Floats:
     """Adds 1, because these norms multiply by 1 + weight. In a GGUF, llama.cpp's converter has already done so."""
     return weight + np.float32(1)
 
@@ -128,11 +128,11 @@ FAMILY = Family(
         "ssm_out": ["linear_attn.out_proj"],
     },
     transforms={
-        "attn_norm": _add_one,
-        "ffn_norm": _add_one,
-        "attn_q_norm": _add_one,
-        "attn_k_norm": _add_one,
-        "output_norm": _add_one,
+        "attn_norm": add_one,
+        "ffn_norm": add_one,
+        "attn_q_norm": add_one,
+        "attn_k_norm": add_one,
+        "output_norm": add_one,
         "ssm_a": _decay_rate,
     },
     gguf=GGUF,

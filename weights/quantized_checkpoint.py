@@ -4,6 +4,7 @@ A checkpoint may mix formats, so each tensor's is told from its own name and typ
 """
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _FLOAT_TYPES = ("F32", "BF16", "F16")
 _BYTE_TYPES = ("U8", "I8")
 # These serve engines that round activations or the KV cache to 4 or 8-bit floats. Ours do not.
 _ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
+_SHARD = re.compile(r"(?P<table>.*)\.shard_\d+\.weight")
 
 _METHODS = ("fp8", "mxfp4", "modelopt", "modelopt_mixed", "compressed-tensors")
 # Any other value of these keys changes what the tensors mean, in a way that their names and shapes do not show.
@@ -54,6 +56,7 @@ def check_quantization(config: object, where: Path) -> None:
 def with_scales(stored: Tensors) -> Tensors:
     """Returns the tensors as the model names them. Each quantized one has its true shape, and carries its scales."""
     tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(_ACTIVATION_SCALES)}
+    _share_table_scales(tensors)
     for name, tensor in list(tensors.items()):
         if name.endswith(("_scale", "_scale_inv", "_scales", ".scale")):
             continue
@@ -71,6 +74,16 @@ def with_scales(stored: Tensors) -> Tensors:
             continue
         tensors[joined.name] = joined
     return tensors
+
+
+def _share_table_scales(tensors: Tensors) -> None:
+    """Gives each FP8 shard of a table, `X.shard_N.weight`, the scale `X.weight_scale` that they have in common."""
+    shards = filter(None, (_SHARD.fullmatch(name) for name, tensor in tensors.items() if tensor.kind == FP8))
+    shared = {f"{shard[0]}_scale": tensors.get(f"{shard['table']}.weight_scale") for shard in shards}
+    for name, scale in shared.items():
+        if scale is not None:
+            tensors[name] = scale
+            tensors.pop(scale.name, None)
 
 
 def _fp8(tensor: StoredTensor, tensors: Tensors) -> StoredTensor:

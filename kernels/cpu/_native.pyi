@@ -165,6 +165,7 @@ def write_streams(
     stream: Stream, streams: _Array, y: _Array, weights: _Array, mix: _Array | None, scale: float, out: _Array, /
 ) -> None: ...
 def gate(stream: Stream, y: _Array, x: _Array, vector: _Array, out: _Array, /) -> None: ...
+def similarity_gate(stream: Stream, y: _Array, queries: _Array, keys: _Array, out: _Array, /) -> None: ...
 def rotate(stream: Stream, x: _Array, signs: _Array, inverse: bool, out: _Array, /) -> None: ...
 def rope(
     stream: Stream,
@@ -296,6 +297,7 @@ def causal_conv(
     stream: Stream,
     x: _Array,
     weight: _Array,
+    dilation: int,
     state: _Array,
     row_starts: _Array,
     read_slots: _Array,

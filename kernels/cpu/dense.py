@@ -125,6 +125,11 @@ class CpuDense:
         _native.gate(self._stream, y.numpy(), x.numpy(), vector.numpy(), out.numpy())
         return out
 
+    def similarity_gate(self, y: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        out = torch.empty(keys.shape)
+        _native.similarity_gate(self._stream, y.numpy(), queries.numpy(), keys.numpy(), out.numpy())
+        return out
+
     def rope(
         self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES
     ) -> Tensor:
@@ -274,16 +279,17 @@ class CpuDense:
         )
         return out
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch, dilation: int = 1) -> Tensor:
         """Returns silu of the depthwise causal convolution of x [T, C] with `weight` [taps, C].
 
-        `state` [slots, taps - 1, C] holds each sequence's earlier inputs, and is updated.
+        `state` [slots, (taps - 1) x dilation, C] holds each sequence's earlier inputs, and is updated.
         """
         out = torch.empty(x.shape)
         _native.causal_conv(
             self._stream,
             x=x.numpy(),
             weight=weight.numpy(),
+            dilation=dilation,
             state=state.numpy(),
             row_starts=batch.row_starts.numpy(),
             read_slots=batch.read_slots.numpy(),

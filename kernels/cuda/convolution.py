@@ -1,4 +1,4 @@
-"""Computes the depthwise causal convolution before a delta rule, whose state is a sequence's last taps - 1 inputs."""
+"""Computes the depthwise causal convolution, whose state is as many of a sequence's last inputs as its taps reach."""
 
 import triton
 import triton.language as tl
@@ -8,24 +8,26 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda.recurrent import STEP_SIZES, check_shape, find_chunk, find_slot, most_chunks, row_range
 
 _CHUNK_ROWS = 8
-_BLOCK = 128
+_TILE_VALUES = 1024  # A program takes this many rows x channels, which its registers can hold.
 
 
-def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch, dilation: int = 1) -> Tensor:
     """Returns silu of the depthwise causal convolution of x [T, C] with `weight` [taps, C].
 
-    `state` [slots, taps - 1, C] holds each sequence's earlier inputs, and is updated.
+    `state` [slots, (taps - 1) x dilation, C] holds each sequence's earlier inputs, and is updated.
     """
     rows, channels = x.shape
     taps = len(weight)
+    history = (taps - 1) * dilation
     check_shape("x", x, (rows, channels), strided_rows=True)
     check_shape("weight", weight, (taps, channels))
-    check_shape("state", state, (len(state), taps - 1, channels))
+    check_shape("state", state, (len(state), history, channels))
     sequences = len(batch.read_slots)
     # Only a sequence's first chunk may read its old state, because that chunk's program overwrites it.
-    chunk_rows = max(_CHUNK_ROWS, triton.next_power_of_2(taps - 1))
+    chunk_rows = max(_CHUNK_ROWS, triton.next_power_of_2(history))
+    block = max(_TILE_VALUES // chunk_rows, 1)
     out = x.new_empty(x.shape)
-    _causal_conv[most_chunks(rows, sequences, chunk_rows), triton.cdiv(channels, _BLOCK)](
+    _causal_conv[most_chunks(rows, sequences, chunk_rows), triton.cdiv(channels, block)](
         x=x,
         weight=weight,
         state=state,
@@ -39,8 +41,9 @@ def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tenso
         x_stride=x.stride(0),
         CHANNELS=channels,
         TAPS=taps,
+        DILATION=dilation,
         ROWS=chunk_rows,
-        BLOCK=_BLOCK,
+        BLOCK=block,
         maxnreg=128,
     )
     return out
@@ -61,11 +64,12 @@ def _causal_conv(
     x_stride: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Convolves some channels of one chunk. A sequence's first chunk also saves the sequence's last inputs."""
-    HISTORY: tl.constexpr = TAPS - 1
+    HISTORY: tl.constexpr = (TAPS - 1) * DILATION
     sequence, chunk = find_chunk(row_starts, sequences, ROWS)
     first, end = row_range(row_starts, sequence, rows)
     if (chunk > 0) & (first + chunk * ROWS >= end):
@@ -81,7 +85,7 @@ def _causal_conv(
     real = (row < end) & real_channel
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for tap in tl.static_range(TAPS):
-        source = row - HISTORY + tap
+        source = row - HISTORY + tap * DILATION
         inputs = _load_inputs(x + channel, x_stride, history, has_old_state, source, first, real, CHANNELS)
         total += inputs * tl.load(weight + tap * CHANNELS + channel, real_channel, 0.0)
     tl.store(out + row.to(tl.int64) * CHANNELS + channel, total * tl.sigmoid(total), real)

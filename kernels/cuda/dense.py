@@ -19,6 +19,7 @@ class CudaDense:
 
     add = staticmethod(rows.add)
     gate = staticmethod(rows.gate)
+    similarity_gate = staticmethod(rows.similarity_gate)
     rope = staticmethod(rows.rope)
     activate = staticmethod(rows.activate)
     sigmoid_gate = staticmethod(rows.sigmoid_gate)

@@ -192,6 +192,49 @@ def _gate(
     tl.store(out + row * size + i, tl.sigmoid(logit) * tl.load(y + row * y_stride + i, i < size), i < size)
 
 
+def similarity_gate(y: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    """Implements `DenseOps.similarity_gate`, with one program for each pair of a query and a key."""
+    rows, pairs, size = keys.shape
+    check_shape("y", y, (rows, size), strided_rows=True)
+    check_shape("queries", queries, (rows, pairs, size))
+    check_shape("keys", keys, (rows, pairs, size))
+    block = triton.next_power_of_2(size)
+    out = keys.new_empty(keys.shape)
+    _similarity_gate[rows, pairs](
+        y=y,
+        queries=queries,
+        keys=keys,
+        out=out,
+        scale=size**-0.5,
+        size=size,
+        y_stride=y.stride(0),
+        BLOCK=block,
+        num_warps=_warps(block),
+    )
+    return out
+
+
+@triton.jit
+def _similarity_gate(
+    y: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    size: tl.tensor,
+    y_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    i = tl.arange(0, BLOCK)
+    element = (row * tl.num_programs(1) + tl.program_id(1)) * size + i
+    similarity = tl.sum(tl.load(queries + element, i < size, 0.0) * tl.load(keys + element, i < size, 0.0)) * scale
+    root = tl.sqrt(tl.maximum(tl.abs(similarity), 1e-6))
+    # A similarity of 0 or NaN stays as it is.
+    logit = tl.where(similarity > 0, root, tl.where(similarity < 0, -root, similarity))
+    tl.store(out + element, tl.sigmoid(logit) * tl.load(y + row * y_stride + i, i < size), i < size)
+
+
 def sigmoid_gate(y: Tensor, gate: Tensor) -> Tensor:
     """Returns sigmoid(gate) * y."""
     if y.shape != gate.shape:

@@ -67,6 +67,10 @@ class ReferenceDense:
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
         return (x @ vector).sigmoid()[:, None] * y
 
+    def similarity_gate(self, y: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        similarity: Tensor = (queries * keys).sum(-1, keepdim=True) / y.shape[1] ** 0.5
+        return (similarity.sign() * similarity.abs().clamp_min(1e-6).sqrt()).sigmoid() * y[:, None]
+
     def rope(
         self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES
     ) -> Tensor:

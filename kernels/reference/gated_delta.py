@@ -18,10 +18,10 @@ _NORM_EPS = 1e-6
 _LEAST_LOG_DECAY = -40.0
 
 
-def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch, dilation: int = 1) -> Tensor:
     """Returns silu of the depthwise causal convolution of x [T, C] with `weight` [taps, C].
 
-    `state` [slots, taps - 1, C] holds each sequence's earlier inputs, and is updated.
+    `state` [slots, (taps - 1) x dilation, C] holds each sequence's earlier inputs, and is updated.
     """
     out = x.new_empty(x.shape)
     for rows, history, write_slot in each_sequence(state, batch):
@@ -29,7 +29,7 @@ def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tenso
         length = rows.stop - rows.start
         total = x.new_zeros(length, x.shape[1])
         for tap, factors in enumerate(weight):
-            total.addcmul_(inputs[tap : tap + length], factors)
+            total.addcmul_(inputs[tap * dilation : tap * dilation + length], factors)
         out[rows] = silu(total)
         if write_slot >= 0:
             state[write_slot] = inputs[length:]

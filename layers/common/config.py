@@ -9,6 +9,7 @@ from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.layers.common.registry import union_of
 from rapidmoe.layers.common.spec import (
     Attention,
+    Block,
     LayerSource,
     LazyTensors,
     Recurrent,
@@ -22,6 +23,7 @@ from rapidmoe.layers.common.spec import (
 )
 from rapidmoe.layers.common.streams import ATTENTION_BRANCH, HEAD_BRANCH, MLP_BRANCH, ResidualStreams
 from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
+from rapidmoe.layers.ngram import NgramEmbedding
 from rapidmoe.layers.single_stream import SingleStream
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
@@ -46,30 +48,34 @@ _MAX_TABLE_BYTES = 1 << 40  # This bounds the number of a bundle's files, whatev
 class LayerConfig(Struct, frozen=True, kw_only=True):
     """Describes one decoder layer. Its methods gather what its blocks declare."""
 
+    ngram: NgramEmbedding | None = None  # Its output is added to all the residual streams, before the attention.
     attention: AnyAttention
     feed_forward: FeedForward
 
     @property
-    def blocks(self) -> tuple[Attention, FeedForward]:
-        return self.attention, self.feed_forward
+    def blocks(self) -> tuple[Block, ...]:
+        """Returns its blocks in the order in which they run."""
+        return tuple(block for block in (self.ngram, self.attention, self.feed_forward) if block is not None)
 
     def tensors(self, hidden_size: int, residual: ResidualStreams) -> TensorSpecs:
         """Returns all of the layer's tensors but the routed experts. `residual` adds its own for each block."""
-        tensors = self.attention.tensors(hidden_size)
+        tensors = self.ngram.tensors(hidden_size) if self.ngram else {}
+        tensors |= self.attention.tensors(hidden_size)
         for branch in (ATTENTION_BRANCH, MLP_BRANCH):
             tensors |= residual.tensors(branch, hidden_size)
         return tensors | self.feed_forward.tensors(hidden_size)
 
     def read(self, source: LayerSource, hidden_size: int, residual: ResidualStreams) -> LazyTensors:
         """Finds each of `tensors` in a checkpoint or a GGUF. Its values are read only when they are used."""
-        tensors = self.attention.read(source, hidden_size)
+        tensors = self.ngram.read(source, hidden_size) if self.ngram else {}
+        tensors |= self.attention.read(source, hidden_size)
         for branch in (ATTENTION_BRANCH, MLP_BRANCH):
             tensors |= residual.read(source, branch, hidden_size)
         return tensors | self.feed_forward.read(source, hidden_size)
 
     def state(self) -> dict[str, StateSpec]:
         """Returns, by name, what the layer keeps for each sequence between steps: KV pages or recurrent state."""
-        return self.attention.state() | self.feed_forward.state()
+        return {name: spec for block in self.blocks for name, spec in block.state().items()}
 
     def tables(self) -> dict[str, Table]:
         return {name: table for block in self.blocks for name, table in block.tables().items()}
@@ -119,6 +125,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         require(len(shapes) == 1, "its layers differ in the number, the width or the top-k of their experts")
         preset_rows = {moe.vocab_size for moe in self.moe_blocks.values() if moe.router.preset}
         require(preset_rows <= {self.vocab_size}, "its table of preset experts does not have a row for each token")
+        ngram_shapes = {(layer.ngram.streams, layer.ngram.channels) for layer in self.decoder_layers if layer.ngram}
+        streams = self.residual.streams
+        require(ngram_shapes <= {(streams, streams * self.hidden_size)}, "its n-gram blocks do not fit its streams")
         table_bytes = sum(table.spec.size_bytes for table in self.tables.values())
         require(table_bytes <= _MAX_TABLE_BYTES, "its tables take more than 1 TiB")
         preceding = max((table.preceding_tokens for table in self.tables.values()), default=0)

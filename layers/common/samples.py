@@ -8,22 +8,28 @@ from rapidmoe.layers.common.registry import kinds_of
 from rapidmoe.layers.common.spec import Attention
 from rapidmoe.layers.common.streams import ResidualStreams
 from rapidmoe.layers.ffn import MixtureOfExperts
+from rapidmoe.layers.ngram import NgramEmbedding
+
+_HIDDEN_SIZE = 1024
 
 
 def _sample(routers: list[Router], attentions: list[Attention], residual: ResidualStreams) -> ModelConfig:
     """Returns a config with one MoE layer for each of `attentions`. It has no real vocabulary or context.
 
-    The layers take the `routers` in turn.
+    The layers take the `routers` in turn, and each has an n-gram block.
     """
     moes = cycle(MixtureOfExperts(num_experts=16, expert_width=256, router=router) for router in routers)
+    ngram = NgramEmbedding.sample(residual.streams, _HIDDEN_SIZE)
     return ModelConfig(
         architecture="sample",
-        hidden_size=1024,
+        hidden_size=_HIDDEN_SIZE,
         vocab_size=1,
         max_positions=1,
         norm_eps=1e-6,
         residual=residual,
-        decoder_layers=tuple(LayerConfig(attention=attention, feed_forward=next(moes)) for attention in attentions),
+        decoder_layers=tuple(
+            LayerConfig(ngram=ngram, attention=attention, feed_forward=next(moes)) for attention in attentions
+        ),
     )
 
 

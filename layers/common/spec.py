@@ -159,7 +159,7 @@ class KernelUse:
 class Block(Struct, frozen=True, kw_only=True):
     """Serves as the base of every kind of layer.
 
-    A decoder layer is two blocks: one that mixes tokens, then a feed-forward one.
+    A decoder layer is two blocks: one that mixes tokens, then a feed-forward one. An n-gram block may come first.
 
     A subclass's fields are its sizes and options. Bundles store them under the subclass's tag, so a field that is
     added later needs a default. Each method that takes `hidden_size` gets the model's hidden size there.

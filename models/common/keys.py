@@ -132,8 +132,9 @@ GGUF_KEYS: KeyTable = {
     "final_logit_softcapping": Only(0),
 }
 
-# These say how llama.cpp's converter has reordered a family's rows. They join the settings that a header stands for.
-GGUF_LAYOUT_KEYS: KeyTable = {"rope_interleave": bool, "tiled_value_heads": bool}
+# These join the settings that a header stands for. They say how llama.cpp's converter has reordered a family's rows,
+# and how it has stored any table of n-grams.
+GGUF_LAYOUT_KEYS: KeyTable = {"rope_interleave": bool, "tiled_value_heads": bool, "ngram_table": dict[str, Any]}
 
 # A family whose activation has a limit adds these. Each is one number, or a number for each layer.
 GGUF_CLAMP_KEYS: KeyTable = dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), list[NotNegative] | NotNegative)

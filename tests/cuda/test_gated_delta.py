@@ -12,6 +12,7 @@ DELTA_RULE = DeltaRule(key_heads=2, value_heads=4, key_dim=32, value_dim=64)
 OTHER_SHAPES = [
     Convolution(channels=32, taps=2),
     Convolution(channels=32, taps=11),
+    Convolution(channels=70, taps=4, dilation=3),
     DeltaRule(key_heads=2, value_heads=6, key_dim=96, value_dim=32, tiled=True),
     DeltaRule(key_heads=1, value_heads=1, key_dim=160, value_dim=96),
     DeltaRule(key_heads=1, value_heads=2, key_dim=128, value_dim=128),

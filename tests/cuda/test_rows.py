@@ -21,6 +21,7 @@ ROW_KERNELS = {
     "activate": lambda d, x, y, w: d.dense.activate(*x.chunk(2, 1), 1.15),
     "activate by head": lambda d, x, y, w: d.dense.activate(x[:, 3:483].view(-1, 5, 96), y[:, :480].view(-1, 5, 96), 1),
     "sigmoid_gate": lambda d, x, y, w: d.dense.sigmoid_gate(y[:, :1030], x[:, 3:1033]),
+    "similarity_gate": lambda d, x, y, w: d.dense.similarity_gate(y[:, 3:323], x.view(-1, 4, 320), y.view(-1, 4, 320)),
     "rotate": lambda d, x, y, w: (d.experts.rotate(x, w.sign()), d.experts.rotate(x, w.sign(), inverse=True)),
 }
 

@@ -194,3 +194,12 @@ def test_the_measure_of_bandwidth_reads_every_word(isa, count):
 def test_layer_norm_takes_a_column_slice_whose_mean_is_far_from_zero(isa, reference, width):
     operands = 20 + torch.randn(5, width + 3)[:, 1:-2], torch.randn(width), torch.randn(width), 0.01
     assert error(make_device().dense.layer_norm(*operands), reference.dense.layer_norm(*operands)) < 1e-5
+
+
+def test_the_similarity_gate_matches_the_reference_and_is_a_half_for_a_key_of_zeros(isa, reference):
+    y = torch.randn(7, 400)[:, 3:334]
+    queries, keys = torch.randn(2, 7, 3, 331)
+    keys[0, 1] = 0
+    found = make_device().dense.similarity_gate(y, queries, keys)
+    assert error(found, reference.dense.similarity_gate(y, queries, keys)) < 1e-5
+    assert torch.equal(found[0, 1], y[0] / 2)

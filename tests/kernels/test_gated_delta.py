@@ -14,6 +14,7 @@ OPERATIONS = [
     DeltaRule(key_heads=2, value_heads=4, key_dim=32, value_dim=96),
     DeltaRule(key_heads=2, value_heads=6, key_dim=160, value_dim=32, tiled=True),
     DeltaRule(key_heads=1, value_heads=1, key_dim=64, value_dim=160),
+    Convolution(channels=150, taps=4, dilation=3),
 ]
 each_kind = pytest.mark.parametrize("operation", [OPERATIONS[0], OPERATIONS[2]], ids=["convolution", "delta rule"])
 

@@ -10,6 +10,7 @@ import pytest
 from rapidmoe.layers.common.config import AnyAttention, AnyResidual, FeedForward
 from rapidmoe.layers.common.decoder import StateCapacity, load_layer
 from rapidmoe.layers.common.samples import SAMPLE_CONFIGS
+from rapidmoe.layers.ngram import NgramEmbedding
 from rapidmoe.layers.single_stream import SingleStream
 from rapidmoe.store.layout import layer_file
 
@@ -26,8 +27,9 @@ def kinds_in(configs):
 
 
 def test_every_kind_is_in_a_tested_model_and_every_attention_in_the_self_tests_samples():
-    assert kinds_in(map(config_of, tiny.MODELS.values())) == {*get_args(AnyAttention), *get_args(FeedForward)}
-    assert kinds_in(SAMPLE_CONFIGS) >= set(get_args(AnyAttention))
+    kinds = {*get_args(AnyAttention), *get_args(FeedForward), NgramEmbedding}
+    assert kinds_in(map(config_of, tiny.MODELS.values())) == kinds
+    assert kinds_in(SAMPLE_CONFIGS) >= kinds - set(get_args(FeedForward))
     # One stream needs only a norm and a sum, which every self-test checks.
     assert {type(config.residual) for config in SAMPLE_CONFIGS} | {SingleStream} == set(get_args(AnyResidual))
 

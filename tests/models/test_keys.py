@@ -17,6 +17,7 @@ from support import ggufs, published, tiny
 from support.floats import open_model
 
 NO_EFFECT = {
+    "split_ngram_parts",  # The shards are counted as they are found.
     *("initializer_range", "attention_dropout", "router_aux_loss_coef", "router_jitter_noise", "pretraining_tp"),
     *("use_cache", "output_router_logits", "bos_token_id", "pad_token_id"),
     "max_window_layers",  # The context never passes the window.

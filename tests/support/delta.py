@@ -39,10 +39,11 @@ def batch_of_pieces(pieces):
 class Convolution(NamedTuple):
     channels: int
     taps: int
+    dilation: int = 1
 
     @property
     def state_shape(self):
-        return self.taps - 1, self.channels
+        return (self.taps - 1) * self.dilation, self.channels
 
     def weights(self):
         return torch.randn(self.taps, self.channels)
@@ -51,7 +52,7 @@ class Convolution(NamedTuple):
         return torch.randn(rows, self.channels + 3)
 
     def run(self, dense, x, weights, state, batch):
-        return dense.causal_conv(x[:, 1:-2], weights, state, batch)
+        return dense.causal_conv(x[:, 1:-2], weights, state, batch, self.dilation)
 
 
 class DeltaRule(NamedTuple):

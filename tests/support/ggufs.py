@@ -166,7 +166,9 @@ def write(path, architecture, values, tensors, **splitting):
 def add_values(writer, values):
     """Adds the header's keys, except those that are None, and the architecture, which the writer has already."""
     for key, value in values.items():
-        if value is not None and key != "general.architecture":
+        if isinstance(value, list) and any(type(each) is int and each >= 1 << 31 for each in value):
+            writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, sub_type=gguf.GGUFValueType.UINT64)
+        elif value is not None and key != "general.architecture":
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             )

@@ -76,6 +76,28 @@ void gate(Stream& stream, Array y_array, Array x_array, Array vector_array, Arra
   });
 }
 
+// Implements `DenseOps.similarity_gate`.
+void similarity_gate(Stream& stream, Array y_array, Array query_array, Array key_array, Array out_array) {
+  const int64_t rows = key_array.shape(0);
+  const int64_t pairs = key_array.shape(1);
+  const int64_t width = key_array.shape(2);
+  Operands operands;
+  const StridedRows y = operands.rows(y_array, "y", {rows, width});
+  const float* queries = operands.in<float>(query_array, "queries", {rows, pairs, width});
+  const float* keys = operands.in<float>(key_array, "keys", {rows, pairs, width});
+  float* out = operands.out<float>(out_array, "out", {rows, pairs, width});
+  operands.launch(stream, [=, &stream] {
+    for_each_row(stream, rows * pairs, width, [&](int64_t pair) {
+      float dot;
+      stream.kernels.dots(queries + pair * width, keys + pair * width, 1, width, &dot);
+      const float root = std::sqrt(std::max(std::abs(dot) / std::sqrt(float(width)), 1e-6f));
+      const float sigmoid = 1 / (1 + std::exp(dot == 0 ? 0 : -std::copysign(root, dot)));
+      const float* values = y[pair / pairs];
+      for (int64_t i = 0; i < width; ++i) out[pair * width + i] = sigmoid * values[i];
+    });
+  });
+}
+
 // Computes gain * silu(gate) * up, after the activation's limit has clamped gate and up.
 void activate(Stream& stream, Array gate_array, Array up_array, float gain, Activation activation, Array out_array) {
   const int64_t rows = out_array.shape(0);
@@ -115,6 +137,7 @@ void bind_dense(py::module_& module) {
   module.def("layer_norm", &layer_norm);
   module.def("add", &add);
   module.def("gate", &gate);
+  module.def("similarity_gate", &similarity_gate);
   module.def("activate", &activate);
   module.def("rotate", &rotate);
 }

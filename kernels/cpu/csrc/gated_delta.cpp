@@ -13,15 +13,17 @@ namespace rapidmoe {
 namespace {
 
 constexpr int kMaxTaps = 16;
+constexpr int kMaxDilation = 16;
 constexpr float kNormEps = 1e-6f;
 // A task normalizes this many tokens at a time. Their queries and keys then stay in L2 for all of a head's tiles.
 constexpr int kTokensAtOnce = 64;
 
-// Holds the operands of one convolution. A state slot holds a sequence's last taps - 1 inputs, oldest first.
+// Holds the operands of one convolution. A state slot holds a sequence's last (taps - 1) x dilation inputs, oldest
+// first.
 struct CausalConv {
   Sequences sequences;
   int64_t channels;
-  int taps;
+  int taps, dilation;
   StridedRows x;
   const float* weight;
   float* out;
@@ -29,7 +31,7 @@ struct CausalConv {
   // Convolves `count` channels of one sequence. No other task touches their state, so it can be updated in place.
   void run_band(Stream& stream, int thread, int64_t sequence, int64_t channel, int64_t count) const {
     const int64_t first = sequences.first_row(sequence), end = sequences.end_row(sequence);
-    const int history = taps - 1;
+    const int history = (taps - 1) * dilation;
     const float* old_state = sequences.old_state(sequence, channel);
     float* zeros = stream.pool.scratch<float>(thread, count);
     if (!old_state) std::fill_n(zeros, count, 0.0f);
@@ -40,7 +42,7 @@ struct CausalConv {
 
     for (int64_t row = first; row < end; ++row) {
       const float* inputs[kMaxTaps];
-      for (int tap = 0; tap < taps; ++tap) inputs[tap] = input(row - history + tap);
+      for (int tap = 0; tap < taps; ++tap) inputs[tap] = input(row - history + tap * dilation);
       stream.kernels.convolve(inputs, weight + channel, channels, taps, count, out + row * channels + channel);
     }
     float* new_state = sequences.new_state(sequence, channel);
@@ -62,16 +64,19 @@ struct CausalConv {
 };
 
 // Implements `DenseOps.causal_conv`. `row_starts` and the slots are those of a `Batch`.
-void causal_conv(Stream& stream, Array x, Array weight, Array state, Array row_starts, Array read_slots,
+void causal_conv(Stream& stream, Array x, Array weight, int dilation, Array state, Array row_starts, Array read_slots,
                  Array write_slots, Array out) {
   const int64_t rows = x.shape(0), channels = x.shape(1), taps = weight.shape(0), slots = state.shape(0);
   require(2 <= taps && taps <= kMaxTaps, "a convolution must have from 2 to 16 taps");
+  require(1 <= dilation && dilation <= kMaxDilation, "a convolution's dilation must be from 1 to 16");
+  const int64_t history = (taps - 1) * dilation;
   Operands operands;
-  float* inputs = operands.out<float>(state, "state", {slots, taps - 1, channels});
+  float* inputs = operands.out<float>(state, "state", {slots, history, channels});
   const CausalConv work{
-      .sequences = {operands, rows, inputs, slots, (taps - 1) * channels, row_starts, read_slots, write_slots},
+      .sequences = {operands, rows, inputs, slots, history * channels, row_starts, read_slots, write_slots},
       .channels = channels,
       .taps = int(taps),
+      .dilation = dilation,
       .x = operands.rows(x, "x", {rows, channels}),
       .weight = operands.in<float>(weight, "weight", {taps, channels}),
       .out = operands.out<float>(out, "out", {rows, channels}),
@@ -184,8 +189,8 @@ void gated_delta(Stream& stream, Array q, Array k, Array v, Array a, Array b, Ar
 
 void bind_gated_delta(py::module_& module) {
   using namespace py::literals;
-  module.def("causal_conv", &causal_conv, "stream"_a, "x"_a, "weight"_a, "state"_a, "row_starts"_a, "read_slots"_a,
-             "write_slots"_a, "out"_a);
+  module.def("causal_conv", &causal_conv, "stream"_a, "x"_a, "weight"_a, "dilation"_a, "state"_a, "row_starts"_a,
+             "read_slots"_a, "write_slots"_a, "out"_a);
   module.def("gated_delta", &gated_delta, "stream"_a, "q"_a, "k"_a, "v"_a, "a"_a, "b"_a, "decay_rate"_a, "dt_bias"_a,
              "tiled_heads"_a, "state"_a, "row_starts"_a, "read_slots"_a, "write_slots"_a, "out"_a);
 }

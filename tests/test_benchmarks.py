@@ -22,6 +22,12 @@ def test_it_prints_a_row_for_each_work(bundle):
     assert re.search(r"launch to first token \| RapidMoE \| [\d.]+ m?s \(", done.stdout), done.stderr
 
 
+@pytest.mark.sweep
+def test_sparse_attention_gets_a_column_for_each_part_and_context():
+    done = bench("--only", "sparse", "--rounds", 1)
+    assert re.search(r"\| GLM-5 +(\| [\d.]+ +){6}\| [\d.]+ x ", done.stdout), done.stderr
+
+
 # It stands in for llama-bench, and lacks Q2_0. A layer's experts take it 1 s for a token, and 20 s for a prompt.
 PEER = """
 import json, sys

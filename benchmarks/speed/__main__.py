@@ -17,6 +17,7 @@ import experts
 import gguf_types
 import granite
 import hand_off
+import sparse_attention
 from expert_layer import TOP_K
 from measurement import Options
 from peers import Peer, PeerError
@@ -33,6 +34,7 @@ PARTS = {
     "gguf": granite.measure_gguf,
     "experts": experts.measure,
     "delta": delta_layer.measure,
+    "sparse": sparse_attention.measure,
     "mailbox": hand_off.measure,
     "granite": granite.measure_serving,
     "launch": granite.measure_launch,

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +60,24 @@ class TypeTiming(NamedTuple):
     prompt_s: float
 
 
-Measurement = Timing | Figure | TypeTiming
+class AttentionPart(StrEnum):
+    """Names what is timed for a form of sparse attention."""
+
+    SPARSE = "Sparse"  # This is the attention itself, once the tokens are chosen.
+    SCAN = "Indexer"
+    DENSE = "Dense"  # The same heads attend to every token.
+
+
+class AttentionTiming(NamedTuple):
+    """Holds the time that one token took in one layer, in one round."""
+
+    form: str
+    part: AttentionPart
+    context_tokens: int
+    seconds: float
+
+
+Measurement = Timing | Figure | TypeTiming | AttentionTiming
 
 
 def warm_mean(sample: Callable[[], float], count: int) -> float:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from expert_layer import TOP_K
-from measurement import RAPIDMOE, Figure, Measurement, Options, Timing, TypeTiming
+from measurement import RAPIDMOE, AttentionPart, AttentionTiming, Figure, Measurement, Options, Timing, TypeTiming
 
 from rapidmoe.protocols.printing import table
 from rapidmoe.weights.kinds import Kind
@@ -19,10 +19,14 @@ class Results:
         self._options = options
         self._by_work: dict[str, dict[str, list[Timing | Figure]]] = {}
         self._by_type: dict[Kind, dict[str, list[TypeTiming]]] = {}
+        self._by_form: dict[str, dict[tuple[AttentionPart, int], list[float]]] = {}
 
     def add(self, measurement: Measurement) -> None:
         if isinstance(measurement, TypeTiming):
             self._by_type.setdefault(measurement.kind, {}).setdefault(measurement.engine, []).append(measurement)
+        elif isinstance(measurement, AttentionTiming):
+            column = measurement.part, measurement.context_tokens
+            self._by_form.setdefault(measurement.form, {}).setdefault(column, []).append(measurement.seconds)
         else:
             label = measurement.engine if isinstance(measurement, Timing) else measurement.unit
             self._by_work.setdefault(measurement.work, {}).setdefault(label, []).append(measurement)
@@ -33,6 +37,8 @@ class Results:
             yield self._work_table()
         if self._by_type:
             yield self._type_table()
+        if self._by_form:
+            yield self._attention_table()
 
     def _work_table(self) -> str:
         rows = []
@@ -58,6 +64,19 @@ class Results:
             f"so a prompt gives an expert {rows_per_expert:.0f} tokens on average."
         )
         return f"{caption}\n\n{table(headings, rows)}"
+
+    def _attention_table(self) -> str:
+        """Returns a row for each form of sparse attention, under a line that says what was timed."""
+        contexts = sorted({context for columns in self._by_form.values() for _, context in columns})
+        columns = [(part, context) for part in AttentionPart for context in contexts]
+        headings = ["Model", *(f"{part}, {context // 1024}K" for part, context in columns), "Sparse grows by"]
+        rows = []
+        for form, seconds in self._by_form.items():
+            times = [_rounded(1e6 * statistics.median(seconds[each])) if each in seconds else "-" for each in columns]
+            shortest_s = seconds.get((AttentionPart.SPARSE, contexts[0]))
+            longest_s = seconds.get((AttentionPart.SPARSE, contexts[-1]))
+            rows.append([form, *times, _speedup(shortest_s, longest_s) if shortest_s and longest_s else "-"])
+        return f"One token in one layer, in microseconds, by the length of its context.\n\n{table(headings, rows)}"
 
 
 def _time_and_speedups(seconds_by_engine: dict[str, list[float]], peers: Sequence[str]) -> Iterator[str]:

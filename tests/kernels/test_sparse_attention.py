@@ -324,6 +324,18 @@ def test_selection_separates_scores_that_differ_in_their_last_bits(isa):
         assert found[-1].tolist() == sorted((sign * steps).topk(50).indices.tolist())
 
 
+def test_selection_finds_a_few_entries_among_a_million():
+    """So many scores are taken only a few rows at a time. Page 0 stands for most of the context."""
+    dense, rows, pages = make_device().dense, 5, 2**15
+    entries, batch = dense.new_entries(2, 32, 1), empty_batch(rows, 1, pages, layers=1, urgent=False)
+    entries.values[1, torch.arange(rows), torch.arange(rows)] = 1
+    marked = torch.tensor([3, 20_000, pages - 2])
+    batch.page_tables[0, marked] = 1
+    batch.positions[:] = torch.arange(32 * pages - rows, 32 * pages)
+    found = dense.select_entries(torch.eye(rows, 32)[:, None], None, entries, batch, 4)
+    assert found.tolist() == [[0, *(32 * marked + row).tolist()] for row in range(rows)]
+
+
 @some_forms("sparse GQA", "sparse MLA", "window and chosen entries", "selection of groups")
 @pytest.mark.parametrize(("field", "value"), [("positions", 320), ("sequences", 1), ("page_tables", PAGES)])
 def test_an_index_outside_the_pages_is_refused(form, field, value):

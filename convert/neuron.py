@@ -75,6 +75,8 @@ def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedEx
     write["experts.rough_gain"](np.array(ROUGH_GAIN, np.float32))
     write["experts.noise"](np.array(sampler.noise, np.float32))
     write["experts.kept_owners"](kept_owners.int().cpu().numpy())
+    if observed.gate_up_biases is not None:
+        write["experts.kept_biases"](observed.gate_up_biases.mT.flatten(0, 1)[strongest].cpu().numpy())
     return sampler.score_table()
 
 
@@ -106,6 +108,7 @@ class _ScoreSampler:
         self._experts = observed.device.experts
         self._random = np.random.default_rng(0)
         self._covariance = covariance
+        self._biases = observed.gate_up_biases
         row_count = -(-_SAMPLED_NEURONS // (shape.top_k * shape.width))
         rows = torch.from_numpy(self._random.permutation(len(observed.inputs))[:row_count])
         self._inputs = self._experts.rotate(observed.inputs[rows], signs)
@@ -135,6 +138,8 @@ class _ScoreSampler:
             rows = slice(first, first + _SCORED_ROWS)
             gate, up = self._rough_gate_up[rows].movedim(-1, 0).contiguous()
             routing = Routing(self._routing.experts[rows], self._routing.weights[rows])
+            if self._biases is not None:
+                gate, up = self._experts.add_gate_up_biases(gate, up, routing, self._biases)
             _, scores = self._experts.score_neurons(
                 gate,
                 up,

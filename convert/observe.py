@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from rapidmoe.convert.products import product
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Gating, OverlapCallback, Routing
-from rapidmoe.kernels.reference.activation import clamp
+from rapidmoe.kernels.reference.activation import activate
 from rapidmoe.kernels.reference.dense import ReferenceDense
 from rapidmoe.kernels.reference.device import HOST, ReferenceDevice
 from rapidmoe.kernels.reference.experts import by_expert
@@ -22,6 +21,7 @@ from rapidmoe.layers.common.head import LmHead
 from rapidmoe.layers.common.lookup import TableLookup, TokenRun
 from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
 from rapidmoe.models.common.source import SourceModel
+from rapidmoe.moe.shape import DOWN_BIASES, GATE_UP_BIASES
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import pages_for
@@ -108,6 +108,7 @@ class ObservedExperts:
 
     Attributes:
         inputs: [tokens, H], what the router and the experts were given.
+        gate_up_biases: [E, 2, I], or None if the experts have no biases.
         routing: Each token's experts and their weights.
         power: [E, I], the sum over tokens of (routing weight x activation)^2 for each neuron.
         energy: [E, I], the summed square of each neuron's output.
@@ -123,18 +124,24 @@ class ObservedExperts:
         self.routing = Routing(hidden.new_empty(routing_shape, dtype=torch.int32), hidden.new_empty(routing_shape))
         self.power = hidden.new_zeros(config.num_experts, config.expert_width)
         self.energy = hidden.new_zeros(config.num_experts, config.expert_width)
+        biases = {name: device.load_array(array) for name, array in model.read_expert_biases(layer).items()}
+        self.gate_up_biases = biases.get(GATE_UP_BIASES)
+        self._down_biases = biases.get(DOWN_BIASES)
         self._activation = config.activation
         self._recorded_rows = 0
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
-        """Records the next rows' inputs and routing, and returns only what `overlap` adds: any shared expert."""
+        """Records the next rows' inputs and routing, and returns only down's biases and what `overlap` adds."""
         rows = slice(self._recorded_rows, self._recorded_rows + len(x))
         routing = self.device.experts.route(x, gating)
         self.inputs[rows] = x
         self.routing.experts[rows] = routing.experts
         self.routing.weights[rows] = routing.weights
         self._recorded_rows = rows.stop
-        return overlap(torch.zeros_like(x))
+        out = torch.zeros_like(x)
+        if self._down_biases is not None:
+            out = self.device.experts.add_down_biases(out, routing, self._down_biases)
+        return overlap(out)
 
     def add_outputs(self, hidden: Tensor, scale: float, write_weights: Tensor | None) -> None:
         """Adds the experts' outputs, times `scale`, to the hidden states of all the recorded tokens.
@@ -147,8 +154,12 @@ class ObservedExperts:
             groups = zip(torch.split(all_rows, _GROUP_ROWS), torch.split(all_ranks, _GROUP_ROWS), strict=True)
             for rows, ranks in groups:
                 inputs = self.inputs.index_select(0, rows)
-                gates, ups = clamp(product(inputs, gate), product(inputs, up), self._activation)
-                activations = silu(gates, inplace=True).mul_(ups)
+                gates = product(inputs, gate)
+                ups = product(inputs, up)
+                if self.gate_up_biases is not None:
+                    gates += self.gate_up_biases[expert, 0]
+                    ups += self.gate_up_biases[expert, 1]
+                activations = activate(gates, ups, self._activation)
                 activations *= self.routing.weights[rows, ranks, None]
                 self.power[expert] += activations.square().sum(0)
                 outputs = product(activations, down)

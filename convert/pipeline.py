@@ -142,6 +142,8 @@ def _write_layer(
             return None
         visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.num_experts)
         write["experts.visits"](visits.float().numpy())
+        for name, biases in model.read_expert_biases(layer).items():
+            write[name](biases)
         return LAYER_SPLITTERS[recipe](host, config.expert_shape, layer, observed, write)
 
 

@@ -2,17 +2,18 @@
 
 One code stands for `dims` weights, and 64 codes make a tile. The error feedback is GPTQ's (Frantar et al., 2022), a
 code at a time: the weights that are not yet coded make up for each code's error, as far as their inputs predict that
-code's inputs.
+code's inputs. A vector's tail is searched as one more tile, which zeros fill up.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rapidmoe.convert.codebooks import Codebook
 from rapidmoe.kernels.cpu import _native
-from rapidmoe.weights.planes import TILE_CODES, tile_bytes
+from rapidmoe.weights.planes import OCTET_CODES, TILE_CODES, tail_weights, tile_bytes
 
 _MIN_SCALE = 1e-20  # This keeps a vector of zeros from being divided by zero.
 
@@ -28,7 +29,8 @@ class Quantized(NamedTuple):
 def feedback_matrix(covariance: Tensor, codebook: Codebook) -> Tensor:
     """Returns a matrix whose entry [i, j] says how much of weight i's error to subtract from a later weight j.
 
-    Both axes are in search order. `covariance` is that of the inputs which the weights multiply.
+    Both axes are in search order, and are padded to whole tiles. `covariance` is that of the inputs which the weights
+    multiply.
     """
     hidden = len(covariance)
     dims = codebook.dims
@@ -39,7 +41,8 @@ def feedback_matrix(covariance: Tensor, codebook: Codebook) -> Tensor:
     # GPTQ divides each row of the factor by its diagonal entry. Here a code's rows are divided by their diagonal block.
     diagonal_blocks = rows_by_code.view(codes, dims, codes, dims).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
     feedback: Tensor = torch.linalg.solve_triangular(diagonal_blocks, rows_by_code, upper=True)
-    return feedback.reshape(hidden, hidden).float()
+    padding = -hidden % (TILE_CODES * dims)
+    return pad(feedback.reshape(hidden, hidden).float(), (0, padding, 0, padding))
 
 
 def quantize(stream: _native.Stream, vectors: Tensor, codebook: Codebook, feedback: Tensor | None = None) -> Quantized:
@@ -49,7 +52,7 @@ def quantize(stream: _native.Stream, vectors: Tensor, codebook: Codebook, feedba
     """
     count, hidden = vectors.shape
     tile_weights = TILE_CODES * codebook.dims
-    tiles = hidden // tile_weights
+    tiles = -(-hidden // tile_weights)
     # Dividing by its scale brings each vector to the size that the codebook's integer entries were designed for.
     scales = torch.linalg.vector_norm(vectors, dim=1) * (codebook.step / hidden**0.5)
     # The search wants [hidden, vectors], with the number of vectors padded.
@@ -71,7 +74,7 @@ def quantize(stream: _native.Stream, vectors: Tensor, codebook: Codebook, feedba
 
     stored_order = _search_order(hidden, codebook.dims).argsort()
     return Quantized(
-        codes=codes[:, :count].transpose(0, 1).flatten(1),
+        codes=_as_stored(codes[:, :count].transpose(0, 1), hidden, codebook.dims),
         scales=scales,
         values=chosen[stored_order, :count].T.contiguous() * scales[:, None],
     )
@@ -110,15 +113,38 @@ class _TileSearcher:
 
 
 def _search_order(hidden: int, dims: int) -> Tensor:
-    """Returns the indices of a vector's weights, code by code. One code's weights lie 64 apart within their tile."""
-    return torch.arange(hidden).view(-1, dims, TILE_CODES).mT.flatten()
+    """Returns the indices of a vector's weights, code by code.
+
+    One code's weights lie 64 apart within a tile, and 8 apart within an octet of the tail.
+    """
+    in_tiles, in_tail = torch.arange(hidden).tensor_split([hidden - tail_weights(dims, hidden)])
+    return torch.cat(
+        [in_tiles.view(-1, dims, TILE_CODES).mT.flatten(), in_tail.view(-1, dims, OCTET_CODES).mT.flatten()]
+    )
 
 
 def _to_search_layout(vectors: Tensor, dims: int) -> Tensor:
-    """Returns the vectors as [weight in search order, vector], padded with zero vectors to fill the search's lanes."""
+    """Returns the vectors as [weight in search order, vector]. Zeros fill the last tile and the search's lanes."""
     count, hidden = vectors.shape
-    tiles = hidden // (TILE_CODES * dims)
-    padding = -count % _native.SEARCH_ROWS
-    targets = vectors.new_zeros(tiles, TILE_CODES, dims, count + padding)
-    targets[..., :count] = vectors.T.contiguous().view(tiles, dims, TILE_CODES, count).transpose(1, 2)
-    return targets.view(hidden, -1)
+    tail_start = hidden - tail_weights(dims, hidden)
+    targets = vectors.new_zeros(hidden + -hidden % (TILE_CODES * dims), count + -count % _native.SEARCH_ROWS)
+    by_weight = vectors.T.contiguous()
+    for weights, codes in ((slice(tail_start), TILE_CODES), (slice(tail_start, hidden), OCTET_CODES)):
+        source = by_weight[weights].view(-1, dims, codes, count)
+        targets[weights].view(-1, codes, dims, targets.shape[1])[..., :count] = source.transpose(1, 2)
+    return targets
+
+
+def _as_stored(tiles: Tensor, hidden: int, dims: int) -> Tensor:
+    """Joins the search's `tiles` [vectors, tiles, bytes] into coded vectors. A last, partial tile becomes a tail."""
+    tail_codes = tail_weights(dims, hidden) // dims
+    if not tail_codes:
+        return tiles.flatten(1)
+    entry_bytes, flip_bytes = tiles[:, -1].tensor_split([TILE_CODES // 2], 1)
+    entries = torch.cat([entry_bytes & 15, entry_bytes >> 4], 1)
+    bit_numbers = torch.arange(8, dtype=torch.uint8, device=tiles.device)[:, None]
+    planes = (flip_bytes.reshape(-1, dims - 1, 1, 8) >> bit_numbers & 1).flatten(2)
+    flips = (planes << bit_numbers[: dims - 1]).sum(1, dtype=torch.uint8)
+    by_octet = [each[:, :tail_codes].unflatten(1, (-1, OCTET_CODES)) for each in (entries, flips)]
+    nibbles = torch.cat(by_octet, 2).flatten(1)
+    return torch.cat([tiles[:, :-1].flatten(1), nibbles[:, 0::2] | nibbles[:, 1::2] << 4], 1)

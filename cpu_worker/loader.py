@@ -5,6 +5,7 @@ from collections.abc import Container
 from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.moe.shape import GATE_UP_BIASES
 from rapidmoe.store.model_store import ModelStore
 
 
@@ -29,7 +30,13 @@ def load_refiner(
         residuals = model.residuals(layer)
         if layer in base_layers:
             part = model.bases(layer)
-            store.add_layer(moe_index, residuals, bases=part.experts["base"], scoring=model.spec.recipe.scoring(part))
+            store.add_layer(
+                moe_index,
+                residuals,
+                bases=part.experts["base"],
+                scoring=model.spec.recipe.scoring(part),
+                biases=part.arrays.get(GATE_UP_BIASES),
+            )
         else:
             store.add_layer(moe_index, residuals)
 

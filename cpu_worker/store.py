@@ -1,5 +1,8 @@
 """Keeps a CPU worker's slice of the experts in its node's memory."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rapidmoe.kernels.activation import Activation
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cpu.host import Host
@@ -26,12 +29,16 @@ class ExpertStore:
         residuals: ExpertSource | None,
         bases: ExpertSource | None = None,
         scoring: Scoring | None = None,
+        biases: NDArray[np.float32] | None = None,
     ) -> None:
         """Copies in a layer. `bases` and their `scoring` are needed only if the device does not hold every base.
 
-        `moe_index` counts MoE layers only. `residuals` is None under a recipe that has none.
+        `moe_index` counts MoE layers only. `residuals` is None under a recipe that has none. `biases` [E, 2, I] are
+        those of gate and up, which are also needed only with `bases`.
         """
         scoring = scoring or Scoring()
+        if biases is not None and self._neurons:
+            biases = np.ascontiguousarray(biases[..., self._neurons.start : self._neurons.stop])
         self.refiner.add_layer(
             moe_index,
             residuals=self._host.hold_experts(residuals, self._neurons) if residuals else None,
@@ -39,4 +46,5 @@ class ExpertStore:
             noise=scoring.noise,
             gain=scoring.rough_gain,
             activation=self._activation,
+            biases=biases,
         )

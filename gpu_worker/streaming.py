@@ -40,6 +40,7 @@ class _Pairs(NamedTuple):
     """Lists some pairs, in order of expert."""
 
     rows: _Indices
+    experts: _Indices
     base_slots: _Indices
     residual_slots: _Indices
     weights: NDArray[np.float32]
@@ -104,6 +105,7 @@ class Streamer:
                 chosen = routed[rows, ranks]
                 pairs = _Pairs(
                     rows=rows,
+                    experts=chosen,
                     base_slots=slots.bases[chosen],
                     residual_slots=slots.residuals[chosen],
                     weights=weights[rows, ranks],
@@ -119,7 +121,9 @@ class Streamer:
             inputs = self._device.upload(torch.zeros(1, self._config.hidden_size))
             total = torch.zeros_like(inputs)
             zeros = np.zeros(count, np.int32)
-            pairs = _Pairs(rows=zeros, base_slots=zeros, residual_slots=zeros, weights=np.zeros(count, np.float32))
+            pairs = _Pairs(
+                rows=zeros, experts=zeros, base_slots=zeros, residual_slots=zeros, weights=np.zeros(count, np.float32)
+            )
             self._add_outputs(experts, inputs, pairs, total)
             return total
 
@@ -194,10 +198,12 @@ class Streamer:
 
     def _add_outputs(self, experts: RoutedExperts, inputs: Tensor, pairs: _Pairs, total: Tensor) -> None:
         """Computes some pairs, and adds each one's output to its row of `total`."""
-        rows, base_slots, residual_slots, weights = (self._device.upload(torch.from_numpy(each)) for each in pairs)
+        uploaded = (self._device.upload(torch.from_numpy(each)) for each in pairs)
+        rows, numbers, base_slots, residual_slots, weights = uploaded
         path = self._residual_paths.get(experts.layer)
         out = experts.refine_fully(
             inputs.index_select(0, rows),
+            routing=Routing(numbers[:, None], weights[:, None]),
             base_slots=Routing(base_slots[:, None], weights[:, None]),
             residual_slots=Routing(residual_slots[:, None], weights[:, None]),
             residuals=path.slots if path else None,

@@ -150,7 +150,7 @@ class DenseOps(Protocol):
         """Returns sigmoid(gate) * y. Both are [T, n]."""
 
     def activate(self, gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
-        """Returns gain * silu(gate) * up, after the activation's limit has clamped gate and up."""
+        """Returns `gain` times the activation of gate and up, which by default is silu(gate) * up."""
 
     def attention(
         self,
@@ -314,20 +314,33 @@ class ExpertOps(Protocol):
         """Rotates x [T, H] into the basis in which the `neuron` recipe stores experts or, if `inverse`, back.
 
         It multiplies by `signs` [H], which are 1 or -1, and then applies an orthonormal Hadamard matrix to each block
-        of 256. That spreads any outlier over its block.
+        of 256, and to what is left in blocks of 64. That spreads any outlier over its block.
         """
 
     def kept_neurons(
-        self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
+        self,
+        x: Tensor,
+        routing: Routing,
+        owners: Tensor,
+        vectors: Tensor,
+        activation: Activation = SWIGLU,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """Returns the weighted sum [T, H] of the outputs of a layer's n unquantized neurons.
 
         `vectors` [n, 3, H] holds each neuron's gate, up and down, and `owners` [n] names its expert. A neuron counts
-        only for the rows that are routed to that expert, with the expert's routing weight.
+        only for the rows that are routed to that expert, with the expert's routing weight. Any `biases` [n, 2] are
+        added to gate and up.
         """
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: Base) -> tuple[Tensor, Tensor]:
         """Returns the gate and up projections [T, K, I] of x [T, H]. `routing` names slots of `base`."""
+
+    def add_gate_up_biases(self, gate: Tensor, up: Tensor, routing: Routing, biases: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns gate and up [T, K, I] plus their experts' `biases` [E, 2, I], whatever the routing weights are."""
+
+    def add_down_biases(self, x: Tensor, routing: Routing, biases: Tensor) -> Tensor:
+        """Returns x [T, H] plus the weighted sum of each row's experts' `biases` [E, H]."""
 
     def score_neurons(
         self,
@@ -341,9 +354,9 @@ class ExpertOps(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Returns what `DenseOps.activate` does, and the error that each neuron is expected to add if it stays rough.
 
-        With its vectors' scales sg, su and sd, that is routing weight * sd * sigmoid(gate) *
-        sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)), of the clamped gate and up.
-        docs/internals/method.md derives it.
+        With its vectors' scales sg, su and sd, that is routing weight * sd * sigmoid(alpha * gate) *
+        sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)). Here gate and up are clamped, and up has the
+        activation's offset. docs/internals/method.md derives it.
 
         `gate`, `up` and both results are [T, K, I]. `noise` is a constant of the layer, which weighs the errors of gate
         and up against that of down. `gain` makes up for the shrinkage of quantized weights, and applies only to the

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.layers.common.spec import (
     Block,
@@ -15,9 +17,11 @@ from rapidmoe.layers.common.spec import (
     require,
     require_whole_groups,
 )
+from rapidmoe.moe.shape import DOWN_BIASES, GATE_UP_BIASES
 from rapidmoe.protocols.keys import Size
 from rapidmoe.weights.kinds import Kind
-from rapidmoe.weights.lazy_tensor import LazyTensor, StoredRows
+from rapidmoe.weights.lazy_tensor import LazyTensor, StoredColumns, StoredMatrix, StoredRows
+from rapidmoe.weights.narrow_types import FP4
 from rapidmoe.weights.tensor_spec import TensorSpec, floats
 from rapidmoe.weights.tensors import StoredTensor
 
@@ -72,6 +76,7 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
     shared_expert: Mlp | None = None
     shared_gate: bool = False  # The shared expert's output is multiplied by the sigmoid of one more projection.
     vocab_size: Size = 1  # The table of a preset router has this many rows, one for each token.
+    expert_bias: bool = False  # The routed experts' gate, up and down have biases.
 
     def __post_init__(self) -> None:
         router = self.router
@@ -130,11 +135,14 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
             tensors["shared_gate"] = source.tensor("ffn_gate_inp_shexp", hidden_size)
         return tensors
 
-    def find_expert(self, source: LayerSource, hidden_size: int, expert: int) -> list[StoredRows]:
+    def find_expert(self, source: LayerSource, hidden_size: int, expert: int) -> list[StoredMatrix]:
         """Finds a routed expert's gate [width, hidden], up [width, hidden] and down [hidden, width].
 
-        Each may be a tensor of its own, or stacked with the other experts'. Stacked gate and up may also be fused.
+        Each may be a tensor of its own, or stacked with the other experts'. Stacked gate and up may also be fused,
+        or interleaved.
         """
+        if source.has("ffn_interleaved_exps"):
+            return self._find_interleaved_expert(source, hidden_size, expert)
 
         def nth_matrix(stack: StoredTensor, index: int, rows: int) -> StoredRows:
             return StoredRows(stack, range(index * rows, (index + 1) * rows))
@@ -153,3 +161,37 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
             gate = find("gate", width, hidden_size)
             up = find("up", width, hidden_size)
         return [gate, up, find("down", hidden_size, width)]
+
+    def read_expert_biases(self, source: LayerSource, hidden_size: int) -> LazyTensors:
+        """Finds the tensors of `ExpertShape.bias_tensors`. Gate's and up's biases may be apart or interleaved."""
+        if not self.expert_bias:
+            return {}
+        experts = self.num_experts
+        width = self.expert_width
+        if source.has("ffn_interleaved_exps.bias"):
+            interleaved = source.tensor("ffn_interleaved_exps.bias", experts, 2 * width)
+            gate_up = interleaved.map(lambda flat: flat.reshape(experts, width, 2).swapaxes(1, 2))
+        else:
+            apart = [source.tensor(f"ffn_{part}_exps.bias", experts, width) for part in ("gate", "up")]
+            gate_up = LazyTensor.concatenate(apart).map(lambda flat: flat.reshape(2, experts, width).swapaxes(0, 1))
+        return {GATE_UP_BIASES: gate_up, DOWN_BIASES: source.tensor("ffn_down_exps.bias", experts, hidden_size)}
+
+    def _find_interleaved_expert(self, source: LayerSource, hidden_size: int, expert: int) -> list[StoredMatrix]:
+        """Finds an expert in stacks where gate's outputs alternate with up's.
+
+        In MXFP4 such a stack is [experts, outputs, inputs]. In any other type it is [experts, inputs, outputs].
+        """
+
+        def find(role: str, outputs: int, inputs: int, wanted: slice) -> StoredMatrix:
+            if source.kind(role) == FP4:
+                stack = source.stored(role, self.num_experts, outputs, inputs)
+                return StoredRows(stack, range(expert * outputs, (expert + 1) * outputs), np.arange(outputs)[wanted])
+            stack = source.stored(role, self.num_experts, inputs, outputs)
+            return StoredColumns(stack, range(expert * inputs, (expert + 1) * inputs), wanted)
+
+        width = self.expert_width
+        return [
+            find("ffn_interleaved_exps", outputs=2 * width, inputs=hidden_size, wanted=slice(0, None, 2)),
+            find("ffn_interleaved_exps", outputs=2 * width, inputs=hidden_size, wanted=slice(1, None, 2)),
+            find("ffn_down_exps", outputs=hidden_size, inputs=width, wanted=slice(None)),
+        ]

@@ -169,7 +169,10 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
     @classmethod
     def samples(cls) -> list[Self]:
         rope = Rope(dim=64, theta=1e4)
-        return [cls(heads=16, kv_heads=1, head_dim=128, scale=1, rope=rope, output_gate=True)]
+        return [
+            cls(heads=16, kv_heads=1, head_dim=128, scale=1, rope=rope, output_gate=True),
+            cls(heads=8, kv_heads=1, head_dim=64, scale=1, rope=rope, window=128, sinks=True),
+        ]
 
     def kernel_uses(self) -> list[KernelUse]:
         """Lists RoPE, attention and any output gate for the self-test. The scale suits that test's random inputs."""

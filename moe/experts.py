@@ -92,11 +92,13 @@ class RoutedExperts(Protocol):
 
     def begin(self, x: Tensor, gating: Gating) -> StreamedRows: ...
 
-    def refine_fully(self, x: Tensor, base_slots: Routing, residual_slots: Routing, residuals: Base) -> Tensor:
+    def refine_fully(
+        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Base
+    ) -> Tensor:
         """Computes one expert for each row on the device, from its base and all of its residual.
 
-        x [n, H] holds rows of `StreamedRows.inputs`. The two routings are [n, 1]. They give the expert's slot in `base`
-        and its slot in `residuals`, each with its routing weight. The result is [n, H], and is weighted.
+        x [n, H] holds rows of `StreamedRows.inputs`. The three routings are [n, 1]. They give the expert's number, its
+        slot in `base` and its slot in `residuals`, each with its routing weight. The result is [n, H], and is weighted.
         """
 
     def restore(self, out: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
+from rapidmoe.moe.biases import NO_BIASES, Biases
 from rapidmoe.moe.experts import (
     WHOLLY_RESIDENT,
     Residency,
@@ -34,6 +35,7 @@ class NeuronExperts:
         signs: [H], the signs of the rotation in which bases and residuals are stored.
         kept_owners: [n], the expert of each of the layer's strongest neurons, which are not quantized.
         kept_vectors: [n, 3, H], those neurons' gate, up and down, without the rotation.
+        kept_biases: [n, 2], the biases of their gate and up, if the experts have any.
     """
 
     device: Device
@@ -44,8 +46,10 @@ class NeuronExperts:
     signs: Tensor
     kept_owners: Tensor
     kept_vectors: Tensor
+    kept_biases: Tensor | None = None
     rule: Rule = per_token
     activation: Activation = SWIGLU
+    biases: Biases = NO_BIASES
     residency: Residency = WHOLLY_RESIDENT
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = no_overlap) -> Tensor:
@@ -62,6 +66,7 @@ class NeuronExperts:
         hits = self.residency.look_up(routing)
 
         gate, up = device.experts.base_gate_up(rotated, hits, self.base)
+        gate, up = self.biases.add_to_gate_up(gate, up, routing)
         activations, scores = device.experts.score_neurons(
             gate, up, routing=hits, base=self.base, noise=self.noise, gain=self.rough_gain, activation=self.activation
         )
@@ -78,7 +83,7 @@ class NeuronExperts:
 
         # The device does this much while the CPU refines.
         begun = device.experts.begin_down(activations, hits, self.base, refinement)
-        unrotated_output = overlap(self._kept_output(x, routing))
+        unrotated_output = overlap(self._unquantized_output(x, routing))
 
         from_residuals = refinement.join(activations)
         from_bases = device.experts.base_down(activations, hits, self.base, begun)
@@ -86,16 +91,19 @@ class NeuronExperts:
         return device.dense.add(unrotated_output, self.restore(rotated_output))
 
     def begin(self, x: Tensor, gating: Gating) -> StreamedRows:
-        """Routes and rotates the rows for streamed prefill. The kept neurons' output needs nothing that is copied."""
+        """Routes and rotates the rows for streamed prefill. What is not quantized needs nothing to be copied."""
         routing = self.device.experts.route(x, gating)
         rotated = self.device.experts.rotate(x, self.signs)
-        return StreamedRows(routing=routing, inputs=rotated, output=self._kept_output(x, routing))
+        return StreamedRows(routing=routing, inputs=rotated, output=self._unquantized_output(x, routing))
 
-    def refine_fully(self, x: Tensor, base_slots: Routing, residual_slots: Routing, residuals: Base) -> Tensor:
+    def refine_fully(
+        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Base
+    ) -> Tensor:
         device = self.device
         gate, up = refined_gate_up(
             device, x, base=self.base, base_slots=base_slots, residuals=residuals, residual_slots=residual_slots
         )
+        gate, up = self.biases.add_to_gate_up(gate, up, routing)
         activations = device.dense.activate(gate, up, gain=1.0, activation=self.activation)
         from_bases = device.experts.base_down(activations, base_slots, self.base)
         from_residuals = device.experts.base_down(activations, residual_slots, residuals)
@@ -104,8 +112,14 @@ class NeuronExperts:
     def restore(self, out: Tensor) -> Tensor:
         return self.device.experts.rotate(out, self.signs, inverse=True)
 
-    def _kept_output(self, x: Tensor, routing: Routing) -> Tensor:
-        """Returns what the routed experts' unquantized neurons add [T, H]. Neither x nor the result is rotated."""
-        return self.device.experts.kept_neurons(
-            x, routing, owners=self.kept_owners, vectors=self.kept_vectors, activation=self.activation
+    def _unquantized_output(self, x: Tensor, routing: Routing) -> Tensor:
+        """Returns what the kept neurons and down's biases add [T, H]. Neither x nor the result is rotated."""
+        from_kept = self.device.experts.kept_neurons(
+            x,
+            routing,
+            owners=self.kept_owners,
+            vectors=self.kept_vectors,
+            activation=self.activation,
+            biases=self.kept_biases,
         )
+        return self.biases.add_to_output(from_kept, routing)

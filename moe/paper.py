@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
+from rapidmoe.moe.biases import NO_BIASES, Biases
 from rapidmoe.moe.experts import (
     WHOLLY_RESIDENT,
     Residency,
@@ -41,6 +42,7 @@ class PaperExperts:
     rough_gain: float = 1.0
     rule: Rule = per_token
     activation: Activation = SWIGLU
+    biases: Biases = NO_BIASES
     residency: Residency = WHOLLY_RESIDENT
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = no_overlap) -> Tensor:
@@ -61,6 +63,7 @@ class PaperExperts:
 
         critical = self.residency.look_up(selection.critical)
         gate, up = self.critical_gate_up(x, critical)
+        gate, up = self.biases.add_to_gate_up(gate, up, routing)
         refinement = device.cpu.submit_refinement(
             layer=self.layer,
             x=x,
@@ -75,8 +78,9 @@ class PaperExperts:
         # The device does this much while the CPU refines.
         rest = self.residency.look_up(selection.rest)
         rest_gate, rest_up = device.experts.base_gate_up(x, rest, self.base)
+        rest_gate, rest_up = self.biases.add_to_gate_up(rest_gate, rest_up, routing)
         activations = device.dense.activate(rest_gate, rest_up, gain=self.rough_gain, activation=self.activation)
-        from_bases = overlap(device.experts.base_down(activations, rest, self.base))
+        from_bases = overlap(self.biases.add_to_output(device.experts.base_down(activations, rest, self.base), routing))
 
         from_critical = refinement.join(activations)
         return add_misses(device, device.dense.add(from_bases, from_critical), misses)
@@ -86,13 +90,17 @@ class PaperExperts:
         return self.device.experts.base_gate_up(x, critical, self.base)
 
     def begin(self, x: Tensor, gating: Gating) -> StreamedRows:
-        return StreamedRows(routing=self.device.experts.route(x, gating), inputs=x, output=x.new_zeros(x.shape))
+        routing = self.device.experts.route(x, gating)
+        return StreamedRows(routing=routing, inputs=x, output=self.biases.add_to_output(x.new_zeros(x.shape), routing))
 
-    def refine_fully(self, x: Tensor, base_slots: Routing, residual_slots: Routing, residuals: Base) -> Tensor:
+    def refine_fully(
+        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Base
+    ) -> Tensor:
         device = self.device
         gate, up = refined_gate_up(
             device, x, base=self.base, base_slots=base_slots, residuals=residuals, residual_slots=residual_slots
         )
+        gate, up = self.biases.add_to_gate_up(gate, up, routing)
         activations = device.dense.activate(gate, up, gain=1.0, activation=self.activation)
         # This recipe's residual holds the whole down matrix and not a difference, so the base's down is not added.
         return device.experts.base_down(activations, residual_slots, residuals)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from rapidmoe.moe.biases import load_biases
 from rapidmoe.moe.exact import ExactExperts
 from rapidmoe.moe.experts import WHOLLY_RESIDENT, Residency, RoutedExperts, Rule, per_token
 from rapidmoe.moe.neuron import NeuronExperts
@@ -16,7 +17,7 @@ from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.kinds import Kind
-from rapidmoe.weights.planes import BLOCK_WEIGHTS, BlockFormat, Kinds, expert_bytes, vector_bytes
+from rapidmoe.weights.planes import BLOCK_WEIGHTS, TAIL_BLOCK, BlockFormat, Kinds, expert_bytes, vector_bytes
 from rapidmoe.weights.tensor_spec import TensorSpec, floats
 
 if TYPE_CHECKING:
@@ -122,7 +123,8 @@ class ExactRecipe(Recipe):
     def sizes(self, shape: ExpertShape, kinds: Kinds | None = None) -> ExpertSizes:
         assert kinds
         base_bytes = expert_bytes(BlockFormat(shape.width, shape.hidden, kinds))
-        return ExpertSizes(base_bytes=base_bytes, residual_bytes=0, common_bytes=0)
+        bias_bytes = sum(spec.size_bytes for spec in shape.bias_tensors().values())
+        return ExpertSizes(base_bytes=base_bytes, residual_bytes=0, common_bytes=bias_bytes)
 
     def overlapping_fraction(self, refined_fraction: float) -> float:
         return 0.0  # There is no refinement to overlap.
@@ -138,7 +140,14 @@ class ExactRecipe(Recipe):
         residency: Residency,
         rule: Rule,
     ) -> RoutedExperts:
-        return ExactExperts(device=device, layer=layer, base=base, activation=shape.activation, residency=residency)
+        return ExactExperts(
+            device=device,
+            layer=layer,
+            base=base,
+            activation=shape.activation,
+            biases=load_biases(device, part.arrays),
+            residency=residency,
+        )
 
 
 class SplitRecipe(Recipe):
@@ -163,11 +172,11 @@ class SplitRecipe(Recipe):
         """Returns the tensors of a layer's residual file."""
 
     def check_shape(self, shape: ExpertShape) -> None:
-        """Refuses experts that cannot be converted. Rotations, codes and IQ1_M all need whole blocks of 256."""
-        if shape.hidden % BLOCK_WEIGHTS:
+        """Refuses experts that cannot be converted. Rotations and codes need whole blocks of 64."""
+        if shape.hidden % TAIL_BLOCK:
             raise RapidMoEError(
                 f"The {self.name} recipe cannot convert this model: its hidden size, {shape.hidden}, is not a multiple "
-                f"of {BLOCK_WEIGHTS}. A GGUF of it can be served as it is."
+                f"of {TAIL_BLOCK}. A GGUF of it can be served as it is."
             )
 
     def conversion_products(self, shape: ExpertShape, tokens: int) -> int:
@@ -204,7 +213,7 @@ class NeuronRecipe(SplitRecipe):
 
     def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         kept = self.kept_count(shape)
-        return self._coded_tensors("base", shape, weights_per_code=4) | {
+        tensors = self._coded_tensors("base", shape, weights_per_code=4) | {
             "experts.visits": floats(shape.count),
             "experts.signs": floats(shape.hidden),
             "experts.rough_gain": floats(1),
@@ -212,6 +221,9 @@ class NeuronRecipe(SplitRecipe):
             "experts.kept_owners": TensorSpec(Kind.I32, (kept,)),
             "experts.kept_vectors": floats(kept, 3, shape.hidden),
         }
+        if shape.biased:
+            tensors["experts.kept_biases"] = floats(kept, 2)
+        return tensors | shape.bias_tensors()
 
     def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         return self._coded_tensors("residual", shape, weights_per_code=2)
@@ -253,8 +265,10 @@ class NeuronRecipe(SplitRecipe):
             signs=device.load_array(part.arrays["experts.signs"]),
             kept_owners=device.load_array(part.arrays["experts.kept_owners"]),
             kept_vectors=device.load_array(part.arrays["experts.kept_vectors"]),
+            kept_biases=device.load_array(part.arrays["experts.kept_biases"]) if shape.biased else None,
             rule=rule,
             activation=shape.activation,
+            biases=load_biases(device, part.arrays),
             residency=residency,
         )
 
@@ -284,7 +298,7 @@ class PaperRecipe(SplitRecipe):
 
     def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         bases = self._block_tensors("base", shape, gate_up=Kind.IQ1_M, down=Kind.IQ1_M)
-        return bases | {"experts.visits": floats(shape.count)}
+        return bases | {"experts.visits": floats(shape.count)} | shape.bias_tensors()
 
     def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         residuals = self._block_tensors("residual", shape, gate_up=Kind.Q2_K, down=Kind.Q4_K)
@@ -305,15 +319,23 @@ class PaperRecipe(SplitRecipe):
         rule: Rule,
     ) -> RoutedExperts:
         return PaperExperts(
-            device=device, layer=layer, base=base, rule=rule, activation=shape.activation, residency=residency
+            device=device,
+            layer=layer,
+            base=base,
+            rule=rule,
+            activation=shape.activation,
+            biases=load_biases(device, part.arrays),
+            residency=residency,
         )
 
     def _block_tensors(self, prefix: str, shape: ExpertShape, gate_up: Kind, down: Kind) -> dict[str, TensorSpec]:
         """Returns the three matrices of a layer's bases or residuals, under names that begin with `prefix`."""
-        padded_width = shape.width + -shape.width % BLOCK_WEIGHTS  # The rows of down are made of whole blocks.
+        # Rows are made of whole blocks.
+        padded_width = shape.width + -shape.width % BLOCK_WEIGHTS
+        padded_hidden = shape.hidden + -shape.hidden % BLOCK_WEIGHTS
         return {
-            f"{prefix}.gate": TensorSpec(gate_up, (shape.count, shape.width, shape.hidden)),
-            f"{prefix}.up": TensorSpec(gate_up, (shape.count, shape.width, shape.hidden)),
+            f"{prefix}.gate": TensorSpec(gate_up, (shape.count, shape.width, padded_hidden)),
+            f"{prefix}.up": TensorSpec(gate_up, (shape.count, shape.width, padded_hidden)),
             f"{prefix}.down": TensorSpec(down, (shape.count, shape.hidden, padded_width)),
         }
 

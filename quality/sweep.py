@@ -84,6 +84,7 @@ class _MoeLayer:
             layer=self.moe_index,
             base=self._experts.base,
             activation=self._bundle.config.activation,
+            biases=self._experts.biases,
         )
         return experts, whole.format
 

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
 from rapidmoe.models.common.source import SourceModel
@@ -66,15 +67,18 @@ class GgufStore(ModelStore):
         model = self._model
         config = self.config
         if name == EMBEDDING:
-            return _read_part({"embedding": model.embedding}, config.embedding_tensors(), experts={})
+            return _read_part({"embedding": model.embedding}, config.embedding_tensors())
         if name == HEAD:
-            return _read_part(model.head, config.head_tensors(), experts={})
+            return _read_part(model.head, config.head_tensors())
         layer = next(layer for layer in range(config.num_layers) if layer_file(layer) == name)
-        experts = {"base": self._experts[layer]} if layer in config.moe_layers else {}
-        return _read_part(model.layers[layer], config.layer_tensors(layer), experts)
+        part = _read_part(model.layers[layer], config.layer_tensors(layer))
+        if layer not in config.moe_layers:
+            return part
+        routed = self.bases(layer)
+        return replace(part, arrays={**part.arrays, **routed.arrays}, experts=routed.experts)
 
     def bases(self, layer: int) -> Part:
-        return Part(matrices={}, arrays={}, experts={"base": self._experts[layer]})
+        return Part(matrices={}, arrays=self._model.read_expert_biases(layer), experts={"base": self._experts[layer]})
 
     def residuals(self, layer: int) -> None:
         return None
@@ -105,7 +109,7 @@ class GgufStore(ModelStore):
 
     def _find_experts(self, layer: int) -> _GgufExperts:
         """Locates a layer's experts in the file, and finds the types in which gate, up and down are held."""
-        matrices = self._model.experts[layer]
+        matrices = cast(list[list[StoredRows]], self._model.experts[layer])  # Only a checkpoint transposes experts.
         gate, up, down = (common_kind(same_part) for same_part in zip(*matrices, strict=True))
         format = BlockFormat(width=self.config.expert_width, hidden=self.config.hidden_size, kinds=(gate, up, down))
         return _GgufExperts(format, matrices)
@@ -130,11 +134,11 @@ class GgufStore(ModelStore):
         )
 
 
-def _read_part(tensors: LazyTensors, specs: TensorSpecs, experts: Mapping[str, _GgufExperts]) -> Part:
+def _read_part(tensors: LazyTensors, specs: TensorSpecs) -> Part:
     """Returns what a bundle's file of these tensors would hold."""
     matrices = {name: read_matrix(tensors[name], spec.shape) for name, spec in specs.items() if is_matrix(spec)}
     arrays = {name: tensors[name].read().reshape(spec.shape) for name, spec in specs.items() if not is_matrix(spec)}
-    return Part(matrices=matrices, arrays=arrays, experts=experts)
+    return Part(matrices=matrices, arrays=arrays, experts={})
 
 
 def open_store(path: Path, releases_files: bool = False) -> ModelStore:

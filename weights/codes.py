@@ -1,11 +1,12 @@
 """Holds the `neuron` recipe's bases and residuals, as vectors of codes (docs/internals/bundle.md)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rapidmoe.weights.planes import TILE_CODES, CodedFormat, Planes, tile_bytes
+from rapidmoe.weights.planes import OCTET_CODES, TILE_CODES, CodedFormat, Planes, tile_bytes, vector_weights
 
 ROTATION_BLOCK = 256  # Before a vector is coded, each block of this many elements gets a Hadamard rotation.
 
@@ -23,9 +24,7 @@ class CodedExperts:
     @property
     def format(self) -> CodedFormat:
         _, width, vector_bytes = self.down.shape
-        dims = self.codebook.shape[1]
-        # A vector is made of whole tiles, and each code of a tile stands for `dims` weights.
-        hidden = vector_bytes // tile_bytes(dims) * TILE_CODES * dims
+        hidden = vector_weights(self.codebook.shape[1], vector_bytes)
         return CodedFormat(width=width, hidden=hidden, codebook_bytes=self.codebook.tobytes())
 
     @property
@@ -40,18 +39,43 @@ class CodedExperts:
 def decode(codebook: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.int8]:
     """Decodes [..., B] bytes to [..., hidden] unscaled weights. This defines the format, but serving never calls it.
 
-    A tile holds 64 codes. Its first 32 bytes hold their codebook entries, four bits each, and the rest hold dims - 1
-    sign flips for each code. Weight p of code c is element 64p + c of the decoded tile.
+    A vector is as many whole tiles as fit, and then a tail of octets.
+    """
+    size_bytes = codes.shape[-1]
+    tiles, tail = np.split(codes, [size_bytes - size_bytes % tile_bytes(codebook.shape[1])], axis=-1)
+    parts = [_decode_tiles(codebook, tiles), _decode_octets(codebook, tail)]
+    vectors = codes.size // size_bytes
+    return np.concatenate([part.reshape(*codes.shape[:-1], part.size // vectors) for part in parts], axis=-1)
+
+
+def _decode_tiles(codebook: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.int8]:
+    """Decodes tiles of 64 codes, in which weight p of code c is element 64p + c.
+
+    A tile's first 32 bytes hold the codebook entries, four bits each, and the rest hold dims - 1 flips for each code.
     """
     dims = codebook.shape[1]
     tiles = codes.reshape(-1, tile_bytes(dims))
     entry_bytes, flip_bytes = np.split(tiles, [TILE_CODES // 2], axis=1)
     entries = np.concatenate([entry_bytes & 15, entry_bytes >> 4], axis=1)
-
     bit_numbers = np.arange(8, dtype=np.uint8)[:, None]
-    stored_flips = (flip_bytes.reshape(-1, dims - 1, 1, 8) >> bit_numbers & 1).reshape(-1, dims - 1, TILE_CODES)
+    flips = (flip_bytes.reshape(-1, dims - 1, 1, 8) >> bit_numbers & 1).reshape(-1, dims - 1, TILE_CODES)
+    return _weights(codebook, entries, flips)
+
+
+def _decode_octets(codebook: NDArray[np.int8], codes: NDArray[np.uint8]) -> NDArray[np.int8]:
+    """Decodes octets of 8 codes, in which weight p of code c is element 8p + c.
+
+    An octet is 16 nibbles, with the low one of each byte first. Nibble c is code c's codebook entry, and bit p of
+    nibble 8 + c is its flip p.
+    """
+    nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(-1, 2, OCTET_CODES)
+    bit_numbers = np.arange(codebook.shape[1] - 1, dtype=np.uint8)[:, None]
+    return _weights(codebook, entries=nibbles[:, 0], stored_flips=nibbles[:, 1:] >> bit_numbers & 1)
+
+
+def _weights(codebook: NDArray[np.int8], entries: NDArray[Any], stored_flips: NDArray[Any]) -> NDArray[np.int8]:
+    """Returns the weights [n, dims, codes] of `entries` [n, codes] with their `stored_flips` [n, dims - 1, codes]."""
     last_flip = np.bitwise_xor.reduce(stored_flips, axis=1, keepdims=True)  # It makes the number of flips even.
     flips = np.concatenate([stored_flips, last_flip], axis=1)
-
-    weights = codebook[entries].transpose(0, 2, 1)  # [tiles, dims, codes]
-    return np.asarray(np.where(flips, -weights, weights), np.int8).reshape(*codes.shape[:-1], -1)
+    weights = codebook[entries].transpose(0, 2, 1)
+    return np.asarray(np.where(flips, -weights, weights), np.int8)

@@ -172,8 +172,9 @@ def _as_matrix(tensor: gguf.ReaderTensor, columns: int) -> QuantMatrix:
 def _pop_block_experts(tensors: dict[str, gguf.ReaderTensor], name: str) -> BlockExperts:
     """Removes from `tensors` the gate, up and down of `name`, "base" or "residual", and returns them as experts."""
     gate, up, down = (tensors.pop(f"{name}.{projection}") for projection in ("gate", "up", "down"))
-    # The file's shape of down counts its padding, so the true sizes come from gate.
-    hidden, width, _ = map(int, gate.shape)
+    # A file's shapes count the padding of the columns, so the true sizes come from the rows. GGUF lists those second.
+    width = int(gate.shape[1])
+    hidden = int(down.shape[1])
     return BlockExperts(gate=_as_matrix(gate, hidden), up=_as_matrix(up, hidden), down=_as_matrix(down, width))
 
 

@@ -38,6 +38,22 @@ class StoredRows:
         return by_row if self.order is None else cast(_Array, by_row[self.order])
 
 
+@dataclass(frozen=True, eq=False)
+class StoredColumns:
+    """Stands for a matrix that is stored transposed. Its rows are the `columns` of the stored rows in `span`."""
+
+    tensor: StoredTensor
+    span: range
+    columns: slice
+
+    def __call__(self) -> Floats:
+        """Reads the matrix as floats."""
+        return np.ascontiguousarray(self.tensor.read(self.span.start, len(self.span))[:, self.columns].T)
+
+
+StoredMatrix = StoredRows | StoredColumns
+
+
 @dataclass(frozen=True)
 class LazyTensor:
     """Reads a tensor as float32 in chunks of consecutive rows, so that a large one need never be whole in memory.

@@ -24,6 +24,8 @@ from rapidmoe.weights.quant_types import QUANT_TYPES
 
 BLOCK_WEIGHTS = 256  # The K and IQ types have blocks of this size, and every other type's blocks divide it.
 TILE_CODES = 64  # A coded vector is stored in tiles of this many codes. `decode` in codes.py shows their layout.
+TAIL_BLOCK = 64  # What whole tiles leave of a coded vector is its tail, which is a multiple of this many weights.
+OCTET_CODES = 8  # A tail is stored in octets of this many codes, and each code takes a byte.
 
 Planes = Sequence[NDArray[Any]]
 Kinds = tuple[Kind, Kind, Kind]  # These are the types of gate, up and down.
@@ -75,9 +77,20 @@ def tile_bytes(dims: int) -> int:
     return TILE_CODES * (4 + dims - 1) // 8
 
 
+def tail_weights(dims: int, hidden: int) -> int:
+    """Returns how many of a coded vector's weights are left after its whole tiles."""
+    return hidden % (TILE_CODES * dims)
+
+
 def vector_bytes(dims: int, hidden: int) -> int:
     """Returns the size of a coded vector of `hidden` weights, in which each code stands for `dims` of them."""
-    return hidden // (TILE_CODES * dims) * tile_bytes(dims)
+    return hidden // (TILE_CODES * dims) * tile_bytes(dims) + tail_weights(dims, hidden) // dims
+
+
+def vector_weights(dims: int, size_bytes: int) -> int:
+    """Returns the length of a coded vector of this size. It undoes `vector_bytes`, as a tail is smaller than a tile."""
+    tiles, tail_codes = divmod(size_bytes, tile_bytes(dims))
+    return (tiles * TILE_CODES + tail_codes) * dims
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,10 @@ from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.files import StoredExperts
 from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.planes import BLOCK_WEIGHTS
 
 _MAX_ROWS = 16
-_MAX_COLUMNS = 1024  # Any longer row of an expert's matrix is read by the same kernel.
+_MAX_COLUMNS = 1024  # Whole blocks beyond this many columns of an expert's matrix are read by the same kernel.
 _WIDTH = 80
 _GAIN = 1.1
 _NOISE = 1e4
@@ -39,7 +40,7 @@ class ExpertChecks:
         self._recipe = spec.recipe
         self._activation = spec.config.activation
         self._random = random
-        self._hidden = min(spec.config.hidden_size, _MAX_COLUMNS)
+        self._hidden = _shortened(spec.config.hidden_size)
         self.mailbox_shape = MailboxShape(rows=_MAX_ROWS, top_k=TOP_K, width=_WIDTH, hidden=self._hidden)
         self._loaded: dict[Device, Base] = {}
 
@@ -55,7 +56,7 @@ class ExpertChecks:
             # A kernel reads one type, so each is checked once, whatever the mixes in which the layers have it.
             gate_up_kinds = [kind for gate, up, _ in spec.kinds for kind in (gate, up)]
             down_kinds = [down for _, _, down in spec.kinds]
-            down_columns = min(spec.config.expert_width, _MAX_COLUMNS)
+            down_columns = _shortened(spec.config.expert_width)
             self._gate_up_samples = self._in_each_kind(gate_up_kinds, shape)
             self._down_samples = self._in_each_kind(down_kinds, (EXPERTS, down_columns, _WIDTH))
 
@@ -179,3 +180,8 @@ class ExpertChecks:
         if device not in self._loaded:
             self._loaded[device] = device.experts.load_base(self.bases)
         return self._loaded[device]
+
+
+def _shortened(columns: int) -> int:
+    """Returns a length of row that is quick to check. It keeps any last, partial block, which other code reads."""
+    return min(columns, _MAX_COLUMNS + columns % BLOCK_WEIGHTS)

@@ -87,7 +87,15 @@ class LayerChecks:
             kept_vectors = self._weights(_KEPT_NEURONS, 3)
             inverse = rows > 2  # The suite's two sizes of step check one direction each.
             yield _float_check("experts.rotate", (x, vector.sign(), inverse))
-            yield _float_check("experts.kept_neurons", (x, routing, owners, kept_vectors, activation))
+            kept_biases = self._random.normal(_KEPT_NEURONS, 2) if config.moe.expert_bias else None
+            yield _float_check("experts.kept_neurons", (x, routing, owners, kept_vectors, activation, kept_biases))
+        if config.moe.expert_bias:
+            routing = self._random.routing(rows)
+            gate, up = self._random.normal(2, *routing.experts.shape, config.expert_width)
+            gate_up_biases = self._random.normal(EXPERTS, 2, config.expert_width)
+            down_biases = self._random.normal(EXPERTS, config.hidden_size)
+            yield _float_check("experts.add_gate_up_biases", (gate, up, routing, gate_up_biases))
+            yield _float_check("experts.add_down_biases", (x, routing, down_biases))
         if self._recipe.refines_whole_experts:
             # Just above the mean score, a threshold leaves some experts on each side.
             thresholds = torch.full((rows,), 1.01 / config.top_k)

@@ -48,7 +48,7 @@ class CodedExperts:
 
     planes: list[_Array]
     def __init__(
-        self, codebook: _Array, gate_up: _Array, gate_up_scales: _Array, down: _Array, down_scales: _Array, /
+        self, codebook: _Array, gate_up: _Array, gate_up_scales: _Array, down: _Array, down_scales: _Array, hidden: int
     ) -> None: ...
     @property
     def width(self) -> int: ...
@@ -113,7 +113,8 @@ class Refiner:
     # `slice` is its index among the CPU workers that share a mailbox. It holds the neurons from `first_neuron` on.
     def __init__(self, stream: Stream, slice: int = 0, first_neuron: int = 0) -> None: ...
     # `residuals` is None if nothing is refined, and `bases` is None if the layer has no misses. Only misses use `noise`
-    # and `gain`, which `ExpertOps.score_neurons` explains. An `activation` of None is plain SwiGLU.
+    # and `gain`, which `ExpertOps.score_neurons` explains. An `activation` of None is plain SwiGLU. `biases`
+    # [experts, 2, width] are those of the bases' gate and up, and are copied.
     def add_layer(
         self,
         layer: int,
@@ -122,6 +123,7 @@ class Refiner:
         noise: float = 0,
         gain: float = 1,
         activation: Activation | None = None,
+        biases: _Array | None = None,
     ) -> None: ...
     def add_mailbox(self, mailbox: Mailbox, /) -> None: ...
     def serve(self, idle_s: float) -> None:
@@ -338,9 +340,24 @@ def kept_neurons(
     weights: _Array,
     owners: _Array,
     vectors: _Array,
+    biases: _Array | None,
     activation: Activation,
     out: _Array,
     /,
+) -> None: ...
+def add_gate_up_biases(
+    stream: Stream,
+    gate: _Array,
+    up: _Array,
+    experts: _Array,
+    weights: _Array,
+    biases: _Array,
+    gate_out: _Array,
+    up_out: _Array,
+    /,
+) -> None: ...
+def add_down_biases(
+    stream: Stream, x: _Array, experts: _Array, weights: _Array, biases: _Array, out: _Array, /
 ) -> None: ...
 def base_gate_up(
     stream: Stream, x: _Array, experts: _Array, weights: _Array, base: _Experts, gate: _Array, up: _Array, /

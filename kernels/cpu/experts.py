@@ -78,7 +78,13 @@ class CpuExperts:
         return out
 
     def kept_neurons(
-        self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
+        self,
+        x: Tensor,
+        routing: Routing,
+        owners: Tensor,
+        vectors: Tensor,
+        activation: Activation = SWIGLU,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """Returns the output [T, H] of unquantized neurons `vectors` [n, 3, H], whose experts are `owners` [n]."""
         out = torch.empty(x.shape)
@@ -89,6 +95,7 @@ class CpuExperts:
             routing.weights.numpy(),
             owners.numpy(),
             vectors.numpy(),
+            None if biases is None else biases.numpy(),
             activation,
             out.numpy(),
         )
@@ -102,6 +109,28 @@ class CpuExperts:
             self._stream, x.numpy(), routing.experts.numpy(), routing.weights.numpy(), base, gate.numpy(), up.numpy()
         )
         return gate, up
+
+    def add_gate_up_biases(self, gate: Tensor, up: Tensor, routing: Routing, biases: Tensor) -> tuple[Tensor, Tensor]:
+        biased_gate = torch.empty(gate.shape)
+        biased_up = torch.empty(up.shape)
+        _native.add_gate_up_biases(
+            self._stream,
+            gate.numpy(),
+            up.numpy(),
+            routing.experts.numpy(),
+            routing.weights.numpy(),
+            biases.numpy(),
+            biased_gate.numpy(),
+            biased_up.numpy(),
+        )
+        return biased_gate, biased_up
+
+    def add_down_biases(self, x: Tensor, routing: Routing, biases: Tensor) -> Tensor:
+        out = torch.empty(x.shape)
+        _native.add_down_biases(
+            self._stream, x.numpy(), routing.experts.numpy(), routing.weights.numpy(), biases.numpy(), out.numpy()
+        )
+        return out
 
     def score_neurons(
         self,

@@ -98,7 +98,7 @@ class Host:
             self.allocate(count * spec.size_bytes).view(spec.dtype).reshape(count, *spec.shape)
             for spec in format.plane_specs
         ]
-        held = _native.CodedExperts(format.codebook, *planes)
+        held = _native.CodedExperts(format.codebook, *planes, hidden=format.hidden)
         held.planes = planes
         return held
 

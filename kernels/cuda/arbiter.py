@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
-from rapidmoe.kernels.cuda.activation import clamp, limit_of
+from rapidmoe.kernels.cuda.activation import constants_of, factors
 from rapidmoe.kernels.cuda.packing import PackedExperts
 from rapidmoe.kernels.device import Routing
 
@@ -39,7 +39,7 @@ def score_neurons(
         gain=float(gain),
         width=width,
         pair_stride=pair_stride(gate, up),
-        LIMIT=limit_of(activation),
+        **constants_of(activation),
         BLOCK=_BLOCK,
     )
     return activations, scores
@@ -69,6 +69,8 @@ def _score(
     width: tl.tensor,
     pair_stride: tl.tensor,
     LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Activates and scores one block of neurons of one pair, which is one routed expert of one row."""
@@ -81,11 +83,10 @@ def _score(
 
     gate = tl.load(gates + pair * pair_stride + neuron, exists)
     up = tl.load(ups + pair * pair_stride + neuron, exists)
-    gate, up = clamp(gate, up, LIMIT)
+    gate, sigmoid, up = factors(gate, up, LIMIT, ALPHA, UP_OFFSET)
     from_gate = tl.load(gate_up_scales + 2 * expert_start + neuron, has_scales, 0.0) * up
     from_up = tl.load(gate_up_scales + 2 * expert_start + width + neuron, has_scales, 0.0) * gate
     product = gate * up
-    sigmoid = tl.sigmoid(gate)
     error = sigmoid * tl.sqrt(product * product + noise * (from_gate * from_gate + from_up * from_up))
 
     tl.store(activations + pair * width + neuron, gain * sigmoid * product, exists)

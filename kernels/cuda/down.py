@@ -143,7 +143,7 @@ def _stream_down(
     exact = tl.reshape(stack(sums, 5), (N * G, 32)) - OFFSET * coefficient_sum[:, None]
     totals = tl.sum(tl.reshape(exact.to(tl.float32), (N, G, 32)), 0)
     out_group = tl.program_id(0) * G + tl.arange(0, G)
-    columns = column_of(32 * out_group[:, None] + tl.arange(0, 32))
+    columns = column_of(32 * out_group[:, None] + tl.arange(0, 32), 32 * groups)
     out += (pair * runs + run) * groups * 32
     tl.store(out + columns, totals * (unit * weight), out_group[:, None] < groups)
 
@@ -183,7 +183,7 @@ def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
     experts = len(down.words)
     out = activations.new_zeros(rows, top_k, down.columns)
     program_groups = tile_groups(down.format)
-    _multiply_down[down.groups // program_groups, experts](
+    _multiply_down[triton.cdiv(down.groups, program_groups), experts](
         activations=activations,
         weights=routing.weights,
         members=members_by_expert(routing, experts),
@@ -201,6 +201,7 @@ def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
         M=EXPERT_ITEMS,
         N=_TILE_NEURONS,
         G=program_groups,
+        RAGGED=down.groups % program_groups != 0,
         num_stages=2,
     )
     return out
@@ -225,14 +226,18 @@ def _multiply_down(
     M: tl.constexpr,
     N: tl.constexpr,
     G: tl.constexpr,
+    RAGGED: tl.constexpr,
 ) -> None:
-    """Computes G groups of columns for all the pairs of one expert, in tiles of M pairs by N neurons."""
+    """Computes G groups of columns for all the pairs of one expert, in tiles of M pairs by N neurons.
+
+    RAGGED says that the last program has fewer than G groups.
+    """
     expert = tl.program_id(1).to(tl.int64)
     own_members = members + tl.program_id(1) * (1 + rows)  # These are a count, and then that many pairs.
     words += expert * expert_stride
     count = tl.load(own_members)
     group = tl.minimum(tl.program_id(0) * G + tl.arange(0, N * G) % G, groups - 1)
-    columns = column_of(tl.program_id(0) * G * 32 + tl.arange(0, G * 32))
+    columns = column_of(tl.program_id(0) * G * 32 + tl.arange(0, G * 32), 32 * groups)
     for start in range(0, count, M):
         member = start + tl.arange(0, M)[:, None]
         pair = tl.load(own_members + 1 + tl.minimum(member, count - 1))
@@ -245,4 +250,7 @@ def _multiply_down(
             unpacked = unpack(words, None, table, row, group, groups)
             vectors = as_tile(unpacked, FLOATS=False, OFFSET=OFFSET, ROWS=N, DTYPE=tl.bfloat16)
             total = tl.dot(coefficients.to(tl.bfloat16), vectors, total)
-        tl.store(out + pair * groups * 32 + columns, total * tl.load(weights + pair), member < count)
+        exists = member < count
+        if RAGGED:
+            exists = exists & (columns < 32 * groups)[None, :]
+        tl.store(out + pair * groups * 32 + columns, total * tl.load(weights + pair), exists)

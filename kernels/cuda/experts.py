@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.kernels.cuda import arbiter, down, products, requests, router, rows
+from rapidmoe.kernels.cuda import arbiter, biases, down, products, requests, router, rows
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.packing import PackedExperts, Packer
 from rapidmoe.kernels.device import PartialDown, PendingRefinement, Routing
@@ -20,6 +20,8 @@ class CudaExperts:
     look_up = staticmethod(requests.look_up)
     rotate = staticmethod(rows.rotate)
     kept_neurons = staticmethod(router.kept_neurons)
+    add_gate_up_biases = staticmethod(biases.add_gate_up_biases)
+    add_down_biases = staticmethod(biases.add_down_biases)
     score_neurons = staticmethod(arbiter.score_neurons)
     averaged_thresholds = staticmethod(arbiter.averaged_thresholds)
 

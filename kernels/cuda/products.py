@@ -134,7 +134,7 @@ def _prepare(
     item = tl.program_id(0)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
     position = 32 * group + tl.arange(0, 32)[None, :]
-    column = column_of(position)
+    column = column_of(position, inputs)
     exists = (column < inputs) & (item < rows * heads)
     values = tl.load(x + item // heads * row_stride + item % heads * head_stride + column, mask=exists, other=0.0)
     if factors is not None:

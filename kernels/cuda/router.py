@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
-from rapidmoe.kernels.cuda.activation import clamp, limit_of
+from rapidmoe.kernels.cuda.activation import constants_of, factors
 from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
 
 _DOT_BLOCK = 2048
@@ -210,7 +210,12 @@ def _group_ranks(biased: tl.tensor, BEST_TWO: tl.constexpr) -> tl.tensor:
 
 
 def kept_neurons(
-    x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
+    x: Tensor,
+    routing: Routing,
+    owners: Tensor,
+    vectors: Tensor,
+    activation: Activation = SWIGLU,
+    biases: Tensor | None = None,
 ) -> Tensor:
     """Returns the output [T, H] of unquantized neurons `vectors` [n, 3, H], whose experts are `owners` [n]."""
     rows, top_k = routing.experts.shape
@@ -223,12 +228,13 @@ def kept_neurons(
         weights=routing.weights,
         owners=owners,
         vectors=vectors,
+        biases=biases,
         out=coefficients,
         hidden=hidden,
         x_stride=x.stride(0),
         TOP_K=top_k,
         PADDED_TOP_K=triton.next_power_of_2(top_k),
-        LIMIT=limit_of(activation),
+        **constants_of(activation),
         BLOCK=_DOT_BLOCK,
     )
     _kept_sum[hidden // _KEPT_COLUMNS, rows](
@@ -250,12 +256,15 @@ def _kept_coefficients(
     weights: tl.tensor,
     owners: tl.tensor,
     vectors: tl.tensor,
+    biases: tl.tensor,
     out: tl.tensor,
     hidden: tl.tensor,
     x_stride: tl.tensor,
     TOP_K: tl.constexpr,
     PADDED_TOP_K: tl.constexpr,
     LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Computes one neuron's activation times its expert's routing weight, which is 0 if the row is not routed there."""
@@ -267,8 +276,11 @@ def _kept_coefficients(
     if coefficient != 0:
         gate = _dot(x + row * x_stride, vectors + 3 * neuron * hidden, hidden, BLOCK)
         up = _dot(x + row * x_stride, vectors + (3 * neuron + 1) * hidden, hidden, BLOCK)
-        gate, up = clamp(gate, up, LIMIT)
-        coefficient *= gate * tl.sigmoid(gate) * up
+        if biases is not None:
+            gate += tl.load(biases + 2 * neuron)
+            up += tl.load(biases + 2 * neuron + 1)
+        gate, sigmoid, up = factors(gate, up, LIMIT, ALPHA, UP_OFFSET)
+        coefficient *= gate * sigmoid * up
     tl.store(out + row * tl.num_programs(0) + neuron, coefficient)
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
-from rapidmoe.kernels.cuda.activation import clamp, limit_of
+from rapidmoe.kernels.cuda.activation import constants_of, factors
 from rapidmoe.kernels.cuda.recurrent import check_shape
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.views import as_matrices
@@ -264,7 +264,7 @@ def _sigmoid_gate(
 
 
 def activate(gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
-    """Returns gain * silu(gate) * up, after the activation's limit has clamped gate and up."""
+    """Returns `gain` times the activation of gate and up."""
     gates, ups = as_matrices(gate, up)
     rows, size = gates.shape
     out = gate.new_empty(gate.shape)
@@ -276,7 +276,7 @@ def activate(gate: Tensor, up: Tensor, gain: float, activation: Activation = SWI
         size=size,
         gate_stride=gates.stride(0),
         up_stride=ups.stride(0),
-        LIMIT=limit_of(activation),
+        **constants_of(activation),
         BLOCK=_BLOCK,
     )
     return out
@@ -292,14 +292,16 @@ def _activate(
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gates + row * gate_stride + i, i < size)
     up = tl.load(ups + row * up_stride + i, i < size)
-    gate, up = clamp(gate, up, LIMIT)
-    tl.store(out + row * size + i, gain * gate * tl.sigmoid(gate) * up, i < size)
+    gate, sigmoid, up = factors(gate, up, LIMIT, ALPHA, UP_OFFSET)
+    tl.store(out + row * size + i, gain * gate * sigmoid * up, i < size)
 
 
 def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES) -> Tensor:
@@ -380,19 +382,24 @@ def _rope(
 
 
 def rotate(x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
-    """Flips signs, and then applies a Hadamard matrix to each block of 256. The inverse flips the signs last."""
+    """Flips signs, and then applies a Hadamard matrix to each block. The inverse flips the signs last."""
+    size = len(signs)
     out = x.new_empty(x.shape)
-    _rotate[len(x), len(signs) // ROTATION_BLOCK](
-        x=x, signs=signs, out=out, stride=x.stride(0), INVERSE=inverse, num_warps=2
+    _rotate[len(x), triton.cdiv(size, ROTATION_BLOCK)](
+        x=x, signs=signs, out=out, stride=x.stride(0), TAIL=size % ROTATION_BLOCK, INVERSE=inverse, num_warps=2
     )
     return out
 
 
 @triton.jit
-def _rotate(x: tl.tensor, signs: tl.tensor, out: tl.tensor, stride: tl.tensor, INVERSE: tl.constexpr) -> None:
+def _rotate(
+    x: tl.tensor, signs: tl.tensor, out: tl.tensor, stride: tl.tensor, TAIL: tl.constexpr, INVERSE: tl.constexpr
+) -> None:
     """Lays 256 elements out as 16 x 16, and multiplies them on each side by the Hadamard matrix of 16.
 
-    That suffices because Sylvester's matrix of 256 is the Kronecker square of his matrix of 16.
+    That suffices because Sylvester's matrix of 256 is the Kronecker square of his matrix of 16. If TAIL is not 0, the
+    last program has only that many elements, in blocks of 64. Each of those is four rows, so there the left matrix is
+    made of Hadamard matrices of 4.
     """
     row = tl.program_id(0)
     block_row = tl.arange(0, 16)[:, None]
@@ -401,14 +408,24 @@ def _rotate(x: tl.tensor, signs: tl.tensor, out: tl.tensor, stride: tl.tensor, I
     parity = 0x6996 >> (block_row & block_column) & 1  # Bit n of the constant is the parity of n.
     # Dividing by 4, the square root of 16, makes the matrix orthonormal.
     hadamard = tl.where(parity == 0, 0.25, -0.25)
-    block = tl.load(x + row * stride + i)
-    flips = tl.load(signs + i)
+    size = tl.num_programs(1) * 256
+    if TAIL:
+        size += TAIL - 256
+        parity_of_four = 0x6 >> (block_row & block_column & 3) & 1
+        fours = tl.where(block_row >> 2 == block_column >> 2, tl.where(parity_of_four == 0, 0.5, -0.5), 0.0)
+        left = tl.where(tl.program_id(1) == tl.num_programs(1) - 1, fours, hadamard)
+        block = tl.load(x + row * stride + i, i < size, 0.0)
+        flips = tl.load(signs + i, i < size, 0.0)
+    else:
+        left = hadamard
+        block = tl.load(x + row * stride + i)
+        flips = tl.load(signs + i)
     if not INVERSE:
         block *= flips
-    block = tl.dot(hadamard, tl.dot(block, hadamard, input_precision="ieee"), input_precision="ieee")
+    block = tl.dot(left, tl.dot(block, hadamard, input_precision="ieee"), input_precision="ieee")
     if INVERSE:
         block *= flips
-    tl.store(out + row * tl.num_programs(1) * 256 + i, block)
+    tl.store(out + row * size + i, block, i < size if TAIL else None)
 
 
 def _warps(block: int) -> int:

@@ -6,15 +6,16 @@ from torch.nn.functional import silu
 from rapidmoe.kernels.activation import Activation
 
 
-def clamp(gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-    """Applies the activation's limit, if it has one."""
-    limit = activation.limit
-    if limit is None:
-        return gate, up
-    return gate.clamp(max=limit), up.clamp(-limit, limit)
+def factors(gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+    """Returns gate and up as the activation multiplies them: within any limit, and with any offset."""
+    if (limit := activation.limit) is not None:
+        gate = gate.clamp(max=limit)
+        up = up.clamp(-limit, limit)
+    return gate, up + activation.up_offset if activation.up_offset else up
 
 
 def activate(gate: Tensor, up: Tensor, activation: Activation, gain: float = 1.0) -> Tensor:
-    """Returns gain * silu(gate) * up, of the clamped values."""
-    gate, up = clamp(gate, up, activation)
-    return gain * silu(gate) * up
+    """Returns `gain` times the activation of gate and up."""
+    gate, up = factors(gate, up, activation)
+    gated = silu(gate) if activation.alpha == 1 else gate * (activation.alpha * gate).sigmoid()
+    return gated.mul_(gain).mul_(up)

@@ -21,6 +21,7 @@ class _Layer(NamedTuple):
     noise: float
     gain: float
     activation: Activation
+    biases: Tensor | None
 
 
 class ReferenceChannel:
@@ -38,9 +39,12 @@ class ReferenceChannel:
         noise: float = 0.0,
         gain: float = 1.0,
         activation: Activation = SWIGLU,
+        biases: Tensor | None = None,
     ) -> None:
-        """Holds a layer's experts as the C++ `Refiner` does. Only misses need `bases`, `noise` and `gain`."""
-        self._layers[layer] = _Layer(residuals=residuals, bases=bases, noise=noise, gain=gain, activation=activation)
+        """Holds a layer as the C++ `Refiner` does. Only misses need `bases`, `noise`, `gain` and `biases`."""
+        self._layers[layer] = _Layer(
+            residuals=residuals, bases=bases, noise=noise, gain=gain, activation=activation, biases=biases
+        )
 
     def submit_refinement(
         self,
@@ -77,6 +81,8 @@ class ReferenceChannel:
         assert held.bases
         missed = Routing(routing.experts, routing.weights.where(table[routing.experts] < 0, 0))
         gate, up = self._experts.base_gate_up(x, missed, held.bases)
+        if held.biases is not None:
+            gate, up = self._experts.add_gate_up_biases(gate, up, missed, held.biases)
         activations, scores = self._experts.score_neurons(
             gate, up, routing=missed, base=held.bases, noise=held.noise, gain=held.gain, activation=held.activation
         )

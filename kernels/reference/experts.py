@@ -10,12 +10,12 @@ from torch.nn.functional import softplus
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
-from rapidmoe.kernels.reference.activation import activate, clamp
+from rapidmoe.kernels.reference.activation import activate, factors
 from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
 from rapidmoe.weights.files import StoredExperts
-from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, Planes
+from rapidmoe.weights.planes import TAIL_BLOCK, BlockFormat, ExpertFormat, ExpertSource, Planes
 
 
 class FloatExperts(NamedTuple):
@@ -43,6 +43,7 @@ class ReferenceExperts:
 
     def __init__(self, torch_device: torch.device) -> None:
         self._hadamard = _hadamard(ROTATION_BLOCK).to(torch_device) / ROTATION_BLOCK**0.5
+        self._tail_hadamard = _hadamard(TAIL_BLOCK).to(torch_device) / TAIL_BLOCK**0.5
 
     def load_base(self, source: ExpertSource) -> FloatExperts:
         if isinstance(source, StoredExperts):
@@ -96,19 +97,33 @@ class ReferenceExperts:
         return Routing(slots.clamp_min(0), routing.weights.where(slots >= 0, 0))
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
+        def by_blocks(vectors: Tensor, hadamard: Tensor) -> Tensor:
+            return torch.matmul(vectors.reshape(-1, len(hadamard)), hadamard).view(vectors.shape)
+
         def transform(vectors: Tensor) -> Tensor:
-            return torch.matmul(vectors.reshape(-1, ROTATION_BLOCK), self._hadamard).view(vectors.shape)
+            tail_size = len(signs) % ROTATION_BLOCK
+            if not tail_size:
+                return by_blocks(vectors, self._hadamard)
+            whole, tail = vectors.tensor_split([-tail_size], -1)
+            return torch.cat([by_blocks(whole, self._hadamard), by_blocks(tail, self._tail_hadamard)], -1)
 
         return transform(x) * signs if inverse else transform(x * signs)
 
     def kept_neurons(
-        self, x: Tensor, routing: Routing, owners: Tensor, vectors: Tensor, activation: Activation = SWIGLU
+        self,
+        x: Tensor,
+        routing: Routing,
+        owners: Tensor,
+        vectors: Tensor,
+        activation: Activation = SWIGLU,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """Returns the output [T, H] of unquantized neurons `vectors` [n, 3, H], whose experts are `owners` [n]."""
         gate, up, down = vectors.unbind(1)
         is_owner = routing.experts[..., None] == owners  # [T, K, n]
         weights = torch.where(is_owner, routing.weights[..., None], 0).sum(1)
-        return (activate(x @ gate.T, x @ up.T, activation) * weights) @ down
+        gate_bias, up_bias = (0, 0) if biases is None else biases.unbind(1)
+        return (activate(x @ gate.T + gate_bias, x @ up.T + up_bias, activation) * weights) @ down
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: FloatExperts) -> tuple[Tensor, Tensor]:
         gate, up = torch.zeros(2, *routing.experts.shape, base.vectors.shape[1])
@@ -117,6 +132,13 @@ class ReferenceExperts:
             gate[rows, ranks] = x[rows] @ gate_vectors.T
             up[rows, ranks] = x[rows] @ up_vectors.T
         return gate, up
+
+    def add_gate_up_biases(self, gate: Tensor, up: Tensor, routing: Routing, biases: Tensor) -> tuple[Tensor, Tensor]:
+        gate_biases, up_biases = biases[routing.experts].unbind(2)
+        return gate + gate_biases, up + up_biases
+
+    def add_down_biases(self, x: Tensor, routing: Routing, biases: Tensor) -> Tensor:
+        return x + (routing.weights[..., None] * biases[routing.experts]).sum(1)
 
     def score_neurons(
         self,
@@ -129,11 +151,12 @@ class ReferenceExperts:
         activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
         """Returns the rough activations [T, K, I], and each one's expected error (`ExpertOps.score_neurons`)."""
-        gate, up = clamp(gate, up, activation)
+        activations = activate(gate, up, activation, gain)
+        gate, up = factors(gate, up, activation)
         gate_scale, up_scale, down_scale = base.scales[routing.experts].unbind(-1)
         from_gate_and_up = noise * ((gate_scale * up) ** 2 + (up_scale * gate) ** 2)
-        error = gate.sigmoid() * ((gate * up) ** 2 + from_gate_and_up).sqrt()
-        return activate(gate, up, activation, gain), routing.weights[..., None] * down_scale * error
+        error = (activation.alpha * gate).sigmoid() * ((gate * up) ** 2 + from_gate_and_up).sqrt()
+        return activations, routing.weights[..., None] * down_scale * error
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
         """Returns thresholds [T] at which each row of `scores` [T, n] passes as many as the mean sorted row would."""

@@ -128,6 +128,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         ngram_shapes = {(layer.ngram.streams, layer.ngram.channels) for layer in self.decoder_layers if layer.ngram}
         streams = self.residual.streams
         require(ngram_shapes <= {(streams, streams * self.hidden_size)}, "its n-gram blocks do not fit its streams")
+        require(
+            len({moe.expert_bias for moe in self.moe_blocks.values()}) == 1, "only some layers' experts have biases"
+        )
         table_bytes = sum(table.spec.size_bytes for table in self.tables.values())
         require(table_bytes <= _MAX_TABLE_BYTES, "its tables take more than 1 TiB")
         preceding = max((table.preceding_tokens for table in self.tables.values()), default=0)
@@ -177,6 +180,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
             hidden=self.hidden_size,
             top_k=self.top_k,
             activation=self.activation,
+            biased=self.moe.expert_bias,
         )
 
     @property

@@ -129,6 +129,9 @@ class LayerSource(Protocol):
 
     def has(self, role: str) -> bool: ...
 
+    def kind(self, role: str) -> str | None:
+        """Returns the type in which the tensor is stored, as in `StoredTensor.kind`, or None if it is missing."""
+
     def tensor(self, role: str, *shape: int) -> LazyTensor:
         """Returns the tensor. Raises if it is missing or has another shape."""
 

@@ -48,6 +48,10 @@ class TensorFinder:
         for role in roles:
             self._find(role)
 
+    def kind(self, role: str) -> str | None:
+        tensor = self._find(role)
+        return tensor.kind if tensor else None
+
     def tensor(self, role: str, *shape: int) -> LazyTensor:
         """Returns the tensor of a role, with any transform that the family applies to a checkpoint's values."""
         tensor = LazyTensor.of(self.stored(role, *shape))

@@ -7,7 +7,7 @@ from rapidmoe.layers.common.streams import HEAD_BRANCH
 from rapidmoe.models.common.finder import TensorFinder, find_mtp_head, refuse_unused_tensors
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.weights.lazy_tensor import LazyTensor, StoredRows
+from rapidmoe.weights.lazy_tensor import LazyTensor, StoredMatrix
 from rapidmoe.weights.row_table import Shards
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import Floats, StoredTensor
@@ -43,7 +43,8 @@ class SourceModel:
         }
 
         self.layers: list[LazyTensors] = []
-        self.experts: dict[int, list[list[StoredRows]]] = {}
+        self.experts: dict[int, list[list[StoredMatrix]]] = {}
+        self._expert_biases: dict[int, LazyTensors] = {}
         self.tables: dict[str, Shards] = {}
         for layer, blocks in enumerate(config.decoder_layers):
             finder = TensorFinder(source, model, found, layer)
@@ -56,12 +57,18 @@ class SourceModel:
                 self.experts[layer] = [
                     moe.find_expert(finder, config.hidden_size, expert) for expert in range(moe.num_experts)
                 ]
+                self._expert_biases[layer] = moe.read_expert_biases(finder, config.hidden_size)
         self.mtp = find_mtp_head(source, model)
         refuse_unused_tensors(source, model, found | self.mtp.keys())
 
     def read_expert(self, layer: int, expert: int) -> list[Floats]:
         """Returns gate [width, hidden], up [width, hidden] and down [hidden, width]."""
         return [read() for read in self.experts[layer][expert]]
+
+    def read_expert_biases(self, layer: int) -> dict[str, Floats]:
+        """Returns an MoE layer's `ExpertShape.bias_tensors`."""
+        specs = self.config.expert_shape.bias_tensors()
+        return {name: self._expert_biases[layer][name].read().reshape(spec.shape) for name, spec in specs.items()}
 
 
 def _require_tied(head: StoredTensor, embedding: LazyTensor) -> None:

@@ -1,4 +1,4 @@
-"""An activation with a limit, on the GPU and in the refiner behind it."""
+"""Activations other than SwiGLU, and experts' biases, on the GPU and in the refiner behind it."""
 
 from contextlib import closing
 
@@ -16,16 +16,24 @@ from support.kernels import make_host
 pytestmark = pytest.mark.cuda
 
 
-def test_the_kernels_clamp_gate_and_up_and_keep_a_nan(device):
-    clamping.check_kernels(device)
-    clamping.check_nan_survives(device)
+@pytest.mark.parametrize("variant", clamping.VARIANTS.values(), ids=clamping.VARIANTS)
+def test_the_kernels_follow_the_activation_and_keep_a_nan(device, variant):
+    clamping.check_kernels(device, variant)
+    clamping.check_nan_survives(device, variant)
 
 
-@pytest.mark.parametrize("recipe", ["neuron", "paper", "exact"])
-def test_hits_misses_and_refined_neurons_are_all_clamped(gpu, recipe):
-    host, mailbox = make_host(1), private_mailbox(clamping.MAILBOX)
-    bases, residuals = (each and host.hold_experts(each) for each in clamping.experts_of(recipe))
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        *(("clamped", recipe) for recipe in ("neuron", "paper", "exact")),
+        ("gpt-oss", "neuron"),
+        *(pytest.param("gpt-oss", recipe, marks=pytest.mark.sweep) for recipe in ("paper", "exact")),
+    ],
+)
+def test_hits_misses_and_refined_neurons_all_follow_the_activation_and_any_biases(gpu, name, recipe):
+    variant = clamping.VARIANTS[name]
+    host, mailbox = make_host(1), private_mailbox(variant.mailbox)
     refiner = Refiner(host.stream)
-    refiner.add_layer(0, residuals, bases, activation=clamping.CLAMPED, **clamping.scoring_of(recipe))
+    variant.add_layer(refiner, recipe, host.hold_experts)
     with serving(refiner, mailbox), closing(Handoff(gpu, mailbox, eager=False)) as handoff:
-        clamping.check_layer(CudaDevice(gpu, handoff), recipe)
+        clamping.check_layer(CudaDevice(gpu, handoff), variant, recipe)

@@ -212,7 +212,7 @@ def test_experts_past_two_gigabytes_are_found():
     results = []
     for routing, base in (
         (near, device.experts.load_base(few)),
-        (near._replace(experts=near.experts + first), _native.CodedExperts(codebook, *many)),
+        (near._replace(experts=near.experts + first), _native.CodedExperts(codebook, *many, hidden=HIDDEN)),
     ):
         results.append(
             device.experts.base_down(

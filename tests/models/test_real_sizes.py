@@ -31,6 +31,7 @@ def declared_parameters(config):
     specs = [spec for name in ("embedding.gguf", "head.gguf") for spec in files[name].values()]
     specs += [spec for layer in range(config.num_layers) for spec in config.layer_tensors(layer).values()]
     specs += [table.spec for table in config.tables.values() if table.index_limit is None]
+    specs += [*config.expert_shape.bias_tensors().values()] * len(config.moe_layers)
     return config.expert_weights + sum(math.prod(spec.shape) for spec in specs)
 
 

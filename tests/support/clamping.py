@@ -1,10 +1,9 @@
-"""Holds a device's clamped activations to plain torch formulas. The `cpu` and `cuda` tests share these checks."""
+"""Holds experts that are not plain SwiGLU to torch formulas. The `cpu` and `cuda` tests share these checks."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch.nn.functional import silu
 
 from rapidmoe.gpu_worker.selftest.check import KernelCheck
 from rapidmoe.kernels.activation import Activation
@@ -15,61 +14,97 @@ from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.shm.mailbox import MailboxShape
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import Q4_K
 from rapidmoe.weights.files import Part
+from rapidmoe.weights.kinds import Kind
 
 from support.kernels import EXPERTS, HIDDEN, TOP_K, batch_with, error, random_gating, random_routing
 
 WIDTH, ROWS, LIMIT, NOISE, GAIN = 64, 3, 0.5, 1e4, 1.15
-CLAMPED = Activation(limit=LIMIT)
-MAILBOX = MailboxShape(ROWS, TOP_K, WIDTH, HIDDEN)
 _FLOATS = ReferenceDevice().experts
 
 
-def clamped_swiglu(gate, up):
-    return silu(gate.clamp(max=LIMIT)) * up.clamp(-LIMIT, LIMIT)
+@dataclass(frozen=True)
+class Variant:
+    """Describes a layer's experts. `kind` is their type under the `exact` recipe."""
+
+    activation: Activation
+    hidden: int
+    kind: Kind
+    biased: bool
+
+    @property
+    def mailbox(self):
+        return MailboxShape(ROWS, TOP_K, WIDTH, self.hidden)
+
+    def factors(self, gate, up):
+        gate = gate.clamp(max=LIMIT)
+        return gate, (self.activation.alpha * gate).sigmoid(), up.clamp(-LIMIT, LIMIT) + self.activation.up_offset
+
+    def activate(self, gate, up):
+        gate, sigmoid, up = self.factors(gate, up)
+        return gate * sigmoid * up
+
+    def experts(self, recipe):
+        """Returns a layer's bases and residuals."""
+        random, shape = np.random.default_rng(0), (EXPERTS, WIDTH, self.hidden)
+        if recipe == "exact":
+            return synthetic.block_experts(random, shape, (self.kind,) * 3), None
+        return split_experts(random, shape, recipe)
+
+    def biases(self, *shape):
+        """Returns the same values for the same shape. They are zeros if the experts have no biases."""
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        return values if self.biased else torch.zeros(shape)
+
+    def add_layer(self, cpu_side, recipe, hold, as_array=torch.Tensor.numpy):
+        """Gives a refiner or the reference's channel the experts as layer 0, each as `hold` loads it."""
+        bases, residuals = (each and hold(each) for each in self.experts(recipe))
+        scoring = {"noise": NOISE, "gain": GAIN} if recipe == "neuron" else {}
+        biases = as_array(self.biases(EXPERTS, 2, WIDTH)) if self.biased else None
+        cpu_side.add_layer(0, residuals, bases, activation=self.activation, biases=biases, **scoring)
 
 
-def experts_of(recipe):
-    """Returns a layer's bases and residuals."""
-    random, shape = np.random.default_rng(0), (EXPERTS, WIDTH, HIDDEN)
-    if recipe == "exact":
-        return synthetic.block_experts(random, shape, (Q4_K, Q4_K, Q4_K)), None
-    return split_experts(random, shape, recipe)
+VARIANTS = {
+    "clamped": Variant(Activation(limit=LIMIT), hidden=HIDDEN, kind=Kind.Q4_K, biased=False),
+    "gpt-oss": Variant(Activation(limit=LIMIT, alpha=1.702, up_offset=1), hidden=320, kind=Kind.MXFP4, biased=True),
+}
 
 
 def _results(device, run, *operands):
     return KernelCheck("", 0, run, operands).results(device)
 
 
-def check_kernels(device):
-    def run(device, gate, up, routing, x, owners, vectors):
+def check_kernels(device, variant):
+    def run(device, gate, up, routing, x, owners, vectors, biases):
         base = device.experts.load_base(bases)
         return (
-            device.dense.activate(gate, up, GAIN, CLAMPED),
-            *device.experts.score_neurons(gate, up, routing, base, NOISE, GAIN, CLAMPED),
-            device.experts.kept_neurons(x, routing, owners, vectors, CLAMPED),
+            device.dense.activate(gate, up, GAIN, variant.activation),
+            *device.experts.score_neurons(gate, up, routing, base, NOISE, GAIN, variant.activation),
+            device.experts.kept_neurons(x, routing, owners, vectors, variant.activation, biases),
         )
 
-    bases, _ = experts_of("neuron")
-    (gate, up), routing, x = 2 * torch.randn(2, ROWS, TOP_K, WIDTH), random_routing(ROWS), torch.randn(ROWS, HIDDEN)
-    owners, vectors = torch.arange(16, dtype=torch.int32) % EXPERTS, torch.randn(16, 3, HIDDEN) / 10
-    activated, rough, scores, kept = _results(device, run, gate, up, routing, x, owners, vectors)
+    bases, _ = variant.experts("neuron")
+    (gate, up), routing = 2 * torch.randn(2, ROWS, TOP_K, WIDTH), random_routing(ROWS)
+    x, biases = torch.randn(ROWS, variant.hidden), variant.biases(16, 2)
+    owners, vectors = torch.arange(16, dtype=torch.int32) % EXPERTS, torch.randn(16, 3, variant.hidden) / 10
+    operands = gate, up, routing, x, owners, vectors, biases if variant.biased else None
+    activated, rough, scores, kept = _results(device, run, *operands)
 
-    assert error(activated, GAIN * clamped_swiglu(gate, up)) < 1e-5
-    assert error(rough, GAIN * clamped_swiglu(gate, up)) < 1e-5
-    a, b = gate.clamp(max=LIMIT), up.clamp(-LIMIT, LIMIT)
+    assert error(activated, GAIN * variant.activate(gate, up)) < 1e-5
+    assert error(rough, GAIN * variant.activate(gate, up)) < 1e-5
+    a, sigmoid, b = variant.factors(gate, up)
     sg, su, sd = _FLOATS.load_base(bases).scales[routing.experts].unbind(-1)
     spread = ((a * b) ** 2 + NOISE * ((sg * b) ** 2 + (su * a) ** 2)).sqrt()
-    assert error(scores, routing.weights[..., None] * sd * a.sigmoid() * spread) < 1e-5
+    assert error(scores, routing.weights[..., None] * sd * sigmoid * spread) < 1e-5
     weights = ((routing.experts[..., None] == owners) * routing.weights[..., None]).sum(1)
-    assert error(kept, (clamped_swiglu(x @ vectors[:, 0].T, x @ vectors[:, 1].T) * weights) @ vectors[:, 2]) < 1e-4
+    kept_activations = variant.activate(x @ vectors[:, 0].T + biases[:, 0], x @ vectors[:, 1].T + biases[:, 1])
+    assert error(kept, (kept_activations * weights) @ vectors[:, 2]) < 1e-4
 
 
-def check_nan_survives(device):
+def check_nan_survives(device, variant):
     gate, up = torch.ones(2, ROWS, WIDTH)
     gate[0], up[1] = torch.nan, torch.nan
-    (out,) = _results(device, lambda d, *operands: d.dense.activate(*operands, 1.0, CLAMPED), gate, up)
+    (out,) = _results(device, lambda d, *operands: d.dense.activate(*operands, 1.0, variant.activation), gate, up)
     assert out.isnan().all(1).tolist() == [True, True, False]
 
 
@@ -88,22 +123,26 @@ class _Partial:
         return self._device.experts.look_up(routing, self._table)
 
 
-def scoring_of(recipe):
-    return {"noise": NOISE, "gain": GAIN} if recipe == "neuron" else {}
-
-
-def check_layer(device, recipe):
-    """The device's CPU side must hold `experts_of(recipe)` as layer 0, with `CLAMPED` and `scoring_of(recipe)`.
+def check_layer(device, variant, recipe):
+    """The device's CPU side must have been given to `variant.add_layer`.
 
     Row 0 is left at its bases and the others are refined fully. Each way is checked with and without misses.
     """
-    bases, residuals = experts_of(recipe)
-    signs, kept = torch.randn(HIDDEN).sign(), torch.randn(1, 3, HIDDEN) / 20
+    hidden = variant.hidden
+    bases, residuals = variant.experts(recipe)
+    signs, kept = torch.randn(hidden).sign(), torch.randn(1, 3, hidden) / 20
+    gate_up_biases, kept_biases = variant.biases(EXPERTS, 2, WIDTH), variant.biases(1, 2)
+    down_biases = variant.biases(EXPERTS, hidden) / 10
     arrays = {"signs": signs, "kept_owners": torch.zeros(1, dtype=torch.int32), "kept_vectors": kept}
     arrays |= {"noise": torch.tensor([NOISE]), "rough_gain": torch.tensor([GAIN])}
+    if variant.biased:
+        arrays |= {"gate_up_biases": gate_up_biases, "down_biases": down_biases, "kept_biases": kept_biases}
     part = Part({}, {f"experts.{name}": array.numpy() for name, array in arrays.items()}, {"base": bases})
-    shape = ExpertShape(count=EXPERTS, width=WIDTH, hidden=HIDDEN, top_k=TOP_K, activation=CLAMPED)
-    x, gating = 2 * torch.randn(ROWS, HIDDEN), random_gating()
+    shape = ExpertShape(
+        count=EXPERTS, width=WIDTH, hidden=hidden, top_k=TOP_K, activation=variant.activation, biased=variant.biased
+    )
+    x, gating = 2 * torch.randn(ROWS, hidden), random_gating()
+    gating = gating._replace(matrix=gating.matrix[:, :hidden].contiguous())
 
     def run(device, x, gating, batch):
         layer = RECIPES[recipe].load_experts(device, part, shape=shape, layer=0)
@@ -118,16 +157,17 @@ def check_layer(device, recipe):
                 vectors[1:, :, :, 2] = 0  # The CPU's down replaces the base's.
             vectors[1:] += corrections[1:]
         inputs = _FLOATS.rotate(x, signs) if recipe == "neuron" else x
-        gate, up = torch.einsum("th,tkivh->vtki", inputs, vectors[..., :2, :])
-        out = torch.einsum("tki,tk,tkih->th", activate(gate, up), routing.weights, vectors[..., 2, :])
+        projections = torch.einsum("th,tkivh->tkvi", inputs, vectors[..., :2, :]) + gate_up_biases[routing.experts]
+        out = torch.einsum("tki,tk,tkih->th", activate(*projections.unbind(2)), routing.weights, vectors[..., 2, :])
+        from_biases = torch.einsum("tk,tkh->th", routing.weights, down_biases[routing.experts])
         if recipe != "neuron":
-            return out
+            return out + from_biases
         out[0] *= GAIN
         weight = ((routing.experts == 0) * routing.weights).sum(1, keepdim=True)
-        from_kept = weight * activate(x @ kept[:, 0].T, x @ kept[:, 1].T) @ kept[:, 2]
-        return _FLOATS.rotate(out, signs, inverse=True) + from_kept
+        from_kept = weight * activate(*(x @ kept[0, :2].T + kept_biases).chunk(2, 1)) @ kept[:, 2]
+        return _FLOATS.rotate(out, signs, inverse=True) + from_kept + from_biases
 
-    expected = formula(clamped_swiglu)
-    assert error(formula(lambda gate, up: silu(gate) * up), expected) > 0.5
+    expected = formula(variant.activate)
+    assert error(formula(lambda gate, up: gate * gate.sigmoid() * up), expected) > 0.5
     for found in _results(device, run, x, gating, batch_with([torch.inf, 0.0, 0.0])):
         assert error(found, expected) < 0.04

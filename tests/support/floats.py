@@ -12,7 +12,9 @@ from rapidmoe.convert.pipeline import convert
 from rapidmoe.kernels.reference.experts import FloatExperts
 from rapidmoe.layers.common.decoder import StateCapacity, load_layer
 from rapidmoe.models.common.source import SourceModel
+from rapidmoe.moe.biases import load_biases
 from rapidmoe.moe.neuron import NeuronExperts
+from rapidmoe.moe.shape import GATE_UP_BIASES
 from rapidmoe.protocols.steps import NO_SLOT
 from rapidmoe.weights.source import open_source
 
@@ -61,7 +63,7 @@ def source_logits(path, tokens):
 
 def split_in_floats(reference, model, layer):
     """Keeps a few neurons, rotates the rest, and cuts them into a base (their signs) and the exact residual."""
-    neurons, activation = neurons_of(model, layer), model.config.activation
+    neurons, biases, activation = neurons_of(model, layer), model.read_expert_biases(layer), model.config.activation
     signs = torch.randn(neurons.shape[-1]).sign()
     owners = torch.arange(len(neurons), dtype=torch.int32)
     kept = neurons[:, 0].clone()
@@ -79,7 +81,9 @@ def split_in_floats(reference, model, layer):
         signs=signs,
         kept_owners=owners,
         kept_vectors=kept,
+        kept_biases=torch.from_numpy(biases[GATE_UP_BIASES][..., 0]) if biases else None,
         activation=activation,
+        biases=load_biases(reference, biases),
     )
 
 

@@ -79,6 +79,8 @@ class SyntheticBundle(ModelStore):
                 for key, slot in self.spec.recipe.device_tensors(config.expert_shape).items()
                 if "experts." in key
             }
+        if routed:
+            slots |= config.expert_shape.bias_tensors()
         matrices = {key: synthetic.matrix(random, *slot.shape) for key, slot in slots.items() if slot.kind == Q8_0}
         arrays = {key: self._array(random, key, slot.shape) for key, slot in slots.items() if slot.kind != Q8_0}
         return Part(matrices, arrays, {"base": self.base} if routed else {})
@@ -91,4 +93,6 @@ class SyntheticBundle(ModelStore):
         if name.endswith("decay_rate"):
             return -random.uniform(0.01, 1, shape).astype(np.float32)
         values = random.standard_normal(shape, np.float32)
+        if name.endswith(("gate_up_biases", "kept_biases")):
+            return values / 2
         return np.sign(values) if name.endswith("signs") else values / np.float32(self.config.hidden_size**0.5)

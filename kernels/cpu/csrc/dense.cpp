@@ -98,7 +98,7 @@ void similarity_gate(Stream& stream, Array y_array, Array query_array, Array key
   });
 }
 
-// Computes gain * silu(gate) * up, after the activation's limit has clamped gate and up.
+// Computes `gain` times the activation of gate and up.
 void activate(Stream& stream, Array gate_array, Array up_array, float gain, Activation activation, Array out_array) {
   const int64_t rows = out_array.shape(0);
   const int64_t width = out_array.shape(1);
@@ -114,11 +114,11 @@ void activate(Stream& stream, Array gate_array, Array up_array, float gain, Acti
   });
 }
 
-// Multiplies each row by `signs`, and then each block of 256 by the Hadamard matrix. `inverse` undoes that.
+// Multiplies each row by `signs`, and then each block by a Hadamard matrix. `inverse` undoes that.
 void rotate(Stream& stream, Array x_array, Array sign_array, bool inverse, Array out_array) {
   const int64_t rows = x_array.shape(0);
   const int64_t width = x_array.shape(1);
-  require(width % kRotationBlock == 0, "a rotated row must be a multiple of 256 long");
+  require(width % kTailBlock == 0, "a rotated row must be a multiple of 64 long");
   Operands operands;
   const float* x = operands.in<float>(x_array, "x", {rows, width});
   const float* signs = operands.in<float>(sign_array, "signs", {width});

@@ -29,6 +29,16 @@ inline void write_products(const int32_t* products, const float* scales, Rounded
   }
 }
 
+// Moves the inputs of a vector's tail to the columns that the widened tail has for them, and zeroes its other columns.
+void widen_inputs(VectorLayout layout, int8_t* inputs) {
+  if (layout.octets() == 0) return;
+  int8_t tile[tile_weights(4)] = {};
+  for (int dim = 0; dim < layout.dims; ++dim)
+    for (int code = 0; code < layout.octets() * kOctetCodes; ++code)
+      tile[dim * kTileCodes + layout.widened_code(code)] = inputs[layout.tail_element(code, dim)];
+  std::copy_n(tile, tile_weights(layout.dims), inputs + layout.tail_start());
+}
+
 }  // namespace
 
 // Writes the selected neurons' gate and up of inputs [rows, hidden], by entry.
@@ -60,6 +70,8 @@ void ExpertPass::refine(const CodedExperts& coded, const Selection& selection, A
 void ExpertPass::plan(const CodedExperts& coded, const Selection& selection, const Pause& pause) {
   coded_ = &coded;
   selection_ = selection;
+  // Rows are padded, because with a stride that is a power of two they would collide in the cache.
+  row_stride_ = coded.layout().columns() + 64;
   pause_ = &pause;
   pieces_.clear();
   spans_.clear();
@@ -118,11 +130,13 @@ void ExpertPass::plan_expert(int expert, Range sorted_records) {
 // Rounds the inputs to int8. One scale per row is enough, because rotation has spread any outlier over its whole block.
 void ExpertPass::round_inputs(const float* inputs) {
   const int64_t hidden = coded_->hidden;
-  int8_t* rounded = inputs_.reserve(selection_.rows * row_stride());
+  int8_t* rounded = inputs_.reserve(selection_.rows * row_stride_);
   input_scales_.resize(selection_.rows);
   pool_.run_ranges(selection_.rows, kFewRows, [&](int64_t first, int64_t end, int) {
-    for (int64_t row = first; row < end; ++row)
-      input_scales_[row] = kernels_.round_to_int8(inputs + row * hidden, hidden, rounded + row * row_stride());
+    for (int64_t row = first; row < end; ++row) {
+      input_scales_[row] = kernels_.round_to_int8(inputs + row * hidden, hidden, rounded + row * row_stride_);
+      widen_inputs(coded_->layout(), rounded + row * row_stride_);
+    }
   });
 }
 
@@ -146,8 +160,9 @@ void ExpertPass::project(int span_index, int part, int parts, int thread, GateUp
   const int hidden = coded_->hidden;
   const int uses_stride = span.pieces | 1;  // It is odd, or the neurons' lists would collide in the cache.
   const size_t bytes_per_piece = sizeof(int8_t*) + kSpan * (2 * sizeof(int32_t) + sizeof(Use));
-  ScratchArena arena(pool_, thread, project_scratch(hidden) + uses_stride * bytes_per_piece);
-  auto* scratch = arena.take<uint8_t>(project_scratch(hidden));
+  const int64_t scratch_bytes = project_scratch(coded_->layout().columns());
+  ScratchArena arena(pool_, thread, scratch_bytes + uses_stride * bytes_per_piece);
+  auto* scratch = arena.take<uint8_t>(scratch_bytes);
   auto* inputs = arena.take<const int8_t*>(pieces.size());
   auto* products = arena.take<int32_t>(pieces.size() * kSpan * 2);
   auto* uses = arena.take<Use>(uses_stride * kSpan);
@@ -170,7 +185,7 @@ void ExpertPass::project(int span_index, int part, int parts, int thread, GateUp
   prefetch_floats(scales, 2 * span.neurons);
   prefetch_floats(coded_->down_scales + span.start, span.neurons);
 
-  const auto input_of = [&](int row) { return inputs_.data() + row * row_stride(); };
+  const auto input_of = [&](int row) { return inputs_.data() + row * row_stride_; };
   const auto multiply = [&](Range listed, int input_count) {
     const VectorList neurons{.at = vectors + listed.first,
                              .count = listed.size(),

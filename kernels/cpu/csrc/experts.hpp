@@ -25,8 +25,9 @@ struct CodedExperts {
   const float* gate_up_scales;  // [E, I, 2]
   const float* down_scales;     // [E, I]
 
-  int tiles() const { return hidden / tile_weights(book.dims); }
-  int64_t vector_bytes() const { return tiles() * tile_bytes(book.dims); }
+  VectorLayout layout() const { return {.dims = book.dims, .hidden = hidden}; }
+  int tiles() const { return layout().tiles(); }
+  int64_t vector_bytes() const { return layout().bytes(); }
 };
 
 // Lists the neurons that a pass computes.
@@ -115,6 +116,7 @@ class ExpertPass {
   void sum_down(float* outputs);
   void sum_by_neurons(float* outputs);
   void sum_by_columns(float* outputs);
+  void collect(int row, Range columns, int copies, int64_t copy_stride, float* outputs);
 
   static int divide_up(int count, int size) { return (count + size - 1) / size; }
 
@@ -151,15 +153,13 @@ class ExpertPass {
   // Returns a piece's kSpan int8 factors of down vectors. The piece must be an element of `pieces_`, and not a copy.
   int8_t* coefficients_of(const Piece& piece) { return coefficients_.data() + (&piece - pieces_.data()) * kSpan; }
 
-  // Rows are padded, because with a stride that is a power of two they would collide in the cache.
-  int64_t row_stride() const { return coded_->hidden + 64; }
-
   Pool& pool_;
   const Kernels& kernels_;
 
   // `plan` sets the following members for each call.
   const CodedExperts* coded_ = nullptr;
   Selection selection_{};
+  int64_t row_stride_ = 0;  // This is the distance between rows in `inputs_` and `sums_`.
   const Pause* pause_ = nullptr;
   std::vector<int> sorted_records_;   // These are the records' indices, in order of expert.
   std::vector<int> planned_entries_;  // Each sorted record has had this many of its entries put into pieces.

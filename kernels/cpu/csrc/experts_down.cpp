@@ -79,7 +79,8 @@ void ExpertPass::add_span(int span_index, int prefetch_end, int thread, Range ti
     std::fill(ahead + unfetched, ahead + ahead_count, vectors[0]);
     unfetched = 0;  // Only the first call prefetches the next span.
     const VectorList list{.at = vectors, .count = padded, .ahead = ahead, .ahead_count = ahead_count};
-    kernels_.codes(coded_->book).combine(coded_->book, list, tiles.first, tiles.end, terms, term_count, scratch);
+    kernels_.codes(coded_->book)
+        .combine(coded_->book, list, coded_->hidden, tiles.first, tiles.end, terms, term_count, scratch);
   };
 
   const bool shared = shares_vectors(span);
@@ -90,7 +91,7 @@ void ExpertPass::add_span(int span_index, int prefetch_end, int thread, Range ti
     const Term term{.coefficients = coefficients_of(piece),
                     .coefficient_sum = piece.rounded.sum,
                     .scale = unit > 0 ? float(piece.rounded.scale / unit) : 0,
-                    .out = sums + piece.row * row_stride()};
+                    .out = sums + piece.row * row_stride_};
     if (shared) {
       terms[shared_terms++] = term;
     } else {
@@ -120,7 +121,7 @@ void ExpertPass::sum_by_neurons(float* outputs) {
   const int rows = selection_.rows;
   const int hidden = coded_->hidden;
   const int copies = pool_.threads();
-  const int64_t copy_stride = rows * row_stride();
+  const int64_t copy_stride = rows * row_stride_;
   int32_t* sums = sums_.reserve(copies * copy_stride);
   between_pauses([&](Range spans) {
     const int strips = tasks_per_span(spans, divide_up(hidden, kStripColumns));
@@ -130,14 +131,12 @@ void ExpertPass::sum_by_neurons(float* outputs) {
     });
   });
 
-  const int chunks_per_row = hidden / kTileCodes;
+  const int chunks_per_row = coded_->layout().columns() / kTileCodes;
   const int chunks_per_task = std::max(1, 64 / copies);
   pool_.run_ranges(rows * chunks_per_row, chunks_per_task, [&](int first, int end, int) {
     for (int chunk = first; chunk < end; ++chunk) {
-      const int64_t row = chunk / chunks_per_row;
-      const int64_t column = chunk % chunks_per_row * kTileCodes;
-      kernels_.collect_sums(sums + row * row_stride() + column, copies, copy_stride, kTileCodes, float(units_[row]),
-                            outputs + row * hidden + column);
+      const int column = chunk % chunks_per_row * kTileCodes;
+      collect(chunk / chunks_per_row, {column, column + kTileCodes}, copies, copy_stride, outputs);
     }
   });
 }
@@ -150,7 +149,7 @@ void ExpertPass::sum_by_columns(float* outputs) {
   const int tile_columns = tile_weights(coded_->book.dims);
   const int column_parts = std::min(coded_->tiles(), divide_up(hidden, kStripColumns * threads) * threads);
   const int row_parts = divide_up(threads, column_parts);
-  int32_t* sums = sums_.reserve(selection_.rows * row_stride());
+  int32_t* sums = sums_.reserve(selection_.rows * row_stride_);
   between_pauses([&](Range spans) {
     pool_.run(column_parts * row_parts, [&](int task, int thread) {
       const Range tiles = part_of(coded_->tiles(), task % column_parts, column_parts);
@@ -158,12 +157,33 @@ void ExpertPass::sum_by_columns(float* outputs) {
       for (int span = spans.first; span < spans.end; ++span) add_span(span, spans.end, thread, tiles, rows, sums);
       if (spans.end < std::ssize(spans_)) return;  // More spans come after the pause.
 
-      const int column = tiles.first * tile_columns;
-      for (int64_t row = rows.first; row < rows.end; ++row)
-        kernels_.collect_sums(sums + row * row_stride() + column, /*copies=*/1, row_stride(),
-                              tiles.size() * tile_columns, float(units_[row]), outputs + row * hidden + column);
+      const Range columns{tiles.first * tile_columns, tiles.end * tile_columns};
+      for (int row = rows.first; row < rows.end; ++row) collect(row, columns, /*copies=*/1, row_stride_, outputs);
     });
   });
+}
+
+// Adds up the copies of some of a row's sums, zeroes them, and writes the totals to outputs [rows, hidden]. The columns
+// are whole runs of kTileCodes.
+void ExpertPass::collect(int row, Range columns, int copies, int64_t copy_stride, float* outputs) {
+  const VectorLayout layout = coded_->layout();
+  const float unit = float(units_[row]);
+  int32_t* sums = sums_.data() + row * row_stride_;
+  float* out = outputs + int64_t(row) * layout.hidden;
+  const int tail_start = layout.tail_start();
+  const int tail_first = std::clamp(tail_start, columns.first, columns.end);
+  if (columns.first < tail_first)
+    kernels_.collect_sums(sums + columns.first, copies, copy_stride, tail_first - columns.first, unit,
+                          out + columns.first);
+
+  // Each run of the widened tail has the same weight of every code.
+  for (int column = tail_first; column < columns.end; column += kTileCodes) {
+    float run[kTileCodes];
+    kernels_.collect_sums(sums + column, copies, copy_stride, kTileCodes, unit, run);
+    const int dim = (column - tail_start) / kTileCodes;
+    for (int code = 0; code < layout.octets() * kOctetCodes; ++code)
+      out[layout.tail_element(code, dim)] = run[layout.widened_code(code)];
+  }
 }
 
 }  // namespace rapidmoe

@@ -21,6 +21,37 @@ constexpr int kTopLevel = 31;
 constexpr int tile_weights(int dims) { return kTileCodes * dims; }
 constexpr int tile_bytes(int dims) { return kTileCodes / 2 + kTileCodes / 8 * (dims - 1); }
 
+// What whole tiles leave of a vector is its *tail*, a multiple of kTailBlock weights long. It is a row of *octets*: a
+// word of eight entry numbers, and then a word of their flips. Kernels widen a tail to one more tile, whose other
+// columns get inputs of zero and have their outputs dropped.
+constexpr int kTailBlock = 64;
+constexpr int kOctetCodes = 8;
+constexpr int kOctetBytes = 8;
+
+// Describes how a coded vector of `hidden` weights is divided.
+struct VectorLayout {
+  int dims, hidden;
+
+  // They are always inlined, or the linker might keep a copy that was built for a wider instruction set.
+  [[gnu::always_inline]] constexpr int whole_tiles() const { return hidden / tile_weights(dims); }
+  [[gnu::always_inline]] constexpr int tail_start() const { return whole_tiles() * tile_weights(dims); }
+  [[gnu::always_inline]] constexpr int octets() const { return (hidden - tail_start()) / (kOctetCodes * dims); }
+  [[gnu::always_inline]] constexpr int bytes() const {
+    return whole_tiles() * tile_bytes(dims) + octets() * kOctetBytes;
+  }
+
+  // These two count the widened tail as a tile.
+  [[gnu::always_inline]] constexpr int tiles() const { return whole_tiles() + (octets() > 0); }
+  [[gnu::always_inline]] constexpr int columns() const { return tiles() * tile_weights(dims); }
+
+  // Returns which element of the vector is weight `dim` of the tail's code `code`.
+  constexpr int tail_element(int code, int dim) const {
+    return tail_start() + (code / kOctetCodes * dims + dim) * kOctetCodes + code % kOctetCodes;
+  }
+  // Returns the number that a code of the tail has in the widened tile, where each octet's entries stay one word.
+  static constexpr int widened_code(int code) { return code / 2 + code % 2 * (kTileCodes / 2); }
+};
+
 // Holds the entries that a code's four bits choose from.
 struct Codebook {
   int dims;                     // Each code stands for this many weights, 2 or 4.
@@ -144,6 +175,8 @@ struct Rounded {
 struct Activation {
   static constexpr float kNoLimit = __builtin_inff();
   float limit = kNoLimit;
+  float alpha = 1;
+  float up_offset = 0;
 };
 
 // Holds what `ExpertOps.score_neurons` knows of one routed expert.
@@ -156,19 +189,19 @@ struct Roughness {
 // Holds the kernels that read or choose codes of one size.
 struct CodeKernels {
   // Computes out[input][neuron][gate, up] = levels . input. A neuron's up vector follows its gate vector.
-  // It needs `project_scratch(hidden)` bytes of scratch.
+  // An input has `VectorLayout::columns` values. It needs `project_scratch` bytes of scratch for that many.
   void (*project)(const Codebook&, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
                   int32_t* out, uint8_t* scratch);
   // Adds tiles [first, last) of each term's weighted sum. `vectors` is padded to a multiple of 4, at most kSpan.
   // The sums are in an order that only `collect_sums` knows. It needs kCombineScratch bytes of scratch.
-  void (*combine)(const Codebook&, VectorList vectors, int first, int last, const Term* terms, int term_count,
-                  uint8_t* scratch);
+  void (*combine)(const Codebook&, VectorList vectors, int hidden, int first, int last, const Term* terms,
+                  int term_count, uint8_t* scratch);
   // Codes one tile of 16 rows; see `search_tile` in isa/search.hpp.
   void (*search)(const Codebook&, const float* targets, int64_t stride, const float* feedback, uint8_t* codes,
                  float* chosen, float* errors);
 };
 constexpr int kUnpackedBytes = 16384;  // This is half of the smallest L1 cache.
-constexpr int64_t project_scratch(int64_t hidden) { return kUnpackedBytes + 4 * hidden; }
+constexpr int64_t project_scratch(int64_t columns) { return kUnpackedBytes + 4 * columns; }
 constexpr int kCombineScratch = kSpan * (tile_bytes(4) + 64);
 constexpr int kSearchRows = 16;
 
@@ -224,7 +257,7 @@ struct Kernels {
   void (*delta_rule)(const DeltaToken* tokens, int count, int key_dim, int column, float* tile);
 };
 
-// `rotate` applies a Hadamard matrix to each block of this many values.
+// `rotate` applies a Hadamard matrix to each block of this many values, and to the rest in blocks of kTailBlock.
 constexpr int kRotationBlock = 256;
 
 }  // namespace rapidmoe

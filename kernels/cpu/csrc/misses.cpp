@@ -29,7 +29,10 @@ void MissPass::run(Passes& passes, const HeldLayer<Experts>& layer, const Select
   pass.gate_up(bases, base_selection, inputs, gate, up, pause);
 
   to_refine_ = from_base_;
-  pool_.run(from_base_.size(), [&](int miss, int thread) { select(layer, miss, thread); });
+  pool_.run(from_base_.size(), [&](int miss, int thread) {
+    if (!layer.biases.empty()) add_biases(layer.biases.data(), from_base_[miss]);
+    select(layer, miss, thread);
+  });
   if (std::ranges::none_of(to_refine_, &Record::count)) {
     pass.down(bases, base_selection, activations, outputs, pause);
     return;
@@ -57,6 +60,16 @@ void MissPass::list_misses(const Selection& requested, int width) {
     record.count = width;
     from_base_.push_back(record);
   }
+}
+
+// Adds its expert's `biases` [experts, 2, width] to gate and up of a miss that still has all its neurons.
+void MissPass::add_biases(const float* biases, const Record& record) {
+  const int64_t width = record.count;
+  const float* gate_biases = biases + 2 * width * record.expert;
+  float* gate = gate_.data() + record.first;
+  float* up = up_.data() + record.first;
+  kernels_.add_scaled(gate, gate_biases, 1, width, gate);
+  kernels_.add_scaled(up, gate_biases + width, 1, width, up);
 }
 
 // Activates a miss's neurons, and moves gate and up of those that reach the threshold to the front of its entries.

@@ -13,6 +13,7 @@ struct HeldLayer {
   const Experts* bases;      // This is null if the device holds them all.
   float noise, gain;         // `ExpertOps.score_neurons` explains these.
   Activation activation;
+  std::vector<float> biases;  // [experts, 2, width]: those of the bases' gate and up, if they have any
 };
 
 // Answers requests for misses. It keeps its buffers from one to the next.
@@ -27,6 +28,7 @@ class MissPass {
 
  private:
   void list_misses(const Selection& requested, int width);
+  void add_biases(const float* biases, const Record&);
   void select(const HeldLayer<CodedExperts>&, int miss, int thread);
   void select(const HeldLayer<BlockExperts>&, int miss, int thread);
   void correct_activations();

@@ -28,14 +28,13 @@ Codebook read_codebook(Array array) {
 }
 
 // Checks the shapes of a layer's planes. The result points into them, so the binding keeps them alive.
-CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, Array down, Array down_scales) {
+CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, Array down, Array down_scales,
+                           int hidden) {
   const Codebook book = read_codebook(codebook);
   const int experts = down.shape(0);
   const int width = down.shape(1);
-  const int tiles = down.shape(2) / tile_bytes(book.dims);
-  const int hidden = tiles * tile_weights(book.dims);
-  const int vector_bytes = tiles * tile_bytes(book.dims);
-  require(hidden > 0 && hidden % kRotationBlock == 0, "a coded vector must be a multiple of 256 weights long");
+  require(hidden > 0 && hidden % kTailBlock == 0, "a coded vector must be a multiple of 64 weights long");
+  const int vector_bytes = VectorLayout{.dims = book.dims, .hidden = hidden}.bytes();
   Operands operands;
   return {
       .book = book,
@@ -47,6 +46,24 @@ CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, 
       .gate_up_scales = operands.in<float>(gate_up_scales, "gate_up_scales", {experts, width, 2}),
       .down_scales = operands.in<float>(down_scales, "down_scales", {experts, width}),
   };
+}
+
+// Registers an MoE layer with a refiner, which copies any `biases` [experts, 2, width] of its bases' gate and up.
+template <class Experts>
+void add_layer(Refiner& refiner, int layer, const Experts* residuals, const Experts* bases, float noise, float gain,
+               Activation activation, const std::optional<py::array>& bias_array) {
+  std::vector<float> biases;
+  if (bias_array) {
+    require(bases != nullptr, "only bases have biases");
+    const float* values = Operands().in<float>(*bias_array, "biases", {bases->experts, 2, bases->width});
+    biases.assign(values, values + bias_array->size());
+  }
+  refiner.add_layer(layer, HeldLayer<Experts>{.residuals = residuals,
+                                              .bases = bases,
+                                              .noise = noise,
+                                              .gain = gain,
+                                              .activation = activation,
+                                              .biases = std::move(biases)});
 }
 
 // Chooses the codes of one tile for every row. The float arrays are [the tile's weights, rows], so that one vector
@@ -108,17 +125,19 @@ PYBIND11_MODULE(_native, module) {
           py::keep_alive<0, 1>());
 
   py::class_<CodedExperts>(module, "CodedExperts", py::dynamic_attr())
-      .def(py::init(&coded_experts), py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(),
-           py::keep_alive<1, 6>())
+      .def(py::init(&coded_experts), "codebook"_a, "gate_up"_a, "gate_up_scales"_a, "down"_a, "down_scales"_a,
+           "hidden"_a, py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
       .def_readonly("width", &CodedExperts::width)
       .def_readonly("hidden", &CodedExperts::hidden);
 
   py::class_<Refiner>(module, "Refiner")
       .def(py::init<Stream&, int, int>(), "stream"_a, "slice"_a = 0, "first_neuron"_a = 0, py::keep_alive<1, 2>())
-      .def("add_layer", &Refiner::add_layer<CodedExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
-           "gain"_a = 1, "activation"_a = py::none(), py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
-      .def("add_layer", &Refiner::add_layer<BlockExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
-           "gain"_a = 1, "activation"_a = py::none(), py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+      .def("add_layer", &add_layer<CodedExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
+           "gain"_a = 1, "activation"_a = py::none(), "biases"_a = py::none(), py::keep_alive<1, 3>(),
+           py::keep_alive<1, 4>())
+      .def("add_layer", &add_layer<BlockExperts>, "layer"_a, "residuals"_a, "bases"_a = nullptr, "noise"_a = 0,
+           "gain"_a = 1, "activation"_a = py::none(), "biases"_a = py::none(), py::keep_alive<1, 3>(),
+           py::keep_alive<1, 4>())
       .def("add_mailbox", &Refiner::add_mailbox, py::keep_alive<1, 2>())
       .def("serve", &Refiner::serve, "idle_s"_a, without_gil)
       .def_property_readonly("busy", &Refiner::busy)

@@ -1,4 +1,6 @@
-// Defines the launches for the device's side of an MoE layer, which are the kept neurons and the bases.
+// Defines the launches for the device's side of an MoE layer, which are the kept neurons, the bases and the biases.
+#include <pybind11/stl.h>
+
 #include <algorithm>
 
 #include "routing.hpp"
@@ -28,6 +30,7 @@ struct KeptNeurons {
   int64_t count, hidden;
   const int32_t* owners;  // [count]: the expert of each
   const float* vectors;   // [count, 3, hidden]
+  const float* biases;    // [count, 2]: those of gate and up, or null
   Activation activation;
 
   const float* gate_and_up(int64_t neuron) const { return vectors + 3 * neuron * hidden; }
@@ -43,6 +46,7 @@ float kept_coefficient(const Kernels& kernels, const KeptNeurons& kept, int64_t 
   float gate_and_up[2];
   float activated;
   kernels.dots(x + row * kept.hidden, kept.gate_and_up(neuron), 2, kept.hidden, gate_and_up);
+  if (kept.biases) kernels.add_scaled(gate_and_up, kept.biases + 2 * neuron, 1, 2, gate_and_up);
   kernels.activate(gate_and_up, gate_and_up + 1, kept.activation, 1, &activated);
   return activated * routing.weights[found - routing.experts];
 }
@@ -50,32 +54,35 @@ float kept_coefficient(const Kernels& kernels, const KeptNeurons& kept, int64_t 
 // Writes out [rows, hidden] = coefficients [rows, count] . the kept neurons' down vectors.
 void sum_kept(Stream& stream, const KeptNeurons& kept, const float* coefficients, int64_t rows, float* out) {
   const int64_t strip_columns = rows > 1 ? kept.hidden : kRotationBlock;  // A single row is divided among the threads.
-  const int64_t strips = kept.hidden / strip_columns;
+  const int64_t strips = (kept.hidden + strip_columns - 1) / strip_columns;
   stream.pool.run(rows * strips, [&](int64_t task, int) {
     const float* row_coefficients = coefficients + task / strips * kept.count;
     const int64_t column = task % strips * strip_columns;
-    float* sum = out + task * strip_columns;
-    std::fill_n(sum, strip_columns, 0.f);
+    const int64_t columns = std::min(strip_columns, kept.hidden - column);
+    float* sum = out + task / strips * kept.hidden + column;
+    std::fill_n(sum, columns, 0.f);
     for (int64_t neuron = 0; neuron < kept.count; ++neuron)
       if (row_coefficients[neuron] != 0)
-        stream.kernels.add_scaled(sum, kept.down(neuron) + column, row_coefficients[neuron], strip_columns, sum);
+        stream.kernels.add_scaled(sum, kept.down(neuron) + column, row_coefficients[neuron], columns, sum);
   });
 }
 
 // Implements `ExpertOps.kept_neurons`: the output [rows, hidden] of a layer's unquantized neurons.
 void kept_neurons(Stream& stream, Array x_array, Array expert_array, Array weight_array, Array owner_array,
-                  Array vector_array, Activation activation, Array out_array) {
+                  Array vector_array, const std::optional<py::array>& bias_array, Activation activation,
+                  Array out_array) {
   Operands operands;
   const Routing routing(operands, expert_array, weight_array);
   const int64_t rows = routing.rows;
   const int64_t hidden = x_array.shape(1);
   const int64_t count = owner_array.shape(0);
-  require(hidden % kRotationBlock == 0, "the hidden size must be a multiple of 256");
+  require(hidden > 0, "the hidden size must be positive");
   const float* x = operands.in<float>(x_array, "x", {rows, hidden});
   const KeptNeurons kept{.count = count,
                          .hidden = hidden,
                          .owners = operands.in<int32_t>(owner_array, "owners", {count}),
                          .vectors = operands.in<float>(vector_array, "vectors", {count, 3, hidden}),
+                         .biases = bias_array ? operands.in<float>(*bias_array, "biases", {count, 2}) : nullptr,
                          .activation = activation};
   float* out = operands.out<float>(out_array, "out", {rows, hidden});
   operands.launch(stream, [=, &stream] {
@@ -125,10 +132,56 @@ void base_down(Stream& stream, Array activation_array, Array expert_array, Array
   });
 }
 
+// Writes gate and up [rows, top_k, width] plus each routed expert's biases, which are [experts, 2, width].
+void add_gate_up_biases(Stream& stream, Array gate_array, Array up_array, Array expert_array, Array weight_array,
+                        Array bias_array, Array gate_out_array, Array up_out_array) {
+  Operands operands;
+  const Routing routing(operands, expert_array, weight_array);
+  const int64_t experts = bias_array.shape(0);
+  const int64_t width = bias_array.shape(2);
+  const float* gate = operands.in<float>(gate_array, "gate", {routing.rows, routing.top_k, width});
+  const float* up = operands.in<float>(up_array, "up", {routing.rows, routing.top_k, width});
+  const float* biases = operands.in<float>(bias_array, "biases", {experts, 2, width});
+  float* gate_out = operands.out<float>(gate_out_array, "biased gate", {routing.rows, routing.top_k, width});
+  float* up_out = operands.out<float>(up_out_array, "biased up", {routing.rows, routing.top_k, width});
+  operands.launch(stream, [=, &stream] {
+    routing.check(experts);
+    for_each_row(stream, routing.pairs(), 2 * width, [&](int64_t pair) {
+      const int64_t start = pair * width;
+      const float* gate_biases = biases + 2 * width * routing.experts[pair];
+      stream.kernels.add_scaled(gate + start, gate_biases, 1, width, gate_out + start);
+      stream.kernels.add_scaled(up + start, gate_biases + width, 1, width, up_out + start);
+    });
+  });
+}
+
+// Writes x [rows, hidden] plus the weighted sum of each row's experts' biases, which are [experts, hidden].
+void add_down_biases(Stream& stream, Array x_array, Array expert_array, Array weight_array, Array bias_array,
+                     Array out_array) {
+  Operands operands;
+  const Routing routing(operands, expert_array, weight_array);
+  const int64_t experts = bias_array.shape(0);
+  const int64_t hidden = bias_array.shape(1);
+  const float* x = operands.in<float>(x_array, "x", {routing.rows, hidden});
+  const float* biases = operands.in<float>(bias_array, "biases", {experts, hidden});
+  float* out = operands.out<float>(out_array, "out", {routing.rows, hidden});
+  operands.launch(stream, [=, &stream] {
+    routing.check(experts);
+    for_each_row(stream, routing.rows, routing.top_k * hidden, [&](int64_t row) {
+      float* sum = out + row * hidden;
+      std::copy_n(x + row * hidden, hidden, sum);
+      for (int64_t pair = row * routing.top_k; pair < (row + 1) * routing.top_k; ++pair)
+        stream.kernels.add_scaled(sum, biases + routing.experts[pair] * hidden, routing.weights[pair], hidden, sum);
+    });
+  });
+}
+
 }  // namespace
 
 void bind_moe(py::module_& module) {
   module.def("kept_neurons", &kept_neurons);
+  module.def("add_gate_up_biases", &add_gate_up_biases);
+  module.def("add_down_biases", &add_down_biases);
   module.def("base_gate_up", &base_gate_up<CodedExperts>);
   module.def("base_gate_up", &base_gate_up<BlockExperts>);
   module.def("base_down", &base_down<CodedExperts>);

@@ -138,7 +138,7 @@ void bind_quantize(py::module_&);
 
 }  // namespace rapidmoe
 
-// Lets a launch take Python's `Activation`. None stands for the default, which has no limit.
+// Lets a launch take Python's `Activation`. None stands for the default, which is plain SwiGLU.
 template <>
 struct pybind11::detail::type_caster<rapidmoe::Activation> {
   PYBIND11_TYPE_CASTER(rapidmoe::Activation, const_name("Activation"));
@@ -148,6 +148,8 @@ struct pybind11::detail::type_caster<rapidmoe::Activation> {
     const object limit = source.attr("limit");
     if (!limit.is_none()) value.limit = limit.cast<float>();
     rapidmoe::require(value.limit > 0, "an activation's limit must be positive");
+    value.alpha = source.attr("alpha").cast<float>();
+    value.up_offset = source.attr("up_offset").cast<float>();
     return true;
   }
 };

@@ -16,16 +16,15 @@ class Refiner {
   Refiner(Stream& stream, int slice, int first_neuron)
       : stream_(stream), slice_(slice), first_neuron_(first_neuron), ordinary_(stream), urgent_(stream) {}
 
-  // Registers an MoE layer. `HeldLayer` describes the arguments.
   template <class Experts>
-  void add_layer(int layer, const Experts* residuals, const Experts* bases, float noise, float gain,
-                 Activation activation) {
+  void add_layer(int layer, HeldLayer<Experts> held) {
+    const Experts* residuals = held.residuals;
+    const Experts* bases = held.bases;
     if (residuals && bases &&
         (residuals->experts != bases->experts || residuals->width != bases->width ||
          residuals->hidden != bases->hidden))
       throw std::invalid_argument("a layer's bases and residuals must have one shape");
-    layers_[layer] = HeldLayer<Experts>{
-        .residuals = residuals, .bases = bases, .noise = noise, .gain = gain, .activation = activation};
+    layers_[layer] = std::move(held);
   }
   void add_mailbox(Mailbox& mailbox);
 

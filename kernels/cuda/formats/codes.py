@@ -39,18 +39,65 @@ def residual_codes(
 
 
 @triton.jit
-def _eight_codes(tile: tl.tensor, word: tl.tensor, table: tl.tensor, DIMS: tl.constexpr) -> tl.tuple:
-    """Decodes one word of a tile's entry numbers. Quad 2p + h holds weight p of the four codes in the word's half h.
+def base_codes_with_tail(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
+    """Does what `base_codes` does, for vectors that end in a tail. There a group is one octet, in two words."""
+    tiles = groups >> 3
+    tile = words + row * (14 * tiles + 2 * (groups & 7)) + 14 * (group >> 3)
+    one = tl.full(group.shape, 1.0, tl.float32)
+    return _eight_codes_or_octet(tile, group & 7, group >> 3 == tiles, table, DIMS=4), (one, one)
 
-    A code is a 4-bit number of a codebook entry, which has DIMS weights, and the flips that negate some of them.
-    `pick_bytes` indexes only eight bytes, so the 16 entries take two look-ups, of which one gives 0.
-    """
+
+@triton.jit
+def residual_codes_with_tail(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
+    """Does what `residual_codes` does, for vectors that end in a tail. There a group is two octets, in four words."""
+    tiles = groups >> 2
+    tile = words + row * (10 * tiles + 4 * (groups & 3)) + 10 * (group >> 2)
+    word = (group & 3) * 2
+    in_tail = group >> 2 == tiles
+    first = _eight_codes_or_octet(tile, word, in_tail, table, DIMS=2)
+    second = _eight_codes_or_octet(tile, word + 1, in_tail, table, DIMS=2)
+    one = tl.full(group.shape, 1.0, tl.float32)
+    return first + second, (one, one)
+
+
+@triton.jit
+def _eight_codes(tile: tl.tensor, word: tl.tensor, table: tl.tensor, DIMS: tl.constexpr) -> tl.tuple:
+    """Decodes one word of a tile's entry numbers, with the flips that the tile's sign planes have for it."""
     entries = tl.load(tile + word)
     flip_words = tile + (word & 1)
     flips = 0  # A code's flips end up in one nibble, in the same position as its entry number.
     for p in tl.static_range(DIMS - 1):
         flips |= (tl.load(flip_words + (8 + 2 * p)) >> (word >> 1) & 0x11111111) << p
+    return _decode(entries, flips, table, DIMS)
 
+
+@triton.jit
+def _eight_codes_or_octet(
+    tile: tl.tensor, word: tl.tensor, in_tail: tl.tensor, table: tl.tensor, DIMS: tl.constexpr
+) -> tl.tuple:
+    """Does what `_eight_codes` does or, where `tile` is a vector's tail, decodes its octet number `word`.
+
+    Only addresses and shifts differ between the two, so a warp does not diverge.
+    """
+    entries = tl.load(tile + tl.where(in_tail, 2 * word, word))
+    flips = 0
+    for p in tl.static_range(DIMS - 1):
+        flip_word = tl.load(tile + tl.where(in_tail, 2 * word + 1, (word & 1) + (8 + 2 * p)))
+        flips |= (flip_word >> tl.where(in_tail, p, word >> 1) & 0x11111111) << p
+    return _decode(entries, flips, table, DIMS)
+
+
+@triton.jit
+def _decode(entries: tl.tensor, flips: tl.tensor, table: tl.tensor, DIMS: tl.constexpr) -> tl.tuple:
+    """Decodes eight codes. Quad 2p + h holds weight p of the four that are in half h of `entries` and `flips`.
+
+    A code is a 4-bit number of a codebook entry, which has DIMS weights, and the flips that negate some of them.
+    `pick_bytes` indexes only eight bytes, so the 16 entries take two look-ups, of which one gives 0.
+    """
     quads = ()
     for p in tl.static_range(DIMS):
         weight_table = table + 6 * p  # `code_table` gives each weight four words of levels and two of negations.
@@ -84,14 +131,26 @@ def code_table(codebook: NDArray[np.int8]) -> NDArray[np.int32]:
 
 
 @triton.jit
-def base_column(position: tl.tensor) -> tl.tensor:
+def base_column(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Returns the column of the weight that `base_codes` gives at this position of a row."""
     code = (position & 1) * 32 + (position >> 5 & 7) * 4 + (position >> 1 & 3)
     return (position & -256) + (position >> 3 & 3) * 64 + code
 
 
 @triton.jit
-def residual_column(position: tl.tensor) -> tl.tensor:
+def residual_column(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Returns the column of the weight that `residual_codes` gives at this position of a row."""
     code = (position & 1) * 32 + (position >> 4 & 7) * 4 + (position >> 1 & 3)
     return (position & -128) + (position >> 3 & 1) * 64 + code
+
+
+@triton.jit
+def base_column_with_tail(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Does what `base_column` does, in a row of `columns` weights. Its tail unpacks in the order of the columns."""
+    return tl.where(position < (columns & -256), base_column(position, columns), position)
+
+
+@triton.jit
+def residual_column_with_tail(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Does what `residual_column` does, in a row of `columns` weights. Its tail unpacks in the order of the columns."""
+    return tl.where(position < (columns & -128), residual_column(position, columns), position)

@@ -14,7 +14,7 @@ _FLOAT_GROUP = 8  # Threads that each read so few floats read neighbouring addre
 
 
 @triton.jit
-def _same_column(position: tl.tensor) -> tl.tensor:
+def _same_column(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
     return position
 
 
@@ -23,8 +23,8 @@ class Format(NamedTuple):
 
     Attributes:
         unpack: The format's function.
-        column: Maps a position among a row's unpacked weights to that weight's column. All quant types unpack in the
-            order of the columns, so that the parts of a mixed matrix can share their inputs.
+        column: Maps a position among a row's unpacked weights to that weight's column, given the row's length. All
+            quant types unpack in the order of the columns, so that the parts of a mixed matrix can share their inputs.
         offset: This is subtracted from every level.
         many_registers: A thread that unpacked eight groups at once would spill.
         floats: `unpack` gives the weights themselves, and not levels and scales.
@@ -76,4 +76,9 @@ BLOCKS = {
 CODES = {
     4: Format(codes.base_codes, column=codes.base_column, offset=codes.TOP_LEVEL),
     2: Format(codes.residual_codes, column=codes.residual_column, offset=codes.TOP_LEVEL),
+}
+# These are for vectors that whole tiles do not fill.
+CODES_WITH_TAIL = {
+    4: Format(codes.base_codes_with_tail, column=codes.base_column_with_tail, offset=codes.TOP_LEVEL),
+    2: Format(codes.residual_codes_with_tail, column=codes.residual_column_with_tail, offset=codes.TOP_LEVEL),
 }

@@ -79,49 +79,103 @@ class Decoder {
   U8 tables_[Dims];
 };
 
+// Holds a vector's tail in the form of a tile. The codes that the tail lacks are zeros.
+template <int Dims>
+struct WidenedTail {
+  static constexpr int kEntryWords = kTileCodes / kOctetCodes;
+  uint32_t words[tile_bytes(Dims) / 4];
+
+  RAPIDMOE_INLINE void read(const uint8_t* tail, int octets) {
+    __builtin_memset(words, 0, sizeof(words));
+    for (int octet = 0; octet < octets; ++octet, tail += kOctetBytes) {
+      words[octet] = load<uint32_t>(tail);
+      const uint32_t flips = load<uint32_t>(tail + 4);
+      // A sign plane is two words. Each nibble of one has a bit for the same nibble of every other word of entries.
+      RAPIDMOE_UNROLL
+      for (int d = 0; d < Dims - 1; ++d)
+        words[kEntryWords + 2 * d + octet % 2] |= (flips >> d & 0x11111111) << octet / 2;
+    }
+  }
+
+  RAPIDMOE_INLINE const uint8_t* tile() const { return reinterpret_cast<const uint8_t*>(words); }
+};
+
+// Stores the levels of one tile.
+template <class Isa, int Dims>
+RAPIDMOE_INLINE void unpack_tile(const Decoder<Isa, Dims>& decode, const uint8_t* tile, uint8_t* out) {
+  RAPIDMOE_UNROLL
+  for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
+    typename Isa::U8 levels[Dims];
+    decode(tile, first, levels);
+    RAPIDMOE_UNROLL
+    for (int d = 0; d < Dims; ++d) store(out + first + d * kTileCodes, levels[d]);
+  }
+}
+
 // Stores a neuron's gate levels and then its up levels, while it prefetches the neuron at `ahead`.
 template <class Isa, int Dims>
 RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
                                    int hidden, uint8_t* out) {
-  for (int column = 0; column < 2 * hidden; column += tile_weights(Dims)) {
-    prefetch(ahead);
-    RAPIDMOE_UNROLL
-    for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
-      typename Isa::U8 levels[Dims];
-      decode(tile, first, levels);
-      RAPIDMOE_UNROLL
-      for (int d = 0; d < Dims; ++d) store(out + column + first + d * kTileCodes, levels[d]);
+  const VectorLayout layout{.dims = Dims, .hidden = hidden};
+  for (int v = 0; v < 2; ++v) {
+    for (const uint8_t* end = out + layout.tail_start(); out < end; out += tile_weights(Dims)) {
+      prefetch(ahead);
+      unpack_tile(decode, tile, out);
+      tile += tile_bytes(Dims);
+      ahead += tile_bytes(Dims);
     }
-    tile += tile_bytes(Dims);
-    ahead += tile_bytes(Dims);
+    if (layout.octets() == 0) continue;
+    prefetch(ahead);
+    WidenedTail<Dims> tail;
+    tail.read(tile, layout.octets());
+    unpack_tile(decode, tail.tile(), out);
+    out += tile_weights(Dims);
+    tile += layout.octets() * kOctetBytes;
+    ahead += layout.octets() * kOctetBytes;
   }
 }
 
-// Multiplies one neuron by one input without storing its levels. Gate and up run side by side, to share the input's
+// Adds the products of one tile of gate and one of up to their two `sums`. They run side by side, to share the input's
 // loads.
+template <class Isa, int Dims>
+RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, Dims>& decode, const uint8_t* gate, const uint8_t* up,
+                                   const int8_t* input, typename Isa::Sum* sums) {
+  using U8 = typename Isa::U8;
+  RAPIDMOE_UNROLL
+  for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
+    RAPIDMOE_UNROLL
+    for (int v = 0; v < 2; ++v) {
+      U8 levels[Dims];
+      decode(v == 0 ? gate : up, first, levels);
+      RAPIDMOE_UNROLL
+      for (int d = 0; d < Dims; ++d) sums[v].add(levels[d], load<U8>(input + first + d * kTileCodes));
+      const int adds = (first / Isa::kBytes + 1) * Dims;
+      if (adds % 4 == 0) sums[v].fold();
+    }
+  }
+}
+
+// Multiplies one neuron by one input without storing its levels.
 template <class Isa, int Dims>
 RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
                                    int hidden, const int8_t* input, int32_t* out) {
-  using U8 = typename Isa::U8;
-  const int vector_bytes = hidden / tile_weights(Dims) * tile_bytes(Dims);
+  const VectorLayout layout{.dims = Dims, .hidden = hidden};
+  const int vector_bytes = layout.bytes();
   typename Isa::Sum sums[2];
-  for (const int8_t* end = input + hidden; input < end; input += tile_weights(Dims)) {
+  for (const int8_t* end = input + layout.tail_start(); input < end; input += tile_weights(Dims)) {
     prefetch(ahead);
     prefetch(ahead + tile_bytes(Dims));
-    RAPIDMOE_UNROLL
-    for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
-      RAPIDMOE_UNROLL
-      for (int v = 0; v < 2; ++v) {
-        U8 levels[Dims];
-        decode(tile + v * vector_bytes, first, levels);
-        RAPIDMOE_UNROLL
-        for (int d = 0; d < Dims; ++d) sums[v].add(levels[d], load<U8>(input + first + d * kTileCodes));
-        const int adds = (first / Isa::kBytes + 1) * Dims;
-        if (adds % 4 == 0) sums[v].fold();
-      }
-    }
+    project_tiles(decode, tile, tile + vector_bytes, input, sums);
     tile += tile_bytes(Dims);
     ahead += 2 * tile_bytes(Dims);
+  }
+  if (layout.octets() > 0) {
+    prefetch(ahead);
+    prefetch(ahead + layout.octets() * kOctetBytes);
+    WidenedTail<Dims> gate, up;
+    gate.read(tile, layout.octets());
+    up.read(tile + vector_bytes, layout.octets());
+    project_tiles(decode, gate.tile(), up.tile(), input, sums);
   }
   Isa::totals(sums[0].lanes, sums[1].lanes, out);
 }
@@ -179,12 +233,13 @@ RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidde
   }
 
   // Unpack as many neurons as stay in L1, and run every input past them.
-  const int neurons_at_once = larger(1, kUnpackedBytes / (4 * hidden)) * 2;
+  const int columns = VectorLayout{.dims = Dims, .hidden = hidden}.columns();
+  const int neurons_at_once = larger(1, kUnpackedBytes / (4 * columns)) * 2;
   for (int first = 0; first < neurons.count; first += neurons_at_once) {
     const int count = smaller(neurons_at_once, neurons.count - first);
     for (int n = 0; n < count; ++n)
-      unpack_neuron(decode, neurons.at[first + n], neurons.ahead[first + n], hidden, scratch + n * 2 * hidden);
-    project_unpacked<Isa>(scratch, count, hidden, inputs, input_count, out + 2 * first, 2 * neurons.count);
+      unpack_neuron(decode, neurons.at[first + n], neurons.ahead[first + n], hidden, scratch + n * 2 * columns);
+    project_unpacked<Isa>(scratch, count, columns, inputs, input_count, out + 2 * first, 2 * neurons.count);
   }
 }
 
@@ -236,19 +291,37 @@ RAPIDMOE_APART void combine_unpacked(const typename Isa::U8 (*unpacked)[Dims], i
   });
 }
 
+// Widens the tails of four vectors, which begin `offset` bytes into them, and zips them as any other tile.
+template <class Isa, int Dims>
+RAPIDMOE_APART void zip_tails(const uint8_t* const* vectors, int64_t offset, int octets, uint8_t* out) {
+  WidenedTail<Dims> tails[4];
+  const uint8_t* tiles[4];
+  for (int v = 0; v < 4; ++v) {
+    tails[v].read(vectors[v] + offset, octets);
+    tiles[v] = tails[v].tile();
+  }
+  Decoder<Isa, Dims>::zip(tiles, 0, out);
+}
+
 // Implements `CodeKernels::combine`. A *quad* is four consecutive vectors of the list, which are zipped together.
 template <class Isa, int Dims>
-RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int first_tile, int last_tile, const Term* terms,
-                             int term_count, uint8_t* scratch) {
+RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int hidden, int first_tile, int last_tile,
+                             const Term* terms, int term_count, uint8_t* scratch) {
   using U8 = typename Isa::U8;
   const Decoder<Isa, Dims> decode(book);
+  const VectorLayout layout{.dims = Dims, .hidden = hidden};
   const int quads = vectors.count / 4;
   auto* const zipped = reinterpret_cast<uint8_t (*)[decode.kZippedBytes]>(scratch);
   auto* const unpacked = reinterpret_cast<U8(*)[Dims]>(scratch + kSpan * tile_bytes(4));
 
   for (int tile = first_tile; tile < last_tile; ++tile) {
     const int64_t offset = tile * tile_bytes(Dims);
-    for (int64_t quad = 0; quad < quads; ++quad) decode.zip(vectors.at + 4 * quad, offset, zipped[quad]);
+    if (tile < layout.whole_tiles()) {
+      for (int64_t quad = 0; quad < quads; ++quad) decode.zip(vectors.at + 4 * quad, offset, zipped[quad]);
+    } else {
+      for (int64_t quad = 0; quad < quads; ++quad)
+        zip_tails<Isa, Dims>(vectors.at + 4 * quad, offset, layout.octets(), zipped[quad]);
+    }
     for (int v = vectors.count; v < vectors.ahead_count; ++v) prefetch(vectors.ahead[v] + offset);
 
     // Calls body(decoded, column) for the tile's registers, `quarters` of them at a time. The prefetches are spread

@@ -187,43 +187,55 @@ void layer_norm(const float* x, const float* weight, const float* bias, float ep
   for (int i = 0; i < count; ++i) out[i] = (x[i] - mean) * inverse * weight[i] + bias[i];
 }
 
-// Flips signs, and then applies a Hadamard matrix to each block of 256. The inverse flips the signs last.
-// Dividing by 16, the square root of 256, makes the matrix orthonormal.
-void rotate(const float* x, const float* signs, bool inverse, int count, float* out) {
-  constexpr int kHalf = kRotationBlock / 2;
-  for (int first = 0; first < count; first += kRotationBlock) {
-    // All eight passes use the same butterfly, because each also rotates the index's bits by one position.
-    alignas(64) float passes[2][kRotationBlock];
-    for (int i = 0; i < kRotationBlock; ++i) passes[0][i] = x[first + i] * (inverse ? 1 : signs[first + i]);
-    RAPIDMOE_UNROLL
-    for (int pass = 0; pass < 8; ++pass) {
-      const float* from = passes[pass % 2];
-      float* to = passes[1 - pass % 2];
-      for (int i = 0; i < kHalf; ++i) {
-        to[2 * i] = from[i] + from[i + kHalf];
-        to[2 * i + 1] = from[i] - from[i + kHalf];
-      }
+// Flips signs, and then applies the orthonormal Hadamard matrix of 4^Power values. The inverse flips the signs last.
+template <int Power>
+RAPIDMOE_INLINE void rotate_block(const float* x, const float* signs, bool inverse, float* out) {
+  constexpr int kRoot = 1 << Power;
+  constexpr int kSize = kRoot * kRoot;
+  constexpr int kHalf = kSize / 2;
+  // All passes use the same butterfly, because each also rotates the index's bits by one position.
+  alignas(64) float passes[2][kSize];
+  for (int i = 0; i < kSize; ++i) passes[0][i] = x[i] * (inverse ? 1 : signs[i]);
+  RAPIDMOE_UNROLL
+  for (int pass = 0; pass < 2 * Power; ++pass) {
+    const float* from = passes[pass % 2];
+    float* to = passes[1 - pass % 2];
+    for (int i = 0; i < kHalf; ++i) {
+      to[2 * i] = from[i] + from[i + kHalf];
+      to[2 * i + 1] = from[i] - from[i + kHalf];
     }
-    for (int i = 0; i < kRotationBlock; ++i) out[first + i] = passes[0][i] * (inverse ? signs[first + i] : 1) / 16;
   }
+  for (int i = 0; i < kSize; ++i) out[i] = passes[0][i] * (inverse ? signs[i] : 1) / kRoot;
 }
 
-// Calls body(i, gate, up) for each element, with the activation's limit applied. A NaN stays a NaN. Without a limit, it
-// runs a loop that has no clamps.
+// Rotates each block of 256, and what is left in blocks of 64.
+void rotate(const float* x, const float* signs, bool inverse, int count, float* out) {
+  static_assert(kRotationBlock == 1 << 2 * 4 && kTailBlock == 1 << 2 * 3);
+  int first = 0;
+  for (; first + kRotationBlock <= count; first += kRotationBlock)
+    rotate_block<4>(x + first, signs + first, inverse, out + first);
+  for (; first < count; first += kTailBlock) rotate_block<3>(x + first, signs + first, inverse, out + first);
+}
+
+// Calls body(i, gate, logit, up) for each element, whose activation is gate x sigmoid(logit) x up. A NaN stays a NaN.
+// For plain SwiGLU, it runs a loop that has no clamps.
 template <class Body>
-RAPIDMOE_INLINE void for_clamped(const float* gate, const float* up, Activation activation, int count,
+RAPIDMOE_INLINE void for_factors(const float* gates, const float* ups, Activation activation, int count,
                                  const Body& body) {
-  const float limit = activation.limit;
-  if (limit == Activation::kNoLimit) {
-    for (int i = 0; i < count; ++i) body(i, gate[i], up[i]);
+  const auto [limit, alpha, up_offset] = activation;
+  if (limit == Activation::kNoLimit && alpha == 1 && up_offset == 0) {
+    for (int i = 0; i < count; ++i) body(i, gates[i], gates[i], ups[i]);
   } else {
-    for (int i = 0; i < count; ++i) body(i, smaller(gate[i], limit), larger(smaller(up[i], limit), -limit));
+    for (int i = 0; i < count; ++i) {
+      const float gate = smaller(gates[i], limit);
+      body(i, gate, alpha * gate, larger(smaller(ups[i], limit), -limit) + up_offset);
+    }
   }
 }
 
 RAPIDMOE_KERNEL void activate(const float* gates, const float* ups, Activation activation, int count, float* out) {
-  for_clamped(gates, ups, activation, count,
-              [=](int i, float gate, float up) { out[i] = gate / (1 + exponential(-gate)) * up; });
+  for_factors(gates, ups, activation, count,
+              [=](int i, float gate, float logit, float up) { out[i] = gate / (1 + exponential(-logit)) * up; });
 }
 
 void sigmoid_gate(const float* y, const float* gate, int count, float* out) {
@@ -234,8 +246,8 @@ void sigmoid_gate(const float* y, const float* gate, int count, float* out) {
 RAPIDMOE_KERNEL void score(const float* gates, const float* ups, const Roughness& roughness, int count,
                            float* __restrict activations, float* __restrict scores) {
   const Roughness expert = roughness;  // The compiler can see that no store changes a copy.
-  for_clamped(gates, ups, expert.activation, count, [&](int i, float gate, float up) {
-    const float sigmoid = 1 / (1 + exponential(-gate));
+  for_factors(gates, ups, expert.activation, count, [&](int i, float gate, float logit, float up) {
+    const float sigmoid = 1 / (1 + exponential(-logit));
     const float product = gate * up;
     const float gate_error = expert.gate_up_scales[2 * i] * up;
     const float up_error = expert.gate_up_scales[2 * i + 1] * gate;

@@ -15,7 +15,7 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device, Gating
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.layers.common.decoder import StateCapacity
-from rapidmoe.layers.common.spec import KernelUse
+from rapidmoe.layers.common.spec import Entries, KernelUse, StateSpec
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights import synthetic
@@ -134,7 +134,7 @@ class LayerChecks:
         assert state_spec is not None
 
         def run(device: Device, prompt: Batch, token: Batch, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-            allocate = partial(StateCapacity(pages=2, kv_bits=self._kv_bits, slots=2).allocate, device.dense)
+            allocate = partial(self._allocate, device)
             state = list(map(allocate, state_spec)) if isinstance(state_spec, list) else allocate(state_spec)
             from_prompt = use.call(device, prompt, state, *(x[:-1] for x in inputs))
             from_token = use.call(device, token, state, *(x[-1:] for x in inputs))
@@ -152,6 +152,13 @@ class LayerChecks:
         token.write_slots[0] = 0
         inputs = [self._random.normal(PAGE_TOKENS + 1, *shape) for shape in use.row_shapes]
         return KernelCheck(name=use.name, tolerance=ROUNDED_TOLERANCE, run=run, operands=(prompt, token, *inputs))
+
+    def _allocate(self, device: Device, spec: StateSpec) -> Any:
+        """Allocates two pages or slots. Entries are cleared, as groups may end elsewhere in each repeat of a page."""
+        state = StateCapacity(pages=2, kv_bits=self._kv_bits, slots=2).allocate(device.dense, spec)
+        if isinstance(spec, Entries):
+            state.values.zero_()
+        return state
 
     def _weights(self, *shape: int) -> Tensor:
         """Returns vectors [*shape, hidden] whose products with a random row have a variance near 1."""

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.cuda
 
 SHAPES = [
     (17, 3, 96),  # Neither the rows, the streams nor the columns fill their tiles.
-    (1, 4, 288),
+    pytest.param(1, 4, 288, marks=pytest.mark.sweep),
     pytest.param(2, 8, 64, marks=pytest.mark.sweep),
     pytest.param(2, 1, 64, marks=pytest.mark.sweep),
     pytest.param(1, 4, 7168, marks=pytest.mark.sweep),

@@ -30,6 +30,7 @@ def test_every_kind_is_in_a_tested_model_and_every_attention_in_the_self_tests_s
     kinds = {*get_args(AnyAttention), *get_args(FeedForward), NgramEmbedding}
     assert kinds_in(map(config_of, tiny.MODELS.values())) == kinds
     assert kinds_in(SAMPLE_CONFIGS) >= kinds - set(get_args(FeedForward))
+    assert {type(config_of(model).residual) for model in tiny.MODELS.values()} == set(get_args(AnyResidual))
     # One stream needs only a norm and a sum, which every self-test checks.
     assert {type(config.residual) for config in SAMPLE_CONFIGS} | {SingleStream} == set(get_args(AnyResidual))
 

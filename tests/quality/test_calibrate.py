@@ -227,8 +227,16 @@ def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibratio
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "recipe", "from_gguf"), [("qwen3_5", "neuron", True), ("qwen3_next", "paper", False)])
-def test_a_recurrent_model_is_calibrated_and_evaluated_as_it_is_served(
+@pytest.mark.parametrize(
+    ("name", "recipe", "from_gguf"),
+    [
+        ("qwen3_5", "neuron", True),
+        ("qwen3_next", "paper", False),
+        ("deepseek_v4", "neuron", False),
+        pytest.param("qwen3_8", "paper", False, marks=pytest.mark.sweep),
+    ],
+)
+def test_a_model_with_recurrent_state_or_streams_is_calibrated_and_evaluated_as_it_is_served(
     models, calibration, tmp_path, name, recipe, from_gguf
 ):
     source = ggufs.write_gguf(models[name], tmp_path / "model.gguf") if from_gguf else models[name]

@@ -13,6 +13,7 @@ from rapidmoe.launch.reports.plan_text import as_text
 from rapidmoe.layers.common.lookup import TokenRun
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.steps import Segment
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.gguf_store import open_store
 from rapidmoe.store.loading import Embedding
@@ -21,6 +22,7 @@ from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.kinds import Kind
 
 from support import recorded_ggufs, tiny
+from support.caching import cached_stage, on_cpu
 from support.families import publisher_of
 from support.families.qwen3_8 import FLASH_NEXT
 from support.floats import convert_quietly, open_model, reference_logits, source_logits, transformers_logits
@@ -192,6 +194,17 @@ def test_a_gguf_with_separate_tensors_is_the_same_model_as_one_that_joins_them(m
 
     apart = recorded_ggufs.write_gguf("qwen3_8", models["qwen3_8"], tmp_path / "apart.gguf", edit=separate)
     assert_close(source_logits(apart, TOKENS[:20]), source_logits(gguf_path, TOKENS[:20]))
+
+
+def test_a_streamed_prompt_carries_the_convolution_and_the_pool_through_its_pieces(gguf_path):
+    model = open_store(gguf_path)
+    segment = Segment(TOKENS[:60], start=0, pages=[0, 1], refine=0, decode_from=60, output=None, write_slot=0)
+    inputs = Embedding(model)([segment])
+    with cached_stage(model, on_cpu, step_rows=60, context=64) as harness:
+        whole = harness.stage.run([segment], inputs).intermediates.hidden.copy()
+    with cached_stage(model, on_cpu, step_rows=11, context=64, expert_cache=0.3, stream_prefill=1) as harness:
+        streamed = harness.stage.stream(segment, inputs).intermediates.hidden
+    assert np.median(np.linalg.norm(streamed - whole, axis=1) / np.linalg.norm(whole, axis=1)) < 0.01
 
 
 @pytest.mark.slow

@@ -24,7 +24,9 @@ CHECKPOINT_FILE = re.compile(
 )
 _INDEX = "model.safetensors.index.json"
 # A shard that has only such tensors is neither downloaded nor opened.
-_OTHER_MODALITY = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|mm_projector|multi_modal_projector)\.")
+_OTHER_MODALITY = re.compile(
+    r"(model\.)?(visual|vision|vision_\w+|audio_\w+|aligner|mm_projector|multi_modal_projector)\.|image_"
+)
 
 
 def holds_checkpoint(names: Collection[str]) -> bool:

@@ -13,6 +13,7 @@ from rapidmoe.protocols.plan import pages_for
 from rapidmoe.protocols.steps import NO_SLOT, Segment
 from rapidmoe.store.gguf_store import open_store
 from rapidmoe.store.loading import Embedding
+from rapidmoe.weights.checkpoint import indexed_shards
 from rapidmoe.weights.kinds import Kind
 
 from support import ggufs, quantized, recorded_ggufs, tiny
@@ -111,6 +112,12 @@ def test_the_tensors_for_images_are_left_out(expected, tmp_path):
         tensors |= {name: torch.randn(7) for name in [*names, "layers.2.ffn.gate.bias_vl"]}
 
     assert_close(source_logits(tiny.write_checkpoint(tmp_path / "m", model=NAME, edit=add_vision), TOKENS), expected)
+
+
+def test_a_shard_that_has_only_those_is_not_needed(tmp_path):
+    homes = {"vision.norm.weight": "a", "aligner.w1.weight": "a", "image_newline": "a", "embed.weight": "b"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert indexed_shards(tmp_path) == {"a": False, "b": True}
 
 
 @pytest.mark.parametrize("expert", [-1, SMALL_V4["n_routed_experts"]])

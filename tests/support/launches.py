@@ -18,6 +18,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton
+from msgspec import structs
 from triton.runtime.jit import JITFunction
 
 from expert_timings import ExpertBenchmark, StampingHandoff
@@ -26,23 +27,26 @@ from rapidmoe.convert.codebooks import BASE, RESIDUAL
 from rapidmoe.convert.quantize import quantize
 from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.stage import Stage
+from rapidmoe.kernels.cuda import packing
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Port
 from rapidmoe.kernels.device import Routing
 from rapidmoe.layers.common.decoder import StateCapacity
+from rapidmoe.layers.ffn import MixtureOfExperts
 from rapidmoe.protocols.plan import STEP_ROWS, Transfers, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.loading import load_head
 from rapidmoe.store.model_store import DenseFormats
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import MixedMatrix
+from rapidmoe.weights.blocks import MixedMatrix, QuantMatrix
 from rapidmoe.weights.kinds import Kind
-from rapidmoe.weights.planes import BlockFormat
+from rapidmoe.weights.planes import BlockFormat, MatrixFormat
 from sizes import SIZES
 
 from support import published
 from support.compiler import Compiler
+from support.families import publishers
 from support.synthetic import SyntheticBundle, config_of
 
 MODELS = {
@@ -54,7 +58,7 @@ MODELS = {
     "Qwen2-57B": published.QWEN2_57B,
     "Mixtral": published.MIXTRAL,
     "Granite": published.GRANITE,
-}
+} | {name: model.config for publisher in publishers() for name, model in publisher.real.items()}
 EXACT_KINDS = [(Kind.Q4_K, Kind.Q5_K, Kind.Q6_K), (Kind.MXFP4, Kind.F16, Kind.NVFP4)]
 META = torch.device("meta")
 
@@ -91,11 +95,23 @@ class MixedGguf(SyntheticBundle):
         return part
 
 
+def shortened(config):
+    """Keeps one layer of each kind, and repeats the last if only one of them has experts."""
+    layers = list(dict.fromkeys(config.decoder_layers))
+    if sum(isinstance(layer.feed_forward, MixtureOfExperts) for layer in layers) == 1:
+        layers.append(layers[-1])
+    return structs.replace(config, decoder_layers=tuple(layers))
+
+
+def unfilled_matrix(random, outputs, inputs, kind=Kind.Q8_0):
+    return QuantMatrix.empty(MatrixFormat(kind, rows=outputs, columns=inputs))
+
+
+@mock.patch.object(synthetic, "matrix", unfilled_matrix)
+@mock.patch.object(packing, "prefetched", lambda read, pieces, piece_bytes: [(0, 0)] * len(pieces))
 def model_launches(settings, recipe, kv_bits=16, **formats):
-    """By phase. One dense layer, if the model has any, and two with experts, of which one is partly resident."""
-    dense = min(settings.get("first_k_dense_replace", 0), 1)
-    fewer = {"num_hidden_layers": dense + 2, "first_k_dense_replace": dense, "full_attention_interval": 2}
-    config = config_of(settings, **fewer, vocab_size=4099, tie_word_embeddings=False)
+    """By phase. The last layer's experts are partly resident."""
+    config = shortened(config_of(settings, vocab_size=4099, tie_word_embeddings=False))
     store = MixedGguf if recipe == "exact" else SyntheticBundle
     bundle, device, stages = store(config, recipe, stored_experts=2, **formats), ShapesOnly(config), []
     head, layers = load_head(device, bundle), range(config.num_layers)
@@ -201,8 +217,25 @@ def launches_by_phase(subject):
     return model_launches(MODELS[model], recipe, kv_bits=8, kinds=kinds)
 
 
+def gather_launches(subjects):
+    """A subject that ends in `:unseen` keeps one launch of each kernel that no earlier subject has launched."""
+    work = {}
+    seen = set()
+    for subject in subjects:
+        phases = launches_by_phase(subject.removesuffix(":unseen"))
+        if subject.endswith(":unseen"):
+            in_start, in_decode = (
+                {launch[0]: launch for launch in phases[phase] if launch[0] not in seen}
+                for phase in ("start", "decode")
+            )
+            phases = {"start": list((in_start | in_decode).values()), "decode": list(in_decode.values())}
+        seen |= {kernel for launches in phases.values() for kernel, _, _ in launches}
+        work[subject] = phases
+    return work
+
+
 def main(capabilities, subjects):
-    work = {subject: launches_by_phase(subject) for subject in subjects}
+    work = gather_launches(subjects)
     found = []
     for capability in capabilities:
         compiler = Compiler(capability)

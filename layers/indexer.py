@@ -33,6 +33,12 @@ if TYPE_CHECKING:
 
 _LAYER_NORM_EPS = 1e-6  # The publishers' code uses this, whatever the config says.
 _POOL = "indexer_compressor"
+_ROLES = (
+    *(f"indexer.{name}" for name in ("attn_q_b", "q_proj", "qk_proj", "q_norm")),
+    *(f"indexer.{name}" for name in ("attn_k", "k_norm", "k_norm.bias", "proj")),
+    f"{_POOL}_gate",
+    f"{_POOL}_ape",
+)
 _FEW_GROUPS = 5  # The self-test's short context has more groups than this, so some are left out.
 
 
@@ -150,6 +156,11 @@ class Indexer(Struct, frozen=True, kw_only=True):
         if self.pooling is not None:
             tensors |= self.pooling.read(source, _POOL, self.head_dim)
         return tensors
+
+    def skip(self, source: LayerSource) -> None:
+        """Asks for each of its tensors, so that a source may hold them in a layer that does not run it."""
+        for role in _ROLES:
+            source.has(role)
 
     def kernel_uses(self) -> list[KernelUse]:
         """Lists the selection and the steps before it for the self-test."""

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from rapidmoe.kernels.sparse import ChosenGroups
+from rapidmoe.layers.common.pooling import Pooling
 from rapidmoe.layers.common.rope import Rope
 from rapidmoe.layers.common.spec import (
     Attention,
@@ -15,8 +17,10 @@ from rapidmoe.layers.common.spec import (
     StateSpec,
     TensorSpecs,
     matrix,
+    require,
     require_whole_groups,
 )
+from rapidmoe.layers.indexer import Indexer
 from rapidmoe.protocols.keys import Positive, Size, SizeOrZero
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import floats
@@ -28,15 +32,14 @@ if TYPE_CHECKING:
     from rapidmoe.kernels.device import Cache, Device
     from rapidmoe.layers.common.decoder import Layer
 
-# DeepSeek's code uses this in the norms of both latents, whatever the config says.
-_LATENT_EPS = 1e-6
+_SELECTION = "selection"  # Layers pass an indexer's choice on under this name.
 
 
 class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
     """Runs in the absorbed form: queries go into the latent space and results come out, so the cache is not expanded.
 
-    A head's query and key have `nope_dim` elements without RoPE, and then `rope.dim` with it. One matrix, `qkv`, gives
-    the query latent, then the KV latent, and then the part of the key that RoPE rotates, which all heads share.
+    A head's query and key have `nope_dim` elements without RoPE, and then any `rope.dim` with it. One matrix, `qkv`,
+    gives the query latent, then the KV latent, and then the part of the key that RoPE rotates, which all heads share.
     """
 
     heads: Size
@@ -45,29 +48,39 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
     nope_dim: Size
     value_dim: Size
     scale: Positive  # It multiplies the scores before the softmax.
-    rope: Rope
+    rope: Rope | None
+    latent_eps: Positive = 1e-6  # DeepSeek's code uses this in the norms of both latents, whatever the config says.
+    indexer: Indexer | None = None  # With one, a query sees only the tokens that it chooses.
+    reuses_selection: bool = False  # The indexer does not run. The choice of the last layer that ran one is used.
 
     def __post_init__(self) -> None:
         require_whole_groups("query rank", self.q_rank)
         require_whole_groups("KV rank", self.kv_rank)
         require_whole_groups("head size without RoPE", self.nope_dim)
-        require_whole_groups("head size with RoPE", self.rope.dim)
+        require_whole_groups("head size with RoPE", self._rope_dim)
         require_whole_groups("value size", self.value_dim)
+        if self.indexer is not None:
+            require(self.indexer.q_rank == self.q_rank, "its indexer and its attention differ in their query rank")
 
     def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
         ops = layer.ops
         projected = ops.linear(x, layer.matrices["qkv"])
-        q, latent, k_rope = projected.tensor_split([-self._cache_width, -self.rope.dim], 1)
+        widths = [self.q_rank or self._query_width, self.kv_rank, self._rope_dim]
+        q, latent, shared_key = projected.split_with_sizes(widths, 1)
         if self.q_rank:
-            q = ops.rms_norm(q, layer.tensors["query_norm"], _LATENT_EPS)
+            q = ops.rms_norm(q, layer.tensors["query_norm"], self.latent_eps)
+        chosen = self._choose(layer, x, q, batch, carried)
+        if self.q_rank:
             q = ops.linear(q, layer.matrices["query_up"])
-        q_nope, q_rope = q.tensor_split([self.heads * self.nope_dim], 1)
+        q_nope, q_rest = q.tensor_split([self.heads * self.nope_dim], 1)
         q_latent = ops.linear(q_nope.view(len(x), self.heads, -1), layer.matrices["key_up"])
-        q_rope = self.rope.apply(layer, q_rope.view(len(x), self.heads, -1), batch)
-        latent = ops.rms_norm(latent, layer.tensors["latent_norm"], _LATENT_EPS)
-        k_rope = self.rope.apply(layer, k_rope[:, None], batch)[:, 0]
+        latent = ops.rms_norm(latent, layer.tensors["latent_norm"], self.latent_eps)
+        q_rope = k_rope = None
+        if self.rope is not None:
+            q_rope = self.rope.apply(layer, q_rest.view(len(x), self.heads, -1), batch)
+            k_rope = self.rope.apply(layer, shared_key[:, None], batch)[:, 0]
         out = ops.latent_attention(
-            q_latent, q_rope, latent, k_rope, cache=layer.state["kv"], batch=batch, scale=self.scale
+            q_latent, q_rope, latent, k_rope, cache=layer.state["kv"], batch=batch, scale=self.scale, chosen=chosen
         )
         out = ops.linear(out, layer.matrices["value_up"])
         return ops.linear(out.flatten(1), layer.matrices["attention_output"])
@@ -77,6 +90,8 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
         if self.q_rank:
             tensors["query_norm"] = floats(self.q_rank)
             tensors["query_up"] = matrix(self._query_width, self.q_rank)
+        if self._own_indexer is not None:
+            tensors |= self._own_indexer.tensors(hidden_size)
         return tensors | {
             "qkv": matrix((self.q_rank or self._query_width) + self._cache_width, hidden_size),
             "latent_norm": floats(self.kv_rank),
@@ -89,14 +104,25 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
         return {"key_up": self.heads, "value_up": self.heads}
 
     def constants(self) -> dict[str, "Tensor"]:
-        return self.rope.constants()
+        """Returns RoPE's frequencies, which any indexer shares."""
+        return {} if self.rope is None else self.rope.constants()
 
     def state(self) -> dict[str, StateSpec]:
-        return {"kv": Paged(width=self._cache_width)}
+        state: dict[str, StateSpec] = {"kv": Paged(width=self._cache_width)}
+        if self._own_indexer is not None:
+            state |= self._own_indexer.state()
+        return state
+
+    def carried_widths(self) -> dict[str, int]:
+        return {_SELECTION: self.indexer.top_k} if self.indexer is not None and self.reuses_selection else {}
 
     def scratch_floats(self, hidden_size: int) -> int:
-        """Counts each head's query, its rotated part again, its two vectors in the latent space, and its output."""
-        return self.heads * (self.nope_dim + 2 * self.rope.dim + 2 * self.kv_rank + self.value_dim)
+        """Counts each head's query, its rotated part again, its two vectors in the latent space, and its output.
+
+        Any indexer's values come on top.
+        """
+        own = self.heads * (self.nope_dim + 2 * self._rope_dim + 2 * self.kv_rank + self.value_dim)
+        return own if self.indexer is None else own + self.indexer.scratch_floats()
 
     def read(self, source: LayerSource, hidden_size: int) -> LazyTensors:
         """Finds the block's tensors, and joins the first projections of the queries and the KV latent into `qkv`.
@@ -106,11 +132,17 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
 
         def rope_rows_last(tensor: LazyTensor, heads: int, plain_rows: int) -> LazyTensor:
             """Puts every head's rows without RoPE first, and then every head's rotated rows."""
+            if self.rope is None:
+                return tensor
             rows = np.arange(heads * (plain_rows + self.rope.dim)).reshape(heads, -1)
             rotated = rows[:, plain_rows + self.rope.source_order(source.interleaved_rope)]
             return tensor.select_rows(np.concatenate([rows[:, :plain_rows].ravel(), rotated.ravel()]), rows.size)
 
         tensors = self._read_up_projections(source)
+        if self._own_indexer is not None:
+            tensors |= self._own_indexer.read(source, hidden_size)
+        elif self.indexer is not None:
+            self.indexer.skip(source)
         if self.q_rank:
             queries = source.tensor("attn_q_b", self._query_width, self.q_rank)
             tensors["query_norm"] = source.tensor("attn_q_a_norm", self.q_rank)
@@ -129,22 +161,54 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
     @classmethod
     def samples(cls) -> list[Self]:
         rope = Rope(dim=64, theta=1e4)
-        return [cls(heads=16, q_rank=0, kv_rank=512, nope_dim=128, value_dim=128, scale=1, rope=rope)]
+        pooling = Pooling(group_tokens=4, gated=True)
+        indexer = Indexer(
+            heads=32, head_dim=128, top_k=16, q_rank=256, layer_norm=True, head_weights=True, pooling=pooling
+        )
+        return [
+            cls(heads=16, q_rank=0, kv_rank=512, nope_dim=128, value_dim=128, scale=1, rope=rope),
+            cls(heads=16, q_rank=256, kv_rank=512, nope_dim=128, value_dim=128, scale=1, rope=None, indexer=indexer),
+        ]
 
     def kernel_uses(self) -> list[KernelUse]:
-        """Lists RoPE and attention for the self-test. The scale is chosen to suit its random inputs."""
+        """Lists RoPE, attention and any indexer for the self-test. The scale is chosen to suit its random inputs."""
 
-        def attend(device: "Device", batch: "Batch", cache: "Cache", *inputs: "Tensor") -> "Tensor":
-            q_latent, q_rope, latent, k_rope = inputs
+        def attend(
+            device: "Device",
+            batch: "Batch",
+            cache: "Cache",
+            q_latent: "Tensor",
+            latent: "Tensor",
+            q_rope: "Tensor | None" = None,
+            k_rope: "Tensor | None" = None,
+        ) -> "Tensor":
+            chosen = None if self.indexer is None else self.indexer.sample_choice(device, len(latent))
             return device.dense.latent_attention(
-                q_latent, q_rope, latent, k_rope, cache=cache, batch=batch, scale=self.kv_rank**-0.5
+                q_latent, q_rope, latent, k_rope, cache=cache, batch=batch, scale=self.kv_rank**-0.5, chosen=chosen
             )
 
-        row_shapes = [(self.heads, self.kv_rank), (self.heads, self.rope.dim), (self.kv_rank,), (self.rope.dim,)]
-        return [
-            self.rope.kernel_use(self.heads, self.rope.dim),
-            KernelUse(name="latent_attention", row_shapes=row_shapes, state=self.state()["kv"], call=attend),
-        ]
+        uses = []
+        row_shapes = [(self.heads, self.kv_rank), (self.kv_rank,)]
+        if self.rope is not None:
+            uses.append(self.rope.kernel_use(self.heads, self.rope.dim))
+            row_shapes += [(self.heads, self.rope.dim), (self.rope.dim,)]
+        uses.append(KernelUse(name="latent_attention", row_shapes=row_shapes, state=self.state()["kv"], call=attend))
+        if self._own_indexer is not None:
+            uses += self._own_indexer.kernel_uses()
+        return uses
+
+    def _choose(
+        self, layer: "Layer", x: "Tensor", q_latent: "Tensor", batch: "Batch", carried: Carried
+    ) -> ChosenGroups | None:
+        """Returns the groups of tokens that each row sees, or None if it sees them all."""
+        if self.indexer is None:
+            return None
+        if self.reuses_selection:
+            return ChosenGroups(carried[_SELECTION].view(batch.positions.dtype), self.indexer.group_tokens)
+        chosen = self.indexer.choose(layer, x, q_latent, batch)
+        if _SELECTION in carried:  # Some layer of the model reuses it.
+            carried[_SELECTION] = chosen.indices.view(x.dtype)
+        return chosen
 
     def _read_up_projections(self, source: LayerSource) -> LazyTensors:
         """Finds `key_up` and `value_up`. A GGUF has them joined as published, or apart and ready for use, or both.
@@ -170,9 +234,18 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
         }
 
     @property
+    def _own_indexer(self) -> Indexer | None:
+        """Returns the indexer if this block runs one."""
+        return None if self.reuses_selection else self.indexer
+
+    @property
+    def _rope_dim(self) -> int:
+        return 0 if self.rope is None else self.rope.dim
+
+    @property
     def _query_width(self) -> int:
-        return self.heads * (self.nope_dim + self.rope.dim)
+        return self.heads * (self.nope_dim + self._rope_dim)
 
     @property
     def _cache_width(self) -> int:
-        return self.kv_rank + self.rope.dim
+        return self.kv_rank + self._rope_dim

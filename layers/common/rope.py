@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
+from rapidmoe.kernels.rope_style import RopeStyle
 from rapidmoe.layers.common.spec import KernelUse, require
 from rapidmoe.protocols.keys import Positive, RopeTheta, Size
 
@@ -96,8 +96,6 @@ class Rope(Struct, frozen=True, kw_only=True):
 
     def _rotate(self, ops: "DenseOps", x: "Tensor", batch: "Batch", frequencies: "Tensor", lag: int) -> "Tensor":
         style = RopeStyle(trailing_neighbours=self.trailing_neighbours, lag=lag)
-        if style == LEADING_HALVES:
-            return ops.rope(x, batch.positions, frequencies, self.gain)
         return ops.rope(x, batch.positions, frequencies, self.gain, style)
 
     def _pair_with_rotations(self, rotations: float, yarn: Yarn) -> float:

@@ -245,9 +245,9 @@ class DenseOps(Protocol):
         """Runs the gated delta rule on q and k [T, Hk, Dk], v [T, Hv, Dv], and a and b [T, Hv]. Returns [T, Hv, Dv].
 
         It L2-normalizes q and k, and divides q by sqrt(Dk). Each value head has a matrix S in `state`
-        [slots, Hv, Dk, Dv], in the slots that the batch names. A row multiplies S by
-        exp(decay_rate * softplus(a + dt_bias)), adds the outer product of k and sigmoid(b) * (v - k S), and outputs
-        q S. Dk and Dv are multiples of 32.
+        [slots, Hv, Dk, Dv], in the slots that the batch names. A row multiplies S by the decay that `DeltaWeights`
+        defines, adds the outer product of k and sigmoid(b) * (v - k S), and outputs q S. If each key channel has its
+        own decay, a is [T, Hv, Dk]. Dk and Dv are multiples of 32.
         """
 
 

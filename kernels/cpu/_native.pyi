@@ -316,6 +316,7 @@ def gated_delta(
     decay_rate: _Array,
     dt_bias: _Array,
     tiled_heads: bool,
+    lower_bound: float | None,
     state: _Array,
     row_starts: _Array,
     read_slots: _Array,

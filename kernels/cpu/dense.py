@@ -303,8 +303,8 @@ class CpuDense:
     ) -> Tensor:
         """Runs the gated delta rule of `DenseOps.gated_delta`, updates `state`, and returns [T, Hv, Dv].
 
-        q and k are [T, Hk, Dk], and v is [T, Hv, Dv]. Of a and b [T, Hv], the first sets how fast the state decays, and
-        the second how strongly a row is written to it.
+        q and k are [T, Hk, Dk], and v is [T, Hv, Dv]. a, [T, Hv] or [T, Hv, Dk], sets how fast the state decays,
+        and b [T, Hv] how strongly a row is written to it.
         """
         out = torch.empty(v.shape)
         _native.gated_delta(
@@ -317,6 +317,7 @@ class CpuDense:
             decay_rate=weights.decay_rate.numpy(),
             dt_bias=weights.dt_bias.numpy(),
             tiled_heads=weights.tiled_heads,
+            lower_bound=weights.lower_bound,
             state=state.numpy(),
             row_starts=batch.row_starts.numpy(),
             read_slots=batch.read_slots.numpy(),

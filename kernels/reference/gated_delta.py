@@ -5,6 +5,8 @@ Hatamizadeh, "Gated Delta Networks: Improving Mamba2 with Delta Rule" (2024). ke
 equations.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
@@ -41,13 +43,12 @@ def gated_delta(
 ) -> Tensor:
     """Runs the gated delta rule of `DenseOps.gated_delta`, updates `state`, and returns [T, Hv, Dv].
 
-    q and k are [T, Hk, Dk], and v is [T, Hv, Dv]. Of a and b [T, Hv], the first sets how fast the state decays, and the
-    second how strongly a row is written to it.
+    q and k are [T, Hk, Dk], and v is [T, Hv, Dv]. a, [T, Hv] or [T, Hv, Dk], sets how fast the state decays, and
+    b [T, Hv] how strongly a row is written to it.
     """
     _, key_heads, key_dim = k.shape
     heads = torch.arange(v.shape[1], device=v.device)
     key_head = heads % key_heads if weights.tiled_heads else heads // (len(heads) // key_heads)
-    log_decay = weights.decay_rate * softplus(a + weights.dt_bias)
     beta = b.sigmoid()
 
     out = v.new_empty(v.shape)
@@ -58,7 +59,7 @@ def gated_delta(
                 q=_l2_norm(q[chunk]).transpose(0, 1)[key_head] * key_dim**-0.5,
                 k=_l2_norm(k[chunk]).transpose(0, 1)[key_head],
                 v=v[chunk].transpose(0, 1),
-                log_decay=log_decay[chunk].T[..., None],
+                log_decay=_log_decay(a[chunk], weights).transpose(0, 1),
                 beta=beta[chunk].T[..., None],
                 memory=memory,
             )
@@ -66,6 +67,14 @@ def gated_delta(
         if write_slot >= 0:
             state[write_slot] = memory
     return out
+
+
+def _log_decay(a: Tensor, weights: DeltaWeights) -> Tensor:
+    """Returns the logarithm of each row's decay, as [T, Hv, 1] or, for each key channel, as [T, Hv, Dk]."""
+    biased = a + weights.dt_bias
+    if weights.lower_bound is None:
+        return (weights.decay_rate * softplus(biased))[..., None]
+    return weights.lower_bound * (-weights.decay_rate[:, None] * biased).sigmoid()
 
 
 def _delta_chunk(
@@ -76,12 +85,22 @@ def _delta_chunk(
     log_total = log_decay.double().clamp_min(2 * _LEAST_LOG_DECAY).cumsum(1)
     since_start = _exp_or_zero(log_total)
     until_end = _exp_or_zero(log_total[:, -1:] - log_total)
-    between = _exp_or_zero(log_total - log_total.mT).tril()
+    key_products, query_products = _decayed_products(torch.stack([k, q]), k, log_total)
 
-    errors = beta * (v - since_start * (k @ memory))
-    corrections = torch.linalg.solve_triangular(beta * between * (k @ k.mT), errors, upper=False, unitriangular=True)
-    mixed = since_start * (q @ memory) + (between * (q @ k.mT)) @ corrections
-    return mixed, since_start[:, -1:] * memory + (until_end * k).mT @ corrections
+    errors = beta * (v - (since_start * k) @ memory)
+    corrections = torch.linalg.solve_triangular(beta * key_products, errors, upper=False, unitriangular=True)
+    mixed = (since_start * q) @ memory + query_products @ corrections
+    return mixed, since_start[:, -1:].mT * memory + (until_end * k).mT @ corrections
+
+
+def _decayed_products(x: Tensor, k: Tensor, log_total: Tensor) -> Tensor:
+    """Returns the product of each row of x with each key up to its own, as far as that key has decayed by then."""
+    if log_total.shape[-1] == 1:
+        return _exp_or_zero(log_total - log_total.mT).tril() * (x @ k.mT)
+    # A channel's decay is bounded, so float64 can hold its inverse over a whole chunk.
+    decay = log_total.exp()
+    products = ((x * decay) @ (k / decay).mT).tril()
+    return products.masked_fill(products.abs() < math.exp(_LEAST_LOG_DECAY), 0).float()
 
 
 def _l2_norm(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from support.delta import SLOTS, STEPS, Convolution, DeltaRule, Piece, batch_of_
 pytestmark = pytest.mark.cuda
 CONVOLUTION = Convolution(channels=157, taps=4)
 DELTA_RULE = DeltaRule(key_heads=2, value_heads=4, key_dim=32, value_dim=64)
+BY_CHANNEL = DeltaRule(key_heads=1, value_heads=2, key_dim=32, value_dim=32, lower_bound=-5.0)
 OTHER_SHAPES = [
     Convolution(channels=32, taps=2),
     Convolution(channels=32, taps=11),
@@ -16,6 +17,7 @@ OTHER_SHAPES = [
     DeltaRule(key_heads=2, value_heads=6, key_dim=96, value_dim=32, tiled=True),
     DeltaRule(key_heads=1, value_heads=1, key_dim=160, value_dim=96),
     DeltaRule(key_heads=1, value_heads=2, key_dim=128, value_dim=128),
+    DeltaRule(key_heads=2, value_heads=2, key_dim=96, value_dim=64, lower_bound=-2.5),
 ]
 TOLERANCES = {Convolution: 5e-6, DeltaRule: 5e-3}  # Prefill multiplies in TF32, which has 10 bits of mantissa.
 each_kind = pytest.mark.parametrize("operation", [CONVOLUTION, DELTA_RULE], ids=["convolution", "delta rule"])
@@ -40,7 +42,7 @@ def run_first_step(device, operation, x, weights, pieces):
 
 @pytest.mark.parametrize(
     "operation",
-    [CONVOLUTION, DELTA_RULE, *(pytest.param(each, marks=pytest.mark.sweep) for each in OTHER_SHAPES)],
+    [CONVOLUTION, DELTA_RULE, BY_CHANNEL, *(pytest.param(each, marks=pytest.mark.sweep) for each in OTHER_SHAPES)],
     ids=str,
 )
 def test_mixed_steps_and_snapshots_match_the_reference(device, reference, operation):
@@ -73,6 +75,23 @@ def test_prefill_stays_accurate_when_the_keys_are_alike(device, reference):
         run_first_step(each, DELTA_RULE, x, weights, [Piece(40, -1, -1)]) for each in (device, reference)
     )
     assert worst_error(found, expected) < 0.02
+
+
+def test_prefill_stays_accurate_when_every_channel_decays_as_fast_as_it_may(device, reference):
+    x, weights = BY_CHANNEL.inputs(32), BY_CHANNEL.weights()
+    weights.dt_bias.fill_(1e5)
+    q, k, *_ = BY_CHANNEL.split(x)
+    q += 2 * k  # A row's output is now nearly q . k times its own value, and that product must not cancel.
+    found, expected = (
+        run_first_step(each, BY_CHANNEL, x, weights, [Piece(32, -1, -1)]) for each in (device, reference)
+    )
+    assert worst_error(found, expected) < TOLERANCES[DeltaRule]
+
+
+def test_a_lower_bound_at_which_prefill_would_overflow_is_refused(device):
+    rule = BY_CHANNEL._replace(lower_bound=-6.0)
+    with pytest.raises(ValueError, match="lower bound"):
+        run_first_step(device, rule, rule.inputs(2), rule.weights(), [Piece(2, -1, -1)])
 
 
 @each_kind

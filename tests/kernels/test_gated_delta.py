@@ -15,6 +15,7 @@ OPERATIONS = [
     DeltaRule(key_heads=2, value_heads=6, key_dim=160, value_dim=32, tiled=True),
     DeltaRule(key_heads=1, value_heads=1, key_dim=64, value_dim=160),
     Convolution(channels=150, taps=4, dilation=3),
+    DeltaRule(key_heads=2, value_heads=4, key_dim=96, value_dim=64, lower_bound=-5.0),
 ]
 each_kind = pytest.mark.parametrize("operation", [OPERATIONS[0], OPERATIONS[2]], ids=["convolution", "delta rule"])
 
@@ -47,6 +48,24 @@ def test_the_reference_matches_the_recurrence_of_transformers(reference, tiled, 
     assert error(state[0], expected_state[0]) < 1e-5
 
 
+def test_with_a_decay_for_each_channel_the_reference_matches_transformers_too(reference):
+    from transformers.models.glm5_next.modeling_glm5_next import recurrent_kimi_delta_attention
+
+    rule = DeltaRule(key_heads=3, value_heads=3, key_dim=32, value_dim=64, lower_bound=-5.0)
+    x, weights = rule.inputs(200), rule.weights()
+    q, k, v, a, b = rule.split(x)
+    log_decay = -5 * (-weights.decay_rate[:, None] * (a + weights.dt_bias)).sigmoid()
+    expected, expected_state = recurrent_kimi_delta_attention(
+        *(each[None] for each in (q, k, v, log_decay, b.sigmoid())),
+        initial_state=None,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    found, state = in_two_steps(reference.dense, rule, x, weights)
+    assert error(found, expected[0]) < 1e-5
+    assert error(state[0], expected_state[0]) < 1e-5
+
+
 def test_the_reference_matches_the_convolution_of_transformers(reference):
     convolution = Convolution(channels=20, taps=4)
     x, weights = convolution.inputs(75), convolution.weights()
@@ -66,7 +85,7 @@ def test_mixed_steps_and_snapshots_match_the_reference(isa, reference, operation
         assert error(operation.run(dense, x, weights, ours, batch), expected) < 1e-5
 
 
-@each_kind
+@pytest.mark.parametrize("operation", [OPERATIONS[0], OPERATIONS[2], OPERATIONS[-1]], ids=str)
 def test_no_bit_depends_on_chunking_batching_or_threads(isa, operation):
     x, weights, alone = operation.inputs(140), operation.weights(), make_device(threads=1).dense
     expected_state = alone.new_state(1, operation.state_shape)

@@ -1,5 +1,6 @@
 """Random operands for the causal convolution and the gated delta rule, and steps that exercise their state."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -61,19 +62,28 @@ class DeltaRule(NamedTuple):
     key_dim: int
     value_dim: int
     tiled: bool = False
+    lower_bound: float | None = None
 
     @property
     def state_shape(self):
         return self.value_heads, self.key_dim, self.value_dim
 
     @property
+    def _decay_shape(self):
+        return (self.value_heads,) if self.lower_bound is None else (self.value_heads, self.key_dim)
+
+    @property
     def _widths(self):
         keys = self.key_heads * self.key_dim
-        return [keys, keys, self.value_heads * self.value_dim, self.value_heads, self.value_heads]
+        return [keys, keys, self.value_heads * self.value_dim, self.value_heads, math.prod(self._decay_shape)]
 
     def weights(self):
-        """The first head forgets almost nothing, and the last one nearly everything at each row."""
-        return DeltaWeights(-torch.logspace(-3, 1.2, self.value_heads), torch.randn(self.value_heads), self.tiled)
+        """The first head forgets almost nothing, and the last one nearly everything at each row.
+
+        With a lower bound, the channels of the last head differ as widely, and some stay at that bound.
+        """
+        dt_bias = torch.randn(self._decay_shape) * (1 if self.lower_bound is None else 3)
+        return DeltaWeights(-torch.logspace(-3, 1.2, self.value_heads), dt_bias, self.tiled, self.lower_bound)
 
     def inputs(self, rows):
         return torch.randn(rows, sum(self._widths))
@@ -81,6 +91,7 @@ class DeltaRule(NamedTuple):
     def split(self, x):
         """Returns q, k, v, a and b as column slices."""
         q, k, v, b, a = x.split(self._widths, 1)
+        a = a.unflatten(1, self._decay_shape)
         keys = self.key_heads, self.key_dim
         return q.unflatten(1, keys), k.unflatten(1, keys), v.unflatten(1, (self.value_heads, self.value_dim)), a, b
 

@@ -2,9 +2,12 @@
 //
 // Prefill runs the same recurrence as decode, token by token. The chunkwise form that a GPU needs would save no
 // arithmetic here, and it would make a result depend on where a prompt is cut.
+#include <pybind11/stl.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <optional>
 
 #include "operands.hpp"
 #include "sequences.hpp"
@@ -94,31 +97,48 @@ struct GatedDelta {
   bool tiled_heads;
   StridedRows q, k, v, a, b;
   const float *decay_rate, *dt_bias;
+  std::optional<float> lower_bound;  // With one, each key channel has its own decay.
   float* out;
 
-  // Returns a row as a value head sees it. The normalized query and key go to `buffer`.
+  // Returns how many floats `token` writes: the normalized query and key, and any channels' decays and decayed key.
+  int64_t token_floats() const { return (lower_bound ? 4 : 2) * key_dim; }
+
+  // Returns a row as a value head sees it. The vectors that are computed for it go to `buffer`.
   DeltaToken token(const Kernels& kernels, int64_t row, int64_t head, float* buffer) const {
     const int64_t key_head = tiled_heads ? head % key_heads : head / (value_heads / key_heads);
     float* query = buffer;
     float* key = buffer + key_dim;
     kernels.l2_norm(q[row] + key_head * key_dim, kNormEps, 1 / std::sqrt(float(key_dim)), key_dim, query);
     kernels.l2_norm(k[row] + key_head * key_dim, kNormEps, 1, key_dim, key);
-    const float log_decay = decay_rate[head] * softplus(a[row][head] + dt_bias[head]);
-    return {
+    DeltaToken prepared{
         .query = query,
         .key = key,
         .value = v[row] + head * value_dim,
         .out = out + (row * value_heads + head) * value_dim,
-        .decay = log_decay < -40 ? 0 : std::exp(log_decay),  // Subnormal products would be slow.
+        .decay = lower_bound ? 1 : head_decay(row, head),
         .beta = 1 / (1 + std::exp(-b[row][head])),
     };
+    if (lower_bound) {
+      float* decays = buffer + 2 * key_dim;
+      float* decayed_key = buffer + 3 * key_dim;
+      kernels.decay_channels(a[row] + head * key_dim, dt_bias + head * key_dim, decay_rate[head], *lower_bound, key,
+                             key_dim, decays, decayed_key);
+      prepared.channel_decays = decays;
+      prepared.decayed_key = decayed_key;
+    }
+    return prepared;
+  }
+
+  float head_decay(int64_t row, int64_t head) const {
+    const float log_decay = decay_rate[head] * softplus(a[row][head] + dt_bias[head]);
+    return log_decay < -40 ? 0 : std::exp(log_decay);  // Subnormal products would be slow.
   }
 
   // Takes tiles [first_tile, end_tile) of one head through all the rows of one sequence.
   void run_tiles(Stream& stream, int thread, int64_t sequence, int64_t head, int first_tile, int end_tile) const {
     const int64_t tile_size = key_dim * kStateColumns, size = (end_tile - first_tile) * tile_size;
     const int64_t offset = head * key_dim * value_dim + first_tile * tile_size;
-    float* scratch = stream.pool.scratch<float>(thread, size + kTokensAtOnce * 2 * key_dim);
+    float* scratch = stream.pool.scratch<float>(thread, size + kTokensAtOnce * token_floats());
     float* normalized = scratch + size;
 
     const float* old_state = sequences.old_state(sequence, offset);
@@ -133,7 +153,7 @@ struct GatedDelta {
     for (int64_t row = sequences.first_row(sequence); row < end; row += kTokensAtOnce) {
       const int count = std::min<int64_t>(kTokensAtOnce, end - row);
       DeltaToken tokens[kTokensAtOnce];
-      for (int i = 0; i < count; ++i) tokens[i] = token(stream.kernels, row + i, head, normalized + i * 2 * key_dim);
+      for (int i = 0; i < count; ++i) tokens[i] = token(stream.kernels, row + i, head, normalized + i * token_floats());
       for (int tile = first_tile; tile < end_tile; ++tile)
         stream.kernels.delta_rule(tokens, count, key_dim, tile * kStateColumns,
                                   state + (tile - first_tile) * tile_size);
@@ -156,7 +176,8 @@ struct GatedDelta {
 
 // Implements `DenseOps.gated_delta`, which gives the shapes. `row_starts` and the slots are those of a `Batch`.
 void gated_delta(Stream& stream, Array q, Array k, Array v, Array a, Array b, Array decay_rate, Array dt_bias,
-                 bool tiled_heads, Array state, Array row_starts, Array read_slots, Array write_slots, Array out) {
+                 bool tiled_heads, std::optional<float> lower_bound, Array state, Array row_starts, Array read_slots,
+                 Array write_slots, Array out) {
   const int64_t rows = q.shape(0), key_heads = q.shape(1), key_dim = q.shape(2);
   const int64_t value_heads = v.shape(1), value_dim = v.shape(2), slots = state.shape(0);
   require(key_heads > 0 && value_heads > 0 && value_heads % key_heads == 0,
@@ -176,10 +197,13 @@ void gated_delta(Stream& stream, Array q, Array k, Array v, Array a, Array b, Ar
       .q = operands.rows(q, "q", {rows, key_heads, key_dim}),
       .k = operands.rows(k, "k", {rows, key_heads, key_dim}),
       .v = operands.rows(v, "v", {rows, value_heads, value_dim}),
-      .a = operands.rows(a, "a", {rows, value_heads}),
+      .a = lower_bound ? operands.rows(a, "a", {rows, value_heads, key_dim})
+                       : operands.rows(a, "a", {rows, value_heads}),
       .b = operands.rows(b, "b", {rows, value_heads}),
       .decay_rate = operands.in<float>(decay_rate, "decay rate", {value_heads}),
-      .dt_bias = operands.in<float>(dt_bias, "dt bias", {value_heads}),
+      .dt_bias = lower_bound ? operands.in<float>(dt_bias, "dt bias", {value_heads, key_dim})
+                             : operands.in<float>(dt_bias, "dt bias", {value_heads}),
+      .lower_bound = lower_bound,
       .out = operands.out<float>(out, "out", {rows, value_heads, value_dim}),
   };
   operands.launch(stream, [work, &stream] { work.run(stream); });
@@ -192,7 +216,7 @@ void bind_gated_delta(py::module_& module) {
   module.def("causal_conv", &causal_conv, "stream"_a, "x"_a, "weight"_a, "dilation"_a, "state"_a, "row_starts"_a,
              "read_slots"_a, "write_slots"_a, "out"_a);
   module.def("gated_delta", &gated_delta, "stream"_a, "q"_a, "k"_a, "v"_a, "a"_a, "b"_a, "decay_rate"_a, "dt_bias"_a,
-             "tiled_heads"_a, "state"_a, "row_starts"_a, "read_slots"_a, "write_slots"_a, "out"_a);
+             "tiled_heads"_a, "lower_bound"_a, "state"_a, "row_starts"_a, "read_slots"_a, "write_slots"_a, "out"_a);
 }
 
 }  // namespace rapidmoe

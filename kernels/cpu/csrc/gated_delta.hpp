@@ -15,6 +15,8 @@ struct DeltaToken {
   const float* value;
   float* out;
   float decay, beta;
+  // If each key channel has its own decay, these are those decays and the key times them, and `decay` is 1.
+  const float *channel_decays = nullptr, *decayed_key = nullptr;
 };
 
 }  // namespace rapidmoe

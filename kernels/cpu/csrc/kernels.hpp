@@ -253,6 +253,9 @@ struct Kernels {
                    float* out);
   // Computes out = gain * x / sqrt(x . x + eps).
   void (*l2_norm)(const float* x, float eps, float gain, int count, float* out);
+  // Computes a token's decay for each key channel, as `DeltaWeights` defines it, and multiplies the key by them.
+  void (*decay_channels)(const float* a, const float* dt_bias, float decay_rate, float lower_bound, const float* key,
+                         int count, float* decays, float* decayed_key);
   // Takes one tile of a head's state through `count` tokens, at least one. The tile's first column is `column`.
   void (*delta_rule)(const DeltaToken* tokens, int count, int key_dim, int column, float* tile);
 };

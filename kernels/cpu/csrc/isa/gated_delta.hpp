@@ -24,8 +24,17 @@ void l2_norm(const float* x, float eps, float gain, int count, float* __restrict
   for (int i = 0; i < count; ++i) out[i] = x[i] * factor;
 }
 
-// Runs the delta rule on as many columns of a tile as the registers can serve at once.
-template <class Isa>
+void decay_channels(const float* a, const float* dt_bias, float decay_rate, float lower_bound, const float* key,
+                    int count, float* __restrict decays, float* __restrict decayed_key) {
+  for (int i = 0; i < count; ++i) {
+    decays[i] = exponential(lower_bound / (1 + exponential(decay_rate * (a[i] + dt_bias[i]))));
+    decayed_key[i] = decays[i] * key[i];
+  }
+}
+
+// Runs the delta rule on as many columns of a tile as the registers can serve at once. With `ByChannel`, each row of
+// the state has its own decay.
+template <class Isa, bool ByChannel>
 struct StateColumns {
   using F32 = typename Isa::F32;
   static constexpr int kVectors = Isa::kLanes > 4 ? kStateColumns / Isa::kLanes : 4;
@@ -35,6 +44,11 @@ struct StateColumns {
   int key_dim;
   int column;                   // This is where they begin in a token's value and output.
   F32 recalled[kVectors] = {};  // This holds the next token's key times the state.
+
+  // Returns what a token reads the state with, before that has decayed. A head's one decay is applied to the result.
+  static RAPIDMOE_INLINE const float* recalling_key(const DeltaToken& token) {
+    return ByChannel ? token.decayed_key : token.key;
+  }
 
   // Adds key x state to `recalled`, which gives what the state now holds for that key.
   RAPIDMOE_INLINE void recall(const float* key) {
@@ -52,7 +66,7 @@ struct StateColumns {
   // prompt reads the state once a token, and its bits do not depend on where it is cut.
   RAPIDMOE_INLINE void update(const DeltaToken& token, const float* next_key) {
     const F32 decay = broadcast<F32>(token.decay);
-    const float *query = token.query, *key = token.key;
+    const float *query = token.query, *key = token.key, *channel_decays = token.channel_decays;
     F32 corrections[kVectors], outputs[kVectors] = {};
     RAPIDMOE_UNROLL
     for (int part = 0; part < kVectors; ++part) {
@@ -63,10 +77,11 @@ struct StateColumns {
     for (int row = 0; row < key_dim; ++row) {
       F32 cells[kVectors];
       const F32 key_element = broadcast<F32>(key[row]);
+      const F32 row_decay = ByChannel ? broadcast<F32>(channel_decays[row]) : decay;
       RAPIDMOE_UNROLL
       for (int part = 0; part < kVectors; ++part) {
         float* cell = state + row * kStateColumns + part * Isa::kLanes;
-        cells[part] = Isa::fma(key_element, corrections[part], decay * load<F32>(cell));
+        cells[part] = Isa::fma(key_element, corrections[part], row_decay * load<F32>(cell));
         store(cell, cells[part]);
       }
       RAPIDMOE_UNROLL
@@ -81,16 +96,25 @@ struct StateColumns {
   }
 };
 
+template <class Columns>
+RAPIDMOE_APART void recur_on_tile(const DeltaToken* tokens, int count, int key_dim, int column, float* tile) {
+  for (int first = 0; first < kStateColumns; first += Columns::kCount) {
+    Columns columns{.state = tile + first, .key_dim = key_dim, .column = column + first};
+    columns.recall(Columns::recalling_key(tokens[0]));
+    // The last token has no successor, so it recalls its own key, and the result is not used.
+    for (int i = 0; i < count; ++i)
+      columns.update(tokens[i], Columns::recalling_key(tokens[smaller(i + 1, count - 1)]));
+  }
+}
+
 // Takes one tile [key_dim, kStateColumns] of a head's state through `count` tokens, and writes their outputs. The
 // tile's first column is `column` of the head.
 template <class Isa>
-RAPIDMOE_KERNEL void delta_rule(const DeltaToken* tokens, int count, int key_dim, int column, float* tile) {
-  for (int first = 0; first < kStateColumns; first += StateColumns<Isa>::kCount) {
-    StateColumns<Isa> columns{.state = tile + first, .key_dim = key_dim, .column = column + first};
-    columns.recall(tokens[0].key);
-    // The last token has no successor, so it recalls its own key, and the result is not used.
-    for (int i = 0; i < count; ++i) columns.update(tokens[i], tokens[smaller(i + 1, count - 1)].key);
-  }
+void delta_rule(const DeltaToken* tokens, int count, int key_dim, int column, float* tile) {
+  if (tokens[0].channel_decays)
+    recur_on_tile<StateColumns<Isa, true>>(tokens, count, key_dim, column, tile);
+  else
+    recur_on_tile<StateColumns<Isa, false>>(tokens, count, key_dim, column, tile);
 }
 
 }  // namespace

@@ -45,6 +45,7 @@ constexpr Kernels kernel_table(const char* name) {
       .sigmoid_gate = sigmoid_gate,
       .convolve = convolve,
       .l2_norm = l2_norm,
+      .decay_channels = decay_channels,
       .delta_rule = delta_rule<Isa>,
   };
 }

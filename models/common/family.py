@@ -23,6 +23,7 @@ class GgufFormat:
 
     Attributes:
         architecture: Their `general.architecture`.
+        aliases: The other names that files have there.
         settings: Returns the config.json that a header stands for.
         keys: The header's keys that this family adds to `GGUF_KEYS` or treats otherwise.
         tensor_names: The tensors whose name is not their role.
@@ -30,6 +31,7 @@ class GgufFormat:
     """
 
     architecture: str
+    aliases: tuple[str, ...] = ()
     settings: Callable[[GgufModel], dict[str, Any]]
     keys: KeyTable = field(default_factory=dict)
     tensor_names: TensorNames = field(default_factory=dict)

@@ -72,7 +72,12 @@ def recognize(source: Source) -> RecognizedModel:
 
 def _read_gguf(model: GgufModel) -> tuple[Family, Settings]:
     """Returns a GGUF's family, and the checked keys of the config.json that its header stands for."""
-    by_architecture = {family.gguf.architecture: family for family in families() if family.gguf}
+    by_architecture = {
+        name: family
+        for family in families()
+        if family.gguf
+        for name in (family.gguf.architecture, *family.gguf.aliases)
+    }
     family = _choose("general.architecture", model.architecture, by_architecture)
     assert family.gguf is not None
     _refuse_variants(family.gguf.variant_keys, model.get)

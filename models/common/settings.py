@@ -120,8 +120,9 @@ def rope_settings(settings: Settings) -> dict[str, Any]:
     parameters = settings.get("rope_parameters", {})
     stated = dict(settings.get("rope_scaling") or parameters)
     stated.setdefault("rope_type", stated.get("type", "default"))
-    if "rope_theta" not in stated:
-        stated["rope_theta"] = parameters.get("rope_theta") or settings["rope_theta"]
+    theta = parameters.get("rope_theta") or settings.get("rope_theta")
+    if theta is not None:  # A model without RoPE has none.
+        stated.setdefault("rope_theta", theta)
     rotated_fraction = parameters.get("partial_rotary_factor") or settings.get("partial_rotary_factor", 1)
     stated.setdefault("partial_rotary_factor", rotated_fraction)
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.cuda.formats.table import CODES_WITH_TAIL
 from rapidmoe.kernels.cuda.formats.tiles import as_tile
 from rapidmoe.kernels.cuda.matmul import EXPERT_ITEMS, members_by_expert, tile_groups
 from rapidmoe.kernels.cuda.packing import Packed
@@ -202,6 +203,7 @@ def grouped_down(activations: Tensor, routing: Routing, down: Packed) -> Tensor:
         N=_TILE_NEURONS,
         G=program_groups,
         RAGGED=down.groups % program_groups != 0,
+        num_warps=8 if down.format in CODES_WITH_TAIL.values() else 4,  # With four, the tail's addresses would spill.
         num_stages=2,
     )
     return out

@@ -161,6 +161,13 @@ RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8
                                    int hidden, const int8_t* input, int32_t* out) {
   const VectorLayout layout{.dims = Dims, .hidden = hidden};
   const int vector_bytes = layout.bytes();
+  // The tails are widened first. A wide load stalls if the narrow stores that it covers are recent.
+  WidenedTail<Dims> gate_tail, up_tail;
+  if (layout.octets() > 0) {
+    const uint8_t* tail = tile + layout.whole_tiles() * tile_bytes(Dims);
+    gate_tail.read(tail, layout.octets());
+    up_tail.read(tail + vector_bytes, layout.octets());
+  }
   typename Isa::Sum sums[2];
   for (const int8_t* end = input + layout.tail_start(); input < end; input += tile_weights(Dims)) {
     prefetch(ahead);
@@ -172,10 +179,7 @@ RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8
   if (layout.octets() > 0) {
     prefetch(ahead);
     prefetch(ahead + layout.octets() * kOctetBytes);
-    WidenedTail<Dims> gate, up;
-    gate.read(tile, layout.octets());
-    up.read(tile + vector_bytes, layout.octets());
-    project_tiles(decode, gate.tile(), up.tile(), input, sums);
+    project_tiles(decode, gate_tail.tile(), up_tail.tile(), input, sums);
   }
   Isa::totals(sums[0].lanes, sums[1].lanes, out);
 }

@@ -31,7 +31,7 @@ def indexing_layers(config):
     ("name", "change"),
     [
         ("glm5", {"index_topk": 80}),
-        ("glm5", {"indexer_rope_interleave": False}),
+        pytest.param("glm5", {"indexer_rope_interleave": False}, marks=pytest.mark.sweep),
         ("deepseek_v32", {"index_topk": 80}),
     ],
     ids=str,

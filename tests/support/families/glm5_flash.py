@@ -112,6 +112,8 @@ class Glm5Flash(Glm5):
             return torch.randn(shape, generator=generator) * 0.3
         if name.endswith("dt_bias"):  # Some channels forget within a token, and some remember for hundreds.
             return torch.rand(shape, generator=generator) * 10 - 8
+        if name.endswith("correction_bias"):  # Wide biases leave few near ties, where rounding changes the experts.
+            return torch.randn(shape, generator=generator) * 0.5
         if name.endswith(("_ape", "_base")):
             return torch.randn(shape, generator=generator) * 0.7
         return super().random_tensor(name, shape, config, generator)

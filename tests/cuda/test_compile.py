@@ -26,6 +26,9 @@ CHECKOUT = Path(__file__).parents[2]
 
 # Between them, these launch every kernel, for every kind of attention.
 SAMPLE = ["conversion", "DeepSeek-V3:neuron", "Qwen3.5-35B:paper"]
+SAMPLE += [
+    f"{model}:neuron:unseen" for model in ("DeepSeek-V4-Flash", "GLM-5.3-Flash", "Qwen3.8-Flash-Next", "gpt-oss-120b")
+]
 EVERYTHING = ["conversion", *(f"{model}:{recipe}" for model in MODELS for recipe in ("neuron", "paper", "exact"))]
 BENCHMARKS = [f"{model}:{recipe}:benchmark" for model in SIZES["full"].models for recipe in ("neuron", "paper")]
 TYPES = [f"type:{kind.name}" for kind in QUANT_TYPES]

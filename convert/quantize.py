@@ -145,6 +145,6 @@ def _as_stored(tiles: Tensor, hidden: int, dims: int) -> Tensor:
     bit_numbers = torch.arange(8, dtype=torch.uint8, device=tiles.device)[:, None]
     planes = (flip_bytes.reshape(-1, dims - 1, 1, 8) >> bit_numbers & 1).flatten(2)
     flips = (planes << bit_numbers[: dims - 1]).sum(1, dtype=torch.uint8)
-    by_octet = [each[:, :tail_codes].unflatten(1, (-1, OCTET_CODES)) for each in (entries, flips)]
+    by_octet = [torch.unflatten(each[:, :tail_codes], 1, (-1, OCTET_CODES)) for each in (entries, flips)]
     nibbles = torch.cat(by_octet, 2).flatten(1)
     return torch.cat([tiles[:, :-1].flatten(1), nibbles[:, 0::2] | nibbles[:, 1::2] << 4], 1)

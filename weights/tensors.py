@@ -128,7 +128,7 @@ class StoredTensor:
             by_row = scales.read_rows(range(scale_rows[0], scale_rows[-1] + 1))[scale_rows - scale_rows[0]]
         else:
             by_row = scales.read_rows(scale_rows)
-        return by_row.repeat(block_columns, axis=1)[:, :columns]
+        return np.asarray(by_row.repeat(block_columns, axis=1)[:, :columns], np.float32)
 
 
 def _as_array(rows: Rows) -> NDArray[np.integer]:

@@ -98,7 +98,8 @@ class Host:
             self.allocate(count * spec.size_bytes).view(spec.dtype).reshape(count, *spec.shape)
             for spec in format.plane_specs
         ]
-        held = _native.CodedExperts(format.codebook, *planes, hidden=format.hidden)
+        gate_up, gate_up_scales, down, down_scales = planes
+        held = _native.CodedExperts(format.codebook, gate_up, gate_up_scales, down, down_scales, hidden=format.hidden)
         held.planes = planes
         return held
 

@@ -80,7 +80,7 @@ class ReferenceDense:
         pairs = len(frequencies)
         if style.trailing_neighbours:
             unrotated, rotated = x.tensor_split([x.shape[-1] - 2 * pairs], -1)
-            first, second = rotated.unflatten(-1, (pairs, 2)).unbind(-1)
+            first, second = torch.unflatten(rotated, -1, (pairs, 2)).unbind(-1)
             rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], -1)
             return torch.cat([unrotated, rotated.flatten(-2)], -1)
         first, second, unrotated = x.split_with_sizes([pairs, pairs, x.shape[-1] - 2 * pairs], -1)

@@ -1,7 +1,6 @@
 import re
 
 import pytest
-from msgspec import structs
 
 from rapidmoe.gpu_worker.selftest import run as selftest
 from rapidmoe.gpu_worker.selftest.suite import KernelChecks
@@ -19,7 +18,6 @@ from rapidmoe.weights.kinds import Kind
 
 from support import tiny
 from support.cuda import only_simulated
-from support.streams import RESIDUALS
 from support.synthetic import config_of, mixed_spec
 
 pytestmark = pytest.mark.cuda
@@ -38,10 +36,10 @@ def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
         monkeypatch.setattr(
             kind, "__getattribute__", lambda self, name: called.add(name) or object.__getattribute__(self, name)
         )
-    first = structs.replace(config_of(tiny.MODELS["deepseek_v3"]), residual=RESIDUALS["hyper-connections"])
-    second = structs.replace(config_of(tiny.MODELS["qwen3_5"]), residual=RESIDUALS["gated"])
-    assert selftest.self_test(gpu, ModelSpec(first, "neuron")) is None
-    assert selftest.self_test(gpu, ModelSpec(second, "paper"), kv_bits=8) is None
+    for name, recipe, kv_bits in (("glm5_flash", "neuron", 16), ("qwen3_8", "paper", 8), ("gpt_oss", "exact", 16)):
+        config = config_of(tiny.MODELS[name])
+        kinds = ((Kind.MXFP4,) * 3,) * len(config.moe_layers) if recipe == "exact" else ()
+        assert selftest.self_test(gpu, ModelSpec(config, recipe, kinds), kv_bits=kv_bits) is None
     offered = {name for group in (Device, DenseOps, ExpertOps, CpuChannel) for name in vars(group) if name[0] != "_"}
     assert offered - called == {
         "graph_rows",

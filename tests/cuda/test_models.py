@@ -18,7 +18,7 @@ from rapidmoe.store.gguf_store import open_store
 from rapidmoe.store.loading import Embedding
 from rapidmoe.weights.kinds import Kind
 
-from support import ggufs, tiny
+from support import ggufs, recorded_ggufs, tiny
 from support.cuda import only_simulated, refined_by_a_thread
 from support.floats import convert_quietly, kl, source_logits, transformers_logits
 from support.kernels import make_host
@@ -133,6 +133,20 @@ def test_a_recurrent_model_matches_transformers_in_chunks_and_cached_decode(requ
         device.graph_rows = (1,)
         found = Stepper(device, model, len(tokens), max(chunks)).logits(tokens, chunks)
     assert typical_kl(expected, found) < 0.004
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", recorded_ggufs.NAMES)
+def test_a_recorded_gguf_gives_the_references_logits_past_its_window_and_top_k(request, models, tmp_path, name):
+    path = recorded_ggufs.write_gguf(name, models[name], tmp_path / "model.gguf")
+    model, chunks = open_store(path), [27, 26] + [1] * 7  # More rows decode than `typical_kl` leaves out.
+    tokens = tiny.random_tokens(sum(chunks))
+    expected = source_logits(path, tokens)
+    gpu = request.getfixturevalue("gpu")
+    with refined_by_a_thread(gpu, model.config.mailbox_shape(max(chunks)), []) as device:
+        device.graph_rows = (1,)
+        found = Stepper(device, model, len(tokens), max(chunks)).logits(tokens, chunks)
+    assert typical_kl(expected, found) < 1e-4  # These random weights are so mild that a wrong selection gives 3e-4.
 
 
 MIXED_GQA = {

@@ -16,7 +16,7 @@ from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.blocks import Q8_0
 from rapidmoe.weights.kinds import Kind
 
-from support import tiny
+from support import recorded_ggufs, tiny
 from support.cuda import only_simulated
 from support.synthetic import config_of, mixed_spec
 
@@ -46,6 +46,13 @@ def test_a_sound_gpu_passes_and_every_operation_is_tried(gpu, monkeypatch):
         "copy_page",
         "averaged_thresholds",
     }
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", recorded_ggufs.NAMES)
+def test_a_sound_gpu_passes_the_checks_that_a_familys_blocks_declare(gpu, monkeypatch, name):
+    monkeypatch.setattr(KernelChecks, "__iter__", lambda checks: checks.layers.block_operations((1,)))
+    assert selftest.self_test(gpu, ModelSpec(config_of(tiny.MODELS[name]), "neuron"), kv_bits=8) is None
 
 
 def test_a_wrong_kernel_is_named_and_refused(gpu, monkeypatch):

@@ -29,7 +29,10 @@ class ChosenGroups(NamedTuple):
     """Names the groups of `group_tokens` consecutive tokens that each row attends to.
 
     An index counts groups from the start of the row's sequence. It is ignored if it is negative, or if its group has
-    not ended by the row's own token.
+    not ended by the row's own token. A row that is left with no token to see gets zeros.
+
+    A row's indices may be in any order, but those that count must be distinct. A padding row may repeat one. That is
+    safe, but its result then depends on the device: a GPU weighs the group each time, and the others weigh it once.
     """
 
     indices: "Tensor"  # [T, n]

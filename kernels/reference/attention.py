@@ -49,7 +49,9 @@ def latent_attention(
     for rows, keys, visible in _by_sequence(new, cache, batch, chosen):
         queries = q[rows] if q_rope is None else torch.cat([q[rows], q_rope[rows]], 2)
         scores = queries @ keys.T * scale
-        out[rows] = scores.masked_fill_(~visible[:, None], -torch.inf).softmax(-1) @ keys[:, : q.shape[2]]
+        hidden = ~visible[:, None]
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        out[rows] = weights.masked_fill_(hidden, 0) @ keys[:, : q.shape[2]]  # The softmax of no token is NaN.
     return out
 
 

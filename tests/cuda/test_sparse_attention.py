@@ -140,6 +140,16 @@ def test_a_padding_row_whose_indices_are_all_stale_gets_zeros(device, count):
     assert not found.any()
 
 
+def test_a_padding_row_whose_indices_are_all_zero_sees_its_own_token(device, reference):
+    batch = decode_batch([0], torch.zeros(1, 9))
+    indices = torch.zeros(1, LATENT.count, dtype=torch.int32)
+    x = LATENT.inputs(1)
+    found, expected = (
+        LATENT.run(each, each.dense.new_cache(1, LATENT.width, 8), x, indices, batch) for each in (device, reference)
+    )
+    assert worst_error(found, expected) < TOLERANCE
+
+
 class Piece(NamedTuple):
     start: int
     end: int

@@ -298,12 +298,13 @@ def test_a_sequence_that_reads_no_slot_has_a_history_of_zeros(reference, form):
     assert_close(form.run(dense, poisoned_state(form, dense), batch, *rows), expected)
 
 
-def test_a_row_that_sees_no_token_gets_zeros():
+@pytest.mark.parametrize("form", [FORMS["sparse MLA"], grouped(4, 2, 32, count=3)], ids=["MLA", "GQA"])
+def test_a_row_that_sees_no_token_gets_zeros(reference, form):
     """A padding row may, because its choices are stale."""
-    form, dense = FORMS["sparse MLA"], make_device().dense
     inputs = [each[:1] for each in form.inputs()]
     inputs[-1][:] = 7
-    assert not alone(form, dense, inputs).any()
+    assert not alone(form, make_device().dense, inputs).any()
+    assert not alone(form, reference.dense, inputs).any()
 
 
 @pytest.mark.parametrize("value", [0, -1, torch.inf, torch.nan])

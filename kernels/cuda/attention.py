@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda.groups import chosen_arguments, count_listed, load_chosen
-from rapidmoe.kernels.cuda.recurrent import check_shape
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.cuda.softmax import (
     TILE_KEYS,
     add_tile,

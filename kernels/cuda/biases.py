@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.cuda.arbiter import pair_stride
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.device import Routing
 
 _BLOCK = 1024
@@ -13,6 +14,8 @@ _BLOCK = 1024
 def add_gate_up_biases(gate: Tensor, up: Tensor, routing: Routing, biases: Tensor) -> tuple[Tensor, Tensor]:
     """Returns gate and up [T, K, I] plus their experts' `biases` [E, 2, I]. They are the halves of one tensor."""
     rows, top_k, width = gate.shape
+    check_shape("experts", routing.experts, (rows, top_k))
+    check_shape("biases", biases, (len(biases), 2, width))
     out = gate.new_empty(rows, top_k, 2 * width)
     _add_gate_up[rows * top_k, triton.cdiv(width, _BLOCK)](
         gates=gate,
@@ -54,6 +57,9 @@ def _add_gate_up(
 def add_down_biases(x: Tensor, routing: Routing, biases: Tensor) -> Tensor:
     """Returns x [T, H] plus the weighted sum of each row's experts' `biases` [E, H]."""
     rows, hidden = x.shape
+    top_k = routing.experts.shape[1]
+    check_shape("experts", routing.experts, (rows, top_k))
+    check_shape("biases", biases, (len(biases), hidden))
     out = x.new_empty(x.shape)
     _add_down[rows, triton.cdiv(hidden, _BLOCK)](
         x=x,
@@ -63,7 +69,7 @@ def add_down_biases(x: Tensor, routing: Routing, biases: Tensor) -> Tensor:
         out=out,
         hidden=hidden,
         x_stride=x.stride(0),
-        TOP_K=routing.experts.shape[1],
+        TOP_K=top_k,
         BLOCK=_BLOCK,
     )
     return out

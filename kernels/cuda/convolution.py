@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda.recurrent import STEP_SIZES, check_shape, find_chunk, find_slot, most_chunks, row_range
+from rapidmoe.kernels.cuda.operands import check_shape
+from rapidmoe.kernels.cuda.recurrent import STEP_SIZES, find_chunk, find_slot, most_chunks, row_range
 
 _CHUNK_ROWS = 8
 _TILE_VALUES = 1024  # A program takes this many rows x channels, which its registers can hold.

@@ -7,7 +7,8 @@ from torch import Tensor
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda import ring
 from rapidmoe.kernels.cuda.groups import find_entry
-from rapidmoe.kernels.cuda.recurrent import check_shape, find_slot, row_range
+from rapidmoe.kernels.cuda.operands import check_shape
+from rapidmoe.kernels.cuda.recurrent import find_slot, row_range
 from rapidmoe.kernels.cuda.ring import load_recent
 from rapidmoe.kernels.sparse import EntryCache
 

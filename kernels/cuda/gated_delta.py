@@ -20,7 +20,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda.recurrent import STEP_SIZES, check_shape, find_chunk, find_slot, most_chunks, row_range
+from rapidmoe.kernels.cuda.operands import check_shape
+from rapidmoe.kernels.cuda.recurrent import STEP_SIZES, find_chunk, find_slot, most_chunks, row_range
 from rapidmoe.kernels.delta_weights import LEAST_LOWER_BOUND, DeltaWeights
 
 _CHUNK_LEVELS = tl.constexpr(5)

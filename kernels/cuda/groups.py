@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda.recurrent import check_shape
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache
 from rapidmoe.protocols.plan import PAGE_TOKENS
 

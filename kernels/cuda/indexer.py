@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda.groups import load_entries, most_entries
-from rapidmoe.kernels.cuda.recurrent import check_shape
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.sparse import EntryCache
 
 SCRATCH_BYTES = 64 << 20  # Rows are taken in tiles, whose ranks and candidates fit in this.

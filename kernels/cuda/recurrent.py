@@ -1,4 +1,4 @@
-"""Holds what the kernels with recurrent state share: finding a sequence's rows and slots, and checking their operands.
+"""Holds what the kernels with recurrent state share: finding a sequence's rows and slots.
 
 Only the GPU knows those rows and slots, and a kernel cannot raise. So it ignores rows past the step's end, and treats a
 slot that the state does not have as -1.
@@ -6,7 +6,6 @@ slot that the state does not have as -1.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 # These arguments vary with the step or the plan, so no kernel may be specialized on them.
 STEP_SIZES = ["rows", "sequences", "slots"]
@@ -46,13 +45,3 @@ def find_slot(state: tl.tensor, slot_number: tl.tensor, slots: tl.tensor, SLOT_S
     """Returns the address of the slot whose number is stored at `slot_number`, and whether that slot exists."""
     slot = tl.load(slot_number)
     return state + slot.to(tl.int64) * SLOT_SIZE, (slot >= 0) & (slot < slots)
-
-
-def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], strided_rows: bool = False) -> None:
-    """Raises ValueError unless the tensor has this shape and is contiguous.
-
-    With `strided_rows`, only each row must be contiguous, as in a slice of a wider matrix.
-    """
-    packed = tensor[:1] if strided_rows else tensor
-    if tensor.shape != shape or not packed.is_contiguous():
-        raise ValueError(f"{name} must be a contiguous tensor of shape {shape}, not {tuple(tensor.shape)}")

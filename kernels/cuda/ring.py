@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda.recurrent import check_shape, find_slot, row_range
+from rapidmoe.kernels.cuda.operands import check_shape
+from rapidmoe.kernels.cuda.recurrent import find_slot, row_range
 
 _SAVE_ROWS = 8
 _SAVE_BLOCK = 256

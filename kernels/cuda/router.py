@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cuda.activation import constants_of, factors
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
 
 _DOT_BLOCK = 2048
@@ -61,9 +62,8 @@ def _launch(
     router = gating.router
     experts, hidden = gating.matrix.shape
     group_size = experts // router.groups
-    preset = gating.preset_experts
-    if preset is not None and (preset.shape != routing.experts.shape or not preset.is_contiguous()):
-        raise ValueError(f"The preset experts must be contiguous, and of shape {tuple(routing.experts.shape)}.")
+    if gating.preset_experts is not None:
+        check_shape("preset experts", gating.preset_experts, (len(x), router.top_k))
     logits = x.new_empty(len(x), experts)
     _logits[experts, len(x)](
         x=x, matrix=gating.matrix, out=logits, hidden=hidden, x_stride=x.stride(0), BLOCK=_DOT_BLOCK

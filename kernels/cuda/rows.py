@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cuda.activation import constants_of, factors
-from rapidmoe.kernels.cuda.recurrent import check_shape
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.views import as_matrices
 from rapidmoe.weights.codes import ROTATION_BLOCK

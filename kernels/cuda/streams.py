@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.streams import BlockInput, HyperWeights
 
 # One program of the projection takes a tile of this many rows, logits and columns.
@@ -19,10 +20,16 @@ _BLOCK = 256  # The other kernels' blocks are small, so that even one row is spr
 
 
 def hyper_connect(streams: Tensor, weights: HyperWeights) -> BlockInput:
-    _require_contiguous(streams)
     rows, count, size = streams.shape
-    logits, width = weights.projection.shape
-    writes = logits > count
+    writes = len(weights.projection) > count
+    logits = (2 + count) * count if writes else count
+    width = count * size
+    check_shape("streams", streams, (rows, count, size))
+    check_shape("projection", weights.projection, (logits, width))
+    check_shape("scales", weights.scales, (3 if writes else 1,))
+    check_shape("bias", weights.bias, (logits,))
+    check_shape("norm", weights.norm, (size,))
+
     parts = triton.cdiv(width, _TILE_COLUMNS)
     products = streams.new_empty(rows, parts, logits)
     squares = streams.new_empty(rows, parts)
@@ -225,8 +232,10 @@ def _stream_gates(
 
 
 def average_streams(streams: Tensor, gates: Tensor | None = None) -> Tensor:
-    _require_contiguous(streams, gates)
     rows, count, size = streams.shape
+    check_shape("streams", streams, (rows, count, size))
+    if gates is not None:
+        check_shape("gates", gates, (rows, count, size))
     out = streams.new_empty(rows, size)
     _average_streams[rows, triton.cdiv(size, _BLOCK)](
         streams=streams, gates=gates, out=out, SIZE=size, STREAMS=count, BLOCK=_BLOCK, num_warps=2
@@ -252,8 +261,12 @@ def _average_streams(
 
 def write_streams(streams: Tensor, y: Tensor, weights: Tensor, mix: Tensor | None, scale: float) -> Tensor:
     """Uses one compiled kernel with and without a mix, since only streamed prefill leaves it out in some models."""
-    _require_contiguous(streams, weights, mix)
     rows, count, size = streams.shape
+    check_shape("streams", streams, (rows, count, size))
+    check_shape("y", y, (rows, size), strided_rows=True)
+    check_shape("weights", weights, (rows, count))
+    if mix is not None:
+        check_shape("mix", mix, (rows, count, count))
     out = streams.new_empty(streams.shape)
     _write_streams[rows, triton.cdiv(size, _BLOCK)](
         streams=streams,
@@ -303,8 +316,3 @@ def _write_streams(
     else:
         total += tl.load(streams + element, exists & (i < SIZE), 0.0)
     tl.store(out + element, total, exists & (i < SIZE))
-
-
-def _require_contiguous(*tensors: Tensor | None) -> None:
-    if not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
-        raise ValueError("the streams, and their gates and weights, must be contiguous")

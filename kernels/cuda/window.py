@@ -11,8 +11,9 @@ from torch import Tensor
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda import ring
 from rapidmoe.kernels.cuda.groups import chosen_arguments, count_listed, load_chosen, load_entries, most_entries
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.cuda.ptx import to_bf16_here
-from rapidmoe.kernels.cuda.recurrent import check_shape, find_slot, row_range
+from rapidmoe.kernels.cuda.recurrent import find_slot, row_range
 from rapidmoe.kernels.cuda.ring import load_recent
 from rapidmoe.kernels.cuda.softmax import (
     TILE_KEYS,

@@ -12,13 +12,11 @@ from rapidmoe.protocols.keys import KeyTable, read_keys
 from rapidmoe.tokenizer.gguf_tokenizer import build_tokenizer
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.gguf_header import Header, read_header
-from rapidmoe.weights.tensors import StoredTensor
+from rapidmoe.weights.tensors import ACTIVATION_SCALES, StoredTensor
 
 _FILE_NAME = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE)
 # Hidden files, vision projectors, importance matrices and draft heads lie beside models, and have the same suffix.
 _NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$|^(?:mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
-# These scale the activations and the KV cache of engines that round those to 4 or 8-bit floats. Ours do not.
-_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 _SHARD_KEYS: KeyTable = {"general.architecture": str, "split.no": int, "split.count": int, "split.tensors.count": int}
 
 
@@ -106,7 +104,7 @@ class GgufModel:
 
 def _with_matrix_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Returns the tensors without any scales of activations. Each matrix takes over its `.scale` tensor."""
-    weights = {name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATION_SCALES)}
+    weights = {name: tensor for name, tensor in tensors.items() if not name.endswith(ACTIVATION_SCALES)}
     for name, tensor in tensors.items():
         scales_name = f"{name.removesuffix('.weight')}.scale"
         if len(tensor.shape) < 2 or scales_name == name or scales_name not in weights:

@@ -12,24 +12,25 @@ from typing import Any
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import KeyTable, Only, read_keys
 from rapidmoe.weights.narrow_types import E8M0, FP4, FP8, INT4
-from rapidmoe.weights.tensors import StoredTensor
+from rapidmoe.weights.tensors import ACTIVATION_SCALES, StoredTensor
 
-SUPPORTED = "F32, BF16, F16, FP8, MXFP4, NVFP4, symmetric INT4 of compressed-tensors, and GGUF"
+SUPPORTED = "F32, BF16, F16, FP8, MXFP8, MXFP4, NVFP4, symmetric INT4 of compressed-tensors, and GGUF"
 
 Tensors = dict[str, StoredTensor]
 
 _FP8_BLOCK = 128
+_MX_BLOCK = 32  # In MXFP4 and MXFP8, this many weights of a row share a power of two.
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _BYTE_TYPES = ("U8", "I8")
-# These serve engines that round activations or the KV cache to 4 or 8-bit floats. Ours do not.
-_ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 _SHARD = re.compile(r"(?P<table>.*)\.shard_\d+\.weight")
 
 _METHODS = ("fp8", "mxfp4", "modelopt", "modelopt_mixed", "compressed-tensors")
+# These are the names that NVIDIA's tool has for the formats. MIXED_PRECISION stands for several.
+_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_BLOCK_SCALES", "MXFP8")
 # Any other value of these keys changes what the tensors mean, in a way that their names and shapes do not show.
 _KEYS: KeyTable = {
     "weight_block_size": Only([_FP8_BLOCK, _FP8_BLOCK]),
-    "quant_algo": Only("NVFP4", "W4A16_NVFP4", "FP8", "MIXED_PRECISION"),
+    "quant_algo": Only(*_ALGORITHMS, "MIXED_PRECISION"),
     "transform_config": Only(),
     "sparsity_config": Only(),
     "config_groups": dict[str, dict[str, Any]],
@@ -55,7 +56,7 @@ def check_quantization(config: object, where: Path) -> None:
 
 def with_scales(stored: Tensors) -> Tensors:
     """Returns the tensors as the model names them. Each quantized one has its true shape, and carries its scales."""
-    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(_ACTIVATION_SCALES)}
+    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(ACTIVATION_SCALES)}
     _share_table_scales(tensors)
     for name, tensor in list(tensors.items()):
         if name.endswith(("_scale", "_scale_inv", "_scales", ".scale")):
@@ -77,22 +78,35 @@ def with_scales(stored: Tensors) -> Tensors:
 
 
 def _share_table_scales(tensors: Tensors) -> None:
-    """Gives each FP8 shard of a table, `X.shard_N.weight`, the scale `X.weight_scale` that they have in common."""
-    shards = filter(None, (_SHARD.fullmatch(name) for name, tensor in tensors.items() if tensor.kind == FP8))
-    shared = {f"{shard[0]}_scale": tensors.get(f"{shard['table']}.weight_scale") for shard in shards}
+    """Gives each shard of a table, `X.shard_N.weight`, the one scale that they have in common.
+
+    That is `X.weight_scale` in FP8. In NVFP4 it is `X.weight_scale_2`, and each shard has its own block scales too.
+    """
+    shared: Tensors = {}
+    for name, tensor in tensors.items():
+        suffix = "_scale" if tensor.kind == FP8 else "_scale_2"
+        shard = _SHARD.fullmatch(name)
+        if shard and (scale := tensors.get(f"{shard['table']}.weight{suffix}")):
+            shared[name + suffix] = scale
     for name, scale in shared.items():
-        if scale is not None:
-            tensors[name] = scale
-            tensors.pop(scale.name, None)
+        tensors.setdefault(name, scale)
+        tensors.pop(scale.name, None)
 
 
 def _fp8(tensor: StoredTensor, tensors: Tensors) -> StoredTensor:
-    """Joins FP8 to its scales: one for each block of 128 x 128, for each row, or for the whole matrix."""
+    """Joins FP8 to its scales: one for the whole matrix, each row, each 32 of a row, or each block of 128 x 128."""
     scales = _take_scales(tensor, tensors)
     if math.prod(scales.shape) == 1:
         return replace(tensor, matrix_scales=_matrix_scale(scales))
+    # NVIDIA's tool stores the scales of rows as a vector, and those of blocks as [rows, 1, columns, 1].
+    if len(tensor.shape) == 2 and scales.shape == tensor.shape[:1]:
+        scales = replace(scales, shape=(*scales.shape, 1))
+    elif len(tensor.shape) == 2 and scales.shape[1::2] == (1, 1):
+        scales = replace(scales, shape=scales.shape[::2])
     if scales.shape == (*tensor.shape[:-1], 1):
         return _in_blocks(tensor, scales, block=(1, tensor.shape[-1]))
+    if tensor.shape == (*scales.shape[:-1], scales.shape[-1] * _MX_BLOCK):
+        return _in_blocks(tensor, scales, block=(1, _MX_BLOCK))
     return _in_blocks(tensor, scales, block=(_FP8_BLOCK, _FP8_BLOCK))
 
 
@@ -106,7 +120,7 @@ def _fp4(packed: StoredTensor, tensors: Tensors) -> StoredTensor:
     if scales.kind != FP8:
         if scales.kind != E8M0:
             raise _unsupported(packed, f"{packed.kind} with scales of {scales.kind}")
-        return _in_blocks(tensor, scales, block=(1, 32))
+        return _in_blocks(tensor, scales, block=(1, _MX_BLOCK))
     divisor = tensors.pop(f"{tensor.name}_global_scale", None)
     whole = divisor or tensors.pop(f"{tensor.name}_scale_2", None)
     if whole is None:
@@ -126,9 +140,8 @@ def _stacked_mxfp4(blocks: StoredTensor, tensors: Tensors) -> StoredTensor:
 def _packed(packed: StoredTensor, tensors: Tensors) -> StoredTensor:
     """Reads a `weight_packed` of compressed-tensors, which is FP4 in bytes or else INT4 with eight to an int32."""
     name = packed.name.removesuffix("_packed")
-    tensors.pop(
-        f"{name}_shape", None
-    )  # Rows are whole words, or else the shape is not the one that the config implies.
+    # The stated shape is not needed: a row that ends within a word will not have the length that the config implies.
+    tensors.pop(f"{name}_shape", None)
     if len(packed.shape) < 2 or packed.kind not in ("U8", "I32"):
         raise _unsupported(packed, f"{packed.kind} {list(packed.shape)}")
     if packed.kind == "U8":

@@ -25,6 +25,8 @@ TYPES = {kind.name: block_size(kind) for kind in WEIGHT_KINDS} | {
     name: BlockSize(weights=values.shape[1], size_bytes=1) for name, values in NARROW_TYPES.items()
 }
 INTEGER_TYPES = {"I32": BlockSize(weights=1, size_bytes=4), "I64": BlockSize(weights=1, size_bytes=8)}
+# Tensors whose names end so serve engines that round activations or the KV cache to 4 or 8-bit floats. Ours do not.
+ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".q_scale", ".k_scale", ".v_scale")
 
 
 @dataclass(frozen=True)

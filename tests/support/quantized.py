@@ -54,6 +54,24 @@ def fp8_by_matrix(name, tensor):
     return {name: eights, f"{name}_scale": scale, _sibling(name, "input_scale"): torch.ones(())}, eights.float() * scale
 
 
+def fp8_by_row_modelopt(name, tensor):
+    stored, values = fp8_by_row(name, tensor)
+    return stored | {f"{name}_scale": stored[f"{name}_scale"].flatten()}, values
+
+
+def fp8_by_block_modelopt(name, tensor):
+    stored, values = fp8_e8m0(name, tensor)
+    return {name: stored[name], f"{name}_scale": stored[_sibling(name, "scale")].float()[:, None, :, None]}, values
+
+
+def mxfp8(name, tensor):
+    scales = torch.exp2(torch.log2(_largest(tensor, 32) / 448).ceil())
+    by_weight = scales.repeat_interleave(32, -1)
+    eights = (tensor / by_weight).to(torch.float8_e4m3fn)
+    exponents = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+    return {name: eights, f"{name}_scale": exponents}, eights.float() * by_weight
+
+
 def mxfp4(name, tensor):
     """Encodes as DeepSeek-V4 does its experts."""
     scales = torch.exp2(torch.log2(_largest(tensor, 32) / 6).ceil())

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.checkpoint import Checkpoint
+from rapidmoe.weights.row_table import RowTable
 
 from support import quantized, tiny
 from support.floats import source_logits
@@ -19,6 +20,9 @@ ENCODERS = [
     quantized.fp8_e8m0,
     quantized.fp8_by_row,
     quantized.fp8_by_matrix,
+    quantized.fp8_by_row_modelopt,
+    quantized.fp8_by_block_modelopt,
+    quantized.mxfp8,
     quantized.mxfp4,
     quantized.nvfp4_modelopt,
     quantized.nvfp4_compressed,
@@ -55,6 +59,18 @@ def test_a_stack_in_mxfp4_is_read_as_transformers_reads_it(tmp_path):
     tensor = checkpoint_of(tmp_path, stored).tensors["experts.down_proj"]
     assert tensor.shape == (3, 50, 96)
     np.testing.assert_array_equal(tensor.read(50, 100), expected[1:].flatten(0, 1))
+
+
+def test_the_shards_of_a_table_in_nvfp4_share_their_second_scale(tmp_path):
+    whole, values = quantized.nvfp4_modelopt("table.weight", torch.randn(50, 160))
+    stored = {"table.weight_scale_2": whole["table.weight_scale_2"]}
+    for number, rows in enumerate((slice(30), slice(30, 50))):
+        for part in ("weight", "weight_scale"):
+            stored[f"table.shard_{number}.{part}"] = whole[f"table.{part}"][rows].clone()
+    tensors = checkpoint_of(tmp_path, stored).tensors
+    assert sorted(tensors) == ["table.shard_0.weight", "table.shard_1.weight"]
+    rows = np.array([49, 3, 30])
+    np.testing.assert_allclose(RowTable([tensors[name] for name in sorted(tensors)])[rows], values[rows], rtol=1e-6)
 
 
 def test_integers_are_read_exactly(tmp_path):

@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import gguf
+import numpy as np
+from numpy.typing import NDArray
 
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import GROUP_SIZE, TensorSpecs, total_bytes
@@ -56,10 +57,24 @@ def write_mtp(path: Path, specs: TensorSpecs, tensors: Mapping[str, StoredTensor
             for rows in LazyTensor.of(tensor).stored_rows or ():
                 if kind.name == tensor.kind and not tensor.matrix_scales:
                     write[name](tensor.stored(rows.span))
-                elif kind == Kind.Q8_0:
-                    write[name](quantize_matrix(rows()).data)
+                elif kind == Kind.MXFP4:
+                    write[name](_mxfp4_blocks(tensor, rows.span))
                 else:
-                    write[name](gguf.quantize(rows(), gguf.GGMLQuantizationType(kind)))
+                    write[name](quantize_matrix(rows()).data if kind == Kind.Q8_0 else rows())
+
+
+def _mxfp4_blocks(tensor: StoredTensor, rows: range) -> NDArray[np.uint8]:
+    """Rearranges a checkpoint's MXFP4 into GGUF's blocks. Decoding and quantizing it again would take hours.
+
+    A checkpoint has weights 2j and 2j + 1 in byte j. A GGUF block has its scale, and then weights j and j + 16.
+    """
+    assert tensor.scales is not None
+    block_bytes = tensor.scale_block[1] // 2
+    pairs = tensor.stored(rows).reshape(-1, block_bytes)
+    nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, 2, block_bytes)
+    scales = tensor.scales.stored(rows).reshape(-1, 1)
+    blocks: NDArray[np.uint8] = np.concatenate([scales, nibbles[:, 0] | nibbles[:, 1] << 4], axis=1)
+    return blocks
 
 
 def _stored_kind(tensor: StoredTensor) -> Kind:
@@ -68,7 +83,7 @@ def _stored_kind(tensor: StoredTensor) -> Kind:
         raise RapidMoEError(
             f"{tensor.name} in {tensor.path} is {tensor.kind} {list(tensor.shape)}, which a bundle cannot hold."
         )
-    if tensor.kind == FP4 and tensor.scales and tensor.scales.kind == E8M0:
+    if tensor.shape[-1] % GROUP_SIZE == 0 and tensor.kind == FP4 and tensor.scales and tensor.scales.kind == E8M0:
         return Kind.MXFP4
     has_own_kind = tensor.kind in Kind.__members__ and tensor.kind != Kind.Q2_0.name and not tensor.matrix_scales
     if has_own_kind and not (Kind[tensor.kind] in FLOAT_KINDS and _ROUTED_EXPERT.search(tensor.name)):

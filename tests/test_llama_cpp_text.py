@@ -102,7 +102,10 @@ def test_our_own_templates_give_the_same_text_as_llama_cpps(name, model_type):
         for tools in (None, TOOLS):
             for effort in (None, "none", "high", "max"):
                 fields = {"tools": tools, "reasoning_effort": effort}
-                assert prompt_text(ours, messages, **fields) == prompt_text(theirs, messages, **fields)
+                expected = prompt_text(theirs, messages, **fields)
+                if model_type == "deepseek_v32" and effort in (None, "none"):  # The publisher's code opens no tag here.
+                    expected = expected.removesuffix("<think></think>") + "</think>"
+                assert prompt_text(ours, messages, **fields) == expected
 
 
 @pytest.mark.parametrize(

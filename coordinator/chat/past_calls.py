@@ -82,6 +82,16 @@ def with_one_call_per_message(messages: Sequence[Message]) -> list[Message]:
     return rearranged
 
 
+def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Sorts the results of each message's calls, for templates in which only a result's place says what it answers."""
+    call_by_result = _call_by_result(messages)
+    in_call_order = sorted(call_by_result, key=lambda index: call_by_result[index])
+    rearranged = list(messages)
+    for index, source_index in zip(call_by_result, in_call_order, strict=True):
+        rearranged[index] = messages[source_index]
+    return rearranged
+
+
 def _call_by_result(messages: Sequence[Message]) -> dict[int, _CallPlace]:
     """Returns the call that each result answers, by the index of the result's message.
 

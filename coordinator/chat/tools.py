@@ -17,7 +17,12 @@ from rapidmoe.coordinator.chat.json_calls import (
     read_json_calls,
     read_kimi_call,
 )
-from rapidmoe.coordinator.chat.past_calls import with_fixed_length_ids, with_numbered_ids, with_one_call_per_message
+from rapidmoe.coordinator.chat.past_calls import (
+    with_fixed_length_ids,
+    with_numbered_ids,
+    with_one_call_per_message,
+    with_results_in_call_order,
+)
 from rapidmoe.coordinator.chat.tag_calls import ArgumentTags, InlineCallReader, read_tagged_call
 from rapidmoe.coordinator.chat.tool_format import ToolFormat
 
@@ -40,6 +45,7 @@ def _glm_format(template_sign: str, line_break: str) -> ToolFormat:
         inner_markers=("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
         read_calls=InlineCallReader(call_opener="%s", tags=tags, call_closers=("</tool_call>",)),
         tags=tags,
+        adapt_past_calls=with_results_in_call_order,
     )
 
 
@@ -61,6 +67,7 @@ def _invoke_format(
         ),
         start_without_opener=f'<{invoke_tag} name="',
         tags=tags,
+        adapt_past_calls=with_results_in_call_order,
     )
 
 

@@ -1,5 +1,7 @@
 """Chats of Kimi, GLM, MiniMax, DeepSeek-V3.2 and V4, and gpt-oss, on short templates that behave like theirs."""
 
+import re
+
 import pytest
 
 from rapidmoe.coordinator.chat.effort import template_effort
@@ -79,6 +81,26 @@ def test_kimi_is_shown_its_own_ids_and_others_are_numbered_like_them():
     for call_id, content in (("functions.a:7", "A"), ("functions.b:1", "B"), ("functions.c:2", "C")):
         assert f"<|tool_call_begin|>{call_id}<" in text
         assert f"Return of {call_id} {content}" in text
+
+
+@pytest.mark.parametrize(
+    "family", [family_chat.GLM_4_7, family_chat.MINIMAX, family_chat.DEEPSEEK_V4], ids=lambda family: family.format
+)
+def test_results_that_are_shown_without_ids_follow_the_order_of_their_calls(family):
+    messages = [QUESTION, with_calls(("a", "1"), ("b", "2")), result("#B", "2"), result("#A", "1")]
+    messages += [with_calls(("c", "2"), ("d", "1")), result("#D", "1"), result("#C", "2")]
+    text = prompt_text(vocabulary_of(family, TEMPLATES[family]), messages)
+    assert re.findall("#([A-D])", text) == ["A", "B", "C", "D"]
+
+
+@pytest.mark.parametrize(
+    "family", [family_chat.DEEPSEEK_V32, family_chat.DEEPSEEK_V4], ids=lambda family: family.format
+)
+def test_without_reasoning_deepseeks_next_prompt_continues_the_last(family):
+    vocabulary = vocabulary_of(family, TEMPLATES[family])
+    first = prompt_text(vocabulary, [QUESTION])
+    assert first.endswith("<｜Assistant｜></think>")
+    assert prompt_text(vocabulary, [QUESTION, {"role": "assistant", "content": "Yes."}, QUESTION]).startswith(first)
 
 
 def test_in_harmony_each_call_is_followed_by_its_own_result():

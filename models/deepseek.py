@@ -29,6 +29,7 @@ from rapidmoe.weights.gguf_model import GgufModel
 log = logging.getLogger(__name__)
 
 _GGUF_SIGMOID = 2  # This value of `expert_gating_func` stands for the sigmoid, 1 for the softmax, and 0 for neither.
+_KIMI_ROPE_THETA = 50000
 
 
 def build_config(settings: Settings) -> ModelConfig:
@@ -97,7 +98,20 @@ def _v2_router(settings: Settings) -> Router:
 
 
 def gguf_settings(model: GgufModel) -> dict[str, Any]:
-    return gguf_latent_settings(model) | _gguf_mlp_settings(model) | _gguf_router_settings(model)
+    settings = gguf_latent_settings(model) | _gguf_mlp_settings(model) | _gguf_router_settings(model)
+    if _is_early_kimi(settings["rope_parameters"]):
+        log.warning("%s names no YaRN betas. It has Kimi K2's RoPE, so its beta_fast is 1.", model.path.name)
+        settings["rope_parameters"]["beta_fast"] = 1.0
+    return settings
+
+
+def _is_early_kimi(stated_rope: Settings) -> bool:
+    """Tells whether the file is a Kimi K2 from before llama.cpp's converter wrote YaRN's betas.
+
+    Those releases have a `beta_fast` of 1. K2.5 has the usual 32, but it came later, so its files say so.
+    """
+    is_kimi = stated_rope["rope_type"] == "yarn" and stated_rope["rope_theta"] == _KIMI_ROPE_THETA
+    return bool(is_kimi) and stated_rope["beta_fast"] is None
 
 
 def gguf_latent_settings(model: GgufModel) -> dict[str, Any]:

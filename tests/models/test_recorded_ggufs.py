@@ -39,6 +39,28 @@ def test_it_has_the_checkpoints_config_and_the_kernels_give_the_references_logit
     assert (in_chunks == stepper.logits(TOKENS, [80])).all()
 
 
+@pytest.mark.parametrize(("theta", "beta_fast"), [(50000.0, 1), (10000.0, 32)], ids=["Kimi", "DeepSeek"])
+def test_an_older_file_without_yarns_betas_gets_those_of_its_model(models, tmp_path, caplog, theta, beta_fast):
+    keys = {f"deepseek2.rope.scaling.yarn_beta_{end}": None for end in ("fast", "slow")}
+    keys["deepseek2.rope.freq_base"] = theta
+    path = recorded_ggufs.write_gguf("kimi_k25", models["kimi_k25"], tmp_path / "m.gguf", keys)
+    yarn = open_model(path).config.decoder_layers[0].attention.rope.yarn
+    assert (yarn.beta_fast, yarn.beta_slow) == (beta_fast, 1)
+    assert ("names no YaRN betas" in caplog.text) == (beta_fast == 1)
+
+
+@pytest.mark.parametrize("name", ["glm4", "glm4_lite", "glm5", "glm5_flash", "qwen3_8"])
+def test_a_file_may_count_an_mtp_block_that_it_does_not_hold(models, tmp_path, name):
+    def drop_mtp_block(tensors):
+        assert "blk.3.nextn.eh_proj.weight" in tensors
+        for key in [key for key in tensors if key.startswith("blk.3.")]:
+            del tensors[key]
+
+    path = recorded_ggufs.write_gguf(name, models[name], tmp_path / "m.gguf", edit=drop_mtp_block)
+    assert config_fields(path) == pytest.approx(config_fields(models[name]))
+    assert not open_model(path).mtp
+
+
 @pytest.mark.parametrize(("architecture", "title"), [("deepseek41", r"DeepSeek-V4\.1"), ("gemma4", "Gemma-4")])
 def test_an_unsupported_variant_is_refused_by_name(models, tmp_path, architecture, title):
     path = recorded_ggufs.write_gguf(

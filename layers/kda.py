@@ -121,7 +121,7 @@ class KimiDeltaAttention(Attention, frozen=True, kw_only=True, tag="kda"):
             "delta_input": LazyTensor.concatenate(inputs),
             "delta_conv": conv.map(lambda flat: flat.reshape(-1, self.conv_taps).T),
             "delta_decay_up": source.tensor("ssm_f_b", self._width, self.head_dim),
-            "delta_decay_rate": source.tensor("ssm_a", self.heads),
+            "delta_decay_rate": self._read_decay_rate(source),
             "delta_dt_bias": source.tensor("ssm_dt.bias", self._width),
             "delta_gate_up": source.tensor("ssm_g_b", self._width, self.head_dim),
             "delta_norm": LazyTensor.concatenate([source.tensor("ssm_norm", self.head_dim)] * self.heads),
@@ -160,6 +160,12 @@ class KimiDeltaAttention(Attention, frozen=True, kw_only=True, tag="kda"):
 
     def _weights(self, decay_rate: "Tensor", dt_bias: "Tensor") -> DeltaWeights:
         return DeltaWeights(decay_rate=decay_rate, dt_bias=dt_bias, tiled_heads=False, lower_bound=self.lower_bound)
+
+    def _read_decay_rate(self, source: LayerSource) -> LazyTensor:
+        """Returns each head's rate, which is negative. A source has either that, or the logarithm of its magnitude."""
+        if source.has("ssm_a"):
+            return source.tensor("ssm_a", self.heads)
+        return source.tensor("kda_a_log", self.heads).map(lambda a_log: -np.exp(a_log))
 
     def _read_qkv(self, source: LayerSource, *, joined_role: str, stem: str, columns: int) -> LazyTensor:
         """Returns the rows of q, k and v. A source has them in one tensor, or in three whose roles share a `stem`."""

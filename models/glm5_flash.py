@@ -15,7 +15,7 @@ from rapidmoe.layers.common.spec import require
 from rapidmoe.layers.indexer import Indexer
 from rapidmoe.layers.kda import KimiDeltaAttention
 from rapidmoe.layers.mla import LatentAttention
-from rapidmoe.models import glm5, qwen3_next
+from rapidmoe.models import glm5
 from rapidmoe.models.common import mhc
 from rapidmoe.models.common.family import Family, GgufFormat, Settings
 from rapidmoe.models.common.gguf_settings import swiglu_limit
@@ -115,6 +115,27 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
     }
 
 
+# antirez's converter has its own names for these keys and tensors.
+_KEY_ALIASES = {
+    "attention.head_count_kv": "layer_types",
+    "attention.value_length_mla": "attention.value_length",
+    "attention.indexer.kpool": "attention.indexer.pool_size",
+    "rope.dimension_count": "attention.rope_dimension_count",
+    "kda.head_dim": "linear_attention.head_dimension",
+    "kda.gate_lower_bound": "linear_attention.gate_lower_bound",
+    "ssm.conv_kernel": "linear_attention.conv_kernel",
+    "swiglu_clamp_exp": "swiglu_limit",
+}
+_TENSOR_ALIASES = {
+    **{f"attn_{part}": f"kda_{part}" for part in ("q", "k", "v", "output")},
+    **{f"ssm_conv1d_{part}": f"kda_{part}_conv" for part in "qkv"},
+    **{f"ssm_{part}": f"kda_{part}" for part in ("f_a", "f_b", "g_a", "g_b", "beta")},
+    "ssm_dt.bias": "kda_dt_bias",
+    "ssm_norm": "kda_o_norm",
+    "indexer_compressor_ape": "indexer.pool_ape",
+    "indexer_compressor_gate": "indexer.pool_gate",
+}
+
 GGUF = GgufFormat(
     architecture="glm5-next",
     aliases=("glm5next",),
@@ -132,6 +153,8 @@ GGUF = GgufFormat(
         "kda.gate_lower_bound": float,
         "ssm.conv_kernel": Size,
     },
+    key_aliases=_KEY_ALIASES,
+    tensor_names={role: [role, alias] for role, alias in _TENSOR_ALIASES.items()},
 )
 
 FAMILY = Family(
@@ -175,14 +198,13 @@ FAMILY = Family(
         "ssm_conv1d": ["self_attn.conv1d"],
         "ssm_f_a": ["self_attn.f_a_proj", "self_attn.forget_gate.f_a_proj"],
         "ssm_f_b": ["self_attn.f_b_proj", "self_attn.forget_gate.f_b_proj"],
-        "ssm_a": ["self_attn.A_log", "self_attn.forget_gate.A_log"],
+        "kda_a_log": ["self_attn.A_log", "self_attn.forget_gate.A_log"],
         "ssm_dt.bias": ["self_attn.dt_bias", "self_attn.forget_gate.dt_bias"],
         "ssm_beta": ["self_attn.b_proj"],
         "ssm_g_a": ["self_attn.g_a_proj"],
         "ssm_g_b": ["self_attn.g_b_proj"],
         "ssm_norm": ["self_attn.o_norm"],
     },
-    transforms={"ssm_a": qwen3_next.FAMILY.transforms["ssm_a"]},
     ignored_prefixes=("model.visual.",),
     gguf=GGUF,
 )

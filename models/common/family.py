@@ -26,7 +26,8 @@ class GgufFormat:
         aliases: The other names that files have there.
         settings: Returns the config.json that a header stands for.
         keys: The header's keys that this family adds to `GGUF_KEYS` or treats otherwise.
-        tensor_names: The tensors whose name is not their role.
+        key_aliases: For some of the header's keys, the name under which another converter writes the same value.
+        tensor_names: The tensors whose name is not their role, or not in every file.
         variant_keys: As in `Family`, for the header's keys.
     """
 
@@ -34,6 +35,7 @@ class GgufFormat:
     aliases: tuple[str, ...] = ()
     settings: Callable[[GgufModel], dict[str, Any]]
     keys: KeyTable = field(default_factory=dict)
+    key_aliases: Mapping[str, str] = field(default_factory=dict)
     tensor_names: TensorNames = field(default_factory=dict)
     variant_keys: Mapping[str, str] = field(default_factory=dict)
 

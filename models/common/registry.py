@@ -1,5 +1,6 @@
 """Finds the families in `rapidmoe.models`, and tells which of them a source belongs to."""
 
+import copy
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -80,6 +81,7 @@ def _read_gguf(model: GgufModel) -> tuple[Family, Settings]:
     }
     family = _choose("general.architecture", model.architecture, by_architecture)
     assert family.gguf is not None
+    model = _with_usual_keys(model, family.gguf.key_aliases)
     _refuse_variants(family.gguf.variant_keys, model.get)
     read_keys(model.settings, GGUF_GLOBAL_KEYS, model.path)
     model.check_keys({**GGUF_KEYS, **family.gguf.keys})
@@ -87,6 +89,18 @@ def _read_gguf(model: GgufModel) -> tuple[Family, Settings]:
     return family, _checked(
         stated, {**CONFIG_KEYS, **family.config_keys, **GGUF_LAYOUT_KEYS}, family.rope_keys, model.path
     )
+
+
+def _with_usual_keys(model: GgufModel, key_aliases: Mapping[str, str]) -> GgufModel:
+    """Returns a copy of the model in which a key that the header lacks has the value of its alias."""
+    from_aliases = {
+        f"{model.architecture}.{key}": model[alias]
+        for key, alias in key_aliases.items()
+        if model.get(alias) is not None
+    }
+    completed = copy.copy(model)
+    completed.settings = from_aliases | model.settings
+    return completed
 
 
 def _read_checkpoint(checkpoint: Checkpoint) -> tuple[Family, Settings]:

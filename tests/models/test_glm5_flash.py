@@ -1,8 +1,10 @@
 """GLM-5.3-Flash depends on its selection and its clamp, and its variants load or are refused by name."""
 
 import json
+import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -65,6 +67,48 @@ def test_a_gguf_may_have_the_other_name_of_the_architecture(models, tmp_path):
             keys |= {key: None, key.replace("glm5-next", "glm5next"): value}
     other = recorded_ggufs.write_gguf("glm5_flash", models["glm5_flash"], tmp_path / "other.gguf", keys)
     assert open_model(other).config == open_model(usual).config
+
+
+def test_a_gguf_with_antirezs_keys_and_names_is_the_same_model(models, tmp_path):
+    def rename(tensors):
+        replacements = {
+            r"(blk\.[02])\.attn_(q|k|v|output)\.": r"\1.kda_\2.",
+            r"ssm_conv1d_(.)": r"kda_\1_conv",
+            r"ssm_dt\.bias": "kda_dt_bias.weight",
+            r"ssm_a$": "kda_a_log.weight",
+            "ssm_norm": "kda_o_norm",
+            "ssm_": "kda_",
+            "indexer_compressor_": "indexer.pool_",
+        }
+        for name in list(tensors):
+            tensor = np.log(-tensors.pop(name)) if name.endswith("ssm_a") else tensors.pop(name)
+            new_name = name
+            for pattern, replacement in replacements.items():
+                new_name = re.sub(pattern, replacement, new_name)
+            tensors[new_name] = tensor
+
+    absent = [
+        *("attention.head_count_kv", "attention.key_length_mla", "attention.value_length_mla", "rope.dimension_count"),
+        *("attention.indexer.kpool", "attention.indexer.kpool_select_tail", "attention.indexer.types"),
+        *("kda.head_dim", "kda.gate_lower_bound", "ssm.conv_kernel", "swiglu_clamp_exp", "swiglu_clamp_shexp"),
+        *("expert_gating_func", "expert_group_count", "expert_group_used_count"),
+    ]
+    header = dict.fromkeys(absent) | {
+        "layer_types": [0, 1, 0, 1],
+        "swiglu_limit": SETTINGS["swiglu_limit"],
+        "attention.key_length": SETTINGS["qk_nope_head_dim"],
+        "attention.value_length": SETTINGS["v_head_dim"],
+        "attention.rope_dimension_count": 0,
+        "attention.indexer.pool_size": SETTINGS["index_kpool"],
+        "linear_attention.head_dimension": LINEAR["head_dim"],
+        "linear_attention.conv_kernel": LINEAR["short_conv_kernel_size"],
+        "linear_attention.gate_lower_bound": LINEAR["gate_lower_bound"],
+    }
+    keys = {f"glm5-next.{key}": value for key, value in header.items()}
+    usual = recorded_ggufs.write_gguf("glm5_flash", models["glm5_flash"], tmp_path / "usual.gguf")
+    other = recorded_ggufs.write_gguf("glm5_flash", models["glm5_flash"], tmp_path / "other.gguf", keys, rename)
+    assert open_model(other).config == open_model(usual).config
+    torch.testing.assert_close(source_logits(other, TOKENS), source_logits(usual, TOKENS), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

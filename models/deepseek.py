@@ -29,7 +29,9 @@ from rapidmoe.weights.gguf_model import GgufModel
 log = logging.getLogger(__name__)
 
 _GGUF_SIGMOID = 2  # This value of `expert_gating_func` stands for the sigmoid, 1 for the softmax, and 0 for neither.
+# Kimi and GLM-4.7-Flash have this family's architecture in GGUF. Their RoPE tells them apart, even if they are pruned.
 _KIMI_ROPE_THETA = 50000
+_GLM_ROPE_THETA = 1000000
 
 
 def build_config(settings: Settings) -> ModelConfig:
@@ -60,7 +62,7 @@ def latent_attention(settings: Settings) -> LatentAttention:
         require_setting(settings, "rope_interleave", True)  # For V2, transformers has no other order.
     stated_rope = rope_settings(settings)
     gain = yarn_gain(stated_rope, stated_rope.get("mscale_all_dim") or 0)
-    return LatentAttention(
+    attention = LatentAttention(
         heads=settings["num_attention_heads"],
         q_rank=settings.get("q_lora_rank", 0),
         kv_rank=settings["kv_lora_rank"],
@@ -69,6 +71,9 @@ def latent_attention(settings: Settings) -> LatentAttention:
         scale=gain**2 / (settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]) ** 0.5,
         rope=rope(settings, settings["qk_rope_head_dim"]),
     )
+    if settings.get("latent_norms_use_rms_norm_eps"):
+        return structs.replace(attention, latent_eps=settings["rms_norm_eps"])
+    return attention
 
 
 def _v3_router(settings: Settings) -> Router:
@@ -102,6 +107,7 @@ def gguf_settings(model: GgufModel) -> dict[str, Any]:
     if _is_early_kimi(settings["rope_parameters"]):
         log.warning("%s names no YaRN betas. It has Kimi K2's RoPE, so its beta_fast is 1.", model.path.name)
         settings["rope_parameters"]["beta_fast"] = 1.0
+    settings["latent_norms_use_rms_norm_eps"] = settings["rope_parameters"]["rope_theta"] == _GLM_ROPE_THETA
     return settings
 
 
@@ -257,6 +263,9 @@ FAMILY = Family(
         "qk_rope_head_dim": Size,
         "v_head_dim": Size,
         "rope_interleave": bool,
+        # No publisher writes this key. GLM's families set it, because their publisher's training code, vLLM, SGLang and
+        # llama.cpp all use the config's epsilon there. transformers gives them DeepSeek's 1e-6.
+        "latent_norms_use_rms_norm_eps": bool,
     },
     defaults={"rope_interleave": True},
     tensor_names={

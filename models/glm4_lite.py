@@ -15,6 +15,12 @@ FAMILY = replace(
         **deepseek.FAMILY.config_keys,
         "mlp_layer_types": list[Literal["dense", "sparse"]],
     },
-    defaults={"rope_interleave": True, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+    defaults={
+        "rope_interleave": True,
+        "latent_norms_use_rms_norm_eps": True,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+    },
     gguf=None,
 )

@@ -96,6 +96,7 @@ FAMILY = replace(
     defaults={
         "rope_interleave": True,
         "indexer_rope_interleave": True,
+        "latent_norms_use_rms_norm_eps": True,
         "first_k_dense_replace": 3,
         "n_group": 1,
         "topk_group": 1,

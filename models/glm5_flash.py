@@ -70,7 +70,7 @@ def _linear_attention(settings: Settings) -> KimiDeltaAttention:
 
 
 def _sparse_attention(settings: Settings) -> LatentAttention:
-    """Builds the MLA block. Unlike in GLM-5, the norms of its latents use the config's epsilon."""
+    """Builds the MLA block, which has no RoPE, and its indexer."""
     tokens = settings["index_topk"]
     group_tokens = settings["index_kpool"]
     require(tokens % group_tokens == 0, f"its index_topk, {tokens}, is not a multiple of its index_kpool")

@@ -10,7 +10,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 
 from support import recorded_ggufs, tiny
 from support.families.glm5 import GLM_5, GLM_5_2
-from support.floats import open_model, source_logits, transformers_logits
+from support.floats import open_model, source_logits, transformers_logits, transformers_model
 from support.synthetic import config_of
 
 TOKENS = tiny.random_tokens(80)
@@ -61,6 +61,18 @@ def test_each_way_to_name_the_indexing_layers_is_read(change):
     config = config_of(GLM_5_2 | change)
     assert indexing_layers(config) == [0, 1, *range(2, 78, 4)]
     assert config.intermediate_widths.carried == {"selection": 2048}
+
+
+@pytest.mark.parametrize("name", ["glm5", "glm4_lite"])
+def test_glms_latent_norms_use_the_configs_epsilon_where_transformers_has_deepseeks(models, tmp_path, name):
+    folder = with_settings(models[name], tmp_path / "model", rms_norm_eps=0.1)
+    model = transformers_model(folder)
+    for layer in model.model.layers:
+        layer.self_attn.q_a_layernorm.variance_epsilon = 0.1
+        layer.self_attn.kv_a_layernorm.variance_epsilon = 0.1
+    with torch.inference_mode():
+        expected = model(torch.tensor([TOKENS])).logits[0]
+    torch.testing.assert_close(source_logits(folder, TOKENS), expected, atol=2e-4, rtol=0)
 
 
 def test_nothing_is_carried_if_every_layer_indexes():

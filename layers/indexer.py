@@ -158,9 +158,8 @@ class Indexer(Struct, frozen=True, kw_only=True):
         return tensors
 
     def skip(self, source: LayerSource) -> None:
-        """Asks for each of its tensors, so that a source may hold them in a layer that does not run it."""
-        for role in _ROLES:
-            source.has(role)
+        """Lets a source hold its tensors in a layer that does not run it."""
+        source.ignore(_ROLES)
 
     def kernel_uses(self) -> list[KernelUse]:
         """Lists the selection and the steps before it for the self-test."""

@@ -4,7 +4,7 @@ The loader, the bundle's layout, the planner, the converter and the self-test wo
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
@@ -128,6 +128,9 @@ class LayerSource(Protocol):
         """Tells whether the source orders its rows so that RoPE pairs element 2i with 2i + 1."""
 
     def has(self, role: str) -> bool: ...
+
+    def ignore(self, roles: Collection[str]) -> None:
+        """Lets the source hold tensors of these roles, though they are not read."""
 
     def kind(self, role: str) -> str | None:
         """Returns the type in which the tensor is stored, as in `StoredTensor.kind`, or None if it is missing."""

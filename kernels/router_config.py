@@ -15,7 +15,7 @@ class ScoreFunction(StrEnum):
     SQRT_SOFTPLUS = "sqrtsoftplus"
 
 
-class Router(Struct, frozen=True):
+class Router(Struct, frozen=True, forbid_unknown_fields=True):
     """Says how experts are chosen and weighted. They are ranked by score plus bias, and weighted by score alone.
 
     Attributes:

@@ -7,6 +7,9 @@ from rapidmoe.protocols.plan import PAGE_TOKENS
 if TYPE_CHECKING:
     from torch import Tensor
 
+# `select_entries` takes rows in tiles, whose scores and candidates fit in this.
+SELECTION_SCRATCH_BYTES = 64 << 20
+
 
 def entries_per_page(group_tokens: int) -> int:
     """Returns how many groups of this many tokens can end within one page."""

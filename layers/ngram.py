@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from rapidmoe.layers.common.spec import (
     NO_TOKEN,
-    Block,
     Carried,
+    Injection,
     KernelUse,
     LayerSource,
     LazyTensors,
@@ -88,8 +88,8 @@ class NgramHash(Struct, frozen=True, kw_only=True):
         return rows
 
 
-class NgramEmbedding(Block, frozen=True, kw_only=True, tag="ngram"):
-    """Declares and runs an n-gram block. Unlike other blocks, it reads and writes all the streams [T, streams x H].
+class NgramEmbedding(Injection, frozen=True, kw_only=True, tag="ngram"):
+    """Declares and runs an n-gram block.
 
     One matrix, `ngram_input`, turns a token's rows of the table into a key for each stream, and then one value:
 
@@ -103,8 +103,6 @@ class NgramEmbedding(Block, frozen=True, kw_only=True, tag="ngram"):
     table_rows: Int64
     row_width: Size
     table_kind: Kind = Kind.Q8_0  # A bundle has the table in this type.
-    streams: Size
-    channels: Size  # This is the number of values in all the streams together.
     conv_taps: Size
 
     def __post_init__(self) -> None:
@@ -173,7 +171,6 @@ class NgramEmbedding(Block, frozen=True, kw_only=True, tag="ngram"):
 
     @classmethod
     def sample(cls, streams: int, hidden_size: int) -> Self:
-        """Returns a block for such streams, through which `rapidmoe doctor` tests its kernels."""
         hashing = NgramHash(multipliers=(3, 5, 7), head_sizes=(11, 13), head_offsets=(0, 11), reset_token=0)
         return cls(
             hashing=hashing, table_rows=24, row_width=512, streams=streams, channels=streams * hidden_size, conv_taps=4

@@ -49,7 +49,9 @@ def build_config(settings: Settings) -> ModelConfig:
     ngrams = _ngram_blocks(settings)
     layers = tuple(
         LayerConfig(
-            ngram=ngrams.get(number), attention=_attention(settings, layer.attention), feed_forward=layer.feed_forward
+            injection=ngrams.get(number),
+            attention=_attention(settings, layer.attention),
+            feed_forward=layer.feed_forward,
         )
         for number, layer in enumerate(base.decoder_layers)
     )

@@ -18,7 +18,7 @@ from rapidmoe.protocols.text import decode_text
 from rapidmoe.store import mtp
 from rapidmoe.store.layout import bundle_tensors
 from rapidmoe.store.provenance import hub_commit, is_download
-from rapidmoe.store.version1_config import upgrade_config, upgrade_routers
+from rapidmoe.store.version1_config import upgrade_config
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -131,8 +131,6 @@ def read_manifest(folder: Path) -> Manifest:
             raise damaged(folder, f"the config in {MANIFEST} does not match its checksum", MANIFEST)
         if version == 1:
             fields["config"] = upgrade_config(fields["config"])
-        else:
-            upgrade_routers(fields["config"])
         manifest = msgspec.convert(fields, Manifest)
         msgspec.convert(manifest.config.num_layers, LayerCount)
     except (OSError, ValueError, KeyError, TypeError, RecursionError, msgspec.DecodeError) as error:

@@ -41,17 +41,6 @@ def upgrade_config(old: dict[str, Any]) -> ModelConfig:
     return msgspec.convert(fields, ModelConfig)
 
 
-def upgrade_routers(config: dict[str, Any]) -> None:
-    """Upgrades, in place, the routers of a config of version 2 that still have version 1's flag.
-
-    An unknown field is ignored, so a sigmoid router would otherwise become a softmax without any error.
-    """
-    for layer in config["decoder_layers"]:
-        feed_forward = layer["feed_forward"]
-        if "router" in feed_forward and "sigmoid" in feed_forward["router"]:
-            feed_forward["router"] = _router(feed_forward["router"])
-
-
 def _router(old: dict[str, Any]) -> dict[str, Any]:
     """Returns the fields of today's router. Version 1 had a flag for the sigmoid, and otherwise used the softmax."""
     fields = dict(old)

@@ -4,7 +4,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from rapidmoe.layers.common.spec import TensorSpecs, is_matrix
+from rapidmoe.kernels.sparse import SELECTION_SCRATCH_BYTES
+from rapidmoe.layers.common.config import ModelConfig
+from rapidmoe.layers.common.spec import Entries, TensorSpecs, is_matrix
 from rapidmoe.protocols.plan import STEP_ROWS, KvBits
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.planes import MatrixParts
@@ -90,7 +92,7 @@ class Footprint:
             tied_head=config.tied_head,
             row_bytes=_FLOAT_BYTES * sum(config.intermediate_widths),
             expert_row_bytes=_FLOAT_BYTES * config.hidden_size,
-            step_bytes=_FLOAT_BYTES * STEP_ROWS * config.scratch_floats(),
+            step_bytes=_step_bytes(config),
             mailbox_bytes=config.mailbox_shape(STEP_ROWS).bytes,
         )
 
@@ -161,6 +163,13 @@ class Footprint:
         """
         largest_bytes = max(*self.base_bytes, self.residual_bytes)
         return largest_bytes * max(min(_STAGING_BYTES // largest_bytes, self.group_experts), 1)
+
+
+def _step_bytes(config: ModelConfig) -> int:
+    """Estimates a full step's temporaries. A model that caches entries also needs room to choose among them."""
+    has_entries = any(isinstance(spec, Entries) for layer in config.decoder_layers for spec in layer.state().values())
+    selection_bytes = SELECTION_SCRATCH_BYTES if has_entries else 0
+    return _FLOAT_BYTES * STEP_ROWS * config.scratch_floats() + selection_bytes
 
 
 def _held_bytes(specs: TensorSpecs, matrices: Iterable[MatrixParts]) -> int:

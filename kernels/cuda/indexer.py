@@ -16,9 +16,8 @@ from torch import Tensor
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda.groups import load_entries, most_entries
 from rapidmoe.kernels.cuda.operands import check_shape
-from rapidmoe.kernels.sparse import EntryCache
+from rapidmoe.kernels.sparse import SELECTION_SCRATCH_BYTES, EntryCache
 
-SCRATCH_BYTES = 64 << 20  # Rows are taken in tiles, whose ranks and candidates fit in this.
 _SCAN_ENTRIES = 64
 _SCAN_PROGRAMS = 512  # That is four for each multiprocessor of the larger GPUs.
 _MAX_SPLITS = 16
@@ -42,7 +41,7 @@ def select_entries(q: Tensor, weights: Tensor | None, entries: EntryCache, batch
     min_split = _ENTRIES_PER_CANDIDATE * count
     splits = min(triton.cdiv(capacity, min_split), _MAX_SPLITS)
     row_bytes = 4 * (capacity + 2 * splits * count)
-    tile_rows = min(max(SCRATCH_BYTES // row_bytes, 1), rows)
+    tile_rows = min(max(SELECTION_SCRATCH_BYTES // row_bytes, 1), rows)
     ranks = q.new_empty(tile_rows, capacity, dtype=torch.int32)
     candidates = ranks.new_empty(tile_rows, splits, count)
     candidate_ranks = ranks.new_empty(tile_rows, splits, count)

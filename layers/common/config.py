@@ -10,6 +10,7 @@ from rapidmoe.layers.common.registry import union_of
 from rapidmoe.layers.common.spec import (
     Attention,
     Block,
+    Injection,
     LayerSource,
     LazyTensors,
     Recurrent,
@@ -23,7 +24,6 @@ from rapidmoe.layers.common.spec import (
 )
 from rapidmoe.layers.common.streams import ATTENTION_BRANCH, HEAD_BRANCH, MLP_BRANCH, ResidualStreams
 from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
-from rapidmoe.layers.ngram import NgramEmbedding
 from rapidmoe.layers.single_stream import SingleStream
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
@@ -36,9 +36,11 @@ from rapidmoe.shm.mailbox import MailboxShape
 
 if TYPE_CHECKING:
     AnyAttention = Attention
+    AnyInjection = Injection
     AnyResidual = ResidualStreams
 else:
     AnyAttention = union_of(Attention)
+    AnyInjection = union_of(Injection)
     AnyResidual = union_of(ResidualStreams)
 FeedForward = Mlp | MixtureOfExperts
 
@@ -48,18 +50,18 @@ _MAX_TABLE_BYTES = 1 << 40  # This bounds the number of a bundle's files, whatev
 class LayerConfig(Struct, frozen=True, kw_only=True):
     """Describes one decoder layer. Its methods gather what its blocks declare."""
 
-    ngram: NgramEmbedding | None = None  # Its output is added to all the residual streams, before the attention.
+    injection: AnyInjection | None = None
     attention: AnyAttention
     feed_forward: FeedForward
 
     @property
     def blocks(self) -> tuple[Block, ...]:
         """Returns its blocks in the order in which they run."""
-        return tuple(block for block in (self.ngram, self.attention, self.feed_forward) if block is not None)
+        return tuple(block for block in (self.injection, self.attention, self.feed_forward) if block is not None)
 
     def tensors(self, hidden_size: int, residual: ResidualStreams) -> TensorSpecs:
         """Returns all of the layer's tensors but the routed experts. `residual` adds its own for each block."""
-        tensors = self.ngram.tensors(hidden_size) if self.ngram else {}
+        tensors = self.injection.tensors(hidden_size) if self.injection else {}
         tensors |= self.attention.tensors(hidden_size)
         for branch in (ATTENTION_BRANCH, MLP_BRANCH):
             tensors |= residual.tensors(branch, hidden_size)
@@ -67,7 +69,7 @@ class LayerConfig(Struct, frozen=True, kw_only=True):
 
     def read(self, source: LayerSource, hidden_size: int, residual: ResidualStreams) -> LazyTensors:
         """Finds each of `tensors` in a checkpoint or a GGUF. Its values are read only when they are used."""
-        tensors = self.ngram.read(source, hidden_size) if self.ngram else {}
+        tensors = self.injection.read(source, hidden_size) if self.injection else {}
         tensors |= self.attention.read(source, hidden_size)
         for branch in (ATTENTION_BRANCH, MLP_BRANCH):
             tensors |= residual.read(source, branch, hidden_size)
@@ -125,9 +127,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         require(len(shapes) == 1, "its layers differ in the number, the width or the top-k of their experts")
         preset_rows = {moe.vocab_size for moe in self.moe_blocks.values() if moe.router.preset}
         require(preset_rows <= {self.vocab_size}, "its table of preset experts does not have a row for each token")
-        ngram_shapes = {(layer.ngram.streams, layer.ngram.channels) for layer in self.decoder_layers if layer.ngram}
+        injections = [layer.injection for layer in self.decoder_layers if layer.injection]
+        stream_shapes = {(block.streams, block.channels) for block in injections}
         streams = self.residual.streams
-        require(ngram_shapes <= {(streams, streams * self.hidden_size)}, "its n-gram blocks do not fit its streams")
+        require(stream_shapes <= {(streams, streams * self.hidden_size)}, "some of its blocks do not fit its streams")
         require(
             len({moe.expert_bias for moe in self.moe_blocks.values()}) == 1, "only some layers' experts have biases"
         )

@@ -81,8 +81,8 @@ class Layer:
         residual = self.config.residual
         hidden = inputs.hidden
         carried = dict(inputs.carried)
-        if self.blocks.ngram is not None:
-            hidden = self.ops.add(hidden, self.blocks.ngram.forward(self, hidden, batch, carried))
+        if self.blocks.injection is not None:
+            hidden = self.ops.add(hidden, self.blocks.injection.forward(self, hidden, batch, carried))
 
         x, write_weights, mix = residual.block_input(self, ATTENTION_BRANCH, hidden)
         y = self.blocks.attention.forward(self, x, batch, carried)

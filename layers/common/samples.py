@@ -5,10 +5,9 @@ from itertools import cycle
 from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.layers.common.config import LayerConfig, ModelConfig
 from rapidmoe.layers.common.registry import kinds_of
-from rapidmoe.layers.common.spec import Attention
+from rapidmoe.layers.common.spec import Attention, Injection
 from rapidmoe.layers.common.streams import ResidualStreams
 from rapidmoe.layers.ffn import MixtureOfExperts
-from rapidmoe.layers.ngram import NgramEmbedding
 
 _HIDDEN_SIZE = 1024
 
@@ -16,10 +15,10 @@ _HIDDEN_SIZE = 1024
 def _sample(routers: list[Router], attentions: list[Attention], residual: ResidualStreams) -> ModelConfig:
     """Returns a config with one MoE layer for each of `attentions`. It has no real vocabulary or context.
 
-    The layers take the `routers` in turn, and each has an n-gram block.
+    The layers take the `routers` in turn, and also the kinds of injection.
     """
     moes = cycle(MixtureOfExperts(num_experts=16, expert_width=256, router=router) for router in routers)
-    ngram = NgramEmbedding.sample(residual.streams, _HIDDEN_SIZE)
+    injections = cycle(kind.sample(residual.streams, _HIDDEN_SIZE) for kind in kinds_of(Injection))
     return ModelConfig(
         architecture="sample",
         hidden_size=_HIDDEN_SIZE,
@@ -28,7 +27,8 @@ def _sample(routers: list[Router], attentions: list[Attention], residual: Residu
         norm_eps=1e-6,
         residual=residual,
         decoder_layers=tuple(
-            LayerConfig(ngram=ngram, attention=attention, feed_forward=next(moes)) for attention in attentions
+            LayerConfig(injection=next(injections), attention=attention, feed_forward=next(moes))
+            for attention in attentions
         ),
     )
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rapidmoe.kernels.sparse import entries_per_page
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.keys import Size
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
@@ -165,7 +166,7 @@ class KernelUse:
 class Block(Struct, frozen=True, kw_only=True):
     """Serves as the base of every kind of layer.
 
-    A decoder layer is two blocks: one that mixes tokens, then a feed-forward one. An n-gram block may come first.
+    A decoder layer is two blocks: one that mixes tokens, then a feed-forward one. An `Injection` may come first.
 
     A subclass's fields are its sizes and options. Bundles store them under the subclass's tag, so a field that is
     added later needs a default. Each method that takes `hidden_size` gets the model's hidden size there.
@@ -225,6 +226,21 @@ class Attention(Block, frozen=True, kw_only=True):
     @classmethod
     def samples(cls) -> list[Self]:
         """Returns blocks of realistic sizes that between them call all its kernels, for `rapidmoe doctor`."""
+        raise NotImplementedError
+
+
+class Injection(Block, frozen=True, kw_only=True):
+    """Serves as the base of the blocks that come before a layer's attention. Every direct subclass is found.
+
+    Unlike the others, such a block reads all the residual streams [T, streams x H], and its output is added to them.
+    """
+
+    streams: Size
+    channels: Size  # This is the number of values in all the streams together.
+
+    @classmethod
+    def sample(cls, streams: int, hidden_size: int) -> Self:
+        """Returns a block for such streams, through which `rapidmoe doctor` tests its kernels."""
         raise NotImplementedError
 
 

@@ -91,6 +91,8 @@ def test_rows_whose_scores_do_not_fit_in_the_scratch_memory_are_taken_in_tiles(
 ):
     batch = rows_at([319, 50, 200, 7, 300], 10)
     operands = integers(5, HEADS, WIDTH), integers(5, HEADS), integers(10, entries_per_page(GROUP_TOKENS), WIDTH), batch
-    monkeypatch.setattr(indexer, "SCRATCH_BYTES", 1000)  # A row has 80 ranks, and 10 candidates with their ranks.
+    monkeypatch.setattr(
+        indexer, "SELECTION_SCRATCH_BYTES", 1000
+    )  # A row has 80 ranks, and 10 candidates with their ranks.
     assert select(device, *operands) == select(reference, *operands)
     assert simulation.launches.count("_scan_entries") == 3

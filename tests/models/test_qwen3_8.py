@@ -54,7 +54,7 @@ def test_the_constants_of_the_hash_are_those_of_transformers_and_of_the_publishe
     from transformers.models.qwen4_exp import modeling_qwen4_exp as theirs
 
     settings = FLASH_NEXT | {"ple_layer_ids": [2, 7]}
-    first, second = (layer.ngram for layer in config_of(settings).decoder_layers if layer.ngram)
+    first, second = (layer.injection for layer in config_of(settings).decoder_layers if layer.injection)
     assert first.hashing.multipliers == (23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071)
     assert (first.hashing.head_offsets[-1], first.hashing.head_sizes[-1]) == (300_001_275, 20_000_171)
 

@@ -35,7 +35,8 @@ def test_it_has_the_checkpoints_config_and_the_kernels_give_the_references_logit
     model = open_store(path)
     stepper = Stepper(cpu_device(model, 80), model, 80)
     in_chunks = stepper.logits(TOKENS, [45, 1, 2, 20] + [1] * 12)
-    assert typical_kl(source_logits(path, TOKENS), in_chunks) < 0.004
+    # Choosing the wrong tokens gives 3e-4 or more.
+    assert typical_kl(source_logits(path, TOKENS), in_chunks) < 1e-4
     assert (in_chunks == stepper.logits(TOKENS, [80])).all()
 
 

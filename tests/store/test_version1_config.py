@@ -5,14 +5,10 @@ import json
 import shutil
 from pathlib import Path
 
-import msgspec
 import pytest
 
-from rapidmoe.kernels.router_config import ScoreFunction
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle
-
-from support.forgery import forge
 
 RELEASED = sorted((Path(__file__).parents[1] / "released/v1").glob("*/manifest.json"))
 
@@ -39,14 +35,3 @@ def test_an_impossible_config_with_a_matching_checksum_is_called_damaged(tmp_pat
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(RapidMoEError, match=r"is damaged: manifest\.json cannot be read"):
         Bundle(folder)
-
-
-def test_a_router_of_version_2_that_has_the_old_flag_keeps_its_sigmoid(tmp_path):
-    folder = shutil.copytree(RELEASED[0].parent, tmp_path / "bundle")
-    config = json.loads(msgspec.json.encode(Bundle(folder).config))
-    for layer in Bundle(folder).config.moe_layers:
-        router = config["decoder_layers"][layer]["feed_forward"]["router"]
-        del router["score_function"]
-        router["sigmoid"] = True
-    forge(folder, lambda manifest: manifest.update(format_version=2, config=config))
-    assert {moe.router.score_function for moe in Bundle(folder).config.moe_blocks.values()} == {ScoreFunction.SIGMOID}

@@ -47,7 +47,7 @@ _CONSTANTS = {
 def ngram_blocks(config):
     """By layer. The tests hold the constants in these to those that transformers derives."""
     layers = FAMILY.build_config(FAMILY.defaults | config).decoder_layers
-    return {number: layer.ngram for number, layer in enumerate(layers) if layer.ngram}
+    return {number: layer.injection for number, layer in enumerate(layers) if layer.injection}
 
 
 def _stream_shapes(module, config, writes=True):

@@ -92,7 +92,7 @@ def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction
         ("neuron", "local", 1),
         ("neuron", "spread", 0.25),
         ("paper", "local", 0.5),
-        ("exact", "spread", 0),
+        pytest.param("exact", "spread", 0, marks=pytest.mark.sweep),
         ("mixed", "local", 0.25),
     ],
 )

@@ -116,7 +116,7 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
     ("name", "chunks"),
     [
         ("qwen3_5", [9, 1, 2, 1, 1]),
-        ("qwen3_next", [3, 1, 9, 1]),
+        pytest.param("qwen3_next", [3, 1, 9, 1], marks=pytest.mark.sweep),
         # Each case needs more decode rows than the tenth that `typical_kl` leaves out.
         pytest.param("qwen3_5", [70] + [1] * 12, marks=pytest.mark.sweep),
         pytest.param("qwen3_next", [33, 2, 36] + [1] * 12, marks=pytest.mark.sweep),

@@ -71,7 +71,9 @@ def test_two_devices_with_a_quarter_cached_spread_and_streaming_answer_as_reside
                 "intermediate_size": 32,
             },
         ),
-        (published.QWEN3_235B, "qwen3", "4090x1", {"num_experts": 16, "head_dim": 32}),
+        pytest.param(
+            published.QWEN3_235B, "qwen3", "4090x1", {"num_experts": 16, "head_dim": 32}, marks=pytest.mark.sweep
+        ),
     ],
     ids=["DeepSeek-R1", "Qwen3-235B"],
 )

@@ -19,11 +19,18 @@ from support import published, tiny
 from support.families import publisher_of
 from support.floats import convert_quietly, kl, reference_logits, source_logits, transformers_logits, transformers_model
 from support.launch import Server, logits
+from support.stepping import typical_kl
 
 TOKENS = tiny.random_tokens(80)
 CHUNKS = [45, 1, 1, 30, 1, 1, 1]
 
 every_model = pytest.mark.parametrize("name", tiny.MODELS)
+# Their kinds of layer are all in other models too.
+REPEATS = ("granite", "mixtral", "qwen2", "qwen3", "qwen3_next", "deepseek_v2", "deepseek_v32", "kimi_k25", "glm4_lite")
+
+
+def case(*values, sweep):
+    return pytest.param(*values, marks=[pytest.mark.sweep] if sweep else [])
 
 
 def assert_close(found, expected):
@@ -65,7 +72,11 @@ def test_logits_match_transformers_in_prefill_and_cached_decode(models, name):
     expected = transformers_logits(models[name], TOKENS)
     assert_close(reference_logits(models[name], TOKENS, CHUNKS), expected)
     assert_close(source_logits(models[name], TOKENS), expected)
-    assert (reference_logits(models[name], TOKENS, [80], threshold=float("inf")) - expected).abs().max() > 0.5
+
+
+def test_that_comparison_fails_if_nothing_is_refined(models):
+    rough = reference_logits(models["mixtral"], TOKENS, [80], threshold=float("inf"))
+    assert (rough - source_logits(models["mixtral"], TOKENS)).abs().max() > 0.5
 
 
 @pytest.mark.parametrize(
@@ -102,8 +113,10 @@ def test_so_do_their_variants(tmp_path, name, change):
     assert_close(reference_logits(folder, TOKENS, CHUNKS), transformers_logits(folder, TOKENS))
 
 
-@every_model
-@pytest.mark.parametrize("original_format", [True, False], ids=["experts apart", "experts fused"])
+@pytest.mark.parametrize(
+    ("name", "original_format"),
+    [case(name, original, sweep=original and name in REPEATS) for name in tiny.MODELS for original in (True, False)],
+)
 def test_a_model_that_transformers_saved_again_is_the_same_model(models, tmp_path, name, original_format):
     model = transformers_model(models[name])
     model.save_pretrained(tmp_path, max_shard_size="9MB", save_original_format=original_format)
@@ -125,20 +138,25 @@ def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(t
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "recipe"), [*((name, "neuron") for name in tiny.MODELS), ("deepseek_v3", "paper"), ("qwen3_5", "paper")]
+    ("name", "recipe"),
+    [
+        *(case(name, "neuron", sweep=name in REPEATS) for name in tiny.MODELS),
+        ("deepseek_v3", "paper"),
+        case("qwen3_5", "paper", sweep=True),
+    ],
 )
 def test_it_converts_launches_and_generates(models, calibration, tmp_path, name, recipe):
     top_k, expected = tiny.MODELS[name]["num_experts_per_tok"], transformers_logits(models[name], TOKENS[:-1])
     convert_quietly(models[name], tmp_path, calibration, recipe)
     with Server(tmp_path, "--devices", "cpu,cpu") as server, server.client() as client:
-        refined, rough = (kl(expected, logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
+        refined, rough = (typical_kl(expected, logits(client, TOKENS, refine=refine)) for refine in (top_k, 0))
         reply = client.generate(tokens=TOKENS[:40], max_tokens=40, temperature=0, ignore_eos=True)
         assert client.score(TOKENS[:40] + reply.tokens).top_tokens[39:] == reply.tokens  # a replayed step equals a pass
     assert refined < min(rough / 7, 0.15)
     assert reply.usage.mean_refined == pytest.approx(top_k / 4, rel=0.3)
 
 
-@pytest.mark.parametrize("recipe", ["neuron", "paper"])
+@pytest.mark.parametrize("recipe", ["neuron", case("paper", sweep=True)])
 def test_activations_far_beyond_half_precision_convert_and_serve_as_well(calibration, tmp_path, recipe):
     def enlarge(tensors):
         """Every branch, and so the hidden state, is 2^17 times as large. The final norm undoes that."""

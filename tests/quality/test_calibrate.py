@@ -231,7 +231,7 @@ def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibratio
     ("name", "recipe", "from_gguf"),
     [
         ("qwen3_5", "neuron", True),
-        ("qwen3_next", "paper", False),
+        pytest.param("qwen3_next", "paper", False, marks=pytest.mark.sweep),
         ("deepseek_v4", "neuron", False),
         pytest.param("qwen3_8", "paper", False, marks=pytest.mark.sweep),
     ],

@@ -71,7 +71,7 @@ def cache_cases():
     for recipe in MODELS:
         yield recipe, 1, "lru"
         for fraction, eviction in product((0, 0.25, 0.5), get_args(Eviction)):
-            marks = [] if recipe == "neuron" or eviction == "frequency" else [pytest.mark.sweep]
+            marks = [] if (recipe == "neuron" and fraction == 0.25) or eviction == "frequency" else [pytest.mark.sweep]
             yield pytest.param(recipe, fraction, eviction, marks=marks)
 
 
@@ -97,7 +97,9 @@ def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, 
 
 @each_recipe
 @each_numa
-@pytest.mark.parametrize("fraction", [0, 0.25, 0.5, 0.9, 1])
+@pytest.mark.parametrize(
+    "fraction", [0, 0.25, 1, *(pytest.param(each, marks=pytest.mark.sweep) for each in (0.5, 0.9))]
+)
 def test_streamed_prefill_agrees_with_full_refinement_and_decoding_goes_on_from_it(recipe, numa, fraction):
     if (recipe, fraction) == ("exact", 1):
         pytest.skip("there is nothing to stream")

@@ -51,4 +51,5 @@ def test_an_installed_copy_converts_launches_and_chats(repository, tmp_path, mon
     assert "Last answer:" in output
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     assert not [name for name in ("launch", "shm", "models", "rapidmoe/__init__.py") if (packages / name).exists()]
+    assert (packages / "rapidmoe/tokenizer/templates/deepseek_v4.jinja").is_file()
     shutil.rmtree("env")

@@ -88,20 +88,27 @@ def on_cuda(gpu, bundle, eager=False):
         ("granite", "neuron", True),
         pytest.param("qwen3_5", "neuron", False, marks=pytest.mark.sweep),
         pytest.param("qwen3_next", "paper", False, marks=pytest.mark.sweep),
-        pytest.param("qwen3_8", "neuron", False, marks=pytest.mark.sweep),
+        *(pytest.param(name, "neuron", False, marks=pytest.mark.sweep) for name in recorded_ggufs.NAMES),
     ],
 )
 def test_the_logits_are_those_of_the_cpu_device_within_rounding(
     gpu, reference, tmp_path, calibration, model, recipe, eager
 ):
     """Rounding is what separates the `cpu` device from float32. Two devices that each round are twice as far apart."""
-    width = "intermediate_size" if model == "granite" else "moe_intermediate_size"
-    smaller = {"num_hidden_layers": 2, "num_experts_per_tok": 3, width: 64}
+    settings = tiny.MODELS[model]
+    width = "moe_intermediate_size" if "moe_intermediate_size" in settings else "intermediate_size"
+    smaller = {"num_experts_per_tok": 3, width: 64}
+    if model in tiny.WRITTEN_AS_GGUF:  # The others need all their layers, which differ.
+        smaller["num_hidden_layers"] = 2
     if model == "qwen3_8":
-        smaller |= {"ple_layer_ids": [1], "indexer_budget": 4}
+        smaller["indexer_budget"] = 4
     source = tiny.write_checkpoint(tmp_path / "source", model=model, **smaller)
     bundle, host = Bundle(convert_quietly(source, tmp_path / "bundle", calibration, recipe)), make_host()
-    cpu = CpuDevice(host, private_mailbox(bundle.config.mailbox_shape(ROWS)), load_refiner(host, bundle, range(2)))
+    cpu = CpuDevice(
+        host,
+        private_mailbox(bundle.config.mailbox_shape(ROWS)),
+        load_refiner(host, bundle, range(bundle.config.num_layers)),
+    )
     for n, layer in enumerate(bundle.config.moe_layers):
         reference.cpu.add_layer(n, reference.experts.load_base(bundle.residuals(layer)))
     (expected, expected_refined), (floats, _) = (run_steps(device, bundle, REFINE) for device in (cpu, reference))

@@ -126,7 +126,14 @@ def test_a_model_that_transformers_saved_again_is_the_same_model(models, tmp_pat
     assert_close(source_logits(tmp_path, TOKENS), source_logits(models[name], TOKENS))
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek_v3",
+        "glm5",
+        *(case(name, sweep=True) for name in ("qwen3", "qwen3_next", "deepseek_v32", "glm4", "minimax")),
+    ],
+)
 def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(tmp_path, name):
     fp8 = tiny.write_checkpoint(tmp_path / "fp8", model=name, shards=3, quantization_config=published.FP8)
     assert all(each.path != each.scales.path for each in Checkpoint(fp8).tensors.values() if "_proj" in each.name)

@@ -1,6 +1,7 @@
 """A GGUF with the header that llama.cpp's converter writes is the checkpoint's model, and is served as it is."""
 
 import msgspec
+import numpy as np
 import pytest
 
 from rapidmoe.protocols.errors import RapidMoEError
@@ -8,6 +9,7 @@ from rapidmoe.store.gguf_store import open_store
 
 from support import recorded_ggufs, tiny
 from support.floats import open_model, source_logits
+from support.launch import Server, logits
 from support.stepping import Stepper, cpu_device, typical_kl
 
 TOKENS = tiny.random_tokens(80)
@@ -38,6 +40,18 @@ def test_it_has_the_checkpoints_config_and_the_kernels_give_the_references_logit
     # Choosing the wrong tokens gives 3e-4 or more.
     assert typical_kl(source_logits(path, TOKENS), in_chunks) < 1e-4
     assert (in_chunks == stepper.logits(TOKENS, [80])).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name if name == "glm5" else pytest.param(name, marks=pytest.mark.sweep) for name in recorded_ggufs.NAMES]
+)
+def test_a_worker_for_each_layer_gives_the_logits_of_one(models, tmp_path, name):
+    path = recorded_ggufs.write_gguf(name, models[name], tmp_path / "m.gguf")
+    model = open_store(path)
+    expected = Stepper(cpu_device(model, 80), model, 80).logits(TOKENS, [80])
+    with Server(path, "--devices", ",".join(["cpu"] * model.config.num_layers)) as server, server.client() as client:
+        np.testing.assert_array_equal(logits(client, TOKENS), expected[:-1])
 
 
 @pytest.mark.parametrize(("theta", "beta_fast"), [(50000.0, 1), (10000.0, 32)], ids=["Kimi", "DeepSeek"])

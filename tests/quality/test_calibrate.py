@@ -18,7 +18,7 @@ from rapidmoe.quality.policies import Setting, in_phase, server_policy
 from rapidmoe.quality.sweep import Sweep
 from rapidmoe.store.bundle import Bundle
 
-from support import ggufs, tiny
+from support import ggufs, recorded_ggufs, tiny
 from support.floats import convert_quietly, kl
 from support.launch import BIN, Server, logits, refused, run
 
@@ -234,9 +234,14 @@ def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibratio
         pytest.param("qwen3_next", "paper", False, marks=pytest.mark.sweep),
         ("deepseek_v4", "neuron", False),
         pytest.param("qwen3_8", "paper", False, marks=pytest.mark.sweep),
+        *(
+            pytest.param(name, "neuron", False, marks=pytest.mark.sweep)
+            for name in recorded_ggufs.NAMES
+            if name != "deepseek_v4"
+        ),
     ],
 )
-def test_a_model_with_recurrent_state_or_streams_is_calibrated_and_evaluated_as_it_is_served(
+def test_each_kind_of_model_is_calibrated_and_evaluated_as_it_is_served(
     models, calibration, tmp_path, name, recipe, from_gguf
 ):
     source = ggufs.write_gguf(models[name], tmp_path / "model.gguf") if from_gguf else models[name]
@@ -248,8 +253,9 @@ def test_a_model_with_recurrent_state_or_streams_is_calibrated_and_evaluated_as_
             logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.profile(), 2), "prefill"))
         )
     small = "--windows", 2, "--window-tokens", 60
-    done = run("rapidmoe", "eval", opened.folder, "--text", calibration, *small, "--refine", "0,5", "--json")
+    top_k = opened.config.top_k
+    done = run("rapidmoe", "eval", opened.folder, "--text", calibration, *small, "--refine", f"0,{top_k}", "--json")
     assert done.returncode == 0, done.stderr
     (evaluation,) = json.loads(done.stdout)["evaluations"]
     kl_by_refine = {result["refine"]: result["kl"] for result in evaluation["results"]}
-    assert 0 < kl_by_refine[5] < kl_by_refine[0] / 5
+    assert 0 < kl_by_refine[top_k] < kl_by_refine[0] / 5

@@ -75,7 +75,7 @@ def distance(reference, other):
 
 def on_cuda(gpu, bundle, eager=False):
     residuals = map(bundle.residuals, bundle.config.moe_layers)
-    return refined_by_a_thread(gpu, bundle.config.mailbox_shape(ROWS), residuals, eager)
+    return refined_by_a_thread(gpu, bundle.config.mailbox_shape(ROWS), residuals, eager, bundle.config.activation)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,20 @@ def on_cuda(gpu, bundle, eager=False):
         ("granite", "neuron", True),
         pytest.param("qwen3_5", "neuron", False, marks=pytest.mark.sweep),
         pytest.param("qwen3_next", "paper", False, marks=pytest.mark.sweep),
-        *(pytest.param(name, "neuron", False, marks=pytest.mark.sweep) for name in recorded_ggufs.NAMES),
+        *(
+            pytest.param(name, "neuron", False, marks=pytest.mark.sweep)
+            for name in (
+                "glm4",
+                "minimax",
+                "kimi_k25",
+                "deepseek_v32",
+                "glm5",
+                "glm5_flash",
+                "qwen3_8",
+                "deepseek_v4",
+                "gpt_oss",
+            )
+        ),
     ],
 )
 def test_the_logits_are_those_of_the_cpu_device_within_rounding(
@@ -110,7 +123,9 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
         load_refiner(host, bundle, range(bundle.config.num_layers)),
     )
     for n, layer in enumerate(bundle.config.moe_layers):
-        reference.cpu.add_layer(n, reference.experts.load_base(bundle.residuals(layer)))
+        reference.cpu.add_layer(
+            n, reference.experts.load_base(bundle.residuals(layer)), activation=bundle.config.activation
+        )
     (expected, expected_refined), (floats, _) = (run_steps(device, bundle, REFINE) for device in (cpu, reference))
     with on_cuda(gpu, bundle, eager) as device:
         found, refined = run_steps(device, bundle, REFINE)

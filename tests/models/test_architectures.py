@@ -136,7 +136,9 @@ def test_a_model_that_transformers_saved_again_is_the_same_model(models, tmp_pat
 )
 def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(tmp_path, name):
     fp8 = tiny.write_checkpoint(tmp_path / "fp8", model=name, shards=3, quantization_config=published.FP8)
-    assert all(each.path != each.scales.path for each in Checkpoint(fp8).tensors.values() if "_proj" in each.name)
+    projections = [each for each in Checkpoint(fp8).tensors.values() if each.name.endswith("_proj.weight")]
+    assert projections
+    assert all(each.path != each.scales.path for each in projections)
     (plain := tmp_path / "plain").mkdir()
     save_file(tiny.read_tensors(fp8), plain / "model.safetensors")
     (plain / "config.json").write_text(json.dumps(tiny.MODELS[name]))

@@ -18,7 +18,7 @@ from rapidmoe.quality.policies import Setting, in_phase, server_policy
 from rapidmoe.quality.sweep import Sweep
 from rapidmoe.store.bundle import Bundle
 
-from support import ggufs, recorded_ggufs, tiny
+from support import ggufs, tiny
 from support.floats import convert_quietly, kl
 from support.launch import BIN, Server, logits, refused, run
 
@@ -236,8 +236,7 @@ def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibratio
         pytest.param("qwen3_8", "paper", False, marks=pytest.mark.sweep),
         *(
             pytest.param(name, "neuron", False, marks=pytest.mark.sweep)
-            for name in recorded_ggufs.NAMES
-            if name != "deepseek_v4"
+            for name in ("glm4", "glm4_lite", "minimax", "kimi_k25", "glm5", "glm5_flash", "qwen3_8", "gpt_oss")
         ),
     ],
 )

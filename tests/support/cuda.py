@@ -9,6 +9,7 @@ import torch
 
 from rapidmoe.cpu_worker.thread import serving
 from rapidmoe.gpu_worker.selftest.check import KernelCheck
+from rapidmoe.kernels.activation import SWIGLU
 from rapidmoe.kernels.cpu._native import Refiner
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Handoff
@@ -24,12 +25,12 @@ CHILD_ENVIRONMENT = {} if REAL else {"PYTHONPATH": os.pathsep.join(map(str, [_TE
 
 
 @contextmanager
-def refined_by_a_thread(gpu, shape, residuals, eager=False):
+def refined_by_a_thread(gpu, shape, residuals, eager=False, activation=SWIGLU):
     """A device, and a refiner that holds `residuals` as its layers."""
     host, mailbox = make_host(1), private_mailbox(shape)
     refiner = Refiner(host.stream)
     for layer, experts in enumerate(residuals):
-        refiner.add_layer(layer, host.hold_experts(experts))
+        refiner.add_layer(layer, host.hold_experts(experts), activation=activation)
     with ExitStack() as stack:
         stack.enter_context(serving(refiner, mailbox))
         yield CudaDevice(gpu, stack.enter_context(closing(Handoff(gpu, mailbox, eager))))

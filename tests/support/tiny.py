@@ -115,7 +115,7 @@ def make_tokenizer():
 
 def as_stored(name, tensor, config, dtype=torch.bfloat16):
     """One tensor or, under FP8, a projection and its scales."""
-    if "quantization_config" not in config or "_proj" not in name:
+    if "quantization_config" not in config or "_proj" not in name or tensor.ndim == 1:
         return {name: tensor if "correction" in name or not tensor.is_floating_point() else tensor.to(dtype)}
     rows, columns = tensor.shape
     blocks = torch.nn.functional.pad(tensor, (0, -columns % 128, 0, -rows % 128)).unflatten(0, (-1, 128))

@@ -92,18 +92,16 @@ def test_linear_gives_each_head_its_own_matrix_and_takes_a_view(device, referenc
     assert worst_error(found, expected) < (1e-6 if rows <= 8 else BF16)
 
 
-@pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
-@pytest.mark.parametrize(
-    ("rows", "heads", "inputs"),
-    [
-        (1, 2, 352),
-        (9, 2, 352),
-        pytest.param(1, 1, 4384, marks=pytest.mark.sweep),
-        pytest.param(3, 3, 96, marks=pytest.mark.sweep),
-        pytest.param(8, 1, 512, marks=pytest.mark.sweep),
-        pytest.param(70, 1, 512, marks=pytest.mark.sweep),
-    ],
-)
+def linear_cases():
+    """Every type is tried on the decode kernel. The prefill kernel unpacks it with the same function."""
+    for kind in QUANT_TYPES:
+        quick = [(1, 2, 352), (9, 2, 352)] if kind in SAMPLE_KINDS else [(1, 2, 352)]
+        for shape in [(1, 2, 352), (9, 2, 352), (1, 1, 4384), (3, 3, 96), (8, 1, 512), (70, 1, 512)]:
+            marks = [] if shape in quick else [pytest.mark.sweep]
+            yield pytest.param(kind, *shape, marks=marks, id=f"{kind.name}-{shape}")
+
+
+@pytest.mark.parametrize(("kind", "rows", "heads", "inputs"), list(linear_cases()))
 def test_linear_multiplies_by_the_weights_that_gguf_decodes(device, kind, rows, heads, inputs):
     matrix = synthetic.matrix(np.random.default_rng(0), heads * 16, inputs, kind)
     x = whole_numbers(rows, heads, inputs, block=32)

@@ -39,6 +39,7 @@ def topology_file(folder, devices=(), nodes=2, free_bytes=64 * GIB):
     return path
 
 
+@pytest.mark.slow
 def test_two_devices_with_a_quarter_cached_spread_and_streaming_answer_as_resident_ones_do(bundle, client, tmp_path):
     flags = "--expert-cache", 0.25, "--numa", "spread", "--stream-prefill", 600, "--eviction", "lru"
     short, long = tiny.random_tokens(500), tiny.random_tokens(1300)
@@ -129,6 +130,7 @@ def memory_of(pid, key):
     return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+@pytest.mark.slow
 def test_loading_with_no_room_for_a_second_copy_releases_the_files_pages_as_it_goes(large_gguf, tmp_path):
     flags = {"devices": ["cpu"], "expert_cache": 0, "context": 64}
     needed = make_report(str(large_gguf), "exact", None, Hardware(**flags)).host_bytes

@@ -166,6 +166,7 @@ def test_it_converts_launches_and_generates(models, calibration, tmp_path, name,
 
 
 @pytest.mark.parametrize("recipe", ["neuron", case("paper", sweep=True)])
+@pytest.mark.slow
 def test_activations_far_beyond_half_precision_convert_and_serve_as_well(calibration, tmp_path, recipe):
     def enlarge(tensors):
         """Every branch, and so the hidden state, is 2^17 times as large. The final norm undoes that."""

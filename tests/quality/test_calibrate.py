@@ -207,6 +207,7 @@ def test_a_damaged_or_foreign_calibration_is_named_and_can_be_replaced(calibrate
         (["--calibration", "/dev/null"], "has 0 tokens"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_its_cause(copy, args, complaint):
     assert complaint in refused("rapidmoe", "calibrate", copy, *args)
 

@@ -50,7 +50,7 @@ def result(evaluation):
     return find
 
 
-@pytest.mark.parametrize("recipe", ["neuron", "paper"])
+@pytest.mark.parametrize("recipe", ["neuron", pytest.param("paper", marks=pytest.mark.sweep)])
 def test_it_reports_what_a_server_gives_against_transformers(request, checkpoint, text, evaluation, result, recipe):
     folder = request.getfixturevalue("bundle" if recipe == "neuron" else "paper_bundle")
     windows = evaluation_windows(Bundle(folder).tokenizer(), text, 3, 101)
@@ -147,6 +147,7 @@ def test_a_converted_model_may_be_named_and_a_moved_source_is_asked_for(calibrat
         (["--recipe", "paper"], "has the neuron recipe"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_refused_before_any_work(bundle, text, args, complaint):
     message = refused("rapidmoe", "eval", bundle, "--text", text, *args)
     assert complaint in message

@@ -40,6 +40,7 @@ from support.launch import BIN, Server, refused, run, wait_until
         (["--model", "/usr"], "is not a model"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_its_cause_and_no_traceback(bundle, args, complaint):
     assert complaint in refused("rapidmoe-launch", "--model", bundle, *args)
 

@@ -55,7 +55,7 @@ def assert_nothing_is_left(server, family, shared_before):
         ("the launcher", signal.SIGTERM, "shutting down", 0),
         ("the launcher", signal.SIGINT, "shutting down", 130),
         ("GPU worker 1", signal.SIGSTOP, "GPU worker 1" + STOPPED, 1),
-        ("CPU worker 0", signal.SIGSTOP, "CPU worker 0" + STOPPED, 1),
+        pytest.param("CPU worker 0", signal.SIGSTOP, "CPU worker 0" + STOPPED, 1, marks=pytest.mark.sweep),
         ("the coordinator", signal.SIGSTOP, "the coordinator" + STOPPED, 1),
         ("GPU worker 1", signal.SIGUSR2, "GPU worker 1" + STALLED, 1),
         ("CPU worker 0", signal.SIGUSR2, "CPU worker 0" + STALLED, 1),
@@ -221,6 +221,7 @@ def test_a_server_whose_terminal_has_closed_serves_on_and_drains_on_sighup(parro
 
 
 @pytest.mark.parametrize("name", ["layer-005.gguf", "residual-002.gguf", "tokenizer.json"])
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_processs_file_stops_the_launch(bundle, tmp_path, name):
     copy = shutil.copytree(bundle, tmp_path / "copy")
     data = bytearray((copy / name).read_bytes())

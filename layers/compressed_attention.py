@@ -6,9 +6,8 @@ indexer heavily compressed attention (HCA).
 
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from rapidmoe.kernels.sparse import EntryCache
+from rapidmoe.layers.common.kernel_uses import ramp
 from rapidmoe.layers.common.pooling import Pooling
 from rapidmoe.layers.common.rope import Rope
 from rapidmoe.layers.common.spec import (
@@ -207,7 +206,7 @@ class CompressedAttention(Attention, frozen=True, kw_only=True, tag="compressed"
                 state=state[0],
                 batch=batch,
                 scale=self._scale,
-                sinks=device.load_array(np.linspace(-2, 4, self.heads, dtype=np.float32)),
+                sinks=ramp(device, -2, 4, self.heads),
                 entries=entries,
                 chosen=None if self.indexer is None else self.indexer.sample_choice(device, len(q)),
             )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from rapidmoe.kernels.delta_weights import DeltaWeights
+from rapidmoe.layers.common.kernel_uses import convolution_use, ramp
 from rapidmoe.layers.common.spec import (
     Attention,
     Carried,
@@ -136,12 +137,6 @@ class GatedDeltaNet(Attention, frozen=True, kw_only=True, tag="gated-delta"):
     def kernel_uses(self) -> list[KernelUse]:
         """Lists the convolution and the delta rule for the self-test. Evenly spaced values stand in for weights."""
 
-        def ramp(device: "Device", first: float, last: float, *shape: int) -> "Tensor":
-            return device.load_array(np.linspace(first, last, np.prod(shape), dtype=np.float32).reshape(shape))
-
-        def convolve(device: "Device", batch: "Batch", state: "Tensor", x: "Tensor") -> "Tensor":
-            return device.dense.causal_conv(x, ramp(device, -1, 1, self.conv_taps, self._conv_width), state, batch)
-
         def recur(device: "Device", batch: "Batch", state: "Tensor", *inputs: "Tensor") -> "Tensor":
             q, k, v, a, b = inputs
             weights = DeltaWeights(
@@ -151,13 +146,12 @@ class GatedDeltaNet(Attention, frozen=True, kw_only=True, tag="gated-delta"):
             )
             return device.dense.gated_delta(q, k, v, a, b, weights=weights, state=state, batch=batch)
 
-        state = self.state()
         key_shape = (self.key_heads, self.key_dim)
         gate_shape = (self.value_heads,)
         row_shapes = [key_shape, key_shape, (self.value_heads, self.value_dim), gate_shape, gate_shape]
         return [
-            KernelUse(name="causal_conv", row_shapes=[(self._conv_width,)], state=state["conv"], call=convolve),
-            KernelUse(name="gated_delta", row_shapes=row_shapes, state=state["delta"], call=recur),
+            convolution_use(self.conv_taps, self._conv_width),
+            KernelUse(name="gated_delta", row_shapes=row_shapes, state=self.state()["delta"], call=recur),
         ]
 
     def _read_qkvz(self, source: LayerSource, hidden_size: int) -> LazyTensor:

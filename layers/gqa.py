@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from rapidmoe.layers.common.kernel_uses import ramp, sigmoid_gate_use
 from rapidmoe.layers.common.rope import Rope
 from rapidmoe.layers.common.spec import (
     Attention,
@@ -178,13 +179,10 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         """Lists RoPE, attention and any output gate for the self-test. The scale suits that test's random inputs."""
 
         def attend(device: "Device", batch: "Batch", kv: "Cache", q: "Tensor", k: "Tensor", v: "Tensor") -> "Tensor":
-            sinks = device.load_array(np.linspace(-2, 4, self.heads, dtype=np.float32)) if self.sinks else None
+            sinks = ramp(device, -2, 4, self.heads) if self.sinks else None
             chosen = self.indexer.sample_choice(device, len(q)) if self.indexer else None
             scale = self.head_dim**-0.5
             return self._attend(device.dense, q, k, v, kv=kv, batch=batch, scale=scale, sinks=sinks, chosen=chosen)
-
-        def gate(device: "Device", batch: "Batch", state: None, out: "Tensor", gates: "Tensor") -> "Tensor":
-            return device.dense.sigmoid_gate(out, gates)
 
         query_shape = (self.heads, self.head_dim)
         kv_shape = (self.kv_heads, self.head_dim)
@@ -198,8 +196,7 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
             ),
         ]
         if self.output_gate:
-            flat_shape = (self.heads * self.head_dim,)
-            uses.append(KernelUse(name="sigmoid_gate", row_shapes=[flat_shape, flat_shape], call=gate))
+            uses.append(sigmoid_gate_use(self.heads * self.head_dim))
         if self.indexer:
             uses += self.indexer.kernel_uses()
         return uses

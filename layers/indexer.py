@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache
+from rapidmoe.layers.common.kernel_uses import ramp
 from rapidmoe.layers.common.pooling import Pooling
 from rapidmoe.layers.common.rope import Rope
 from rapidmoe.layers.common.spec import (
@@ -165,8 +166,8 @@ class Indexer(Struct, frozen=True, kw_only=True):
         """Lists the selection and the steps before it for the self-test."""
 
         def normalize(device: "Device", batch: "Batch", state: None, key: "Tensor") -> "Tensor":
-            weight = device.load_array(np.linspace(0.5, 2, self.head_dim, dtype=np.float32))
-            bias = device.load_array(np.linspace(-1, 1, self.head_dim, dtype=np.float32))
+            weight = ramp(device, 0.5, 2, self.head_dim)
+            bias = ramp(device, -1, 1, self.head_dim)
             return device.dense.layer_norm(key, weight, bias, _LAYER_NORM_EPS)
 
         def select(count: int, device: "Device", batch: "Batch", cache: EntryCache, *inputs: "Tensor") -> "Tensor":

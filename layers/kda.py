@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from rapidmoe.kernels.delta_weights import LEAST_LOWER_BOUND, DeltaWeights
+from rapidmoe.layers.common.kernel_uses import convolution_use, ramp, sigmoid_gate_use
 from rapidmoe.layers.common.spec import (
     Attention,
     Carried,
@@ -135,27 +136,17 @@ class KimiDeltaAttention(Attention, frozen=True, kw_only=True, tag="kda"):
     def kernel_uses(self) -> list[KernelUse]:
         """Lists the convolution, the delta rule and the gate for the self-test. Ramps stand in for weights."""
 
-        def ramp(device: "Device", first: float, last: float, *shape: int) -> "Tensor":
-            return device.load_array(np.linspace(first, last, np.prod(shape), dtype=np.float32).reshape(shape))
-
-        def convolve(device: "Device", batch: "Batch", state: "Tensor", x: "Tensor") -> "Tensor":
-            return device.dense.causal_conv(x, ramp(device, -1, 1, self.conv_taps, 3 * self._width), state, batch)
-
         def recur(device: "Device", batch: "Batch", state: "Tensor", *inputs: "Tensor") -> "Tensor":
             q, k, v, a, b = inputs
             weights = self._weights(ramp(device, -1, -2, self.heads), ramp(device, -8, 2, self.heads, self.head_dim))
             return device.dense.gated_delta(q, k, v, a, b, weights=weights, state=state, batch=batch)
 
-        def gate(device: "Device", batch: "Batch", state: None, out: "Tensor", z: "Tensor") -> "Tensor":
-            return device.dense.sigmoid_gate(out, z)
-
-        state = self.state()
         by_head = (self.heads, self.head_dim)
         row_shapes: list[tuple[int, ...]] = [by_head, by_head, by_head, by_head, (self.heads,)]
         return [
-            KernelUse(name="causal_conv", row_shapes=[(3 * self._width,)], state=state["conv"], call=convolve),
-            KernelUse(name="gated_delta", row_shapes=row_shapes, state=state["delta"], call=recur),
-            KernelUse(name="sigmoid_gate", row_shapes=[(self._width,), (self._width,)], call=gate),
+            convolution_use(self.conv_taps, 3 * self._width),
+            KernelUse(name="gated_delta", row_shapes=row_shapes, state=self.state()["delta"], call=recur),
+            sigmoid_gate_use(self._width),
         ]
 
     def _weights(self, decay_rate: "Tensor", dt_bias: "Tensor") -> DeltaWeights:

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from rapidmoe.layers.common.kernel_uses import convolution_use
 from rapidmoe.layers.common.spec import (
     NO_TOKEN,
     Carried,
@@ -151,7 +152,7 @@ class NgramEmbedding(Injection, frozen=True, kw_only=True, tag="ngram"):
         return {"ngrams": self._table}
 
     def state(self) -> dict[str, StateSpec]:
-        return {"ngram_conv": self._conv_state}
+        return {"ngram_conv": Recurrent(((self.conv_taps - 1) * self.hashing.longest, self.channels))}
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts the projection, three normalised copies, the gated values, their convolution and two sums."""
@@ -177,20 +178,16 @@ class NgramEmbedding(Injection, frozen=True, kw_only=True, tag="ngram"):
         )
 
     def kernel_uses(self) -> list[KernelUse]:
-        """Lists the gate and the convolution for the self-test. Evenly spaced values stand in for weights."""
+        """Lists the gate and the convolution for the self-test."""
 
         def gate(device: "Device", batch: "Batch", state: None, *inputs: "Tensor") -> "Tensor":
             return device.dense.similarity_gate(*inputs)
-
-        def convolve(device: "Device", batch: "Batch", state: "Tensor", x: "Tensor") -> "Tensor":
-            ramp = np.linspace(-1, 1, self.conv_taps * self.channels, dtype=np.float32).reshape(self.conv_taps, -1)
-            return device.dense.causal_conv(x, device.load_array(ramp), state, batch, dilation=self.hashing.longest)
 
         hidden_size = self.channels // self.streams
         by_stream = (self.streams, hidden_size)
         return [
             KernelUse(name="similarity_gate", row_shapes=[(hidden_size,), by_stream, by_stream], call=gate),
-            KernelUse(name="causal_conv", row_shapes=[(self.channels,)], state=self._conv_state, call=convolve),
+            convolution_use(self.conv_taps, self.channels, dilation=self.hashing.longest),
         ]
 
     def _check_stored_hash(self, source: LayerSource) -> None:
@@ -217,7 +214,3 @@ class NgramEmbedding(Injection, frozen=True, kw_only=True, tag="ngram"):
             rows_per_token=len(self.hashing.head_sizes),
             pick_rows=self.hashing.pick_rows,
         )
-
-    @property
-    def _conv_state(self) -> Recurrent:
-        return Recurrent(((self.conv_taps - 1) * self.hashing.longest, self.channels))

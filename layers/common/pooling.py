@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 from msgspec import Struct
 
+from rapidmoe.layers.common.kernel_uses import ramp
 from rapidmoe.layers.common.spec import KernelUse, LayerSource, LazyTensors, Recurrent, StateSpec, TensorSpecs
 from rapidmoe.protocols.keys import Size
 from rapidmoe.weights.tensor_spec import floats
@@ -62,8 +62,7 @@ class Pooling(Struct, frozen=True, kw_only=True):
         def call(
             device: "Device", batch: "Batch", state: "Tensor", values: "Tensor", gates: "Tensor | None" = None
         ) -> "Tensor":
-            ramp = np.linspace(-1, 1, self.group_tokens * columns, dtype=np.float32).reshape(-1, columns)
-            bias = device.load_array(ramp) if self.gated else None
+            bias = ramp(device, -1, 1, self.group_tokens, columns) if self.gated else None
             return device.dense.pool(values, gates, bias, state, batch, self.group_tokens)
 
         row_shapes: list[tuple[int, ...]] = [(columns,), (columns,)] if self.gated else [(columns,)]

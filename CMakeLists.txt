@@ -32,9 +32,9 @@ set(launches
   ${csrc}/sparse_attention.cpp ${csrc}/entries.cpp ${csrc}/streams.cpp
   ${csrc}/router.cpp ${csrc}/moe.cpp ${csrc}/arbiter.cpp ${csrc}/handoff.cpp)
 add_extension(kernels kernels/cpu ${launches}
-  ${csrc}/experts.cpp ${csrc}/experts_down.cpp ${csrc}/blocks.cpp ${csrc}/refiner.cpp ${csrc}/misses.cpp
-  ${csrc}/staging.cpp ${csrc}/panels.cpp ${csrc}/quantize.cpp ${csrc}/pool.cpp ${csrc}/dispatch.cpp
-  ${csrc}/isa/portable.cpp)
+  ${csrc}/experts.cpp ${csrc}/experts_gate_up.cpp ${csrc}/experts_down.cpp ${csrc}/blocks.cpp ${csrc}/refiner.cpp
+  ${csrc}/misses.cpp ${csrc}/staging.cpp ${csrc}/panels.cpp ${csrc}/quantize.cpp ${csrc}/pool.cpp
+  ${csrc}/dispatch.cpp ${csrc}/isa/portable.cpp)
 
 # Most of a launch's compile time goes into pybind11's templates. As one unit, the launches instantiate them only once.
 # Their file-local names must therefore differ.

@@ -1,8 +1,8 @@
-"""Searches for the two codebooks in `convert/codebooks.py`, and prints them with their errors.
+"""Searches for the three codebooks in `convert/codebooks.py`, and prints them with their errors.
 
-This is Lloyd's algorithm under the format's constraints. A codebook has 16 entries, and each stands for all its even
-sign flips. The search runs first in floats from many random starts, and then on the grid of odd integers up to 31. The
-base is fitted to Gaussian weights. What it leaves is not Gaussian, so the residual is fitted to that.
+This is Lloyd's algorithm under the format's constraints. Each entry of a codebook stands for all its even sign flips.
+The search runs first in floats from many random starts, and then on the grid of odd integers up to 31. The base is
+fitted to Gaussian weights. What it leaves is not Gaussian, so each stage of the residual is fitted to what is left.
 """
 
 from typing import NamedTuple
@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rapidmoe.weights.planes import BASE_CODE, FIRST_STAGE_CODE, SECOND_STAGE_CODE, Code
+
 Floats = NDArray[np.floating]
 
-ENTRIES = 16
 MAX_GRID_VALUE = 31
 # A base that is a little too wide has 1% more error, but fewer of the far misses that the residual mends worst.
 BASE_WIDENING = 1.06
@@ -54,10 +55,10 @@ def lloyd_step(entries: Floats, points: Floats) -> LloydStep:
     signs = even_sign_flips(dims)
     codes = (signs[:, None] * entries).reshape(-1, dims).astype(np.float32)
     nearest_code = (points @ codes.T - 0.5 * np.square(codes).sum(axis=1)).argmax(axis=1)
-    flip, entry = np.divmod(nearest_code, ENTRIES)
+    flip, entry = np.divmod(nearest_code, len(entries))
     unflipped = points * signs[flip]
-    sums = np.column_stack([np.bincount(entry, weights=column, minlength=ENTRIES) for column in unflipped.T])
-    counts = np.bincount(entry, minlength=ENTRIES).clip(1)
+    sums = np.column_stack([np.bincount(entry, weights=column, minlength=len(entries)) for column in unflipped.T])
+    counts = np.bincount(entry, minlength=len(entries)).clip(1)
     return LloydStep(entries=sums / counts[:, None], residuals=points - codes[nearest_code])
 
 
@@ -76,12 +77,11 @@ def round_to_grid(entries: Floats, step: float) -> Floats:
     return (2 * np.floor(entries / step / 2) + 1).clip(-MAX_GRID_VALUE, MAX_GRID_VALUE)
 
 
-def search(points: Floats, rng: np.random.Generator) -> GridCodebook:
+def search(points: Floats, code: Code, rng: np.random.Generator) -> GridCodebook:
     """Returns the best codebook on the grid that it finds for the first `FINE_POINTS` points."""
-    dims = points.shape[1]
     coarse_points = points[:COARSE_POINTS]
     fine_points = points[:FINE_POINTS]
-    starts = [fit(rng.standard_normal((ENTRIES, dims)), coarse_points, COARSE_ITERATIONS) for _ in range(RANDOM_STARTS)]
+    starts = [fit(rng.standard_normal(code), coarse_points, COARSE_ITERATIONS) for _ in range(RANDOM_STARTS)]
     starts.sort(key=lambda entries: mean_squared_error(entries, fine_points))
 
     candidates = []
@@ -93,13 +93,14 @@ def search(points: Floats, rng: np.random.Generator) -> GridCodebook:
     return min(candidates, key=lambda codebook: mean_squared_error(codebook.entries * codebook.step, fine_points))
 
 
-def design(points: Floats, rng: np.random.Generator, widening: float = 1.0) -> Floats:
-    """Finds and prints a codebook for points of unit variance. Returns what that codebook leaves of them."""
-    codebook = search(points, rng)
+def design(weights: Floats, code: Code, rng: np.random.Generator, widening: float = 1.0) -> Floats:
+    """Finds and prints a codebook for weights of unit variance. Returns what that codebook leaves of them."""
+    points = weights.reshape(-1, code.dims)
+    codebook = search(points, code, rng)
     step = codebook.step * widening
     values = codebook.entries * step
     held_out_error = mean_squared_error(values, points[FINE_POINTS:])
-    print(f"{points.shape[1]} weights a code: error {held_out_error:.4f}, step {step:.5f}")
+    print(f"{code}: error {held_out_error:.4f}, step {step:.5f}")
     print(sorted(codebook.entries.astype(int).tolist()))
     return lloyd_step(values, points).residuals
 
@@ -107,8 +108,9 @@ def design(points: Floats, rng: np.random.Generator, widening: float = 1.0) -> F
 def main() -> None:
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((1_200_000, 4), dtype=np.float32)
-    residuals = design(weights, rng, widening=BASE_WIDENING)
-    design(residuals.reshape(-1, 2) / residuals.std(), rng)
+    left = design(weights, BASE_CODE, rng, widening=BASE_WIDENING)
+    for code in (FIRST_STAGE_CODE, SECOND_STAGE_CODE):
+        left = design(left / left.std(), code, rng)
 
 
 if __name__ == "__main__":

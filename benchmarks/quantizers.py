@@ -15,12 +15,11 @@ from torch import Tensor
 
 from rapidmoe.convert.blocks import quantize_blocks
 from rapidmoe.convert.host import local_host
-from rapidmoe.convert.observe import ObservedExperts, SourcePass
-from rapidmoe.convert.paper import importance
+from rapidmoe.convert.observe import ObservedExpert, ObservedExperts, SourcePass
+from rapidmoe.convert.paper import importance, mean_squares
 from rapidmoe.convert.texts import WINDOW_TOKENS, calibration_sequences, pick_evenly
 from rapidmoe.kernels.cpu._native import Stream
 from rapidmoe.launch.model.sources import DEFAULT_MODEL, fetch
-from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.protocols.printing import table
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, QuantMatrix
@@ -45,12 +44,10 @@ class Errors(NamedTuple):
     llama_cpp: float
 
 
-def cases_of(stream: Stream, config: ModelConfig, observed: ObservedExperts, expert: int) -> list[Case]:
+def cases_of(stream: Stream, observed: ObservedExperts, expert: ObservedExpert) -> list[Case]:
     """Returns one expert's matrices, with the types that the `paper` recipe and its evaluation quantize them to."""
-    gate, up, down = observed.read(expert)
-    input_importances, activation_importances = importance(config.expert_shape, observed)
-    input_importance = input_importances[expert]
-    activation_importance = activation_importances[expert]
+    gate, up, down = expert.gate, expert.up, expert.down
+    input_importance, activation_importance = importance(observed, expert, mean_squares(observed))
     gate_residual = gate - torch.from_numpy(quantize_blocks(stream, IQ1_M, gate, input_importance).dequantize())
     return [
         Case(quant_type=IQ1_M, name="up", matrix=up, importance=input_importance),
@@ -106,11 +103,12 @@ def main() -> None:
 
     errors_by_case: dict[tuple[str, str], list[Errors]] = defaultdict(list)
     for layer in range(config.num_layers):
-        observed = source_pass.run(layer)
-        if observed is None:  # This layer has no experts.
-            continue
-        # One expert of each layer is enough.
-        for case in cases_of(stream, config, observed, expert=layer % config.num_experts):
+        with source_pass.running(layer) as observed:
+            if observed is None:  # This layer has no experts.
+                continue
+            # One expert of each layer is enough.
+            expert = next(expert for expert in observed if expert.number == layer % config.num_experts)
+        for case in cases_of(stream, observed, expert):
             ours = quantize_blocks(stream, case.quant_type, case.matrix, case.importance)
             theirs = quantize_with_llama_cpp(libggml, case)
             errors = Errors(ours=weighted_error(case, ours), llama_cpp=weighted_error(case, theirs))

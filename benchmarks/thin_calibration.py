@@ -39,7 +39,7 @@ def main() -> None:
     print(f"Calibrating on {sum(len(tokens) for tokens in sequences)} tokens.")
     with patch.object(workspace, "calibration_sequences", return_value=sequences):
         convert_model(args.model, out=args.out / "feedback", recipe="neuron", agreed=True)
-        with patch.object(neuron, "feedback_matrix", return_value=None):
+        with patch.object(neuron, "error_feedback", return_value=None):
             convert_model(args.model, out=args.out / "none", recipe="neuron", agreed=True)
 
 

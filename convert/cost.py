@@ -7,9 +7,9 @@ from pathlib import Path
 from rapidmoe.convert.texts import MAX_TOKENS
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import total_bytes
-from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
+from rapidmoe.moe.recipes import NEURON, SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.store.layout import bundle_tensors
+from rapidmoe.store.layout import bundle_tensors, residual_file
 from rapidmoe.weights.kinds import Kind
 
 # This is the speed of one core, fitted to the conversions in docs/performance.md.
@@ -41,10 +41,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.0f} hours" if seconds > 2 * 3600 else f"{max(seconds / 60, 2):.0f} minutes"
 
 
-def conversion_bytes(config: ModelConfig, recipe: RecipeName) -> int:
+def conversion_bytes(config: ModelConfig, recipe: RecipeName, stages: int) -> int:
     """Returns the disk space for the bundle, and for two copies of the hidden states that are saved for resuming."""
-    files = bundle_tensors(config, SPLIT_RECIPES[recipe])
-    return sum(map(total_bytes, files.values())) + 2 * MAX_TOKENS * sum(config.intermediate_widths) * _FLOAT_BYTES
+    files = bundle_tensors(config, SPLIT_RECIPES[recipe], stages)
+    return sum(map(total_bytes, files.values())) + _progress_bytes(config)
+
+
+def _progress_bytes(config: ModelConfig) -> int:
+    return 2 * MAX_TOKENS * sum(config.intermediate_widths) * _FLOAT_BYTES
 
 
 def gpu_bytes(config: ModelConfig) -> int:
@@ -56,13 +60,19 @@ def gpu_bytes(config: ModelConfig) -> int:
     return _FLOAT_BYTES * (hidden_states_and_statistics + covariance_and_factors + one_expert) + _GPU_ATTENTION_BYTES
 
 
-def missing_bytes(config: ModelConfig, recipe: RecipeName, out: Path, mtp_bytes: int) -> int:
+def missing_bytes(config: ModelConfig, recipe: RecipeName, stages: int, out: Path, mtp_bytes: int) -> int:
     """Returns the disk space that a conversion still needs, given what it has already written to `out`.
 
     `mtp_bytes` is the size of any head for multi-token prediction, which the config does not describe.
     """
     written_bytes = sum(path.stat().st_size for path in out.glob("*.gguf"))
-    return max(conversion_bytes(config, recipe) + mtp_bytes - written_bytes, 0)
+    return max(conversion_bytes(config, recipe, stages) + mtp_bytes - written_bytes, 0)
+
+
+def missing_second_stage_bytes(config: ModelConfig, out: Path) -> int:
+    """Returns the disk space that adding the second stage to the bundle in `out` still needs."""
+    missing_layers = sum(not (out / residual_file(layer, stage=2)).exists() for layer in config.moe_layers)
+    return missing_layers * total_bytes(NEURON.host_tensors(config.expert_shape, stage=2)) + _progress_bytes(config)
 
 
 def require_room(needs: dict[Path, int]) -> None:

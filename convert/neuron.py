@@ -1,156 +1,178 @@
 """Splits one layer's experts into the `neuron` recipe's bases and residuals (docs/internals/method.md)."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL, Codebook
-from rapidmoe.convert.observe import ObservedExperts
-from rapidmoe.convert.products import product
-from rapidmoe.convert.quantize import Quantized, feedback_matrix, quantize
+from rapidmoe.convert.codebooks import BASE, FIRST_STAGE, SECOND_STAGE, Codebook
+from rapidmoe.convert.observe import ObservedExpert, ObservedExperts
+from rapidmoe.convert.quantize import Quantized, error_feedback, quantize
+from rapidmoe.convert.score_sampler import ScoreSampler
+from rapidmoe.kernels.cpu.experts import CpuExperts
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.device import Routing
-from rapidmoe.kernels.reference.experts import FloatExperts
-from rapidmoe.moe.arbiter import score_table
+from rapidmoe.kernels.reference.experts import FloatExperts, decoded_expert
 from rapidmoe.moe.recipes import NEURON
 from rapidmoe.moe.shape import ExpertShape
-from rapidmoe.weights.files import Appenders
+from rapidmoe.weights.files import Appenders, Part
+from rapidmoe.weights.parallel import prefetched
+from rapidmoe.weights.planes import ExpertSource
 
 ROUGH_GAIN = 1.15
 # This is more than GPTQ's 0.01, because feedback widens the base's error, which the residual must then code.
 _DAMPING = 0.3
-_NOISE_STRIDE = 31  # One in this many gate and up vectors is sampled for the noise.
-_SAMPLED_NEURONS = 1 << 23  # This many routed neurons are scored.
-_SCORED_ROWS = 32  # Rows are scored this many at a time, so that the temporaries stay in the cache.
-_TABLE_SAMPLES = 1 << 20  # The table of thresholds is made from this many of the scores.
+_DECODING_BYTES_PER_WEIGHT = 16  # This allows for the temporaries of decoding an expert.
 
 
-class _Stage(NamedTuple):
-    """Describes one pass of coding, which takes what the pass before it left over."""
-
-    name: str  # The names of its tensors start with this.
-    codebook: Codebook
-    feedback: Tensor
-
-
-def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, write: Appenders) -> list[float]:
+def split_layer(
+    host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, files: Sequence[Appenders]
+) -> list[float]:
     """Writes one layer's bases and residuals, and returns its row of `Profile.scores`. It is a `LayerSplitter`.
 
-    The neurons with the largest outputs are kept in float32, and are coded as zeros. All vectors are rotated, with
-    random signs that `layer` seeds. The base then codes them, and the residual codes what the base has missed.
+    All vectors are rotated, with random signs that `layer` seeds. The base then codes them, and each stage of the
+    residual codes what is still missing. The neurons with the largest outputs are also kept in float32. Which those
+    are is known only after the last expert, so they are coded like the others, and then get scales of 0.
     """
-    device = observed.device
-    signs = device.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), shape.hidden))
+    write, *stage_files = files
+    signs = observed.device.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), shape.hidden))
+    rotated = _RotatedLayer(host, observed, signs)
+    base = _Coder(rotated, BASE, write, prefix="base")
+    stages = [
+        _Coder(rotated, codebook, file, prefix="residual")
+        for codebook, file in zip((FIRST_STAGE, SECOND_STAGE), stage_files, strict=False)
+    ]
+    sampler = ScoreSampler(shape, observed, signs, rotated.covariance)
+    strongest = _StrongestNeurons(shape, signs.device)
 
-    def rotate_both_axes(matrix: Tensor) -> Tensor:
-        return device.experts.rotate(device.experts.rotate(matrix, signs).T, signs)
+    for expert in observed:
+        strongest.add(expert)
+        gate_up, down = rotated.vectors(expert)
+        sampler.add_base(expert.number, base.code(gate_up, down), gate_up_errors=gate_up)
+        for stage in stages:
+            stage.code(gate_up, down)
 
-    covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
-    regularized = rotate_both_axes(regularize(covariance, observed.inputs))
-    base = _Stage("base", BASE, feedback_matrix(regularized, BASE))
-    residual = _Stage("residual", RESIDUAL, feedback_matrix(regularized, RESIDUAL))
-    sampler = _ScoreSampler(shape, observed, signs, rotate_both_axes(covariance))
-
-    strongest = observed.energy.flatten().topk(NEURON.kept_count(shape)).indices.sort().values
-    kept_owners = strongest // shape.width
-    for expert in range(shape.count):
-        gate, up, down = (matrix.to(device.torch_device) for matrix in observed.read(expert))
-        neurons = torch.stack([gate, up, down.T], 1)  # [I, 3, H]
-        kept = strongest[kept_owners == expert] % shape.width
-        write["experts.kept_vectors"](neurons[kept].cpu().numpy())
-        neurons[kept] = 0
-
-        neurons = device.experts.rotate(neurons, signs)
-        gate_up = neurons[:, :2].flatten(0, 1)
-        down = neurons[:, 2].contiguous()
-        coded_gate_up, coded_down = _code(host, base, gate_up=gate_up, down=down, write=write)
-        sampler.add_base(expert, coded_gate_up, coded_down, gate_up_errors=gate_up)
-        _code(host, residual, gate_up=gate_up, down=down, write=write)
-
-    for stage in (base, residual):
-        write[f"{stage.name}.codebook"](stage.codebook.entries)
+    kept, kept_vectors = strongest.in_order()
+    base_scales = base.finish(kept)
+    for stage in stages:
+        stage.finish(kept)
     write["experts.signs"](signs.cpu().numpy())
     write["experts.rough_gain"](np.array(ROUGH_GAIN, np.float32))
     write["experts.noise"](np.array(sampler.noise, np.float32))
-    write["experts.kept_owners"](kept_owners.int().cpu().numpy())
+    write["experts.kept_owners"]((kept // shape.width).int().cpu().numpy())
+    write["experts.kept_vectors"](kept_vectors.cpu().numpy())
     if observed.gate_up_biases is not None:
-        write["experts.kept_biases"](observed.gate_up_biases.mT.flatten(0, 1)[strongest].cpu().numpy())
-    return sampler.score_table()
+        write["experts.kept_biases"](observed.gate_up_biases.mT.flatten(0, 1)[kept].cpu().numpy())
+    return sampler.score_table(base_scales.view(shape.count, shape.width, 3))
 
 
-def _code(host: Host, stage: _Stage, *, gate_up: Tensor, down: Tensor, write: Appenders) -> tuple[Quantized, Quantized]:
-    """Codes and writes one expert's vectors, and replaces them in place by what the codes have missed.
+def add_second_stage(
+    host: Host, shape: ExpertShape, observed: ObservedExperts, stored: Part, first_stage: ExpertSource, write: Appenders
+) -> None:
+    """Writes the second stage of a layer whose own file is `stored`, just as `split_layer` would have."""
+    device = observed.device
+    signs = device.load_array(stored.arrays["experts.signs"])
+    rotated = _RotatedLayer(host, observed, signs)
+    second_stage = _Coder(rotated, SECOND_STAGE, write, prefix="residual")
 
-    `gate_up` [2 I, H] has each neuron's gate and then its up, and `down` [I, H] is transposed. Down gets no error
-    feedback, because its vectors run along the outputs and not the inputs.
-    """
-    coded_gate_up = quantize(host.stream, gate_up, stage.codebook, stage.feedback)
-    coded_down = quantize(host.stream, down, stage.codebook)
-    for name, vectors, coded in (("gate_up", gate_up, coded_gate_up), ("down", down, coded_down)):
-        write[f"{stage.name}.{name}"](coded.codes.cpu().numpy())
-        write[f"{stage.name}.{name}_scales"](coded.scales.cpu().numpy())
-        vectors -= coded.values
-    return coded_gate_up, coded_down
+    def decode(expert: int) -> list[FloatExperts]:
+        return [decoded_expert(each.format, each.planes(expert)) for each in (stored.experts["base"], first_stage)]
+
+    decoding_bytes = _DECODING_BYTES_PER_WEIGHT * shape.weights // shape.count
+    is_kept = []
+    for expert, (base, first) in zip(observed, prefetched(decode, range(shape.count), decoding_bytes), strict=True):
+        gate_up, down = rotated.vectors(expert)
+        for coded in (base, first):
+            vectors = coded.vectors[0].to(device.torch_device)
+            gate_up -= vectors[:, :2].flatten(0, 1)
+            down -= vectors[:, 2]
+        second_stage.code(gate_up, down)
+        is_kept.append((base.scales[0] == 0).all(1))
+    second_stage.finish(kept=torch.cat(is_kept).nonzero()[:, 0].to(device.torch_device))
 
 
-class _ScoreSampler:
-    """Scores the neurons of a sample of the calibration rows, from bases that it is shown one at a time.
+class _RotatedLayer:
+    """Gives a layer's experts and the statistics of its inputs in the space in which vectors are coded.
 
     Attributes:
-        noise: The layer's constant for `ExpertOps.score_neurons`. It is complete once every base has been added.
+        covariance: That of the rotated inputs, as it was measured.
+        regularized_covariance: The same, as error feedback takes it.
     """
 
-    def __init__(self, shape: ExpertShape, observed: ObservedExperts, signs: Tensor, covariance: Tensor) -> None:
-        """`covariance` is that of the rotated inputs."""
-        self._shape = shape
-        self._experts = observed.device.experts
-        self._random = np.random.default_rng(0)
-        self._covariance = covariance
-        self._biases = observed.gate_up_biases
-        row_count = -(-_SAMPLED_NEURONS // (shape.top_k * shape.width))
-        rows = torch.from_numpy(self._random.permutation(len(observed.inputs))[:row_count])
-        self._inputs = self._experts.rotate(observed.inputs[rows], signs)
-        self._routing = Routing(observed.routing.experts[rows], observed.routing.weights[rows])
-        self._rough_gate_up = signs.new_zeros(len(rows), shape.top_k, shape.width, 2)
-        self._scales = signs.new_zeros(shape.count, shape.width, 3)
-        self.noise = 0.0
+    def __init__(self, host: Host, observed: ObservedExperts, signs: Tensor) -> None:
+        self.stream = host.stream
+        self.multiplier = observed.device.multiplier
+        # The reference multiplies by a Hadamard matrix, which only a GPU does faster than the C++ kernel's butterflies.
+        self._rotate = partial((CpuExperts(host) if signs.is_cpu else observed.device.experts).rotate, signs=signs)
+        covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
+        self.covariance = self._rotate_both_axes(covariance)
+        self.regularized_covariance = self._rotate_both_axes(regularize(covariance, observed.inputs))
 
-    def add_base(self, expert: int, gate_up: Quantized, down: Quantized, gate_up_errors: Tensor) -> None:
-        """Runs the rows that chose an expert through its base, and measures the noise that the base's errors add.
+    def vectors(self, expert: ObservedExpert) -> tuple[Tensor, Tensor]:
+        """Returns gate and up [2 I, H], with each neuron's two side by side, and the transposed down [I, H]."""
+        gate_up = torch.stack([expert.gate, expert.up], 1).flatten(0, 1)
+        return self._rotate(gate_up), self._rotate(expert.down.T.contiguous())
 
-        `gate_up_errors` is the original gate and up less their base. The noise is the variance that those errors add to
-        a product with the inputs, for a vector of scale 1, divided by the codebook's own error.
+    def _rotate_both_axes(self, matrix: Tensor) -> Tensor:
+        return self._rotate(self._rotate(matrix.contiguous()).T.contiguous())
+
+
+class _Coder:
+    """Codes one expert after another with one codebook, and writes them as the tensors that begin with `prefix`."""
+
+    def __init__(self, rotated: _RotatedLayer, codebook: Codebook, write: Appenders, prefix: str) -> None:
+        self._stream = rotated.stream
+        self._codebook = codebook
+        self._feedback = error_feedback(rotated.regularized_covariance, codebook, rotated.multiplier)
+        self._write = {name.removeprefix(f"{prefix}."): append for name, append in write.items()}
+        self._scales: list[Tensor] = []
+
+    def code(self, gate_up: Tensor, down: Tensor) -> Quantized:
+        """Codes an expert's rotated vectors, and replaces them in place by what the codes have missed.
+
+        It returns the coded gate and up. Down gets no error feedback, because its vectors run along the outputs.
         """
-        rows, ranks = torch.where(self._routing.experts == expert)
-        self._rough_gate_up.flatten(2)[rows, ranks] = product(self._inputs.index_select(0, rows), gate_up.values)
-        self._scales[expert] = torch.cat([gate_up.scales.view(-1, 2), down.scales[:, None]], 1)
-        relative_errors = gate_up_errors[::_NOISE_STRIDE] / gate_up.scales[::_NOISE_STRIDE, None].clamp_min(1e-20)
-        variance = float(((relative_errors @ self._covariance) * relative_errors).sum(1).mean())
-        self.noise += variance / BASE.error / self._shape.count
+        coded_gate_up = quantize(self._stream, gate_up, self._codebook, self._feedback)
+        coded_down = quantize(self._stream, down, self._codebook)
+        for name, vectors, coded in (("gate_up", gate_up, coded_gate_up), ("down", down, coded_down)):
+            self._write[name](coded.codes.cpu().numpy())
+            vectors -= coded.values
+        self._scales.append(torch.cat([coded_gate_up.scales.view(-1, 2), coded_down.scales[:, None]], 1))
+        return coded_gate_up
 
-    def score_table(self) -> list[float]:
-        """Returns the layer's row of `Profile.scores`."""
-        base = FloatExperts(vectors=torch.empty(0), scales=self._scales)  # Scoring reads only the scales.
-        all_scores = []
-        for first in range(0, len(self._rough_gate_up), _SCORED_ROWS):
-            rows = slice(first, first + _SCORED_ROWS)
-            gate, up = self._rough_gate_up[rows].movedim(-1, 0).contiguous()
-            routing = Routing(self._routing.experts[rows], self._routing.weights[rows])
-            if self._biases is not None:
-                gate, up = self._experts.add_gate_up_biases(gate, up, routing, self._biases)
-            _, scores = self._experts.score_neurons(
-                gate,
-                up,
-                routing=routing,
-                base=base,
-                noise=self.noise,
-                gain=ROUGH_GAIN,
-                activation=self._shape.activation,
-            )
-            all_scores.append(scores)
-        return score_table(self._random.choice(torch.cat(all_scores).flatten().cpu().numpy(), _TABLE_SAMPLES))
+    def finish(self, kept: Tensor) -> Tensor:
+        """Writes the codebook and the scales, and returns those [E I, 3]. The neurons that are `kept` get zeros."""
+        scales = torch.cat(self._scales)
+        scales[kept] = 0
+        self._write["codebook"](self._codebook.entries)
+        self._write["gate_up_scales"](scales[:, :2].cpu().numpy())
+        self._write["down_scales"](scales[:, 2].cpu().numpy())
+        return scales
+
+
+class _StrongestNeurons:
+    """Holds the neurons whose outputs on the calibration text are the largest among the experts seen so far."""
+
+    def __init__(self, shape: ExpertShape, torch_device: torch.device) -> None:
+        self._count = NEURON.kept_count(shape)
+        self._energies = torch.empty(0, device=torch_device)
+        self._numbers = torch.empty(0, dtype=torch.int64, device=torch_device)  # These run through all the experts.
+        self._vectors = torch.empty(0, 3, shape.hidden, device=torch_device)
+
+    def add(self, expert: ObservedExpert) -> None:
+        width = len(expert.gate)
+        energies, neurons = (expert.power * expert.down.square().sum(0)).topk(min(self._count, width))
+        vectors = torch.stack([expert.gate[neurons], expert.up[neurons], expert.down.T[neurons]], 1)
+        candidates = torch.cat([self._energies, energies])
+        self._energies, best = candidates.topk(min(self._count, len(candidates)))
+        self._numbers = torch.cat([self._numbers, expert.number * width + neurons])[best]
+        self._vectors = torch.cat([self._vectors, vectors])[best]
+
+    def in_order(self) -> tuple[Tensor, Tensor]:
+        """Returns their ascending numbers [n], and their gate, up and down [n, 3, H]."""
+        numbers, order = self._numbers.sort()
+        return numbers, self._vectors[order]
 
 
 def regularize(covariance: Tensor, inputs: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Runs the source model over some text in float32, a layer at a time, and records what the recipes need to know."""
+"""Runs the source model over some text, a layer at a time, and records what the recipes need to know."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain
 from operator import itemgetter
@@ -9,13 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rapidmoe.convert.products import product
+from rapidmoe.convert.products import Multiplier, in_floats, product
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Gating, OverlapCallback, Routing
 from rapidmoe.kernels.reference.activation import activate
 from rapidmoe.kernels.reference.dense import ReferenceDense
 from rapidmoe.kernels.reference.device import HOST, ReferenceDevice
-from rapidmoe.kernels.reference.experts import by_expert
 from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.layers.common.head import LmHead
 from rapidmoe.layers.common.lookup import TableLookup, TokenRun
@@ -70,10 +70,11 @@ class _LazyDense(ReferenceDense):
 
 
 class SourceDevice(ReferenceDevice):
-    """Runs the reference kernels on a source's own weights."""
+    """Runs the reference kernels on a source's own weights. The routed experts' products go through `multiplier`."""
 
-    def __init__(self, torch_device: torch.device = HOST) -> None:
+    def __init__(self, torch_device: torch.device = HOST, multiplier: Multiplier = in_floats) -> None:
         super().__init__(torch_device)
+        self.multiplier = multiplier
         self.dense = _LazyDense(torch_device)
 
 
@@ -101,34 +102,45 @@ def read_expert(model: SourceModel, layer: int, expert: int) -> list[Tensor]:
     return [torch.from_numpy(matrix) for matrix in model.read_expert(layer, expert)]
 
 
+class ObservedExpert(NamedTuple):
+    """Holds one of the source's experts, and what it did on the text."""
+
+    number: int
+    gate: Tensor  # [I, H]
+    up: Tensor  # [I, H]
+    down: Tensor  # [H, I]
+    rows: Tensor  # These tokens were routed to it.
+    power: Tensor  # [I]: the sum over those of (routing weight x activation)^2, for each neuron
+
+
 class ObservedExperts:
     """Stands in for one layer's routed experts, and only records their inputs.
 
-    `add_outputs` then computes them for all the tokens together, so that each expert is read once.
+    Once it has those of all the tokens, iterating over it reads each expert, computes it and yields it. So a conversion
+    reads each expert only once.
 
     Attributes:
         inputs: [tokens, H], what the router and the experts were given.
         gate_up_biases: [E, 2, I], or None if the experts have no biases.
         routing: Each token's experts and their weights.
-        power: [E, I], the sum over tokens of (routing weight x activation)^2 for each neuron.
-        energy: [E, I], the summed square of each neuron's output.
     """
 
-    def __init__(self, model: SourceModel, layer: int, device: ReferenceDevice, hidden: Tensor) -> None:
-        """`hidden` holds the hidden states of all the tokens. Only its length, type and torch device are used."""
+    def __init__(self, model: SourceModel, layer: int, device: SourceDevice, hidden: Tensor) -> None:
+        """`hidden` holds the hidden states of all the tokens, to which the experts' outputs will be added."""
         config = model.config
         routing_shape = (len(hidden), config.top_k)
         self.device = device
-        self.read = partial(read_expert, model, layer)
         self.inputs = hidden.new_empty(len(hidden), config.hidden_size)
         self.routing = Routing(hidden.new_empty(routing_shape, dtype=torch.int32), hidden.new_empty(routing_shape))
-        self.power = hidden.new_zeros(config.num_experts, config.expert_width)
-        self.energy = hidden.new_zeros(config.num_experts, config.expert_width)
         biases = {name: device.load_array(array) for name, array in model.read_expert_biases(layer).items()}
         self.gate_up_biases = biases.get(GATE_UP_BIASES)
         self._down_biases = biases.get(DOWN_BIASES)
-        self._activation = config.activation
+        self._config = config
+        self._read = partial(read_expert, model, layer)
+        self._hidden = hidden
+        self._write_weights: Tensor | None = None
         self._recorded_rows = 0
+        self._computed_experts = 0
 
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback) -> Tensor:
         """Records the next rows' inputs and routing, and returns only down's biases and what `overlap` adds."""
@@ -143,30 +155,45 @@ class ObservedExperts:
             out = self.device.experts.add_down_biases(out, routing, self._down_biases)
         return overlap(out)
 
-    def add_outputs(self, hidden: Tensor, scale: float, write_weights: Tensor | None) -> None:
-        """Adds the experts' outputs, times `scale`, to the hidden states of all the recorded tokens.
+    def end_recording(self, write_weights: Tensor | None) -> None:
+        """Takes the factors [tokens, streams] with which each of several residual streams gets the experts' outputs."""
+        self._write_weights = write_weights
 
-        Several residual streams each get them times their own `write_weights` [tokens, streams]. This also fills in
-        `power` and `energy`.
-        """
-        for expert, all_rows, all_ranks in by_expert(self.routing):
-            gate, up, down = (matrix.to(hidden.device) for matrix in self.read(expert))
-            groups = zip(torch.split(all_rows, _GROUP_ROWS), torch.split(all_ranks, _GROUP_ROWS), strict=True)
-            for rows, ranks in groups:
-                inputs = self.inputs.index_select(0, rows)
-                gates = product(inputs, gate)
-                ups = product(inputs, up)
-                if self.gate_up_biases is not None:
-                    gates += self.gate_up_biases[expert, 0]
-                    ups += self.gate_up_biases[expert, 1]
-                activations = activate(gates, ups, self._activation)
-                activations *= self.routing.weights[rows, ranks, None]
-                self.power[expert] += activations.square().sum(0)
-                outputs = product(activations, down)
-                if write_weights is not None:
-                    outputs = (write_weights[rows, :, None] * outputs[:, None]).flatten(1)
-                hidden.index_add_(0, rows, outputs, alpha=scale)
-            self.energy[expert] = self.power[expert] * down.square().sum(0)
+    def __iter__(self) -> Iterator[ObservedExpert]:
+        """Yields each expert that has not been computed yet, once its outputs are in the hidden states."""
+        while (expert := self._computed_experts) < self._config.num_experts:
+            self._computed_experts += 1
+            yield self._compute(expert)
+
+    def finish(self) -> None:
+        """Computes the remaining experts. One that no token chose is not read."""
+        for expert in torch.unique(self.routing.experts).tolist():
+            if expert >= self._computed_experts:
+                self._compute(expert)
+        self._computed_experts = self._config.num_experts
+
+    def _compute(self, expert: int) -> ObservedExpert:
+        """Reads an expert, and adds its outputs to the hidden states of the tokens that chose it."""
+        gate, up, down = (matrix.to(self._hidden.device) for matrix in self._read(expert))
+        all_rows, all_ranks = torch.where((self.routing.experts == expert) & (self.routing.weights != 0))
+        times_gate, times_up, times_down = map(self.device.multiplier, (gate, up, down))
+        power = gate.new_zeros(len(gate))
+        for first in range(0, len(all_rows), _GROUP_ROWS):
+            rows = all_rows[first : first + _GROUP_ROWS]
+            inputs = self.inputs.index_select(0, rows)
+            gates = times_gate(inputs)
+            ups = times_up(inputs)
+            if self.gate_up_biases is not None:
+                gates += self.gate_up_biases[expert, 0]
+                ups += self.gate_up_biases[expert, 1]
+            activations = activate(gates, ups, self._config.activation)
+            activations *= self.routing.weights[rows, all_ranks[first : first + _GROUP_ROWS], None]
+            power += activations.square().sum(0)
+            outputs = times_down(activations)
+            if self._write_weights is not None:
+                outputs = (self._write_weights[rows, :, None] * outputs[:, None]).flatten(1)
+            self._hidden.index_add_(0, rows, outputs, alpha=self._config.branch_scale)
+        return ObservedExpert(number=expert, gate=gate, up=up, down=down, rows=all_rows, power=power)
 
 
 class SourcePass:
@@ -176,17 +203,36 @@ class SourcePass:
         values: The input of the next layer, for every token of every sequence.
     """
 
-    def __init__(self, model: SourceModel, sequences: list[list[int]], torch_device: torch.device = HOST) -> None:
+    def __init__(
+        self,
+        model: SourceModel,
+        sequences: list[list[int]],
+        torch_device: torch.device = HOST,
+        multiplier: Multiplier = in_floats,
+    ) -> None:
         self._model = model
-        self._device = SourceDevice(torch_device)
+        self._device = SourceDevice(torch_device, multiplier)
         self._groups = _group_lengths(sequences)
         hidden = _embed(model, torch.tensor(list(chain(*sequences)))).to(torch_device)
         looked_up = TableLookup(model.config, model.tables)([TokenRun(sequence) for sequence in sequences])
         carried = {name: torch.from_numpy(rows).to(torch_device) for name, rows in looked_up.items()}
         self.values = Intermediates(hidden, carried)
 
+    def saved(self) -> Intermediates[Floats]:
+        """Returns `values` in host memory, from which `restore` can go on."""
+        return self.values.map(lambda tensor: tensor.cpu().numpy())
+
+    def restore(self, saved: Intermediates[Floats]) -> None:
+        self.values = saved.map(lambda array: torch.from_numpy(array).to(self._device.torch_device))
+
     def run(self, number: int) -> ObservedExperts | None:
         """Runs a layer. Returns what its routed experts saw, or None if it has none."""
+        with self.running(number) as observed:
+            return observed
+
+    @contextmanager
+    def running(self, number: int) -> Iterator[ObservedExperts | None]:
+        """Runs a layer up to its routed experts, and yields those if it has any. The layer is complete on leaving."""
         config = self._model.config
         capacity = StateCapacity(pages=max(sum(map(pages_for, lengths)) for lengths in self._groups))
         layer = load_layer(
@@ -195,13 +241,14 @@ class SourcePass:
         observed = None
         if number in config.moe_layers:
             observed = ObservedExperts(self._model, number, self._device, self.values.hidden)
-            write_weights = self._run_groups(layer.with_experts(observed))
-            observed.add_outputs(self.values.hidden, config.branch_scale, write_weights)
+            observed.end_recording(self._run_groups(layer.with_experts(observed)))
+            _require_finite(observed.inputs, number)
         else:
             self._run_groups(layer)
-        if not self.values.hidden.sum().isfinite():
-            raise RapidMoEError(f"The source model's layer {number} overflows on this text.")
-        return observed
+        yield observed
+        if observed:
+            observed.finish()
+        _require_finite(self.values.hidden, number)
 
     def head(self) -> LmHead:
         """Returns the source's head. It is called many times, so it keeps its matrices in memory once they are read."""
@@ -224,6 +271,11 @@ class SourcePass:
                 write_weights.append(output.write_weights)
             first += sum(lengths)
         return torch.cat(write_weights) if write_weights else None
+
+
+def _require_finite(values: Tensor, layer: int) -> None:
+    if not values.sum().isfinite():
+        raise RapidMoEError(f"The source model's layer {layer} overflows on this text.")
 
 
 def _group_lengths(sequences: list[list[int]]) -> list[list[int]]:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from rapidmoe.convert.blocks import quantize_blocks
-from rapidmoe.convert.observe import ObservedExperts
+from rapidmoe.convert.observe import ObservedExpert, ObservedExperts
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.reference.experts import by_expert, normalized
+from rapidmoe.kernels.reference.experts import normalized
 from rapidmoe.moe.arbiter import score_table
 from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K, BlockExperts, QuantMatrix
@@ -23,23 +23,27 @@ from rapidmoe.weights.files import Appenders, Part
 _PRIOR_ROWS = 8
 
 
-def split_layer(host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, write: Appenders) -> list[float]:
+def split_layer(
+    host: Host, shape: ExpertShape, layer: int, observed: ObservedExperts, files: Sequence[Appenders]
+) -> list[float]:
     """Writes one layer's bases and residuals, and returns its row of `Profile.scores`. It is a `LayerSplitter`.
 
     The residuals of gate and up are what their bases have missed, but that of down is the whole matrix again. An
     expert's score is its share of its row's routing weight.
     """
-    input_importance, activation_importance = (sums.cpu() for sums in importance(shape, observed))
-    for expert in range(shape.count):
-        gate, up, down = observed.read(expert)
-        for name, matrix in (("gate", gate), ("up", up)):
-            base = quantize_blocks(host.stream, IQ1_M, matrix, input_importance[expert])
+    layer_file, residual_file = files
+    write = layer_file | residual_file
+    typical_squares = mean_squares(observed)
+    for expert in observed:
+        input_importance, activation_importance = (sums.cpu() for sums in importance(observed, expert, typical_squares))
+        for name, matrix in (("gate", expert.gate.cpu()), ("up", expert.up.cpu())):
+            base = quantize_blocks(host.stream, IQ1_M, matrix, input_importance)
             missed = matrix - torch.from_numpy(base.dequantize())
             write[f"base.{name}"](base.data)
-            write[f"residual.{name}"](quantize_blocks(host.stream, Q2_K, missed, input_importance[expert]).data)
+            write[f"residual.{name}"](quantize_blocks(host.stream, Q2_K, missed, input_importance).data)
         for name, kind in (("base", IQ1_M), ("residual", Q4_K)):
-            write[f"{name}.down"](quantize_blocks(host.stream, kind, down, activation_importance[expert]).data)
-    write["importance"](input_importance.numpy())
+            write[f"{name}.down"](quantize_blocks(host.stream, kind, expert.down.cpu(), activation_importance).data)
+        write["importance"](input_importance.numpy())
     return score_table(normalized(observed.routing.weights).cpu().numpy())
 
 
@@ -59,20 +63,20 @@ def whole_q4_k(host: Host, read: Callable[[int], list[Tensor]], host_side: Part)
     return BlockExperts(_stack(gates), _stack(ups), stored.down)
 
 
-def importance(shape: ExpertShape, observed: ObservedExperts) -> tuple[Tensor, Tensor]:
-    """Returns, for each expert, the summed square of each input of gate and up [E, H], and of down [E, I].
+def mean_squares(observed: ObservedExperts) -> Tensor:
+    """Returns the mean square [H] of each of the layer's inputs."""
+    return observed.inputs.square().mean(0)
+
+
+def importance(observed: ObservedExperts, expert: ObservedExpert, typical_squares: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the summed square of each input of an expert's gate and up [H], and of its down [I].
 
     These weigh the columns in quantizing, as llama.cpp's importance matrix does. Each sum also gets `_PRIOR_ROWS`
-    typical rows, so that it is usable for an expert that the calibration text rarely chose.
+    typical rows, so that it is usable for an expert that the calibration text rarely chose. `typical_squares` is
+    the layer's `mean_squares`.
     """
-    squares = observed.inputs.square()
-    input_importance = (_PRIOR_ROWS * squares.mean(0)).repeat(shape.count, 1)
-    visits = squares.new_ones(shape.count, 1)
-    for expert, rows, _ in by_expert(observed.routing):
-        input_importance[expert] += squares[rows].sum(0)
-        visits[expert] = len(rows)
-    median_power = observed.power.median(1, keepdim=True).values
-    return input_importance, observed.power + _PRIOR_ROWS * median_power / visits
+    input_importance = _PRIOR_ROWS * typical_squares + observed.inputs[expert.rows].square().sum(0)
+    return input_importance, expert.power + _PRIOR_ROWS * expert.power.median() / max(len(expert.rows), 1)
 
 
 def _stack(matrices: Sequence[QuantMatrix]) -> QuantMatrix:

@@ -1,6 +1,8 @@
 """Converts a source into a bundle. Memory holds only one expert, one layer's statistics and the hidden states."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,7 +10,9 @@ import torch
 from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.host import local_host
 from rapidmoe.convert.observe import SourcePass
+from rapidmoe.convert.products import in_floats, in_integers
 from rapidmoe.convert.recipe import LAYER_SPLITTERS
+from rapidmoe.convert.second_stage import write_missing_second_stages
 from rapidmoe.convert.tables import write_tables
 from rapidmoe.convert.texts import digest
 from rapidmoe.kernels.cpu.host import Host
@@ -21,7 +25,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable
 from rapidmoe.store import bundle, mtp
 from rapidmoe.store.fingerprint import fingerprint
-from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors
+from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors, residual_file
 from rapidmoe.store.manifest import Origin
 from rapidmoe.store.provenance import local_location
 from rapidmoe.tokenizer.tokenizer import Tokenizer
@@ -38,6 +42,7 @@ def convert(
     report: workspace.ProgressCallback,
     torch_device: torch.device = HOST,
     hub_id_at_commit: str | None = None,
+    stages: int | None = None,
 ) -> None:
     """Writes the bundle into `out`. It resumes if that holds a part of the result, and only verifies a whole one.
 
@@ -46,6 +51,8 @@ def convert(
         calibration: A text to use in place of the built-in one.
         torch_device: Where the source model runs.
         hub_id_at_commit: The source's id with its commit, by which `rapidmoe eval` finds it whatever is uploaded later.
+        stages: The number of stages that the residuals get. A whole bundle that has fewer gets the rest. The default is
+            all that the recipe has, but leaves a whole bundle as it is.
     """
     config = model.config
     path = model.source.path
@@ -56,23 +63,30 @@ def convert(
     if max(map(max, sequences)) >= config.vocab_size:
         raise RapidMoEError(f"The tokenizer in {path} has more tokens than the model's {config.vocab_size}.")
     origin = Origin(recipe=recipe, source_fingerprint=fingerprint(model.source), calibration_sha256=digest(sequences))
+    host = local_host()
+    multiplier = partial(in_integers, host.stream) if torch_device == HOST else in_floats
+    begin_pass = partial(SourcePass, model, sequences, torch_device, multiplier)
     with workspace.writing(out):
         workspace.claim(out, origin)
         if not bundle.is_bundle(out):
+            stages = stages or SPLIT_RECIPES[recipe].max_stages
             mtp_specs = mtp.stored_specs(config, model.mtp)
-            cost.require_room({out: cost.missing_bytes(config, recipe, out, mtp_bytes=total_bytes(mtp_specs))})
+            cost.require_room({out: cost.missing_bytes(config, recipe, stages, out, mtp_bytes=total_bytes(mtp_specs))})
             _write_tokenizer(tokenizer, out)
             _write_head_and_embedding(model, out)
             write_tables(model, out, report)
             if mtp_specs and not (out / mtp.MTP).exists():
                 mtp.write_mtp(out / mtp.MTP, mtp_specs, model.mtp)
-            _write_layers(
-                model, SourcePass(model, sequences, torch_device), recipe=SPLIT_RECIPES[recipe], out=out, report=report
-            )
+            _LayerWriter(model, begin_pass(), SPLIT_RECIPES[recipe], stages, host, out).write_all(report)
+            if stages > 1:  # The conversion may have been begun with only one.
+                write_missing_second_stages(host, config, begin_pass, out, report)
             location = hub_id_at_commit or hub_id or local_location(path)
-            bundle.write_manifest(
-                out, source=hub_id or printable(path.name), location=location, origin=origin, config=config
-            )
+            name = hub_id or printable(path.name)
+            bundle.write_manifest(out, source=name, location=location, origin=origin, config=config, stages=stages)
+        elif workspace.lacks_stages(out, stages):
+            cost.require_room({out: cost.missing_second_stage_bytes(config, out)})
+            write_missing_second_stages(host, config, begin_pass, out, report)
+            bundle.list_second_stage(out, config)
         workspace.clear_progress(out)
 
 
@@ -94,57 +108,57 @@ def _write_head_and_embedding(model: SourceModel, out: Path) -> None:
     write_file(EMBEDDING, {"embedding": model.embedding}, model.config.embedding_tensors())
 
 
-def _write_layers(
-    model: SourceModel, source: SourcePass, recipe: SplitRecipe, out: Path, report: workspace.ProgressCallback
-) -> None:
-    """Writes the layers that are not yet done, and then the profile. It saves its progress after each layer."""
-    config = model.config
-    host = local_host()
-    files = bundle_tensors(config, recipe)
-    done = 0
-    score_tables: list[list[float]] = []
-    progress = workspace.load_progress(out, config)
-    if progress:
-        done, values, score_tables = progress
-        source.values = values.map(lambda array: torch.from_numpy(array).to(source.values.hidden.device))
-    for layer in range(done, config.num_layers):
-        report("Converting layers", layer, config.num_layers)
-        score_table = _write_layer(model, source, layer, recipe=recipe, host=host, files=files, out=out)
-        if score_table is not None:
-            score_tables.append(score_table)
-        workspace.save_progress(out, layer + 1, source.values.map(lambda tensor: tensor.cpu().numpy()), score_tables)
-    bundle.write_json(out / bundle.PROFILE, first_profile(score_tables, config.top_k, recipe.scores_differ_by_layer))
-    report("Converting layers", config.num_layers, config.num_layers)
+@dataclass(frozen=True)
+class _LayerWriter:
+    """Runs the source's layers on the calibration text, and writes their files with so many `stages` into `out`."""
 
+    model: SourceModel
+    source: SourcePass
+    recipe: SplitRecipe
+    stages: int
+    host: Host
+    out: Path
 
-def _write_layer(
-    model: SourceModel,
-    source: SourcePass,
-    layer: int,
-    *,
-    recipe: SplitRecipe,
-    host: Host,
-    files: dict[str, TensorSpecs],
-    out: Path,
-) -> list[float] | None:
-    """Runs a layer on the calibration text, and writes its files with the tensors that `files` lists.
+    def write_all(self, report: workspace.ProgressCallback) -> None:
+        """Writes the layers that are not yet done, and then the profile. It saves its progress after each layer."""
+        config = self.model.config
+        specs = bundle_tensors(config, self.recipe, self.stages)
+        done = 0
+        score_tables: list[list[float]] = []
+        if progress := workspace.load_progress(self.out, config, self.recipe):
+            done, values, score_tables = progress
+            self.source.restore(values)
+        for layer in range(done, config.num_layers):
+            report("Converting layers", layer, config.num_layers)
+            score_table = self._write(layer, specs)
+            if score_table is not None:
+                score_tables.append(score_table)
+            workspace.save_progress(
+                self.out, workspace.ConversionProgress(layer + 1, self.source.saved(), score_tables)
+            )
+        profile = first_profile(score_tables, config.top_k, self.recipe.scores_differ_by_layer)
+        bundle.write_json(self.out / bundle.PROFILE, profile)
+        report("Converting layers", config.num_layers, config.num_layers)
 
-    It returns the layer's row of `Profile.scores`, or None for a dense layer.
-    """
-    config = model.config
-    with ExitStack() as stack:
-        write: Appenders = {}
-        for name in bundle.layer_files(config, layer):
-            write |= stack.enter_context(writing_part(out / name, files[name]))
-        _copy(model.layers[layer], config.layer_tensors(layer), write)
-        observed = source.run(layer)
-        if observed is None:
-            return None
-        visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.num_experts)
-        write["experts.visits"](visits.float().numpy())
-        for name, biases in model.read_expert_biases(layer).items():
-            write[name](biases)
-        return LAYER_SPLITTERS[recipe](host, config.expert_shape, layer, observed, write)
+    def _write(self, layer: int, specs: dict[str, TensorSpecs]) -> list[float] | None:
+        """Writes a layer's files, whose tensors are among `specs`. Returns any row of `Profile.scores`."""
+        model = self.model
+        config = model.config
+        # A second stage from an interrupted run would not belong to the first that is about to be written.
+        (self.out / residual_file(layer, stage=2)).unlink(missing_ok=True)
+        with ExitStack() as stack:
+            names = bundle.layer_files(config, layer, self.stages)
+            files = [stack.enter_context(writing_part(self.out / name, specs[name])) for name in names]
+            write = files[0]
+            _copy(model.layers[layer], config.layer_tensors(layer), write)
+            observed = stack.enter_context(self.source.running(layer))
+            if observed is None:
+                return None
+            visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.num_experts)
+            write["experts.visits"](visits.float().numpy())
+            for name, biases in model.read_expert_biases(layer).items():
+                write[name](biases)
+            return LAYER_SPLITTERS[self.recipe](self.host, config.expert_shape, layer, observed, files)
 
 
 def _copy(tensors: LazyTensors, specs: TensorSpecs, write: Appenders) -> None:

@@ -5,9 +5,9 @@ import logging
 import numpy as np
 import torch
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL
+from rapidmoe.convert.codebooks import BASE, FIRST_STAGE, SECOND_STAGE, Codebook
 from rapidmoe.convert.host import local_host
-from rapidmoe.convert.quantize import feedback_matrix, quantize
+from rapidmoe.convert.quantize import error_feedback, quantize
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.reference.device import HOST
 from rapidmoe.protocols.errors import RapidMoEError
@@ -42,11 +42,14 @@ def _check_search(torch_device: torch.device) -> None:
     normal = np.random.default_rng(0).standard_normal((_TEST_VECTORS + _TEST_HIDDEN, _TEST_HIDDEN), np.float32)
     vectors, mixing = torch.from_numpy(normal).tensor_split([_TEST_VECTORS])
     covariance = mixing @ mixing.T / _TEST_HIDDEN + torch.eye(_TEST_HIDDEN)
-    for codebook in (BASE, RESIDUAL):
-        for feedback in (None, feedback_matrix(covariance, codebook)):
-            device_feedback = None if feedback is None else feedback.to(torch_device)
-            device_codes = quantize(stream, vectors.to(torch_device), codebook, device_feedback).codes
-            cpu_codes = quantize(stream, vectors, codebook, feedback).codes
-            differing_vectors = (device_codes.cpu() != cpu_codes).any(dim=1).sum()
+
+    def codes_on(device: torch.device, codebook: Codebook, has_feedback: bool) -> torch.Tensor:
+        feedback = error_feedback(covariance.to(device), codebook) if has_feedback else None
+        return quantize(stream, vectors.to(device), codebook, feedback).codes.cpu()
+
+    for codebook in (BASE, FIRST_STAGE, SECOND_STAGE):
+        for has_feedback in (False, True):
+            cpu_codes, device_codes = (codes_on(each, codebook, has_feedback) for each in (HOST, torch_device))
+            differing_vectors = (device_codes != cpu_codes).any(dim=1).sum()
             if differing_vectors > _MAX_DIFFERING_VECTORS:
                 raise RapidMoEError("its codebook search is wrong")

@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 
 from rapidmoe.convert.texts import calibration_sequences, digest
 from rapidmoe.layers.common.config import ModelConfig
+from rapidmoe.moe.arbiter import SHARES
+from rapidmoe.moe.recipes import SplitRecipe
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.store import version1
 from rapidmoe.store.bundle import UNFINISHED, Bundle, is_bundle, layer_files, write_json
 from rapidmoe.store.manifest import Origin
+from rapidmoe.store.version1_profile import upgrade_scores
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import UNFINISHED_SUFFIX, locked, replacing
 from rapidmoe.weights.source import Source
@@ -31,6 +34,7 @@ ProgressCallback = Callable[[str, int, int], None]
 # This stands for the fingerprint of a source that is still to be downloaded.
 NOT_YET_KNOWN = ""
 _PROGRESS_FILE = "converting.npz"
+_SECOND_STAGE_PROGRESS_FILE = "adding.npz"
 # A folder that holds only these counts as empty. The first is left by a conversion that was killed as it began.
 _IGNORED_FILES = {UNFINISHED + UNFINISHED_SUFFIX, "lost+found"}
 
@@ -98,6 +102,11 @@ def claim(folder: Path, origin: Origin) -> None:
         Bundle(folder).verify()
 
 
+def lacks_stages(folder: Path, stages: int | None) -> bool:
+    """Tells whether the folder holds a finished bundle that has fewer stages than were asked for, if any were."""
+    return stages is not None and is_bundle(folder) and Bundle(folder).manifest.stages < stages
+
+
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """Writes an .npz file atomically, so that a kill leaves either the old file or the new one."""
     with replacing(path) as unfinished, unfinished.open("wb") as file:
@@ -123,28 +132,50 @@ def saved_values(name: str, saved: Mapping[str, Floats], config: ModelConfig) ->
     return Intermediates(saved[name], {key: saved[f"{name}.{key}"] for key in config.intermediate_widths.carried})
 
 
-def save_progress(folder: Path, layers_done: int, values: Intermediates[Floats], scores: list[list[float]]) -> None:
-    """Saves the fields of a `ConversionProgress`. The files of the finished layers must already be in the folder."""
-    save_arrays(folder / _PROGRESS_FILE, {"done": layers_done, "scores": scores, **named_arrays("hidden", values)})
+def save_progress(folder: Path, progress: ConversionProgress) -> None:
+    """Saves a conversion's progress. The files of the finished layers must already be in the folder."""
+    counts = {"done": progress.layers_done, "tables": progress.scores}
+    save_arrays(folder / _PROGRESS_FILE, counts | named_arrays("hidden", progress.values))
 
 
-def load_progress(folder: Path, config: ModelConfig) -> ConversionProgress | None:
-    """Returns the saved progress, or None if there is none or a finished layer's file has gone."""
+def load_progress(folder: Path, config: ModelConfig, recipe: SplitRecipe) -> ConversionProgress | None:
+    """Returns the saved progress, or None if there is none or a finished layer's file has gone.
+
+    Those layers need no second stage, since that can be added to them.
+    """
     saved = load_arrays(folder / _PROGRESS_FILE)
     if "done" not in saved:
         return None
     layers_done = int(saved["done"])
-    finished_files = [name for layer in range(layers_done) for name in layer_files(config, layer)]
+    finished_files = [name for layer in range(layers_done) for name in layer_files(config, layer, stages=1)]
     if not all((folder / name).exists() for name in finished_files):
         return None
-    values = saved_values("hidden", saved, config)
-    return ConversionProgress(layers_done=layers_done, values=values, scores=saved["scores"].tolist())
+    is_first_release = "scores" in saved
+    scores = saved["scores" if is_first_release else "tables"].tolist()
+    if is_first_release and recipe.refines_neurons:
+        scores = [upgrade_scores(table, SHARES.tolist()) for table in scores]
+    return ConversionProgress(layers_done=layers_done, values=saved_values("hidden", saved, config), scores=scores)
+
+
+def save_second_stage_progress(folder: Path, layers_done: int, values: Intermediates[Floats]) -> None:
+    """Saves what so many layers gave for the calibration tokens, while a second stage is added."""
+    save_arrays(folder / _SECOND_STAGE_PROGRESS_FILE, {"done": layers_done, **named_arrays("hidden", values)})
+
+
+def load_second_stage_progress(folder: Path, config: ModelConfig) -> tuple[int, Intermediates[Floats]] | None:
+    """Returns what `save_second_stage_progress` saved, if anything."""
+    saved = load_arrays(folder / _SECOND_STAGE_PROGRESS_FILE)
+    return (int(saved["done"]), saved_values("hidden", saved, config)) if "done" in saved else None
 
 
 def clear_progress(folder: Path) -> None:
     """Removes the files that only an unfinished conversion has."""
     for name in (_PROGRESS_FILE, UNFINISHED):
         (folder / name).unlink(missing_ok=True)
+
+
+def clear_second_stage_progress(folder: Path) -> None:
+    (folder / _SECOND_STAGE_PROGRESS_FILE).unlink(missing_ok=True)
 
 
 def _stored_origin(folder: Path) -> Origin | None:

@@ -23,7 +23,7 @@ from rapidmoe.coordinator.zmq_server import ZmqServer
 from rapidmoe.process.lifeline import HEARTBEAT_S, Lifeline, remove_leftovers, run_child
 from rapidmoe.protocols.control import CoordinatorStart, Drain, Flush, Heartbeat, Ready, Stop
 from rapidmoe.protocols.errors import RequestError
-from rapidmoe.store.gguf_store import open_store
+from rapidmoe.store.gguf_store import open_planned
 
 _CLOSE_GRACE_S = 1.0  # The servers get this long to send their last replies.
 _LAUNCHER_SILENCE_S = 5.0  # After this long without a heartbeat, the launcher counts as stopped.
@@ -36,7 +36,7 @@ class Coordinator:
     def __init__(self, start: CoordinatorStart, lifeline: Lifeline) -> None:
         self._start = start
         self._lifeline = lifeline
-        self._model = open_store(Path(os.fsdecode(start.model)), yarn=start.plan.yarn)
+        self._model = open_planned(Path(os.fsdecode(start.model)), start.plan)
         self._engine = Engine(
             start.plan, start.steps_endpoint, host_tier_fd=start.host_tier_fd, store=start.prefix_store
         )

@@ -50,6 +50,7 @@ class Service:
         self._start = start
         self._engine = engine
         self._config = model.config
+        self._spec = model.spec
         self._recipe = model.spec.recipe
         self._decode_has_own_thresholds = model.profile().decode_factor != 1
         self._logit_row_bytes = _FLOAT32_BYTES * model.config.vocab_size
@@ -138,7 +139,7 @@ class Service:
             context=self.context,
             vocab_size=self._config.vocab_size,
             refine=self._start.refine,
-            max_refine=self._config.top_k,
+            max_refine=self._spec.max_refine,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_pages=blocks.pages.size,
@@ -259,7 +260,7 @@ class Service:
 
     def _sequence_settings(self, request: Generate, job: Job) -> SequenceSettings:
         refine = self._checked_refine(request.refine)
-        refines_some_neurons = 0 < refine < self._config.top_k  # With none or all, no threshold matters.
+        refines_some_neurons = 0 < refine < self._spec.full_refine  # With none or all, no threshold matters.
         return SequenceSettings(
             context_tokens=self.context,
             refine=refine,
@@ -361,8 +362,8 @@ class Service:
         """Returns a request's `refine`, or the server's if it gave none."""
         if requested is None:
             return self._start.refine
-        if requested > self._config.top_k:
-            raise RequestError("bad_request", f"`refine` must be from 0 to {self._config.top_k}, not {requested:g}")
+        if requested > self._spec.max_refine:
+            raise RequestError("bad_request", f"`refine` must be from 0 to {self._spec.max_refine}, not {requested:g}")
         # Whole experts give the same result at any value, so different values should not keep prefixes apart.
         return requested if self._recipe.has_residuals else self._start.refine
 

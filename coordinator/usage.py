@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rapidmoe.coordinator.job import Progress
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.protocols.replies import Usage
 from rapidmoe.protocols.status import ExpertCounts
 from rapidmoe.protocols.steps import Counts
@@ -48,7 +49,7 @@ class UsageMeter:
         routed_experts = max(work.rows * self._experts_per_row, 1)
         refined_fraction = 1.0  # Without residuals, every neuron has its full precision.
         if self._has_residuals:
-            refined_fraction = work.counts.refined / (routed_experts * self._expert_width)
+            refined_fraction = work.counts.refined / (routed_experts * self._expert_width * NEURON_COST)
         return Usage(
             prompt_tokens=prompt_tokens,
             completion_tokens=completion_tokens,

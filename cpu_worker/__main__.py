@@ -9,16 +9,16 @@ from rapidmoe.process.heap import trim_heap
 from rapidmoe.process.lifeline import Lifeline, run_child
 from rapidmoe.protocols.control import CpuWorkerStart, Heartbeat
 from rapidmoe.shm.mailbox import open_mailboxes
-from rapidmoe.store.gguf_store import open_store
-from rapidmoe.store.layout import layer_file, residual_file
+from rapidmoe.store.gguf_store import open_planned
+from rapidmoe.store.layout import layer_file
 
 
 def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     """Loads this worker's experts, tells the launcher that it is ready, and answers requests until it is ended."""
     lifeline.exit_with_peer()
     worker = start.plan.cpu_workers[start.index]
-    model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files, yarn=start.plan.yarn)
-    model.check_ahead([*map(residual_file, worker.layers), *map(layer_file, worker.base_layers)])
+    model = open_planned(Path(os.fsdecode(start.model)), start.plan)
+    model.check_ahead([*model.spec.residual_files(worker.layers), *map(layer_file, worker.base_layers)])
     host = Host(worker.affinity)
     refiner = load_refiner(
         host,

@@ -1,5 +1,7 @@
 """Keeps a CPU worker's slice of the experts in its node's memory."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,14 +28,14 @@ class ExpertStore:
     def add_layer(
         self,
         moe_index: int,
-        residuals: ExpertSource | None,
+        residuals: Sequence[ExpertSource],
         bases: ExpertSource | None = None,
         scoring: Scoring | None = None,
         biases: NDArray[np.float32] | None = None,
     ) -> None:
         """Copies in a layer. `bases` and their `scoring` are needed only if the device does not hold every base.
 
-        `moe_index` counts MoE layers only. `residuals` is None under a recipe that has none. `biases` [E, 2, I] are
+        `moe_index` counts MoE layers only. `residuals` are the stages, if the recipe has any. `biases` [E, 2, I] are
         those of gate and up, which are also needed only with `bases`.
         """
         scoring = scoring or Scoring()
@@ -41,7 +43,7 @@ class ExpertStore:
             biases = np.ascontiguousarray(biases[..., self._neurons.start : self._neurons.stop])
         self.refiner.add_layer(
             moe_index,
-            residuals=self._host.hold_experts(residuals, self._neurons) if residuals else None,
+            residuals=tuple(self._host.hold_experts(stage, self._neurons) for stage in residuals),
             bases=self._host.hold_experts(bases, self._neurons) if bases else None,
             noise=scoring.noise,
             gain=scoring.rough_gain,

@@ -38,7 +38,7 @@ def main() -> None:
     if arguments.subject == "types":  # It times a GGUF's types, whatever the other parts' recipe is.
         spec = ModelSpec(config, "exact", kinds=((Q4_K, Q4_K, Q4_K),) * len(config.moe_layers))
     else:
-        spec = ModelSpec(config, arguments.recipe)
+        spec = ModelSpec.of_bundle(config, arguments.recipe)
     torch.set_num_threads(1)
     print(f"{arguments.model}'s shapes ({arguments.size}), under the {spec.recipe} recipe.")
     if arguments.subject == "refiner":

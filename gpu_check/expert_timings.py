@@ -22,6 +22,7 @@ from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff, Port
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.layers.common.decoder import StateCapacity, load_layer
 from rapidmoe.layers.common.spec import Paged
 from rapidmoe.moe.experts import RoutedExperts
@@ -33,6 +34,7 @@ from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q4_K
 from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
 
+from support.refining import threshold_for
 from support.synthetic import SyntheticBundle
 
 # The CPU's refiner holds the layer under two layer numbers: once as residuals, and once as whole experts in Q4_K.
@@ -93,9 +95,12 @@ class ExpertBenchmark:
         device = timer.device
         self._device = device
         self._config = model.config
+        self._stages = model.spec.stages(0)
         part = model.part(layer_file(0))
         self._dense = load_layer(device, model.config, layer=0, weights=part, capacity=StateCapacity(pages=1))
-        self._experts = model.spec.recipe.load_experts(device, part, shape=model.config.expert_shape, layer=_RESIDUALS)
+        self._experts = model.spec.recipe.load_experts(
+            device, part, shape=model.config.expert_shape, layer=_RESIDUALS, stages=self._stages
+        )
         assert self._dense.gating is not None
         self._gating = self._dense.gating
         self._inputs = [timer.normal(1, model.config.hidden_size) for _ in range(timer.sizes.tokens)]
@@ -115,10 +120,8 @@ class ExpertBenchmark:
         """Yields a timeline for each integer R from 0 to top-k."""
         top_k = self._config.top_k
         scores = self._sample_scores()
-        # A fraction R / top-k of the scores must pass. None passes infinity, and all of them pass 0.
-        inner_thresholds = [float(np.quantile(scores, 1 - refine / top_k)) for refine in range(1, top_k)]
-        for refine, threshold in enumerate([np.inf, *inner_thresholds, 0]):
-            self._batch.thresholds.fill_(threshold)
+        for refine in range(top_k + 1):
+            self._batch.thresholds.fill_(threshold_for(scores, refine, top_k, self._stages))
             total_us = self._time(partial(self._layer, self._experts))
             counted, spans_us = self._stamped_run()
             yield Timeline(refine=refine, counted=counted, spans_us=spans_us, total_us=total_us)
@@ -130,14 +133,13 @@ class ExpertBenchmark:
         self._batch.thresholds.fill_(np.inf)
 
         def hand_off(x: Tensor) -> Tensor:
-            scores = routing.weights[..., None]
             refinement = self._device.cpu.submit_refinement(
                 layer=_RESIDUALS,
                 x=x,
                 routing=routing,
                 gate=zeros,
                 up=zeros,
-                scores=scores,
+                scores=routing.weights,
                 thresholds=self._batch.thresholds[0],
                 batch=self._batch,
             )
@@ -155,14 +157,13 @@ class ExpertBenchmark:
 
         def layer(x: Tensor) -> Tensor:
             routing = device.experts.route(x, self._gating)
-            scores = routing.weights[..., None]
             refinement = device.cpu.submit_refinement(
                 layer=_WHOLE_EXPERTS,
                 x=x,
                 routing=routing,
                 gate=zeros,
                 up=zeros,
-                scores=scores,
+                scores=routing.weights,
                 thresholds=self._batch.thresholds[0],
                 batch=self._batch,
             )
@@ -219,8 +220,8 @@ class ExpertBenchmark:
         replay = self._device.capture(every_token)
         self._batch.refined.zero_()
         spans_ns = torch.cat([self._device.download(replay()).diff() for _ in range(self._timer.sizes.repeats)])
-        neurons = int(self._device.download(self._batch.refined))
-        return neurons / (len(spans_ns) * self._config.expert_width), (spans_ns / 1e3).mean(0).tolist()
+        cost = int(self._device.download(self._batch.refined))
+        return cost / (len(spans_ns) * NEURON_COST * self._config.expert_width), (spans_ns / 1e3).mean(0).tolist()
 
 
 def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str]:
@@ -234,10 +235,10 @@ def tables(gpu: Gpu, spec: ModelSpec, sizes: Sizes, eager: bool) -> Iterator[str
     refiner = Refiner(host.stream)
     shape = (config.num_experts, config.expert_width, config.hidden_size)
     whole_experts = synthetic.block_experts(np.random.default_rng(1), shape, (Q4_K, Q4_K, Q4_K))
-    refiner.add_layer(_WHOLE_EXPERTS, host.hold_experts(whole_experts))
+    refiner.add_layer(_WHOLE_EXPERTS, (host.hold_experts(whole_experts),))
     del whole_experts  # They are 6 GB at the largest shapes, and the refiner has its own copy.
     model = SyntheticBundle(config, spec.recipe_name)
-    refiner.add_layer(_RESIDUALS, host.hold_experts(model.residuals(0)))
+    refiner.add_layer(_RESIDUALS, tuple(map(host.hold_experts, model.residuals(0))))
     mailbox = private_mailbox(config.mailbox_shape(1))
     with (
         serving(refiner, mailbox, host.pin),

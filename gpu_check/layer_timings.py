@@ -24,6 +24,7 @@ from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.kernels.cuda.packing import Packer
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.moe.profile import Profile, first_refine
 from rapidmoe.protocols.api import Phase
@@ -175,7 +176,7 @@ class LayerBenchmark:
 
     def _mean_refined(self, counts: RowCounts) -> float:
         """Returns the measured R: how many experts' worth of neurons were refined for the average row."""
-        return float(counts[:, CountColumn.REFINED].mean()) / self._config.expert_width
+        return float(counts[:, CountColumn.REFINED].mean()) / (NEURON_COST * self._config.expert_width)
 
     def _cpu_busy_s(self) -> float:
         """Returns how long the CPU has spent so far on refining, and on staging weights for the GPU to copy."""

@@ -33,9 +33,9 @@ def tables(spec: ModelSpec, sizes: Sizes) -> Iterator[str]:
     nodes = [node for node in discover_nodes() if node.cpus]
     node = nodes[0]
     allowed_cpus = os.sched_getaffinity(0)
-    source = SyntheticBundle(config, spec.recipe_name).residuals(0)
+    stages = SyntheticBundle(config, spec.recipe_name).residuals(0)
     whole_node = CpuAffinity(node.id, node.cpus, own_cores=True)
-    residuals = Host(whole_node).hold_experts(source)
+    residuals = tuple(map(Host(whole_node).hold_experts, stages))
     refine = first_refine(config.top_k)
     if spec.recipe.refines_whole_experts:
         refine = max(round(refine), 1)
@@ -47,13 +47,18 @@ def tables(spec: ModelSpec, sizes: Sizes) -> Iterator[str]:
         refiner.add_layer(0, residuals)
         shape = config.mailbox_shape(sizes.prefill_rows)
         requests = RandomRequests(
-            host, refiner, shape, config.num_experts, whole_experts=spec.recipe.refines_whole_experts
+            host,
+            refiner,
+            shape,
+            config.num_experts,
+            whole_experts=spec.recipe.refines_whole_experts,
+            stages=len(stages),
         )
         host.pin()
         decode_s = statistics.median(requests.refine_s(0, 1, refine) for _ in range(sizes.repeats * sizes.tokens))
         prefill_s = min(requests.refine_s(0, sizes.prefill_rows, refine) for _ in range(_PREFILL_STEPS))
         os.sched_setaffinity(0, allowed_cpus)
-        read_bytes_per_s = refine * expert_bytes(source.format) / decode_s
+        read_bytes_per_s = refine * expert_bytes(stages[0].format) / decode_s
         rows.append([str(count), f"{1e6 * decode_s:.0f}", f"{read_bytes_per_s / 1e9:.1f}", f"{1e3 * prefill_s:.1f}"])
 
     yield f"The refiner at r = {refine:g}, with its {host.stream.instruction_set} kernels, on 1 of {len(nodes)} nodes:"

@@ -4,19 +4,19 @@ import gc
 import os
 from pathlib import Path
 
-from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.process.heap import trim_heap
 from rapidmoe.process.lifeline import Lifeline, run_child
 from rapidmoe.protocols.control import GpuWorkerStart
-from rapidmoe.store.gguf_store import open_store
-from rapidmoe.store.layout import EMBEDDING, HEAD, layer_file, residual_file, table_files
+from rapidmoe.store.gguf_store import open_planned
+from rapidmoe.store.layout import EMBEDDING, HEAD, layer_file, table_files
+from rapidmoe.store.model_store import ModelSpec
 
 
 def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
     """Loads this worker's layers, tells the launcher that it is ready, and runs steps."""
     lifeline.exit_with_peer()
-    model = open_store(Path(os.fsdecode(start.model)), start.plan.releases_files, yarn=start.plan.yarn)
-    model.check_ahead(_files_to_load(start, model.config))
+    model = open_planned(Path(os.fsdecode(start.model)), start.plan)
+    model.check_ahead(_files_to_load(start, model.spec))
 
     # Importing torch takes seconds, so it comes after the files' checks have been started. Its objects last as long as
     # the process, so the garbage collector need never walk them.
@@ -33,14 +33,14 @@ def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
         worker.run()
 
 
-def _files_to_load(start: GpuWorkerStart, config: ModelConfig) -> list[str]:
+def _files_to_load(start: GpuWorkerStart, spec: ModelSpec) -> list[str]:
     """Returns the files of a bundle that this worker reads, in the order in which it needs them."""
     own_plan = start.plan.gpu_workers[start.index]
     files: list[str] = []
     if not own_plan.cpu_workers:  # This process then holds the residuals too.
-        files += map(residual_file, own_plan.layers)
+        files += spec.residual_files(own_plan.layers)
     if start.inbound_fd is None:
-        files += [EMBEDDING, *table_files(config)]
+        files += [EMBEDDING, *table_files(spec.config)]
     files += map(layer_file, own_plan.layers)
     if start.outbound_fd is None:
         files.append(HEAD)

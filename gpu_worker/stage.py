@@ -17,8 +17,8 @@ from rapidmoe.gpu_worker.replay import Floats, Replay
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device
+from rapidmoe.kernels.stages import full_neuron_cost
 from rapidmoe.layers.common.decoder import Layer, LayerOutput, StateCapacity, load_layer
-from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.experts import RoutedExperts, named_rule, per_token
 from rapidmoe.protocols.intermediates import Intermediates, concatenate
 from rapidmoe.protocols.plan import SPARE_PAGES, pages_for
@@ -74,9 +74,9 @@ class Stage:
         self._step_rows = step_rows
         self._spare_page = capacity.pages
         self._table_pages = pages_for(context) if context else capacity.pages
-        profile = model.profile()
-        self._arbiter = Arbiter(profile)
-        self._rule = named_rule(device, profile.rule)
+        self._spec = model.spec
+        self._arbiter = model.arbiter()
+        self._rule = named_rule(device, self._arbiter.profile.rule)
 
         with_spare = replace(capacity, pages=capacity.pages + SPARE_PAGES)
         self._routed_experts: dict[int, RoutedExperts] = {}
@@ -130,6 +130,8 @@ class Stage:
                 self.layers_run += 1
             if experts:
                 values = self._add_streamed_experts(layer, experts, outputs, counts)
+                routed_neurons = self._config.top_k * self._config.expert_width
+                counts[:, CountColumn.REFINED] += routed_neurons * full_neuron_cost(self._spec.stages(number))
             else:
                 values = [output.values for output in outputs]
         return StageOutput(concatenate([self._download(piece) for piece in values], np.concatenate), counts)
@@ -139,12 +141,11 @@ class Stage:
     ) -> list[Intermediates[Tensor]]:
         """Computes the routed experts that a layer left for later, and returns each piece with them added.
 
-        It empties `outputs` as it goes, so that the chunk is never held twice. It also adds to `counts`: every routed
-        neuron was refined, and every miss was copied to the device.
+        It empties `outputs` as it goes, so that the chunk is never held twice. It also adds the misses to
+        `counts`, each of which was copied to the device.
         """
         assert self._streamer
         total, missed = self._streamer.finish(experts)
-        counts[:, CountColumn.REFINED] += self._config.top_k * self._config.expert_width
         counts[:, CountColumn.MISSED] += missed
         counts[:, CountColumn.COPIED] += missed
         pieces = torch.split(total, self._step_rows)
@@ -159,7 +160,7 @@ class Stage:
     def _run_eagerly(
         self, segments: list[Segment], inputs: Intermediates[Floats]
     ) -> tuple[Intermediates[Floats], NDArray[np.int32]]:
-        """Returns the outputs, and the number of neurons that were refined for each row."""
+        """Returns the outputs, and the cost of what was refined for each row."""
         batch = self._upload_batch(segments)
         outputs = self._download(self._forward(self._upload(inputs), batch))
         return outputs, self._device.download(batch.refined).numpy()
@@ -167,7 +168,7 @@ class Stage:
     def _replay(
         self, graph: _DecodeGraph, segments: list[Segment], inputs: Intermediates[Floats]
     ) -> tuple[Intermediates[Floats], NDArray[np.int32]]:
-        """Runs a decode step from a graph, padded to its size. Returns the outputs, and each row's refined neurons."""
+        """Runs a decode step from a graph, padded to its size. Returns the outputs, and what each row refined."""
         rows = len(segments)
         for target, values in zip(graph.inputs, inputs, strict=True):
             target[:rows] = values
@@ -203,6 +204,7 @@ class Stage:
             part,
             shape=self._config.expert_shape,
             layer=self._config.moe_index(number),
+            stages=model.spec.stages(number),
             rule=self._rule,
             cached=self._cache.layer(number, layer.gating) if self._cache else None,
         )

@@ -1,8 +1,8 @@
 """Implements streamed prefill, in which the device refines every neuron itself and the CPU only stages weights.
 
 A layer first runs on the chunk's pieces without its routed experts, whose inputs are only saved. The experts' residuals
-then come in groups through two small buffers, along with any bases that the device lacks. Each group is computed while
-the next is on its way. A *pair* is one routed expert of one row.
+then come in groups through two small buffers, with every stage that the host holds, and any bases that the device
+lacks. Each group is computed while the next is on its way. A *pair* is one routed expert of one row.
 """
 
 from collections.abc import Callable, Sequence
@@ -130,20 +130,21 @@ class Streamer:
         for count in _WARM_UP_ROWS:
             self._device.warm_up(partial(step, count))
 
-    def _allocate_buffers(self, model: ModelStore, layers: Sequence[int]) -> dict[int, CopyPath]:
-        """Allocates the device's buffers for residuals. Layers of one format share them.
+    def _allocate_buffers(self, model: ModelStore, layers: Sequence[int]) -> dict[int, list[CopyPath]]:
+        """Allocates the device's buffers for residuals. Stages of one format share them, whatever their layer.
 
-        It returns the path into them for each of `layers` that has residuals, by its index among the MoE layers.
+        It returns the path into them for each stage of each of `layers`, by the layer's index among the MoE layers.
         """
         buffers: dict[ExpertFormat, Base] = {}
-        paths = {}
+        paths: dict[int, list[CopyPath]] = {}
         for moe_layer, layer in enumerate(model.config.moe_layers):
-            format = model.residual_format(layer) if layer in layers else None
-            if not format:
+            if layer not in layers:
                 continue
-            if format not in buffers:
-                buffers[format] = self._device.experts.new_base(format, _BUFFERS * self._group_experts)
-            paths[moe_layer] = CopyPath(layer=moe_layer, residuals=True, format=format, slots=buffers[format])
+            paths[moe_layer] = []
+            for stage, format in enumerate(model.residual_formats(layer), start=1):
+                if format not in buffers:
+                    buffers[format] = self._device.experts.new_base(format, _BUFFERS * self._group_experts)
+                paths[moe_layer].append(CopyPath(layer=moe_layer, stage=stage, format=format, slots=buffers[format]))
         return paths
 
     def _take_saved(self) -> tuple[Tensor, _Indices, NDArray[np.float32]]:
@@ -191,7 +192,7 @@ class Streamer:
             for expert in group[slots.bases[group] < 0].tolist():
                 slots.bases[expert] = spare_slots[slots.residuals[expert]]
                 arrivals.append(self._copy_thread.send(base_path, expert, int(slots.bases[expert])))
-        if residual_path := self._residual_paths.get(experts.layer):
+        for residual_path in self._residual_paths[experts.layer]:
             for expert in group.tolist():
                 arrivals.append(self._copy_thread.send(residual_path, expert, int(slots.residuals[expert])))
         return arrivals
@@ -200,13 +201,12 @@ class Streamer:
         """Computes some pairs, and adds each one's output to its row of `total`."""
         uploaded = (self._device.upload(torch.from_numpy(each)) for each in pairs)
         rows, numbers, base_slots, residual_slots, weights = uploaded
-        path = self._residual_paths.get(experts.layer)
         out = experts.refine_fully(
             inputs.index_select(0, rows),
             routing=Routing(numbers[:, None], weights[:, None]),
             base_slots=Routing(base_slots[:, None], weights[:, None]),
             residual_slots=Routing(residual_slots[:, None], weights[:, None]),
-            residuals=path.slots if path else None,
+            residuals=[path.slots for path in self._residual_paths[experts.layer]],
         )
         # No row comes twice among one expert's pairs, so adding one expert at a time has a fixed order even on a GPU.
         expert_starts = (np.flatnonzero(np.diff(pairs.residual_slots)) + 1).tolist()

@@ -18,8 +18,8 @@ class Batch:
         read_slots: [S], the slot that holds each sequence's recurrent state before the step. -1 stands for zeros.
         write_slots: [S], the slot that receives that state after the step. With -1, the state is dropped. A sequence
             may write the slot that it reads, but none that another sequence of the step reads or writes.
-        thresholds: [MoE layers of the model, T], the score from which a row's neurons are refined.
-        refined: [T], to which each layer adds the number of neurons that it refined.
+        thresholds: [MoE layers of the model, T], the score from which a row's vectors or experts are refined.
+        refined: [T], to which each layer adds the cost of what it refined, in the units of kernels/stages.py.
         urgent: The step only decodes, so its requests overtake prefill at the CPU worker.
     """
 

@@ -262,7 +262,7 @@ class PendingRefinement(Protocol):
     def join(self, activations: Tensor) -> Tensor:
         """Waits for the answer, corrects the selected `activations` in place, and returns the residuals' output.
 
-        `activations` is [T, K, I]. The output [T, H] is the sum of the refined neurons' residual down vectors, each
+        `activations` is [T, K, I]. The output [T, H] is the sum of the residual down vectors that were read, each
         times its corrected activation and its routing weight.
         """
 
@@ -273,7 +273,7 @@ class PendingMisses(Protocol):
     def join(self) -> Tensor:
         """Waits for those experts' weighted sum [T, H], and returns it.
 
-        It adds the number of their neurons that the CPU refined to `Batch.refined`.
+        It adds the cost of what the CPU refined in them to `Batch.refined`.
         """
 
 
@@ -343,7 +343,7 @@ class ExpertOps(Protocol):
     def add_down_biases(self, x: Tensor, routing: Routing, biases: Tensor) -> Tensor:
         """Returns x [T, H] plus the weighted sum of each row's experts' `biases` [E, H]."""
 
-    def score_neurons(
+    def score_vectors(
         self,
         gate: Tensor,
         up: Tensor,
@@ -353,14 +353,11 @@ class ExpertOps(Protocol):
         gain: float,
         activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
-        """Returns what `DenseOps.activate` does, and the error that each neuron is expected to add if it stays rough.
+        """Returns what `DenseOps.activate` does, and the error that each vector is expected to add if it stays rough.
 
-        With its vectors' scales sg, su and sd, that is routing weight * sd * sigmoid(alpha * gate) *
-        sqrt((gate * up)^2 + noise * ((sg * up)^2 + (su * gate)^2)). Here gate and up are clamped, and up has the
-        activation's offset. docs/internals/method.md derives it.
-
-        `gate`, `up` and both results are [T, K, I]. `noise` is a constant of the layer, which weighs the errors of gate
-        and up against that of down. `gain` makes up for the shrinkage of quantized weights, and applies only to the
+        `gate`, `up` and the activations are [T, K, I]. The scores are [T, K, 3, I], for gate, up and down, and
+        docs/internals/method.md derives them. `noise` is a constant of the layer, which weighs the errors of gate and
+        up against that of down. `gain` makes up for the shrinkage of quantized weights, and applies only to the
         activations.
         """
 
@@ -369,7 +366,7 @@ class ExpertOps(Protocol):
 
         It sorts each row, averages the sorted rows, and counts how many of those means reach the row's value in
         `thresholds` [T]. The new threshold lets that many of the row's own scores through. It is infinity if the count
-        is 0.
+        is 0. A threshold of 0 stays 0, so that every stage is read.
         """
 
     def begin_down(
@@ -400,12 +397,15 @@ class CpuChannel(Protocol):
         scores: Tensor,
         thresholds: Tensor,
         batch: Batch,
+        stages: int = 1,
+        vector_gain: float = 1.0,
     ) -> PendingRefinement:
         """Asks the CPU workers to refine whatever has a score that reaches its row's value in `thresholds` [T].
 
-        `gate` and `up` [T, K, I] are the rough projections of x [T, H]. `scores` [T, K, I] select neurons, and `scores`
-        [T, K, 1] select whole experts. The number of neurons selected is added to `batch.refined`. `layer` counts MoE
-        layers only.
+        `gate` and `up` [T, K, I] are the rough projections of x [T, H]. `scores` [T, K] select whole experts, and
+        `scores` [T, K, 3, I] select vectors, which read up to `stages` stages (kernels/stages.py). A selected neuron's
+        activation is multiplied by `vector_gain` for each of its vectors that stays rough. The cost of what is selected
+        is added to `batch.refined`. `layer` counts MoE layers only.
         """
 
     def submit_misses(
@@ -413,7 +413,7 @@ class CpuChannel(Protocol):
     ) -> PendingMisses:
         """Asks the CPU workers to compute the routed experts that are not cached, whose slot in `table` [E] is -1.
 
-        `limits` says what they also refine. It is either each row's threshold for neurons [T], or the routing weights
+        `limits` says what they also refine. It is either each row's threshold for vectors [T], or the routing weights
         of the experts to refine whole [T, K], with 0 for the others. The whole routing, hits included, is copied into
         `noted`, from which the expert cache later learns what was used.
         """

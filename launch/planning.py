@@ -48,7 +48,7 @@ def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInpu
         devices = devices[: spec.config.num_layers]
     extended = spec._replace(config=with_yarn(spec.config, hardware.yarn))
     return PlanInputs(
-        model=Footprint.of(extended, hardware.kv_bits),
+        model=Footprint.of(extended, hardware.kv_bits).with_second_stage(hardware.second_stage or 0),
         topology=host,
         devices=devices,
         options=hardware,
@@ -68,7 +68,7 @@ def converted_spec(spec: ModelSpec) -> ModelSpec | None:
         NEURON.check_shape(spec.config.expert_shape)
     except RapidMoEError:
         return None
-    return ModelSpec(spec.config, NEURON.name)
+    return ModelSpec.of_bundle(spec.config, NEURON.name)
 
 
 def launchable_plan(model: str, spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
@@ -119,6 +119,8 @@ def _changes_to_try(spec: ModelSpec, hardware: Hardware, host: Topology, plan: P
         yield _Change(f"Give --context {plan.longest_context}", replace(hardware, context=plan.longest_context))
     if hardware.numa in ("local", "spread"):
         yield _Change("Give --numa auto", replace(hardware, numa="auto"))
+    if hardware.second_stage:
+        yield _Change("Leave out --second-stage", replace(hardware, second_stage=None))
     if hardware.prefix_memory:
         yield _Change("Leave out --prefix-memory", replace(hardware, prefix_memory=None))
     if hardware.expert_cache is not None:
@@ -141,9 +143,11 @@ def _other_recipes(model: str, spec: ModelSpec, hardware: Hardware) -> Iterator[
             yield _Change("Give --recipe neuron, to serve a conversion of the GGUF", hardware, converted)
         return
     if spec.recipe is not NEURON:
-        yield _Change("Convert with --recipe neuron, which is smaller", hardware, ModelSpec(spec.config, NEURON.name))
+        yield _Change(
+            "Convert with --recipe neuron, which is smaller", hardware, ModelSpec.of_bundle(spec.config, NEURON.name)
+        )
     if as_it_is := unconverted_spec(model):
-        yield _Change("Give --recipe exact, to serve the GGUF as it is", hardware, as_it_is)
+        yield _Change("Give --recipe exact, to serve the GGUF as it is", replace(hardware, second_stage=None), as_it_is)
 
 
 def _smaller_pools(spec: ModelSpec, hardware: Hardware, host: Topology) -> Iterator[_Change]:

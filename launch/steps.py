@@ -21,6 +21,7 @@ from rapidmoe.launch.planning import Hardware, launchable_plan
 from rapidmoe.launch.prefix_store import check_model_unchanged, checked_store_folder, prepare_store
 from rapidmoe.launch.reports.conversion_gain import find_conversion_gain
 from rapidmoe.launch.reports.launch_report import log_plan
+from rapidmoe.launch.reports.second_stage import describe_second_stage
 from rapidmoe.launch.supervision.listener import Listener, listening, listening_for_http
 from rapidmoe.launch.supervision.runtime import ServingSettings, running
 from rapidmoe.launch.supervision.supervisor import Supervisor
@@ -94,7 +95,7 @@ def launched(options: LaunchOptions, hardware: Hardware) -> Iterator[RunningServ
 
     name = options.model or default_model()
     model = resolve_model(name, options.recipe)
-    model.spec.config.checked_refine(options.refine or 0)
+    model.spec.checked_refine(options.refine or 0)
 
     checked = plan_launch(name, model.spec, host)
     gain = find_conversion_gain(
@@ -139,7 +140,8 @@ def start_server(
 
     `chat_template` is the text of the file that `options` names, as it was when it was checked.
     """
-    refine = _default_refine(model, options.refine)
+    served = model.spec._replace(second_stage_layers=checked.plan.second_stage_layers)
+    refine = min(_default_refine(model, options.refine), served.max_refine)
     _check_calibration_rule(model, checked.plan)
     prefix_store = prepare_store(model, checked.plan, checked.host.hardware)
     eager_devices = {device for device, checkup in checked.checkups.items() if checkup.eager_because}
@@ -148,6 +150,8 @@ def start_server(
         claiming_cores(checked.plan, checked.host.pinnable_nodes) as plan,
     ):
         log_plan(plan, refine=refine if model.spec.recipe.has_residuals else None, instruction_set=instruction_set())
+        if model.spec.recipe.max_stages > 1:
+            log.info("%s", describe_second_stage(model.spec, plan).as_line())
         allowed_hosts = [*options.allow_host, http.name] if http else []
         settings = ServingSettings(
             listener=listener,
@@ -210,7 +214,7 @@ def _default_refine(model: ModelStore, requested: float | None) -> float:
             "--recipe neuron converts it, so that it can be refined."
         )
         return model.profile().default_refine
-    return model.config.checked_refine(requested)
+    return model.spec.checked_refine(requested)
 
 
 def _check_calibration_rule(model: ModelStore, plan: Plan) -> None:

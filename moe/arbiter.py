@@ -6,9 +6,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rapidmoe.kernels.stages import FIRST_STAGE_COST, SECOND_STAGE_COST, SECOND_STAGE_FACTOR
 from rapidmoe.moe.profile import Profile, first_refine
 
-# These are fractions of the routed neurons. Thresholds change fastest near zero, so the points are densest there.
+# These are fractions of the routed scores. Thresholds change fastest near zero, so the points are densest there.
 SHARES = np.linspace(0, 1, 65) ** 2
 
 
@@ -24,7 +25,7 @@ def score_table(scores: NDArray[np.float32]) -> list[float]:
 def first_profile(scores: list[list[float]], top_k: int, equal_shares: bool) -> Profile:
     """Returns the profile of a bundle that has not been calibrated.
 
-    All layers have the same threshold or, with `equal_shares`, refine the same amount at the default `refine`.
+    All layers have the same threshold or, with `equal_shares`, pass as many scores at the default `refine`.
 
     `scores` has a `score_table` for each MoE layer.
     """
@@ -37,41 +38,58 @@ def first_profile(scores: list[list[float]], top_k: int, equal_shares: bool) -> 
     return Profile(default_refine=refine, refine_grid=grid.tolist(), scores=scores, layer_factors=factors)
 
 
-def refined_by_layer(grid: Sequence[float], scores: ArrayLike, thresholds: ArrayLike) -> NDArray[np.float64]:
-    """Returns the experts' worth that each layer's threshold, or row of thresholds, is expected to pass.
-
-    `grid` and `scores` are a profile's `refine_grid` and `scores`. `thresholds` is [layers] or [layers, n], and the
-    result has the same shape. A threshold of 0 passes everything.
-    """
-    refined = []
-    for table, threshold in zip(np.asarray(scores), np.asarray(thresholds), strict=True):
-        interpolated = np.interp(threshold, table[::-1], grid[::-1])  # np.interp needs ascending scores.
-        refined.append(np.where(threshold > 0, interpolated, grid[-1]))
-    return np.array(refined)
+def full_refine(top_k: float, has_second_stage: Sequence[bool]) -> float:
+    """Returns the `refine` at which everything is read. `has_second_stage` has an item for each MoE layer."""
+    layers = len(has_second_stage)
+    cost = FIRST_STAGE_COST * layers + SECOND_STAGE_COST * sum(has_second_stage)
+    return top_k * cost / (FIRST_STAGE_COST * layers)
 
 
 class Arbiter:
     """Gives each layer's thresholds for any `refine`. Call `thresholds`, which is `_thresholds` behind a cache.
 
     A *base threshold* is the one number that the profile's layer and phase factors multiply. It has nothing to do with
-    an expert's base.
+    an expert's base. A profile's tables say how many scores pass a threshold, from which the bytes of both stages
+    follow. So one profile is true whichever of the MoE layers have their second stage loaded.
     """
 
-    def __init__(self, profile: Profile) -> None:
-        self._top_k = profile.refine_grid[-1]
+    def __init__(self, profile: Profile, has_second_stage: Sequence[bool]) -> None:
+        self.profile = profile
+        self.full_refine = full_refine(profile.refine_grid[-1], has_second_stage)
+        self._has_second_stage = has_second_stage
         layer_factors = np.array(profile.layer_factors)
         self._factors = np.outer([1, profile.decode_factor], layer_factors)  # [prefill or decode, layer]
         # Between these base thresholds, every layer's count is linear in the base threshold, and so is their mean.
-        self._base_thresholds = np.unique(np.array(profile.scores) / layer_factors[:, None])[::-1]
-        thresholds = np.outer(layer_factors, self._base_thresholds)
-        self._mean_refined = refined_by_layer(profile.refine_grid, profile.scores, thresholds).mean(0)
+        corners = np.array(profile.scores) / layer_factors[:, None]
+        self._base_thresholds = np.unique([corners, corners / SECOND_STAGE_FACTOR])[::-1]
+        self._mean_refined = self.refined_by_layer(np.outer(layer_factors, self._base_thresholds)).mean(0)
         self.thresholds = lru_cache(maxsize=64)(self._thresholds)
+
+    def refined_by_layer(self, thresholds: ArrayLike) -> NDArray[np.float64]:
+        """Returns the experts' worth that each layer is expected to read at its threshold, or row of thresholds.
+
+        `thresholds` is [layers] or [layers, n], and the result has the same shape.
+        """
+        refined = []
+        layers = zip(self.profile.scores, np.asarray(thresholds), self._has_second_stage, strict=True)
+        for table, threshold, has_second_stage in layers:
+            amount = self._passing(table, threshold)
+            if has_second_stage:
+                amount += self._passing(table, threshold * SECOND_STAGE_FACTOR) * SECOND_STAGE_COST / FIRST_STAGE_COST
+            refined.append(amount)
+        return np.array(refined)
+
+    def _passing(self, table: list[float], thresholds: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Returns the experts' worth of one layer's scores that reach each threshold. All of them reach 0."""
+        grid = self.profile.refine_grid
+        interpolated = np.interp(thresholds, table[::-1], grid[::-1])  # np.interp needs ascending scores.
+        return np.where(thresholds > 0, interpolated, grid[-1])
 
     def _thresholds(self, refine: float) -> NDArray[np.float32]:
         """Returns thresholds [prefill or decode, layer] at which prefill refines `refine` in the mean over layers."""
         if refine == 0:
             base_threshold = np.inf
-        elif refine >= self._top_k:
+        elif refine >= self.full_refine:
             base_threshold = 0.0
         else:
             base_threshold = np.interp(refine, self._mean_refined, self._base_thresholds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -46,7 +47,7 @@ class ExactExperts:
         return StreamedRows(routing=routing, inputs=x, output=self.biases.add_to_output(x.new_zeros(x.shape), routing))
 
     def refine_fully(
-        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Base
+        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Sequence[Base]
     ) -> Tensor:
         """Computes one expert for each row from its base alone. There are no residuals, so those are ignored."""
         return self._compute(x, routing, base_slots)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from rapidmoe.moe.profile import RuleName
@@ -41,7 +41,7 @@ class Residency(Protocol):
         """Hands the experts whose bases are not on the device to the CPU. Returns None if every base always is.
 
         x is the router's input, and `inputs` is x as the experts take it, which a recipe may have rotated. `limits` say
-        what the CPU refines in those experts: they are thresholds for neurons [T], or the weights of the experts to
+        what the CPU refines in those experts: they are thresholds for vectors [T], or the weights of the experts to
         refine whole [T, K].
         """
 
@@ -93,12 +93,12 @@ class RoutedExperts(Protocol):
     def begin(self, x: Tensor, gating: Gating) -> StreamedRows: ...
 
     def refine_fully(
-        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Base
+        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Sequence[Base]
     ) -> Tensor:
-        """Computes one expert for each row on the device, from its base and all of its residual.
+        """Computes one expert for each row on the device, from its base and every stage of its residual.
 
         x [n, H] holds rows of `StreamedRows.inputs`. The three routings are [n, 1]. They give the expert's number, its
-        slot in `base` and its slot in `residuals`, each with its routing weight. The result is [n, H], and is weighted.
+        slot in `base` and its slot in each of `residuals`, with its routing weight. The result is [n, H], and weighted.
         """
 
     def restore(self, out: Tensor) -> Tensor:
@@ -111,9 +111,9 @@ def add_misses(device: Device, out: Tensor, misses: PendingMisses | None) -> Ten
 
 
 def refined_gate_up(
-    device: Device, x: Tensor, *, base: Base, base_slots: Routing, residuals: Base, residual_slots: Routing
+    device: Device, x: Tensor, *, base: Base, base_slots: Routing, residuals: Sequence[Base], residual_slots: Routing
 ) -> tuple[Tensor, Tensor]:
-    """Returns gate and up [T, 1, I] of one expert for each row, from its base plus its residual.
+    """Returns gate and up [T, 1, I] of one expert for each row, from its base plus each stage of its residual.
 
     `base_slots` and `residual_slots` are routings [T, 1] that name that expert's slot in `base` and in `residuals`.
     """
@@ -121,6 +121,9 @@ def refined_gate_up(
     def add(rough: Tensor, correction: Tensor) -> Tensor:
         return device.dense.add(rough[:, 0], correction[:, 0])[:, None]
 
-    base_gate, base_up = device.experts.base_gate_up(x, base_slots, base)
-    residual_gate, residual_up = device.experts.base_gate_up(x, residual_slots, residuals)
-    return add(base_gate, residual_gate), add(base_up, residual_up)
+    gate, up = device.experts.base_gate_up(x, base_slots, base)
+    for stage in residuals:
+        stage_gate, stage_up = device.experts.base_gate_up(x, residual_slots, stage)
+        gate = add(gate, stage_gate)
+        up = add(up, stage_up)
+    return gate, up

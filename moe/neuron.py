@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,11 +28,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class NeuronExperts:
-    """Implements `RoutedExperts` by computing every neuron from its base, and having the CPU refine those that matter.
+    """Implements `RoutedExperts` by computing every neuron from its base, and having the CPU refine what matters.
 
     Attributes:
-        rough_gain: Multiplies a neuron that is left at its base, to undo the shrinkage of its codes.
-        noise: Weighs the errors of gate and up in `ExpertOps.score_neurons`.
+        stages: The CPU holds this many stages of the residuals.
+        rough_gain: Multiplies a neuron that is left wholly at its base, to undo the shrinkage of its codes.
+        vector_gain: Multiplies any other neuron, once for each of its vectors that is left at its base.
+        noise: Weighs the errors of gate and up in `ExpertOps.score_vectors`.
         signs: [H], the signs of the rotation in which bases and residuals are stored.
         kept_owners: [n], the expert of each of the layer's strongest neurons, which are not quantized.
         kept_vectors: [n, 3, H], those neurons' gate, up and down, without the rotation.
@@ -41,7 +44,9 @@ class NeuronExperts:
     device: Device
     layer: int
     base: Base
+    stages: int
     rough_gain: float
+    vector_gain: float
     noise: float
     signs: Tensor
     kept_owners: Tensor
@@ -55,7 +60,7 @@ class NeuronExperts:
     def __call__(self, x: Tensor, gating: Gating, batch: Batch, overlap: OverlapCallback = no_overlap) -> Tensor:
         """Routes x [T, H], and returns the weighted sum of its experts' outputs plus whatever `overlap` adds.
 
-        The CPU refines the neurons whose scores reach their row's threshold, and computes any experts that the device
+        The CPU refines the vectors whose scores reach their row's threshold, and computes any experts that the device
         lacks. Bases and residuals work in a rotated space, so x is rotated first and their sum is rotated back.
         """
         device = self.device
@@ -67,7 +72,7 @@ class NeuronExperts:
 
         gate, up = device.experts.base_gate_up(rotated, hits, self.base)
         gate, up = self.biases.add_to_gate_up(gate, up, routing)
-        activations, scores = device.experts.score_neurons(
+        activations, scores = device.experts.score_vectors(
             gate, up, routing=hits, base=self.base, noise=self.noise, gain=self.rough_gain, activation=self.activation
         )
         refinement = device.cpu.submit_refinement(
@@ -79,6 +84,8 @@ class NeuronExperts:
             scores=scores,
             thresholds=self.rule(scores.flatten(1), thresholds),
             batch=batch,
+            stages=self.stages,
+            vector_gain=self.vector_gain,
         )
 
         # The device does this much while the CPU refines.
@@ -97,7 +104,7 @@ class NeuronExperts:
         return StreamedRows(routing=routing, inputs=rotated, output=self._unquantized_output(x, routing))
 
     def refine_fully(
-        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Base
+        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Sequence[Base]
     ) -> Tensor:
         device = self.device
         gate, up = refined_gate_up(
@@ -105,9 +112,10 @@ class NeuronExperts:
         )
         gate, up = self.biases.add_to_gate_up(gate, up, routing)
         activations = device.dense.activate(gate, up, gain=1.0, activation=self.activation)
-        from_bases = device.experts.base_down(activations, base_slots, self.base)
-        from_residuals = device.experts.base_down(activations, residual_slots, residuals)
-        return device.dense.add(from_bases, from_residuals)
+        out = device.experts.base_down(activations, base_slots, self.base)
+        for stage in residuals:
+            out = device.dense.add(out, device.experts.base_down(activations, residual_slots, stage))
+        return out
 
     def restore(self, out: Tensor) -> Tensor:
         return self.device.experts.rotate(out, self.signs, inverse=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -70,7 +71,7 @@ class PaperExperts:
             routing=routing._replace(weights=critical.weights),  # The CPU knows experts by number, not by slot.
             gate=gate,
             up=up,
-            scores=selection.scores[..., None],
+            scores=selection.scores,
             thresholds=thresholds,
             batch=batch,
         )
@@ -94,7 +95,7 @@ class PaperExperts:
         return StreamedRows(routing=routing, inputs=x, output=self.biases.add_to_output(x.new_zeros(x.shape), routing))
 
     def refine_fully(
-        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Base
+        self, x: Tensor, routing: Routing, base_slots: Routing, residual_slots: Routing, residuals: Sequence[Base]
     ) -> Tensor:
         device = self.device
         gate, up = refined_gate_up(
@@ -103,7 +104,8 @@ class PaperExperts:
         gate, up = self.biases.add_to_gate_up(gate, up, routing)
         activations = device.dense.activate(gate, up, gain=1.0, activation=self.activation)
         # This recipe's residual holds the whole down matrix and not a difference, so the base's down is not added.
-        return device.experts.base_down(activations, residual_slots, residuals)
+        (only_stage,) = residuals
+        return device.experts.base_down(activations, residual_slots, only_stage)
 
     def restore(self, out: Tensor) -> Tensor:
         return out

@@ -19,9 +19,10 @@ class Profile(Struct, frozen=True):
     The phase factor is 1 in prefill.
 
     Attributes:
-        refine_grid: Amounts to refine, in experts' worth. They ascend from 0 to top-k.
-        scores: For each MoE layer and each point of the grid, the threshold at which that layer refines that much.
+        refine_grid: Amounts of the first stage to read, in experts' worth. They ascend from 0 to top-k.
+        scores: For each MoE layer and each point of the grid, the threshold at which that layer reads that much.
         decode_factor: The phase factor of decode.
+        version: The first release stored none, and its `neuron` recipe had one score for a neuron's three vectors.
     """
 
     default_refine: float
@@ -30,6 +31,7 @@ class Profile(Struct, frozen=True):
     layer_factors: list[float]
     decode_factor: float = 1.0
     rule: RuleName = "token"
+    version: Literal[2] = 2
 
 
 class Calibration(Struct, frozen=True):

@@ -5,6 +5,7 @@ Flags, manifests and messages hold a recipe's name. Code that depends on the rec
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -17,7 +18,17 @@ from rapidmoe.moe.shape import ExpertShape
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.kinds import Kind
-from rapidmoe.weights.planes import BLOCK_WEIGHTS, TAIL_BLOCK, BlockFormat, Kinds, expert_bytes, vector_bytes
+from rapidmoe.weights.planes import (
+    BASE_CODE,
+    BLOCK_WEIGHTS,
+    FIRST_STAGE_CODE,
+    SECOND_STAGE_CODE,
+    TAIL_BLOCK,
+    BlockFormat,
+    Code,
+    Kinds,
+    expert_bytes,
+)
 from rapidmoe.weights.tensor_spec import TensorSpec, floats
 
 if TYPE_CHECKING:
@@ -27,19 +38,19 @@ RecipeName = Literal["neuron", "paper"]  # A bundle has one of these.
 ServedRecipe = Literal["neuron", "paper", "exact"]
 
 _MOST_KEPT_NEURONS = 64
-_CODEBOOK_ENTRIES = 16
 
 
 class ExpertSizes(NamedTuple):
     """Holds the memory that one layer's routed experts take."""
 
     base_bytes: int  # This is for one expert.
-    residual_bytes: int  # This is for one expert too.
+    residual_bytes: int  # This is for the first stage of one expert.
+    second_stage_bytes: int  # This is for one expert too, or is 0 if the recipe has no second stage.
     common_bytes: int  # The device holds this much for the whole layer, however few of the bases it has.
 
 
 class Scoring(NamedTuple):
-    """Holds a layer's constants for `ExpertOps.score_neurons`."""
+    """Holds a layer's constants for `ExpertOps.score_vectors`."""
 
     noise: float = 0.0
     rough_gain: float = 1.0
@@ -49,18 +60,23 @@ class Recipe(ABC):
     """Describes one way to hold and compute routed experts.
 
     Attributes:
-        has_residuals: The CPU refines from residuals, so the model must be converted and `refine` has an effect.
-        refines_neurons: The CPU refines single neurons, chosen by scores that need each routed expert's base.
+        max_stages: The most stages that a residual can have. It is 0 if there are no residuals.
+        refines_neurons: The CPU refines parts of neurons, chosen by scores that need each routed expert's base.
         slice_alignment: When several CPU workers divide an expert, each slice starts at a multiple of this.
     """
 
     name: ServedRecipe
-    has_residuals: bool
+    max_stages: int
     refines_neurons: bool
     slice_alignment: int
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def has_residuals(self) -> bool:
+        """Tells whether the CPU refines from residuals, so that the model must be converted and `refine` matters."""
+        return self.max_stages > 0
 
     @property
     def refines_whole_experts(self) -> bool:
@@ -88,15 +104,19 @@ class Recipe(ABC):
         *,
         shape: ExpertShape,
         layer: int,
+        stages: int,
         rule: Rule = per_token,
         cached: tuple[Base, Residency] | None = None,
     ) -> RoutedExperts:
         """Builds the forward pass of one layer's routed experts. `layer` counts MoE layers only.
 
-        It loads every base from `part`, unless the expert cache holds the layer and gives its slots as `cached`.
+        The CPU holds so many `stages` of their residuals. This loads every base from `part`, unless the expert cache
+        holds the layer and gives its slots as `cached`.
         """
         base, residency = cached or (device.experts.load_base(part.experts["base"]), WHOLLY_RESIDENT)
-        return self._build(device, part, shape=shape, layer=layer, base=base, residency=residency, rule=rule)
+        return self._build(
+            device, part, shape=shape, layer=layer, stages=stages, base=base, residency=residency, rule=rule
+        )
 
     @abstractmethod
     def _build(
@@ -106,6 +126,7 @@ class Recipe(ABC):
         *,
         shape: ExpertShape,
         layer: int,
+        stages: int,
         base: Base,
         residency: Residency,
         rule: Rule,
@@ -116,7 +137,7 @@ class ExactRecipe(Recipe):
     """Serves a GGUF's experts as they are: each is a base, and has no residual."""
 
     name = "exact"
-    has_residuals = False
+    max_stages = 0
     refines_neurons = False
     slice_alignment = BLOCK_WEIGHTS
 
@@ -124,7 +145,7 @@ class ExactRecipe(Recipe):
         assert kinds
         base_bytes = expert_bytes(BlockFormat(shape.width, shape.hidden, kinds))
         bias_bytes = sum(spec.size_bytes for spec in shape.bias_tensors().values())
-        return ExpertSizes(base_bytes=base_bytes, residual_bytes=0, common_bytes=bias_bytes)
+        return ExpertSizes(base_bytes=base_bytes, residual_bytes=0, second_stage_bytes=0, common_bytes=bias_bytes)
 
     def overlapping_fraction(self, refined_fraction: float) -> float:
         return 0.0  # There is no refinement to overlap.
@@ -136,6 +157,7 @@ class ExactRecipe(Recipe):
         *,
         shape: ExpertShape,
         layer: int,
+        stages: int,
         base: Base,
         residency: Residency,
         rule: Rule,
@@ -159,7 +181,6 @@ class SplitRecipe(Recipe):
     """
 
     name: RecipeName
-    has_residuals = True
     quantized_weights_per_s: float
     scores_differ_by_layer: bool
 
@@ -168,8 +189,8 @@ class SplitRecipe(Recipe):
         """Returns the tensors that a layer's file holds for its routed experts (docs/internals/bundle.md)."""
 
     @abstractmethod
-    def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
-        """Returns the tensors of a layer's residual file."""
+    def host_tensors(self, shape: ExpertShape, stage: int) -> dict[str, TensorSpec]:
+        """Returns the tensors of the file that holds one stage of a layer's residuals. The first stage is 1."""
 
     def check_shape(self, shape: ExpertShape) -> None:
         """Refuses experts that cannot be converted. Rotations and codes need whole blocks of 64."""
@@ -186,22 +207,25 @@ class SplitRecipe(Recipe):
     def sizes(self, shape: ExpertShape, kinds: Kinds | None = None) -> ExpertSizes:
         """Adds up the sizes of the recipe's tensors, whose names begin with what they belong to. `kinds` is unused."""
         self.check_shape(shape)
-        tensors = self.device_tensors(shape) | self.host_tensors(shape)
+        on_device = self.device_tensors(shape)
+        second_stage = self.host_tensors(shape, stage=2) if self.max_stages > 1 else {}
 
-        def size_bytes(prefix: str) -> int:
+        def size_bytes(tensors: dict[str, TensorSpec], prefix: str) -> int:
             return sum(spec.size_bytes for name, spec in tensors.items() if name.startswith(prefix))
 
         return ExpertSizes(
-            base_bytes=size_bytes("base.") // shape.count,
-            residual_bytes=size_bytes("residual.") // shape.count,
-            common_bytes=size_bytes("experts."),
+            base_bytes=size_bytes(on_device, "base.") // shape.count,
+            residual_bytes=size_bytes(self.host_tensors(shape, stage=1), "residual.") // shape.count,
+            second_stage_bytes=size_bytes(second_stage, "residual.") // shape.count,
+            common_bytes=size_bytes(on_device, "experts."),
         )
 
 
 class NeuronRecipe(SplitRecipe):
-    """Codes each neuron's three vectors in a rotated space, and refines the neurons that matter."""
+    """Codes each neuron's three vectors in a rotated space, and refines the vectors that matter."""
 
     name = "neuron"
+    max_stages = 2
     refines_neurons = True
     slice_alignment = 32
     quantized_weights_per_s = 15e6
@@ -213,7 +237,7 @@ class NeuronRecipe(SplitRecipe):
 
     def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
         kept = self.kept_count(shape)
-        tensors = self._coded_tensors("base", shape, weights_per_code=4) | {
+        tensors = self._coded_tensors("base", shape, BASE_CODE) | {
             "experts.visits": floats(shape.count),
             "experts.signs": floats(shape.hidden),
             "experts.rough_gain": floats(1),
@@ -225,8 +249,8 @@ class NeuronRecipe(SplitRecipe):
             tensors["experts.kept_biases"] = floats(kept, 2)
         return tensors | shape.bias_tensors()
 
-    def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
-        return self._coded_tensors("residual", shape, weights_per_code=2)
+    def host_tensors(self, shape: ExpertShape, stage: int) -> dict[str, TensorSpec]:
+        return self._coded_tensors("residual", shape, FIRST_STAGE_CODE if stage == 1 else SECOND_STAGE_CODE)
 
     def conversion_products(self, shape: ExpertShape, tokens: int) -> int:
         """Counts the work of GPTQ-style error feedback: the inputs' covariance, its factors, and the feedback."""
@@ -251,6 +275,7 @@ class NeuronRecipe(SplitRecipe):
         *,
         shape: ExpertShape,
         layer: int,
+        stages: int,
         base: Base,
         residency: Residency,
         rule: Rule,
@@ -260,7 +285,9 @@ class NeuronRecipe(SplitRecipe):
             device=device,
             layer=layer,
             base=base,
+            stages=stages,
             rough_gain=scoring.rough_gain,
+            vector_gain=math.cbrt(scoring.rough_gain),
             noise=scoring.noise,
             signs=device.load_array(part.arrays["experts.signs"]),
             kept_owners=device.load_array(part.arrays["experts.kept_owners"]),
@@ -272,14 +299,14 @@ class NeuronRecipe(SplitRecipe):
             residency=residency,
         )
 
-    def _coded_tensors(self, prefix: str, shape: ExpertShape, weights_per_code: int) -> dict[str, TensorSpec]:
+    def _coded_tensors(self, prefix: str, shape: ExpertShape, code: Code) -> dict[str, TensorSpec]:
         """Returns the codebook, codes and scales of a layer's bases or residuals, under names that begin with `prefix`.
 
         Each neuron has three vectors of the hidden size, with one scale each. So down is stored transposed.
         """
-        code_bytes = vector_bytes(weights_per_code, shape.hidden)
+        code_bytes = code.vector_bytes(shape.hidden)
         return {
-            f"{prefix}.codebook": TensorSpec(Kind.I8, (_CODEBOOK_ENTRIES, weights_per_code)),
+            f"{prefix}.codebook": TensorSpec(Kind.I8, (code.entries, code.dims)),
             f"{prefix}.gate_up": TensorSpec(Kind.I8, (shape.count, shape.width, 2, code_bytes)),
             f"{prefix}.gate_up_scales": floats(shape.count, shape.width, 2),
             f"{prefix}.down": TensorSpec(Kind.I8, (shape.count, shape.width, code_bytes)),
@@ -291,6 +318,7 @@ class PaperRecipe(SplitRecipe):
     """Stores experts in GGUF's block types, and refines the critical experts whole."""
 
     name = "paper"
+    max_stages = 1
     refines_neurons = False
     slice_alignment = BLOCK_WEIGHTS
     quantized_weights_per_s = 4.5e6
@@ -300,7 +328,7 @@ class PaperRecipe(SplitRecipe):
         bases = self._block_tensors("base", shape, gate_up=Kind.IQ1_M, down=Kind.IQ1_M)
         return bases | {"experts.visits": floats(shape.count)} | shape.bias_tensors()
 
-    def host_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
+    def host_tensors(self, shape: ExpertShape, stage: int) -> dict[str, TensorSpec]:
         residuals = self._block_tensors("residual", shape, gate_up=Kind.Q2_K, down=Kind.Q4_K)
         return residuals | {"importance": floats(shape.count, shape.hidden)}
 
@@ -314,6 +342,7 @@ class PaperRecipe(SplitRecipe):
         *,
         shape: ExpertShape,
         layer: int,
+        stages: int,
         base: Base,
         residency: Residency,
         rule: Rule,

@@ -191,6 +191,7 @@ class Plan(Struct, frozen=True, kw_only=True):
             demand, and not what that takes of spare memory.
         releases_files: The host has no room to keep the model's files in its page cache as well.
         shortages: The reasons why the plan cannot be launched. It is empty if the plan fits.
+        second_stage_layers: The layers whose residuals' second stage is loaded.
         yarn: Every process extends the model's context by this factor when it opens the model.
     """
 
@@ -208,6 +209,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     host_bytes: int
     releases_files: bool
     shortages: tuple[str, ...]
+    second_stage_layers: tuple[int, ...] = ()
     yarn: float = 1.0
 
     @property

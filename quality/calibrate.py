@@ -133,7 +133,7 @@ def calibrate(
         stages = _Stages(bundle=bundle, sequences=sequences, journal=journal, report=report)
         layer_kl = _stored_layer_kl(bundle, text_sha256) or stages.measure_layer_kl()
         scores = stages.record_scores()
-        profiles = _search_profiles(bundle.converted_profile(), layer_kl, scores, rule=rule, target=target)
+        profiles = _search_profiles(bundle, layer_kl, scores, rule=rule, target=target)
         candidates = stages.run_candidates(profiles, target, estimator, prompt_tokens=goal.prompt_tokens)
 
         # The candidates within the budget come first, ordered by their loss. The others are ordered by their excess.
@@ -152,7 +152,7 @@ def calibrate(
 def _refine_target(bundle: Bundle, goal: Goal) -> frontier.Target:
     """Returns a budget of the goal's `refine` for each phase, or of the converter's default if it names none."""
     refine = bundle.converted_profile().default_refine if goal.refine is None else goal.refine
-    return frontier.at_most(bundle.config.checked_refine(refine))
+    return frontier.at_most(bundle.spec.checked_refine(refine))
 
 
 def _time_this_machine(bundle: Bundle, prompt: list[int], report: workspace.ProgressCallback) -> latency.Latency:
@@ -204,16 +204,17 @@ def _stored_layer_kl(bundle: Bundle, text_sha256: str) -> list[float] | None:
 
 
 def _search_profiles(
-    converted: Profile, layer_kl: list[float], scores: _ScoreTables, *, rule: RuleName, target: frontier.Target
+    bundle: Bundle, layer_kl: list[float], scores: _ScoreTables, *, rule: RuleName, target: frontier.Target
 ) -> list[Profile]:
     """Returns, for each of the exponents, the profile that refines as much as the target allows."""
+    converted = bundle.converted_profile()
     # A decode step has one token of each sequence, so nothing is averaged there under either rule.
     prefill_scores = scores.averaged if rule == "averaged" else scores.per_token
     profiles = []
     for exponent in EXPONENTS:
         factors = frontier.layer_factors(converted, layer_kl, exponent)
         profile = replace(converted, scores=prefill_scores.tolist(), layer_factors=factors, rule=rule)
-        profiles.append(frontier.search(profile, decode_scores=scores.per_token, target=target))
+        profiles.append(frontier.search(profile, scores.per_token.tolist(), target, bundle.spec.has_second_stage))
     return profiles
 
 
@@ -238,7 +239,7 @@ class _Stages:
     def record_scores(self) -> _ScoreTables:
         """Returns each layer's distribution of scores, as it is under the profile that the converter wrote."""
         converted = self.bundle.converted_profile()
-        policy = server_policy(converted, converted.default_refine)
+        policy = server_policy(self.bundle.arbiter(converted), converted.default_refine)
         sequences = pick_evenly(self.sequences, _SCORE_SEQUENCES)
         sweep = Sweep(self.bundle, sequences, _PROMPT_FRACTION, [policy], record_scores=True)
         sweep.run(partial(self.report, "Counting scores"), self.journal)
@@ -252,7 +253,7 @@ class _Stages:
 
         `profiles` are in the order of `EXPONENTS`. `estimator` is None unless the goal is a latency.
         """
-        policies = [server_policy(profile, profile.default_refine) for profile in profiles]
+        policies = [server_policy(self.bundle.arbiter(profile), profile.default_refine) for profile in profiles]
         stage = "Judging the candidates"
         sweep, kl_by_policy = self._compare_with_full_refinement(stage, _CANDIDATE_SEQUENCES, policies)
         _fully_refined, *refined_by_policy = sweep.refined

@@ -146,12 +146,12 @@ def evaluate(
 
 def _runs_for(bundle: Bundle, refines: Sequence[float], compare_at: float | None) -> dict[_RunLabel, Policy]:
     """Returns the policies to run, in the order of the report."""
-    profile = bundle.profile()
+    arbiter = bundle.arbiter()
     runs = {}
-    for refine in refines or [profile.default_refine]:
+    for refine in refines or [arbiter.profile.default_refine]:
         for phase in PHASES:
             label = _RunLabel(policy=SERVER_POLICY, refine=refine, phase=phase)
-            runs[label] = in_phase(server_policy(profile, refine), phase)
+            runs[label] = in_phase(server_policy(arbiter, refine), phase)
     if compare_at is not None:
         for name, policy in comparisons(bundle, compare_at).items():
             runs[_RunLabel(policy=name, refine=compare_at, phase="mixed")] = policy

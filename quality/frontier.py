@@ -5,14 +5,14 @@ finds it. No model runs here. How much a pair refines is read from the score tab
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
-from rapidmoe.moe.arbiter import Arbiter, refined_by_layer
+from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.profile import Profile
 
 # It takes the experts' worth of neurons that each layer refines, and returns the fraction of a budget that this uses.
@@ -57,22 +57,23 @@ def layer_factors(converted: Profile, layer_kl: ArrayLike, exponent: float) -> l
     return factors
 
 
-def search(profile: Profile, decode_scores: ArrayLike, target: Target) -> Profile:
+def search(
+    profile: Profile, decode_scores: list[list[float]], target: Target, has_second_stage: Sequence[bool]
+) -> Profile:
     """Returns the profile with the highest default refine, and then the lowest decode factor, that meet the target.
 
     Prefill is judged by the profile's own score tables, and decode by `decode_scores`.
     """
-    grid = profile.refine_grid
-    arbiter = Arbiter(profile)
+    arbiter = Arbiter(profile, has_second_stage)
+    decode_arbiter = Arbiter(replace(profile, scores=decode_scores), has_second_stage)
 
     def meets_target(refine: float, decode_factor: float) -> bool:
         prefill_thresholds, _ = arbiter.thresholds(refine)
-        prefill_refined = refined_by_layer(grid, profile.scores, prefill_thresholds)
-        decode_refined = refined_by_layer(grid, decode_scores, prefill_thresholds * decode_factor)
+        prefill_refined = arbiter.refined_by_layer(prefill_thresholds)
+        decode_refined = decode_arbiter.refined_by_layer(prefill_thresholds * decode_factor)
         return target.budget_used(prefill_refined, decode_refined) <= 1
 
-    top_k = grid[-1]
-    steps = round(top_k * _REFINE_STEPS_PER_EXPERT)
+    steps = round(arbiter.full_refine * _REFINE_STEPS_PER_EXPERT)
     highest_first = [step / _REFINE_STEPS_PER_EXPERT for step in range(steps, -1, -1)]
     best_refine = _first(highest_first, lambda refine: meets_target(refine, max(DECODE_FACTORS)))
     best_factor = _first(DECODE_FACTORS, lambda decode_factor: meets_target(best_refine, decode_factor))

@@ -51,11 +51,13 @@ class Harness:
             return LoadedLayer(layer, experts=None)
         moe_index = self._config.moe_index(number)
         device = self.refining_device(moe_index, self._bundle.residuals(number))
-        experts = self._bundle.recipe.load_experts(device, part, shape=self._config.expert_shape, layer=moe_index)
+        experts = self._bundle.recipe.load_experts(
+            device, part, shape=self._config.expert_shape, layer=moe_index, stages=self._bundle.spec.stages(number)
+        )
         return LoadedLayer(layer.with_experts(experts), experts)
 
-    def refining_device(self, moe_index: int, residuals: ExpertSource) -> CpuDevice:
-        """Returns a device that holds one MoE layer's residuals, and refines that layer itself."""
+    def refining_device(self, moe_index: int, residuals: list[ExpertSource]) -> CpuDevice:
+        """Returns a device that holds the stages of one MoE layer's residuals, and refines that layer itself."""
         store = ExpertStore(self.host, self._config.activation)
         store.add_layer(moe_index, residuals)
         return CpuDevice(self.host, self._mailbox, store.refiner)

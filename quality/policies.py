@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.device import Device
-from rapidmoe.moe.arbiter import Arbiter, refined_by_layer
+from rapidmoe.kernels.stages import FIRST_STAGE_COST, SECOND_STAGE_COST, SECOND_STAGE_FACTOR
+from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.experts import Rule, per_token
-from rapidmoe.moe.profile import Profile, RuleName
+from rapidmoe.moe.profile import RuleName
 from rapidmoe.store.bundle import Bundle
 
 # The static rule refines the same amount for every token. Only evaluations use it.
@@ -39,8 +40,8 @@ class Setting:
         """Returns each token's threshold, for a sequence whose first `prompt_rows` tokens are the prompt."""
         return torch.tensor([self.prefill] * prompt_rows + [self.decode] * (rows - prompt_rows))
 
-    def rule_for(self, device: Device, prompt_rows: int, top_k: int) -> Rule:
-        """Returns the rule for one pass over a whole sequence.
+    def rule_for(self, device: Device, prompt_rows: int, top_k: int, stages: int) -> Rule:
+        """Returns the rule for one pass over a whole sequence, in a layer whose residuals have so many `stages`.
 
         It judges each token as if the prompt had come in one step, and each later token in a step of its own.
         """
@@ -51,11 +52,9 @@ class Setting:
             return torch.cat([prompt_thresholds, thresholds[rows:]])
 
         def static(scores: Tensor, refine: Tensor) -> Tensor:
-            """Gives each token the threshold that lets through its `refine` experts' worth of the highest scores."""
-            rows, scores_per_row = scores.shape
-            counts = np.rint(refine.numpy() * scores_per_row / top_k).astype(np.intp)
-            lowest_refined = np.sort(scores.numpy())[np.arange(rows), -counts]
-            return torch.from_numpy(np.where(counts > 0, lowest_refined, np.inf))
+            """Gives each token the threshold at which it reads its `refine` experts' worth."""
+            budgets = refine.numpy() * scores.shape[1] / top_k * FIRST_STAGE_COST
+            return torch.from_numpy(_thresholds_within(scores.numpy(), budgets, stages))
 
         return {"token": per_token, "averaged": averaged, "static": static}[self.rule]
 
@@ -64,9 +63,9 @@ class Setting:
 Policy = tuple[Setting, ...]
 
 
-def server_policy(profile: Profile, refine: float) -> Policy:
-    """Returns the policy that a server follows with this profile and this value of `refine`."""
-    return _policy(Arbiter(profile).thresholds(refine), profile.rule)
+def server_policy(arbiter: Arbiter, refine: float) -> Policy:
+    """Returns the policy that a server follows with this arbiter and this value of `refine`."""
+    return _policy(arbiter.thresholds(refine), arbiter.profile.rule)
 
 
 def in_phase(policy: Policy, phase: str) -> Policy:
@@ -86,7 +85,7 @@ def comparisons(bundle: Bundle, refine: float) -> dict[str, Policy]:
     the server's own policy, which looks at the score, the layer and the phase together.
     """
     config = bundle.config
-    profile = bundle.profile()
+    arbiter = bundle.arbiter()
     whole_experts = bundle.recipe.refines_whole_experts
 
     def static(prefill: NDArray[np.float64], decode: NDArray[np.float64]) -> Policy:
@@ -95,17 +94,17 @@ def comparisons(bundle: Bundle, refine: float) -> dict[str, Policy]:
         return _policy(_round_keeping_sums(amounts) if whole_experts else amounts, "static")
 
     uniform = np.full(len(config.moe_layers), refine)
-    # The "phase" policies move this much from one phase to the other, which keeps both between 0 and top-k.
-    phase_shift = min(refine, config.top_k - refine) / 2
-    prefill_thresholds, _ = Arbiter(profile).thresholds(refine)
-    by_layer = refined_by_layer(profile.refine_grid, profile.scores, prefill_thresholds)
+    # The "phase" policies move this much from one phase to the other, which keeps both within the range of R.
+    phase_shift = min(refine, max(arbiter.full_refine - refine, 0)) / 2
+    prefill_thresholds, _ = arbiter.thresholds(refine)
+    by_layer = arbiter.refined_by_layer(prefill_thresholds)
     uniform_policy = static(prefill=uniform, decode=uniform)
-    umia = server_policy(profile, refine)
-    other_rule: RuleName = "token" if profile.rule == "averaged" else "averaged"
+    umia = server_policy(arbiter, refine)
+    other_rule: RuleName = "token" if arbiter.profile.rule == "averaged" else "averaged"
     policies = {
         "static, rest skipped": tuple(replace(layer, skip_rest=True) for layer in uniform_policy),
         "static": uniform_policy,
-        "score only": server_policy(bundle.converted_profile(), refine),
+        "score only": server_policy(bundle.arbiter(bundle.converted_profile()), refine),
         "layer only": static(prefill=by_layer, decode=by_layer),
         "phase only": static(prefill=uniform + phase_shift, decode=uniform - phase_shift),
         "phase reversed": static(prefill=uniform - phase_shift, decode=uniform + phase_shift),
@@ -113,10 +112,23 @@ def comparisons(bundle: Bundle, refine: float) -> dict[str, Policy]:
         f"UMIA, {other_rule} rule": tuple(replace(layer, rule=other_rule) for layer in umia),
     }
     if whole_experts:
-        policies["Q4_K"] = _from_q4_k(server_policy(profile, config.top_k))
+        policies["Q4_K"] = _from_q4_k(server_policy(arbiter, config.top_k))
         policies["Q4_K, static split"] = _from_q4_k(uniform_policy)
         policies["Q4_K, UMIA split"] = _from_q4_k(umia)
     return policies
+
+
+def _thresholds_within(scores: NDArray[np.float32], budgets: NDArray[np.float32], stages: int) -> NDArray[np.float32]:
+    """Returns, for each row of `scores`, the threshold at which the cost of its reads comes nearest to its budget."""
+    factors = np.array([1, SECOND_STAGE_FACTOR], np.float32)[:stages]
+    costs = np.array([FIRST_STAGE_COST, SECOND_STAGE_COST])[:stages]
+    # Each stage of each score is read at any threshold up to its own value here.
+    highest_thresholds = (scores[..., None] / factors).reshape(len(scores), -1)
+    order = np.argsort(-highest_thresholds)
+    ranked_costs = costs[order % stages]
+    counts = (ranked_costs.cumsum(axis=1) - ranked_costs / 2 < budgets[:, None]).sum(axis=1)
+    rows = np.arange(len(scores))
+    return np.where(counts > 0, highest_thresholds[rows, order[rows, counts - 1]], np.float32(np.inf))
 
 
 def _policy(values: NDArray[np.floating], rule: AnyRule) -> Policy:

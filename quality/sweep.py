@@ -21,6 +21,7 @@ from rapidmoe.convert import workspace
 from rapidmoe.convert.observe import whole_sequences
 from rapidmoe.convert.paper import whole_q4_k
 from rapidmoe.kernels.device import Routing
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.moe.arbiter import SHARES, score_table
 from rapidmoe.moe.experts import Rule
 from rapidmoe.moe.neuron import NeuronExperts
@@ -59,10 +60,11 @@ class _MoeLayer:
         self.layer, experts = harness.load(number)
         assert isinstance(experts, NeuronExperts | PaperExperts)
         self._experts = experts
-        self._residual_format = bundle.residual_format(number)
+        self._residual_format = bundle.residual_formats(number)[0]
+        self.stages = bundle.spec.stages(number)
 
     def experts_for(self, setting: Setting) -> tuple[NeuronExperts | PaperExperts, ExpertFormat]:
-        """Returns the routed experts under a setting, and the format of what the CPU holds for them."""
+        """Returns the routed experts under a setting, and the format of the first stage that the CPU holds."""
         experts: NeuronExperts | PaperExperts
         if setting.whole:
             experts, cpu_format = self._whole_on_cpu
@@ -77,10 +79,10 @@ class _MoeLayer:
     def _whole_on_cpu(self) -> tuple[PaperExperts, ExpertFormat]:
         """Returns experts for which the CPU holds whole Q4_K weights, quantized from the source, and their format."""
         assert self._read_expert is not None
-        host_part = self._bundle.part(residual_file(self._number))
+        host_part = self._bundle.part(residual_file(self._number, stage=1))
         whole = whole_q4_k(self._harness.host, partial(self._read_expert, self._number), host_part)
         experts = _WholeOnCpu(
-            device=self._harness.refining_device(self.moe_index, whole),
+            device=self._harness.refining_device(self.moe_index, [whole]),
             layer=self.moe_index,
             base=self._experts.base,
             activation=self._bundle.config.activation,
@@ -98,7 +100,7 @@ class Sweep:
         decoding: [row], whether the row comes after its prompt.
         lanes: The last layer's output, for each lane.
         lane_of: [policy], the index of its lane.
-        refined: [policy, MoE layer, row], the neurons refined, in units of one expert's neurons.
+        refined: [policy, MoE layer, row], the experts' worth that were refined.
         expert_bytes: [policy, MoE layer], what the CPU reads to refine one such unit.
         scores: [token or averaged rule, MoE layer, point], the first policy's score tables, if they were asked for.
     """
@@ -182,17 +184,17 @@ class Sweep:
         experts, cpu_format = layer.experts_for(setting)
         samples = _ScoreSamples() if self._record_scores and 0 in policy_numbers else None
         outputs = []
-        refined_neurons = []
+        costs = []
         for inputs, prompt_rows in zip(self._by_sequence(lane), self._prompt_lengths, strict=True):
             rows = len(inputs.hidden)
             batch = whole_sequences([rows], len(config.moe_layers))
             batch.thresholds[layer.moe_index] = setting.limits(rows, prompt_rows)
-            rule = setting.rule_for(experts.device, prompt_rows, config.top_k)
+            rule = setting.rule_for(experts.device, prompt_rows, config.top_k, layer.stages)
             if samples:
                 rule = samples.watching(rule)
             outputs.append(layer.layer.with_experts(replace(experts, rule=rule))(inputs, batch))
-            refined_neurons.append(batch.refined.numpy())
-        self.refined[policy_numbers, layer.moe_index] = np.concatenate(refined_neurons) / config.expert_width
+            costs.append(batch.refined.numpy())
+        self.refined[policy_numbers, layer.moe_index] = np.concatenate(costs) / (NEURON_COST * config.expert_width)
         self.expert_bytes[policy_numbers, layer.moe_index] = expert_bytes(cpu_format)
         if samples:
             self.scores[:, layer.moe_index] = samples.tables()

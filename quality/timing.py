@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rapidmoe.convert.observe import whole_sequences
 from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.layers.common.decoder import Layer
-from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.quality.harness import Harness
 from rapidmoe.quality.latency import Curve, Latency, fit
@@ -58,7 +58,7 @@ def measure_latency(bundle: Bundle, tokens: list[int], report: Callable[[int, in
             dense_decode_s += _timed(harness.device.capture(partial(_forward, dense, token, decode_batch)))
             prompt = outputs
 
-    layer_bytes = sum(map(bundle.size_bytes, layer_files(config, config.moe_layers[0])))
+    layer_bytes = sum(map(bundle.size_bytes, layer_files(config, config.moe_layers[0], bundle.manifest.stages)))
     layers = [harness.load(number).layer for number in config.moe_layers[: -(-_TIMED_BYTES // layer_bytes)]]
     replay = harness.device.capture(partial(_forward, layers, token, decode_batch))
 
@@ -87,7 +87,7 @@ def _measure_curves(
     `layers` is the number of layers that one run of a phase passes through.
     """
     config = bundle.config
-    arbiter = Arbiter(bundle.converted_profile())
+    arbiter = bundle.arbiter(bundle.converted_profile())
     points = len(_FRACTIONS_OF_TOP_K)
     refined = np.empty((len(phases), _ROUNDS, points))
     seconds = np.empty_like(refined)
@@ -98,8 +98,8 @@ def _measure_curves(
             phase.batch.thresholds.numpy()[:] = thresholds[:, None]
             phase.batch.refined.numpy()[:] = 0
             seconds[index, round_index, point] = _timed(phase.run) / phase.rows / layers
-            neurons = phase.batch.refined.numpy().sum()
-            refined[index, round_index, point] = neurons / config.expert_width / phase.rows / layers
+            cost = phase.batch.refined.numpy().sum()
+            refined[index, round_index, point] = cost / (NEURON_COST * config.expert_width) / phase.rows / layers
     report(_ROUNDS * points, _ROUNDS * points)
     medians = zip(np.median(refined, axis=1), np.median(seconds, axis=1), strict=True)
     return [Curve(refined=amounts, seconds=times) for amounts, times in medians]

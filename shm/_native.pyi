@@ -54,8 +54,8 @@ class Tray:
     def post(self) -> None:
         """Hands the request that has been written to every CPU worker, and wakes them."""
 
-    def ask_for_weights(self, layer: int, experts: Sequence[int], residuals: bool) -> None:
-        """Posts a staging request for the experts' residuals, or else for their bases."""
+    def ask_for_weights(self, layer: int, experts: Sequence[int], stage: int) -> None:
+        """Posts a staging request for a stage of the experts' residuals, or with 0 for their bases."""
 
     def await_answer(self, spin: bool) -> None:
         """Waits until every CPU worker has answered. Raises RuntimeError if one refuses or takes too long.

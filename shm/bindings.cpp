@@ -64,6 +64,7 @@ py::dict tray_parts(const py::object& owner) {
   parts["inputs"] = view(tray.inputs, {shape.rows, shape.hidden});
   parts["records"] = view(reinterpret_cast<int32_t*>(tray.records), {shape.rows, shape.top_k * kRecordWords});
   parts["neurons"] = view(tray.neurons, {shape.rows, row_entries});
+  parts["depths"] = view(tray.depths, {shape.rows, row_entries});
   parts["gate"] = view(tray.gate, {shape.rows, row_entries});
   parts["up"] = view(tray.up, {shape.rows, row_entries});
   parts["activations"] = view(tray.activations, {shape.rows, row_entries});
@@ -86,14 +87,13 @@ std::vector<uintptr_t> flag_addresses(const Tray& tray, const Signal* flags) {
   return addresses;
 }
 
-// Posts a request that the CPU workers copy these experts' residuals, or else their bases, into a staging tray.
-void ask_for_weights(Tray& tray, int layer, const std::vector<int>& experts, bool residuals) {
+// Posts a request that the CPU workers copy these experts into a staging tray. Their `stage` 0 is their bases.
+void ask_for_weights(Tray& tray, int layer, const std::vector<int>& experts, int stage) {
   const int32_t count = experts.size();
   if (count > tray.shape.records()) throw py::value_error("too many experts for one request");
   for (int row = 0; row < count; ++row)
     tray.records[row] = {.row = row, .expert = experts[row], .weight = 1, .threshold = 0, .first = 0, .count = 0};
-  *tray.request = {
-      .layer = layer, .urgent = true, .rows = count, .records = count, .entries = 0, .residuals = residuals};
+  *tray.request = {.layer = layer, .urgent = true, .rows = count, .records = count, .entries = 0, .stage = stage};
   tray.post();
 }
 
@@ -144,7 +144,7 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("staged", &staged_weights)
       .def_property_readonly("busy_ns", &Tray::busy_ns)
       .def("post", &Tray::post)
-      .def("ask_for_weights", &ask_for_weights, "layer"_a, "experts"_a, "residuals"_a)
+      .def("ask_for_weights", &ask_for_weights, "layer"_a, "experts"_a, "stage"_a)
       .def(
           "await_answer", [](Tray& tray, bool spin) { tray.await_answer(wait_policy(spin)); }, "spin"_a, ReleaseGil())
       .def("check_refusal", &Tray::check_refusal)

@@ -30,11 +30,12 @@
 //   inputs       f32 [T, H]      GPU      The layer's input, rotated if the recipe rotates it.
 //   records      Record [T x K]  GPU      One for each routed expert of each row, or for each expert to stage.
 //   neurons      i32 [N]         GPU      The neurons to refine, ascending within each record.
+//   depths       u8 [N]          GPU      How many stages of the residual each of their three vectors reads.
 //   gate         f32 [N]         both     The bases' gate values of those neurons. CPU workers correct them in place.
 //   up           f32 [N]         both     The bases' up values of those neurons, which are corrected likewise.
 //   activations  f32 [N]         CPU      The corrected activations of those neurons.
 //   outputs      f32 [S, T, H]   CPU      Each CPU worker's term of the layer's output, rotated like the input.
-//   refined      i32 [S, T]      CPU      In the missing tray, how many neurons each CPU worker refined for each row.
+//   refined      i32 [S, T]      CPU      In the missing tray, the cost of what each CPU worker refined for each row.
 //   staged       u8 [B]          CPU      The first plane (weights/planes.py) of every expert, then the next plane...
 //
 // For each slice, a tray goes round these states:
@@ -66,10 +67,10 @@ struct Record {
   int32_t row;
   int32_t expert;
   float weight;  // This is the router's weight.
-  // In the missing tray, a neuron is refined if its score reaches this. If the recipe refines an expert whole or not at
+  // In the missing tray, a vector is refined if its score reaches this. If the recipe refines an expert whole or not at
   // all, the threshold is 0 or infinity.
   float threshold;
-  // The record's neurons are the entries [first, first + count) of `neurons`, `gate`, `up` and `activations`.
+  // The record's neurons are the entries [first, first + count) of `neurons` and the other per-neuron arrays.
   int32_t first;
   int32_t count;
 };
@@ -81,7 +82,8 @@ struct Request {
   int32_t rows;       // This many rows of `inputs` are in use.
   int32_t records;    // This many records are in use.
   int32_t entries;    // No record reaches past this many entries of the per-neuron arrays.
-  int32_t residuals;  // A staging request sets this to ask for the experts' residuals instead of their bases.
+  int32_t stage = 0;  // A staging request asks for this stage of the experts' residuals, or with 0 for their bases.
+  float vector_gain = 1;  // Refining multiplies an activation by this for each of its vectors that stays rough.
 };
 
 // Gives the capacity of a mailbox, or of one of its trays.
@@ -119,6 +121,7 @@ class Tray {
     allocate(inputs, shape.rows * shape.hidden);
     allocate(records, shape.records());
     allocate(neurons, shape.entries());
+    allocate(depths, shape.entries());
     allocate(gate, shape.entries());
     allocate(up, shape.entries());
     allocate(activations, shape.entries());
@@ -183,6 +186,7 @@ class Tray {
   float* inputs;
   Record* records;
   int32_t* neurons;
+  uint8_t* depths;
   float* gate;
   float* up;
   float* activations;

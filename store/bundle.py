@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +17,15 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.text import decode_text
 from rapidmoe.store import provenance, refresh, verified
 from rapidmoe.store.file_names import holds_another_model, holds_bundle_files
-from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors, layer_file, residual_file, table_files
+from rapidmoe.store.layout import (
+    EMBEDDING,
+    HEAD,
+    bundle_tensors,
+    layer_file,
+    residual_file,
+    residual_files,
+    table_files,
+)
 from rapidmoe.store.manifest import (
     FORMAT_VERSION,
     HASHED_CHUNK_BYTES,
@@ -32,6 +41,7 @@ from rapidmoe.store.manifest import (
 from rapidmoe.store.model_store import Extent, ModelSpec, ModelStore
 from rapidmoe.store.mtp import MTP
 from rapidmoe.store.validation import has_finite_arrays, has_tensors, profile_fits
+from rapidmoe.store.version1_profile import upgrade_profile
 from rapidmoe.tokenizer.config import TokenizerConfig
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part, read_part, replacing
@@ -47,18 +57,18 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "chat.json"
 
 
-def layer_files(config: ModelConfig, layer: int) -> list[str]:
-    """Returns the names of a layer's files: its weights and bases, and its residuals if it has routed experts."""
-    return [layer_file(layer), residual_file(layer)] if layer in config.moe_layers else [layer_file(layer)]
+def layer_files(config: ModelConfig, layer: int, stages: int) -> list[str]:
+    """Returns the names of a layer's files: its weights and bases, and so many stages of any residuals."""
+    return [layer_file(layer), *residual_files(layer, stages)] if layer in config.moe_layers else [layer_file(layer)]
 
 
 def bundle_files(manifest: Manifest) -> list[str]:
     """Returns the files that a bundle with this manifest must have. Any other name in the manifest is ignored."""
-    return _file_names(manifest.config, has_mtp=MTP in manifest.files)
+    return _file_names(manifest.config, manifest.stages, has_mtp=MTP in manifest.files)
 
 
-def _file_names(config: ModelConfig, has_mtp: bool) -> list[str]:
-    per_layer = [name for layer in range(config.num_layers) for name in layer_files(config, layer)]
+def _file_names(config: ModelConfig, stages: int, has_mtp: bool) -> list[str]:
+    per_layer = [name for layer in range(config.num_layers) for name in layer_files(config, layer, stages)]
     optional = [MTP] if has_mtp else []
     return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *table_files(config), *per_layer, *optional]
 
@@ -69,12 +79,12 @@ def write_json(path: Path, value: object) -> None:
         unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def write_manifest(folder: Path, source: str, location: str, origin: Origin, config: ModelConfig) -> None:
+def write_manifest(folder: Path, source: str, location: str, origin: Origin, config: ModelConfig, stages: int) -> None:
     """Completes a bundle whose other files are all in place.
 
     `source` is the model's name, and `location` is where it came from: a Hugging Face id or a `local_location`.
     """
-    names = _file_names(config, has_mtp=(folder / MTP).exists())
+    names = _file_names(config, stages, has_mtp=(folder / MTP).exists())
     checksums = on_all_cores(verified.hash_and_record, [folder / name for name in names])
     manifest = Manifest(
         format_version=FORMAT_VERSION,
@@ -88,6 +98,18 @@ def write_manifest(folder: Path, source: str, location: str, origin: Origin, con
     write_json(folder / MANIFEST, manifest)
 
 
+def list_second_stage(folder: Path, config: ModelConfig) -> None:
+    """Adds the second stage's files, which must all be in place, to a finished bundle's manifest.
+
+    The rest of it stays as it was written, so the release that wrote the bundle can still open it.
+    """
+    names = [residual_file(layer, stage=2) for layer in config.moe_layers]
+    checksums = on_all_cores(verified.hash_and_record, [folder / name for name in names])
+    fields = msgspec.json.decode(read_record(folder / MANIFEST))
+    fields["files"].update(zip(names, checksums, strict=True))
+    write_json(folder / MANIFEST, fields)
+
+
 def is_bundle(folder: Path) -> bool:
     """Tells whether a folder holds a finished bundle. A checkpoint or a GGUF model may have a manifest.json too."""
     if not (folder / MANIFEST).is_file():
@@ -99,7 +121,7 @@ def is_bundle(folder: Path) -> bool:
 class _CalibrationFile(Struct):
     """Holds a stored calibration and its checksum."""
 
-    calibration: object
+    calibration: Any
     sha256: str
 
 
@@ -116,9 +138,9 @@ class Bundle(ModelStore):
         self.path = folder
         self.name = self.manifest.source
         self.config = self.manifest.config
-        self.spec = ModelSpec(self.config, self.recipe.name)
+        self.spec = ModelSpec.of_bundle(self.config, self.recipe.name, self.manifest.stages)
         self.is_downloaded = provenance.is_download(folder / MANIFEST)
-        self._tensors = bundle_tensors(self.config, self.recipe)
+        self._tensors = bundle_tensors(self.config, self.recipe, self.manifest.stages)
         self._checks: dict[str, Callable[[], bool]] = {}  # Each tells whether the file of its name is intact.
         for name in bundle_files(self.manifest):
             self._check_size(name)
@@ -141,15 +163,16 @@ class Bundle(ModelStore):
     def bases(self, layer: int) -> Part:
         return self.part(layer_file(layer))
 
-    def residuals(self, layer: int) -> ExpertSource:
-        return self.part(residual_file(layer)).experts["residual"]
+    def residuals(self, layer: int) -> list[ExpertSource]:
+        return [self.part(name).experts["residual"] for name in self.spec.residual_files([layer])]
 
-    def residual_format(self, layer: int) -> ExpertFormat:
-        """Reads the format from the file's header. The slow checksum is verified only if that fails."""
+    def residual_formats(self, layer: int) -> list[ExpertFormat]:
+        """Reads the formats from the files' headers. The slow checksums are verified only if that fails."""
+        names = self.spec.residual_files([layer])
         try:
-            return self._read_part(residual_file(layer)).experts["residual"].format
+            return [self._read_part(name).experts["residual"].format for name in names]
         except Exception:  # The reader raises many kinds of error, and verifying the checksum explains them.
-            return self.residuals(layer).format
+            return [stage.format for stage in self.residuals(layer)]
 
     def tables(self) -> dict[str, list[StoredTensor]]:
         """Verifies the tables' files on all cores, as far as that has not been done before, and reads their headers."""
@@ -163,7 +186,7 @@ class Bundle(ModelStore):
         return tables
 
     def extents(self, layer: int) -> list[Extent]:
-        names = layer_files(self.config, layer)
+        names = layer_files(self.config, layer, self.spec.stages(layer))
         return [Extent(path=self.folder / name, offset=0, size_bytes=self.size_bytes(name)) for name in names]
 
     def weights_digest(self) -> str:
@@ -178,9 +201,8 @@ class Bundle(ModelStore):
 
     def converted_profile(self) -> Profile:
         """Returns the profile that the converter wrote, whether or not a calibration has replaced it."""
-        with suppress(msgspec.DecodeError):
-            profile = msgspec.json.decode(self._verified(PROFILE).read_bytes(), type=Profile)
-            if profile_fits(profile, self.config):
+        with suppress(RecursionError, msgspec.DecodeError):
+            if profile := self._read_profile(msgspec.json.decode(self._verified(PROFILE).read_bytes())):
                 return profile
         raise damaged(self.folder, f"{PROFILE} is not a profile of this model")
 
@@ -190,9 +212,9 @@ class Bundle(ModelStore):
         try:
             stored = msgspec.json.decode(read_record(path), type=_CalibrationFile)
             calibration = msgspec.convert(stored.calibration, Calibration)
-            is_intact = stored.sha256 == self._calibration_digest(stored.calibration)
-            if is_intact and profile_fits(calibration.profile, self.config):
-                return calibration
+            profile = self._read_profile(stored.calibration["profile"])
+            if profile and stored.sha256 == self._calibration_digest(stored.calibration):
+                return msgspec.structs.replace(calibration, profile=profile)
         except FileNotFoundError:
             return None
         except (ValueError, RecursionError, msgspec.DecodeError):
@@ -242,6 +264,14 @@ class Bundle(ModelStore):
         results = on_all_cores(lambda name: verified.verify(self.folder / name, self.manifest.files[name]), names)
         if not all(results):
             raise self._mismatch(names[results.index(False)])
+
+    def _read_profile(self, fields: Any) -> Profile | None:
+        """Returns the profile that has these fields in any release, or None if it does not fit the model."""
+        profile = msgspec.convert(fields, Profile)
+        if not profile_fits(profile, self.config):
+            return None
+        has_neurons_scores = "version" not in fields and self.recipe.refines_neurons
+        return upgrade_profile(profile, self.config.top_k) if has_neurons_scores else profile
 
     def _read_part(self, name: str) -> Part:
         """Maps a file once its header has been checked, because `read_part` and the kernels believe what it says."""

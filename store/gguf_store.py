@@ -11,6 +11,7 @@ from rapidmoe.models.common.source import SourceModel
 from rapidmoe.models.common.yarn import with_yarn
 from rapidmoe.moe.profile import Profile
 from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.protocols.plan import Plan
 from rapidmoe.store import verified
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.layout import EMBEDDING, HEAD, layer_file
@@ -23,7 +24,7 @@ from rapidmoe.weights.gguf_matrices import common_kind, matrix_parts, read_matri
 from rapidmoe.weights.gguf_model import GgufModel, shards_of
 from rapidmoe.weights.lazy_tensor import StoredRows
 from rapidmoe.weights.parallel import on_all_cores
-from rapidmoe.weights.planes import BlockFormat, MatrixParts, Planes
+from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, MatrixParts, Planes
 from rapidmoe.weights.row_table import Shards
 from rapidmoe.weights.source import Source
 
@@ -84,11 +85,11 @@ class GgufStore(ModelStore):
     def bases(self, layer: int) -> Part:
         return Part(matrices={}, arrays=self._model.read_expert_biases(layer), experts={"base": self._experts[layer]})
 
-    def residuals(self, layer: int) -> None:
-        return None
+    def residuals(self, layer: int) -> list[ExpertSource]:
+        return []
 
-    def residual_format(self, layer: int) -> None:
-        return None
+    def residual_formats(self, layer: int) -> list[ExpertFormat]:
+        return []
 
     def tables(self) -> Mapping[str, Shards]:
         return self._model.tables
@@ -164,4 +165,11 @@ def open_store(path: Path, releases_files: bool = False, yarn: float = 1.0) -> M
     model.releases_files = releases_files
     model.config = with_yarn(model.config, yarn)
     model.spec = model.spec._replace(config=model.config)
+    return model
+
+
+def open_planned(path: Path, plan: Plan) -> ModelStore:
+    """Opens the model as a plan serves it."""
+    model = open_store(path, plan.releases_files, yarn=plan.yarn)
+    model.use_second_stage(plan.second_stage_layers)
     return model

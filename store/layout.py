@@ -30,8 +30,13 @@ def layer_file(layer: int) -> str:
     return f"layer-{layer:03}.gguf"
 
 
-def residual_file(layer: int) -> str:
-    return f"residual-{layer:03}.gguf"
+def residual_file(layer: int, stage: int) -> str:
+    return f"residual-{layer:03}.gguf" if stage == 1 else f"residual{stage}-{layer:03}.gguf"
+
+
+def residual_files(layer: int, stages: int) -> list[str]:
+    """Returns the files of a layer's first so many stages."""
+    return [residual_file(layer, stage) for stage in range(1, stages + 1)]
 
 
 def table_files(config: ModelConfig) -> dict[str, TableFile]:
@@ -46,13 +51,14 @@ def table_files(config: ModelConfig) -> dict[str, TableFile]:
     return {f"table-{number:03}.gguf": file for number, file in enumerate(files)}
 
 
-def bundle_tensors(config: ModelConfig, recipe: SplitRecipe) -> dict[str, TensorSpecs]:
-    """Returns the tensors of each GGUF file, by the file's name."""
+def bundle_tensors(config: ModelConfig, recipe: SplitRecipe, stages: int) -> dict[str, TensorSpecs]:
+    """Returns the tensors of each GGUF file, by the file's name, if the residuals have so many stages."""
     recipe.check_shape(config.expert_shape)
     files = {EMBEDDING: config.embedding_tensors(), HEAD: config.head_tensors()}
     for layer in range(config.num_layers):
         files[layer_file(layer)] = config.layer_tensors(layer)
     for layer in config.moe_layers:
         files[layer_file(layer)] |= recipe.device_tensors(config.expert_shape)
-        files[residual_file(layer)] = recipe.host_tensors(config.expert_shape)
+        for stage in range(1, stages + 1):
+            files[residual_file(layer, stage)] = recipe.host_tensors(config.expert_shape, stage)
     return files | {name: file.tensors for name, file in table_files(config).items()}

@@ -16,7 +16,7 @@ from rapidmoe.protocols.keys import LayerCount
 from rapidmoe.protocols.printing import escaped
 from rapidmoe.protocols.text import decode_text
 from rapidmoe.store import mtp
-from rapidmoe.store.layout import bundle_tensors
+from rapidmoe.store.layout import bundle_tensors, residual_file
 from rapidmoe.store.provenance import hub_commit, is_download
 from rapidmoe.store.version1_config import upgrade_config
 
@@ -68,6 +68,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     config: ModelConfig
     config_sha256: str
     files: dict[str, Checksum]
+
+    @property
+    def stages(self) -> int:
+        """Returns the number of stages that the residuals have. If one layer has a second, all must."""
+        lists_second = any(residual_file(layer, stage=2) in self.files for layer in self.config.moe_layers)
+        return SPLIT_RECIPES[self.origin.recipe].max_stages if lists_second else 1
 
 
 class _Version(Struct):
@@ -142,7 +148,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _check_sizes(folder: Path, manifest: Manifest) -> None:
     """Raises if a file is listed as larger than the config allows. The plan then bounds what is downloaded and read."""
-    tensors = bundle_tensors(manifest.config, SPLIT_RECIPES[manifest.origin.recipe])
+    tensors = bundle_tensors(manifest.config, SPLIT_RECIPES[manifest.origin.recipe], manifest.stages)
     max_bytes = {name: total_bytes(specs) + _MAX_HEADER_BYTES for name, specs in tensors.items()}
     max_bytes[mtp.MTP] = mtp.max_bytes(manifest.config)
     for name, checksum in manifest.files.items():

@@ -1,5 +1,6 @@
 """Defines what the workers and the coordinator ask of the model that they serve, be it a bundle or a GGUF."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -8,8 +9,11 @@ from typing import NamedTuple, TypeVar
 
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import TensorSpecs, is_matrix
+from rapidmoe.moe.arbiter import Arbiter, full_refine
 from rapidmoe.moe.profile import Profile
-from rapidmoe.moe.recipes import RECIPES, ExpertSizes, Recipe, ServedRecipe
+from rapidmoe.moe.recipes import RECIPES, ExpertSizes, Recipe, RecipeName, ServedRecipe
+from rapidmoe.protocols.errors import RapidMoEError
+from rapidmoe.store.layout import residual_files
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Kinds, MatrixFormat, MatrixParts
@@ -45,16 +49,54 @@ class ModelSpec(NamedTuple):
     kinds: tuple[Kinds, ...] = ()  # These are the quant types of each MoE layer's experts, if they are not converted.
     stored_formats: DenseFormats | None = None  # These are a GGUF's own, if it is not converted.
     stored_table_bytes: int | None = None  # This is the size of that GGUF's tables of weights.
+    second_stage_layers: tuple[int, ...] = ()  # These layers' residuals have a second stage. A plan may load fewer.
+
+    @classmethod
+    def of_bundle(cls, config: ModelConfig, recipe_name: RecipeName, stages: int | None = None) -> "ModelSpec":
+        """Describes a bundle whose residuals have so many stages. The default is all that the recipe has."""
+        has_second_stage = (stages or RECIPES[recipe_name].max_stages) > 1
+        return cls(config, recipe_name, second_stage_layers=tuple(config.moe_layers) if has_second_stage else ())
 
     @property
     def recipe(self) -> Recipe:
         return RECIPES[self.recipe_name]
+
+    def stages(self, layer: int) -> int:
+        """Returns how many stages a layer's residuals have. A dense layer has none."""
+        if layer not in self.config.moe_layers or not self.recipe.has_residuals:
+            return 0
+        return 2 if layer in self.second_stage_layers else 1
+
+    @property
+    def has_second_stage(self) -> list[bool]:
+        """Tells for each MoE layer whether its residuals have a second stage."""
+        return [layer in self.second_stage_layers for layer in self.config.moe_layers]
+
+    @property
+    def full_refine(self) -> float:
+        """Returns the R from which every stage of every routed expert is read."""
+        return full_refine(self.config.top_k, self.has_second_stage)
+
+    @property
+    def max_refine(self) -> int:
+        """Returns the highest R that may be asked for. The wire protocol has it as a whole number."""
+        return math.ceil(self.full_refine)
+
+    def checked_refine(self, refine: float, flag: str = "--refine") -> float:
+        """Returns `refine` if it is from 0 to `max_refine`. Otherwise it raises an error that names the `flag`."""
+        if not 0 <= refine <= self.max_refine:
+            raise RapidMoEError(f"{flag} must be from 0 to {self.max_refine}, at which this model is fully refined.")
+        return refine
 
     @property
     def table_bytes(self) -> int:
         """Returns the size of the tables that stay on disk while the model is served, which are those of weights."""
         tables = [table for table in self.config.tables.values() if table.index_limit is None]
         return self.stored_table_bytes or sum(table.spec.size_bytes for table in tables)
+
+    def residual_files(self, layers: Iterable[int]) -> list[str]:
+        """Returns the names of the files in which a bundle has these layers' residuals."""
+        return [name for layer in layers for name in residual_files(layer, self.stages(layer))]
 
     def dense_formats(self) -> DenseFormats:
         return self.stored_formats or DenseFormats.declared(self.config)
@@ -95,12 +137,12 @@ class ModelStore(ABC):
         """Returns a layer's part, or at least the tensors in it that belong to its routed experts."""
 
     @abstractmethod
-    def residuals(self, layer: int) -> ExpertSource | None:
-        """Returns a layer's residuals, or None if the recipe has none."""
+    def residuals(self, layer: int) -> list[ExpertSource]:
+        """Returns each stage of a layer's residuals that `spec` lists. A recipe may have none."""
 
     @abstractmethod
-    def residual_format(self, layer: int) -> ExpertFormat | None:
-        """Returns the format of a layer's residuals, without reading them."""
+    def residual_formats(self, layer: int) -> list[ExpertFormat]:
+        """Returns the format of each of those stages, without reading them."""
 
     @abstractmethod
     def tables(self) -> Mapping[str, Shards]:
@@ -116,6 +158,14 @@ class ModelStore(ABC):
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
+
+    def arbiter(self, profile: Profile | None = None) -> Arbiter:
+        """Returns the arbiter for the stages that `spec` lists, with this profile or else the model's own."""
+        return Arbiter(profile or self.profile(), self.spec.has_second_stage)
+
+    def use_second_stage(self, layers: tuple[int, ...]) -> None:
+        """Leaves out the second stage of all but these layers, as a plan does if the host has no room for it."""
+        self.spec = self.spec._replace(second_stage_layers=layers)
 
     def weights_digest(self) -> str:
         """Returns a hash of the files of all the weights, wherever they lie. It may have to read one that is new."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import TensorSpecs
+from rapidmoe.moe.arbiter import full_refine
 from rapidmoe.moe.profile import Profile
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.files import ALIGNMENT_BYTES, Part, part_metadata
@@ -38,7 +39,7 @@ def profile_fits(profile: Profile, config: ModelConfig) -> bool:
     if not has_every_row or points < 2 or any(len(row) != points for row in profile.scores):
         return False
     return bool(
-        0 <= profile.default_refine <= config.top_k
+        0 <= profile.default_refine <= full_refine(config.top_k, [True])
         and np.all(np.diff(profile.refine_grid) >= 0)
         and min(*profile.layer_factors, profile.decode_factor) > 0
     )

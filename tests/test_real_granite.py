@@ -96,7 +96,7 @@ def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source
         for worker in client.status().workers:  # a 16-bit copy of any worker's weights would take over 1.2 GB
             assert psutil.Process(worker.pid).memory_info().rss < worker.weight_bytes + 700e6
         # Until it is calibrated, a bundle has the same thresholds in both phases.
-        for refine, phase, most in ((2, "decode", 0.09), (8, "prefill", 0.05)):
+        for refine, phase, most in ((2, "decode", 0.05), (14.4, "prefill", 0.015)):
             served = [logits(client, window, refine=refine, phase=phase) for window in windows]
             distance = sum(map(kl, references, served)) / len(windows)
             refined = client.score(windows[0], refine=refine, phase=phase).usage.mean_refined
@@ -116,7 +116,7 @@ def test_at_r_2_neuron_is_several_times_closer_than_paper_from_fewer_cpu_bytes(f
     assert done.returncode == 0, done.stderr
     neuron, _, paper, _ = json.loads(done.stdout)["evaluations"][0]["results"]
     print(f"\nKL at R = 2: neuron {neuron['kl']:.3f}, paper {paper['kl']:.3f}")
-    assert neuron["kl"] <= 0.09
+    assert neuron["kl"] <= 0.05
     assert 3 * neuron["kl"] < paper["kl"] < 0.6
     assert neuron["cpu_bytes_per_token"] < paper["cpu_bytes_per_token"]
 

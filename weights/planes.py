@@ -25,7 +25,7 @@ from rapidmoe.weights.quant_types import QUANT_TYPES
 BLOCK_WEIGHTS = 256  # The K and IQ types have blocks of this size, and every other type's blocks divide it.
 TILE_CODES = 64  # A coded vector is stored in tiles of this many codes. `decode` in codes.py shows their layout.
 TAIL_BLOCK = 64  # What whole tiles leave of a coded vector is its tail, which is a multiple of this many weights.
-OCTET_CODES = 8  # A tail is stored in octets of this many codes, and each code takes a byte.
+OCTET_CODES = 8  # A tail is stored in octets of this many codes.
 
 Planes = Sequence[NDArray[Any]]
 Kinds = tuple[Kind, Kind, Kind]  # These are the types of gate, up and down.
@@ -72,25 +72,55 @@ class MatrixFormat(NamedTuple):
 MatrixParts = tuple[MatrixFormat, ...]  # A dense matrix has a part for each run of rows that share a type.
 
 
-def tile_bytes(dims: int) -> int:
-    """Returns the size of a tile of codes. A code for `dims` weights is a 4-bit entry number and dims - 1 signs."""
-    return TILE_CODES * (4 + dims - 1) // 8
+class Code(NamedTuple):
+    """Describes one of the `neuron` recipe's codes by the shape of its codebook.
+
+    A code picks one of the `entries`, and flips an even number of the signs of its `dims` weights. That takes dims - 1
+    bits beside the entry's number. Four of all these bits make the code's nibble, and each other has a sign plane.
+    """
+
+    entries: int
+    dims: int
+
+    @property
+    def bits(self) -> int:
+        return int(math.log2(self.entries)) + self.dims - 1
+
+    @property
+    def sign_planes(self) -> int:
+        return self.bits - 4
+
+    @property
+    def tile_weights(self) -> int:
+        return TILE_CODES * self.dims
+
+    @property
+    def tile_bytes(self) -> int:
+        return TILE_CODES * self.bits // 8
+
+    @property
+    def octet_bytes(self) -> int:
+        """Returns the size of an octet, which is a word of nibbles and, if there are sign planes, a word of flips."""
+        return 8 if self.sign_planes else 4
+
+    def tail_weights(self, hidden: int) -> int:
+        """Returns how many of a coded vector's weights are left after its whole tiles."""
+        return hidden % self.tile_weights
+
+    def vector_bytes(self, hidden: int) -> int:
+        """Returns the size of a coded vector of `hidden` weights."""
+        octets = self.tail_weights(hidden) // (OCTET_CODES * self.dims)
+        return hidden // self.tile_weights * self.tile_bytes + octets * self.octet_bytes
+
+    def vector_weights(self, size_bytes: int) -> int:
+        """Returns the length of a coded vector of this size. That is unique, as a tail is smaller than a tile."""
+        tiles, tail_bytes = divmod(size_bytes, self.tile_bytes)
+        return tiles * self.tile_weights + tail_bytes // self.octet_bytes * OCTET_CODES * self.dims
 
 
-def tail_weights(dims: int, hidden: int) -> int:
-    """Returns how many of a coded vector's weights are left after its whole tiles."""
-    return hidden % (TILE_CODES * dims)
-
-
-def vector_bytes(dims: int, hidden: int) -> int:
-    """Returns the size of a coded vector of `hidden` weights, in which each code stands for `dims` of them."""
-    return hidden // (TILE_CODES * dims) * tile_bytes(dims) + tail_weights(dims, hidden) // dims
-
-
-def vector_weights(dims: int, size_bytes: int) -> int:
-    """Returns the length of a coded vector of this size. It undoes `vector_bytes`, as a tail is smaller than a tile."""
-    tiles, tail_codes = divmod(size_bytes, tile_bytes(dims))
-    return (tiles * TILE_CODES + tail_codes) * dims
+BASE_CODE = Code(entries=16, dims=4)
+FIRST_STAGE_CODE = Code(entries=16, dims=2)
+SECOND_STAGE_CODE = Code(entries=8, dims=2)
 
 
 @dataclass(frozen=True)
@@ -99,16 +129,17 @@ class CodedFormat:
 
     width: int  # An expert has this many neurons.
     hidden: int
+    code: Code
     codebook_bytes: bytes  # An array would make the format unhashable.
 
     @property
     def codebook(self) -> NDArray[np.int8]:
-        """Returns the codebook, [16, dims], where dims is the number of weights that one code stands for."""
-        return np.frombuffer(self.codebook_bytes, np.int8).reshape(16, -1)
+        """Returns the codebook, [entries, dims]."""
+        return np.frombuffer(self.codebook_bytes, np.int8).reshape(self.code)
 
     @property
     def vector_bytes(self) -> int:
-        return vector_bytes(self.codebook.shape[1], self.hidden)
+        return self.code.vector_bytes(self.hidden)
 
     @cached_property
     def plane_specs(self) -> list[PlaneSpec]:

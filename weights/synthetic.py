@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rapidmoe.weights.blocks import Q8_0, BlockExperts, QuantMatrix
 from rapidmoe.weights.codes import CodedExperts
 from rapidmoe.weights.kinds import FLOAT_KINDS, Kind
-from rapidmoe.weights.planes import Kinds, vector_bytes
+from rapidmoe.weights.planes import Code, Kinds
 from rapidmoe.weights.quant_types import QUANT_TYPES, QuantType, ScaleEncoding
 
 Shape = tuple[int, int, int]  # These are the number of experts, their width and the hidden size.
@@ -37,9 +37,9 @@ def block_experts(random: np.random.Generator, shape: Shape, kinds: Kinds, size:
     )
 
 
-def codebook(random: np.random.Generator, dims: int) -> NDArray[np.int8]:
-    """Returns 16 entries of `dims` odd integers from -31 to 31."""
-    return (2 * random.integers(32, size=(16, dims)) - 31).astype(np.int8)
+def codebook(random: np.random.Generator, code: Code) -> NDArray[np.int8]:
+    """Returns a codebook of odd integers from -31 to 31."""
+    return (2 * random.integers(32, size=code) - 31).astype(np.int8)
 
 
 def coded_experts(random: np.random.Generator, shape: Shape, book: NDArray[np.int8], size: float = 1.0) -> CodedExperts:
@@ -48,7 +48,7 @@ def coded_experts(random: np.random.Generator, shape: Shape, book: NDArray[np.in
     Any bytes are valid codes, so those are simply random.
     """
     experts, width, hidden = shape
-    code_bytes = vector_bytes(book.shape[1], hidden)
+    code_bytes = Code(*book.shape).vector_bytes(hidden)
     mean_scale = size / np.sqrt(hidden * np.square(book, dtype=np.float32).mean())
     scales = (random.uniform(0.5, 1.5, (3, experts, width)) * mean_scale).astype(np.float32)
     gate_scales, up_scales, down_scales = scales

@@ -12,10 +12,11 @@ from measurement import RAPIDMOE, Figure, Measurement, Options, Timing, warm_mea
 
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import HeldExperts, Host
+from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape
-from rapidmoe.weights import synthetic
 from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.planes import expert_bytes
 
 from support.refining import RandomRequests, timed
 
@@ -28,12 +29,12 @@ DECODE = "V3 experts, one token, r = 2"
 PREFILL = f"V3 experts, {PROMPT_TOKENS} tokens, r = 2"
 
 
-def requests_to(host: Host, residuals: HeldExperts) -> RandomRequests:
+def requests_to(host: Host, residuals: tuple[HeldExperts, ...]) -> RandomRequests:
     """Returns a source of requests to a new refiner, which runs on the host's threads."""
     refiner = _native.Refiner(host.stream)
     refiner.add_layer(LAYER, residuals=residuals)
     shape = MailboxShape(rows=PROMPT_TOKENS, top_k=TOP_K, width=WIDTH, hidden=HIDDEN)
-    return RandomRequests(host, refiner, shape, EXPERTS)
+    return RandomRequests(host, refiner, shape, EXPERTS, stages=len(residuals))
 
 
 def hosts_by_engine(options: Options) -> dict[str, Host]:
@@ -58,9 +59,9 @@ def measure(options: Options, folder: Path) -> Iterator[Measurement]:
     torch.set_num_threads(1)
     random = np.random.default_rng(0)
     hosts = hosts_by_engine(options)
-    coded = synthetic.coded_experts(random, (EXPERTS, WIDTH, HIDDEN), synthetic.codebook(random, 2))
-    residuals = hosts[RAPIDMOE].hold_experts(coded)
-    request_bytes = sum(plane[0].nbytes for plane in residuals.planes) * REFINE
+    stages = split_experts(random, (EXPERTS, WIDTH, HIDDEN), "neuron")[1]
+    residuals = tuple(map(hosts[RAPIDMOE].hold_experts, stages))
+    request_bytes = REFINE * expert_bytes(stages[0].format)
     requests_by_engine = {engine: requests_to(host, residuals) for engine, host in hosts.items()}
     if options.peers:
         peer_models = PeerModels(folder, repeated_expert(Kind.Q4_K, EXPERTS))
@@ -71,7 +72,7 @@ def measure(options: Options, folder: Path) -> Iterator[Measurement]:
             token_s = warm_mean(partial(requests.refine_s, LAYER, rows=1, refine=REFINE), 4 * DECODE_TOKENS)
             yield Timing(DECODE, engine, token_s)
             if engine == RAPIDMOE:
-                bytes_per_s = read_bytes_per_s(hosts[engine], residuals)
+                bytes_per_s = read_bytes_per_s(hosts[engine], residuals[0])
                 yield Figure("Reading memory", "GB/s", bytes_per_s / 1e9)
                 yield Figure(DECODE, "% of read bandwidth", 100 * request_bytes / token_s / bytes_per_s)
             prompt_s = warm_mean(partial(requests.refine_s, LAYER, rows=PROMPT_TOKENS, refine=REFINE), 2)

@@ -27,7 +27,7 @@ def measure_type(options: Options, folder: Path, host: Host, kind: Kind) -> Iter
     """Times all the rounds of one type. A peer that cannot run the type is left out of it."""
     experts = repeated_expert(kind, options.experts)
     refiner = _native.Refiner(host.stream)
-    refiner.add_layer(LAYER, residuals=None, bases=host.hold_experts(experts))
+    refiner.add_layer(LAYER, residuals=(), bases=host.hold_experts(experts))
     shape = MailboxShape(rows=options.prompt_tokens, top_k=TOP_K, width=WIDTH, hidden=HIDDEN)
     misses_s = partial(RandomRequests(host, refiner, shape, options.experts).misses_s, LAYER)
     peers = list(options.peers)

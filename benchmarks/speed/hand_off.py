@@ -14,6 +14,7 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import Mailbox, MailboxShape, Tray, create_doorbell, create_mailbox, open_mailboxes
 from rapidmoe.weights import synthetic
+from rapidmoe.weights.planes import FIRST_STAGE_CODE
 
 SHAPE = MailboxShape(rows=1, top_k=8, width=2048, hidden=7168)
 TRIPS = 100_000
@@ -25,9 +26,11 @@ def answer(mailbox: Mailbox, cpu: int) -> None:
     os.sched_setaffinity(0, [cpu])
     host = Host(CpuAffinity(node=None, cpus=(cpu,), own_cores=True))
     random = np.random.default_rng(0)
-    experts = synthetic.coded_experts(random, (1, SHAPE.width, SHAPE.hidden), synthetic.codebook(random, 2))
+    experts = synthetic.coded_experts(
+        random, (1, SHAPE.width, SHAPE.hidden), synthetic.codebook(random, FIRST_STAGE_CODE)
+    )
     refiner = Refiner(host.stream)
-    refiner.add_layer(0, host.hold_experts(experts))
+    refiner.add_layer(0, (host.hold_experts(experts),))
     refiner.add_mailbox(mailbox)
     refiner.serve(idle_s=2)
 

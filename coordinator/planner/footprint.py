@@ -1,7 +1,7 @@
 """Works out what a model takes of each kind of memory, from its spec alone."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rapidmoe.kernels.sparse import SELECTION_SCRATCH_BYTES
@@ -31,7 +31,9 @@ class Footprint:
         formats: The format of a layer's bases. Layers of one format share a pool in the expert cache.
         page_bytes: One KV page, or 0 in a layer without pages.
         state_bytes: One slot of recurrent state, or 0 in a layer without any.
-        residual_bytes: One expert's residual.
+        residual_bytes: The first stage of one expert's residual.
+        second_stage_bytes: Its second stage, or 0 if the model has none.
+        second_stage_layers: The layers whose second stage is loaded.
         experts: The number of routed experts in an MoE layer.
         expert_width: The number of neurons in each.
         slice_alignment: A NUMA node's slice of an expert starts at a multiple of this.
@@ -54,6 +56,8 @@ class Footprint:
     expert_width: int
     slice_alignment: int
     max_positions: int
+    second_stage_bytes: int = 0
+    second_stage_layers: tuple[int, ...] = ()
     embedding_bytes: int = 0
     tied_head: bool = False
     row_bytes: int = 0
@@ -63,7 +67,7 @@ class Footprint:
 
     @classmethod
     def of(cls, spec: ModelSpec, kv_bits: KvBits = 16) -> "Footprint":
-        """Measures a model that need not have been downloaded or converted."""
+        """Measures a model that need not have been downloaded or converted. No second stage is loaded yet."""
         config = spec.config
         experts = spec.expert_sizes()
         dense = spec.dense_formats()
@@ -84,6 +88,7 @@ class Footprint:
             page_bytes=[layer.page_bytes(kv_bits) for layer in config.decoder_layers],
             state_bytes=[layer.slot_bytes() for layer in config.decoder_layers],
             residual_bytes=experts[0].residual_bytes,
+            second_stage_bytes=experts[0].second_stage_bytes if spec.second_stage_layers else 0,
             experts=config.num_experts,
             expert_width=config.expert_width,
             slice_alignment=spec.recipe.slice_alignment,
@@ -112,8 +117,19 @@ class Footprint:
         return self.experts * sum(self.base_bytes[layer] for layer in layers)
 
     def total_residual_bytes(self, layers: Iterable[int]) -> int:
-        """Returns the size of the residuals of all experts in these layers."""
-        return self.experts * self.residual_bytes * len(self.moe_layers(layers))
+        """Returns the size of the residuals of all experts in these layers, with the stages that are loaded."""
+        moe_layers = self.moe_layers(layers)
+        second_stages = sum(layer in self.second_stage_layers for layer in moe_layers)
+        return self.experts * (self.residual_bytes * len(moe_layers) + self.second_stage_bytes * second_stages)
+
+    def with_second_stage(self, count: int) -> "Footprint":
+        """Returns the model with the second stage of up to so many layers loaded, if it has one.
+
+        They are evenly spaced, so that every device's node holds its share.
+        """
+        layers = self.moe_layers(self.layers) if self.second_stage_bytes else []
+        count = min(count, len(layers))
+        return replace(self, second_stage_layers=tuple(layers[index * len(layers) // count] for index in range(count)))
 
     def total_page_bytes(self, layers: Iterable[int]) -> int:
         """Returns what one page of the KV pool takes in these layers together."""
@@ -136,7 +152,7 @@ class Footprint:
     @cached_property
     def group_experts(self) -> int:
         """Returns the number of experts in each buffer of streamed prefill, which is at most a quarter of a layer."""
-        whole_expert_bytes = max(self.base_bytes) + self.residual_bytes
+        whole_expert_bytes = max(self.base_bytes) + self.residual_bytes + self.second_stage_bytes
         return max(min(_GROUP_BYTES // whole_expert_bytes, self.experts // 4, self._max_spare_slots // 2), 1)
 
     @cached_property

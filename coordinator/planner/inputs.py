@@ -30,6 +30,7 @@ class PlanOptions:
     expert_cache: float | None = None
     eviction: Eviction = "frequency"
     stream_prefill: int | Literal["auto", "off"] | None = None
+    second_stage: int | None = None  # This counts layers.
     kv_bits: KvBits = 16
     prefix_memory: int | None = None  # This counts bytes.
     prefix_store: str | None = None
@@ -56,6 +57,11 @@ class PlanInputs:
         layer_count = len(self.model.layers)
         if len(self.devices) > layer_count:
             raise RapidMoEError(f"The model's {layer_count} layers cannot occupy {len(self.devices)} devices.")
+        if self.options.second_stage and not self.model.second_stage_bytes:
+            raise RapidMoEError(
+                f"--second-stage is {self.options.second_stage}, but this model has no second stage. "
+                "`rapidmoe convert --second-stage` adds one to a bundle of the neuron recipe."
+            )
         context = self.options.context
         if context is not None and context > self.model.max_positions:
             raise RapidMoEError(

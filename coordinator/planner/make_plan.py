@@ -3,12 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from rapidmoe.coordinator.planner.cores import CoreRequest, assign_cores
 from rapidmoe.coordinator.planner.host_tier import default_tier_bytes, size_host_tier
 from rapidmoe.coordinator.planner.inputs import PlanInputs
 from rapidmoe.coordinator.planner.layout import MemoryLayout, find_shortages, host_bytes, lay_out
 from rapidmoe.coordinator.planner.placement import MemoryStrategy
+from rapidmoe.coordinator.planner.second_stage import add_second_stage
 from rapidmoe.coordinator.planner.spare_memory import spend_spare_memory
 from rapidmoe.protocols.plan import (
     PAGE_TOKENS,
@@ -30,7 +32,9 @@ def make_plan(inputs: PlanInputs) -> Plan:
     longest_context = _find_longest_context(inputs)
     context = _choose_context(inputs, longest_context)
     layout = _choose_layout(inputs, context)
+    layout = add_second_stage(layout, partial(_choose_layout, context=context))
     layout = spend_spare_memory(layout)
+    model = layout.inputs.model
     gpu_affinities, cpu_affinities = _choose_cores(layout)
     needed_host_bytes = host_bytes(layout)
     return Plan(
@@ -46,8 +50,9 @@ def make_plan(inputs: PlanInputs) -> Plan:
         numa=layout.numa_explanation,
         longest_context=longest_context,
         host_bytes=needed_host_bytes,
-        releases_files=needed_host_bytes + inputs.model.file_bytes > inputs.topology.free_bytes,
+        releases_files=needed_host_bytes + model.file_bytes > inputs.topology.free_bytes,
         shortages=find_shortages(layout),
+        second_stage_layers=model.second_stage_layers,
         yarn=inputs.options.yarn,
     )
 

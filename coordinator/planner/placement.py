@@ -184,6 +184,9 @@ class _Placer:
         return total
 
     def _streaming_slot_bytes(self, chunk_rows: int) -> int:
-        """Returns the size of streamed prefill's two buffers for residuals. It is 0 if `chunk_rows` is 0."""
+        """Returns the size of streamed prefill's two buffers for residuals. It is 0 if `chunk_rows` is 0.
+
+        They have room for a second stage even if none is loaded, so that loading it moves nothing on a GPU.
+        """
         model = self.inputs.model
-        return 2 * model.group_experts * model.residual_bytes if chunk_rows else 0
+        return 2 * model.group_experts * (model.residual_bytes + model.second_stage_bytes) if chunk_rows else 0

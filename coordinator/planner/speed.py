@@ -76,7 +76,7 @@ def estimate_speed(
 
     All experts are taken to be equally likely, and the CPU to compute every miss.
     """
-    step = _StepTimer(spec, refine, rows)
+    step = _StepTimer(spec._replace(second_stage_layers=plan.second_stage_layers), refine, rows)
     total_s = 0.0
     for worker, device in zip(plan.gpu_workers, devices, strict=True):
         processor = _gpu(device) if device.is_gpu else _cores(host, [worker.affinity])
@@ -100,9 +100,9 @@ class _StepTimer:
         self._model = Footprint.of(spec)
         self._rows = rows
         self._has_residuals = self._model.residual_bytes > 0
-        self._refine = refine if self._has_residuals else 0
+        self._refine = min(refine, spec.full_refine) if self._has_residuals else 0
         self.busy_s: defaultdict[str, float] = defaultdict(float)
-        self._independent_fraction = spec.recipe.overlapping_fraction(self._refine / self._config.top_k)
+        self._independent_fraction = spec.recipe.overlapping_fraction(min(self._refine / self._config.top_k, 1))
 
     def dense_seconds(self, layer: int, processor: _Processor) -> float:
         """Returns the time for all of a layer but its routed experts. Only the last row goes through the head."""
@@ -129,10 +129,11 @@ class _StepTimer:
         top_k = self._config.top_k
         base = _Expert(size_bytes=self._model.base_bytes[layer], unpacking_cost=self._base_unpacking_cost(layer))
         residual = _Expert(size_bytes=self._model.residual_bytes)
+        depth = max(self._refine / top_k, 1)  # Beyond top-k, a row reads more of each expert, and not more experts.
         cached = worker.partial_layers.get(layer, experts)
         hits_s = self._experts_seconds(processor, base, per_row=top_k, held=cached)
         misses_s = self._experts_seconds(refiner, base, per_row=top_k, held=experts - cached)
-        residuals_s = self._experts_seconds(refiner, residual, per_row=self._refine, held=experts)
+        residuals_s = depth * self._experts_seconds(refiner, residual, per_row=self._refine / depth, held=experts)
 
         seconds = hits_s + misses_s + residuals_s
         if overlaps:

@@ -23,12 +23,12 @@ class CopyPath:
 
     Attributes:
         layer: Their layer's index among the MoE layers.
-        residuals: The residuals are copied, and not the bases.
+        stage: The stage of the residuals that is copied, or 0 for the bases.
         slots: The pool on the device that receives them.
     """
 
     layer: int
-    residuals: bool
+    stage: int
     format: ExpertFormat
     slots: Base
 
@@ -79,7 +79,7 @@ class CopyThread:
         """Returns the seconds that the CPU workers take to put one expert into a tray. No copy may be in flight."""
         tray = self._trays[0]
         began = time.perf_counter()
-        tray.ask_for_weights(path.layer, [expert], path.residuals)
+        tray.ask_for_weights(path.layer, [expert], path.stage)
         tray.await_answer(spin=True)
         return time.perf_counter() - began
 
@@ -105,7 +105,7 @@ class CopyThread:
             tray = self._idle_trays.pop()
             self._staged.append(_StagedBatch(tray=tray, requests=requests))
             path = requests[0].path
-            tray.ask_for_weights(path.layer, [request.expert for request in requests], path.residuals)
+            tray.ask_for_weights(path.layer, [request.expert for request in requests], path.stage)
 
     def _take_batch(self) -> list[_CopyRequest]:
         """Takes from the queue as many copies of one path as a tray holds, and skips those that were cancelled."""

@@ -262,7 +262,7 @@ class ExpertCache:
             pool_sizes[format] += count
         pools = {format: self.device.experts.new_base(format, size) for format, size in pool_sizes.items()}
         return [
-            CopyPath(layer=self._config.moe_index(layer), residuals=False, format=format, slots=pools[format])
+            CopyPath(layer=self._config.moe_index(layer), stage=0, format=format, slots=pools[format])
             for layer, format in zip(self._layers, formats, strict=True)
         ]
 

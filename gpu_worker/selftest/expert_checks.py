@@ -33,7 +33,7 @@ class ExpertChecks:
     Attributes:
         mailbox_shape: The shape of the mailbox that the hand-off checks need.
         bases: The experts that the device holds. The CPU's side of a hand-off must hold them too, as layer 0.
-        residuals: That layer's residuals, if the recipe has any.
+        residuals: The stages of that layer's residuals, which are all that the recipe can have.
     """
 
     def __init__(self, spec: ModelSpec, random: RandomOperands) -> None:
@@ -46,10 +46,11 @@ class ExpertChecks:
 
         shape = EXPERTS, _WIDTH, self._hidden
         self.bases: StoredExperts
-        self.residuals: StoredExperts | None = None
+        self.residuals: list[StoredExperts] = []
         if isinstance(self._recipe, SplitRecipe):
             self.bases, self.residuals = split_experts(random.generator, shape, self._recipe.name)
-            self._gate_up_samples = {"the bases": self.bases, "the residuals": self.residuals}
+            stages = {f"stage {number} of the residuals": each for number, each in enumerate(self.residuals, start=1)}
+            self._gate_up_samples = {"the bases": self.bases} | stages
             self._down_samples = self._gate_up_samples
         else:
             self.bases = synthetic.block_experts(random.generator, shape, spec.kinds[0])
@@ -61,7 +62,7 @@ class ExpertChecks:
             self._down_samples = self._in_each_kind(down_kinds, (EXPERTS, down_columns, _WIDTH))
 
     def kernels(self, rows: int) -> Iterator[KernelCheck]:
-        """Checks the products in each format, and the neurons' scores if the recipe has them."""
+        """Checks the products in each format, and the vectors' scores if the recipe has them."""
 
         def gate_up(device: Device, x: Tensor, routing: Routing, experts: StoredExperts) -> tuple[Tensor, Tensor]:
             return device.experts.base_gate_up(x, routing, device.experts.load_base(experts))
@@ -70,7 +71,7 @@ class ExpertChecks:
             return device.experts.base_down(activations, routing, device.experts.load_base(experts))
 
         def score(device: Device, gate: Tensor, up: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-            return device.experts.score_neurons(
+            return device.experts.score_vectors(
                 gate, up, routing, self._base_on(device), noise=_NOISE, gain=_GAIN, activation=self._activation
             )
 
@@ -94,7 +95,7 @@ class ExpertChecks:
             )
         if self._recipe.refines_neurons:
             gate, up = self._random.normal(2, rows, TOP_K, _WIDTH)
-            yield KernelCheck(name="score_neurons", tolerance=FLOAT_TOLERANCE, run=score, operands=(gate, up, routing))
+            yield KernelCheck(name="score_vectors", tolerance=FLOAT_TOLERANCE, run=score, operands=(gate, up, routing))
 
     def hand_off(self, rows: int) -> KernelCheck:
         """Checks a request to the CPU: a refinement if the recipe has residuals, and otherwise missing experts.
@@ -151,6 +152,8 @@ class ExpertChecks:
                 scores=scores,
                 thresholds=batch.thresholds[0],
                 batch=batch,
+                stages=len(self.residuals),
+                vector_gain=_GAIN,
             )
             begun = device.experts.begin_down(activations, routing, base, refinement) if by_neuron else None
             from_residuals = refinement.join(activations)
@@ -158,9 +161,9 @@ class ExpertChecks:
             return from_residuals, from_bases, batch.refined
 
         batch = empty_batch(rows, sequences=1, pages=1, layers=1, urgent=True)
-        batch.thresholds[0] = self._random.normal(rows) / 2
+        batch.thresholds[0] = self._random.normal(rows).abs() / 2
         gate, up = self._random.normal(2, rows, TOP_K, _WIDTH)
-        scores = self._random.normal(rows, TOP_K, _WIDTH if by_neuron else 1)
+        scores = self._random.normal(rows, TOP_K, 3, _WIDTH) if by_neuron else self._random.normal(rows, TOP_K)
         x = self._random.normal(rows, self._hidden)
         routing = self._random.routing(rows)
         return KernelCheck(

@@ -35,7 +35,7 @@ def self_test(gpu: Gpu, spec: ModelSpec, kv_bits: KvBits = 16) -> str | None:
     bases = checks.experts.bases
     residuals = checks.experts.residuals
     reference = ReferenceDevice()
-    reference_residuals = reference.experts.load_base(residuals) if residuals else None
+    reference_residuals = [reference.experts.load_base(stage) for stage in residuals]
     reference.cpu.add_layer(0, reference_residuals, bases=reference.experts.load_base(bases), activation=activation)
     store = ExpertStore(Host(CpuAffinity(node=None, cpus=(0,), own_cores=False)), activation)
     store.add_layer(0, residuals, bases)

@@ -112,13 +112,13 @@ class Refiner:
 
     # `slice` is its index among the CPU workers that share a mailbox. It holds the neurons from `first_neuron` on.
     def __init__(self, stream: Stream, slice: int = 0, first_neuron: int = 0) -> None: ...
-    # `residuals` is None if nothing is refined, and `bases` is None if the layer has no misses. Only misses use `noise`
-    # and `gain`, which `ExpertOps.score_neurons` explains. An `activation` of None is plain SwiGLU. `biases`
+    # `residuals` has a stage for each depth, and `bases` is None if the layer has no misses. Only misses use `noise`
+    # and `gain`, which `ExpertOps.score_vectors` explains. An `activation` of None is plain SwiGLU. `biases`
     # [experts, 2, width] are those of the bases' gate and up, and are copied.
     def add_layer(
         self,
         layer: int,
-        residuals: _Experts | None,
+        residuals: tuple[_Experts, ...],
         bases: _Experts | None = None,
         noise: float = 0,
         gain: float = 1,
@@ -367,7 +367,7 @@ def base_down(
     stream: Stream, activations: _Array, experts: _Array, weights: _Array, base: _Experts, out: _Array, /
 ) -> None: ...
 def activate(stream: Stream, gate: _Array, up: _Array, gain: float, activation: Activation, out: _Array, /) -> None: ...
-def score_neurons(
+def score_vectors(
     stream: Stream,
     gate: _Array,
     up: _Array,
@@ -401,6 +401,8 @@ def select(
     up: _Array,
     scores: _Array,
     thresholds: _Array,
+    stages: int,
+    vector_gain: float,
     refined: _Array,
     /,
 ) -> None: ...
@@ -434,14 +436,17 @@ def quantize_blocks(
     stream: Stream, kind: int, grid: TernaryGrid, weights: _Array, importance: _Array, out: _Array, /
 ) -> None: ...
 
+# This rounds `weights` [rows, columns] to GGUF's blocks of Q5_0. The columns must be whole blocks.
+def round_to_q5_0(stream: Stream, weights: _Array, out: _Array, /) -> None: ...
+
 # This is the converter's codebook search. `search_tile` in csrc/isa/search.hpp describes the arrays.
 def search(
     stream: Stream,
     codebook: _Array,
+    tile: int,
     targets: _Array,
     feedback: _Array | None,
     codes: _Array,
-    chosen: _Array,
     errors: _Array,
     /,
 ) -> None: ...

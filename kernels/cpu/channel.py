@@ -29,10 +29,12 @@ class MailboxChannel:
         scores: Tensor,
         thresholds: Tensor,
         batch: Batch,
+        stages: int = 1,
+        vector_gain: float = 1.0,
     ) -> PendingRefinement:
-        """Posts the neurons whose `scores` reach their row's threshold to the mailbox, with their rough gate and up.
+        """Posts the neurons with `scores` that reach their row's threshold to the mailbox, with rough gate and up.
 
-        `gate` and `up` are [T, K, I]. So are `scores`, or [T, K, 1] to select whole experts.
+        `gate` and `up` are [T, K, I]. `scores` is [T, K, 3, I], or [T, K] to select whole experts.
         """
         _native.select(
             self.stream,
@@ -46,6 +48,8 @@ class MailboxChannel:
             up.numpy(),
             scores.numpy(),
             thresholds.numpy(),
+            stages,
+            vector_gain,
             batch.refined.numpy(),
         )
         return _Refinement(self)
@@ -55,7 +59,7 @@ class MailboxChannel:
     ) -> PendingMisses:
         """Posts the experts whose slot in `table` [E] is -1 to the mailbox, and copies the routing into `noted`.
 
-        `limits` holds thresholds for neurons [T], or the weights of the experts to refine whole [T, K].
+        `limits` holds thresholds for vectors [T], or the weights of the experts to refine whole [T, K].
         """
         _native.send_misses(
             self.stream,
@@ -96,7 +100,7 @@ class _Misses:
     refined: Tensor
 
     def join(self) -> Tensor:
-        """Waits for the misses' output [T, H], and adds the number of their refined neurons to `refined` [T]."""
+        """Waits for the misses' output [T, H], and adds the cost of what was refined in them to `refined` [T]."""
         channel = self.channel
         out = torch.empty(len(self.refined), channel.mailbox.shape.hidden)
         _native.join_misses(channel.stream, channel.mailbox.missing, channel.refiner, self.refined.numpy(), out.numpy())

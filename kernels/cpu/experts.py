@@ -132,7 +132,7 @@ class CpuExperts:
         )
         return out
 
-    def score_neurons(
+    def score_vectors(
         self,
         gate: Tensor,
         up: Tensor,
@@ -142,10 +142,11 @@ class CpuExperts:
         gain: float,
         activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the rough activations [T, K, I], and each one's expected error (`ExpertOps.score_neurons`)."""
+        """Returns the rough activations [T, K, I], and the scores [T, K, 3, I] (`ExpertOps.score_vectors`)."""
+        rows, top_k, width = gate.shape
         activations = torch.empty(gate.shape)
-        scores = torch.empty(gate.shape)
-        _native.score_neurons(
+        scores = torch.empty(rows, top_k, 3, width)
+        _native.score_vectors(
             self._stream,
             gate.numpy(),
             up.numpy(),

@@ -1,4 +1,4 @@
-"""Scores neurons, and finds the averaged rule's thresholds. `ExpertOps` says what each function returns."""
+"""Scores vectors, and finds the averaged rule's thresholds. `ExpertOps` says what each function returns."""
 
 import torch
 import triton
@@ -9,11 +9,13 @@ from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cuda.activation import constants_of, factors
 from rapidmoe.kernels.cuda.packing import PackedExperts
 from rapidmoe.kernels.device import Routing
+from rapidmoe.kernels.stages import BASE_ERROR
 
 _BLOCK = 1024
+_BASE_ERROR = tl.constexpr(BASE_ERROR)
 
 
-def score_neurons(
+def score_vectors(
     gate: Tensor,
     up: Tensor,
     routing: Routing,
@@ -22,10 +24,10 @@ def score_neurons(
     gain: float,
     activation: Activation = SWIGLU,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the rough activations [T, K, I], and each one's expected error (`ExpertOps.score_neurons`)."""
-    width = gate.shape[2]
+    """Returns the rough activations [T, K, I], and the scores [T, K, 3, I] (`ExpertOps.score_vectors`)."""
+    rows, top_k, width = gate.shape
     activations = gate.new_empty(gate.shape)
-    scores = gate.new_empty(gate.shape)
+    scores = gate.new_empty(rows, top_k, 3, width)
     _score[routing.experts.numel(), triton.cdiv(width, _BLOCK)](
         gates=gate,
         ups=up,
@@ -84,24 +86,32 @@ def _score(
     gate = tl.load(gates + pair * pair_stride + neuron, exists)
     up = tl.load(ups + pair * pair_stride + neuron, exists)
     gate, sigmoid, up = factors(gate, up, LIMIT, ALPHA, UP_OFFSET)
-    from_gate = tl.load(gate_up_scales + 2 * expert_start + neuron, has_scales, 0.0) * up
-    from_up = tl.load(gate_up_scales + 2 * expert_start + width + neuron, has_scales, 0.0) * gate
-    product = gate * up
-    error = sigmoid * tl.sqrt(product * product + noise * (from_gate * from_gate + from_up * from_up))
-
-    tl.store(activations + pair * width + neuron, gain * sigmoid * product, exists)
+    gate_scale = tl.load(gate_up_scales + 2 * expert_start + neuron, has_scales, 0.0)
+    up_scale = tl.load(gate_up_scales + 2 * expert_start + width + neuron, has_scales, 0.0)
     down_scale = tl.load(down_scales + expert_start + neuron, has_scales, 0.0)
-    tl.store(scores + pair * width + neuron, weight * down_scale * error, exists)
+    product = gate * up
+    tl.store(activations + pair * width + neuron, gain * sigmoid * product, exists)
+
+    slope = 1 + tl.maximum(ALPHA * gate * (1 - sigmoid), 0.0)
+    gate_noise = noise * gate_scale * gate_scale
+    up_noise = noise * up_scale * up_scale
+    from_gate = gate_noise * up * up
+    from_up = up_noise * gate * gate
+    common = weight * down_scale * sigmoid
+    scores += 3 * pair * width + neuron
+    tl.store(scores, common * slope * tl.sqrt(from_gate), exists)
+    tl.store(scores + width, common * tl.sqrt(from_up + _BASE_ERROR * gate_noise * up_noise), exists)
+    tl.store(scores + 2 * width, common * tl.sqrt(product * product + _BASE_ERROR * (from_gate + from_up)), exists)
 
 
 def averaged_thresholds(scores: Tensor, thresholds: Tensor) -> Tensor:
     """Returns thresholds [T] at which each row of `scores` [T, n] passes as many as the mean sorted row would.
 
-    A row that may pass none gets infinity. Unlike every other operation this runs on torch's own kernels, because it
-    needs their sort.
+    A row that may pass none gets infinity, and a threshold of 0 stays. Unlike every other operation this runs on
+    torch's own kernels, because it needs their sort.
     """
     finite = scores.nan_to_num(nan=0, posinf=0, neginf=0)  # A failed row must not sway the others.
     ranked = finite.sort(descending=True).values
     passing = (ranked.mean(0) >= thresholds[:, None]).sum(1)
     lowest_passing = ranked.gather(1, (passing[:, None] - 1).clamp_min(0))[:, 0]
-    return lowest_passing.masked_fill(passing == 0, torch.inf)
+    return lowest_passing.masked_fill(passing == 0, torch.inf).masked_fill(thresholds == 0, 0)

@@ -30,10 +30,12 @@ class CudaChannel:
         scores: Tensor,
         thresholds: Tensor,
         batch: Batch,
+        stages: int = 1,
+        vector_gain: float = 1.0,
     ) -> PendingRefinement:
-        """Queues a request for the neurons whose `scores` reach their row's threshold, with their rough gate and up.
+        """Queues a request for the neurons with `scores` that reach their row's threshold, with rough gate and up.
 
-        `gate` and `up` are [T, K, I]. So are `scores`, or [T, K, 1] to select whole experts.
+        `gate` and `up` are [T, K, I]. `scores` is [T, K, 3, I], or [T, K] to select whole experts.
         """
         port = self._handoff.refining
         self._check_fits(x, routing, width=gate.shape[2])
@@ -47,6 +49,8 @@ class CudaChannel:
             scores=scores,
             thresholds=thresholds,
             batch=batch,
+            stages=stages,
+            vector_gain=vector_gain,
         )
         self._handoff.post(port, len(x))
         return _Refinement(self._handoff, selection)
@@ -56,7 +60,7 @@ class CudaChannel:
     ) -> PendingMisses:
         """Queues a request for the experts whose slot in `table` [E] is -1, and copies the routing into `noted`.
 
-        `limits` holds thresholds for neurons [T], or the weights of the experts to refine whole [T, K].
+        `limits` holds thresholds for vectors [T], or the weights of the experts to refine whole [T, K].
         """
         port = self._handoff.missing
         self._check_fits(x, routing, width=self._handoff.mailbox.shape.width)
@@ -97,7 +101,7 @@ class _Misses:
     refined: Tensor
 
     def join(self) -> Tensor:
-        """Waits for the misses' output [T, H], and adds the number of their refined neurons to `refined` [T]."""
+        """Waits for the misses' output [T, H], and adds the cost of what was refined in them to `refined` [T]."""
         port = self.handoff.missing
         self.handoff.await_answer(port, len(self.refined))
         return requests.join_misses(port.parts, self.refined)

@@ -22,7 +22,7 @@ class CudaExperts:
     kept_neurons = staticmethod(router.kept_neurons)
     add_gate_up_biases = staticmethod(biases.add_gate_up_biases)
     add_down_biases = staticmethod(biases.add_down_biases)
-    score_neurons = staticmethod(arbiter.score_neurons)
+    score_vectors = staticmethod(arbiter.score_vectors)
     averaged_thresholds = staticmethod(arbiter.averaged_thresholds)
 
     def __init__(self, gpu: Gpu, packer: Packer) -> None:

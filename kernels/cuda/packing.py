@@ -16,7 +16,7 @@ from rapidmoe.kernels.cuda.formats.codes import code_table
 from rapidmoe.kernels.cuda.formats.table import BLOCKS, CODES, CODES_WITH_TAIL, Format
 from rapidmoe.weights.blocks import QuantMatrix
 from rapidmoe.weights.parallel import prefetched
-from rapidmoe.weights.planes import BlockFormat, CodedFormat, ExpertFormat, MatrixFormat, PlaneSpec, tail_weights
+from rapidmoe.weights.planes import BlockFormat, CodedFormat, ExpertFormat, MatrixFormat, PlaneSpec
 from rapidmoe.weights.quant_types import QUANT_TYPES
 
 _ROWS_PER_COPY = 4096  # Each piece is copied on the host first, and a model's head can be a gigabyte.
@@ -131,12 +131,11 @@ class Packer:
 
     def _empty_coded_experts(self, format: CodedFormat, slots: int) -> PackedExperts:
         """Allocates uncleared slots for experts in the `neuron` recipe's codes, with gate and up in one stack."""
-        dims = format.codebook.shape[1]
-        formats = CODES_WITH_TAIL if tail_weights(dims, format.hidden) else CODES
+        formats = CODES_WITH_TAIL if format.code.tail_weights(format.hidden) else CODES
 
         def packed(codes: Tensor, scales: Tensor) -> Packed:
             return Packed(
-                format=formats[dims],
+                format=formats[format.code],
                 words=codes.view(torch.int32),
                 columns=format.hidden,
                 table=self._table(code_table(format.codebook)),

@@ -15,10 +15,16 @@ from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cuda.arbiter import pair_stride
 from rapidmoe.kernels.cuda.down import Selection
 from rapidmoe.kernels.device import Routing
+from rapidmoe.kernels.stages import DEPTH_BITS, FIRST_STAGE_COST, SECOND_STAGE_COST, SECOND_STAGE_FACTOR
 
 _BLOCK = 1024
 _LOOK_UP_BLOCK = 128
 _RECORD_WORDS = tl.constexpr(6)  # This is the size of a `Record` in shm/mailbox.hpp.
+# A kernel can read only globals of this type.
+_DEPTH_BITS = tl.constexpr(DEPTH_BITS)
+_FIRST_STAGE_COST = tl.constexpr(FIRST_STAGE_COST)
+_SECOND_STAGE_COST = tl.constexpr(SECOND_STAGE_COST)
+_SECOND_STAGE_FACTOR = tl.constexpr(SECOND_STAGE_FACTOR)
 
 
 def select(
@@ -32,10 +38,12 @@ def select(
     scores: Tensor,
     thresholds: Tensor,
     batch: Batch,
+    stages: int,
+    vector_gain: float,
 ) -> Selection:
     """Writes a request to refine into the tray's parts, and returns the device's own record of it.
 
-    It selects the neurons whose `scores` reach their row's threshold. `CpuChannel.submit_refinement` has the shapes.
+    It selects the neurons with `scores` that reach their row's threshold. `CpuChannel` has the shapes.
     """
     rows, top_k, width = gate.shape
     selection = Selection(
@@ -55,6 +63,7 @@ def select(
         request=tray["request"],
         records=tray["records"],
         sent_neurons=tray["neurons"],
+        sent_depths=tray["depths"],
         sent_gate=tray["gate"],
         sent_up=tray["up"],
         sent_inputs=tray["inputs"],
@@ -64,13 +73,15 @@ def select(
         hidden=x.shape[1],
         x_stride=x.stride(0),
         pair_stride=pair_stride(gate, up),
-        scores_per_pair=scores.shape[2],
+        stages=stages,
+        vector_gain=float(vector_gain),
+        WHOLE_EXPERTS=scores.ndim == 2,
         BLOCK=_BLOCK,
     )
     return selection
 
 
-@triton.jit(do_not_specialize=["layer", "urgent"], do_not_specialize_on_alignment=["thresholds"])
+@triton.jit(do_not_specialize=["layer", "urgent", "stages"], do_not_specialize_on_alignment=["thresholds"])
 def _select(
     x: tl.tensor,
     experts: tl.tensor,
@@ -85,6 +96,7 @@ def _select(
     request: tl.tensor,
     records: tl.tensor,
     sent_neurons: tl.tensor,
+    sent_depths: tl.tensor,
     sent_gate: tl.tensor,
     sent_up: tl.tensor,
     sent_inputs: tl.tensor,
@@ -94,10 +106,12 @@ def _select(
     hidden: tl.tensor,
     x_stride: tl.tensor,
     pair_stride: tl.tensor,
-    scores_per_pair: tl.tensor,  # There is one for each neuron, or one for all of them.
+    stages: tl.tensor,
+    vector_gain: tl.tensor,
+    WHOLE_EXPERTS: tl.constexpr,  # A pair has one score, and not one for each vector.
     BLOCK: tl.constexpr,
 ) -> None:
-    """Selects the neurons of one pair, and writes them with their gate and up to the mailbox's `sent_` arrays.
+    """Selects the neurons of one pair, and writes them with their depths, gate and up to the `sent_` arrays.
 
     It also fills the pair's part of a `Selection` (`order` and `counts`), and copies some of its row's input.
     """
@@ -114,8 +128,8 @@ def _select(
     count = 0
     for first in range(0, width, BLOCK):
         i = first + tl.arange(0, BLOCK)
-        score = tl.load(scores + pair * scores_per_pair + tl.minimum(i, scores_per_pair - 1))
-        chosen = ((score >= threshold) & (i < width) & (weight != 0)).to(tl.int32)
+        depths, _ = _choose_depths(scores, pair, tl.minimum(i, width - 1), width, threshold, stages, WHOLE_EXPERTS)
+        chosen = ((depths != 0) & (i < width) & (weight != 0)).to(tl.int32)
         chosen_so_far = count + tl.cumsum(chosen, 0)
         position = tl.where(chosen != 0, chosen_so_far - 1, width - 1 - (i - chosen_so_far))
         tl.store(order + start + position, i, i < width)
@@ -123,19 +137,45 @@ def _select(
 
     # Gathering by the finished order makes the writes to the host contiguous. Scattered ones would each be a packet.
     tl.debug_barrier()
+    cost = 0
     for first in range(0, count, BLOCK):
         i = first + tl.arange(0, BLOCK)
         neuron = tl.load(order + start + i, i < count, 0)
+        depths, costs = _choose_depths(scores, pair, neuron, width, threshold, stages, WHOLE_EXPERTS)
+        cost += tl.sum(tl.where(i < count, costs, 0))
         tl.store(sent_neurons + start + i, neuron, i < count)
+        tl.store(sent_depths + start + i, depths.to(tl.uint8), i < count)
         tl.store(sent_gate + start + i, tl.load(gate + pair * pair_stride + neuron), i < count)
         tl.store(sent_up + start + i, tl.load(up + pair * pair_stride + neuron), i < count)
 
     tl.store(counts + pair, count)
-    tl.atomic_add(refined + row, count, sem="relaxed")
+    tl.atomic_add(refined + row, cost, sem="relaxed")
     # These words are the fields of `Record` and of `Request`, in order.
     _store_words(records + _RECORD_WORDS * pair, (row, tl.load(experts + pair), _bits(weight), 0, start, count))
     if pair == 0:
-        _store_words(request, (layer, urgent, rows, rows * top_k, rows * top_k * width))
+        _store_words(request, (layer, urgent, rows, rows * top_k, rows * top_k * width, 0, _bits(vector_gain)))
+
+
+@triton.jit
+def _choose_depths(
+    scores: tl.tensor,
+    pair: tl.tensor,
+    neuron: tl.tensor,
+    width: tl.tensor,
+    threshold: tl.tensor,
+    stages: tl.tensor,
+    WHOLE_EXPERTS: tl.constexpr,
+) -> tl.tuple:
+    """Returns the packed depths of some of a pair's neurons, and what each neuron costs (kernels/stages.py)."""
+    depths = tl.zeros(neuron.shape, tl.int32)
+    costs = tl.zeros(neuron.shape, tl.int32)
+    for vector in tl.static_range(3):
+        score = tl.load(scores + pair) if WHOLE_EXPERTS else tl.load(scores + (3 * pair + vector) * width + neuron)
+        first = (score >= threshold).to(tl.int32)
+        second = ((score >= threshold * _SECOND_STAGE_FACTOR) & (stages > 1)).to(tl.int32)
+        depths |= (first + second) << (_DEPTH_BITS * vector)
+        costs += first * _FIRST_STAGE_COST + second * _SECOND_STAGE_COST
+    return depths, costs
 
 
 @triton.jit
@@ -274,7 +314,7 @@ def send_misses(
 ) -> None:
     """Writes a request for misses into the tray's parts. Every pair gets a record, in which a hit has weight 0.
 
-    A miss is an expert whose slot in `table` [E] is -1. `limits` holds thresholds for neurons [T], or the weights of
+    A miss is an expert whose slot in `table` [E] is -1. `limits` holds thresholds for vectors [T], or the weights of
     the experts to refine whole [T, K]. The routing is also copied into `noted`.
     """
     rows, top_k = routing.experts.shape
@@ -344,7 +384,7 @@ def _send_misses(
 
 
 def join_misses(tray: Mapping[str, Tensor], refined: Tensor) -> Tensor:
-    """Returns the misses' output, and adds the number of their refined neurons to `refined`."""
+    """Returns the misses' output, and adds the cost of what was refined in them to `refined`."""
     slices, mailbox_rows, hidden = tray["outputs"].shape
     out = refined.new_empty(len(refined), hidden, dtype=tray["outputs"].dtype)
     _join_misses[triton.cdiv(hidden, _BLOCK), len(out)](
@@ -371,8 +411,8 @@ def _join_misses(
     slices: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    # Adds up one block of the CPU workers' outputs for one row. The row's first program also adds their counts of
-    # refined neurons to `refined`.
+    # Adds up one block of the CPU workers' outputs for one row. The row's first program also adds the costs of
+    # what they refined to `refined`.
     row = tl.program_id(1)
     _add_slices(outputs + row * hidden, out + row * hidden, hidden, mailbox_rows * hidden, slices, BLOCK)
     if tl.program_id(0) == 0:

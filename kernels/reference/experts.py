@@ -12,6 +12,7 @@ from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
 from rapidmoe.kernels.reference.activation import activate, factors
 from rapidmoe.kernels.router_config import Router, ScoreFunction
+from rapidmoe.kernels.stages import BASE_ERROR
 from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
 from rapidmoe.weights.files import StoredExperts
@@ -59,7 +60,7 @@ class ReferenceExperts:
 
     def fill_base(self, base: FloatExperts, slot: int, planes: Planes) -> None:
         assert base.format
-        decoded = _decoded(_one_expert(base.format, planes))
+        decoded = decoded_expert(base.format, planes)
         base.vectors[slot] = decoded.vectors[0]
         base.scales[slot] = decoded.scales[0]
 
@@ -140,7 +141,7 @@ class ReferenceExperts:
     def add_down_biases(self, x: Tensor, routing: Routing, biases: Tensor) -> Tensor:
         return x + (routing.weights[..., None] * biases[routing.experts]).sum(1)
 
-    def score_neurons(
+    def score_vectors(
         self,
         gate: Tensor,
         up: Tensor,
@@ -150,19 +151,29 @@ class ReferenceExperts:
         gain: float,
         activation: Activation = SWIGLU,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the rough activations [T, K, I], and each one's expected error (`ExpertOps.score_neurons`)."""
+        """Returns the rough activations [T, K, I], and the scores [T, K, 3, I] (`ExpertOps.score_vectors`)."""
         activations = activate(gate, up, activation, gain)
         gate, up = factors(gate, up, activation)
         gate_scale, up_scale, down_scale = base.scales[routing.experts].unbind(-1)
-        from_gate_and_up = noise * ((gate_scale * up) ** 2 + (up_scale * gate) ** 2)
-        error = (activation.alpha * gate).sigmoid() * ((gate * up) ** 2 + from_gate_and_up).sqrt()
-        return activations, routing.weights[..., None] * down_scale * error
+        logit = activation.alpha * gate
+        sigmoid = logit.sigmoid()
+        slope = 1 + (logit * (1 - sigmoid)).clamp_min(0)
+        from_gate = noise * (gate_scale * up) ** 2
+        from_up = noise * (up_scale * gate) ** 2
+        variances = [
+            from_gate * slope**2,
+            from_up + BASE_ERROR * (noise * gate_scale * up_scale) ** 2,
+            (gate * up) ** 2 + BASE_ERROR * (from_gate + from_up),
+        ]
+        common = routing.weights[..., None] * down_scale * sigmoid
+        return activations, common[:, :, None] * torch.stack(variances, 2).sqrt()
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
         """Returns thresholds [T] at which each row of `scores` [T, n] passes as many as the mean sorted row would."""
         ranked = scores.sort(descending=True).values
         counts = (ranked.mean(0) >= thresholds[:, None]).sum(1)
-        return torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
+        lowest_passing = torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
+        return lowest_passing.where(thresholds > 0, 0)
 
     def begin_down(
         self, activations: Tensor, routing: Routing, base: FloatExperts, refinement: PendingRefinement
@@ -213,6 +224,11 @@ def _hadamard(size: int) -> Tensor:
     while len(matrix) < size:
         matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
     return matrix
+
+
+def decoded_expert(format: ExpertFormat, planes: Planes) -> FloatExperts:
+    """Decodes one expert's planes, as a layer that has only that expert."""
+    return _decoded(_one_expert(format, planes))
 
 
 def _one_expert(format: ExpertFormat, planes: Planes) -> StoredExperts:

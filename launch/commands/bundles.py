@@ -12,7 +12,7 @@ from rapidmoe.launch.commands.program import reporting_errors
 from rapidmoe.launch.hardware.topology import choose_devices, discover
 from rapidmoe.launch.model import cache, sources
 from rapidmoe.launch.model.conversion import convert_model
-from rapidmoe.moe.recipes import RecipeName
+from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,12 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
     default=sources.DEFAULT_RECIPE,
     help=f"How experts are split; default: {sources.DEFAULT_RECIPE}.",
 )
+@click.option(
+    "--second-stage/--no-second-stage",
+    default=None,
+    help="Write the residuals' second stage, even into a finished bundle, or leave it out; default: write it "
+    "into a new bundle if the disk has room.",
+)
 @flags.calibration
 @click.option(
     "--gpus",
@@ -58,14 +64,23 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
 @flags.yes
 @reporting_errors
 def convert(
-    model: str, out: Path | None, recipe: RecipeName, calibration: Path | None, gpus: int | None, yes: bool
+    model: str,
+    out: Path | None,
+    recipe: RecipeName,
+    second_stage: bool | None,
+    calibration: Path | None,
+    gpus: int | None,
+    yes: bool,
 ) -> None:
     """Convert MODEL, which is owner/repo[@REVISION][:QUANT], a checkpoint folder or a GGUF file, into a bundle."""
+    if second_stage and SPLIT_RECIPES[recipe].max_stages < 2:
+        raise click.UsageError(f"The {recipe} recipe has no second stage.")
     devices, _ = choose_devices(discover(), gpus, None)
     out = convert_model(
         model,
         out=out,
         recipe=recipe,
+        stages={None: None, False: 1, True: 2}[second_stage],
         calibration=calibration,
         agreed=yes,
         gpus=[device for device in devices if device.is_gpu],

@@ -76,7 +76,15 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         help="Default: auto, which takes a cached bundle, or else serves a GGUF as it is (exact) and converts a "
         "checkpoint (neuron).",
     )
-    @click.option("--refine", type=click.FloatRange(0), metavar="R", help="How much a bundle refines, from 0 to top-k.")
+    @click.option(
+        "--refine", type=click.FloatRange(0), metavar="R", help="How much a bundle refines, in experts' worth."
+    )
+    @click.option(
+        "--second-stage",
+        metavar="auto|off|N",
+        callback=parsers.parse_second_stage,
+        help="Load the residuals' second stage for N layers; default: as many as the host has room for.",
+    )
     @click.option(
         "--threads",
         type=click.IntRange(1, 1024),

@@ -123,6 +123,17 @@ def parse_stream_prefill(context: click.Context, option: click.Parameter, value:
     return int(value)
 
 
+def parse_second_stage(context: click.Context, option: click.Parameter, value: str | None) -> int | None:
+    """Returns the number of layers whose second stage to load, or None to leave that to the planner."""
+    if value is None or value == "auto":
+        return None
+    if value == "off":
+        return 0
+    if not _is_count(value):
+        raise click.BadParameter(f"{value!r} is not auto, off or a number of layers.")
+    return int(value)
+
+
 def parse_names(context: click.Context, option: click.Parameter, value: str | None) -> list[str] | None:
     """Splits a list at its commas. It returns None if the flag was not given."""
     return None if value is None else [name.strip() for name in value.split(",")]

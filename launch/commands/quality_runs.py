@@ -58,10 +58,11 @@ def run_evaluation(
     """
     config = bundles[0].config
     tokenizer = bundles[0].tokenizer()
-    for setting in refine:
-        config.checked_refine(setting)
-    if policies is not None:
-        config.checked_refine(policies, "--policies")
+    for bundle in bundles:
+        for setting in refine:
+            bundle.spec.checked_refine(setting)
+        if policies is not None:
+            bundle.spec.checked_refine(policies, "--policies")
     if plot:
         _check_plot_path(plot)
     window_tokens = min(window_tokens, config.max_positions)

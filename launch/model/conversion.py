@@ -20,7 +20,7 @@ from rapidmoe.launch.reports.progress import showing_progress
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.models.common.registry import RecognizedModel, recognize
 from rapidmoe.models.common.source import SourceModel
-from rapidmoe.moe.recipes import RecipeName
+from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import gib
 from rapidmoe.protocols.topology import DeviceInfo
@@ -40,6 +40,7 @@ def convert_model(
     *,
     out: Path | None,
     recipe: RecipeName,
+    stages: int | None = None,
     calibration: Path | None = None,
     agreed: bool = False,
     gpus: Sequence[DeviceInfo] = (),
@@ -47,7 +48,8 @@ def convert_model(
     """Converts a model in this process, perhaps on one of the `gpus`, and returns the bundle's folder.
 
     If `out` is None, the bundle goes into the bundle cache. If `calibration` is None, the built-in text is used.
-    `agreed` stands for `--yes`, which skips the question before a long conversion.
+    `agreed` stands for `--yes`, which skips the question before a long conversion. `prepare_conversion` explains
+    `stages`.
     """
     source = NamedSource(model)
     out = out or cache.folder_for(source.location, recipe)
@@ -55,7 +57,14 @@ def convert_model(
         log.info("Converting on the CPU, because %s", problem)
         gpus = ()
     job = prepare_conversion(
-        source, out=out, recipe=recipe, calibration=calibration, gpus=gpus, cores=usable_cores(), agreed=agreed
+        source,
+        out=out,
+        recipe=recipe,
+        stages=stages,
+        calibration=calibration,
+        gpus=gpus,
+        cores=usable_cores(),
+        agreed=agreed,
     )
     if job:
         with showing_progress() as report:
@@ -72,11 +81,15 @@ def prepare_conversion(
     gpus: Sequence[DeviceInfo],
     cores: int,
     agreed: bool,
+    stages: int | None = None,
 ) -> ConversionJob | None:
     """Makes every check that needs no weights, then downloads the source and returns the job to run.
 
     Returns None, without a download, if `out` already holds this conversion of a model on the hub. Unless the user
     has `agreed`, it asks before a conversion that would take long on this many `cores`.
+
+    The residuals get so many `stages`, even in a finished bundle. By default, a new bundle gets as many as its disk has
+    room for.
     """
     hub_model = source.location if isinstance(source.location, HubModel) else None
     model = _checked_model(source)
@@ -85,29 +98,38 @@ def prepare_conversion(
         _require_same_model(out, hub_model)
         hub.download_small_files(hub_model)
         _check_folder(out, headers=source.headers, config=config, recipe=recipe, calibration=calibration)
-        if is_bundle(out):
+        if is_bundle(out) and not workspace.lacks_stages(out, stages):
             Bundle(out).verify()
             return None
 
     gpu = None
-    if not is_bundle(out):  # Otherwise the job only checks that the bundle is of this source, and is intact.
+    if not is_bundle(out):
         gpu = _choose_gpu(config, gpus)
-        mtp_bytes = mtp.estimated_bytes(config, model.mtp_layers)
-        cost.require_room(source.missing_bytes() | {out: cost.missing_bytes(config, recipe, out, mtp_bytes)})
+        stages = _stages_with_room(source, model, recipe=recipe, wanted=stages, out=out)
         if not agreed:
-            _ask_if_slow(source, config=config, recipe=recipe, gpu=gpu, cores=cores)
+            size_bytes = cost.conversion_bytes(config, recipe, stages)
+            _ask_if_slow(source, config=config, recipe=recipe, size_bytes=size_bytes, gpu=gpu, cores=cores)
+    elif workspace.lacks_stages(out, stages):
+        gpu = _choose_gpu(config, gpus)
+        size_bytes = cost.missing_second_stage_bytes(config, out)
+        cost.require_room(source.missing_bytes() | {out: size_bytes})
+        if not agreed:
+            _ask_if_slow(source, config=config, recipe=recipe, size_bytes=size_bytes, gpu=gpu, cores=cores)
 
     job = ConversionJob(
         source=source.fetch(),
         out=out,
         recipe=recipe,
+        stages=stages,
         calibration=calibration,
         gpu=gpu,
         cores=cores,
         hub_id=str(hub_model) if hub_model else None,
         hub_id_at_commit=str(hub.at_commit(hub_model)) if hub_model else None,
     )
-    if is_bundle(out):
+    if workspace.lacks_stages(out, stages):
+        log.info("Adding the second stage to %s. If this is interrupted, the same command resumes.", out)
+    elif is_bundle(out):
         log.info("%s already holds a bundle, so it is only checked. Delete it to convert %s again.", out, source.name)
     else:
         log.info("Converting %s into %s. If this is interrupted, the same command resumes.", source.name, out)
@@ -142,6 +164,25 @@ def _check_folder(
     workspace.check_folder(out, origin)
 
 
+def _stages_with_room(
+    source: NamedSource, model: RecognizedModel, *, recipe: RecipeName, wanted: int | None, out: Path
+) -> int:
+    """Returns the stages that a new bundle gets. Raises unless the disks have room for those `wanted`, or one."""
+    mtp_bytes = mtp.estimated_bytes(model.config, model.mtp_layers)
+
+    def needs(stages: int) -> dict[Path, int]:
+        return source.missing_bytes() | {out: cost.missing_bytes(model.config, recipe, stages, out, mtp_bytes)}
+
+    cost.require_room(needs(wanted or 1))
+    stages = wanted or SPLIT_RECIPES[recipe].max_stages
+    try:
+        cost.require_room(needs(stages))
+    except RapidMoEError:
+        log.warning("The disk has no room for the second stage. `rapidmoe convert --second-stage` can add it later.")
+        return 1
+    return stages
+
+
 def _choose_gpu(config: ModelConfig, gpus: Sequence[DeviceInfo]) -> str | None:
     """Returns the name of the GPU with the most free memory if that is enough, or None to convert on the CPU."""
     if not gpus:
@@ -154,12 +195,14 @@ def _choose_gpu(config: ModelConfig, gpus: Sequence[DeviceInfo]) -> str | None:
     return gpu.name
 
 
-def _ask_if_slow(source: NamedSource, *, config: ModelConfig, recipe: RecipeName, gpu: str | None, cores: int) -> None:
+def _ask_if_slow(
+    source: NamedSource, *, config: ModelConfig, recipe: RecipeName, size_bytes: int, gpu: str | None, cores: int
+) -> None:
     """Asks the user to agree to a long conversion. Without a terminal to ask at, it refuses one."""
     seconds = cost.conversion_seconds(config, recipe, cores)
     if seconds <= _ASK_ABOVE_S:
         return
-    bundle_gb = cost.conversion_bytes(config, recipe) / 1e9
+    bundle_gb = size_bytes / 1e9
     download_gb = sum(source.missing_bytes().values()) / 1e9
     after_download = f", after a download of {download_gb:.1f} GB" if download_gb else ""
     statement = f"Converting {source.name} takes about {cost.duration(seconds)} and {bundle_gb:.1f} GB{after_download}."

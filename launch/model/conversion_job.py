@@ -17,6 +17,7 @@ class ConversionJob:
     source: Source
     out: Path
     recipe: RecipeName
+    stages: int | None = None  # None stands for all of the recipe's, and leaves a finished bundle as it is.
     calibration: Path | None  # None stands for the built-in calibration text.
     gpu: str | None  # It is a name such as "cuda:0", or None to convert on the CPU.
     cores: int
@@ -30,6 +31,8 @@ def prepare_torch(cores: int) -> None:
     # Without these limits, oneDNN's cache and torch's in front of it keep code for every expert's number of rows.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "8")
+    # By default torch's idle threads spin for milliseconds, on the cores that the C++ kernels need next.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML numbers the GPUs in this order.
     os.environ.setdefault("OMP_NUM_THREADS", str(cores))  # torch knows nothing of a CPU quota.
 
@@ -50,6 +53,7 @@ def run_job(job: ConversionJob, report: ProgressCallback) -> None:
             out=job.out,
             recipe=job.recipe,
             calibration=job.calibration,
+            stages=job.stages,
             report=report,
             torch_device=device,
             hub_id_at_commit=job.hub_id_at_commit,

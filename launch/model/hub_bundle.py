@@ -28,7 +28,7 @@ class HubBundle:
         self._model = model
         self._snapshot = snapshot
         manifest = read_manifest(snapshot.folder)
-        self.spec = ModelSpec(manifest.config, manifest.origin.recipe)
+        self.spec = ModelSpec.of_bundle(manifest.config, manifest.origin.recipe, manifest.stages)
 
     def fetch(self) -> Bundle:
         """Downloads what is missing, if the disk has room for it, and opens the bundle."""

@@ -18,7 +18,6 @@ from rapidmoe.launch.model.sources import (
     locate,
 )
 from rapidmoe.models.common.registry import recognize
-from rapidmoe.moe.recipes import RECIPES
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import UNFINISHED
 from rapidmoe.store.gguf_store import GgufStore
@@ -53,8 +52,8 @@ def resolve_model(name: str, recipe: RecipeChoice = "auto") -> ModelStore | Pend
         recipe = "exact"
     elif recipe == "auto":
         recipe = DEFAULT_RECIPE
-    if RECIPES[recipe].has_residuals:
-        return PendingModel(source=source, spec=ModelSpec(recognize(source.headers).config, recipe))
+    if recipe != "exact":
+        return PendingModel(source=source, spec=ModelSpec.of_bundle(recognize(source.headers).config, recipe))
     store = GgufStore(source.headers, source.served_name)
     return store if source.is_on_disk() else PendingModel(source=source, spec=store.spec)
 

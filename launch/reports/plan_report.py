@@ -14,6 +14,7 @@ from rapidmoe.launch.model.resolve import PendingModel, resolve_model
 from rapidmoe.launch.model.sources import RecipeChoice
 from rapidmoe.launch.planning import Hardware, plan_inputs, remedies
 from rapidmoe.launch.reports.conversion_gain import ConversionGain, find_conversion_gain
+from rapidmoe.launch.reports.second_stage import SecondStage, describe_second_stage
 from rapidmoe.moe.profile import first_refine
 from rapidmoe.moe.recipes import ServedRecipe, SplitRecipe
 from rapidmoe.protocols.plan import GpuWorkerPlan, Plan
@@ -89,6 +90,7 @@ class Report(Struct, frozen=True, kw_only=True):
     streams: bool  # The plan has room for streamed prefill.
     gpus: list[GpuRow]
     nodes: list[NodeRow]
+    second_stage: SecondStage | None  # Only the `neuron` recipe has this.
     numa: str
     host_bytes: int
     host_free_bytes: int
@@ -109,7 +111,7 @@ def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware
     spec = resolved.spec
     if refine is None:
         refine = bundle.profile().default_refine if bundle else first_refine(spec.config.top_k)
-    spec.config.checked_refine(refine)
+    spec.checked_refine(refine)
 
     inputs = plan_inputs(spec, hardware, host)
     plan = make_plan(inputs)
@@ -132,6 +134,7 @@ def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware
         streams=plan.transfers.chunk_rows > 0,
         gpus=gpus,
         nodes=_node_rows(inputs, plan),
+        second_stage=describe_second_stage(spec, plan) if spec.recipe.max_stages > 1 else None,
         numa=plan.numa,
         host_bytes=plan.host_bytes,
         host_free_bytes=host.free_bytes,
@@ -204,7 +207,7 @@ def _estimates(spec: ModelSpec, inputs: PlanInputs, plan: Plan, *, refine: float
     if not has_bundle and isinstance(spec.recipe, SplitRecipe):
         cores = sum(len(node.cpus) for node in inputs.topology.nodes)
         conversion_s = cost.conversion_seconds(spec.config, spec.recipe.name, cores)
-        conversion_bytes = cost.conversion_bytes(spec.config, spec.recipe.name)
+        conversion_bytes = cost.conversion_bytes(spec.config, spec.recipe.name, spec.recipe.max_stages)
 
     return Estimates(
         refine=refine if spec.recipe.has_residuals else spec.config.top_k,

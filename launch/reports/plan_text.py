@@ -74,6 +74,8 @@ def _pools(report: Report) -> str:
 
 def _host(report: Report) -> str:
     text = f"The host needs {gib(report.host_bytes)} of {gib(report.host_free_bytes)} free. NUMA is {report.numa}."
+    if report.second_stage:
+        text += f"\n{report.second_stage.as_line()}"
     if report.table_bytes:
         text += f"\nTables of {gib(report.table_bytes)} stay on disk, and each token reads a few rows. Use an SSD."
     return text

@@ -26,7 +26,6 @@ from rapidmoe.layers.common.streams import ATTENTION_BRANCH, HEAD_BRANCH, MLP_BR
 from rapidmoe.layers.ffn import MixtureOfExperts, Mlp
 from rapidmoe.layers.single_stream import SingleStream
 from rapidmoe.moe.shape import ExpertShape
-from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.keys import Positive, Size
 from rapidmoe.protocols.plan import KvBits, Plan
@@ -227,12 +226,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
         """Returns the output matrix, unless it is tied, and what reads its input, such as the final norm."""
         output = {} if self.tied_head else {"output": matrix(self.vocab_size, self.hidden_size)}
         return output | self.residual.tensors(HEAD_BRANCH, self.hidden_size)
-
-    def checked_refine(self, refine: float, flag: str = "--refine") -> float:
-        """Returns `refine` if it is from 0 to top-k. Otherwise it raises an error that names the `flag`."""
-        if not 0 <= refine <= self.top_k:
-            raise RapidMoEError(f"{flag} must be from 0 to {self.top_k}, this model's experts a token.")
-        return refine
 
     def mailbox_shape(self, rows: int, slices: int = 1, staging_bytes: int = 0) -> MailboxShape:
         """Returns the shape of a mailbox for this model's steps of up to `rows` tokens.

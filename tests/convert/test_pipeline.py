@@ -17,7 +17,7 @@ import torch
 from rapidmoe.convert import neuron
 from rapidmoe.convert.codebooks import BASE
 from rapidmoe.convert.pipeline import convert
-from rapidmoe.convert.quantize import feedback_matrix, quantize
+from rapidmoe.convert.quantize import error_feedback, quantize
 from rapidmoe.kernels.reference.device import ReferenceDevice
 from rapidmoe.layers.common.spec import total_bytes
 from rapidmoe.moe.recipes import NEURON, PAPER, SPLIT_RECIPES
@@ -44,18 +44,21 @@ def test_base_and_residual_rebuild_the_source_as_closely_as_their_codebooks_allo
     opened, reference = Bundle(bundle), ReferenceDevice()
     part = opened.part("layer-003.gguf")
     base = reference.experts.load_base(part.experts["base"]).vectors
-    full = base + reference.experts.load_base(opened.residuals(3)).vectors
+    first, second = (reference.experts.load_base(stage).vectors for stage in opened.residuals(3))
+    assert not (first + second)[base.abs().sum((2, 3)) == 0].any()
     source = neurons_of(open_model(checkpoint), 3)
     kept = base.abs().sum((2, 3)) == 0
     assert np.array_equal(source[kept], part.arrays["experts.kept_vectors"])
     assert np.array_equal(kept.nonzero()[:, 0], part.arrays["experts.kept_owners"])
     rotated = reference.experts.rotate(source, torch.tensor(part.arrays["experts.signs"]))[~kept]
-    base_error, full_error = (
-        (x[~kept] - rotated).square().sum((0, 2)) / rotated.square().sum((0, 2)) for x in (base, full)
+    base_error, first_error, second_error = (
+        (x[~kept] - rotated).square().sum((0, 2)) / rotated.square().sum((0, 2))
+        for x in (base, base + first, base + first + second)
     )
     assert base_error[2] == pytest.approx(BASE.error, rel=0.03)
-    assert full_error[2] < 0.01
-    assert (full_error < base_error / 8).all()  # feedback leaves gate and up more error, where inputs rarely go
+    assert first_error[2] < 0.01
+    assert (first_error < base_error / 8).all()  # feedback leaves gate and up more error, where inputs rarely go
+    assert (second_error < first_error / 4).all()
 
 
 def test_the_stock_gguf_package_rebuilds_the_source_from_a_paper_bundle(checkpoint, paper_bundle):
@@ -78,16 +81,16 @@ def test_the_stock_gguf_package_rebuilds_the_source_from_a_paper_bundle(checkpoi
 def test_at_deepseek_v3s_shape_a_neuron_base_is_under_1_8_bits_and_its_residual_smaller_than_the_papers():
     config = config_of(published.DEEPSEEK_V3, num_hidden_layers=1, first_k_dense_replace=0)
     base = total_bytes(NEURON.device_tensors(config.expert_shape))
-    residual = total_bytes(NEURON.host_tensors(config.expert_shape))
+    residual = total_bytes(NEURON.host_tensors(config.expert_shape, stage=1))
     assert 1.75 < 8 * base / config.expert_weights < 1.80
-    assert residual < 0.8 * total_bytes(PAPER.host_tensors(config.expert_shape))
+    assert residual < 0.8 * total_bytes(PAPER.host_tensors(config.expert_shape, stage=1))
 
 
 @pytest.mark.parametrize("decades", [0, 1.5], ids=["white inputs", "correlated inputs"])
 def test_from_two_samples_a_dimension_error_feedback_does_no_harm(decades):
     mixing = torch.linalg.qr(torch.randn(512, 512)).Q * torch.logspace(0, -decades, 512)[:, None]
     seen, vectors = torch.randn(1024, 512) @ mixing, torch.randn(400, 512)
-    feedback = feedback_matrix(neuron.regularize(seen.T @ seen / 1024, seen), BASE)
+    feedback = error_feedback(neuron.regularize(seen.T @ seen / 1024, seen), BASE)
     plain, fed = (
         ((vectors - quantize(make_host().stream, vectors, BASE, used).values) @ mixing.T).square().mean()
         for used in (None, feedback)
@@ -235,6 +238,26 @@ def test_the_source_is_read_a_piece_at_a_time_to_the_same_result(models, calibra
     pieces = convert_quietly(models["deepseek_v3"], tmp_path / "pieces", calibration)
     for name in ("embedding.gguf", "head.gguf", "layer-000.gguf"):
         assert (pieces / name).read_bytes() == (whole / name).read_bytes()
+
+
+@pytest.mark.parametrize("recipe", SPLIT_RECIPES)
+def test_each_expert_is_read_once(calibration, tmp_path, monkeypatch, recipe):
+    model, reads = open_model(tiny.write_checkpoint(tmp_path / "source", num_hidden_layers=1)), []
+    read_expert = model.read_expert
+    monkeypatch.setattr(model, "read_expert", lambda *which: reads.append(which) or read_expert(*which))
+    convert(model, None, tmp_path / "out", recipe, calibration, lambda *_: None)
+    assert reads == [(0, expert) for expert in range(model.config.num_experts)]
+
+
+def test_the_kept_neurons_are_those_with_the_largest_outputs(calibration, tmp_path):
+    def edit(tensors):
+        tensors["model.layers.0.block_sparse_moe.output_linear.weight"][[1, -1], :, 10:42] *= 1000
+
+    source = tiny.write_checkpoint(tmp_path / "source", edit=edit, num_hidden_layers=1)
+    arrays = Bundle(convert_quietly(source, tmp_path / "out", calibration)).part("layer-000.gguf").arrays
+    assert np.array_equal(
+        arrays["experts.kept_vectors"], neurons_of(open_model(source), 0)[[1, -1], 10:42].flatten(0, 1)
+    )
 
 
 def test_a_conversion_resumes_after_a_dense_layer(models, calibration, tmp_path):

@@ -196,7 +196,7 @@ def odd_client(bundle, tmp_path_factory):
     manifest, profile = Bundle(copy).manifest, json.loads((copy / "profile.json").read_text())
     (copy / "profile.json").write_text(json.dumps(profile | {"decode_factor": 1e30}))
     gguf.GGUFReader(copy / "embedding.gguf", "r+").tensors[0].data[7, :2] = 0xFF
-    write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config)
+    write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config, manifest.stages)
     with Server(copy, "--refine", 2) as server, server.client() as client:
         yield client
 

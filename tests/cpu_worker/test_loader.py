@@ -26,5 +26,7 @@ def test_the_refiner_gets_the_models_activation(recipe):
     routing = Routing(torch.arange(shape.top_k, dtype=torch.int32)[None], torch.ones(1, shape.top_k))
     large, batch = torch.full((1, shape.top_k, shape.width), 50.0), batch_with([0.0])
     x, activations = torch.zeros(1, shape.hidden), torch.zeros_like(large)
-    device.cpu.submit_refinement(0, x, routing, large, large, large, batch.thresholds[0], batch).join(activations)
+    device.cpu.submit_refinement(0, x, routing, large, large, routing.weights, batch.thresholds[0], batch).join(
+        activations
+    )
     assert activations == pytest.approx(4 * torch.tensor(2.0).sigmoid().item())

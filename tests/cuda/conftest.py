@@ -4,11 +4,10 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from rapidmoe.convert.codebooks import RESIDUAL
 from rapidmoe.kernels.cuda.gpu import Gpu
 
 from support.cuda import REAL, refined_by_a_thread
-from support.kernels import SHAPE, random_experts
+from support.kernels import SHAPE, random_stages
 from support.simulation import simulated_gpu
 
 
@@ -27,5 +26,5 @@ def gpu(simulation):
 
 @pytest.fixture
 def device(gpu):
-    with refined_by_a_thread(gpu, SHAPE, [random_experts(RESIDUAL, 1, 0.35)]) as opened:
+    with refined_by_a_thread(gpu, SHAPE, [random_stages()]) as opened:
         yield opened

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.weights.kinds import Kind
 
 from support import tiny
@@ -81,7 +82,7 @@ def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction
     refined, missed, copied, prefetched = by_row.sum(0).tolist()
     assert error(found, expected) < ROUNDING
     # `paper` refines only about 14 whole experts here, and rounding can move one of them across its threshold.
-    one_expert = MODELS[recipe].config.expert_width if recipe == "paper" else 0
+    one_expert = MODELS[recipe].config.expert_width * NEURON_COST if recipe == "paper" else 0
     assert refined == pytest.approx(int(counts[:, 0].sum()), rel=0.05, abs=one_expert)
     assert missed == 0 if fraction == 1 else 0 < copied < copied + prefetched < missed
 
@@ -98,9 +99,10 @@ def test_outputs_agree_at_every_size_local_or_spread(gpu, recipe, numa, fraction
 )
 def test_streamed_prefill_agrees_with_full_refinement(gpu, recipe, numa, fraction):
     flags = {"expert_cache": fraction, "stream_prefill": 1}
+    everything = MODELS[recipe].spec.max_refine
     with cached_stage(MODELS[recipe], on_gpu(gpu), STEP_ROWS, len(X), numa, **flags) as harness:
-        found, _ = run_steps(harness.stage, X, [12, 1], refine=2, streamed=1)
-    assert error(found, resident(None, recipe, 2)[0]) < ROUNDING
+        found, _ = run_steps(harness.stage, X, [12, 1], refine=everything, streamed=1)
+    assert error(found, resident(None, recipe, everything)[0]) < ROUNDING
 
 
 @only_simulated

@@ -37,7 +37,8 @@ class TwoLayers:
 
     def __init__(self, device, config, layers=(0, 5)):
         shape = (1, config.top_k, config.expert_width)
-        self.operands = [device.upload(torch.zeros(size)) for size in ((1, config.hidden_size), shape, shape, shape)]
+        sizes = (1, config.hidden_size), shape, shape, (1, config.top_k, 3, config.expert_width)
+        self.operands = [device.upload(torch.zeros(size)) for size in sizes]
         routing = Routing(*map(device.upload, (torch.tensor([[4, 0, 2]], dtype=torch.int32), torch.ones(1, 3))))
         batch = empty_batch(1, 1, 1, 1, urgent=True).map(device.upload)
         self.operands.append(batch.thresholds[0])
@@ -46,7 +47,9 @@ class TwoLayers:
         def step():
             x, gate, up, scores, thresholds = self.operands
             for layer in layers:
-                refinement = device.cpu.submit_refinement(layer, x, routing, gate, up, scores, thresholds, batch)
+                refinement = device.cpu.submit_refinement(
+                    layer, x, routing, gate, up, scores, thresholds, batch, stages=2
+                )
                 x = refinement.join(activations)
             return x
 

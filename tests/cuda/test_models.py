@@ -124,7 +124,7 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
     )
     for n, layer in enumerate(bundle.config.moe_layers):
         reference.cpu.add_layer(
-            n, reference.experts.load_base(bundle.residuals(layer)), activation=bundle.config.activation
+            n, list(map(reference.experts.load_base, bundle.residuals(layer))), activation=bundle.config.activation
         )
     (expected, expected_refined), (floats, _) = (run_steps(device, bundle, REFINE) for device in (cpu, reference))
     with on_cuda(gpu, bundle, eager) as device:

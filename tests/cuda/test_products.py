@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL
+from rapidmoe.convert.codebooks import BASE, FIRST_STAGE, SECOND_STAGE
 from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.kernels.cuda import products
 from rapidmoe.kernels.device import Routing
@@ -32,7 +32,11 @@ from support.kernels import (
 )
 
 pytestmark = pytest.mark.cuda
-CODES = {"base codes": random_experts(BASE), "residual codes": random_experts(RESIDUAL)}
+CODES = {
+    "base codes": random_experts(BASE),
+    "first stage": random_experts(FIRST_STAGE),
+    "second stage": random_experts(SECOND_STAGE),
+}
 # Experts use the same kernels as dense matrices. Between them, these types have every kind of plane, table and input.
 SAMPLE_KINDS = (Kind.IQ1_M, Kind.Q2_K, Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.Q8_0, Kind.MXFP4, Kind.NVFP4, Kind.F16)
 each_format = pytest.mark.parametrize(
@@ -279,7 +283,7 @@ def test_the_slot_of_an_expert_of_no_weight_may_hold_anything(device, recipe, ro
         for plane in base.planes:
             plane[0].fill_(torch.nan if plane.is_floating_point() else -1 if plane.is_signed() else 255)
         gate, up = device.experts.base_gate_up(x, routing, base)
-        scores = device.experts.score_neurons(gate, up, routing, base, 1.0, 1.0) if recipe == "neuron" else ()
+        scores = device.experts.score_vectors(gate, up, routing, base, 1.0, 1.0) if recipe == "neuron" else ()
         return device.experts.base_down(device.dense.activate(gate, up, 1.0), routing, base), *scores
 
     random, shape = np.random.default_rng(0), (1, 20, 256)

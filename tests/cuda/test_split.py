@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL
+from rapidmoe.convert.codebooks import BASE
 from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
@@ -22,6 +22,7 @@ from support.kernels import (
     random_experts,
     random_gating,
     random_routing,
+    random_stages,
     whole_numbers,
 )
 
@@ -34,13 +35,15 @@ pytestmark = pytest.mark.cuda
 def test_the_refiner_gets_exactly_what_reaches_the_threshold_at_every_density(gpu, reference, recipe, width, hidden):
     def run(device, x, routing, gate, up, scores, batch):
         activations = device.dense.activate(gate, up, 1.15)
-        refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+        refinement = device.cpu.submit_refinement(
+            0, x, routing, gate, up, scores, batch.thresholds[0], batch, len(residuals), 1.05
+        )
         return refinement.join(activations), activations, batch.refined
 
     _, residuals = split_experts(np.random.default_rng(0), (EXPERTS, width, hidden), recipe)
-    reference.cpu.add_layer(0, reference.experts.load_base(residuals))
-    batch = batch_with([0, 0.3, 0.99, torch.inf, 0.6])
-    scores = torch.rand(5, TOP_K, width if recipe == "neuron" else 1)
+    reference.cpu.add_layer(0, list(map(reference.experts.load_base, residuals)))
+    batch = batch_with([0, 0.1, 0.99, torch.inf, 0.25])
+    scores = torch.rand(5, TOP_K, 3, width) if recipe == "neuron" else torch.rand(5, TOP_K)
     operands = whole_numbers(5, hidden, block=16), random_routing(5), *torch.randn(2, 5, TOP_K, width), scores, batch
     with refined_by_a_thread(gpu, MailboxShape(5, TOP_K, width, hidden), [residuals]) as device:
         found, expected = (results(d, run, *operands) for d in (device, reference))
@@ -51,13 +54,13 @@ def test_the_refiner_gets_exactly_what_reaches_the_threshold_at_every_density(gp
 def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, reference):
     def run(device, x, routing, gate, up, batch):
         base = device.experts.load_base(random_experts(BASE))
-        activations, scores = device.experts.score_neurons(gate, up, routing, base, 1e5, 1.15)
+        activations, scores = device.experts.score_vectors(gate, up, routing, base, 1e5, 1.15)
         refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
         begun = device.experts.begin_down(activations, routing, base, refinement)
         refinement.join(activations)
         return scores, device.experts.base_down(activations, routing, base, begun), *([begun.output] if begun else [])
 
-    reference.cpu.add_layer(0, reference.experts.load_base(random_experts(RESIDUAL, 1, 0.35)))
+    reference.cpu.add_layer(0, list(map(reference.experts.load_base, random_stages())))
     operands = whole_numbers(3, HIDDEN, block=16), random_routing(3), *torch.randn(2, 3, TOP_K, WIDTH)
     found, expected = (results(d, run, *operands, batch_with([0, 3e-4, torch.inf])) for d in (device, reference))
     _, whole, begun = found
@@ -74,7 +77,9 @@ def layer_on(device, recipe, base):
         device=device,
         layer=0,
         base=device.experts.load_base(base),
+        stages=2,
         rough_gain=1.15,
+        vector_gain=1.05,
         noise=1e5,
         signs=device.upload(torch.arange(HIDDEN).cos().sign()),
         kept_owners=device.upload(torch.tensor([0, 3], dtype=torch.int32)),

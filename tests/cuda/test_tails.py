@@ -2,7 +2,7 @@
 
 import pytest
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL
+from rapidmoe.convert.codebooks import BASE, FIRST_STAGE, SECOND_STAGE
 
 from support import tails
 
@@ -11,13 +11,14 @@ pytestmark = pytest.mark.cuda
 SIZES = [320, *(pytest.param(hidden, marks=pytest.mark.sweep) for hidden in (64, 384, 448))]
 
 
-def test_the_residuals_products_for_many_rows_match_their_reference(device):
+@pytest.mark.parametrize("book", [FIRST_STAGE, SECOND_STAGE], ids=["first stage", "second stage"])
+def test_the_residuals_products_for_many_rows_match_their_reference(device, book):
     """The bases' products for a few rows are in every layer that test_activation.py runs."""
-    tails.check_products(device, RESIDUAL, hidden=320, rows=9)
+    tails.check_products(device, book, hidden=320, rows=9)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("book", [BASE, RESIDUAL], ids=["base", "residual"])
+@pytest.mark.parametrize("book", [BASE, FIRST_STAGE, SECOND_STAGE], ids=["base", "first stage", "second stage"])
 @pytest.mark.parametrize("hidden", [64, 320, 384, 448])
 @pytest.mark.parametrize("rows", [1, 9])
 def test_all_products_match_their_reference(device, book, hidden, rows):

@@ -58,7 +58,7 @@ def test_a_refiner_refuses_biases_that_do_not_fit_its_bases():
     host = make_host()
     bases = host.hold_experts(clamping.VARIANTS["gpt-oss"].experts("exact")[0])
     with pytest.raises(ValueError, match="biases must be"):
-        Refiner(host.stream).add_layer(0, None, bases, biases=torch.ones(1, 2, clamping.WIDTH).numpy())
+        Refiner(host.stream).add_layer(0, (), bases, biases=torch.ones(1, 2, clamping.WIDTH).numpy())
 
 
 def test_a_limit_that_is_never_reached_changes_no_bit(isa):

@@ -11,7 +11,7 @@ def test_scores_and_activations_match_their_reference(isa, reference, rows):
     coded, routing, (gate, up) = random_experts(BASE), random_routing(rows), 3 * torch.randn(2, rows, TOP_K, WIDTH)
     found, expected = (
         (
-            *d.experts.score_neurons(gate, up, routing, d.experts.load_base(coded), 1e5, 1.15),
+            *d.experts.score_vectors(gate, up, routing, d.experts.load_base(coded), 1e5, 1.15),
             d.dense.activate(gate, up, 1.15),
         )
         for d in (make_device(), reference)
@@ -21,7 +21,7 @@ def test_scores_and_activations_match_their_reference(isa, reference, rows):
 
 def test_a_neuron_whose_rough_gate_is_zero_still_scores(reference):
     device, gate, up = make_device(), torch.zeros(1, TOP_K, WIDTH), torch.ones(1, TOP_K, WIDTH)
-    activations, scores = device.experts.score_neurons(
+    activations, scores = device.experts.score_vectors(
         gate, up, random_routing(1), device.experts.load_base(random_experts(BASE)), 1e5, 1
     )
     assert (activations == 0).all()
@@ -43,6 +43,11 @@ def test_the_averaged_rule_matches_its_reference_when_rows_have_their_own_thresh
         scores >= d.experts.averaged_thresholds(scores, thresholds)[:, None] for d in (make_device(), reference)
     )
     assert torch.equal(found, expected)
+
+
+def test_under_the_averaged_rule_a_threshold_of_zero_still_reads_the_second_stage_of_the_lowest_score(reference):
+    for device in (make_device(), reference):
+        assert not device.experts.averaged_thresholds(1 + torch.rand(3, 10), torch.zeros(3)).any()
 
 
 def test_a_row_of_nans_does_not_stop_the_others_being_refined():

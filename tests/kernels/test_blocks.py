@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.moe.paper import PaperExperts
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import IQ1_M, Q2_K, Q4_K
@@ -34,7 +35,7 @@ BASE, RESIDUALS = random_blocks(IQ1_M, IQ1_M), random_blocks(Q2_K, Q4_K, seed=1)
 
 
 def split_layer(threads):
-    device = make_device(RESIDUALS, threads)
+    device = make_device(RESIDUALS, threads=threads)
     return PaperExperts(device=device, layer=0, base=device.experts.load_base(BASE))
 
 
@@ -88,8 +89,8 @@ def test_critical_experts_are_base_plus_residual_with_the_cpus_down_and_the_rest
         gate, up, down = (fine if weight >= threshold else rough)[expert].unbind(1)
         expected[row] += weight * (torch.nn.functional.silu(gate @ x[row]) * (up @ x[row])) @ down
     assert error(split_layer(threads=3)(x, gating, batch), expected) < 0.015
-    assert torch.equal(batch.refined, (routing.weights >= threshold).sum(1).int() * WIDTH)
-    reference.cpu.add_layer(0, reference.experts.load_base(RESIDUALS))
+    assert torch.equal(batch.refined, (routing.weights >= threshold).sum(1).int() * WIDTH * NEURON_COST)
+    reference.cpu.add_layer(0, [reference.experts.load_base(RESIDUALS)])
     assert (
         error(
             PaperExperts(device=reference, layer=0, base=reference.experts.load_base(BASE))(x, gating, batch), expected
@@ -111,7 +112,8 @@ def test_a_nan_stays_in_its_own_row_and_step(isa):
 
 
 def test_part_of_an_expert_is_refused():
-    device, routing, (gate, up, scores) = make_device(RESIDUALS), random_routing(1), torch.rand(3, 1, TOP_K, WIDTH)
+    device, routing, (gate, up) = make_device(RESIDUALS), random_routing(1), torch.rand(2, 1, TOP_K, WIDTH)
+    scores = torch.rand(1, TOP_K, 3, WIDTH)
     refinement = device.cpu.submit_refinement(
         0, torch.ones(1, HIDDEN), routing, gate, up, scores, torch.tensor([0.5]), batch_with([0.5])
     )

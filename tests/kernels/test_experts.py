@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL
-from rapidmoe.convert.quantize import feedback_matrix, quantize
+from rapidmoe.convert.codebooks import BASE, FIRST_STAGE, SECOND_STAGE
+from rapidmoe.convert.quantize import error_feedback, quantize
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.device import Gating
 from rapidmoe.kernels.router_config import Router, ScoreFunction
@@ -26,21 +26,26 @@ from support.kernels import (
     random_experts,
     random_gating,
     random_routing,
+    random_stages,
     whole_numbers,
 )
 
-both_books = pytest.mark.parametrize("book", [BASE, RESIDUAL], ids=["base", "residual"])
+each_book = pytest.mark.parametrize(
+    "book", [BASE, FIRST_STAGE, SECOND_STAGE], ids=["base", "first stage", "second stage"]
+)
 few_and_many_rows = pytest.mark.parametrize("rows", [1, 3, 39])
 
 
 def split_layer(threads):
-    device, vectors = make_device(random_experts(RESIDUAL, 1, 0.35), threads), torch.eye(3, HIDDEN).repeat(2, 1, 1)
+    device, vectors = make_device(*random_stages(), threads=threads), torch.eye(3, HIDDEN).repeat(2, 1, 1)
     signs, owners = torch.arange(HIDDEN).cos().sign(), torch.tensor([0, 3], dtype=torch.int32)
     return NeuronExperts(
         device=device,
         layer=0,
         base=device.experts.load_base(random_experts(BASE)),
+        stages=2,
         rough_gain=1.15,
+        vector_gain=1.05,
         noise=1e5,
         signs=signs,
         kept_owners=owners,
@@ -89,7 +94,7 @@ def test_a_bias_on_the_logits_gives_the_softmax_of_the_best_biased_logits(refere
     torch.testing.assert_close(tuple(reference.experts.route(x, gating)), (best.indices.int(), best.values.softmax(1)))
 
 
-@both_books
+@each_book
 @few_and_many_rows
 def test_gate_and_up_match_their_reference(isa, reference, book, rows):
     device, coded, routing = make_device(), random_experts(book), random_routing(rows)
@@ -99,7 +104,7 @@ def test_gate_and_up_match_their_reference(isa, reference, book, rows):
         assert error(torch.cat(found), torch.cat(expected)) < tolerance
 
 
-@both_books
+@each_book
 @few_and_many_rows
 def test_down_matches_its_reference(isa, reference, book, rows):
     device, coded, routing = make_device(), random_experts(book), random_routing(rows)
@@ -113,7 +118,7 @@ def test_down_matches_its_reference(isa, reference, book, rows):
         )
 
 
-@both_books
+@each_book
 @pytest.mark.parametrize("rows", [1, 9])
 def test_the_largest_weights_and_inputs_overflow_no_sum(isa, reference, book, rows):
     blank = random_experts(book)
@@ -131,26 +136,50 @@ def test_the_largest_weights_and_inputs_overflow_no_sum(isa, reference, book, ro
 
 
 @few_and_many_rows
-@pytest.mark.parametrize("threshold", [0.0, 0.02, 0.15, 1.5, float("inf")])
-def test_the_refiner_matches_its_reference_at_every_density(isa, reference, rows, threshold):
-    residuals = random_experts(RESIDUAL, size=0.35)
-    device = make_device(residuals)
-    reference.cpu.add_layer(0, reference.experts.load_base(residuals))
-    x, routing, (gate, up) = (
-        whole_numbers(rows, HIDDEN, block=HIDDEN),
-        random_routing(rows),
-        torch.randn(2, rows, TOP_K, WIDTH),
-    )
-    results, scores = [], routing.weights[..., None] * reference.dense.activate(gate, up, 1).abs()
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("threshold", [0.0, 0.002, 0.03, 0.15, 1.5, float("inf")])
+def test_the_refiner_matches_its_reference_at_every_density(isa, reference, rows, threshold, stages):
+    residuals = random_stages()[:stages]
+    device = make_device(*residuals)
+    reference.cpu.add_layer(0, list(map(reference.experts.load_base, residuals)))
+    x, routing = whole_numbers(rows, HIDDEN, block=HIDDEN), random_routing(rows)
+    gate, up = torch.randn(2, rows, TOP_K, WIDTH)
+    results, scores = [], routing.weights[..., None, None] * torch.randn(rows, TOP_K, 3, WIDTH).square()
     for runner in (device, reference):
         batch = batch_with(threshold * torch.linspace(1, 2, rows))
         activations = runner.dense.activate(gate, up, 1.15)
-        refinement = runner.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+        refinement = runner.cpu.submit_refinement(
+            0, x, routing, gate, up, scores, batch.thresholds[0], batch, stages, 1.05
+        )
         results.append((refinement.join(activations), activations, batch.refined))
     (output, activations, refined), (reference_output, reference_activations, reference_refined) = results
     assert torch.equal(refined, reference_refined)
     assert error(activations, reference_activations) < 2e-6
     assert error(output, reference_output) < 0.02
+
+
+@pytest.mark.parametrize("depths", [(1, 0, 0), (0, 2, 0), (0, 0, 2), (2, 1, 0), (1, 2, 1), (2, 2, 2)], ids=str)
+def test_each_vector_of_a_neuron_reads_just_the_stages_that_its_own_score_pays_for(isa, depths):
+    stages, routing, neuron = random_stages(), random_routing(1), 150
+    x, (gate, up), batch = whole_numbers(1, HIDDEN, block=HIDDEN), torch.randn(2, 1, TOP_K, WIDTH), batch_with([1.0])
+    scores, activations = torch.zeros(1, TOP_K, 3, WIDTH), torch.zeros(1, TOP_K, WIDTH)
+    scores[0, 1, :, neuron] = torch.tensor([0.99, 3.6, 3.8])[list(depths)]
+    refinement = make_device(*stages).cpu.submit_refinement(
+        0, x, routing, gate, up, scores, batch.thresholds[0], batch, stages=2, vector_gain=1.25
+    )
+    output = refinement.join(activations)
+
+    read = torch.zeros(3, HIDDEN)
+    for earlier, stage in enumerate(stages):
+        gate_up, gate_up_scales, down, down_scale = (plane[neuron] for plane in stage.planes(routing.experts[0, 1]))
+        vectors = decode(stage.codebook, np.vstack([gate_up, down])) * np.append(gate_up_scales, down_scale)[:, None]
+        read += torch.from_numpy(vectors) * (torch.tensor(depths) > earlier)[:, None]
+    a, b = gate[0, 1, neuron] + x[0] @ read[0], up[0, 1, neuron] + x[0] @ read[1]
+    expected = a * a.sigmoid() * b * 1.25 ** depths.count(0)
+    assert activations.nonzero().tolist() == [[0, 1, neuron]]
+    torch.testing.assert_close(activations[0, 1, neuron], expected, rtol=1e-4, atol=0)
+    torch.testing.assert_close(output[0], routing.weights[0, 1] * expected * read[2], rtol=1e-3, atol=1e-7)
+    assert batch.refined.item() == sum((0, 5, 9)[depth] for depth in depths)
 
 
 def test_a_row_gets_the_same_bits_whatever_its_batch_and_thread_count(isa):
@@ -171,28 +200,28 @@ def test_an_expert_that_does_not_exist_is_refused():
         device.experts.base_gate_up(torch.ones(1, HIDDEN), routing, device.experts.load_base(random_experts(BASE)))
 
 
-@both_books
+@each_book
 def test_the_search_finds_the_code_that_brute_force_finds(isa, book):
     vectors = torch.randn(21, 512)
     result = quantize(make_host().stream, vectors, book)
     assert torch.equal(
         result.values, torch.from_numpy(decode(book.entries, result.codes.numpy())) * result.scales[:, None]
     )
-    signs = torch.cartesian_prod(*[torch.tensor([1.0, -1.0])] * book.dims)
+    signs = torch.cartesian_prod(*[torch.tensor([1.0, -1.0])] * book.code.dims)
     every_code = (signs[signs.prod(1) > 0, None] * torch.from_numpy(book.entries)).flatten(0, 1)
-    groups = (vectors / result.scales[:, None]).view(21, -1, book.dims, 64).mT.flatten(1, 2)
+    groups = (vectors / result.scales[:, None]).view(21, -1, book.code.dims, 64).mT.flatten(1, 2)
     least = torch.cdist(groups, every_code[None]).amin(-1).square().sum(1) * result.scales**2
     torch.testing.assert_close((vectors - result.values).square().sum(1), least, rtol=1e-4, atol=0)
 
 
-@both_books
+@each_book
 def test_error_feedback_lowers_the_error_on_correlated_inputs(isa, book):
     inputs, vectors = (
         torch.randn(4096, 512) @ (torch.randn(512, 512) * torch.logspace(0, -1.5, 512)[:, None]),
         torch.randn(50, 512),
     )
     covariance = inputs.T @ inputs / 4096
-    feedback = feedback_matrix(covariance + 0.01 * covariance.diag().mean() * torch.eye(512), book)
+    feedback = error_feedback(covariance + 0.01 * covariance.diag().mean() * torch.eye(512), book)
     plain, fed = (
         ((vectors - quantize(make_host().stream, vectors, book, used).values) @ inputs.T).square().mean()
         for used in (None, feedback)
@@ -202,7 +231,7 @@ def test_error_feedback_lowers_the_error_on_correlated_inputs(isa, book):
 
 def test_experts_past_two_gigabytes_are_found():
     """As DeepSeek-V3's last residuals are. Pages of zeros that are never read take no memory."""
-    few = random_experts(RESIDUAL)
+    few = random_experts(FIRST_STAGE)
     first = 2**31 // few.down[0].nbytes + 1
     codebook, *arrays = vars(few).values()
     many = [np.zeros((first + EXPERTS, *array.shape[1:]), array.dtype) for array in arrays]

@@ -8,6 +8,7 @@ from rapidmoe.cpu_worker.store import ExpertStore
 from rapidmoe.kernels.activation import SWIGLU
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.device import Routing
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.moe.exact import ExactExperts
 from rapidmoe.moe.neuron import NeuronExperts
 from rapidmoe.moe.paper import PaperExperts
@@ -25,7 +26,7 @@ WIDTH, NOISE, GAIN = 587, 1e4, 1.15
 SHAPE = EXPERTS, WIDTH, HIDDEN
 EXPERTS_OF = {
     **{recipe: split_experts(np.random.default_rng(0), SHAPE, recipe) for recipe in ("neuron", "paper")},
-    "exact": (synthetic.block_experts(np.random.default_rng(0), SHAPE, (Kind.Q5_K, Kind.Q8_0, Kind.Q6_K)), None),
+    "exact": (synthetic.block_experts(np.random.default_rng(0), SHAPE, (Kind.Q5_K, Kind.Q8_0, Kind.Q6_K)), []),
 }
 SLICES = {"whole": [range(WIDTH)], "three slices": [range(256), range(256, 512), range(512, WIDTH)]}
 each_recipe = pytest.mark.parametrize("recipe", EXPERTS_OF)
@@ -39,7 +40,7 @@ class Office(CpuDevice):
         """`bases` replaces the recipe's own."""
         own_bases, residuals = EXPERTS_OF[recipe]
         bases, host = bases or own_bases, make_host(threads)
-        size = 3 * max(expert_bytes(each.format) for each in (bases, residuals) if each)
+        size = 3 * max(expert_bytes(each.format) for each in (bases, *residuals))
         self.mailbox = private_mailbox(
             MailboxShape(40, TOP_K, bases.format.width, bases.format.hidden, len(slices), size)
         )
@@ -94,7 +95,9 @@ def layer_of(device, recipe, table):
     if recipe != "neuron":
         return (PaperExperts if recipe == "paper" else ExactExperts)(**common)
     kept = {"kept_owners": torch.zeros(1, dtype=torch.int32), "kept_vectors": torch.zeros(1, 3, HIDDEN)}
-    return NeuronExperts(rough_gain=GAIN, noise=NOISE, signs=torch.ones(HIDDEN), **kept, **common)
+    return NeuronExperts(
+        stages=2, rough_gain=GAIN, vector_gain=GAIN ** (1 / 3), noise=NOISE, signs=torch.ones(HIDDEN), **kept, **common
+    )
 
 
 def thresholds_for(recipe, rows):
@@ -105,19 +108,19 @@ def thresholds_for(recipe, rows):
 @each_slicing
 @pytest.mark.parametrize("rows", [1, 39])
 @pytest.mark.parametrize("table", [[-1] * 5, [-1, 3, -1, 0, 1]], ids=["all miss", "some hit"])
-def test_a_miss_refines_the_very_neurons_that_a_hit_does_and_gives_its_output(isa, recipe, slices, rows, table):
+def test_a_miss_refines_the_very_vectors_that_a_hit_does_and_gives_its_output(isa, recipe, slices, rows, table):
     x, gating = torch.randn(rows, HIDDEN), random_gating()
     batches = [batch_with(thresholds_for(recipe, rows)) for _ in range(2)]
     expected = layer_of(Office(recipe, SLICES["whole"]), recipe, range(EXPERTS))(x, gating, batches[0])
     assert error(layer_of(Office(recipe, slices), recipe, table)(x, gating, batches[1]), expected) < 2e-5
     assert torch.equal(batches[0].refined, batches[1].refined)
-    assert recipe == "exact" or 0 < batches[0].refined[-1] < TOP_K * WIDTH
+    assert recipe == "exact" or 0 < batches[0].refined[-1] < TOP_K * WIDTH * NEURON_COST
 
 
 @each_recipe
 def test_misses_match_their_reference(reference, recipe):
     (bases, residuals), x, gating = EXPERTS_OF[recipe], torch.randn(9, HIDDEN), random_gating()
-    held = (each and reference.experts.load_base(each) for each in (residuals, bases))
+    held = list(map(reference.experts.load_base, residuals)), reference.experts.load_base(bases)
     reference.cpu.add_layer(0, *held, *((NOISE, GAIN) if recipe == "neuron" else ()))
     found, expected = (
         layer_of(device, recipe, [-1, 3, -1, 0, -1])(x, gating, batch_with(thresholds_for(recipe, 9)))
@@ -130,13 +133,14 @@ def test_misses_match_their_reference(reference, recipe):
 @each_slicing
 def test_staged_weights_are_the_stored_ones_byte_for_byte(recipe, slices):
     office = Office(recipe, slices)
-    for tray, residuals, stored in zip(office.mailbox.staging, (False, True), EXPERTS_OF[recipe], strict=True):
-        if stored:
-            tray.ask_for_weights(0, [4, 0, 2], residuals)
-            office.answer()
-            tray.await_answer(spin=False)
-            for expert, *planes in zip([4, 0, 2], *laid_out(stored.format, tray.staged, 3), strict=True):
-                assert [plane.tobytes() for plane in planes] == [plane.tobytes() for plane in stored.planes(expert)]
+    bases, residuals = EXPERTS_OF[recipe]
+    for stage, stored in enumerate([bases, *residuals]):
+        tray = office.mailbox.staging[stage % 2]
+        tray.ask_for_weights(0, [4, 0, 2], stage)
+        office.answer()
+        tray.await_answer(spin=False)
+        for expert, *planes in zip([4, 0, 2], *laid_out(stored.format, tray.staged, 3), strict=True):
+            assert [plane.tobytes() for plane in planes] == [plane.tobytes() for plane in stored.planes(expert)]
 
 
 @pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
@@ -153,7 +157,7 @@ def test_experts_of_any_type_are_computed_and_staged_in_slices(reference, kind):
     assert error(found, reference.experts.base_down(activations, routing, floats)) < 0.03
 
     tray = office.mailbox.staging[0]
-    tray.ask_for_weights(0, [4, 1], False)
+    tray.ask_for_weights(0, [4, 1], 0)
     office.answer()
     tray.await_answer(spin=False)
     for expert, *planes in zip([4, 1], *laid_out(bases.format, tray.staged, 2), strict=True):
@@ -161,19 +165,29 @@ def test_experts_of_any_type_are_computed_and_staged_in_slices(reference, kind):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "layer", "experts", "residuals"),
+    ("recipe", "layer", "experts", "stage"),
     [
-        ("neuron", 0, [0, 1, 2, 3], True),
-        ("exact", 0, [0] * 4, False),
-        ("neuron", 0, [5], False),
-        ("paper", 1, [0], False),
-        ("exact", 0, [0], True),
+        ("neuron", 0, [0, 1, 2, 3], 1),
+        ("exact", 0, [0] * 4, 0),
+        ("neuron", 0, [5], 0),
+        ("paper", 1, [0], 0),
+        ("exact", 0, [0], 1),
+        ("paper", 0, [0], 2),
+        ("neuron", 0, [0], -1),
     ],
-    ids=["too many codes", "too many blocks", "no such expert", "no such layer", "no residuals"],
+    ids=[
+        "too many codes",
+        "too many blocks",
+        "no such expert",
+        "no such layer",
+        "no residuals",
+        "one stage",
+        "negative stage",
+    ],
 )
-def test_a_request_for_weights_that_cannot_be_met_is_refused(recipe, layer, experts, residuals):
+def test_a_request_for_weights_that_cannot_be_met_is_refused(recipe, layer, experts, stage):
     office = Office(recipe, SLICES["three slices"])
-    office.mailbox.staging[0].ask_for_weights(layer, experts, residuals)
+    office.mailbox.staging[0].ask_for_weights(layer, experts, stage)
     office.answer()
     with pytest.raises(RuntimeError, match="malformed"):
         office.mailbox.staging[0].await_answer(spin=False)
@@ -181,7 +195,7 @@ def test_a_request_for_weights_that_cannot_be_met_is_refused(recipe, layer, expe
 
 def test_a_miss_in_a_layer_whose_bases_are_not_held_is_refused():
     office, batch = Office("neuron", SLICES["whole"]), batch_with([0.0])
-    office.refiners[0].add_layer(0, make_host().hold_experts(EXPERTS_OF["neuron"][1]))
+    office.refiners[0].add_layer(0, tuple(map(make_host().hold_experts, EXPERTS_OF["neuron"][1])))
     misses = Lacking(office, [-1] * 5).submit_misses(
         None, torch.ones(1, HIDDEN), random_routing(1), batch.thresholds[0], batch
     )

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from rapidmoe.convert.codebooks import RESIDUAL
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.device import Routing
+from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.shm.mailbox import MailboxShape, create_doorbell, create_mailbox, open_mailboxes, private_mailbox
 from rapidmoe.shm.region import map_shared
-from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import Q2_K, Q4_K
 
 from support.kernels import (
@@ -24,14 +23,15 @@ from support.kernels import (
     make_device,
     make_host,
     random_blocks,
-    random_experts,
     random_routing,
+    random_stages,
 )
 
-RESIDUALS = {"neurons": random_experts(RESIDUAL), "blocks": random_blocks(Q2_K, Q4_K)}
+RESIDUALS = {"neurons": random_stages(), "blocks": (random_blocks(Q2_K, Q4_K),)}
 # Word offsets, from the table in mailbox.hpp.
 REQUEST, RECORDS = 48, 96 + 64 * HIDDEN
 NEURONS = RECORDS + 64 * TOP_K * 6
+DEPTHS = NEURONS + 64 * TOP_K * WIDTH
 
 
 @pytest.fixture(params=RESIDUALS)
@@ -44,7 +44,7 @@ def office(residuals):
     """A refiner, two devices that post to it, and the first one's mailbox as raw words."""
     fds, doorbell, host = [create_mailbox(SHAPE) for _ in range(2)], [create_doorbell()], make_host(1)
     refiner = _native.Refiner(host.stream)
-    refiner.add_layer(0, host.hold_experts(residuals))
+    refiner.add_layer(0, tuple(map(host.hold_experts, residuals)))
     for mailbox in open_mailboxes(SHAPE, fds, doorbell):
         refiner.add_mailbox(mailbox)
     devices = [CpuDevice(make_host(1), mailbox) for mailbox in open_mailboxes(SHAPE, fds, doorbell)]
@@ -58,15 +58,13 @@ def request(rows, urgent):
 
 def post(device, x, routing, gate, up, batch):
     """Selects everything, and returns a function that joins the request."""
-    refinement = device.cpu.submit_refinement(
-        0, x, routing, gate, up, routing.weights[..., None], batch.thresholds[0], batch
-    )
+    refinement = device.cpu.submit_refinement(0, x, routing, gate, up, routing.weights, batch.thresholds[0], batch)
     return lambda: refinement.join(torch.empty(gate.shape))
 
 
 def test_decode_overtakes_prefill_and_neither_answer_changes(office, residuals):
     refiner, devices, _ = office
-    requests, alone = [request(64, urgent=False), request(1, urgent=True)], make_device(residuals)
+    requests, alone = [request(64, urgent=False), request(1, urgent=True)], make_device(*residuals)
     expected = [post(alone, *args)() for args in requests]
     right, done = [[], []], threading.Event()
 
@@ -99,6 +97,7 @@ def test_decode_overtakes_prefill_and_neither_answer_changes(office, residuals):
         (RECORDS + 5, 10**6),  # count
         (NEURONS + 3, 0),
         (NEURONS + WIDTH - 1, WIDTH),
+        (DEPTHS, 3 << 4),  # a stage of down that it does not hold
     ],
 )
 def test_a_malformed_request_is_refused_and_the_next_is_served(office, word, value):
@@ -115,23 +114,24 @@ def test_a_malformed_request_is_refused_and_the_next_is_served(office, word, val
 
 def test_a_step_larger_than_the_mailbox_is_refused(residuals):
     with pytest.raises(ValueError, match="does not fit the mailbox"):
-        post(make_device(residuals), *request(65, urgent=False))
+        post(make_device(*residuals), *request(65, urgent=False))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 40])
 def test_many_threads_meet_three_times_a_request_and_change_no_bit(rows):
     """At r = 2 of DeepSeek-V3's experts, with a hidden size that is large enough to cut."""
     top_k, width, hidden = 8, 2048, 2048
-    residuals = synthetic.coded_experts(np.random.default_rng(0), (top_k, width, hidden), RESIDUAL.entries)
+    residuals = split_experts(np.random.default_rng(0), (top_k, width, hidden), "neuron")[1]
     routing = Routing(torch.arange(top_k).repeat(rows, 1).int(), torch.rand(rows, top_k))
-    x, (gate, up, scores) = torch.randn(rows, hidden), torch.rand(3, rows, top_k, width)
+    x, (gate, up) = torch.randn(rows, hidden), torch.rand(2, rows, top_k, width)
+    scores = torch.randn(rows, top_k, 3, width).exp()
 
     def answer(threads):
-        host, batch, activations = make_host(threads), batch_with([0.75] * rows), torch.zeros(gate.shape)
+        host, batch, activations = make_host(threads), batch_with([2.0] * rows), torch.zeros(gate.shape)
         refiner = _native.Refiner(host.stream)
-        refiner.add_layer(0, host.hold_experts(residuals))
+        refiner.add_layer(0, tuple(map(host.hold_experts, residuals)))
         device = CpuDevice(make_host(1), private_mailbox(MailboxShape(rows, top_k, width, hidden)), refiner)
-        refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
+        refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch, stages=2)
         return refinement.join(activations), activations, host.stream
 
     alone = answer(1)

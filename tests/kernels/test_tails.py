@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from rapidmoe.convert.codebooks import BASE, RESIDUAL
-from rapidmoe.convert.quantize import feedback_matrix, quantize
+from rapidmoe.convert.codebooks import BASE, FIRST_STAGE, SECOND_STAGE
+from rapidmoe.convert.quantize import error_feedback, quantize
 from rapidmoe.weights.codes import decode
-from rapidmoe.weights.planes import vector_bytes, vector_weights
 
 from support import tails
 from support.kernels import make_device, make_host
 
-each_book = pytest.mark.parametrize("book", [BASE, RESIDUAL], ids=["base", "residual"])
+each_book = pytest.mark.parametrize(
+    "book", [BASE, FIRST_STAGE, SECOND_STAGE], ids=["base", "first stage", "second stage"]
+)
 each_size = pytest.mark.parametrize(
     "hidden", [320, 448, *(pytest.param(hidden, marks=pytest.mark.sweep) for hidden in (64, 384, 2880))]
 )
@@ -35,7 +36,7 @@ def test_the_rotation_spreads_an_element_of_the_tail_over_64_and_can_be_undone(i
 @pytest.mark.parametrize("hidden", [64, 320, 448])
 def test_the_converter_codes_a_tail_as_well_as_a_tile_and_feeds_errors_into_it(book, hidden):
     vectors, mixing = torch.randn(200, hidden), torch.randn(hidden, hidden // 4)
-    feedback = feedback_matrix(mixing @ mixing.T + torch.eye(hidden), book)
+    feedback = error_feedback(mixing @ mixing.T + torch.eye(hidden), book)
     plain, fed = (quantize(make_host(1).stream, vectors, book, each) for each in (None, feedback))
     for coded in (plain, fed):
         decoded = torch.from_numpy(decode(book.entries, coded.codes.numpy())) * coded.scales[:, None]
@@ -55,7 +56,14 @@ def test_an_octet_has_the_documented_layout():
         assert weights[code:32:8].tolist() == (BASE.entries[entry] * (1 - 2 * np.array(bits))).tolist()
 
 
-@pytest.mark.parametrize("dims", [2, 4])
-def test_a_vectors_size_tells_its_length(dims):
+def test_in_the_second_stage_a_nibbles_top_bit_negates_its_entry_in_a_tile_and_in_an_octet():
+    book = SECOND_STAGE.entries
+    weights = decode(book, np.full(32 + 16, 0xA5, np.uint8))
+    assert weights[[0, 64, 32, 96]].tolist() == [*book[5], *-book[2]]
+    assert weights[128:][[0, 8, 1, 9]].tolist() == [*book[5], *-book[2]]
+
+
+@each_book
+def test_a_vectors_size_tells_its_length(book):
     lengths = range(64, 8192, 64)
-    assert [vector_weights(dims, vector_bytes(dims, hidden)) for hidden in lengths] == list(lengths)
+    assert [book.code.vector_weights(book.code.vector_bytes(hidden)) for hidden in lengths] == list(lengths)

@@ -45,11 +45,11 @@ def test_a_killed_conversion_resumes_to_the_same_bytes(source, converted, calibr
 
 def test_streamed_prefill_over_two_workers_equals_ordinary_prefill(converted):
     tokens = tiny.random_tokens(600)  # A streamed chunk of this length runs in two pieces.
-    top_k = Bundle(converted).config.top_k
+    everything = Bundle(converted).spec.full_refine
     flags = "--devices", "cpu,cpu", "--expert-cache", 0.5, "--stream-prefill", 550
     with Server(converted, *flags) as server, server.client() as client:
-        assert client.score(tokens).usage.mean_refined == top_k
+        assert client.score(tokens).usage.mean_refined == pytest.approx(everything)
         streamed = logits(client, tokens)
         # A request that says how much to refine is not streamed.
-        ordinary, rough = (logits(client, tokens, refine=refine) for refine in (top_k, 0))
+        ordinary, rough = (logits(client, tokens, refine=refine) for refine in (everything, 0))
     assert kl(ordinary, streamed) < kl(ordinary, rough) / 20

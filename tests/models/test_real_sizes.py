@@ -27,7 +27,7 @@ def config_only(folder, config):
 
 
 def declared_parameters(config):
-    files = bundle_tensors(config, NEURON)
+    files = bundle_tensors(config, NEURON, stages=1)
     specs = [spec for name in ("embedding.gguf", "head.gguf") for spec in files[name].values()]
     specs += [spec for layer in range(config.num_layers) for spec in config.layer_tensors(layer).values()]
     specs += [table.spec for table in config.tables.values() if table.index_limit is None]

@@ -1,4 +1,4 @@
-"""A neuron's score ranks the errors that rough neurons really add, under each activation."""
+"""A neuron's three scores rank the errors that rough neurons really add, under each activation."""
 
 from functools import cache
 
@@ -30,7 +30,7 @@ def expert():
 
 
 def errors_and_scores(activation, scored_as, spread):
-    """Returns each rough neuron's squared error, its score, and whether its rough gate or up passes 10.
+    """Returns each rough neuron's squared error, the norm of its scores, and whether its rough gate or up passes 10.
 
     Gate and up have the standard deviation `spread`.
     """
@@ -45,10 +45,10 @@ def errors_and_scores(activation, scored_as, spread):
 
     noise = spread**2 * HIDDEN / BASE.step**2  # This is what the converter measures for inputs like these.
     routing = Routing(torch.zeros(ROWS, 1, dtype=torch.int32), torch.ones(ROWS, 1))
-    _, scores = ReferenceDevice().experts.score_neurons(
+    _, scores = ReferenceDevice().experts.score_vectors(
         gate[:, None], up[:, None], routing, FloatExperts(base[None], scales), noise, ROUGH_GAIN, scored_as
     )
-    return errors, scores[:, 0], (gate > 10) | (up.abs() > 10)
+    return errors, scores[:, 0].norm(dim=1), (gate > 10) | (up.abs() > 10)
 
 
 def error_left(activation, scored_as, spread):

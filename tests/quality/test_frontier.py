@@ -5,11 +5,11 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from rapidmoe.moe.arbiter import Arbiter, first_profile, refined_by_layer
+from rapidmoe.moe.arbiter import Arbiter, first_profile
 from rapidmoe.quality import frontier
 from rapidmoe.quality.latency import Curve, Latency, fit
 
-from support.profiles import TABLES, TOP_K, counted
+from support.profiles import ONE_STAGE, TABLES, TOP_K, counted
 
 PUBLISHED = Latency(knee=2, eta=0.15, sigma=0.2, prefill_s=1e-3, decode_s=0.01)
 PROFILE = first_profile(TABLES, TOP_K, equal_shares=True)
@@ -56,26 +56,26 @@ def test_at_exponent_1_layer_factors_are_the_inverse_of_kl():
 
 
 def test_a_budget_of_refinement_becomes_the_default_refine():
-    found = frontier.search(PROFILE, TABLES, frontier.at_most(1.75))
+    found = frontier.search(PROFILE, TABLES, frontier.at_most(1.75), ONE_STAGE)
     assert (found.default_refine, found.decode_factor) == (1.75, 1)
 
 
 @pytest.mark.parametrize(("ttft_s", "tpot_s"), [(0.6, 1), (0.6, 0.05), (9, 0.036), (0.29, 0.0306), (9, 9)])
 def test_bisection_finds_the_pair_that_the_papers_scan_finds(ttft_s, tpot_s):
     target = frontier.Target(lambda r: PUBLISHED.ttft(r, 100) / ttft_s, lambda r: PUBLISHED.tpot(r) / tpot_s)
-    arbiter = Arbiter(PROFILE)
+    arbiter = Arbiter(PROFILE, ONE_STAGE)
 
     def scan():
         for refine in np.arange(800, -1, -1) / 100:
             thresholds = arbiter.thresholds(refine)[0]
-            if target.prefill(refined_by_layer(PROFILE.refine_grid, TABLES, thresholds)) <= 1:
+            if target.prefill(arbiter.refined_by_layer(thresholds)) <= 1:
                 for factor in frontier.DECODE_FACTORS:
-                    if target.decode(refined_by_layer(PROFILE.refine_grid, TABLES, thresholds * factor)) <= 1:
+                    if target.decode(arbiter.refined_by_layer(thresholds * factor)) <= 1:
                         return refine, factor
         return None
 
-    found = frontier.search(PROFILE, TABLES, target)
+    found = frontier.search(PROFILE, TABLES, target, ONE_STAGE)
     assert (found.default_refine, found.decode_factor) == scan()
-    prefill, decode = map(counted, Arbiter(found).thresholds(found.default_refine))
+    prefill, decode = map(counted, Arbiter(found, ONE_STAGE).thresholds(found.default_refine))
     assert PUBLISHED.ttft(prefill, 100) <= 1.01 * ttft_s
     assert PUBLISHED.tpot(decode) <= 1.01 * tpot_s

@@ -48,7 +48,7 @@ def record_scores(bundle):
     tokens = opened.tokenizer().encode(TEXT)
     runs = []
     with Server(bundle, "--devices", "cpu") as server, server.client() as client:
-        for refine, phase in ((None, "prefill"), (None, "decode"), (0, "prefill"), (opened.config.top_k, "prefill")):
+        for refine, phase in ((None, "prefill"), (None, "decode"), (0, "prefill"), (opened.spec.max_refine, "prefill")):
             scores = client.score(tokens, refine=refine, phase=phase)
             logprobs = [round(logprob, 4) for logprob in scores.logprobs]
             runs.append({"refine": refine, "phase": phase, "refined": scores.usage.mean_refined, "logprobs": logprobs})

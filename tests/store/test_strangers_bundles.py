@@ -27,7 +27,7 @@ def read_everything(folder):
     bundle = Bundle(folder)
     bundle.profile()
     bundle.tokenizer()
-    bundle.residual_format(0)
+    bundle.residual_formats(0)
     for path in folder.glob("*.gguf"):
         bundle.part(path.name)
 

@@ -85,7 +85,7 @@ def test_what_the_processes_of_a_launch_verified_is_trusted_from_then_on(copy, h
 
 def test_a_bundle_that_was_just_written_is_not_hashed_again(copy, hashed):
     manifest = Bundle(copy).manifest
-    write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config)
+    write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config, manifest.stages)
     load(copy)
     Bundle(copy).profile()
     assert sorted(hashed) == sorted(manifest.files)

@@ -66,9 +66,14 @@ def on_gpu(gpu):
 
 @contextmanager
 def cached_stage(model, open_device, step_rows, context, numa="local", **flags):
-    options = PlanOptions(numa=numa, context=context, **flags)
+    options = PlanOptions(numa=numa, context=context, second_stage=len(model.spec.second_stage_layers), **flags)
     plan = make_plan(
-        PlanInputs(model=Footprint.of(model.spec), topology=TWO_NODES, devices=TWO_NODES.devices, options=options)
+        PlanInputs(
+            model=Footprint.of(model.spec).with_second_stage(len(model.spec.second_stage_layers)),
+            topology=TWO_NODES,
+            devices=TWO_NODES.devices,
+            options=options,
+        )
     )
     plan, layers = structs.replace(plan, step_rows=step_rows), range(model.config.num_layers)
     assert plan.slices == 1 + (numa == "spread")

@@ -48,7 +48,7 @@ class Variant:
         """Returns a layer's bases and residuals."""
         random, shape = np.random.default_rng(0), (EXPERTS, WIDTH, self.hidden)
         if recipe == "exact":
-            return synthetic.block_experts(random, shape, (self.kind,) * 3), None
+            return synthetic.block_experts(random, shape, (self.kind,) * 3), []
         return split_experts(random, shape, recipe)
 
     def biases(self, *shape):
@@ -58,10 +58,12 @@ class Variant:
 
     def add_layer(self, cpu_side, recipe, hold, as_array=torch.Tensor.numpy):
         """Gives a refiner or the reference's channel the experts as layer 0, each as `hold` loads it."""
-        bases, residuals = (each and hold(each) for each in self.experts(recipe))
+        bases, residuals = self.experts(recipe)
         scoring = {"noise": NOISE, "gain": GAIN} if recipe == "neuron" else {}
         biases = as_array(self.biases(EXPERTS, 2, WIDTH)) if self.biased else None
-        cpu_side.add_layer(0, residuals, bases, activation=self.activation, biases=biases, **scoring)
+        cpu_side.add_layer(
+            0, tuple(map(hold, residuals)), hold(bases), activation=self.activation, biases=biases, **scoring
+        )
 
 
 VARIANTS = {
@@ -79,7 +81,7 @@ def check_kernels(device, variant):
         base = device.experts.load_base(bases)
         return (
             device.dense.activate(gate, up, GAIN, variant.activation),
-            *device.experts.score_neurons(gate, up, routing, base, NOISE, GAIN, variant.activation),
+            *device.experts.score_vectors(gate, up, routing, base, NOISE, GAIN, variant.activation),
             device.experts.kept_neurons(x, routing, owners, vectors, variant.activation, biases),
         )
 
@@ -94,8 +96,14 @@ def check_kernels(device, variant):
     assert error(rough, GAIN * variant.activate(gate, up)) < 1e-5
     a, sigmoid, b = variant.factors(gate, up)
     sg, su, sd = _FLOATS.load_base(bases).scales[routing.experts].unbind(-1)
-    spread = ((a * b) ** 2 + NOISE * ((sg * b) ** 2 + (su * a) ** 2)).sqrt()
-    assert error(scores, routing.weights[..., None] * sd * sigmoid * spread) < 1e-5
+    slope = 1 + (variant.activation.alpha * a * (1 - sigmoid)).relu()
+    variances = [
+        NOISE * (sg * b * slope) ** 2,
+        NOISE * su**2 * (a**2 + 0.136 * NOISE * sg**2),
+        (a * b) ** 2 + 0.136 * NOISE * ((sg * b) ** 2 + (su * a) ** 2),
+    ]
+    for found, variance in zip(scores.unbind(2), variances, strict=True):
+        assert error(found, routing.weights[..., None] * sd * sigmoid * variance.sqrt()) < 1e-5
     weights = ((routing.experts[..., None] == owners) * routing.weights[..., None]).sum(1)
     kept_activations = variant.activate(x @ vectors[:, 0].T + biases[:, 0], x @ vectors[:, 1].T + biases[:, 1])
     assert error(kept, (kept_activations * weights) @ vectors[:, 2]) < 1e-4
@@ -145,14 +153,14 @@ def check_layer(device, variant, recipe):
     gating = gating._replace(matrix=gating.matrix[:, :hidden].contiguous())
 
     def run(device, x, gating, batch):
-        layer = RECIPES[recipe].load_experts(device, part, shape=shape, layer=0)
+        layer = RECIPES[recipe].load_experts(device, part, shape=shape, layer=0, stages=len(residuals))
         return layer(x, gating, batch), replace(layer, residency=_Partial(device))(x, gating, batch)
 
     def formula(activate):
         routing = _FLOATS.route(x, gating)
         vectors = _FLOATS.load_base(bases).vectors[routing.experts]
-        if residuals:
-            corrections = _FLOATS.load_base(residuals).vectors[routing.experts]
+        for stage in residuals:
+            corrections = _FLOATS.load_base(stage).vectors[routing.experts]
             if recipe == "paper":
                 vectors[1:, :, :, 2] = 0  # The CPU's down replaces the base's.
             vectors[1:] += corrections[1:]

@@ -26,11 +26,11 @@ CHILD_ENVIRONMENT = {} if REAL else {"PYTHONPATH": os.pathsep.join(map(str, [_TE
 
 @contextmanager
 def refined_by_a_thread(gpu, shape, residuals, eager=False, activation=SWIGLU):
-    """A device, and a refiner that holds `residuals` as its layers."""
+    """A device, and a refiner that holds the stages of `residuals` for each of its layers."""
     host, mailbox = make_host(1), private_mailbox(shape)
     refiner = Refiner(host.stream)
-    for layer, experts in enumerate(residuals):
-        refiner.add_layer(layer, host.hold_experts(experts), activation=activation)
+    for layer, stages in enumerate(residuals):
+        refiner.add_layer(layer, tuple(map(host.hold_experts, stages)), activation=activation)
     with ExitStack() as stack:
         stack.enter_context(serving(refiner, mailbox))
         yield CudaDevice(gpu, stack.enter_context(closing(Handoff(gpu, mailbox, eager))))

@@ -27,8 +27,8 @@ def open_model(path):
     return SourceModel(open_source(path))
 
 
-def convert_quietly(source, out, calibration, recipe="neuron"):
-    convert(open_model(source), None, out, recipe, calibration, lambda *_: None)
+def convert_quietly(source, out, calibration, recipe="neuron", stages=None):
+    convert(open_model(source), None, out, recipe, calibration, lambda *_: None, stages=stages)
     return out
 
 
@@ -71,12 +71,14 @@ def split_in_floats(reference, model, layer):
     rotated = reference.experts.rotate(neurons, signs)
     base = rotated.sign() * rotated.abs().mean(-1, keepdim=True)
     scales = torch.ones(base.shape[:3])
-    reference.cpu.add_layer(layer, FloatExperts(rotated - base, scales), activation=activation)
+    reference.cpu.add_layer(layer, [FloatExperts(rotated - base, scales)], activation=activation)
     return NeuronExperts(
         device=reference,
         layer=layer,
         base=FloatExperts(base, scales),
+        stages=1,
         rough_gain=1.15,
+        vector_gain=1.05,
         noise=0.0,
         signs=signs,
         kept_owners=owners,

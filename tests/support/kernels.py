@@ -3,12 +3,14 @@
 import numpy as np
 import torch
 
+from rapidmoe.convert.codebooks import FIRST_STAGE, SECOND_STAGE
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.device import Gating, Routing
 from rapidmoe.kernels.router_config import Router
+from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.protocols.plan import CpuAffinity
 from rapidmoe.shm.mailbox import MailboxShape, private_mailbox
 from rapidmoe.weights import synthetic
@@ -25,18 +27,22 @@ def make_host(threads=3):
     return Host(CpuAffinity(None, (0,) * threads, own_cores=False))
 
 
-def make_device(residuals=None, threads=3):
-    """It refines for itself, from `residuals` as layer 0."""
+def make_device(*residuals, threads=3):
+    """It refines for itself, from these stages of residuals as layer 0."""
     host = make_host(threads)
     refiner = _native.Refiner(host.stream)
     if residuals:
-        refiner.add_layer(0, host.hold_experts(residuals))
+        refiner.add_layer(0, tuple(map(host.hold_experts, residuals)))
     return CpuDevice(host, private_mailbox(SHAPE), refiner)
 
 
 def random_experts(book, seed=0, size=1.0):
     size *= book.step * np.square(book.entries, dtype=float).mean() ** 0.5  # as the converter scales that book
     return synthetic.coded_experts(np.random.default_rng(seed), (EXPERTS, WIDTH, HIDDEN), book.entries, size)
+
+
+def random_stages():
+    return random_experts(FIRST_STAGE, seed=1, size=0.35), random_experts(SECOND_STAGE, seed=2, size=0.1)
 
 
 def random_blocks(gate_up, down, seed=0, size=1.0):
@@ -122,7 +128,7 @@ def assert_same_bits_in_any_batch(make_layer, thresholds):
     rows = len(thresholds)
     x, gating, batch = torch.randn(rows, HIDDEN), random_gating(), batch_with(thresholds)
     together = make_layer(1)(x, gating, batch)
-    assert 0.1 < batch.refined.sum() / (rows * TOP_K * WIDTH) < 0.9
+    assert 0.1 < batch.refined.sum() / (rows * TOP_K * WIDTH * NEURON_COST) < 0.9
     for threads, size in ((2, 1), (5, 4), (8, rows)):
         layer = make_layer(threads)
         parts = zip(x.split(size), thresholds.split(size), strict=True)

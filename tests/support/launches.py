@@ -23,8 +23,8 @@ from triton.runtime.jit import JITFunction
 
 from expert_timings import ExpertBenchmark, StampingHandoff
 from kernel_timings import Timer
-from rapidmoe.convert.codebooks import BASE, RESIDUAL
-from rapidmoe.convert.quantize import quantize
+from rapidmoe.convert.codebooks import BASE, FIRST_STAGE, SECOND_STAGE
+from rapidmoe.convert.quantize import TileFeedback, quantize
 from rapidmoe.gpu_worker.devices import open_transfers
 from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cuda import packing
@@ -174,9 +174,12 @@ def type_launches(kind, briefly):
 
 
 def conversion_launches():
-    vectors, feedback = torch.empty(4096, 512, device=META), torch.empty(512, 512, device=META)
+    def feedback(code):
+        return [TileFeedback(torch.empty(code.tile_weights, code.tile_weights, device=META), None)] * 4
+
+    vectors, books = torch.empty(4096, 512, device=META), (BASE, FIRST_STAGE, SECOND_STAGE)
     return launches_of(
-        lambda: [quantize(None, vectors, book, f) for book in (BASE, RESIDUAL) for f in (feedback, None)]
+        lambda: [quantize(None, vectors, book, f) for book in books for f in (feedback(book.code), None)]
     )
 
 

@@ -39,11 +39,12 @@ class SyntheticBundle(ModelStore):
 
     def __init__(self, config, recipe, stored_experts=None, kinds=(Q4_K, Q4_K, Kind.Q6_K)):
         self.config, self.recipe = config, recipe
-        self.spec = ModelSpec(config, recipe, (kinds,) * len(config.moe_layers) * (recipe == "exact"))
         shape = (stored_experts or config.num_experts, config.expert_width, config.hidden_size)
         if recipe == "exact":
-            self.base, self._residuals = synthetic.block_experts(np.random.default_rng(0), shape, kinds), None
+            self.spec = ModelSpec(config, recipe, (kinds,) * len(config.moe_layers))
+            self.base, self._residuals = synthetic.block_experts(np.random.default_rng(0), shape, kinds), []
         else:
+            self.spec = ModelSpec.of_bundle(config, recipe)
             self.base, self._residuals = split_experts(np.random.default_rng(0), shape, recipe)
 
     def profile(self):
@@ -51,10 +52,10 @@ class SyntheticBundle(ModelStore):
         return first_profile([list(scores)] * len(self.config.moe_layers), self.config.top_k, equal_shares=False)
 
     def residuals(self, layer):
-        return self._residuals
+        return self._residuals[: self.spec.stages(layer)]
 
-    def residual_format(self, layer):
-        return self._residuals and self._residuals.format
+    def residual_formats(self, layer):
+        return [stage.format for stage in self.residuals(layer)]
 
     def bases(self, layer):
         return self.part(layer_file(layer))

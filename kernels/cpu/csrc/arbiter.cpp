@@ -8,8 +8,8 @@
 namespace rapidmoe {
 namespace {
 
-// Writes each neuron's rough activation, and the error that it is expected to add if it is not refined.
-void score_neurons(Stream& stream, Array gate_array, Array up_array, Array expert_array, Array weight_array,
+// Writes each neuron's rough activation, and the error that each of its vectors is expected to add if it stays rough.
+void score_vectors(Stream& stream, Array gate_array, Array up_array, Array expert_array, Array weight_array,
                    const CodedExperts& base, float noise, float gain, Activation activation, Array activation_array,
                    Array score_array) {
   Operands operands;
@@ -21,14 +21,15 @@ void score_neurons(Stream& stream, Array gate_array, Array up_array, Array exper
   const float* gate = operands.in<float>(gate_array, "gate", {rows, top_k, width});
   const float* up = operands.in<float>(up_array, "up", {rows, top_k, width});
   float* activations = operands.out<float>(activation_array, "activations", {rows, top_k, width});
-  float* scores = operands.out<float>(score_array, "scores", {rows, top_k, width});
+  float* scores = operands.out<float>(score_array, "scores", {rows, top_k, kNeuronVectors, width});
   operands.launch(stream, [=, &stream, &base] {
     routing.check(base.experts);
     stream.pool.run(routing.pairs(), [&](int64_t pair, int) {
       const int64_t start = pair * width;
+      float* own_scores = scores + kNeuronVectors * start;
       if (routing.weights[pair] == 0) {  // Another thread may be writing this expert's slot, so it is not read.
         std::fill_n(activations + start, width, 0.f);
-        std::fill_n(scores + start, width, 0.f);
+        std::fill_n(own_scores, kNeuronVectors * width, 0.f);
         return;
       }
       const int64_t expert_start = routing.experts[pair] * width;
@@ -38,13 +39,14 @@ void score_neurons(Stream& stream, Array gate_array, Array up_array, Array exper
                                 .noise = noise,
                                 .gain = gain,
                                 .activation = activation};
-      stream.kernels.score(gate + start, up + start, roughness, width, activations + start, scores + start);
+      stream.kernels.score(gate + start, up + start, roughness, width, activations + start, own_scores + kGate * width,
+                           own_scores + kUp * width, own_scores + kDown * width);
     });
   });
 }
 
 // Writes a threshold for each row, at which it passes as many scores as the mean of the sorted rows would at the row's
-// own threshold. A row that may pass none gets infinity.
+// own threshold. A row that may pass none gets infinity, and a threshold of 0 stays.
 void averaged_thresholds(Stream& stream, Array score_array, Array threshold_array, Array out_array) {
   const int64_t rows = score_array.shape(0);
   const int64_t columns = score_array.shape(1);
@@ -72,6 +74,7 @@ void averaged_thresholds(Stream& stream, Array score_array, Array threshold_arra
     for (int64_t row = 0; row < rows; ++row) {
       const auto passing = std::upper_bound(means, means + columns, thresholds[row], std::greater()) - means;
       out[row] = passing == 0 ? INFINITY : sorted[row * columns + passing - 1];
+      if (thresholds[row] == 0) out[row] = 0;
     }
   });
 }
@@ -103,7 +106,7 @@ void judge_experts(Stream& stream, Array weight_array, Array threshold_array, Ar
 }  // namespace
 
 void bind_arbiter(py::module_& module) {
-  module.def("score_neurons", &score_neurons);
+  module.def("score_vectors", &score_vectors);
   module.def("averaged_thresholds", &averaged_thresholds);
   module.def("judge_experts", &judge_experts);
 }

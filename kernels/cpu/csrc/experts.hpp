@@ -13,10 +13,11 @@
 #include "kernels.hpp"
 #include "pool.hpp"
 #include "shm/mailbox.hpp"
+#include "stages.hpp"
 
 namespace rapidmoe {
 
-// Points to the bases or the residuals of one layer, which has E experts of I neurons.
+// Points to the bases of one layer or to a stage of its residuals. The layer has E experts of I neurons.
 struct CodedExperts {
   Codebook book;
   int experts, width, hidden;
@@ -25,10 +26,12 @@ struct CodedExperts {
   const float* gate_up_scales;  // [E, I, 2]
   const float* down_scales;     // [E, I]
 
-  VectorLayout layout() const { return {.dims = book.dims, .hidden = hidden}; }
-  int tiles() const { return layout().tiles(); }
+  VectorLayout layout() const { return {.code = book.code, .hidden = hidden}; }
   int64_t vector_bytes() const { return layout().bytes(); }
 };
+
+// Points to the stages of one layer's residuals, first to last. Their codes all have the same `dims`.
+using Stages = std::span<const CodedExperts* const>;
 
 // Lists the neurons that a pass computes.
 struct Selection {
@@ -38,6 +41,10 @@ struct Selection {
   const int32_t* neurons = nullptr;
   // This is the number by which `neurons` knows the first of the neurons that this process holds.
   int first_neuron = 0;
+  // This goes with `neurons`, and gives each entry's depths (stages.hpp).
+  const uint8_t* depths = nullptr;
+  // An entry's activation is multiplied by this for each of its vectors that reads no stage.
+  float vector_gain = 1;
 };
 
 // Stands for the integers in [first, end).
@@ -60,9 +67,10 @@ class ExpertPass {
   // Writes each row's sum of routing weight x activation x down vector to outputs [rows, hidden].
   void down(const CodedExperts&, const Selection&, const float* activations, float* outputs, const Pause& = {});
 
-  // Adds the products to `gate` and `up`, activates them, and applies down. Unless it pauses, it has three barriers.
-  void refine(const CodedExperts&, const Selection&, Activation, const float* inputs, float* gate, float* up,
-              float* activations, float* outputs, const Pause&);
+  // Adds the products to `gate` and `up`, activates them, and applies down. Each vector reads as many of the stages as
+  // its depth says. Unless it pauses, it has three barriers.
+  void refine(Stages, const Selection&, Activation, const float* inputs, float* gate, float* up, float* activations,
+              float* outputs, const Pause&);
 
  private:
   // Up to this many rows, each thread sums its own neurons into a private output. Beyond it, threads own columns.
@@ -74,7 +82,6 @@ class ExpertPass {
     int row;
     int first_entry, entries;
     float weight;
-    Rounded rounded;  // This describes its int8 down coefficients.
   };
 
   // Describes the unit of work, which is one span with every piece in it.
@@ -93,26 +100,46 @@ class ExpertPass {
     bool add;
   };
 
-  // Identifies one row's selection of a neuron.
-  struct Use {
-    int row, entry;
+  // Lists some of a span's down vectors, by their positions within it.
+  struct Offsets {
+    int count;
+    uint8_t at[kSpan];
+  };
+
+  // Holds what one piece reads of one stage's down vectors.
+  struct PieceDown {
+    alignas(kCacheLineBytes) int8_t coefficients[kSpan];  // They go with the span's offsets if those are `shared`.
+    Rounded rounded;
+    Offsets offsets;
+  };
+
+  // Holds what all of a span's pieces read of one stage's down vectors.
+  struct SpanDown {
+    Offsets offsets;
+    bool shared;  // These are unpacked once for all the pieces, each of which has zeros for those that it lacks.
   };
 
   // experts.cpp defines the following methods.
-  void plan(const CodedExperts&, const Selection&, const Pause&);
+  void plan(Stages, const Selection&, const Pause&);
   void plan_expert(int expert, Range sorted_records);
   void round_inputs(const float* inputs);
-  template <class OnSpan>
-  void project_all(GateUpTarget, const OnSpan& on_span);
-  void project(int span_index, int part, int parts, int thread, GateUpTarget);
-  int list_uses(const Span&, GateUpTarget, int uses_stride, Use* uses, int* use_counts, int* offsets);
-  int list_gate_up(int span_index, const int* offsets, int count, const uint8_t** vectors) const;
+  void activate(const Piece&, Activation, const float* gate, const float* up, float* activations) const;
+
+  // experts_gate_up.cpp defines the following methods.
+  void project_all(GateUpTarget, const std::function<void(int span_index)>& on_span);
+  bool reads_every_gate_and_up(const Span&, int stage) const;
+  void project_whole(int span_index, int stage, Range offsets, int thread, GateUpTarget);
+  void project_chosen(int span_index, int stage, Range offsets, int thread, GateUpTarget);
+  int list_uses(const Span&, int stage, Range offsets, GateUpTarget, Use* uses, UsedVector* vectors) const;
+  void list_ahead(int span_index, int stage, int first_offset, std::span<UsedVector> vectors) const;
 
   // experts_down.cpp defines the following methods.
-  bool shares_vectors(const Span&) const;
-  void round_coefficients(const Span&, const float* activations);
-  int list_down(const Span&, const Piece* only, const uint8_t** vectors) const;
+  void round_coefficients(int span_index, const float* activations);
+  void list_down(int span_index, int stage);
+  void round_piece(int span_index, int piece_index, int stage, const uint8_t* positions, const float* activations);
+  int find_down(const Span&, int stage, const Offsets&, const uint8_t** vectors) const;
   void add_span(int span_index, int prefetch_end, int thread, Range tiles, Range rows, int32_t* sums);
+  void add_stage(int span_index, int next_index, int stage, int thread, Range tiles, Range rows, int32_t* sums);
   void sum_down(float* outputs);
   void sum_by_neurons(float* outputs);
   void sum_by_columns(float* outputs);
@@ -149,15 +176,24 @@ class ExpertPass {
     return selection_.neurons[piece.first_entry + i] - selection_.first_neuron - span.first_neuron;
   }
 
-  std::span<Piece> pieces_of(const Span& span) { return {pieces_.data() + span.first_piece, size_t(span.pieces)}; }
-  // Returns a piece's kSpan int8 factors of down vectors. The piece must be an element of `pieces_`, and not a copy.
-  int8_t* coefficients_of(const Piece& piece) { return coefficients_.data() + (&piece - pieces_.data()) * kSpan; }
+  // Tells whether an entry's gate, up or down reads a stage. Here the first stage is 0, and so is a base.
+  bool reads(int entry, int vector, int stage) const {
+    return !selection_.depths || depth_of(selection_.depths[entry], vector) > stage;
+  }
+
+  std::span<const Piece> pieces_of(const Span& span) const {
+    return {pieces_.data() + span.first_piece, size_t(span.pieces)};
+  }
+  int stage_count() const { return stages_.size(); }
+  PieceDown& piece_down(int piece, int stage) { return piece_downs_.data()[piece * stage_count() + stage]; }
+  SpanDown& span_down(int span, int stage) { return span_downs_.data()[span * stage_count() + stage]; }
 
   Pool& pool_;
   const Kernels& kernels_;
 
   // `plan` sets the following members for each call.
-  const CodedExperts* coded_ = nullptr;
+  std::vector<const CodedExperts*> stages_;  // A pass over bases has those as its only stage.
+  VectorLayout layout_{};                    // This is the first stage's. The others' columns are the same.
   Selection selection_{};
   int64_t row_stride_ = 0;  // This is the distance between rows in `inputs_` and `sums_`.
   const Pause* pause_ = nullptr;
@@ -168,9 +204,10 @@ class ExpertPass {
 
   Buffer<int8_t> inputs_;
   std::vector<Rounded> input_scales_;
-  Buffer<int8_t> coefficients_;  // Each piece has kSpan of them.
-  std::vector<double> units_;    // Each row's sums are multiples of its unit.
-  Buffer<int32_t> sums_;         // These are all zero between passes.
+  Buffer<PieceDown> piece_downs_;
+  Buffer<SpanDown> span_downs_;
+  std::vector<double> units_;  // Each row's sums are multiples of its unit.
+  Buffer<int32_t> sums_;       // These are all zero between passes.
 };
 
 // Hands out consecutive parts of one thread's scratch memory, each starting on a cache line.

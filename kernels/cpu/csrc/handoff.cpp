@@ -10,24 +10,18 @@
 namespace rapidmoe {
 namespace {
 
-// Lists the neurons whose scores reach the threshold, and returns their number. A single score stands for all `width`.
-int choose(const float* scores, int score_count, float threshold, int width, int32_t* chosen) {
-  if (score_count == 1) {
-    const int count = scores[0] >= threshold ? width : 0;
-    std::iota(chosen, chosen + count, 0);
-    return count;
-  }
-  int count = 0;
-  for (int neuron = 0; neuron < score_count; ++neuron) {
-    chosen[count] = neuron;  // Storing every neuron and counting only some avoids an unpredictable branch.
-    count += scores[neuron] >= threshold;
-  }
-  return count;
+// Lists all `width` neurons of an expert if its score reaches the threshold, and otherwise none.
+Chosen choose_whole(float score, int width, float threshold, int32_t* neurons, uint8_t* depths) {
+  const int count = score >= threshold ? width : 0;
+  std::iota(neurons, neurons + count, 0);
+  std::fill_n(depths, count, kFirstStageOfAll);
+  return {.neurons = count, .cost = count * kNeuronCost};
 }
 
 // Posts a request to refine. Each row has its own range of the tray's entries, so rows are written in parallel.
 void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, Array expert_array, Array weight_array,
-            Array gate_array, Array up_array, Array score_array, Array threshold_array, Array refined_array) {
+            Array gate_array, Array up_array, Array score_array, Array threshold_array, int stages, float vector_gain,
+            Array refined_array) {
   Operands operands;
   operands.keep(py::cast(&tray));
   const Routing routing(operands, expert_array, weight_array);
@@ -36,22 +30,25 @@ void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, A
   const int64_t width = tray.shape.width;
   const int64_t hidden = tray.shape.hidden;
   require(rows <= tray.shape.rows && routing.top_k == top_k, "the step does not fit the mailbox");
-  const int64_t score_count = score_array.shape(2) == 1 ? 1 : width;
+  const bool whole_experts = score_array.ndim() == 2;
   const float* x = operands.in<float>(x_array, "x", {rows, hidden});
   const float* gate = operands.in<float>(gate_array, "gate", {rows, top_k, width});
   const float* up = operands.in<float>(up_array, "up", {rows, top_k, width});
-  const float* scores = operands.in<float>(score_array, "scores", {rows, top_k, score_count});
+  const float* scores = whole_experts ? operands.in<float>(score_array, "scores", {rows, top_k})
+                                      : operands.in<float>(score_array, "scores", {rows, top_k, kNeuronVectors, width});
   const float* thresholds = operands.in<float>(threshold_array, "thresholds", {rows});
   int32_t* refined = operands.out<int32_t>(refined_array, "refined", {rows});
+  const auto choose = [=](int64_t pair, float threshold, int32_t* neurons, uint8_t* depths) -> Chosen {
+    if (routing.weights[pair] == 0) return {};
+    if (whole_experts) return choose_whole(scores[pair], width, threshold, neurons, depths);
+    return choose_depths(scores + pair * kNeuronVectors * width, width, threshold, stages, neurons, depths);
+  };
   operands.launch(stream, [=, &stream, &tray] {
     stream.pool.run(rows, [&](int64_t row, int) {
-      const int32_t row_start = row * top_k * width;
-      int32_t first = row_start;
+      int32_t first = row * top_k * width;
       for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
         int32_t* chosen = tray.neurons + first;
-        int32_t count = 0;
-        if (routing.weights[pair] != 0)
-          count = choose(scores + pair * score_count, score_count, thresholds[row], width, chosen);
+        const auto [count, cost] = choose(pair, thresholds[row], chosen, tray.depths + first);
         for (int i = 0; i < count; ++i) tray.gate[first + i] = gate[pair * width + chosen[i]];
         for (int i = 0; i < count; ++i) tray.up[first + i] = up[pair * width + chosen[i]];
         tray.records[pair] = {.row = int32_t(row),
@@ -61,8 +58,8 @@ void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, A
                               .first = first,
                               .count = count};
         first += count;
+        refined[row] += cost;
       }
-      refined[row] += first - row_start;
       std::copy_n(x + row * hidden, hidden, tray.inputs + row * hidden);
     });
     *tray.request = {.layer = layer,
@@ -70,7 +67,7 @@ void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, A
                      .rows = int32_t(rows),
                      .records = int32_t(routing.pairs()),
                      .entries = int32_t(routing.pairs() * width),
-                     .residuals = false};
+                     .vector_gain = vector_gain};
     tray.post();
   });
 }
@@ -131,7 +128,7 @@ void look_up(Stream& stream, Array expert_array, Array weight_array, Array table
 }
 
 // Posts a request for misses. It has a record for every routed expert, in which a hit gets weight 0. The limits are
-// thresholds for neurons [rows], or the weights of the experts to refine whole [rows, top_k]. The routing is also
+// thresholds for vectors [rows], or the weights of the experts to refine whole [rows, top_k]. The routing is also
 // copied to the `noted` arrays, for the expert cache.
 void send_misses(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, Array expert_array,
                  Array weight_array, Array table_array, Array limit_array, Array noted_expert_array,
@@ -173,17 +170,13 @@ void send_misses(Stream& stream, Tray& tray, int layer, bool urgent, Array x_arr
                               .count = 0};
       }
     });
-    *tray.request = {.layer = layer,
-                     .urgent = urgent,
-                     .rows = int32_t(rows),
-                     .records = int32_t(routing.pairs()),
-                     .entries = 0,
-                     .residuals = false};
+    *tray.request = {
+        .layer = layer, .urgent = urgent, .rows = int32_t(rows), .records = int32_t(routing.pairs()), .entries = 0};
     tray.post();
   });
 }
 
-// Takes the answer to `send_misses`, and counts the neurons that were refined for it.
+// Takes the answer to `send_misses`, and adds up the cost of what was refined for it.
 void join_misses(Stream& stream, Tray& tray, Refiner* refiner, Array refined_array, Array out_array) {
   const int64_t rows = out_array.shape(0);
   Operands operands;

@@ -12,49 +12,60 @@
 
 namespace rapidmoe {
 
-// A coded vector is a row of tiles (docs/internals/bundle.md). A tile is 64 codes of `dims` weights each: 32 bytes of
-// 4-bit entry numbers, then dims - 1 sign planes of 8 bytes. A weight is an odd integer in [-31, 31]; kernels use its
+// A coded vector is a row of tiles (docs/internals/bundle.md). A tile is 64 codes: 32 bytes of nibbles that choose
+// among 16 entries, and then any sign planes of 8 bytes. A weight is an odd integer in [-31, 31]; kernels use its
 // level, (weight + 31) / 2.
 constexpr int kTileCodes = 64;
 constexpr int kEntries = 16;
 constexpr int kTopLevel = 31;
-constexpr int tile_weights(int dims) { return kTileCodes * dims; }
-constexpr int tile_bytes(int dims) { return kTileCodes / 2 + kTileCodes / 8 * (dims - 1); }
 
 // What whole tiles leave of a vector is its *tail*, a multiple of kTailBlock weights long. It is a row of *octets*: a
-// word of eight entry numbers, and then a word of their flips. Kernels widen a tail to one more tile, whose other
-// columns get inputs of zero and have their outputs dropped.
+// word of eight nibbles and, if the code has sign planes, a word of their flips. Kernels widen a tail to one more
+// tile, whose other columns get inputs of zero and have their outputs dropped.
 constexpr int kTailBlock = 64;
 constexpr int kOctetCodes = 8;
-constexpr int kOctetBytes = 8;
+
+// Mirrors `Code` in weights/planes.py. Its methods and those of `VectorLayout` are always inlined, or the linker might
+// keep a copy that was built for a wider instruction set.
+struct Code {
+  int dims;         // Each code stands for this many weights.
+  int sign_planes;  // This is dims - 1, or 0 if the nibble has the flip too, and the last 8 entries negate the first.
+
+  [[gnu::always_inline]] constexpr int tile_weights() const { return kTileCodes * dims; }
+  [[gnu::always_inline]] constexpr int tile_bytes() const { return kTileCodes / 2 + kTileCodes / 8 * sign_planes; }
+  [[gnu::always_inline]] constexpr int octet_bytes() const { return sign_planes > 0 ? 8 : 4; }
+  constexpr bool operator==(const Code&) const = default;
+};
+constexpr Code kBaseCode{.dims = 4, .sign_planes = 3};
+constexpr Code kFirstStageCode{.dims = 2, .sign_planes = 1};
+constexpr Code kSecondStageCode{.dims = 2, .sign_planes = 0};
 
 // Describes how a coded vector of `hidden` weights is divided.
 struct VectorLayout {
-  int dims, hidden;
+  Code code;
+  int hidden;
 
-  // They are always inlined, or the linker might keep a copy that was built for a wider instruction set.
-  [[gnu::always_inline]] constexpr int whole_tiles() const { return hidden / tile_weights(dims); }
-  [[gnu::always_inline]] constexpr int tail_start() const { return whole_tiles() * tile_weights(dims); }
-  [[gnu::always_inline]] constexpr int octets() const { return (hidden - tail_start()) / (kOctetCodes * dims); }
-  [[gnu::always_inline]] constexpr int bytes() const {
-    return whole_tiles() * tile_bytes(dims) + octets() * kOctetBytes;
-  }
+  [[gnu::always_inline]] constexpr int whole_tiles() const { return hidden / code.tile_weights(); }
+  [[gnu::always_inline]] constexpr int tail_start() const { return whole_tiles() * code.tile_weights(); }
+  [[gnu::always_inline]] constexpr int octets() const { return (hidden - tail_start()) / (kOctetCodes * code.dims); }
+  [[gnu::always_inline]] constexpr int tail_bytes() const { return octets() * code.octet_bytes(); }
+  [[gnu::always_inline]] constexpr int bytes() const { return whole_tiles() * code.tile_bytes() + tail_bytes(); }
 
   // These two count the widened tail as a tile.
   [[gnu::always_inline]] constexpr int tiles() const { return whole_tiles() + (octets() > 0); }
-  [[gnu::always_inline]] constexpr int columns() const { return tiles() * tile_weights(dims); }
+  [[gnu::always_inline]] constexpr int columns() const { return tiles() * code.tile_weights(); }
 
-  // Returns which element of the vector is weight `dim` of the tail's code `code`.
-  constexpr int tail_element(int code, int dim) const {
-    return tail_start() + (code / kOctetCodes * dims + dim) * kOctetCodes + code % kOctetCodes;
+  // Returns which element of the vector is weight `dim` of the tail's code number `index`.
+  constexpr int tail_element(int index, int dim) const {
+    return tail_start() + (index / kOctetCodes * code.dims + dim) * kOctetCodes + index % kOctetCodes;
   }
   // Returns the number that a code of the tail has in the widened tile, where each octet's entries stay one word.
-  static constexpr int widened_code(int code) { return code / 2 + code % 2 * (kTileCodes / 2); }
+  static constexpr int widened_code(int index) { return index / 2 + index % 2 * (kTileCodes / 2); }
 };
 
 // Holds the entries that a code's four bits choose from.
 struct Codebook {
-  int dims;                     // Each code stands for this many weights, 2 or 4.
+  Code code;
   uint8_t levels[4][kEntries];  // [weight within the code][entry]
 };
 
@@ -171,6 +182,32 @@ struct Rounded {
   int32_t magnitude;  // This is the sum of their absolute values.
 };
 
+// Points to inputs that were rounded to int8. Each row has `VectorLayout::columns` values.
+struct RoundedRows {
+  const int8_t* values;
+  int64_t stride;
+  const Rounded* rounded;  // Each row has one.
+};
+
+// Returns the product of a coded vector of this `scale` with an input, given the product of its levels with that.
+[[gnu::always_inline]] inline float coded_product(int32_t level_product, float scale, Rounded input) {
+  return float(2 * level_product - kTopLevel * input.sum) * (scale * input.scale);  // A weight is 2 x its level - 31.
+}
+
+// Says that a vector's product with one row of the inputs is to be added to one entry of an output.
+struct Use {
+  int row, entry;
+};
+
+// Describes a gate or up vector that some rows read.
+struct UsedVector {
+  const uint8_t* codes;
+  float scale;
+  int use_count;
+  const Use* uses;
+  float* out;
+};
+
 // Mirrors `Activation` in kernels/activation.py.
 struct Activation {
   static constexpr float kNoLimit = __builtin_inff();
@@ -179,7 +216,9 @@ struct Activation {
   float up_offset = 0;
 };
 
-// Holds what `ExpertOps.score_neurons` knows of one routed expert.
+constexpr float kBaseError = 0.136f;  // kernels/stages.py explains it.
+
+// Holds what `ExpertOps.score_vectors` knows of one routed expert.
 struct Roughness {
   const float *gate_up_scales, *down_scales;
   float weight, noise, gain;
@@ -192,24 +231,29 @@ struct CodeKernels {
   // An input has `VectorLayout::columns` values. It needs `project_scratch` bytes of scratch for that many.
   void (*project)(const Codebook&, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
                   int32_t* out, uint8_t* scratch);
+  // Adds each vector's products with the rows that use it to its output. Vector i prefetches vector i + `ahead`, so
+  // the array goes on for so many after `count`.
+  void (*project_uses)(const Codebook&, const UsedVector* vectors, int count, int ahead, int hidden, RoundedRows);
   // Adds tiles [first, last) of each term's weighted sum. `vectors` is padded to a multiple of 4, at most kSpan.
   // The sums are in an order that only `collect_sums` knows. It needs kCombineScratch bytes of scratch.
   void (*combine)(const Codebook&, VectorList vectors, int hidden, int first, int last, const Term* terms,
                   int term_count, uint8_t* scratch);
   // Codes one tile of 16 rows; see `search_tile` in isa/search.hpp.
-  void (*search)(const Codebook&, const float* targets, int64_t stride, const float* feedback, uint8_t* codes,
-                 float* chosen, float* errors);
+  void (*search)(const Codebook&, float* targets, int64_t stride, const float* feedback, uint8_t* codes, float* errors);
 };
 constexpr int kUnpackedBytes = 16384;  // This is half of the smallest L1 cache.
 constexpr int64_t project_scratch(int64_t columns) { return kUnpackedBytes + 4 * columns; }
-constexpr int kCombineScratch = kSpan * (tile_bytes(4) + 64);
+constexpr int kCombineScratch = kSpan * (kBaseCode.tile_bytes() + 64);
 constexpr int kSearchRows = 16;
 
 // Holds every kernel of one instruction set.
 struct Kernels {
   const char* name;
-  CodeKernels pairs, quads;  // These are for codes of 2 and of 4 weights.
-  const CodeKernels& codes(const Codebook& book) const { return book.dims == 2 ? pairs : quads; }
+  CodeKernels base, first_stage, second_stage;
+  const CodeKernels& codes(const Codebook& book) const {
+    if (book.code == kBaseCode) return base;
+    return book.code == kFirstStageCode ? first_stage : second_stage;
+  }
 
   const MultiplyPanels* multiply_panels;  // `QuantType::index` indexes this array.
   // Attends from up to kMaxQueries queries that share a KV head. It needs `attend_scratch` floats of scratch.
@@ -245,7 +289,8 @@ struct Kernels {
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int count, float* out);
   void (*rotate)(const float* x, const float* signs, bool inverse, int count, float* out);
   void (*activate)(const float* gate, const float* up, Activation, int count, float* out);
-  void (*score)(const float* gate, const float* up, const Roughness&, int count, float* activations, float* scores);
+  void (*score)(const float* gate, const float* up, const Roughness&, int count, float* activations, float* gate_scores,
+                float* up_scores, float* down_scores);
   void (*sigmoid_gate)(const float* y, const float* gate, int count, float* out);
 
   // Computes out = silu(the sum over taps of inputs[tap] x weight[tap]), for `count` channels.

@@ -1,11 +1,12 @@
 #include "misses.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace rapidmoe {
 
 // Computes the requested experts from their bases, and refines whatever reaches each record's threshold. Writes outputs
-// [rows, hidden], and the number of each row's refined neurons to `refined`.
+// [rows, hidden], and the cost of what each row refined to `refined`.
 template <class Experts>
 void MissPass::run(Passes& passes, const HeldLayer<Experts>& layer, const Selection& requested, const float* inputs,
                    float* outputs, int32_t* refined, const Pause& pause) {
@@ -24,14 +25,16 @@ void MissPass::run(Passes& passes, const HeldLayer<Experts>& layer, const Select
   float* up = up_.reserve(entries);
   const float* activations = activations_.reserve(entries);
   const int32_t* neurons = neurons_.reserve(entries);
+  const uint8_t* depths = depths_.reserve(entries);
   const Selection base_selection{.rows = rows, .records = from_base_};
   auto& pass = passes.of(bases);
   pass.gate_up(bases, base_selection, inputs, gate, up, pause);
 
   to_refine_ = from_base_;
+  costs_.resize(from_base_.size());
   pool_.run(from_base_.size(), [&](int miss, int thread) {
     if (!layer.biases.empty()) add_biases(layer.biases.data(), from_base_[miss]);
-    select(layer, miss, thread);
+    costs_[miss] = select(layer, miss, thread);
   });
   if (std::ranges::none_of(to_refine_, &Record::count)) {
     pass.down(bases, base_selection, activations, outputs, pause);
@@ -40,15 +43,19 @@ void MissPass::run(Passes& passes, const HeldLayer<Experts>& layer, const Select
 
   float* refined_activations = refined_activations_.reserve(entries);
   float* residual_outputs = residual_outputs_.reserve(rows * hidden);
-  const Selection residual_selection{.rows = rows, .records = to_refine_, .neurons = neurons};
-  pass.refine(*layer.residuals, residual_selection, layer.activation, inputs, gate, up, refined_activations,
+  const Selection residual_selection{.rows = rows,
+                                     .records = to_refine_,
+                                     .neurons = neurons,
+                                     .depths = depths,
+                                     .vector_gain = float(std::cbrt(double(layer.gain)))};
+  pass.refine(residuals_of(layer), residual_selection, layer.activation, inputs, gate, up, refined_activations,
               residual_outputs, pause);
   if constexpr (std::is_same_v<Experts, CodedExperts>) correct_activations();
   pass.down(bases, base_selection, activations, outputs, pause);
   pool_.run(rows, [&](int64_t row, int) {
     kernels_.add_scaled(outputs + row * hidden, residual_outputs + row * hidden, 1, hidden, outputs + row * hidden);
   });
-  for (const Record& record : to_refine_) refined[record.row] += record.count;
+  for (size_t miss = 0; miss < costs_.size(); ++miss) refined[to_refine_[miss].row] += costs_[miss];
 }
 
 // Keeps the records that have a weight, and gives each an entry for every neuron.
@@ -72,8 +79,9 @@ void MissPass::add_biases(const float* biases, const Record& record) {
   kernels_.add_scaled(up, gate_biases + width, 1, width, up);
 }
 
-// Activates a miss's neurons, and moves gate and up of those that reach the threshold to the front of its entries.
-void MissPass::select(const HeldLayer<CodedExperts>& layer, int miss, int thread) {
+// Activates a miss's neurons, and moves gate and up of those that are refined to the front of its entries. Returns
+// the cost of refining them.
+int MissPass::select(const HeldLayer<CodedExperts>& layer, int miss, int thread) {
   Record& record = to_refine_[miss];
   const CodedExperts& bases = *layer.bases;
   const int64_t expert_start = int64_t(record.expert) * bases.width;
@@ -85,34 +93,37 @@ void MissPass::select(const HeldLayer<CodedExperts>& layer, int miss, int thread
                             .activation = layer.activation};
   float* gate = gate_.data() + record.first;
   float* up = up_.data() + record.first;
-  float* scores = pool_.scratch<float>(thread, bases.width);
-  kernels_.score(gate, up, roughness, bases.width, activations_.data() + record.first, scores);
+  const int width = bases.width;
+  float* scores = pool_.scratch<float>(thread, kNeuronVectors * width);
+  kernels_.score(gate, up, roughness, width, activations_.data() + record.first, scores + kGate * width,
+                 scores + kUp * width, scores + kDown * width);
 
   record.count = 0;
-  if (!layer.residuals) return;
+  if (layer.residuals.empty()) return 0;
   int32_t* neurons = neurons_.data() + record.first;
-  int count = 0;
-  for (int neuron = 0; neuron < bases.width; ++neuron) {
-    // Storing every neuron and counting only some avoids an unpredictable branch.
-    neurons[count] = neuron;
-    gate[count] = gate[neuron];
-    up[count] = up[neuron];
-    count += scores[neuron] >= record.threshold;
+  const Chosen chosen =
+      choose_depths(scores, width, record.threshold, layer.residuals.size(), neurons, depths_.data() + record.first);
+  for (int i = 0; i < chosen.neurons; ++i) {
+    gate[i] = gate[neurons[i]];
+    up[i] = up[neurons[i]];
   }
-  record.count = count;
+  record.count = chosen.neurons;
+  return chosen.cost;
 }
 
 // Decides whether a miss is refined whole, which a threshold of 0 asks for. If so, its down comes from the residuals
 // alone, which hold that whole matrix. Otherwise it is activated here, and its down comes from its base.
-void MissPass::select(const HeldLayer<BlockExperts>& layer, int miss, int) {
+// Returns the cost of refining it.
+int MissPass::select(const HeldLayer<BlockExperts>& layer, int miss, int) {
   Record& record = from_base_[miss];
-  if (layer.residuals && record.threshold == 0) {
+  if (!layer.residuals.empty() && record.threshold == 0) {
     record.count = 0;
-    return;
+    return to_refine_[miss].count * kNeuronCost;
   }
   to_refine_[miss].count = 0;
   kernels_.activate(gate_.data() + record.first, up_.data() + record.first, layer.activation, record.count,
                     activations_.data() + record.first);
+  return 0;
 }
 
 // Puts the refined neurons' activations in place of their rough ones, for the base's down.

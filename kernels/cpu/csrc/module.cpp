@@ -14,12 +14,16 @@ using namespace py::literals;
 
 // Checks a codebook [entries, dims] of odd weights, and converts them to the levels that the kernels use.
 Codebook read_codebook(Array array) {
-  Codebook book{.dims = int(array.shape(1)), .levels = {}};
-  require(book.dims == 2 || book.dims == 4, "a codebook has 2 or 4 weights an entry");
-  const int8_t* weights = Operands().in<int8_t>(array, "codebook", {kEntries, book.dims});
+  const int entries = array.shape(0);
+  const int dims = array.shape(1);
+  const bool flips_in_nibble = entries == kEntries / 2;
+  require(flips_in_nibble ? dims == 2 : entries == kEntries && (dims == 2 || dims == 4),
+          "a codebook has 16 entries of 2 or 4 weights, or 8 entries of 2");
+  Codebook book{.code = {.dims = dims, .sign_planes = flips_in_nibble ? 0 : dims - 1}, .levels = {}};
+  const int8_t* weights = Operands().in<int8_t>(array, "codebook", {entries, dims});
   for (int entry = 0; entry < kEntries; ++entry) {
-    for (int dim = 0; dim < book.dims; ++dim) {
-      const int weight = weights[entry * book.dims + dim];
+    for (int dim = 0; dim < dims; ++dim) {
+      const int weight = weights[entry % entries * dims + dim] * (entry < entries ? 1 : -1);
       require(weight % 2 != 0 && std::abs(weight) <= kTopLevel, "codebook weights must be odd and within 31");
       book.levels[dim][entry] = (weight + kTopLevel) / 2;
     }
@@ -34,7 +38,7 @@ CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, 
   const int experts = down.shape(0);
   const int width = down.shape(1);
   require(hidden > 0 && hidden % kTailBlock == 0, "a coded vector must be a multiple of 64 weights long");
-  const int vector_bytes = VectorLayout{.dims = book.dims, .hidden = hidden}.bytes();
+  const int vector_bytes = VectorLayout{.code = book.code, .hidden = hidden}.bytes();
   Operands operands;
   return {
       .book = book,
@@ -48,10 +52,17 @@ CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, 
   };
 }
 
+// These two tell whether a pass can read these stages together. Coded ones share their inputs and their sums.
+bool fit_together(const std::vector<const BlockExperts*>& stages) { return stages.size() <= 1; }
+bool fit_together(const std::vector<const CodedExperts*>& stages) {
+  return stages.size() <= 1 || (stages.size() == kMostStages && stages[0]->book.code.dims == stages[1]->book.code.dims);
+}
+
 // Registers an MoE layer with a refiner, which copies any `biases` [experts, 2, width] of its bases' gate and up.
 template <class Experts>
-void add_layer(Refiner& refiner, int layer, const Experts* residuals, const Experts* bases, float noise, float gain,
-               Activation activation, const std::optional<py::array>& bias_array) {
+void add_layer(Refiner& refiner, int layer, const std::vector<const Experts*>& residuals, const Experts* bases,
+               float noise, float gain, Activation activation, const std::optional<py::array>& bias_array) {
+  require(std::ranges::count(residuals, nullptr) == 0 && fit_together(residuals), "these stages make no residual");
   std::vector<float> biases;
   if (bias_array) {
     require(bases != nullptr, "only bases have biases");
@@ -66,27 +77,27 @@ void add_layer(Refiner& refiner, int layer, const Experts* residuals, const Expe
                                               .biases = std::move(biases)});
 }
 
-// Chooses the codes of one tile for every row. The float arrays are [the tile's weights, rows], so that one vector
-// register holds the same weight of several rows.
-void search(Stream& stream, Array codebook, Array target_array, const std::optional<py::array>& feedback_array,
-            Array code_array, Array chosen_array, Array error_array) {
+// Chooses the codes of one `tile` of every row. The float arrays are [rows, tiles, the tile's weights].
+void search(Stream& stream, Array codebook, int64_t tile, Array target_array, OptionalArray feedback_array,
+            Array code_array, Array error_array) {
   const Codebook book = read_codebook(codebook);
-  const int64_t rows = target_array.shape(1);
-  const int64_t weights = tile_weights(book.dims);
-  const int64_t bytes = tile_bytes(book.dims);
+  const int64_t rows = target_array.shape(0);
+  const int64_t tiles = target_array.shape(1);
+  const int64_t weights = book.code.tile_weights();
+  const int64_t bytes = book.code.tile_bytes();
   require(rows % kSearchRows == 0, "the search takes rows in multiples of 16");
+  require(tile >= 0 && tile < tiles, "the rows have no such tile");
   Operands operands;
-  const float* targets = operands.in<float>(target_array, "targets", {weights, rows});
-  const float* feedback =
-      feedback_array ? operands.in<float>(*feedback_array, "feedback", {weights, weights}) : nullptr;
+  float* targets = operands.out<float>(target_array, "targets", {rows, tiles, weights});
+  const float* feedback = operands.optional_in<float>(feedback_array, "feedback", {weights, weights});
   uint8_t* codes = operands.out<uint8_t>(code_array, "codes", {rows, bytes});
-  float* chosen = operands.out<float>(chosen_array, "chosen", {weights, rows});
-  float* errors = operands.out<float>(error_array, "errors", {weights, rows});
+  float* errors = operands.out<float>(error_array, "errors", {rows, tiles, weights});
   operands.launch(stream, [=, &stream] {
     stream.pool.run(rows / kSearchRows, [&](int64_t task, int) {
       const int64_t row = task * kSearchRows;
-      stream.kernels.codes(book).search(book, targets + row, rows, feedback, codes + row * bytes, chosen + row,
-                                        errors + row);
+      const int64_t start = (row * tiles + tile) * weights;
+      stream.kernels.codes(book).search(book, targets + start, tiles * weights, feedback, codes + row * bytes,
+                                        errors + start);
     });
   });
 }

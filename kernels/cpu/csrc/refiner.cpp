@@ -19,9 +19,17 @@ bool valid_neurons(const int32_t* neurons, int count, int width) {
   return !disorder && neurons[0] >= 0 && neurons[count - 1] < width;
 }
 
+// Tells whether no vector is to read more than the `stages` that are held.
+bool valid_depths(const uint8_t* depths, int count, int stages) {
+  uint8_t too_deep = 0;
+  for (int i = 0; i < count; ++i)
+    for (int vector = 0; vector < kNeuronVectors; ++vector) too_deep |= depth_of(depths[i], vector) > stages;
+  return !too_deep;
+}
+
 // Checks a request, which comes from another process and whose every number is about to become an address. With
 // `whole_experts`, each record must have all of its expert's neurons or none.
-bool valid(const Tray& tray, const Request& request, int experts, bool whole_experts) {
+bool valid(const Tray& tray, const Request& request, int experts, int stages, bool whole_experts) {
   if (!within(request.rows, tray.shape.rows) || !within(request.records, tray.shape.records()) ||
       !within(request.entries, tray.shape.entries()))
     return false;
@@ -32,6 +40,7 @@ bool valid(const Tray& tray, const Request& request, int experts, bool whole_exp
     if (record.count == 0) continue;
     if (whole_experts && record.count != tray.shape.width) return false;
     if (!valid_neurons(tray.neurons + record.first, record.count, tray.shape.width)) return false;
+    if (!valid_depths(tray.depths + record.first, record.count, stages)) return false;
   }
   return true;
 }
@@ -124,10 +133,14 @@ void Refiner::answer(const Mailbox& box, Tray& tray, RequestKind kind) {
 template <class Experts>
 bool Refiner::compute(const Mailbox& box, Tray& tray, RequestKind kind, const Request& request,
                       const HeldLayer<Experts>& layer) {
-  const bool wants_residuals = kind == RequestKind::refining || (kind == RequestKind::staging && request.residuals);
-  const Experts* held = wants_residuals ? layer.residuals : layer.bases;
+  const int stages = layer.residuals.size();
+  int wanted_stage = kind == RequestKind::refining ? 1 : 0;
+  if (kind == RequestKind::staging) wanted_stage = request.stage;
+  if (!within(wanted_stage, stages)) return false;
+  const Experts* held = wanted_stage == 0 ? layer.bases : layer.residuals[wanted_stage - 1];
   if (!held || held->hidden != box.shape.hidden || first_neuron_ + held->width > box.shape.width) return false;
-  if (!valid(tray, request, held->experts, /*whole_experts=*/std::is_same_v<Experts, BlockExperts>)) return false;
+  if (!valid(tray, request, held->experts, stages, /*whole_experts=*/std::is_same_v<Experts, BlockExperts>))
+    return false;
 
   const std::span<const Record> records(tray.records, request.records);
   if (kind == RequestKind::staging) {
@@ -143,7 +156,7 @@ bool Refiner::compute(const Mailbox& box, Tray& tray, RequestKind kind, const Re
     workspace.misses.run(workspace.passes, layer, requested, tray.inputs, outputs, tray.refined_by(slice_), pause);
   } else {
     const Selection selection = narrow_to_slice(tray, request, held->width, workspace.records);
-    workspace.passes.of(*held).refine(*held, selection, layer.activation, tray.inputs, tray.gate, tray.up,
+    workspace.passes.of(*held).refine(residuals_of(layer), selection, layer.activation, tray.inputs, tray.gate, tray.up,
                                       tray.activations, outputs, pause);
   }
   return true;
@@ -172,7 +185,12 @@ Selection Refiner::narrow_to_slice(const Tray& tray, const Request& request, int
     record.first += own - all;
     record.count = own_end - own;
   }
-  return {.rows = request.rows, .records = records, .neurons = tray.neurons, .first_neuron = first_neuron_};
+  return {.rows = request.rows,
+          .records = records,
+          .neurons = tray.neurons,
+          .first_neuron = first_neuron_,
+          .depths = tray.depths,
+          .vector_gain = request.vector_gain};
 }
 
 }  // namespace rapidmoe

@@ -18,12 +18,11 @@ class Refiner {
 
   template <class Experts>
   void add_layer(int layer, HeldLayer<Experts> held) {
-    const Experts* residuals = held.residuals;
-    const Experts* bases = held.bases;
-    if (residuals && bases &&
-        (residuals->experts != bases->experts || residuals->width != bases->width ||
-         residuals->hidden != bases->hidden))
-      throw std::invalid_argument("a layer's bases and residuals must have one shape");
+    for (const Experts* stage : held.residuals) {
+      const Experts* other = held.bases ? held.bases : held.residuals.front();
+      if (stage->experts != other->experts || stage->width != other->width || stage->hidden != other->hidden)
+        throw std::invalid_argument("a layer's bases and residuals must have one shape");
+    }
     layers_[layer] = std::move(held);
   }
   void add_mailbox(Mailbox& mailbox);

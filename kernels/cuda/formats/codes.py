@@ -1,4 +1,4 @@
-"""Unpacks the `neuron` recipe's two codes, which docs/internals/bundle.md describes."""
+"""Unpacks the `neuron` recipe's three codes, which docs/internals/bundle.md describes."""
 
 import numpy as np
 import triton
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from rapidmoe.kernels.cuda.formats.fields import superblock
 from rapidmoe.kernels.cuda.ptx import pick_bytes, unshared_zero
+from rapidmoe.weights.codes import nibble_table
 
 TOP_LEVEL = 31  # This is the largest magnitude in a codebook.
 
@@ -25,10 +26,10 @@ def base_codes(
 
 
 @triton.jit
-def residual_codes(
+def first_stage_codes(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
-    """Unpacks one group of a residual: 16 codes of two weights, in the order of `residual_column`.
+    """Unpacks one group of a residual's first stage: 16 codes of two weights, in the order of `residual_column`.
 
     A tile has four groups in 10 words. The scales are 1, because a coded vector has one scale for its whole row.
     """
@@ -36,6 +37,18 @@ def residual_codes(
     word = (group & 3) * 2
     one = tl.full(group.shape, 1.0, tl.float32)
     return _eight_codes(tile, word, table, DIMS=2) + _eight_codes(tile, word + 1, table, DIMS=2), (one, one)
+
+
+@triton.jit
+def second_stage_codes(
+    words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
+) -> tl.tuple:
+    """Does the same for the second stage, which has no sign planes. So any group is two words, even in a tail."""
+    entries = words + 2 * (row * groups + group)
+    one = tl.full(group.shape, 1.0, tl.float32)
+    first = _decode(tl.load(entries), None, table, DIMS=2)
+    second = _decode(tl.load(entries + 1), None, table, DIMS=2)
+    return first + second, (one, one)
 
 
 @triton.jit
@@ -50,10 +63,10 @@ def base_codes_with_tail(
 
 
 @triton.jit
-def residual_codes_with_tail(
+def first_stage_codes_with_tail(
     words: tl.tensor, block_scales: tl.tensor, table: tl.tensor, row: tl.tensor, group: tl.tensor, groups: tl.tensor
 ) -> tl.tuple:
-    """Does what `residual_codes` does, for vectors that end in a tail. There a group is two octets, in four words."""
+    """Does what `first_stage_codes` does, for vectors that end in a tail. There a group is two octets: four words."""
     tiles = groups >> 2
     tile = words + row * (10 * tiles + 4 * (groups & 3)) + 10 * (group >> 2)
     word = (group & 3) * 2
@@ -95,7 +108,7 @@ def _eight_codes_or_octet(
 def _decode(entries: tl.tensor, flips: tl.tensor, table: tl.tensor, DIMS: tl.constexpr) -> tl.tuple:
     """Decodes eight codes. Quad 2p + h holds weight p of the four that are in half h of `entries` and `flips`.
 
-    A code is a 4-bit number of a codebook entry, which has DIMS weights, and the flips that negate some of them.
+    A code is a 4-bit number of a codebook entry, which has DIMS weights, and any flips that negate some of them.
     `pick_bytes` indexes only eight bytes, so the 16 entries take two look-ups, of which one gives 0.
     """
     quads = ()
@@ -104,7 +117,9 @@ def _decode(entries: tl.tensor, flips: tl.tensor, table: tl.tensor, DIMS: tl.con
         for h in tl.static_range(2):
             nibbles = entries >> 16 * h
             levels = _look_up(weight_table, nibbles) | _look_up(weight_table + 2, nibbles ^ 0x8888)
-            quads += (levels ^ _look_up(weight_table + 4, flips >> 16 * h),)
+            if flips is not None:
+                levels ^= _look_up(weight_table + 4, flips >> 16 * h)
+            quads += (levels,)
     return quads
 
 
@@ -127,7 +142,7 @@ def code_table(codebook: NDArray[np.int8]) -> NDArray[np.int32]:
     stored_flips = np.arange(8) >> np.arange(codebook.shape[1] - 1)[:, None] & 1
     last_flip = stored_flips.sum(0) & 1  # It makes the number of flips even.
     negations = 2 * TOP_LEVEL * np.vstack([stored_flips, last_flip])
-    return np.hstack([codebook.T + TOP_LEVEL, negations]).astype(np.int8).ravel().view(np.int32)
+    return np.hstack([nibble_table(codebook).T + TOP_LEVEL, negations]).astype(np.int8).ravel().view(np.int32)
 
 
 @triton.jit
@@ -139,7 +154,7 @@ def base_column(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def residual_column(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Returns the column of the weight that `residual_codes` gives at this position of a row."""
+    """Returns the column of the weight that either stage gives at this position of a row."""
     code = (position & 1) * 32 + (position >> 4 & 7) * 4 + (position >> 1 & 3)
     return (position & -128) + (position >> 3 & 1) * 64 + code
 

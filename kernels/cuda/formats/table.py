@@ -1,4 +1,4 @@
-"""Lists the formats: one for each quant type, and one for each of the `neuron` recipe's two codes."""
+"""Lists the formats: one for each quant type, and one for each of the `neuron` recipe's three codes."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import triton.language as tl
 
 from rapidmoe.kernels.cuda.formats import codes, floats, grids, k_quants, nonlinear, small_blocks
 from rapidmoe.weights.kinds import Kind
+from rapidmoe.weights.planes import BASE_CODE, FIRST_STAGE_CODE, SECOND_STAGE_CODE
 
 GROUP = 32
 _FLOAT_GROUP = 8  # Threads that each read so few floats read neighbouring addresses.
@@ -72,13 +73,16 @@ BLOCKS = {
     Kind.MXFP4: Format(nonlinear.mxfp4),
     Kind.NVFP4: Format(nonlinear.nvfp4),
 }
-# The key is the number of weights in a code.
 CODES = {
-    4: Format(codes.base_codes, column=codes.base_column, offset=codes.TOP_LEVEL),
-    2: Format(codes.residual_codes, column=codes.residual_column, offset=codes.TOP_LEVEL),
+    BASE_CODE: Format(codes.base_codes, column=codes.base_column, offset=codes.TOP_LEVEL),
+    FIRST_STAGE_CODE: Format(codes.first_stage_codes, column=codes.residual_column, offset=codes.TOP_LEVEL),
+    SECOND_STAGE_CODE: Format(codes.second_stage_codes, column=codes.residual_column, offset=codes.TOP_LEVEL),
 }
 # These are for vectors that whole tiles do not fill.
 CODES_WITH_TAIL = {
-    4: Format(codes.base_codes_with_tail, column=codes.base_column_with_tail, offset=codes.TOP_LEVEL),
-    2: Format(codes.residual_codes_with_tail, column=codes.residual_column_with_tail, offset=codes.TOP_LEVEL),
+    BASE_CODE: Format(codes.base_codes_with_tail, column=codes.base_column_with_tail, offset=codes.TOP_LEVEL),
+    FIRST_STAGE_CODE: Format(
+        codes.first_stage_codes_with_tail, column=codes.residual_column_with_tail, offset=codes.TOP_LEVEL
+    ),
+    SECOND_STAGE_CODE: Format(codes.second_stage_codes, column=codes.residual_column_with_tail, offset=codes.TOP_LEVEL),
 }

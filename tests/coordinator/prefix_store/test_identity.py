@@ -28,7 +28,7 @@ def test_every_setting_that_changes_the_state_changes_the_identity_and_no_other_
     assert identity(model) == identity(copy, devices=["cpu", "cpu"], context=64, threads=1, prefix_memory=0)
 
     identities = [identity(model), identity(open_store(paper_bundle)), identity(model, "avx512")]
-    identities += [identity(model, kv_bits=8), identity(model, expert_cache=0.5)]
+    identities += [identity(model, kv_bits=8), identity(model, expert_cache=0.5), identity(model, second_stage=2)]
     profile = structs.replace(copy.profile(), decode_factor=0.5)
     copy.store_calibration(Calibration(profile, [0.0] * len(copy.config.moe_layers), ""))
     model.config = structs.replace(model.config, max_positions=2 * model.config.max_positions)

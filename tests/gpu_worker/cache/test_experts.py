@@ -42,7 +42,7 @@ def resident(recipe, refine):
 @each_recipe
 def test_rounding_is_what_separates_the_resident_stage_from_the_reference_and_refining_matters_more(recipe):
     model, reference = MODELS[recipe], ReferenceDevice()
-    residuals = reference.experts.load_base(model.residuals(0)) if model.residuals(0) else None
+    residuals = list(map(reference.experts.load_base, model.residuals(0)))
     for layer in range(4):
         reference.cpu.add_layer(layer, residuals)
     floats, _ = run_steps(
@@ -103,14 +103,31 @@ def test_outputs_agree_at_every_size_under_every_policy_local_or_spread(recipe, 
 def test_streamed_prefill_agrees_with_full_refinement_and_decoding_goes_on_from_it(recipe, numa, fraction):
     if (recipe, fraction) == ("exact", 1):
         pytest.skip("there is nothing to stream")
-    expected, _ = resident(recipe, CONFIG.top_k)
+    everything = MODELS[recipe].spec.max_refine
+    expected, expected_counts = resident(recipe, everything)
     flags = {"expert_cache": fraction, "stream_prefill": 1}
     with cached_stage(MODELS[recipe], on_cpu, STEP_ROWS, len(X), numa, **flags) as harness:
         streamed, counts = run_steps(harness.stage, X[:64], [5, 59], refine=0, streamed=2)
-        after, _ = run_steps(harness.stage, X, [64, 1, 1], CONFIG.top_k, streamed=1)
+        after, _ = run_steps(harness.stage, X, [64, 1, 1], everything, streamed=1)
     assert typical_error(streamed, expected[:64]) < ROUNDING
     assert typical_error(after[64:], expected[64:]) < ROUNDING
-    assert (counts[:, 0] == CONFIG.num_layers * CONFIG.top_k * CONFIG.expert_width).all()
+    assert torch.equal(counts[:, 0], expected_counts[:64, 0])
+
+
+@each_numa
+def test_with_a_second_stage_in_half_of_the_layers_hits_misses_and_streaming_read_just_those(numa):
+    model = SyntheticBundle(CONFIG, "neuron")
+    model.use_second_stage((0, 2))
+    with cached_stage(model, on_cpu, STEP_ROWS, len(X), numa, expert_cache=0.5, stream_prefill=1) as harness:
+        assert harness.plan.second_stage_layers == (0, 2)
+        ordinary, counts = run_steps(harness.stage, X, STEPS, model.spec.max_refine)
+        streamed, streamed_counts = run_steps(harness.stage, X[:64], [64], refine=0, streamed=1)
+    bits_for_two_weights = 4 * 5 + 2 * 4
+    assert {*counts[:, 0].tolist(), *streamed_counts[:, 0].tolist()} == {
+        3 * CONFIG.top_k * CONFIG.expert_width * bits_for_two_weights
+    }
+    everywhere, _ = resident("neuron", MODELS["neuron"].spec.max_refine)
+    assert typical_error(streamed, ordinary[:64]) < ROUNDING < typical_error(ordinary, everywhere)
 
 
 def test_the_cache_changes_between_decode_steps_until_a_repeated_token_always_hits():

@@ -18,10 +18,10 @@ from support.synthetic import config_of
 @pytest.mark.parametrize("kind", QUANT_TYPES, ids=lambda kind: kind.name)
 def test_whatever_the_operands_rounding_stays_within_the_tolerance_of_a_hand_off(reference, kind):
     checks = KernelChecks(ModelSpec(config_of(tiny.CONFIG), "exact", ((kind, kind, kind),)))
-    reference.cpu.add_layer(0, None, reference.experts.load_base(checks.experts.bases))
+    reference.cpu.add_layer(0, (), reference.experts.load_base(checks.experts.bases))
     host = make_host(1)
     refiner = Refiner(host.stream)
-    refiner.add_layer(0, None, host.hold_experts(checks.experts.bases))
+    refiner.add_layer(0, (), host.hold_experts(checks.experts.bases))
     device = CpuDevice(host, private_mailbox(checks.experts.mailbox_shape), refiner)
     for _ in range(20):
         check = checks.experts.hand_off(rows=11)

@@ -69,7 +69,7 @@ def test_a_revision_goes_with_a_quant_in_either_order():
 def test_each_revision_has_its_own_bundle_and_a_released_one_is_mains(hub, bundle, calibration, tmp_path, monkeypatch):
     released = shutil.copytree(bundle, cache.home() / "a--b.neuron")
     manifest = Bundle(released).manifest
-    write_manifest(released, "a/b", "a/b", manifest.origin, manifest.config)
+    write_manifest(released, "a/b", "a/b", manifest.origin, manifest.config, manifest.stages)
     (hub.root / "a/b").mkdir(parents=True)
     hub.other_commits[OLD] = tiny.write_checkpoint(tmp_path / "old", num_hidden_layers=1, num_local_experts=4)
     hub.refs["v/1"] = OLD

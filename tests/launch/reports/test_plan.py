@@ -98,7 +98,11 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
     ours = resolve_model(config_only(tmp_path, config)).spec.config
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).num_parameters()
-    slots = [slot for name in ("embedding.gguf", "head.gguf") for slot in bundle_tensors(ours, NEURON)[name].values()]
+    slots = [
+        slot
+        for name in ("embedding.gguf", "head.gguf")
+        for slot in bundle_tensors(ours, NEURON, stages=1)[name].values()
+    ]
     slots += [slot for layer in range(ours.num_layers) for slot in ours.layer_tensors(layer).values()]
     assert ours.expert_weights + sum(math.prod(slot.shape) for slot in slots) == pytest.approx(theirs, rel=1e-5)
 

@@ -78,7 +78,7 @@ def test_that_comparison_fails_if_the_cpu_workers_reply_is_zeroed(bundle, one_wo
     manifest = Bundle(copy).manifest
     for path in copy.glob("residual-*"):
         next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "residual.down_scales").data[:] = 0
-    write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config)
+    write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config, manifest.stages)
     with Server(copy, "--devices", "cpu,cpu") as server, pytest.raises(AssertionError, match="not equal"):
         assert_same_logits(server, one_worker)
 
@@ -86,7 +86,7 @@ def test_that_comparison_fails_if_the_cpu_workers_reply_is_zeroed(bundle, one_wo
 def distance_from_the_reference(bundle, client):
     opened, reference, tokens = Bundle(bundle), ReferenceDevice(), TOKENS[:200]
     for layer in range(tiny.LAYERS):
-        reference.cpu.add_layer(layer, reference.experts.load_base(opened.residuals(layer)))
+        reference.cpu.add_layer(layer, list(map(reference.experts.load_base, opened.residuals(layer))))
     segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, ScoreRequest(tokens[1:], logits=True))]
     states = Stage(reference, opened, range(tiny.LAYERS), capacity=StateCapacity(pages=7), step_rows=200).run(
         segments, Embedding(opened)(segments)

@@ -1,5 +1,5 @@
-// Multiplies by coded vectors. `project` computes gate and up as dot products, and `combine` computes down as a
-// weighted sum. kernels.hpp describes the codes, and what a weight's *level* is.
+// Multiplies by coded vectors. `project` and `project_uses` compute gate and up as dot products, and `combine`
+// computes down as a weighted sum. kernels.hpp describes the codes, and what a weight's *level* is.
 #pragma once
 
 #include "vectors.hpp"
@@ -7,19 +7,19 @@
 namespace rapidmoe {
 namespace {
 
-// Turns codes into levels, with one byte shuffle and one sign flip for each of a code's `Dims` weights.
-template <class Isa, int Dims>
+// Turns codes into levels, with one byte shuffle and any sign flip for each of a code's weights.
+template <class Isa, Code C>
 class Decoder {
   using U8 = typename Isa::U8;
   static constexpr int kNibbleBytes = kTileCodes / 2;
   static constexpr int kPlaneBytes = kTileCodes / 8;  // A sign plane has one bit for each code.
 
  public:
-  static constexpr int kZippedBytes = 4 * tile_bytes(Dims);
+  static constexpr int kZippedBytes = 4 * C.tile_bytes();
 
   RAPIDMOE_INLINE explicit Decoder(const Codebook& book) {
     RAPIDMOE_UNROLL
-    for (int d = 0; d < Dims; ++d) tables_[d] = Isa::template repeat<kEntries>(book.levels[d]);
+    for (int d = 0; d < C.dims; ++d) tables_[d] = Isa::template repeat<kEntries>(book.levels[d]);
   }
 
   // Sets levels[d] to weight d of the tile's codes [first, first + Isa::kBytes).
@@ -65,35 +65,39 @@ class Decoder {
   RAPIDMOE_INLINE void decode(const uint8_t* nibbles, const uint8_t* planes, int plane_stride, int first,
                               const uint8_t* sign_bits, U8* levels) const {
     const U8 entries = Isa::nibbles(nibbles, first);
+    if constexpr (C.sign_planes == 0) {
+      RAPIDMOE_UNROLL
+      for (int d = 0; d < C.dims; ++d) levels[d] = Isa::lookup(tables_[d], entries);
+      return;
+    }
     const U8 bit = load<U8>(sign_bits + first);
     typename Isa::Flips parity{};
     RAPIDMOE_UNROLL
-    for (int d = 0; d < Dims - 1; ++d) {
+    for (int d = 0; d < C.dims - 1; ++d) {
       const auto flips = Isa::flips(Isa::template repeat<SignBytes>(planes + d * plane_stride), bit);
       levels[d] = Isa::flip(Isa::lookup(tables_[d], entries), flips);
       parity ^= flips;
     }
-    levels[Dims - 1] = Isa::flip(Isa::lookup(tables_[Dims - 1], entries), parity);
+    levels[C.dims - 1] = Isa::flip(Isa::lookup(tables_[C.dims - 1], entries), parity);
   }
 
-  U8 tables_[Dims];
+  U8 tables_[C.dims];
 };
 
 // Holds a vector's tail in the form of a tile. The codes that the tail lacks are zeros.
-template <int Dims>
+template <Code C>
 struct WidenedTail {
   static constexpr int kEntryWords = kTileCodes / kOctetCodes;
-  uint32_t words[tile_bytes(Dims) / 4];
+  uint32_t words[C.tile_bytes() / 4];
 
   RAPIDMOE_INLINE void read(const uint8_t* tail, int octets) {
     __builtin_memset(words, 0, sizeof(words));
-    for (int octet = 0; octet < octets; ++octet, tail += kOctetBytes) {
+    for (int octet = 0; octet < octets; ++octet, tail += C.octet_bytes()) {
       words[octet] = load<uint32_t>(tail);
-      const uint32_t flips = load<uint32_t>(tail + 4);
       // A sign plane is two words. Each nibble of one has a bit for the same nibble of every other word of entries.
       RAPIDMOE_UNROLL
-      for (int d = 0; d < Dims - 1; ++d)
-        words[kEntryWords + 2 * d + octet % 2] |= (flips >> d & 0x11111111) << octet / 2;
+      for (int d = 0; d < C.sign_planes; ++d)
+        words[kEntryWords + 2 * d + octet % 2] |= (load<uint32_t>(tail + 4) >> d & 0x11111111) << octet / 2;
     }
   }
 
@@ -101,84 +105,84 @@ struct WidenedTail {
 };
 
 // Stores the levels of one tile.
-template <class Isa, int Dims>
-RAPIDMOE_INLINE void unpack_tile(const Decoder<Isa, Dims>& decode, const uint8_t* tile, uint8_t* out) {
+template <class Isa, Code C>
+RAPIDMOE_INLINE void unpack_tile(const Decoder<Isa, C>& decode, const uint8_t* tile, uint8_t* out) {
   RAPIDMOE_UNROLL
   for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
-    typename Isa::U8 levels[Dims];
+    typename Isa::U8 levels[C.dims];
     decode(tile, first, levels);
     RAPIDMOE_UNROLL
-    for (int d = 0; d < Dims; ++d) store(out + first + d * kTileCodes, levels[d]);
+    for (int d = 0; d < C.dims; ++d) store(out + first + d * kTileCodes, levels[d]);
   }
 }
 
 // Stores a neuron's gate levels and then its up levels, while it prefetches the neuron at `ahead`.
-template <class Isa, int Dims>
-RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
-                                   int hidden, uint8_t* out) {
-  const VectorLayout layout{.dims = Dims, .hidden = hidden};
+template <class Isa, Code C>
+RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, C>& decode, const uint8_t* tile, const uint8_t* ahead, int hidden,
+                                   uint8_t* out) {
+  const VectorLayout layout{.code = C, .hidden = hidden};
   for (int v = 0; v < 2; ++v) {
-    for (const uint8_t* end = out + layout.tail_start(); out < end; out += tile_weights(Dims)) {
+    for (const uint8_t* end = out + layout.tail_start(); out < end; out += C.tile_weights()) {
       prefetch(ahead);
       unpack_tile(decode, tile, out);
-      tile += tile_bytes(Dims);
-      ahead += tile_bytes(Dims);
+      tile += C.tile_bytes();
+      ahead += C.tile_bytes();
     }
     if (layout.octets() == 0) continue;
     prefetch(ahead);
-    WidenedTail<Dims> tail;
+    WidenedTail<C> tail;
     tail.read(tile, layout.octets());
     unpack_tile(decode, tail.tile(), out);
-    out += tile_weights(Dims);
-    tile += layout.octets() * kOctetBytes;
-    ahead += layout.octets() * kOctetBytes;
+    out += C.tile_weights();
+    tile += layout.tail_bytes();
+    ahead += layout.tail_bytes();
   }
 }
 
 // Adds the products of one tile of gate and one of up to their two `sums`. They run side by side, to share the input's
 // loads.
-template <class Isa, int Dims>
-RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, Dims>& decode, const uint8_t* gate, const uint8_t* up,
+template <class Isa, Code C>
+RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t* gate, const uint8_t* up,
                                    const int8_t* input, typename Isa::Sum* sums) {
   using U8 = typename Isa::U8;
   RAPIDMOE_UNROLL
   for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
     RAPIDMOE_UNROLL
     for (int v = 0; v < 2; ++v) {
-      U8 levels[Dims];
+      U8 levels[C.dims];
       decode(v == 0 ? gate : up, first, levels);
       RAPIDMOE_UNROLL
-      for (int d = 0; d < Dims; ++d) sums[v].add(levels[d], load<U8>(input + first + d * kTileCodes));
-      const int adds = (first / Isa::kBytes + 1) * Dims;
+      for (int d = 0; d < C.dims; ++d) sums[v].add(levels[d], load<U8>(input + first + d * kTileCodes));
+      const int adds = (first / Isa::kBytes + 1) * C.dims;
       if (adds % 4 == 0) sums[v].fold();
     }
   }
 }
 
 // Multiplies one neuron by one input without storing its levels.
-template <class Isa, int Dims>
-RAPIDMOE_INLINE void project_codes(const Decoder<Isa, Dims>& decode, const uint8_t* tile, const uint8_t* ahead,
-                                   int hidden, const int8_t* input, int32_t* out) {
-  const VectorLayout layout{.dims = Dims, .hidden = hidden};
+template <class Isa, Code C>
+RAPIDMOE_INLINE void project_codes(const Decoder<Isa, C>& decode, const uint8_t* tile, const uint8_t* ahead, int hidden,
+                                   const int8_t* input, int32_t* out) {
+  const VectorLayout layout{.code = C, .hidden = hidden};
   const int vector_bytes = layout.bytes();
   // The tails are widened first. A wide load stalls if the narrow stores that it covers are recent.
-  WidenedTail<Dims> gate_tail, up_tail;
+  WidenedTail<C> gate_tail, up_tail;
   if (layout.octets() > 0) {
-    const uint8_t* tail = tile + layout.whole_tiles() * tile_bytes(Dims);
+    const uint8_t* tail = tile + layout.whole_tiles() * C.tile_bytes();
     gate_tail.read(tail, layout.octets());
     up_tail.read(tail + vector_bytes, layout.octets());
   }
   typename Isa::Sum sums[2];
-  for (const int8_t* end = input + layout.tail_start(); input < end; input += tile_weights(Dims)) {
+  for (const int8_t* end = input + layout.tail_start(); input < end; input += C.tile_weights()) {
     prefetch(ahead);
-    prefetch(ahead + tile_bytes(Dims));
+    prefetch(ahead + C.tile_bytes());
     project_tiles(decode, tile, tile + vector_bytes, input, sums);
-    tile += tile_bytes(Dims);
-    ahead += 2 * tile_bytes(Dims);
+    tile += C.tile_bytes();
+    ahead += 2 * C.tile_bytes();
   }
   if (layout.octets() > 0) {
     prefetch(ahead);
-    prefetch(ahead + layout.octets() * kOctetBytes);
+    prefetch(ahead + layout.tail_bytes());
     project_tiles(decode, gate_tail.tile(), up_tail.tile(), input, sums);
   }
   Isa::totals(sums[0].lanes, sums[1].lanes, out);
@@ -226,10 +230,10 @@ RAPIDMOE_APART void project_unpacked(const uint8_t* unpacked, int neurons, int h
 }
 
 // Implements `CodeKernels::project`: the integer products of each neuron's gate and up levels with each int8 input.
-template <class Isa, int Dims>
+template <class Isa, Code C>
 RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs,
                              int input_count, int32_t* out, uint8_t* scratch) {
-  const Decoder<Isa, Dims> decode(book);
+  const Decoder<Isa, C> decode(book);
   if (input_count == 1) {
     for (int n = 0; n < neurons.count; ++n)
       project_codes(decode, neurons.at[n], neurons.ahead[n], hidden, inputs[0], out + 2 * n);
@@ -237,7 +241,7 @@ RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidde
   }
 
   // Unpack as many neurons as stay in L1, and run every input past them.
-  const int columns = VectorLayout{.dims = Dims, .hidden = hidden}.columns();
+  const int columns = VectorLayout{.code = C, .hidden = hidden}.columns();
   const int neurons_at_once = larger(1, kUnpackedBytes / (4 * columns)) * 2;
   for (int first = 0; first < neurons.count; first += neurons_at_once) {
     const int count = smaller(neurons_at_once, neurons.count - first);
@@ -247,9 +251,72 @@ RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidde
   }
 }
 
+// Adds the products of one tile with `Inputs` inputs, from their `column` on, to their sums.
+template <class Isa, Code C, int Inputs>
+RAPIDMOE_INLINE void project_tile(const Decoder<Isa, C>& decode, const uint8_t* tile, const int8_t* const* inputs,
+                                  int64_t column, typename Isa::Sum* sums) {
+  using U8 = typename Isa::U8;
+  RAPIDMOE_UNROLL
+  for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
+    U8 levels[C.dims];
+    decode(tile, first, levels);
+    RAPIDMOE_UNROLL
+    for (int i = 0; i < Inputs; ++i) {
+      RAPIDMOE_UNROLL
+      for (int d = 0; d < C.dims; ++d) sums[i].add(levels[d], load<U8>(inputs[i] + column + first + d * kTileCodes));
+      const int adds = (first / Isa::kBytes + 1) * C.dims;
+      if (adds % 4 == 0) sums[i].fold();
+    }
+  }
+}
+
+// Computes `Inputs` uses of a vector, whose levels stay in registers, while it prefetches the vector at `ahead`.
+template <class Isa, Code C, int Inputs>
+RAPIDMOE_INLINE void project_group(const Decoder<Isa, C>& decode, const UsedVector& vector, const Use* uses,
+                                   const uint8_t* ahead, VectorLayout layout, RoundedRows rows) {
+  const int8_t* inputs[Inputs];
+  RAPIDMOE_UNROLL
+  for (int i = 0; i < Inputs; ++i) inputs[i] = rows.values + uses[i].row * rows.stride;
+  WidenedTail<C> tail;
+  if (layout.octets() > 0) tail.read(vector.codes + layout.whole_tiles() * C.tile_bytes(), layout.octets());
+
+  typename Isa::Sum sums[Inputs + 1];  // They are totalled in pairs.
+  int64_t offset = 0;
+  for (int64_t column = 0; column < layout.tail_start(); column += C.tile_weights(), offset += C.tile_bytes()) {
+    prefetch(ahead + offset);
+    project_tile<Isa, C, Inputs>(decode, vector.codes + offset, inputs, column, sums);
+  }
+  prefetch(ahead + layout.bytes() - 1);
+  if (layout.octets() > 0) project_tile<Isa, C, Inputs>(decode, tail.tile(), inputs, layout.tail_start(), sums);
+
+  int32_t products[Inputs + 1];
+  RAPIDMOE_UNROLL
+  for (int i = 0; i < Inputs; i += 2) Isa::totals(sums[i].lanes, sums[i + 1].lanes, products + i);
+  RAPIDMOE_UNROLL
+  for (int i = 0; i < Inputs; ++i)
+    vector.out[uses[i].entry] += coded_product(products[i], vector.scale, rows.rounded[uses[i].row]);
+}
+
+// Implements `CodeKernels::project_uses`. A vector has few uses, so it is decoded once for each group of them, which
+// costs less than storing its levels and loading them again.
+template <class Isa, Code C>
+RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vectors, int count, int ahead, int hidden,
+                                  RoundedRows rows) {
+  constexpr int kMostInputs = 5;  // The sums of more would not fit into AVX2's registers beside the decoder.
+  const Decoder<Isa, C> decode(book);
+  const VectorLayout layout{.code = C, .hidden = hidden};
+  for (const UsedVector* vector = vectors; vector < vectors + count; ++vector) {
+    for (int first = 0; first < vector->use_count; first += kMostInputs) {
+      with_constant<kMostInputs>(vector->use_count - first, [&](auto inputs) {
+        project_group<Isa, C, inputs>(decode, *vector, vector->uses + first, vector[ahead].codes, layout, rows);
+      });
+    }
+  }
+}
+
 // Adds `Registers` registers of columns to `Terms` terms. `levels_of(quad, levels)` supplies the levels of vectors
 // [4 quad, 4 quad + 4), as `Decoder` gives them when zipped.
-template <class Isa, int Dims, int Registers, int Terms, class Levels>
+template <class Isa, Code C, int Registers, int Terms, class Levels>
 RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const Term* terms, int column) {
   using I32 = typename Isa::I32;
   typename Isa::Sum sums[Terms][Registers];
@@ -276,55 +343,55 @@ RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const T
     for (int r = 0; r < Registers; ++r) {
       // A weight is 2 x its level - kTopLevel.
       const I32 exact = 2 * sums[t][r].lanes - kTopLevel * term.coefficient_sum;
-      int32_t* out = term.out + column + r / Dims * Isa::kLanes + r % Dims * kTileCodes;
+      int32_t* out = term.out + column + r / C.dims * Isa::kLanes + r % C.dims * kTileCodes;
       store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
     }
   }
 }
 
 // Adds one register of unpacked codes to any number of terms, in groups that fill the registers.
-template <class Isa, int Dims>
-RAPIDMOE_APART void combine_unpacked(const typename Isa::U8 (*unpacked)[Dims], int quads, const Term* terms,
+template <class Isa, Code C>
+RAPIDMOE_APART void combine_unpacked(const typename Isa::U8 (*unpacked)[C.dims], int quads, const Term* terms,
                                      int term_count, int column) {
   const auto stored = [&](int64_t quad, typename Isa::U8* levels) {
     RAPIDMOE_UNROLL
-    for (int d = 0; d < Dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][d]);
+    for (int d = 0; d < C.dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][d]);
   };
-  in_groups<Isa::kSums / Dims>(term_count, [&](int term, auto size) {
-    combine_columns<Isa, Dims, Dims, size>(stored, quads, terms + term, column);
+  in_groups<Isa::kSums / C.dims>(term_count, [&](int term, auto size) {
+    combine_columns<Isa, C, C.dims, size>(stored, quads, terms + term, column);
   });
 }
 
 // Widens the tails of four vectors, which begin `offset` bytes into them, and zips them as any other tile.
-template <class Isa, int Dims>
+template <class Isa, Code C>
 RAPIDMOE_APART void zip_tails(const uint8_t* const* vectors, int64_t offset, int octets, uint8_t* out) {
-  WidenedTail<Dims> tails[4];
+  WidenedTail<C> tails[4];
   const uint8_t* tiles[4];
   for (int v = 0; v < 4; ++v) {
     tails[v].read(vectors[v] + offset, octets);
     tiles[v] = tails[v].tile();
   }
-  Decoder<Isa, Dims>::zip(tiles, 0, out);
+  Decoder<Isa, C>::zip(tiles, 0, out);
 }
 
 // Implements `CodeKernels::combine`. A *quad* is four consecutive vectors of the list, which are zipped together.
-template <class Isa, int Dims>
+template <class Isa, Code C>
 RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int hidden, int first_tile, int last_tile,
                              const Term* terms, int term_count, uint8_t* scratch) {
   using U8 = typename Isa::U8;
-  const Decoder<Isa, Dims> decode(book);
-  const VectorLayout layout{.dims = Dims, .hidden = hidden};
+  const Decoder<Isa, C> decode(book);
+  const VectorLayout layout{.code = C, .hidden = hidden};
   const int quads = vectors.count / 4;
   auto* const zipped = reinterpret_cast<uint8_t (*)[decode.kZippedBytes]>(scratch);
-  auto* const unpacked = reinterpret_cast<U8(*)[Dims]>(scratch + kSpan * tile_bytes(4));
+  auto* const unpacked = reinterpret_cast<U8(*)[C.dims]>(scratch + kSpan * kBaseCode.tile_bytes());
 
   for (int tile = first_tile; tile < last_tile; ++tile) {
-    const int64_t offset = tile * tile_bytes(Dims);
+    const int64_t offset = tile * C.tile_bytes();
     if (tile < layout.whole_tiles()) {
       for (int64_t quad = 0; quad < quads; ++quad) decode.zip(vectors.at + 4 * quad, offset, zipped[quad]);
     } else {
       for (int64_t quad = 0; quad < quads; ++quad)
-        zip_tails<Isa, Dims>(vectors.at + 4 * quad, offset, layout.octets(), zipped[quad]);
+        zip_tails<Isa, C>(vectors.at + 4 * quad, offset, layout.octets(), zipped[quad]);
     }
     for (int v = vectors.count; v < vectors.ahead_count; ++v) prefetch(vectors.ahead[v] + offset);
 
@@ -339,21 +406,21 @@ RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int hidde
             constexpr int kPassesPerPrefetch = kTileCodes / Isa::kBytes;
             if ((pass + q) % kPassesPerPrefetch == 0)
               prefetch(vectors.ahead[4 * quad + (pass + q) / kPassesPerPrefetch] + offset);
-            decode(zipped[quad], pass / 4 * Isa::kBytes, pass % 4 + q, levels + q * Dims);
+            decode(zipped[quad], pass / 4 * Isa::kBytes, pass % 4 + q, levels + q * C.dims);
           }
         };
-        body(decoded, tile * tile_weights(Dims) + pass * Isa::kLanes);
+        body(decoded, tile * C.tile_weights() + pass * Isa::kLanes);
       }
     };
-    constexpr int kAtOnce = Isa::kSums / 2 / Dims;
+    constexpr int kAtOnce = Isa::kSums / 2 / C.dims;
     if (term_count == 1) {  // With one term, the levels go straight from the registers into the sums.
       in_passes(Constant<kAtOnce>{}, [&](const auto& decoded, int column) {
-        combine_columns<Isa, Dims, kAtOnce * Dims, 1>(decoded, quads, terms, column);
+        combine_columns<Isa, C, kAtOnce * C.dims, 1>(decoded, quads, terms, column);
       });
     } else {
       in_passes(Constant<1>{}, [&](const auto& decoded, int column) {
         for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
-        combine_unpacked<Isa, Dims>(unpacked, quads, terms, term_count, column);
+        combine_unpacked<Isa, C>(unpacked, quads, terms, term_count, column);
       });
     }
   }

@@ -242,18 +242,24 @@ void sigmoid_gate(const float* y, const float* gate, int count, float* out) {
   for (int i = 0; i < count; ++i) out[i] = y[i] / (1 + exponential(-gate[i]));
 }
 
-// Computes the rough activations of one expert, and the scores that `ExpertOps.score_neurons` defines.
+// Computes the rough activations of one expert, and the scores that `ExpertOps.score_vectors` defines.
 RAPIDMOE_KERNEL void score(const float* gates, const float* ups, const Roughness& roughness, int count,
-                           float* __restrict activations, float* __restrict scores) {
+                           float* __restrict activations, float* __restrict gate_scores, float* __restrict up_scores,
+                           float* __restrict down_scores) {
   const Roughness expert = roughness;  // The compiler can see that no store changes a copy.
   for_factors(gates, ups, expert.activation, count, [&](int i, float gate, float logit, float up) {
     const float sigmoid = 1 / (1 + exponential(-logit));
+    const float slope = 1 + larger(logit * (1 - sigmoid), 0.f);
     const float product = gate * up;
-    const float gate_error = expert.gate_up_scales[2 * i] * up;
-    const float up_error = expert.gate_up_scales[2 * i + 1] * gate;
-    const float variance = expert.noise * (gate_error * gate_error + up_error * up_error);
+    const float gate_noise = expert.noise * expert.gate_up_scales[2 * i] * expert.gate_up_scales[2 * i];
+    const float up_noise = expert.noise * expert.gate_up_scales[2 * i + 1] * expert.gate_up_scales[2 * i + 1];
+    const float from_gate = gate_noise * up * up;
+    const float from_up = up_noise * gate * gate;
+    const float common = expert.weight * expert.down_scales[i] * sigmoid;
     activations[i] = expert.gain * sigmoid * product;
-    scores[i] = expert.weight * expert.down_scales[i] * sigmoid * __builtin_sqrtf(product * product + variance);
+    gate_scores[i] = common * slope * __builtin_sqrtf(from_gate);
+    up_scores[i] = common * __builtin_sqrtf(from_up + kBaseError * gate_noise * up_noise);
+    down_scores[i] = common * __builtin_sqrtf(product * product + kBaseError * (from_gate + from_up));
   });
 }
 

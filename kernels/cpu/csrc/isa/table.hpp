@@ -13,14 +13,23 @@
 namespace rapidmoe {
 namespace {
 
+template <class Isa, Code C>
+constexpr CodeKernels code_kernels() {
+  return {.project = project<Isa, C>,
+          .project_uses = project_uses<Isa, C>,
+          .combine = combine<Isa, C>,
+          .search = search_tile<Isa, C>};
+}
+
 // Returns the table for `Isa`. A kernel that does not take it as a parameter is plain C++, of which the unnamed
 // namespace gives each instruction set's source file its own copy.
 template <class Isa>
 constexpr Kernels kernel_table(const char* name) {
   return {
       .name = name,
-      .pairs = {.project = project<Isa, 2>, .combine = combine<Isa, 2>, .search = search_tile<Isa, 2>},
-      .quads = {.project = project<Isa, 4>, .combine = combine<Isa, 4>, .search = search_tile<Isa, 4>},
+      .base = code_kernels<Isa, kBaseCode>(),
+      .first_stage = code_kernels<Isa, kFirstStageCode>(),
+      .second_stage = code_kernels<Isa, kSecondStageCode>(),
       .multiply_panels = PanelKernels<Isa>::kByType,
       .attend = attend<Isa>,
       .gather_keys = gather_keys<Isa>,

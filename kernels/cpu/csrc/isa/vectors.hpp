@@ -97,6 +97,14 @@ struct Constant {
   constexpr operator int() const { return N; }
 };
 
+// Calls body(Constant<n>) with the smaller of `count`, which is positive, and Most.
+template <int Most, int N = 1, class Body>
+RAPIDMOE_INLINE void with_constant(int count, const Body& body) {
+  if constexpr (N < Most)
+    if (count > N) return with_constant<Most, N + 1>(count, body);
+  body(Constant<N>{});
+}
+
 // Covers [first, count) with calls of body(start, Constant<size>). The size is Most for as long as that fits, and is
 // then halved until nothing is left.
 template <int Most, class Body>

@@ -16,6 +16,15 @@ constexpr int kSuperblock = 256;
 constexpr int kGroup = 16;
 constexpr int kSuperblockGroups = kSuperblock / kGroup;
 
+constexpr uint32_t kExponentBiasGap = (127 - 15) << 23;  // between float32 and fp16
+
+// Returns the bits of the nearest fp16 value that is finite and not negative.
+inline uint16_t to_half(float scale) {
+  const float value = std::clamp(scale, 0.f, 65504.f);
+  if (value < 0x1p-14f) return uint16_t(std::lrint(value * 0x1p24f));
+  return uint16_t((std::bit_cast<uint32_t>(value) - kExponentBiasGap + 0x1000) >> 13);
+}
+
 // Holds one superblock, divided by its largest magnitude so that no square underflows.
 struct NormalizedBlock {
   float x[kSuperblock];  // the weights
@@ -36,11 +45,7 @@ struct NormalizedBlock {
   }
 
   // Returns the fp16 bits that store a scale of the normalized weights.
-  uint16_t half_bits(float scale) const {
-    const float value = std::clamp(scale * magnitude, 0.f, 65504.f);
-    if (value < 0x1p-14f) return uint16_t(std::lrint(value * 0x1p24f));
-    return uint16_t((std::bit_cast<uint32_t>(value) - kExponentBiasGap + 0x1000) >> 13);
-  }
+  uint16_t half_bits(float scale) const { return to_half(scale * magnitude); }
 
   // Returns the nearest scale that fp16 can store.
   float storable(float scale) const {
@@ -48,9 +53,6 @@ struct NormalizedBlock {
     const bool subnormal = bits < 0x400;
     return (subnormal ? float(bits) * 0x1p-24f : std::bit_cast<float>((bits << 13) + kExponentBiasGap)) / magnitude;
   }
-
- private:
-  static constexpr uint32_t kExponentBiasGap = (127 - 15) << 23;  // between float32 and fp16
 };
 
 // Returns a / b, or 0 if b is too small to divide by.

@@ -1,0 +1,202 @@
+// Computes gate and up of coded experts, as dot products of their vectors with the rows that chose them.
+#include "experts.hpp"
+
+namespace rapidmoe {
+namespace {
+
+// The hardware's own prefetching is no help with scattered vectors, so those are fetched from further ahead.
+constexpr int kScatteredAhead = 4 * kStreamAhead;
+constexpr int kMostSpansAhead = 4;
+constexpr int kMostPartsPerSpan = 8;
+constexpr int kFloatsPerLine = kCacheLineBytes / sizeof(float);
+// A neuron's gate and up lie side by side. So within a span, vector 2 n is neuron n's gate, and the next is its up.
+constexpr int kSpanVectors = 2 * kSpan;
+
+inline void prefetch_floats(const float* values, int count) {
+  for (int i = 0; i < count; i += kFloatsPerLine) __builtin_prefetch(values + i, 0, 2);
+}
+
+// Turns an input's integer products with levels into gate and up. `products` and `scales` alternate between the two.
+inline void write_products(const int32_t* products, const float* scales, Rounded input, int count, bool add,
+                           float* __restrict gate, float* __restrict up) {
+  const auto value = [&](int at) { return coded_product(products[at], scales[at], input); };
+  for (int i = 0; i < count; ++i) {
+    gate[i] = add ? gate[i] + value(2 * i) : value(2 * i);
+    up[i] = add ? up[i] + value(2 * i + 1) : value(2 * i + 1);
+  }
+}
+
+}  // namespace
+
+// Computes gate and up of every span. Whichever thread finishes a span's last part calls `on_span`. A part takes some
+// neurons through all the stages, so no two threads add to one entry.
+void ExpertPass::project_all(GateUpTarget target, const std::function<void(int span_index)>& on_span) {
+  between_pauses([&](Range spans) {
+    const int parts = tasks_per_span(spans, kMostPartsPerSpan);
+    pool_.run(spans.size() * parts, [&](int task, int thread) {
+      const int index = spans.first + task / parts;
+      Span& span = spans_[index];
+      const Range offsets = part_of(span.neurons, task % parts, parts);
+      for (int stage = 0; stage < stage_count(); ++stage) {
+        prefetch_floats(stages_[stage]->gate_up_scales + 2 * span.start, 2 * span.neurons);
+        prefetch_floats(stages_[stage]->down_scales + span.start, span.neurons);
+      }
+      for (int stage = 0; stage < stage_count(); ++stage) {
+        if (reads_every_gate_and_up(span, stage)) {
+          project_whole(index, stage, offsets, thread, target);
+        } else {
+          project_chosen(index, stage, offsets, thread, target);
+        }
+      }
+      if (parts == 1 || ++std::atomic_ref(span.finished_parts) == parts) on_span(index);
+    });
+  });
+}
+
+// Tells whether each piece of a span reads this stage of gate and up in all of the span's neurons.
+bool ExpertPass::reads_every_gate_and_up(const Span& span, int stage) const {
+  if (!selection_.depths) return true;
+  if (span.entries < span.neurons * span.pieces) return false;
+  for (const Piece& piece : pieces_of(span))
+    for (int entry = piece.first_entry; entry < piece.first_entry + piece.entries; ++entry)
+      if (!reads(entry, kGate, stage) || !reads(entry, kUp, stage)) return false;
+  return true;
+}
+
+// Computes a stage of the neurons at these `offsets` of a span, as one product of all of them with all its rows.
+void ExpertPass::project_whole(int span_index, int stage, Range offsets, int thread, GateUpTarget target) {
+  const CodedExperts& coded = *stages_[stage];
+  const Span& span = spans_[span_index];
+  const auto pieces = pieces_of(span);
+  const int64_t scratch_bytes = project_scratch(layout_.columns());
+  ScratchArena arena(pool_, thread, scratch_bytes + pieces.size() * (sizeof(int8_t*) + kSpanVectors * sizeof(int32_t)));
+  auto* scratch = arena.take<uint8_t>(scratch_bytes);
+  auto* inputs = arena.take<const int8_t*>(pieces.size());
+  auto* products = arena.take<int32_t>(pieces.size() * kSpanVectors);
+
+  // The list goes on into the next span, which this thread will most likely take too, so that it can be prefetched.
+  const int64_t stride = 2 * coded.vector_bytes();
+  const int lookahead = std::min(divide_up(kStreamAhead, stride), kSpan);
+  const Span& next = spans_[std::min<size_t>(span_index + 1, spans_.size() - 1)];
+  const uint8_t* neurons[2 * kSpan];
+  for (int offset = offsets.first; offset < offsets.end + lookahead; ++offset) {
+    const int in_next = std::min(offset - span.neurons, next.neurons - 1);
+    neurons[offset - offsets.first] =
+        coded.gate_up + (in_next < 0 ? span.start + offset : next.start + in_next) * stride;
+  }
+
+  const int count = offsets.size();
+  for (int index = 0; index < span.pieces; ++index) inputs[index] = inputs_.data() + pieces[index].row * row_stride_;
+  const VectorList list{.at = neurons, .count = count, .ahead = neurons + lookahead, .ahead_count = count};
+  kernels_.codes(coded.book).project(coded.book, list, coded.hidden, inputs, span.pieces, products, scratch);
+
+  const float* scales = coded.gate_up_scales + 2 * (span.start + offsets.first);
+  for (int index = 0; index < span.pieces; ++index) {
+    if (index + 2 < span.pieces) {
+      const Piece& later = pieces[index + 2];
+      prefetch_floats(target.gate + later.first_entry, later.entries);
+      prefetch_floats(target.up + later.first_entry, later.entries);
+    }
+    const Piece& piece = pieces[index];
+    const int entry = piece.first_entry + offsets.first;
+    write_products(products + 2 * index * count, scales, input_scales_[piece.row], count, target.add,
+                   target.gate + entry, target.up + entry);
+  }
+}
+
+// Adds a stage of the neurons at these `offsets` of a span, by multiplying each vector by the rows that read it.
+void ExpertPass::project_chosen(int span_index, int stage, Range offsets, int thread, GateUpTarget target) {
+  const CodedExperts& coded = *stages_[stage];
+  const Span& span = spans_[span_index];
+  Use* uses = pool_.scratch<Use>(thread, kSpanVectors * (span.pieces | 1));
+  UsedVector vectors[kSpanVectors + kSpan];
+  const int count = list_uses(span, stage, offsets, target, uses, vectors);
+  if (count == 0) return;
+  const int lookahead = std::min(divide_up(kScatteredAhead, coded.vector_bytes()), kSpan);
+  list_ahead(span_index, stage, offsets.end, std::span(vectors + count, lookahead));
+  const RoundedRows rows{.values = inputs_.data(), .stride = row_stride_, .rounded = input_scales_.data()};
+  kernels_.codes(coded.book).project_uses(coded.book, vectors, count, lookahead, coded.hidden, rows);
+}
+
+// Turns the pieces' lists of neurons into each vector's list of uses, so that a vector is fetched only once for all
+// the rows that read it. Writes the `vectors` at these offsets that have any use, and returns their number.
+//
+// Its loops store every item and count only some, which avoids unpredictable branches.
+int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarget target, Use* __restrict uses,
+                          UsedVector* __restrict vectors) const {
+  const CodedExperts& coded = *stages_[stage];
+  const int64_t vector_bytes = coded.vector_bytes();
+  const uint8_t* codes = coded.gate_up + 2 * span.start * vector_bytes;
+  const float* scales = coded.gate_up_scales + 2 * span.start;
+  int count = 0;
+  const auto list_vector = [&](int offset, int vector, const Use* own_uses, int use_count) {
+    vectors[count] = {.codes = codes + (2 * offset + vector) * vector_bytes,
+                      .scale = scales[2 * offset + vector],
+                      .use_count = use_count,
+                      .uses = own_uses,
+                      .out = vector == kGate ? target.gate : target.up};
+    count += use_count > 0;
+  };
+
+  const auto pieces = pieces_of(span);
+  if (span.pieces == 1) {  // This is the common case in decode, and needs no sorting.
+    const Piece& piece = pieces.front();
+    for (int i = 0; i < piece.entries; ++i) {
+      const int offset = offset_in(span, piece, i);
+      if (offset < offsets.first || offset >= offsets.end) continue;
+      uses[i] = {.row = piece.row, .entry = piece.first_entry + i};
+      for (const int vector : {kGate, kUp}) list_vector(offset, vector, uses + i, reads(uses[i].entry, vector, stage));
+    }
+    return count;
+  }
+
+  const int stride = span.pieces | 1;  // It is odd, or the vectors' lists would collide in the cache.
+  int use_counts[kSpanVectors] = {};
+  for (int index = 0; index < span.pieces; ++index) {
+    const Piece& piece = pieces[index];
+    if (stage == 0) {
+      const Piece& later = pieces[std::min(index + 4, span.pieces - 1)];
+      __builtin_prefetch(selection_.neurons + later.first_entry);
+      __builtin_prefetch(selection_.depths + later.first_entry);
+      prefetch_floats(target.gate + piece.first_entry, piece.entries);
+      prefetch_floats(target.up + piece.first_entry, piece.entries);
+    }
+    for (int i = 0; i < piece.entries; ++i) {
+      const Use use{.row = piece.row, .entry = piece.first_entry + i};
+      const int gate = 2 * offset_in(span, piece, i);
+      for (const int vector : {kGate, kUp}) {
+        uses[(gate + vector) * stride + use_counts[gate + vector]] = use;
+        use_counts[gate + vector] += reads(use.entry, vector, stage);
+      }
+    }
+  }
+  for (int offset = offsets.first; offset < offsets.end; ++offset)
+    for (const int vector : {kGate, kUp})
+      list_vector(offset, vector, uses + (2 * offset + vector) * stride, use_counts[2 * offset + vector]);
+  return count;
+}
+
+// Fills in the addresses of `vectors` with those that this thread will most likely read next, for prefetching. They are
+// what each span's first piece reads, from `first_offset` of this span on.
+void ExpertPass::list_ahead(int span_index, int stage, int first_offset, std::span<UsedVector> vectors) const {
+  const CodedExperts& coded = *stages_[stage];
+  const int64_t vector_bytes = coded.vector_bytes();
+  const int end_index = std::min<int>(span_index + kMostSpansAhead + 1, spans_.size());
+  size_t listed = 0;
+  for (int index = span_index; index < end_index; ++index, first_offset = 0) {
+    const Span& span = spans_[index];
+    if (first_offset == span.neurons) continue;
+    const Piece& piece = pieces_[span.first_piece];
+    for (int i = 0; i < piece.entries; ++i) {
+      const int offset = offset_in(span, piece, i);
+      for (const int vector : {kGate, kUp}) {
+        vectors[listed].codes = coded.gate_up + (2 * (span.start + offset) + vector) * vector_bytes;
+        listed += offset >= first_offset && reads(piece.first_entry + i, vector, stage);
+        if (listed == vectors.size()) return;
+      }
+    }
+  }
+  for (UsedVector& vector : vectors.subspan(listed)) vector.codes = coded.gate_up;
+}
+
+}  // namespace rapidmoe

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from rapidmoe.moe.profile import Profile
 
-# These are the ratios of the vectors' threshold to the neurons', at some shares.
-_SHARES = (0.0, 1.0)
-_RATIOS = (0.55, 0.55)
+# These are the ratios of the vectors' threshold to the neurons' at some shares: the medians over Granite's layers.
+_SHARES = (0.0, 0.0625, 0.25, 0.5625, 0.77, 0.88, 0.97)
+_RATIOS = (0.64, 0.59, 0.55, 0.53, 0.48, 0.39, 0.22)
 
 
 def upgrade_scores(table: list[float], shares: list[float]) -> list[float]:

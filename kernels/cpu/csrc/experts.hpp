@@ -104,19 +104,30 @@ class ExpertPass {
   struct Offsets {
     int count;
     uint8_t at[kSpan];
+
+    // The kernels take four vectors at a time. The list is padded with repeats, whose coefficients are zeros.
+    int padded_count() const { return divide_up(count, 4) * 4; }
+    void pad() { std::fill(at + count, at + padded_count(), at[0]); }
   };
 
   // Holds what one piece reads of one stage's down vectors.
   struct PieceDown {
-    alignas(kCacheLineBytes) int8_t coefficients[kSpan];  // They go with the span's offsets if those are `shared`.
+    alignas(kCacheLineBytes) int8_t coefficients[kSpan];  // They go with the span's offsets if its sharing is `dense`.
     Rounded rounded;
     Offsets offsets;
+  };
+
+  // Says how the pieces of a span share the work of decoding its down vectors. Each way gives the same sums.
+  enum class Sharing {
+    none,    // Each piece decodes its own vectors.
+    picked,  // All are decoded once, and each piece picks its own from them.
+    dense,   // All are decoded once, and each piece multiplies by all, with zeros for those that it lacks.
   };
 
   // Holds what all of a span's pieces read of one stage's down vectors.
   struct SpanDown {
     Offsets offsets;
-    bool shared;  // These are unpacked once for all the pieces, each of which has zeros for those that it lacks.
+    Sharing sharing;
   };
 
   // experts.cpp defines the following methods.
@@ -135,8 +146,9 @@ class ExpertPass {
 
   // experts_down.cpp defines the following methods.
   void round_coefficients(int span_index, const float* activations);
-  void list_down(int span_index, int stage);
-  void round_piece(int span_index, int piece_index, int stage, const uint8_t* positions, const float* activations);
+  void round_piece(const Span&, int piece_index, int stage, const float* activations);
+  void share_down(int span_index, int stage);
+  void spread_coefficients(const Span&, int stage, const Offsets& all);
   int find_down(const Span&, int stage, const Offsets&, const uint8_t** vectors) const;
   void add_span(int span_index, int prefetch_end, int thread, Range tiles, Range rows, int32_t* sums);
   void add_stage(int span_index, int next_index, int stage, int thread, Range tiles, Range rows, int32_t* sums);

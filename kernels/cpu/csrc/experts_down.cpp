@@ -9,8 +9,12 @@ namespace {
 
 // The sums of this many columns, for the rows of one expert, stay in L2 from one span to the next.
 constexpr int kStripColumns = 1024;
-// Unpacking a vector costs about as much as this many multiplications by it.
-constexpr int kUnpackingCost = 4;
+// Coefficients are padded with zeros to a multiple of this, so that rounding them takes only whole registers.
+constexpr int kRoundedAtOnce = 32;
+// These count the vector instructions that a register of levels takes, roughly.
+constexpr int kDecodingCost = 5;
+constexpr int kPickingCost = 2;
+constexpr int kMultiplyingCost = 2;
 
 }  // namespace
 
@@ -26,82 +30,100 @@ void ExpertPass::down(const CodedExperts& coded, const Selection& selection, con
 void ExpertPass::round_coefficients(int span_index, const float* activations) {
   const Span& span = spans_[span_index];
   for (int stage = 0; stage < stage_count(); ++stage) {
-    list_down(span_index, stage);
-    const Offsets& all = span_down(span_index, stage).offsets;
-    uint8_t positions[kSpan] = {};
-    for (int i = 0; i < all.count; ++i) positions[all.at[i]] = i;
     for (int piece = span.first_piece; piece < span.first_piece + span.pieces; ++piece)
-      round_piece(span_index, piece, stage, positions, activations);
+      round_piece(span, piece, stage, activations);
+    share_down(span_index, stage);
   }
 }
 
-// Lists the down vectors of a stage that each piece of a span reads, and those that any of them reads. Its loops store
-// every offset and count only some, which avoids unpredictable branches.
-void ExpertPass::list_down(int span_index, int stage) {
-  const Span& span = spans_[span_index];
-  uint8_t is_read[kSpan] = {};
-  int total = 0;
-  for (int index = span.first_piece; index < span.first_piece + span.pieces; ++index) {
-    const Piece piece = pieces_[index];
-    Offsets& own = piece_down(index, stage).offsets;
-    int count = 0;
-    if (selection_.depths) {
-      for (int i = 0; i < piece.entries; ++i) {
-        own.at[count] = offset_in(span, piece, i);
-        count += reads(piece.first_entry + i, kDown, stage);
-      }
-      for (int i = 0; i < count; ++i) is_read[own.at[i]] = true;
-    } else {
-      count = span.neurons;
-      std::iota(own.at, own.at + kSpan, uint8_t(0));
-      std::fill_n(is_read, kSpan, true);
+// Lists the down vectors of a stage that a piece reads, and rounds their coefficients. A coefficient is an activation
+// times the scale of its down vector and the routing weight.
+void ExpertPass::round_piece(const Span& span, int piece_index, int stage, const float* activations) {
+  const Piece piece = pieces_[piece_index];
+  PieceDown& down = piece_down(piece_index, stage);
+  const float* scales = stages_[stage]->down_scales + span.start;
+  const float* values = activations + piece.first_entry;
+  alignas(kCacheLineBytes) float exact[kSpan];
+  int count = 0;
+  if (selection_.depths) {
+    // Storing every entry and counting only some avoids an unpredictable branch.
+    const int32_t* neurons = selection_.neurons + piece.first_entry;
+    const uint8_t* depths = selection_.depths + piece.first_entry;
+    const int first_neuron = selection_.first_neuron + span.first_neuron;
+    for (int i = 0; i < piece.entries; ++i) {
+      const int offset = neurons[i] - first_neuron;
+      down.offsets.at[count] = offset;
+      exact[count] = values[i] * scales[offset] * piece.weight;
+      count += depth_of(depths[i], kDown) > stage;
     }
-    own.count = count;
-    total += count;
+  } else {
+    count = piece.entries;
+    std::iota(down.offsets.at, down.offsets.at + kSpan, uint8_t(0));
+    for (int i = 0; i < count; ++i) exact[i] = values[i] * scales[i] * piece.weight;
+  }
+  down.offsets.count = count;
+  down.offsets.pad();
+  const int rounded_count = divide_up(count, kRoundedAtOnce) * kRoundedAtOnce;
+  std::fill(exact + count, exact + rounded_count, 0);
+  down.rounded = kernels_.round_to_int8(exact, rounded_count, down.coefficients);
+}
+
+// Lists the down vectors of a stage that any piece of a span reads, and chooses the cheapest way to share them.
+void ExpertPass::share_down(int span_index, int stage) {
+  const Span& span = spans_[span_index];
+  SpanDown& all = span_down(span_index, stage);
+  if (span.pieces == 1 || !selection_.depths) {  // Every piece has the same vectors.
+    all = {.offsets = piece_down(span.first_piece, stage).offsets, .sharing = Sharing::dense};
+    return;
   }
 
-  SpanDown& all = span_down(span_index, stage);
+  uint8_t is_read[kSpan] = {};
+  int total = 0;
+  for (int piece = span.first_piece; piece < span.first_piece + span.pieces; ++piece) {
+    const Offsets& own = piece_down(piece, stage).offsets;
+    for (const uint8_t offset : std::span(own.at, own.count)) is_read[offset] = true;
+    total += own.padded_count();
+  }
   int count = 0;
   for (int offset = 0; offset < span.neurons; ++offset) {
     all.offsets.at[count] = offset;
     count += is_read[offset];
   }
   all.offsets.count = count;
-  all.shared = count * (kUnpackingCost + span.pieces) < total * (kUnpackingCost + 1);
-}
+  all.offsets.pad();
 
-// Rounds a piece's coefficients for one stage, in the order in which `add_stage` will list the vectors. A coefficient
-// is an activation times the scale of its down vector and the routing weight. `positions` gives each offset's place
-// among the span's.
-void ExpertPass::round_piece(int span_index, int piece_index, int stage, const uint8_t* positions,
-                             const float* activations) {
-  const Span& span = spans_[span_index];
-  const Piece piece = pieces_[piece_index];
-  PieceDown& down = piece_down(piece_index, stage);
-  const float* scales = stages_[stage]->down_scales + span.start;
-  const float* values = activations + piece.first_entry;
-  alignas(kCacheLineBytes) float exact[kSpan] = {};
-  if (down.offsets.count == span.neurons) {
-    for (int i = 0; i < piece.entries; ++i) exact[i] = values[i] * scales[i] * piece.weight;
+  const int unshared_cost = total * (kDecodingCost + kMultiplyingCost);
+  const int picked_cost = count * kDecodingCost + total * (kPickingCost + kMultiplyingCost);
+  const int dense_cost = count * (kDecodingCost + span.pieces * kMultiplyingCost);
+  if (dense_cost < std::min(unshared_cost, picked_cost)) {
+    all.sharing = Sharing::dense;
+    spread_coefficients(span, stage, all.offsets);
   } else {
-    float by_offset[kSpan];
-    for (int i = 0; i < piece.entries; ++i) by_offset[offset_in(span, piece, i)] = values[i];
-    const bool shared = span_down(span_index, stage).shared;
-    for (int i = 0; i < down.offsets.count; ++i) {
-      const int offset = down.offsets.at[i];
-      exact[shared ? positions[offset] : i] = by_offset[offset] * scales[offset] * piece.weight;
-    }
+    all.sharing = picked_cost < unshared_cost ? Sharing::picked : Sharing::none;
   }
-  down.rounded = kernels_.round_to_int8(exact, kSpan, down.coefficients);
 }
 
-// Writes the addresses of a stage's down vectors at these offsets of a span, and returns their number.
+// Moves each piece's coefficients to the places that their vectors have among `all` of the span's.
+void ExpertPass::spread_coefficients(const Span& span, int stage, const Offsets& all) {
+  uint8_t places[kSpan];
+  for (int i = 0; i < all.count; ++i) places[all.at[i]] = i;
+  for (int piece = span.first_piece; piece < span.first_piece + span.pieces; ++piece) {
+    PieceDown& down = piece_down(piece, stage);
+    int8_t spread[kSpan] = {};
+    for (int i = 0; i < down.offsets.count; ++i) spread[places[down.offsets.at[i]]] = down.coefficients[i];
+    std::ranges::copy(spread, down.coefficients);
+  }
+}
+
+// Writes the addresses of a stage's down vectors at these offsets of a span, with their padding, and returns their
+// number.
 int ExpertPass::find_down(const Span& span, int stage, const Offsets& offsets,
                           const uint8_t** __restrict vectors) const {
   const int64_t stride = stages_[stage]->vector_bytes();
   const uint8_t* first = stages_[stage]->down + span.start * stride;
-  for (int i = 0; i < offsets.count; ++i) vectors[i] = first + offsets.at[i] * stride;
-  return offsets.count;
+  const int count = offsets.padded_count();
+  for (int i = 0; i < count; ++i) vectors[i] = first + offsets.at[i] * stride;
+  return count;
 }
 
 // Adds one span to some tiles and rows of `sums`. Meanwhile it prefetches the next, if that is before `prefetch_end`.
@@ -124,20 +146,17 @@ void ExpertPass::add_stage(int span_index, int next_index, int stage, int thread
   const uint8_t* ahead[kSpan];
   int unfetched = find_down(spans_[next_index], stage, span_down(next_index, stage).offsets, ahead);
 
-  const auto combine = [&](const Offsets& offsets, int term_count) {
+  const auto list = [&](const Offsets& offsets) {
     const int count = find_down(span, stage, offsets, vectors);
-    const int padded = divide_up(count, 4) * 4;  // The kernel takes four vectors at a time.
-    const int ahead_count = std::max(padded, unfetched);
-    std::fill(vectors + count, vectors + padded, vectors[0]);
+    const int ahead_count = std::max(count, unfetched);
     std::fill(ahead + unfetched, ahead + ahead_count, vectors[0]);
-    unfetched = 0;  // Only the first call prefetches the next span.
-    const VectorList list{.at = vectors, .count = padded, .ahead = ahead, .ahead_count = ahead_count};
-    kernels_.codes(coded.book)
-        .combine(coded.book, list, coded.hidden, tiles.first, tiles.end, terms, term_count, scratch);
+    unfetched = 0;  // Only the first list prefetches the next span.
+    return VectorList{.at = vectors, .count = count, .ahead = ahead, .ahead_count = ahead_count};
   };
 
+  const CodeKernels& kernels = kernels_.codes(coded.book);
   const SpanDown& all = span_down(span_index, stage);
-  int shared_terms = 0;
+  int term_count = 0;
   for (int index = span.first_piece; index < span.first_piece + span.pieces; ++index) {
     const int row = pieces_[index].row;
     const PieceDown& down = piece_down(index, stage);
@@ -146,15 +165,22 @@ void ExpertPass::add_stage(int span_index, int next_index, int stage, int thread
     const Term term{.coefficients = down.coefficients,
                     .coefficient_sum = down.rounded.sum,
                     .scale = unit > 0 ? float(down.rounded.scale / unit) : 0,
-                    .out = sums + row * row_stride_};
-    if (all.shared) {
-      terms[shared_terms++] = term;
+                    .out = sums + row * row_stride_,
+                    .picks = down.offsets.at,
+                    .pick_count = down.offsets.padded_count()};
+    if (all.sharing == Sharing::none) {
+      kernels.combine(coded.book, list(down.offsets), coded.hidden, tiles.first, tiles.end, &term, 1, scratch);
     } else {
-      terms[0] = term;
-      combine(down.offsets, 1);
+      terms[term_count++] = term;
     }
   }
-  if (shared_terms > 0) combine(all.offsets, shared_terms);
+  if (term_count == 0) return;
+  if (all.sharing == Sharing::dense) {
+    kernels.combine(coded.book, list(all.offsets), coded.hidden, tiles.first, tiles.end, terms, term_count, scratch);
+  } else {
+    kernels.combine_picks(coded.book, list(all.offsets), all.offsets.at, coded.hidden, tiles.first, tiles.end, terms,
+                          term_count, scratch);
+  }
 }
 
 // Writes the down projection from the rounded coefficients. It adds up the pieces in fixed point, where order does not

@@ -6,6 +6,7 @@ namespace {
 
 // The hardware's own prefetching is no help with scattered vectors, so those are fetched from further ahead.
 constexpr int kScatteredAhead = 4 * kStreamAhead;
+constexpr int kMostVectorsAhead = 16;
 constexpr int kMostSpansAhead = 4;
 constexpr int kMostPartsPerSpan = 8;
 constexpr int kFloatsPerLine = kCacheLineBytes / sizeof(float);
@@ -109,10 +110,10 @@ void ExpertPass::project_chosen(int span_index, int stage, Range offsets, int th
   const CodedExperts& coded = *stages_[stage];
   const Span& span = spans_[span_index];
   Use* uses = pool_.scratch<Use>(thread, kSpanVectors * (span.pieces | 1));
-  UsedVector vectors[kSpanVectors + kSpan];
+  UsedVector vectors[kSpanVectors + kMostVectorsAhead];
   const int count = list_uses(span, stage, offsets, target, uses, vectors);
   if (count == 0) return;
-  const int lookahead = std::min(divide_up(kScatteredAhead, coded.vector_bytes()), kSpan);
+  const int lookahead = std::min(divide_up(kScatteredAhead, coded.vector_bytes()), kMostVectorsAhead);
   list_ahead(span_index, stage, offsets.end, std::span(vectors + count, lookahead));
   const RoundedRows rows{.values = inputs_.data(), .stride = row_stride_, .rounded = input_scales_.data()};
   kernels_.codes(coded.book).project_uses(coded.book, vectors, count, lookahead, coded.hidden, rows);

@@ -89,6 +89,9 @@ struct Term {
   int32_t coefficient_sum;
   float scale;
   int32_t* out;
+  // Only `combine_picks` reads these. They give the slot of each coefficient's vector, and include the padding.
+  const uint8_t* picks;
+  int pick_count;
 };
 
 // Keys and values are bf16 in strips of 32: word i holds element i in its low half and element i + 16 in its high
@@ -238,12 +241,15 @@ struct CodeKernels {
   // The sums are in an order that only `collect_sums` knows. It needs kCombineScratch bytes of scratch.
   void (*combine)(const Codebook&, VectorList vectors, int hidden, int first, int last, const Term* terms,
                   int term_count, uint8_t* scratch);
+  // Does the same for terms that each pick a few of the vectors. Vector i has the slot `slots[i]`, below kSpan.
+  void (*combine_picks)(const Codebook&, VectorList vectors, const uint8_t* slots, int hidden, int first, int last,
+                        const Term* terms, int term_count, uint8_t* scratch);
   // Codes one tile of 16 rows; see `search_tile` in isa/search.hpp.
   void (*search)(const Codebook&, float* targets, int64_t stride, const float* feedback, uint8_t* codes, float* errors);
 };
 constexpr int kUnpackedBytes = 16384;  // This is half of the smallest L1 cache.
 constexpr int64_t project_scratch(int64_t columns) { return kUnpackedBytes + 4 * columns; }
-constexpr int kCombineScratch = kSpan * (kBaseCode.tile_bytes() + 64);
+constexpr int kCombineScratch = kSpan * kBaseCode.tile_weights();
 constexpr int kSearchRows = 16;
 
 // Holds every kernel of one instruction set.

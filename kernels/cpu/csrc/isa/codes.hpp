@@ -1,5 +1,5 @@
 // Multiplies by coded vectors. `project` and `project_uses` compute gate and up as dot products, and `combine`
-// computes down as a weighted sum. kernels.hpp describes the codes, and what a weight's *level* is.
+// and `combine_picks` compute down as a weighted sum. kernels.hpp describes the codes, and what a weight's *level* is.
 #pragma once
 
 #include "vectors.hpp"
@@ -139,10 +139,10 @@ RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, C>& decode, const uint8_t*
   }
 }
 
-// Adds the products of one tile of gate and one of up to their two `sums`. They run side by side, to share the input's
+// Adds the products of one tile of each of two vectors to their two `sums`. They run side by side, to share the input's
 // loads.
 template <class Isa, Code C>
-RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t* gate, const uint8_t* up,
+RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t* one, const uint8_t* other,
                                    const int8_t* input, typename Isa::Sum* sums) {
   using U8 = typename Isa::U8;
   RAPIDMOE_UNROLL
@@ -150,7 +150,7 @@ RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t*
     RAPIDMOE_UNROLL
     for (int v = 0; v < 2; ++v) {
       U8 levels[C.dims];
-      decode(v == 0 ? gate : up, first, levels);
+      decode(v == 0 ? one : other, first, levels);
       RAPIDMOE_UNROLL
       for (int d = 0; d < C.dims; ++d) sums[v].add(levels[d], load<U8>(input + first + d * kTileCodes));
       const int adds = (first / Isa::kBytes + 1) * C.dims;
@@ -159,31 +159,27 @@ RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t*
   }
 }
 
-// Multiplies one neuron by one input without storing its levels.
-template <class Isa, Code C>
-RAPIDMOE_INLINE void project_codes(const Decoder<Isa, C>& decode, const uint8_t* tile, const uint8_t* ahead, int hidden,
-                                   const int8_t* input, int32_t* out) {
-  const VectorLayout layout{.code = C, .hidden = hidden};
-  const int vector_bytes = layout.bytes();
+// Multiplies two vectors by one input without storing their levels. Before it reads some `bytes` at an `offset` into
+// both, it calls prefetch_as_much(offset, bytes).
+template <class Isa, Code C, class Prefetch>
+RAPIDMOE_INLINE void project_pair(const Decoder<Isa, C>& decode, const uint8_t* one, const uint8_t* other,
+                                  VectorLayout layout, const int8_t* input, int32_t* out,
+                                  const Prefetch& prefetch_as_much) {
+  const int64_t tail_offset = layout.whole_tiles() * C.tile_bytes();
   // The tails are widened first. A wide load stalls if the narrow stores that it covers are recent.
-  WidenedTail<C> gate_tail, up_tail;
+  WidenedTail<C> one_tail, other_tail;
   if (layout.octets() > 0) {
-    const uint8_t* tail = tile + layout.whole_tiles() * C.tile_bytes();
-    gate_tail.read(tail, layout.octets());
-    up_tail.read(tail + vector_bytes, layout.octets());
+    one_tail.read(one + tail_offset, layout.octets());
+    other_tail.read(other + tail_offset, layout.octets());
   }
   typename Isa::Sum sums[2];
-  for (const int8_t* end = input + layout.tail_start(); input < end; input += C.tile_weights()) {
-    prefetch(ahead);
-    prefetch(ahead + C.tile_bytes());
-    project_tiles(decode, tile, tile + vector_bytes, input, sums);
-    tile += C.tile_bytes();
-    ahead += 2 * C.tile_bytes();
+  for (int64_t offset = 0; offset < tail_offset; offset += C.tile_bytes(), input += C.tile_weights()) {
+    prefetch_as_much(offset, C.tile_bytes());
+    project_tiles(decode, one + offset, other + offset, input, sums);
   }
   if (layout.octets() > 0) {
-    prefetch(ahead);
-    prefetch(ahead + layout.tail_bytes());
-    project_tiles(decode, gate_tail.tile(), up_tail.tile(), input, sums);
+    prefetch_as_much(tail_offset, layout.tail_bytes());
+    project_tiles(decode, one_tail.tile(), other_tail.tile(), input, sums);
   }
   Isa::totals(sums[0].lanes, sums[1].lanes, out);
 }
@@ -234,14 +230,21 @@ template <class Isa, Code C>
 RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs,
                              int input_count, int32_t* out, uint8_t* scratch) {
   const Decoder<Isa, C> decode(book);
+  const VectorLayout layout{.code = C, .hidden = hidden};
   if (input_count == 1) {
-    for (int n = 0; n < neurons.count; ++n)
-      project_codes(decode, neurons.at[n], neurons.ahead[n], hidden, inputs[0], out + 2 * n);
+    for (int n = 0; n < neurons.count; ++n) {
+      const uint8_t* gate = neurons.at[n];
+      const uint8_t* ahead = neurons.ahead[n];
+      project_pair(decode, gate, gate + layout.bytes(), layout, inputs[0], out + 2 * n, [&](int64_t offset, int bytes) {
+        prefetch(ahead + 2 * offset);
+        prefetch(ahead + 2 * offset + bytes);
+      });
+    }
     return;
   }
 
   // Unpack as many neurons as stay in L1, and run every input past them.
-  const int columns = VectorLayout{.code = C, .hidden = hidden}.columns();
+  const int columns = layout.columns();
   const int neurons_at_once = larger(1, kUnpackedBytes / (4 * columns)) * 2;
   for (int first = 0; first < neurons.count; first += neurons_at_once) {
     const int count = smaller(neurons_at_once, neurons.count - first);
@@ -297,6 +300,25 @@ RAPIDMOE_INLINE void project_group(const Decoder<Isa, C>& decode, const UsedVect
     vector.out[uses[i].entry] += coded_product(products[i], vector.scale, rows.rounded[uses[i].row]);
 }
 
+// Computes two consecutive `vectors` whose only uses are by the same row, while it prefetches the two at `ahead`.
+template <class Isa, Code C>
+RAPIDMOE_INLINE void project_single_uses(const Decoder<Isa, C>& decode, const UsedVector* vectors,
+                                         const UsedVector* ahead, VectorLayout layout, RoundedRows rows) {
+  const int row = vectors[0].uses->row;
+  const uint8_t* const later[] = {ahead[0].codes, ahead[1].codes};
+  const auto prefetch_both = [&](int64_t offset, int) {
+    prefetch(later[0] + offset);
+    prefetch(later[1] + offset);
+  };
+  int32_t products[2];
+  project_pair(decode, vectors[0].codes, vectors[1].codes, layout, rows.values + row * rows.stride, products,
+               prefetch_both);
+  prefetch_both(layout.bytes() - 1, 1);
+  RAPIDMOE_UNROLL
+  for (int v = 0; v < 2; ++v)
+    vectors[v].out[vectors[v].uses->entry] += coded_product(products[v], vectors[v].scale, rows.rounded[row]);
+}
+
 // Implements `CodeKernels::project_uses`. A vector has few uses, so it is decoded once for each group of them, which
 // costs less than storing its levels and loading them again.
 template <class Isa, Code C>
@@ -305,7 +327,14 @@ RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vector
   constexpr int kMostInputs = 5;  // The sums of more would not fit into AVX2's registers beside the decoder.
   const Decoder<Isa, C> decode(book);
   const VectorLayout layout{.code = C, .hidden = hidden};
-  for (const UsedVector* vector = vectors; vector < vectors + count; ++vector) {
+  const UsedVector* const end = vectors + count;
+  for (const UsedVector* vector = vectors; vector < end; ++vector) {
+    const bool both_used_once = vector + 1 < end && vector[0].use_count == 1 && vector[1].use_count == 1;
+    if (both_used_once && vector[0].uses->row == vector[1].uses->row) {
+      project_single_uses(decode, vector, vector + ahead, layout, rows);
+      ++vector;
+      continue;
+    }
     for (int first = 0; first < vector->use_count; first += kMostInputs) {
       with_constant<kMostInputs>(vector->use_count - first, [&](auto inputs) {
         project_group<Isa, C, inputs>(decode, *vector, vector->uses + first, vector[ahead].codes, layout, rows);
@@ -315,8 +344,8 @@ RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vector
 }
 
 // Adds `Registers` registers of columns to `Terms` terms. `levels_of(quad, levels)` supplies the levels of vectors
-// [4 quad, 4 quad + 4), as `Decoder` gives them when zipped.
-template <class Isa, Code C, int Registers, int Terms, class Levels>
+// [4 quad, 4 quad + 4), as `Decoder` gives them when zipped: `Dims` registers for each quarter.
+template <class Isa, int Dims, int Registers, int Terms, class Levels>
 RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const Term* terms, int column) {
   using I32 = typename Isa::I32;
   typename Isa::Sum sums[Terms][Registers];
@@ -343,7 +372,7 @@ RAPIDMOE_INLINE void combine_columns(const Levels& levels_of, int quads, const T
     for (int r = 0; r < Registers; ++r) {
       // A weight is 2 x its level - kTopLevel.
       const I32 exact = 2 * sums[t][r].lanes - kTopLevel * term.coefficient_sum;
-      int32_t* out = term.out + column + r / C.dims * Isa::kLanes + r % C.dims * kTileCodes;
+      int32_t* out = term.out + column + r / Dims * Isa::kLanes + r % Dims * kTileCodes;
       store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
     }
   }
@@ -358,7 +387,7 @@ RAPIDMOE_APART void combine_unpacked(const typename Isa::U8 (*unpacked)[C.dims],
     for (int d = 0; d < C.dims; ++d) levels[d] = Isa::load_once(&unpacked[quad][d]);
   };
   in_groups<Isa::kSums / C.dims>(term_count, [&](int term, auto size) {
-    combine_columns<Isa, C, C.dims, size>(stored, quads, terms + term, column);
+    combine_columns<Isa, C.dims, C.dims, size>(stored, quads, terms + term, column);
   });
 }
 
@@ -415,13 +444,61 @@ RAPIDMOE_KERNEL void combine(const Codebook& book, VectorList vectors, int hidde
     constexpr int kAtOnce = Isa::kSums / 2 / C.dims;
     if (term_count == 1) {  // With one term, the levels go straight from the registers into the sums.
       in_passes(Constant<kAtOnce>{}, [&](const auto& decoded, int column) {
-        combine_columns<Isa, C, kAtOnce * C.dims, 1>(decoded, quads, terms, column);
+        combine_columns<Isa, C.dims, kAtOnce * C.dims, 1>(decoded, quads, terms, column);
       });
     } else {
       in_passes(Constant<1>{}, [&](const auto& decoded, int column) {
         for (int quad = 0; quad < quads; ++quad) decoded(quad, unpacked[quad]);
         combine_unpacked<Isa, C>(unpacked, quads, terms, term_count, column);
       });
+    }
+  }
+}
+
+// Adds one tile of a term, whose vectors' levels are in their slots of `unpacked`.
+template <class Isa, Code C>
+RAPIDMOE_APART void combine_picked(const uint8_t (*unpacked)[C.tile_weights()], const Term term, int column) {
+  using U8 = typename Isa::U8;
+  using U16 = typename Isa::U16;
+  for (int first = 0; first < C.tile_weights(); first += Isa::kBytes) {
+    const auto zipped = [&](int64_t quad, U8* quarters) {
+      const auto levels = [&](int v) { return Isa::load_once(unpacked[term.picks[4 * quad + v]] + first); };
+      const auto pairs_01 = interleave(levels(0), levels(1));
+      const auto pairs_23 = interleave(levels(2), levels(3));
+      const auto low = interleave(U16(pairs_01.low), U16(pairs_23.low));
+      const auto high = interleave(U16(pairs_01.high), U16(pairs_23.high));
+      quarters[0] = U8(low.low);
+      quarters[1] = U8(low.high);
+      quarters[2] = U8(high.low);
+      quarters[3] = U8(high.high);
+    };
+    combine_columns<Isa, /*Dims=*/1, /*Registers=*/4, /*Terms=*/1>(zipped, term.pick_count / 4, &term, column + first);
+  }
+}
+
+// Implements `CodeKernels::combine_picks`. Each vector's tile is decoded once, and each term zips the levels of its
+// own.
+template <class Isa, Code C>
+RAPIDMOE_KERNEL void combine_picks(const Codebook& book, VectorList vectors, const uint8_t* slots, int hidden,
+                                   int first_tile, int last_tile, const Term* terms, int term_count, uint8_t* scratch) {
+  const Decoder<Isa, C> decode(book);
+  const VectorLayout layout{.code = C, .hidden = hidden};
+  auto* const unpacked = reinterpret_cast<uint8_t (*)[C.tile_weights()]>(scratch);
+  // The prefetches are spread over the terms, because the core would drop most of a burst.
+  const int prefetches_per_term = (vectors.ahead_count + term_count - 1) / term_count;
+
+  for (int tile = first_tile; tile < last_tile; ++tile) {
+    const int64_t offset = tile * C.tile_bytes();
+    const bool is_tail = tile == layout.whole_tiles();
+    for (int v = 0; v < vectors.count; ++v) {
+      WidenedTail<C> tail;
+      if (is_tail) tail.read(vectors.at[v] + offset, layout.octets());
+      unpack_tile(decode, is_tail ? tail.tile() : vectors.at[v] + offset, unpacked[slots[v]]);
+    }
+    for (int term = 0, v = 0; term < term_count; ++term) {
+      for (const int end = smaller(v + prefetches_per_term, vectors.ahead_count); v < end; ++v)
+        prefetch(vectors.ahead[v] + offset);
+      combine_picked<Isa, C>(unpacked, terms[term], tile * C.tile_weights());
     }
   }
 }

@@ -18,6 +18,7 @@ constexpr CodeKernels code_kernels() {
   return {.project = project<Isa, C>,
           .project_uses = project_uses<Isa, C>,
           .combine = combine<Isa, C>,
+          .combine_picks = combine_picks<Isa, C>,
           .search = search_tile<Isa, C>};
 }
 

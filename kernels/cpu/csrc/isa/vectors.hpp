@@ -30,6 +30,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "../kernels.hpp"
 
@@ -85,6 +86,29 @@ RAPIDMOE_INLINE T smaller(T a, T b) {
 template <class T>
 RAPIDMOE_INLINE T larger(T a, T b) {
   return a < b ? b : a;
+}
+
+template <class V>
+struct Interleaved {
+  V low, high;
+};
+
+// Returns the index, among the elements of two vectors in a row, of element i of their `Interleaved::low`.
+consteval int interleaved_source(int i, int elements, int per_16_bytes) {
+  return i / per_16_bytes * per_16_bytes + i % per_16_bytes / 2 + i % 2 * elements;
+}
+
+// Alternates the elements of a and b within every 16 bytes. `low` has those of the first 8 bytes, and `high` the rest.
+template <class V, int... I>
+RAPIDMOE_INLINE Interleaved<V> interleave(V a, V b, std::integer_sequence<int, I...>) {
+  constexpr int kGroup = 16 / sizeof(a[0]);
+  return {.low = __builtin_shufflevector(a, b, interleaved_source(I, sizeof...(I), kGroup)...),
+          .high = __builtin_shufflevector(a, b, (interleaved_source(I, sizeof...(I), kGroup) + kGroup / 2)...)};
+}
+
+template <class V>
+RAPIDMOE_INLINE Interleaved<V> interleave(V a, V b) {
+  return interleave(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
 }
 
 // Starts reading a cache line into L2. It cannot fault, so the address may lie past an array's end.

@@ -77,8 +77,8 @@ void ExpertPass::plan(Stages stages, const Selection& selection, const Pause& pa
     plan_expert(expert, {first, end});
     first = end;
   }
-  piece_downs_.reserve(pieces_.size() * stages.size());
-  span_downs_.reserve(spans_.size() * stages.size());
+  piece_downs_.reserve(pieces_.size());
+  span_downs_.reserve(spans_.size());
 }
 
 // Appends the spans of one expert in which any of its records has a neuron.

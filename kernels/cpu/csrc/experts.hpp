@@ -30,7 +30,7 @@ struct CodedExperts {
   int64_t vector_bytes() const { return layout().bytes(); }
 };
 
-// Points to the stages of one layer's residuals, first to last. Their codes all have the same `dims`.
+// Points to the stages of one layer's residuals, first to last. Two have kFirstStageCode and kSecondStageCode.
 using Stages = std::span<const CodedExperts* const>;
 
 // Lists the neurons that a pass computes.
@@ -100,21 +100,29 @@ class ExpertPass {
     bool add;
   };
 
-  // Lists some of a span's down vectors, by their positions within it.
-  struct Offsets {
-    int count;
-    uint8_t at[kSpan];
+  // Lists some of a span's down vectors, one stage after the other. A vector's *slot* is its stage x kSpan + its
+  // position within the span. The kernels take four at a time, so each stage is padded with repeats.
+  struct Slots {
+    int ends[kMostStages];
+    uint8_t at[kMostStages * kSpan];
 
-    // The kernels take four vectors at a time. The list is padded with repeats, whose coefficients are zeros.
-    int padded_count() const { return divide_up(count, 4) * 4; }
-    void pad() { std::fill(at + count, at + padded_count(), at[0]); }
+    int count() const { return ends[kMostStages - 1]; }
+    Range of_stage(int stage) const { return {stage > 0 ? ends[stage - 1] : 0, ends[stage]}; }
+
+    // Ends a stage, and any later ones, once `count` slots have been written in all. Returns that with the padding.
+    int end_stage(int stage, int count) {
+      for (; count % 4 != 0; ++count) at[count] = at[count - 1];
+      std::fill(ends + stage, ends + kMostStages, count);
+      return count;
+    }
   };
 
-  // Holds what one piece reads of one stage's down vectors.
+  // Holds what one piece reads of the down vectors.
   struct PieceDown {
-    alignas(kCacheLineBytes) int8_t coefficients[kSpan];  // They go with the span's offsets if its sharing is `dense`.
+    // These go with the piece's own slots or, if the span's sharing is `dense`, with the span's.
+    alignas(kCacheLineBytes) int8_t coefficients[kMostStages * kSpan];
     Rounded rounded;
-    Offsets offsets;
+    Slots slots;
   };
 
   // Says how the pieces of a span share the work of decoding its down vectors. Each way gives the same sums.
@@ -124,9 +132,9 @@ class ExpertPass {
     dense,   // All are decoded once, and each piece multiplies by all, with zeros for those that it lacks.
   };
 
-  // Holds what all of a span's pieces read of one stage's down vectors.
+  // Holds what all of a span's pieces read of the down vectors.
   struct SpanDown {
-    Offsets offsets;
+    Slots slots;
     Sharing sharing;
   };
 
@@ -146,12 +154,11 @@ class ExpertPass {
 
   // experts_down.cpp defines the following methods.
   void round_coefficients(int span_index, const float* activations);
-  void round_piece(const Span&, int piece_index, int stage, const float* activations);
-  void share_down(int span_index, int stage);
-  void spread_coefficients(const Span&, int stage, const Offsets& all);
-  int find_down(const Span&, int stage, const Offsets&, const uint8_t** vectors) const;
+  void round_piece(const Span&, int piece_index, const float* activations);
+  void share_down(int span_index);
+  void spread_coefficients(const Span&, const Slots& all);
+  int find_down(const Span&, const Slots&, int stage, const uint8_t** vectors) const;
   void add_span(int span_index, int prefetch_end, int thread, Range tiles, Range rows, int32_t* sums);
-  void add_stage(int span_index, int next_index, int stage, int thread, Range tiles, Range rows, int32_t* sums);
   void sum_down(float* outputs);
   void sum_by_neurons(float* outputs);
   void sum_by_columns(float* outputs);
@@ -197,8 +204,8 @@ class ExpertPass {
     return {pieces_.data() + span.first_piece, size_t(span.pieces)};
   }
   int stage_count() const { return stages_.size(); }
-  PieceDown& piece_down(int piece, int stage) { return piece_downs_.data()[piece * stage_count() + stage]; }
-  SpanDown& span_down(int span, int stage) { return span_downs_.data()[span * stage_count() + stage]; }
+  PieceDown& piece_down(int piece) { return piece_downs_.data()[piece]; }
+  SpanDown& span_down(int span) { return span_downs_.data()[span]; }
 
   Pool& pool_;
   const Kernels& kernels_;

@@ -26,161 +26,155 @@ void ExpertPass::down(const CodedExperts& coded, const Selection& selection, con
   sum_down(outputs);
 }
 
-// Finds the down vectors that each piece of a span reads in each stage, and rounds their coefficients to int8.
+// Finds the down vectors that each piece of a span reads, and rounds their coefficients to int8.
 void ExpertPass::round_coefficients(int span_index, const float* activations) {
   const Span& span = spans_[span_index];
-  for (int stage = 0; stage < stage_count(); ++stage) {
-    for (int piece = span.first_piece; piece < span.first_piece + span.pieces; ++piece)
-      round_piece(span, piece, stage, activations);
-    share_down(span_index, stage);
-  }
+  for (int piece = span.first_piece; piece < span.first_piece + span.pieces; ++piece)
+    round_piece(span, piece, activations);
+  share_down(span_index);
 }
 
-// Lists the down vectors of a stage that a piece reads, and rounds their coefficients. A coefficient is an activation
-// times the scale of its down vector and the routing weight.
-void ExpertPass::round_piece(const Span& span, int piece_index, int stage, const float* activations) {
+// Does that for one piece. A coefficient is an activation times the scale of its down vector and the routing weight.
+void ExpertPass::round_piece(const Span& span, int piece_index, const float* activations) {
   const Piece piece = pieces_[piece_index];
-  PieceDown& down = piece_down(piece_index, stage);
-  const float* scales = stages_[stage]->down_scales + span.start;
+  PieceDown& down = piece_down(piece_index);
   const float* values = activations + piece.first_entry;
-  alignas(kCacheLineBytes) float exact[kSpan];
+  alignas(kCacheLineBytes) float exact[kMostStages * kSpan + kRoundedAtOnce];
   int count = 0;
-  if (selection_.depths) {
-    // Storing every entry and counting only some avoids an unpredictable branch.
-    const int32_t* neurons = selection_.neurons + piece.first_entry;
-    const uint8_t* depths = selection_.depths + piece.first_entry;
-    const int first_neuron = selection_.first_neuron + span.first_neuron;
-    for (int i = 0; i < piece.entries; ++i) {
-      const int offset = neurons[i] - first_neuron;
-      down.offsets.at[count] = offset;
-      exact[count] = values[i] * scales[offset] * piece.weight;
-      count += depth_of(depths[i], kDown) > stage;
+  for (int stage = 0; stage < stage_count(); ++stage) {
+    const float* scales = stages_[stage]->down_scales + span.start;
+    if (selection_.depths) {
+      const int32_t* neurons = selection_.neurons + piece.first_entry;
+      const uint8_t* depths = selection_.depths + piece.first_entry;
+      const int first_neuron = selection_.first_neuron + span.first_neuron;
+      // Storing every entry and counting only some avoids an unpredictable branch.
+      for (int i = 0; i < piece.entries; ++i) {
+        const int offset = neurons[i] - first_neuron;
+        down.slots.at[count] = stage * kSpan + offset;
+        exact[count] = values[i] * scales[offset] * piece.weight;
+        count += depth_of(depths[i], kDown) > stage;
+      }
+    } else {
+      std::iota(down.slots.at + count, down.slots.at + count + kSpan, uint8_t(stage * kSpan));
+      for (int i = 0; i < piece.entries; ++i) exact[count + i] = values[i] * scales[i] * piece.weight;
+      count += piece.entries;
     }
-  } else {
-    count = piece.entries;
-    std::iota(down.offsets.at, down.offsets.at + kSpan, uint8_t(0));
-    for (int i = 0; i < count; ++i) exact[i] = values[i] * scales[i] * piece.weight;
+    std::fill_n(exact + count, kRoundedAtOnce, 0);
+    count = down.slots.end_stage(stage, count);
   }
-  down.offsets.count = count;
-  down.offsets.pad();
-  const int rounded_count = divide_up(count, kRoundedAtOnce) * kRoundedAtOnce;
-  std::fill(exact + count, exact + rounded_count, 0);
-  down.rounded = kernels_.round_to_int8(exact, rounded_count, down.coefficients);
+  down.rounded = kernels_.round_to_int8(exact, divide_up(count, kRoundedAtOnce) * kRoundedAtOnce, down.coefficients);
 }
 
-// Lists the down vectors of a stage that any piece of a span reads, and chooses the cheapest way to share them.
-void ExpertPass::share_down(int span_index, int stage) {
+// Lists the down vectors that any piece of a span reads, and chooses the cheapest way to share them.
+void ExpertPass::share_down(int span_index) {
   const Span& span = spans_[span_index];
-  SpanDown& all = span_down(span_index, stage);
+  SpanDown& all = span_down(span_index);
   if (span.pieces == 1 || !selection_.depths) {  // Every piece has the same vectors.
-    all = {.offsets = piece_down(span.first_piece, stage).offsets, .sharing = Sharing::dense};
+    all = {.slots = piece_down(span.first_piece).slots, .sharing = Sharing::dense};
     return;
   }
 
-  uint8_t is_read[kSpan] = {};
+  uint8_t is_read[kMostStages * kSpan] = {};
   int total = 0;
   for (int piece = span.first_piece; piece < span.first_piece + span.pieces; ++piece) {
-    const Offsets& own = piece_down(piece, stage).offsets;
-    for (const uint8_t offset : std::span(own.at, own.count)) is_read[offset] = true;
-    total += own.padded_count();
+    const Slots& own = piece_down(piece).slots;
+    for (const uint8_t slot : std::span(own.at, own.count())) is_read[slot] = true;
+    total += own.count();
   }
   int count = 0;
-  for (int offset = 0; offset < span.neurons; ++offset) {
-    all.offsets.at[count] = offset;
-    count += is_read[offset];
+  for (int stage = 0; stage < stage_count(); ++stage) {
+    for (int slot = stage * kSpan; slot < stage * kSpan + span.neurons; ++slot) {
+      all.slots.at[count] = slot;
+      count += is_read[slot];
+    }
+    count = all.slots.end_stage(stage, count);
   }
-  all.offsets.count = count;
-  all.offsets.pad();
 
   const int unshared_cost = total * (kDecodingCost + kMultiplyingCost);
   const int picked_cost = count * kDecodingCost + total * (kPickingCost + kMultiplyingCost);
   const int dense_cost = count * (kDecodingCost + span.pieces * kMultiplyingCost);
   if (dense_cost < std::min(unshared_cost, picked_cost)) {
     all.sharing = Sharing::dense;
-    spread_coefficients(span, stage, all.offsets);
+    spread_coefficients(span, all.slots);
   } else {
     all.sharing = picked_cost < unshared_cost ? Sharing::picked : Sharing::none;
   }
 }
 
 // Moves each piece's coefficients to the places that their vectors have among `all` of the span's.
-void ExpertPass::spread_coefficients(const Span& span, int stage, const Offsets& all) {
-  uint8_t places[kSpan];
-  for (int i = 0; i < all.count; ++i) places[all.at[i]] = i;
+void ExpertPass::spread_coefficients(const Span& span, const Slots& all) {
+  uint8_t places[kMostStages * kSpan];
+  for (int i = 0; i < all.count(); ++i) places[all.at[i]] = i;
   for (int piece = span.first_piece; piece < span.first_piece + span.pieces; ++piece) {
-    PieceDown& down = piece_down(piece, stage);
-    int8_t spread[kSpan] = {};
-    for (int i = 0; i < down.offsets.count; ++i) spread[places[down.offsets.at[i]]] = down.coefficients[i];
-    std::ranges::copy(spread, down.coefficients);
+    PieceDown& down = piece_down(piece);
+    int8_t spread[kMostStages * kSpan] = {};
+    // Padding repeats a slot with a zero, which must not replace its coefficient.
+    for (int i = 0; i < down.slots.count(); ++i) spread[places[down.slots.at[i]]] += down.coefficients[i];
+    std::copy_n(spread, all.count(), down.coefficients);
   }
 }
 
-// Writes the addresses of a stage's down vectors at these offsets of a span, with their padding, and returns their
-// number.
-int ExpertPass::find_down(const Span& span, int stage, const Offsets& offsets,
-                          const uint8_t** __restrict vectors) const {
+// Writes the addresses of the down vectors that a span has in these slots of one stage, and returns their number.
+int ExpertPass::find_down(const Span& span, const Slots& slots, int stage, const uint8_t** __restrict vectors) const {
   const int64_t stride = stages_[stage]->vector_bytes();
   const uint8_t* first = stages_[stage]->down + span.start * stride;
-  const int count = offsets.padded_count();
-  for (int i = 0; i < count; ++i) vectors[i] = first + offsets.at[i] * stride;
-  return count;
+  const Range listed = slots.of_stage(stage);
+  for (int i = 0; i < listed.size(); ++i) vectors[i] = first + slots.at[listed.first + i] % kSpan * stride;
+  return listed.size();
 }
 
 // Adds one span to some tiles and rows of `sums`. Meanwhile it prefetches the next, if that is before `prefetch_end`.
 void ExpertPass::add_span(int span_index, int prefetch_end, int thread, Range tiles, Range rows, int32_t* sums) {
-  const int next_index = std::min(span_index + 1, prefetch_end - 1);
-  for (int stage = 0; stage < stage_count(); ++stage)
-    add_stage(span_index, next_index, stage, thread, tiles, rows, sums);
-}
-
-// Does that for one stage.
-void ExpertPass::add_stage(int span_index, int next_index, int stage, int thread, Range tiles, Range rows,
-                           int32_t* sums) {
-  const CodedExperts& coded = *stages_[stage];
   const Span& span = spans_[span_index];
   ScratchArena arena(pool_, thread, kCombineScratch + span.pieces * sizeof(Term));
   auto* scratch = arena.take<uint8_t>(kCombineScratch);
   auto* terms = arena.take<Term>(span.pieces);
 
-  const uint8_t* vectors[kSpan];
-  const uint8_t* ahead[kSpan];
-  int unfetched = find_down(spans_[next_index], stage, span_down(next_index, stage).offsets, ahead);
+  const uint8_t* vectors[kMostStages][kSpan];
+  const uint8_t* ahead[kMostStages][kSpan];
+  int unfetched[kMostStages];
+  const int next_index = std::min(span_index + 1, prefetch_end - 1);
+  for (int stage = 0; stage < stage_count(); ++stage)
+    unfetched[stage] = find_down(spans_[next_index], span_down(next_index).slots, stage, ahead[stage]);
 
-  const auto list = [&](const Offsets& offsets) {
-    const int count = find_down(span, stage, offsets, vectors);
-    const int ahead_count = std::max(count, unfetched);
-    std::fill(ahead + unfetched, ahead + ahead_count, vectors[0]);
-    unfetched = 0;  // Only the first list prefetches the next span.
-    return VectorList{.at = vectors, .count = count, .ahead = ahead, .ahead_count = ahead_count};
+  const auto list = [&](const Slots& slots) {
+    DownVectors down{.stages = {}, .hidden = layout_.hidden};
+    down.stages[kMostStages - 1].book = &stages_.back()->book;  // Even an empty list has one.
+    for (int stage = 0; stage < stage_count(); ++stage) {
+      const int count = find_down(span, slots, stage, vectors[stage]);
+      const int ahead_count = std::max(count, unfetched[stage]);
+      for (int i = unfetched[stage]; i < ahead_count; ++i) ahead[stage][i] = vectors[stage][0];
+      unfetched[stage] = 0;  // Only the first list prefetches the next span.
+      down.stages[stage] = {
+          .book = &stages_[stage]->book,
+          .vectors = {.at = vectors[stage], .count = count, .ahead = ahead[stage], .ahead_count = ahead_count},
+          .slots = slots.at + slots.of_stage(stage).first};
+    }
+    return down;
   };
 
-  const CodeKernels& kernels = kernels_.codes(coded.book);
-  const SpanDown& all = span_down(span_index, stage);
+  const CodeKernels& kernels = kernels_.codes(stages_.front()->book);
+  const SpanDown& all = span_down(span_index);
   int term_count = 0;
   for (int index = span.first_piece; index < span.first_piece + span.pieces; ++index) {
     const int row = pieces_[index].row;
-    const PieceDown& down = piece_down(index, stage);
-    if (row < rows.first || row >= rows.end || down.offsets.count == 0) continue;
+    const PieceDown& down = piece_down(index);
+    if (row < rows.first || row >= rows.end || down.slots.count() == 0) continue;
     const double unit = units_[row];
     const Term term{.coefficients = down.coefficients,
                     .coefficient_sum = down.rounded.sum,
                     .scale = unit > 0 ? float(down.rounded.scale / unit) : 0,
                     .out = sums + row * row_stride_,
-                    .picks = down.offsets.at,
-                    .pick_count = down.offsets.padded_count()};
+                    .picks = down.slots.at,
+                    .pick_count = down.slots.count()};
     if (all.sharing == Sharing::none) {
-      kernels.combine(coded.book, list(down.offsets), coded.hidden, tiles.first, tiles.end, &term, 1, scratch);
+      kernels.combine(list(down.slots), tiles.first, tiles.end, &term, 1, scratch);
     } else {
       terms[term_count++] = term;
     }
   }
-  if (term_count == 0) return;
-  if (all.sharing == Sharing::dense) {
-    kernels.combine(coded.book, list(all.offsets), coded.hidden, tiles.first, tiles.end, terms, term_count, scratch);
-  } else {
-    kernels.combine_picks(coded.book, list(all.offsets), all.offsets.at, coded.hidden, tiles.first, tiles.end, terms,
-                          term_count, scratch);
-  }
+  const auto combine_shared = all.sharing == Sharing::dense ? kernels.combine : kernels.combine_picks;
+  if (term_count > 0) combine_shared(list(all.slots), tiles.first, tiles.end, terms, term_count, scratch);
 }
 
 // Writes the down projection from the rounded coefficients. It adds up the pieces in fixed point, where order does not
@@ -188,10 +182,8 @@ void ExpertPass::add_stage(int span_index, int next_index, int stage, int thread
 void ExpertPass::sum_down(float* outputs) {
   units_.assign(selection_.rows, 0);
   for (int piece = 0; piece < std::ssize(pieces_); ++piece) {
-    for (int stage = 0; stage < stage_count(); ++stage) {
-      const Rounded rounded = piece_down(piece, stage).rounded;
-      units_[pieces_[piece].row] += double(rounded.scale) * (rounded.magnitude * kTopLevel) * 0x1p-30;
-    }
+    const Rounded rounded = piece_down(piece).rounded;
+    units_[pieces_[piece].row] += double(rounded.scale) * (rounded.magnitude * kTopLevel) * 0x1p-30;
   }
   if (selection_.rows <= kFewRows) {
     sum_by_neurons(outputs);

@@ -9,6 +9,7 @@
 
 #include "gated_delta.hpp"
 #include "matrices.hpp"
+#include "stages.hpp"
 
 namespace rapidmoe {
 
@@ -83,9 +84,22 @@ struct VectorList {
   int ahead_count;
 };
 
+// Lists the down vectors of one stage, or of the bases. They are padded to a multiple of 4, and are at most kSpan.
+struct StageVectors {
+  const Codebook* book;
+  VectorList vectors;
+  const uint8_t* slots;  // Each vector has a number of its own, by which a `Term` picks it.
+};
+
+// Lists the vectors of a weighted sum. The second list is empty unless the first has kFirstStageCode.
+struct DownVectors {
+  StageVectors stages[kMostStages];
+  int hidden;
+};
+
 // Describes one row's weighted sum of coded vectors: out += round(scale x the sum of coefficient x weight).
 struct Term {
-  const int8_t* coefficients;  // There is one per vector, and zeros pad them to a multiple of 4.
+  const int8_t* coefficients;  // There is one for each vector of each stage, and those of padding are zeros.
   int32_t coefficient_sum;
   float scale;
   int32_t* out;
@@ -237,19 +251,17 @@ struct CodeKernels {
   // Adds each vector's products with the rows that use it to its output. Vector i prefetches vector i + `ahead`, so
   // the array goes on for so many after `count`.
   void (*project_uses)(const Codebook&, const UsedVector* vectors, int count, int ahead, int hidden, RoundedRows);
-  // Adds tiles [first, last) of each term's weighted sum. `vectors` is padded to a multiple of 4, at most kSpan.
-  // The sums are in an order that only `collect_sums` knows. It needs kCombineScratch bytes of scratch.
-  void (*combine)(const Codebook&, VectorList vectors, int hidden, int first, int last, const Term* terms,
-                  int term_count, uint8_t* scratch);
-  // Does the same for terms that each pick a few of the vectors. Vector i has the slot `slots[i]`, below kSpan.
-  void (*combine_picks)(const Codebook&, VectorList vectors, const uint8_t* slots, int hidden, int first, int last,
-                        const Term* terms, int term_count, uint8_t* scratch);
+  // Adds tiles [first, last) of each term's weighted sum. The sums are in an order that only `collect_sums` knows. It
+  // needs kCombineScratch bytes of scratch.
+  void (*combine)(const DownVectors&, int first, int last, const Term* terms, int term_count, uint8_t* scratch);
+  // Does the same for terms that each pick a few of the vectors.
+  void (*combine_picks)(const DownVectors&, int first, int last, const Term* terms, int term_count, uint8_t* scratch);
   // Codes one tile of 16 rows; see `search_tile` in isa/search.hpp.
   void (*search)(const Codebook&, float* targets, int64_t stride, const float* feedback, uint8_t* codes, float* errors);
 };
 constexpr int kUnpackedBytes = 16384;  // This is half of the smallest L1 cache.
 constexpr int64_t project_scratch(int64_t columns) { return kUnpackedBytes + 4 * columns; }
-constexpr int kCombineScratch = kSpan * kBaseCode.tile_weights();
+constexpr int kCombineScratch = kMostStages * kSpan * kFirstStageCode.tile_weights();  // The bases need as much.
 constexpr int kSearchRows = 16;
 
 // Holds every kernel of one instruction set.

@@ -55,7 +55,9 @@ CodedExperts coded_experts(Array codebook, Array gate_up, Array gate_up_scales, 
 // These two tell whether a pass can read these stages together. Coded ones share their inputs and their sums.
 bool fit_together(const std::vector<const BlockExperts*>& stages) { return stages.size() <= 1; }
 bool fit_together(const std::vector<const CodedExperts*>& stages) {
-  return stages.size() <= 1 || (stages.size() == kMostStages && stages[0]->book.code.dims == stages[1]->book.code.dims);
+  if (stages.size() <= 1) return true;
+  return stages.size() == kMostStages && stages[0]->book.code == kFirstStageCode &&
+         stages[1]->book.code == kSecondStageCode;
 }
 
 // Registers an MoE layer with a refiner, which copies any `biases` [experts, 2, width] of its bases' gate and up.

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "attention.hpp"
-#include "codes.hpp"
+#include "combine.hpp"
 #include "entries.hpp"
 #include "gated_delta.hpp"
 #include "gathered_attention.hpp"
 #include "products.hpp"
+#include "project.hpp"
 #include "rows.hpp"
 #include "search.hpp"
 

@@ -112,6 +112,7 @@ RAPIDMOE_INLINE Interleaved<V> interleave(V a, V b) {
 }
 
 // Starts reading a cache line into L2. It cannot fault, so the address may lie past an array's end.
+// Call it only from code that is always inlined or does more, because GCC drops calls to a lambda that only prefetches.
 RAPIDMOE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, /*write=*/0, /*locality=*/2); }
 
 // Passes a compile-time number to a lambda.

@@ -149,6 +149,7 @@ class ExpertPass {
   bool reads_every_gate_and_up(const Span&, int stage) const;
   void project_whole(int span_index, int stage, Range offsets, int thread, GateUpTarget);
   void project_chosen(int span_index, int stage, Range offsets, int thread, GateUpTarget);
+  int list_readers(const Piece&, int stage, uint8_t* readers) const;
   int list_uses(const Span&, int stage, Range offsets, GateUpTarget, Use* uses, UsedVector* vectors) const;
   void list_ahead(int span_index, int stage, int first_offset, std::span<UsedVector> vectors) const;
 

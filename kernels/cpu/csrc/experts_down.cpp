@@ -47,12 +47,16 @@ void ExpertPass::round_piece(const Span& span, int piece_index, const float* act
       const int32_t* neurons = selection_.neurons + piece.first_entry;
       const uint8_t* depths = selection_.depths + piece.first_entry;
       const int first_neuron = selection_.first_neuron + span.first_neuron;
-      // Storing every entry and counting only some avoids an unpredictable branch.
+      uint8_t readers[kSpan];
+      int reader_count = 0;
       for (int i = 0; i < piece.entries; ++i) {
+        readers[reader_count] = i;  // Storing every entry and counting only some avoids an unpredictable branch.
+        reader_count += depth_of(depths[i], kDown) > stage;
+      }
+      for (const int i : std::span(readers, reader_count)) {
         const int offset = neurons[i] - first_neuron;
         down.slots.at[count] = stage * kSpan + offset;
-        exact[count] = values[i] * scales[offset] * piece.weight;
-        count += depth_of(depths[i], kDown) > stage;
+        exact[count++] = values[i] * scales[offset] * piece.weight;
       }
     } else {
       std::iota(down.slots.at + count, down.slots.at + count + kSpan, uint8_t(stage * kSpan));

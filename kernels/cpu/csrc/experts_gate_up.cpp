@@ -119,10 +119,23 @@ void ExpertPass::project_chosen(int span_index, int stage, Range offsets, int th
   kernels_.codes(coded.book).project_uses(coded.book, vectors, count, lookahead, coded.hidden, rows);
 }
 
+// Lists the gate and up vectors of a piece that read a stage, as 2 x the entry's place in the piece + kGate or kUp, and
+// returns their number. Storing every item and counting only some avoids unpredictable branches.
+int ExpertPass::list_readers(const Piece& piece, int stage, uint8_t* __restrict readers) const {
+  const uint8_t* depths = selection_.depths + piece.first_entry;
+  const int entries = piece.entries;
+  int count = 0;
+  for (int i = 0; i < entries; ++i) {
+    for (const int vector : {kGate, kUp}) {
+      readers[count] = 2 * i + vector;
+      count += depth_of(depths[i], vector) > stage;
+    }
+  }
+  return count;
+}
+
 // Turns the pieces' lists of neurons into each vector's list of uses, so that a vector is fetched only once for all
 // the rows that read it. Writes the `vectors` at these offsets that have any use, and returns their number.
-//
-// Its loops store every item and count only some, which avoids unpredictable branches.
 int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarget target, Use* __restrict uses,
                           UsedVector* __restrict vectors) const {
   const CodedExperts& coded = *stages_[stage];
@@ -132,7 +145,7 @@ int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarg
   int count = 0;
   const auto list_vector = [&](int offset, int vector, const Use* own_uses, int use_count) {
     vectors[count] = {.codes = codes + (2 * offset + vector) * vector_bytes,
-                      .scale = scales[2 * offset + vector],
+                      .scale = scales + 2 * offset + vector,
                       .use_count = use_count,
                       .uses = own_uses,
                       .out = vector == kGate ? target.gate : target.up};
@@ -140,13 +153,14 @@ int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarg
   };
 
   const auto pieces = pieces_of(span);
+  uint8_t readers[kSpanVectors];
   if (span.pieces == 1) {  // This is the common case in decode, and needs no sorting.
     const Piece& piece = pieces.front();
-    for (int i = 0; i < piece.entries; ++i) {
-      const int offset = offset_in(span, piece, i);
+    for (const int reader : std::span(readers, list_readers(piece, stage, readers))) {
+      const int offset = offset_in(span, piece, reader / 2);
       if (offset < offsets.first || offset >= offsets.end) continue;
-      uses[i] = {.row = piece.row, .entry = piece.first_entry + i};
-      for (const int vector : {kGate, kUp}) list_vector(offset, vector, uses + i, reads(uses[i].entry, vector, stage));
+      uses[count] = {.row = piece.row, .entry = piece.first_entry + reader / 2};
+      list_vector(offset, reader % 2, uses + count, 1);
     }
     return count;
   }
@@ -162,13 +176,9 @@ int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarg
       prefetch_floats(target.gate + piece.first_entry, piece.entries);
       prefetch_floats(target.up + piece.first_entry, piece.entries);
     }
-    for (int i = 0; i < piece.entries; ++i) {
-      const Use use{.row = piece.row, .entry = piece.first_entry + i};
-      const int gate = 2 * offset_in(span, piece, i);
-      for (const int vector : {kGate, kUp}) {
-        uses[(gate + vector) * stride + use_counts[gate + vector]] = use;
-        use_counts[gate + vector] += reads(use.entry, vector, stage);
-      }
+    for (const int reader : std::span(readers, list_readers(piece, stage, readers))) {
+      const int vector = 2 * offset_in(span, piece, reader / 2) + reader % 2;
+      uses[vector * stride + use_counts[vector]++] = {.row = piece.row, .entry = piece.first_entry + reader / 2};
     }
   }
   for (int offset = offsets.first; offset < offsets.end; ++offset)
@@ -188,13 +198,12 @@ void ExpertPass::list_ahead(int span_index, int stage, int first_offset, std::sp
     const Span& span = spans_[index];
     if (first_offset == span.neurons) continue;
     const Piece& piece = pieces_[span.first_piece];
-    for (int i = 0; i < piece.entries; ++i) {
-      const int offset = offset_in(span, piece, i);
-      for (const int vector : {kGate, kUp}) {
-        vectors[listed].codes = coded.gate_up + (2 * (span.start + offset) + vector) * vector_bytes;
-        listed += offset >= first_offset && reads(piece.first_entry + i, vector, stage);
-        if (listed == vectors.size()) return;
-      }
+    uint8_t readers[kSpanVectors];
+    for (const int reader : std::span(readers, list_readers(piece, stage, readers))) {
+      const int offset = offset_in(span, piece, reader / 2);
+      if (offset < first_offset) continue;
+      vectors[listed++].codes = coded.gate_up + (2 * (span.start + offset) + reader % 2) * vector_bytes;
+      if (listed == vectors.size()) return;
     }
   }
   for (UsedVector& vector : vectors.subspan(listed)) vector.codes = coded.gate_up;

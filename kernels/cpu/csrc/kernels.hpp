@@ -219,7 +219,7 @@ struct Use {
 // Describes a gate or up vector that some rows read.
 struct UsedVector {
   const uint8_t* codes;
-  float scale;
+  const float* scale;  // It is read last, so that its prefetch has time.
   int use_count;
   const Use* uses;
   float* out;

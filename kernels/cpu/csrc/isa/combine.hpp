@@ -15,10 +15,10 @@ class ColumnSums {
   // `Decoder` gives them when zipped.
   template <class Levels>
   RAPIDMOE_INLINE void add(const Levels& levels_of, int quads, const Term* terms, int64_t first_vector) {
-    in_groups<Isa::kAddsPerFold>(quads, [&](int first, auto size) {
+    const auto add_and_fold = [&](int64_t first, auto size) {
       RAPIDMOE_UNROLL
       for (int step = 0; step < size.value; ++step) {
-        const int64_t quad = int64_t(first) + step;
+        const int64_t quad = first + step;
         typename Isa::U8 levels[Registers];
         levels_of(quad, levels);
         RAPIDMOE_UNROLL
@@ -30,7 +30,13 @@ class ColumnSums {
       }
       RAPIDMOE_UNROLL
       for (int i = 0; i < Terms * Registers; ++i) sums_[i / Registers][i % Registers].fold();
-    });
+    };
+    int64_t first = 0;
+    for (; first + Isa::kAddsPerFold <= quads; first += Isa::kAddsPerFold)
+      add_and_fold(first, Constant<Isa::kAddsPerFold>{});
+    if constexpr (Isa::kAddsPerFold > 1)
+      if (first < quads)
+        with_constant<Isa::kAddsPerFold - 1>(quads - first, [&](auto size) { add_and_fold(first, size); });
   }
 
   // Adds the sums to the terms' outputs, from `column` on. Each quarter of a zipped tile has had `Dims` registers.
@@ -40,12 +46,14 @@ class ColumnSums {
     RAPIDMOE_UNROLL
     for (int t = 0; t < Terms; ++t) {
       const Term term = terms[t];
+      // A weight is 2 x (its level - kTopLevel / 2). The sums are small enough for floats to hold their halves exactly.
+      const float offset = kTopLevel / 2.f * term.coefficient_sum;
+      const float scale = 2 * term.scale;
       RAPIDMOE_UNROLL
       for (int r = 0; r < Registers; ++r) {
-        // A weight is 2 x its level - kTopLevel.
-        const I32 exact = 2 * sums_[t][r].lanes - kTopLevel * term.coefficient_sum;
+        const auto exact = __builtin_convertvector(sums_[t][r].lanes, typename Isa::F32) - offset;
         int32_t* out = term.out + column + r / Dims * Isa::kLanes + r % Dims * kTileCodes;
-        store(out, load<I32>(out) + Isa::nearest(__builtin_convertvector(exact, typename Isa::F32) * term.scale));
+        store(out, load<I32>(out) + Isa::nearest(exact * scale));
       }
     }
   }
@@ -132,52 +140,62 @@ class ZippedStage {
   int64_t offset_ = 0;
 };
 
-// Adds one tile of all the `stages`, whose codes have `Dims` weights, to the terms. `scratch` is for their levels.
-template <class Isa, int Dims, class... Stages>
-RAPIDMOE_INLINE void combine_tile(int tile, const Term* terms, int term_count, uint8_t* scratch, Stages&... stages) {
-  constexpr int kPasses = 4 * kTileCodes / Isa::kBytes;
-  const auto column_of = [&](int pass) { return tile * kTileCodes * Dims + pass * Isa::kLanes; };
-  (stages.zip(tile), ...);
-
-  if (term_count == 1) {  // With one term, the levels go straight from the registers into the sums.
-    constexpr int kQuarters = Isa::kSums / 2 / Dims;
-    RAPIDMOE_UNROLL
-    for (int pass = 0; pass < kPasses; pass += kQuarters) {
-      ColumnSums<Isa, kQuarters * Dims, 1> sums;
-      (sums.add(stages.template levels_of<kQuarters>(pass), stages.quads, terms, stages.first_vector), ...);
-      sums.template finish<Dims>(terms, column_of(pass));
+// Calls add_tile(column, stages...) for each of some tiles, once all the stages have zipped it.
+template <class Isa, Code C, class AddTile>
+RAPIDMOE_INLINE void for_zipped_tiles(const DownVectors& down, int first_tile, int last_tile, uint8_t* scratch,
+                                      const AddTile& add_tile) {
+  const auto run = [&](auto... stages) {
+    for (int tile = first_tile; tile < last_tile; ++tile) {
+      (stages.zip(tile), ...);
+      add_tile(tile * C.tile_weights(), stages...);
     }
-    return;
-  }
-
-  auto* const unpacked = reinterpret_cast<typename Isa::U8(*)[Dims]>(scratch);
-  RAPIDMOE_UNROLL
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const auto unpack = [&](const auto& stage) {
-      const auto levels_of = stage.template levels_of<1>(pass);
-      for (int quad = 0; quad < stage.quads; ++quad) levels_of(quad, unpacked[stage.first_vector / 4 + quad]);
-    };
-    (unpack(stages), ...);
-    combine_unpacked<Isa, Dims>(unpacked, (stages.quads + ...), terms, term_count, column_of(pass));
+  };
+  const ZippedStage<Isa, C> first(down.stages[0], /*first_vector=*/0, down.hidden, scratch);
+  if constexpr (C == kFirstStageCode) {
+    const int count = down.stages[0].vectors.count;
+    run(first,
+        ZippedStage<Isa, kSecondStageCode>(down.stages[1], count, down.hidden, scratch + count * C.tile_bytes()));
+  } else {
+    run(first);
   }
 }
 
-// Implements `CodeKernels::combine`.
+// A zipped tile is decoded in this many passes, each of which takes a quarter of one register of codes.
+template <class Isa>
+constexpr int kPasses = 4 * kTileCodes / Isa::kBytes;
+
+// Does what `combine` does for one term. The levels go straight from the registers into the sums.
+template <class Isa, Code C>
+RAPIDMOE_APART void combine_one(const DownVectors& down, int first_tile, int last_tile, const Term term,
+                                uint8_t* scratch) {
+  constexpr int kQuarters = Isa::kSums / 2 / C.dims;
+  for_zipped_tiles<Isa, C>(down, first_tile, last_tile, scratch, [&](int column, const auto&... stages) {
+    RAPIDMOE_UNROLL
+    for (int pass = 0; pass < kPasses<Isa>; pass += kQuarters) {
+      ColumnSums<Isa, kQuarters * C.dims, 1> sums;
+      (sums.add(stages.template levels_of<kQuarters>(pass), stages.quads, &term, stages.first_vector), ...);
+      sums.template finish<C.dims>(&term, column + pass * Isa::kLanes);
+    }
+  });
+}
+
+// Implements `CodeKernels::combine`. The first half of the scratch is for zipped codes, and the second for levels.
 template <class Isa, Code C>
 RAPIDMOE_KERNEL void combine(const DownVectors& down, int first_tile, int last_tile, const Term* terms, int term_count,
                              uint8_t* scratch) {
-  const auto& [first, second] = down.stages;
-  uint8_t* const levels_scratch = scratch + kCombineScratch / 2;
-  ZippedStage<Isa, C> first_zipped(first, /*first_vector=*/0, down.hidden, scratch);
-  if constexpr (C == kFirstStageCode) {
-    uint8_t* const second_scratch = scratch + first.vectors.count * C.tile_bytes();
-    ZippedStage<Isa, kSecondStageCode> second_zipped(second, first.vectors.count, down.hidden, second_scratch);
-    for (int tile = first_tile; tile < last_tile; ++tile)
-      combine_tile<Isa, C.dims>(tile, terms, term_count, levels_scratch, first_zipped, second_zipped);
-  } else {
-    for (int tile = first_tile; tile < last_tile; ++tile)
-      combine_tile<Isa, C.dims>(tile, terms, term_count, levels_scratch, first_zipped);
-  }
+  if (term_count == 1) return combine_one<Isa, C>(down, first_tile, last_tile, terms[0], scratch);
+  auto* const unpacked = reinterpret_cast<typename Isa::U8(*)[C.dims]>(scratch + kCombineScratch / 2);
+  for_zipped_tiles<Isa, C>(down, first_tile, last_tile, scratch, [&](int column, const auto&... stages) {
+    RAPIDMOE_UNROLL
+    for (int pass = 0; pass < kPasses<Isa>; ++pass) {
+      const auto unpack = [&](const auto& stage) {
+        const auto levels_of = stage.template levels_of<1>(pass);
+        for (int quad = 0; quad < stage.quads; ++quad) levels_of(quad, unpacked[stage.first_vector / 4 + quad]);
+      };
+      (unpack(stages), ...);
+      combine_unpacked<Isa, C.dims>(unpacked, (stages.quads + ...), terms, term_count, column + pass * Isa::kLanes);
+    }
+  });
 }
 
 // Adds one tile of a term, whose vectors' levels are in their slots of `unpacked`.

@@ -191,20 +191,32 @@ RAPIDMOE_INLINE void project_group(const Decoder<Isa, C>& decode, const UsedVect
   for (int i = 0; i < Inputs; i += 2) Isa::totals(sums[i].lanes, sums[i + 1].lanes, products + i);
   RAPIDMOE_UNROLL
   for (int i = 0; i < Inputs; ++i)
-    vector.out[uses[i].entry] += coded_product(products[i], vector.scale, rows.rounded[uses[i].row]);
+    vector.out[uses[i].entry] += coded_product(products[i], *vector.scale, rows.rounded[uses[i].row]);
 }
 
-// Computes two consecutive `vectors` whose only uses are by the same row, while it prefetches the two at `ahead`.
+// Tells whether there are two vectors before `end`, whose only uses are by the same row.
+RAPIDMOE_INLINE bool pair_up(const UsedVector* vectors, const UsedVector* end) {
+  if (end - vectors < 2 || vectors[0].use_count != 1 || vectors[1].use_count != 1) return false;
+  return vectors[0].uses->row == vectors[1].uses->row;
+}
+
+// Computes vectors two at a time for as long as they pair up, as all do in decode. Returns the first that is left.
 template <class Isa, Code C>
-RAPIDMOE_INLINE void project_single_uses(const Decoder<Isa, C>& decode, const UsedVector* vectors,
-                                         const UsedVector* ahead, VectorLayout layout, RoundedRows rows) {
-  const int row = vectors[0].uses->row;
-  int32_t products[2];
-  project_pair(decode, {vectors[0].codes, vectors[1].codes}, {ahead[0].codes, ahead[1].codes}, layout,
-               rows.values + row * rows.stride, products);
-  RAPIDMOE_UNROLL
-  for (int v = 0; v < 2; ++v)
-    vectors[v].out[vectors[v].uses->entry] += coded_product(products[v], vectors[v].scale, rows.rounded[row]);
+RAPIDMOE_APART const UsedVector* project_pairs(const Codebook& book, const UsedVector* vectors, const UsedVector* end,
+                                               int ahead, int hidden, RoundedRows rows) {
+  const Decoder<Isa, C> decode(book);
+  const VectorLayout layout{.code = C, .hidden = hidden};
+  for (; pair_up(vectors, end); vectors += 2) {
+    const int row = vectors[0].uses->row;
+    const Pair later{vectors[ahead].codes, vectors[ahead + 1].codes};
+    int32_t products[2];
+    project_pair(decode, {vectors[0].codes, vectors[1].codes}, later, layout, rows.values + row * rows.stride,
+                 products);
+    RAPIDMOE_UNROLL
+    for (int v = 0; v < 2; ++v)
+      vectors[v].out[vectors[v].uses->entry] += coded_product(products[v], *vectors[v].scale, rows.rounded[row]);
+  }
+  return vectors;
 }
 
 // Implements `CodeKernels::project_uses`. A vector has few uses, so it is decoded once for each group of them, which
@@ -217,12 +229,8 @@ RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vector
   const VectorLayout layout{.code = C, .hidden = hidden};
   const UsedVector* const end = vectors + count;
   for (const UsedVector* vector = vectors; vector < end; ++vector) {
-    const bool both_used_once = vector + 1 < end && vector[0].use_count == 1 && vector[1].use_count == 1;
-    if (both_used_once && vector[0].uses->row == vector[1].uses->row) {
-      project_single_uses(decode, vector, vector + ahead, layout, rows);
-      ++vector;
-      continue;
-    }
+    if (pair_up(vector, end)) vector = project_pairs<Isa, C>(book, vector, end, ahead, hidden, rows);
+    if (vector == end) break;
     for (int first = 0; first < vector->use_count; first += kMostInputs) {
       with_constant<kMostInputs>(vector->use_count - first, [&](auto inputs) {
         project_group<Isa, C, inputs>(decode, *vector, vector->uses + first, vector[ahead].codes, layout, rows);

@@ -61,7 +61,7 @@ class Throughput(Struct, frozen=True):
     batch: int
     prefill: Rate
     decode: Rate
-    # This is the R that the requests had on average: experts' worth of neurons for each token and MoE layer.
+    # This is the R that the requests had on average: experts' worth for each token and MoE layer.
     mean_refined: float
 
 

@@ -81,7 +81,7 @@ class Timeline(NamedTuple):
     """Says where a layer's time goes at one value of R, the amount of refinement."""
 
     refine: int
-    counted: float  # This many experts' worth of neurons were in fact refined.
+    counted: float  # This many experts' worth were in fact refined.
     spans_us: list[float]  # Each runs from one `Moment` to the next.
     total_us: float  # It is timed without the stamps, which take time themselves.
 
@@ -203,7 +203,7 @@ class ExpertBenchmark:
     def _stamped_run(self) -> tuple[float, list[float]]:
         """Runs every input through the layer while the GPU records its clock.
 
-        Returns the measured R, which is how many experts' worth of neurons were refined for a token, and the mean
+        Returns the measured R, which is how many experts' worth were refined for a token, and the mean
         microseconds from each `Moment` to the next.
         """
         stamps = self._device.upload(torch.zeros(len(self._inputs), len(Moment), dtype=torch.int64))

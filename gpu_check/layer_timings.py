@@ -77,7 +77,7 @@ class StepTiming(NamedTuple):
     name: str
     rows: int
     context: int
-    refined: float  # This many experts' worth of neurons were refined for a row.
+    refined: float  # This many experts' worth were refined for a row.
     step_s: float
     cpu_busy_s: float
 
@@ -107,7 +107,7 @@ class LayerBenchmark:
         )
 
     def find_setting(self, refine: float) -> float:
-        """Bisects for the value of `Segment.refine` at which `refine` experts' worth of neurons are refined a row.
+        """Bisects for the value of `Segment.refine` at which `refine` experts' worth are refined a row.
 
         The two differ because the model is an `UncalibratedBundle`.
         """
@@ -175,7 +175,7 @@ class LayerBenchmark:
         return widths.map(lambda width: self._random.standard_normal((rows, width), np.float32))
 
     def _mean_refined(self, counts: RowCounts) -> float:
-        """Returns the measured R: how many experts' worth of neurons were refined for the average row."""
+        """Returns the measured R: how many experts' worth were refined for the average row."""
         return float(counts[:, CountColumn.REFINED].mean()) / (NEURON_COST * self._config.expert_width)
 
     def _cpu_busy_s(self) -> float:

@@ -24,7 +24,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # This many of the prompt's tokens came from the prefix cache.
-    mean_refined: float  # This many experts' worth of neurons were refined, on average, for each token and layer.
+    mean_refined: float  # This many experts' worth were refined, on average, for each token and layer.
     expert_hit_rate: float  # This fraction of the routed experts had their bases on the device.
     reasoning_tokens: int = 0  # This many of the completion's tokens were reasoning, with its markers.
 

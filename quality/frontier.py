@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.moe.profile import Profile
 
-# It takes the experts' worth of neurons that each layer refines, and returns the fraction of a budget that this uses.
+# It takes the experts' worth that each layer refines, and returns the fraction of a budget that this uses.
 BudgetUse = Callable[[NDArray[np.float64]], float]
 
 DECODE_FACTORS = np.linspace(1, 1.5, 101).round(3).tolist()

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from rapidmoe.moe.profile import Profile
 
-# These are the ratios of the vectors' threshold to the neurons' at some shares: the medians over Granite's layers.
+# These are the ratios of the vectors' threshold to the neurons' at some shares: medians over the default model's
+# layers.
 _SHARES = (0.0, 0.0625, 0.25, 0.5625, 0.77, 0.88, 0.97)
 _RATIOS = (0.64, 0.59, 0.55, 0.53, 0.48, 0.39, 0.22)
 

@@ -167,7 +167,7 @@ class Repl:
             self._refine = self._server.refine
             say("R has no effect here: the GGUF is served as it is, with whole experts.")
             return
-        say(f"Refining {self._refine:g} of {self._server.max_refine} experts' worth of neurons.")
+        say(f"Refining {self._refine:g} of {self._server.max_refine} experts' worth.")
 
     def _set_temperature(self, argument: str) -> None:
         if argument == _DEFAULT:

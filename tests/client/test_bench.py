@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from rapidmoe.client.bench import RequestTiming, Workload, summarize
 
 from support import ggufs, tiny
@@ -17,12 +19,12 @@ def test_percentiles_and_attainment():
 
 def test_it_times_what_fits_and_its_parts_add_up(server, tmp_path):
     (text := tmp_path / "my téxt.txt").write_text(tiny.words(999).replace("\n", "\r\n"), "utf-8-sig")
-    flags = "--refine", 3, "--ttft", 900, "--tpot", 1e-9, "--interval", 0.01, "--text", text, "--json"
+    flags = "--refine", 6, "--ttft", 900, "--tpot", 1e-9, "--interval", 0.01, "--text", text, "--json"
     done = run("rapidmoe", "bench", "--connect", server.endpoint, *SMALL, *flags)
     report = json.loads(done.stdout)
     (cell,), serving = report["rates"], report["serving"]
     assert done.stderr.count("Skipping") == 2
-    assert (cell["prompt_tokens"], cell["batch"], cell["mean_refined"]) == (40, 2, 3)
+    assert (cell["prompt_tokens"], cell["batch"], cell["mean_refined"]) == (40, 2, pytest.approx(tiny.FULL_REFINE))
     assert sum(cell["decode"]["ms_per_token"].values()) >= 999 / cell["decode"]["tokens_per_s"] > 0
     assert (serving["requests"], serving["ttft"]["attained"], serving["both_attained"]) == (5, 1, 0)
 
@@ -44,4 +46,4 @@ def test_a_gguf_as_it_is_accepts_refine_and_is_reported_with_whole_experts(check
 def test_mistakes_are_explained(server):
     assert "start one with rapidmoe-launch" in refused("rapidmoe", "bench")
     assert "list of counts" in refused("rapidmoe", "bench", "--lengths", "0")
-    assert "from 0 to 3" in refused("rapidmoe", "bench", "--connect", server.endpoint, "--refine", 9)
+    assert "from 0 to 6" in refused("rapidmoe", "bench", "--connect", server.endpoint, "--refine", 9)

@@ -113,13 +113,13 @@ def test_several_lines_make_one_message_and_history_outlives_the_program(termina
     enter(child, "/system one\\\rtwo", "System prompt: one\r\ntwo")
     enter(child, "/system three\x1b\rfour", "System prompt: three\r\nfour")
     enter(child, '"""/nope\r' + "7" * 4096 + '"""', f"too long: {prompt_tokens(*turns)} tokens")
-    enter(child, "/refine 1.25", "Refining 1.25 of 3")
+    enter(child, "/refine 1.25", "Refining 1.25 of 6")
     child.sendeof()
     child.expect(pexpect.EOF)
     child = terminal("rapidmoe", "chat", "--connect", server.endpoint)
     child.send("\x1b[A")
     child.expect("/refine 1.25")
-    enter(child, "", "Refining 1.25 of 3")
+    enter(child, "", "Refining 1.25 of 6")
     child.send("/exit\r")
     child.expect(pexpect.EOF)
     assert child.wait() == 0
@@ -130,7 +130,7 @@ def test_commands_shape_the_requests(talkative):
         "/refine 9",
         "/refine x",
         "/nope",
-        "/refine 3",
+        "/refine 6",
         "/system Be brief.",
         '"""',
         "the",
@@ -143,10 +143,10 @@ def test_commands_shape_the_requests(talkative):
     result = run("rapidmoe-launch", "--model", talkative, "--chat", "--context", 80, input="\r\n".join(lines))
     assert result.returncode == 1  # one message was too long
     assert re.findall(r"(\d+) prompt tokens.*mean refined (\d)", result.stdout) == [
-        (str(prompt_tokens(("system", "Be brief."), ("user", "the\n\nriver"))), "3"),
+        (str(prompt_tokens(("system", "Be brief."), ("user", "the\n\nriver"))), "5"),
         (str(prompt_tokens(("user", "/stone"))), "0"),
     ]
-    assert result.stderr.count("R must be a number from 0 to 3") == 2
+    assert result.stderr.count("R must be a number from 0 to 6") == 2
     assert "There is no command /nope" in result.stderr
     assert "context length is 80" in result.stderr  # "more" came on top of the first answer
     assert "\x1b" not in result.stdout

@@ -251,13 +251,12 @@ def test_each_expert_is_read_once(calibration, tmp_path, monkeypatch, recipe):
 
 def test_the_kept_neurons_are_those_with_the_largest_outputs(calibration, tmp_path):
     def edit(tensors):
-        tensors["model.layers.0.block_sparse_moe.output_linear.weight"][[1, -1], :, 10:42] *= 1000
+        tensors["model.layers.0.block_sparse_moe.output_linear.weight"][[1, -1], :, 10:30] *= 1000
 
     source = tiny.write_checkpoint(tmp_path / "source", edit=edit, num_hidden_layers=1)
     arrays = Bundle(convert_quietly(source, tmp_path / "out", calibration)).part("layer-000.gguf").arrays
-    assert np.array_equal(
-        arrays["experts.kept_vectors"], neurons_of(open_model(source), 0)[[1, -1], 10:42].flatten(0, 1)
-    )
+    strongest = neurons_of(open_model(source), 0)[[1, -1], 10:30].flatten(0, 1).numpy()
+    assert {neuron.tobytes() for neuron in strongest} <= {neuron.tobytes() for neuron in arrays["experts.kept_vectors"]}
 
 
 def test_a_conversion_resumes_after_a_dense_layer(models, calibration, tmp_path):

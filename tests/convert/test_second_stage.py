@@ -7,12 +7,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.pipeline import convert
+from rapidmoe.kernels.reference.experts import decoded_expert
 from rapidmoe.launch.model.conversion import convert_model
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.bundle import Bundle, list_second_stage
+from rapidmoe.weights.files import read_part
 
 from support import tiny
 from support.floats import convert_quietly, kl, open_model, source_logits
@@ -24,7 +27,9 @@ RELEASED = Path(__file__).parents[1] / "released/v1"
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """Its first layer is dense, and its vectors end in tails."""
-    return tiny.write_checkpoint(tmp_path_factory.mktemp("source"), model="deepseek_v2", hidden_size=320)
+    return tiny.write_checkpoint(
+        tmp_path_factory.mktemp("second stage") / "source", model="deepseek_v2", hidden_size=320
+    )
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +43,18 @@ def with_one(source, calibration, tmp_path_factory):
 
 
 def contents(folder):
-    """The manifest is parsed, as the order of its files has no meaning."""
+    """The second stage is decoded, because the codes of kept neurons, whose scales are 0, may be anything."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    return files | {"manifest.json": json.loads(files["manifest.json"])}
+    manifest = json.loads(files["manifest.json"])
+    for path in folder.glob("residual2-*"):
+        stage = read_part(path).experts["residual"]
+        decoded = [
+            decoded_expert(stage.format, stage.planes(expert)).vectors
+            for expert in range(tiny.MODELS["deepseek_v2"]["n_routed_experts"])
+        ]
+        files[path.name] = (torch.cat(decoded) + 0).numpy().tobytes()  # Adding turns -0 into 0.
+        del manifest["files"][path.name]["sha256"]
+    return files | {"manifest.json": manifest}
 
 
 def interrupt_at(layer):
@@ -86,7 +100,8 @@ def test_a_conversion_that_the_first_release_began_is_finished_with_both_stages_
     saved["scores"] = saved.pop("tables")  # That release had this name for its tables of neurons' scores.
     workspace.save_arrays(tmp_path / "converting.npz", saved)
     convert_quietly(source, tmp_path, calibration)
-    assert Bundle(tmp_path).weights_digest() == Bundle(with_both).weights_digest()
+    found, expected = contents(tmp_path), contents(with_both)
+    assert {name for name in expected if found[name] != expected[name]} == {"profile.json", "manifest.json"}
     upgraded, counted = (
         np.array(Bundle(tmp_path).profile().scores)[:, 32] / np.array(Bundle(with_both).profile().scores)[:, 32]
     )
@@ -96,11 +111,11 @@ def test_a_conversion_that_the_first_release_began_is_finished_with_both_stages_
 
 def test_listing_the_second_stage_keeps_a_released_manifest_and_its_calibration(tmp_path):
     folder = shutil.copytree(RELEASED / "granite-neuron-calibrated", tmp_path / "bundle")
-    before, manifest = Bundle(folder), contents(folder)["manifest.json"]
+    before, manifest = Bundle(folder), json.loads((folder / "manifest.json").read_text())
     for layer in range(2):
         (folder / f"residual2-{layer:03}.gguf").write_bytes(b"only its size is read")
     list_second_stage(folder, before.config)
-    after = contents(folder)["manifest.json"]
+    after = json.loads((folder / "manifest.json").read_text())
     assert after | {"files": {name: after["files"][name] for name in manifest["files"]}} == manifest
     assert Bundle(folder).spec.second_stage_layers == (0, 1)
     assert Bundle(folder).calibration() == before.calibration() is not None

@@ -74,7 +74,7 @@ def test_streamed_deltas_join_to_the_same_done_as_without_streaming(wire):
         ({"op": "generate", "tokens": [1], "max_tokens": -2}, "bad_request", "max_tokens"),
         ({"op": "generate", "tokens": [1], "temperature": float("nan")}, "bad_request", "temperature"),
         ({"op": "generate", "tokens": [1], "refine": float("nan")}, "bad_request", "refine"),
-        ({"op": "generate", "tokens": [1], "refine": 3.5}, "bad_request", "from 0 to 3"),
+        ({"op": "generate", "tokens": [1], "refine": 6.5}, "bad_request", "from 0 to 6"),
         ({"op": "generate", "tokens": [1], "stop": [""]}, "bad_request", "stop"),
         ({"op": "generate", "tokens": [1] * 4096}, "too_long", "prompt is too long: 4096 tokens > 4095 maximum"),
         ({"op": "generate", "prompt": "a b " * 5000}, "too_long", "context length is 4096"),

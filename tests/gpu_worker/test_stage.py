@@ -34,16 +34,20 @@ class LivelyBundle(SyntheticBundle):
 
 @each_kind
 def test_streamed_and_replayed_steps_equal_a_prefill_on_the_references_streams(reference, residual, monkeypatch):
-    """The other kernels stay the CPU's, since their rounding would hide a small mistake."""
+    """The other kernels stay the CPU's, since their rounding would hide a small mistake.
+
+    So would a second stage, which streamed prefill rounds apart from the first.
+    """
     model = LivelyBundle(structs.replace(PLAIN, residual=residual), "neuron")
-    top_k = model.config.top_k
+    model.spec = model.spec._replace(second_stage_layers=())
+    refine = model.spec.max_refine
     hidden = torch.randn(ROWS, model.config.intermediate_widths.hidden)
     with cached_stage(model, on_cpu, STEP_ROWS, ROWS, expert_cache=0.5, stream_prefill=1) as harness:
-        ordinary, _ = run_steps(harness.stage, hidden, [16, 14] + [1] * 10, top_k)
-        streamed, _ = run_steps(harness.stage, hidden, [ROWS], top_k, streamed=1)
+        ordinary, _ = run_steps(harness.stage, hidden, [16, 14] + [1] * 10, refine)
+        streamed, _ = run_steps(harness.stage, hidden, [ROWS], refine, streamed=1)
         for name in ("hyper_connect", "stream_gates", "average_streams", "write_streams"):
             monkeypatch.setattr(CpuDense, name, staticmethod(getattr(reference.dense, name)))
-        expected, _ = run_steps(harness.stage, hidden, [16, 16, 8], top_k)
+        expected, _ = run_steps(harness.stage, hidden, [16, 16, 8], refine)
     assert median_error(streamed[:30], ordinary[:30]) < 1e-4
     assert median_error(streamed[30:], ordinary[30:]) < 1e-4
     assert median_error(ordinary, expected) < ROUNDING

@@ -155,7 +155,7 @@ def test_the_refiner_matches_its_reference_at_every_density(isa, reference, rows
     (output, activations, refined), (reference_output, reference_activations, reference_refined) = results
     assert torch.equal(refined, reference_refined)
     assert error(activations, reference_activations) < 2e-6
-    assert error(output, reference_output) < 0.02
+    assert error(output, reference_output) < 0.02 * stages**0.5  # Each stage's coefficients are rounded as coarsely.
 
 
 @pytest.mark.parametrize("depths", [(1, 0, 0), (0, 2, 0), (0, 0, 2), (2, 1, 0), (1, 2, 1), (2, 2, 2)], ids=str)
@@ -178,7 +178,9 @@ def test_each_vector_of_a_neuron_reads_just_the_stages_that_its_own_score_pays_f
     expected = a * a.sigmoid() * b * 1.25 ** depths.count(0)
     assert activations.nonzero().tolist() == [[0, 1, neuron]]
     torch.testing.assert_close(activations[0, 1, neuron], expected, rtol=1e-4, atol=0)
-    torch.testing.assert_close(output[0], routing.weights[0, 1] * expected * read[2], rtol=1e-3, atol=1e-7)
+    # The second stage's coefficient is rounded with the first's scale. Leaving that stage out would be 0.25 off.
+    expected_output = routing.weights[0, 1] * expected * read[2]
+    assert (output[0] - expected_output).norm() <= 0.005 * expected_output.norm()
     assert batch.refined.item() == sum((0, 5, 9)[depth] for depth in depths)
 
 

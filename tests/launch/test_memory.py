@@ -46,13 +46,16 @@ def test_two_devices_with_a_quarter_cached_spread_and_streaming_answer_as_reside
     with Server(bundle, "--topology", topology_file(tmp_path), *flags) as server, server.client() as small:
         rough = kl(logits(client, short), logits(client, short, refine=0))
         assert kl(logits(client, short), logits(small, short)) < rough / 20
-        assert kl(logits(client, long, refine=tiny.TOP_K), logits(small, long)) < rough / 20
+        assert kl(logits(client, long, refine=tiny.MAX_REFINE), logits(small, long)) < rough / 20
         reply, streamed = small.generate(tokens=short[:20], **GREEDY), small.generate(tokens=long, max_tokens=1)
         status = small.status()
         assert "Prompts of 600 tokens or more are streamed" in server.log
         assert small.score(long[:700], refine=0).usage.mean_refined == 0
     assert 0.1 < reply.usage.expert_hit_rate < 0.5
-    assert (reply.usage.mean_refined, streamed.usage.mean_refined) == (pytest.approx(0.75, rel=0.3), tiny.TOP_K)
+    assert (reply.usage.mean_refined, streamed.usage.mean_refined) == (
+        pytest.approx(0.75, rel=0.3),
+        pytest.approx(tiny.FULL_REFINE),
+    )
     assert ([worker.role for worker in status.workers], status.stream_from) == (["gpu", "gpu", "cpu", "cpu"], 600)
     assert 0 < status.experts.copied < status.experts.missed < status.experts.routed
 

@@ -66,6 +66,6 @@ def test_the_converter_runs_the_source_with_the_limit(clamped, expected):
 def test_a_bundle_keeps_the_limit_and_the_cpu_device_applies_it(clamped, expected, calibration, tmp_path):
     convert(clamped, None, tmp_path, "neuron", calibration, lambda *_: None)
     bundle = Bundle(tmp_path)
-    sweep = Sweep(bundle, [TOKENS], 1, [server_policy(bundle.profile(), bundle.config.top_k)]).run(lambda *_: None)
+    sweep = Sweep(bundle, [TOKENS], 1, [server_policy(bundle.arbiter(), bundle.spec.max_refine)]).run(lambda *_: None)
     plain, limited = expected
     assert kl(limited, sweep.harness.head()(sweep.lanes[0].hidden)) < kl(limited, plain) / 20

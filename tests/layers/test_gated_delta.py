@@ -51,7 +51,7 @@ def test_a_streamed_prompt_carries_the_state_through_its_pieces_and_into_decode(
     config = config_of(tiny.MODELS["qwen3_5"])
     model, x = SyntheticBundle(config, recipe), torch.randn(50, config.hidden_size)
     with cached_stage(model, on_cpu, step_rows=8, context=64, stream_prefill=9) as harness:
-        expected, _ = run_steps(harness.stage, x, [8] * 6 + [1, 1], config.top_k)
-        found, _ = run_steps(harness.stage, x, [27, 21, 1, 1], config.top_k, streamed=2)
+        expected, _ = run_steps(harness.stage, x, [8] * 6 + [1, 1], model.spec.max_refine)
+        found, _ = run_steps(harness.stage, x, [27, 21, 1, 1], model.spec.max_refine, streamed=2)
     assert typical_error(found, expected) < 0.03
     assert typical_error(found[48:], expected[48:]) < 0.03

@@ -126,7 +126,7 @@ def test_its_experts_give_the_same_when_they_are_missed_cached_streamed_or_divid
         model = SyntheticBundle(config, recipe, kinds=(Kind.MXFP4,) * 3)
         with cached_stage(model, on_cpu, 24, len(x), **flags) as harness:
             steps = [38, 1, 1] if streamed else [24, 14, 1, 1]
-            return run_steps(harness.stage, x, steps, config.top_k, streamed)[0]
+            return run_steps(harness.stage, x, steps, model.spec.max_refine, streamed)[0]
 
     resident = outputs(config)
     assert typical_error(outputs(config, numa="spread", expert_cache=0.25), resident) < 0.03

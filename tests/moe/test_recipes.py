@@ -30,7 +30,8 @@ def test_the_planned_size_of_an_expert_is_what_its_planes_take(name):
     bases, residuals = split_experts(np.random.default_rng(0), (shape.count, shape.width, shape.hidden), name)
     sizes = RECIPES[name].sizes(shape)
     assert sizes.base_bytes == pytest.approx(expert_bytes(bases.format), abs=8)  # Each has a part of the codebook.
-    assert sizes.residual_bytes == pytest.approx(expert_bytes(residuals.format), abs=8)
+    stages = [sizes.residual_bytes, sizes.second_stage_bytes][: RECIPES[name].max_stages]
+    assert stages == pytest.approx([expert_bytes(stage.format) for stage in residuals], abs=8)
 
 
 def test_a_spec_finds_its_recipe_again_in_another_process():

@@ -93,7 +93,7 @@ def test_refinement_moves_to_the_layer_that_matters_and_kl_falls(calibration, tm
     (without_factors,) = [each for each in candidates if each.exponent == 0]
     assert candidates[0].loss < 0.7 * without_factors.loss
     assert opened.profile() == candidates[0].profile
-    refined = Sweep(opened, [TOKENS], 1, [server_policy(opened.profile(), 0.75)]).run(quiet).refined[0].mean(1)
+    refined = Sweep(opened, [TOKENS], 1, [server_policy(opened.arbiter(), 0.75)]).run(quiet).refined[0].mean(1)
     assert refined[1] > 3 * max(refined[0], refined[2])
 
 
@@ -109,7 +109,9 @@ def test_a_tight_tpot_makes_decode_refine_less_and_the_server_obeys(either, cali
     with Server(either, "--devices", "cpu") as server, server.client() as client:
         for phase, refined in (("prefill", 1.5), ("decode", 1.3)):
             assert client.score(TOKENS, phase=phase).usage.mean_refined == pytest.approx(refined, rel=0.08)
-            expected = swept_logits(opened, in_phase(server_policy(best.profile, best.profile.default_refine), phase))
+            expected = swept_logits(
+                opened, in_phase(server_policy(opened.arbiter(best.profile), best.profile.default_refine), phase)
+            )
             np.testing.assert_array_equal(logits(client, TOKENS, phase=phase), expected)
 
 
@@ -122,7 +124,7 @@ def test_the_averaged_rule_is_served_as_it_is_evaluated(either, calibration):
         == 0
     )
     opened = Bundle(either)
-    policy = in_phase(server_policy(opened.profile(), opened.profile().default_refine), "prefill")
+    policy = in_phase(server_policy(opened.arbiter(), opened.profile().default_refine), "prefill")
     refined = Sweep(opened, [TOKENS[:-1]], 0.5, [policy]).run(quiet).refined[0]
     assert (refined == refined[:, :1]).all()
     assert refined.mean() == pytest.approx(1.5, rel=0.15)
@@ -158,7 +160,7 @@ def test_a_loose_target_refines_everything_and_does_not_weigh_the_layers_again(c
     done = run("rapidmoe", "calibrate", copy, "--ttft", 1000, "--tpot", 1000, "--calibration", calibration)
     assert re.search(r"r\* [\d.]+, eta [\d.]+, sigma", done.stderr)
     assert "Weighing" not in done.stderr
-    assert Bundle(copy).profile().default_refine == tiny.TOP_K
+    assert Bundle(copy).profile().default_refine == pytest.approx(tiny.FULL_REFINE)
 
 
 @pytest.mark.slow
@@ -203,7 +205,7 @@ def test_a_damaged_or_foreign_calibration_is_named_and_can_be_replaced(calibrate
 @pytest.mark.parametrize(
     ("args", "complaint"),
     [
-        (["--refine", 4], "from 0 to 3"),
+        (["--refine", 7], "from 0 to 6"),
         (["--refine", 1, "--tpot", 1], "not both"),
         (["--prompt-tokens", 99], "goes with --ttft"),
         (["--ttft", 0], "not a time"),
@@ -227,7 +229,7 @@ def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibratio
     assert len(opened.calibration().layer_kl) == len(opened.profile().layer_factors) == 2
     with Server(tmp_path, "--devices", "cpu,cpu,cpu") as server, server.client() as client:
         np.testing.assert_array_equal(
-            logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.profile(), 2), "prefill"))
+            logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.arbiter(), 2), "prefill"))
         )
 
 
@@ -254,7 +256,7 @@ def test_each_kind_of_model_is_calibrated_and_evaluated_as_it_is_served(
     calibrate(opened, Goal(refine=2), "token", calibration, quiet)
     with Server(opened.folder) as server, server.client() as client:
         np.testing.assert_array_equal(
-            logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.profile(), 2), "prefill"))
+            logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.arbiter(), 2), "prefill"))
         )
     small = "--windows", 2, "--window-tokens", 60
     top_k = opened.config.top_k

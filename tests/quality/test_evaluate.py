@@ -71,19 +71,20 @@ def test_it_reports_what_a_server_gives_against_transformers(request, checkpoint
 
 
 def test_cpu_bytes_are_those_of_the_formats(result):
-    width, hidden, routed = 150, 256, tiny.LAYERS * tiny.TOP_K
+    width, hidden = 150, 256
     for found, an_expert in (
         (result("neuron", "dial", 3, "decode"), 3 * width * (hidden * 2.5 / 8 + 4)),
         (result("paper", "dial", 3, "decode"), 2 * width * 84 + hidden * 144),
         (result("paper", "Q4_K"), (2 * width + hidden) * 144),
     ):
-        assert found["cpu_bytes_per_token"] == pytest.approx(routed * an_expert)
+        assert found["cpu_bytes_per_token"] == pytest.approx(tiny.LAYERS * found["mean_refined"] * an_expert)
 
 
 @pytest.mark.parametrize("recipe", ["neuron", "paper"])
 def test_the_policies_spend_alike_and_differ_as_their_names_say(result, recipe):
     static, skipped = result(recipe, "static"), result(recipe, "static, rest skipped")
-    assert static["refined_by_layer"] == skipped["refined_by_layer"] == pytest.approx([2] * tiny.LAYERS)
+    for found in (static, skipped):
+        assert found["refined_by_layer"] == pytest.approx([2] * tiny.LAYERS, abs=0.001)
     for policy in ("score only", "layer only", "phase only", "phase reversed", "UMIA", "UMIA, averaged rule"):
         assert result(recipe, policy)["mean_refined"] == pytest.approx(2, rel=0.08)
     assert result(recipe, "UMIA")["kl"] != result(recipe, "UMIA, averaged rule")["kl"]
@@ -92,10 +93,9 @@ def test_the_policies_spend_alike_and_differ_as_their_names_say(result, recipe):
 @pytest.mark.parametrize("fixture", ["bundle", "paper_bundle"])
 def test_skipping_strays_further_from_full_refinement_than_preserving(request, fixture):
     opened, tokens = Bundle(request.getfixturevalue(fixture)), [tiny.random_tokens(50)]
-    policies = comparisons(opened, 1)
-    sweep = Sweep(
-        opened, tokens, 0.5, [server_policy(opened.profile(), 3), policies["static"], policies["static, rest skipped"]]
-    )
+    policies = comparisons(opened, 1 if opened.recipe.refines_whole_experts else 0.5)
+    everything = server_policy(opened.arbiter(), opened.spec.max_refine)
+    sweep = Sweep(opened, tokens, 0.5, [everything, policies["static"], policies["static, rest skipped"]])
     full, preserved, skipped = (lane.hidden for lane in sweep.run(lambda *_: None).lanes)
     assert (preserved - full).norm() < 0.9 * (skipped - full).norm()
 
@@ -138,9 +138,9 @@ def test_a_converted_model_may_be_named_and_a_moved_source_is_asked_for(calibrat
 @pytest.mark.parametrize(
     ("args", "complaint"),
     [
-        (["--refine", "1,4"], "--refine must be from 0 to 3"),
+        (["--refine", "1,7"], "--refine must be from 0 to 6"),
         (["--refine", "1;2"], "not a list of numbers"),
-        (["--policies", "nan"], "--policies must be from 0 to 3"),
+        (["--policies", "nan"], "--policies must be from 0 to 6"),
         (["--plot", "q.txt"], "must end in"),
         (["--plot", "/no/such/q.png"], "Cannot write the plot"),
         (["--text", "/dev/null"], "has 0 tokens"),

@@ -72,7 +72,7 @@ def test_an_infinite_router_bias_is_refused(folder):
 
 @pytest.mark.parametrize(
     "change",
-    [{"layer_factors": [1.0]}, {"scores": [[0.0], [0.0]]}, {"default_refine": 3}, {"rule": 1}, {"decode_factor": 0.0}],
+    [{"layer_factors": [1.0]}, {"scores": [[0.0], [0.0]]}, {"default_refine": 5}, {"rule": 1}, {"decode_factor": 0.0}],
     ids=str,
 )
 def test_a_profile_must_fit_the_model(folder, change):

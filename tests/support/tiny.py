@@ -14,6 +14,7 @@ from support.families import publisher_of, publishers
 from support.publisher import SMALL, SMALL_DEEPSEEK, SMALL_YARN, VOCAB
 
 TOP_K, LAYERS, CONTEXT = 3, 7, 4096
+FULL_REFINE, MAX_REFINE = 5.4, 6  # With both stages, the first R reads everything, and the second is the most allowed.
 WORDS = "the of a river stone counts 12 7 slowly été мир 世界 def return ( ) , . and north light was"
 CONTROLS = ["<|end|>", "<|role|>", "<|text|>"]
 TEMPLATE = (

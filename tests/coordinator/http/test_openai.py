@@ -115,7 +115,7 @@ def test_completions_are_those_of_the_wire_streamed_or_not(server, client, promp
         "presence_penalty": 1,
         "logprobs": 2,
     }
-    own = {"refine": 3, "top_k": 50, "ignore_eos": True}
+    own = {"refine": tiny.MAX_REFINE, "top_k": 50, "ignore_eos": True}
     expected = client.generate(tokens=ids, max_tokens=16, **common, **own)
     with connect(server) as official:
         reply = official.completions.create(model="any", prompt=prompt, extra_body=own, **common)
@@ -126,7 +126,7 @@ def test_completions_are_those_of_the_wire_streamed_or_not(server, client, promp
         assert [p for choice in choices for p in choice.logprobs.token_logprobs] == [
             d.logprob for d in expected.logprobs
         ]
-    assert reply.usage.mean_refined == 3
+    assert reply.usage.mean_refined == pytest.approx(tiny.FULL_REFINE)
 
 
 def test_the_one_model_is_listed_and_answers_to_any_name(server):
@@ -155,7 +155,7 @@ def test_fields_that_cannot_change_the_answer_are_accepted(chat):
         ({"temperature": -1}, "temperature"),
         ({"seed": 10**30}, "seed"),
         ({"top_k": 10**30}, "top_k"),
-        ({"refine": 9}, "from 0 to 3"),
+        ({"refine": 9}, "from 0 to 6"),
         ({"reasoning_effort": "high", "thinking": False}, "both on and off"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
     ],

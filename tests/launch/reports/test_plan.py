@@ -45,7 +45,7 @@ def test_v3_on_two_a800s_has_the_expert_memory_of_the_papers_table_10(v3):
     assert sum(gpu["base_bytes"] for gpu in plan["gpus"]) / GIB == pytest.approx(3 * 44, rel=0.08)
     assert sum(node["residual_bytes"] for node in plan["nodes"]) / GIB == pytest.approx(63 + 63 + 113, rel=0.08)
     shape = resolve_model(v3).spec.config.expert_shape
-    base, residual = PAPER.device_tensors(shape), PAPER.host_tensors(shape)
+    base, residual = PAPER.device_tensors(shape), PAPER.host_tensors(shape, stage=1)
     by_matrix = [
         58 * slot.size_bytes / GIB for name, slot in (base | residual).items() if name.startswith(("base", "residual"))
     ]

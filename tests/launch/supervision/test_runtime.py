@@ -92,7 +92,7 @@ def distance_from_the_reference(bundle, client):
         segments, Embedding(opened)(segments)
     )
     expected = np.frombuffer(Head(reference, opened)(segments, states)[0].logits, np.float32).reshape(199, -1)
-    return kl(expected, logits(client, tokens, refine=tiny.TOP_K))
+    return kl(expected, logits(client, tokens, refine=client.status().max_refine))
 
 
 def test_the_processes_compute_what_the_reference_computes_from_the_bundle(bundle, client):

@@ -45,4 +45,4 @@ def test_a_whole_layer_is_timed_at_the_default_refinement_and_streamed_with_ever
     decode, _, prefill, later_prefill, streamed = rows_of(table)
     assert (decode["Rows"], prefill["Context"], later_prefill["Context"]) == ("1", "0", "32")
     assert float(prefill["Refined"]) == pytest.approx(0.5, abs=0.15)
-    assert float(streamed["Refined"]) == 2
+    assert float(streamed["Refined"]) == 3.6  # These are both stages of two experts.

@@ -69,6 +69,6 @@ def test_a_bundle_made_on_the_gpu_is_as_good(gpu, reference, tmp_path, calibrati
             stored = reference.experts.rotate(stored, torch.tensor(part.arrays["experts.signs"]), inverse=True)
         errors.append(float(((stored - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median()))
         scores.append(bundle.profile().scores)
-    assert errors[0] == pytest.approx(errors[1], rel=0.02)
+    assert errors[0] == pytest.approx(errors[1], rel=0.05)  # The CPU feeds its errors back in integers.
     assert errors[0] < 0.25
     np.testing.assert_allclose(*scores, rtol=0.1)

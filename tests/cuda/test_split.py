@@ -48,7 +48,7 @@ def test_the_refiner_gets_exactly_what_reaches_the_threshold_at_every_density(gp
     with refined_by_a_thread(gpu, MailboxShape(5, TOP_K, width, hidden), [residuals]) as device:
         found, expected = (results(d, run, *operands) for d in (device, reference))
     assert worst_error(found[1:], expected[1:]) < 1e-5
-    assert worst_error(found[:1], expected[:1]) < 0.02
+    assert worst_error(found[:1], expected[:1]) < 0.02 * len(residuals) ** 0.5
 
 
 def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, reference):

@@ -158,7 +158,8 @@ def test_it_converts_launches_and_generates(models, calibration, tmp_path, name,
     top_k, expected = tiny.MODELS[name]["num_experts_per_tok"], transformers_logits(models[name], TOKENS[:-1])
     convert_quietly(models[name], tmp_path, calibration, recipe)
     with Server(tmp_path, "--devices", "cpu,cpu") as server, server.client() as client:
-        refined, rough = (typical_kl(expected, logits(client, TOKENS, refine=refine)) for refine in (1.8 * top_k, 0))
+        most = client.status().max_refine
+        refined, rough = (typical_kl(expected, logits(client, TOKENS, refine=refine)) for refine in (most, 0))
         reply = client.generate(tokens=TOKENS[:40], max_tokens=40, temperature=0, ignore_eos=True)
         assert client.score(TOKENS[:40] + reply.tokens).top_tokens[39:] == reply.tokens  # a replayed step equals a pass
     assert refined < min(rough / 7, 0.15)

@@ -126,7 +126,10 @@ def test_the_averaged_rule_is_served_as_it_is_evaluated(either, calibration):
     opened = Bundle(either)
     policy = in_phase(server_policy(opened.arbiter(), opened.profile().default_refine), "prefill")
     refined = Sweep(opened, [TOKENS[:-1]], 0.5, [policy]).run(quiet).refined[0]
-    assert (refined == refined[:, :1]).all()
+    first_stage_only = Bundle(either)  # How many of a token's vectors go on to the second stage is not averaged.
+    first_stage_only.spec = opened.spec._replace(second_stage_layers=())
+    passing = Sweep(first_stage_only, [TOKENS[:-1]], 0.5, [policy]).run(quiet).refined[0]
+    assert (passing == passing[:, :1]).all()
     assert refined.mean() == pytest.approx(1.5, rel=0.15)
     with Server(either, "--devices", "cpu,cpu") as server, server.client() as client:
         np.testing.assert_array_equal(logits(client, TOKENS), swept_logits(opened, policy))

@@ -10,6 +10,8 @@ from rapidmoe.coordinator.planner.numa import bytes_by_node
 
 # It takes at most this much of what the host or a node has left, because the pools and other programs need some too.
 _SPARE_FRACTION = 0.75
+# The rest of their memory does not count as left, so that an optional stage never fills a host to the brim.
+_USABLE_FRACTION = 0.95
 
 
 def add_second_stage(layout: MemoryLayout, lay_out: Callable[[PlanInputs], MemoryLayout]) -> MemoryLayout:
@@ -38,7 +40,8 @@ def _has_room(before: MemoryLayout, after: MemoryLayout) -> bool:
 
 
 def _is_spare(size_bytes: int, *, before: int, after: int) -> bool:
-    return after - before <= _SPARE_FRACTION * (size_bytes - before)
+    spare_bytes = max(_USABLE_FRACTION * size_bytes - before, 0)
+    return after - before <= _SPARE_FRACTION * spare_bytes
 
 
 def _manner(layout: MemoryLayout) -> tuple[object, ...]:

@@ -25,7 +25,7 @@ class SecondStage(Struct, frozen=True, kw_only=True):
             f"The second stage is loaded for {loaded} of {self.moe_layers} layers, so R goes up to {self.max_refine}."
         )
         if loaded < self.moe_layers:
-            text += f" The others would take {gib((self.moe_layers - loaded) * self.layer_bytes)} more on the host."
+            text += f" Each further layer would take {gib(self.layer_bytes)} on the host."
         return text
 
 

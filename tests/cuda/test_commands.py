@@ -35,7 +35,13 @@ def with_gpus(folder, count):
 def test_a_launch_on_gpus_answers_as_one_on_the_cpu_and_names_a_dead_cpu_worker(tmp_path, calibration):
     source = tiny.write_checkpoint(tmp_path / "source", num_hidden_layers=3, **SMALL)
     bundle, tokens = convert_quietly(source, tmp_path / "bundle", calibration), tiny.random_tokens(12)
-    request = {"tokens": tokens, "max_tokens": 4, "temperature": 0, "ignore_eos": True, "refine": 4}  # It reads everything.
+    request = {
+        "tokens": tokens,
+        "max_tokens": 4,
+        "temperature": 0,
+        "ignore_eos": True,
+        "refine": 4,
+    }  # It reads everything.
     with Server(bundle, "--gpus", 0) as server, server.client() as client:
         expected, answer = logits(client, tokens, refine=4), client.generate(**request)
     devices, environment = "cuda:0,cuda:0" if REAL else "cuda:0,cuda:1", with_gpus(tmp_path, "1,2")

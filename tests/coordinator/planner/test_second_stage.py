@@ -24,11 +24,11 @@ def plan_with(host_gib, topology="4090x7", node_gib=None, spec=V3, **flags):
 
 
 @pytest.mark.parametrize("topology", ["a800x2", "4090x7"])
-@pytest.mark.parametrize("host_gib", [256, 320, 512])
+@pytest.mark.parametrize("host_gib", [272, 320, 512])
 def test_it_takes_three_quarters_of_the_spare_host_memory_and_changes_nothing_on_the_gpus(topology, host_gib):
     without, plan = (plan_with(host_gib, topology, second_stage=count) for count in (0, None))
     layers = len(plan.second_stage_layers)
-    assert layers == min(int(0.75 * (host_gib * GIB - without.host_bytes) / LAYER_BYTES), 58) > 0
+    assert layers == min(int(0.75 * (0.95 * host_gib * GIB - without.host_bytes) / LAYER_BYTES), 58) > 0
     assert plan.host_bytes - without.host_bytes == layers * LAYER_BYTES
     assert sum(each.residual_bytes for each in plan.cpu_workers) == layers * LAYER_BYTES + sum(
         each.residual_bytes for each in without.cpu_workers
@@ -56,4 +56,4 @@ def test_a_model_that_only_just_fits_gets_none_and_a_number_of_layers_that_does_
 def test_the_report_says_how_much_is_loaded_and_what_the_rest_would_take():
     line = describe_second_stage(V3, plan_with(512, second_stage=29)).as_line()
     assert "29 of 58 layers, so R goes up to 12" in line
-    assert f"{29 * LAYER_BYTES / GIB:.2f} GiB more" in line
+    assert f"{LAYER_BYTES / GIB:.2f} GiB on the host" in line

@@ -46,10 +46,14 @@ void ExpertPass::activate(const Piece& piece, Activation activation, const float
                           float* activations) const {
   const int first = piece.first_entry;
   kernels_.activate(gate + first, up + first, activation, piece.entries, activations + first);
+  if (!selection_.depths) return;
   const float gain = selection_.vector_gain;
-  const float gains[] = {1, gain, gain * gain, gain * gain * gain};
-  for (int entry = first; entry < first + piece.entries; ++entry)
-    activations[entry] *= gains[!reads(entry, kGate, 0) + !reads(entry, kUp, 0) + !reads(entry, kDown, 0)];
+  const uint8_t* __restrict depths = selection_.depths;
+  const int end = first + piece.entries;
+  for (int entry = first; entry < end; ++entry) {
+    const auto gain_of = [&](int vector) { return depth_of(depths[entry], vector) == 0 ? gain : 1.f; };
+    activations[entry] *= gain_of(kGate) * gain_of(kUp) * gain_of(kDown);
+  }
 }
 
 // Cuts the records into pieces and groups those into spans, in order of expert and neuron.

@@ -12,6 +12,7 @@
 
 #include "kernels.hpp"
 #include "pool.hpp"
+#include "readers.hpp"
 #include "shm/mailbox.hpp"
 #include "stages.hpp"
 
@@ -142,16 +143,19 @@ class ExpertPass {
   void plan(Stages, const Selection&, const Pause&);
   void plan_expert(int expert, Range sorted_records);
   void round_inputs(const float* inputs);
+  Readers readers_of(const Piece& piece, int stage, Projection projection) const {
+    return Readers(selection_.depths + piece.first_entry, piece.entries, stage, projection);
+  }
   void activate(const Piece&, Activation, const float* gate, const float* up, float* activations) const;
 
   // experts_gate_up.cpp defines the following methods.
   void project_all(GateUpTarget, const std::function<void(int span_index)>& on_span);
   bool reads_every_gate_and_up(const Span&, int stage) const;
   void project_whole(int span_index, int stage, Range offsets, int thread, GateUpTarget);
-  void project_chosen(int span_index, int stage, Range offsets, int thread, GateUpTarget);
-  int list_readers(const Piece&, int stage, uint8_t* readers) const;
+  void project_piece(int span_index, int stage, Range offsets, GateUpTarget);
+  void project_shared(int span_index, int stage, Range offsets, int thread, GateUpTarget);
   int list_uses(const Span&, int stage, Range offsets, GateUpTarget, Use* uses, UsedVector* vectors) const;
-  void list_ahead(int span_index, int stage, int first_offset, std::span<UsedVector> vectors) const;
+  void list_ahead(int span_index, int stage, int first_offset, std::span<const uint8_t*> vectors) const;
 
   // experts_down.cpp defines the following methods.
   void round_coefficients(int span_index, const float* activations);

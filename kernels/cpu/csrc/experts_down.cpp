@@ -45,15 +45,9 @@ void ExpertPass::round_piece(const Span& span, int piece_index, const float* act
     const float* scales = stages_[stage]->down_scales + span.start;
     if (selection_.depths) {
       const int32_t* neurons = selection_.neurons + piece.first_entry;
-      const uint8_t* depths = selection_.depths + piece.first_entry;
       const int first_neuron = selection_.first_neuron + span.first_neuron;
-      uint8_t readers[kSpan];
-      int reader_count = 0;
-      for (int i = 0; i < piece.entries; ++i) {
-        readers[reader_count] = i;  // Storing every entry and counting only some avoids an unpredictable branch.
-        reader_count += depth_of(depths[i], kDown) > stage;
-      }
-      for (const int i : std::span(readers, reader_count)) {
+      for (const int reader : readers_of(piece, stage, Projection::down)) {
+        const int i = reader / 2;
         const int offset = neurons[i] - first_neuron;
         down.slots.at[count] = stage * kSpan + offset;
         exact[count++] = values[i] * scales[offset] * piece.weight;

@@ -9,6 +9,8 @@ constexpr int kScatteredAhead = 4 * kStreamAhead;
 constexpr int kMostVectorsAhead = 16;
 constexpr int kMostSpansAhead = 4;
 constexpr int kMostPartsPerSpan = 8;
+// `project_uses` keeps a sum for each use. This many take 64 KB, which leaves L2 to the codes and the inputs.
+constexpr int kUsesAtOnce = 1024;
 constexpr int kFloatsPerLine = kCacheLineBytes / sizeof(float);
 // A neuron's gate and up lie side by side. So within a span, vector 2 n is neuron n's gate, and the next is its up.
 constexpr int kSpanVectors = 2 * kSpan;
@@ -45,8 +47,10 @@ void ExpertPass::project_all(GateUpTarget target, const std::function<void(int s
       for (int stage = 0; stage < stage_count(); ++stage) {
         if (reads_every_gate_and_up(span, stage)) {
           project_whole(index, stage, offsets, thread, target);
+        } else if (span.pieces == 1) {
+          project_piece(index, stage, offsets, target);
         } else {
-          project_chosen(index, stage, offsets, thread, target);
+          project_shared(index, stage, offsets, thread, target);
         }
       }
       if (parts == 1 || ++std::atomic_ref(span.finished_parts) == parts) on_span(index);
@@ -105,70 +109,72 @@ void ExpertPass::project_whole(int span_index, int stage, Range offsets, int thr
   }
 }
 
-// Adds a stage of the neurons at these `offsets` of a span, by multiplying each vector by the rows that read it.
-void ExpertPass::project_chosen(int span_index, int stage, Range offsets, int thread, GateUpTarget target) {
+// Adds a stage of the neurons at these `offsets` of a span that only one row reads, as is usual in decode.
+void ExpertPass::project_piece(int span_index, int stage, Range offsets, GateUpTarget target) {
   const CodedExperts& coded = *stages_[stage];
-  const Span& span = spans_[span_index];
-  Use* uses = pool_.scratch<Use>(thread, kSpanVectors * (span.pieces | 1));
-  UsedVector vectors[kSpanVectors + kMostVectorsAhead];
-  const int count = list_uses(span, stage, offsets, target, uses, vectors);
+  const Span span = spans_[span_index];
+  const Piece piece = pieces_[span.first_piece];
+  const int64_t vector_bytes = coded.vector_bytes();
+  const uint8_t* codes = coded.gate_up + 2 * span.start * vector_bytes;
+  const float* scales = coded.gate_up_scales + 2 * span.start;
+  float* const gate_and_up[] = {target.gate + piece.first_entry, target.up + piece.first_entry};
+
+  const uint8_t* vectors[kSpanVectors + kMostVectorsAhead];
+  int numbers[kSpanVectors];  // These count the vectors within the span.
+  float* outputs[kSpanVectors];
+  int count = 0;
+  for (const unsigned reader : readers_of(piece, stage, Projection::gate_up)) {
+    const int offset = offset_in(span, piece, reader / 2);
+    if (offset < offsets.first || offset >= offsets.end) continue;
+    numbers[count] = 2 * offset + reader % 2;
+    vectors[count] = codes + numbers[count] * vector_bytes;
+    outputs[count] = gate_and_up[reader % 2] + reader / 2;
+    __builtin_prefetch(outputs[count], /*write=*/1);
+    ++count;
+  }
   if (count == 0) return;
-  const int lookahead = std::min(divide_up(kScatteredAhead, coded.vector_bytes()), kMostVectorsAhead);
+  const int lookahead = std::min(divide_up(kScatteredAhead, vector_bytes), kMostVectorsAhead);
   list_ahead(span_index, stage, offsets.end, std::span(vectors + count, lookahead));
-  const RoundedRows rows{.values = inputs_.data(), .stride = row_stride_, .rounded = input_scales_.data()};
-  kernels_.codes(coded.book).project_uses(coded.book, vectors, count, lookahead, coded.hidden, rows);
+
+  int32_t products[kSpanVectors];
+  const VectorList list{.at = vectors, .count = count, .ahead = vectors + lookahead, .ahead_count = count};
+  const int8_t* input = inputs_.data() + piece.row * row_stride_;
+  kernels_.codes(coded.book).project_row(coded.book, list, coded.hidden, input, products);
+
+  const Rounded rounded = input_scales_[piece.row];
+  for (int i = 0; i < count; ++i) *outputs[i] += coded_product(products[i], scales[numbers[i]], rounded);
 }
 
-// Lists the gate and up vectors of a piece that read a stage, as 2 x the entry's place in the piece + kGate or kUp, and
-// returns their number. Storing every item and counting only some avoids unpredictable branches.
-int ExpertPass::list_readers(const Piece& piece, int stage, uint8_t* __restrict readers) const {
-  const uint8_t* depths = selection_.depths + piece.first_entry;
-  const int entries = piece.entries;
-  int count = 0;
-  for (int i = 0; i < entries; ++i) {
-    for (const int vector : {kGate, kUp}) {
-      readers[count] = 2 * i + vector;
-      count += depth_of(depths[i], vector) > stage;
-    }
+// Does the same for a span that several rows read. Each vector is fetched and decoded once for all of them.
+void ExpertPass::project_shared(int span_index, int stage, Range offsets, int thread, GateUpTarget target) {
+  const CodedExperts& coded = *stages_[stage];
+  const Span& span = spans_[span_index];
+  const int most_uses = kSpanVectors * (span.pieces | 1);
+  const int64_t scratch_bytes = (kUsesAtOnce + span.pieces) * kUseScratch;
+  ScratchArena arena(pool_, thread, most_uses * sizeof(Use) + scratch_bytes);
+  auto* uses = arena.take<Use>(most_uses);
+  auto* scratch = arena.take<uint8_t>(scratch_bytes);
+  UsedVector vectors[kSpanVectors];
+  const int count = list_uses(span, stage, offsets, target, uses, vectors);
+  const RoundedRows rows{.values = inputs_.data(), .stride = row_stride_, .rounded = input_scales_.data()};
+  int end = 0;
+  while (end < count) {
+    const int first = end;
+    for (int use_count = 0; end < count && use_count < kUsesAtOnce; ++end) use_count += vectors[end].use_count;
+    kernels_.codes(coded.book).project_uses(coded.book, vectors + first, end - first, coded.hidden, rows, scratch);
   }
-  return count;
 }
 
 // Turns the pieces' lists of neurons into each vector's list of uses, so that a vector is fetched only once for all
 // the rows that read it. Writes the `vectors` at these offsets that have any use, and returns their number.
 int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarget target, Use* __restrict uses,
                           UsedVector* __restrict vectors) const {
-  const CodedExperts& coded = *stages_[stage];
-  const int64_t vector_bytes = coded.vector_bytes();
-  const uint8_t* codes = coded.gate_up + 2 * span.start * vector_bytes;
-  const float* scales = coded.gate_up_scales + 2 * span.start;
-  int count = 0;
-  const auto list_vector = [&](int offset, int vector, const Use* own_uses, int use_count) {
-    vectors[count] = {.codes = codes + (2 * offset + vector) * vector_bytes,
-                      .scale = scales + 2 * offset + vector,
-                      .use_count = use_count,
-                      .uses = own_uses,
-                      .out = vector == kGate ? target.gate : target.up};
-    count += use_count > 0;
-  };
-
   const auto pieces = pieces_of(span);
-  uint8_t readers[kSpanVectors];
-  if (span.pieces == 1) {  // This is the common case in decode, and needs no sorting.
-    const Piece& piece = pieces.front();
-    for (const int reader : std::span(readers, list_readers(piece, stage, readers))) {
-      const int offset = offset_in(span, piece, reader / 2);
-      if (offset < offsets.first || offset >= offsets.end) continue;
-      uses[count] = {.row = piece.row, .entry = piece.first_entry + reader / 2};
-      list_vector(offset, reader % 2, uses + count, 1);
-    }
-    return count;
-  }
-
   const int stride = span.pieces | 1;  // It is odd, or the vectors' lists would collide in the cache.
+  const int first_neuron = selection_.first_neuron + span.first_neuron;
   int use_counts[kSpanVectors] = {};
   for (int index = 0; index < span.pieces; ++index) {
-    const Piece& piece = pieces[index];
+    const Piece piece = pieces[index];
     if (stage == 0) {
       const Piece& later = pieces[std::min(index + 4, span.pieces - 1)];
       __builtin_prefetch(selection_.neurons + later.first_entry);
@@ -176,20 +182,30 @@ int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarg
       prefetch_floats(target.gate + piece.first_entry, piece.entries);
       prefetch_floats(target.up + piece.first_entry, piece.entries);
     }
-    for (const int reader : std::span(readers, list_readers(piece, stage, readers))) {
-      const int vector = 2 * offset_in(span, piece, reader / 2) + reader % 2;
+    const int32_t* neurons = selection_.neurons + piece.first_entry;
+    for (const int reader : readers_of(piece, stage, Projection::gate_up)) {
+      const int vector = 2 * (neurons[reader / 2] - first_neuron) + reader % 2;
       uses[vector * stride + use_counts[vector]++] = {.row = piece.row, .entry = piece.first_entry + reader / 2};
     }
   }
-  for (int offset = offsets.first; offset < offsets.end; ++offset)
-    for (const int vector : {kGate, kUp})
-      list_vector(offset, vector, uses + (2 * offset + vector) * stride, use_counts[2 * offset + vector]);
+
+  const CodedExperts& coded = *stages_[stage];
+  const int64_t vector_bytes = coded.vector_bytes();
+  int count = 0;
+  for (int vector = 2 * offsets.first; vector < 2 * offsets.end; ++vector) {
+    vectors[count] = {.codes = coded.gate_up + (2 * span.start + vector) * vector_bytes,
+                      .scale = coded.gate_up_scales + 2 * span.start + vector,
+                      .use_count = use_counts[vector],
+                      .uses = uses + vector * stride,
+                      .out = vector % 2 == kGate ? target.gate : target.up};
+    count += use_counts[vector] > 0;
+  }
   return count;
 }
 
-// Fills in the addresses of `vectors` with those that this thread will most likely read next, for prefetching. They are
-// what each span's first piece reads, from `first_offset` of this span on.
-void ExpertPass::list_ahead(int span_index, int stage, int first_offset, std::span<UsedVector> vectors) const {
+// Fills `vectors` with the addresses that this thread will most likely read next, for prefetching. They are what
+// each span's first piece reads, from `first_offset` of this span on.
+void ExpertPass::list_ahead(int span_index, int stage, int first_offset, std::span<const uint8_t*> vectors) const {
   const CodedExperts& coded = *stages_[stage];
   const int64_t vector_bytes = coded.vector_bytes();
   const int end_index = std::min<int>(span_index + kMostSpansAhead + 1, spans_.size());
@@ -198,15 +214,14 @@ void ExpertPass::list_ahead(int span_index, int stage, int first_offset, std::sp
     const Span& span = spans_[index];
     if (first_offset == span.neurons) continue;
     const Piece& piece = pieces_[span.first_piece];
-    uint8_t readers[kSpanVectors];
-    for (const int reader : std::span(readers, list_readers(piece, stage, readers))) {
+    for (const int reader : readers_of(piece, stage, Projection::gate_up)) {
       const int offset = offset_in(span, piece, reader / 2);
       if (offset < first_offset) continue;
-      vectors[listed++].codes = coded.gate_up + (2 * (span.start + offset) + reader % 2) * vector_bytes;
+      vectors[listed++] = coded.gate_up + (2 * (span.start + offset) + reader % 2) * vector_bytes;
       if (listed == vectors.size()) return;
     }
   }
-  for (UsedVector& vector : vectors.subspan(listed)) vector.codes = coded.gate_up;
+  std::ranges::fill(vectors.subspan(listed), coded.gate_up);
 }
 
 }  // namespace rapidmoe

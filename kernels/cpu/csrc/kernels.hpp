@@ -248,9 +248,11 @@ struct CodeKernels {
   // An input has `VectorLayout::columns` values. It needs `project_scratch` bytes of scratch for that many.
   void (*project)(const Codebook&, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
                   int32_t* out, uint8_t* scratch);
-  // Adds each vector's products with the rows that use it to its output. Vector i prefetches vector i + `ahead`, so
-  // the array goes on for so many after `count`.
-  void (*project_uses)(const Codebook&, const UsedVector* vectors, int count, int ahead, int hidden, RoundedRows);
+  // Computes out[vector] = levels . input for single vectors. `out` needs room for an even number.
+  void (*project_row)(const Codebook&, VectorList vectors, int hidden, const int8_t* input, int32_t* out);
+  // Adds each vector's products with the rows that use it to its output. Each use needs kUseScratch bytes of scratch.
+  void (*project_uses)(const Codebook&, const UsedVector* vectors, int count, int hidden, RoundedRows,
+                       uint8_t* scratch);
   // Adds tiles [first, last) of each term's weighted sum. The sums are in an order that only `collect_sums` knows. It
   // needs kCombineScratch bytes of scratch.
   void (*combine)(const DownVectors&, int first, int last, const Term* terms, int term_count, uint8_t* scratch);
@@ -261,6 +263,7 @@ struct CodeKernels {
 };
 constexpr int kUnpackedBytes = 16384;  // This is half of the smallest L1 cache.
 constexpr int64_t project_scratch(int64_t columns) { return kUnpackedBytes + 4 * columns; }
+constexpr int kUseScratch = 64;                                                        // This is the widest register.
 constexpr int kCombineScratch = kMostStages * kSpan * kFirstStageCode.tile_weights();  // The bases need as much.
 constexpr int kSearchRows = 16;
 

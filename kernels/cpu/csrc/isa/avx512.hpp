@@ -57,7 +57,13 @@ struct Avx512 : Vectors<64> {
     RAPIDMOE_INLINE void fold() {}
   };
 
-  static RAPIDMOE_INLINE U8 load_once(const void* from) { return load<U8>(from); }
+  static RAPIDMOE_INLINE U8 load_once(const void* from) {
+    U8 value = load<U8>(from);
+#ifdef __AVX512F__  // The emulation has no such register.
+    asm("" : "+v"(value));
+#endif
+    return value;
+  }
   static RAPIDMOE_INLINE U8 splat(const int8_t* four) { return U8(_mm512_set1_epi32(load<int32_t>(four))); }
   static RAPIDMOE_INLINE U32 gather(const uint32_t* table, const uint32_t* index) {
     // The gather instruction is fast from Sapphire Rapids on. Those CPUs are recognised by their AVX512-FP16.

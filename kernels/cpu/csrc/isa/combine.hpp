@@ -203,19 +203,24 @@ template <class Isa, Code C>
 RAPIDMOE_APART void combine_picked(const uint8_t (*unpacked)[C.tile_weights()], const Term term, int column) {
   using U8 = typename Isa::U8;
   using U16 = typename Isa::U16;
-  for (int first = 0; first < C.tile_weights(); first += Isa::kBytes) {
+  constexpr int kRegisters = Isa::kSums / 2;
+  for (int first = 0; first < C.tile_weights(); first += kRegisters * Isa::kLanes) {
     const auto zipped = [&](int64_t quad, U8* quarters) {
-      const auto levels = [&](int v) { return Isa::load_once(unpacked[term.picks[4 * quad + v]] + first); };
-      const auto pairs_01 = interleave(levels(0), levels(1));
-      const auto pairs_23 = interleave(levels(2), levels(3));
-      const auto low = interleave(U16(pairs_01.low), U16(pairs_23.low));
-      const auto high = interleave(U16(pairs_01.high), U16(pairs_23.high));
-      quarters[0] = U8(low.low);
-      quarters[1] = U8(low.high);
-      quarters[2] = U8(high.low);
-      quarters[3] = U8(high.high);
+      RAPIDMOE_UNROLL
+      for (int r = 0; r < kRegisters; r += 4) {
+        const int at = first + r * Isa::kLanes;
+        const auto levels = [&](int v) { return Isa::load_once(unpacked[term.picks[4 * quad + v]] + at); };
+        const auto pairs_01 = interleave(levels(0), levels(1));
+        const auto pairs_23 = interleave(levels(2), levels(3));
+        const auto low = interleave(U16(pairs_01.low), U16(pairs_23.low));
+        const auto high = interleave(U16(pairs_01.high), U16(pairs_23.high));
+        quarters[r] = U8(low.low);
+        quarters[r + 1] = U8(low.high);
+        quarters[r + 2] = U8(high.low);
+        quarters[r + 3] = U8(high.high);
+      }
     };
-    ColumnSums<Isa, /*Registers=*/4, /*Terms=*/1> sums;
+    ColumnSums<Isa, kRegisters, /*Terms=*/1> sums;
     sums.add(zipped, term.pick_count / 4, &term, /*first_vector=*/0);
     sums.template finish</*Dims=*/1>(&term, column + first);
   }
@@ -255,6 +260,9 @@ RAPIDMOE_KERNEL void combine_picks(const DownVectors& down, int first_tile, int 
     for (int term = 0; term < term_count; ++term) {
       prefetch_part<C>(first.vectors, tile, term, term_count);
       if constexpr (kHasSecond) prefetch_part<kSecondStageCode>(second.vectors, tile, term, term_count);
+      const Term& next = terms[smaller(term + 1, term_count - 1)];
+      __builtin_prefetch(next.coefficients);
+      __builtin_prefetch(next.picks);
       combine_picked<Isa, C>(unpacked, terms[term], tile * C.tile_weights());
     }
   }

@@ -33,10 +33,10 @@ RAPIDMOE_INLINE void widen_stored(const void* vector, Storage storage, int first
 
 // Prefetches elements [first, first + count) of a stored vector.
 RAPIDMOE_INLINE void prefetch_stored(const void* vector, Storage storage, int first, int count) {
-  constexpr uintptr_t kLineBytes = 64;
   const uintptr_t start = reinterpret_cast<uintptr_t>(vector) + stored_bytes(storage, first);
   const uintptr_t end = start + stored_bytes(storage, count);
-  for (uintptr_t line = start & -kLineBytes; line < end; line += kLineBytes) prefetch(reinterpret_cast<void*>(line));
+  for (uintptr_t line = start - start % kLineBytes; line < end; line += kLineBytes)
+    prefetch(reinterpret_cast<void*>(line));
 }
 
 // Swaps the lanes of `a` whose number has the bit `Bit` with the lanes of `b` whose number lacks it. The compiler turns

@@ -14,7 +14,6 @@ namespace rapidmoe {
 namespace {
 
 constexpr int kChunkSubBlocks = kLargestBlock / kSubBlock;
-constexpr int kLineBytes = 64;
 
 // Prefetches run this far beyond the whole block or chunk in hand, whose words are not read in order.
 // On Zen 3, reading was slower when they ran further ahead.

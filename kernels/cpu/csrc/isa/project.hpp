@@ -38,12 +38,13 @@ struct Pair {
   }
 };
 
-// Adds the products of one tile of each of two vectors to their two `sums`. They run side by side, to share the input's
-// loads.
+// Adds the products of one tile of each of two vectors to their two `totals`. They run side by side, to share the
+// input's loads.
 template <class Isa, Code C>
 RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t* one, const uint8_t* other,
-                                   const int8_t* input, typename Isa::Sum* sums) {
+                                   const int8_t* input, typename Isa::I32* totals) {
   using U8 = typename Isa::U8;
+  typename Isa::Sum sums[2];  // Starting afresh keeps a tile from waiting for the multiplications of the one before.
   RAPIDMOE_UNROLL
   for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
     RAPIDMOE_UNROLL
@@ -56,6 +57,8 @@ RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t*
       if (adds % 4 == 0) sums[v].fold();
     }
   }
+  totals[0] += sums[0].lanes;
+  totals[1] += sums[1].lanes;
 }
 
 // Multiplies two vectors by one input without storing their levels, while it prefetches the two `ahead`.
@@ -70,14 +73,14 @@ RAPIDMOE_INLINE void project_pair(const Decoder<Isa, C>& decode, Pair vectors, P
     one_tail.read(one + tail_offset, layout.octets());
     other_tail.read(other + tail_offset, layout.octets());
   }
-  typename Isa::Sum sums[2];
+  typename Isa::I32 sums[2] = {};
   for (int64_t offset = 0; offset < tail_offset; offset += C.tile_bytes(), input += C.tile_weights()) {
     ahead.prefetch_at(offset);
     project_tiles(decode, one + offset, other + offset, input, sums);
   }
   ahead.prefetch_at(layout.bytes() - 1);
   if (layout.octets() > 0) project_tiles(decode, one_tail.tile(), other_tail.tile(), input, sums);
-  Isa::totals(sums[0].lanes, sums[1].lanes, out);
+  Isa::totals(sums[0], sums[1], out);
 }
 
 // Multiplies the unpacked levels of `Vectors` vectors by `Inputs` inputs, keeping every sum in a register.
@@ -148,95 +151,96 @@ RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidde
   }
 }
 
-// Adds the products of one tile with `Inputs` inputs, from their `column` on, to their sums.
-template <class Isa, Code C, int Inputs>
-RAPIDMOE_INLINE void project_tile(const Decoder<Isa, C>& decode, const uint8_t* tile, const int8_t* const* inputs,
-                                  int64_t column, typename Isa::Sum* sums) {
+// Implements `CodeKernels::project_row`. The vectors go two at a time, and an odd one is its own partner.
+template <class Isa, Code C>
+RAPIDMOE_KERNEL void project_row(const Codebook& book, VectorList vectors, int hidden, const int8_t* input,
+                                 int32_t* out) {
+  const Decoder<Isa, C> decode(book);
+  const VectorLayout layout{.code = C, .hidden = hidden};
+  for (int one = 0; one < vectors.count; one += 2) {
+    const int other = smaller(one + 1, vectors.count - 1);
+    project_pair(decode, {vectors.at[one], vectors.at[other]}, {vectors.ahead[one], vectors.ahead[other]}, layout,
+                 input, out + one);
+  }
+}
+
+// Decodes some tiles of a vector into registers, and adds their products with the input of each use to its sum.
+template <class Isa, Code C, int Tiles>
+RAPIDMOE_INLINE void project_strip(const Decoder<Isa, C>& decode, const uint8_t* tiles, const UsedVector vector,
+                                   const int8_t* inputs, int64_t stride, typename Isa::I32* sums) {
   using U8 = typename Isa::U8;
+  constexpr int kPasses = kTileCodes / Isa::kBytes;
+  constexpr int kRegisters = Tiles * kPasses * C.dims;
+  constexpr int kChain = kRegisters % 4 == 0 ? 4 : 2;  // A sum takes this many adds before it is folded.
+  U8 levels[kRegisters];
   RAPIDMOE_UNROLL
-  for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
-    U8 levels[C.dims];
-    decode(tile, first, levels);
+  for (int i = 0; i < Tiles * kPasses; ++i)
+    decode(tiles + i / kPasses * C.tile_bytes(), i % kPasses * Isa::kBytes, levels + i * C.dims);
+
+  for (int use = 0; use < vector.use_count; ++use) {
+    const int8_t* input = inputs + vector.uses[use].row * stride;
+    asm("" : "+r"(input));  // GCC would otherwise keep an address for each load, in more registers than there are.
+    auto total = sums[use];
     RAPIDMOE_UNROLL
-    for (int i = 0; i < Inputs; ++i) {
+    for (int first = 0; first < kRegisters; first += kChain) {
+      typename Isa::Sum sum;  // Separate sums do not wait for each other.
       RAPIDMOE_UNROLL
-      for (int d = 0; d < C.dims; ++d) sums[i].add(levels[d], load<U8>(inputs[i] + column + first + d * kTileCodes));
-      const int adds = (first / Isa::kBytes + 1) * C.dims;
-      if (adds % 4 == 0) sums[i].fold();
+      for (int r = first; r < first + kChain; ++r) {
+        const int pass = r / C.dims;
+        const int column = pass / kPasses * C.tile_weights() + pass % kPasses * Isa::kBytes + r % C.dims * kTileCodes;
+        sum.add(levels[r], load<U8>(input + column));
+      }
+      sum.fold();
+      total += sum.lanes;
     }
+    sums[use] = total;
   }
 }
 
-// Computes `Inputs` uses of a vector, whose levels stay in registers, while it prefetches the vector at `ahead`.
-template <class Isa, Code C, int Inputs>
-RAPIDMOE_INLINE void project_group(const Decoder<Isa, C>& decode, const UsedVector& vector, const Use* uses,
-                                   const uint8_t* ahead, VectorLayout layout, RoundedRows rows) {
-  const int8_t* inputs[Inputs];
-  RAPIDMOE_UNROLL
-  for (int i = 0; i < Inputs; ++i) inputs[i] = rows.values + uses[i].row * rows.stride;
-  WidenedTail<C> tail;
-  if (layout.octets() > 0) tail.read(vector.codes + layout.whole_tiles() * C.tile_bytes(), layout.octets());
-
-  typename Isa::Sum sums[Inputs + 1];  // They are totalled in pairs.
-  int64_t offset = 0;
-  for (int64_t column = 0; column < layout.tail_start(); column += C.tile_weights(), offset += C.tile_bytes()) {
-    prefetch(ahead + offset);
-    project_tile<Isa, C, Inputs>(decode, vector.codes + offset, inputs, column, sums);
-  }
-  prefetch(ahead + layout.bytes() - 1);
-  if (layout.octets() > 0) project_tile<Isa, C, Inputs>(decode, tail.tile(), inputs, layout.tail_start(), sums);
-
-  int32_t products[Inputs + 1];
-  RAPIDMOE_UNROLL
-  for (int i = 0; i < Inputs; i += 2) Isa::totals(sums[i].lanes, sums[i + 1].lanes, products + i);
-  RAPIDMOE_UNROLL
-  for (int i = 0; i < Inputs; ++i)
-    vector.out[uses[i].entry] += coded_product(products[i], *vector.scale, rows.rounded[uses[i].row]);
-}
-
-// Tells whether there are two vectors before `end`, whose only uses are by the same row.
-RAPIDMOE_INLINE bool pair_up(const UsedVector* vectors, const UsedVector* end) {
-  if (end - vectors < 2 || vectors[0].use_count != 1 || vectors[1].use_count != 1) return false;
-  return vectors[0].uses->row == vectors[1].uses->row;
-}
-
-// Computes vectors two at a time for as long as they pair up, as all do in decode. Returns the first that is left.
+// Implements `CodeKernels::project_uses`. All the vectors go through one strip of columns before the next, so that the
+// inputs stay in L1. Reading whole inputs from L2 would take longer than multiplying them.
 template <class Isa, Code C>
-RAPIDMOE_APART const UsedVector* project_pairs(const Codebook& book, const UsedVector* vectors, const UsedVector* end,
-                                               int ahead, int hidden, RoundedRows rows) {
+RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vectors, int count, int hidden,
+                                  RoundedRows rows, uint8_t* scratch) {
+  using I32 = typename Isa::I32;
+  constexpr int kStripTiles = larger(1, Isa::kSums * Isa::kBytes / C.tile_weights());
   const Decoder<Isa, C> decode(book);
   const VectorLayout layout{.code = C, .hidden = hidden};
-  for (; pair_up(vectors, end); vectors += 2) {
-    const int row = vectors[0].uses->row;
-    const Pair later{vectors[ahead].codes, vectors[ahead + 1].codes};
-    int32_t products[2];
-    project_pair(decode, {vectors[0].codes, vectors[1].codes}, later, layout, rows.values + row * rows.stride,
-                 products);
-    RAPIDMOE_UNROLL
-    for (int v = 0; v < 2; ++v)
-      vectors[v].out[vectors[v].uses->entry] += coded_product(products[v], *vectors[v].scale, rows.rounded[row]);
-  }
-  return vectors;
-}
-
-// Implements `CodeKernels::project_uses`. A vector has few uses, so it is decoded once for each group of them, which
-// costs less than storing its levels and loading them again.
-template <class Isa, Code C>
-RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vectors, int count, int ahead, int hidden,
-                                  RoundedRows rows) {
-  constexpr int kMostInputs = 5;  // The sums of more would not fit into AVX2's registers beside the decoder.
-  const Decoder<Isa, C> decode(book);
-  const VectorLayout layout{.code = C, .hidden = hidden};
-  const UsedVector* const end = vectors + count;
-  for (const UsedVector* vector = vectors; vector < end; ++vector) {
-    if (pair_up(vector, end)) vector = project_pairs<Isa, C>(book, vector, end, ahead, hidden, rows);
-    if (vector == end) break;
-    for (int first = 0; first < vector->use_count; first += kMostInputs) {
-      with_constant<kMostInputs>(vector->use_count - first, [&](auto inputs) {
-        project_group<Isa, C, inputs>(decode, *vector, vector->uses + first, vector[ahead].codes, layout, rows);
-      });
+  const auto for_each_vector = [&](const auto& body) {
+    I32* sums = reinterpret_cast<I32*>(scratch);
+    for (int v = 0; v < count; ++v) {
+      body(vectors[v], sums);
+      sums += vectors[v].use_count;
     }
-  }
+  };
+
+  for_each_vector([&](const UsedVector& vector, I32* sums) {
+    for (int at = 0; at < kStripTiles * C.tile_bytes(); at += kLineBytes) prefetch(vector.codes + at);
+    for (int use = 0; use < vector.use_count; ++use) sums[use] = I32{};
+  });
+  in_groups<kStripTiles>(layout.whole_tiles(), [&](int tile, auto tiles) {
+    constexpr int kBytes = tiles.value * C.tile_bytes();
+    for_each_vector([&](const UsedVector& vector, I32* sums) {
+      const uint8_t* codes = vector.codes + tile * C.tile_bytes();
+      const uint8_t* end_of_next_strip = codes + 2 * kBytes - 1;
+      RAPIDMOE_UNROLL
+      for (int at = 0; at < kBytes; at += kLineBytes) prefetch(end_of_next_strip - at);
+      project_strip<Isa, C, tiles>(decode, codes, vector, rows.values + tile * C.tile_weights(), rows.stride, sums);
+    });
+  });
+  for_each_vector([&](const UsedVector& vector, I32* sums) {
+    if (layout.octets() > 0) {
+      WidenedTail<C> tail;
+      tail.read(vector.codes + layout.whole_tiles() * C.tile_bytes(), layout.octets());
+      project_strip<Isa, C, 1>(decode, tail.tile(), vector, rows.values + layout.tail_start(), rows.stride, sums);
+    }
+    for (int use = 0; use < vector.use_count; ++use) {
+      int32_t products[2];
+      Isa::totals(sums[use], sums[use], products);
+      const auto [row, entry] = vector.uses[use];
+      vector.out[entry] += coded_product(products[0], *vector.scale, rows.rounded[row]);
+    }
+  });
 }
 
 }  // namespace

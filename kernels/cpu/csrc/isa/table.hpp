@@ -17,6 +17,7 @@ namespace {
 template <class Isa, Code C>
 constexpr CodeKernels code_kernels() {
   return {.project = project<Isa, C>,
+          .project_row = project_row<Isa, C>,
           .project_uses = project_uses<Isa, C>,
           .combine = combine<Isa, C>,
           .combine_picks = combine_picks<Isa, C>,

@@ -84,7 +84,7 @@ RAPIDMOE_INLINE T smaller(T a, T b) {
 }
 
 template <class T>
-RAPIDMOE_INLINE T larger(T a, T b) {
+RAPIDMOE_INLINE constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
@@ -110,6 +110,8 @@ template <class V>
 RAPIDMOE_INLINE Interleaved<V> interleave(V a, V b) {
   return interleave(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
 }
+
+constexpr int kLineBytes = 64;
 
 // Starts reading a cache line into L2. It cannot fault, so the address may lie past an array's end.
 // Call it only from code that is always inlined or does more, because GCC drops calls to a lambda that only prefetches.

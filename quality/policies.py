@@ -122,10 +122,13 @@ def _thresholds_within(scores: NDArray[np.float32], budgets: NDArray[np.float32]
     """Returns, for each row of `scores`, the threshold at which the cost of its reads comes nearest to its budget."""
     factors = np.array([1, SECOND_STAGE_FACTOR], np.float32)[:stages]
     costs = np.array([FIRST_STAGE_COST, SECOND_STAGE_COST])[:stages]
+    # No budget pays for the first stage of more scores than these, so the others need no ranking.
+    affordable = int(budgets.max()) // FIRST_STAGE_COST + 1
+    largest = np.sort(scores)[:, ::-1][:, :affordable]
     # Each stage of each score is read at any threshold up to its own value here.
-    highest_thresholds = (scores[..., None] / factors).reshape(len(scores), -1)
-    order = np.argsort(-highest_thresholds)
-    ranked_costs = costs[order % stages]
+    highest_thresholds = np.concatenate([largest / factor for factor in factors], axis=1)
+    order = np.argsort(-highest_thresholds, kind="stable")  # This kind only has to merge the stages' sorted runs.
+    ranked_costs = np.repeat(costs, largest.shape[1])[order]
     counts = (ranked_costs.cumsum(axis=1) - ranked_costs / 2 < budgets[:, None]).sum(axis=1)
     rows = np.arange(len(scores))
     return np.where(counts > 0, highest_thresholds[rows, order[rows, counts - 1]], np.float32(np.inf))

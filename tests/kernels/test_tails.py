@@ -6,10 +6,13 @@ import torch
 
 from rapidmoe.convert.codebooks import BASE, FIRST_STAGE, SECOND_STAGE
 from rapidmoe.convert.quantize import error_feedback, quantize
+from rapidmoe.kernels.reference.device import ReferenceDevice
+from rapidmoe.shm.mailbox import MailboxShape
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.codes import decode
 
 from support import tails
-from support.kernels import make_device, make_host
+from support.kernels import EXPERTS, TOP_K, batch_with, error, make_device, make_host, random_routing
 
 each_book = pytest.mark.parametrize(
     "book", [BASE, FIRST_STAGE, SECOND_STAGE], ids=["base", "first stage", "second stage"]
@@ -25,6 +28,31 @@ def test_products_match_their_reference_for_one_row_a_few_and_many(isa, book, hi
     device = make_device()
     for rows in (1, 3, 11, 1):  # The last finds the sums as the others have left them.
         tails.check_products(device, book, hidden, rows)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 39])
+def test_the_refiner_reads_strips_of_every_length_and_then_a_tail(isa, rows):
+    width, hidden = 150, 15 * 128 + 64
+    random = np.random.default_rng(0)
+    books = FIRST_STAGE, SECOND_STAGE
+    stages = [synthetic.coded_experts(random, (EXPERTS, width, hidden), book.entries) for book in books]
+    reference = ReferenceDevice()
+    reference.cpu.add_layer(0, list(map(reference.experts.load_base, stages)))
+    x = torch.randn(rows, hidden).sign() * 127 / 64  # It survives rounding to int8.
+    routing = random_routing(rows)
+    gate, up = torch.randn(2, rows, TOP_K, width)
+    scores = torch.randn(rows, TOP_K, 3, width).square()
+
+    def refined_by(device):
+        batch = batch_with(torch.full((rows,), 0.3))
+        activations = torch.zeros_like(gate)
+        refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch, 2, 1.05)
+        return refinement.join(activations), activations
+
+    output, activations = refined_by(make_device(*stages, shape=MailboxShape(rows, TOP_K, width, hidden)))
+    expected_output, expected_activations = refined_by(reference)
+    assert error(activations, expected_activations) < 1e-5
+    assert tails.error_by_part(output, expected_output) < 0.04
 
 
 @each_size

@@ -27,13 +27,13 @@ def make_host(threads=3):
     return Host(CpuAffinity(None, (0,) * threads, own_cores=False))
 
 
-def make_device(*residuals, threads=3):
+def make_device(*residuals, threads=3, shape=SHAPE):
     """It refines for itself, from these stages of residuals as layer 0."""
     host = make_host(threads)
     refiner = _native.Refiner(host.stream)
     if residuals:
         refiner.add_layer(0, tuple(map(host.hold_experts, residuals)))
-    return CpuDevice(host, private_mailbox(SHAPE), refiner)
+    return CpuDevice(host, private_mailbox(shape), refiner)
 
 
 def random_experts(book, seed=0, size=1.0):

@@ -46,7 +46,6 @@ void ExpertPass::activate(const Piece& piece, Activation activation, const float
                           float* activations) const {
   const int first = piece.first_entry;
   kernels_.activate(gate + first, up + first, activation, piece.entries, activations + first);
-  if (!selection_.depths) return;
   const float gain = selection_.vector_gain;
   const uint8_t* __restrict depths = selection_.depths;
   const int end = first + piece.entries;

@@ -37,7 +37,7 @@ def split_layer(
     """
     write, *stage_files = files
     signs = observed.device.load_array(np.random.default_rng(layer).choice(np.array([-1, 1], np.float32), shape.hidden))
-    rotated = _RotatedLayer(host, observed, signs)
+    rotated = _RotatedLayer(host, shape, observed, signs)
     base = _Coder(rotated, BASE, write, prefix="base")
     stages = [
         _Coder(rotated, codebook, file, prefix="residual")
@@ -49,9 +49,9 @@ def split_layer(
     for expert in observed:
         strongest.add(expert)
         gate_up, down = rotated.vectors(expert)
-        sampler.add_base(expert.number, base.code(gate_up, down), gate_up_errors=gate_up)
+        sampler.add_base(expert.number, base.code(expert.number, gate_up, down), gate_up_errors=gate_up)
         for stage in stages:
-            stage.code(gate_up, down)
+            stage.code(expert.number, gate_up, down)
 
     kept, kept_vectors = strongest.in_order()
     base_scales = base.finish(kept)
@@ -64,7 +64,7 @@ def split_layer(
     write["experts.kept_vectors"](kept_vectors.cpu().numpy())
     if observed.gate_up_biases is not None:
         write["experts.kept_biases"](observed.gate_up_biases.mT.flatten(0, 1)[kept].cpu().numpy())
-    return sampler.score_table(base_scales.view(shape.count, shape.width, 3))
+    return sampler.score_table(base_scales)
 
 
 def add_second_stage(
@@ -73,23 +73,23 @@ def add_second_stage(
     """Writes the second stage of a layer whose own file is `stored`, just as `split_layer` would have."""
     device = observed.device
     signs = device.load_array(stored.arrays["experts.signs"])
-    rotated = _RotatedLayer(host, observed, signs)
+    rotated = _RotatedLayer(host, shape, observed, signs)
     second_stage = _Coder(rotated, SECOND_STAGE, write, prefix="residual")
 
     def decode(expert: int) -> list[FloatExperts]:
         return [decoded_expert(each.format, each.planes(expert)) for each in (stored.experts["base"], first_stage)]
 
     decoding_bytes = _DECODING_BYTES_PER_WEIGHT * shape.weights // shape.count
-    is_kept = []
+    is_kept = torch.empty(shape.count, shape.width, dtype=torch.bool)
     for expert, (base, first) in zip(observed, prefetched(decode, range(shape.count), decoding_bytes), strict=True):
         gate_up, down = rotated.vectors(expert)
         for coded in (base, first):
             vectors = coded.vectors[0].to(device.torch_device)
             gate_up -= vectors[:, :2].flatten(0, 1)
             down -= vectors[:, 2]
-        second_stage.code(gate_up, down)
-        is_kept.append((base.scales[0] == 0).all(1))
-    second_stage.finish(kept=torch.cat(is_kept).nonzero()[:, 0].to(device.torch_device))
+        second_stage.code(expert.number, gate_up, down)
+        is_kept[expert.number] = (base.scales[0] == 0).all(1)
+    second_stage.finish(kept=is_kept.flatten().nonzero()[:, 0].to(device.torch_device))
 
 
 class _RotatedLayer:
@@ -100,7 +100,8 @@ class _RotatedLayer:
         regularized_covariance: The same, as error feedback takes it.
     """
 
-    def __init__(self, host: Host, observed: ObservedExperts, signs: Tensor) -> None:
+    def __init__(self, host: Host, shape: ExpertShape, observed: ObservedExperts, signs: Tensor) -> None:
+        self.shape = shape
         self.stream = host.stream
         self.multiplier = observed.device.multiplier
         # The reference multiplies by a Hadamard matrix, which only a GPU does faster than the C++ kernel's butterflies.
@@ -126,9 +127,10 @@ class _Coder:
         self._codebook = codebook
         self._feedback = error_feedback(rotated.regularized_covariance, codebook, rotated.multiplier)
         self._write = {name.removeprefix(f"{prefix}."): append for name, append in write.items()}
-        self._scales: list[Tensor] = []
+        # A small tensor for each expert would lie among the large temporaries, and keep the heap from reusing those.
+        self._scales = rotated.covariance.new_empty(rotated.shape.count, rotated.shape.width, 3)
 
-    def code(self, gate_up: Tensor, down: Tensor) -> Quantized:
+    def code(self, expert: int, gate_up: Tensor, down: Tensor) -> Quantized:
         """Codes an expert's rotated vectors, and replaces them in place by what the codes have missed.
 
         It returns the coded gate and up. Down gets no error feedback, because its vectors run along the outputs.
@@ -138,17 +140,18 @@ class _Coder:
         for name, vectors, coded in (("gate_up", gate_up, coded_gate_up), ("down", down, coded_down)):
             self._write[name](coded.codes.cpu().numpy())
             vectors -= coded.values
-        self._scales.append(torch.cat([coded_gate_up.scales.view(-1, 2), coded_down.scales[:, None]], 1))
+        self._scales[expert, :, :2] = coded_gate_up.scales.view(-1, 2)
+        self._scales[expert, :, 2] = coded_down.scales
         return coded_gate_up
 
     def finish(self, kept: Tensor) -> Tensor:
-        """Writes the codebook and the scales, and returns those [E I, 3]. The neurons that are `kept` get zeros."""
-        scales = torch.cat(self._scales)
+        """Writes the codebook and the scales, and returns those [E, I, 3]. The `kept` neurons get zeros."""
+        scales = self._scales.view(-1, 3)
         scales[kept] = 0
         self._write["codebook"](self._codebook.entries)
         self._write["gate_up_scales"](scales[:, :2].cpu().numpy())
         self._write["down_scales"](scales[:, 2].cpu().numpy())
-        return scales
+        return self._scales
 
 
 class _StrongestNeurons:

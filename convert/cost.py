@@ -12,7 +12,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.layout import bundle_tensors, residual_file
 from rapidmoe.weights.kinds import Kind
 
-# This is the speed of one core, fitted to the conversions in docs/performance.md.
+# This is the speed of one middling core. docs/planning.md compares the estimate with measured times.
 _MULTIPLY_ADDS_PER_S = 30e9
 _TABLE_WEIGHTS_PER_S = 30e6  # One core rounds a table from bf16 to Q8_0 at this rate.
 _CALIBRATION_TOKENS = 18_000

@@ -176,7 +176,7 @@ class SplitRecipe(Recipe):
     """Describes a recipe whose converter splits each expert into a base and a residual, and stores them in a bundle.
 
     Attributes:
-        quantized_weights_per_s: The speed of its quantizers on one core, fitted to docs/performance.md.
+        quantized_weights_per_s: The speed of its quantizers on one middling core.
         scores_differ_by_layer: Its scores are in each layer's own units, so one threshold cannot serve all layers.
     """
 

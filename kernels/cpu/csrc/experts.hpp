@@ -143,9 +143,6 @@ class ExpertPass {
   void plan(Stages, const Selection&, const Pause&);
   void plan_expert(int expert, Range sorted_records);
   void round_inputs(const float* inputs);
-  Readers readers_of(const Piece& piece, int stage, Projection projection) const {
-    return Readers(selection_.depths + piece.first_entry, piece.entries, stage, projection);
-  }
   void activate(const Piece&, Activation, const float* gate, const float* up, float* activations) const;
 
   // experts_gate_up.cpp defines the following methods.
@@ -200,9 +197,9 @@ class ExpertPass {
     return selection_.neurons[piece.first_entry + i] - selection_.first_neuron - span.first_neuron;
   }
 
-  // Tells whether an entry's gate, up or down reads a stage. Here the first stage is 0, and so is a base.
-  bool reads(int entry, int vector, int stage) const {
-    return !selection_.depths || depth_of(selection_.depths[entry], vector) > stage;
+  // Lists the vectors of a piece that read a stage. Here the first stage is 0.
+  Readers readers_of(const Piece& piece, int stage, Projection projection) const {
+    return Readers(selection_.depths + piece.first_entry, piece.entries, stage, projection);
   }
 
   std::span<const Piece> pieces_of(const Span& span) const {

@@ -15,6 +15,9 @@ constexpr int kFloatsPerLine = kCacheLineBytes / sizeof(float);
 // A neuron's gate and up lie side by side. So within a span, vector 2 n is neuron n's gate, and the next is its up.
 constexpr int kSpanVectors = 2 * kSpan;
 
+// Returns the distance between two vectors' lists of uses. It is odd, or the lists would collide in the cache.
+constexpr int use_stride(int pieces) { return pieces | 1; }
+
 inline void prefetch_floats(const float* values, int count) {
   for (int i = 0; i < count; i += kFloatsPerLine) __builtin_prefetch(values + i, 0, 2);
 }
@@ -63,8 +66,8 @@ bool ExpertPass::reads_every_gate_and_up(const Span& span, int stage) const {
   if (!selection_.depths) return true;
   if (span.entries < span.neurons * span.pieces) return false;
   for (const Piece& piece : pieces_of(span))
-    for (int entry = piece.first_entry; entry < piece.first_entry + piece.entries; ++entry)
-      if (!reads(entry, kGate, stage) || !reads(entry, kUp, stage)) return false;
+    for (const uint8_t depths : std::span(selection_.depths + piece.first_entry, piece.entries))
+      if (depth_of(depths, kGate) <= stage || depth_of(depths, kUp) <= stage) return false;
   return true;
 }
 
@@ -149,7 +152,7 @@ void ExpertPass::project_piece(int span_index, int stage, Range offsets, GateUpT
 void ExpertPass::project_shared(int span_index, int stage, Range offsets, int thread, GateUpTarget target) {
   const CodedExperts& coded = *stages_[stage];
   const Span& span = spans_[span_index];
-  const int most_uses = kSpanVectors * (span.pieces | 1);
+  const int most_uses = kSpanVectors * use_stride(span.pieces);
   const int64_t scratch_bytes = (kUsesAtOnce + span.pieces) * kUseScratch;
   ScratchArena arena(pool_, thread, most_uses * sizeof(Use) + scratch_bytes);
   auto* uses = arena.take<Use>(most_uses);
@@ -170,7 +173,7 @@ void ExpertPass::project_shared(int span_index, int stage, Range offsets, int th
 int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarget target, Use* __restrict uses,
                           UsedVector* __restrict vectors) const {
   const auto pieces = pieces_of(span);
-  const int stride = span.pieces | 1;  // It is odd, or the vectors' lists would collide in the cache.
+  const int stride = use_stride(span.pieces);
   const int first_neuron = selection_.first_neuron + span.first_neuron;
   int use_counts[kSpanVectors] = {};
   for (int index = 0; index < span.pieces; ++index) {

@@ -263,9 +263,10 @@ struct CodeKernels {
 };
 constexpr int kUnpackedBytes = 16384;  // This is half of the smallest L1 cache.
 constexpr int64_t project_scratch(int64_t columns) { return kUnpackedBytes + 4 * columns; }
-constexpr int kUseScratch = 64;                                                        // This is the widest register.
 constexpr int kCombineScratch = kMostStages * kSpan * kFirstStageCode.tile_weights();  // The bases need as much.
 constexpr int kSearchRows = 16;
+// A use keeps its sum in one register, and this is the widest.
+constexpr int kUseScratch = 64;
 
 // Holds every kernel of one instruction set.
 struct Kernels {

@@ -13,6 +13,7 @@ from rapidmoe.convert.quantize import Quantized, error_feedback, quantize
 from rapidmoe.convert.score_sampler import ScoreSampler
 from rapidmoe.kernels.cpu.experts import CpuExperts
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.kernels.reference.experts import FloatExperts, decoded_expert
 from rapidmoe.moe.recipes import NEURON
 from rapidmoe.moe.shape import ExpertShape
@@ -105,7 +106,7 @@ class _RotatedLayer:
         self.stream = host.stream
         self.multiplier = observed.device.multiplier
         # The reference multiplies by a Hadamard matrix, which only a GPU does faster than the C++ kernel's butterflies.
-        self._rotate = partial((CpuExperts(host) if signs.is_cpu else observed.device.experts).rotate, signs=signs)
+        self._rotate = partial((CpuExperts(host, Results(host.stream)) if signs.is_cpu else observed.device.experts).rotate, signs=signs)
         covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
         self.covariance = self._rotate_both_axes(covariance)
         self.regularized_covariance = self._rotate_both_axes(regularize(covariance, observed.inputs))

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain
 from operator import itemgetter
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rapidmoe.convert.narrow import InputCovariance
 from rapidmoe.convert.products import Multiplier, in_floats, product
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Gating, OverlapCallback, Routing
@@ -20,6 +22,7 @@ from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.layers.common.head import LmHead
 from rapidmoe.layers.common.lookup import TableLookup, TokenRun
 from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
+from rapidmoe.layers.common.streams import HEAD_BRANCH
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.shape import DOWN_BIASES, GATE_UP_BIASES
 from rapidmoe.protocols.errors import RapidMoEError
@@ -56,12 +59,20 @@ def whole_sequences(lengths: list[int], moe_layers: int) -> Batch:
 
 
 class _LazyDense(ReferenceDense):
-    """Takes matrices that stay in the source's files, and reads them a chunk at a time for each product."""
+    """Takes matrices that stay in the source's files, and reads them a chunk at a time for each product.
+
+    Attributes:
+        covariances: The inputs of these matrices are added to them.
+    """
+
+    covariances: Mapping[LazyTensor, InputCovariance] = MappingProxyType({})
 
     def load_matrix(self, matrix: Any) -> Any:
         return matrix
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        if matrix in self.covariances:
+            self.covariances[matrix].add(x)
         if x.ndim == 3:  # A product by heads needs the whole matrix.
             whole = torch.from_numpy(matrix.read()).to(self.torch_device)
             return super().linear(x, whole.view(-1, x.shape[-1]))
@@ -75,7 +86,7 @@ class SourceDevice(ReferenceDevice):
     def __init__(self, torch_device: torch.device = HOST, multiplier: Multiplier = in_floats) -> None:
         super().__init__(torch_device)
         self.multiplier = multiplier
-        self.dense = _LazyDense(torch_device)
+        self.dense: _LazyDense = _LazyDense(torch_device)
 
 
 class SourceWeights(NamedTuple):
@@ -231,9 +242,15 @@ class SourcePass:
             return observed
 
     @contextmanager
-    def running(self, number: int) -> Iterator[ObservedExperts | None]:
-        """Runs a layer up to its routed experts, and yields those if it has any. The layer is complete on leaving."""
+    def running(
+        self, number: int, covariances: Mapping[str, InputCovariance] = MappingProxyType({})
+    ) -> Iterator[ObservedExperts | None]:
+        """Runs a layer up to its routed experts, and yields those if it has any. The layer is complete on leaving.
+
+        Before it yields, it adds the inputs of the matrices that `covariances` names to those.
+        """
         config = self._model.config
+        self._device.dense.covariances = {self._model.layers[number][name]: each for name, each in covariances.items()}
         capacity = StateCapacity(pages=max(sum(map(pages_for, lengths)) for lengths in self._groups))
         layer = load_layer(
             self._device, config, layer=number, weights=SourceWeights.of(self._model, number), capacity=capacity
@@ -256,6 +273,12 @@ class SourcePass:
         tensors = {name: LazyTensor(tuple(map(cache, tensor.chunks))) for name, tensor in self._model.head.items()}
         weights = SourceWeights.declared(tensors, config.head_tensors())
         return LmHead(self._device, config, output=tensors["output"], weights=weights)
+
+    def observe_head(self, covariance: InputCovariance) -> None:
+        """Adds the inputs of the head's output matrix to a covariance, once all the layers have run."""
+        head = self.head()
+        for hidden in torch.split(self.values.hidden, _GROUP_ROWS):
+            covariance.add(head.config.residual.block_input(head, HEAD_BRANCH, hidden).x)
 
     def _run_groups(self, layer: Layer) -> Tensor | None:
         """Replaces `values` by the layer's outputs, in place. Returns `LayerOutput.write_weights` for all tokens."""

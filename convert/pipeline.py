@@ -1,5 +1,6 @@
 """Converts a source into a bundle. Memory holds only one expert, one layer's statistics and the hidden states."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 
 from rapidmoe.convert import cost, workspace
 from rapidmoe.convert.host import local_host
+from rapidmoe.convert.narrow import InputCovariance, narrow_blocks
 from rapidmoe.convert.observe import SourcePass
 from rapidmoe.convert.products import in_floats, in_integers
 from rapidmoe.convert.recipe import LAYER_SPLITTERS
@@ -17,6 +19,7 @@ from rapidmoe.convert.tables import write_tables
 from rapidmoe.convert.texts import digest
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference.device import HOST
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix, total_bytes
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.arbiter import first_profile
@@ -29,7 +32,7 @@ from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors, residual_file
 from rapidmoe.store.manifest import Origin
 from rapidmoe.store.provenance import local_location
 from rapidmoe.tokenizer.tokenizer import Tokenizer
-from rapidmoe.weights.blocks import quantize_matrix
+from rapidmoe.weights.blocks import Q8_0, quantize_matrix
 from rapidmoe.weights.files import Appenders, replacing, writing_part
 
 
@@ -43,6 +46,7 @@ def convert(
     torch_device: torch.device = HOST,
     hub_id_at_commit: str | None = None,
     stages: int | None = None,
+    narrow_matrices: bool | None = None,
 ) -> None:
     """Writes the bundle into `out`. It resumes if that holds a part of the result, and only verifies a whole one.
 
@@ -53,8 +57,11 @@ def convert(
         hub_id_at_commit: The source's id with its commit, by which `rapidmoe eval` finds it whatever is uploaded later.
         stages: The number of stages that the residuals get. A whole bundle that has fewer gets the rest. The default is
             all that the recipe has, but leaves a whole bundle as it is.
+        narrow_matrices: Whether the dense matrices get fewer than 8 bits. `workspace.has_narrow_matrices` gives the
+            default.
     """
-    config = model.config
+    narrow_matrices = workspace.has_narrow_matrices(out, narrow_matrices)
+    config = model.config.narrowed() if narrow_matrices else model.config
     path = model.source.path
     tokenizer = model.source.tokenizer()
     sequences = workspace.sequences_for(
@@ -62,7 +69,12 @@ def convert(
     )
     if max(map(max, sequences)) >= config.vocab_size:
         raise RapidMoEError(f"The tokenizer in {path} has more tokens than the model's {config.vocab_size}.")
-    origin = Origin(recipe=recipe, source_fingerprint=fingerprint(model.source), calibration_sha256=digest(sequences))
+    origin = Origin(
+        recipe=recipe,
+        source_fingerprint=fingerprint(model.source),
+        calibration_sha256=digest(sequences),
+        narrow_matrices=narrow_matrices,
+    )
     host = local_host()
     multiplier = partial(in_integers, host.stream) if torch_device == HOST else in_floats
     begin_pass = partial(SourcePass, model, sequences, torch_device, multiplier)
@@ -73,11 +85,19 @@ def convert(
             mtp_specs = mtp.stored_specs(config, model.mtp)
             cost.require_room({out: cost.missing_bytes(config, recipe, stages, out, mtp_bytes=total_bytes(mtp_specs))})
             _write_tokenizer(tokenizer, out)
-            _write_head_and_embedding(model, out)
+            _write_embedding(model, out)
             write_tables(model, out, report)
             if mtp_specs and not (out / mtp.MTP).exists():
                 mtp.write_mtp(out / mtp.MTP, mtp_specs, model.mtp)
-            _LayerWriter(model, begin_pass(), SPLIT_RECIPES[recipe], stages, host, out).write_all(report)
+            _LayerWriter(
+                model=model,
+                config=config,
+                source=begin_pass(),
+                recipe=SPLIT_RECIPES[recipe],
+                stages=stages,
+                host=host,
+                out=out,
+            ).write_all(report)
             if stages > 1:  # The conversion may have been begun with only one.
                 write_missing_second_stages(host, config, begin_pass, out, report)
             location = hub_id_at_commit or hub_id or local_location(path)
@@ -96,23 +116,20 @@ def _write_tokenizer(tokenizer: Tokenizer, out: Path) -> None:
     bundle.write_json(out / bundle.TOKENIZER_CONFIG, tokenizer.config)
 
 
-def _write_head_and_embedding(model: SourceModel, out: Path) -> None:
-    """Writes the files of the head and the embedding, unless an interrupted conversion has already done so."""
-
-    def write_file(name: str, tensors: LazyTensors, specs: TensorSpecs) -> None:
-        if not (out / name).exists():
-            with writing_part(out / name, specs) as write:
-                _copy(tensors, specs, write)
-
-    write_file(HEAD, model.head, model.config.head_tensors())
-    write_file(EMBEDDING, {"embedding": model.embedding}, model.config.embedding_tensors())
+def _write_embedding(model: SourceModel, out: Path) -> None:
+    """Writes the embedding's file, unless an interrupted conversion has already done so."""
+    if not (out / EMBEDDING).exists():
+        specs = model.config.embedding_tensors()
+        with writing_part(out / EMBEDDING, specs) as write:
+            _copy({"embedding": model.embedding}, specs, write, covariances={})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _LayerWriter:
     """Runs the source's layers on the calibration text, and writes their files with so many `stages` into `out`."""
 
     model: SourceModel
+    config: ModelConfig  # This is the bundle's.
     source: SourcePass
     recipe: SplitRecipe
     stages: int
@@ -120,8 +137,8 @@ class _LayerWriter:
     out: Path
 
     def write_all(self, report: workspace.ProgressCallback) -> None:
-        """Writes the layers that are not yet done, and then the profile. It saves its progress after each layer."""
-        config = self.model.config
+        """Writes the layers that are not yet done, the head and the profile. It saves its progress after each layer."""
+        config = self.config
         specs = bundle_tensors(config, self.recipe, self.stages)
         done = 0
         score_tables: list[list[float]] = []
@@ -136,6 +153,7 @@ class _LayerWriter:
             workspace.save_progress(
                 self.out, workspace.ConversionProgress(layer + 1, self.source.saved(), score_tables)
             )
+        self._write_head(specs[HEAD])
         profile = first_profile(score_tables, config.top_k, self.recipe.scores_differ_by_layer)
         bundle.write_json(self.out / bundle.PROFILE, profile)
         report("Converting layers", config.num_layers, config.num_layers)
@@ -143,15 +161,17 @@ class _LayerWriter:
     def _write(self, layer: int, specs: dict[str, TensorSpecs]) -> list[float] | None:
         """Writes a layer's files, whose tensors are among `specs`. Returns any row of `Profile.scores`."""
         model = self.model
-        config = model.config
+        config = self.config
+        dense_specs = config.layer_tensors(layer)
+        covariances = self._empty_covariances(dense_specs)
         # A second stage from an interrupted run would not belong to the first that is about to be written.
         (self.out / residual_file(layer, stage=2)).unlink(missing_ok=True)
         with ExitStack() as stack:
             names = bundle.layer_files(config, layer, self.stages)
             files = [stack.enter_context(writing_part(self.out / name, specs[name])) for name in names]
             write = files[0]
-            _copy(model.layers[layer], config.layer_tensors(layer), write)
-            observed = stack.enter_context(self.source.running(layer))
+            observed = stack.enter_context(self.source.running(layer, covariances))
+            _copy(model.layers[layer], dense_specs, write, covariances)
             if observed is None:
                 return None
             visits = observed.routing.experts.cpu().flatten().bincount(minlength=config.num_experts)
@@ -160,9 +180,31 @@ class _LayerWriter:
                 write[name](biases)
             return LAYER_SPLITTERS[self.recipe](self.host, config.expert_shape, layer, observed, files)
 
+    def _write_head(self, specs: TensorSpecs) -> None:
+        """Writes the head's file, unless an interrupted conversion has already done so. All layers must have run."""
+        if (self.out / HEAD).exists():
+            return
+        covariances = self._empty_covariances(specs)
+        if covariances:
+            self.source.observe_head(covariances["output"])
+        with writing_part(self.out / HEAD, specs) as write:
+            _copy(self.model.head, specs, write, covariances)
 
-def _copy(tensors: LazyTensors, specs: TensorSpecs, write: Appenders) -> None:
-    """Writes tensors that are not routed experts, a chunk at a time. Matrices are rounded to Q8_0."""
+    def _empty_covariances(self, specs: TensorSpecs) -> dict[str, InputCovariance]:
+        """Returns one for each matrix that gets fewer than 8 bits."""
+        torch_device = self.source.values.hidden.device
+        narrow = {name: spec for name, spec in specs.items() if is_matrix(spec) and spec.kind != Q8_0}
+        return {name: InputCovariance(spec.shape[1], torch_device) for name, spec in narrow.items()}
+
+
+def _copy(
+    tensors: LazyTensors, specs: TensorSpecs, write: Appenders, covariances: Mapping[str, InputCovariance]
+) -> None:
+    """Writes tensors that are not routed experts, a chunk at a time. A narrow matrix needs its inputs' covariance."""
     for name, spec in specs.items():
-        for read in tensors[name].chunks:
-            write[name](quantize_matrix(read()).data if is_matrix(spec) else read())
+        if name in covariances:
+            for blocks in narrow_blocks(tensors[name], spec.kind, covariances[name]):
+                write[name](blocks)
+        else:
+            for read in tensors[name].chunks:
+                write[name](quantize_matrix(read()).data if is_matrix(spec) else read())

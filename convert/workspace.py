@@ -77,6 +77,14 @@ def sequences_for(
     return sequences
 
 
+def has_narrow_matrices(folder: Path, wanted: bool | None) -> bool:
+    """Tells whether the bundle in a folder is to have narrow matrices. By default it has, unless it began without."""
+    if wanted is not None:
+        return wanted
+    stored = _stored_origin(folder)
+    return stored is None or stored.narrow_matrices
+
+
 def check_folder(folder: Path, origin: Origin) -> bool:
     """Returns True if the folder holds this conversion or a part of it, and False if it is empty or missing.
 
@@ -198,6 +206,8 @@ def _require_same_origin(folder: Path, stored: Origin, wanted: Origin) -> None:
         difference = "recipe"
     elif wanted.calibration_sha256 != stored.calibration_sha256:
         difference = "calibration text or tokenizer"
+    elif wanted.narrow_matrices != stored.narrow_matrices:
+        difference = "choice of --dense"
     else:
         return
     contents = "a bundle" if is_bundle(folder) else "an unfinished conversion"

@@ -68,7 +68,7 @@ def converted_spec(spec: ModelSpec) -> ModelSpec | None:
         NEURON.check_shape(spec.config.expert_shape)
     except RapidMoEError:
         return None
-    return ModelSpec.of_bundle(spec.config, NEURON.name)
+    return ModelSpec.of_bundle(spec.config.narrowed(), NEURON.name)
 
 
 def launchable_plan(model: str, spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
@@ -144,7 +144,9 @@ def _other_recipes(model: str, spec: ModelSpec, hardware: Hardware) -> Iterator[
         return
     if spec.recipe is not NEURON:
         yield _Change(
-            "Convert with --recipe neuron, which is smaller", hardware, ModelSpec.of_bundle(spec.config, NEURON.name)
+            "Convert with --recipe neuron, which is smaller",
+            hardware,
+            ModelSpec.of_bundle(spec.config.narrowed(), NEURON.name),
         )
     if as_it_is := unconverted_spec(model):
         yield _Change("Give --recipe exact, to serve the GGUF as it is", replace(hardware, second_stage=None), as_it_is)

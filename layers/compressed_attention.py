@@ -26,6 +26,7 @@ from rapidmoe.layers.common.spec import (
 )
 from rapidmoe.layers.indexer import Indexer
 from rapidmoe.protocols.keys import Size
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import floats
 
@@ -108,11 +109,11 @@ class CompressedAttention(Attention, frozen=True, kw_only=True, tag="compressed"
         tensors = {
             "qkv": matrix(sum(self._input_rows.values()), hidden_size),
             "query_norm": floats(self.q_rank),
-            "query_up": matrix(self._query_width, self.q_rank),
+            "query_up": matrix(self._query_width, self.q_rank, Kind.Q5_0),
             "kv_norm": floats(self.head_dim),
             "sinks": floats(self.heads),
             "grouped_output": matrix(self._output_width, self._query_width // self.output_groups),
-            "attention_output": matrix(hidden_size, self._output_width),
+            "attention_output": matrix(hidden_size, self._output_width, Kind.Q5_0),
         }
         if self.pooling is not None:
             tensors["entry_norm"] = floats(self.head_dim)

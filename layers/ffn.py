@@ -48,7 +48,10 @@ class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
         return layer.ops.linear(activations, layer.matrices["mlp_down"])
 
     def tensors(self, hidden_size: int) -> TensorSpecs:
-        return {"mlp_gate_up": matrix(2 * self.width, hidden_size), "mlp_down": matrix(hidden_size, self.width)}
+        return {
+            "mlp_gate_up": matrix(2 * self.width, hidden_size, Kind.Q5_0),
+            "mlp_down": matrix(hidden_size, self.width, Kind.Q5_0),
+        }
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts gate, up and the activations."""

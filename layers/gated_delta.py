@@ -21,6 +21,7 @@ from rapidmoe.layers.common.spec import (
     require_whole_groups,
 )
 from rapidmoe.protocols.keys import Size
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import floats
 
@@ -87,12 +88,12 @@ class GatedDeltaNet(Attention, frozen=True, kw_only=True, tag="gated-delta"):
 
     def tensors(self, hidden_size: int) -> TensorSpecs:
         return {
-            "delta_input": matrix(self._conv_width + self._value_width + 2 * self.value_heads, hidden_size),
+            "delta_input": matrix(self._conv_width + self._value_width + 2 * self.value_heads, hidden_size, Kind.Q5_0),
             "delta_conv": floats(self.conv_taps, self._conv_width),
             "delta_decay_rate": floats(self.value_heads),
             "delta_dt_bias": floats(self.value_heads),
             "delta_norm": floats(self.value_heads, self.value_dim),
-            "attention_output": matrix(hidden_size, self._value_width),
+            "attention_output": matrix(hidden_size, self._value_width, Kind.Q5_0),
         }
 
     def state(self) -> dict[str, StateSpec]:

@@ -22,6 +22,7 @@ from rapidmoe.layers.common.spec import (
 )
 from rapidmoe.layers.indexer import Indexer
 from rapidmoe.protocols.keys import Positive, Size
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import floats
 
@@ -85,8 +86,8 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
     def tensors(self, hidden_size: int) -> TensorSpecs:
         rows = (self._query_parts * self.heads + 2 * self.kv_heads) * self.head_dim
         tensors = {
-            "qkv": matrix(rows, hidden_size),
-            "attention_output": matrix(hidden_size, self.heads * self.head_dim),
+            "qkv": matrix(rows, hidden_size, Kind.Q5_0),
+            "attention_output": matrix(hidden_size, self.heads * self.head_dim, Kind.Q5_0),
         }
         if self.qkv_bias:
             tensors["qkv_bias"] = floats(rows)

@@ -20,6 +20,7 @@ from rapidmoe.layers.common.spec import (
     require_whole_groups,
 )
 from rapidmoe.protocols.keys import Size
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import floats
 
@@ -78,14 +79,14 @@ class KimiDeltaAttention(Attention, frozen=True, kw_only=True, tag="kda"):
 
     def tensors(self, hidden_size: int) -> TensorSpecs:
         return {
-            "delta_input": matrix(sum(self._input_widths), hidden_size),
+            "delta_input": matrix(sum(self._input_widths), hidden_size, Kind.Q5_0),
             "delta_conv": floats(self.conv_taps, 3 * self._width),
             "delta_decay_up": matrix(self._width, self.head_dim),
             "delta_decay_rate": floats(self.heads),
             "delta_dt_bias": floats(self.heads, self.head_dim),
             "delta_gate_up": matrix(self._width, self.head_dim),
             "delta_norm": floats(self.heads, self.head_dim),
-            "attention_output": matrix(hidden_size, self._width),
+            "attention_output": matrix(hidden_size, self._width, Kind.Q5_0),
         }
 
     def state(self) -> dict[str, StateSpec]:

@@ -22,6 +22,7 @@ from rapidmoe.layers.common.spec import (
 )
 from rapidmoe.layers.indexer import Indexer
 from rapidmoe.protocols.keys import Positive, Size, SizeOrZero
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import floats
 
@@ -89,7 +90,7 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
         tensors = {}
         if self.q_rank:
             tensors["query_norm"] = floats(self.q_rank)
-            tensors["query_up"] = matrix(self._query_width, self.q_rank)
+            tensors["query_up"] = matrix(self._query_width, self.q_rank, Kind.Q5_0)
         if self._own_indexer is not None:
             tensors |= self._own_indexer.tensors(hidden_size)
         return tensors | {
@@ -97,7 +98,7 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
             "latent_norm": floats(self.kv_rank),
             "key_up": matrix(self.heads * self.kv_rank, self.nope_dim),
             "value_up": matrix(self.heads * self.value_dim, self.kv_rank),
-            "attention_output": matrix(hidden_size, self.heads * self.value_dim),
+            "attention_output": matrix(hidden_size, self.heads * self.value_dim, Kind.Q5_0),
         }
 
     def matrix_heads(self) -> dict[str, int]:

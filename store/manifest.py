@@ -56,6 +56,7 @@ class Origin(Struct, frozen=True):
     recipe: RecipeName
     source_fingerprint: str
     calibration_sha256: str
+    narrow_matrices: bool = False
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.kernels.device import PendingMisses, PendingRefinement, Routing
 from rapidmoe.shm.mailbox import Mailbox
 
@@ -16,6 +17,7 @@ class MailboxChannel:
     """Implements `CpuChannel`. With a `refiner`, a join first computes the answer itself."""
 
     stream: _native.Stream
+    results: Results
     mailbox: Mailbox
     refiner: _native.Refiner | None
 
@@ -87,7 +89,7 @@ class _Refinement:
     def join(self, activations: Tensor) -> Tensor:
         """Waits for the answer, corrects `activations` [T, K, I] in place, and returns the residuals' output [T, H]."""
         channel = self.channel
-        out = torch.empty(len(activations), channel.mailbox.shape.hidden)
+        out = channel.results.empty(len(activations), channel.mailbox.shape.hidden)
         _native.join(channel.stream, channel.mailbox.refining, channel.refiner, activations.numpy(), out.numpy())
         return out
 
@@ -102,6 +104,6 @@ class _Misses:
     def join(self) -> Tensor:
         """Waits for the misses' output [T, H], and adds the cost of what was refined in them to `refined` [T]."""
         channel = self.channel
-        out = torch.empty(len(self.refined), channel.mailbox.shape.hidden)
+        out = channel.results.empty(len(self.refined), channel.mailbox.shape.hidden)
         _native.join_misses(channel.stream, channel.mailbox.missing, channel.refiner, self.refined.numpy(), out.numpy())
         return out

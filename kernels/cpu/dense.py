@@ -12,6 +12,7 @@ from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache, entries_per_page
@@ -27,7 +28,8 @@ _TOKEN_BYTES_PER_SQUARE = {16: 64, 8: 34}  # These are 32 bf16 values, or 32 int
 class CpuDense:
     """Implements `DenseOps`."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, results: Results) -> None:
+        self._results = results
         self._host = host
         self._stream = host.stream
 
@@ -58,23 +60,23 @@ class CpuDense:
 
     def linear(self, x: Tensor, matrix: panels.PanelMatrix) -> Tensor:
         """Returns x @ matrix.T. If x is [T, heads, inputs], the matrix's rows are divided equally among the heads."""
-        out = torch.empty(len(x), sum(part.rows for part in matrix))
+        out = self._results.empty(len(x), sum(part.rows for part in matrix))
         _native.linear(self._stream, _by_head(x), matrix, out.numpy())
         return out.view(*x.shape[:-1], -1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty(x.shape)
+        out = self._results.empty(*x.shape)
         # The weight has the shape of one row of x, so it is viewed in the same way, as [heads, n].
         _native.rms_norm(self._stream, _by_head(x), _by_head(weight[None])[0], eps, _by_head(out))
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        out = torch.empty(x.shape)
+        out = self._results.empty(*x.shape)
         _native.layer_norm(self._stream, x.numpy(), weight.numpy(), bias.numpy(), eps, out.numpy())
         return out
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        out = torch.empty(x.shape)
+        out = self._results.empty(*x.shape)
         _native.add(self._stream, x.numpy(), y.numpy(), scale, out.numpy())
         return out
 
@@ -82,9 +84,9 @@ class CpuDense:
         rows, count, size = streams.shape
         writes = len(weights.projection) > count
         read = BlockInput(
-            x=torch.empty(rows, size),
-            write_weights=torch.empty(rows, count) if writes else None,
-            mix=torch.empty(rows, count, count) if writes else None,
+            x=self._results.empty(rows, size),
+            write_weights=self._results.empty(rows, count) if writes else None,
+            mix=self._results.empty(rows, count, count) if writes else None,
         )
         _native.hyper_connect(
             self._stream,
@@ -103,37 +105,37 @@ class CpuDense:
         return read
 
     def stream_gates(self, x: Tensor, rank: int, scale: float) -> tuple[Tensor, Tensor]:
-        low_rank = torch.empty(len(x), rank)
-        write_weights = torch.empty(len(x), x.shape[1] - rank)
+        low_rank = self._results.empty(len(x), rank)
+        write_weights = self._results.empty(len(x), x.shape[1] - rank)
         _native.stream_gates(self._stream, x.numpy(), scale, low_rank.numpy(), write_weights.numpy())
         return low_rank, write_weights
 
     def average_streams(self, streams: Tensor, gates: Tensor | None = None) -> Tensor:
-        out = torch.empty(len(streams), streams.shape[2])
+        out = self._results.empty(len(streams), streams.shape[2])
         _native.average_streams(self._stream, streams.numpy(), _optional(gates), out.numpy())
         return out
 
     def write_streams(self, streams: Tensor, y: Tensor, weights: Tensor, mix: Tensor | None, scale: float) -> Tensor:
-        out = torch.empty(streams.shape)
+        out = self._results.empty(*streams.shape)
         _native.write_streams(
             self._stream, streams.numpy(), y.numpy(), weights.numpy(), _optional(mix), scale, out.numpy()
         )
         return out
 
     def gate(self, y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
-        out = torch.empty(y.shape)
+        out = self._results.empty(*y.shape)
         _native.gate(self._stream, y.numpy(), x.numpy(), vector.numpy(), out.numpy())
         return out
 
     def similarity_gate(self, y: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-        out = torch.empty(keys.shape)
+        out = self._results.empty(*keys.shape)
         _native.similarity_gate(self._stream, y.numpy(), queries.numpy(), keys.numpy(), out.numpy())
         return out
 
     def rope(
         self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES
     ) -> Tensor:
-        out = torch.empty(x.shape)
+        out = self._results.empty(*x.shape)
         _native.rope(
             self._stream,
             x.numpy(),
@@ -147,12 +149,12 @@ class CpuDense:
         return out
 
     def sigmoid_gate(self, y: Tensor, gate: Tensor) -> Tensor:
-        out = torch.empty(y.shape)
+        out = self._results.empty(*y.shape)
         _native.sigmoid_gate(self._stream, y.numpy(), gate.numpy(), out.numpy())
         return out
 
     def activate(self, gate: Tensor, up: Tensor, gain: float, activation: Activation = SWIGLU) -> Tensor:
-        out = torch.empty(gate.shape)
+        out = self._results.empty(*gate.shape)
         gates, ups, results = as_matrices(gate, up, out)
         _native.activate(self._stream, gates.numpy(), ups.numpy(), gain, activation, results.numpy())
         return out
@@ -169,7 +171,7 @@ class CpuDense:
         chosen: ChosenGroups | None = None,
     ) -> Tensor:
         """Appends k and v [T, KV heads, D] to the cache, and then attends causally from q [T, heads, D]."""
-        out = torch.empty(q.shape)
+        out = self._results.empty(*q.shape)
         operands = (q.numpy(), k.numpy(), v.numpy(), cache, *_paging(batch), scale, _optional(sinks))
         if chosen is None:
             _native.attention(self._stream, *operands, out.numpy())
@@ -192,7 +194,7 @@ class CpuDense:
 
         A query is `q` [T, heads, rank] followed by any `q_rope` [T, heads, n].
         """
-        out = torch.empty(q.shape)
+        out = self._results.empty(*q.shape)
         operands = (q.numpy(), _optional(q_rope), latent.numpy(), _optional(k_rope), cache, *_paging(batch), scale)
         if chosen is None:
             _native.latent_attention(self._stream, *operands, out.numpy())
@@ -217,7 +219,7 @@ class CpuDense:
         """Attends over a sliding window and any entries. A slot of `state` is a ring (csrc/token_ring.hpp)."""
         if entries and chosen and entries.group_tokens != chosen.group_tokens:
             raise ValueError("the chosen groups must be as long as those of the entries")
-        out = torch.empty(q.shape)
+        out = self._results.empty(*q.shape)
         _native.window_attention(
             self._stream,
             q=q.numpy(),
@@ -245,7 +247,7 @@ class CpuDense:
         """Pools `values` [T, C] by groups of tokens. A slot of `state` is a ring (csrc/token_ring.hpp)."""
         rows, columns = values.shape
         spans_two_groups = state.shape[1] > group_tokens
-        out = torch.empty(rows, columns // 2 if spans_two_groups else columns)
+        out = self._results.empty(rows, columns // 2 if spans_two_groups else columns)
         _native.pool(
             self._stream,
             values=values.numpy(),
@@ -267,7 +269,7 @@ class CpuDense:
     def select_entries(
         self, q: Tensor, weights: Tensor | None, entries: EntryCache, batch: Batch, count: int
     ) -> Tensor:
-        out = torch.empty(len(q), count, dtype=torch.int32)
+        out = self._results.empty(len(q), count, dtype=torch.int32)
         _native.select_entries(
             self._stream,
             q.numpy(),
@@ -284,7 +286,7 @@ class CpuDense:
 
         `state` [slots, (taps - 1) x dilation, C] holds each sequence's earlier inputs, and is updated.
         """
-        out = torch.empty(x.shape)
+        out = self._results.empty(*x.shape)
         _native.causal_conv(
             self._stream,
             x=x.numpy(),
@@ -306,7 +308,7 @@ class CpuDense:
         q and k are [T, Hk, Dk], and v is [T, Hv, Dv]. a, [T, Hv] or [T, Hv, Dk], sets how fast the state decays,
         and b [T, Hv] how strongly a row is written to it.
         """
-        out = torch.empty(v.shape)
+        out = self._results.empty(*v.shape)
         _native.gated_delta(
             self._stream,
             q=q.numpy(),

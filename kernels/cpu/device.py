@@ -12,6 +12,7 @@ from rapidmoe.kernels.cpu.channel import MailboxChannel
 from rapidmoe.kernels.cpu.dense import CpuDense
 from rapidmoe.kernels.cpu.experts import CpuExperts
 from rapidmoe.kernels.cpu.host import Host
+from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.kernels.device import InHostMemory, Outputs
 from rapidmoe.shm.mailbox import Mailbox
 
@@ -21,10 +22,10 @@ class CpuDevice(InHostMemory):
 
     def __init__(self, host: Host, mailbox: Mailbox, refiner: _native.Refiner | None = None) -> None:
         self._host = host
-        self._stream = host.stream
-        self.dense = CpuDense(host)
-        self.experts = CpuExperts(host)
-        self.cpu = MailboxChannel(host.stream, mailbox, refiner)
+        self._results = Results(host.stream)
+        self.dense = CpuDense(host, self._results)
+        self.experts = CpuExperts(host, self._results)
+        self.cpu = MailboxChannel(host.stream, self._results, mailbox, refiner)
         if refiner:
             refiner.add_mailbox(mailbox)
 
@@ -36,11 +37,7 @@ class CpuDevice(InHostMemory):
 
         Every replay overwrites and returns the same output tensors.
         """
-        self._stream.start_recording()
-        try:
-            out = step()
-        finally:
-            graph = self._stream.stop_recording()
+        graph, out = self._results.record(step)
 
         def replay() -> Outputs:
             graph.replay()

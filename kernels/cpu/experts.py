@@ -6,6 +6,7 @@ from torch import Tensor
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
+from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
@@ -13,7 +14,8 @@ from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 class CpuExperts:
     """Implements `ExpertOps`."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, results: Results) -> None:
+        self._results = results
         self._host = host
         self._stream = host.stream
 
@@ -28,8 +30,8 @@ class CpuExperts:
 
     def route(self, x: Tensor, gating: Gating) -> Routing:
         router = gating.router
-        experts = torch.empty(len(x), router.top_k, dtype=torch.int32)
-        weights = torch.empty(len(x), router.top_k)
+        experts = self._results.empty(len(x), router.top_k, dtype=torch.int32)
+        weights = self._results.empty(len(x), router.top_k)
         _native.route(
             self._stream,
             x.numpy(),
@@ -45,9 +47,9 @@ class CpuExperts:
     def arbitrate(self, x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
         """Routes, and picks the experts whose share of the row's routing weights reaches `thresholds` [T]."""
         routing = self.route(x, gating)
-        scores = torch.empty_like(routing.weights)
-        critical = torch.empty_like(routing.weights)
-        rest = torch.empty_like(routing.weights)
+        scores = self._results.empty(*routing.weights.shape)
+        critical = self._results.empty(*routing.weights.shape)
+        rest = self._results.empty(*routing.weights.shape)
         _native.judge_experts(
             self._stream, routing.weights.numpy(), thresholds.numpy(), scores.numpy(), critical.numpy(), rest.numpy()
         )
@@ -60,8 +62,8 @@ class CpuExperts:
 
     def look_up(self, routing: Routing, table: Tensor) -> Routing:
         """Replaces each expert by its cache slot in `table` [E]. One whose slot is -1 gets slot 0 and weight 0."""
-        slots = torch.empty_like(routing.experts)
-        hit_weights = torch.empty_like(routing.weights)
+        slots = self._results.empty(*routing.experts.shape, dtype=torch.int32)
+        hit_weights = self._results.empty(*routing.weights.shape)
         _native.look_up(
             self._stream,
             routing.experts.numpy(),
@@ -73,7 +75,7 @@ class CpuExperts:
         return Routing(slots, hit_weights)
 
     def rotate(self, x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
-        out = torch.empty(x.shape)
+        out = self._results.empty(*x.shape)
         _native.rotate(self._stream, x.numpy(), signs.numpy(), inverse, out.numpy())
         return out
 
@@ -87,7 +89,7 @@ class CpuExperts:
         biases: Tensor | None = None,
     ) -> Tensor:
         """Returns the output [T, H] of unquantized neurons `vectors` [n, 3, H], whose experts are `owners` [n]."""
-        out = torch.empty(x.shape)
+        out = self._results.empty(*x.shape)
         _native.kept_neurons(
             self._stream,
             x.numpy(),
@@ -103,16 +105,16 @@ class CpuExperts:
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: HeldExperts) -> tuple[Tensor, Tensor]:
         rows, top_k = routing.experts.shape
-        gate = torch.empty(rows, top_k, base.width)
-        up = torch.empty(rows, top_k, base.width)
+        gate = self._results.empty(rows, top_k, base.width)
+        up = self._results.empty(rows, top_k, base.width)
         _native.base_gate_up(
             self._stream, x.numpy(), routing.experts.numpy(), routing.weights.numpy(), base, gate.numpy(), up.numpy()
         )
         return gate, up
 
     def add_gate_up_biases(self, gate: Tensor, up: Tensor, routing: Routing, biases: Tensor) -> tuple[Tensor, Tensor]:
-        biased_gate = torch.empty(gate.shape)
-        biased_up = torch.empty(up.shape)
+        biased_gate = self._results.empty(*gate.shape)
+        biased_up = self._results.empty(*up.shape)
         _native.add_gate_up_biases(
             self._stream,
             gate.numpy(),
@@ -126,7 +128,7 @@ class CpuExperts:
         return biased_gate, biased_up
 
     def add_down_biases(self, x: Tensor, routing: Routing, biases: Tensor) -> Tensor:
-        out = torch.empty(x.shape)
+        out = self._results.empty(*x.shape)
         _native.add_down_biases(
             self._stream, x.numpy(), routing.experts.numpy(), routing.weights.numpy(), biases.numpy(), out.numpy()
         )
@@ -144,8 +146,8 @@ class CpuExperts:
     ) -> tuple[Tensor, Tensor]:
         """Returns the rough activations [T, K, I], and the scores [T, K, 3, I] (`ExpertOps.score_vectors`)."""
         rows, top_k, width = gate.shape
-        activations = torch.empty(gate.shape)
-        scores = torch.empty(rows, top_k, 3, width)
+        activations = self._results.empty(*gate.shape)
+        scores = self._results.empty(rows, top_k, 3, width)
         _native.score_vectors(
             self._stream,
             gate.numpy(),
@@ -162,7 +164,7 @@ class CpuExperts:
         return activations, scores
 
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
-        out = torch.empty(len(scores))
+        out = self._results.empty(len(scores))
         _native.averaged_thresholds(self._stream, scores.numpy(), thresholds.numpy(), out.numpy())
         return out
 
@@ -175,7 +177,7 @@ class CpuExperts:
         self, activations: Tensor, routing: Routing, base: HeldExperts, begun: PartialDown | None = None
     ) -> Tensor:
         """Returns the weighted sum [T, H] of the experts' outputs. `begun` is always None on this device."""
-        out = torch.empty(len(activations), base.hidden)
+        out = self._results.empty(len(activations), base.hidden)
         _native.base_down(
             self._stream, activations.numpy(), routing.experts.numpy(), routing.weights.numpy(), base, out.numpy()
         )

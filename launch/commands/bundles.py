@@ -53,6 +53,11 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
     help="Write the residuals' second stage, even into a finished bundle, or leave it out; default: write it "
     "into a new bundle if the disk has room.",
 )
+@click.option(
+    "--dense",
+    type=click.Choice(["narrow", "q8_0"], case_sensitive=False),
+    help="Store attention, shared experts and the head in 4 or 5 bits, or in 8; default: narrow, in a new bundle.",
+)
 @flags.calibration
 @click.option(
     "--gpus",
@@ -68,6 +73,7 @@ def convert(
     out: Path | None,
     recipe: RecipeName,
     second_stage: bool | None,
+    dense: str | None,
     calibration: Path | None,
     gpus: int | None,
     yes: bool,
@@ -81,6 +87,7 @@ def convert(
         out=out,
         recipe=recipe,
         stages={None: None, False: 1, True: 2}[second_stage],
+        narrow_matrices=None if dense is None else dense == "narrow",
         calibration=calibration,
         agreed=yes,
         gpus=[device for device in devices if device.is_gpu],

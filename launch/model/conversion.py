@@ -41,6 +41,7 @@ def convert_model(
     out: Path | None,
     recipe: RecipeName,
     stages: int | None = None,
+    narrow_matrices: bool | None = None,
     calibration: Path | None = None,
     agreed: bool = False,
     gpus: Sequence[DeviceInfo] = (),
@@ -49,7 +50,7 @@ def convert_model(
 
     If `out` is None, the bundle goes into the bundle cache. If `calibration` is None, the built-in text is used.
     `agreed` stands for `--yes`, which skips the question before a long conversion. `prepare_conversion` explains
-    `stages`.
+    `stages` and `narrow_matrices`.
     """
     source = NamedSource(model)
     out = out or cache.folder_for(source.location, recipe)
@@ -61,6 +62,7 @@ def convert_model(
         out=out,
         recipe=recipe,
         stages=stages,
+        narrow_matrices=narrow_matrices,
         calibration=calibration,
         gpus=gpus,
         cores=usable_cores(),
@@ -82,6 +84,7 @@ def prepare_conversion(
     cores: int,
     agreed: bool,
     stages: int | None = None,
+    narrow_matrices: bool | None = None,
 ) -> ConversionJob | None:
     """Makes every check that needs no weights, then downloads the source and returns the job to run.
 
@@ -89,11 +92,12 @@ def prepare_conversion(
     has `agreed`, it asks before a conversion that would take long on this many `cores`.
 
     The residuals get so many `stages`, even in a finished bundle. By default, a new bundle gets as many as its disk has
-    room for.
+    room for. `narrow_matrices` is as in `workspace.has_narrow_matrices`.
     """
     hub_model = source.location if isinstance(source.location, HubModel) else None
     model = _checked_model(source)
-    config = model.config
+    narrow_matrices = workspace.has_narrow_matrices(out, narrow_matrices)
+    config = model.config.narrowed() if narrow_matrices else model.config
     if hub_model:
         _require_same_model(out, hub_model)
         hub.download_small_files(hub_model)
@@ -105,7 +109,7 @@ def prepare_conversion(
     gpu = None
     if not is_bundle(out):
         gpu = _choose_gpu(config, gpus)
-        stages = _stages_with_room(source, model, recipe=recipe, wanted=stages, out=out)
+        stages = _stages_with_room(source, config, mtp_layers=model.mtp_layers, recipe=recipe, wanted=stages, out=out)
         if not agreed:
             size_bytes = cost.conversion_bytes(config, recipe, stages)
             _ask_if_slow(source, config=config, recipe=recipe, size_bytes=size_bytes, gpu=gpu, cores=cores)
@@ -121,6 +125,7 @@ def prepare_conversion(
         out=out,
         recipe=recipe,
         stages=stages,
+        narrow_matrices=narrow_matrices,
         calibration=calibration,
         gpu=gpu,
         cores=cores,
@@ -160,18 +165,23 @@ def _check_folder(
     sequences = workspace.sequences_for(
         out, source=headers, tokenizer=headers.tokenizer(), text=calibration, max_positions=config.max_positions
     )
-    origin = Origin(recipe=recipe, source_fingerprint=workspace.NOT_YET_KNOWN, calibration_sha256=digest(sequences))
+    origin = Origin(
+        recipe=recipe,
+        source_fingerprint=workspace.NOT_YET_KNOWN,
+        calibration_sha256=digest(sequences),
+        narrow_matrices=bool(config.narrow_matrices),
+    )
     workspace.check_folder(out, origin)
 
 
 def _stages_with_room(
-    source: NamedSource, model: RecognizedModel, *, recipe: RecipeName, wanted: int | None, out: Path
+    source: NamedSource, config: ModelConfig, *, mtp_layers: int, recipe: RecipeName, wanted: int | None, out: Path
 ) -> int:
     """Returns the stages that a new bundle gets. Raises unless the disks have room for those `wanted`, or one."""
-    mtp_bytes = mtp.estimated_bytes(model.config, model.mtp_layers)
+    mtp_bytes = mtp.estimated_bytes(config, mtp_layers)
 
     def needs(stages: int) -> dict[Path, int]:
-        return source.missing_bytes() | {out: cost.missing_bytes(model.config, recipe, stages, out, mtp_bytes)}
+        return source.missing_bytes() | {out: cost.missing_bytes(config, recipe, stages, out, mtp_bytes)}
 
     cost.require_room(needs(wanted or 1))
     stages = wanted or SPLIT_RECIPES[recipe].max_stages

@@ -18,6 +18,7 @@ class ConversionJob:
     out: Path
     recipe: RecipeName
     stages: int | None = None  # None stands for all of the recipe's, and leaves a finished bundle as it is.
+    narrow_matrices: bool = True
     calibration: Path | None  # None stands for the built-in calibration text.
     gpu: str | None  # It is a name such as "cuda:0", or None to convert on the CPU.
     cores: int
@@ -54,6 +55,7 @@ def run_job(job: ConversionJob, report: ProgressCallback) -> None:
             recipe=job.recipe,
             calibration=job.calibration,
             stages=job.stages,
+            narrow_matrices=job.narrow_matrices,
             report=report,
             torch_device=device,
             hub_id_at_commit=job.hub_id_at_commit,

@@ -53,7 +53,9 @@ def resolve_model(name: str, recipe: RecipeChoice = "auto") -> ModelStore | Pend
     elif recipe == "auto":
         recipe = DEFAULT_RECIPE
     if recipe != "exact":
-        return PendingModel(source=source, spec=ModelSpec.of_bundle(recognize(source.headers).config, recipe))
+        return PendingModel(
+            source=source, spec=ModelSpec.of_bundle(recognize(source.headers).config.narrowed(), recipe)
+        )
     store = GgufStore(source.headers, source.served_name)
     return store if source.is_on_disk() else PendingModel(source=source, spec=store.spec)
 

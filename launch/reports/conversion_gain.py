@@ -84,6 +84,6 @@ def find_conversion_gain(
         converted=converted,
         refine=bundle_refine,
         conversion_s=cost.conversion_seconds(spec.config, DEFAULT_RECIPE, cores),
-        conversion_bytes=cost.conversion_bytes(spec.config, DEFAULT_RECIPE, bundle_spec.recipe.max_stages),
+        conversion_bytes=cost.conversion_bytes(bundle_spec.config, DEFAULT_RECIPE, bundle_spec.recipe.max_stages),
         command=printable(convert_command(model, DEFAULT_RECIPE)),
     )

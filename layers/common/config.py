@@ -3,11 +3,12 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.layers.common.registry import union_of
 from rapidmoe.layers.common.spec import (
+    NARROW_KINDS,
     Attention,
     Block,
     Injection,
@@ -17,6 +18,7 @@ from rapidmoe.layers.common.spec import (
     StateSpec,
     Table,
     TensorSpecs,
+    is_matrix,
     matrix,
     require,
     require_whole_groups,
@@ -32,6 +34,7 @@ from rapidmoe.protocols.plan import KvBits, Plan
 from rapidmoe.protocols.steps import MAX_PRECEDING_TOKENS
 from rapidmoe.shm.link import LinkShape
 from rapidmoe.shm.mailbox import MailboxShape
+from rapidmoe.weights.kinds import Kind
 
 if TYPE_CHECKING:
     AnyAttention = Attention
@@ -115,12 +118,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
     branch_scale: Positive = 1.0  # It multiplies what each block adds to the hidden states.
     logit_scale: Positive = 1.0
     tied_head: bool = False  # The head's matrix is the embedding.
+    # A bundle has the matrices of these names in these types, and any others in Q8_0.
+    narrow_matrices: tuple[tuple[str, Kind], ...] = ()
     activation: Activation = SWIGLU  # It applies to routed experts, shared experts and dense MLPs alike.
     residual: AnyResidual = SingleStream()  # It connects the blocks and the head to the residual streams.
     decoder_layers: tuple[LayerConfig, ...]
 
     def __post_init__(self) -> None:
         require_whole_groups("hidden size", self.hidden_size)
+        require(all(kind in NARROW_KINDS for _, kind in self.narrow_matrices), "it has a narrow matrix of an unknown type")
         require(len(self.moe_layers) > 0, "none of its layers has experts")
         # One mailbox and one set of buffers serve all the layers.
         shapes = {(moe.num_experts, moe.expert_width, moe.router.top_k) for moe in self.moe_blocks.values()}
@@ -207,7 +213,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
 
     def layer_tensors(self, layer: int) -> TensorSpecs:
         """Returns a layer's tensors apart from its routed experts. `layer` counts all layers, dense ones too."""
-        return self.decoder_layers[layer].tensors(self.hidden_size, self.residual)
+        return self._as_stored(self.decoder_layers[layer].tensors(self.hidden_size, self.residual))
 
     def layer_multiply_adds(self, layer: int) -> int:
         """Estimates a layer's work for one token at a short context. Routed experts are not counted."""
@@ -224,8 +230,26 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
 
     def head_tensors(self) -> TensorSpecs:
         """Returns the output matrix, unless it is tied, and what reads its input, such as the final norm."""
-        output = {} if self.tied_head else {"output": matrix(self.vocab_size, self.hidden_size)}
-        return output | self.residual.tensors(HEAD_BRANCH, self.hidden_size)
+        output = {} if self.tied_head else self._output_tensor()
+        return self._as_stored(output | self.residual.tensors(HEAD_BRANCH, self.hidden_size))
+
+    def narrowed(self) -> "ModelConfig":
+        """Returns the config of a bundle with narrow matrices. Its head is a matrix of its own, even if it was tied.
+
+        Error feedback fits the head to its inputs, which would make it a worse embedding.
+        """
+        declared = [self._output_tensor(), *(layer.tensors(self.hidden_size, self.residual) for layer in self.decoder_layers)]
+        kinds = {name: spec.kind for specs in declared for name, spec in specs.items() if spec.kind in NARROW_KINDS}
+        return structs.replace(self, narrow_matrices=tuple(kinds.items()), tied_head=False)
+
+    def _output_tensor(self) -> TensorSpecs:
+        return {"output": matrix(self.vocab_size, self.hidden_size, Kind.IQ4_NL)}
+
+    def _as_stored(self, specs: TensorSpecs) -> TensorSpecs:
+        """Gives each declared matrix the type that it has in a bundle of this config."""
+        kinds = dict(self.narrow_matrices)
+        matrices = {name: spec for name, spec in specs.items() if is_matrix(spec)}
+        return specs | {name: spec._replace(kind=kinds.get(name, Kind.Q8_0)) for name, spec in matrices.items()}
 
     def mailbox_shape(self, rows: int, slices: int = 1, staging_bytes: int = 0) -> MailboxShape:
         """Returns the shape of a mailbox for this model's steps of up to `rows` tokens.

@@ -31,15 +31,20 @@ TensorSpecs = dict[str, TensorSpec]
 LazyTensors = dict[str, LazyTensor]
 Carried = dict[str, "Tensor"]  # This is `Intermediates.carried`, in which a block may replace values.
 
-# Q8_0 weights and the 8-bit KV cache both have one scale for this many values.
+# A bundle's matrices and the 8-bit KV cache both have one scale for this many values.
 GROUP_SIZE = 32
+NARROW_KINDS = (Kind.IQ4_NL, Kind.Q5_0)
 
 NO_TOKEN = -1  # This stands for the tokens before a sequence's first.
 
 
-def matrix(outputs: int, inputs: int) -> TensorSpec:
-    """Declares a matrix for `DenseOps.linear`. A bundle stores it as Q8_0, and a served GGUF keeps its own types."""
-    return TensorSpec(Kind.Q8_0, (outputs, inputs))
+def matrix(outputs: int, inputs: int, narrow: Kind = Kind.Q8_0) -> TensorSpec:
+    """Declares a matrix for `DenseOps.linear`. A served GGUF keeps its own types.
+
+    `narrow` is one of `NARROW_KINDS` if a new bundle may store it in that type, and not in Q8_0. A matrix that is
+    divided among heads may not. docs/internals/method.md#dense-matrices says how the types were chosen.
+    """
+    return TensorSpec(narrow, (outputs, inputs))
 
 
 def is_matrix(spec: TensorSpec) -> bool:

@@ -37,6 +37,8 @@ __attribute__((noinline)) static auto convert_lanes(auto vector) {
 }
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepi32_epi16
+#undef _mm512_cvtepi32_epi8
+#define _mm512_cvtepi32_epi8(v) __m128i(convert_lanes<uint8_t, uint32_t>(v))
 #define _mm512_cvtepu8_epi32(v) __m512i(convert_lanes<int32_t, uint8_t>(v))
 #define _mm512_cvtepi32_epi16(v) __m256i(convert_lanes<uint16_t, uint32_t>(v))
 

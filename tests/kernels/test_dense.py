@@ -4,6 +4,7 @@ import torch
 
 from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.kernels.cpu.dense import CpuDense
+from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.kernels.cpu.host import instruction_set
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights import synthetic
@@ -84,7 +85,7 @@ def mixed_matrix():
 @pytest.mark.parametrize("rows", [1, 7])
 def test_linear_joins_the_parts_of_a_mixed_matrix_in_one_job(isa, rows):
     host, matrix, x = make_host(), mixed_matrix(), torch.randn(rows, 256)
-    dense = CpuDense(host)
+    dense = CpuDense(host, Results(host.stream))
     joined = dense.linear(x, dense.load_matrix(matrix))
     assert host.stream.jobs == 1
     assert torch.equal(joined, torch.cat([dense.linear(x, dense.load_matrix(part)) for part in matrix.parts], dim=1))

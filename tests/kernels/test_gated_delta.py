@@ -4,6 +4,7 @@ from torch.nn.functional import softplus
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
 
 from rapidmoe.kernels.cpu.dense import CpuDense
+from rapidmoe.kernels.cpu.results import Results
 
 from support.delta import SLOTS, STEPS, Convolution, DeltaRule, Piece, batch_of_pieces
 from support.kernels import error, make_device, make_host
@@ -160,6 +161,6 @@ def test_a_state_of_another_shape_is_refused(operation):
 
 def test_new_state_is_zero_and_counts_as_the_hosts_memory():
     host = make_host()
-    state = CpuDense(host).new_state(3, (5, 7))
+    state = CpuDense(host, Results(host.stream)).new_state(3, (5, 7))
     assert torch.equal(state, torch.zeros(3, 5, 7))
     assert host.allocated_bytes == state.nbytes

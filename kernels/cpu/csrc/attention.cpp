@@ -4,6 +4,7 @@
 
 #include "kv_cache.hpp"
 #include "operands.hpp"
+#include "split_attention.hpp"
 
 namespace rapidmoe {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 constexpr int kRowsPerTask = 8;
 
 // Rotates element i of one head with element i + pairs, and copies the elements from 2 x pairs on.
-void rope_leading_halves(const float* x, const float* cos, const float* sin, int64_t pairs, int64_t dim, float* out) {
+void rope_leading_halves(const float* x, const float* cos, const float* sin, int64_t pairs, int64_t dim, float* __restrict out) {
   for (int i = 0; i < pairs; ++i) out[i] = x[i] * cos[i] - x[pairs + i] * sin[i];
   for (int i = 0; i < pairs; ++i) out[pairs + i] = x[pairs + i] * cos[i] + x[i] * sin[i];
   std::copy(x + 2 * pairs, x + dim, out + 2 * pairs);
@@ -80,48 +81,44 @@ struct GroupedQueryAttention {
     }
   }
 
-  // Attends from rows [first, end). Queries that share a KV head and a sequence go to the kernel together, so that it
-  // reads the cache once for all of them.
-  void attend(Stream& stream, int thread, int64_t kv_head, int64_t first, int64_t end) const {
+  // Cuts the queries of one KV head, counted row by row, into groups that each lie in one sequence. The kernel reads the
+  // cache once for a whole group. Writes where each group starts and where the last ends, and returns their number.
+  int64_t cut_into_groups(int32_t* starts) const {
     const int64_t group_heads = heads / kv_heads;
-    Query queries[kMaxQueries];
-    int count = 0;
-    int longest = 0;
-    for (int64_t row = first; row < end; ++row) {
-      const int length = cache.context_length(row);
-      const bool is_last_row = row + 1 == end || cache.sequence(row + 1) != cache.sequence(row);
-      for (int64_t member = 0; member < group_heads; ++member) {
-        const int64_t query_head = kv_head * group_heads + member;
-        queries[count++] = {
-            .in = q[row] + query_head * dim,
-            .out = out + (row * heads + query_head) * dim,
-            .length = length,
-            .sink = sinks ? sinks[query_head] : kNoSink,
-        };
-        longest = std::max(longest, length);
-        const bool is_last_query = is_last_row && member + 1 == group_heads;
-        if (count < kMaxQueries && !is_last_query) continue;
-
-        const HeadCache head = cache.head(row, first_key(kv_head), first_value(kv_head), dim, dim);
-        float* scratch = stream.pool.scratch<float>(thread, attend_scratch(count, longest, dim));
-        stream.kernels.attend(head, queries, count, scale, scratch);
-        count = 0;
-        longest = 0;
-      }
+    int64_t groups = 0;
+    for (int64_t row = 0, end = 0; row < cache.rows(); row = end) {
+      while (end < cache.rows() && cache.sequence(end) == cache.sequence(row)) ++end;
+      for (int64_t query = row * group_heads; query < end * group_heads; query += kMaxQueries) starts[groups++] = query;
     }
+    starts[groups] = cache.rows() * group_heads;
+    return groups;
   }
 
-  // Appends the step's tokens to the cache, and then attends. A task takes one KV head and one band of a few rows.
+  // Returns one KV head's queries [first, end).
+  QueryGroup group(int64_t kv_head, int64_t first, int64_t end) const {
+    const int64_t group_heads = heads / kv_heads;
+    QueryGroup group{.cache = cache.head(first / group_heads, first_key(kv_head), first_value(kv_head), dim, dim),
+                     .queries = {},
+                     .count = int(end - first)};
+    for (int64_t query = first; query < end; ++query) {
+      const int64_t row = query / group_heads;
+      const int64_t head = kv_head * group_heads + query % group_heads;
+      group.queries[query - first] = {.in = q[row] + head * dim,
+                                      .out = out + (row * heads + head) * dim,
+                                      .length = cache.context_length(row),
+                                      .sink = sinks ? sinks[head] : kNoSink};
+    }
+    return group;
+  }
+
+  // Appends the step's tokens to the cache, and then attends.
   void run(Stream& stream) const {
     cache.check();
-    // A band of rows reads what earlier bands append. With one band, a task can append for itself and save a barrier.
-    const int64_t bands = (cache.rows() + kRowsPerTask - 1) / kRowsPerTask;
-    if (bands > 1) stream.pool.run(kv_heads, [&](int64_t kv_head, int) { append(kv_head); });
-    stream.pool.run(kv_heads * bands, [&](int64_t task, int thread) {
-      const int64_t kv_head = task / bands;
-      const int64_t first = task % bands * kRowsPerTask;
-      if (bands == 1) append(kv_head);
-      attend(stream, thread, kv_head, first, std::min(cache.rows(), first + kRowsPerTask));
+    stream.pool.run(kv_heads, [&](int64_t kv_head, int) { append(kv_head); });
+    int32_t* starts = stream.integers.reserve(cache.rows() * heads / kv_heads + 1);
+    const int64_t groups = cut_into_groups(starts);
+    SplitAttention(stream, dim, dim, cache.longest_context(), scale).run(kv_heads * groups, [&](int64_t index, float*) {
+      return group(index / groups, starts[index % groups], starts[index % groups + 1]);
     });
   }
 };
@@ -158,25 +155,23 @@ struct LatentAttention {
   float scale;
   float* out;
 
-  // Attends from one row's heads, beginning at `first_head`. The two parts of each query are joined in scratch memory.
-  void attend(Stream& stream, int thread, int64_t row, int64_t first_head) const {
+  // Returns one row's queries from `first_head` on. The two parts of each are joined in `room`.
+  QueryGroup group(int64_t row, int64_t first_head, float* room) const {
     const int64_t key_dim = rank + rope_dim;
-    const int count = std::min<int64_t>(kMaxQueries, heads - first_head);
-    const int length = cache.context_length(row);
-    float* scratch = stream.pool.scratch<float>(thread, count * key_dim + attend_scratch(count, length, key_dim));
-    Query queries[kMaxQueries];
-    for (int i = 0; i < count; ++i) {
+    QueryGroup group{.cache = cache.head(row, /*first_key=*/0, /*first_value=*/0, key_dim, rank),
+                     .queries = {},
+                     .count = int(std::min<int64_t>(kMaxQueries, heads - first_head))};
+    for (int i = 0; i < group.count; ++i) {
       const int64_t head = first_head + i;
-      float* joined = scratch + i * key_dim;
+      float* joined = room + i * key_dim;
       std::copy_n(q[row] + head * rank, rank, joined);
       std::copy_n(q_rope[row] + head * rope_dim, rope_dim, joined + rank);
-      queries[i] = {.in = joined, .out = out + (row * heads + head) * rank, .length = length};
+      group.queries[i] = {.in = joined, .out = out + (row * heads + head) * rank, .length = cache.context_length(row)};
     }
-    const HeadCache head = cache.head(row, /*first_key=*/0, /*first_value=*/0, key_dim, rank);
-    stream.kernels.attend(head, queries, count, scale, scratch + count * key_dim);
+    return group;
   }
 
-  // Appends the step's tokens to the cache, and then attends. A task takes one row and up to kMaxQueries heads.
+  // Appends the step's tokens to the cache, and then attends.
   void run(Stream& stream) const {
     cache.check();
     stream.pool.run(cache.rows(), [&](int64_t row, int) {
@@ -184,8 +179,9 @@ struct LatentAttention {
       cache.append(row, rank, StripAxis::dimensions, k_rope[row], rope_dim);
     });
     const int64_t groups = (heads + kMaxQueries - 1) / kMaxQueries;
-    stream.pool.run(cache.rows() * groups, [&](int64_t task, int thread) {
-      attend(stream, thread, task / groups, task % groups * kMaxQueries);
+    const SplitAttention attention(stream, rank + rope_dim, rank, cache.longest_context(), scale);
+    attention.run(cache.rows() * groups, [&](int64_t index, float* room) {
+      return group(index / groups, index % groups * kMaxQueries, room);
     });
   }
 };

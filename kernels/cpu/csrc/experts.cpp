@@ -3,7 +3,6 @@
 
 #include <array>
 #include <numeric>
-#include <utility>
 
 namespace rapidmoe {
 namespace {
@@ -16,6 +15,13 @@ void widen_inputs(VectorLayout layout, int8_t* inputs) {
     for (int code = 0; code < layout.octets() * kOctetCodes; ++code)
       tile[dim * kTileCodes + layout.widened_code(code)] = inputs[layout.tail_element(code, dim)];
   std::copy_n(tile, layout.code.tile_weights(), inputs + layout.tail_start());
+}
+
+// Counts the ascending values that are below a limit. Unlike std::lower_bound, it has no branch to mispredict.
+int count_below(const int32_t* values, int count, int32_t limit) {
+  int below = 0;
+  for (; count > 1; count -= count / 2) below += values[below + count / 2 - 1] < limit ? count / 2 : 0;
+  return below + (count == 1 && values[below] < limit);
 }
 
 }  // namespace
@@ -35,24 +41,14 @@ void ExpertPass::refine(Stages stages, const Selection& selection, Activation ac
   plan(stages, selection, pause);
   round_inputs(inputs);
   project_all({.gate = gate, .up = up, .add = true}, [&](int span_index) {
-    for (const Piece& piece : pieces_of(spans_[span_index])) activate(piece, activation, gate, up, activations);
+    for (const Piece& piece : pieces_of(spans_[span_index])) {
+      const int first = piece.first_entry;
+      kernels_.activate_refined(gate + first, up + first, selection.depths + first, activation, selection.vector_gain,
+                                piece.entries, activations + first);
+    }
     round_coefficients(span_index, activations);
   });
   sum_down(outputs);
-}
-
-// Writes a piece's activations, with the gain for each vector that stays rough. The arrays are by entry.
-void ExpertPass::activate(const Piece& piece, Activation activation, const float* gate, const float* up,
-                          float* activations) const {
-  const int first = piece.first_entry;
-  kernels_.activate(gate + first, up + first, activation, piece.entries, activations + first);
-  const float gain = selection_.vector_gain;
-  const uint8_t* __restrict depths = selection_.depths;
-  const int end = first + piece.entries;
-  for (int entry = first; entry < end; ++entry) {
-    const auto gain_of = [&](int vector) { return depth_of(depths[entry], vector) == 0 ? gain : 1.f; };
-    activations[entry] *= gain_of(kGate) * gain_of(kUp) * gain_of(kDown);
-  }
 }
 
 // Cuts the records into pieces and groups those into spans, in order of expert and neuron.
@@ -66,28 +62,48 @@ void ExpertPass::plan(Stages stages, const Selection& selection, const Pause& pa
   pieces_.clear();
   spans_.clear();
 
-  const auto records = selection.records;
-  const int count = records.size();
-  sorted_records_.resize(count);
-  std::iota(sorted_records_.begin(), sorted_records_.end(), 0);
-  std::ranges::sort(sorted_records_, {}, [&](int record) { return std::pair(records[record].expert, record); });
-  planned_entries_.assign(count, 0);
-
-  for (int first = 0; first < count;) {
-    const int expert = records[sorted_records_[first]].expert;
-    int end = first;
-    while (end < count && records[sorted_records_[end]].expert == expert) ++end;
-    plan_expert(expert, {first, end});
-    first = end;
+  constexpr int kRecordsPerTask = 64;
+  span_ends_.resize(selection.records.size() * spans_per_expert());
+  pool_.run_ranges(selection.records.size(), kRecordsPerTask, [&](int first, int end, int) {
+    for (int record = first; record < end; ++record) find_span_ends(record);
+  });
+  const int experts = stages.front()->experts;
+  sort_records(experts);
+  for (int expert = 0; expert < experts; ++expert) {
+    const Range sorted{expert_starts_[expert], expert_starts_[expert + 1]};
+    if (sorted.size() > 0) plan_expert(expert, sorted);
   }
   piece_downs_.reserve(pieces_.size());
   span_downs_.reserve(spans_.size());
 }
 
+// Fills `sorted_records_` and `expert_starts_`, by a counting sort.
+void ExpertPass::sort_records(int experts) {
+  const auto records = selection_.records;
+  expert_starts_.assign(experts + 1, 0);
+  for (const Record& record : records) ++expert_starts_[record.expert];
+  std::partial_sum(expert_starts_.begin(), expert_starts_.end(), expert_starts_.begin());
+  sorted_records_.resize(records.size());
+  for (int index = records.size() - 1; index >= 0; --index)
+    sorted_records_[--expert_starts_[records[index].expert]] = index;
+}
+
+// Fills one record's part of `span_ends_`.
+void ExpertPass::find_span_ends(int index) {
+  const Record& record = selection_.records[index];
+  int* ends = span_ends_.data() + index * spans_per_expert();
+  for (int span = 0; span < spans_per_expert(); ++span) {
+    const int end_neuron = (span + 1) * kSpan;
+    // Without a list of neurons, a record has all or none.
+    ends[span] = std::min(end_neuron, record.count);
+    if (selection_.neurons)
+      ends[span] = count_below(selection_.neurons + record.first, record.count, selection_.first_neuron + end_neuron);
+  }
+}
+
 // Appends the spans of one expert in which any of its records has a neuron.
 void ExpertPass::plan_expert(int expert, Range sorted_records) {
   const int width = stages_.front()->width;
-  const int32_t* neurons = selection_.neurons;
   for (int first_neuron = 0; first_neuron < width; first_neuron += kSpan) {
     const int end_neuron = std::min(first_neuron + kSpan, width);
     Span span{.start = int64_t(expert) * width + first_neuron,
@@ -99,17 +115,11 @@ void ExpertPass::plan_expert(int expert, Range sorted_records) {
               .finished_parts = 0};
     for (int index = sorted_records.first; index < sorted_records.end; ++index) {
       const Record& record = selection_.records[sorted_records_[index]];
-      const int first_entry = record.first + planned_entries_[index];
-      // Without a list of neurons, a record has the whole span or nothing.
-      int entries = std::min(span.neurons, record.count);
-      if (neurons) {
-        const int32_t* unplanned = neurons + first_entry;
-        const int32_t* end = neurons + record.first + record.count;
-        entries = std::lower_bound(unplanned, end, selection_.first_neuron + end_neuron) - unplanned;
-      }
+      const int* end = &span_ends_[sorted_records_[index] * spans_per_expert() + first_neuron / kSpan];
+      const int earlier = first_neuron > 0 ? end[-1] : 0;
+      const int entries = *end - earlier;
       if (entries == 0) continue;
-      pieces_.push_back({.row = record.row, .first_entry = first_entry, .entries = entries, .weight = record.weight});
-      planned_entries_[index] += entries;
+      pieces_.push_back({.row = record.row, .first_entry = record.first + earlier, .entries = entries, .weight = record.weight});
       span.entries += entries;
       ++span.pieces;
     }

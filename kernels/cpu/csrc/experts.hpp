@@ -54,6 +54,10 @@ struct Range {
   int size() const { return end - first; }
 };
 
+inline void prefetch_floats(const float* values, int count) {
+  for (int i = 0; i < count; i += kCacheLineBytes / sizeof(float)) __builtin_prefetch(values + i, 0, 2);
+}
+
 // If it is set, a pass calls this between groups of experts so that a more urgent request can run. It may use the pool.
 using Pause = std::function<void()>;
 
@@ -105,7 +109,7 @@ class ExpertPass {
   // position within the span. The kernels take four at a time, so each stage is padded with repeats.
   struct Slots {
     int ends[kMostStages];
-    uint8_t at[kMostStages * kSpan];
+    uint8_t at[kMostStages * kSpan + kListSlack];
 
     int count() const { return ends[kMostStages - 1]; }
     Range of_stage(int stage) const { return {stage > 0 ? ends[stage - 1] : 0, ends[stage]}; }
@@ -141,9 +145,10 @@ class ExpertPass {
 
   // experts.cpp defines the following methods.
   void plan(Stages, const Selection&, const Pause&);
+  void sort_records(int experts);
+  void find_span_ends(int record);
   void plan_expert(int expert, Range sorted_records);
   void round_inputs(const float* inputs);
-  void activate(const Piece&, Activation, const float* gate, const float* up, float* activations) const;
 
   // experts_gate_up.cpp defines the following methods.
   void project_all(GateUpTarget, const std::function<void(int span_index)>& on_span);
@@ -151,7 +156,7 @@ class ExpertPass {
   void project_whole(int span_index, int stage, Range offsets, int thread, GateUpTarget);
   void project_piece(int span_index, int stage, Range offsets, GateUpTarget);
   void project_shared(int span_index, int stage, Range offsets, int thread, GateUpTarget);
-  int list_uses(const Span&, int stage, Range offsets, GateUpTarget, Use* uses, UsedVector* vectors) const;
+  int list_uses(const Span&, Range pieces, int stage, Range offsets, GateUpTarget, Use* uses, UsedVector* vectors) const;
   void list_ahead(int span_index, int stage, int first_offset, std::span<const uint8_t*> vectors) const;
 
   // experts_down.cpp defines the following methods.
@@ -205,6 +210,7 @@ class ExpertPass {
   std::span<const Piece> pieces_of(const Span& span) const {
     return {pieces_.data() + span.first_piece, size_t(span.pieces)};
   }
+  int spans_per_expert() const { return divide_up(stages_.front()->width, kSpan); }
   int stage_count() const { return stages_.size(); }
   PieceDown& piece_down(int piece) { return piece_downs_.data()[piece]; }
   SpanDown& span_down(int span) { return span_downs_.data()[span]; }
@@ -219,7 +225,8 @@ class ExpertPass {
   int64_t row_stride_ = 0;  // This is the distance between rows in `inputs_` and `sums_`.
   const Pause* pause_ = nullptr;
   std::vector<int> sorted_records_;   // These are the records' indices, in order of expert.
-  std::vector<int> planned_entries_;  // Each sorted record has had this many of its entries put into pieces.
+  std::vector<int> expert_starts_;  // Each expert's sorted records begin here, and end where the next one's begin.
+  std::vector<int> span_ends_;  // [record][span of its expert]: so many of its entries lie up to that span's end
   std::vector<Piece> pieces_;
   std::vector<Span> spans_;
 

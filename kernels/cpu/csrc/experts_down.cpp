@@ -11,6 +11,7 @@ namespace {
 constexpr int kStripColumns = 1024;
 // Coefficients are padded with zeros to a multiple of this, so that rounding them takes only whole registers.
 constexpr int kRoundedAtOnce = 32;
+constexpr int kPiecesAhead = 3;
 // These count the vector instructions that a register of levels takes, roughly.
 constexpr int kDecodingCost = 5;
 constexpr int kPickingCost = 2;
@@ -29,8 +30,15 @@ void ExpertPass::down(const CodedExperts& coded, const Selection& selection, con
 // Finds the down vectors that each piece of a span reads, and rounds their coefficients to int8.
 void ExpertPass::round_coefficients(int span_index, const float* activations) {
   const Span& span = spans_[span_index];
-  for (int piece = span.first_piece; piece < span.first_piece + span.pieces; ++piece)
+  const int end = span.first_piece + span.pieces;
+  for (int piece = span.first_piece; piece < end; ++piece) {
+    const int later = std::min(piece + kPiecesAhead, end - 1);
+    prefetch_floats(activations + pieces_[later].first_entry, pieces_[later].entries);
+    __builtin_prefetch(piece_down(later).coefficients, /*write=*/1);
+    __builtin_prefetch(piece_down(later).coefficients + kCacheLineBytes, /*write=*/1);
+    __builtin_prefetch(&piece_down(later).rounded, /*write=*/1);
     round_piece(span, piece, activations);
+  }
   share_down(span_index);
 }
 
@@ -38,25 +46,17 @@ void ExpertPass::round_coefficients(int span_index, const float* activations) {
 void ExpertPass::round_piece(const Span& span, int piece_index, const float* activations) {
   const Piece piece = pieces_[piece_index];
   PieceDown& down = piece_down(piece_index);
-  const float* values = activations + piece.first_entry;
+  const DownPiece entries{.activations = activations + piece.first_entry,
+                          .neurons = selection_.neurons ? selection_.neurons + piece.first_entry : nullptr,
+                          .depths = selection_.depths ? selection_.depths + piece.first_entry : nullptr,
+                          .entries = piece.entries,
+                          .first_neuron = selection_.first_neuron + span.first_neuron,
+                          .weight = piece.weight};
   alignas(kCacheLineBytes) float exact[kMostStages * kSpan + kRoundedAtOnce];
   int count = 0;
   for (int stage = 0; stage < stage_count(); ++stage) {
     const float* scales = stages_[stage]->down_scales + span.start;
-    if (selection_.depths) {
-      const int32_t* neurons = selection_.neurons + piece.first_entry;
-      const int first_neuron = selection_.first_neuron + span.first_neuron;
-      for (const int reader : readers_of(piece, stage, Projection::down)) {
-        const int i = reader / 2;
-        const int offset = neurons[i] - first_neuron;
-        down.slots.at[count] = stage * kSpan + offset;
-        exact[count++] = values[i] * scales[offset] * piece.weight;
-      }
-    } else {
-      std::iota(down.slots.at + count, down.slots.at + count + kSpan, uint8_t(stage * kSpan));
-      for (int i = 0; i < piece.entries; ++i) exact[count + i] = values[i] * scales[i] * piece.weight;
-      count += piece.entries;
-    }
+    count += kernels_.list_down(entries, stage, scales, down.slots.at + count, exact + count);
     std::fill_n(exact + count, kRoundedAtOnce, 0);
     count = down.slots.end_stage(stage, count);
   }

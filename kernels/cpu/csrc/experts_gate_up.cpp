@@ -9,28 +9,15 @@ constexpr int kScatteredAhead = 4 * kStreamAhead;
 constexpr int kMostVectorsAhead = 16;
 constexpr int kMostSpansAhead = 4;
 constexpr int kMostPartsPerSpan = 8;
-// `project_uses` keeps a sum for each use. This many take 64 KB, which leaves L2 to the codes and the inputs.
+// `project_uses` takes at most this many rows, so that a strip of their inputs stays in L1.
+constexpr int kRowsAtOnce = 32;
+// It keeps a sum for each use. This many take 64 KB, which leaves L2 to the codes and the inputs.
 constexpr int kUsesAtOnce = 1024;
-constexpr int kFloatsPerLine = kCacheLineBytes / sizeof(float);
 // A neuron's gate and up lie side by side. So within a span, vector 2 n is neuron n's gate, and the next is its up.
 constexpr int kSpanVectors = 2 * kSpan;
 
-// Returns the distance between two vectors' lists of uses. It is odd, or the lists would collide in the cache.
-constexpr int use_stride(int pieces) { return pieces | 1; }
-
-inline void prefetch_floats(const float* values, int count) {
-  for (int i = 0; i < count; i += kFloatsPerLine) __builtin_prefetch(values + i, 0, 2);
-}
-
-// Turns an input's integer products with levels into gate and up. `products` and `scales` alternate between the two.
-inline void write_products(const int32_t* products, const float* scales, Rounded input, int count, bool add,
-                           float* __restrict gate, float* __restrict up) {
-  const auto value = [&](int at) { return coded_product(products[at], scales[at], input); };
-  for (int i = 0; i < count; ++i) {
-    gate[i] = add ? gate[i] + value(2 * i) : value(2 * i);
-    up[i] = add ? up[i] + value(2 * i + 1) : value(2 * i + 1);
-  }
-}
+// This is the distance between two vectors' lists of uses. It is odd, or the lists would collide in the cache.
+constexpr int kUseStride = kRowsAtOnce | 1;
 
 }  // namespace
 
@@ -107,7 +94,7 @@ void ExpertPass::project_whole(int span_index, int stage, Range offsets, int thr
     }
     const Piece& piece = pieces[index];
     const int entry = piece.first_entry + offsets.first;
-    write_products(products + 2 * index * count, scales, input_scales_[piece.row], count, target.add,
+    kernels_.write_products(products + 2 * index * count, scales, input_scales_[piece.row], count, target.add,
                    target.gate + entry, target.up + entry);
   }
 }
@@ -152,31 +139,34 @@ void ExpertPass::project_piece(int span_index, int stage, Range offsets, GateUpT
 void ExpertPass::project_shared(int span_index, int stage, Range offsets, int thread, GateUpTarget target) {
   const CodedExperts& coded = *stages_[stage];
   const Span& span = spans_[span_index];
-  const int most_uses = kSpanVectors * use_stride(span.pieces);
-  const int64_t scratch_bytes = (kUsesAtOnce + span.pieces) * kUseScratch;
-  ScratchArena arena(pool_, thread, most_uses * sizeof(Use) + scratch_bytes);
-  auto* uses = arena.take<Use>(most_uses);
-  auto* scratch = arena.take<uint8_t>(scratch_bytes);
-  UsedVector vectors[kSpanVectors];
-  const int count = list_uses(span, stage, offsets, target, uses, vectors);
+  constexpr int kMostUses = kSpanVectors * kUseStride;
+  constexpr int kScratchBytes = (kUsesAtOnce + kRowsAtOnce) * kUseScratch;
+  ScratchArena arena(pool_, thread, kMostUses * sizeof(Use) + kScratchBytes);
+  auto* uses = arena.take<Use>(kMostUses);
+  auto* scratch = arena.take<uint8_t>(kScratchBytes);
   const RoundedRows rows{.values = inputs_.data(), .stride = row_stride_, .rounded = input_scales_.data()};
-  int end = 0;
-  while (end < count) {
-    const int first = end;
-    for (int use_count = 0; end < count && use_count < kUsesAtOnce; ++end) use_count += vectors[end].use_count;
-    kernels_.codes(coded.book).project_uses(coded.book, vectors + first, end - first, coded.hidden, rows, scratch);
+  const int groups = divide_up(span.pieces, kRowsAtOnce);
+  for (int group = 0; group < groups; ++group) {
+    const Range pieces = part_of(span.pieces, group, groups);
+    UsedVector vectors[kSpanVectors];
+    const int count = list_uses(span, pieces, stage, offsets, target, uses, vectors);
+    int end = 0;
+    while (end < count) {
+      const int first = end;
+      for (int use_count = 0; end < count && use_count < kUsesAtOnce; ++end) use_count += vectors[end].use_count;
+      kernels_.codes(coded.book).project_uses(coded.book, vectors + first, end - first, coded.hidden, rows, scratch);
+    }
   }
 }
 
-// Turns the pieces' lists of neurons into each vector's list of uses, so that a vector is fetched only once for all
+// Turns some pieces' lists of neurons into each vector's list of uses, so that a vector is fetched only once for all
 // the rows that read it. Writes the `vectors` at these offsets that have any use, and returns their number.
-int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarget target, Use* __restrict uses,
+int ExpertPass::list_uses(const Span& span, Range listed, int stage, Range offsets, GateUpTarget target, Use* __restrict uses,
                           UsedVector* __restrict vectors) const {
   const auto pieces = pieces_of(span);
-  const int stride = use_stride(span.pieces);
   const int first_neuron = selection_.first_neuron + span.first_neuron;
   int use_counts[kSpanVectors] = {};
-  for (int index = 0; index < span.pieces; ++index) {
+  for (int index = listed.first; index < listed.end; ++index) {
     const Piece piece = pieces[index];
     if (stage == 0) {
       const Piece& later = pieces[std::min(index + 4, span.pieces - 1)];
@@ -188,7 +178,7 @@ int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarg
     const int32_t* neurons = selection_.neurons + piece.first_entry;
     for (const int reader : readers_of(piece, stage, Projection::gate_up)) {
       const int vector = 2 * (neurons[reader / 2] - first_neuron) + reader % 2;
-      uses[vector * stride + use_counts[vector]++] = {.row = piece.row, .entry = piece.first_entry + reader / 2};
+      uses[vector * kUseStride + use_counts[vector]++] = {.row = piece.row, .entry = piece.first_entry + reader / 2};
     }
   }
 
@@ -199,7 +189,7 @@ int ExpertPass::list_uses(const Span& span, int stage, Range offsets, GateUpTarg
     vectors[count] = {.codes = coded.gate_up + (2 * span.start + vector) * vector_bytes,
                       .scale = coded.gate_up_scales + 2 * span.start + vector,
                       .use_count = use_counts[vector],
-                      .uses = uses + vector * stride,
+                      .uses = uses + vector * kUseStride,
                       .out = vector % 2 == kGate ? target.gate : target.up};
     count += use_counts[vector] > 0;
   }

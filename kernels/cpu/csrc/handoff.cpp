@@ -11,10 +11,12 @@ namespace rapidmoe {
 namespace {
 
 // Lists all `width` neurons of an expert if its score reaches the threshold, and otherwise none.
-Chosen choose_whole(float score, int width, float threshold, int32_t* neurons, uint8_t* depths) {
+Chosen choose_whole(float score, const float* gate, const float* up, int width, float threshold, NeuronList out) {
   const int count = score >= threshold ? width : 0;
-  std::iota(neurons, neurons + count, 0);
-  std::fill_n(depths, count, kFirstStageOfAll);
+  std::iota(out.neurons, out.neurons + count, 0);
+  std::fill_n(out.depths, count, kFirstStageOfAll);
+  std::copy_n(gate, count, out.gate);
+  std::copy_n(up, count, out.up);
   return {.neurons = count, .cost = count * kNeuronCost};
 }
 
@@ -38,19 +40,19 @@ void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, A
                                       : operands.in<float>(score_array, "scores", {rows, top_k, kNeuronVectors, width});
   const float* thresholds = operands.in<float>(threshold_array, "thresholds", {rows});
   int32_t* refined = operands.out<int32_t>(refined_array, "refined", {rows});
-  const auto choose = [=](int64_t pair, float threshold, int32_t* neurons, uint8_t* depths) -> Chosen {
+  const auto choose = [=, &stream](int64_t pair, float threshold, NeuronList out) -> Chosen {
+    const int64_t start = pair * width;
     if (routing.weights[pair] == 0) return {};
-    if (whole_experts) return choose_whole(scores[pair], width, threshold, neurons, depths);
-    return choose_depths(scores + pair * kNeuronVectors * width, width, threshold, stages, neurons, depths);
+    if (whole_experts) return choose_whole(scores[pair], gate + start, up + start, width, threshold, out);
+    return stream.kernels.choose_neurons(scores + kNeuronVectors * start, gate + start, up + start, width, threshold,
+                                         stages, out);
   };
   operands.launch(stream, [=, &stream, &tray] {
     stream.pool.run(rows, [&](int64_t row, int) {
       int32_t first = row * top_k * width;
       for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
-        int32_t* chosen = tray.neurons + first;
-        const auto [count, cost] = choose(pair, thresholds[row], chosen, tray.depths + first);
-        for (int i = 0; i < count; ++i) tray.gate[first + i] = gate[pair * width + chosen[i]];
-        for (int i = 0; i < count; ++i) tray.up[first + i] = up[pair * width + chosen[i]];
+        const NeuronList out{.neurons = tray.neurons + first, .depths = tray.depths + first, .gate = tray.gate + first, .up = tray.up + first};
+        const auto [count, cost] = choose(pair, thresholds[row], out);
         tray.records[pair] = {.row = int32_t(row),
                               .expert = routing.experts[pair],
                               .weight = routing.weights[pair],

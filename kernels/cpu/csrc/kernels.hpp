@@ -142,6 +142,11 @@ struct Query {
   int length;  // The query attends to tokens [0, length).
   float sink = kNoSink;
 };
+
+// Describes the softmax over some tokens: its denominator is `sum` x e^`maximum`.
+struct SoftmaxTotal {
+  float maximum, sum;
+};
 constexpr int kMaxQueries = 8;
 // Returns the floats of scratch that `attend` needs, if no query attends to more than `longest` tokens.
 constexpr int64_t attend_scratch(int64_t queries, int64_t longest, int64_t key_dim) {
@@ -225,6 +230,17 @@ struct UsedVector {
   float* out;
 };
 
+// Points to the entries that one row has in one span. Without `depths`, it has every neuron, and `neurons` is not read.
+struct DownPiece {
+  const float* activations;
+  const int32_t* neurons;
+  const uint8_t* depths;
+  int entries;
+  int first_neuron;  // This is the span's.
+  float weight;
+};
+constexpr int kListSlack = 16;
+
 // Mirrors `Activation` in kernels/activation.py.
 struct Activation {
   static constexpr float kNoLimit = __builtin_inff();
@@ -278,8 +294,9 @@ struct Kernels {
   }
 
   const MultiplyPanels* multiply_panels;  // `QuantType::index` indexes this array.
-  // Attends from up to kMaxQueries queries that share a KV head. It needs `attend_scratch` floats of scratch.
-  void (*attend)(const HeadCache&, const Query* queries, int count, float scale, float* scratch);
+  // Attends from up to kMaxQueries queries that share a KV head. It writes a total for each, and needs
+  // `attend_scratch` floats of scratch.
+  void (*attend)(const HeadCache&, const Query* queries, int count, float scale, SoftmaxTotal* totals, float* scratch);
 
   // Gathers elements [first, first + count) of up to 32 tokens' keys, as a strip of tokens for each element.
   void (*gather_keys)(TokenList, int first, int count, FloatStrip* out);
@@ -296,6 +313,19 @@ struct Kernels {
   // Writes the ascending indices of the `count` largest of `length` scores. Of equal scores, the earlier wins.
   void (*select_largest)(const int32_t* scores, int length, int count, int32_t* indices);
 
+  // Lists the neurons of one expert of which any vector reads any of the `stages`. `scores` is [3, width], and the list
+  // needs room for `width` items. Its gate and up may be the given ones.
+  Chosen (*choose_neurons)(const float* scores, const float* gate, const float* up, int width, float threshold,
+                           int stages, NeuronList out);
+  // Turns an input's integer products with levels into gate and up. `products` and `scales` alternate between the two.
+  void (*write_products)(const int32_t* products, const float* scales, Rounded input, int count, bool add, float* gate,
+                         float* up);
+  // Activates at most kSpan neurons, and multiplies each by `vector_gain` for each vector whose depth is 0.
+  void (*activate_refined)(const float* gate, const float* up, const uint8_t* depths, Activation, float vector_gain,
+                           int count, float* out);
+  // Writes the slot and the coefficient of each down vector that reads a stage, and returns their number. `scales` are
+  // the span's in that stage. It may overwrite kListSlack more items.
+  int (*list_down)(const DownPiece&, int stage, const float* scales, uint8_t* slots, float* coefficients);
   // Computes out = unit x the total of some copies of `combine`'s sums, and zeroes those.
   // `count` is a multiple of kTileCodes.
   void (*collect_sums)(int32_t* sums, int copies, int64_t stride, int count, float unit, float* out);

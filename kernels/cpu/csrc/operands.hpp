@@ -81,7 +81,10 @@ class Operands {
   template <class Work>
   void launch(Stream& stream, Work work) {
     if (stream.recording) {
-      stream.recording->add(stream.pool, std::move(work), std::make_shared<py::list>(owners_), weights_);
+      const auto kept = std::make_shared<py::list>();
+      for (const py::handle owner : owners_)
+        if (!lies_in(stream.graph_memory, owner)) kept->append(owner);
+      stream.recording->add(stream.pool, std::move(work), kept, weights_);
       return;
     }
     py::gil_scoped_release released;
@@ -89,6 +92,12 @@ class Operands {
   }
 
  private:
+  static bool lies_in(const std::vector<Bytes>& regions, py::handle owner) {
+    if (!py::isinstance<py::array>(owner)) return false;
+    const auto* start = static_cast<const std::byte*>(py::reinterpret_borrow<py::array>(owner).data());
+    return std::ranges::any_of(regions, [=](Bytes bytes) { return bytes.data() <= start && start < std::to_address(bytes.end()); });
+  }
+
   // Tells whether the array has this type and shape, and is contiguous in all but its first `strided_axes` axes.
   template <class T>
   static bool matches(Array array, Shape shape, int strided_axes) {

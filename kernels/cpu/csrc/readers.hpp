@@ -2,10 +2,10 @@
 // would take a good part of the time that the products take, so this looks at four neurons at once.
 #pragma once
 
-#include <array>
 #include <cstring>
 
 #include "kernels.hpp"
+#include "set_bits.hpp"
 
 namespace rapidmoe {
 
@@ -29,7 +29,7 @@ class Readers {
       // A depth is 0, 1 or 2. So its high bit says that it reads the second stage, and either bit the first.
       const uint32_t reads = (word >> 1 | (stage == 0 ? word : 0)) >> shift & lowest_bits;
       const uint32_t pairs = (reads | reads >> 1) & 0x03030303;
-      const SetBits& bits = kSetBits[pairs * 0x01041040 >> 24];  // The product has the four pairs in its top byte.
+      const SetBits& bits = kSetBits.of[pairs * 0x01041040 >> 24];  // The product has the four pairs in its top byte.
       const uint64_t items = bits.positions + uint64_t(2 * first) * 0x0101010101010101;
       std::memcpy(items_ + listed, &items, sizeof items);
       listed += bits.count;
@@ -43,19 +43,6 @@ class Readers {
  private:
   static constexpr int kNeuronsAtOnce = 4;
   static_assert(kMostStages == 2 && kDepthBits == 2);
-
-  // Describes a byte: `positions` has a byte for each of its set bits.
-  struct SetBits {
-    uint64_t positions;
-    int count;
-  };
-  static constexpr std::array<SetBits, 256> kSetBits = [] {
-    std::array<SetBits, 256> table{};
-    for (int byte = 0; byte < 256; ++byte)
-      for (uint64_t bit = 0; bit < 8; ++bit)
-        if (byte >> bit & 1) table[byte].positions |= bit << 8 * table[byte].count++;
-    return table;
-  }();
 
   uint8_t items_[2 * kSpan];
   int count_;

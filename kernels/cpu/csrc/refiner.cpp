@@ -10,6 +10,8 @@ namespace {
 // This is shorter than a thread spins on a core of its own, so only a thread on a shared core sleeps between polls.
 constexpr double kPollS = 100e-6;
 
+constexpr int kRecordsPerTask = 64;
+
 bool within(int64_t value, int64_t most) { return value >= 0 && value <= most; }
 
 // Tells whether the neurons, of which there is at least one, all exist and are in strictly ascending order.
@@ -29,20 +31,24 @@ bool valid_depths(const uint8_t* depths, int count, int stages) {
 
 // Checks a request, which comes from another process and whose every number is about to become an address. With
 // `whole_experts`, each record must have all of its expert's neurons or none.
-bool valid(const Tray& tray, const Request& request, int experts, int stages, bool whole_experts) {
+bool valid(Pool& pool, const Tray& tray, const Request& request, int experts, int stages, bool whole_experts) {
   if (!within(request.rows, tray.shape.rows) || !within(request.records, tray.shape.records()) ||
       !within(request.entries, tray.shape.entries()))
     return false;
-  for (const Record& record : std::span(tray.records, request.records)) {
+  const auto valid_record = [&](const Record& record) {
     if (!within(record.row, request.rows - 1) || !within(record.expert, experts - 1) ||
         !within(record.first, request.entries) || !within(record.count, request.entries - record.first))
       return false;
-    if (record.count == 0) continue;
+    if (record.count == 0) return true;
     if (whole_experts && record.count != tray.shape.width) return false;
-    if (!valid_neurons(tray.neurons + record.first, record.count, tray.shape.width)) return false;
-    if (!valid_depths(tray.depths + record.first, record.count, stages)) return false;
-  }
-  return true;
+    return valid_neurons(tray.neurons + record.first, record.count, tray.shape.width) &&
+           valid_depths(tray.depths + record.first, record.count, stages);
+  };
+  std::atomic<bool> all_valid = true;
+  pool.run_ranges(request.records, kRecordsPerTask, [&](int first, int end, int) {
+    if (!std::all_of(tray.records + first, tray.records + end, valid_record)) all_valid = false;
+  });
+  return all_valid;
 }
 
 }  // namespace
@@ -139,7 +145,7 @@ bool Refiner::compute(const Mailbox& box, Tray& tray, RequestKind kind, const Re
   if (!within(wanted_stage, stages)) return false;
   const Experts* held = wanted_stage == 0 ? layer.bases : layer.residuals[wanted_stage - 1];
   if (!held || held->hidden != box.shape.hidden || first_neuron_ + held->width > box.shape.width) return false;
-  if (!valid(tray, request, held->experts, stages, /*whole_experts=*/std::is_same_v<Experts, BlockExperts>))
+  if (!valid(stream_.pool, tray, request, held->experts, stages, /*whole_experts=*/std::is_same_v<Experts, BlockExperts>))
     return false;
 
   const std::span<const Record> records(tray.records, request.records);
@@ -180,8 +186,9 @@ Selection Refiner::narrow_to_slice(const Tray& tray, const Request& request, int
   for (Record& record : records) {
     const int32_t* all = tray.neurons + record.first;
     const int32_t* all_end = all + record.count;
-    const int32_t* own = std::lower_bound(all, all_end, first_neuron_);
-    const int32_t* own_end = std::lower_bound(own, all_end, first_neuron_ + width);
+    const bool is_last_slice = first_neuron_ + width == tray.shape.width;
+    const int32_t* own = first_neuron_ == 0 ? all : std::lower_bound(all, all_end, first_neuron_);
+    const int32_t* own_end = is_last_slice ? all_end : std::lower_bound(own, all_end, first_neuron_ + width);
     record.first += own - all;
     record.count = own_end - own;
   }

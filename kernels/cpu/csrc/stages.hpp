@@ -1,4 +1,4 @@
-// Chooses how many stages of its residual each vector reads, which is its *depth*. kernels/stages.py explains the
+// Describes how many stages of its residual each vector reads, which is its *depth*. kernels/stages.py explains the
 // constants, and has the same ones.
 #pragma once
 
@@ -28,32 +28,11 @@ struct Chosen {
   int cost = 0;
 };
 
-// Lists the neurons of which any vector reads any of the `stages`, and their depths. `scores` is [3, width], and both
-// lists need room for `width` items.
-inline Chosen choose_depths(const float* scores, int width, float threshold, int stages, int32_t* __restrict neurons,
-                            uint8_t* __restrict depths) {
-  const float second_threshold = threshold * kSecondStageFactor;
-  const bool has_second_stage = stages > 1;
-  Chosen chosen;
-  for (int neuron = 0; neuron < width; ++neuron) {  // This loop is vectorized, and the next cannot be.
-    int packed = 0;
-    for (int vector = 0; vector < kNeuronVectors; ++vector) {
-      const float score = scores[vector * width + neuron];
-      const bool first = score >= threshold;
-      const bool second = has_second_stage & (score >= second_threshold);
-      packed |= (first + second) << kDepthBits * vector;
-      chosen.cost += (first ? kFirstStageCost : 0) + (second ? kSecondStageCost : 0);
-    }
-    depths[neuron] = packed;
-  }
-  for (int neuron = 0; neuron < width; ++neuron) {
-    // Storing every neuron and counting only some avoids an unpredictable branch.
-    const uint8_t packed = depths[neuron];
-    neurons[chosen.neurons] = neuron;
-    depths[chosen.neurons] = packed;
-    chosen.neurons += packed != 0;
-  }
-  return chosen;
-}
+// Points to what is known of some neurons, each of which has one item in every array.
+struct NeuronList {
+  int32_t* neurons;
+  uint8_t* depths;
+  float *gate, *up;
+};
 
 }  // namespace rapidmoe

@@ -64,6 +64,8 @@ struct Stream {
   Pool pool;
   Passes passes;
   std::optional<Graph> recording;  // While this is set, launches are added to it instead of being run.
+  // These hold the results of recorded launches. No graph keeps their parts alive, so that those can be reused.
+  std::vector<Bytes> graph_memory;
 
   // A launch shares this scratch memory among the pool's threads.
   SharedInputs linear_inputs;

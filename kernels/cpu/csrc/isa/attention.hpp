@@ -106,10 +106,10 @@ RAPIDMOE_INLINE const Strip* bf16_strips(const HeadCache& cache, const uint8_t* 
   return buffer;
 }
 
-// Replaces `length` scores by exp(score - the largest score), and the rest of `padded` by zeros. Returns their sum.
+// Replaces `length` scores by exp(score - the largest score), and the rest of `padded` by zeros.
 // The sink counts as a score, both for the largest and in the sum.
 template <class Isa>
-RAPIDMOE_INLINE float exponentiate(float* scores, int length, int padded, float sink) {
+RAPIDMOE_INLINE SoftmaxTotal exponentiate(float* scores, int length, int padded, float sink) {
   using F32 = typename Isa::F32;
   for (int i = length; i < padded; ++i) scores[i] = scores[0];  // The padding must not change the maximum.
   F32 maxima = load<F32>(scores);
@@ -118,12 +118,12 @@ RAPIDMOE_INLINE float exponentiate(float* scores, int length, int padded, float 
   for (int lane = 0; lane < Isa::kLanes; ++lane) maximum = larger(maximum, maxima[lane]);
   for (int i = 0; i < padded; ++i) scores[i] = exponential(scores[i] - maximum);
   for (int i = length; i < padded; ++i) scores[i] = 0;
-  return sum_of(padded, [=](int i) { return scores[i]; }) + exponential(sink - maximum);
+  return {.maximum = maximum, .sum = sum_of(padded, [=](int i) { return scores[i]; }) + exponential(sink - maximum)};
 }
 
 // Implements `Kernels::attend`, in three passes: the scores of every page, their softmax, and the sum of the values.
 template <class Isa>
-RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int count, float scale, float* scratch) {
+RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int count, float scale, SoftmaxTotal* totals, float* scratch) {
   constexpr int kQueriesAtOnce = Isa::kLanes / 4;  // Their sums take eight registers.
   int length = 0;
   for (int q = 0; q < count; ++q) length = larger(length, queries[q].length);
@@ -170,9 +170,8 @@ RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int co
       score_key_page(page, ahead);
   }
 
-  float denominators[kMaxQueries];
   for (int q = 0; q < count; ++q)
-    denominators[q] = exponentiate<Isa>(scores[q], queries[q].length, padded_length, queries[q].sink);
+    totals[q] = exponentiate<Isa>(scores[q], queries[q].length, padded_length, queries[q].sink);
 
   // The values are summed 32 dimensions at a time, over all the pages.
   for (int dim = 0; dim < cache.value_dim; dim += kStrip)
@@ -188,7 +187,7 @@ RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int co
         outputs.add(scores + first, first_token, values, ahead, tokens);
       }
       RAPIDMOE_UNROLL
-      for (int q = 0; q < size.value; ++q) outputs.write(q, 1 / denominators[first + q], queries[first + q].out + dim);
+      for (int q = 0; q < size.value; ++q) outputs.write(q, 1 / totals[first + q].sum, queries[first + q].out + dim);
     });
 }
 

@@ -1,5 +1,6 @@
 // Builds the kernels for AVX2 with FMA and F16C, which Haswell, Zen and later CPUs have.
 // vectors.hpp describes the primitives.
+#include "../set_bits.hpp"
 #include "table.hpp"
 #include "x86.hpp"
 
@@ -91,6 +92,28 @@ struct Avx2 : Vectors<32> {
 
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
+
+  static RAPIDMOE_INLINE unsigned marks(I32 holds) { return _mm256_movemask_ps(F32(holds)); }
+  static RAPIDMOE_INLINE I32 compress(I32 v, unsigned marks) {
+    const I32 lanes = bytes(reinterpret_cast<const uint8_t*>(&kSetBits.of[marks].positions));
+    return I32(_mm256_permutevar8x32_epi32(Raw(v), Raw(lanes)));
+  }
+  static RAPIDMOE_INLINE void narrow(I32 v, uint8_t* out) {
+    const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(Raw(v)), _mm256_extracti128_si256(Raw(v), 1));
+    store(out, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+  }
+
+  static RAPIDMOE_INLINE I32 first_words(const void* from, int count) {
+    return I32(_mm256_maskload_epi32(static_cast<const int*>(from), Raw(I32{0, 1, 2, 3, 4, 5, 6, 7} < count)));
+  }
+  static RAPIDMOE_INLINE I32 first_bytes(const uint8_t* from, int count) {
+    return count >= kLanes ? bytes(from) : Vectors::first_bytes(from, count);
+  }
+  static RAPIDMOE_INLINE void store_first(void* to, I32 words, int count) {
+    if (count < kLanes) return Vectors::store_first(to, words, count);
+    store(to, words);
+  }
+
   static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) { add_lanes(Raw(a), Raw(b), out); }
 };
 

@@ -79,6 +79,26 @@ struct Avx512 : Vectors<64> {
   static RAPIDMOE_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }
   static RAPIDMOE_INLINE I32 nearest(F32 x) { return I32(_mm512_cvtps_epi32(__m512(x))); }
 
+  static RAPIDMOE_INLINE unsigned marks(I32 holds) { return _mm512_test_epi32_mask(Raw(holds), Raw(holds)); }
+  // The form that zeroes the other lanes would wait for its destination on Zen 4 and 5.
+  static RAPIDMOE_INLINE I32 compress(I32 v, unsigned marks) {
+    return I32(_mm512_mask_compress_epi32(Raw(v), marks, Raw(v)));
+  }
+  static RAPIDMOE_INLINE void narrow(I32 v, uint8_t* out) { store(out, _mm512_cvtepi32_epi8(Raw(v))); }
+
+#ifdef __AVX512F__  // The emulation lacks masked loads and stores.
+  static RAPIDMOE_INLINE unsigned first_lanes(int count) { return (1u << smaller(count, kLanes)) - 1; }
+  static RAPIDMOE_INLINE I32 first_words(const void* from, int count) {
+    return I32(_mm512_maskz_loadu_epi32(first_lanes(count), from));
+  }
+  static RAPIDMOE_INLINE I32 first_bytes(const uint8_t* from, int count) {
+    return I32(_mm512_cvtepu8_epi32(_mm512_castsi512_si128(_mm512_maskz_loadu_epi8(first_lanes(count), from))));
+  }
+  static RAPIDMOE_INLINE void store_first(void* to, I32 words, int count) {
+    _mm512_mask_storeu_epi32(to, first_lanes(count), Raw(words));
+  }
+#endif
+
   static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) {
     const auto add_halves = [](I32 v) {
       return _mm256_add_epi32(_mm512_castsi512_si256(Raw(v)), _mm512_extracti64x4_epi64(Raw(v), 1));

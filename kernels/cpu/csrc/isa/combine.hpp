@@ -263,6 +263,8 @@ RAPIDMOE_KERNEL void combine_picks(const DownVectors& down, int first_tile, int 
       const Term& next = terms[smaller(term + 1, term_count - 1)];
       __builtin_prefetch(next.coefficients);
       __builtin_prefetch(next.picks);
+      const int32_t* later_sums = terms[smaller(term + 2, term_count - 1)].out + tile * C.tile_weights();
+      for (int column = 0; column < C.tile_weights(); column += kLineBytes / 4) __builtin_prefetch(later_sums + column);
       combine_picked<Isa, C>(unpacked, terms[term], tile * C.tile_weights());
     }
   }

@@ -129,7 +129,7 @@ template <class Isa>
 RAPIDMOE_KERNEL void softmax(float* scores, int count, float scale, float sink) {
   for (int i = 0; i < count; ++i) scores[i] *= scale;
   const int padded = (count + kStrip - 1) / kStrip * kStrip;
-  const float inverse = 1 / exponentiate<Isa>(scores, count, padded, sink);
+  const float inverse = 1 / exponentiate<Isa>(scores, count, padded, sink).sum;
   for (int i = 0; i < padded; ++i) scores[i] *= inverse;
 }
 

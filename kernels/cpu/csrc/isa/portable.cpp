@@ -101,6 +101,22 @@ struct Portable : Vectors<16> {
     return __builtin_convertvector(x + signed_half, I32);
   }
 
+  static RAPIDMOE_INLINE unsigned marks(I32 holds) {
+    return (holds[0] & 1) | (holds[1] & 2) | (holds[2] & 4) | (holds[3] & 8);
+  }
+  static RAPIDMOE_INLINE I32 compress(I32 v, unsigned marks) {
+    I32 packed{};
+    int count = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      packed[count] = v[lane];
+      count += marks >> lane & 1;
+    }
+    return packed;
+  }
+  static RAPIDMOE_INLINE void narrow(I32 v, uint8_t* out) {
+    for (int lane = 0; lane < kLanes; ++lane) out[lane] = v[lane];
+  }
+
   static RAPIDMOE_INLINE void totals(I32 a, I32 b, int32_t* out) {
     out[0] = a[0] + a[1] + a[2] + a[3];
     out[1] = b[0] + b[1] + b[2] + b[3];

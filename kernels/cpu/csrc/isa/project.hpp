@@ -164,10 +164,10 @@ RAPIDMOE_KERNEL void project_row(const Codebook& book, VectorList vectors, int h
   }
 }
 
-// Decodes some tiles of a vector into registers, and adds their products with the input of each use to its sum.
-template <class Isa, Code C, int Tiles>
-RAPIDMOE_INLINE void project_strip(const Decoder<Isa, C>& decode, const uint8_t* tiles, const UsedVector vector,
-                                   const int8_t* inputs, int64_t stride, typename Isa::I32* sums) {
+// Decodes some tiles of a vector into registers, and calls take(use, sums) with their products with each use's input.
+template <class Isa, Code C, int Tiles, class Take>
+RAPIDMOE_INLINE void project_strip(const Decoder<Isa, C>& decode, const uint8_t* tiles, const UsedVector& vector,
+                                   const int8_t* inputs, int64_t stride, const Take& take) {
   using U8 = typename Isa::U8;
   constexpr int kPasses = kTileCodes / Isa::kBytes;
   constexpr int kRegisters = Tiles * kPasses * C.dims;
@@ -180,7 +180,7 @@ RAPIDMOE_INLINE void project_strip(const Decoder<Isa, C>& decode, const uint8_t*
   for (int use = 0; use < vector.use_count; ++use) {
     const int8_t* input = inputs + vector.uses[use].row * stride;
     asm("" : "+r"(input));  // GCC would otherwise keep an address for each load, in more registers than there are.
-    auto total = sums[use];
+    typename Isa::I32 total{};
     RAPIDMOE_UNROLL
     for (int first = 0; first < kRegisters; first += kChain) {
       typename Isa::Sum sum;  // Separate sums do not wait for each other.
@@ -193,8 +193,23 @@ RAPIDMOE_INLINE void project_strip(const Decoder<Isa, C>& decode, const uint8_t*
       sum.fold();
       total += sum.lanes;
     }
-    sums[use] = total;
+    take(use, total);
   }
+}
+
+// Prefetches every cache line that `Bytes` bytes from `first` on may touch.
+template <int Bytes>
+RAPIDMOE_INLINE void prefetch_lines(const uint8_t* first) {
+  RAPIDMOE_UNROLL
+  for (int at = 0; at < Bytes; at += kLineBytes) prefetch(first + at);
+  prefetch(first + Bytes - 1);
+}
+
+template <class Isa>
+RAPIDMOE_INLINE int32_t total_of(typename Isa::I32 sums) {
+  int32_t total = 0;
+  for (int lane = 0; lane < Isa::kLanes; ++lane) total += sums[lane];
+  return total;
 }
 
 // Implements `CodeKernels::project_uses`. All the vectors go through one strip of columns before the next, so that the
@@ -203,43 +218,38 @@ template <class Isa, Code C>
 RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vectors, int count, int hidden,
                                   RoundedRows rows, uint8_t* scratch) {
   using I32 = typename Isa::I32;
+  constexpr int kVectorsAhead = 12;
   constexpr int kStripTiles = larger(1, Isa::kSums * Isa::kBytes / C.tile_weights());
   const Decoder<Isa, C> decode(book);
   const VectorLayout layout{.code = C, .hidden = hidden};
-  const auto for_each_vector = [&](const auto& body) {
+  // The first strip has no sums to add to, and the last one finishes them.
+  const auto run_strip = [&](int tile, auto tiles, const auto& codes_of) {
+    constexpr int kBytes = tiles.value * C.tile_bytes();
+    const bool is_first = tile == 0;
+    const bool is_last = tile + tiles.value == layout.tiles();
     I32* sums = reinterpret_cast<I32*>(scratch);
-    for (int v = 0; v < count; ++v) {
-      body(vectors[v], sums);
-      sums += vectors[v].use_count;
+    for (int v = 0; v < count; sums += vectors[v++].use_count) {
+      const UsedVector vector = vectors[v];
+      if (is_first) prefetch_lines<kBytes>(vectors[smaller(v + kVectorsAhead, count - 1)].codes);
+      if (!is_last) prefetch_lines<kBytes>(vector.codes + tile * C.tile_bytes() + kBytes);
+      const auto take = [&](int use, I32 total) {
+        if (!is_first) total += sums[use];
+        if (!is_last) return store(sums + use, total);
+        const auto [row, entry] = vector.uses[use];
+        vector.out[entry] += coded_product(total_of<Isa>(total), *vector.scale, rows.rounded[row]);
+      };
+      project_strip<Isa, C, tiles>(decode, codes_of(vector), vector, rows.values + tile * C.tile_weights(), rows.stride, take);
     }
   };
 
-  for_each_vector([&](const UsedVector& vector, I32* sums) {
-    for (int at = 0; at < kStripTiles * C.tile_bytes(); at += kLineBytes) prefetch(vector.codes + at);
-    for (int use = 0; use < vector.use_count; ++use) sums[use] = I32{};
-  });
   in_groups<kStripTiles>(layout.whole_tiles(), [&](int tile, auto tiles) {
-    constexpr int kBytes = tiles.value * C.tile_bytes();
-    for_each_vector([&](const UsedVector& vector, I32* sums) {
-      const uint8_t* codes = vector.codes + tile * C.tile_bytes();
-      const uint8_t* end_of_next_strip = codes + 2 * kBytes - 1;
-      RAPIDMOE_UNROLL
-      for (int at = 0; at < kBytes; at += kLineBytes) prefetch(end_of_next_strip - at);
-      project_strip<Isa, C, tiles>(decode, codes, vector, rows.values + tile * C.tile_weights(), rows.stride, sums);
-    });
+    run_strip(tile, tiles, [&](const UsedVector& vector) { return vector.codes + tile * C.tile_bytes(); });
   });
-  for_each_vector([&](const UsedVector& vector, I32* sums) {
-    if (layout.octets() > 0) {
-      WidenedTail<C> tail;
-      tail.read(vector.codes + layout.whole_tiles() * C.tile_bytes(), layout.octets());
-      project_strip<Isa, C, 1>(decode, tail.tile(), vector, rows.values + layout.tail_start(), rows.stride, sums);
-    }
-    for (int use = 0; use < vector.use_count; ++use) {
-      int32_t products[2];
-      Isa::totals(sums[use], sums[use], products);
-      const auto [row, entry] = vector.uses[use];
-      vector.out[entry] += coded_product(products[0], *vector.scale, rows.rounded[row]);
-    }
+  if (layout.octets() == 0) return;
+  WidenedTail<C> tail;
+  run_strip(layout.whole_tiles(), Constant<1>{}, [&](const UsedVector& vector) {
+    tail.read(vector.codes + layout.whole_tiles() * C.tile_bytes(), layout.octets());
+    return tail.tile();
   });
 }
 

@@ -10,6 +10,7 @@
 #include "project.hpp"
 #include "rows.hpp"
 #include "search.hpp"
+#include "selection.hpp"
 
 namespace rapidmoe {
 namespace {
@@ -42,6 +43,10 @@ constexpr Kernels kernel_table(const char* name) {
       .pool_tokens = pool_tokens,
       .score_entries = score_entries<Isa>,
       .select_largest = select_largest<Isa>,
+      .choose_neurons = choose_neurons<Isa>,
+      .write_products = write_products,
+      .activate_refined = activate_refined<Isa>,
+      .list_down = list_down<Isa>,
       .collect_sums = collect_sums<Isa>,
       .sum_words = sum_words<Isa>,
       .round_to_int8 = round_to_int8,

@@ -23,6 +23,9 @@
 //   half(v, i)             Widens the fp16 value in each lane's low half if i is 0, and in its high half if i is 1.
 //   fma(a, b, c)           Returns a x b + c.
 //   nearest(v)             Rounds floats to integers.
+//   marks(c)               Returns a bit for each lane, which is set where the comparison c holds.
+//   compress(v, marks)     Moves the marked lanes to the front, in order. The other lanes are undefined.
+//   narrow(v, out)         Writes each lane, which is below 256, as one byte.
 //   totals(a, b, out)      Writes the sum of a's lanes and the sum of b's.
 //
 // Each instruction set's file is compiled with its own flags. Its `Isa` is in an unnamed namespace and these headers
@@ -57,6 +60,22 @@ struct Vectors {
   typedef int32_t I32 __attribute__((vector_size(N)));
   typedef uint32_t U32 __attribute__((vector_size(N)));
   typedef float F32 __attribute__((vector_size(N)));
+
+  // These three take only the first `count` lanes' worth of memory, if that is less than all. Loads fill up with zeros.
+  // An instruction set with masks has its own.
+  static RAPIDMOE_INLINE I32 first_words(const void* from, int count) {
+    I32 words{};
+    __builtin_memcpy(&words, from, 4 * (count < kLanes ? count : kLanes));
+    return words;
+  }
+  static RAPIDMOE_INLINE I32 first_bytes(const uint8_t* from, int count) {
+    int32_t widened[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) widened[lane] = lane < count ? from[lane] : 0;
+    return first_words(widened, kLanes);
+  }
+  static RAPIDMOE_INLINE void store_first(void* to, I32 words, int count) {
+    __builtin_memcpy(to, &words, 4 * (count < kLanes ? count : kLanes));
+  }
 };
 
 template <class V>

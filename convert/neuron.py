@@ -106,7 +106,9 @@ class _RotatedLayer:
         self.stream = host.stream
         self.multiplier = observed.device.multiplier
         # The reference multiplies by a Hadamard matrix, which only a GPU does faster than the C++ kernel's butterflies.
-        self._rotate = partial((CpuExperts(host, Results(host.stream)) if signs.is_cpu else observed.device.experts).rotate, signs=signs)
+        self._rotate = partial(
+            (CpuExperts(host, Results(host.stream)) if signs.is_cpu else observed.device.experts).rotate, signs=signs
+        )
         covariance = observed.inputs.T @ observed.inputs / len(observed.inputs)
         self.covariance = self._rotate_both_axes(covariance)
         self.regularized_covariance = self._rotate_both_axes(regularize(covariance, observed.inputs))

@@ -22,7 +22,6 @@ from rapidmoe.layers.common.decoder import Layer, StateCapacity, load_layer
 from rapidmoe.layers.common.head import LmHead
 from rapidmoe.layers.common.lookup import TableLookup, TokenRun
 from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
-from rapidmoe.layers.common.streams import HEAD_BRANCH
 from rapidmoe.models.common.source import SourceModel
 from rapidmoe.moe.shape import DOWN_BIASES, GATE_UP_BIASES
 from rapidmoe.protocols.errors import RapidMoEError
@@ -278,7 +277,7 @@ class SourcePass:
         """Adds the inputs of the head's output matrix to a covariance, once all the layers have run."""
         head = self.head()
         for hidden in torch.split(self.values.hidden, _GROUP_ROWS):
-            covariance.add(head.config.residual.block_input(head, HEAD_BRANCH, hidden).x)
+            covariance.add(head.read(hidden))
 
     def _run_groups(self, layer: Layer) -> Tensor | None:
         """Replaces `values` by the layer's outputs, in place. Returns `LayerOutput.write_weights` for all tokens."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from rapidmoe.convert import cost, workspace
+from rapidmoe.convert.blocks import quantize_blocks
 from rapidmoe.convert.host import local_host
 from rapidmoe.convert.narrow import InputCovariance, narrow_blocks
 from rapidmoe.convert.observe import SourcePass
@@ -21,14 +22,14 @@ from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.kernels.reference.device import HOST
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix, total_bytes
-from rapidmoe.models.common.source import SourceModel
+from rapidmoe.models.common.source import MtpSource, SourceModel
 from rapidmoe.moe.arbiter import first_profile
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName, SplitRecipe
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.printing import printable
 from rapidmoe.store import bundle, mtp
 from rapidmoe.store.fingerprint import fingerprint
-from rapidmoe.store.layout import EMBEDDING, HEAD, bundle_tensors, residual_file
+from rapidmoe.store.layout import EMBEDDING, HEAD, MTP_HEAD, MTP_KIND, bundle_tensors, mtp_head_tensors, residual_file
 from rapidmoe.store.manifest import Origin
 from rapidmoe.store.provenance import local_location
 from rapidmoe.tokenizer.tokenizer import Tokenizer
@@ -82,12 +83,16 @@ def convert(
         workspace.claim(out, origin)
         if not bundle.is_bundle(out):
             stages = stages or SPLIT_RECIPES[recipe].max_stages
-            mtp_specs = mtp.stored_specs(config, model.mtp)
+            mtp_specs = (
+                mtp_head_tensors(model.mtp_head.config) if model.mtp_head else mtp.stored_specs(config, model.mtp)
+            )
             cost.require_room({out: cost.missing_bytes(config, recipe, stages, out, mtp_bytes=total_bytes(mtp_specs))})
             _write_tokenizer(tokenizer, out)
             _write_embedding(model, out)
             write_tables(model, out, report)
-            if mtp_specs and not (out / mtp.MTP).exists():
+            if model.mtp_head:
+                _write_mtp_head(model.mtp_head, mtp_specs, host, out)
+            elif mtp_specs and not (out / mtp.MTP).exists():
                 mtp.write_mtp(out / mtp.MTP, mtp_specs, model.mtp)
             _LayerWriter(
                 model=model,
@@ -122,6 +127,19 @@ def _write_embedding(model: SourceModel, out: Path) -> None:
         specs = model.config.embedding_tensors()
         with writing_part(out / EMBEDDING, specs) as write:
             _copy({"embedding": model.embedding}, specs, write, covariances={})
+
+
+def _write_mtp_head(head: MtpSource, specs: TensorSpecs, host: Host, out: Path) -> None:
+    """Writes the file of an MTP head that can be run, unless an interrupted conversion has already done so."""
+    if (out / MTP_HEAD).exists():
+        return
+    with writing_part(out / MTP_HEAD, specs) as write:
+        _copy(head.tensors, {name: specs[name] for name in head.tensors}, write, covariances={})
+        for expert in head.experts:
+            for name, read in zip(("gate", "up", "down"), expert, strict=True):
+                matrix = torch.from_numpy(read())
+                equal_importance = torch.ones(matrix.shape[1])
+                write[f"base.{name}"](quantize_blocks(host.stream, MTP_KIND, matrix, equal_importance).data)
 
 
 @dataclass(frozen=True, kw_only=True)

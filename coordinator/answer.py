@@ -76,14 +76,27 @@ class Answer:
         # The mask has a bit for each token id, lowest first, and ends with the byte of the one bit that is set.
         return (1 << token).to_bytes(token // 8 + 1, "little")
 
-    def push(self, outcome: Outcome) -> Delta:
-        """Adds a sampled token, and returns what the client may be told of it."""
-        (token,) = outcome.tokens
+    @property
+    def most_drafts(self) -> int:
+        """Returns the most drafts that the next step may check without passing the answer's limit or budget."""
+        end = self._max_tokens
+        if self._thinking_budget is not None and self._parser.may_reason:
+            end = min(end, self._thinking_budget)
+        return max(end - self.token_count - 1, 0)
+
+    def is_ended_by(self, token: int) -> bool:
+        return token in self._tokenizer.config.stop_tokens and not self._request.ignore_eos
+
+    def push(self, outcome: Outcome, index: int = 0) -> Delta:
+        """Adds one of an outcome's sampled tokens, and returns what the client may be told of it."""
+        token = outcome.tokens[index]
         self.token_count += 1
-        if token in self._tokenizer.config.stop_tokens and not self._request.ignore_eos:
+        if self.is_ended_by(token):
             self.finish_reason = "stop"
             # A client of `echo` finds the prompt's logprobs by counting from the end, so every token needs its entry.
-            return self._record(Delta(tokens=[token], logprobs=self._logprobs(outcome) if self._request.echo else []))
+            return self._record(
+                Delta(tokens=[token], logprobs=self._logprobs(outcome, index) if self._request.echo else [])
+            )
         was_in_reasoning = self._parser.in_reasoning
         delta = self._parser.push(self._detokenizer.push(token), may_stop=self._may_stop)
         if was_in_reasoning or self._parser.in_reasoning or delta.reasoning:
@@ -92,7 +105,7 @@ class Answer:
             self.finish_reason = "stop"
         elif self.token_count == self._max_tokens:
             self.finish_reason = "length"
-        return self._record(replace(delta, tokens=[token], logprobs=self._logprobs(outcome)))
+        return self._record(replace(delta, tokens=[token], logprobs=self._logprobs(outcome, index)))
 
     def finish_empty(self) -> None:
         """Ends an answer that may have no tokens, once its prompt has been computed."""
@@ -125,15 +138,15 @@ class Answer:
         self._deltas.append(delta)
         return delta
 
-    def _logprobs(self, outcome: Outcome) -> list[SampledToken]:
+    def _logprobs(self, outcome: Outcome, index: int) -> list[SampledToken]:
         """Returns the one entry for the sampled token and its top alternatives, or none if they were not asked for."""
         if self._request.logprobs is None:
             return []
         piece = self._vocabulary.piece
-        (likeliest,) = outcome.likeliest
+        likeliest = outcome.likeliest[index]
         top = [Candidate(token=token, piece=piece(token), logprob=logprob) for token, logprob in likeliest]
-        (sampled,) = outcome.tokens
-        return [SampledToken(token=sampled, piece=piece(sampled), logprob=outcome.logprobs[0], top=top)]
+        sampled = outcome.tokens[index]
+        return [SampledToken(token=sampled, piece=piece(sampled), logprob=outcome.logprobs[index], top=top)]
 
 
 def _thinking_budget(request: Generate, prompt: Prompt) -> int | None:

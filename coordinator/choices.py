@@ -13,6 +13,7 @@ from rapidmoe.coordinator.answer import Answer
 from rapidmoe.coordinator.chat.prompt import Prompt
 from rapidmoe.coordinator.chat.tokenizing import Tokenizing
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
+from rapidmoe.coordinator.drafting.drafter import Drafter, DraftSettings
 from rapidmoe.coordinator.echo import EchoBuilder, check_echo_size
 from rapidmoe.coordinator.generation import Generation
 from rapidmoe.coordinator.job import Job
@@ -33,6 +34,7 @@ class SequenceSettings(NamedTuple):
     prefix_caching: bool
     cache_scope: Hashable
     phases_differ: bool
+    drafting: DraftSettings
 
 
 class ChoiceBuilder:
@@ -73,6 +75,7 @@ class ChoiceBuilder:
                     prompt=prompt,
                     sequence=self._sequence(prompt, sampling, choice),
                     answer=Answer(self._vocabulary, request, prompt, max_tokens=self._max_tokens(prompt)),
+                    drafter=Drafter(prompt.tokens, self._settings.drafting),
                     timer=copy(timer),
                     echo_builder=echo_builder,
                 )

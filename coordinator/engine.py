@@ -6,21 +6,19 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import msgspec
-import zmq
-import zmq.asyncio
-
+from rapidmoe.coordinator.drafting.step_cost import StepCost
 from rapidmoe.coordinator.job import Job, Progress
 from rapidmoe.coordinator.prefix_store.disk import Disk
 from rapidmoe.coordinator.prefix_store.files import longest_stored_prefix
 from rapidmoe.coordinator.scheduling.scheduler import ScheduledStep, Scheduler
-from rapidmoe.coordinator.scheduling.sequence import Sequence
+from rapidmoe.coordinator.scheduling.sequence import Drafts, Sequence
 from rapidmoe.coordinator.scheduling.tiers import Tiers
+from rapidmoe.coordinator.step_channel import StepChannel
 from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.control import PrefixStoreSettings
 from rapidmoe.protocols.plan import MAX_RUNNING, HostTier, Plan
 from rapidmoe.protocols.status import StepTimes
-from rapidmoe.protocols.steps import Outcome, Step, StepResult
+from rapidmoe.protocols.steps import Outcome, Step
 from rapidmoe.shm.frames import Frames
 
 # The next step waits at most this long for grammars to compute their token masks.
@@ -31,26 +29,26 @@ class Engine:
     """Connects the scheduler to the GPU workers. As many steps are in flight as there are pipeline stages."""
 
     def __init__(
-        self, plan: Plan, endpoint: str, *, host_tier_fd: int | None, store: PrefixStoreSettings | None
+        self, plan: Plan, steps_fds: list[int], *, host_tier_fd: int | None, store: PrefixStoreSettings | None
     ) -> None:
         self.scheduler = Scheduler(
             kv_pages=plan.kv_pages,
             state_slots=plan.state_slots,
             step_rows=plan.step_rows,
             max_running=MAX_RUNNING,
+            micro_batches=plan.micro_batches,
             streamed_chunk_rows=plan.transfers.chunk_rows,
             tiers=_make_tiers(plan.host_tier, store),
         )
         self.times: dict[Phase, StepTimes] = {"prefill": StepTimes(), "decode": StepTimes()}
+        self.step_cost = StepCost()
         self.steps_sent = 0
         self._plan = plan
         self._warming_up = True
-        self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
-        self._socket.bind(endpoint)
-        self._result_decoder = msgspec.msgpack.Decoder(StepResult)
-        self._worker_addresses: list[bytes] = []
+        self._channel = StepChannel(steps_fds)
         self._jobs: dict[Sequence, Job] = {}
         self._in_flight: deque[ScheduledStep] = deque()
+        self._sent_s: deque[float] = deque()  # Each step in flight was sent at this time.
         self._may_have_work = asyncio.Event()
         self._holds: list[asyncio.Future[None]] = []
         self._timed_until_s = 0.0
@@ -67,15 +65,13 @@ class Engine:
         return is_idle and (self._disk is None or self._disk.is_flushed)
 
     async def connect(self) -> None:
-        """Waits until every GPU worker has connected, and then has them time the work of their expert caches.
+        """Connects to the GPU workers, and has them time the work of their expert caches.
 
         A step without segments asks for that. It is sent only now, so that no worker's loading disturbs the timing.
         """
         if self._disk:
             await self._disk.open()
-        while len(self._worker_addresses) < len(self._plan.gpu_workers):
-            address, _ = await self._socket.recv_multipart()
-            self._worker_addresses.append(address)
+        await self._channel.open()
         self._send(ScheduledStep([], streamed=False))
         await self._receive()
 
@@ -103,7 +99,7 @@ class Engine:
         while True:
             phase, outcomes = await self._receive()
             step = self._in_flight.popleft()
-            self._commit(step)
+            self._commit(step, outcomes)
             self._deliver(step, outcomes)
             self._record_time(step, phase)
             self._may_have_work.set()
@@ -123,6 +119,7 @@ class Engine:
                 return
             self._send(step)
             self._in_flight.append(step)
+            self._sent_s.append(time.perf_counter())
             for scheduled in step.segments:
                 self._jobs[scheduled.sequence].timeline.segment_sent(scheduled.sequence, scheduled.segment)
 
@@ -135,9 +132,7 @@ class Engine:
             warm_up=self._warming_up,
             copies=scheduled_step.copies,
         )
-        frame = msgspec.msgpack.encode(step)
-        for address in self._worker_addresses:
-            self._socket.send_multipart([address, frame])  # A ROUTER socket never blocks.
+        self._channel.send(step)
         self.steps_sent += 1
 
     async def _receive(self) -> tuple[Phase, list[Outcome]]:
@@ -146,16 +141,15 @@ class Engine:
         It returns the step's phase, and an outcome for each of its segments.
         """
         while True:
-            _, frame = await self._socket.recv_multipart()
-            result = self._result_decoder.decode(frame)
+            result = await self._channel.receive()
             self.times[result.phase] += result.times
             if result.outcomes is not None:
                 return result.phase, result.outcomes
 
-    def _commit(self, step: ScheduledStep) -> None:
+    def _commit(self, step: ScheduledStep, outcomes: list[Outcome]) -> None:
         self.scheduler.tiers.end_copies(step.copies)
-        for scheduled in step.segments:
-            self.scheduler.commit(scheduled)
+        for scheduled, outcome in zip(step.segments, outcomes, strict=True):
+            self.scheduler.commit(scheduled, scheduled.segment.kept_tokens(outcome))
 
     def _deliver(self, step: ScheduledStep, outcomes: list[Outcome]) -> None:
         """Hands each segment's outcome to its request. It is dropped if the request has ended meanwhile."""
@@ -168,9 +162,12 @@ class Engine:
     def _record_time(self, step: ScheduledStep, phase: Phase) -> None:
         """Charges a step with the time since the last one ended, so that overlapping steps are not counted twice."""
         now_s = time.perf_counter()
+        sent_s = self._sent_s.popleft()
         if step.segments and not self._warming_up:
             rows = sum(len(scheduled.segment.tokens) for scheduled in step.segments)
             self.times[phase] += StepTimes(steps=1, rows=rows, total_s=now_s - self._timed_until_s)
+            if phase == "decode":
+                self.step_cost.observe(rows, now_s - sent_s)
         self._timed_until_s = now_s
 
     @contextmanager
@@ -202,12 +199,9 @@ class Engine:
         finally:
             hold.set_result(None)
 
-    def append_token(self, sequence: Sequence, token: int, token_mask: bytes | None) -> None:
-        """Adds a sampled token to a sequence, so that it can be scheduled again.
-
-        `token_mask` has a bit set for each token that may be sampled next. None allows every token.
-        """
-        sequence.append(token, token_mask)
+    def append_token(self, sequence: Sequence, token: int, token_mask: bytes | None, drafts: Drafts) -> None:
+        """Adds a sampled token to a sequence, so that it can be scheduled again. `Sequence.append` has the details."""
+        sequence.append(token, token_mask, drafts)
         self._may_have_work.set()
 
 

@@ -8,20 +8,23 @@ import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from rapidmoe.coordinator.answer import Answer
 from rapidmoe.coordinator.chat.prompt import Prompt
+from rapidmoe.coordinator.drafting.drafter import Drafter, Load
 from rapidmoe.coordinator.echo import EchoBuilder
 from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.job import Abandoned, Job
 from rapidmoe.coordinator.metrics import TokenTimer
 from rapidmoe.coordinator.preparer import Grammar, Preparer
-from rapidmoe.coordinator.scheduling.sequence import Sequence
+from rapidmoe.coordinator.scheduling.sequence import Drafts, Sequence
 from rapidmoe.coordinator.usage import Work
 from rapidmoe.protocols.api import Generate
 from rapidmoe.protocols.replies import Choice, Delta, Echo
+from rapidmoe.protocols.steps import Outcome
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,6 +36,7 @@ class Generation:
     prompt: Prompt
     sequence: Sequence
     answer: Answer
+    drafter: Drafter
     timer: TokenTimer
     echo_builder: EchoBuilder | None
     echo: Echo | None = field(default=None, init=False)  # It is set when the prompt has been computed.
@@ -118,6 +122,7 @@ class GenerationRun:
         sequence = generation.sequence
         answer = generation.answer
         sequence.token_mask = _token_mask(answer, grammar)
+        sequence.drafts = Drafts(next_from_mtp=generation.drafter.wanted_from_mtp(self._load()))
         job = self._job.branch()
         with self._engine.running(sequence, job):
             async for progress in job:
@@ -131,15 +136,38 @@ class GenerationRun:
                 if generation.request.max_tokens == 0:
                     answer.finish_empty()
                     break
-                generation.timer.observe_token()
-                self._emit(replace(answer.push(progress.outcome), index=generation.index))
+                self._add_tokens(generation, progress.outcome)
                 if answer.finish_reason:
                     break
-                (token,) = progress.outcome.tokens
-                if grammar:
-                    with self._engine.holding_next_step():
-                        await grammar.advance(token)
-                self._engine.append_token(sequence, token, _token_mask(answer, grammar))
+                drafts = await self._next_drafts(generation, progress.outcome, grammar)
+                self._engine.append_token(sequence, progress.outcome.tokens[-1], _token_mask(answer, grammar), drafts)
+
+    def _add_tokens(self, generation: Generation, outcome: Outcome) -> None:
+        """Adds a step's sampled tokens to an answer, one at a time, until they or the answer end."""
+        for index in range(len(outcome.tokens)):
+            generation.timer.observe_token()
+            self._emit(replace(generation.answer.push(outcome, index), index=generation.index))
+            if generation.answer.finish_reason:
+                return
+
+    async def _next_drafts(self, generation: Generation, outcome: Outcome, grammar: Grammar | None) -> Drafts:
+        """Moves the drafter and any grammar past a step's tokens, and returns the drafts for the next step."""
+        answer = generation.answer
+        drafter = generation.drafter
+        load = self._load()
+        drafter.follow(outcome.tokens, from_mtp=outcome.drafts)
+        tokens = tuple(
+            takewhile(lambda token: not answer.is_ended_by(token), drafter.propose(load, answer.most_drafts))
+        )
+        masks: list[bytes] = []
+        if grammar:
+            with self._engine.holding_next_step():
+                masks = await grammar.advance(outcome.tokens, tokens)
+            tokens = tokens[: len(masks)]
+        return Drafts(tokens=tokens, masks=tuple(masks), next_from_mtp=drafter.wanted_from_mtp(load))
+
+    def _load(self) -> Load:
+        return Load(max(self._engine.scheduler.decodes_per_step, 1), cost_exponent=self._engine.step_cost.exponent)
 
     def _end_prefill(self, generation: Generation, followers: Iterable[Generation]) -> None:
         """Passes on a choice's echo, if one was asked for, and starts the choices that have waited for its prompt."""

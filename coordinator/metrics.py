@@ -77,6 +77,8 @@ class Metrics(Collector):
             self._tokens.labels("prompt").inc(usage.prompt_tokens)
             self._tokens.labels("cached").inc(usage.cached_tokens)
             self._tokens.labels("completion").inc(usage.completion_tokens)
+            self._tokens.labels("draft").inc(usage.draft_tokens)
+            self._tokens.labels("accepted").inc(usage.accepted_tokens)
 
     def start_token_timer(self) -> TokenTimer:
         return TokenTimer(ttft=self._ttft, tpot=self._tpot)

@@ -59,11 +59,12 @@ class _SandboxState:
         self._constraint = Constraint(self._vocabulary, request, prompt)
         return self._constraint.token_mask()
 
-    def advance_grammar(self, token: int) -> bytes:
-        """Feeds a sampled token to the grammar, and returns the mask of the tokens that may follow it."""
+    def advance_grammar(self, tokens: Sequence[int], drafts: Sequence[int]) -> list[bytes]:
+        """Feeds sampled tokens to the grammar. Returns the mask that follows them, and `Constraint.masks_after`."""
         assert self._constraint
-        self._constraint.advance(token)
-        return self._constraint.token_mask()
+        for token in tokens:
+            self._constraint.advance(token)
+        return [self._constraint.token_mask(), *(self._constraint.masks_after(drafts) if drafts else ())]
 
     def _drop_grammar(self) -> None:
         """Frees the previous request's grammar, which would count against the next request's memory limit."""
@@ -80,9 +81,11 @@ class Grammar:
         self._sandbox = sandbox
         self.allowed = allowed
 
-    async def advance(self, token: int) -> None:
-        """Feeds a sampled token to the grammar, and updates `allowed`."""
-        self.allowed = await self._sandbox.call(_SandboxState.advance_grammar, token)
+    async def advance(self, tokens: Sequence[int], drafts: Sequence[int]) -> list[bytes]:
+        """Feeds sampled tokens to the grammar, and updates `allowed`. Returns the mask after each usable draft."""
+        masks: list[bytes] = await self._sandbox.call(_SandboxState.advance_grammar, tokens, drafts)
+        self.allowed = masks[0]
+        return masks[1:]
 
 
 class _Quota:

@@ -14,6 +14,7 @@ from rapidmoe.coordinator.chat.tokenizing import Tokenizing
 from rapidmoe.coordinator.chat.vocabulary import Vocabulary
 from rapidmoe.coordinator.chat.written_calls import WrittenCalls
 from rapidmoe.coordinator.choices import ChoiceBuilder, SequenceSettings
+from rapidmoe.coordinator.drafting.drafter import DraftSettings
 from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.generation import GenerationRun
 from rapidmoe.coordinator.job import Abandoned, Job
@@ -52,7 +53,10 @@ class Service:
         self._config = model.config
         self._spec = model.spec
         self._recipe = model.spec.recipe
-        self._decode_has_own_thresholds = model.profile().decode_factor != 1
+        profile = model.profile()
+        self._decode_has_own_thresholds = profile.decode_factor != 1
+        # Under the averaged rule, the rows of a step sway each other, so drafts would change the answer.
+        self._drafting = DraftSettings() if profile.rule == "averaged" else DraftSettings.of(start.plan)
         self._logit_row_bytes = _FLOAT32_BYTES * model.config.vocab_size
         tokenizer = model.tokenizer()
         tokenizer.override(chat_template=start.chat_template, sampling=start.sampling)
@@ -268,6 +272,7 @@ class Service:
             prefix_caching=request.reuse and self._start.reuse,
             cache_scope=_cache_scope(request, job),
             phases_differ=self._decode_has_own_thresholds and refines_some_neurons,
+            drafting=self._drafting,
         )
 
     async def _score(self, request: Score, refine: float, job: Job) -> Scores:

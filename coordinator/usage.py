@@ -14,14 +14,21 @@ class Work:
     """Sums the segments of one request, or of many. Rows that are computed again after a preemption count again."""
 
     rows: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     counts: Counts = field(default_factory=Counts)
 
     def add_segment(self, progress: Progress) -> None:
         self.rows += len(progress.segment.tokens)
         self.counts += progress.outcome.counts
+        if progress.segment.draft_count:
+            self.draft_tokens += progress.segment.draft_count
+            self.accepted_tokens += progress.outcome.accepted_drafts
 
     def add(self, other: "Work") -> None:
         self.rows += other.rows
+        self.draft_tokens += other.draft_tokens
+        self.accepted_tokens += other.accepted_tokens
         self.counts += other.counts
 
 
@@ -55,6 +62,8 @@ class UsageMeter:
             completion_tokens=completion_tokens,
             cached_tokens=cached_tokens,
             reasoning_tokens=reasoning_tokens,
+            draft_tokens=work.draft_tokens,
+            accepted_tokens=work.accepted_tokens,
             mean_refined=self._top_k * refined_fraction,
             expert_hit_rate=1 - work.counts.missed / routed_experts,
         )

@@ -14,7 +14,6 @@ from rapidmoe.cpu_worker.loader import load_refiner
 from rapidmoe.cpu_worker.thread import serving
 from rapidmoe.gpu_worker.batches import CountColumn, RowCounts
 from rapidmoe.gpu_worker.cache.copy_thread import CopyThread
-from rapidmoe.gpu_worker.replay import Floats
 from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.cpu.host import Host
@@ -34,6 +33,7 @@ from rapidmoe.protocols.printing import table
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.shm.mailbox import Mailbox, private_mailbox
 from rapidmoe.store.model_store import ModelSpec, ModelStore
+from rapidmoe.weights.tensors import Floats
 from sizes import HAND_OFF_TIMEOUT_S, Sizes, refiner_cores
 
 from support.synthetic import SyntheticBundle

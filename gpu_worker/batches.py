@@ -28,8 +28,8 @@ def zero_counts(rows: int) -> RowCounts:
 
 
 def only_decodes(segments: list[Segment]) -> bool:
-    """Tells whether every segment decodes a single token, which is what a recorded graph can replay."""
-    return all(segment.phase == "decode" and len(segment.tokens) == 1 for segment in segments)
+    """Tells whether every segment goes on from a sampled token, with or without drafts."""
+    return all(segment.phase == "decode" for segment in segments)
 
 
 def split_segment(segment: Segment, rows: int) -> list[Segment]:
@@ -40,6 +40,7 @@ def split_segment(segment: Segment, rows: int) -> list[Segment]:
             tokens=segment.tokens[first : first + rows],
             start=segment.start + first,
             read_slot=segment.write_slot if first else segment.read_slot,
+            page_copy=None if first else segment.page_copy,
             preceding_tokens=(segment.preceding_tokens + segment.tokens[:first])[-MAX_PRECEDING_TOKENS:],
         )
         for first in range(0, len(segment.tokens), rows)
@@ -67,13 +68,19 @@ def empty_batch(rows: int, sequences: int, pages: int, layers: int, urgent: bool
     )
 
 
-class HostBatch:
-    """Holds a batch in host memory, which can be filled again for a step with as many rows and sequences."""
+def batch_of(segments: list[Segment], arbiter: Arbiter, layers: int) -> Batch:
+    """Lays the segments out in host memory. `layers` counts MoE layers."""
+    rows = sum(len(segment.tokens) for segment in segments)
+    pages = max(len(segment.pages) for segment in segments)
+    batch = empty_batch(rows, len(segments), pages=pages, layers=layers, urgent=only_decodes(segments))
+    HostBatch(batch, arbiter).fill(segments)
+    return batch
 
-    def __init__(self, segments: list[Segment], arbiter: Arbiter, *, pages: int, layers: int) -> None:
-        rows = sum(len(segment.tokens) for segment in segments)
-        batch = empty_batch(rows, len(segments), pages=pages, layers=layers, urgent=only_decodes(segments))
-        self.batch = batch
+
+class HostBatch:
+    """Fills a batch in host memory, again and again."""
+
+    def __init__(self, batch: Batch, arbiter: Arbiter) -> None:
         self._arbiter = arbiter
         # A decode step writes through these views, which is far quicker than through torch.
         self._positions = batch.positions.numpy()
@@ -84,12 +91,12 @@ class HostBatch:
         self._write_slots = batch.write_slots.numpy()
         self._thresholds = batch.thresholds.numpy()
         self._refined = batch.refined.numpy()
-        self.fill(segments)
 
     def fill(self, segments: list[Segment]) -> None:
         """Overwrites the batch with these segments' positions, page tables, state slots and thresholds.
 
-        Past a sequence's last page, its page table keeps whatever it held.
+        Past a sequence's last page, its page table keeps whatever it held. Any sequences beyond the segments get no
+        rows and no slots.
         """
         self._refined[:] = 0
         first = 0
@@ -107,3 +114,7 @@ class HostBatch:
             self._thresholds[:, first:first_decode_row] = prefill_thresholds[:, None]
             self._thresholds[:, first_decode_row:end] = decode_thresholds[:, None]
             first = end
+        if len(segments) < len(self._read_slots):
+            self._row_starts[len(segments) :] = first
+            self._read_slots[len(segments) :] = NO_SLOT
+            self._write_slots[len(segments) :] = NO_SLOT

@@ -33,8 +33,12 @@ _SAMPLES: tuple[tuple[ModelSpec, KvBits], ...] = (
 
 
 def check_for_model(device: str, spec: ModelSpec, kv_bits: KvBits) -> GpuCheckup:
-    """Runs the self-test on the kernels that one model uses."""
-    return GpuCheckup(device, eager_because=self_test(Gpu(device), spec, kv_bits))
+    """Runs the self-test on the kernels that one model uses, with any MTP head."""
+    gpu = Gpu(device)
+    reason = self_test(gpu, spec, kv_bits)
+    if spec.mtp and not reason:  # No more can be run in this process after a failed capture.
+        reason = self_test(gpu, spec.mtp, kv_bits)
+    return GpuCheckup(device, eager_because=reason)
 
 
 def check_thoroughly(device: str) -> GpuCheckup:

@@ -1,102 +1,84 @@
 """Runs the end of a step on the last GPU worker: from hidden states to sampled or scored tokens."""
 
 import time
-from collections.abc import Iterable
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
-from rapidmoe.gpu_worker.replay import Floats, Replay
-from rapidmoe.gpu_worker.sampler import sample
+from rapidmoe.gpu_worker.logits import Logits
+from rapidmoe.gpu_worker.sampler import after_draft, sample, sample_candidates
 from rapidmoe.gpu_worker.stage import StageOutput
 from rapidmoe.kernels.device import Device
-from rapidmoe.layers.common.head import LOGIT_ROWS
+from rapidmoe.layers.common.head import LOGIT_ROWS, LmHead
 from rapidmoe.protocols.steps import Counts, Outcome, SampleRequest, ScoreRequest, Segment
-from rapidmoe.store.loading import load_head
-from rapidmoe.store.model_store import ModelStore
+from rapidmoe.weights.tensors import Floats
 
 
 class Head:
-    """Computes logits on the device, and samples or scores from them on the host.
+    """Samples or scores on the host. It has the device compute the logits, unless the step's graph has done so.
 
     Attributes:
-        lm_head: The head's weights on the device.
         logits_s: How much of the last call's time went into computing logits.
     """
 
-    def __init__(self, device: Device, model: ModelStore) -> None:
-        hidden = model.config.intermediate_widths.hidden
+    def __init__(self, device: Device, lm_head: LmHead) -> None:
         self.logits_s = 0.0
         self._device = device
-        self._scale = np.float32(model.config.logit_scale)
-        self.lm_head = load_head(device, model)
+        self._lm_head = lm_head
         for rows in (*device.graph_rows, LOGIT_ROWS):
-            device.warm_up(partial(self.lm_head.unscaled_logits, device.upload(torch.zeros(rows, hidden))))
-        self._one_row = np.zeros((1, hidden), np.float32)
-        self._replay_one_row = Replay(
-            device, [torch.from_numpy(self._one_row)], lambda inputs: [self.lm_head.unscaled_logits(*inputs)]
-        )
+            x = device.upload(torch.zeros(rows, lm_head.config.hidden_size))
+            device.warm_up(partial(lm_head.unscaled_logits, x))
 
     def __call__(self, segments: list[Segment], step: StageOutput) -> list[Outcome]:
         """Returns an outcome for each segment."""
         self.logits_s = 0.0
-        hidden = step.intermediates.hidden
-        ends = list(accumulate(len(segment.tokens) for segment in segments))
-        sampling_logits = iter(self._sampling_logits(segments, ends, hidden))
+        sampled_rows = _sampled_rows(segments)
+        logits = step.logits
+        if logits is None and sampled_rows:
+            assert step.head_inputs is not None
+            logits = self._logits(step.head_inputs[sampled_rows])
+            sampled_rows = list(range(len(sampled_rows)))
         outcomes = []
-        for segment, end in zip(segments, ends, strict=True):
-            rows = slice(end - len(segment.tokens), end)
-            counts = Counts(*step.counts[rows].sum(0).tolist())
+        first = 0
+        for segment in segments:
+            assert step.head_inputs is not None
+            rows = slice(first, first + len(segment.tokens))
+            first = rows.stop
+            counts = Counts(*map(sum, zip(*step.counts[rows].tolist(), strict=True)))
             match segment.output:
                 case SampleRequest() as request:
-                    outcome = _sample(next(sampling_logits), request, segment.end, counts)
+                    assert logits
+                    outcome = _sample(logits, sampled_rows[0], segment, request, counts)
+                    del sampled_rows[: 1 + segment.draft_count]
                 case ScoreRequest() as request:
-                    outcome = self._score(hidden[rows], request, counts)
+                    outcome = self._score(step.head_inputs[rows], request, counts)
                 case None:
                     outcome = Outcome(counts)
             if segment.prompt_scores:
-                scored_rows = hidden[rows][: len(segment.prompt_scores.tokens)]
+                scored_rows = step.head_inputs[rows][: len(segment.prompt_scores.tokens)]
                 scores = self._score(scored_rows, segment.prompt_scores, Counts())
                 outcome = replace(outcome, prompt_scores=scores, finite=outcome.finite and scores.finite)
             outcomes.append(outcome)
         return outcomes
 
-    def _sampling_logits(self, segments: list[Segment], ends: list[int], hidden: Floats) -> Iterable[Floats]:
-        """Computes together the logits after the last row of each segment that samples a token.
-
-        `ends` gives, for each segment, the row of `hidden` at which the next one starts.
-        """
-        pairs = zip(segments, ends, strict=True)
-        last_rows = [end - 1 for segment, end in pairs if isinstance(segment.output, SampleRequest)]
-        if not last_rows:
-            return ()
-        return self._logits(hidden if len(last_rows) == len(hidden) else hidden[last_rows])
-
-    def _logits(self, hidden: Floats) -> Floats:
-        """Returns the logits [rows, vocabulary] on the host. A single row replays a recorded graph, for speed."""
+    def _logits(self, head_inputs: Floats) -> Logits:
         began = time.perf_counter()
-        if len(hidden) == 1:
-            self._one_row[:] = hidden
-            (unscaled,) = self._replay_one_row()
-        else:
-            on_device = self.lm_head.unscaled_logits(self._device.upload(torch.from_numpy(hidden)))
-            unscaled = self._device.download(on_device).numpy()
-        logits: Floats = unscaled * self._scale  # This makes a copy, which the next replay leaves alone.
+        unscaled = self._lm_head.unscaled_logits(self._device.upload(torch.from_numpy(head_inputs)))
+        self._device.synchronize()
         self.logits_s += time.perf_counter() - began
-        return logits
+        return Logits(self._device, unscaled, self._lm_head.config.logit_scale)
 
-    def _score(self, hidden: Floats, request: ScoreRequest, counts: Counts) -> Outcome:
+    def _score(self, head_inputs: Floats, request: ScoreRequest, counts: Counts) -> Outcome:
         """Returns, for each row, the likeliest next token and the logprob of the token that the request names."""
         top_tokens: list[int] = []
         logprobs: list[float] = []
         likeliest: list[list[tuple[int, float]]] = []
         raw_logits = []
-        for first in range(0, len(hidden), LOGIT_ROWS):
+        for first in range(0, len(head_inputs), LOGIT_ROWS):
             rows = slice(first, first + LOGIT_ROWS)
-            logits = torch.from_numpy(self._logits(hidden[rows]))
+            logits = torch.from_numpy(self._logits(head_inputs[rows]).whole(slice(None)))
             if not logits.sum().isfinite():
                 return Outcome(counts, finite=False)
             targets = torch.tensor(request.tokens[rows])
@@ -109,19 +91,45 @@ class Head:
         return Outcome(counts, tokens=top_tokens, logprobs=logprobs, logits=b"".join(raw_logits), likeliest=likeliest)
 
 
-def _sample(logits: Floats, request: SampleRequest, position: int, counts: Counts) -> Outcome:
-    """Samples the token at `position` from one row of logits.
+def _sampled_rows(segments: list[Segment]) -> list[int]:
+    """Lists the rows of a step after which a token may be sampled: each draft's, and the one before the drafts."""
+    rows: list[int] = []
+    end = 0
+    for segment in segments:
+        end += len(segment.tokens)
+        if isinstance(segment.output, SampleRequest):
+            rows += range(end - segment.draft_count - 1, end)
+    return rows
 
-    Any logprobs are the model's own, before the bias, the penalties, the grammar and the temperature.
+
+def _sample(logits: Logits, first_row: int, segment: Segment, request: SampleRequest, counts: Counts) -> Outcome:
+    """Samples a segment's next token, and goes on for as long as each token is the draft that follows.
+
+    A token's random number depends only on the seed and its position, so these are the very tokens that one step for
+    each would give. Any logprobs are the model's own, before the bias, the penalties, the grammar and the temperature.
     """
-    if not np.isfinite(logits).all():
-        return Outcome(counts, finite=False)
-    token = sample(logits, request, position)
-    if request.logprobs is None:
-        return Outcome(counts, tokens=[token])
-    logprobs = torch.from_numpy(logits).log_softmax(-1)
-    likeliest = _likeliest(logprobs[None], request.logprobs)
-    return Outcome(counts, tokens=[token], logprobs=[float(logprobs[token])], likeliest=likeliest)
+    drafts = segment.tokens[len(segment.tokens) - segment.draft_count :]
+    tokens: list[int] = []
+    logprobs: list[float] = []
+    likeliest: list[list[tuple[int, float]]] = []
+    for index in range(len(drafts) + 1):
+        position = segment.end - len(drafts) + index
+        candidates = logits.candidates(first_row + index) if request.logprobs is None else None
+        token = sample_candidates(candidates, request, position) if candidates else None
+        if token is None:
+            row = logits.whole(first_row + index)
+            if not np.isfinite(row).all():
+                return Outcome(counts, finite=False)
+            token = sample(row, request, position)
+            if request.logprobs is not None:
+                all_logprobs = torch.from_numpy(row).log_softmax(-1)
+                logprobs.append(float(all_logprobs[token]))
+                likeliest += _likeliest(all_logprobs[None], request.logprobs)
+        tokens.append(token)
+        if index == len(drafts) or token != drafts[index]:
+            break
+        request = after_draft(request, index, token)
+    return Outcome(counts, tokens=tokens, logprobs=logprobs, likeliest=likeliest)
 
 
 def _likeliest(logprobs: torch.Tensor, count: int) -> list[list[tuple[int, float]]]:

@@ -1,6 +1,7 @@
 """Copies KV pages and slots of recurrent state between a device and the prefix cache's frames of host memory."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy as shallow_copy
 from typing import Any
 
 import torch
@@ -28,6 +29,13 @@ class DeviceState:
                 self.page_planes += _planes(state, capacity.pages)
             elif capacity.slots:
                 self.slot_planes += _planes(state, capacity.slots)
+
+    def followed_by(self, later: "DeviceState") -> "DeviceState":
+        """Returns the state of these layers and then of some later ones."""
+        both = shallow_copy(self)
+        both.page_planes = self.page_planes + later.page_planes
+        both.slot_planes = self.slot_planes + later.slot_planes
+        return both
 
     @property
     def page_bytes(self) -> int:

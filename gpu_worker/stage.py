@@ -7,40 +7,41 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from rapidmoe.gpu_worker.batches import CountColumn, HostBatch, RowCounts, only_decodes, split_segment, zero_counts
+from rapidmoe.gpu_worker.batches import CountColumn, RowCounts, batch_of, only_decodes, split_segment, zero_counts
 from rapidmoe.gpu_worker.cache.experts import ExpertCache
+from rapidmoe.gpu_worker.graphs import DecodeGraph, StepOutputs
 from rapidmoe.gpu_worker.host_copies import DeviceState
-from rapidmoe.gpu_worker.replay import Floats, Replay
+from rapidmoe.gpu_worker.logits import Logits
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.device import Device
 from rapidmoe.kernels.stages import full_neuron_cost
 from rapidmoe.layers.common.decoder import Layer, LayerOutput, StateCapacity, load_layer
+from rapidmoe.layers.common.head import LmHead
 from rapidmoe.moe.experts import RoutedExperts, named_rule, per_token
 from rapidmoe.protocols.intermediates import Intermediates, concatenate
 from rapidmoe.protocols.plan import SPARE_PAGES, pages_for
 from rapidmoe.protocols.steps import Segment
 from rapidmoe.store.layout import layer_file
 from rapidmoe.store.model_store import ModelStore
+from rapidmoe.weights.tensors import Floats
+
+# With an expert cache, padding rows would have misses. So each size has a graph of its own, but only up to this one.
+_MAX_UNPADDED_ROWS = 8
 
 
 class StageOutput(NamedTuple):
-    """Holds what a step gives after the stage's last layer. It is valid until the next step."""
+    """Holds what a step gives after the stage's last layer. It is valid until the next step.
+
+    `StepOutputs` explains the last two fields.
+    """
 
     intermediates: Intermediates[Floats]
     counts: RowCounts
-
-
-class _DecodeGraph(NamedTuple):
-    """Holds a recorded decode step, and the host memory that it takes its inputs from."""
-
-    rows: int
-    inputs: Intermediates[Floats]
-    batch: HostBatch
-    replay: Replay
+    head_inputs: Floats | None = None
+    logits: Logits | None = None
 
 
 class Stage:
@@ -50,6 +51,7 @@ class Stage:
         capacity: The KV pages and state slots that the scheduler hands out.
         step_rows: The most tokens in a step that is not streamed.
         context: The longest sequence. By default, one sequence may fill all the pages.
+        head: The head, if these are the last layers.
         cache: The expert cache, if some of the layers keep only some of their bases.
         streamer: What brings residuals to the device, if long prompts are streamed.
     """
@@ -63,12 +65,14 @@ class Stage:
         capacity: StateCapacity,
         step_rows: int,
         context: int | None = None,
+        head: LmHead | None = None,
         cache: ExpertCache | None = None,
         streamer: Streamer | None = None,
     ) -> None:
         self.layers_run = 0  # The watchdog takes a change in this as a sign of life.
         self._device = device
         self._config = model.config
+        self._head = head
         self._cache = cache
         self._streamer = streamer
         self._step_rows = step_rows
@@ -84,26 +88,24 @@ class Stage:
         self._layers = dict(zip(layers, loaded, strict=True))
         states = [(spec, layer.state[name]) for layer in loaded for name, spec in layer.blocks.state().items()]
         self.state = DeviceState(states, with_spare)
-        # With an expert cache, every size has a graph of its own, since padding rows would have misses.
-        graph_rows = range(1, max(device.graph_rows) + 1) if cache else device.graph_rows
-        self._graphs = [self._capture(rows) for rows in graph_rows]
+        graph_rows = range(1, _MAX_UNPADDED_ROWS + 1) if cache else device.graph_rows
+        # The largest comes first, so that the others can reuse its memory.
+        self._graphs = [self._capture(rows) for rows in reversed(graph_rows) if rows <= step_rows][::-1]
         self._warm_up()
 
     def run(self, segments: list[Segment], inputs: Intermediates[Floats]) -> StageOutput:
         """Runs a step. `inputs` has a row for each token of each segment."""
         rows = len(inputs.hidden)
         self._copy_pages(segments)
-        graph = self._graph_for(segments)
+        graph = self._graph_for(segments, rows)
         if self._cache:
-            self._cache.begin_step(inputs, eager=graph is None)
+            self._cache.begin_step(inputs)
+        outputs = graph.run(segments, inputs) if graph else self._run_eagerly(segments, inputs)
         counts = zero_counts(rows)
-        if graph:
-            outputs, counts[:, CountColumn.REFINED] = self._replay(graph, segments, inputs)
-        else:
-            outputs, counts[:, CountColumn.REFINED] = self._run_eagerly(segments, inputs)
+        counts[:, CountColumn.REFINED] = outputs.refined
         if self._cache:
             counts[:, CountColumn.MISSED :] = self._cache.end_step(rows)
-        return StageOutput(outputs, counts)
+        return StageOutput(outputs.values, counts, outputs.head_inputs, outputs.logits)
 
     def stream(self, segment: Segment, inputs: Intermediates[Floats]) -> StageOutput:
         """Runs a large chunk of one prompt, with every neuron refined on the device.
@@ -134,7 +136,9 @@ class Stage:
                 counts[:, CountColumn.REFINED] += routed_neurons * full_neuron_cost(self._spec.stages(number))
             else:
                 values = [output.values for output in outputs]
-        return StageOutput(concatenate([self._download(piece) for piece in values], np.concatenate), counts)
+        outputs_on_host = concatenate([self._download(piece) for piece in values], np.concatenate)
+        head_inputs = [self._head_inputs(piece) for piece in values if self._head]
+        return StageOutput(outputs_on_host, counts, np.concatenate(head_inputs) if head_inputs else None)
 
     def _add_streamed_experts(
         self, layer: Layer, experts: RoutedExperts, outputs: list[LayerOutput], counts: RowCounts
@@ -157,32 +161,24 @@ class Stage:
             self.layers_run += 1
         return values
 
-    def _run_eagerly(
-        self, segments: list[Segment], inputs: Intermediates[Floats]
-    ) -> tuple[Intermediates[Floats], NDArray[np.int32]]:
-        """Returns the outputs, and the cost of what was refined for each row."""
+    def _run_eagerly(self, segments: list[Segment], inputs: Intermediates[Floats]) -> StepOutputs:
         batch = self._upload_batch(segments)
-        outputs = self._download(self._forward(self._upload(inputs), batch))
-        return outputs, self._device.download(batch.refined).numpy()
+        outputs = self._forward(self._upload(inputs), batch)
+        head_inputs = self._head_inputs(outputs) if self._head else None
+        return StepOutputs(self._download(outputs), self._device.download(batch.refined).numpy(), head_inputs)
 
-    def _replay(
-        self, graph: _DecodeGraph, segments: list[Segment], inputs: Intermediates[Floats]
-    ) -> tuple[Intermediates[Floats], NDArray[np.int32]]:
-        """Runs a decode step from a graph, padded to its size. Returns the outputs, and what each row refined."""
-        rows = len(segments)
-        for target, values in zip(graph.inputs, inputs, strict=True):
-            target[:rows] = values
-        graph.batch.fill(segments + [self._padding(1) for _ in range(rows, graph.rows)])
-        *outputs, refined = (output[:rows] for output in graph.replay())
-        return inputs.with_values(outputs), refined
+    def _head_inputs(self, values: Intermediates[Tensor]) -> Floats:
+        assert self._head
+        head_inputs: Floats = self._device.download(self._head.read(values.hidden)).numpy()
+        return head_inputs
 
-    def _graph_for(self, segments: list[Segment]) -> _DecodeGraph | None:
+    def _graph_for(self, segments: list[Segment], rows: int) -> DecodeGraph | None:
         """Returns the smallest graph that can run this step, if there is one."""
         if not only_decodes(segments):
             return None
         may_pad = self._rule is per_token  # Padding rows would count in the averaged rule's mean.
         for graph in self._graphs:
-            if graph.rows == len(segments) or (may_pad and graph.rows > len(segments)):
+            if graph.rows == rows or (may_pad and graph.rows > rows):
                 return graph
         return None
 
@@ -210,26 +206,28 @@ class Stage:
         )
         return layer.with_experts(self._routed_experts[number])
 
-    def _capture(self, rows: int) -> _DecodeGraph:
-        """Records a decode step of `rows` sequences, on padding rows. A replay first overwrites those inputs."""
-        inputs = self._zeros(rows)
-        host_batch = self._host_batch([self._padding(1)] * rows, self._table_pages)
-
-        host_inputs = list(inputs.map(torch.from_numpy))
-
-        def step(tensors: list[Tensor]) -> list[Tensor]:
-            batch = host_batch.batch.with_tensors(tensors[len(host_inputs) :])
-            outputs = self._forward(inputs.with_values(tensors[: len(host_inputs)]), batch)
-            return [*outputs, batch.refined]
-
-        replay = Replay(self._device, [*host_inputs, *host_batch.batch.tensors], step)
-        return _DecodeGraph(rows=rows, inputs=inputs, batch=host_batch, replay=replay)
+    def _capture(self, rows: int) -> DecodeGraph:
+        return DecodeGraph(
+            self._device,
+            self._config,
+            self._forward,
+            self._head,
+            self._arbiter,
+            rows=rows,
+            table_pages=self._table_pages,
+            padding=self._padding(1),
+        )
 
     def _warm_up(self) -> None:
         """Has the device compile the kernels of prefill, so that no request waits for that."""
         inputs = self._upload(self._zeros(self._step_rows))
         batch = self._upload_batch([self._padding(self._step_rows)])
-        self._device.warm_up(lambda: self._forward(inputs, batch).hidden)
+
+        def step() -> Tensor:
+            hidden = self._forward(inputs, batch).hidden
+            return self._head.read(hidden) if self._head else hidden
+
+        self._device.warm_up(step)
         if self._streamer:
             for experts in self._routed_experts.values():
                 self._streamer.warm_up(experts)
@@ -259,9 +257,4 @@ class Stage:
         return values.map(lambda tensor: self._device.download(tensor).numpy())
 
     def _upload_batch(self, segments: list[Segment]) -> Batch:
-        pages = max(len(segment.pages) for segment in segments)
-        return self._host_batch(segments, pages).batch.map(self._device.upload)
-
-    def _host_batch(self, segments: list[Segment], pages: int) -> HostBatch:
-        """Lays out the segments in host memory, with page tables that are `pages` wide."""
-        return HostBatch(segments, self._arbiter, pages=pages, layers=len(self._config.moe_layers))
+        return batch_of(segments, self._arbiter, layers=len(self._config.moe_layers)).map(self._device.upload)

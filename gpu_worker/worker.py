@@ -1,15 +1,15 @@
 """Runs the step loop of a GPU worker: receive a step, run its layers, and pass the result on."""
 
 import time
+from multiprocessing.connection import Connection
 
 import msgspec
-import zmq
 
 from rapidmoe.gpu_worker.batches import zero_counts
 from rapidmoe.gpu_worker.devices import open_device, open_transfers
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.host_copies import HostCopier
-from rapidmoe.gpu_worker.replay import Floats
+from rapidmoe.gpu_worker.mtp import MtpDrafter
 from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.layers.common.decoder import StateCapacity
@@ -21,8 +21,9 @@ from rapidmoe.protocols.steps import Step, StepResult
 from rapidmoe.shm.frames import Frames
 from rapidmoe.shm.link import Link
 from rapidmoe.shm.mailbox import open_mailboxes
-from rapidmoe.store.loading import Embedding
+from rapidmoe.store.loading import Embedding, load_head
 from rapidmoe.store.model_store import ModelStore
+from rapidmoe.weights.tensors import Floats
 
 
 class GpuWorker:
@@ -33,9 +34,7 @@ class GpuWorker:
         own_plan = plan.gpu_workers[start.index]
         self._own_cores = own_plan.affinity.own_cores
         self._steps_ended = 0
-        self._coordinator = zmq.Context().socket(zmq.DEALER)
-        self._coordinator.connect(start.steps_endpoint)
-        self._coordinator.send(b"")  # This tells the coordinator where to send steps.
+        self._coordinator = Connection(start.steps_fd)
 
         host = Host(own_plan.affinity)
         (self._mailbox,) = open_mailboxes(model.config.planned_mailbox(plan), [start.mailbox_fd], start.doorbell_fds)
@@ -46,26 +45,39 @@ class GpuWorker:
         self._cache, streamer = open_transfers(
             device, self._mailbox, model, worker=own_plan, transfers=plan.transfers, step_rows=plan.step_rows
         )
+        capacity = StateCapacity(pages=plan.kv_pages, kv_bits=plan.kv_bits, slots=plan.state_slots)
+        lm_head = load_head(device, model) if start.outbound_fd is None else None
         self._stage = Stage(
             device,
             model,
             own_plan.layers,
-            capacity=StateCapacity(pages=plan.kv_pages, kv_bits=plan.kv_bits, slots=plan.state_slots),
+            capacity=capacity,
             step_rows=plan.step_rows,
             context=plan.context,
+            head=lm_head,
             cache=self._cache,
             streamer=streamer,
         )
-        self._copier = self._open_copier(start, model)
-        self._sink = Head(device, model) if start.outbound_fd is None else Link(link_shape, start.outbound_fd)
+        self._sink: Head | Link
+        if lm_head:
+            self._sink = Head(device, lm_head)
+        else:
+            assert start.outbound_fd is not None
+            self._sink = Link(link_shape, start.outbound_fd)
         self._source: Embedding | Link
         if start.inbound_fd is not None:
             self._source = Link(link_shape, start.inbound_fd)
         elif embedding_is_in_head(model.config.tied_head, [worker.device for worker in plan.gpu_workers]):
-            assert isinstance(self._sink, Head)
-            self._source = Embedding(model, tied_head=self._sink.lm_head)
+            self._source = Embedding(model, tied_head=lm_head)
         else:
             self._source = Embedding(model)
+        self._drafter = None
+        if lm_head and plan.drafts_by_mtp:
+            embedding = self._source if isinstance(self._source, Embedding) else Embedding(model)
+            self._drafter = MtpDrafter(
+                device, model, lm_head, embedding, capacity=capacity, step_rows=plan.step_rows, context=plan.context
+            )
+        self._copier = self._open_copier(start, model)
         self.allocated_bytes = allocated_bytes()
         host.pin()
 
@@ -76,11 +88,15 @@ class GpuWorker:
         plan = start.plan
         own_layers = [model.config.decoder_layers[layer] for layer in plan.gpu_workers[start.index].layers]
         earlier_layers = model.config.decoder_layers[: plan.gpu_workers[start.index].layers[0]]
+        state = self._stage.state
+        if self._drafter:
+            own_layers += self._drafter.config.decoder_layers
+            state = state.followed_by(self._drafter.state)
         # Otherwise this worker's part of a frame would overlap the next one's.
-        assert self._stage.state.page_bytes == sum(layer.page_bytes(plan.kv_bits) for layer in own_layers)
-        assert self._stage.state.slot_bytes == sum(layer.slot_bytes() for layer in own_layers)
+        assert state.page_bytes == sum(layer.page_bytes(plan.kv_bits) for layer in own_layers)
+        assert state.slot_bytes == sum(layer.slot_bytes() for layer in own_layers)
         return HostCopier(
-            self._stage.state,
+            state,
             Frames(plan.host_tier, start.host_tier_fd),
             earlier_page_bytes=sum(layer.page_bytes(plan.kv_bits) for layer in earlier_layers),
             earlier_slot_bytes=sum(layer.slot_bytes() for layer in earlier_layers),
@@ -90,7 +106,7 @@ class GpuWorker:
         """Runs steps in the order in which they come, until the process is ended."""
         decoder = msgspec.msgpack.Decoder(Step)
         while True:
-            step = decoder.decode(self._coordinator.recv())
+            step = decoder.decode(self._coordinator.recv_bytes())
             if self._copier:  # This need not wait for the previous worker, so all workers copy at once.
                 self._copier.run(step.copies)
                 self._copier.clear_new_pages(step.segments)
@@ -100,7 +116,7 @@ class GpuWorker:
             output = self._run_stage(step, received.intermediates)
             layers_s = time.perf_counter() - began_s
             refining_s = (self._refining_ns() - refining_before_ns) / 1e9
-            so_far = StageOutput(output.intermediates, received.counts + output.counts)
+            so_far = output._replace(counts=received.counts + output.counts)
             self._send(step, so_far, StepTimes(layers_s=layers_s, refining_s=refining_s))
             self._steps_ended += 1
 
@@ -143,8 +159,10 @@ class GpuWorker:
             began_s = time.perf_counter()
             outcomes = self._sink(step.segments, output)
             sampling_s = time.perf_counter() - began_s - self._sink.logits_s
-            times += StepTimes(head_s=self._sink.logits_s, sampling_s=sampling_s)
+            if self._drafter:
+                outcomes = self._drafter(step.segments, output, outcomes)
+            times += StepTimes(head_s=time.perf_counter() - began_s - sampling_s, sampling_s=sampling_s)
         else:
             self._sink.send(step.id, output.intermediates, output.counts)
         result = StepResult(step.phase, times if step.segments and not step.warm_up else StepTimes(), outcomes)
-        self._coordinator.send(msgspec.msgpack.encode(result))
+        self._coordinator.send_bytes(msgspec.msgpack.encode(result))

@@ -6,12 +6,13 @@ experts, `experts` for the routed experts, and `cpu` for the work that it hands 
 Shapes, here and in the models: T rows in a step, S sequences, H hidden size, E experts, K routed experts per row,
 I neurons per expert, D head size, N residual streams. Activations are float32 and indices are int32.
 
-No operation's shapes depend on values, and only `download` returns a value to the host, so a step can be replayed.
+No operation's shapes depend on values, and none returns a value to the host, so a step can be replayed.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from rapidmoe.kernels.router_config import Router
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache
 from rapidmoe.kernels.streams import BlockInput, HyperWeights
 from rapidmoe.protocols.plan import KvBits
+from rapidmoe.protocols.steps import MAX_GRAPH_ROWS
 from rapidmoe.weights.blocks import DenseMatrix
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
@@ -69,6 +71,14 @@ class PartialDown(NamedTuple):
 
     output: Tensor  # [T, H]
     selection: Selection
+
+
+class Candidates(NamedTuple):
+    """Holds what sampling needs of each row of logits, unless the tokens that it may pick are many."""
+
+    tokens: Tensor  # [T, n]: those of the largest logits
+    logits: Tensor  # [T, n]
+    log_totals: Tensor  # [T]: the log-sum-exp of all the row's logits, each divided by its temperature
 
 
 class DenseOps(Protocol):
@@ -447,23 +457,53 @@ class Device(Protocol):
         Every request to the CPU workers must have been joined.
         """
 
+    def pinned(self, size_bytes: int) -> Tensor:
+        """Returns bytes of host memory whose `upload` can be recorded, and then reads what they hold at each replay."""
+
+    def download_later(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Returns tensors in host memory that hold these ones' values after `synchronize`. It can be recorded.
+
+        They last until it is called or replayed again.
+        """
+
+    def synchronize(self) -> None:
+        """Waits for all queued kernels and copies, and raises as `download` does."""
+
+    def candidates(self, logits: Tensor, temperatures: Tensor) -> Candidates | None:
+        """Sums up `logits` [T, vocabulary] for sampling. Returns None if the host can read them all at no cost."""
+
     def warm_up(self, step: Callable[[], object]) -> None:
         """Compiles and loads the kernels of `step`. The device may run it, but asks nothing of the CPU workers."""
 
     def capture(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        """Warms up and records `step`. Each call of the result runs it again on what its input tensors then hold."""
+        """Warms up and records `step`. Each call of the result runs it again on what its input tensors then hold.
+
+        Its outputs last until any recorded step is run.
+        """
 
 
 class InHostMemory:
     """Implements part of `Device` for one that shares the host's memory, and so has nothing to copy or compile."""
 
-    graph_rows = range(1, 9)
+    graph_rows = range(1, MAX_GRAPH_ROWS + 1)
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor
 
     def download(self, tensor: Tensor) -> Tensor:
         return tensor
+
+    def pinned(self, size_bytes: int) -> Tensor:
+        return torch.zeros(size_bytes, dtype=torch.uint8)
+
+    def download_later(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(tensors)
+
+    def synchronize(self) -> None:
+        pass
+
+    def candidates(self, logits: Tensor, temperatures: Tensor) -> None:
+        return None
 
     def warm_up(self, step: Callable[[], object]) -> None:
         pass

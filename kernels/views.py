@@ -1,6 +1,11 @@
 """Holds views that the devices share. None of them copies, because a recorded step would not repeat the copy."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 from torch import Tensor
+
+_ALIGNMENT_BYTES = 64
 
 
 def as_matrices(*tensors: Tensor) -> list[Tensor]:
@@ -20,3 +25,19 @@ def page_of(cache: Tensor, page: int, rows_per_page: int) -> Tensor:
     if not 0 <= page < len(cache) // rows_per_page:
         raise IndexError(f"the cache has no page {page}")
     return cache[page * rows_per_page : (page + 1) * rows_per_page]
+
+
+def packed_bytes(tensors: Sequence[Tensor]) -> int:
+    """Returns the size of a buffer from which `cut_like` can cut these tensors."""
+    return sum(map(_aligned_bytes, tensors))
+
+
+def cut_like(buffer: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns consecutive views of a buffer of bytes, with these tensors' types and shapes."""
+    starts = accumulate(map(_aligned_bytes, tensors), initial=0)
+    pairs = zip(starts, tensors, strict=False)
+    return [buffer[start : start + like.nbytes].view(like.dtype).view(like.shape) for start, like in pairs]
+
+
+def _aligned_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT_BYTES

@@ -12,7 +12,6 @@ from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
 from rapidmoe.coordinator.planner.make_plan import find_largest_kv_tokens, make_plan
 from rapidmoe.launch.hardware.topology import choose_devices, discover, read_topology
 from rapidmoe.launch.model.resolve import unconverted_spec
-from rapidmoe.models.common.yarn import with_yarn
 from rapidmoe.moe.recipes import EXACT, NEURON
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
@@ -46,9 +45,10 @@ def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInpu
     devices, wants_cpu_workers = choose_devices(host, hardware.gpus, hardware.devices)
     if not hardware.gpus and hardware.devices is None:
         devices = devices[: spec.config.num_layers]
-    extended = spec._replace(config=with_yarn(spec.config, hardware.yarn))
     return PlanInputs(
-        model=Footprint.of(extended, hardware.kv_bits).with_second_stage(hardware.second_stage or 0),
+        model=Footprint.of(spec.with_yarn(hardware.yarn), hardware.kv_bits).with_second_stage(
+            hardware.second_stage or 0
+        ),
         topology=host,
         devices=devices,
         options=hardware,
@@ -68,7 +68,7 @@ def converted_spec(spec: ModelSpec) -> ModelSpec | None:
         NEURON.check_shape(spec.config.expert_shape)
     except RapidMoEError:
         return None
-    return ModelSpec.of_bundle(spec.config.narrowed(), NEURON.name)
+    return ModelSpec.of_bundle(spec.config.narrowed(), NEURON.name, has_mtp=spec.mtp is not None)
 
 
 def launchable_plan(model: str, spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
@@ -121,6 +121,8 @@ def _changes_to_try(spec: ModelSpec, hardware: Hardware, host: Topology, plan: P
         yield _Change("Give --numa auto", replace(hardware, numa="auto"))
     if hardware.second_stage:
         yield _Change("Leave out --second-stage", replace(hardware, second_stage=None))
+    if hardware.draft == "mtp":
+        yield _Change("Leave out --draft", replace(hardware, draft="auto"))
     if hardware.prefix_memory:
         yield _Change("Leave out --prefix-memory", replace(hardware, prefix_memory=None))
     if hardware.expert_cache is not None:
@@ -146,7 +148,7 @@ def _other_recipes(model: str, spec: ModelSpec, hardware: Hardware) -> Iterator[
         yield _Change(
             "Convert with --recipe neuron, which is smaller",
             hardware,
-            ModelSpec.of_bundle(spec.config.narrowed(), NEURON.name),
+            ModelSpec.of_bundle(spec.config.narrowed(), NEURON.name, has_mtp=spec.mtp is not None),
         )
     if as_it_is := unconverted_spec(model):
         yield _Change("Give --recipe exact, to serve the GGUF as it is", replace(hardware, second_stage=None), as_it_is)

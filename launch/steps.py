@@ -194,7 +194,7 @@ def _listening(options: LaunchOptions) -> Iterator[tuple[Listener, Listener | No
 def _test_gpus(devices: Sequence[str], spec: ModelSpec, plan: Plan) -> dict[str, GpuCheckup]:
     """Runs the self-test on these GPUs, and returns the results by device. Raises if one of them cannot serve."""
     log.info("Testing %s. A model's first launch also compiles its kernels.", ", ".join(devices))
-    checkups = check_gpus(devices, spec, plan.kv_bits)
+    checkups = check_gpus(devices, spec if plan.drafts_by_mtp else spec._replace(mtp=None), plan.kv_bits)
     faults = [checkup.fault for checkup in checkups if checkup.fault]
     if faults:
         raise RapidMoEError("\n".join(faults))

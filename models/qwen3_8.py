@@ -276,7 +276,12 @@ FAMILY = replace(
         **qwen3_5.FAMILY.tensor_names,
         **_stream_names("hc_attn", "attn_hyper_connection"),
         **_stream_names("hc_ffn", "mlp_hyper_connection"),
-        **_stream_names("output_hc", "model.hyper_connection_mixer", "model.language_model.hyper_connection_mixer"),
+        **_stream_names(
+            "output_hc",
+            "model.hyper_connection_mixer",
+            "model.language_model.hyper_connection_mixer",
+            "hyper_connection_mixer",
+        ),
         "indexer.qk_proj": ["self_attn.indexer.index_qk_proj"],
         "indexer.q_norm": ["self_attn.indexer.q_layernorm"],
         "indexer.k_norm": ["self_attn.indexer.k_layernorm"],

@@ -133,6 +133,8 @@ FAMILY = Family(
         "attn_q_norm": add_one,
         "attn_k_norm": add_one,
         "output_norm": add_one,
+        "nextn.enorm": add_one,
+        "nextn.hnorm": add_one,
         "ssm_a": _decay_rate,
     },
     gguf=GGUF,

@@ -22,6 +22,13 @@ def score_table(scores: NDArray[np.float32]) -> list[float]:
     return [*map(float, np.quantile(scores, 1 - SHARES[:-1])), 0.0]
 
 
+def whole_expert_profile(top_k: int, layers: int) -> Profile:
+    """Returns a profile whose thresholds have no effect, for experts that have no residuals."""
+    return Profile(
+        default_refine=top_k, refine_grid=[0, top_k], scores=[[1.0, 0.0]] * layers, layer_factors=[1.0] * layers
+    )
+
+
 def first_profile(scores: list[list[float]], top_k: int, equal_shares: bool) -> Profile:
     """Returns the profile of a bundle that has not been calibrated.
 

@@ -325,11 +325,11 @@ class PaperRecipe(SplitRecipe):
     scores_differ_by_layer = False
 
     def device_tensors(self, shape: ExpertShape) -> dict[str, TensorSpec]:
-        bases = self._block_tensors("base", shape, gate_up=Kind.IQ1_M, down=Kind.IQ1_M)
+        bases = block_tensors("base", shape, gate_up=Kind.IQ1_M, down=Kind.IQ1_M)
         return bases | {"experts.visits": floats(shape.count)} | shape.bias_tensors()
 
     def host_tensors(self, shape: ExpertShape, stage: int) -> dict[str, TensorSpec]:
-        residuals = self._block_tensors("residual", shape, gate_up=Kind.Q2_K, down=Kind.Q4_K)
+        residuals = block_tensors("residual", shape, gate_up=Kind.Q2_K, down=Kind.Q4_K)
         return residuals | {"importance": floats(shape.count, shape.hidden)}
 
     def overlapping_fraction(self, refined_fraction: float) -> float:
@@ -357,16 +357,17 @@ class PaperRecipe(SplitRecipe):
             residency=residency,
         )
 
-    def _block_tensors(self, prefix: str, shape: ExpertShape, gate_up: Kind, down: Kind) -> dict[str, TensorSpec]:
-        """Returns the three matrices of a layer's bases or residuals, under names that begin with `prefix`."""
-        # Rows are made of whole blocks.
-        padded_width = shape.width + -shape.width % BLOCK_WEIGHTS
-        padded_hidden = shape.hidden + -shape.hidden % BLOCK_WEIGHTS
-        return {
-            f"{prefix}.gate": TensorSpec(gate_up, (shape.count, shape.width, padded_hidden)),
-            f"{prefix}.up": TensorSpec(gate_up, (shape.count, shape.width, padded_hidden)),
-            f"{prefix}.down": TensorSpec(down, (shape.count, shape.hidden, padded_width)),
-        }
+
+def block_tensors(prefix: str, shape: ExpertShape, gate_up: Kind, down: Kind) -> dict[str, TensorSpec]:
+    """Returns the three matrices of a layer's bases or residuals, under names that begin with `prefix`."""
+    # Rows are made of whole blocks.
+    padded_width = shape.width + -shape.width % BLOCK_WEIGHTS
+    padded_hidden = shape.hidden + -shape.hidden % BLOCK_WEIGHTS
+    return {
+        f"{prefix}.gate": TensorSpec(gate_up, (shape.count, shape.width, padded_hidden)),
+        f"{prefix}.up": TensorSpec(gate_up, (shape.count, shape.width, padded_hidden)),
+        f"{prefix}.down": TensorSpec(down, (shape.count, shape.hidden, padded_width)),
+    }
 
 
 NEURON = NeuronRecipe()

@@ -14,7 +14,7 @@ class GpuWorkerStart(Struct, frozen=True, tag=True):
     plan: Plan
     index: int  # This is its position among the plan's GPU workers.
     eager: bool  # This is set if its GPU's self-test found that stream flags or CUDA graphs do not work.
-    steps_endpoint: str  # The coordinator sends the steps through this ZeroMQ endpoint.
+    steps_fd: int  # This socket brings the coordinator's steps, and takes their results back.
     mailbox_fd: int
     doorbell_fds: list[int]  # Each wakes one of its CPU workers. If it has none, it gets one doorbell of its own.
     inbound_fd: int | None  # This is the link from the previous GPU worker. The first worker has none.
@@ -66,7 +66,7 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     logs_requests: bool  # It is false if the lines would write over a chat in the same terminal.
     listener_fd: int  # ZeroMQ clients connect to this socket.
     http_fd: int | None  # It is None if the server has no HTTP endpoint.
-    steps_endpoint: str
+    steps_fds: list[int]  # A socket leads to each GPU worker.
     leftovers: list[str]  # The coordinator removes these paths if the launcher is no longer there to do it.
 
 

@@ -12,6 +12,7 @@ CHUNK_ROWS = 8192  # A streamed step holds at most this many rows.
 MAX_RUNNING = 32  # The scheduler runs at most this many sequences at once.
 
 KvBits = Literal[16, 8]
+DraftMode = Literal["auto", "off", "ngram", "mtp"]
 Eviction = Literal["frequency", "score", "recent", "lru", "static"]
 
 
@@ -193,6 +194,8 @@ class Plan(Struct, frozen=True, kw_only=True):
         shortages: The reasons why the plan cannot be launched. It is empty if the plan fits.
         second_stage_layers: The layers whose residuals' second stage is loaded.
         yarn: Every process extends the model's context by this factor when it opens the model.
+        drafts_by_lookup: Speculative decoding drafts tokens by prompt lookup.
+        drafts_by_mtp: The last GPU worker also holds the model's MTP head, and drafts tokens with it.
     """
 
     gpu_workers: tuple[GpuWorkerPlan, ...]
@@ -211,6 +214,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     shortages: tuple[str, ...]
     second_stage_layers: tuple[int, ...] = ()
     yarn: float = 1.0
+    drafts_by_lookup: bool = False
+    drafts_by_mtp: bool = False
 
     @property
     def kv_tokens(self) -> int:
@@ -220,6 +225,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     def steps_in_flight(self) -> int:
         """Returns how many steps the pipeline works on at once, which is one for each GPU worker."""
         return len(self.gpu_workers)
+
+    @property
+    def micro_batches(self) -> int:
+        """Returns how many steps can really run at once. Workers that share a GPU or cores only take turns."""
+        return len({worker.affinity.cpus if worker.device == "cpu" else worker.device for worker in self.gpu_workers})
 
     @property
     def slices(self) -> int:

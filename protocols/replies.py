@@ -27,6 +27,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     mean_refined: float  # This many experts' worth were refined, on average, for each token and layer.
     expert_hit_rate: float  # This fraction of the routed experts had their bases on the device.
     reasoning_tokens: int = 0  # This many of the completion's tokens were reasoning, with its markers.
+    draft_tokens: int = 0  # This many guesses were checked by speculative decoding.
+    accepted_tokens: int = 0  # This many of those were right.
 
 
 class Candidate(Struct, frozen=True):

@@ -10,6 +10,7 @@ from rapidmoe.protocols.status import StepTimes
 
 NO_SLOT = -1  # A segment has this as its `read_slot` or `write_slot` if it has no such slot of recurrent state.
 NO_PAGE = -1
+MAX_GRAPH_ROWS = 32  # No larger decode step is replayed from a graph, so drafts do not grow a step beyond this.
 MAX_PRECEDING_TOKENS = 7  # A segment repeats this many of the tokens before it, for tables that n-grams look up.
 
 
@@ -48,12 +49,14 @@ class TokenCounts(Struct, frozen=True):
 
 
 class SampleRequest(Struct, frozen=True, tag=True):
-    """Asks for one token to be sampled after the segment's last row."""
+    """Asks for a token to be sampled before the segment's drafts, and for one more after each draft that it matches."""
 
     sampling: SamplingParams
     token_counts: TokenCounts | None = None  # They are given if a penalty needs them.
     token_mask: bytes | None = None  # It has a bit for each token, lowest first, which is set if the token is allowed.
     logprobs: int | None = None  # If it is given, the logprobs of the token and of so many top tokens are reported.
+    draft_masks: list[bytes] = []  # If there is a `token_mask`, one of these takes its place after each draft.
+    mtp_drafts: int = 0  # The MTP head is to guess this many tokens after the last that is sampled.
 
 
 class ScoreRequest(Struct, frozen=True, tag=True):
@@ -102,10 +105,17 @@ class Segment(Struct, frozen=True):
     phase: Phase = "prefill"  # It is "decode" if the first token has just been sampled.
     preceding_tokens: list[int] = []  # These are the last `MAX_PRECEDING_TOKENS` before `start`, or all if fewer.
     prompt_scores: ScoreRequest | None = None  # It scores the first rows: those that a token of the prompt follows.
+    draft_count: int = 0  # This many of the last tokens are drafts.
+    next_token: int | None = None  # It follows a chunk that samples nothing. The MTP head takes each row's next token.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def kept_tokens(self, outcome: "Outcome") -> int:
+        """Returns its length without the drafts that were rejected."""
+        rejected = self.draft_count - outcome.accepted_drafts if self.draft_count else 0
+        return len(self.tokens) - rejected
 
 
 class Step(Struct, frozen=True):
@@ -143,12 +153,18 @@ class Outcome(Struct, frozen=True):
 
     counts: Counts  # They are summed over its rows.
     finite: bool = True  # It is false if a logit was NaN or infinite.
-    tokens: list[int] = []  # This is the sampled token, or the top token after each scored row.
-    logprobs: list[float] = []  # Each is that of the sampled token, or of a token that was to be scored.
+    tokens: list[int] = []  # These are the sampled tokens, or the top token after each scored row.
+    logprobs: list[float] = []  # Each is that of a sampled token, or of a token that was to be scored.
     logits: bytes = b""  # If a `ScoreRequest` asked for them, they are float32 values of shape [rows, vocabulary].
     # For each of the `logprobs`, these are the top tokens at its position, with their own logprobs.
     likeliest: list[list[tuple[int, float]]] = []
     prompt_scores: "Outcome | None" = None  # This answers the segment's `prompt_scores`.
+    drafts: list[int] = []  # These are the MTP head's guesses at the tokens that follow.
+
+    @property
+    def accepted_drafts(self) -> int:
+        """Returns how many of a segment's drafts were right, if it asked for sampling."""
+        return max(len(self.tokens) - 1, 0)
 
 
 class StepResult(Struct, frozen=True):

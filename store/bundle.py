@@ -20,7 +20,7 @@ from rapidmoe.store.file_names import holds_another_model, holds_bundle_files
 from rapidmoe.store.layout import (
     EMBEDDING,
     HEAD,
-    bundle_tensors,
+    MTP_HEAD,
     layer_file,
     residual_file,
     residual_files,
@@ -55,6 +55,7 @@ PROFILE = "profile.json"
 CALIBRATION = "calibration.json"  # The manifest does not list it, so that one rename can replace it.
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "chat.json"
+_OPTIONAL_FILES = (MTP, MTP_HEAD)
 
 
 def layer_files(config: ModelConfig, layer: int, stages: int) -> list[str]:
@@ -64,12 +65,13 @@ def layer_files(config: ModelConfig, layer: int, stages: int) -> list[str]:
 
 def bundle_files(manifest: Manifest) -> list[str]:
     """Returns the files that a bundle with this manifest must have. Any other name in the manifest is ignored."""
-    return _file_names(manifest.config, manifest.stages, has_mtp=MTP in manifest.files)
+    return _file_names(
+        manifest.config, manifest.stages, optional=[name for name in _OPTIONAL_FILES if name in manifest.files]
+    )
 
 
-def _file_names(config: ModelConfig, stages: int, has_mtp: bool) -> list[str]:
+def _file_names(config: ModelConfig, stages: int, optional: list[str]) -> list[str]:
     per_layer = [name for layer in range(config.num_layers) for name in layer_files(config, layer, stages)]
-    optional = [MTP] if has_mtp else []
     return [PROFILE, TOKENIZER, TOKENIZER_CONFIG, EMBEDDING, HEAD, *table_files(config), *per_layer, *optional]
 
 
@@ -84,7 +86,7 @@ def write_manifest(folder: Path, source: str, location: str, origin: Origin, con
 
     `source` is the model's name, and `location` is where it came from: a Hugging Face id or a `local_location`.
     """
-    names = _file_names(config, stages, has_mtp=(folder / MTP).exists())
+    names = _file_names(config, stages, optional=[name for name in _OPTIONAL_FILES if (folder / name).exists()])
     checksums = on_all_cores(verified.hash_and_record, [folder / name for name in names])
     manifest = Manifest(
         format_version=FORMAT_VERSION,
@@ -138,9 +140,9 @@ class Bundle(ModelStore):
         self.path = folder
         self.name = self.manifest.source
         self.config = self.manifest.config
-        self.spec = ModelSpec.of_bundle(self.config, self.recipe.name, self.manifest.stages)
+        self.spec = ModelSpec.of_manifest(self.manifest)
         self.is_downloaded = provenance.is_download(folder / MANIFEST)
-        self._tensors = bundle_tensors(self.config, self.recipe, self.manifest.stages)
+        self._tensors = self.manifest.tensors()
         self._checks: dict[str, Callable[[], bool]] = {}  # Each tells whether the file of its name is intact.
         for name in bundle_files(self.manifest):
             self._check_size(name)

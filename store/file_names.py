@@ -7,7 +7,9 @@ from rapidmoe.weights.checkpoint import CONFIG, holds_checkpoint
 from rapidmoe.weights.gguf_model import gguf_models
 
 # Only a bundle has these. Its manifest.json and tokenizer.json are left out, since other models have those too.
-BUNDLE_FILE = re.compile(r"(profile|chat|converting)\.json|(embedding|head|mtp|(layer|residual2?|table)-\d{3})\.gguf")
+BUNDLE_FILE = re.compile(
+    r"(profile|chat|converting)\.json|(embedding|head|draft|mtp|(layer|residual2?|table)-\d{3})\.gguf"
+)
 
 
 def holds_bundle_files(names: Collection[str]) -> bool:

@@ -8,13 +8,13 @@ from typing import cast
 
 from rapidmoe.layers.common.spec import LazyTensors, TensorSpecs, is_matrix
 from rapidmoe.models.common.source import SourceModel
-from rapidmoe.models.common.yarn import with_yarn
+from rapidmoe.moe.arbiter import whole_expert_profile
 from rapidmoe.moe.profile import Profile
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan
 from rapidmoe.store import verified
 from rapidmoe.store.bundle import Bundle
-from rapidmoe.store.layout import EMBEDDING, HEAD, layer_file
+from rapidmoe.store.layout import EMBEDDING, HEAD, MTP_HEAD, layer_file
 from rapidmoe.store.manifest import HASHED_CHUNK_BYTES, json_digest
 from rapidmoe.store.model_store import DenseFormats, Extent, ModelSpec, ModelStore
 from rapidmoe.tokenizer.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ from rapidmoe.weights.blocks import expert_planes
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.gguf_matrices import common_kind, matrix_parts, read_matrix, read_rows
 from rapidmoe.weights.gguf_model import GgufModel, shards_of
-from rapidmoe.weights.lazy_tensor import StoredRows
+from rapidmoe.weights.lazy_tensor import StoredMatrix, StoredRows
 from rapidmoe.weights.parallel import on_all_cores
 from rapidmoe.weights.planes import BlockFormat, ExpertFormat, ExpertSource, MatrixParts, Planes
 from rapidmoe.weights.row_table import Shards
@@ -58,13 +58,14 @@ class GgufStore(ModelStore):
         self.name = name
         self.path = source.path
         self.config = self._model.config
-        self._experts = {layer: self._find_experts(layer) for layer in self.config.moe_layers}
+        self._experts = {layer: self._find_experts(self._model.experts[layer]) for layer in self.config.moe_layers}
         self.spec = ModelSpec(
             config=self.config,
             recipe_name="exact",
             kinds=tuple(experts.format.kinds for experts in self._experts.values()),
             stored_formats=self._dense_formats(),
             stored_table_bytes=self._table_bytes(),
+            mtp=self._mtp_spec(),
         )
 
     def part(self, name: str) -> Part:
@@ -75,6 +76,11 @@ class GgufStore(ModelStore):
             return _read_part({"embedding": model.embedding}, config.embedding_tensors())
         if name == HEAD:
             return _read_part(model.head, config.head_tensors())
+        if name == MTP_HEAD:
+            head = model.mtp_head
+            assert head
+            part = _read_part(head.tensors, head.config.layer_tensors(0) | head.config.head_tensors())
+            return replace(part, experts={"base": self._find_experts(head.experts)})
         layer = next(layer for layer in range(config.num_layers) if layer_file(layer) == name)
         part = _read_part(model.layers[layer], config.layer_tensors(layer))
         if layer not in config.moe_layers:
@@ -105,19 +111,14 @@ class GgufStore(ModelStore):
         return json_digest(on_all_cores(verified.checksum_of, shards_of(self.path), HASHED_CHUNK_BYTES))
 
     def profile(self) -> Profile:
-        """Returns a profile whose thresholds have no effect, since every expert is already whole."""
-        top_k = self.config.top_k
-        layers = len(self.config.moe_layers)
-        return Profile(
-            default_refine=top_k, refine_grid=[0, top_k], scores=[[1.0, 0.0]] * layers, layer_factors=[1.0] * layers
-        )
+        return whole_expert_profile(self.config.top_k, layers=len(self.config.moe_layers))
 
     def tokenizer(self) -> Tokenizer:
         return self._model.source.tokenizer()
 
-    def _find_experts(self, layer: int) -> _GgufExperts:
-        """Locates a layer's experts in the file, and finds the types in which gate, up and down are held."""
-        matrices = cast(list[list[StoredRows]], self._model.experts[layer])  # Only a checkpoint transposes experts.
+    def _find_experts(self, experts: list[list[StoredMatrix]]) -> _GgufExperts:
+        """Finds the types in which gate, up and down of a layer's experts are held."""
+        matrices = cast(list[list[StoredRows]], experts)  # Only a checkpoint transposes experts.
         gate, up, down = (common_kind(same_part) for same_part in zip(*matrices, strict=True))
         format = BlockFormat(width=self.config.expert_width, hidden=self.config.hidden_size, kinds=(gate, up, down))
         return _GgufExperts(format, matrices)
@@ -130,16 +131,32 @@ class GgufStore(ModelStore):
         model = self._model
         config = self.config
 
-        def matrices(tensors: LazyTensors, specs: TensorSpecs) -> dict[str, MatrixParts]:
-            return {name: matrix_parts(tensors[name], spec.shape) for name, spec in specs.items() if is_matrix(spec)}
-
         table_shape = (config.vocab_size, config.hidden_size)
         output = matrix_parts(model.head["output"], table_shape)
         return DenseFormats(
             embedding=matrix_parts(model.embedding, table_shape),
-            head={"output": output} | matrices(model.head, config.head_tensors()),
-            layers=tuple(matrices(tensors, config.layer_tensors(layer)) for layer, tensors in enumerate(model.layers)),
+            head={"output": output} | _matrix_formats(model.head, config.head_tensors()),
+            layers=tuple(
+                _matrix_formats(tensors, config.layer_tensors(layer)) for layer, tensors in enumerate(model.layers)
+            ),
         )
+
+    def _mtp_spec(self) -> ModelSpec | None:
+        head = self._model.mtp_head
+        if head is None:
+            return None
+        formats = DenseFormats(
+            embedding=(),
+            head=_matrix_formats(head.tensors, head.config.head_tensors()),
+            layers=(_matrix_formats(head.tensors, head.config.layer_tensors(0)),),
+        )
+        return ModelSpec(
+            head.config, "exact", kinds=(self._find_experts(head.experts).format.kinds,), stored_formats=formats
+        )
+
+
+def _matrix_formats(tensors: LazyTensors, specs: TensorSpecs) -> dict[str, MatrixParts]:
+    return {name: matrix_parts(tensors[name], spec.shape) for name, spec in specs.items() if is_matrix(spec)}
 
 
 def _read_part(tensors: LazyTensors, specs: TensorSpecs) -> Part:
@@ -163,8 +180,8 @@ def open_store(path: Path, releases_files: bool = False, yarn: float = 1.0) -> M
     finally:
         model_log.setLevel(level)
     model.releases_files = releases_files
-    model.config = with_yarn(model.config, yarn)
-    model.spec = model.spec._replace(config=model.config)
+    model.spec = model.spec.with_yarn(yarn)
+    model.config = model.spec.config
     return model
 
 

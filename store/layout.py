@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import TensorSpecs
-from rapidmoe.moe.recipes import SplitRecipe
+from rapidmoe.moe.recipes import SplitRecipe, block_tensors
+from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.tensor_spec import TensorSpec
 
 EMBEDDING = "embedding.gguf"
 HEAD = "head.gguf"
+MTP_HEAD = "draft.gguf"
+MTP_KIND = Kind.Q4_K  # The MTP head's experts have this type. They only guess, and take a GPU's memory.
 
 # A large table is cut into files of this size, so that all cores can hash it, and its copying can resume.
 TABLE_FILE_BYTES = 2 << 30
@@ -49,6 +52,12 @@ def table_files(config: ModelConfig) -> dict[str, TableFile]:
             rows = range(first, min(first + rows_per_file, total_rows))
             files.append(TableFile(table=name, rows=rows, spec=TensorSpec(table.spec.kind, (len(rows), columns))))
     return {f"table-{number:03}.gguf": file for number, file in enumerate(files)}
+
+
+def mtp_head_tensors(head: ModelConfig) -> TensorSpecs:
+    """Returns the tensors of `MTP_HEAD`, given the head's own config."""
+    experts = block_tensors("base", head.expert_shape, gate_up=MTP_KIND, down=MTP_KIND)
+    return head.layer_tensors(0) | head.head_tensors() | experts
 
 
 def bundle_tensors(config: ModelConfig, recipe: SplitRecipe, stages: int) -> dict[str, TensorSpecs]:

@@ -21,7 +21,7 @@ def load_head(device: Device, model: ModelStore) -> LmHead:
     """Loads the head onto a device. A tied head's matrix is the embedding."""
     part = model.part(HEAD)
     output = model.part(EMBEDDING).matrices["embedding"] if model.config.tied_head else part.matrices["output"]
-    return LmHead(device, model.config, output=output, weights=part)
+    return LmHead(device, model.config, output=device.dense.load_matrix(output), weights=part)
 
 
 class Embedding:
@@ -29,8 +29,8 @@ class Embedding:
 
     def __init__(self, model: ModelStore, tied_head: LmHead | None = None) -> None:
         """Loads the matrix, unless it is given a `tied_head` on a `cpu` device, which already holds it."""
-        self._stream_scales = np.full((model.config.residual.streams, 1), model.config.embedding_scale, np.float32)
-        self._width = model.config.intermediate_widths.hidden
+        self._scale = np.float32(model.config.embedding_scale)
+        self._streams = model.config.residual.streams
         self._look_up = TableLookup(model.config, model.tables())
         self._read_rows: Callable[[list[int]], QuantMatrix]
         if tied_head:
@@ -43,7 +43,9 @@ class Embedding:
 
     def __call__(self, runs: TokenRuns) -> Intermediates[NDArray[np.float32]]:
         """Returns the first layer's input for each token of each run. Every residual stream starts as the embedding."""
-        tokens = [token for run in runs for token in run.tokens]
-        carried = self._look_up(runs)
-        streams = self._read_rows(tokens).dequantize()[:, None] * self._stream_scales
-        return Intermediates(streams.reshape(len(tokens), self._width), carried)
+        rows = self.rows([token for run in runs for token in run.tokens])
+        return Intermediates(rows if self._streams == 1 else np.tile(rows, self._streams), self._look_up(runs))
+
+    def rows(self, tokens: list[int]) -> NDArray[np.float32]:
+        """Returns the tokens' embeddings, [tokens, hidden size]."""
+        return self._read_rows(tokens).dequantize() * self._scale

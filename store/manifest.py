@@ -9,14 +9,15 @@ import msgspec
 from msgspec import Struct
 
 from rapidmoe.layers.common.config import ModelConfig
-from rapidmoe.layers.common.spec import total_bytes
+from rapidmoe.layers.common.spec import TensorSpecs, total_bytes
+from rapidmoe.models.common.mtp import mtp_config
 from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.keys import LayerCount
 from rapidmoe.protocols.printing import escaped
 from rapidmoe.protocols.text import decode_text
 from rapidmoe.store import mtp
-from rapidmoe.store.layout import bundle_tensors, residual_file
+from rapidmoe.store.layout import MTP_HEAD, bundle_tensors, mtp_head_tensors, residual_file
 from rapidmoe.store.provenance import hub_commit, is_download
 from rapidmoe.store.version1_config import upgrade_config
 
@@ -75,6 +76,13 @@ class Manifest(Struct, frozen=True, kw_only=True):
         """Returns the number of stages that the residuals have. If one layer has a second, all must."""
         lists_second = any(residual_file(layer, stage=2) in self.files for layer in self.config.moe_layers)
         return SPLIT_RECIPES[self.origin.recipe].max_stages if lists_second else 1
+
+    def tensors(self) -> dict[str, TensorSpecs]:
+        """Returns the tensors that each of its files of weights must have, by the file's name."""
+        tensors = bundle_tensors(self.config, SPLIT_RECIPES[self.origin.recipe], self.stages)
+        if MTP_HEAD in self.files and (head := mtp_config(self.config)):
+            tensors[MTP_HEAD] = mtp_head_tensors(head)
+        return tensors
 
 
 class _Version(Struct):
@@ -149,8 +157,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _check_sizes(folder: Path, manifest: Manifest) -> None:
     """Raises if a file is listed as larger than the config allows. The plan then bounds what is downloaded and read."""
-    tensors = bundle_tensors(manifest.config, SPLIT_RECIPES[manifest.origin.recipe], manifest.stages)
-    max_bytes = {name: total_bytes(specs) + _MAX_HEADER_BYTES for name, specs in tensors.items()}
+    max_bytes = {name: total_bytes(specs) + _MAX_HEADER_BYTES for name, specs in manifest.tensors().items()}
     max_bytes[mtp.MTP] = mtp.max_bytes(manifest.config)
     for name, checksum in manifest.files.items():
         if checksum.size_bytes > max_bytes.get(name, _MAX_JSON_BYTES):

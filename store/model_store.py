@@ -9,11 +9,14 @@ from typing import NamedTuple, TypeVar
 
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import TensorSpecs, is_matrix
+from rapidmoe.models.common.mtp import mtp_config
+from rapidmoe.models.common.yarn import with_yarn
 from rapidmoe.moe.arbiter import Arbiter, full_refine
 from rapidmoe.moe.profile import Profile
 from rapidmoe.moe.recipes import RECIPES, ExpertSizes, Recipe, RecipeName, ServedRecipe
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.store.layout import residual_files
+from rapidmoe.store.layout import MTP_HEAD, MTP_KIND, residual_files
+from rapidmoe.store.manifest import Manifest
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Kinds, MatrixFormat, MatrixParts
@@ -26,7 +29,7 @@ class DenseFormats(NamedTuple):
     """Gives the formats of a model's matrices outside the routed experts. A tied head's is the embedding's."""
 
     embedding: MatrixParts
-    head: dict[str, MatrixParts]  # It always has `output`.
+    head: dict[str, MatrixParts]  # It has `output`, unless this is an MTP head's.
     layers: tuple[dict[str, MatrixParts], ...]  # Each layer's matrices are listed under their names in a bundle.
 
     @classmethod
@@ -50,12 +53,33 @@ class ModelSpec(NamedTuple):
     stored_formats: DenseFormats | None = None  # These are a GGUF's own, if it is not converted.
     stored_table_bytes: int | None = None  # This is the size of that GGUF's tables of weights.
     second_stage_layers: tuple[int, ...] = ()  # These layers' residuals have a second stage. A plan may load fewer.
+    mtp: "ModelSpec | None" = None  # This is its MTP head, if it has one that can be run.
 
     @classmethod
-    def of_bundle(cls, config: ModelConfig, recipe_name: RecipeName, stages: int | None = None) -> "ModelSpec":
+    def of_bundle(
+        cls, config: ModelConfig, recipe_name: RecipeName, stages: int | None = None, *, has_mtp: bool = False
+    ) -> "ModelSpec":
         """Describes a bundle whose residuals have so many stages. The default is all that the recipe has."""
         has_second_stage = (stages or RECIPES[recipe_name].max_stages) > 1
-        return cls(config, recipe_name, second_stage_layers=tuple(config.moe_layers) if has_second_stage else ())
+        head = mtp_config(config) if has_mtp else None
+        return cls(
+            config,
+            recipe_name,
+            second_stage_layers=tuple(config.moe_layers) if has_second_stage else (),
+            mtp=cls(head, "exact", kinds=((MTP_KIND, MTP_KIND, MTP_KIND),)) if head else None,
+        )
+
+    @classmethod
+    def of_manifest(cls, manifest: Manifest) -> "ModelSpec":
+        return cls.of_bundle(
+            manifest.config, manifest.origin.recipe, manifest.stages, has_mtp=MTP_HEAD in manifest.files
+        )
+
+    def with_yarn(self, factor: float) -> "ModelSpec":
+        """Returns the spec with its context extended, as `--yarn` asks."""
+        return self._replace(
+            config=with_yarn(self.config, factor), mtp=self.mtp.with_yarn(factor) if self.mtp else None
+        )
 
     @property
     def recipe(self) -> Recipe:

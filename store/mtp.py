@@ -1,6 +1,6 @@
-"""Keeps a source's head for multi-token prediction (MTP) in the bundle, so that using it will need no new conversion.
+"""Keeps an MTP head that RapidMoE cannot run in the bundle, so that using it one day will need no new conversion.
 
-The tensors keep their names and shapes, because heads differ too much for one layout (docs/internals/bundle.md).
+The tensors keep their names and shapes, because such heads differ too much for one layout (docs/internals/bundle.md).
 """
 
 import math

@@ -47,6 +47,11 @@ class ChannelParser(Parser):
     _has_text = False
     _is_final = False  # The current message is on the channel `final`.
 
+    @property
+    def may_reason(self) -> bool:
+        """Returns True, since a message of any channel may follow."""
+        return True
+
     def _first_state(self, reasoning: ReasoningStart) -> State:
         return self._parse_opening
 

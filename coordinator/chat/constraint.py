@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Iterable
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits
@@ -63,14 +64,35 @@ class Constraint:
         """Moves past a sampled token. If that completes a tool's name, the grammar is compiled again with the tool."""
         self._tokens.append(token)
         self._recent_bytes.extend(self._vocabulary.piece(token))
-        recent_bytes = bytes(self._recent_bytes)
-        named_tools = {name for name, call_start in self._call_start_by_tool.items() if call_start in recent_bytes}
-        if named_tools - self._named_tools:
+        if named_tools := self._newly_named_tools(bytes(self._recent_bytes)):
             self._named_tools |= named_tools
             self._compile()
         else:
             with limited(_MASK_LIMIT):
                 self._matcher.consume_token(token)
+
+    def masks_after(self, drafts: Iterable[int]) -> list[bytes]:
+        """Returns the mask that would follow each draft, and leaves the answer where it is.
+
+        It stops before a draft that the grammar forbids, or that would have it compiled again.
+        """
+        masks = []
+        recent_bytes = bytes(self._recent_bytes)
+        with limited(_MASK_LIMIT):
+            matcher = self._matcher.deep_copy()
+            for token in drafts:
+                recent_bytes += self._vocabulary.piece(token)
+                if self._newly_named_tools(recent_bytes) or not matcher.try_consume_tokens([token]):
+                    break
+                mask = matcher.compute_bitmask()
+                if matcher.is_error():
+                    break
+                masks.append(mask)
+        return masks
+
+    def _newly_named_tools(self, recent_bytes: bytes) -> set[str]:
+        named_tools = {name for name, call_start in self._call_start_by_tool.items() if call_start in recent_bytes}
+        return named_tools - self._named_tools
 
     def _validate_strict_tools(self, tool_format: ToolFormat) -> None:
         """Refuses a strict tool that cannot be enforced before the answer begins, rather than once it is named."""

@@ -89,6 +89,11 @@ class Parser:
         return self._state in (self._parse_reasoning, self._parse_calls_in_reasoning)
 
     @property
+    def may_reason(self) -> bool:
+        """Tells whether the reasoning is open, or may yet be opened."""
+        return self.in_reasoning or self._state == self._parse_opening
+
+    @property
     def written_calls(self) -> str:
         """Returns the text of the answer's calls, once it has ended, if no other text came among them."""
         return self._finder.written_calls if self._finder and not self.in_reasoning else ""

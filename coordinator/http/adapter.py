@@ -81,7 +81,12 @@ def server_sent_event(data: Json, name: str | None = None) -> bytes:
 
 def extra_usage(usage: Usage) -> Json:
     """Returns the fields that RapidMoE adds to each API's `usage`."""
-    return {"mean_refined": usage.mean_refined, "expert_hit_rate": usage.expert_hit_rate}
+    return {
+        "mean_refined": usage.mean_refined,
+        "expert_hit_rate": usage.expert_hit_rate,
+        "draft_tokens": usage.draft_tokens,
+        "accepted_tokens": usage.accepted_tokens,
+    }
 
 
 def answer_as_delta(choice: Choice, index: int = 0) -> Delta:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from rapidmoe.kernels.sparse import SELECTION_SCRATCH_BYTES
 from rapidmoe.layers.common.config import ModelConfig
@@ -19,6 +20,14 @@ _ALL_SPARE_BYTES = 2 * _SPARE_BYTES
 _MIN_SPARE_SLOTS = 8  # However many pools there are, they do not cut each other's spare slots below this.
 _STAGING_BYTES = 32 << 20
 _FLOAT_BYTES = 4
+
+
+class MtpBytes(NamedTuple):
+    """Holds what an MTP head adds to the last layer: its weights, and its part of a KV page and of a state slot."""
+
+    weights: int
+    page: int
+    state: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +53,8 @@ class Footprint:
         expert_row_bytes: One token's input to the routed experts, or their output.
         step_bytes: The temporaries of a full step. This alone is an estimate.
         mailbox_bytes: A mailbox that serves one CPU worker and has no staging trays.
+        mtp: The model's MTP head, if it has one that can be run.
+        has_mtp_loaded: The last layer's sizes include that head.
     """
 
     other_bytes: Sequence[int]
@@ -64,10 +75,12 @@ class Footprint:
     expert_row_bytes: int = 0
     step_bytes: int = 0
     mailbox_bytes: int = 0
+    mtp: MtpBytes | None = None
+    has_mtp_loaded: bool = False
 
     @classmethod
     def of(cls, spec: ModelSpec, kv_bits: KvBits = 16) -> "Footprint":
-        """Measures a model that need not have been downloaded or converted. No second stage is loaded yet."""
+        """Measures a model that need not have been downloaded or converted. No optional part is loaded yet."""
         config = spec.config
         experts = spec.expert_sizes()
         dense = spec.dense_formats()
@@ -99,6 +112,7 @@ class Footprint:
             expert_row_bytes=_FLOAT_BYTES * config.hidden_size,
             step_bytes=_step_bytes(config),
             mailbox_bytes=config.mailbox_shape(STEP_ROWS).bytes,
+            mtp=_mtp_bytes(spec.mtp, kv_bits) if spec.mtp else None,
         )
 
     @property
@@ -130,6 +144,21 @@ class Footprint:
         layers = self.moe_layers(self.layers) if self.second_stage_bytes else []
         count = min(count, len(layers))
         return replace(self, second_stage_layers=tuple(layers[index * len(layers) // count] for index in range(count)))
+
+    def with_mtp(self) -> "Footprint":
+        """Returns the model with its MTP head loaded. All of that head's experts are on the last device."""
+        assert self.mtp
+
+        def with_last_raised(sizes: Sequence[int], by_bytes: int) -> list[int]:
+            return [*sizes[:-1], sizes[-1] + by_bytes]
+
+        return replace(
+            self,
+            other_bytes=with_last_raised(self.other_bytes, self.mtp.weights),
+            page_bytes=with_last_raised(self.page_bytes, self.mtp.page),
+            state_bytes=with_last_raised(self.state_bytes, self.mtp.state),
+            has_mtp_loaded=True,
+        )
 
     def total_page_bytes(self, layers: Iterable[int]) -> int:
         """Returns what one page of the KV pool takes in these layers together."""
@@ -179,6 +208,16 @@ class Footprint:
         """
         largest_bytes = max(*self.base_bytes, self.residual_bytes)
         return largest_bytes * max(min(_STAGING_BYTES // largest_bytes, self.group_experts), 1)
+
+
+def _mtp_bytes(head: ModelSpec, kv_bits: KvBits) -> MtpBytes:
+    """Measures an MTP head. Its output matrix is the model's, and so is not counted."""
+    formats = head.dense_formats()
+    own = [parts for name, parts in (formats.layers[0] | formats.head).items() if name != "output"]
+    dense_bytes = _held_bytes(head.config.layer_tensors(0) | head.config.head_tensors(), own)
+    expert_bytes = head.config.num_experts * head.expert_sizes()[0].base_bytes
+    (layer,) = head.config.decoder_layers
+    return MtpBytes(weights=dense_bytes + expert_bytes, page=layer.page_bytes(kv_bits), state=layer.slot_bytes())
 
 
 def _step_bytes(config: ModelConfig) -> int:

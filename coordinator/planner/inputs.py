@@ -8,7 +8,7 @@ from typing import Literal
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.host_tier import size_host_tier
 from rapidmoe.protocols.errors import RapidMoEError
-from rapidmoe.protocols.plan import Eviction, HostTier, KvBits, embedding_is_in_head
+from rapidmoe.protocols.plan import DraftMode, Eviction, HostTier, KvBits, embedding_is_in_head
 from rapidmoe.protocols.topology import DeviceInfo, Topology
 
 NumaMode = Literal["auto", "local", "spread", "off"]
@@ -31,6 +31,7 @@ class PlanOptions:
     eviction: Eviction = "frequency"
     stream_prefill: int | Literal["auto", "off"] | None = None
     second_stage: int | None = None  # This counts layers.
+    draft: DraftMode = "auto"
     kv_bits: KvBits = 16
     prefix_memory: int | None = None  # This counts bytes.
     prefix_store: str | None = None
@@ -62,6 +63,11 @@ class PlanInputs:
                 f"--second-stage is {self.options.second_stage}, but this model has no second stage. "
                 "`rapidmoe convert --second-stage` adds one to a bundle of the neuron recipe."
             )
+        if self.options.draft == "mtp" and not self.model.mtp:
+            raise RapidMoEError(
+                "--draft mtp needs a head for multi-token prediction, and this model has none that RapidMoE can run. "
+                "--draft ngram works with every model."
+            )
         context = self.options.context
         if context is not None and context > self.model.max_positions:
             raise RapidMoEError(
@@ -92,6 +98,8 @@ class PlanInputs:
         """Returns the host memory that every plan takes: residuals, the embedding, processes and shared regions."""
         total = self.model.total_residual_bytes(self.model.layers) + self.required_host_tier.size_bytes
         if not embedding_is_in_head(self.model.tied_head, [device.name for device in self.devices]):
+            total += self.model.embedding_bytes
+        if self.model.has_mtp_loaded and len(self.devices) > 1:  # The last worker looks tokens up too.
             total += self.model.embedding_bytes
         for device in self.devices:
             total += self.model.mailbox_bytes

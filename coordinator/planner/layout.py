@@ -21,7 +21,7 @@ class MemoryLayout:
 
     @property
     def step_rows(self) -> int:
-        # Decode graphs are recorded for up to 8 rows however short the context is, and a page of rows holds them.
+        # Decode graphs are recorded for up to a page of rows, however short the context is.
         return min(STEP_ROWS, max(self.context, PAGE_TOKENS))
 
     @property
@@ -36,6 +36,11 @@ class MemoryLayout:
     def staging_bytes(self) -> int:
         """Returns the size of each of a mailbox's two staging trays, or 0 if no weights are copied while serving."""
         return self.inputs.model.staging_bytes if self.placement.copies_weights else 0
+
+    @property
+    def manner(self) -> tuple[object, ...]:
+        """Returns the choices that decide its speed: its NUMA mode, whether it streams, and its cached bases."""
+        return self.nodes.mode, self.placement.chunk_rows, [placed.partial_layers for placed in self.placement.devices]
 
     def base_layers_of(self, shard: Shard) -> list[int]:
         """Returns the layers whose bases a CPU worker holds, which are those that have misses."""

@@ -29,6 +29,8 @@ _MIN_CACHED_FRACTION = 0.75
 
 def make_plan(inputs: PlanInputs) -> Plan:
     """Returns the plan for a launch. A plan that does not fit is returned too, and lists its `shortages`."""
+    if _loads_mtp(inputs):
+        inputs = replace(inputs, model=inputs.model.with_mtp())
     longest_context = _find_longest_context(inputs)
     context = _choose_context(inputs, longest_context)
     layout = _choose_layout(inputs, context)
@@ -54,6 +56,8 @@ def make_plan(inputs: PlanInputs) -> Plan:
         shortages=find_shortages(layout),
         second_stage_layers=model.second_stage_layers,
         yarn=inputs.options.yarn,
+        drafts_by_lookup=inputs.options.draft in ("auto", "ngram"),
+        drafts_by_mtp=model.has_mtp_loaded,
     )
 
 
@@ -70,6 +74,16 @@ def find_largest_kv_tokens(inputs: PlanInputs) -> int:
 
     largest = _most_tokens_that(fit, options.kv_tokens or 0)
     return largest if largest >= least_tokens else 0
+
+
+def _loads_mtp(inputs: PlanInputs) -> bool:
+    """Tells whether the MTP head is loaded. By default it is if that costs no context, no base and no streaming."""
+    if inputs.options.draft != "auto" or not inputs.model.mtp:
+        return inputs.options.draft == "mtp"
+    context = _choose_context(inputs, _find_longest_context(inputs))
+    without = _choose_layout(inputs, context)
+    loaded = _choose_layout(replace(inputs, model=inputs.model.with_mtp()), context)
+    return not find_shortages(loaded) and loaded.manner == without.manner
 
 
 def _list_strategies(inputs: PlanInputs) -> list[MemoryStrategy]:

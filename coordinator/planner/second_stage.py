@@ -30,7 +30,7 @@ def add_second_stage(layout: MemoryLayout, lay_out: Callable[[PlanInputs], Memor
 
 def _has_room(before: MemoryLayout, after: MemoryLayout) -> bool:
     """Tells whether the larger layout `after` fits into the spare memory of `before`, and serves in the same way."""
-    if find_shortages(after) or _manner(after) != _manner(before):
+    if find_shortages(after) or after.manner != before.manner:
         return False
     topology = before.inputs.topology
     if not _is_spare(topology.free_bytes, before=host_bytes(before), after=host_bytes(after)):
@@ -42,9 +42,3 @@ def _has_room(before: MemoryLayout, after: MemoryLayout) -> bool:
 def _is_spare(size_bytes: int, *, before: int, after: int) -> bool:
     spare_bytes = max(_USABLE_FRACTION * size_bytes - before, 0)
     return after - before <= _SPARE_FRACTION * spare_bytes
-
-
-def _manner(layout: MemoryLayout) -> tuple[object, ...]:
-    """Returns the choices that decide a layout's speed: its NUMA mode, whether it streams, and its cached bases."""
-    placement = layout.placement
-    return layout.nodes.mode, placement.chunk_rows, [placed.partial_layers for placed in placement.devices]

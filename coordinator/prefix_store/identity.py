@@ -8,7 +8,7 @@ from rapidmoe.store.manifest import json_digest
 from rapidmoe.store.model_store import ModelStore
 
 # This must be raised whenever a device lays its state out differently, or a layer computes different state.
-STATE_LAYOUT_VERSION = 2
+STATE_LAYOUT_VERSION = 3
 
 
 def state_identity(model: ModelStore, plan: Plan, instruction_set: str) -> bytes:
@@ -25,6 +25,7 @@ def state_identity(model: ModelStore, plan: Plan, instruction_set: str) -> bytes
         "config": with_yarn(model.config, plan.yarn),
         "recipe": model.spec.recipe_name,
         "second_stage_layers": plan.second_stage_layers,
+        "has_mtp": plan.drafts_by_mtp,
         "profile": model.profile(),
         "kv_bits": plan.kv_bits,
         "layer_devices": [worker.device.partition(":")[0] for worker in plan.gpu_workers for _ in worker.layers],

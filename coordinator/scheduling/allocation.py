@@ -40,7 +40,6 @@ class ScheduledSegment:
 
     sequence: Sequence
     segment: Segment
-    draft_count: int  # This many of the segment's last tokens are drafts.
     allocation: Allocation
     pages: list[CachedPage] = field(default_factory=list)
     snapshot: Snapshot | None = None

@@ -237,7 +237,7 @@ class BlockManager:
         needs_slot = self._recurrent and allocation.read_slot == allocation.write_slot
         if needs_slot and not self.slots.free:
             return False
-        if not self.reserve(sequence, extra_tokens=len(sequence.draft_tokens)):
+        if not self.reserve(sequence, extra_tokens=len(sequence.drafts.tokens)):
             return False
         if needs_slot:
             allocation.write_slot = self._allocate_slot()
@@ -269,8 +269,10 @@ class BlockManager:
             phase=phase,
             prompt_scores=prompt_scores,
             preceding_tokens=sequence.tokens[max(start - MAX_PRECEDING_TOKENS, 0) : start],
+            draft_count=len(drafts),
+            next_token=sequence.tokens[end] if end < len(sequence.tokens) else None,
         )
-        scheduled = ScheduledSegment(sequence=sequence, segment=segment, draft_count=len(drafts), allocation=allocation)
+        scheduled = ScheduledSegment(sequence=sequence, segment=segment, allocation=allocation)
         allocation.last_in_flight = scheduled
         if sequence.prefix_caching and not drafts:
             scheduled.pages = self._add_full_pages(sequence, start)
@@ -286,7 +288,7 @@ class BlockManager:
         """
         for scheduled in step:
             self._release_copy_source(scheduled.allocation)
-            if not scheduled.draft_count:
+            if not scheduled.segment.draft_count:
                 self._adopt_written_state(scheduled.allocation)
         for scheduled in step:
             if scheduled.snapshot is None:
@@ -307,7 +309,7 @@ class BlockManager:
         if allocation.last_in_flight is scheduled:
             allocation.last_in_flight = None
         still_running = self._allocations.get(sequence) is allocation
-        if scheduled.draft_count and still_running:
+        if scheduled.segment.draft_count and still_running:
             self._settle_drafts(scheduled, kept_tokens)
 
         for entry in scheduled.pages:

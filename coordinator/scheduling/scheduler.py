@@ -38,6 +38,8 @@ class Scheduler:
 
     No sequence may need more than `kv_pages`, so the oldest can always finish. A sequence keeps its slot of recurrent
     state while it runs, so a shortage of slots delays admission but never causes a preemption.
+
+    The decoding sequences are dealt into `micro_batches` steps, so that each stage of a pipeline has one to work on.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Scheduler:
         kv_pages: int,
         step_rows: int,
         max_running: int,
+        micro_batches: int = 1,
         state_slots: int = 0,
         streamed_chunk_rows: int = 0,
         min_snapshot_interval_tokens: int = MIN_SNAPSHOT_INTERVAL_TOKENS,
@@ -64,11 +67,19 @@ class Scheduler:
         self._step_rows = step_rows
         self._streamed_chunk_rows = streamed_chunk_rows
         self._max_running = max_running
+        self._micro_batches = micro_batches
+        self._step_count = 0
         self._last_step_streamed = False
         self._arrival_counter = itertools.count()
         self._arrivals: dict[Sequence, int] = {}
         # These sequences were last admitted while another one, whose turn it was, waited for pages.
         self._out_of_turn: set[Sequence] = set()
+
+    @property
+    def decodes_per_step(self) -> int:
+        """Returns the most decoding sequences that one step takes."""
+        decoding = sum(sequence.phase == "decode" for sequence in self.running)
+        return math.ceil(decoding / self._micro_batches)
 
     def add(self, sequence: Sequence) -> None:
         self._arrivals[sequence] = next(self._arrival_counter)
@@ -103,7 +114,7 @@ class Scheduler:
     def commit(self, scheduled: ScheduledSegment, kept_tokens: int | None = None) -> None:
         """Makes the first `kept_tokens` of a finished segment final, or all of them. Only drafts can be dropped."""
         tokens = scheduled.segment.tokens
-        certain_tokens = len(tokens) - scheduled.draft_count
+        certain_tokens = len(tokens) - scheduled.segment.draft_count
         if kept_tokens is None:
             kept_tokens = len(tokens)
         if not certain_tokens <= kept_tokens <= len(tokens):
@@ -220,8 +231,14 @@ class Scheduler:
         if to_stream and not (to_batch and self._last_step_streamed):
             return ScheduledStep([self._streamed_chunk(to_stream[0])], streamed=True)
         if to_batch:
-            return ScheduledStep(self._batch(to_batch), streamed=False)
+            return ScheduledStep(self._batch(self._one_micro_batch(to_batch)), streamed=False)
         return None
+
+    def _one_micro_batch(self, ready: list[Sequence]) -> list[Sequence]:
+        """Leaves out the decoding sequences beyond one step's share. Those that have waited longest stay."""
+        decoding = [sequence for sequence in ready if sequence.phase == "decode"]
+        postponed = sorted(decoding, key=lambda sequence: sequence.last_step)[self.decodes_per_step :]
+        return [sequence for sequence in ready if sequence not in postponed]
 
     def _streamed_chunk(self, sequence: Sequence) -> ScheduledSegment:
         """Schedules a sequence's next chunk of streamed prefill.
@@ -236,6 +253,7 @@ class Scheduler:
         """Takes every sequence that can decode, and then prefill chunks in the rows that are left."""
         segments: list[ScheduledSegment] = []
         free_rows = self._step_rows
+        self._step_count += 1
         for sequence in self._shortest_first(sequences):
             if free_rows == 0:
                 break
@@ -246,6 +264,7 @@ class Scheduler:
             count = min(sequence.tokens_to_next_cut, free_rows)
             drafts = self._drafts_that_fit(sequence, free_rows - count)
             segments.append(self.blocks.schedule(sequence, count, drafts))
+            sequence.last_step = self._step_count
             free_rows -= count + len(drafts)
         return segments
 
@@ -268,7 +287,7 @@ class Scheduler:
 
         A sequence that has to run kept tokens again gets none, or repeated rejections would make its segment grow.
         """
-        drafts = sequence.draft_tokens
+        drafts = list(sequence.drafts.tokens)
         decodes_one_token = sequence.phase == "decode" and sequence.unscheduled_tokens == 1
         if decodes_one_token and 0 < len(drafts) <= free_rows and self.blocks.reserve_for_drafts(sequence):
             return drafts

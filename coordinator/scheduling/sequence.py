@@ -1,12 +1,24 @@
 """Holds one request's tokens, and how far the scheduler has come with them."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rapidmoe.coordinator.scheduling.history import History
 from rapidmoe.coordinator.scheduling.prefill_plan import PrefillPlan
 from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.steps import SampleRequest, SamplingParams, ScoreRequest
+
+
+class Drafts(NamedTuple):
+    """Holds guesses at the tokens that follow a sequence, for speculative decoding."""
+
+    tokens: tuple[int, ...] = ()
+    masks: tuple[bytes, ...] = ()  # Under a grammar, each says what may follow one of the tokens.
+    next_from_mtp: int = 0  # The step that checks them is to bring this many new ones from the MTP head.
+
+
+NO_DRAFTS = Drafts()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,6 +42,7 @@ class Sequence:
         logprobs: See `SampleRequest`.
         prompt_logprobs: Unless it is None, the prompt's tokens are scored, with so many top tokens at each position.
         token_mask: See `SampleRequest`. It applies to the next token.
+        drafts: They may join its next decode segment. The commit says how many were right.
     """
 
     tokens: list[int]
@@ -47,16 +60,16 @@ class Sequence:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     token_mask: bytes | None = None
+    drafts: Drafts = NO_DRAFTS
 
     # These tokens were cached, or are in a step that has been sent.
     scheduled_tokens: int = field(default=0, init=False)
     # These tokens came from the prefix cache before its first step. A preemption does not change the count.
     cached_tokens: int = field(default=0, init=False)
-    # These guesses at the next tokens may join its next decode segment. The commit says how many were right.
-    draft_tokens: list[int] = field(default_factory=list, init=False)
     prefill_plan: PrefillPlan = field(default=PrefillPlan(), init=False)
     phase: Phase = field(default="prefill", init=False)  # This is the phase of its next segment.
     awaits_token: bool = field(default=False, init=False)  # Its last token is scheduled, and the next is not known.
+    last_step: int = field(default=0, init=False)  # The scheduler last put it into the step of this number.
     started: bool = field(default=False, init=False)  # It has been in a step.
     started_since_admission: bool = field(default=False, init=False)
 
@@ -102,15 +115,14 @@ class Sequence:
         """Tells whether its prompt would be streamed if none of it were cached."""
         return self.stream_from is not None and self.decode_from >= self.stream_from
 
-    def append(self, token: int, token_mask: bytes | None = None, draft_tokens: Iterable[int] = ()) -> None:
+    def append(self, token: int, token_mask: bytes | None = None, drafts: Drafts = NO_DRAFTS) -> None:
         """Adds a sampled token, so that the sequence can be scheduled again.
 
-        `token_mask` limits the token that is sampled next, and None allows any. `draft_tokens` are guesses at the
-        tokens that follow, for speculative decoding.
+        `token_mask` limits the token that is sampled next, and None allows any.
         """
         self._add_to_answer(token)
         self.token_mask = token_mask
-        self.draft_tokens = list(draft_tokens)
+        self.drafts = drafts
         self.awaits_token = False
 
     def accept_drafts(self, tokens: list[int]) -> None:
@@ -155,6 +167,8 @@ class Sequence:
             token_counts=self._history.token_counts() if self._history else None,
             token_mask=self.token_mask,
             logprobs=self.logprobs,
+            draft_masks=list(self.drafts.masks),
+            mtp_drafts=self.drafts.next_from_mtp,
         )
 
     def continue_from(self, position: int) -> None:

@@ -1,10 +1,10 @@
 """Holds one device's expert cache, and plays its part in each step."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +21,13 @@ from rapidmoe.layers.common.spec import table_name
 from rapidmoe.layers.ffn import PRESET_EXPERTS
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import Transfers
+from rapidmoe.protocols.steps import MAX_GRAPH_ROWS
 from rapidmoe.store.model_store import ModelStore
 from rapidmoe.weights.expert_reader import read_experts
 from rapidmoe.weights.planes import ExpertFormat
+
+# A step of at most this many rows is not scheduled. Its misses are too few to repay a millisecond of Python a layer.
+MAX_UNSCHEDULED_ROWS = MAX_GRAPH_ROWS
 
 
 class _LayerBases(NamedTuple):
@@ -46,9 +50,9 @@ class ExpertCache:
     """Owns the pools of slots for a device's partly resident layers. An `index` is a layer's position among those.
 
     A step runs in one of two ways. A scheduled step reads each layer's routing on the host, divides the misses between
-    the CPU and copies, and prefetches. A replayed graph cannot stop for that. It sends every miss to the CPU and
-    records its routing on the device, and the cache learns from the record afterwards. Until `measure` has run, no
-    step is scheduled.
+    the CPU and copies, and prefetches. A small step, which may be a replayed graph, does not stop for that. It sends
+    every miss to the CPU and records its routing on the device, and the cache learns from the record afterwards. Until
+    `measure` has run, no step is scheduled.
 
     Attributes:
         paths: The path by which each layer's bases reach its pool.
@@ -134,10 +138,10 @@ class ExpertCache:
                 by_format[path.format] = meter.measure()
         self.costs = [by_format[path.format] for path in self.paths]
 
-    def begin_step(self, inputs: Intermediates[NDArray[np.float32]], eager: bool) -> None:
-        """Prepares for a step of these `inputs`. Only an eager one, which is not a replayed graph, can be scheduled."""
+    def begin_step(self, inputs: Intermediates[NDArray[np.float32]]) -> None:
+        """Prepares for a step of these `inputs`, and decides whether it is scheduled."""
         self.allocator.promote_arrivals()
-        if eager and self.costs is not None:
+        if len(inputs.hidden) > MAX_UNSCHEDULED_ROWS and self.costs is not None:
             self._scheduled_counts = _MissCounts(len(inputs.hidden))
             self._carried = inputs.carried
             return
@@ -186,8 +190,7 @@ class ExpertCache:
 
         It also updates the eviction policy, and starts to copy in better experts, as many as the misses allow.
         """
-        experts = self.device.download(self._recorded.experts[:, :rows]).numpy()
-        weights = self.device.download(self._recorded.weights[:, :rows]).numpy()
+        experts, weights = self._download([recorded[:, :rows] for recorded in self._recorded])
         is_absent = self._host_tables[:, None] == ABSENT
         counts = _MissCounts(rows)
         counts.missed = np.take_along_axis(is_absent, experts, axis=2).sum(axis=(0, 2), dtype=np.int32)
@@ -199,13 +202,10 @@ class ExpertCache:
         """Decides where a layer's experts run, and prefetches. Returns the copies that this layer must wait for."""
         assert self.costs is not None
         assert self._scheduled_counts is not None
-        device = self.device
-        # The next layers' routers run on this layer's input. All are queued before the first download waits.
+        # The next layers' routers run on this layer's input.
         next_layers = range(index + 1, len(self._layers))[:PREFETCH_DEPTH]
-        predictions = [self._predict(later, x) for later in next_layers]
-        experts = device.download(routing.experts).numpy()
-        weights = device.download(routing.weights).numpy()
-        predicted_loads = [self._loads(device.download(predicted).numpy()) for predicted in predictions]
+        experts, weights, *predictions = self._download([*routing, *(self._predict(later, x) for later in next_layers)])
+        predicted_loads = [self._loads(predicted) for predicted in predictions]
 
         self.allocator.observe(index, experts[None], weights[None])
         self._time_layer(index)
@@ -219,6 +219,11 @@ class ExpertCache:
         counts.copied += schedule.copied[experts].sum(axis=1, dtype=np.int32)
         counts.prefetched += schedule.prefetched[experts].sum(axis=1, dtype=np.int32)
         return schedule.awaited
+
+    def _download(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        """Brings tensors of one shape and of 32-bit values to the host in one copy."""
+        words = self.device.download(torch.stack([tensor.view(torch.int32) for tensor in tensors]))
+        return [part.view(tensor.dtype).numpy() for part, tensor in zip(words, tensors, strict=True)]
 
     def _predict(self, index: int, x: Tensor) -> Tensor:
         """Returns the experts [rows, top-k] that a later layer is likely to use. Preset ones are certain."""

@@ -38,7 +38,7 @@ class Stream:
     def pin(self, cpus: Sequence[int], /) -> bool:
         """Pins thread n to cpus[n], where thread 0 is the caller. Returns whether every pin was allowed."""
 
-    def add_graph_memory(self, array: NDArray[np.uint8], /) -> None: ...
+    def add_graph_memory(self, array: NDArray[Any], /) -> None: ...
     def start_recording(self) -> None:
         """Has later kernel calls recorded instead of run, until `stop_recording`."""
 

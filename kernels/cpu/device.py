@@ -1,6 +1,7 @@
 """Implements the `cpu` device, which runs C++ kernels on a pool of threads."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -33,14 +34,15 @@ class CpuDevice(InHostMemory):
         return torch.from_numpy(self._host.hold(array))
 
     def capture(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        """Records the C++ kernel calls that `step` makes, without running them, and returns a function that does.
+        """Returns a function that runs the C++ kernel calls of `step`, without Python.
 
-        Every replay overwrites and returns the same output tensors.
+        It records them when it is first called, which takes no longer than running the step in Python would.
         """
-        graph, out = self._results.record(step)
+        record = cache(partial(self._results.record, step))
 
         def replay() -> Outputs:
+            graph, outputs = record()
             graph.replay()
-            return out
+            return outputs
 
         return replay

@@ -31,6 +31,7 @@ class Results:
     def __init__(self, stream: _native.Stream) -> None:
         self._stream = stream
         self._recording = False
+        self._loans: list[Callable[[], object]] = []  # Each gives a block back, unless it has already done so.
         self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._free_by_size: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
@@ -42,7 +43,7 @@ class Results:
         free = self._free_by_size[block_bytes]
         block = free.pop() if free else self._cut(block_bytes)
         lent = block[:size_bytes]  # The tensor and all its views keep this array alive.
-        weakref.finalize(lent, free.append, block)
+        self._loans.append(weakref.finalize(lent, free.append, block))
         return torch.from_numpy(lent).view(dtype).view(shape)
 
     def record(self, step: Callable[[], _Outputs]) -> tuple[_native.Graph, _Outputs]:
@@ -54,6 +55,8 @@ class Results:
         finally:
             self._recording = False
             graph = self._stream.stop_recording()
+            while self._loans:
+                self._loans.pop()()
         return graph, outputs
 
     def _cut(self, size_bytes: int) -> NDArray[np.uint8]:

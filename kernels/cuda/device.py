@@ -1,9 +1,9 @@
 """Implements the `cuda` device.
 
-Every operation only queues work on the GPU's stream, and `download` alone waits for it.
+Every operation only queues work on the GPU's stream, and only `download` and `synchronize` wait for it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +16,16 @@ from rapidmoe.kernels.cuda.experts import CudaExperts
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.kernels.cuda.packing import Packer
-from rapidmoe.kernels.device import Outputs
+from rapidmoe.kernels.device import Candidates, Outputs
+from rapidmoe.kernels.views import cut_like, packed_bytes
+
+_CANDIDATES = 64
 
 
 class CudaDevice:
     """Implements `Device`."""
 
-    graph_rows = (1, 2, 4, 8)
+    graph_rows = (1, 2, 4, 8, 16, 32)
 
     def __init__(self, gpu: Gpu, handoff: Handoff) -> None:
         self._gpu = gpu
@@ -31,6 +34,7 @@ class CudaDevice:
         self.dense = CudaDense(gpu, packer)
         self.experts = CudaExperts(gpu, packer)
         self.cpu = CudaChannel(handoff)
+        self._downloads = torch.empty(0, dtype=torch.uint8)
 
     def load_array(self, array: NDArray[Any]) -> Tensor:
         # The array may be a read-only mapping of a file, about which torch would warn, so it is copied first.
@@ -43,6 +47,24 @@ class CudaDevice:
         """Waits for the GPU, raises if a CPU worker failed or refused a request, and copies the tensor to the host."""
         self._handoff.end_step()
         return tensor.cpu()
+
+    def pinned(self, size_bytes: int) -> Tensor:
+        return self._gpu.pinned(size_bytes)
+
+    def download_later(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Queues copies into one pinned buffer. If that has to grow, it does so in the warm-up before a capture."""
+        if packed_bytes(tensors) > len(self._downloads):
+            self._downloads = self.pinned(packed_bytes(tensors))
+        targets = cut_like(self._downloads, tensors)
+        return [target.copy_(tensor, non_blocking=True) for target, tensor in zip(targets, tensors, strict=True)]
+
+    def synchronize(self) -> None:
+        self._handoff.end_step()
+
+    def candidates(self, logits: Tensor, temperatures: Tensor) -> Candidates:
+        """Runs on torch's own kernels, for their top-k."""
+        top = logits.topk(min(_CANDIDATES, logits.shape[1]), sorted=False)
+        return Candidates(top.indices, top.values, (logits / temperatures[:, None]).logsumexp(1))
 
     def warm_up(self, step: Callable[[], object]) -> None:
         """Runs the step once so that Triton compiles its kernels. No request reaches the CPU workers."""

@@ -17,7 +17,7 @@ from rapidmoe.launch.hardware.topology import shipped_topologies
 from rapidmoe.launch.model.sources import RecipeChoice
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.moe.recipes import RecipeName
-from rapidmoe.protocols.plan import Eviction
+from rapidmoe.protocols.plan import DraftMode, Eviction
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -128,6 +128,12 @@ def planning(command: Callable[..., None]) -> Callable[..., None]:
         metavar="auto|off|N",
         callback=parsers.parse_stream_prefill,
         help="Stream prompts from a measured length, never, or from N tokens; default: auto on GPUs.",
+    )
+    @click.option(
+        "--draft",
+        type=click.Choice(get_args(DraftMode)),
+        default="auto",
+        help="Speculative decoding; default: auto, which uses prompt lookup, and any MTP head if memory is spare.",
     )
     @click.option("--kv-bits", type=click.Choice([16, 8]), default=16, help="Bits for each value in the KV cache.")
     @click.option(

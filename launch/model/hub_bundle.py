@@ -27,8 +27,7 @@ class HubBundle:
     def __init__(self, model: HubModel, snapshot: hub.Snapshot) -> None:
         self._model = model
         self._snapshot = snapshot
-        manifest = read_manifest(snapshot.folder)
-        self.spec = ModelSpec.of_bundle(manifest.config, manifest.origin.recipe, manifest.stages)
+        self.spec = ModelSpec.of_manifest(read_manifest(snapshot.folder))
 
     def fetch(self) -> Bundle:
         """Downloads what is missing, if the disk has room for it, and opens the bundle."""

@@ -53,9 +53,9 @@ def resolve_model(name: str, recipe: RecipeChoice = "auto") -> ModelStore | Pend
     elif recipe == "auto":
         recipe = DEFAULT_RECIPE
     if recipe != "exact":
-        return PendingModel(
-            source=source, spec=ModelSpec.of_bundle(recognize(source.headers).config.narrowed(), recipe)
-        )
+        model = recognize(source.headers)
+        spec = ModelSpec.of_bundle(model.config.narrowed(), recipe, has_mtp=model.mtp_layers > 0)
+        return PendingModel(source=source, spec=spec)
     store = GgufStore(source.headers, source.served_name)
     return store if source.is_on_disk() else PendingModel(source=source, spec=store.spec)
 

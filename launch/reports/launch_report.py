@@ -19,6 +19,7 @@ def log_plan(plan: Plan, *, refine: float | None, instruction_set: str) -> None:
     log.info("Context %d, %s, %s kernels, NUMA %s.", plan.context, quality, instruction_set, plan.numa)
     state_slots = f" and {plan.state_slots} slots of recurrent state" if plan.state_slots else ""
     log.info("All sequences share a KV pool of %d tokens%s.", plan.kv_tokens, state_slots)
+    log.info("%s", describe_drafts(plan))
     tier = plan.host_tier
     if tier.pages:
         log.info("Up to %s of host memory keeps %d tokens of evicted prefixes.", gib(tier.size_bytes), tier.tokens)
@@ -26,6 +27,13 @@ def log_plan(plan: Plan, *, refine: float | None, instruction_set: str) -> None:
         log.info("Once loaded, it times some long prompts, streamed and not. --stream-prefill off or N skips that.")
     elif (plan.transfers.stream_from or 0) >= plan.context:
         log.warning("No prompt will be streamed: --stream-prefill is longer than the context allows.")
+
+
+def describe_drafts(plan: Plan) -> str:
+    """Says in a sentence where speculative decoding gets its drafts."""
+    sources = {"prompt lookup": plan.drafts_by_lookup, "the MTP head": plan.drafts_by_mtp}
+    used = " and ".join(name for name, is_used in sources.items() if is_used)
+    return f"Speculative decoding drafts by {used}." if used else "Speculative decoding is off."
 
 
 def _describe_gpu_worker(worker: GpuWorkerPlan) -> str:

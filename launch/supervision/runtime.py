@@ -2,7 +2,7 @@
 
 import logging
 import os
-import tempfile
+import socket
 from collections.abc import Container, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from rapidmoe.launch.supervision.listener import Listener
 from rapidmoe.launch.supervision.supervisor import Supervisor
-from rapidmoe.process.lifeline import remove_leftovers
 from rapidmoe.protocols.api import SamplingOptions
 from rapidmoe.protocols.control import CoordinatorStart, CpuWorkerStart, GpuWorkerStart, PrefixStoreSettings, WebAccess
 from rapidmoe.protocols.errors import RapidMoEError
@@ -23,7 +22,6 @@ from rapidmoe.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
 
-_MAX_TEMP_FOLDER_LENGTH = 70  # A socket's whole path has at most 107 bytes.
 _FLUSH_TIMEOUT_S = 10.0
 
 
@@ -85,16 +83,13 @@ def running(
     stop_cause = "the server is shutting down"
     needs_flush = False
     host_tier_fd = create_frames(plan.host_tier)
-    socket_folder = _make_socket_folder()
-    steps_socket = f"{socket_folder}/steps"
-    steps_endpoint = f"ipc://{steps_socket}"
-    temporary_paths = [steps_socket, socket_folder]
+    coordinator_ends, worker_ends = zip(*(socket.socketpair() for _ in plan.gpu_workers), strict=True)
     try:
         workers = _start_workers(
             supervisor,
             model,
             plan,
-            steps_endpoint=steps_endpoint,
+            steps_fds=[end.fileno() for end in worker_ends],
             host_tier_fd=host_tier_fd,
             eager_devices=eager_devices,
         )
@@ -114,13 +109,12 @@ def running(
             logs_requests=settings.logs_requests,
             listener_fd=settings.listener.socket.fileno(),
             http_fd=settings.http.socket.fileno() if settings.http else None,
-            steps_endpoint=steps_endpoint,
-            leftovers=temporary_paths + settings.listener.leftovers,
+            steps_fds=[end.fileno() for end in coordinator_ends],
+            leftovers=settings.listener.leftovers,
         )
-        supervisor.start_coordinator(start, [start.listener_fd, start.http_fd, host_tier_fd])
+        supervisor.start_coordinator(start, [start.listener_fd, start.http_fd, host_tier_fd, *start.steps_fds])
         ready = supervisor.await_ready()
         _log_streaming(plan, ready.stream_from)
-        remove_leftovers(temporary_paths)  # Every worker has connected.
         needs_flush = settings.prefix_store is not None
         yield supervisor
     except RapidMoEError as error:
@@ -133,15 +127,11 @@ def running(
                 supervisor.flush(_FLUSH_TIMEOUT_S)
         finally:
             supervisor.stop(stop_cause)
-            remove_leftovers(temporary_paths)
+            # They were kept open so that no child would fail, and be blamed, because another had died.
+            for end in (*coordinator_ends, *worker_ends):
+                end.close()
             if host_tier_fd is not None:
                 os.close(host_tier_fd)
-
-
-def _make_socket_folder() -> str:
-    """Creates a private temporary folder whose path is short enough to hold a Unix socket."""
-    is_too_long = len(tempfile.gettempdir()) > _MAX_TEMP_FOLDER_LENGTH
-    return tempfile.mkdtemp(prefix="rapidmoe-", dir="/tmp" if is_too_long else None)
 
 
 def _start_workers(
@@ -149,7 +139,7 @@ def _start_workers(
     model: ModelStore,
     plan: Plan,
     *,
-    steps_endpoint: str,
+    steps_fds: list[int],
     host_tier_fd: int | None,
     eager_devices: Container[str],
 ) -> list[WorkerStatus]:
@@ -163,7 +153,7 @@ def _start_workers(
                 plan=plan,
                 index=index,
                 eager=gpu_worker.device in eager_devices,
-                steps_endpoint=steps_endpoint,
+                steps_fd=steps_fds[index],
                 mailbox_fd=channels.mailbox_fds[index],
                 doorbell_fds=[channels.doorbell_fds[refiner] for refiner in gpu_worker.cpu_workers or [index]],
                 inbound_fd=channels.link_fds[index - 1] if index > 0 else None,
@@ -173,7 +163,7 @@ def _start_workers(
             )
             fds = [start.mailbox_fd, *start.doorbell_fds, start.inbound_fd, start.outbound_fd, *start.cpu_worker_fds]
             name = f"{worker_kind(gpu_worker.device)} {index}"
-            pid = supervisor.start_worker("gpu_worker", name, start, [*fds, host_tier_fd])
+            pid = supervisor.start_worker("gpu_worker", name, start, [*fds, start.steps_fd, host_tier_fd])
             workers.append(_describe_worker(gpu_worker, pid))
         for index, cpu_worker in enumerate(plan.cpu_workers):
             pid = _start_cpu_worker(supervisor, model_path=model_path, plan=plan, index=index, channels=channels)

@@ -126,7 +126,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
 
     def __post_init__(self) -> None:
         require_whole_groups("hidden size", self.hidden_size)
-        require(all(kind in NARROW_KINDS for _, kind in self.narrow_matrices), "it has a narrow matrix of an unknown type")
+        require(
+            all(kind in NARROW_KINDS for _, kind in self.narrow_matrices), "it has a narrow matrix of an unknown type"
+        )
         require(len(self.moe_layers) > 0, "none of its layers has experts")
         # One mailbox and one set of buffers serve all the layers.
         shapes = {(moe.num_experts, moe.expert_width, moe.router.top_k) for moe in self.moe_blocks.values()}
@@ -238,7 +240,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True):
 
         Error feedback fits the head to its inputs, which would make it a worse embedding.
         """
-        declared = [self._output_tensor(), *(layer.tensors(self.hidden_size, self.residual) for layer in self.decoder_layers)]
+        declared = [
+            self._output_tensor(),
+            *(layer.tensors(self.hidden_size, self.residual) for layer in self.decoder_layers),
+        ]
         kinds = {name: spec.kind for specs in declared for name, spec in specs.items() if spec.kind in NARROW_KINDS}
         return structs.replace(self, narrow_matrices=tuple(kinds.items()), tied_head=False)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from rapidmoe.layers.common.spec import Table
+from rapidmoe.models.common import mtp
 from rapidmoe.models.common.names import USUAL_NAMES
 from rapidmoe.models.common.registry import RecognizedModel
 from rapidmoe.protocols.errors import RapidMoEError
@@ -39,6 +40,15 @@ class TensorFinder:
             self._transforms = {}
             layer_prefixes = [f"blk.{layer}."]
         self._prefixes = [""] if layer is None else layer_prefixes
+
+    @classmethod
+    def for_mtp_head(cls, source: Source, model: RecognizedModel) -> "TensorFinder":
+        """Returns a finder for the first layer of multi-token prediction, and for the tensors around it."""
+        finder = cls(source, model, found=set(), layer=model.config.num_layers)
+        if isinstance(source, Checkpoint):
+            finder._prefixes += [prefix + inner for prefix in _MTP_PREFIXES for inner in ("layers.0.", "")]
+        finder._names = finder._names | (mtp.CHECKPOINT_NAMES if isinstance(source, Checkpoint) else mtp.GGUF_NAMES)
+        return finder
 
     def has(self, role: str) -> bool:
         return self._find(role) is not None

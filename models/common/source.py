@@ -1,16 +1,31 @@
 """Presents a checkpoint or a GGUF file as the tensors that its layers declare."""
 
+import logging
+from typing import NamedTuple
+
 import numpy as np
 
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.layers.common.spec import LazyTensors, table_name
 from rapidmoe.layers.common.streams import HEAD_BRANCH
 from rapidmoe.models.common.finder import TensorFinder, find_mtp_head, refuse_unused_tensors
-from rapidmoe.models.common.registry import recognize
+from rapidmoe.models.common.mtp import mtp_config
+from rapidmoe.models.common.registry import RecognizedModel, recognize
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights.lazy_tensor import LazyTensor, StoredMatrix
 from rapidmoe.weights.row_table import Shards
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import Floats, StoredTensor
+
+log = logging.getLogger(__name__)
+
+
+class MtpSource(NamedTuple):
+    """Holds the tensors of an MTP head that can be run, in the form in which `SourceModel` has a model's."""
+
+    config: ModelConfig
+    tensors: LazyTensors  # These are the layer's, and those that read its output.
+    experts: list[list[StoredMatrix]]
 
 
 class SourceModel:
@@ -22,6 +37,7 @@ class SourceModel:
         experts: By layer and expert, where gate, up and down are stored.
         tables: Where each of the config's tables is stored.
         mtp: The tensors of any head for multi-token prediction, by their names in the source.
+        mtp_head: That head, if RapidMoE can run it.
     """
 
     def __init__(self, source: Source) -> None:
@@ -59,6 +75,7 @@ class SourceModel:
                 ]
                 self._expert_biases[layer] = moe.read_expert_biases(finder, config.hidden_size)
         self.mtp = find_mtp_head(source, model)
+        self.mtp_head = _read_mtp_head(source, model) if self.mtp else None
         refuse_unused_tensors(source, model, found | self.mtp.keys())
 
     def read_expert(self, layer: int, expert: int) -> list[Floats]:
@@ -69,6 +86,23 @@ class SourceModel:
         """Returns an MoE layer's `ExpertShape.bias_tensors`."""
         specs = self.config.expert_shape.bias_tensors()
         return {name: self._expert_biases[layer][name].read().reshape(spec.shape) for name, spec in specs.items()}
+
+
+def _read_mtp_head(source: Source, model: RecognizedModel) -> MtpSource | None:
+    """Returns the source's MTP head, or None if it is not what `mtp_config` describes. The model runs without it."""
+    config = mtp_config(model.config)
+    if config is None:
+        return None
+    hidden_size = config.hidden_size
+    finder = TensorFinder.for_mtp_head(source, model)
+    try:
+        tensors = config.decoder_layers[0].read(finder, hidden_size, config.residual)
+        tensors |= config.residual.read(finder, HEAD_BRANCH, hidden_size)
+        experts = [config.moe.find_expert(finder, hidden_size, expert) for expert in range(config.num_experts)]
+    except RapidMoEError as error:
+        log.debug("The MTP head cannot be run: %s", error)
+        return None
+    return MtpSource(config, tensors, experts)
 
 
 def _require_tied(head: StoredTensor, embedding: LazyTensor) -> None:

@@ -4,8 +4,8 @@ import torch
 
 from rapidmoe.kernels.cpu import _native, panels
 from rapidmoe.kernels.cpu.dense import CpuDense
-from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.kernels.cpu.host import instruction_set
+from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.weights import synthetic
 from rapidmoe.weights.blocks import MixedMatrix, quantize_matrix

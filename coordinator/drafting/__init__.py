@@ -1,0 +1,1 @@
+"""Proposes the draft tokens of speculative decoding, and decides how many are worth checking."""

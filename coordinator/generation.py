@@ -136,19 +136,25 @@ class GenerationRun:
                 if generation.request.max_tokens == 0:
                     answer.finish_empty()
                     break
-                self._add_tokens(generation, progress.outcome)
+                await self._take_tokens(generation, progress.outcome, grammar)
                 if answer.finish_reason:
                     break
-                drafts = await self._next_drafts(generation, progress.outcome, grammar)
-                self._engine.append_token(sequence, progress.outcome.tokens[-1], _token_mask(answer, grammar), drafts)
 
-    def _add_tokens(self, generation: Generation, outcome: Outcome) -> None:
-        """Adds a step's sampled tokens to an answer, one at a time, until they or the answer end."""
-        for index in range(len(outcome.tokens)):
+    async def _take_tokens(self, generation: Generation, outcome: Outcome, grammar: Grammar | None) -> None:
+        """Adds a step's sampled tokens to an answer. Unless that ends, it has the sequence scheduled again."""
+        answer = generation.answer
+        deltas: list[Delta] = []
+        while len(deltas) < len(outcome.tokens) and not answer.finish_reason:
             generation.timer.observe_token()
-            self._emit(replace(generation.answer.push(outcome, index), index=generation.index))
-            if generation.answer.finish_reason:
-                return
+            deltas.append(answer.push(outcome, index=len(deltas)))
+        try:
+            if not answer.finish_reason:
+                drafts = await self._next_drafts(generation, outcome, grammar)
+                self._engine.append_token(generation.sequence, outcome.tokens[-1], _token_mask(answer, grammar), drafts)
+                await asyncio.sleep(0)  # The next step leaves first, and runs while the client is written to.
+        finally:
+            for delta in deltas:
+                self._emit(replace(delta, index=generation.index))
 
     async def _next_drafts(self, generation: Generation, outcome: Outcome, grammar: Grammar | None) -> Drafts:
         """Moves the drafter and any grammar past a step's tokens, and returns the drafts for the next step."""

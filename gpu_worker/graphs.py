@@ -32,6 +32,11 @@ class StepOutputs(NamedTuple):
     head_inputs: Floats | None = None  # [rows, hidden]: what the head's matrix multiplies
     logits: Logits | None = None  # A graph has already computed those of every row.
 
+    def first_rows(self, rows: int) -> "StepOutputs":
+        """Leaves out the rows that padded a step."""
+        head_inputs = None if self.head_inputs is None else self.head_inputs[:rows]
+        return StepOutputs(self.values.map(lambda array: array[:rows]), self.refined[:rows], head_inputs, self.logits)
+
 
 class DecodeGraph:
     """Runs steps of up to `rows` tokens, of any number of sequences, through `forward` and any `head`.
@@ -92,28 +97,30 @@ class DecodeGraph:
                 )
             first += len(segment.tokens)
 
-        downloads, unscaled_logits = self._replay()
+        outputs = self._replay()
         self._device.synchronize()
-        refined, *arrays = (tensor.numpy()[:rows] for tensor in downloads)
-        outputs = self._widths.with_values(arrays[: len(self._inputs)])
-        if unscaled_logits is None:
-            return StepOutputs(outputs, refined)
-        head_inputs, *candidates = arrays[len(self._inputs) :]
-        return StepOutputs(
-            outputs, refined, head_inputs, Logits(self._device, unscaled_logits, self._logit_scale, candidates)
-        )
+        return outputs if rows == self.rows else outputs.first_rows(rows)
 
-    def _step(self) -> tuple[list[Tensor], Tensor | None]:
-        """Queues the step. Returns what `run` unpacks, and any logits, which stay on the device."""
+    def _step(self) -> StepOutputs:
+        """Queues the step, and returns where its outputs will be."""
         device = self._device
         temperatures, values, batch = self._cut(device.upload(self._buffer))
-        outputs = self._forward(values, batch)
+        values = self._forward(values, batch)
         if self._head is None:
-            return device.download_later([batch.refined, *outputs]), None
-        head_inputs = self._head.read(outputs.hidden)
-        logits = self._head.unscaled_logits(head_inputs)
-        candidates = device.candidates(logits, temperatures) or ()
-        return device.download_later([batch.refined, *outputs, head_inputs, *candidates]), logits
+            refined, *arrays = device.download_later([batch.refined, *values])
+            return StepOutputs(self._widths.with_values(arrays), refined)
+
+        head_inputs = self._head.read(values.hidden)
+        unscaled = self._head.unscaled_logits(head_inputs)
+        candidates = device.candidates(unscaled, temperatures)
+        for_sampling = candidates or [unscaled]
+        downloads = device.download_later([*for_sampling, batch.refined, head_inputs, *values])
+        refined, head_array, *arrays = downloads[len(for_sampling) :]
+        if candidates:
+            logits = Logits.on_device(device, unscaled, self._logit_scale, downloads[: len(candidates)])
+        else:
+            logits = Logits(downloads[0].__getitem__, self._logit_scale)
+        return StepOutputs(self._widths.with_values(arrays), refined, head_array, logits)
 
     def _cut(self, buffer: Tensor) -> tuple[Tensor, Intermediates[Tensor], Batch]:
         """Views the inputs in their buffer, or in its copy on the device."""

@@ -68,7 +68,7 @@ class Head:
         unscaled = self._lm_head.unscaled_logits(self._device.upload(torch.from_numpy(head_inputs)))
         self._device.synchronize()
         self.logits_s += time.perf_counter() - began
-        return Logits(self._device, unscaled, self._lm_head.config.logit_scale)
+        return Logits.on_device(self._device, unscaled, self._lm_head.config.logit_scale)
 
     def _score(self, head_inputs: Floats, request: ScoreRequest, counts: Counts) -> Outcome:
         """Returns, for each row, the likeliest next token and the logprob of the token that the request names."""

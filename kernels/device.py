@@ -460,8 +460,8 @@ class Device(Protocol):
     def pinned(self, size_bytes: int) -> Tensor:
         """Returns bytes of host memory whose `upload` can be recorded, and then reads what they hold at each replay."""
 
-    def download_later(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Returns tensors in host memory that hold these ones' values after `synchronize`. It can be recorded.
+    def download_later(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        """Returns arrays in host memory that hold these tensors' values after `synchronize`. It can be recorded.
 
         They last until it is called or replayed again.
         """
@@ -496,8 +496,8 @@ class InHostMemory:
     def pinned(self, size_bytes: int) -> Tensor:
         return torch.zeros(size_bytes, dtype=torch.uint8)
 
-    def download_later(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return list(tensors)
+    def download_later(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        return [tensor.numpy() for tensor in tensors]
 
     def synchronize(self) -> None:
         pass

@@ -32,14 +32,14 @@ class Embedding:
         self._scale = np.float32(model.config.embedding_scale)
         self._streams = model.config.residual.streams
         self._look_up = TableLookup(model.config, model.tables())
-        self._read_rows: Callable[[list[int]], QuantMatrix]
+        self._read_rows: Callable[[list[int]], NDArray[np.float32]]
         if tied_head:
-            self._read_rows = partial(panels.read_rows, tied_head.output)
+            self._read_rows = lambda tokens: panels.read_rows(tied_head.output, tokens).dequantize()
         else:
             (mapped,) = model.part(EMBEDDING).matrices["embedding"].parts
             # A bundle's matrix is mapped from its file. It is copied, so that no step has to wait for the disk.
             own_data = np.require(mapped.data, requirements=["OWNDATA", "WRITEABLE"])
-            self._read_rows = replace(mapped, data=own_data).__getitem__
+            self._read_rows = replace(mapped, data=own_data).row_reader()
 
     def __call__(self, runs: TokenRuns) -> Intermediates[NDArray[np.float32]]:
         """Returns the first layer's input for each token of each run. Every residual stream starts as the embedding."""
@@ -48,4 +48,4 @@ class Embedding:
 
     def rows(self, tokens: list[int]) -> NDArray[np.float32]:
         """Returns the tokens' embeddings, [tokens, hidden size]."""
-        return self._read_rows(tokens).dequantize() * self._scale
+        return self._read_rows(tokens) * self._scale

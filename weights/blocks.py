@@ -1,6 +1,6 @@
 """Matrices in ggml's block types, and experts that are made of them. docs/internals/bundle.md describes the blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,6 +101,19 @@ class QuantMatrix:
         if self.row_scales is not None:
             padded *= self.row_scales.reshape(-1, 1)
         return padded[:, : self.columns].reshape(*self.data.shape[:-1], self.columns)
+
+    def row_reader(self) -> Callable[[list[int]], NDArray[np.float32]]:
+        """Returns a function that dequantizes some rows.
+
+        Every decode step reads a row of the embedding while the CPU's caches are cold, where the general way takes 0.2
+        ms. So a bundle's type gets a short one.
+        """
+        if self.kind != Q8_0:
+            return lambda rows: self[rows].dequantize()
+        blocks = self.data.view([("scale", np.float16, (1,)), ("levels", np.int8, 32)])
+        scales = blocks["scale"]
+        levels = blocks["levels"]
+        return lambda rows: np.multiply(levels[rows], scales[rows], dtype=np.float32).reshape(len(rows), self.columns)
 
 
 @dataclass(frozen=True, eq=False)

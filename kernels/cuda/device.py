@@ -51,12 +51,14 @@ class CudaDevice:
     def pinned(self, size_bytes: int) -> Tensor:
         return self._gpu.pinned(size_bytes)
 
-    def download_later(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def download_later(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
         """Queues copies into one pinned buffer. If that has to grow, it does so in the warm-up before a capture."""
         if packed_bytes(tensors) > len(self._downloads):
             self._downloads = self.pinned(packed_bytes(tensors))
         targets = cut_like(self._downloads, tensors)
-        return [target.copy_(tensor, non_blocking=True) for target, tensor in zip(targets, tensors, strict=True)]
+        for target, tensor in zip(targets, tensors, strict=True):
+            target.copy_(tensor, non_blocking=True)
+        return [target.numpy() for target in targets]
 
     def synchronize(self) -> None:
         self._handoff.end_step()

@@ -23,7 +23,7 @@ _LEVELS = {
 }
 # The search for a block's scale tries these factors on the scale that takes its largest weight to the lowest level.
 _SCALE_FACTORS = (1.0, 0.96, 0.92, 1.04, 1.08, -1.08, -1.14)
-# Errors are fed back only within windows of at most this many columns. With DeepSeek-V3's 16,384, a whole covariance
+# Errors are fed back only within windows of at most this many columns. With rows of 16,384, a whole covariance
 # would take a gigabyte, and the calibration text would have too few tokens to estimate it.
 _MAX_WINDOW_COLUMNS = 1024
 _COLUMNS_AT_ONCE = 32

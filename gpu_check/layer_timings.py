@@ -117,7 +117,7 @@ class LayerBenchmark:
         high = float(self._config.top_k)
         for _ in range(_BISECTIONS):
             setting = (low + high) / 2
-            _, counts = self._stage.run([_segment(rows, context=0, setting=setting)], x)
+            counts = self._stage.run([_segment(rows, context=0, setting=setting)], x).counts
             refined = self._mean_refined(counts)
             if abs(refined - refine) <= _REFINE_TOLERANCE * refine:
                 break

@@ -10,7 +10,7 @@ from rapidmoe.kernels.cuda import bandwidth
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
-from rapidmoe.kernels.cuda.products import FEW_ROWS
+from rapidmoe.kernels.cuda.inputs import FEW_ROWS
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.protocols.printing import table
 from rapidmoe.shm.mailbox import private_mailbox

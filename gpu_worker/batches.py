@@ -1,15 +1,20 @@
 """Lays out a step's segments as the tensors that a device reads."""
 
+from dataclasses import replace
 from enum import IntEnum
+from itertools import accumulate
 
 import numpy as np
 import torch
 from msgspec import structs
 from numpy.typing import NDArray
 
-from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.batch import Batch, Chunk
 from rapidmoe.moe.arbiter import Arbiter
 from rapidmoe.protocols.steps import COUNTS, MAX_PRECEDING_TOKENS, NO_SLOT, Segment
+
+# From about this many rows on, every kind of attention gains by taking them together.
+_MIN_CHUNK_ROWS = 96
 
 RowCounts = NDArray[np.int32]  # [rows, COUNTS]: each row's `Counts`
 
@@ -74,7 +79,13 @@ def batch_of(segments: list[Segment], arbiter: Arbiter, layers: int) -> Batch:
     pages = max(len(segment.pages) for segment in segments)
     batch = empty_batch(rows, len(segments), pages=pages, layers=layers, urgent=only_decodes(segments))
     HostBatch(batch, arbiter).fill(segments)
-    return batch
+    ends = accumulate(len(segment.tokens) for segment in segments)
+    chunks = [
+        Chunk(sequence, rows=slice(end - len(segment.tokens), end), start=segment.start)
+        for sequence, (segment, end) in enumerate(zip(segments, ends, strict=True))
+        if len(segment.tokens) >= _MIN_CHUNK_ROWS
+    ]
+    return replace(batch, chunks=tuple(chunks))
 
 
 class HostBatch:

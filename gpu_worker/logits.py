@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.gpu_worker.sampler import RowCandidates
-from rapidmoe.kernels.device import Candidates, Device
+from rapidmoe.kernels.device import Device
 from rapidmoe.weights.tensors import Floats
 
 
@@ -20,7 +20,9 @@ class Logits(NamedTuple):
     candidate_fields: Sequence[NDArray[Any]] = ()  # These are the fields of `Candidates`, if those were brought down.
 
     @classmethod
-    def on_device(cls, device: Device, unscaled: Tensor, scale: float, candidate_fields: Sequence[NDArray[Any]] = ()) -> "Logits":
+    def on_device(
+        cls, device: Device, unscaled: Tensor, scale: float, candidate_fields: Sequence[NDArray[Any]] = ()
+    ) -> "Logits":
         return cls(lambda rows: device.download(unscaled[rows]).numpy(), scale, candidate_fields)
 
     def whole(self, rows: int | slice) -> Floats:

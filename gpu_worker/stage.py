@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from rapidmoe.weights.tensors import Floats
 
 # With an expert cache, padding rows would have misses. So each size has a graph of its own, but only up to this one.
 _MAX_UNPADDED_ROWS = 8
+_SHORT_PROMPT_ROWS = 16  # Such a step takes some kernels of decode, and some of prefill.
 
 
 class StageOutput(NamedTuple):
@@ -220,17 +222,17 @@ class Stage:
 
     def _warm_up(self) -> None:
         """Has the device compile the kernels of prefill, so that no request waits for that."""
-        inputs = self._upload(self._zeros(self._step_rows))
-        batch = self._upload_batch([self._padding(self._step_rows)])
-
-        def step() -> Tensor:
-            hidden = self._forward(inputs, batch).hidden
-            return self._head.read(hidden) if self._head else hidden
-
-        self._device.warm_up(step)
+        for rows in {self._step_rows, min(self._step_rows, _SHORT_PROMPT_ROWS)}:
+            inputs = self._upload(self._zeros(rows))
+            batch = self._upload_batch([self._padding(rows)])
+            self._device.warm_up(partial(self._forward_to_head, inputs, batch))
         if self._streamer:
             for experts in self._routed_experts.values():
                 self._streamer.warm_up(experts)
+
+    def _forward_to_head(self, inputs: Intermediates[Tensor], batch: Batch) -> Tensor:
+        hidden = self._forward(inputs, batch).hidden
+        return self._head.read(hidden) if self._head else hidden
 
     def _padding(self, rows: int) -> Segment:
         """Returns rows that refine nothing, keep no recurrent state, and write their keys to the spare page.

@@ -1,9 +1,18 @@
 """Defines the tensors that tell a device which sequence, position and memory each row of a step belongs to."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Chunk(NamedTuple):
+    """Describes many rows of one sequence, which a device may take through attention together."""
+
+    sequence: int
+    rows: slice
+    start: int  # the position of the first row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +30,7 @@ class Batch:
         thresholds: [MoE layers of the model, T], the score from which a row's vectors or experts are refined.
         refined: [T], to which each layer adds the cost of what it refined, in the units of kernels/stages.py.
         urgent: The step only decodes, so its requests overtake prefill at the CPU worker.
+        chunks: The long runs of rows, in order. Only a step that is not recorded may list any.
     """
 
     positions: Tensor
@@ -32,6 +42,7 @@ class Batch:
     thresholds: Tensor
     refined: Tensor
     urgent: bool
+    chunks: tuple[Chunk, ...] = ()
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -39,7 +50,7 @@ class Batch:
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "Batch":
         """Returns a batch that holds other tensors, which come in the order of `tensors`."""
-        return Batch(urgent=self.urgent, **dict(zip(_TENSOR_FIELDS, tensors, strict=True)))
+        return replace(self, **dict(zip(_TENSOR_FIELDS, tensors, strict=True)))  # type: ignore[arg-type]
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         """Returns a batch in which each tensor is replaced by `move(tensor)`, such as its copy on a device."""

@@ -19,6 +19,7 @@ from torch import Tensor
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.batch import Batch
 from rapidmoe.kernels.delta_weights import DeltaWeights
+from rapidmoe.kernels.latent import LatentWeights
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache
@@ -69,7 +70,7 @@ class ExpertSelection(NamedTuple):
 class PartialDown(NamedTuple):
     """Holds the down projection of the neurons that are not in `selection`."""
 
-    output: Tensor  # [T, H]
+    parts: Tensor  # [T, n, H]: its partial sums
     selection: Selection
 
 
@@ -110,8 +111,14 @@ class DenseOps(Protocol):
         its own rows only, and the result is [T, heads, outputs of one head].
         """
 
+    def add_linear(self, onto: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        """Returns `onto` [T, outputs] plus the `linear` of x [T, inputs]."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes along the last axis. `weight` has the shape of one row of x: [n], or [heads, D]."""
+
+    def add_rms_norm(self, x: Tensor, y: Tensor, scale: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Returns x + scale * y [T, n], and its `rms_norm`."""
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         """Gives each row of x [T, n] a mean of 0 and a variance of 1, and then applies `weight` and `bias` [n]."""
@@ -181,22 +188,23 @@ class DenseOps(Protocol):
         always or never with `chosen`, so that a device may lay it out to suit.
         """
 
-    def latent_attention(
+    def mla(
         self,
         q: Tensor,
         q_rope: Tensor | None,
         latent: Tensor,
         k_rope: Tensor | None,
+        weights: LatentWeights,
         cache: Cache,
         batch: Batch,
         scale: float,
         chosen: ChosenGroups | None = None,
     ) -> Tensor:
-        """Computes MLA as `attention` with one KV head, after appending the step's tokens to the cache.
+        """Computes multi-head latent attention, and returns the heads' outputs side by side, [T, heads x value size].
 
-        That head's key is `latent` [T, rank] followed by `k_rope` [T, n], and its value is `latent`. A query is `q` [T,
-        heads, rank] followed by `q_rope` [T, heads, n]. A model without RoPE has neither part. The result is
-        [T, heads, rank].
+        It normalizes `latent` [T, rank], applies RoPE to `k_rope` [T, n] and `q_rope` [T, heads, n], and appends the
+        first two to the cache. A head's key is its projection of the latent followed by `k_rope`, and its query is `q`
+        [T, heads, D] followed by `q_rope`. A model without RoPE has neither of those parts.
         """
 
     def window_attention(
@@ -328,6 +336,9 @@ class ExpertOps(Protocol):
         of 256, and to what is left in blocks of 64. That spreads any outlier over its block.
         """
 
+    def route_and_rotate(self, x: Tensor, gating: Gating, signs: Tensor) -> tuple[Routing, Tensor]:
+        """Returns what `route` and `rotate` do."""
+
     def kept_neurons(
         self,
         x: Tensor,
@@ -387,11 +398,24 @@ class ExpertOps(Protocol):
         Returns None if the device gains nothing by that.
         """
 
-    def base_down(self, activations: Tensor, routing: Routing, base: Base, begun: PartialDown | None = None) -> Tensor:
-        """Applies down to `activations` [T, K, I], and returns the weighted sum [T, H] over each row's experts.
+    def finish_down(
+        self,
+        activations: Tensor,
+        routing: Routing,
+        base: Base,
+        begun: PartialDown | None,
+        *,
+        from_cpu: Tensor,
+        signs: Tensor,
+        onto: Tensor,
+    ) -> Tensor:
+        """Adds `from_cpu` [T, H] to `base_down`, rotates the sum back, and returns that plus `onto` [T, H].
 
-        Given what `begin_down` has `begun`, it computes only the refined neurons, and adds the rest from there.
+        Given what `begin_down` has `begun`, it computes only the refined neurons, and takes the rest from there.
         """
+
+    def base_down(self, activations: Tensor, routing: Routing, base: Base) -> Tensor:
+        """Applies down to `activations` [T, K, I], and returns the weighted sum [T, H] over each row's experts."""
 
 
 class CpuChannel(Protocol):

@@ -43,9 +43,11 @@ class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
         require_whole_groups("dense or shared MLP's width", self.width)
 
     def forward(self, layer: "Layer", x: "Tensor", batch: "Batch", carried: Carried) -> "Tensor":
-        gate, up = layer.ops.linear(x, layer.matrices["mlp_gate_up"]).chunk(2, 1)
-        activations = layer.ops.activate(gate, up, gain=1.0, activation=layer.config.activation)
-        return layer.ops.linear(activations, layer.matrices["mlp_down"])
+        return layer.ops.linear(self._activations(layer, x), layer.matrices["mlp_down"])
+
+    def add_output(self, layer: "Layer", x: "Tensor", onto: "Tensor") -> "Tensor":
+        """Returns `onto` plus what `forward` gives."""
+        return layer.ops.add_linear(onto, self._activations(layer, x), layer.matrices["mlp_down"])
 
     def tensors(self, hidden_size: int) -> TensorSpecs:
         return {
@@ -65,6 +67,10 @@ class Mlp(Block, frozen=True, kw_only=True, tag="mlp"):
             "mlp_gate_up": LazyTensor.concatenate([gate, up]),
             "mlp_down": source.tensor(f"ffn_down{suffix}", hidden_size, self.width),
         }
+
+    def _activations(self, layer: "Layer", x: "Tensor") -> "Tensor":
+        gate, up = layer.ops.linear(x, layer.matrices["mlp_gate_up"]).chunk(2, 1)
+        return layer.ops.activate(gate, up, gain=1.0, activation=layer.config.activation)
 
 
 class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
@@ -100,10 +106,10 @@ class MixtureOfExperts(Block, frozen=True, kw_only=True, tag="moe"):
         """Returns `out` plus the shared expert's output for x, or `out` itself if there is no shared expert."""
         if self.shared_expert is None:
             return out
+        if not self.shared_gate:
+            return self.shared_expert.add_output(layer, x, onto=out)
         shared = self.shared_expert.forward(layer, x, batch, carried={})
-        if self.shared_gate:
-            shared = layer.ops.gate(shared, x, layer.tensors["shared_gate"])
-        return layer.ops.add(out, shared)
+        return layer.ops.add(out, layer.ops.gate(shared, x, layer.tensors["shared_gate"]))
 
     def tensors(self, hidden_size: int) -> TensorSpecs:
         tensors = self.shared_expert.tensors(hidden_size) if self.shared_expert else {}

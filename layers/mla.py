@@ -1,9 +1,11 @@
 """Implements multi-head latent attention (MLA; DeepSeek-AI, 2024), whose heads share one cached vector a token."""
 
+from functools import cache
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from rapidmoe.kernels.latent import LatentWeights
 from rapidmoe.kernels.sparse import ChosenGroups
 from rapidmoe.layers.common.pooling import Pooling
 from rapidmoe.layers.common.rope import Rope
@@ -22,6 +24,7 @@ from rapidmoe.layers.common.spec import (
 )
 from rapidmoe.layers.indexer import Indexer
 from rapidmoe.protocols.keys import Positive, Size, SizeOrZero
+from rapidmoe.weights import synthetic
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
 from rapidmoe.weights.tensor_spec import floats
@@ -37,7 +40,7 @@ _SELECTION = "selection"  # Layers pass an indexer's choice on under this name.
 
 
 class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
-    """Runs in the absorbed form: queries go into the latent space and results come out, so the cache is not expanded.
+    """Caches a latent for each token, of which every head's key and value are projections.
 
     A head's query and key have `nope_dim` elements without RoPE, and then any `rope.dim` with it. One matrix, `qkv`,
     gives the query latent, then the KV latent, and then the part of the key that RoPE rotates, which all heads share.
@@ -60,6 +63,7 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
         require_whole_groups("head size without RoPE", self.nope_dim)
         require_whole_groups("head size with RoPE", self._rope_dim)
         require_whole_groups("value size", self.value_dim)
+        require(not (self.rope and self.rope.trailing_neighbours), "its RoPE must pair the two halves of a head")
         if self.indexer is not None:
             require(self.indexer.q_rank == self.q_rank, "its indexer and its attention differ in their query rank")
 
@@ -74,17 +78,26 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
         if self.q_rank:
             q = ops.linear(q, layer.matrices["query_up"])
         q_nope, q_rest = q.tensor_split([self.heads * self.nope_dim], 1)
-        q_latent = ops.linear(q_nope.view(len(x), self.heads, -1), layer.matrices["key_up"])
-        latent = ops.rms_norm(latent, layer.tensors["latent_norm"], self.latent_eps)
-        q_rope = k_rope = None
-        if self.rope is not None:
-            q_rope = self.rope.apply(layer, q_rest.view(len(x), self.heads, -1), batch)
-            k_rope = self.rope.apply(layer, shared_key[:, None], batch)[:, 0]
-        out = ops.latent_attention(
-            q_latent, q_rope, latent, k_rope, cache=layer.state["kv"], batch=batch, scale=self.scale, chosen=chosen
+        weights = LatentWeights(
+            norm=layer.tensors["latent_norm"],
+            eps=self.latent_eps,
+            key_up=layer.matrices["key_up"],
+            value_up=layer.matrices["value_up"],
+            frequencies=self.rope.loaded_frequencies(layer) if self.rope else None,
+            rope_gain=self.rope.gain if self.rope else 1.0,
         )
-        out = ops.linear(out, layer.matrices["value_up"])
-        return ops.linear(out.flatten(1), layer.matrices["attention_output"])
+        out = ops.mla(
+            q=q_nope.view(len(x), self.heads, -1),
+            q_rope=q_rest.view(len(x), self.heads, -1) if self.rope else None,
+            latent=latent,
+            k_rope=shared_key if self.rope else None,
+            weights=weights,
+            cache=layer.state["kv"],
+            batch=batch,
+            scale=self.scale,
+            chosen=chosen,
+        )
+        return ops.linear(out, layer.matrices["attention_output"])
 
     def tensors(self, hidden_size: int) -> TensorSpecs:
         tensors = {}
@@ -172,31 +185,41 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
         ]
 
     def kernel_uses(self) -> list[KernelUse]:
-        """Lists RoPE, attention and any indexer for the self-test. The scale is chosen to suit its random inputs."""
+        """Lists attention and any indexer for the self-test. The scale is chosen to suit its random inputs."""
+        weights_on = cache(self._random_weights)
 
         def attend(
             device: "Device",
             batch: "Batch",
-            cache: "Cache",
-            q_latent: "Tensor",
+            pages: "Cache",
+            q: "Tensor",
             latent: "Tensor",
             q_rope: "Tensor | None" = None,
             k_rope: "Tensor | None" = None,
         ) -> "Tensor":
             chosen = None if self.indexer is None else self.indexer.sample_choice(device, len(latent))
-            return device.dense.latent_attention(
-                q_latent, q_rope, latent, k_rope, cache=cache, batch=batch, scale=self.kv_rank**-0.5, chosen=chosen
-            )
+            scale = self.kv_rank**-0.5
+            return device.dense.mla(q, q_rope, latent, k_rope, weights_on(device), pages, batch, scale, chosen)
 
-        uses = []
-        row_shapes = [(self.heads, self.kv_rank), (self.kv_rank,)]
+        row_shapes = [(self.heads, self.nope_dim), (self.kv_rank,)]
         if self.rope is not None:
-            uses.append(self.rope.kernel_use(self.heads, self.rope.dim))
             row_shapes += [(self.heads, self.rope.dim), (self.rope.dim,)]
-        uses.append(KernelUse(name="latent_attention", row_shapes=row_shapes, state=self.state()["kv"], call=attend))
+        uses = [KernelUse(name="mla", row_shapes=row_shapes, state=self.state()["kv"], call=attend)]
         if self._own_indexer is not None:
             uses += self._own_indexer.kernel_uses()
         return uses
+
+    def _random_weights(self, device: "Device") -> LatentWeights:
+        """Loads random weights, which are the same for every device."""
+        random = np.random.default_rng(0)
+        return LatentWeights(
+            norm=device.load_array(random.uniform(0.5, 1.5, self.kv_rank).astype(np.float32)),
+            eps=self.latent_eps,
+            key_up=device.dense.load_matrix(synthetic.matrix(random, self.heads * self.kv_rank, self.nope_dim)),
+            value_up=device.dense.load_matrix(synthetic.matrix(random, self.heads * self.value_dim, self.kv_rank)),
+            frequencies=device.load_array(self.rope.frequencies().numpy()) if self.rope else None,
+            rope_gain=self.rope.gain if self.rope else 1.0,
+        )
 
     def _choose(
         self, layer: "Layer", x: "Tensor", q_latent: "Tensor", batch: "Batch", carried: Carried

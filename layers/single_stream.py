@@ -22,6 +22,13 @@ class SingleStream(ResidualStreams, frozen=True, kw_only=True, tag="single"):
     def block_input(self, owner: Loaded, branch: Branch, hidden: "Tensor") -> BlockInput:
         return BlockInput(owner.ops.rms_norm(hidden, owner.tensors[f"{branch.prefix}norm"], owner.config.norm_eps))
 
+    def add_and_read(
+        self, owner: Loaded, hidden: "Tensor", y: "Tensor", written: BlockInput, branch: Branch
+    ) -> tuple["Tensor", BlockInput]:
+        weight = owner.tensors[f"{branch.prefix}norm"]
+        hidden, x = owner.ops.add_rms_norm(hidden, y, owner.config.branch_scale, weight, owner.config.norm_eps)
+        return hidden, BlockInput(x)
+
     def tensors(self, branch: Branch, hidden_size: int) -> TensorSpecs:
         return {f"{branch.prefix}norm": floats(hidden_size)}
 

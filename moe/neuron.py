@@ -65,8 +65,7 @@ class NeuronExperts:
         """
         device = self.device
         thresholds = batch.thresholds[self.layer]
-        routing = device.experts.route(x, gating)
-        rotated = device.experts.rotate(x, self.signs)
+        routing, rotated = device.experts.route_and_rotate(x, gating, self.signs)
         misses = self.residency.submit_misses(x, inputs=rotated, routing=routing, limits=thresholds, batch=batch)
         hits = self.residency.look_up(routing)
 
@@ -92,15 +91,14 @@ class NeuronExperts:
         begun = device.experts.begin_down(activations, hits, self.base, refinement)
         unrotated_output = overlap(self._unquantized_output(x, routing))
 
-        from_residuals = refinement.join(activations)
-        from_bases = device.experts.base_down(activations, hits, self.base, begun)
-        rotated_output = add_misses(device, device.dense.add(from_bases, from_residuals), misses)
-        return device.dense.add(unrotated_output, self.restore(rotated_output))
+        from_cpu = add_misses(device, refinement.join(activations), misses)
+        return device.experts.finish_down(
+            activations, hits, self.base, begun, from_cpu=from_cpu, signs=self.signs, onto=unrotated_output
+        )
 
     def begin(self, x: Tensor, gating: Gating) -> StreamedRows:
         """Routes and rotates the rows for streamed prefill. What is not quantized needs nothing to be copied."""
-        routing = self.device.experts.route(x, gating)
-        rotated = self.device.experts.rotate(x, self.signs)
+        routing, rotated = self.device.experts.route_and_rotate(x, gating, self.signs)
         return StreamedRows(routing=routing, inputs=rotated, output=self._unquantized_output(x, routing))
 
     def refine_fully(

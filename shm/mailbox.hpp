@@ -23,7 +23,7 @@
 //   part         type            writer   contents
 //   -----------  --------------  -------  --------------------------------------------------------------------------
 //   requested    Signal [S]      both     The GPU worker raises them all, and each CPU worker lowers its own.
-//   answered     Signal [S]      both     Each CPU worker raises its own, and the GPU worker lowers them all.
+//   answered     Signal [S]      both     Each CPU worker raises its own, and the GPU worker lowers them to post.
 //   request      Request         GPU      The layer, the urgency, and how much of each array is in use.
 //   refused      u32             both     A CPU worker raises it for a malformed request. The GPU worker lowers it.
 //   busy         BusyTime [S]    CPU      The nanoseconds that each CPU worker has spent on this tray in all.
@@ -40,7 +40,7 @@
 //
 // For each slice, a tray goes round these states:
 //
-//   idle --post--> requested --take--> being served --answer--> answered --await_answer--> idle
+//   idle or answered --post--> requested --take--> being served --answer--> answered
 //
 // clang-format on
 //
@@ -135,6 +135,7 @@ class Tray {
   // Hands the request that has been written to every CPU worker, and wakes them.
   void post() {
     for (int slice = 0; slice < shape.slices; ++slice) {
+      answered[slice].store(0);
       requested[slice].store(1);
       doorbells_[slice]->add(1);
     }
@@ -146,7 +147,6 @@ class Tray {
     for (int slice = 0; slice < shape.slices; ++slice) {
       if (!answered[slice].wait(raised, policy, kAnswerTimeoutS))
         throw std::runtime_error("the CPU worker did not answer in time");
-      answered[slice].store(0);
     }
     check_refusal();
   }

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +13,6 @@ from rapidmoe.layers.common.lookup import TableLookup, TokenRuns
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.store.layout import EMBEDDING, HEAD
 from rapidmoe.store.model_store import ModelStore
-from rapidmoe.weights.blocks import QuantMatrix
 
 
 def load_head(device: Device, model: ModelStore) -> LmHead:

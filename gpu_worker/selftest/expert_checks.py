@@ -139,7 +139,14 @@ class ExpertChecks:
         by_neuron = self._recipe.refines_neurons
 
         def run(
-            device: Device, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, scores: Tensor, batch: Batch
+            device: Device,
+            x: Tensor,
+            routing: Routing,
+            gate: Tensor,
+            up: Tensor,
+            scores: Tensor,
+            signs: Tensor,
+            batch: Batch,
         ) -> tuple[Tensor, ...]:
             base = self._base_on(device)
             activations = device.dense.activate(gate, up, _GAIN)
@@ -155,10 +162,14 @@ class ExpertChecks:
                 stages=len(self.residuals),
                 vector_gain=_GAIN,
             )
-            begun = device.experts.begin_down(activations, routing, base, refinement) if by_neuron else None
-            from_residuals = refinement.join(activations)
-            from_bases = device.experts.base_down(activations, routing, base, begun)
-            return from_residuals, from_bases, batch.refined
+            if not by_neuron:
+                return refinement.join(activations), device.experts.base_down(activations, routing, base), batch.refined
+            begun = device.experts.begin_down(activations, routing, base, refinement)
+            from_cpu = refinement.join(activations)
+            out = device.experts.finish_down(
+                activations, routing, base, begun, from_cpu=from_cpu, signs=signs, onto=from_cpu
+            )
+            return from_cpu, out, batch.refined
 
         batch = empty_batch(rows, sequences=1, pages=1, layers=1, urgent=True)
         batch.thresholds[0] = self._random.normal(rows).abs() / 2
@@ -170,7 +181,7 @@ class ExpertChecks:
             name="submit_refinement and base_down",
             tolerance=ROUNDED_TOLERANCE,
             run=run,
-            operands=(x, routing, gate, up, scores, batch),
+            operands=(x, routing, gate, up, scores, x[0].sign(), batch),
         )
 
     def _in_each_kind(self, kinds: list[Kind], shape: synthetic.Shape) -> dict[str, StoredExperts]:

@@ -1,6 +1,7 @@
 """Builds the checks of the operations that read no quantized expert: products, row operations and attention."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor
 from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.gpu_worker.selftest.check import FLOAT_TOLERANCE, ROUNDED_TOLERANCE, KernelCheck
 from rapidmoe.gpu_worker.selftest.operands import EXPERTS, RandomOperands
-from rapidmoe.kernels.batch import Batch
+from rapidmoe.kernels.batch import Batch, Chunk
 from rapidmoe.kernels.device import Device, Gating
 from rapidmoe.kernels.router_config import Router
 from rapidmoe.layers.common.decoder import StateCapacity
@@ -77,6 +78,7 @@ class LayerChecks:
 
         yield _float_check("dense.rms_norm", (x, vector, 1e-6))
         yield _float_check("dense.add", (x, y, 0.3))
+        yield _float_check("dense.add_rms_norm", (x, y, 0.3, vector, 1e-6))
         yield _float_check("dense.gate", (y, x, vector))
         yield _float_check("dense.activate", (x, y, 1.1, activation))
         for gating in gatings:
@@ -87,6 +89,10 @@ class LayerChecks:
             kept_vectors = self._weights(_KEPT_NEURONS, 3)
             inverse = rows > 2  # The suite's two sizes of step check one direction each.
             yield _float_check("experts.rotate", (x, vector.sign(), inverse))
+            operands = (x, gatings[0], vector.sign())
+            yield KernelCheck(
+                name="route_and_rotate", tolerance=FLOAT_TOLERANCE, run=_route_and_rotate, operands=operands
+            )
             kept_biases = self._random.normal(_KEPT_NEURONS, 2) if config.moe.expert_bias else None
             yield _float_check("experts.kept_neurons", (x, routing, owners, kept_vectors, activation, kept_biases))
         if config.moe.expert_bias:
@@ -145,6 +151,7 @@ class LayerChecks:
         prompt.positions[:] = (_REPEATED_PAGES - 1) * PAGE_TOKENS + torch.arange(PAGE_TOKENS)
         prompt.page_tables[0] = 1
         prompt.write_slots[0] = 1
+        prompt = replace(prompt, chunks=(Chunk(0, slice(0, PAGE_TOKENS), start=int(prompt.positions[0])),))
         token = empty_batch(1, sequences=1, pages=_REPEATED_PAGES + 1, layers=1, urgent=True)
         token.positions[0] = _REPEATED_PAGES * PAGE_TOKENS
         token.page_tables[0, :_REPEATED_PAGES] = 1
@@ -205,7 +212,15 @@ def _float_check(operation: str, operands: tuple[Any, ...]) -> KernelCheck:
 
 
 def _linear(device: Device, x: Tensor, matrix: DenseMatrix) -> Tensor:
-    return device.dense.linear(x, device.dense.load_matrix(matrix))
+    """Multiplies as a layer does: a kernel that makes an input may also round it, and a product may be added to."""
+    loaded = device.dense.load_matrix(matrix)
+    out = device.dense.linear(x, loaded)
+    return out if x.ndim == 3 else device.dense.add_linear(out, device.dense.activate(x, x, 1.0), loaded)
+
+
+def _route_and_rotate(device: Device, x: Tensor, gating: Gating, signs: Tensor) -> tuple[Tensor, ...]:
+    routing, rotated = device.experts.route_and_rotate(x, gating, signs)
+    return *routing, rotated
 
 
 def _arbitrate(device: Device, x: Tensor, gating: Gating, thresholds: Tensor) -> tuple[Tensor, ...]:

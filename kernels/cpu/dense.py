@@ -17,6 +17,7 @@ from rapidmoe.kernels.delta_weights import DeltaWeights
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache, entries_per_page
 from rapidmoe.kernels.streams import BlockInput, HyperWeights
+from rapidmoe.kernels.unfused import UnfusedDense
 from rapidmoe.kernels.views import as_matrices, page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import DenseMatrix
@@ -25,7 +26,7 @@ _SQUARE_COLUMNS = 32
 _TOKEN_BYTES_PER_SQUARE = {16: 64, 8: 34}  # These are 32 bf16 values, or 32 int8 values and a bf16 scale.
 
 
-class CpuDense:
+class CpuDense(UnfusedDense):
     """Implements `DenseOps`."""
 
     def __init__(self, host: Host, results: Results) -> None:

@@ -7,11 +7,12 @@ from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cpu import _native
 from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
 from rapidmoe.kernels.cpu.results import Results
-from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
+from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
+from rapidmoe.kernels.unfused import UnfusedExperts
 from rapidmoe.weights.planes import ExpertFormat, ExpertSource, Planes
 
 
-class CpuExperts:
+class CpuExperts(UnfusedExperts):
     """Implements `ExpertOps`."""
 
     def __init__(self, host: Host, results: Results) -> None:
@@ -168,15 +169,13 @@ class CpuExperts:
         _native.averaged_thresholds(self._stream, scores.numpy(), thresholds.numpy(), out.numpy())
         return out
 
-    def begin_down(
-        self, activations: Tensor, routing: Routing, base: HeldExperts, refinement: PendingRefinement
-    ) -> None:
-        """Does nothing, because the device and the refiner use the same cores."""
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        out = self._results.empty(*x.shape)
+        _native.add(self._stream, x.numpy(), y.numpy(), 1.0, out.numpy())
+        return out
 
-    def base_down(
-        self, activations: Tensor, routing: Routing, base: HeldExperts, begun: PartialDown | None = None
-    ) -> Tensor:
-        """Returns the weighted sum [T, H] of the experts' outputs. `begun` is always None on this device."""
+    def base_down(self, activations: Tensor, routing: Routing, base: HeldExperts) -> Tensor:
+        """Returns the weighted sum [T, H] of the experts' outputs."""
         out = self._results.empty(len(activations), base.hidden)
         _native.base_down(
             self._stream, activations.numpy(), routing.experts.numpy(), routing.weights.numpy(), base, out.numpy()

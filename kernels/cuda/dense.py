@@ -3,11 +3,26 @@
 import torch
 from torch import Tensor
 
-from rapidmoe.kernels.batch import Batch
-from rapidmoe.kernels.cuda import attention, convolution, entries, gated_delta, indexer, products, rows, streams, window
-from rapidmoe.kernels.cuda.attention import Pages
+from rapidmoe.kernels.batch import Batch, Chunk
+from rapidmoe.kernels.cuda import (
+    attention,
+    convolution,
+    entries,
+    gated_delta,
+    indexer,
+    kv_cache,
+    mla,
+    products,
+    rope,
+    rows,
+    streams,
+    window,
+)
 from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.kv_cache import Pages
+from rapidmoe.kernels.cuda.operands import check_shape
 from rapidmoe.kernels.cuda.packing import PackedMatrix, Packer
+from rapidmoe.kernels.cuda.prefill_attention import Softmax, attend_chunk, by_chunks
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache, entries_per_page
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
@@ -17,13 +32,18 @@ from rapidmoe.weights.blocks import DenseMatrix
 class CudaDense:
     """Implements `DenseOps`."""
 
+    linear = staticmethod(products.linear)
+    add_linear = staticmethod(products.add_linear)
+    rms_norm = staticmethod(rows.rms_norm)
+    add_rms_norm = staticmethod(rows.add_rms_norm)
     add = staticmethod(rows.add)
     gate = staticmethod(rows.gate)
     similarity_gate = staticmethod(rows.similarity_gate)
-    rope = staticmethod(rows.rope)
+    rope = staticmethod(rope.rope)
     activate = staticmethod(rows.activate)
     sigmoid_gate = staticmethod(rows.sigmoid_gate)
     layer_norm = staticmethod(rows.layer_norm)
+    mla = staticmethod(mla.mla)
     window_attention = staticmethod(window.window_attention)
     pool = staticmethod(entries.pool)
     append_entries = staticmethod(entries.append_entries)
@@ -65,14 +85,6 @@ class CudaDense:
     def new_state(self, slots: int, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(slots, *shape, device=self._gpu.device)
 
-    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
-        if x.ndim == 3:
-            return products.linear(x, matrix)
-        return products.linear(x[:, None], matrix)[:, 0]  # A row that has no heads counts as one.
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rows.rms_norm(x if x.ndim == 3 else x[:, None], weight, eps).view(x.shape)
-
     def attention(
         self,
         q: Tensor,
@@ -84,19 +96,15 @@ class CudaDense:
         sinks: Tensor | None = None,
         chosen: ChosenGroups | None = None,
     ) -> Tensor:
-        attention.append(k.flatten(1), v.flatten(1), cache, batch)
-        return attention.attend(q, cache, batch, scale, latent=False, sinks=sinks, chosen=chosen)
+        def attend_rows(rows: slice, batch: Batch) -> Tensor:
+            return attention.attend(q[rows], cache, batch, scale, latent=False, sinks=sinks, chosen=chosen)
 
-    def latent_attention(
-        self,
-        q: Tensor,
-        q_rope: Tensor | None,
-        latent: Tensor,
-        k_rope: Tensor | None,
-        cache: Pages,
-        batch: Batch,
-        scale: float,
-        chosen: ChosenGroups | None = None,
-    ) -> Tensor:
-        attention.append(latent, k_rope, cache, batch)
-        return attention.attend(q, cache, batch, scale, latent=True, q_rope=q_rope, chosen=chosen)
+        def fill_chunk(chunk: Chunk, out: Tensor) -> None:
+            attend_chunk(q[chunk.rows], cache, batch, chunk, scale, Softmax.into(out), sinks=sinks)
+
+        if sinks is not None:
+            check_shape("sinks", sinks, (q.shape[1],))
+        kv_cache.append(k.flatten(1), v.flatten(1), cache, batch)
+        if chosen is not None or not batch.chunks:
+            return attend_rows(slice(None), batch)
+        return by_chunks(q.new_empty(q.shape), batch, fill_chunk, attend_rows)

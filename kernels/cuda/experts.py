@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rapidmoe.kernels.cuda import arbiter, biases, down, products, requests, router, rows
+from rapidmoe.kernels.cuda import arbiter, biases, down, kept_neurons, products, requests, rotation, router, rows
 from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.inputs import FEW_ROWS
 from rapidmoe.kernels.cuda.packing import PackedExperts, Packer
 from rapidmoe.kernels.device import PartialDown, PendingRefinement, Routing
 from rapidmoe.weights.expert_reader import read_experts
@@ -18,8 +19,9 @@ class CudaExperts:
     route = staticmethod(router.route)
     arbitrate = staticmethod(router.arbitrate)
     look_up = staticmethod(requests.look_up)
-    rotate = staticmethod(rows.rotate)
-    kept_neurons = staticmethod(router.kept_neurons)
+    rotate = staticmethod(rotation.rotate)
+    route_and_rotate = staticmethod(router.route_and_rotate)
+    kept_neurons = staticmethod(kept_neurons.kept_neurons)
     add_gate_up_biases = staticmethod(biases.add_gate_up_biases)
     add_down_biases = staticmethod(biases.add_down_biases)
     score_vectors = staticmethod(arbiter.score_vectors)
@@ -54,7 +56,7 @@ class CudaExperts:
         torch.cuda.current_stream(self._gpu.device).synchronize()
 
     def base_gate_up(self, x: Tensor, routing: Routing, base: PackedExperts) -> tuple[Tensor, Tensor]:
-        gate, up = products.routed(x[:, None], routing, base.inward, weighted=False).chunk(2, 2)
+        gate, up = products.routed(x, routing, base.inward, weighted=False).chunk(2, 2)
         return gate, up
 
     def begin_down(
@@ -62,23 +64,35 @@ class CudaExperts:
     ) -> PartialDown | None:
         """Computes down for the neurons that stay rough, while the CPU refines. Returns None for a large step."""
         # With many rows, nearly every neuron is refined for one of them, so the second pass would read everything too.
-        if len(activations) > products.FEW_ROWS:
+        if len(activations) > FEW_ROWS:
             return None
         parts = down.stream_down(activations, routing, base.down, (refinement.selection, "rough"))
-        return PartialDown(rows.total(parts), refinement.selection)
+        return PartialDown(parts, refinement.selection)
 
-    def base_down(
-        self, activations: Tensor, routing: Routing, base: PackedExperts, begun: PartialDown | None = None
+    def finish_down(
+        self,
+        activations: Tensor,
+        routing: Routing,
+        base: PackedExperts,
+        begun: PartialDown | None,
+        *,
+        from_cpu: Tensor,
+        signs: Tensor,
+        onto: Tensor,
     ) -> Tensor:
-        """Applies down to `activations` [T, K, I], and returns the weighted sum [T, H] over each row's experts.
-
-        If `begin_down` has `begun` with the rough neurons, only the refined ones are left to read.
-        """
-        if not base.coded:
-            return rows.total(products.routed(activations, routing, [base.down], weighted=True))
-        if len(activations) > products.FEW_ROWS:
-            return rows.total(down.grouped_down(activations, routing, base.down))
         if begun is None:
-            return rows.total(down.stream_down(activations, routing, base.down, None))
-        parts = down.stream_down(activations, routing, base.down, (begun.selection, "refined"))
-        return rows.total(parts, begun.output)
+            return rotation.restore_sum(_down_parts(activations, routing, base), None, from_cpu, signs, onto)
+        refined = down.stream_down(activations, routing, base.down, (begun.selection, "refined"))
+        return rotation.restore_sum(refined, begun.parts, from_cpu, signs, onto)
+
+    def base_down(self, activations: Tensor, routing: Routing, base: PackedExperts) -> Tensor:
+        return rows.total(_down_parts(activations, routing, base))
+
+
+def _down_parts(activations: Tensor, routing: Routing, base: PackedExperts) -> Tensor:
+    """Applies down to every neuron, and returns partial sums [T, n, H]."""
+    if not base.coded:
+        return products.routed(activations, routing, [base.down], weighted=True)
+    if len(activations) > FEW_ROWS:
+        return down.grouped_down(activations, routing, base.down)
+    return down.stream_down(activations, routing, base.down, None)

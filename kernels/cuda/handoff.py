@@ -2,7 +2,7 @@
 
 With flags, the stream does both by itself, so a whole step is queued or replayed with no host in between:
 
-    select kernel, requested = 1, (other work), wait for answered == 1, answered = 0, join kernel
+    select kernel, answered = 0, requested = 1, (other work), wait for answered == 1, join kernel
 
 In eager mode the host does both. It waits for an event after the select kernel, and for the answer before it launches
 the join. If the driver will not pin the mailbox, the kernels work on a mirror of it in the GPU's memory, which the host
@@ -100,6 +100,8 @@ class Handoff:
             port.flush_request(rows)
             port.tray.post()
             return
+        for flag in port.tray.answered:
+            driver.write_flag(self._stream.cuda_stream, flag + self._gpu_address_offset, 0)
         for flag in port.tray.requested:
             driver.write_flag(self._stream.cuda_stream, flag + self._gpu_address_offset, 1)
 
@@ -116,7 +118,6 @@ class Handoff:
             return
         for flag in port.tray.answered:
             driver.await_flag(self._stream.cuda_stream, flag + self._gpu_address_offset, 1)
-            driver.write_flag(self._stream.cuda_stream, flag + self._gpu_address_offset, 0)
 
     def begin_step(self) -> None:
         """Starts the step's timeout, and has the CPU workers poll for requests, unless a step has begun already.

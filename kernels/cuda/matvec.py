@@ -5,13 +5,13 @@ Levels are multiplied with int8 inputs by dp4a, and floats with float32 inputs.
 The terms *job* and *item* are defined in products.py, and *group* in formats/__init__.py.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.cuda.formats.table import GROUP
+from rapidmoe.kernels.cuda.inputs import NO_COPY, Inputs, round_in_registers, rounded_copy, store_rounded
 from rapidmoe.kernels.cuda.packing import Packed
 from rapidmoe.kernels.cuda.ptx import dot_quads
 from rapidmoe.kernels.device import Routing
@@ -22,24 +22,11 @@ _REGISTERS = 128
 _REGISTERS_FOR_EIGHT_ROWS = 168
 
 
-class Inputs(NamedTuple):
-    """Holds the inputs of a product, in the order of the unpacked weights.
-
-    Attributes:
-        values: [inputs, columns] of floats or of int8. For `matvec`, a group's inputs are eight words. An input holds
-            every group's first word, then every group's second, and so on, so that a warp's loads are coalesced.
-        scales: [inputs, groups], if the values are int8.
-    """
-
-    values: Tensor
-    scales: Tensor | None
-
-
-def matvec(x: Inputs, stack: Packed, out: Tensor, *, rows: int, routing: Routing | None) -> None:
+def matvec(x: Inputs, stack: Packed, out: Tensor, *, rows: int, routing: Routing | None, onto: Tensor | None) -> None:
     """Multiplies each of `rows` rows by its jobs' matrices of the stack, into `out` [rows x jobs, outputs].
 
     A row's job j uses matrix j or, with a `routing`, the matrix of its j-th routed expert. x has one input for each
-    item or one for each row.
+    item or one for each row. The first items of the result are added `onto` any that are given.
     """
     items, outputs = out.shape
     # Rows seldom share an expert, so every routed item is a job of its own.
@@ -59,22 +46,18 @@ def matvec(x: Inputs, stack: Packed, out: Tensor, *, rows: int, routing: Routing
     _stream_rows[triton.cdiv(outputs, outputs_per_program), items // job_rows](
         x=x.values if stack.format.floats else x.values.view(torch.int32),
         x_scales=x.scales,
-        words=stack.words,
-        block_scales=stack.block_scales,
-        table=stack.table,
-        row_scales=stack.row_scales,
         experts=routing.experts if routing else None,
         routing_weights=routing.weights if routing else None,
         out=out,
+        onto=onto,
+        rounded=None,
+        rounded_scales=None,
         items_per_input=items // len(x.values),
-        outputs=outputs,
+        x_stride=None,
         out_stride=out.stride(0),
-        groups=stack.groups,
-        stride=stack.stride,
-        block_scales_stride=stack.block_scales_stride,
-        unpack=stack.format.unpack,
-        FLOATS=stack.format.floats,
-        OFFSET=stack.format.offset,
+        onto_items=0 if onto is None else len(onto),
+        onto_stride=0 if onto is None else onto.stride(0),
+        **stack.arguments(),
         ROWS=job_rows,
         OUTPUTS=outputs_per_program,
         GROUPS=groups_at_once,
@@ -82,9 +65,52 @@ def matvec(x: Inputs, stack: Packed, out: Tensor, *, rows: int, routing: Routing
     )
 
 
+def matvec_by_head(x: Tensor, stack: Packed) -> Tensor:
+    """Multiplies each head of one row x [1, heads, inputs] by its quantized matrix, and returns [1, heads x outputs].
+
+    Such matrices are so small that a launch to round their inputs would take as long as the product. So the kernel
+    rounds them itself, and it also writes a rounded copy of the result.
+    """
+    heads = x.shape[1]
+    out = x.new_empty(1, heads * stack.rows)
+    outputs_per_thread = 4
+    # A program has to have whole groups of outputs.
+    groups_at_once = min(triton.next_power_of_2(stack.groups), _THREADS * outputs_per_thread // GROUP)
+    outputs_per_program = _THREADS // groups_at_once * outputs_per_thread
+    fills_programs = stack.rows % outputs_per_program == 0
+    _stream_rows[triton.cdiv(stack.rows, outputs_per_program), heads](
+        x=x,
+        x_scales=None,
+        experts=None,
+        routing_weights=None,
+        out=out,
+        onto=None,
+        **(rounded_copy(out) if fills_programs else NO_COPY),
+        items_per_input=1,
+        x_stride=x.stride(1),
+        out_stride=stack.rows,
+        onto_items=0,
+        onto_stride=0,
+        **stack.arguments(),
+        ROWS=1,
+        OUTPUTS=outputs_per_program,
+        GROUPS=groups_at_once,
+        maxnreg=_REGISTERS,
+    )
+    return out
+
+
 @triton.jit(
-    do_not_specialize=["items_per_input", "outputs", "out_stride", "groups", "block_scales_stride"],
-    do_not_specialize_on_alignment=["out"],
+    do_not_specialize=[
+        "items_per_input",
+        "outputs",
+        "out_stride",
+        "onto_items",
+        "onto_stride",
+        "groups",
+        "block_scales_stride",
+    ],
+    do_not_specialize_on_alignment=["out", "onto"],
 )
 def _stream_rows(
     x: tl.tensor,
@@ -96,7 +122,13 @@ def _stream_rows(
     experts: tl.tensor,
     routing_weights: tl.tensor,
     out: tl.tensor,
+    onto: tl.tensor,
+    rounded: tl.tensor,
+    rounded_scales: tl.tensor,
     items_per_input: tl.tensor,
+    x_stride: tl.tensor,
+    onto_items: tl.tensor,
+    onto_stride: tl.tensor,
     outputs: tl.tensor,
     out_stride: tl.tensor,
     groups: tl.tensor,
@@ -109,7 +141,10 @@ def _stream_rows(
     OUTPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """Computes OUTPUTS outputs of one job for all its rows, walking along the matrix GROUPS groups at a time."""
+    """Computes OUTPUTS outputs of one job for all its rows, walking along the matrix GROUPS groups at a time.
+
+    x holds `Inputs`, unless there is an `x_stride`. That is the distance between inputs that have yet to be rounded.
+    """
     job = tl.program_id(1)
     jobs = tl.num_programs(1)
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -142,8 +177,14 @@ def _stream_rows(
                 product = _dot_floats(unpacked, x_words, group, groups, OUTPUTS)
                 x_scale = 1.0
             else:
-                product = _dot_levels(unpacked[0], unpacked[1], x_words, group, groups, OFFSET, OUTPUTS)
-                x_scale = tl.load(x_scales + input_start + group)
+                if x_stride is not None:
+                    x_quads, x_scale = round_in_registers(x + job * x_stride + 32 * group)
+                else:
+                    x_quads = ()
+                    for i in tl.static_range(8):
+                        x_quads += (tl.load(x_words + (i * groups + group)),)
+                    x_scale = tl.load(x_scales + input_start + group)
+                product = _dot_levels(unpacked[0], unpacked[1], x_quads, OFFSET, OUTPUTS)
             new_sums += (sums[row] + product * _repeat(tl.where(unclamped_group < groups, x_scale, 0.0), OUTPUTS),)
         sums = new_sums
 
@@ -153,7 +194,11 @@ def _stream_rows(
             total *= tl.load(
                 row_scales + matrix * outputs + output, mask=(output < outputs) & (end_group > 0), other=0.0
             )
-        tl.store(out + (row * jobs + job) * out_stride + output, total, mask=output < outputs)
+        item = row * jobs + job
+        if onto is not None:
+            total += tl.load(onto + item * onto_stride + output, (output < outputs) & (item < onto_items), 0.0)
+        tl.store(out + item * out_stride + output, total, mask=output < outputs)
+        store_rounded(total, rounded, rounded_scales, row, job * outputs + tl.program_id(0) * OUTPUTS, jobs * outputs)
 
 
 @triton.jit
@@ -171,15 +216,13 @@ def _dot_floats(
 def _dot_levels(
     quads: tl.tuple,
     scales: tl.tuple,
-    x_quads: tl.tensor,
-    group: tl.tensor,
-    groups: tl.tensor,
+    inputs: tl.tuple,
     OFFSET: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
     """Returns the product of a group of quantized weights with their int8 inputs."""
-    first_half = _dot_half(quads[:4], scales[0::2], x_quads, group, groups, OFFSET, OUTPUTS)
-    second_half = _dot_half(quads[4:], scales[1::2], x_quads + 4 * groups, group, groups, OFFSET, OUTPUTS)
+    first_half = _dot_half(quads[:4], scales[0::2], inputs[:4], OFFSET, OUTPUTS)
+    second_half = _dot_half(quads[4:], scales[1::2], inputs[4:], OFFSET, OUTPUTS)
     return first_half + second_half
 
 
@@ -187,9 +230,7 @@ def _dot_levels(
 def _dot_half(
     quads: tl.tuple,
     scale_and_minimum: tl.tuple,
-    x_quads: tl.tensor,
-    group: tl.tensor,
-    groups: tl.tensor,
+    inputs: tl.tuple,
     OFFSET: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
@@ -198,11 +239,9 @@ def _dot_half(
     `scale_and_minimum` has only a scale if the format has no minimum. The offset and the minimum are the same for all
     16 weights, so each is multiplied once by the sum of the inputs.
     """
-    inputs = ()
-    input_sum = tl.zeros(group.shape, tl.int32)
-    for i in tl.static_range(4):
-        inputs += (tl.load(x_quads + (i * groups + group)),)
-        if OFFSET or len(scale_and_minimum) == 2:
+    input_sum = tl.zeros(inputs[0].shape, tl.int32)
+    if OFFSET or len(scale_and_minimum) == 2:
+        for i in tl.static_range(4):
             input_sum = dot_quads(inputs[i], 0x01010101, input_sum)
 
     total = _repeat(-OFFSET * input_sum, OUTPUTS)

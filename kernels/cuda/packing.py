@@ -5,7 +5,7 @@ A dense matrix is laid out like a stack of one expert's matrix.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.kernels.cuda.formats.codes import code_table
-from rapidmoe.kernels.cuda.formats.table import BLOCKS, CODES, CODES_WITH_TAIL, Format
+from rapidmoe.kernels.cuda.formats.table import BLOCKS, Format, coded_format
 from rapidmoe.weights.blocks import QuantMatrix
 from rapidmoe.weights.parallel import prefetched
 from rapidmoe.weights.planes import BlockFormat, CodedFormat, ExpertFormat, MatrixFormat, PlaneSpec
@@ -57,13 +57,25 @@ class Packed:
         return self.words.stride(0) if len(self.words) > 1 else 0
 
     @property
-    def block_scales_stride(self) -> int:
-        return 0 if self.block_scales is None else self.block_scales.stride(0)
-
-    @property
     def matrix_bytes(self) -> int:
         """Returns the size of one matrix, with its scales."""
         return sum(plane[0].nbytes for plane in (self.words, self.block_scales, self.row_scales) if plane is not None)
+
+    def arguments(self) -> dict[str, Any]:
+        """Returns the arguments by which a kernel reads the stack."""
+        return {
+            "words": self.words,
+            "block_scales": self.block_scales,
+            "table": self.table,
+            "row_scales": self.row_scales,
+            "outputs": self.rows,
+            "groups": self.groups,
+            "stride": self.stride,
+            "block_scales_stride": 0 if self.block_scales is None else self.block_scales.stride(0),
+            "unpack": self.format.unpack,
+            "FLOATS": self.format.floats,
+            "OFFSET": self.format.offset,
+        }
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
         """Returns a stack whose words and scales are the result of `change`. It shares this one's table."""
@@ -131,11 +143,10 @@ class Packer:
 
     def _empty_coded_experts(self, format: CodedFormat, slots: int) -> PackedExperts:
         """Allocates uncleared slots for experts in the `neuron` recipe's codes, with gate and up in one stack."""
-        formats = CODES_WITH_TAIL if format.code.tail_weights(format.hidden) else CODES
 
         def packed(codes: Tensor, scales: Tensor) -> Packed:
             return Packed(
-                format=formats[format.code],
+                format=coded_format(format.code, format.hidden),
                 words=codes.view(torch.int32),
                 columns=format.hidden,
                 table=self._table(code_table(format.codebook)),

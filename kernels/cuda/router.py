@@ -1,24 +1,27 @@
-"""Routes rows to experts, fused with the `paper` recipe's arbitration, and computes the kept neurons.
-
-These are the experts' only products with float32 weights. `ExpertOps` says what each function returns.
-"""
+"""Routes rows to experts. The kernel that chooses also arbitrates for `paper`, or rotates for `neuron`."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.activation import SWIGLU, Activation
-from rapidmoe.kernels.cuda.activation import constants_of, factors
+from rapidmoe.kernels.cuda.formats.table import coded_format
+from rapidmoe.kernels.cuda.inputs import NO_COPY, rounded_copy, store_rounded
 from rapidmoe.kernels.cuda.operands import check_shape
+from rapidmoe.kernels.cuda.rotation import rotate_block
 from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
+from rapidmoe.weights.codes import ROTATION_BLOCK
+from rapidmoe.weights.planes import BASE_CODE
 
-_DOT_BLOCK = 2048
-_KEPT_COLUMNS = 64
+DOT_BLOCK = 2048
+_TILE_ROWS = 32  # The logits of more rows than this are a matrix product.
+_TILE_EXPERTS = 32
+_TILE_INPUTS = 64
+_ROTATION_BLOCK = tl.constexpr(ROTATION_BLOCK)
 
 
 @triton.jit
-def _dot(x: tl.tensor, vector: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def dot(x: tl.tensor, vector: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     sums = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, size, BLOCK):
         i = first + tl.arange(0, BLOCK)
@@ -30,6 +33,13 @@ def route(x: Tensor, gating: Gating) -> Routing:
     routing = _empty_routing(x, gating)
     _launch(x, gating, routing)
     return routing
+
+
+def route_and_rotate(x: Tensor, gating: Gating, signs: Tensor) -> tuple[Routing, Tensor]:
+    routing = _empty_routing(x, gating)
+    rotated = x.new_empty(x.shape)
+    _launch(x, gating, routing, signs=signs, rotated=rotated)
+    return routing, rotated
 
 
 def arbitrate(x: Tensor, gating: Gating, thresholds: Tensor) -> ExpertSelection:
@@ -57,19 +67,29 @@ def _launch(
     routing: Routing,
     thresholds: Tensor | None = None,
     selection: ExpertSelection | None = None,
+    signs: Tensor | None = None,
+    rotated: Tensor | None = None,
 ) -> None:
-    """Runs the router's two kernels, which fill `routing`, and also `selection` if there are `thresholds`."""
+    """Runs the router's two kernels, which fill `routing`.
+
+    They also fill `selection` if there are `thresholds`, and `rotated` if there are `signs`.
+    """
     router = gating.router
     experts, hidden = gating.matrix.shape
     group_size = experts // router.groups
     if gating.preset_experts is not None:
         check_shape("preset experts", gating.preset_experts, (len(x), router.top_k))
-    logits = x.new_empty(len(x), experts)
-    _logits[experts, len(x)](
-        x=x, matrix=gating.matrix, out=logits, hidden=hidden, x_stride=x.stride(0), BLOCK=_DOT_BLOCK
-    )
-    _choose[(len(x),)](
-        logits=logits,
+    column_of = coded_format(BASE_CODE, hidden).column
+    blocks = 0 if rotated is None else triton.cdiv(hidden, ROTATION_BLOCK)
+    _choose[len(x), 1 + blocks](
+        x=x,
+        signs=signs,
+        rotated=rotated,
+        **(NO_COPY if rotated is None else rounded_copy(rotated, column_of)),
+        hidden=hidden,
+        x_stride=x.stride(0),
+        column_of=column_of,
+        logits=_compute_logits(x, gating.matrix),
         bias=gating.bias,
         preset_experts=gating.preset_experts,
         experts=routing.experts,
@@ -93,6 +113,20 @@ def _launch(
     )
 
 
+def _compute_logits(x: Tensor, matrix: Tensor) -> Tensor:
+    rows = len(x)
+    experts, hidden = matrix.shape
+    out = x.new_empty(rows, experts)
+    operands = {"x": x, "matrix": matrix, "out": out, "hidden": hidden, "x_stride": x.stride(0)}
+    if rows <= _TILE_ROWS:
+        _logits[experts, rows](**operands, BLOCK=DOT_BLOCK)
+    else:
+        _logit_tiles[triton.cdiv(experts, _TILE_EXPERTS), triton.cdiv(rows, _TILE_ROWS)](
+            **operands, rows=rows, experts=experts, ROWS=_TILE_ROWS, EXPERTS=_TILE_EXPERTS, INPUTS=_TILE_INPUTS
+        )
+    return out
+
+
 @triton.jit
 def _logits(
     x: tl.tensor, matrix: tl.tensor, out: tl.tensor, hidden: tl.tensor, x_stride: tl.tensor, BLOCK: tl.constexpr
@@ -100,13 +134,45 @@ def _logits(
     # Computes one expert's router logit for one row.
     expert = tl.program_id(0)
     row = tl.program_id(1)
-    logit = _dot(x + row * x_stride, matrix + expert * hidden, hidden, BLOCK)
-    # A NaN in x is reported later. Until then, the row still needs experts that exist.
-    tl.store(out + row * tl.num_programs(0) + expert, tl.where(tl.abs(logit) < float("inf"), logit, 0.0))
+    logit = dot(x + row * x_stride, matrix + expert * hidden, hidden, BLOCK)
+    tl.store(out + row * tl.num_programs(0) + expert, logit)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _logit_tiles(
+    x: tl.tensor,
+    matrix: tl.tensor,
+    out: tl.tensor,
+    hidden: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    experts: tl.tensor,
+    ROWS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    """Computes a tile of logits in full float32, because the tensor cores' rounding would change close choices."""
+    expert = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)[None, :]
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    total = tl.zeros((ROWS, EXPERTS), tl.float32)
+    for first in range(0, hidden, INPUTS):
+        i = first + tl.arange(0, INPUTS)
+        inputs = tl.load(x + row * x_stride + i[None, :], (row < rows) & (i[None, :] < hidden), 0.0)
+        weights = tl.load(matrix + expert * hidden + i[:, None], (expert < experts) & (i[:, None] < hidden), 0.0)
+        total = tl.dot(inputs, weights, total, input_precision="ieee")
+    tl.store(out + row * experts + expert, total, (row < rows) & (expert < experts))
 
 
 @triton.jit(do_not_specialize_on_alignment=["preset_experts", "thresholds"])
 def _choose(
+    x: tl.tensor,
+    signs: tl.tensor,
+    rotated: tl.tensor,
+    rounded: tl.tensor,
+    rounded_scales: tl.tensor,
+    hidden: tl.tensor,
+    x_stride: tl.tensor,
+    column_of: tl.constexpr,
     logits: tl.tensor,
     bias: tl.tensor,
     preset_experts: tl.tensor,
@@ -132,13 +198,26 @@ def _choose(
 
     `preset_experts` is None unless the experts are given.
     `thresholds` is None for plain routing. Otherwise it also writes the fields of an `ExpertSelection`.
+    With `signs`, each further program of the row rotates one block of x, and rounds it for the bases.
     """
     row = tl.program_id(0)
+    if signs is not None:  # noqa: SIM102 (Triton decides only this test when it compiles.)
+        if tl.program_id(1) > 0:
+            block = tl.program_id(1) - 1
+            rotate_block(x + row * x_stride, signs, rotated + row * hidden, block, hidden, False)
+            tl.debug_barrier()  # The bases take a block's columns in another order.
+            column = column_of(block * _ROTATION_BLOCK + tl.arange(0, _ROTATION_BLOCK), hidden)
+            reordered = tl.load(rotated + row * hidden + column, column < hidden, 0.0)
+            store_rounded(reordered, rounded, rounded_scales, row, block * _ROTATION_BLOCK, hidden)
+            return
+
     group = tl.arange(0, PADDED_GROUPS)[:, None]
     member = tl.arange(0, PADDED_GROUP_SIZE)[None, :]
     exists = (group < GROUPS) & (member < GROUP_SIZE)
     expert = tl.where(exists, group * GROUP_SIZE + member, GROUPS * GROUP_SIZE)
-    row_logits = tl.load(logits + row * (GROUPS * GROUP_SIZE) + expert, exists, float("-inf"))
+    row_logits = tl.load(logits + row * (GROUPS * GROUP_SIZE) + expert, exists, 0.0)
+    # A NaN in x is reported later. Until then, the row still needs experts that exist.
+    row_logits = tl.where(exists, tl.where(tl.abs(row_logits) < float("inf"), row_logits, 0.0), float("-inf"))
     biases = tl.load(bias + expert, exists, 0.0)
     scores = _scores(row_logits + biases if LOGIT_BIAS else row_logits, SCORE_FUNCTION)
 
@@ -207,97 +286,3 @@ def _group_ranks(biased: tl.tensor, BEST_TWO: tl.constexpr) -> tl.tensor:
         score += tl.max(tl.where(member == best_member, float("-inf"), biased), 1)
     wins_tie = (score[None, :] == score[:, None]) & (group[None, :] < group[:, None])
     return tl.sum(((score[None, :] > score[:, None]) | wins_tie).to(tl.int32), 1, keep_dims=True)
-
-
-def kept_neurons(
-    x: Tensor,
-    routing: Routing,
-    owners: Tensor,
-    vectors: Tensor,
-    activation: Activation = SWIGLU,
-    biases: Tensor | None = None,
-) -> Tensor:
-    """Returns the output [T, H] of unquantized neurons `vectors` [n, 3, H], whose experts are `owners` [n]."""
-    rows, top_k = routing.experts.shape
-    count, _, hidden = vectors.shape
-    coefficients = x.new_empty(rows, count)
-    out = x.new_empty(x.shape)
-    _kept_coefficients[count, rows](
-        x=x,
-        experts=routing.experts,
-        weights=routing.weights,
-        owners=owners,
-        vectors=vectors,
-        biases=biases,
-        out=coefficients,
-        hidden=hidden,
-        x_stride=x.stride(0),
-        TOP_K=top_k,
-        PADDED_TOP_K=triton.next_power_of_2(top_k),
-        **constants_of(activation),
-        BLOCK=_DOT_BLOCK,
-    )
-    _kept_sum[hidden // _KEPT_COLUMNS, rows](
-        coefficients=coefficients,
-        vectors=vectors,
-        out=out,
-        count=count,
-        hidden=hidden,
-        PADDED_COUNT=triton.next_power_of_2(count),
-        COLUMNS=_KEPT_COLUMNS,
-    )
-    return out
-
-
-@triton.jit
-def _kept_coefficients(
-    x: tl.tensor,
-    experts: tl.tensor,
-    weights: tl.tensor,
-    owners: tl.tensor,
-    vectors: tl.tensor,
-    biases: tl.tensor,
-    out: tl.tensor,
-    hidden: tl.tensor,
-    x_stride: tl.tensor,
-    TOP_K: tl.constexpr,
-    PADDED_TOP_K: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Computes one neuron's activation times its expert's routing weight, which is 0 if the row is not routed there."""
-    neuron = tl.program_id(0)
-    row = tl.program_id(1)
-    ranks = tl.arange(0, PADDED_TOP_K)
-    is_owner = tl.load(experts + row * TOP_K + ranks, ranks < TOP_K, -1) == tl.load(owners + neuron)
-    coefficient = tl.sum(tl.load(weights + row * TOP_K + ranks, is_owner, 0.0))
-    if coefficient != 0:
-        gate = _dot(x + row * x_stride, vectors + 3 * neuron * hidden, hidden, BLOCK)
-        up = _dot(x + row * x_stride, vectors + (3 * neuron + 1) * hidden, hidden, BLOCK)
-        if biases is not None:
-            gate += tl.load(biases + 2 * neuron)
-            up += tl.load(biases + 2 * neuron + 1)
-        gate, sigmoid, up = factors(gate, up, LIMIT, ALPHA, UP_OFFSET)
-        coefficient *= gate * sigmoid * up
-    tl.store(out + row * tl.num_programs(0) + neuron, coefficient)
-
-
-@triton.jit
-def _kept_sum(
-    coefficients: tl.tensor,
-    vectors: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    hidden: tl.tensor,
-    PADDED_COUNT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Sums some columns of the neurons' down vectors for one row. A vector whose coefficient is 0 is not read."""
-    row = tl.program_id(1)
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    neuron = tl.arange(0, PADDED_COUNT)[:, None]
-    coefficient = tl.load(coefficients + row * count + neuron, neuron < count, 0.0)
-    down = tl.load(vectors + (3 * neuron + 2) * hidden + column, coefficient != 0, 0.0)
-    tl.store(out + row * hidden + column, tl.sum(coefficient * down, 0))

@@ -1,4 +1,4 @@
-"""Kernels that work along a row: norms, sums, gates, RoPE and the Hadamard rotation.
+"""Kernels that work along a row: norms, sums, gates and activations.
 
 An input may be a view whose last axis is contiguous. Every result is contiguous.
 """
@@ -9,30 +9,47 @@ from torch import Tensor
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cuda.activation import constants_of, factors
+from rapidmoe.kernels.cuda.inputs import rounded_copy, store_rounded
 from rapidmoe.kernels.cuda.operands import check_shape
-from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.views import as_matrices
-from rapidmoe.weights.codes import ROTATION_BLOCK
 
 _BLOCK = 1024
 _TOTAL_BLOCK = 256
-_PARTS_AT_ONCE = 8
-_ROPE_HEADS = 8  # The heads of one program share their sines and cosines.
+_PARTS_AT_ONCE = tl.constexpr(8)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalizes each head of x [T, heads, n]."""
-    rows, heads, size = x.shape
-    block = triton.next_power_of_2(size)
+    """Normalizes each row of x [T, n], or each head of x [T, heads, n]."""
+    return _normalize(x, weight, eps)
+
+
+def add_rms_norm(x: Tensor, y: Tensor, scale: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns x + scale * y [T, n], and its norm."""
+    check_shape("y", y, tuple(x.shape), strided_rows=True)
+    summed = x.new_empty(x.shape)
+    return summed, _normalize(x, weight, eps, y=y, scale=scale, summed=summed)
+
+
+def _normalize(
+    x: Tensor, weight: Tensor, eps: float, y: Tensor | None = None, scale: float = 1.0, summed: Tensor | None = None
+) -> Tensor:
     out = x.new_empty(x.shape)
+    by_head = x if x.ndim == 3 else x[:, None]
+    rows, heads, size = by_head.shape
+    block = triton.next_power_of_2(size)
     _rms_norm[rows, heads](
         x=x,
+        y=y,
         weight=weight,
+        summed=summed,
         out=out,
+        **rounded_copy(out),
+        scale=float(scale),
         eps=eps,
         size=size,
-        row_stride=x.stride(0),
-        head_stride=x.stride(1),
+        row_stride=by_head.stride(0),
+        head_stride=by_head.stride(1),
+        y_stride=0 if y is None else y.stride(0),
         BLOCK=block,
         num_warps=_warps(block),
     )
@@ -42,20 +59,37 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 @triton.jit
 def _rms_norm(
     x: tl.tensor,
+    y: tl.tensor,
     weight: tl.tensor,
+    summed: tl.tensor,
     out: tl.tensor,
+    rounded: tl.tensor,
+    rounded_scales: tl.tensor,
+    scale: tl.tensor,
     eps: tl.tensor,
     size: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
+    y_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     head = tl.program_id(1)
     i = tl.arange(0, BLOCK)
     values = tl.load(x + row * row_stride + head * head_stride + i, i < size, 0.0)
-    normed = values * tl.rsqrt(tl.sum(values * values) / size + eps) * tl.load(weight + head * size + i, i < size, 0.0)
+    if y is not None:
+        values += scale * tl.load(y + row * y_stride + i, i < size, 0.0)
+        tl.store(summed + row * size + i, values, i < size)
+    normed = rms_normed(values, weight + head * size, size, eps)
     tl.store(out + (row * tl.num_programs(1) + head) * size + i, normed, i < size)
+    store_rounded(normed, rounded, rounded_scales, row, 0, size)
+
+
+@triton.jit
+def rms_normed(values: tl.tensor, weight: tl.tensor, size: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """Returns the norm of `size` values, which zeros pad."""
+    i = tl.arange(0, values.shape[0])
+    return values * tl.rsqrt(tl.sum(values * values) / size + eps) * tl.load(weight + i, i < size, 0.0)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -124,37 +158,29 @@ def _add(
     tl.store(out + row * size + i, total, i < size)
 
 
-def total(parts: Tensor, start: Tensor | None = None) -> Tensor:
-    """Returns `start` plus the sum of parts [T, n, H] over n. The order is fixed; atomic sums would vary by run."""
+def total(parts: Tensor) -> Tensor:
+    """Returns the sum of parts [T, n, H] over n. The order is fixed; atomic sums would vary by run."""
     rows, count, size = parts.shape
     out = parts.new_empty(rows, size)
-    _total[rows, triton.cdiv(size, _TOTAL_BLOCK)](
-        parts=parts, start=start, out=out, count=count, size=size, PARTS=_PARTS_AT_ONCE, BLOCK=_TOTAL_BLOCK
-    )
+    _total[rows, triton.cdiv(size, _TOTAL_BLOCK)](parts=parts, out=out, count=count, size=size, BLOCK=_TOTAL_BLOCK)
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
-def _total(
-    parts: tl.tensor,
-    start: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    size: tl.tensor,
-    PARTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    # Adds up one block of columns of one row's `count` parts, PARTS at a time, and then adds `start` unless it is None.
+def _total(parts: tl.tensor, out: tl.tensor, count: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    sums = tl.zeros((PARTS, BLOCK), tl.float32)
-    for first in range(0, count, PARTS):
-        part = first + tl.arange(0, PARTS)[:, None]
+    tl.store(out + row * size + i, sum_parts(parts, row, i, count, size), i < size)
+
+
+@triton.jit
+def sum_parts(parts: tl.tensor, row: tl.tensor, i: tl.tensor, count: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Adds up the columns i of one row's `count` parts, in `parts` [T, count, size]."""
+    sums = tl.zeros((_PARTS_AT_ONCE, i.shape[0]), tl.float32)
+    for first in range(0, count, _PARTS_AT_ONCE):
+        part = first + tl.arange(0, _PARTS_AT_ONCE)[:, None]
         sums += tl.load(parts + (row * count + part) * size + i, (part < count) & (i < size), 0.0)
-    result = tl.sum(sums, 0)
-    if start is not None:
-        result += tl.load(start + row * size + i, i < size)
-    tl.store(out + row * size + i, result, i < size)
+    return tl.sum(sums, 0)
 
 
 def gate(y: Tensor, x: Tensor, vector: Tensor) -> Tensor:
@@ -272,6 +298,7 @@ def activate(gate: Tensor, up: Tensor, gain: float, activation: Activation = SWI
         gates=gates,
         ups=ups,
         out=out,
+        **rounded_copy(out),
         gain=float(gain),
         size=size,
         gate_stride=gates.stride(0),
@@ -287,6 +314,8 @@ def _activate(
     gates: tl.tensor,
     ups: tl.tensor,
     out: tl.tensor,
+    rounded: tl.tensor,
+    rounded_scales: tl.tensor,
     gain: tl.tensor,
     size: tl.tensor,
     gate_stride: tl.tensor,
@@ -301,131 +330,9 @@ def _activate(
     gate = tl.load(gates + row * gate_stride + i, i < size)
     up = tl.load(ups + row * up_stride + i, i < size)
     gate, sigmoid, up = factors(gate, up, LIMIT, ALPHA, UP_OFFSET)
-    tl.store(out + row * size + i, gain * gate * sigmoid * up, i < size)
-
-
-def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES) -> Tensor:
-    """Rotates 2 * len(frequencies) elements of each head of x [T, heads, D], as `style` says, and copies the rest."""
-    rows, heads, dim = x.shape
-    pairs = len(frequencies)
-    unrotated = dim - 2 * pairs
-    if unrotated < 0:
-        raise ValueError("a head must have two elements for each frequency")
-    out = x.new_empty(x.shape)
-    _rope[rows, triton.cdiv(heads, _ROPE_HEADS)](
-        x=x,
-        positions=positions,
-        frequencies=frequencies,
-        out=out,
-        gain=float(gain),
-        heads=heads,
-        pairs=pairs,
-        row_stride=x.stride(0),
-        head_stride=x.stride(1),
-        TRAILING_NEIGHBOURS=style.trailing_neighbours,
-        LAG=style.lag,
-        UNROTATED=unrotated,
-        HEADS=_ROPE_HEADS,
-        PAIR_BLOCK=triton.next_power_of_2(pairs),
-        UNROTATED_BLOCK=triton.next_power_of_2(max(unrotated, 1)),
-        maxnreg=128,
-    )
-    return out
-
-
-@triton.jit
-def _rope(
-    x: tl.tensor,
-    positions: tl.tensor,
-    frequencies: tl.tensor,
-    out: tl.tensor,
-    gain: tl.tensor,
-    heads: tl.tensor,
-    pairs: tl.tensor,
-    row_stride: tl.tensor,
-    head_stride: tl.tensor,
-    TRAILING_NEIGHBOURS: tl.constexpr,
-    LAG: tl.constexpr,
-    UNROTATED: tl.constexpr,
-    HEADS: tl.constexpr,
-    PAIR_BLOCK: tl.constexpr,
-    UNROTATED_BLOCK: tl.constexpr,
-) -> None:
-    # Rotates HEADS heads of one row. The UNROTATED elements, before the pairs or after them, are copied.
-    row = tl.program_id(0)
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    source = x + row * row_stride + head * head_stride
-    target = out + (row * heads + head) * (2 * pairs + UNROTATED)
-
-    i = tl.arange(0, PAIR_BLOCK)
-    if TRAILING_NEIGHBOURS:
-        first_element = UNROTATED + 2 * i
-        second_element = first_element + 1
-        unrotated_start = 0
-    else:
-        first_element = i
-        second_element = pairs + i
-        unrotated_start = 2 * pairs
-    angle = (tl.load(positions + row) - LAG).to(tl.float32) * tl.load(frequencies + i, i < pairs, 0.0)
-    cos = gain * tl.cos(angle)
-    sin = gain * tl.sin(angle)
-    real = (head < heads) & (i < pairs)
-    first = tl.load(source + first_element, real)
-    second = tl.load(source + second_element, real)
-    tl.store(target + first_element, first * cos - second * sin, real)
-    tl.store(target + second_element, second * cos + first * sin, real)
-
-    if UNROTATED:
-        j = tl.arange(0, UNROTATED_BLOCK)
-        copied = (head < heads) & (j < UNROTATED)
-        tl.store(target + unrotated_start + j, tl.load(source + unrotated_start + j, copied), copied)
-
-
-def rotate(x: Tensor, signs: Tensor, inverse: bool = False) -> Tensor:
-    """Flips signs, and then applies a Hadamard matrix to each block. The inverse flips the signs last."""
-    size = len(signs)
-    out = x.new_empty(x.shape)
-    _rotate[len(x), triton.cdiv(size, ROTATION_BLOCK)](
-        x=x, signs=signs, out=out, stride=x.stride(0), TAIL=size % ROTATION_BLOCK, INVERSE=inverse, num_warps=2
-    )
-    return out
-
-
-@triton.jit
-def _rotate(
-    x: tl.tensor, signs: tl.tensor, out: tl.tensor, stride: tl.tensor, TAIL: tl.constexpr, INVERSE: tl.constexpr
-) -> None:
-    """Lays 256 elements out as 16 x 16, and multiplies them on each side by the Hadamard matrix of 16.
-
-    That suffices because Sylvester's matrix of 256 is the Kronecker square of his matrix of 16. If TAIL is not 0, the
-    last program has only that many elements, in blocks of 64. Each of those is four rows, so there the left matrix is
-    made of Hadamard matrices of 4.
-    """
-    row = tl.program_id(0)
-    block_row = tl.arange(0, 16)[:, None]
-    block_column = tl.arange(0, 16)[None, :]
-    i = tl.program_id(1) * 256 + 16 * block_row + block_column
-    parity = 0x6996 >> (block_row & block_column) & 1  # Bit n of the constant is the parity of n.
-    # Dividing by 4, the square root of 16, makes the matrix orthonormal.
-    hadamard = tl.where(parity == 0, 0.25, -0.25)
-    size = tl.num_programs(1) * 256
-    if TAIL:
-        size += TAIL - 256
-        parity_of_four = 0x6 >> (block_row & block_column & 3) & 1
-        fours = tl.where(block_row >> 2 == block_column >> 2, tl.where(parity_of_four == 0, 0.5, -0.5), 0.0)
-        left = tl.where(tl.program_id(1) == tl.num_programs(1) - 1, fours, hadamard)
-        block = tl.load(x + row * stride + i, i < size, 0.0)
-        flips = tl.load(signs + i, i < size, 0.0)
-    else:
-        left = hadamard
-        block = tl.load(x + row * stride + i)
-        flips = tl.load(signs + i)
-    if not INVERSE:
-        block *= flips
-    block = tl.dot(left, tl.dot(block, hadamard, input_precision="ieee"), input_precision="ieee")
-    if INVERSE:
-        block *= flips
-    tl.store(out + row * size + i, block, i < size if TAIL else None)
+    activations = gain * gate * sigmoid * up
+    tl.store(out + row * size + i, activations, i < size)
+    store_rounded(activations, rounded, rounded_scales, row, tl.program_id(1) * BLOCK, size)
 
 
 def _warps(block: int) -> int:

@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapidmoe.kernels.cuda.ptx import to_bf16_here
 from rapidmoe.protocols.plan import PAGE_TOKENS
 
 TILE_KEYS = tl.constexpr(PAGE_TOKENS)  # In dense attention, a tile is a page.
 _TILE_HEADS = tl.constexpr(16)
 _MIN_SPLIT_TILES = tl.constexpr(4)  # The result of a shorter split would take more memory than its keys.
-_LOWEST_SCORE = tl.constexpr(-1e30)  # It is finite, so that a softmax that has seen no key yet gives no NaN.
+LOWEST_SCORE = tl.constexpr(-1e30)  # It is finite, so that a softmax that has seen no key yet gives no NaN.
 _MAX_SPLITS = 64
 _TARGET_PROGRAMS = 256  # That is two for each multiprocessor of the larger GPUs.
 _MERGE_BLOCK = 32
@@ -82,7 +83,7 @@ def find_split(tiles: tl.tensor) -> tl.tuple:
 def load_queries(heads: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Returns the `SIZE` elements at each of the addresses `heads`, in bf16."""
     i = tl.arange(0, BLOCK)[None, :]
-    return tl.load(heads[:, None] + i, i < SIZE, 0.0).to(tl.bfloat16)
+    return to_bf16_here(tl.load(heads[:, None] + i, i < SIZE, 0.0))
 
 
 @triton.jit
@@ -91,7 +92,7 @@ def start_softmax(sinks: tl.tensor, head: tl.tensor, BLOCK: tl.constexpr) -> tl.
 
     Unless `sinks` is None, the first split starts with one key whose score is the head's sink, and whose value is 0.
     """
-    max_score = tl.full((_TILE_HEADS,), _LOWEST_SCORE, tl.float32)
+    max_score = tl.full((_TILE_HEADS,), LOWEST_SCORE, tl.float32)
     weight_sum = tl.zeros((_TILE_HEADS,), tl.float32)
     if sinks is not None:
         sink = tl.where(tl.program_id(1) == 0, tl.load(sinks + head), float("-inf"))
@@ -174,7 +175,7 @@ def _merge(
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS)[:, None]
     logs = tl.load(log_sums + head * splits + split, split < splits, float("-inf"))
-    weights = tl.exp(logs - tl.maximum(tl.max(logs), _LOWEST_SCORE))
+    weights = tl.exp(logs - tl.maximum(tl.max(logs), LOWEST_SCORE))
     written = logs != float("-inf")  # An empty split wrote no output.
     outputs = tl.load(parts + (head * splits + split) * dim + i, written, 0.0)
     tl.store(out + head * dim + i, _average(tl.sum(outputs * weights, 0), tl.sum(weights)))

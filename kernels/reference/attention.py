@@ -43,7 +43,7 @@ def latent_attention(
     scale: float,
     chosen: ChosenGroups | None = None,
 ) -> Tensor:
-    """Implements `DenseOps.latent_attention`."""
+    """Attends in the latent space, for `UnfusedDense.mla`."""
     out = q.new_empty(q.shape)
     new = latent if k_rope is None else torch.cat([latent, k_rope], 1)
     for rows, keys, visible in _by_sequence(new, cache, batch, chosen):

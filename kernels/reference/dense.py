@@ -9,12 +9,13 @@ from rapidmoe.kernels.reference import attention, entries, gated_delta, streams
 from rapidmoe.kernels.reference.activation import activate
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 from rapidmoe.kernels.sparse import EntryCache, entries_per_page
+from rapidmoe.kernels.unfused import UnfusedDense
 from rapidmoe.kernels.views import page_of
 from rapidmoe.protocols.plan import PAGE_TOKENS, KvBits
 from rapidmoe.weights.blocks import DenseMatrix
 
 
-class ReferenceDense:
+class ReferenceDense(UnfusedDense):
     """Implements `DenseOps`. A matrix is a float tensor of [outputs, inputs]."""
 
     latent_attention = staticmethod(attention.latent_attention)

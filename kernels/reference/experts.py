@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
-from rapidmoe.kernels.device import ExpertSelection, Gating, PartialDown, PendingRefinement, Routing
+from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
 from rapidmoe.kernels.reference.activation import activate, factors
 from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.kernels.stages import BASE_ERROR
+from rapidmoe.kernels.unfused import UnfusedExperts
 from rapidmoe.weights.blocks import BlockExperts
 from rapidmoe.weights.codes import ROTATION_BLOCK, CodedExperts, decode
 from rapidmoe.weights.files import StoredExperts
@@ -39,7 +40,7 @@ def normalized(weights: Tensor) -> Tensor:
     return weights / (weights.sum(-1, keepdim=True) + 1e-20)
 
 
-class ReferenceExperts:
+class ReferenceExperts(UnfusedExperts):
     """Implements `ExpertOps`."""
 
     def __init__(self, torch_device: torch.device) -> None:
@@ -175,15 +176,11 @@ class ReferenceExperts:
         lowest_passing = torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
         return lowest_passing.where(thresholds > 0, 0)
 
-    def begin_down(
-        self, activations: Tensor, routing: Routing, base: FloatExperts, refinement: PendingRefinement
-    ) -> None:
-        """Does nothing, because this device has finished refining by the time it is called."""
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
 
-    def base_down(
-        self, activations: Tensor, routing: Routing, base: FloatExperts, begun: PartialDown | None = None
-    ) -> Tensor:
-        """Returns the weighted sum [T, H] of the experts' outputs. `begun` is always None on this device."""
+    def base_down(self, activations: Tensor, routing: Routing, base: FloatExperts) -> Tensor:
+        """Returns the weighted sum [T, H] of the experts' outputs."""
         out = torch.zeros(len(activations), base.vectors.shape[-1])
         for expert, rows, ranks in by_expert(routing):
             _, _, down_vectors = base.vectors[expert].unbind(1)

@@ -84,11 +84,9 @@ class Layer:
         if self.blocks.injection is not None:
             hidden = self.ops.add(hidden, self.blocks.injection.forward(self, hidden, batch, carried))
 
-        x, write_weights, mix = residual.block_input(self, ATTENTION_BRANCH, hidden)
-        y = self.blocks.attention.forward(self, x, batch, carried)
-        hidden = residual.add_output(self, hidden, y, write_weights, mix)
-
-        x, write_weights, mix = residual.block_input(self, MLP_BRANCH, hidden)
+        attended = residual.block_input(self, ATTENTION_BRANCH, hidden)
+        y = self.blocks.attention.forward(self, attended.x, batch, carried)
+        hidden, (x, write_weights, mix) = residual.add_and_read(self, hidden, y, attended, MLP_BRANCH)
         y = self.blocks.feed_forward.forward(self, x, batch, carried)
         hidden = residual.add_output(self, hidden, y, write_weights, mix)
         return LayerOutput(Intermediates(hidden, carried), write_weights)

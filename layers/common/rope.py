@@ -59,6 +59,9 @@ class Rope(Struct, frozen=True, kw_only=True):
         """Rotates x the other way, with the same gain. The block's constants must include `inverse_constants`."""
         return self._rotate(layer.ops, x, batch, layer.tensors[_NEGATED_FREQUENCIES], lag=0)
 
+    def loaded_frequencies(self, layer: "Layer") -> "Tensor":
+        return layer.tensors[_FREQUENCIES]
+
     def constants(self) -> dict[str, "Tensor"]:
         return {_FREQUENCIES: self.frequencies()}
 

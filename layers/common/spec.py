@@ -49,7 +49,7 @@ def matrix(outputs: int, inputs: int, narrow: Kind = Kind.Q8_0) -> TensorSpec:
 
 def is_matrix(spec: TensorSpec) -> bool:
     """Tells whether `matrix` declared the tensor. One that `floats` declared does not count, even with two axes."""
-    return spec.kind != Kind.F32
+    return spec.kind not in (Kind.F32, Kind.I32)
 
 
 def total_bytes(specs: Mapping[str, TensorSpec]) -> int:

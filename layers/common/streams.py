@@ -85,6 +85,13 @@ class ResidualStreams(Struct, frozen=True, kw_only=True):
             return owner.ops.add(hidden, y, scale)
         return owner.ops.write_streams(self.by_stream(hidden), y, write_weights, mix=mix, scale=scale).flatten(1)
 
+    def add_and_read(
+        self, owner: Loaded, hidden: "Tensor", y: "Tensor", written: BlockInput, branch: Branch
+    ) -> tuple["Tensor", BlockInput]:
+        """Adds the output y of the block that took `written`. Returns the hidden states, and the input of `branch`."""
+        hidden = self.add_output(owner, hidden, y, written.write_weights, written.mix)
+        return hidden, self.block_input(owner, branch, hidden)
+
     def by_stream(self, hidden: "Tensor") -> "Tensor":
         """Views hidden states as [T, streams, hidden]."""
         return hidden.view(len(hidden), self.streams, -1)

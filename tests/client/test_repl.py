@@ -157,7 +157,7 @@ def test_reasoning_is_shown_apart_and_stats_say_what_was_reused_and_where_the_ti
     result = run("rapidmoe", "chat", "--connect", scripted.endpoint, input="\n".join(lines))
     assert result.stdout.splitlines()[:3] == [parrot.GREETING, "Thinking is off.", parrot.PLAIN]
     assert parrot.REASONING in result.stderr
-    assert re.search(r"\(96 reused\).*\nEach token took [\d.]+ ms: layers [\d.]+, refining", result.stdout)
+    assert re.search(r"\(96 reused\).*\nEach step took [\d.]+ ms: layers [\d.]+, refining", result.stdout)
 
 
 @pytest.fixture

@@ -228,14 +228,14 @@ def test_peak_memory_grows_with_neither_the_layers_nor_the_experts(calibration, 
 def test_the_source_is_read_a_piece_at_a_time_to_the_same_result(models, calibration, tmp_path, monkeypatch):
     tokens = tiny.random_tokens(300)
     whole, expected = (
-        convert_quietly(models["deepseek_v3"], tmp_path / "whole", calibration),
+        convert_quietly(models["deepseek_v3"], tmp_path / "whole", calibration, narrow_matrices=False),
         source_logits(models["deepseek_v3"], tokens),
     )
     monkeypatch.setattr("rapidmoe.weights.lazy_tensor._CHUNK_WEIGHTS", 10_000)
     monkeypatch.setattr("rapidmoe.weights.parallel._TASK_BYTES", 9000)
     monkeypatch.setattr("rapidmoe.convert.observe._GROUP_ROWS", 50)
     torch.testing.assert_close(source_logits(models["deepseek_v3"], tokens), expected, atol=2e-4, rtol=0)
-    pieces = convert_quietly(models["deepseek_v3"], tmp_path / "pieces", calibration)
+    pieces = convert_quietly(models["deepseek_v3"], tmp_path / "pieces", calibration, narrow_matrices=False)
     for name in ("embedding.gguf", "head.gguf", "layer-000.gguf"):
         assert (pieces / name).read_bytes() == (whole / name).read_bytes()
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import os
 import subprocess
 import sys
@@ -25,11 +26,15 @@ SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 CHECKOUT = Path(__file__).parents[2]
 
 # Between them, these launch every kernel, for every kind of attention.
-SAMPLE = ["conversion", "DeepSeek-V3:neuron", "Qwen3.5-35B:paper"]
+SAMPLE = ["conversion", "DeepSeek-V3:neuron", "DeepSeek-V3:layer", "Qwen3.5-35B:paper"]
 SAMPLE += [
     f"{model}:neuron:unseen" for model in ("DeepSeek-V4-Flash", "GLM-5.3-Flash", "Qwen3.8-Flash-Next", "gpt-oss-120b")
 ]
-EVERYTHING = ["conversion", *(f"{model}:{recipe}" for model in MODELS for recipe in ("neuron", "paper", "exact"))]
+EVERYTHING = [
+    "conversion",
+    "DeepSeek-V3:layer",
+    *(f"{model}:{recipe}" for model in MODELS for recipe in ("neuron", "paper", "exact")),
+]
 BENCHMARKS = [f"{model}:{recipe}:benchmark" for model in SIZES["full"].models for recipe in ("neuron", "paper")]
 TYPES = [f"type:{kind.name}" for kind in QUANT_TYPES]
 TYPES_BRIEFLY = [f"{subject}:briefly" for subject in TYPES]  # The four architectures take a quarter of these each.
@@ -108,3 +113,22 @@ def test_no_decode_kernel_spills_a_register(launches):
 def test_no_step_needs_a_kernel_that_the_start_did_not_compile(launches):
     warm = {(each["subject"], each["binary"]) for each in launches if each["phase"] == "start"}
     assert not offenders(launches, lambda each: (each["subject"], each["binary"]) not in warm)
+
+
+def test_a_decode_layer_of_deepseek_v3_is_at_most_25_kernels(launches):
+    layer = [each for each in launches if (each["subject"], each["phase"]) == ("DeepSeek-V3:layer", "decode")]
+    first_job = [
+        each["kernel"] for each in layer if (each["triton"], each["sm"]) == (layer[0]["triton"], layer[0]["sm"])
+    ]
+    assert {"_attend", "_merge", "_select", "_join"} < set(first_job)
+    assert len(first_job) <= 25
+
+
+def test_prefill_attention_of_deepseek_v3_takes_41k_multiply_adds_for_a_query_and_a_key(launches):
+    prefill = [each for each in launches if (each["subject"], each["phase"]) == ("DeepSeek-V3:neuron", "prefill")]
+    tiled = [each for each in prefill if each["kernel"] == "_attend_tiles"]
+    assert tiled
+    for launch in tiled:
+        queries, _, keys = launch["products"][0]
+        _, heads = launch["grid"]
+        assert heads * sum(map(math.prod, launch["products"])) / (queries * keys) == 40960

@@ -15,7 +15,7 @@ from rapidmoe.protocols.steps import NO_SLOT, ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.gguf_store import open_store
-from rapidmoe.store.loading import Embedding
+from rapidmoe.store.loading import Embedding, load_head
 from rapidmoe.weights.kinds import Kind
 
 from support import ggufs, recorded_ggufs, tiny
@@ -40,12 +40,9 @@ REFINE = 0.5  # of three experts, so that rough and refined neurons both matter
 
 def run_steps(device, bundle, refine):
     """Every row's logits, and the neurons refined."""
-    stage, head = (
-        Stage(
-            device, bundle, range(bundle.config.num_layers), capacity=StateCapacity(pages=3, slots=3), step_rows=ROWS
-        ),
-        Head(device, bundle),
-    )
+    layers, lm_head = range(bundle.config.num_layers), load_head(device, bundle)
+    stage = Stage(device, bundle, layers, capacity=StateCapacity(pages=3, slots=3), step_rows=ROWS, head=lm_head)
+    head = Head(device, lm_head)
     tokens, embedding, outcomes = iter(tiny.random_tokens(99)), Embedding(bundle), []
     for step in STEPS:
         segments = [
@@ -223,7 +220,7 @@ def test_a_decode_step_is_one_replay_and_padding_never_joins_an_average(gpu, sim
         for rows in (1, 2, 3, 7, 8, 9):
             simulation.launches, simulation.replays = [], 0
             segments = [Segment([0], 0, [n], 1, 0, None, phase="decode") for n in range(rows)]
-            (out,), _ = stage.run(segments, Intermediates(torch.randn(rows, 256).numpy()))
+            (out,), *_ = stage.run(segments, Intermediates(torch.randn(rows, 256).numpy()))
             assert np.isfinite(out).all(1).tolist() == [True] * rows
             assert simulation.replays == (not simulation.launches)
             replayed += [rows] * simulation.replays

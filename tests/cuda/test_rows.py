@@ -1,13 +1,18 @@
+import numpy as np
 import pytest
 import torch
 
+from rapidmoe.convert.codebooks import BASE
 from rapidmoe.gpu_worker.selftest.check import worst_error
+from rapidmoe.kernels.cuda import inputs
 from rapidmoe.kernels.device import Gating
 from rapidmoe.kernels.rope_style import RopeStyle
 from rapidmoe.kernels.router_config import Router, ScoreFunction
+from rapidmoe.weights import synthetic
+from rapidmoe.weights.kinds import Kind
 
 from support.cuda import results
-from support.kernels import HIDDEN, gating_for
+from support.kernels import HIDDEN, gating_for, random_experts, random_routing
 
 pytestmark = pytest.mark.cuda
 
@@ -16,6 +21,7 @@ ROW_KERNELS = {
     "rms_norm by head": lambda d, x, y, w: d.dense.rms_norm(x.view(-1, 8, 160)[:, 1:6], w.view(8, 160)[:5], 0.1),
     "layer_norm": lambda d, x, y, w: d.dense.layer_norm(x[:, 3:104], w[:101], w[200:301], 0.1),
     "add": lambda d, x, y, w: d.dense.add(x, y, 0.22),
+    "add_rms_norm": lambda d, x, y, w: d.dense.add_rms_norm(x[:, 3:1059], y[:, :1056], 0.22, w[:1056], 0.1),
     "add a bias": lambda d, x, y, w: d.dense.add(x[:, 3:1030], w[:1027].expand(len(x), -1)),
     "gate": lambda d, x, y, w: d.dense.gate(y, x, w),
     "activate": lambda d, x, y, w: d.dense.activate(*x.chunk(2, 1), 1.15),
@@ -103,3 +109,32 @@ def test_routing_matches_its_reference_with_512_experts(device, reference):
     operands = torch.randn(3, 256), Gating(torch.randn(512, 256) / 16, torch.zeros(512), Router(10))
     found, expected = (results(d, lambda d, *args: d.experts.route(*args), *operands) for d in (device, reference))
     assert worst_error(found, expected) < 5e-5
+
+
+@pytest.mark.parametrize("rows", [3, 37])
+@pytest.mark.parametrize("hidden", [512, 320])
+def test_routing_of_few_or_many_rows_rotates_them_too(device, reference, rows, hidden):
+    def run(device, *operands):
+        routing, rotated = device.experts.route_and_rotate(*operands)
+        return *routing, rotated
+
+    operands = torch.randn(rows, hidden), gating_for(Router(4), rows, hidden), torch.randn(hidden).sign()
+    assert worst_error(*(results(d, run, *operands) for d in (device, reference))) < 1e-5
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_rounded_copy_gives_the_bits_that_rounding_in_a_launch_of_its_own_does(device, rows):
+    random = np.random.default_rng(0)
+    matrix = device.dense.load_matrix(synthetic.matrix(random, 40, HIDDEN, Kind.Q5_0))
+    base = device.experts.load_base(random_experts(BASE))
+
+    def run(device, x, weight, gating, routing):
+        _, rotated = device.experts.route_and_rotate(x, gating, weight.sign())
+        made = device.dense.rms_norm(x, weight, 1e-6), device.dense.activate(x, x, 1.0)
+        assert all(each in inputs._rounded_copies for each in (rotated, *made))
+        products = [device.dense.linear(given, matrix) for each in made for given in (each, each[:])]
+        return *products, *(device.experts.base_gate_up(given, routing, base)[0] for given in (rotated, rotated[:]))
+
+    operands = torch.randn(rows, HIDDEN), torch.randn(HIDDEN), gating_for(Router(4), rows, HIDDEN), random_routing(rows)
+    found = results(device, run, *operands)
+    assert all(map(torch.equal, found[0::2], found[1::2]))

@@ -9,7 +9,7 @@ from rapidmoe.gpu_worker.batches import empty_batch
 from rapidmoe.gpu_worker.selftest.check import worst_error
 from rapidmoe.kernels.sparse import ChosenGroups, EntryCache
 
-from support.cuda import results
+from support.cuda import latent_attention, results
 from support.kernels import TABLES, batch_of, in_eight_bits
 
 pytestmark = pytest.mark.cuda
@@ -72,9 +72,9 @@ class PagedAttention(NamedTuple):
             )
             q = q.unflatten(1, (self.heads, -1))
             if not self.rope_dim:
-                return device.dense.latent_attention(q, None, latent, None, cache, batch, scale, chosen)
+                return latent_attention(device, q, None, latent, None, cache, batch, scale, chosen)
             q_rope = q_rope.unflatten(1, (self.heads, -1))
-            return device.dense.latent_attention(q, q_rope, latent, k_rope, cache, batch, scale, chosen)
+            return latent_attention(device, q, q_rope, latent, k_rope, cache, batch, scale, chosen)
 
         # The indices are a slice of wider rows, as they are when layers carry them.
         return results(device, call, x, torch.nn.functional.pad(indices, (1, 0)), batch)

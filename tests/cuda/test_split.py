@@ -58,7 +58,12 @@ def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, refe
         refinement = device.cpu.submit_refinement(0, x, routing, gate, up, scores, batch.thresholds[0], batch)
         begun = device.experts.begin_down(activations, routing, base, refinement)
         refinement.join(activations)
-        return scores, device.experts.base_down(activations, routing, base, begun), *([begun.output] if begun else [])
+        zeros = torch.zeros_like(x)
+        out = device.experts.finish_down(
+            activations, routing, base, begun, from_cpu=zeros, signs=zeros[0] + 1, onto=zeros
+        )
+        whole = device.experts.rotate(out, zeros[0] + 1)
+        return scores, whole, *([begun.parts.sum(1)] if begun else [])
 
     reference.cpu.add_layer(0, list(map(reference.experts.load_base, random_stages())))
     operands = whole_numbers(3, HIDDEN, block=16), random_routing(3), *torch.randn(2, 3, TOP_K, WIDTH)
@@ -67,7 +72,7 @@ def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, refe
     assert worst_error(found[:2], expected) < 2e-4
     assert not begun[0].any()
     assert 0.05 < begun[1].norm() / whole[1].norm() < 0.95
-    assert torch.equal(begun[2], whole[2])
+    assert worst_error([begun[2]], [whole[2]]) < 1e-5
 
 
 def layer_on(device, recipe, base):

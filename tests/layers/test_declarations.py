@@ -12,6 +12,7 @@ from rapidmoe.layers.common.decoder import StateCapacity, load_layer
 from rapidmoe.layers.common.registry import kinds_of
 from rapidmoe.layers.common.samples import SAMPLE_CONFIGS
 from rapidmoe.layers.common.spec import Injection
+from rapidmoe.layers.mtp import MtpInput
 from rapidmoe.layers.single_stream import SingleStream
 from rapidmoe.store.layout import layer_file
 
@@ -28,7 +29,9 @@ def kinds_in(configs):
 
 
 def test_every_kind_is_in_a_tested_model_and_every_attention_in_the_self_tests_samples():
-    kinds = {*get_args(AnyAttention), *get_args(FeedForward), *kinds_of(Injection)}
+    kinds = {*get_args(AnyAttention), *get_args(FeedForward), *kinds_of(Injection)} - {
+        MtpInput
+    }  # Only an MTP head has that.
     assert kinds_in(map(config_of, tiny.MODELS.values())) == kinds
     assert kinds_in(SAMPLE_CONFIGS) >= kinds - set(get_args(FeedForward))
     assert {type(config_of(model).residual) for model in tiny.MODELS.values()} == set(get_args(AnyResidual))

@@ -21,7 +21,8 @@ def test_the_stock_reader_opens_every_file_and_checksums_are_plain_sha256(bundle
         assert not name.endswith(".gguf") or gguf.GGUFReader(bundle / name).tensors
     (stored,) = [t for t in gguf.GGUFReader(bundle / "layer-002.gguf").tensors if t.name == "attention_output"]
     source = load_file(checkpoint / "model.safetensors")["model.layers.2.self_attn.o_proj.weight"].float()
-    np.testing.assert_allclose(gguf.dequantize(stored.data, stored.tensor_type), source, atol=2e-3)
+    np.testing.assert_allclose(gguf.dequantize(stored.data, stored.tensor_type), source, atol=source.abs().max() / 6)
+    assert stored.tensor_type == gguf.GGMLQuantizationType.Q5_0
 
 
 @pytest.mark.parametrize("dims", [2, 4])

@@ -46,7 +46,7 @@ class SlowlyFilled(CpuExperts):
 def on_cpu(mailbox):
     host = make_host(1)
     device = CpuDevice(host, mailbox)
-    device.experts = SlowlyFilled(host)
+    device.experts = SlowlyFilled(host, device._results)
     yield device
 
 
@@ -111,7 +111,7 @@ def run_steps(stage, x, lengths, refine, streamed=0):
             phase=phase,
         )
         inputs = Intermediates(hidden=rows)
-        (out,), count = stage.stream(segment, inputs) if step < streamed else stage.run([segment], inputs)
+        (out,), count, *_ = stage.stream(segment, inputs) if step < streamed else stage.run([segment], inputs)
         outs.append(out - rows)
         counts.append(count)
         start += len(rows)

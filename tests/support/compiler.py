@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 _run = JITFunction.run
+_DOT = r"tt\.dot .*: tensor<(\d+)x(\d+)x\w+> \* tensor<\d+x(\d+)x"  # It finds the sizes M, K and N of a product.
 
 
 class Compiler:
@@ -32,6 +33,7 @@ class Compiler:
             self._usage[compiled.hash] = {
                 "kernel": kernel.__name__,
                 "binary": compiled.hash,
+                "products": [list(map(int, sizes)) for sizes in re.findall(_DOT, compiled.asm["ttir"])],
                 "shared_bytes": compiled.metadata.shared,
                 "registers": int(re.search(r"Used (\d+) registers", log)[1]),
                 "spilled_bytes": max(map(int, re.findall(r"(\d+) bytes spill", log))),

@@ -11,6 +11,8 @@ from rapidmoe.cpu_worker.thread import serving
 from rapidmoe.gpu_worker.selftest.check import KernelCheck
 from rapidmoe.kernels.activation import SWIGLU
 from rapidmoe.kernels.cpu._native import Refiner
+from rapidmoe.kernels.cuda import kv_cache
+from rapidmoe.kernels.cuda.attention import attend
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.handoff import Handoff
 from rapidmoe.shm.mailbox import private_mailbox
@@ -39,3 +41,11 @@ def refined_by_a_thread(gpu, shape, residuals, eager=False, activation=SWIGLU):
 def results(device, run, *operands):
     """`run` takes the device, and the operands once they are on it."""
     return KernelCheck("", 0, run, operands).results(device)
+
+
+def latent_attention(device, q, q_rope, latent, k_rope, cache, batch, scale, chosen=None):
+    """The heart of MLA's absorbed form, which on `cuda` is no operation of its own."""
+    if not isinstance(device, CudaDevice):
+        return device.dense.latent_attention(q, q_rope, latent, k_rope, cache, batch, scale, chosen)
+    kv_cache.append(latent, latent[:, :0] if k_rope is None else k_rope, cache, batch)
+    return attend(q, cache, batch, scale, latent=True, q_rope=q_rope, chosen=chosen)

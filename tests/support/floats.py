@@ -27,8 +27,8 @@ def open_model(path):
     return SourceModel(open_source(path))
 
 
-def convert_quietly(source, out, calibration, recipe="neuron", stages=None):
-    convert(open_model(source), None, out, recipe, calibration, lambda *_: None, stages=stages)
+def convert_quietly(source, out, calibration, recipe="neuron", **options):
+    convert(open_model(source), None, out, recipe, calibration, lambda *_: None, **options)
     return out
 
 

@@ -63,7 +63,10 @@ def logits(client, tokens, **options):
 
 
 class Server:
-    """`rapidmoe-launch`, with a temporary folder of its own so that anything it leaves there is seen."""
+    """`rapidmoe-launch`, with a temporary folder of its own so that anything it leaves there is seen.
+
+    It drafts only if asked to, since the number of drafts in an answer's usage depends on how long steps take.
+    """
 
     def __init__(self, model, *args, bind=None, http=False, wait=True, env=None, own_group=False):
         self._scratch = tempfile.TemporaryDirectory(prefix="rmoe")
@@ -74,6 +77,7 @@ class Server:
         self.port = free_port() if http else None
         self.url = f"http://127.0.0.1:{self.port}"
         args += ("--http", self.port) if http else ()
+        args += () if "--draft" in args else ("--draft", "off")
         with self._log.open("w") as log:
             self.process = psutil.Popen(
                 [BIN / "rapidmoe-launch", "--model", model, "--bind", self.endpoint, *map(str, args)],

@@ -67,11 +67,15 @@ class ShapesOnly(CudaDevice):
     def __init__(self, config):
         mailbox = private_mailbox(config.mailbox_shape(STEP_ROWS))
         ports = {name: Port(getattr(mailbox, name), None) for name in ("refining", "missing")}
-        super().__init__(SimpleNamespace(device=META), mock.MagicMock(eager=True, mailbox=mailbox, **ports))
+        gpu = SimpleNamespace(device=META, pinned=partial(torch.zeros, dtype=torch.uint8))
+        super().__init__(gpu, mock.MagicMock(eager=True, mailbox=mailbox, **ports))
         self.experts.fill_base = lambda base, slot, planes: None
 
     def download(self, tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+    def download_later(self, tensors):
+        return [self.download(tensor).numpy() for tensor in tensors]
 
 
 def launches_of(work):
@@ -125,10 +129,19 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
         cache.end_step = lambda rows: 0
         capacity = StateCapacity(pages=1024, kv_bits=kv_bits, slots=3)
         stages.append(
-            Stage(device, bundle, layers, capacity=capacity, step_rows=STEP_ROWS, cache=cache, streamer=streamer)
+            Stage(
+                device,
+                bundle,
+                layers,
+                capacity=capacity,
+                step_rows=STEP_ROWS,
+                head=head,
+                cache=cache,
+                streamer=streamer,
+            )
         )
         for rows in (*device.graph_rows, 64):
-            head.unscaled_logits(torch.empty(rows, config.intermediate_widths.hidden, device=META))
+            head.unscaled_logits(torch.empty(rows, config.hidden_size, device=META))
 
     def step(lengths, start, phase="prefill"):
         segments = [
@@ -141,6 +154,21 @@ def model_launches(settings, recipe, kv_bits=16, **formats):
         "decode": launches_of(lambda: [step([1] * rows, 999, "decode") for rows in range(1, 9)]),
         "prefill": launches_of(lambda: [step(n, 0) for n in ([2], [7, 1], [9], [1] * 32, [100, 1], [STEP_ROWS])]),
     }
+
+
+@mock.patch.object(synthetic, "matrix", unfilled_matrix)
+@mock.patch.object(packing, "prefetched", lambda read, pieces, piece_bytes: [(0, 0)] * len(pieces))
+def layer_launches(settings):
+    """What a layer of a default bundle launches for one token if all its bases are resident."""
+    config = shortened(config_of(settings, vocab_size=4099)).narrowed()
+    bundle = SyntheticBundle(config, "neuron", stored_experts=2)
+    layers, stage = config.moe_layers[:1], []
+    start = partial(Stage, ShapesOnly(config), bundle, layers, capacity=StateCapacity(pages=1024), step_rows=1)
+    launches_of(lambda: stage.append(start()))
+    token = Segment([0], 999, list(range(pages_for(1000))), 1, 0, None, phase="decode")
+    inputs = config.intermediate_widths.map(lambda width: np.zeros((1, width), np.float32))
+    launches = launches_of(lambda: stage[0].run([token], inputs))
+    return {"start": launches, "decode": launches}
 
 
 def type_launches(kind, briefly):
@@ -205,13 +233,15 @@ def benchmark_launches(name, recipe):
 
 
 def launches_by_phase(subject):
-    """A subject is `conversion`, MODEL:RECIPE, MODEL:RECIPE:benchmark, type:KIND, or type:KIND:briefly."""
+    """A subject is `conversion`, MODEL:RECIPE, MODEL:RECIPE:benchmark, MODEL:layer, type:KIND, or type:KIND:briefly."""
     if subject == "conversion":
         return {"start": conversion_launches()}
     if subject.startswith("type:"):
         _, kind, *briefly = subject.split(":")
         return type_launches(Kind[kind], bool(briefly))
     model, recipe, *benchmark = subject.split(":")
+    if recipe == "layer":
+        return layer_launches(MODELS[model])
     if benchmark:
         return {"start": benchmark_launches(model, recipe)}
     if recipe != "exact":

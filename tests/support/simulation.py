@@ -3,7 +3,7 @@
 - Its tensors claim another device. They mix with the host's only where CUDA's do, and new ones hold garbage.
 - Its stream is a thread, which runs the queued work later and, if asked, after random delays. Other threads can only
   copy to it.
-- A capture runs nothing. It freezes every argument, and refuses what CUDA refuses: waits, transfers, a new kernel.
+- A capture runs nothing. It freezes every argument, and refuses what CUDA does: waits, pageable copies, a new kernel.
 
 It shows nothing about speed, machine code, or the real driver.
 """
@@ -18,7 +18,6 @@ import time
 from contextlib import ExitStack, contextmanager
 from ctypes import CFUNCTYPE, c_int, c_uint32
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -158,7 +157,7 @@ class Simulation:
     def new_graph(self):
         recorded = []
 
-        def begin(capture_error_mode):
+        def begin(pool, capture_error_mode):
             self._recording = recorded
 
         def end():
@@ -175,7 +174,7 @@ class Simulation:
             if "stale graph" in self.faults:
                 recorded.clear()
 
-        return SimpleNamespace(capture_begin=begin, capture_end=end, replay=replay)
+        return mock.NonCallableMock([], capture_begin=begin, capture_end=end, replay=replay, pool=tuple)
 
     def launch(self, kernel, *args, grid, warmup, **options):
         if "no kernels" in self.faults:
@@ -205,6 +204,10 @@ class Simulation:
             return tree_map_only(torch.Tensor, OnGpu, call())
         if kind in _ALLOCATIONS and stays:
             return OnGpu(_garbage(call()))
+        if options.get("non_blocking", args[2:] == (True,)) and self._moves_pinned(kind, tensors, target):
+            result = args[0] if kind is aten.copy_ else OnGpu(_garbage(torch.empty_like(args[0])))
+            self.enqueue(partial(torch.Tensor.copy_, *_contents((result, tensors[-1]))))
+            return result
         if kind is aten.copy_ and isinstance(args[0], OnGpu) and not isinstance(args[1], OnGpu):
             self._forbid_in_capture("a copy from pageable memory")
             self.enqueue(partial(args[0].contents.copy_, args[1].clone()))
@@ -227,6 +230,12 @@ class Simulation:
         if op._schema.is_mutable:
             return args[0]
         return tree_map_only(torch.Tensor, OnGpu, result) if stays else result
+
+    def _moves_pinned(self, kind, tensors, target):
+        """Such a copy waits for nothing, and touches the host's memory only when the stream reaches it."""
+        on_host = [each for each in tensors if not isinstance(each, OnGpu)]
+        is_copy = kind is aten.copy_ or (kind is aten._to_copy and target == _STAND_IN)
+        return is_copy and len(on_host) == 1 and self._is_registered(*extent(on_host[0]))
 
     @staticmethod
     def _only_indices(args):

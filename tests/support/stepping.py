@@ -9,7 +9,7 @@ from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.plan import pages_for
 from rapidmoe.protocols.steps import MAX_PRECEDING_TOKENS, NO_SLOT, ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox
-from rapidmoe.store.loading import Embedding
+from rapidmoe.store.loading import Embedding, load_head
 
 from support.floats import kl
 from support.kernels import make_host
@@ -25,8 +25,9 @@ class Stepper:
         self._pages = list(range(pages_for(context)))
         capacity = StateCapacity(pages=len(self._pages), slots=2)
         layers = range(model.config.num_layers)
-        self._stage = Stage(device, model, layers, capacity=capacity, step_rows=step_rows or context)
-        self._embedding, self._head = Embedding(model), Head(device, model)
+        lm_head = load_head(device, model)
+        self._stage = Stage(device, model, layers, capacity=capacity, step_rows=step_rows or context, head=lm_head)
+        self._embedding, self._head = Embedding(model), Head(device, lm_head)
 
     def logits(self, tokens, chunks, keep_state=True):
         """A chunk of one token is a decode step. Each step reads one state slot and writes the other."""

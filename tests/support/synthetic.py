@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from rapidmoe.layers.common.spec import is_matrix
 from rapidmoe.models.common.registry import recognize
 from rapidmoe.moe.arbiter import SHARES, first_profile
 from rapidmoe.moe.synthetic import split_experts
 from rapidmoe.store.layout import layer_file
 from rapidmoe.store.model_store import DenseFormats, ModelSpec, ModelStore
 from rapidmoe.weights import synthetic
-from rapidmoe.weights.blocks import Q4_K, Q8_0
+from rapidmoe.weights.blocks import Q4_K
 from rapidmoe.weights.checkpoint import Checkpoint
 from rapidmoe.weights.files import Part
 from rapidmoe.weights.kinds import Kind
@@ -82,8 +83,10 @@ class SyntheticBundle(ModelStore):
             }
         if routed:
             slots |= config.expert_shape.bias_tensors()
-        matrices = {key: synthetic.matrix(random, *slot.shape) for key, slot in slots.items() if slot.kind == Q8_0}
-        arrays = {key: self._array(random, key, slot.shape) for key, slot in slots.items() if slot.kind != Q8_0}
+        matrices = {
+            key: synthetic.matrix(random, *slot.shape, slot.kind) for key, slot in slots.items() if is_matrix(slot)
+        }
+        arrays = {key: self._array(random, key, slot.shape) for key, slot in slots.items() if key not in matrices}
         return Part(matrices, arrays, {"base": self.base} if routed else {})
 
     def _array(self, random, name, shape):

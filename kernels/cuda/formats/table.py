@@ -8,14 +8,14 @@ import triton.language as tl
 
 from rapidmoe.kernels.cuda.formats import codes, floats, grids, k_quants, nonlinear, small_blocks
 from rapidmoe.weights.kinds import Kind
-from rapidmoe.weights.planes import BASE_CODE, FIRST_STAGE_CODE, SECOND_STAGE_CODE
+from rapidmoe.weights.planes import BASE_CODE, FIRST_STAGE_CODE, SECOND_STAGE_CODE, Code
 
 GROUP = 32
 _FLOAT_GROUP = 8  # Threads that each read so few floats read neighbouring addresses.
 
 
 @triton.jit
-def _same_column(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def same_column(position: tl.tensor, columns: tl.tensor) -> tl.tensor:
     return position
 
 
@@ -33,7 +33,7 @@ class Format(NamedTuple):
     """
 
     unpack: Any
-    column: Any = _same_column
+    column: Any = same_column
     offset: int = 0
     many_registers: bool = False
     floats: bool = False
@@ -86,3 +86,8 @@ CODES_WITH_TAIL = {
     ),
     SECOND_STAGE_CODE: Format(codes.second_stage_codes, column=codes.residual_column_with_tail, offset=codes.TOP_LEVEL),
 }
+
+
+def coded_format(code: Code, hidden: int) -> Format:
+    """Returns the format of vectors of `hidden` weights."""
+    return (CODES_WITH_TAIL if code.tail_weights(hidden) else CODES)[code]

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from rapidmoe.coordinator.scheduling.entry_names import NameIndex
 from rapidmoe.coordinator.scheduling.scheduler import Scheduler
+from rapidmoe.coordinator.scheduling.sequence import Drafts
 from rapidmoe.coordinator.scheduling.tiers import Tiers
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
 from rapidmoe.protocols.steps import MAX_PRECEDING_TOKENS, NO_PAGE, NO_SLOT, SampleRequest, ScoreRequest
@@ -244,7 +245,7 @@ class Traffic:
             self.tokens[owner].append(int(self.rng.random() < 0.1))
             room = self.final_lengths.get(owner, 0) - len(self.tokens[owner]) - 1
             drafts = [int(self.rng.random() < 0.1) for _ in range(min(self.rng.choice([0, 0, 1, 4]), room))]
-            owner.append(self.tokens[owner][-1], draft_tokens=drafts)
+            owner.append(self.tokens[owner][-1], drafts=Drafts(tuple(drafts)))
             assert owner.tokens == self.tokens[owner]
 
     def run(self, requests):

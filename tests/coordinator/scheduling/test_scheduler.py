@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from rapidmoe.coordinator.scheduling.scheduler import Scheduler
-from rapidmoe.coordinator.scheduling.sequence import Sequence
+from rapidmoe.coordinator.scheduling.sequence import Drafts, Sequence
 from rapidmoe.protocols.steps import SampleRequest, SamplingParams
 
 from support.scheduling import commit, finish, run_alone, run_step, sequence
@@ -222,7 +222,7 @@ def test_a_segments_phase_does_not_follow_from_its_length():
     scheduler, owner = Scheduler(kv_pages=9, step_rows=40, max_running=4), sequence(range(41))
     scheduler.add(owner)
     segments = [run_step(scheduler)[0][1], run_step(scheduler)[0][1]]
-    owner.append(1, draft_tokens=[2, 3])
+    owner.append(1, drafts=Drafts((2, 3)))
     segments.append(run_step(scheduler)[0][1])
     assert [(len(each.tokens), each.phase) for each in segments] == [(40, "prefill"), (1, "prefill"), (3, "decode")]
 
@@ -232,7 +232,7 @@ def test_a_commit_keeps_only_the_accepted_drafts_and_caches_only_their_pages(kep
     scheduler, owner = Scheduler(kv_pages=9, step_rows=40, max_running=4), sequence(range(30), prefix_caching=True)
     scheduler.add(owner)
     run_step(scheduler)
-    owner.append(30, draft_tokens=[31, 32, 33])
+    owner.append(30, drafts=Drafts((31, 32, 33)))
     (scheduled,) = scheduler.schedule().segments
     assert scheduled.segment.tokens == [30, 31, 32, 33]
     for impossible in (0, 5):

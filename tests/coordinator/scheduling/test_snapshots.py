@@ -3,6 +3,7 @@
 import pytest
 
 from rapidmoe.coordinator.scheduling.scheduler import Scheduler
+from rapidmoe.coordinator.scheduling.sequence import Drafts
 from rapidmoe.protocols.steps import NO_SLOT
 
 from support.scheduling import commit, finish, run_alone, run_step, sequence
@@ -178,7 +179,7 @@ def test_after_a_rejected_draft_the_kept_tokens_run_again_from_the_state_before_
     scheduler, owner = recurrent(), sequence(range(30))
     scheduler.add(owner)
     run_step(scheduler)
-    owner.append(30, draft_tokens=[31, 32])
+    owner.append(30, drafts=Drafts((31, 32)))
     (drafted,) = scheduler.schedule().segments
     scheduler.commit(drafted, kept)
     owner.append(99)

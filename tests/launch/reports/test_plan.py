@@ -111,7 +111,7 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
     ("hardware", "recipe", "remedy"),
     [
         (Hardware(topology="a800x2", context=160_000, expert_cache=1), "neuron", r"Give --context \d+: then it fits"),
-        (Hardware(topology="a800x2", context=100_000, expert_cache=1), "neuron", "Give --kv-bits 8: then it fits"),
+        (Hardware(topology="a800x2", context=140_000, expert_cache=1), "neuron", "Give --kv-bits 8: then it fits"),
         (
             Hardware(topology="a800x2", kv_tokens=200_000, expert_cache=1),
             "neuron",

@@ -18,7 +18,7 @@ from rapidmoe.launch.hardware.topology import discover
 from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.steps import ScoreRequest, Segment
 from rapidmoe.store.bundle import Bundle, write_manifest
-from rapidmoe.store.loading import Embedding
+from rapidmoe.store.loading import Embedding, load_head
 
 from support import tiny
 from support.floats import kl
@@ -88,10 +88,11 @@ def distance_from_the_reference(bundle, client):
     for layer in range(tiny.LAYERS):
         reference.cpu.add_layer(layer, list(map(reference.experts.load_base, opened.residuals(layer))))
     segments = [Segment(tokens[:-1], 0, list(range(7)), tiny.TOP_K, 0, ScoreRequest(tokens[1:], logits=True))]
-    states = Stage(reference, opened, range(tiny.LAYERS), capacity=StateCapacity(pages=7), step_rows=200).run(
-        segments, Embedding(opened)(segments)
-    )
-    expected = np.frombuffer(Head(reference, opened)(segments, states)[0].logits, np.float32).reshape(199, -1)
+    head = load_head(reference, opened)
+    states = Stage(
+        reference, opened, range(tiny.LAYERS), capacity=StateCapacity(pages=7), step_rows=200, head=head
+    ).run(segments, Embedding(opened)(segments))
+    expected = np.frombuffer(Head(reference, head)(segments, states)[0].logits, np.float32).reshape(199, -1)
     return kl(expected, logits(client, tokens, refine=client.status().max_refine))
 
 

@@ -8,7 +8,7 @@ from rapidmoe.process.heap import trim_heap
 from rapidmoe.process.lifeline import Lifeline, run_child
 from rapidmoe.protocols.control import GpuWorkerStart
 from rapidmoe.store.gguf_store import open_planned
-from rapidmoe.store.layout import EMBEDDING, HEAD, layer_file, table_files
+from rapidmoe.store.layout import EMBEDDING, HEAD, MTP_HEAD, layer_file, table_files
 from rapidmoe.store.model_store import ModelSpec
 
 
@@ -43,7 +43,7 @@ def _files_to_load(start: GpuWorkerStart, spec: ModelSpec) -> list[str]:
         files += [EMBEDDING, *table_files(spec.config)]
     files += map(layer_file, own_plan.layers)
     if start.outbound_fd is None:
-        files.append(HEAD)
+        files += [HEAD, MTP_HEAD] if start.plan.drafts_by_mtp else [HEAD]
     return files
 
 

@@ -15,7 +15,7 @@ from rapidmoe.launch.model.resolve import unconverted_spec
 from rapidmoe.moe.recipes import EXACT, NEURON
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
-from rapidmoe.protocols.topology import Topology
+from rapidmoe.protocols.topology import DeviceInfo, Topology
 from rapidmoe.shm.frames import safe_tier_bytes
 from rapidmoe.store.model_store import ModelSpec
 
@@ -52,7 +52,7 @@ def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInpu
         topology=host,
         devices=devices,
         options=hardware,
-        wants_cpu_workers=wants_cpu_workers,
+        wants_cpu_workers=wants_cpu_workers and not _have_own_cores(devices, host, hardware.threads),
         safe_tier_bytes=safe_tier_bytes(),
     )
 
@@ -194,3 +194,13 @@ def _with_more_gpus(host: Topology, count: int) -> Topology:
     largest = max(host.devices, key=lambda device: device.free_bytes or 0)
     copies = [structs.replace(largest, name=f"cuda:{_FIRST_IMAGINED_GPU + n}") for n in range(count)]
     return structs.replace(host, devices=(*host.devices, *copies))
+
+
+def _have_own_cores(devices: Sequence[DeviceInfo], host: Topology, threads: int | None) -> bool:
+    """Tells whether these are several `cpu` devices, with so few threads that none of them need share a core.
+
+    They then refine for themselves, since a CPU worker that served them all would keep them waiting for each other.
+    """
+    if threads is None or len(devices) < 2 or any(device.is_gpu for device in devices):
+        return False
+    return all(threads * sum(device.node == node.id for device in devices) <= len(node.cpus) for node in host.nodes)

@@ -13,6 +13,7 @@ from rapidmoe.layers.common.rope import Rope
 from rapidmoe.layers.common.spec import (
     Attention,
     Carried,
+    ContextWork,
     Entries,
     KernelUse,
     LayerSource,
@@ -140,6 +141,14 @@ class CompressedAttention(Attention, frozen=True, kw_only=True, tag="compressed"
         if self.indexer is not None:
             state |= self.indexer.state()
         return state
+
+    def context_work(self, tokens: int) -> ContextWork:
+        if self.pooling is None:
+            return ContextWork()
+        seen = self.indexer.chosen_tokens(tokens) if self.indexer else tokens
+        values = seen // self.pooling.group_tokens * self.head_dim
+        work = ContextWork(values, 2 * self.heads * values)
+        return work.plus(self.indexer.context_work(tokens)) if self.indexer else work
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts the projections, three copies of the queries or the outputs, and the steps to an entry."""

@@ -9,6 +9,7 @@ from rapidmoe.layers.common.rope import Rope
 from rapidmoe.layers.common.spec import (
     Attention,
     Carried,
+    ContextWork,
     KernelUse,
     LayerSource,
     LazyTensors,
@@ -111,6 +112,13 @@ class GroupedQueryAttention(Attention, frozen=True, kw_only=True, tag="gqa"):
         width = 2 * self.kv_heads * self.head_dim
         kv = Paged(width) if self.window is None else Recurrent((self.window, width))
         return {"kv": kv, **(self.indexer.state() if self.indexer else {})}
+
+    def context_work(self, tokens: int) -> ContextWork:
+        if self.window is not None:
+            return ContextWork()
+        seen = self.indexer.chosen_tokens(tokens) if self.indexer else tokens
+        work = ContextWork(2 * seen * self.kv_heads * self.head_dim, 2 * seen * self.heads * self.head_dim)
+        return work.plus(self.indexer.context_work(tokens)) if self.indexer else work
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts two copies of the queries, keys, values and any gates, and two of the heads' outputs."""

@@ -11,6 +11,7 @@ from rapidmoe.layers.common.kernel_uses import ramp
 from rapidmoe.layers.common.pooling import Pooling
 from rapidmoe.layers.common.rope import Rope
 from rapidmoe.layers.common.spec import (
+    ContextWork,
     Entries,
     KernelUse,
     LayerSource,
@@ -86,6 +87,14 @@ class Indexer(Struct, frozen=True, kw_only=True):
     @property
     def group_tokens(self) -> int:
         return 1 if self.pooling is None else self.pooling.group_tokens
+
+    def chosen_tokens(self, tokens: int) -> int:
+        """Returns how many of a context's tokens a row sees."""
+        return min(tokens, self.top_k * self.group_tokens)
+
+    def context_work(self, tokens: int) -> ContextWork:
+        values = tokens // self.group_tokens * self.head_dim
+        return ContextWork(values, self.heads * values)
 
     def choose(self, layer: "Layer", x: "Tensor", q_latent: "Tensor | None", batch: "Batch") -> ChosenGroups:
         """Caches the step's keys, and returns each row's best groups. `q_latent` [T, `q_rank`] is normalised."""

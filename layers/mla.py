@@ -12,6 +12,7 @@ from rapidmoe.layers.common.rope import Rope
 from rapidmoe.layers.common.spec import (
     Attention,
     Carried,
+    ContextWork,
     KernelUse,
     LayerSource,
     LazyTensors,
@@ -129,6 +130,11 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
 
     def carried_widths(self) -> dict[str, int]:
         return {_SELECTION: self.indexer.top_k} if self.indexer is not None and self.reuses_selection else {}
+
+    def context_work(self, tokens: int) -> ContextWork:
+        seen = self.indexer.chosen_tokens(tokens) if self.indexer else tokens
+        work = ContextWork(seen * self._cache_width, seen * self.heads * (self._cache_width + self.kv_rank))
+        return work.plus(self._own_indexer.context_work(tokens)) if self._own_indexer else work
 
     def scratch_floats(self, hidden_size: int) -> int:
         """Counts each head's query, its rotated part again, its two vectors in the latent space, and its output.

@@ -218,6 +218,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     drafts_by_mtp: bool = False
 
     @property
+    def draft_sources(self) -> list[str]:
+        """Names the sources of its drafts as `--draft` does."""
+        return [name for name, is_used in (("ngram", self.drafts_by_lookup), ("mtp", self.drafts_by_mtp)) if is_used]
+
+    @property
     def kv_tokens(self) -> int:
         return self.kv_pages * PAGE_TOKENS
 

@@ -18,8 +18,9 @@ def bench(*args):
 
 @pytest.mark.slow
 def test_it_prints_a_row_for_each_work(bundle):
-    done = bench("--only", "launch", "--model", bundle, "--rounds", 1)
-    assert re.search(r"launch to first token \| RapidMoE \| [\d.]+ m?s \(", done.stdout), done.stderr
+    done = bench("--only", "launch", "streams", "--model", bundle, "--rounds", 1)
+    assert re.search(r"launch to first token +\| RapidMoE +\| [\d.]+ m?s \(", done.stdout), done.stderr
+    assert re.search(r"one device +\|.*\| [\d.]+ x", done.stdout), done.stderr
 
 
 @pytest.mark.sweep

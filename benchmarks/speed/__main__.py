@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import concurrency
 import delta_layer
 import experts
 import gguf_types
@@ -37,6 +38,8 @@ PARTS = {
     "sparse": sparse_attention.measure,
     "mailbox": hand_off.measure,
     "granite": granite.measure_serving,
+    "drafts": concurrency.measure_drafts,
+    "streams": concurrency.measure_streams,
     "launch": granite.measure_launch,
     "conversion": granite.measure_conversion,
 }
@@ -77,7 +80,7 @@ def parse_options() -> Options:
     needs_gguf = "gguf" in args.only or ("granite" in args.only and args.peers)
     if needs_gguf and not (args.gguf and args.gguf.is_file()):
         parser.error("Granite's rows need a file for --gguf; or leave them out with --only")
-    if {"granite", "launch"} & set(args.only) and not find_bundle(args.model):
+    if {"granite", "drafts", "streams", "launch"} & set(args.only) and not find_bundle(args.model):
         parser.error(f"there is no bundle of {args.model} yet; make it with: rapidmoe convert {args.model}")
     return Options(
         parts=args.only,

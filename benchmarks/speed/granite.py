@@ -26,7 +26,7 @@ AS_IT_IS = "Granite GGUF"
 
 
 def start_server(options: Options, model: str | Path, *flags: str | int) -> Server:
-    return Server(model, "--gpus", 0, "--threads", options.threads, "--no-prefix-reuse", *flags)
+    return Server(model, "--gpus", 0, "--threads", options.threads, "--no-prefix-reuse", "--draft", "off", *flags)
 
 
 def serve_bundle(options: Options) -> Server:

@@ -16,6 +16,7 @@ class CoreRequest:
 
     node: int | None
     drives_gpu: bool
+    is_independent: bool = False  # It is a `cpu` device that needs no CPU worker.
 
 
 def assign_cores(topology: Topology, workers: Sequence[CoreRequest], threads: int | None) -> list[CpuAffinity]:
@@ -23,7 +24,8 @@ def assign_cores(topology: Topology, workers: Sequence[CoreRequest], threads: in
 
     A worker that drives a GPU takes one of its node's last cores. It has that core to itself if the node has at least
     twice as many cores as such workers. The other workers of a node all get the same cores, because a `cpu` device and
-    the CPU worker that refines for it work in turn and never at once.
+    the CPU worker that refines for it work in turn and never at once. But devices that refine for themselves do work
+    at once, so each starts where the threads of the one before it end.
     """
     cpus_by_worker = []
     for index, worker in enumerate(workers):
@@ -35,7 +37,9 @@ def assign_cores(topology: Topology, workers: Sequence[CoreRequest], threads: in
             continue
         if len(cores) >= 2 * len(drivers):
             cores = cores[: len(cores) - len(drivers)]
-        cpus_by_worker.append([cores[thread % len(cores)] for thread in range(threads or len(cores))])
+        count = threads or len(cores)
+        first = count * sum(other.is_independent and other.node == worker.node for other in workers[:index])
+        cpus_by_worker.append([cores[(first + thread) % len(cores)] for thread in range(count)])
 
     threads_by_cpu = Counter(cpu for cpus in cpus_by_worker for cpu in cpus)
     return [

@@ -165,7 +165,7 @@ def _choose_cores(layout: MemoryLayout) -> tuple[list[CpuAffinity], list[CpuAffi
     """Returns the affinities of the GPU workers, and those of the CPU workers."""
     inputs = layout.inputs
     gpu_workers = [
-        CoreRequest(node=node, drives_gpu=device.is_gpu)
+        CoreRequest(node=node, drives_gpu=device.is_gpu, is_independent=not (device.is_gpu or layout.cpu_worker_shards))
         for node, device in zip(layout.nodes.gpu_worker_nodes, inputs.devices, strict=True)
     ]
     cpu_workers = [CoreRequest(node=shard.node, drives_gpu=False) for shard in layout.cpu_worker_shards]

@@ -1,4 +1,4 @@
-"""Estimates a plan's speed with a roofline model: the bytes that a step reads, and the products that it computes."""
+"""Estimates a plan's speed from the bytes that a step reads, the products that it computes, and its fixed costs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.protocols.plan import CpuAffinity, GpuWorkerPlan, Plan
+from rapidmoe.protocols.steps import MAX_GRAPH_ROWS
 from rapidmoe.protocols.topology import DeviceInfo, Topology
 from rapidmoe.store.model_store import ModelSpec
 from rapidmoe.weights.kinds import Kind
@@ -35,6 +36,18 @@ _GPU_PEAK_BYTES_PER_S = 900e9
 _GPU_PRODUCTS_PER_S = 30e12
 # This is the fixed cost of one request to the CPU workers and its reply.
 _HAND_OFF_S = 30e-6
+_PCIE_BYTES_PER_S = 20e9
+_PYTHON_LAUNCH_S = 20e-6  # A step that is not a graph launches each kernel from Python.
+
+# These are fitted to a small model on an H100: a kernel in a graph, and the host's work on a step and for each stage.
+_GRAPH_LAUNCH_S = 3e-6
+_STEP_S = 0.8e-3
+_STAGE_S = 0.3e-3
+
+_KERNELS_PER_LAYER = 25
+_FLOAT_BYTES = 4
+_SENT_NEURON_BYTES = 17  # A refined neuron sends its number, depths, gate and up, and gets its activation back.
+_NEURONS_PER_REFINED = 2  # A neuron seldom has all its vectors refined, so R experts' worth touch about twice as many.
 
 
 class Speed(Struct, frozen=True, kw_only=True):
@@ -70,20 +83,30 @@ class _Expert:
 
 
 def estimate_speed(
-    spec: ModelSpec, plan: Plan, *, host: Topology, devices: Sequence[DeviceInfo], refine: float, rows: int
+    spec: ModelSpec,
+    plan: Plan,
+    *,
+    host: Topology,
+    devices: Sequence[DeviceInfo],
+    refine: float,
+    rows: int,
+    context: int = 0,
 ) -> Speed:
-    """Estimates one step of `rows` tokens at a short context.
+    """Estimates one step of `rows` tokens that follow `context` others.
 
     All experts are taken to be equally likely, and the CPU to compute every miss.
     """
     step = _StepTimer(spec._replace(second_stage_layers=plan.second_stage_layers), refine, rows)
-    total_s = 0.0
+    total_s = step.charge("the host's work", _STEP_S + _STAGE_S * len(devices))
     for worker, device in zip(plan.gpu_workers, devices, strict=True):
         processor = _gpu(device) if device.is_gpu else _cores(host, [worker.affinity])
         refiner_affinities = [plan.cpu_workers[index].affinity for index in worker.cpu_workers]
         refiner = _cores(host, refiner_affinities or [worker.affinity])
         for layer in worker.layers:
             total_s += step.dense_seconds(layer, processor)
+            total_s += step.context_seconds(layer, processor, context, plan.kv_bits)
+            if device.is_gpu:
+                total_s += step.launch_seconds(layer, worker)
             if layer in spec.config.moe_layers:
                 total_s += step.moe_seconds(layer, worker, processor=processor, refiner=refiner, overlaps=device.is_gpu)
     busiest = max(step.busy_s, key=step.busy_s.__getitem__)
@@ -116,6 +139,31 @@ class _StepTimer:
         # One sequence's recurrent state is read and written once in a step.
         size_bytes = self._model.other_bytes[layer] + 2 * self._model.state_bytes[layer]
         return self._run(processor, size_bytes=size_bytes, products=products, unpacked_weights=unpacking)
+
+    def context_seconds(self, layer: int, processor: _Processor, tokens: int, kv_bits: int) -> float:
+        """Returns the time for attention to the cache."""
+        work = self._config.decoder_layers[layer].attention.context_work(tokens)
+        size_bytes = work.values_read * kv_bits / 8
+        return self._run(processor, size_bytes=size_bytes, products=self._rows * work.multiply_adds, unpacked_weights=0)
+
+    def launch_seconds(self, layer: int, worker: GpuWorkerPlan) -> float:
+        """Returns the time that a GPU loses to launching a layer's kernels, and to sending its rows to the CPU."""
+        launch_s = _GRAPH_LAUNCH_S if self._rows <= MAX_GRAPH_ROWS else _PYTHON_LAUNCH_S
+        seconds = self.charge("kernel launches", _KERNELS_PER_LAYER * launch_s)
+        config = self._config
+        if layer not in config.moe_layers:
+            return seconds
+        requests = self._has_residuals + (layer in worker.partial_layers)
+        row_bytes = requests * (1 + len(worker.cpu_workers)) * config.hidden_size * _FLOAT_BYTES
+        row_bytes += int(
+            min(_NEURONS_PER_REFINED * self._refine, config.top_k) * config.expert_width * _SENT_NEURON_BYTES
+        )
+        return seconds + self.charge("PCIe", self._rows * row_bytes / _PCIE_BYTES_PER_S)
+
+    def charge(self, resource: str, seconds: float) -> float:
+        """Adds to a resource's time in `busy_s`, and returns what it added."""
+        self.busy_s[resource] += seconds
+        return seconds
 
     def moe_seconds(
         self, layer: int, worker: GpuWorkerPlan, *, processor: _Processor, refiner: _Processor, overlaps: bool
@@ -178,9 +226,7 @@ class _StepTimer:
         reading_s = size_bytes / processor.bytes_per_s
         computing_s = products / processor.products_per_s + unpacked_weights / processor.unpacked_weights_per_s
         resource = "memory bandwidth" if reading_s > computing_s else "arithmetic"
-        seconds = max(reading_s, computing_s)
-        self.busy_s[f"{processor.name} {resource}"] += seconds
-        return seconds
+        return self.charge(f"{processor.name} {resource}", max(reading_s, computing_s))
 
 
 def _unpacking_cost(kind: Kind) -> float:

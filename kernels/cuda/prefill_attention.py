@@ -84,7 +84,7 @@ def attend_chunk(
     block = triton.next_power_of_2(dim)
     value_block = triton.next_power_of_2(value_dim)
     # Larger tiles of wide heads would not fit into every GPU's shared memory.
-    is_wide = max(block, value_block) > 128
+    is_wide = max(block + rope_dim, value_block) > 128
     queries = max(64 if is_wide else 128, triton.next_power_of_2(heads // kv_heads))
     _attend_tiles[triton.cdiv(rows, queries // (heads // kv_heads)), kv_heads](
         q=q,
@@ -114,8 +114,8 @@ def attend_chunk(
         ROPE_BLOCK=triton.next_power_of_2(max(rope_dim, 1)),
         VALUE_BLOCK=value_block,
         QUERIES=queries,
-        KEYS=32 if is_wide or rope_dim else 64,
-        num_warps=8,
+        KEYS=32,
+        num_warps=4 if queries == 64 and value_block <= 128 else 8,
         num_stages=2,
     )
 

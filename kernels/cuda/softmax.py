@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapidmoe.kernels.cuda.ptx import to_bf16_here
 from rapidmoe.protocols.plan import PAGE_TOKENS
 
 TILE_KEYS = tl.constexpr(PAGE_TOKENS)  # In dense attention, a tile is a page.
@@ -83,7 +82,7 @@ def find_split(tiles: tl.tensor) -> tl.tuple:
 def load_queries(heads: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Returns the `SIZE` elements at each of the addresses `heads`, in bf16."""
     i = tl.arange(0, BLOCK)[None, :]
-    return to_bf16_here(tl.load(heads[:, None] + i, i < SIZE, 0.0))
+    return tl.load(heads[:, None] + i, i < SIZE, 0.0).to(tl.bfloat16)
 
 
 @triton.jit

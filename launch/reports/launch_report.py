@@ -1,11 +1,14 @@
 """Logs the plan that a launch is about to start."""
 
 import logging
+from collections.abc import Sequence
 
 from rapidmoe.protocols.plan import CpuAffinity, CpuWorkerPlan, GpuWorkerPlan, Plan, gib, worker_kind
 from rapidmoe.protocols.printing import counted
 
 log = logging.getLogger(__name__)
+
+_DRAFT_SOURCES = {"ngram": "prompt lookup", "mtp": "the MTP head"}
 
 
 def log_plan(plan: Plan, *, refine: float | None, instruction_set: str) -> None:
@@ -19,7 +22,7 @@ def log_plan(plan: Plan, *, refine: float | None, instruction_set: str) -> None:
     log.info("Context %d, %s, %s kernels, NUMA %s.", plan.context, quality, instruction_set, plan.numa)
     state_slots = f" and {plan.state_slots} slots of recurrent state" if plan.state_slots else ""
     log.info("All sequences share a KV pool of %d tokens%s.", plan.kv_tokens, state_slots)
-    log.info("%s", describe_drafts(plan))
+    log.info("%s", describe_drafts(plan.draft_sources))
     tier = plan.host_tier
     if tier.pages:
         log.info("Up to %s of host memory keeps %d tokens of evicted prefixes.", gib(tier.size_bytes), tier.tokens)
@@ -29,10 +32,9 @@ def log_plan(plan: Plan, *, refine: float | None, instruction_set: str) -> None:
         log.warning("No prompt will be streamed: --stream-prefill is longer than the context allows.")
 
 
-def describe_drafts(plan: Plan) -> str:
+def describe_drafts(sources: Sequence[str]) -> str:
     """Says in a sentence where speculative decoding gets its drafts."""
-    sources = {"prompt lookup": plan.drafts_by_lookup, "the MTP head": plan.drafts_by_mtp}
-    used = " and ".join(name for name, is_used in sources.items() if is_used)
+    used = " and ".join(_DRAFT_SOURCES[source] for source in sources)
     return f"Speculative decoding drafts by {used}." if used else "Speculative decoding is off."
 
 

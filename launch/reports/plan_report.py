@@ -22,6 +22,8 @@ from rapidmoe.protocols.printing import printable
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.model_store import ModelSpec
 
+_ADVISED_SPEEDUP = 1.05
+
 
 class GpuRow(Struct, frozen=True, kw_only=True):
     """Describes one GPU worker. `DeviceMemory` explains the sizes."""
@@ -64,8 +66,10 @@ class Estimates(Struct, frozen=True, kw_only=True):
 
     refine: float
     decode: Speed
+    decode_at_context: Speed  # The sequence is as long as the plan allows.
     prefill: Speed
     by_numa: dict[str, Rates]  # It has the speeds under `--numa local` and `spread`, on a host with several nodes.
+    advised_numa: NumaMode | None  # This is `spread` if the plan is `local` and that would decode clearly faster.
     conversion_s: float | None
     conversion_bytes: int | None
 
@@ -88,6 +92,7 @@ class Report(Struct, frozen=True, kw_only=True):
     prefix_memory_snapshots: int
     cached_share: float  # This fraction of the bytes of all bases is held on the devices.
     streams: bool  # The plan has room for streamed prefill.
+    drafts: list[str]  # These are the sources of speculative decoding, by their names in `--draft`.
     gpus: list[GpuRow]
     nodes: list[NodeRow]
     second_stage: SecondStage | None  # Only the `neuron` recipe has this.
@@ -132,6 +137,7 @@ def make_report(model: str, recipe: RecipeChoice, refine: float | None, hardware
         prefix_memory_snapshots=plan.host_tier.snapshots,
         cached_share=sum(gpu.cached_bytes for gpu in gpus) / sum(gpu.base_bytes for gpu in gpus),
         streams=plan.transfers.chunk_rows > 0,
+        drafts=plan.draft_sources,
         gpus=gpus,
         nodes=_node_rows(inputs, plan),
         second_stage=describe_second_stage(spec, plan) if spec.recipe.max_stages > 1 else None,
@@ -195,12 +201,16 @@ def _estimates(spec: ModelSpec, inputs: PlanInputs, plan: Plan, *, refine: float
     It adds the cost of a conversion if the recipe needs a bundle and there is none yet.
     """
 
-    def speed(of_plan: Plan, rows: int) -> Speed:
-        return estimate_speed(spec, of_plan, host=inputs.topology, devices=inputs.devices, refine=refine, rows=rows)
+    def speed(of_plan: Plan, rows: int, context: int = 0) -> Speed:
+        return estimate_speed(
+            spec, of_plan, host=inputs.topology, devices=inputs.devices, refine=refine, rows=rows, context=context
+        )
 
     by_numa: dict[str, Rates] = {}
     for mode, other in _plans_by_numa_mode(inputs, plan.context).items():
         by_numa[mode] = Rates(decode=speed(other, 1).tokens_per_s, prefill=speed(other, other.step_rows).tokens_per_s)
+    decode = speed(plan, 1)
+    spread = by_numa.get("spread")
 
     conversion_s = None
     conversion_bytes = None
@@ -211,9 +221,11 @@ def _estimates(spec: ModelSpec, inputs: PlanInputs, plan: Plan, *, refine: float
 
     return Estimates(
         refine=refine if spec.recipe.has_residuals else spec.config.top_k,
-        decode=speed(plan, 1),
+        decode=decode,
+        decode_at_context=speed(plan, 1, plan.context),
         prefill=speed(plan, plan.step_rows),
         by_numa=by_numa,
+        advised_numa="spread" if spread and spread.decode > _ADVISED_SPEEDUP * decode.tokens_per_s else None,
         conversion_s=conversion_s,
         conversion_bytes=conversion_bytes,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from rapidmoe.convert import cost
+from rapidmoe.launch.reports.launch_report import describe_drafts
 from rapidmoe.launch.reports.plan_report import GpuRow, NodeRow, Report
 from rapidmoe.moe.recipes import RECIPES
 from rapidmoe.protocols.plan import gib
@@ -93,6 +94,7 @@ def _verdict(report: Report) -> str:
         lines.append(f"{cached} of the bases are cached. Layers {_ranges(partial_layers)} have misses.")
     if report.streams:
         lines.append("Long prompts may be streamed.")
+    lines.append(describe_drafts(report.drafts))
     return "\n".join(lines)
 
 
@@ -100,11 +102,18 @@ def _estimates(report: Report) -> str:
     estimates = report.estimates
     proviso = "" if report.fits else ", if it fitted"
     at_refine = f" at R = {estimates.refine:g}" if RECIPES[report.recipe].has_residuals else ""
-    lines = [f"Estimates, not measurements, for one request{at_refine}{proviso}:"]
-    for phase, speed in (("Decode", estimates.decode), ("Prefill", estimates.prefill)):
+    lines = [f"Estimates, not measurements, for one request without drafts{at_refine}{proviso}:"]
+    speeds = {
+        "Decode": estimates.decode,
+        f"Decode after {report.context:,} tokens": estimates.decode_at_context,
+        "Prefill": estimates.prefill,
+    }
+    for phase, speed in speeds.items():
         lines.append(f"- {phase}: about {two_digits(speed.tokens_per_s)} tokens a second, limited by {speed.limit}.")
     for mode, rates in estimates.by_numa.items():
         lines.append(f"- With --numa {mode}: decode {two_digits(rates.decode)}, prefill {two_digits(rates.prefill)}.")
+    if estimates.advised_numa:
+        lines.append(f"- Try --numa {estimates.advised_numa}. It puts every node's memory to work on each request.")
     if estimates.conversion_s and estimates.conversion_bytes:
         disk = f"{estimates.conversion_bytes / 1e9:.1f} GB of disk"
         lines.append(f"- Conversion: about {cost.duration(estimates.conversion_s)}, and {disk}.")

@@ -225,8 +225,22 @@ class Block(Struct, frozen=True, kw_only=True):
         return []
 
 
+class ContextWork(NamedTuple):
+    """Counts what one token does with the cache of those before it. Recurrent state is not counted."""
+
+    values_read: int = 0
+    multiply_adds: int = 0
+
+    def plus(self, other: "ContextWork") -> "ContextWork":
+        return ContextWork(self.values_read + other.values_read, self.multiply_adds + other.multiply_adds)
+
+
 class Attention(Block, frozen=True, kw_only=True):
     """Serves as the base of the blocks that mix tokens. Every direct subclass in `rapidmoe.layers` is found."""
+
+    def context_work(self, tokens: int) -> ContextWork:
+        """Estimates the work of decoding a token after so many others."""
+        return ContextWork()
 
     @classmethod
     def samples(cls) -> list[Self]:

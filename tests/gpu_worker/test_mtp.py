@@ -29,6 +29,8 @@ def transformers_head(folder):
     config = model.config.get_text_config()
     config.num_mtp_layers = 1  # Only some families' configs say so, and which kind of layer it is.
     config.mtp_layer_types = [kind for kind in getattr(config, "layer_types", []) if kind != "linear_attention"][:1]
+    layers = model.get_decoder().layers  # The head takes the class of its norms from the last layer.
+    layers[-1] = next(layer for layer in reversed(layers) if hasattr(layer, "self_attn"))
     head = MtpModel.from_pretrained(model)
     head.set_experts_implementation("eager")
 

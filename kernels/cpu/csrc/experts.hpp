@@ -152,11 +152,13 @@ class ExpertPass {
 
   // experts_gate_up.cpp defines the following methods.
   void project_all(GateUpTarget, const std::function<void(int span_index)>& on_span);
+  void prefetch_entries(const Span&, GateUpTarget) const;
   bool reads_every_gate_and_up(const Span&, int stage) const;
   void project_whole(int span_index, int stage, Range offsets, int thread, GateUpTarget);
   void project_piece(int span_index, int stage, Range offsets, GateUpTarget);
   void project_shared(int span_index, int stage, Range offsets, int thread, GateUpTarget);
-  int list_uses(const Span&, Range pieces, int stage, Range offsets, GateUpTarget, Use* uses, UsedVector* vectors) const;
+  int list_uses(const Span&, Range pieces, int stage, Range offsets, GateUpTarget, Use* uses,
+                UsedVector* vectors) const;
   void list_ahead(int span_index, int stage, int first_offset, std::span<const uint8_t*> vectors) const;
 
   // experts_down.cpp defines the following methods.
@@ -224,9 +226,9 @@ class ExpertPass {
   Selection selection_{};
   int64_t row_stride_ = 0;  // This is the distance between rows in `inputs_` and `sums_`.
   const Pause* pause_ = nullptr;
-  std::vector<int> sorted_records_;   // These are the records' indices, in order of expert.
-  std::vector<int> expert_starts_;  // Each expert's sorted records begin here, and end where the next one's begin.
-  std::vector<int> span_ends_;  // [record][span of its expert]: so many of its entries lie up to that span's end
+  std::vector<int> sorted_records_;  // These are the records' indices, in order of expert.
+  std::vector<int> expert_starts_;   // Each expert's sorted records begin here, and end where the next one's begin.
+  std::vector<int> span_ends_;       // [record][span of its expert]: so many of its entries lie up to that span's end
   std::vector<Piece> pieces_;
   std::vector<Span> spans_;
 

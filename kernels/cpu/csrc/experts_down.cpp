@@ -23,7 +23,10 @@ constexpr int kMultiplyingCost = 2;
 void ExpertPass::down(const CodedExperts& coded, const Selection& selection, const float* activations, float* outputs,
                       const Pause& pause) {
   plan(std::array{&coded}, selection, pause);
-  pool_.run(spans_.size(), [&](int span_index, int) { round_coefficients(span_index, activations); });
+  pool_.run(spans_.size(), [&](int span_index, int) {
+    prefetch_floats(coded.down_scales + spans_[std::min<size_t>(span_index + 2, spans_.size() - 1)].start, kSpan);
+    round_coefficients(span_index, activations);
+  });
   sum_down(outputs);
 }
 
@@ -114,10 +117,11 @@ void ExpertPass::spread_coefficients(const Span& span, const Slots& all) {
 
 // Writes the addresses of the down vectors that a span has in these slots of one stage, and returns their number.
 int ExpertPass::find_down(const Span& span, const Slots& slots, int stage, const uint8_t** __restrict vectors) const {
-  const int64_t stride = stages_[stage]->vector_bytes();
+  const uint32_t stride = stages_[stage]->vector_bytes();
   const uint8_t* first = stages_[stage]->down + span.start * stride;
   const Range listed = slots.of_stage(stage);
-  for (int i = 0; i < listed.size(); ++i) vectors[i] = first + slots.at[listed.first + i] % kSpan * stride;
+  const uint8_t* __restrict at = slots.at + listed.first;
+  for (int i = 0; i < listed.size(); ++i) vectors[i] = first + uint32_t(at[i] % kSpan * stride);
   return listed.size();
 }
 

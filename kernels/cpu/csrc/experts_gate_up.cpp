@@ -7,6 +7,7 @@ namespace {
 // The hardware's own prefetching is no help with scattered vectors, so those are fetched from further ahead.
 constexpr int kScatteredAhead = 4 * kStreamAhead;
 constexpr int kMostVectorsAhead = 16;
+constexpr int kVectorsAtOnce = 4;
 constexpr int kMostSpansAhead = 4;
 constexpr int kMostPartsPerSpan = 8;
 // `project_uses` takes at most this many rows, so that a strip of their inputs stays in L1.
@@ -30,6 +31,7 @@ void ExpertPass::project_all(GateUpTarget target, const std::function<void(int s
       const int index = spans.first + task / parts;
       Span& span = spans_[index];
       const Range offsets = part_of(span.neurons, task % parts, parts);
+      if (selection_.depths && index + 2 < spans.end) prefetch_entries(spans_[index + 2], target);
       for (int stage = 0; stage < stage_count(); ++stage) {
         prefetch_floats(stages_[stage]->gate_up_scales + 2 * span.start, 2 * span.neurons);
         prefetch_floats(stages_[stage]->down_scales + span.start, span.neurons);
@@ -46,6 +48,17 @@ void ExpertPass::project_all(GateUpTarget target, const std::function<void(int s
       if (parts == 1 || ++std::atomic_ref(span.finished_parts) == parts) on_span(index);
     });
   });
+}
+
+// Prefetches what the first piece of a span has by entry, which another core may have written.
+void ExpertPass::prefetch_entries(const Span& span, GateUpTarget target) const {
+  const Piece& piece = pieces_[span.first_piece];
+  for (int i = piece.first_entry; i < piece.first_entry + piece.entries; i += kCacheLineBytes / sizeof(float)) {
+    __builtin_prefetch(selection_.neurons + i);
+    __builtin_prefetch(selection_.depths + i);
+    __builtin_prefetch(target.gate + i, /*write=*/1);
+    __builtin_prefetch(target.up + i, /*write=*/1);
+  }
 }
 
 // Tells whether each piece of a span reads this stage of gate and up in all of the span's neurons.
@@ -69,21 +82,10 @@ void ExpertPass::project_whole(int span_index, int stage, Range offsets, int thr
   auto* inputs = arena.take<const int8_t*>(pieces.size());
   auto* products = arena.take<int32_t>(pieces.size() * kSpanVectors);
 
-  // The list goes on into the next span, which this thread will most likely take too, so that it can be prefetched.
-  const int64_t stride = 2 * coded.vector_bytes();
-  const int lookahead = std::min(divide_up(kStreamAhead, stride), kSpan);
-  const Span& next = spans_[std::min<size_t>(span_index + 1, spans_.size() - 1)];
-  const uint8_t* neurons[2 * kSpan];
-  for (int offset = offsets.first; offset < offsets.end + lookahead; ++offset) {
-    const int in_next = std::min(offset - span.neurons, next.neurons - 1);
-    neurons[offset - offsets.first] =
-        coded.gate_up + (in_next < 0 ? span.start + offset : next.start + in_next) * stride;
-  }
-
   const int count = offsets.size();
   for (int index = 0; index < span.pieces; ++index) inputs[index] = inputs_.data() + pieces[index].row * row_stride_;
-  const VectorList list{.at = neurons, .count = count, .ahead = neurons + lookahead, .ahead_count = count};
-  kernels_.codes(coded.book).project(coded.book, list, coded.hidden, inputs, span.pieces, products, scratch);
+  const uint8_t* codes = coded.gate_up + 2 * (span.start + offsets.first) * coded.vector_bytes();
+  kernels_.codes(coded.book).project(coded.book, codes, count, coded.hidden, inputs, span.pieces, products, scratch);
 
   const float* scales = coded.gate_up_scales + 2 * (span.start + offsets.first);
   for (int index = 0; index < span.pieces; ++index) {
@@ -95,7 +97,7 @@ void ExpertPass::project_whole(int span_index, int stage, Range offsets, int thr
     const Piece& piece = pieces[index];
     const int entry = piece.first_entry + offsets.first;
     kernels_.write_products(products + 2 * index * count, scales, input_scales_[piece.row], count, target.add,
-                   target.gate + entry, target.up + entry);
+                            target.gate + entry, target.up + entry);
   }
 }
 
@@ -109,7 +111,7 @@ void ExpertPass::project_piece(int span_index, int stage, Range offsets, GateUpT
   const float* scales = coded.gate_up_scales + 2 * span.start;
   float* const gate_and_up[] = {target.gate + piece.first_entry, target.up + piece.first_entry};
 
-  const uint8_t* vectors[kSpanVectors + kMostVectorsAhead];
+  const uint8_t* vectors[kSpanVectors + kMostVectorsAhead + kVectorsAtOnce];
   int numbers[kSpanVectors];  // These count the vectors within the span.
   float* outputs[kSpanVectors];
   int count = 0;
@@ -119,12 +121,11 @@ void ExpertPass::project_piece(int span_index, int stage, Range offsets, GateUpT
     numbers[count] = 2 * offset + reader % 2;
     vectors[count] = codes + numbers[count] * vector_bytes;
     outputs[count] = gate_and_up[reader % 2] + reader / 2;
-    __builtin_prefetch(outputs[count], /*write=*/1);
     ++count;
   }
   if (count == 0) return;
   const int lookahead = std::min(divide_up(kScatteredAhead, vector_bytes), kMostVectorsAhead);
-  list_ahead(span_index, stage, offsets.end, std::span(vectors + count, lookahead));
+  list_ahead(span_index, stage, offsets.end, std::span(vectors + count, lookahead + kVectorsAtOnce - 1));
 
   int32_t products[kSpanVectors];
   const VectorList list{.at = vectors, .count = count, .ahead = vectors + lookahead, .ahead_count = count};
@@ -161,8 +162,8 @@ void ExpertPass::project_shared(int span_index, int stage, Range offsets, int th
 
 // Turns some pieces' lists of neurons into each vector's list of uses, so that a vector is fetched only once for all
 // the rows that read it. Writes the `vectors` at these offsets that have any use, and returns their number.
-int ExpertPass::list_uses(const Span& span, Range listed, int stage, Range offsets, GateUpTarget target, Use* __restrict uses,
-                          UsedVector* __restrict vectors) const {
+int ExpertPass::list_uses(const Span& span, Range listed, int stage, Range offsets, GateUpTarget target,
+                          Use* __restrict uses, UsedVector* __restrict vectors) const {
   const auto pieces = pieces_of(span);
   const int first_neuron = selection_.first_neuron + span.first_neuron;
   int use_counts[kSpanVectors] = {};

@@ -260,11 +260,11 @@ struct Roughness {
 
 // Holds the kernels that read or choose codes of one size.
 struct CodeKernels {
-  // Computes out[input][neuron][gate, up] = levels . input. A neuron's up vector follows its gate vector.
+  // Computes out[input][neuron][gate, up] = levels . input for up to kSpan neurons, whose vectors are in that order.
   // An input has `VectorLayout::columns` values. It needs `project_scratch` bytes of scratch for that many.
-  void (*project)(const Codebook&, VectorList neurons, int hidden, const int8_t* const* inputs, int input_count,
-                  int32_t* out, uint8_t* scratch);
-  // Computes out[vector] = levels . input for single vectors. `out` needs room for an even number.
+  void (*project)(const Codebook&, const uint8_t* codes, int neurons, int hidden, const int8_t* const* inputs,
+                  int input_count, int32_t* out, uint8_t* scratch);
+  // Computes out[vector] = levels . input for single vectors. It uses both `out` and `ahead` up to a multiple of 4.
   void (*project_row)(const Codebook&, VectorList vectors, int hidden, const int8_t* input, int32_t* out);
   // Adds each vector's products with the rows that use it to its output. Each use needs kUseScratch bytes of scratch.
   void (*project_uses)(const Codebook&, const UsedVector* vectors, int count, int hidden, RoundedRows,
@@ -279,7 +279,7 @@ struct CodeKernels {
 };
 constexpr int kUnpackedBytes = 16384;  // This is half of the smallest L1 cache.
 constexpr int64_t project_scratch(int64_t columns) { return kUnpackedBytes + 4 * columns; }
-constexpr int kCombineScratch = kMostStages * kSpan * kFirstStageCode.tile_weights();  // The bases need as much.
+constexpr int kCombineScratch = kMostStages * kSpan * kFirstStageCode.tile_weights();  // The bases need no more.
 constexpr int kSearchRows = 16;
 // A use keeps its sum in one register, and this is the widest.
 constexpr int kUseScratch = 64;

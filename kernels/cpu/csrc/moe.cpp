@@ -43,6 +43,7 @@ float kept_coefficient(const Kernels& kernels, const KeptNeurons& kept, int64_t 
   const int32_t* routed = routing.experts + row * routing.top_k;
   const int32_t* found = std::find(routed, routed + routing.top_k, kept.owners[neuron]);
   if (found == routed + routing.top_k) return 0;
+  if (routing.rows == 1) prefetch_floats(kept.gate_and_up(neuron), 3 * kept.hidden);  // No other row has read it.
   float gate_and_up[2];
   float activated;
   kernels.dots(x + row * kept.hidden, kept.gate_and_up(neuron), 2, kept.hidden, gate_and_up);

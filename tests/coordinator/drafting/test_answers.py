@@ -72,7 +72,6 @@ def test_answers_are_the_same_with_drafts(undrafted, draft, at_once):
     found, usages = answers(bundle, draft, at_once)
     for name in expected:
         assert found[name] == expected[name], name
-    print({name: (usage.accepted_tokens, usage.draft_tokens) for name, usage in usages.items()})
     accepted = sum(usage.accepted_tokens for usage in usages.values())
     assert 0 < accepted < sum(usage.draft_tokens for usage in usages.values())
 

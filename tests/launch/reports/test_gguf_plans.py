@@ -85,7 +85,7 @@ def test_the_estimate_reads_a_ggufs_own_bytes_and_a_grid_type_waits_for_the_core
         return read_bytes, make_report(str(tmp_path / "r1.gguf"), "auto", None, hardware).estimates.decode
 
     read_bytes, six_bits = decode(Kind.Q6_K)
-    assert six_bits.tokens_per_s == pytest.approx(2 * 12.5e9 / read_bytes)
+    assert six_bits.seconds["CPU memory bandwidth"] == pytest.approx(read_bytes / (2 * 12.5e9))
     _, plain = decode(Kind.Q2_K)
     _, grid = decode(Kind.IQ2_XXS)
     assert grid.limit == "CPU arithmetic"

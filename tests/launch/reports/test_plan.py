@@ -7,9 +7,10 @@ import torch
 from msgspec import structs
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rapidmoe.coordinator.planner.make_plan import make_plan
 from rapidmoe.launch.hardware.topology import read_topology
 from rapidmoe.launch.model.resolve import resolve_model
-from rapidmoe.launch.planning import Hardware
+from rapidmoe.launch.planning import Hardware, plan_inputs
 from rapidmoe.launch.reports.plan_report import make_report
 from rapidmoe.launch.reports.plan_text import as_text
 from rapidmoe.moe.recipes import NEURON, PAPER
@@ -161,6 +162,33 @@ def test_the_report_shows_the_kv_pool_which_kv_tokens_sets(tmp_path):
     recurrent = as_text(structs.replace(report, state_slots=40))
     assert "| State " in recurrent
     assert "tokens and 40 slots of recurrent state." in recurrent
+
+
+def test_spread_is_advised_where_it_is_faster_and_auto_stays_local(v3):
+    auto, spread, one_node = (
+        make_report(v3, "auto", None, Hardware(topology=topology, numa=numa))
+        for topology, numa in (("4090x7", "auto"), ("4090x7", "spread"), ("a800x2", "auto"))
+    )
+    assert auto.numa.startswith("local")
+    assert [each.estimates.advised_numa for each in (auto, spread, one_node)] == ["spread", None, None]
+    assert "Try --numa spread" in as_text(auto)
+
+
+def test_the_estimate_counts_launches_the_host_pcie_and_the_context(v3):
+    estimates = make_report(v3, "auto", None, Hardware(topology="a800x2")).estimates
+    short, long = estimates.decode, estimates.decode_at_context
+    assert min(short.seconds[name] for name in ("kernel launches", "the host's work", "PCIe")) > 0
+    attention_s = 61 * 32768 * 128 * (576 + 512) / 30e12
+    assert 1 / long.tokens_per_s - 1 / short.tokens_per_s == pytest.approx(attention_s)
+
+
+def test_cpu_devices_with_cores_of_their_own_refine_for_themselves(v3):
+    def cores(threads):
+        hardware = Hardware(topology="a800x2", devices=["cpu", "cpu"], threads=threads)
+        plan = make_plan(plan_inputs(resolve_model(v3).spec, hardware, hardware.host()))
+        return len({cpu for worker in plan.gpu_workers for cpu in worker.affinity.cpus}), len(plan.cpu_workers)
+
+    assert [cores(4), cores(16), cores(17)] == [(8, 0), (32, 0), (17, 1)]
 
 
 def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):

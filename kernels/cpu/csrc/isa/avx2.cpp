@@ -42,11 +42,6 @@ struct Avx2 : Vectors<32> {
   }
   static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) { return levels ^ flips; }
 
-  template <int N>
-  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* out) {
-    zip_bytes<N>(rows, at, out);
-  }
-
   // Adding 127 makes a byte negative if it has any bit set, and positive if it has none.
   static RAPIDMOE_INLINE U8 negate(U8 values, U8 bytes, U8 bit) {
     return U8(_mm256_sign_epi8(Raw(values), Raw((bytes & bit) + 127)));

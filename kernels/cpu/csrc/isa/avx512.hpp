@@ -33,9 +33,8 @@ struct Avx512 : Vectors<64> {
     return U8(_mm512_mask_sub_epi8(Raw(levels), flips, _mm512_set1_epi8(kTopLevel), Raw(levels)));
   }
 
-  template <int N>
-  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* out) {
-    zip_bytes<N>(rows, at, out);
+  static RAPIDMOE_INLINE U8 join(const uint8_t* low, const uint8_t* high) {
+    return U8(_mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(low)), load<__m256i>(high), 1));
   }
 
   static RAPIDMOE_INLINE U8 negate(U8 values, U8 bytes, U8 bit) {

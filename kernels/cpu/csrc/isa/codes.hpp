@@ -1,6 +1,8 @@
 // Decodes coded vectors. kernels.hpp describes the codes, and what a weight's *level* is.
 #pragma once
 
+#include <type_traits>
+
 #include "vectors.hpp"
 
 namespace rapidmoe {
@@ -12,9 +14,12 @@ class Decoder {
   using U8 = typename Isa::U8;
   static constexpr int kNibbleBytes = kTileCodes / 2;
   static constexpr int kPlaneBytes = kTileCodes / 8;  // A sign plane has one bit for each code.
+  static constexpr int kLastBytesStart = C.tile_bytes() - kNibbleBytes;
 
  public:
-  static constexpr int kZippedBytes = 4 * C.tile_bytes();
+  // A zipped tile has four quarters. Each has its part of the nibbles, and then of the tile's last 32 bytes.
+  static constexpr int kQuarterBytes = C.sign_planes > 0 ? 2 * kNibbleBytes : kNibbleBytes;
+  static constexpr int kZippedBytes = 4 * kQuarterBytes;
 
   RAPIDMOE_INLINE explicit Decoder(const Codebook& book) {
     RAPIDMOE_UNROLL
@@ -23,24 +28,39 @@ class Decoder {
 
   // Sets levels[d] to weight d of the tile's codes [first, first + Isa::kBytes).
   RAPIDMOE_INLINE void operator()(const uint8_t* tile, int first, U8* levels) const {
-    decode<kPlaneBytes>(tile, tile + kNibbleBytes, kPlaneBytes, first, kSignBits.stored, levels);
+    const auto plane = [&](int d) { return tile + kNibbleBytes + d * kPlaneBytes; };
+    decode<kPlaneBytes>(tile, plane, first, kSignBits.stored, levels);
   }
 
   // Interleaves one tile of four vectors byte by byte, because the multiply instructions add up groups of four adjacent
   // bytes. Zipping the codes costs less than zipping their levels.
   static RAPIDMOE_INLINE void zip(const uint8_t* const* vectors, int64_t offset, uint8_t* out) {
-    const uint8_t* const tiles[] = {vectors[0] + offset, vectors[1] + offset, vectors[2] + offset, vectors[3] + offset};
-    Isa::template zip<kNibbleBytes>(tiles, 0, out);
+    using Run = std::conditional_t<(kQuarterBytes > Isa::kBytes), U8, typename Vectors<kQuarterBytes>::U8>;
     RAPIDMOE_UNROLL
-    for (int at = kNibbleBytes; at < kZippedBytes / 4; at += kPlaneBytes)
-      Isa::template zip<kPlaneBytes>(tiles, at, out + 4 * at);
+    for (int at = 0; at < kQuarterBytes; at += sizeof(Run)) {
+      const auto run = [&](int v) -> Run {
+        const uint8_t* tile = vectors[v] + offset;
+        if constexpr (sizeof(Run) > kNibbleBytes) {
+          return Isa::join(tile, tile + kLastBytesStart);
+        } else {
+          return load<Run>(tile + (at < kNibbleBytes ? at : at - kNibbleBytes + kLastBytesStart));
+        }
+      };
+      Run quarters[4];
+      interleave_four(run(0), run(1), run(2), run(3), quarters);
+      RAPIDMOE_UNROLL
+      for (int quarter = 0; quarter < 4; ++quarter) store(out + quarter * kQuarterBytes + at, quarters[quarter]);
+    }
   }
 
   // Decodes a quarter of what `zip` made. In the l-th 16 bytes of levels[d], word i holds weight d of code
   // first + 16 l + 4 quarter + i, from each of the four vectors.
   RAPIDMOE_INLINE void operator()(const uint8_t* zipped, int first, int quarter, U8* levels) const {
-    decode<16>(zipped + quarter * kNibbleBytes, zipped + 4 * kNibbleBytes + quarter % 2 * 16, 4 * kPlaneBytes, first,
-               kSignBits.zipped[quarter / 2], levels);
+    const auto plane = [&](int d) {
+      const int byte = kNibbleBytes + d * kPlaneBytes + quarter % 2 * 4 - kLastBytesStart;
+      return zipped + byte % 16 / 4 * kQuarterBytes + kNibbleBytes + byte / 16 * 16;
+    };
+    decode<16>(zipped + quarter * kQuarterBytes, plane, first, kSignBits.zipped[quarter / 2], levels);
   }
 
  private:
@@ -60,9 +80,9 @@ class Decoder {
 
   // Looks up the entries in `nibbles`, and negates the weights whose bit is set in their sign plane. `sign_bits` says
   // which bit belongs to each code. The last weight's sign is not stored. It is the parity of the others.
-  template <int SignBytes>
-  RAPIDMOE_INLINE void decode(const uint8_t* nibbles, const uint8_t* planes, int plane_stride, int first,
-                              const uint8_t* sign_bits, U8* levels) const {
+  template <int SignBytes, class Plane>
+  RAPIDMOE_INLINE void decode(const uint8_t* nibbles, const Plane& plane, int first, const uint8_t* sign_bits,
+                              U8* levels) const {
     const U8 entries = Isa::nibbles(nibbles, first);
     if constexpr (C.sign_planes == 0) {
       RAPIDMOE_UNROLL
@@ -73,7 +93,7 @@ class Decoder {
     typename Isa::Flips parity{};
     RAPIDMOE_UNROLL
     for (int d = 0; d < C.dims - 1; ++d) {
-      const auto flips = Isa::flips(Isa::template repeat<SignBytes>(planes + d * plane_stride), bit);
+      const auto flips = Isa::flips(Isa::template repeat<SignBytes>(plane(d)), bit);
       levels[d] = Isa::flip(Isa::lookup(tables_[d], entries), flips);
       parity ^= flips;
     }

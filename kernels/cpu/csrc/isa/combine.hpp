@@ -153,8 +153,8 @@ RAPIDMOE_INLINE void for_zipped_tiles(const DownVectors& down, int first_tile, i
   const ZippedStage<Isa, C> first(down.stages[0], /*first_vector=*/0, down.hidden, scratch);
   if constexpr (C == kFirstStageCode) {
     const int count = down.stages[0].vectors.count;
-    run(first,
-        ZippedStage<Isa, kSecondStageCode>(down.stages[1], count, down.hidden, scratch + count * C.tile_bytes()));
+    run(first, ZippedStage<Isa, kSecondStageCode>(down.stages[1], count, down.hidden,
+                                                  scratch + count / 4 * Decoder<Isa, C>::kZippedBytes));
   } else {
     run(first);
   }
@@ -202,7 +202,6 @@ RAPIDMOE_KERNEL void combine(const DownVectors& down, int first_tile, int last_t
 template <class Isa, Code C>
 RAPIDMOE_APART void combine_picked(const uint8_t (*unpacked)[C.tile_weights()], const Term term, int column) {
   using U8 = typename Isa::U8;
-  using U16 = typename Isa::U16;
   constexpr int kRegisters = Isa::kSums / 2;
   for (int first = 0; first < C.tile_weights(); first += kRegisters * Isa::kLanes) {
     const auto zipped = [&](int64_t quad, U8* quarters) {
@@ -210,14 +209,7 @@ RAPIDMOE_APART void combine_picked(const uint8_t (*unpacked)[C.tile_weights()], 
       for (int r = 0; r < kRegisters; r += 4) {
         const int at = first + r * Isa::kLanes;
         const auto levels = [&](int v) { return Isa::load_once(unpacked[term.picks[4 * quad + v]] + at); };
-        const auto pairs_01 = interleave(levels(0), levels(1));
-        const auto pairs_23 = interleave(levels(2), levels(3));
-        const auto low = interleave(U16(pairs_01.low), U16(pairs_23.low));
-        const auto high = interleave(U16(pairs_01.high), U16(pairs_23.high));
-        quarters[r] = U8(low.low);
-        quarters[r + 1] = U8(low.high);
-        quarters[r + 2] = U8(high.low);
-        quarters[r + 3] = U8(high.high);
+        interleave_four(levels(0), levels(1), levels(2), levels(3), quarters + r);
       }
     };
     ColumnSums<Isa, kRegisters, /*Terms=*/1> sums;

@@ -28,27 +28,6 @@ struct Portable : Vectors<16> {
   static RAPIDMOE_INLINE Flips flips(U8 bytes, U8 bit) { return U8((bytes & bit) != 0) & kTopLevel; }
   static RAPIDMOE_INLINE U8 flip(U8 levels, Flips flips) { return levels ^ flips; }
 
-  // Interleaves N bytes of four rows, and stores the 16-byte parts in x86's order, which vectors.hpp gives.
-  template <int N>
-  static RAPIDMOE_INLINE void zip(const uint8_t* const* rows, int at, uint8_t* __restrict out) {
-    for (int first = 0; first < N; first += 16) {
-      constexpr int kCount = N < 16 ? N : 16;
-      uint8_t zipped[4 * 16];
-      const uint8_t* a = rows[0] + at + first;
-      const uint8_t* b = rows[1] + at + first;
-      const uint8_t* c = rows[2] + at + first;
-      const uint8_t* d = rows[3] + at + first;
-      for (int i = 0; i < kCount; ++i) {
-        zipped[4 * i] = a[i];
-        zipped[4 * i + 1] = b[i];
-        zipped[4 * i + 2] = c[i];
-        zipped[4 * i + 3] = d[i];
-      }
-      for (int part = 0; part < kCount / 4; ++part)
-        store(out + first + part * larger(N, 16), load<U8>(zipped + 16 * part));
-    }
-  }
-
   static RAPIDMOE_INLINE U8 negate(U8 values, U8 bytes, U8 bit) { return (bytes & bit) != 0 ? -values : values; }
 
   static RAPIDMOE_INLINE bool prefetches_floats() { return false; }

@@ -6,81 +6,85 @@
 namespace rapidmoe {
 namespace {
 
-// Stores a neuron's gate levels and then its up levels, while it prefetches the neuron at `ahead`.
+// Stores a neuron's gate levels and then its up levels.
 template <class Isa, Code C>
-RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, C>& decode, const uint8_t* tile, const uint8_t* ahead, int hidden,
-                                   uint8_t* out) {
+RAPIDMOE_INLINE void unpack_neuron(const Decoder<Isa, C>& decode, const uint8_t* tile, int hidden, uint8_t* out) {
   const VectorLayout layout{.code = C, .hidden = hidden};
   for (int v = 0; v < 2; ++v) {
     for (const uint8_t* end = out + layout.tail_start(); out < end; out += C.tile_weights()) {
-      prefetch(ahead);
+      prefetch(tile + kStreamAhead);
       unpack_tile(decode, tile, out);
       tile += C.tile_bytes();
-      ahead += C.tile_bytes();
     }
     if (layout.octets() == 0) continue;
-    prefetch(ahead);
+    prefetch(tile + kStreamAhead);
     WidenedTail<C> tail;
     tail.read(tile, layout.octets());
     unpack_tile(decode, tail.tile(), out);
     out += C.tile_weights();
     tile += layout.tail_bytes();
-    ahead += layout.tail_bytes();
   }
 }
 
-struct Pair {
-  const uint8_t *one, *other;
+// So many vectors go side by side. They share the input's loads, and their sums do not wait for each other.
+template <class Isa>
+constexpr int kSideBySide = Isa::kSums / 4;
 
-  RAPIDMOE_INLINE void prefetch_at(int64_t offset) const {
-    prefetch(one + offset);
-    prefetch(other + offset);
-  }
-};
-
-// Adds the products of one tile of each of two vectors to their two `totals`. They run side by side, to share the
-// input's loads.
+// Adds the products of one tile of each of those vectors, `offset` bytes into them, to their sums.
 template <class Isa, Code C>
-RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t* one, const uint8_t* other,
-                                   const int8_t* input, typename Isa::I32* totals) {
+RAPIDMOE_INLINE void project_tiles(const Decoder<Isa, C>& decode, const uint8_t* const* vectors, int64_t offset,
+                                   const int8_t* input, typename Isa::Sum* sums) {
   using U8 = typename Isa::U8;
-  typename Isa::Sum sums[2];  // Starting afresh keeps a tile from waiting for the multiplications of the one before.
   RAPIDMOE_UNROLL
   for (int first = 0; first < kTileCodes; first += Isa::kBytes) {
     RAPIDMOE_UNROLL
-    for (int v = 0; v < 2; ++v) {
+    for (int v = 0; v < kSideBySide<Isa>; ++v) {
       U8 levels[C.dims];
-      decode(v == 0 ? one : other, first, levels);
+      decode(vectors[v] + offset, first, levels);
       RAPIDMOE_UNROLL
       for (int d = 0; d < C.dims; ++d) sums[v].add(levels[d], load<U8>(input + first + d * kTileCodes));
       const int adds = (first / Isa::kBytes + 1) * C.dims;
       if (adds % 4 == 0) sums[v].fold();
     }
   }
-  totals[0] += sums[0].lanes;
-  totals[1] += sums[1].lanes;
 }
 
-// Multiplies two vectors by one input without storing their levels, while it prefetches the two `ahead`.
-template <class Isa, Code C>
-RAPIDMOE_INLINE void project_pair(const Decoder<Isa, C>& decode, Pair vectors, Pair ahead, VectorLayout layout,
-                                  const int8_t* input, int32_t* out) {
-  const auto [one, other] = vectors;
+// Multiplies `count` vectors by one input without storing their levels. `address(i)` finds a vector, and
+// `ahead(first, v, offset)` what to prefetch as vector first + v is read. If the last few are too few to go side by
+// side, the very last is repeated.
+template <class Isa, Code C, class Address, class Ahead>
+RAPIDMOE_INLINE void project_vectors(const Decoder<Isa, C>& decode, int count, const Address& address,
+                                     const Ahead& ahead, VectorLayout layout, const int8_t* input, int32_t* out) {
+  constexpr int kVectors = kSideBySide<Isa>;
   const int64_t tail_offset = layout.whole_tiles() * C.tile_bytes();
-  // The tails are widened first. A wide load stalls if the narrow stores that it covers are recent.
-  WidenedTail<C> one_tail, other_tail;
-  if (layout.octets() > 0) {
-    one_tail.read(one + tail_offset, layout.octets());
-    other_tail.read(other + tail_offset, layout.octets());
+  // The lanes are added up afterwards, or the next vectors would wait for that.
+  typename Isa::I32 lanes[2 * kSpan];
+  for (int first = 0; first < count; first += kVectors) {
+    const uint8_t* vectors[kVectors];
+    RAPIDMOE_UNROLL
+    for (int v = 0; v < kVectors; ++v) vectors[v] = address(smaller(first + v, count - 1));
+    // The tails are widened first. A wide load stalls if the narrow stores that it covers are recent.
+    WidenedTail<C> tails[kVectors];
+    if (layout.octets() > 0)
+      for (int v = 0; v < kVectors; ++v) tails[v].read(vectors[v] + tail_offset, layout.octets());
+
+    typename Isa::Sum sums[kVectors];
+    const int8_t* tile_input = input;
+    for (int64_t offset = 0; offset < tail_offset; offset += C.tile_bytes(), tile_input += C.tile_weights()) {
+      RAPIDMOE_UNROLL
+      for (int v = 0; v < kVectors; ++v) prefetch(ahead(first, v, offset));
+      project_tiles(decode, vectors, offset, tile_input, sums);
+    }
+    RAPIDMOE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      prefetch(ahead(first, v, layout.bytes() - 1));
+      vectors[v] = tails[v].tile();
+    }
+    if (layout.octets() > 0) project_tiles(decode, vectors, 0, tile_input, sums);
+    RAPIDMOE_UNROLL
+    for (int v = 0; v < kVectors; ++v) lanes[first + v] = sums[v].lanes;
   }
-  typename Isa::I32 sums[2] = {};
-  for (int64_t offset = 0; offset < tail_offset; offset += C.tile_bytes(), input += C.tile_weights()) {
-    ahead.prefetch_at(offset);
-    project_tiles(decode, one + offset, other + offset, input, sums);
-  }
-  ahead.prefetch_at(layout.bytes() - 1);
-  if (layout.octets() > 0) project_tiles(decode, one_tail.tile(), other_tail.tile(), input, sums);
-  Isa::totals(sums[0], sums[1], out);
+  for (int v = 0; v < count; v += 2) Isa::totals(lanes[v], lanes[v + 1], out + v);
 }
 
 // Multiplies the unpacked levels of `Vectors` vectors by `Inputs` inputs, keeping every sum in a register.
@@ -126,42 +130,39 @@ RAPIDMOE_APART void project_unpacked(const uint8_t* unpacked, int neurons, int h
 
 // Implements `CodeKernels::project`: the integer products of each neuron's gate and up levels with each int8 input.
 template <class Isa, Code C>
-RAPIDMOE_KERNEL void project(const Codebook& book, VectorList neurons, int hidden, const int8_t* const* inputs,
-                             int input_count, int32_t* out, uint8_t* scratch) {
+RAPIDMOE_KERNEL void project(const Codebook& book, const uint8_t* codes, int neurons, int hidden,
+                             const int8_t* const* inputs, int input_count, int32_t* out, uint8_t* scratch) {
   const Decoder<Isa, C> decode(book);
   const VectorLayout layout{.code = C, .hidden = hidden};
   if (input_count == 1) {
-    for (int n = 0; n < neurons.count; ++n) {
-      const uint8_t* gate = neurons.at[n];
-      const uint8_t* ahead = neurons.ahead[n];
-      project_pair(decode, {gate, gate + layout.bytes()}, {ahead, ahead + layout.bytes()}, layout, inputs[0],
-                   out + 2 * n);
-    }
-    return;
+    const int64_t bytes = layout.bytes();
+    const auto address = [&](int vector) { return codes + vector * bytes; };
+    const auto in_order = [&](int first, int v, int64_t offset) {
+      return address(first) + kSideBySide<Isa> * (offset + bytes) + v * C.tile_bytes() + kStreamAhead;
+    };
+    return project_vectors(decode, 2 * neurons, address, in_order, layout, inputs[0], out);
   }
 
   // Unpack as many neurons as stay in L1, and run every input past them.
   const int columns = layout.columns();
   const int neurons_at_once = larger(1, kUnpackedBytes / (4 * columns)) * 2;
-  for (int first = 0; first < neurons.count; first += neurons_at_once) {
-    const int count = smaller(neurons_at_once, neurons.count - first);
+  for (int first = 0; first < neurons; first += neurons_at_once) {
+    const int count = smaller(neurons_at_once, neurons - first);
     for (int n = 0; n < count; ++n)
-      unpack_neuron(decode, neurons.at[first + n], neurons.ahead[first + n], hidden, scratch + n * 2 * columns);
-    project_unpacked<Isa>(scratch, count, columns, inputs, input_count, out + 2 * first, 2 * neurons.count);
+      unpack_neuron(decode, codes + (first + n) * 2 * int64_t(layout.bytes()), hidden, scratch + n * 2 * columns);
+    project_unpacked<Isa>(scratch, count, columns, inputs, input_count, out + 2 * first, 2 * neurons);
   }
 }
 
-// Implements `CodeKernels::project_row`. The vectors go two at a time, and an odd one is its own partner.
+// Implements `CodeKernels::project_row`.
 template <class Isa, Code C>
 RAPIDMOE_KERNEL void project_row(const Codebook& book, VectorList vectors, int hidden, const int8_t* input,
                                  int32_t* out) {
   const Decoder<Isa, C> decode(book);
   const VectorLayout layout{.code = C, .hidden = hidden};
-  for (int one = 0; one < vectors.count; one += 2) {
-    const int other = smaller(one + 1, vectors.count - 1);
-    project_pair(decode, {vectors.at[one], vectors.at[other]}, {vectors.ahead[one], vectors.ahead[other]}, layout,
-                 input, out + one);
-  }
+  const auto address = [&](int vector) { return vectors.at[vector]; };
+  const auto ahead = [&](int first, int v, int64_t offset) { return vectors.ahead[first + v] + offset; };
+  project_vectors(decode, vectors.count, address, ahead, layout, input, out);
 }
 
 // Decodes some tiles of a vector into registers, and calls take(use, sums) with their products with each use's input.
@@ -238,7 +239,8 @@ RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vector
         const auto [row, entry] = vector.uses[use];
         vector.out[entry] += coded_product(total_of<Isa>(total), *vector.scale, rows.rounded[row]);
       };
-      project_strip<Isa, C, tiles>(decode, codes_of(vector), vector, rows.values + tile * C.tile_weights(), rows.stride, take);
+      project_strip<Isa, C, tiles>(decode, codes_of(vector), vector, rows.values + tile * C.tile_weights(), rows.stride,
+                                   take);
     }
   };
 

@@ -6,8 +6,7 @@
 //   lookup(table, i)       Returns table[i] in each byte. Every 16 bytes have a table of their own.
 //   Flips, flips(v, b)     Marks the bytes in which v has the single bit that b has. Marks combine with ^.
 //   flip(levels, f)        Replaces each marked level by 31 - level.
-//   zip<N>(rows, at, out)  Interleaves N bytes of four rows: out[4 i + r] = rows[r][at + i]. If N is 32, the 16-byte
-//                          parts of `out` are in the order 0, 4, 1, 5, 2, 6, 3, 7, because x86 leaves them so.
+//   join(p, q)             Loads half a vector from each address. Only vectors of 64 bytes need it.
 //   negate(v, bytes, b)    Negates the bytes of v in which `bytes` has the single bit that b has.
 //   Sum                    Has 32-bit `lanes` that each add up four products of a level and an int8. Call fold()
 //                          before reading the lanes, and as often as kLevelsPerFold asks. If that limit is below
@@ -128,6 +127,20 @@ RAPIDMOE_INLINE Interleaved<V> interleave(V a, V b, std::integer_sequence<int, I
 template <class V>
 RAPIDMOE_INLINE Interleaved<V> interleave(V a, V b) {
   return interleave(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
+}
+
+// Alternates the bytes of four vectors. Within every 16 bytes, quarter i has their bytes 4 i to 4 i + 3.
+template <class U8>
+RAPIDMOE_INLINE void interleave_four(U8 a, U8 b, U8 c, U8 d, U8* quarters) {
+  using U16 = typename Vectors<sizeof(U8)>::U16;
+  const auto ab = interleave(a, b);
+  const auto cd = interleave(c, d);
+  const auto low = interleave(U16(ab.low), U16(cd.low));
+  const auto high = interleave(U16(ab.high), U16(cd.high));
+  quarters[0] = U8(low.low);
+  quarters[1] = U8(low.high);
+  quarters[2] = U8(high.low);
+  quarters[3] = U8(high.high);
 }
 
 constexpr int kLineBytes = 64;

@@ -8,28 +8,6 @@
 namespace rapidmoe {
 namespace {
 
-// Implements `Isa::zip`.
-template <int N>
-RAPIDMOE_INLINE void zip_bytes(const uint8_t* const* rows, int at, uint8_t* out) {
-  if constexpr (N == 8) {
-    const auto row = [&](int r) { return _mm_cvtsi64_si128(load<int64_t>(rows[r] + at)); };
-    const __m128i rows_01 = _mm_unpacklo_epi8(row(0), row(1));
-    const __m128i rows_23 = _mm_unpacklo_epi8(row(2), row(3));
-    store(out, _mm_unpacklo_epi16(rows_01, rows_23));
-    store(out + 16, _mm_unpackhi_epi16(rows_01, rows_23));
-  } else {
-    static_assert(N == 32);
-    const auto row = [&](int r) { return load<__m256i>(rows[r] + at); };
-    const __m256i a = row(0), b = row(1), c = row(2), d = row(3);
-    const __m256i low_ab = _mm256_unpacklo_epi8(a, b), low_cd = _mm256_unpacklo_epi8(c, d);
-    store(out, _mm256_unpacklo_epi16(low_ab, low_cd));
-    store(out + 32, _mm256_unpackhi_epi16(low_ab, low_cd));
-    const __m256i high_ab = _mm256_unpackhi_epi8(a, b), high_cd = _mm256_unpackhi_epi8(c, d);
-    store(out + 64, _mm256_unpacklo_epi16(high_ab, high_cd));
-    store(out + 96, _mm256_unpackhi_epi16(high_ab, high_cd));
-  }
-}
-
 // Returns table[index[i]] in lane i.
 //
 // The gather instruction is microcode on AMD's CPUs, and on Intel's that have the fix for Downfall. Plain loads are

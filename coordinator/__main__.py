@@ -37,7 +37,9 @@ class Coordinator:
         self._start = start
         self._lifeline = lifeline
         self._model = open_planned(Path(os.fsdecode(start.model)), start.plan)
-        self._engine = Engine(start.plan, start.steps_fds, host_tier_fd=start.host_tier_fd, store=start.prefix_store)
+        self._engine = Engine(
+            start.plan, self._model.config, start.steps_fds, host_tier_fd=start.host_tier_fd, store=start.prefix_store
+        )
         self._service = Service(start, self._model, self._engine)
         self._connections = Connections()
         self._servers: list[ZmqServer | HttpServer] = [ZmqServer(self._service, self._connections, start.listener_fd)]

@@ -14,6 +14,7 @@ from rapidmoe.coordinator.scheduling.scheduler import ScheduledStep, Scheduler
 from rapidmoe.coordinator.scheduling.sequence import Drafts, Sequence
 from rapidmoe.coordinator.scheduling.tiers import Tiers
 from rapidmoe.coordinator.step_channel import StepChannel
+from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.control import PrefixStoreSettings
 from rapidmoe.protocols.plan import MAX_RUNNING, HostTier, Plan
@@ -23,13 +24,21 @@ from rapidmoe.shm.frames import Frames
 
 # The next step waits at most this long for grammars to compute their token masks.
 _MAX_HOLD_S = 0.005
+# With fewer rows than this for each expert, a step spends more on reading and decoding weights than on its rows.
+_ROWS_PER_EXPERT = 32
 
 
 class Engine:
     """Connects the scheduler to the GPU workers. As many steps are in flight as there are pipeline stages."""
 
     def __init__(
-        self, plan: Plan, steps_fds: list[int], *, host_tier_fd: int | None, store: PrefixStoreSettings | None
+        self,
+        plan: Plan,
+        config: ModelConfig,
+        steps_fds: list[int],
+        *,
+        host_tier_fd: int | None,
+        store: PrefixStoreSettings | None,
     ) -> None:
         self.scheduler = Scheduler(
             kv_pages=plan.kv_pages,
@@ -37,6 +46,7 @@ class Engine:
             step_rows=plan.step_rows,
             max_running=MAX_RUNNING,
             micro_batches=plan.micro_batches,
+            efficient_rows=max(_ROWS_PER_EXPERT * config.num_experts // config.top_k, 2 * MAX_RUNNING),
             streamed_chunk_rows=plan.transfers.chunk_rows,
             tiers=_make_tiers(plan.host_tier, store),
         )

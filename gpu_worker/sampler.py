@@ -95,7 +95,8 @@ def sample(logits: Floats, request: SampleRequest, position: int) -> int:
 def _weights(logits: Floats, temperature: float) -> Floats:
     """Returns probabilities relative to that of the top token, which is also how `min_p` is defined."""
     weights: Floats = logits - logits.max()
-    np.divide(weights, temperature, out=weights)
+    if temperature != 1:
+        weights /= temperature
     return np.exp(weights, out=weights)
 
 

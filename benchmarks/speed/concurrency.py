@@ -23,7 +23,8 @@ TOPICS = ["a lighthouse keeper", "how bread rises", "the history of maps", "a wi
 def rewrite_request(round_index: int) -> dict[str, Any]:
     module, old, new = EDITS[round_index % len(EDITS)]
     source = "".join(inspect.getsourcelines(__import__(module))[0][:FILE_LINES])
-    prompt = f"```python\n{source}```\nRename `{old}` to `{new}` in this file. Reply with the whole file, and change nothing else."
+    task = f"Rename `{old}` to `{new}` in this file. Reply with the whole file, and change nothing else."
+    prompt = f"```python\n{source}```\n{task}"
     return {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 900}
 
 

@@ -10,7 +10,7 @@ from rapidmoe.coordinator.scheduling.block_manager import BlockManager
 from rapidmoe.coordinator.scheduling.prefill_plan import MIN_SNAPSHOT_INTERVAL_TOKENS
 from rapidmoe.coordinator.scheduling.sequence import Sequence
 from rapidmoe.coordinator.scheduling.tiers import Tiers
-from rapidmoe.protocols.plan import pages_for
+from rapidmoe.protocols.plan import STEP_ROWS, pages_for
 from rapidmoe.protocols.steps import HostCopy
 
 # A step copies at most so many entries that are on their way to the disk, and fewer if that delays a token.
@@ -40,6 +40,7 @@ class Scheduler:
     state while it runs, so a shortage of slots delays admission but never causes a preemption.
 
     The decoding sequences are dealt into `micro_batches` steps, so that each stage of a pipeline has one to work on.
+    So are the prompts, as long as that leaves a step `efficient_rows`.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Scheduler:
         step_rows: int,
         max_running: int,
         micro_batches: int = 1,
+        efficient_rows: int = STEP_ROWS,
         state_slots: int = 0,
         streamed_chunk_rows: int = 0,
         min_snapshot_interval_tokens: int = MIN_SNAPSHOT_INTERVAL_TOKENS,
@@ -68,6 +70,7 @@ class Scheduler:
         self._streamed_chunk_rows = streamed_chunk_rows
         self._max_running = max_running
         self._micro_batches = micro_batches
+        self._efficient_rows = efficient_rows
         self._step_count = 0
         self._last_step_streamed = False
         self._arrival_counter = itertools.count()
@@ -252,9 +255,11 @@ class Scheduler:
     def _batch(self, sequences: list[Sequence]) -> list[ScheduledSegment]:
         """Takes every sequence that can decode, and then prefill chunks in the rows that are left."""
         segments: list[ScheduledSegment] = []
-        free_rows = self._step_rows
+        ready_rows = sum(sequence.unscheduled_tokens for sequence in sequences)
+        free_rows = min(max(math.ceil(ready_rows / self._micro_batches), self._efficient_rows), self._step_rows)
+        ordered = self._shortest_first(sequences, free_rows)
         self._step_count += 1
-        for sequence in self._shortest_first(sequences):
+        for sequence in ordered:
             if free_rows == 0:
                 break
             if segments and not sequence.started_since_admission:
@@ -268,14 +273,14 @@ class Scheduler:
             free_rows -= count + len(drafts)
         return segments
 
-    def _shortest_first(self, sequences: list[Sequence]) -> list[Sequence]:
+    def _shortest_first(self, sequences: list[Sequence], step_rows: int) -> list[Sequence]:
         """Orders sequences for a step: first those with the fewest tokens left, and then the others by age.
 
         The first group has every sequence with one token left, and as many more as end within half a step. The other
         half of the step is thus left to the oldest, so that a long prompt cannot starve.
         """
         first = []
-        free_rows = self._step_rows // 2
+        free_rows = step_rows // 2
         for sequence in sorted(sequences, key=lambda sequence: sequence.unscheduled_tokens):
             free_rows -= sequence.unscheduled_tokens
             if free_rows >= 0 or sequence.unscheduled_tokens == 1:

@@ -108,6 +108,9 @@ void Pool::worker_loop(int thread) {
     while (own_cores_ && jobs_started_.load() == jobs_seen && prefetch_next_burst(thread, progress)) cpu_relax();
     jobs_started_.wait([=](uint32_t jobs) { return jobs != jobs_seen; }, wait_policy(), kWaitTimeoutS);
     jobs_seen = jobs_started_.load();
+    // Thread 0 has just written these, and fetching them one after the other would take as long as a short task.
+    __builtin_prefetch(&thread_states_[thread].unclaimed, /*write=*/1);
+    __builtin_prefetch(&body_);
     run_available_tasks(thread);
   }
 }

@@ -243,3 +243,26 @@ def test_a_commit_keeps_only_the_accepted_drafts_and_caches_only_their_pages(kep
     owner.append(99)
     ((_, following),) = run_step(scheduler)
     assert (following.start, following.tokens) == (30 + kept, [99])
+
+
+def test_decodes_are_dealt_into_one_step_for_each_stage_and_none_waits_twice():
+    scheduler = Scheduler(kv_pages=9, step_rows=40, max_running=8, micro_batches=3)
+    owners = [sequence([n]) for n in range(7)]
+    for owner in owners:
+        scheduler.add(owner)
+    run_step(scheduler)
+    for owner in owners:
+        owner.append(1)
+    first = [each for each, _ in run_step(scheduler)]
+    for owner in first:
+        owner.append(1)
+    later = [[each for each, _ in run_step(scheduler)] for _ in range(2)]
+    assert [first, later[0]] == [owners[:3], owners[3:6]]
+    assert owners[6] in later[1]
+
+
+@pytest.mark.parametrize(("efficient_rows", "expected"), [(64, [150, 75, 64, 11]), (512, [300])])
+def test_a_prompt_is_dealt_to_the_stages_only_in_pieces_that_are_efficient(efficient_rows, expected):
+    scheduler = Scheduler(kv_pages=20, step_rows=512, max_running=4, micro_batches=2, efficient_rows=efficient_rows)
+    scheduler.add(sequence(range(300)))
+    assert [len(step.segments[0].segment.tokens) for step in iter(scheduler.schedule, None)] == expected

@@ -74,7 +74,7 @@ class _Rounder:
         windows, width, _ = covariance.shape
         self.columns = windows * width
         self._torch_device = covariance.device
-        self._levels = torch.tensor(_LEVELS[kind], dtype=torch.float32, device=covariance.device)
+        self._levels = torch.tensor(_LEVELS[kind], dtype=torch.float32).to(covariance.device)
         # The levels are integers, so all the values between two neighbouring halves are nearest to the same one.
         quarters = torch.arange(-256, 256, device=covariance.device) / 2 + 0.25
         self._code_of_half = torch.bucketize(quarters, (self._levels[1:] + self._levels[:-1]) / 2)

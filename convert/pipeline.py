@@ -61,7 +61,7 @@ def convert(
         narrow_matrices: Whether the dense matrices get fewer than 8 bits. `workspace.has_narrow_matrices` gives the
             default.
     """
-    narrow_matrices = workspace.has_narrow_matrices(out, narrow_matrices)
+    narrow_matrices = workspace.has_narrow_matrices(out, model.source, narrow_matrices)
     config = model.config.narrowed() if narrow_matrices else model.config
     path = model.source.path
     tokenizer = model.source.tokenizer()

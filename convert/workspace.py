@@ -23,6 +23,7 @@ from rapidmoe.store.manifest import Origin
 from rapidmoe.store.version1_profile import upgrade_scores
 from rapidmoe.tokenizer.tokenizer import Tokenizer
 from rapidmoe.weights.files import UNFINISHED_SUFFIX, locked, replacing
+from rapidmoe.weights.gguf_model import GgufModel
 from rapidmoe.weights.source import Source
 from rapidmoe.weights.tensors import Floats
 
@@ -77,12 +78,15 @@ def sequences_for(
     return sequences
 
 
-def has_narrow_matrices(folder: Path, wanted: bool | None) -> bool:
-    """Tells whether the bundle in a folder is to have narrow matrices. By default it has, unless it began without."""
+def has_narrow_matrices(folder: Path, source: Source, wanted: bool | None) -> bool:
+    """Tells whether the bundle in a folder is to have narrow matrices.
+
+    By default it stays as it began. A new one has them unless its source is a GGUF, which they would round twice.
+    """
     if wanted is not None:
         return wanted
     stored = _stored_origin(folder)
-    return stored is None or stored.narrow_matrices
+    return stored.narrow_matrices if stored else not isinstance(source, GgufModel)
 
 
 def check_folder(folder: Path, origin: Origin) -> bool:

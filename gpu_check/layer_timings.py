@@ -155,7 +155,7 @@ class LayerBenchmark:
             x = self._inputs(rows)
             busy_before_s = self._cpu_busy_s()
             began = time.perf_counter()
-            out, counts = step(x)
+            out, counts, *_ = step(x)
             steps_s.append(time.perf_counter() - began)
             busy_s.append(self._cpu_busy_s() - busy_before_s)
             refined.append(self._mean_refined(counts))

@@ -68,7 +68,7 @@ def converted_spec(spec: ModelSpec) -> ModelSpec | None:
         NEURON.check_shape(spec.config.expert_shape)
     except RapidMoEError:
         return None
-    return ModelSpec.of_bundle(spec.config.narrowed(), NEURON.name, has_mtp=spec.mtp is not None)
+    return ModelSpec.of_bundle(spec.config, NEURON.name, has_mtp=spec.mtp is not None)
 
 
 def launchable_plan(model: str, spec: ModelSpec, hardware: Hardware, host: Topology) -> Plan:
@@ -148,7 +148,7 @@ def _other_recipes(model: str, spec: ModelSpec, hardware: Hardware) -> Iterator[
         yield _Change(
             "Convert with --recipe neuron, which is smaller",
             hardware,
-            ModelSpec.of_bundle(spec.config.narrowed(), NEURON.name, has_mtp=spec.mtp is not None),
+            ModelSpec.of_bundle(spec.config, NEURON.name, has_mtp=spec.mtp is not None),
         )
     if as_it_is := unconverted_spec(model):
         yield _Change("Give --recipe exact, to serve the GGUF as it is", replace(hardware, second_stage=None), as_it_is)

@@ -1,5 +1,6 @@
 """Implements multi-head latent attention (MLA; DeepSeek-AI, 2024), whose heads share one cached vector a token."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
@@ -192,7 +193,7 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
 
     def kernel_uses(self) -> list[KernelUse]:
         """Lists attention and any indexer for the self-test. The scale is chosen to suit its random inputs."""
-        weights_on = cache(self._random_weights)
+        weights_on: Callable[[Device], LatentWeights] = cache(self._random_weights)
 
         def attend(
             device: "Device",

@@ -2,8 +2,10 @@
 
 import os
 from contextlib import closing, suppress
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rapidmoe.cpu_worker.store import ExpertStore
@@ -88,18 +90,26 @@ def _check_flags(checks: KernelChecks, device: CudaDevice, reference: ReferenceD
 
 
 def _check_graphs(checks: KernelChecks, device: CudaDevice, reference: ReferenceDevice) -> None:
-    """Records a request to the CPU in a CUDA graph, and checks several replays of it.
+    """Records a request to the CPU in a CUDA graph, with the copies and the top-k of a decode step, and replays it.
 
     Each replay gets a new input, so that an answer that is read too early is a wrong one.
     """
     check = checks.experts.hand_off(2)
     x, *others = check.uploaded(device)
-    replay = device.capture(lambda: check.run(device, x, *others)[0])
+    pinned = device.pinned(x.nbytes).view(x.dtype).view(x.shape)
+    temperatures = device.upload(torch.ones(len(x)))
+
+    def step() -> list[NDArray[Any]]:
+        out = check.run(device, device.upload(pinned), *others)[0]
+        return device.download_later([out, device.candidates(out, temperatures).logits])
+
+    replay = device.capture(step)
     for shift in range(1, _REPLAYS + 1):
-        fresh = check.operands[0].roll(shift)
-        x.copy_(fresh)
-        expected = check._replace(operands=(fresh, *check.operands[1:])).results(reference)
-        _compare(check, [device.download(replay())], expected[:1])
+        fresh = pinned.copy_(check.operands[0].roll(shift))
+        expected, *_ = check._replace(operands=(fresh, *check.operands[1:])).results(reference)
+        out, largest = map(torch.from_numpy, replay())
+        device.synchronize()
+        _compare(check, [out, largest.sort(descending=True).values], [expected, expected.topk(largest.shape[1]).values])
 
 
 def _compare(check: KernelCheck, found: list[Tensor], expected: list[Tensor]) -> None:

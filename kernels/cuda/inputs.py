@@ -19,7 +19,7 @@ from rapidmoe.weights.quant_types import WORD_BYTES
 FEW_ROWS = 8
 NO_COPY: dict[str, Tensor | None] = {"rounded": None, "rounded_scales": None}
 _GROUPS_PER_PROGRAM = 32
-_rounded_copies: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_rounded_copies: Any = WeakIdKeyDictionary()
 
 
 class InputLayout(NamedTuple):

@@ -56,7 +56,7 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
 @click.option(
     "--dense",
     type=click.Choice(["narrow", "q8_0"], case_sensitive=False),
-    help="Store attention, shared experts and the head in 4 or 5 bits, or in 8; default: narrow, in a new bundle.",
+    help="Store attention, shared experts and the head in 4 or 5 bits, or in 8; default: narrow, but q8_0 for a GGUF.",
 )
 @flags.calibration
 @click.option(

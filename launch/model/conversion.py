@@ -96,7 +96,7 @@ def prepare_conversion(
     """
     hub_model = source.location if isinstance(source.location, HubModel) else None
     model = _checked_model(source)
-    narrow_matrices = workspace.has_narrow_matrices(out, narrow_matrices)
+    narrow_matrices = workspace.has_narrow_matrices(out, source.headers, narrow_matrices)
     config = model.config.narrowed() if narrow_matrices else model.config
     if hub_model:
         _require_same_model(out, hub_model)

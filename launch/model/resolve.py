@@ -54,7 +54,8 @@ def resolve_model(name: str, recipe: RecipeChoice = "auto") -> ModelStore | Pend
         recipe = DEFAULT_RECIPE
     if recipe != "exact":
         model = recognize(source.headers)
-        spec = ModelSpec.of_bundle(model.config.narrowed(), recipe, has_mtp=model.mtp_layers > 0)
+        config = model.config if isinstance(source.headers, GgufModel) else model.config.narrowed()
+        spec = ModelSpec.of_bundle(config, recipe, has_mtp=model.mtp_layers > 0)
         return PendingModel(source=source, spec=spec)
     store = GgufStore(source.headers, source.served_name)
     return store if source.is_on_disk() else PendingModel(source=source, spec=store.spec)

@@ -8,6 +8,7 @@ from rapidmoe.store.bundle import Bundle
 from rapidmoe.weights.kinds import Kind
 from rapidmoe.weights.lazy_tensor import LazyTensor
 
+from support import ggufs, tiny
 from support.floats import convert_quietly
 
 each_kind = pytest.mark.parametrize("kind", [Kind.Q5_0, Kind.IQ4_NL])
@@ -53,3 +54,9 @@ def test_a_bundle_is_narrow_unless_it_is_asked_to_keep_q8_0(bundle, checkpoint, 
     wide = convert_quietly(checkpoint, tmp_path, calibration, stages=1, narrow_matrices=False)
     assert kinds(bundle) == {"qkv": Kind.Q5_0, "attention_output": Kind.Q5_0, "output": Kind.IQ4_NL}
     assert kinds(wide) == dict.fromkeys(kinds(bundle), Kind.Q8_0)
+
+
+def test_a_ggufs_matrices_are_not_narrowed_by_default(calibration, tmp_path):
+    source = tiny.write_checkpoint(tmp_path / "source", model="mixtral", num_hidden_layers=1)
+    bundle = convert_quietly(ggufs.write_gguf(source, tmp_path / "m.gguf"), tmp_path / "out", calibration, stages=1)
+    assert not Bundle(bundle).config.narrow_matrices

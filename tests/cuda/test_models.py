@@ -11,7 +11,7 @@ from rapidmoe.gpu_worker.stage import Stage
 from rapidmoe.kernels.cpu.device import CpuDevice
 from rapidmoe.layers.common.decoder import StateCapacity
 from rapidmoe.protocols.intermediates import Intermediates
-from rapidmoe.protocols.steps import NO_SLOT, ScoreRequest, Segment
+from rapidmoe.protocols.steps import NO_SLOT, SampleRequest, SamplingParams, ScoreRequest, Segment
 from rapidmoe.shm.mailbox import private_mailbox
 from rapidmoe.store.bundle import Bundle
 from rapidmoe.store.gguf_store import open_store
@@ -113,7 +113,10 @@ def test_the_logits_are_those_of_the_cpu_device_within_rounding(
     if model == "qwen3_8":
         smaller["indexer_budget"] = 4
     source = tiny.write_checkpoint(tmp_path / "source", model=model, **smaller)
-    bundle, host = Bundle(convert_quietly(source, tmp_path / "bundle", calibration, recipe)), make_host()
+    bundle, host = (
+        Bundle(convert_quietly(source, tmp_path / "bundle", calibration, recipe, narrow_matrices=False)),
+        make_host(),
+    )
     cpu = CpuDevice(
         host,
         private_mailbox(bundle.config.mailbox_shape(ROWS)),
@@ -225,6 +228,23 @@ def test_a_decode_step_is_one_replay_and_padding_never_joins_an_average(gpu, sim
             assert simulation.replays == (not simulation.launches)
             replayed += [rows] * simulation.replays
     assert replayed == ([1, 2, 3, 7, 8] if rule == "token" else [1, 2, 8])
+
+
+def test_a_graph_checks_drafts_with_recurrent_state_and_samples_from_its_candidates(gpu):
+    bundle = SyntheticBundle(config_of(tiny.MODELS["qwen3_5"], num_hidden_layers=2, moe_intermediate_size=32), "exact")
+    with refined_by_a_thread(gpu, bundle.config.mailbox_shape(4), []) as device:
+        device.graph_rows, lm_head = (4,), load_head(device, bundle)
+        stage = Stage(device, bundle, [0, 1], capacity=StateCapacity(pages=1, slots=1), step_rows=4, head=lm_head)
+        head, hidden = Head(device, lm_head), torch.randn(3, 256).numpy()
+
+        def step(tokens, output, **options):
+            segments = [Segment(tokens, 0, [0], 0, 0, output, write_slot=0, **options)]
+            return head(segments, stage.run(segments, Intermediates(hidden)))[0].tokens
+
+        expected = step([0] * 3, ScoreRequest([0] * 3, logits=False))
+        greedy = SampleRequest(SamplingParams(temperature=0))
+        assert step([0, *expected[:2]], greedy, phase="decode", draft_count=2) == expected
+        assert step([0, expected[0], expected[1] + 1], greedy, phase="decode", draft_count=2) == expected[:2]
 
 
 @only_simulated

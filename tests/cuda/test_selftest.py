@@ -9,7 +9,7 @@ from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.experts import CudaExperts
 from rapidmoe.kernels.cuda.formats.table import BLOCKS
-from rapidmoe.kernels.cuda.gpu import Gpu
+from rapidmoe.kernels.cuda.gpu import _PINNED, Gpu
 from rapidmoe.kernels.device import CpuChannel, DenseOps, Device, ExpertOps
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.store.model_store import ModelSpec
@@ -98,7 +98,7 @@ def test_a_kernel_that_faults_is_named_though_every_later_call_fails(gpu, monkey
 def test_without_flags_or_graphs_it_falls_back_and_says_why(gpu, simulation, fault, reason):
     simulation.faults.add(fault)
     assert re.match(reason, selftest.self_test(gpu, ModelSpec(CONFIG, "paper")))
-    assert not simulation.registered
+    assert simulation.registered.keys() <= {buffer.data_ptr() for buffer in _PINNED}  # The mailbox is not among them.
 
 
 @pytest.mark.usefixtures("_only_the_hand_off")

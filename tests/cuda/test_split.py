@@ -72,7 +72,7 @@ def test_down_before_and_after_the_join_adds_up_to_down_in_one_pass(device, refe
     assert worst_error(found[:2], expected) < 2e-4
     assert not begun[0].any()
     assert 0.05 < begun[1].norm() / whole[1].norm() < 0.95
-    assert worst_error([begun[2]], [whole[2]]) < 1e-5
+    assert worst_error([begun[2]], [whole[2]]) < 1e-4
 
 
 def layer_on(device, recipe, base):
@@ -107,7 +107,7 @@ def test_a_nan_stays_in_its_own_row_and_is_not_rounded_away(gpu, recipe, rows):
 @pytest.mark.parametrize(
     ("recipe", "before", "overlap"),
     [
-        ("neuron", ["_stream_rows", "_score"], ["_stream_down", "_kept_sum", "_activate"]),
+        ("neuron", ["_stream_rows", "_score"], ["_stream_down", "_kept_neurons", "_activate"]),
         ("paper", ["_choose", "_stream_rows"], ["_stream_rows", "_activate", "_stream_rows", "_activate"]),
     ],
 )

@@ -106,6 +106,8 @@ def test_a_launch_of_a_gguf_as_it_is_does_everything_once(host, gguf):
 def test_a_launch_of_a_gguf_says_in_one_line_what_a_faster_conversion_would_gain(host, gguf, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("rapidmoe"), "propagate", True)
     caplog.set_level(logging.INFO, "rapidmoe")
+    for fixed_cost in ("_STEP_S", "_STAGE_S"):  # They are nearly all of so small a model's time.
+        monkeypatch.setattr(f"rapidmoe.coordinator.planner.speed.{fixed_cost}", 0)
     launch(gguf)  # The GPU holds the whole file, so nothing could be faster.
     assert not [line for line in caplog.messages if "convert" in line]
     with launched(LaunchOptions(model=gguf), Hardware(context=64, gpus=0)):  # The CPU reads float32 slowly.

@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -65,7 +66,8 @@ def on_gpu(gpu):
 
 
 @contextmanager
-def cached_stage(model, open_device, step_rows, context, numa="local", **flags):
+def cached_stage(model, open_device, step_rows, context, numa="local", unscheduled_rows=8, **flags):
+    """By default it schedules smaller steps than a server does, so that the tests can be short."""
     options = PlanOptions(numa=numa, context=context, second_stage=len(model.spec.second_stage_layers), **flags)
     plan = make_plan(
         PlanInputs(
@@ -79,6 +81,7 @@ def cached_stage(model, open_device, step_rows, context, numa="local", **flags):
     assert plan.slices == 1 + (numa == "spread")
     mailbox = private_mailbox(model.config.planned_mailbox(plan))
     with ExitStack() as stack:
+        stack.enter_context(mock.patch("rapidmoe.gpu_worker.cache.experts.MAX_UNSCHEDULED_ROWS", unscheduled_rows))
         for share in plan.cpu_workers:
             held = share.layers, share.base_layers, share.slice_index, range(*share.neurons)
             stack.enter_context(serving(load_refiner(make_host(1), model, *held), mailbox))

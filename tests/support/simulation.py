@@ -204,7 +204,7 @@ class Simulation:
             return tree_map_only(torch.Tensor, OnGpu, call())
         if kind in _ALLOCATIONS and stays:
             return OnGpu(_garbage(call()))
-        if options.get("non_blocking", args[2:] == (True,)) and self._moves_pinned(kind, tensors, target):
+        if options.get("non_blocking", args[-1] is True) and self._moves_pinned(kind, tensors, target):
             result = args[0] if kind is aten.copy_ else OnGpu(_garbage(torch.empty_like(args[0])))
             self.enqueue(partial(torch.Tensor.copy_, *_contents((result, tensors[-1]))))
             return result

@@ -12,7 +12,8 @@ namespace {
 constexpr int kRowsPerTask = 8;
 
 // Rotates element i of one head with element i + pairs, and copies the elements from 2 x pairs on.
-void rope_leading_halves(const float* x, const float* cos, const float* sin, int64_t pairs, int64_t dim, float* __restrict out) {
+void rope_leading_halves(const float* x, const float* cos, const float* sin, int64_t pairs, int64_t dim,
+                         float* __restrict out) {
   for (int i = 0; i < pairs; ++i) out[i] = x[i] * cos[i] - x[pairs + i] * sin[i];
   for (int i = 0; i < pairs; ++i) out[pairs + i] = x[pairs + i] * cos[i] + x[i] * sin[i];
   std::copy(x + 2 * pairs, x + dim, out + 2 * pairs);
@@ -81,8 +82,8 @@ struct GroupedQueryAttention {
     }
   }
 
-  // Cuts the queries of one KV head, counted row by row, into groups that each lie in one sequence. The kernel reads the
-  // cache once for a whole group. Writes where each group starts and where the last ends, and returns their number.
+  // Cuts the queries of one KV head, counted row by row, into groups that each lie in one sequence. The kernel reads
+  // the cache once for a whole group. Writes where each group starts and where the last ends, and returns their number.
   int64_t cut_into_groups(int32_t* starts) const {
     const int64_t group_heads = heads / kv_heads;
     int64_t groups = 0;

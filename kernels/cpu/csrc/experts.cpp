@@ -119,7 +119,8 @@ void ExpertPass::plan_expert(int expert, Range sorted_records) {
       const int earlier = first_neuron > 0 ? end[-1] : 0;
       const int entries = *end - earlier;
       if (entries == 0) continue;
-      pieces_.push_back({.row = record.row, .first_entry = record.first + earlier, .entries = entries, .weight = record.weight});
+      pieces_.push_back(
+          {.row = record.row, .first_entry = record.first + earlier, .entries = entries, .weight = record.weight});
       span.entries += entries;
       ++span.pieces;
     }

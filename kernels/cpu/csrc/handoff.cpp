@@ -51,7 +51,10 @@ void select(Stream& stream, Tray& tray, int layer, bool urgent, Array x_array, A
     stream.pool.run(rows, [&](int64_t row, int) {
       int32_t first = row * top_k * width;
       for (int64_t pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
-        const NeuronList out{.neurons = tray.neurons + first, .depths = tray.depths + first, .gate = tray.gate + first, .up = tray.up + first};
+        const NeuronList out{.neurons = tray.neurons + first,
+                             .depths = tray.depths + first,
+                             .gate = tray.gate + first,
+                             .up = tray.up + first};
         const auto [count, cost] = choose(pair, thresholds[row], out);
         tray.records[pair] = {.row = int32_t(row),
                               .expert = routing.experts[pair],

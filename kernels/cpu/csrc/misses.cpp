@@ -100,7 +100,8 @@ int MissPass::select(const HeldLayer<CodedExperts>& layer, int miss, int thread)
 
   record.count = 0;
   if (layer.residuals.empty()) return 0;
-  const NeuronList out{.neurons = neurons_.data() + record.first, .depths = depths_.data() + record.first, .gate = gate, .up = up};
+  const NeuronList out{
+      .neurons = neurons_.data() + record.first, .depths = depths_.data() + record.first, .gate = gate, .up = up};
   const Chosen chosen = kernels_.choose_neurons(scores, gate, up, width, record.threshold, layer.residuals.size(), out);
   record.count = chosen.neurons;
   return chosen.cost;

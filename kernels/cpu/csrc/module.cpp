@@ -132,7 +132,12 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("jobs", [](const Stream& stream) { return stream.pool.tally().jobs; })
       .def_property_readonly("tasks", [](const Stream& stream) { return stream.pool.tally().tasks; })
       .def("pin", [](Stream& stream, const std::vector<int>& cpus) { return stream.pool.pin(cpus); })
-      .def("add_graph_memory", [](Stream& stream, Array array) { stream.graph_memory.emplace_back(static_cast<const std::byte*>(array.data()), array.nbytes()); }, py::keep_alive<1, 2>())
+      .def(
+          "add_graph_memory",
+          [](Stream& stream, Array array) {
+            stream.graph_memory.emplace_back(static_cast<const std::byte*>(array.data()), array.nbytes());
+          },
+          py::keep_alive<1, 2>())
       .def("start_recording", [](Stream& stream) { stream.recording.emplace(); })
       .def(
           "stop_recording", [](Stream& stream) { return std::exchange(stream.recording, std::nullopt).value(); },

@@ -95,7 +95,8 @@ class Operands {
   static bool lies_in(const std::vector<Bytes>& regions, py::handle owner) {
     if (!py::isinstance<py::array>(owner)) return false;
     const auto* start = static_cast<const std::byte*>(py::reinterpret_borrow<py::array>(owner).data());
-    return std::ranges::any_of(regions, [=](Bytes bytes) { return bytes.data() <= start && start < std::to_address(bytes.end()); });
+    return std::ranges::any_of(
+        regions, [=](Bytes bytes) { return bytes.data() <= start && start < std::to_address(bytes.end()); });
   }
 
   // Tells whether the array has this type and shape, and is contiguous in all but its first `strided_axes` axes.

@@ -145,7 +145,8 @@ bool Refiner::compute(const Mailbox& box, Tray& tray, RequestKind kind, const Re
   if (!within(wanted_stage, stages)) return false;
   const Experts* held = wanted_stage == 0 ? layer.bases : layer.residuals[wanted_stage - 1];
   if (!held || held->hidden != box.shape.hidden || first_neuron_ + held->width > box.shape.width) return false;
-  if (!valid(stream_.pool, tray, request, held->experts, stages, /*whole_experts=*/std::is_same_v<Experts, BlockExperts>))
+  if (!valid(stream_.pool, tray, request, held->experts, stages,
+             /*whole_experts=*/std::is_same_v<Experts, BlockExperts>))
     return false;
 
   const std::span<const Record> records(tray.records, request.records);

@@ -26,7 +26,11 @@ struct QueryGroup {
 class SplitAttention {
  public:
   SplitAttention(Stream& stream, int key_dim, int value_dim, int longest, float scale)
-      : stream_(stream), key_dim_(key_dim), value_dim_(value_dim), splits_(divide_up(longest, kSplitTokens)), scale_(scale) {}
+      : stream_(stream),
+        key_dim_(key_dim),
+        value_dim_(value_dim),
+        splits_(divide_up(longest, kSplitTokens)),
+        scale_(scale) {}
 
   // `group_at(index, room)` returns each of the `groups`. It may keep their queries in `room`, which holds kMaxQueries.
   template <class GroupAt>
@@ -47,7 +51,8 @@ class SplitAttention {
     pool.run(groups * splits_, [&](int64_t task, int thread) {
       const Scratch scratch = scratch_of(thread);
       const QueryGroup group = group_at(task / splits_, scratch.queries);
-      if (task % splits_ < group.splits()) attend_split(group, task % splits_, scratch, parts + task / splits_ * group_floats());
+      if (task % splits_ < group.splits())
+        attend_split(group, task % splits_, scratch, parts + task / splits_ * group_floats());
     });
     pool.run(groups, [&](int64_t index, int thread) {
       merge(group_at(index, scratch_of(thread).queries), parts + index * group_floats());
@@ -65,8 +70,12 @@ class SplitAttention {
   // A group's *parts* hold, for each split, every query's `SoftmaxTotal` and then every query's output.
   int64_t split_floats() const { return kTotalsFloats + kMaxQueries * value_dim_; }
   int64_t group_floats() const { return splits_ * split_floats(); }
-  SoftmaxTotal* totals_in(float* parts, int split) const { return reinterpret_cast<SoftmaxTotal*>(parts + split * split_floats()); }
-  float* output_in(float* parts, int split, int query) const { return parts + split * split_floats() + kTotalsFloats + query * value_dim_; }
+  SoftmaxTotal* totals_in(float* parts, int split) const {
+    return reinterpret_cast<SoftmaxTotal*>(parts + split * split_floats());
+  }
+  float* output_in(float* parts, int split, int query) const {
+    return parts + split * split_floats() + kTotalsFloats + query * value_dim_;
+  }
 
   Scratch scratch_of(int thread) const {
     const int64_t query_floats = kMaxQueries * key_dim_;
@@ -91,7 +100,8 @@ class SplitAttention {
       ended += query.length <= 0;
     }
     group.cache.pages += split * kSplitTokens / kPageTokens;
-    stream_.kernels.attend(group.cache, group.queries + ended, group.count - ended, scale_, totals_in(parts, split) + ended, scratch.for_kernel);
+    stream_.kernels.attend(group.cache, group.queries + ended, group.count - ended, scale_,
+                           totals_in(parts, split) + ended, scratch.for_kernel);
   }
 
   // Writes each query's output: the mean of its splits' outputs, weighted by their softmax denominators.

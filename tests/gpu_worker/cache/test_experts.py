@@ -170,6 +170,16 @@ def test_a_copy_that_fails_ends_the_step_with_its_cause(monkeypatch):
         run_steps(harness.stage, X[:24], [24], REFINE)
 
 
+def test_a_small_step_outside_a_graph_sends_every_miss_to_the_cpu():
+    def counts(unscheduled_rows):
+        flags = {"expert_cache": 0.25, "unscheduled_rows": unscheduled_rows}
+        with cached_stage(MODELS["neuron"], on_cpu, 24, 24, **flags) as harness:
+            _, missed, copied, _ = run_steps(harness.stage, X[:24], [24], REFINE)[1].sum(0).tolist()
+        return missed > 0, copied > 0
+
+    assert [counts(23), counts(24)] == [(True, True), (True, False)]
+
+
 def test_a_warm_up_leaves_the_cache_as_it_was():
     with cached_stage(MODELS["neuron"], on_cpu, STEP_ROWS, len(X), expert_cache=0.25, eviction="lru") as harness:
         before, harness.cache.allocator.learns = harness.cache.allocator.cached.copy(), False

@@ -156,12 +156,14 @@ def test_a_faster_conversion_that_would_not_fit_is_not_offered(tmp_path):
     assert (tight.fits, tight.conversion_gain) == (True, None)
 
 
-def test_a_model_that_cannot_be_converted_gets_neither_the_offer_nor_the_remedy(tmp_path):
+def test_a_model_that_cannot_be_converted_gets_neither_the_offer_nor_the_remedy(tmp_path, monkeypatch):
     def write(hidden_size):
         folder = tmp_path / str(hidden_size)
         source = tiny.write_checkpoint(folder, model="mixtral", hidden_size=hidden_size, head_dim=32)
         return str(ggufs.write_gguf(source, folder.with_suffix(".gguf")))
 
+    for fixed_cost in ("_STEP_S", "_STAGE_S"):  # They are nearly all of so small a model's time.
+        monkeypatch.setattr(f"rapidmoe.coordinator.planner.speed.{fixed_cost}", 0)
     convertible, odd = write(256), write(288)
     on_the_cpu = Hardware(topology="4090x1", gpus=0)
     assert make_report(convertible, "auto", None, on_the_cpu).conversion_gain

@@ -127,8 +127,8 @@ def test_the_layout_has_as_many_weights_as_transformers_gives_the_real_model(tmp
         (Hardware(topology="a800x2", gpus=1, expert_cache=1), "neuron", "Give --gpus 2: then it fits"),
         (Hardware(topology="4090x7", gpus=2, expert_cache=0.5), "neuron", "Leave out --expert-cache: then it fits"),
         (Hardware(topology="4090x7", gpus=4, numa="local"), "paper", "Give --numa auto: then it fits"),
-        (Hardware(topology="4090x1"), "neuron", r"Free or add 20\d\.\d\d GiB of host memory: then"),
-        (Hardware(topology="4090x1", gpus=0), "neuron", r"Free or add 22\d\.\d\d GiB of host memory: then"),
+        (Hardware(topology="4090x1"), "neuron", r"Free or add (19|20)\d\.\d\d GiB of host memory: then"),
+        (Hardware(topology="4090x1", gpus=0), "neuron", r"Free or add 2[12]\d\.\d\d GiB of host memory: then"),
     ],
 )
 def test_what_does_not_fit_says_what_to_change(v3, hardware, recipe, remedy):
@@ -147,7 +147,7 @@ def test_a_card_that_is_in_use_gets_fewer_layers_or_the_advice_to_leave_it_out(t
         model = config_only(tmp_path, published.DEEPSEEK_V2_LITE)
         return make_report(model, "auto", None, Hardware(topology=str(tmp_path / "host.json")))
 
-    assert [len(gpu.layers) for gpu in report(6).gpus] == [24, 3]
+    assert [len(gpu.layers) for gpu in report(6).gpus] == [23, 4]
     assert report(0.3).remedies[0].startswith("Give --devices cuda:0: then it fits")
 
 

@@ -123,7 +123,8 @@ RAPIDMOE_INLINE SoftmaxTotal exponentiate(float* scores, int length, int padded,
 
 // Implements `Kernels::attend`, in three passes: the scores of every page, their softmax, and the sum of the values.
 template <class Isa>
-RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int count, float scale, SoftmaxTotal* totals, float* scratch) {
+RAPIDMOE_KERNEL void attend(const HeadCache& cache, const Query* queries, int count, float scale, SoftmaxTotal* totals,
+                            float* scratch) {
   constexpr int kQueriesAtOnce = Isa::kLanes / 4;  // Their sums take eight registers.
   int length = 0;
   for (int q = 0; q < count; ++q) length = larger(length, queries[q].length);

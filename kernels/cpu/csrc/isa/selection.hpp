@@ -1,5 +1,5 @@
-// Chooses the vectors to refine, and prepares the chosen neurons for the products. Few of a register's lanes are chosen,
-// and no branch could predict which, so they are packed together by `Isa::compress`.
+// Chooses the vectors to refine, and prepares the chosen neurons for the products. Few of a register's lanes are
+// chosen, and no branch could predict which, so they are packed together by `Isa::compress`.
 #pragma once
 
 #include "rows.hpp"

@@ -90,7 +90,7 @@ class ChoiceBuilder:
         if self._request.logit_bias:
             logit_bias = await self._job.unless_ended(self._preparer.logit_bias(self._request.logit_bias, self._job))
             sampling = replace(sampling, logit_bias=logit_bias)
-        if self._request.min_tokens:
+        if self._request.min_tokens or not self._request.ignore_eos:
             end_tokens = [token for token in config.stop_tokens if 0 <= token < self._vocabulary.size]
             sampling = replace(sampling, end_tokens=end_tokens)
         return sampling

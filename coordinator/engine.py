@@ -26,6 +26,9 @@ from rapidmoe.shm.frames import Frames
 _MAX_HOLD_S = 0.005
 # With fewer rows than this for each expert, a step spends more on reading and decoding weights than on its rows.
 _ROWS_PER_EXPERT = 32
+# A step runs ahead for no longer than this, which is what it may add to any client's wait.
+_RUN_AHEAD_S = 0.04
+_MAX_PASSES = 8
 
 
 class Engine:
@@ -62,6 +65,7 @@ class Engine:
         self._may_have_work = asyncio.Event()
         self._holds: list[asyncio.Future[None]] = []
         self._timed_until_s = 0.0
+        self._pass_s = _RUN_AHEAD_S  # The latest pass of decoding took this long.
         self._disk: Disk | None = None
         if host_tier_fd is not None:
             frames = Frames(plan.host_tier, host_tier_fd)
@@ -124,7 +128,7 @@ class Engine:
     def _fill_pipeline(self) -> None:
         """Schedules and sends steps until each pipeline stage has one, or nothing more can run."""
         while len(self._in_flight) < self._plan.steps_in_flight:
-            step = self.scheduler.schedule()
+            step = self.scheduler.schedule(self._most_passes())
             if step is None:
                 return
             self._send(step)
@@ -132,6 +136,17 @@ class Engine:
             self._sent_s.append(time.perf_counter())
             for scheduled in step.segments:
                 self._jobs[scheduled.sequence].timeline.segment_sent(scheduled.sequence, scheduled.segment)
+
+    def _most_passes(self) -> int:
+        """Returns how far a step may run ahead.
+
+        That takes a lone worker, since the tokens must go back to the embedding. An MTP head has drafts instead, and
+        recurrent state could not be taken back to the end of an answer that a stop string has cut short.
+        """
+        plan = self._plan
+        if len(plan.gpu_workers) > 1 or plan.drafts_by_mtp or plan.state_slots:
+            return 1
+        return min(max(int(_RUN_AHEAD_S / self._pass_s), 1), _MAX_PASSES)
 
     def _send(self, scheduled_step: ScheduledStep) -> None:
         """Sends one step to every GPU worker."""
@@ -159,6 +174,8 @@ class Engine:
     def _commit(self, step: ScheduledStep, outcomes: list[Outcome]) -> None:
         self.scheduler.tiers.end_copies(step.copies)
         for scheduled, outcome in zip(step.segments, outcomes, strict=True):
+            if scheduled.segment.runs_ahead:
+                scheduled.segment = scheduled.segment.filled(outcome)
             self.scheduler.commit(scheduled, scheduled.segment.kept_tokens(outcome))
 
     def _deliver(self, step: ScheduledStep, outcomes: list[Outcome]) -> None:
@@ -174,10 +191,13 @@ class Engine:
         now_s = time.perf_counter()
         sent_s = self._sent_s.popleft()
         if step.segments and not self._warming_up:
-            rows = sum(len(scheduled.segment.tokens) for scheduled in step.segments)
-            self.times[phase] += StepTimes(steps=1, rows=rows, total_s=now_s - self._timed_until_s)
+            segments = [scheduled.segment for scheduled in step.segments]
+            rows = sum(len(segment.tokens) for segment in segments)
+            passes = max(len(segment.tokens) if segment.runs_ahead else 1 for segment in segments)
+            self.times[phase] += StepTimes(steps=passes, rows=rows, total_s=now_s - self._timed_until_s)
             if phase == "decode":
-                self.step_cost.observe(rows, now_s - sent_s)
+                self._pass_s = (now_s - sent_s) / passes
+                self.step_cost.observe(rows // passes, self._pass_s)
         self._timed_until_s = now_s
 
     @contextmanager

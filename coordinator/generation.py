@@ -170,7 +170,12 @@ class GenerationRun:
             with self._engine.holding_next_step():
                 masks = await grammar.advance(outcome.tokens, tokens)
             tokens = tokens[: len(masks)]
-        return Drafts(tokens=tokens, masks=tuple(masks), next_from_mtp=drafter.wanted_from_mtp(load))
+        return Drafts(
+            tokens=tokens,
+            masks=tuple(masks),
+            next_from_mtp=drafter.wanted_from_mtp(load),
+            room=0 if grammar else answer.most_drafts,
+        )
 
     def _load(self) -> Load:
         return Load(max(self._engine.scheduler.decodes_per_step, 1), cost_exponent=self._engine.step_cost.exponent)

@@ -21,7 +21,7 @@ class Work:
     def add_segment(self, progress: Progress) -> None:
         self.rows += len(progress.segment.tokens)
         self.counts += progress.outcome.counts
-        if progress.segment.draft_count:
+        if progress.segment.draft_count and not progress.segment.runs_ahead:
             self.draft_tokens += progress.segment.draft_count
             self.accepted_tokens += progress.outcome.accepted_drafts
 

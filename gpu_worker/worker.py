@@ -1,15 +1,18 @@
 """Runs the step loop of a GPU worker: receive a step, run its layers, and pass the result on."""
 
 import time
+from functools import partial
 from multiprocessing.connection import Connection
 
 import msgspec
+from msgspec.structs import replace
 
 from rapidmoe.gpu_worker.batches import zero_counts
 from rapidmoe.gpu_worker.devices import open_device, open_transfers
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.host_copies import HostCopier
 from rapidmoe.gpu_worker.mtp import MtpDrafter
+from rapidmoe.gpu_worker.run_ahead import run_ahead
 from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.kernels.cpu.host import Host
 from rapidmoe.layers.common.decoder import StateCapacity
@@ -17,7 +20,7 @@ from rapidmoe.protocols.control import GpuWorkerStart, Heartbeat
 from rapidmoe.protocols.intermediates import Intermediates
 from rapidmoe.protocols.plan import embedding_is_in_head
 from rapidmoe.protocols.status import StepTimes
-from rapidmoe.protocols.steps import Step, StepResult
+from rapidmoe.protocols.steps import Outcome, Segment, Step, StepResult
 from rapidmoe.shm.frames import Frames
 from rapidmoe.shm.link import Link
 from rapidmoe.shm.mailbox import open_mailboxes
@@ -34,6 +37,7 @@ class GpuWorker:
         own_plan = plan.gpu_workers[start.index]
         self._own_cores = own_plan.affinity.own_cores
         self._steps_ended = 0
+        self._times = StepTimes()  # These are the current step's.
         self._coordinator = Connection(start.steps_fd)
 
         host = Host(own_plan.affinity)
@@ -110,14 +114,14 @@ class GpuWorker:
             if self._copier:  # This need not wait for the previous worker, so all workers copy at once.
                 self._copier.run(step.copies)
                 self._copier.clear_new_pages(step.segments)
-            received = self._receive(step)
-            began_s = time.perf_counter()
-            refining_before_ns = self._refining_ns()
-            output = self._run_stage(step, received.intermediates)
-            layers_s = time.perf_counter() - began_s
-            refining_s = (self._refining_ns() - refining_before_ns) / 1e9
-            so_far = output._replace(counts=received.counts + output.counts)
-            self._send(step, so_far, StepTimes(layers_s=layers_s, refining_s=refining_s))
+            self._times = StepTimes()
+            if any(segment.runs_ahead for segment in step.segments):
+                outcomes = run_ahead(step.segments, partial(self._run_pass, step))
+            else:
+                outcomes = self._run_pass(step, step.segments)
+            times = self._times if step.segments and not step.warm_up else StepTimes()
+            result = StepResult(step.phase, times, outcomes if isinstance(self._sink, Head) else None)
+            self._coordinator.send_bytes(msgspec.msgpack.encode(result))
             self._steps_ended += 1
 
     def heartbeat(self) -> Heartbeat:
@@ -131,6 +135,21 @@ class GpuWorker:
     def _refining_ns(self) -> int:
         """Returns how long the CPU workers have spent on this worker's requests since it started."""
         return sum(tray.busy_ns for tray in (self._mailbox.refining, self._mailbox.missing, *self._mailbox.staging))
+
+    def _run_pass(self, step: Step, segments: list[Segment]) -> list[Outcome]:
+        """Takes segments through this worker's layers and on to the next worker. Only the last one has outcomes."""
+        step = replace(step, segments=segments)
+        received = self._receive(step)
+        began_s = time.perf_counter()
+        refining_before_ns = self._refining_ns()
+        output = self._run_stage(step, received.intermediates)
+        refining_s = (self._refining_ns() - refining_before_ns) / 1e9
+        self._times += StepTimes(layers_s=time.perf_counter() - began_s, refining_s=refining_s)
+        output = output._replace(counts=received.counts + output.counts)
+        if isinstance(self._sink, Head):
+            return self._run_head(self._sink, segments, output)
+        self._sink.send(step.id, output.intermediates, output.counts)
+        return []
 
     def _receive(self, step: Step) -> StageOutput:
         """Returns the previous worker's output or, on the first worker, the embedded tokens."""
@@ -152,17 +171,12 @@ class GpuWorker:
             self._cache.measure()
         return StageOutput(inputs, zero_counts(0))
 
-    def _send(self, step: Step, output: StageOutput, times: StepTimes) -> None:
-        """Passes the output to the next worker or through the head, and reports to the coordinator."""
-        outcomes = None
-        if isinstance(self._sink, Head):
-            began_s = time.perf_counter()
-            outcomes = self._sink(step.segments, output)
-            sampling_s = time.perf_counter() - began_s - self._sink.logits_s
-            if self._drafter:
-                outcomes = self._drafter(step.segments, output, outcomes)
-            times += StepTimes(head_s=time.perf_counter() - began_s - sampling_s, sampling_s=sampling_s)
-        else:
-            self._sink.send(step.id, output.intermediates, output.counts)
-        result = StepResult(step.phase, times if step.segments and not step.warm_up else StepTimes(), outcomes)
-        self._coordinator.send_bytes(msgspec.msgpack.encode(result))
+    def _run_head(self, head: Head, segments: list[Segment], output: StageOutput) -> list[Outcome]:
+        """Samples or scores, and has any MTP head draft."""
+        began_s = time.perf_counter()
+        outcomes = head(segments, output)
+        sampling_s = time.perf_counter() - began_s - head.logits_s
+        if self._drafter:
+            outcomes = self._drafter(segments, output, outcomes)
+        self._times += StepTimes(head_s=time.perf_counter() - began_s - sampling_s, sampling_s=sampling_s)
+        return outcomes

@@ -3,7 +3,7 @@
 from operator import add
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.status import StepTimes
@@ -33,7 +33,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     seed: int = 0
     logit_bias: LogitBias | None = None
-    end_tokens: list[int] = []
+    end_tokens: list[int] = []  # A segment that runs ahead stops at one of these.
     first_end_position: int = 0  # The `end_tokens` are banned at the positions before this.
 
     @property
@@ -106,11 +106,16 @@ class Segment(Struct, frozen=True):
     preceding_tokens: list[int] = []  # These are the last `MAX_PRECEDING_TOKENS` before `start`, or all if fewer.
     prompt_scores: ScoreRequest | None = None  # It scores the first rows: those that a token of the prompt follows.
     draft_count: int = 0  # This many of the last tokens are drafts.
+    runs_ahead: bool = False  # Its drafts are blanks. The worker fills each with the token that a pass samples.
     next_token: int | None = None  # It follows a chunk that samples nothing. The MTP head takes each row's next token.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def filled(self, outcome: "Outcome") -> "Segment":
+        """Returns a segment that ran ahead, with the tokens that it ran in place of its blanks."""
+        return replace(self, tokens=self.tokens[:1] + outcome.tokens[:-1], draft_count=outcome.accepted_drafts)
 
     def kept_tokens(self, outcome: "Outcome") -> int:
         """Returns its length without the drafts that were rejected."""
@@ -119,7 +124,7 @@ class Segment(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
-    """Describes one forward pass. Every worker runs the steps in the order of their ids."""
+    """Describes one forward pass, or a few if it runs ahead. Every worker runs the steps in the order of their ids."""
 
     id: int  # The ids count from 0, without gaps.
     segments: list[Segment]  # Without these or copies, each worker in turn measures what its expert cache needs.

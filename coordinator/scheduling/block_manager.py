@@ -228,7 +228,7 @@ class BlockManager:
             allocation.write_slot = self._allocate_slot()
         return True
 
-    def reserve_for_drafts(self, sequence: Sequence) -> bool:
+    def reserve_for_drafts(self, sequence: Sequence, count: int) -> bool:
         """Makes room for a sequence's draft tokens. Returns False if too few pages or slots are free for that.
 
         A rejected draft cannot be taken out of recurrent state, so the segment must leave the slot that it reads alone.
@@ -237,13 +237,13 @@ class BlockManager:
         needs_slot = self._recurrent and allocation.read_slot == allocation.write_slot
         if needs_slot and not self.slots.free:
             return False
-        if not self.reserve(sequence, extra_tokens=len(sequence.drafts.tokens)):
+        if not self.reserve(sequence, extra_tokens=count):
             return False
         if needs_slot:
             allocation.write_slot = self._allocate_slot()
         return True
 
-    def schedule(self, sequence: Sequence, count: int, drafts: list[int]) -> ScheduledSegment:
+    def schedule(self, sequence: Sequence, count: int, drafts: list[int], runs_ahead: bool = False) -> ScheduledSegment:
         """Makes a segment of a sequence's next `count` tokens, followed by the speculative tokens in `drafts`.
 
         It advances the sequence, and lists what the segment will add to the prefix cache as pending.
@@ -270,6 +270,7 @@ class BlockManager:
             prompt_scores=prompt_scores,
             preceding_tokens=sequence.tokens[max(start - MAX_PRECEDING_TOKENS, 0) : start],
             draft_count=len(drafts),
+            runs_ahead=runs_ahead,
             next_token=sequence.tokens[end] if end < len(sequence.tokens) else None,
         )
         scheduled = ScheduledSegment(sequence=sequence, segment=segment, allocation=allocation)
@@ -309,7 +310,7 @@ class BlockManager:
         if allocation.last_in_flight is scheduled:
             allocation.last_in_flight = None
         still_running = self._allocations.get(sequence) is allocation
-        if scheduled.segment.draft_count and still_running:
+        if (scheduled.segment.draft_count or scheduled.segment.runs_ahead) and still_running:
             self._settle_drafts(scheduled, kept_tokens)
 
         for entry in scheduled.pages:

@@ -98,14 +98,17 @@ class Scheduler:
         del self._arrivals[sequence]
         self._out_of_turn.discard(sequence)
 
-    def schedule(self) -> ScheduledStep | None:
-        """Returns the next step, or None if nothing can run until a step or the disk is done or a sequence is added."""
+    def schedule(self, most_passes: int = 1) -> ScheduledStep | None:
+        """Returns the next step, or None if nothing can run until a step or the disk is done or a sequence is added.
+
+        If there is nothing to do but plain decoding, the step may run ahead for up to `most_passes` passes.
+        """
         self._advance_restores()
         self._reuse_new_prefixes()
         self._grow_or_preempt()
         self._admit()
         decodes = any(sequence.phase == "decode" for sequence in self.running)
-        step = self._fill_step()
+        step = self._run_ahead(most_passes) or self._fill_step()
         if step:
             self.blocks.close_step(step.segments)
             self._last_step_streamed = step.streamed
@@ -219,6 +222,17 @@ class Scheduler:
         self.running.insert(index, sequence)
         return True
 
+    def _run_ahead(self, most_passes: int) -> ScheduledStep | None:
+        """Returns a step whose drafts are blanks for the worker to fill, or None if a sequence cannot wait for one."""
+        blanks = min((sequence.blanks_allowed for sequence in self.running), default=0)
+        blanks = min(blanks, most_passes - 1)
+        if not blanks or self.waiting:
+            return None
+        if not all(self.blocks.reserve_for_drafts(sequence, blanks) for sequence in self.running):
+            return None
+        segments = [self.blocks.schedule(sequence, 1, [0] * blanks, runs_ahead=True) for sequence in self.running]
+        return ScheduledStep(segments, streamed=False)
+
     def _fill_step(self) -> ScheduledStep | None:
         """Returns an ordinary batch or one chunk of streamed prefill, or None if no sequence is ready.
 
@@ -293,7 +307,5 @@ class Scheduler:
         A sequence that has to run kept tokens again gets none, or repeated rejections would make its segment grow.
         """
         drafts = list(sequence.drafts.tokens)
-        decodes_one_token = sequence.phase == "decode" and sequence.unscheduled_tokens == 1
-        if decodes_one_token and 0 < len(drafts) <= free_rows and self.blocks.reserve_for_drafts(sequence):
-            return drafts
-        return []
+        fit = sequence.decodes_one_token and 0 < len(drafts) <= free_rows
+        return drafts if fit and self.blocks.reserve_for_drafts(sequence, len(drafts)) else []

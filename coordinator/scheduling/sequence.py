@@ -16,6 +16,7 @@ class Drafts(NamedTuple):
     tokens: tuple[int, ...] = ()
     masks: tuple[bytes, ...] = ()  # Under a grammar, each says what may follow one of the tokens.
     next_from_mtp: int = 0  # The step that checks them is to bring this many new ones from the MTP head.
+    room: int = 0  # Without drafts, a worker may sample this many further tokens before the coordinator sees any.
 
 
 NO_DRAFTS = Drafts()
@@ -84,6 +85,16 @@ class Sequence:
     def unscheduled_tokens(self) -> int:
         """Returns how many tokens could be scheduled now."""
         return 0 if self.awaits_token else len(self.tokens) - self.scheduled_tokens
+
+    @property
+    def decodes_one_token(self) -> bool:
+        return self.phase == "decode" and self.unscheduled_tokens == 1
+
+    @property
+    def blanks_allowed(self) -> int:
+        """Returns by how many tokens its next segment may run ahead."""
+        is_plain = self.decodes_one_token and self.token_mask is None and not self.drafts.tokens
+        return self.drafts.room if is_plain else 0
 
     @property
     def max_cached_tokens(self) -> int:

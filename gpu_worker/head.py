@@ -1,9 +1,9 @@
 """Runs the end of a step on the last GPU worker: from hidden states to sampled or scored tokens."""
 
+import math
 import time
 from functools import partial
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -118,7 +118,7 @@ def _sample(logits: Logits, first_row: int, segment: Segment, request: SampleReq
         token = sample_candidates(candidates, request, position) if candidates else None
         if token is None:
             row = logits.whole(first_row + index)
-            if not np.isfinite(row).all():
+            if not math.isfinite(row.sum()):
                 return Outcome(counts, finite=False)
             token = sample(row, request, position)
             if request.logprobs is not None:

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 import msgspec
 from msgspec.structs import replace
 
-from rapidmoe.gpu_worker.batches import zero_counts
+from rapidmoe.gpu_worker.batches import RowCounts, zero_counts
 from rapidmoe.gpu_worker.devices import open_device, open_transfers
 from rapidmoe.gpu_worker.head import Head
 from rapidmoe.gpu_worker.host_copies import HostCopier
@@ -139,24 +139,25 @@ class GpuWorker:
     def _run_pass(self, step: Step, segments: list[Segment]) -> list[Outcome]:
         """Takes segments through this worker's layers and on to the next worker. Only the last one has outcomes."""
         step = replace(step, segments=segments)
-        received = self._receive(step)
+        inputs, earlier_counts = self._receive(step)
         began_s = time.perf_counter()
         refining_before_ns = self._refining_ns()
-        output = self._run_stage(step, received.intermediates)
+        output = self._run_stage(step, inputs)
         refining_s = (self._refining_ns() - refining_before_ns) / 1e9
         self._times += StepTimes(layers_s=time.perf_counter() - began_s, refining_s=refining_s)
-        output = output._replace(counts=received.counts + output.counts)
+        if earlier_counts is not None:
+            output = output._replace(counts=earlier_counts + output.counts)
         if isinstance(self._sink, Head):
             return self._run_head(self._sink, segments, output)
         self._sink.send(step.id, output.intermediates, output.counts)
         return []
 
-    def _receive(self, step: Step) -> StageOutput:
-        """Returns the previous worker's output or, on the first worker, the embedded tokens."""
-        rows = sum(len(segment.tokens) for segment in step.segments)
+    def _receive(self, step: Step) -> tuple[Intermediates[Floats], RowCounts | None]:
+        """Returns the previous worker's output and counts or, on the first worker, the embedded tokens."""
         if isinstance(self._source, Embedding):
-            return StageOutput(self._source(step.segments), zero_counts(rows))
-        return StageOutput(*self._source.receive(step.id, rows, self._own_cores))
+            return self._source(step.segments), None
+        rows = sum(len(segment.tokens) for segment in step.segments)
+        return self._source.receive(step.id, rows, self._own_cores)
 
     def _run_stage(self, step: Step, inputs: Intermediates[Floats]) -> StageOutput:
         """Runs this worker's layers on a step, as streamed prefill or as an ordinary step."""

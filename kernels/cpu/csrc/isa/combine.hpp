@@ -252,10 +252,11 @@ RAPIDMOE_KERNEL void combine_picks(const DownVectors& down, int first_tile, int 
     for (int term = 0; term < term_count; ++term) {
       prefetch_part<C>(first.vectors, tile, term, term_count);
       if constexpr (kHasSecond) prefetch_part<kSecondStageCode>(second.vectors, tile, term, term_count);
-      const Term& next = terms[smaller(term + 1, term_count - 1)];
-      __builtin_prefetch(next.coefficients);
-      __builtin_prefetch(next.picks);
-      const int32_t* later_sums = terms[smaller(term + 2, term_count - 1)].out + tile * C.tile_weights();
+      const Term& later = terms[smaller(term + 2, term_count - 1)];
+      __builtin_prefetch(later.coefficients);
+      __builtin_prefetch(later.picks);
+      __builtin_prefetch(later.picks + later.pick_count - 1);
+      const int32_t* later_sums = later.out + tile * C.tile_weights();
       for (int column = 0; column < C.tile_weights(); column += kLineBytes / 4) __builtin_prefetch(later_sums + column);
       combine_picked<Isa, C>(unpacked, terms[term], tile * C.tile_weights());
     }

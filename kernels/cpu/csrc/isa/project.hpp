@@ -206,11 +206,17 @@ RAPIDMOE_INLINE void prefetch_lines(const uint8_t* first) {
   prefetch(first + Bytes - 1);
 }
 
-template <class Isa>
-RAPIDMOE_INLINE int32_t total_of(typename Isa::I32 sums) {
-  int32_t total = 0;
-  for (int lane = 0; lane < Isa::kLanes; ++lane) total += sums[lane];
-  return total;
+// Adds up a vector's lanes by halving it. Given a loop, GCC would take the lanes out one by one.
+template <class I32>
+RAPIDMOE_INLINE int32_t total_of(I32 sums) {
+  if constexpr (sizeof sums == 16) {
+    sums += __builtin_shufflevector(sums, sums, 2, 3, 0, 1);
+    return (sums + __builtin_shufflevector(sums, sums, 1, 0, 3, 2))[0];
+  } else if constexpr (sizeof sums == 32) {
+    return total_of(__builtin_shufflevector(sums, sums, 0, 1, 2, 3) + __builtin_shufflevector(sums, sums, 4, 5, 6, 7));
+  } else {
+    return total_of(__builtin_shufflevector(sums, sums, 0, 1, 2, 3, 4, 5, 6, 7) + __builtin_shufflevector(sums, sums, 8, 9, 10, 11, 12, 13, 14, 15));
+  }
 }
 
 // Implements `CodeKernels::project_uses`. All the vectors go through one strip of columns before the next, so that the
@@ -237,7 +243,7 @@ RAPIDMOE_KERNEL void project_uses(const Codebook& book, const UsedVector* vector
         if (!is_first) total += sums[use];
         if (!is_last) return store(sums + use, total);
         const auto [row, entry] = vector.uses[use];
-        vector.out[entry] += coded_product(total_of<Isa>(total), *vector.scale, rows.rounded[row]);
+        vector.out[entry] += coded_product(total_of(total), *vector.scale, rows.rounded[row]);
       };
       project_strip<Isa, C, tiles>(decode, codes_of(vector), vector, rows.values + tile * C.tile_weights(), rows.stride,
                                    take);

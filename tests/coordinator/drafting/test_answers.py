@@ -1,4 +1,4 @@
-"""Drafting changes no bit of an answer, with real workers."""
+"""Neither drafting nor running ahead changes a bit of an answer, with real workers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,9 +37,9 @@ def mostly_cycling(tensors):
             tensor += torch.eye(*tensor.shape)
 
 
-def answers(bundle, draft, at_once=False):
+def answers(bundle, draft, at_once=False, devices="cpu,cpu"):
     """By name, each answer with only the part of its usage that drafts must leave alone; and the drafts' totals."""
-    with Server(bundle, "--devices", "cpu,cpu", "--draft", draft, "--kv-tokens", 4096) as server:
+    with Server(bundle, "--devices", devices, "--draft", draft, "--kv-tokens", 4096) as server:
 
         def ask(options):
             with server.client() as client:
@@ -74,6 +74,14 @@ def test_answers_are_the_same_with_drafts(undrafted, draft, at_once):
         assert found[name] == expected[name], name
     accepted = sum(usage.accepted_tokens for usage in usages.values())
     assert 0 < accepted < sum(usage.draft_tokens for usage in usages.values())
+
+
+@pytest.mark.parametrize(("draft", "at_once"), [("off", False), ("ngram", True)])
+def test_answers_are_the_same_from_a_lone_worker_which_runs_ahead(undrafted, draft, at_once):
+    bundle, expected = undrafted
+    found, usages = answers(bundle, draft, at_once, devices="cpu")
+    assert found == expected
+    assert any(usage.draft_tokens for usage in usages.values()) == (draft != "off")
 
 
 def test_asking_for_an_mtp_head_that_the_model_lacks_is_refused(bundle):

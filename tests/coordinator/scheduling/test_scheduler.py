@@ -266,3 +266,26 @@ def test_a_prompt_is_dealt_to_the_stages_only_in_pieces_that_are_efficient(effic
     scheduler = Scheduler(kv_pages=20, step_rows=512, max_running=4, micro_batches=2, efficient_rows=efficient_rows)
     scheduler.add(sequence(range(300)))
     assert [len(step.segments[0].segment.tokens) for step in iter(scheduler.schedule, None)] == expected
+
+
+@pytest.mark.parametrize(
+    ("mask", "drafts", "newcomer", "expected"),
+    [
+        (None, Drafts(room=9), False, [4, 4]),
+        (None, Drafts(room=1), False, [2, 2]),
+        (None, Drafts(room=9), True, None),
+        (None, Drafts((5,), room=9), False, None),
+        (b"\1", Drafts(room=9), False, None),
+    ],
+)
+def test_a_step_runs_ahead_only_as_far_as_every_sequence_can_wait(mask, drafts, newcomer, expected):
+    scheduler, first, second = Scheduler(kv_pages=9, step_rows=40, max_running=4), sequence([1]), sequence([2])
+    scheduler.add(first)
+    scheduler.add(second)
+    run_step(scheduler)
+    first.append(3, drafts=Drafts(room=9))
+    second.append(4, mask, drafts)
+    if newcomer:
+        scheduler.add(sequence([7]))
+    segments = [scheduled.segment for scheduled in scheduler.schedule(most_passes=4).segments]
+    assert ([len(each.tokens) for each in segments if each.runs_ahead] or None) == expected

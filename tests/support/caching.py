@@ -66,7 +66,7 @@ def on_gpu(gpu):
 
 
 @contextmanager
-def cached_stage(model, open_device, step_rows, context, numa="local", unscheduled_rows=8, **flags):
+def cached_stage(model, open_device, step_rows, context, numa="local", unscheduled_rows=1, **flags):
     """By default it schedules smaller steps than a server does, so that the tests can be short."""
     options = PlanOptions(numa=numa, context=context, second_stage=len(model.spec.second_stage_layers), **flags)
     plan = make_plan(

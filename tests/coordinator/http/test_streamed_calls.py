@@ -42,7 +42,10 @@ def question(content="Write.", max_tokens=99):
 def writer(tmp_path_factory, calibration):
     folder = tmp_path_factory.mktemp("writer")
     checkpoint = parrot.write_scripted(folder / "parrot", TEMPLATE, SCRIPTS, ["<|write|>", "<|slip|>"])
-    with Server(convert_quietly(checkpoint, folder / "bundle", calibration), http=True) as server:
+    # A lone worker would run ahead, and the tokens of each burst would share a fragment.
+    with Server(
+        convert_quietly(checkpoint, folder / "bundle", calibration), "--devices", "cpu,cpu", http=True
+    ) as server:
         yield server
 
 

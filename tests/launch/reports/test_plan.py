@@ -20,6 +20,7 @@ from rapidmoe.store.layout import bundle_tensors
 from support import published, tiny
 from support.floats import convert_quietly
 from support.launch import Server, refused, run
+from support.mtp import write_with_head
 
 GIB = 2**30
 
@@ -213,10 +214,11 @@ def test_the_estimate_follows_the_resource_that_limits_it(tmp_path):
         ("qwen3_5", "neuron", ["--devices", "cpu,cpu,cpu", "--context", 500]),
     ],
 )
-def test_a_launch_allocates_what_the_plan_of_its_source_said(models, calibration, tmp_path, name, recipe, flags):
-    plan = planned("--model", models[name], "--recipe", recipe, *flags)
+def test_a_launch_allocates_what_the_plan_of_its_source_said(calibration, tmp_path, name, recipe, flags):
+    source = write_with_head(tmp_path / "source", name)
+    plan = planned("--model", source, "--recipe", recipe, *flags)
     with (
-        Server(convert_quietly(models[name], tmp_path, calibration, recipe), *flags) as server,
+        Server(convert_quietly(source, tmp_path / "bundle", calibration, recipe), *flags, "--draft", "auto") as server,
         server.client() as client,
     ):
         status = client.status()

@@ -41,7 +41,11 @@ void ExpertPass::refine(Stages stages, const Selection& selection, Activation ac
   plan(stages, selection, pause);
   round_inputs(inputs);
   project_all({.gate = gate, .up = up, .add = true}, [&](int span_index) {
-    for (const Piece& piece : pieces_of(spans_[span_index])) {
+    const auto pieces = pieces_of(spans_[span_index]);
+    for (size_t index = 0; index < pieces.size(); ++index) {
+      const Piece& later = pieces[std::min(index + 3, pieces.size() - 1)];
+      prefetch_floats(activations + later.first_entry, later.entries);
+      const Piece& piece = pieces[index];
       const int first = piece.first_entry;
       kernels_.activate_refined(gate + first, up + first, selection.depths + first, activation, selection.vector_gain,
                                 piece.entries, activations + first);

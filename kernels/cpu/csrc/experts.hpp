@@ -152,7 +152,7 @@ class ExpertPass {
 
   // experts_gate_up.cpp defines the following methods.
   void project_all(GateUpTarget, const std::function<void(int span_index)>& on_span);
-  void prefetch_entries(const Span&, GateUpTarget) const;
+  void prefetch_entries(const Piece&, GateUpTarget) const;
   bool reads_every_gate_and_up(const Span&, int stage) const;
   void project_whole(int span_index, int stage, Range offsets, int thread, GateUpTarget);
   void project_piece(int span_index, int stage, Range offsets, GateUpTarget);

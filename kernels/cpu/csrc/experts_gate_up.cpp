@@ -31,7 +31,7 @@ void ExpertPass::project_all(GateUpTarget target, const std::function<void(int s
       const int index = spans.first + task / parts;
       Span& span = spans_[index];
       const Range offsets = part_of(span.neurons, task % parts, parts);
-      if (selection_.depths && index + 2 < spans.end) prefetch_entries(spans_[index + 2], target);
+      if (selection_.depths && index + 2 < spans.end) prefetch_entries(pieces_[spans_[index + 2].first_piece], target);
       for (int stage = 0; stage < stage_count(); ++stage) {
         prefetch_floats(stages_[stage]->gate_up_scales + 2 * span.start, 2 * span.neurons);
         prefetch_floats(stages_[stage]->down_scales + span.start, span.neurons);
@@ -50,9 +50,8 @@ void ExpertPass::project_all(GateUpTarget target, const std::function<void(int s
   });
 }
 
-// Prefetches what the first piece of a span has by entry, which another core may have written.
-void ExpertPass::prefetch_entries(const Span& span, GateUpTarget target) const {
-  const Piece& piece = pieces_[span.first_piece];
+// Prefetches what a piece has by entry, which another core may have written.
+void ExpertPass::prefetch_entries(const Piece& piece, GateUpTarget target) const {
   for (int i = piece.first_entry; i < piece.first_entry + piece.entries; i += kCacheLineBytes / sizeof(float)) {
     __builtin_prefetch(selection_.neurons + i);
     __builtin_prefetch(selection_.depths + i);
@@ -169,13 +168,7 @@ int ExpertPass::list_uses(const Span& span, Range listed, int stage, Range offse
   int use_counts[kSpanVectors] = {};
   for (int index = listed.first; index < listed.end; ++index) {
     const Piece piece = pieces[index];
-    if (stage == 0) {
-      const Piece& later = pieces[std::min(index + 4, span.pieces - 1)];
-      __builtin_prefetch(selection_.neurons + later.first_entry);
-      __builtin_prefetch(selection_.depths + later.first_entry);
-      prefetch_floats(target.gate + piece.first_entry, piece.entries);
-      prefetch_floats(target.up + piece.first_entry, piece.entries);
-    }
+    if (stage == 0) prefetch_entries(pieces[std::min(index + 4, span.pieces - 1)], target);
     const int32_t* neurons = selection_.neurons + piece.first_entry;
     for (const int reader : readers_of(piece, stage, Projection::gate_up)) {
       const int vector = 2 * (neurons[reader / 2] - first_neuron) + reader % 2;

@@ -28,11 +28,17 @@ RAPIDMOE_KERNEL Chosen choose_neurons(const float* scores, const float* gate, co
     RAPIDMOE_UNROLL
     for (int vector = 0; vector < kNeuronVectors; ++vector) {
       const F32 score = load<F32>(scores + vector * width + first);
+      prefetch(scores + (kNeuronVectors + vector) * width + first);  // The next expert's come from memory in prefill.
       const I32 reads_first = score >= threshold;
       const I32 reads_second = score >= second_threshold;
       depths |= -(reads_first + reads_second) << kDepthBits * vector;
       costs += (reads_first & kFirstStageCost) + (reads_second & kSecondStageCost);
     }
+    prefetch(gate + width + first);
+    prefetch(up + width + first);
+    prefetch(out.neurons + count + kSpan);
+    prefetch(out.gate + count + kSpan);
+    prefetch(out.up + count + kSpan);
     const unsigned marks = Isa::marks(depths != 0);
     store(out.neurons + count, Isa::compress(first + lane_numbers<Isa>(), marks));
     Isa::narrow(Isa::compress(depths, marks), out.depths + count);

@@ -193,7 +193,7 @@ class LatentAttention(Attention, frozen=True, kw_only=True, tag="mla"):
 
     def kernel_uses(self) -> list[KernelUse]:
         """Lists attention and any indexer for the self-test. The scale is chosen to suit its random inputs."""
-        weights_on: Callable[[Device], LatentWeights] = cache(self._random_weights)
+        weights_on: Callable[..., LatentWeights] = cache(self._random_weights)
 
         def attend(
             device: "Device",

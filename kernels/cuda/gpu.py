@@ -33,7 +33,7 @@ class Gpu:
         self.stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.set_stream(self.stream)
         torch.zeros(1, device=self.device)  # This creates the context that the driver's calls need.
-        self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def pinned(self, size_bytes: int) -> Tensor:
         """Returns zeroed host memory that stays mapped and pinned until the process ends.

@@ -215,7 +215,8 @@ RAPIDMOE_INLINE int32_t total_of(I32 sums) {
   } else if constexpr (sizeof sums == 32) {
     return total_of(__builtin_shufflevector(sums, sums, 0, 1, 2, 3) + __builtin_shufflevector(sums, sums, 4, 5, 6, 7));
   } else {
-    return total_of(__builtin_shufflevector(sums, sums, 0, 1, 2, 3, 4, 5, 6, 7) + __builtin_shufflevector(sums, sums, 8, 9, 10, 11, 12, 13, 14, 15));
+    return total_of(__builtin_shufflevector(sums, sums, 0, 1, 2, 3, 4, 5, 6, 7) +
+                    __builtin_shufflevector(sums, sums, 8, 9, 10, 11, 12, 13, 14, 15));
   }
 }
 

@@ -115,7 +115,7 @@ class Streamer:
         return total, misses
 
     def warm_up(self, experts: RoutedExperts) -> None:
-        """Has the device compile the kernels that `finish` uses, by running them on pairs of weight 0."""
+        """Has the device compile the kernels of `finish` and `restore`, by running them on pairs of weight 0."""
 
         def step(count: int) -> Tensor:
             inputs = self._device.upload(torch.zeros(1, self._config.hidden_size))
@@ -125,7 +125,7 @@ class Streamer:
                 rows=zeros, experts=zeros, base_slots=zeros, residual_slots=zeros, weights=np.zeros(count, np.float32)
             )
             self._add_outputs(experts, inputs, pairs, total)
-            return total
+            return experts.restore(total)
 
         for count in _WARM_UP_ROWS:
             self._device.warm_up(partial(step, count))

@@ -17,11 +17,11 @@ from rapidmoe.gpu_worker.cache.copy_thread import CopyThread
 from rapidmoe.gpu_worker.stage import Stage, StageOutput
 from rapidmoe.gpu_worker.streaming import Streamer
 from rapidmoe.kernels.cpu.host import Host
-from rapidmoe.kernels.cuda.kv_cache import Pages
 from rapidmoe.kernels.cuda.dense import CudaDense
 from rapidmoe.kernels.cuda.device import CudaDevice
 from rapidmoe.kernels.cuda.gpu import Gpu
 from rapidmoe.kernels.cuda.handoff import Handoff
+from rapidmoe.kernels.cuda.kv_cache import Pages
 from rapidmoe.kernels.cuda.packing import Packer
 from rapidmoe.kernels.stages import NEURON_COST
 from rapidmoe.layers.common.decoder import StateCapacity

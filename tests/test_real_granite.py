@@ -95,8 +95,8 @@ def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source
         client.generate(tokens=windows[0], max_tokens=8)
         for worker in client.status().workers:  # a 16-bit copy of any worker's weights would take over 1.2 GB
             assert psutil.Process(worker.pid).memory_info().rss < worker.weight_bytes + 700e6
-        # Until it is calibrated, a bundle has the same thresholds in both phases.
-        for refine, phase, most in ((2, "decode", 0.05), (14.4, "prefill", 0.015)):
+        # Until it is calibrated, a bundle has the same thresholds in both phases. Its narrow matrices cost KL 0.01.
+        for refine, phase, most in ((2, "decode", 0.05), (14.4, "prefill", 0.025)):
             served = [logits(client, window, refine=refine, phase=phase) for window in windows]
             distance = sum(map(kl, references, served)) / len(windows)
             refined = client.score(windows[0], refine=refine, phase=phase).usage.mean_refined

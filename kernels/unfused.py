@@ -24,6 +24,8 @@ from rapidmoe.kernels.sparse import ChosenGroups
 
 
 class _SimpleDense(DenseOps, Protocol):
+    """Names what `UnfusedDense` needs of a device besides `DenseOps`."""
+
     def latent_attention(
         self,
         q: Tensor,
@@ -44,7 +46,10 @@ class _SimpleDense(DenseOps, Protocol):
 
 
 class _SimpleExperts(ExpertOps, Protocol):
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+    """Names what `UnfusedExperts` needs of a device besides `ExpertOps`."""
+
+    @property
+    def _dense(self) -> DenseOps: ...
 
 
 class UnfusedDense:
@@ -103,5 +108,5 @@ class UnfusedExperts:
         signs: Tensor,
         onto: Tensor,
     ) -> Tensor:
-        rotated = self.add(self.base_down(activations, routing, base), from_cpu)
-        return self.add(onto, self.rotate(rotated, signs, inverse=True))
+        rotated = self._dense.add(self.base_down(activations, routing, base), from_cpu)
+        return self._dense.add(onto, self.rotate(rotated, signs, inverse=True))

@@ -224,11 +224,10 @@ class Scheduler:
 
     def _run_ahead(self, most_passes: int) -> ScheduledStep | None:
         """Returns a step whose drafts are blanks for the worker to fill, or None if a sequence cannot wait for one."""
-        blanks = min((sequence.blanks_allowed for sequence in self.running), default=0)
-        blanks = min(blanks, most_passes - 1)
-        if not blanks or self.waiting:
+        if most_passes == 1 or self.waiting or not self.running:
             return None
-        if not all(self.blocks.reserve_for_drafts(sequence, blanks) for sequence in self.running):
+        blanks = min(most_passes - 1, *(sequence.blanks_allowed for sequence in self.running))
+        if not blanks or not all(self.blocks.reserve_for_drafts(sequence, blanks) for sequence in self.running):
             return None
         segments = [self.blocks.schedule(sequence, 1, [0] * blanks, runs_ahead=True) for sequence in self.running]
         return ScheduledStep(segments, streamed=False)
@@ -267,7 +266,7 @@ class Scheduler:
         return self.blocks.schedule(sequence, math.ceil(tokens / chunks), drafts=[])
 
     def _batch(self, sequences: list[Sequence]) -> list[ScheduledSegment]:
-        """Takes every sequence that can decode, and then prefill chunks in the rows that are left."""
+        """Takes each of these sequences that can decode, and then prefill chunks in the rows that are left."""
         segments: list[ScheduledSegment] = []
         ready_rows = sum(sequence.unscheduled_tokens for sequence in sequences)
         free_rows = min(max(math.ceil(ready_rows / self._micro_batches), self._efficient_rows), self._step_rows)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.cpu import _native
+from rapidmoe.kernels.cpu.dense import CpuDense
 from rapidmoe.kernels.cpu.host import HeldExperts, Host, fill_experts
 from rapidmoe.kernels.cpu.results import Results
 from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
@@ -16,6 +17,7 @@ class CpuExperts(UnfusedExperts):
     """Implements `ExpertOps`."""
 
     def __init__(self, host: Host, results: Results) -> None:
+        self._dense = CpuDense(host, results)
         self._results = results
         self._host = host
         self._stream = host.stream
@@ -167,11 +169,6 @@ class CpuExperts(UnfusedExperts):
     def averaged_thresholds(self, scores: Tensor, thresholds: Tensor) -> Tensor:
         out = self._results.empty(len(scores))
         _native.averaged_thresholds(self._stream, scores.numpy(), thresholds.numpy(), out.numpy())
-        return out
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        out = self._results.empty(*x.shape)
-        _native.add(self._stream, x.numpy(), y.numpy(), 1.0, out.numpy())
         return out
 
     def base_down(self, activations: Tensor, routing: Routing, base: HeldExperts) -> Tensor:

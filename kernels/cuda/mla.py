@@ -17,11 +17,11 @@ from rapidmoe.kernels.cuda.kv_cache import Pages, find_tokens, load_tokens, stor
 from rapidmoe.kernels.cuda.packing import PackedMatrix
 from rapidmoe.kernels.cuda.prefill_attention import Expanded, Softmax, attend_chunk, by_chunks
 from rapidmoe.kernels.cuda.products import linear, linear_by_head
+from rapidmoe.kernels.cuda.rope import ROPE_HEADS
 from rapidmoe.kernels.cuda.rows import rms_normed
 from rapidmoe.kernels.latent import LatentWeights
 from rapidmoe.kernels.sparse import ChosenGroups
 
-_ROPE_HEADS = 8  # The heads of one program share their sines and cosines.
 # So many expanded tokens take no more memory than one row's two vectors in the latent space would.
 _EXPANDED_TOKENS_PER_ROW = 4
 _TILE_TOKENS = 128
@@ -78,7 +78,7 @@ def _append_and_rotate(
     if rank + rope_dim != cache.values.shape[1]:
         raise ValueError(f"the cache holds {cache.values.shape[1]} values for each token, not {rank + rope_dim}")
     rotated = None if q_rope is None else q_rope.new_empty(q_rope.shape)
-    _begin_latent[rows, 1 + triton.cdiv(heads, _ROPE_HEADS)](
+    _begin_latent[rows, 1 + triton.cdiv(heads, ROPE_HEADS)](
         q_rope=q_rope,
         latent=latent,
         k_rope=k_rope,
@@ -102,7 +102,7 @@ def _append_and_rotate(
         ROPE_DIM=rope_dim,
         BLOCK=triton.next_power_of_2(rank),
         ROPE_BLOCK=triton.next_power_of_2(max(rope_dim, 1)),
-        HEADS=_ROPE_HEADS,
+        HEADS=ROPE_HEADS,
         maxnreg=128,
     )
     return rotated

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rapidmoe.kernels.rope_style import LEADING_HALVES, RopeStyle
 
-_ROPE_HEADS = 8  # The heads of one program share their sines and cosines.
+ROPE_HEADS = 8  # The heads of one program share their sines and cosines.
 
 
 def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: RopeStyle = LEADING_HALVES) -> Tensor:
@@ -17,7 +17,7 @@ def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: 
     if unrotated < 0:
         raise ValueError("a head must have two elements for each frequency")
     out = x.new_empty(x.shape)
-    _rope[rows, triton.cdiv(heads, _ROPE_HEADS)](
+    _rope[rows, triton.cdiv(heads, ROPE_HEADS)](
         x=x,
         positions=positions,
         frequencies=frequencies,
@@ -30,7 +30,7 @@ def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, style: 
         TRAILING_NEIGHBOURS=style.trailing_neighbours,
         LAG=style.lag,
         UNROTATED=unrotated,
-        HEADS=_ROPE_HEADS,
+        HEADS=ROPE_HEADS,
         PAIR_BLOCK=triton.next_power_of_2(pairs),
         UNROTATED_BLOCK=triton.next_power_of_2(max(unrotated, 1)),
         maxnreg=128,

@@ -11,6 +11,7 @@ from torch.nn.functional import softplus
 from rapidmoe.kernels.activation import SWIGLU, Activation
 from rapidmoe.kernels.device import ExpertSelection, Gating, Routing
 from rapidmoe.kernels.reference.activation import activate, factors
+from rapidmoe.kernels.reference.dense import ReferenceDense
 from rapidmoe.kernels.router_config import Router, ScoreFunction
 from rapidmoe.kernels.stages import BASE_ERROR
 from rapidmoe.kernels.unfused import UnfusedExperts
@@ -44,6 +45,7 @@ class ReferenceExperts(UnfusedExperts):
     """Implements `ExpertOps`."""
 
     def __init__(self, torch_device: torch.device) -> None:
+        self._dense = ReferenceDense(torch_device)
         self._hadamard = _hadamard(ROTATION_BLOCK).to(torch_device) / ROTATION_BLOCK**0.5
         self._tail_hadamard = _hadamard(TAIL_BLOCK).to(torch_device) / TAIL_BLOCK**0.5
 
@@ -175,9 +177,6 @@ class ReferenceExperts(UnfusedExperts):
         counts = (ranked.mean(0) >= thresholds[:, None]).sum(1)
         lowest_passing = torch.where(counts > 0, ranked[torch.arange(len(ranked)), counts - 1], torch.inf)
         return lowest_passing.where(thresholds > 0, 0)
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
 
     def base_down(self, activations: Tensor, routing: Routing, base: FloatExperts) -> Tensor:
         """Returns the weighted sum [T, H] of the experts' outputs."""

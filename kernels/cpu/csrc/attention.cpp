@@ -187,7 +187,7 @@ struct LatentAttention {
   }
 };
 
-// Implements `DenseOps.latent_attention` without `chosen`. `positions`, `sequences` and `tables` are those of a
+// Implements `CpuDense.latent_attention` without `chosen`. `positions`, `sequences` and `tables` are those of a
 // `Batch`.
 void latent_attention(Stream& stream, Array q, OptionalArray q_rope, Array latent, OptionalArray k_rope, Array cache,
                       Array positions, Array sequences, Array tables, float scale, Array out) {

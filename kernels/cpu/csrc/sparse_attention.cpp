@@ -107,7 +107,7 @@ void sparse_attention(Stream& stream, Array q, Array k, Array v, Array cache, Ar
   operands.launch(stream, [work, &stream] { work.run(stream); });
 }
 
-// Implements `DenseOps.latent_attention` with `chosen`. `positions`, `sequences` and `tables` are those of a `Batch`.
+// Implements `CpuDense.latent_attention` with `chosen`. `positions`, `sequences` and `tables` are those of a `Batch`.
 void sparse_latent_attention(Stream& stream, Array q, OptionalArray q_rope, Array latent, OptionalArray k_rope,
                              Array cache, Array positions, Array sequences, Array tables, float scale, Array chosen,
                              int group_tokens, Array out) {

@@ -17,7 +17,7 @@ MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sor
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: chat setup test test-slow test-cuda test-newest-triton test-compile test-sweeps test-floors
-.PHONY: gpu-check test-granite test-install test-clients test-llama-cpp bench lint format
+.PHONY: gpu-check test-cluster test-granite test-install test-clients test-llama-cpp bench lint format
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -56,6 +56,9 @@ test-sweeps: setup build/triton-$(NEWEST_TRITON)
 # It must work offline, so it does not run `setup`.
 gpu-check:
 	$(INSTALLED) gpu_check --recipe $(or $(RECIPE),neuron) $(ARGS)
+
+test-cluster: setup
+	$(PYTEST) -m cluster
 
 test-granite: setup
 	$(BIN)/pytest -m 'granite and not sweep' -s tests/test_real_granite.py
@@ -117,6 +120,6 @@ $(MODULES): .venv/created
 .venv/built: $(MODULES) $(NATIVE) CMakeLists.txt pyproject.toml constraints.txt
 	@echo "Installing dependencies and building the extension; the first time takes a few minutes."
 	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --constraint constraints.txt \
-		-C build-dir=build/native -C install.strip=false -C cmake.define.RAPIDMOE_DEVELOP=ON --editable '.[dev]'
+		-C build-dir=build/native -C install.strip=false -C cmake.define.RAPIDMOE_DEVELOP=ON --editable '.[dev,ray]'
 	@$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==$(TRITON)
 	@touch $@

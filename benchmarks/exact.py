@@ -23,7 +23,7 @@ from rapidmoe.store.loading import Embedding
 from rapidmoe.store.model_store import ModelStore
 from rapidmoe.weights.gguf_model import shards_of
 
-from support.launch import Server
+from support.launch import Launcher
 from support.llama_cpp import Perplexity, llama_perplexity
 
 WINDOW_TOKENS = 512
@@ -52,7 +52,7 @@ class ServerResult(NamedTuple):
 def run_server(gguf: Path, flags: list[str], reference: Perplexity) -> ServerResult:
     """Launches a server, asks it for one token, and then scores the windows that llama.cpp scored."""
     launched_s = time.monotonic()
-    with Server(gguf, "--recipe", "exact", "--gpus", 0, *flags) as server, server.client() as client:
+    with Launcher(gguf, "--recipe", "exact", "--gpus", 0, *flags) as server, server.client() as client:
         client.generate(tokens=reference.windows[0][:1], max_tokens=1)
         first_token_s = time.monotonic() - launched_s
         status = client.status()

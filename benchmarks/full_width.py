@@ -19,7 +19,7 @@ from rapidmoe.convert.texts import WINDOW_TOKENS, calibration_sequences
 from rapidmoe.launch.model.sources import fetch
 
 from support import published, tiny
-from support.launch import BIN, Server
+from support.launch import BIN, Launcher
 from support.publisher import Publisher
 
 EXPERTS = 32
@@ -131,7 +131,7 @@ def convert(source: Path, bundle: Path, recipe: str) -> None:
 
 def serve(bundle: Path) -> None:
     """Generates some tokens, and compares each worker's memory with the plan."""
-    with Server(bundle, "--devices", "cpu", "--context", 512) as server, server.client() as client:
+    with Launcher(bundle, "--devices", "cpu", "--context", 512) as server, server.client() as client:
         reply = client.generate(tokens=tiny.random_tokens(100), max_tokens=32, ignore_eos=True)
         print(f"Generated {len(reply.tokens)} tokens; mean refined {reply.usage.mean_refined:.2f}.")
         for worker in client.status().workers:

@@ -16,7 +16,7 @@ import psutil
 
 from support import parrot, tiny
 from support.floats import convert_quietly
-from support.launch import Server, wait_until
+from support.launch import Launcher, wait_until
 from support.limits import HELLO, LOOPING, PAST_A_LIMIT, chained, nested, private_bytes, with_properties
 from support.wire import Wire
 
@@ -114,7 +114,7 @@ def megabytes_in_new_sandbox(frames: list[bytes], wire: Wire, coordinator: psuti
 
 
 @contextmanager
-def streaming(server: Server) -> Iterator[list[float]]:
+def streaming(server: Launcher) -> Iterator[list[float]]:
     """Keeps another client's stream going, and yields a list that gathers the gaps between its tokens."""
     gaps_s: list[float] = []
     finished = threading.Event()
@@ -136,7 +136,7 @@ def streaming(server: Server) -> Iterator[list[float]]:
     reader.join()
 
 
-def report_refusals(server: Server, wire: Wire, coordinator: psutil.Process) -> None:
+def report_refusals(server: Launcher, wire: Wire, coordinator: psutil.Process) -> None:
     """Prints what each request past a limit costs the server, and another client's stream."""
     print("| Past a limit | Refused in | Memory | A neighbour's longest wait |\n|-|-|-|-|")
     for request in excessive_requests():
@@ -168,7 +168,7 @@ def main() -> None:
         calibration = folder / "text"
         calibration.write_text(tiny.noise(1024, seed=99))
         bundle = convert_quietly(parrot.write_checkpoint(folder / "model"), folder / "bundle", calibration)
-        with Server(bundle, "--threads", 1) as server:
+        with Launcher(bundle, "--threads", 1) as server:
             wire = Wire(server.endpoint)
             coordinator = psutil.Process(wire.ask(op="status")["pid"])
             report_refusals(server, wire, coordinator)

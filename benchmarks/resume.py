@@ -17,7 +17,7 @@ from rapidmoe.client import Client
 from rapidmoe.protocols.plan import PAGE_TOKENS, pages_for
 from rapidmoe.protocols.printing import table
 
-from support.launch import Server, wait_until
+from support.launch import Launcher, wait_until
 
 Messages = list[dict[str, str]]
 
@@ -69,7 +69,7 @@ def evict(client: Client) -> None:
     client.generate(tokens=[1], max_tokens=1, reuse=False)  # This waits for the cancelled prompt's steps.
 
 
-def kill(server: Server) -> None:
+def kill(server: Launcher) -> None:
     for process in [*server.process.children(recursive=True), server.process]:
         process.kill()
 
@@ -88,7 +88,7 @@ def measure(model: str, tokens: int, store: Path, extra_flags: list[str]) -> dic
     context = pages_for(tokens + ROOM_TOKENS) * PAGE_TOKENS
     flags = ["--context", context, "--kv-tokens", context, "--prefix-store", store, *extra_flags]
     timings = {}
-    with Server(model, *flags) as server, server.client() as client:
+    with Launcher(model, *flags) as server, server.client() as client:
         messages = conversation(client, tokens)
         timings["cold"] = ask(client, messages)
         wait_until(lambda: client.status().tiers.unwritten_entries == 0)
@@ -98,7 +98,7 @@ def measure(model: str, tokens: int, store: Path, extra_flags: list[str]) -> dic
             print("Host memory was too small, so part of the evicted conversation came from the disk.")
         kill(server)
     drop_from_page_cache(store)
-    with Server(model, *flags) as server, server.client() as client:
+    with Launcher(model, *flags) as server, server.client() as client:
         timings["after a restart"] = ask(client, messages)
     return timings
 

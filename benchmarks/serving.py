@@ -22,7 +22,7 @@ from rapidmoe.client import Client
 from rapidmoe.coordinator.service import MAX_OPEN_REQUESTS
 from rapidmoe.protocols.text import read_text
 
-from support.launch import Server
+from support.launch import Launcher
 from support.wire import Wire
 
 Reply = dict[str, Any]
@@ -45,7 +45,7 @@ class Soak:
     and half in the middle of their answer.
     """
 
-    def __init__(self, server: Server, tokens: list[int], requests: int) -> None:
+    def __init__(self, server: Launcher, tokens: list[int], requests: int) -> None:
         self._server = server
         self._tokens = tokens
         self._requests = requests
@@ -103,7 +103,7 @@ class Soak:
             self.memory_mb[ended] = pss_bytes / 1e6
 
 
-def processes_of(server: Server) -> list[psutil.Process]:
+def processes_of(server: Launcher) -> list[psutil.Process]:
     return [server.process, *server.process.children(recursive=True)]
 
 
@@ -112,7 +112,7 @@ def open_requests(client: Client) -> int:
     return status.running + status.waiting
 
 
-def measure_soak(server: Server, client: Client, tokens: list[int], requests: int) -> None:
+def measure_soak(server: Launcher, client: Client, tokens: list[int], requests: int) -> None:
     """Checks that every request ends exactly once, and that neither KV pages nor memory leak."""
     soak = Soak(server, tokens, requests)
     final_replies = soak.run()
@@ -126,7 +126,7 @@ def measure_soak(server: Server, client: Client, tokens: list[int], requests: in
     print(f"  Proportional set size in MB, of all processes: {memory}")
 
 
-def measure_overload(server: Server, client: Client, tokens: list[int]) -> None:
+def measure_overload(server: Launcher, client: Client, tokens: list[int]) -> None:
     """Fills the server with endless requests, and times how soon each transport refuses one more."""
     # One client alone may not have that many requests open.
     flooders = [Wire(server.endpoint, rcvtimeo=REPLY_TIMEOUT_MS) for _ in range(2)]
@@ -211,7 +211,7 @@ def long_first_turn(client: Client, text: str) -> list[dict[str, str]]:
         characters += 20
 
 
-def measure_idleness(server: Server) -> None:
+def measure_idleness(server: Launcher) -> None:
     """Measures the CPU time that the server uses while it has no request."""
 
     def used_cpu_s() -> float:
@@ -233,7 +233,7 @@ def main() -> None:
 
     text = read_text(args.text)[:TEXT_CHARACTERS]
     print(f"{psutil.cpu_count()} CPUs; flags: {' '.join(server_flags) or 'none'}")
-    with Server(args.model, "--kv-tokens", KV_TOKENS, *server_flags, http=True) as server, server.client() as client:
+    with Launcher(args.model, "--kv-tokens", KV_TOKENS, *server_flags, http=True) as server, server.client() as client:
         tokens = client.tokenize(prompt=text)
         measure_batching(client, tokens)
         measure_follow_up(client, text)

@@ -2,10 +2,8 @@
 
 import asyncio
 import os
-import resource
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ import uvloop
 
 from rapidmoe.coordinator import request_log
 from rapidmoe.coordinator.break_even import measure_break_even
-from rapidmoe.coordinator.connections import Connections
+from rapidmoe.coordinator.connections import Connections, raise_descriptor_limit
 from rapidmoe.coordinator.engine import Engine
 from rapidmoe.coordinator.http import unknown_fields
 from rapidmoe.coordinator.http.server import HttpServer
@@ -44,8 +42,7 @@ class Coordinator:
         self._connections = Connections()
         self._servers: list[ZmqServer | HttpServer] = [ZmqServer(self._service, self._connections, start.listener_fd)]
         if start.http_fd is not None:
-            web_access = None if start.api_key_digests else start.web_access
-            self._servers.append(HttpServer(self._service, self._connections, start.http_fd, web_access))
+            self._servers.append(HttpServer(self._service, self._connections, start.http_fd, start.web_access))
         self._task_group = asyncio.TaskGroup()
         self._tasks: list[asyncio.Task[None]] = []
         self._last_launcher_heartbeat_s = time.monotonic()
@@ -137,10 +134,7 @@ async def serve(start: CoordinatorStart, lifeline: Lifeline) -> None:
     for log in (request_log.log, unknown_fields.log):
         log.disabled = not start.logs_requests
     hide_exception_messages()
-    # Each connection takes a file descriptor, so the soft limit is raised to the hard one.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    raise_descriptor_limit()
     await Coordinator(start, lifeline).run()
 
 

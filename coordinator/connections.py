@@ -128,6 +128,13 @@ class Connections:
                 total_bytes -= backlog.unread_bytes
 
 
+def raise_descriptor_limit() -> None:
+    """Raises the soft limit on file descriptors to the hard one, since each connection takes a descriptor."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
 def _is_reserved(descriptor: int) -> bool:
     """Tells whether a descriptor is one of the highest, which are kept for sandboxes and files.
 

@@ -88,6 +88,10 @@ class LogEntry:
         if status >= HTTPStatus.BAD_REQUEST and not self._is_refused:
             self._outcome = meaning
 
+    def record_forwarding(self) -> None:
+        """Notes that another server has the request and will log it, so that this line is as quiet as a poll's."""
+        self.is_poll = True
+
     def record_disconnect(self) -> None:
         """Notes that the client left before its reply was complete. That replaces any other outcome."""
         self._is_disconnected = True

@@ -24,7 +24,7 @@ from rapidmoe.coordinator.scheduling.sequence import Sequence
 from rapidmoe.coordinator.usage import UsageMeter, Work
 from rapidmoe.protocols.api import MAX_LOGITS_BYTES, Generate, Score
 from rapidmoe.protocols.control import CoordinatorStart
-from rapidmoe.protocols.endpoint import api_key_digest
+from rapidmoe.protocols.endpoint import matching_digest
 from rapidmoe.protocols.errors import PromptTooLong, RequestError
 from rapidmoe.protocols.replies import Choice, Completion, Delta, Scores, Tokens
 from rapidmoe.protocols.status import ServerStatus
@@ -106,10 +106,8 @@ class Service:
         """
         if not self._start.api_key_digests:
             return None
-        for key in given:
-            digest = api_key_digest(key.strip())
-            if digest in self._start.api_key_digests:  # The time that this takes reveals nothing about a key.
-                return digest
+        if digest := matching_digest(given, self._start.api_key_digests):
+            return digest
         self.metrics.count("unauthorized")
         raise RequestError("unauthorized", f"this server needs its API key in {where}")
 

@@ -16,7 +16,7 @@ from rapidmoe.client import Client
 from rapidmoe.protocols.replies import Completion
 
 from support import published, tiny
-from support.launch import BIN, Server, logits
+from support.launch import BIN, Launcher, logits
 
 LAUNCHES = {
     "one-worker": ["--devices", "cuda:0"],
@@ -100,7 +100,7 @@ def serve(bundle: Path, sizes: Sizes, arguments: list[str]) -> None:
     """Launches on the GPU with these arguments, runs the clients, and compares with a launch on the CPU."""
     prompt = tiny.random_tokens(sizes.prompt_tokens)
     print("$ rapidmoe-launch", *arguments, "--context", sizes.context)
-    with Server(bundle, *arguments, "--context", sizes.context, wait=False) as server:
+    with Launcher(bundle, *arguments, "--context", sizes.context, wait=False) as server:
         try:
             server.wait_ready()
             with server.client() as client:
@@ -112,7 +112,7 @@ def serve(bundle: Path, sizes: Sizes, arguments: list[str]) -> None:
             _run_client(server.endpoint, ["bench", *sizes.bench_arguments.split()])
         finally:
             print(f"\nThe server's log:\n{server.log}")
-    with Server(bundle, "--gpus", 0, "--context", sizes.context) as server, server.client() as client:
+    with Launcher(bundle, "--gpus", 0, "--context", sizes.context) as server, server.client() as client:
         compare_with_cpu(client, prompt, prefill, answer)
 
 

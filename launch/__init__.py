@@ -1,1 +1,5 @@
-"""Holds the commands, and the launcher that starts and watches every other process."""
+"""Starts and watches a server's processes: from Python with `Server`, and from a shell with the commands."""
+
+from rapidmoe.launch.server import Server
+
+__all__ = ["Server"]

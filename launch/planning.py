@@ -1,6 +1,6 @@
 """Turns flags into a plan, for `rapidmoe plan` and the launcher alike, and finds what to change if it does not fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -10,12 +10,12 @@ from msgspec import structs
 from rapidmoe.coordinator.planner.footprint import Footprint
 from rapidmoe.coordinator.planner.inputs import PlanInputs, PlanOptions
 from rapidmoe.coordinator.planner.make_plan import find_largest_kv_tokens, make_plan
-from rapidmoe.launch.hardware.topology import choose_devices, discover, read_topology
+from rapidmoe.launch.hardware.topology import choose_devices, discover, read_topology, within_budget
 from rapidmoe.launch.model.resolve import unconverted_spec
 from rapidmoe.moe.recipes import EXACT, NEURON
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan, gib
-from rapidmoe.protocols.topology import DeviceInfo, Topology
+from rapidmoe.protocols.topology import DeviceInfo, Node, Topology
 from rapidmoe.shm.frames import safe_tier_bytes
 from rapidmoe.store.model_store import ModelSpec
 
@@ -30,11 +30,15 @@ class Hardware(PlanOptions):
     topology: str | None = None  # It is a file or a shipped topology's name. With None, this host is discovered.
     gpus: int | None = None  # With None, all usable GPUs are taken.
     devices: Sequence[str] | None = None  # If it is given, it names each GPU worker's device, and `gpus` is ignored.
+    cpus: Collection[int] | None = None  # With None, any CPU that the process may use will do.
+    cores: int | None = None  # This limits how many physical cores are used, without saying which.
+    memory: int | None = None  # This limits the bytes of host memory that the plan may spend.
     prefix_store_size: int | None = None  # This counts bytes. With None, the store has its default size.
 
-    def host(self) -> Topology:
-        """Reads the topology that was named, or else discovers this host's."""
-        return read_topology(self.topology) if self.topology else discover()
+    def host(self, allowed: Sequence[Node] | None = None) -> Topology:
+        """Returns the launch's share of the topology that was named, or else of this host. See `discover`."""
+        whole = read_topology(self.topology) if self.topology else discover(allowed=allowed)
+        return within_budget(whole, cores=self.cores, memory_bytes=self.memory)
 
 
 def plan_inputs(spec: ModelSpec, hardware: Hardware, host: Topology) -> PlanInputs:
@@ -181,7 +185,10 @@ def _more_hardware(spec: ModelSpec, hardware: Hardware, host: Topology, used_gpu
             new_host = _with_more_gpus(host, gpus - used_gpus)
         plan = plan_for(spec, new_hardware, new_host)
         if plan.host_bytes > host.free_bytes:
-            steps.append(f"free or add {gib(plan.host_bytes - host.free_bytes)} of host memory")
+            if host.free_bytes == hardware.memory:
+                steps.append(f"raise --memory by {gib(plan.host_bytes - host.free_bytes)}")
+            else:
+                steps.append(f"free or add {gib(plan.host_bytes - host.free_bytes)} of host memory")
             plan = plan_for(spec, new_hardware, structs.replace(new_host, free_bytes=plan.host_bytes))
         if steps and not plan.shortages:
             advice = ", and ".join(steps)

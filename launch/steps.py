@@ -1,6 +1,6 @@
 """Runs the steps of a launch: resolve the model, plan, fetch or convert, and start.
 
-Nothing here sets signal handlers. `commands/serve.py` adds those, the drain and the chat.
+`Server` runs them, and then watches the processes.
 """
 
 import logging
@@ -28,7 +28,7 @@ from rapidmoe.launch.supervision.supervisor import Supervisor
 from rapidmoe.protocols.api import SamplingOptions
 from rapidmoe.protocols.checkup import GpuCheckup
 from rapidmoe.protocols.control import WebAccess
-from rapidmoe.protocols.endpoint import api_key_digest, default_endpoint
+from rapidmoe.protocols.endpoint import api_key_digest, private_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
 from rapidmoe.protocols.plan import Plan
 from rapidmoe.store.model_store import ModelSpec, ModelStore
@@ -56,8 +56,25 @@ class LaunchOptions:
     allow_host: Sequence[str] = ()
     no_prefix_reuse: bool = False
     hang_timeout: float = 60
+    drain_timeout: float = 30
+    log_level: str | None = None  # With None, the children log what the logger `rapidmoe` of this process would.
     yes: bool = False
     chat_shares_terminal: bool = False  # The log would write over the chat, so requests are left out of it.
+
+    @property
+    def may_expose(self) -> bool:
+        """Tells whether the server may listen beyond loopback."""
+        return bool(self.api_keys) or self.insecure
+
+    @property
+    def api_key_digests(self) -> list[str]:
+        return [api_key_digest(key.encode()) for key in self.api_keys]
+
+    def web_access(self, http: Listener | None) -> WebAccess | None:
+        """Returns the origins and hosts that may call this listener, or None if an API key decides that."""
+        if self.api_keys or http is None:
+            return None
+        return WebAccess(origins=list(self.allow_origin), hosts=[*self.allow_host, http.name])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +169,6 @@ def start_server(
         log_plan(plan, refine=refine if model.spec.recipe.has_residuals else None, instruction_set=instruction_set())
         if model.spec.recipe.max_stages > 1:
             log.info("%s", describe_second_stage(model.spec, plan).as_line())
-        allowed_hosts = [*options.allow_host, http.name] if http else []
         settings = ServingSettings(
             listener=listener,
             http=http,
@@ -163,9 +179,10 @@ def start_server(
             chat_template=chat_template,
             reuse_prefixes=not options.no_prefix_reuse,
             prefix_store=prefix_store,
-            api_key_digests=[api_key_digest(key.encode()) for key in options.api_keys],
-            web_access=WebAccess(list(options.allow_origin), allowed_hosts),
+            api_key_digests=options.api_key_digests,
+            web_access=options.web_access(http),
             hang_timeout_s=options.hang_timeout,
+            log_level=options.log_level or logging.getLevelName(log.getEffectiveLevel()),
             logs_requests=not options.chat_shares_terminal,
         )
         with running(model, plan, settings, eager_devices) as supervisor:
@@ -183,10 +200,9 @@ def _warn_of_unused_store_size(hardware: Hardware) -> None:
 @contextmanager
 def _listening(options: LaunchOptions) -> Iterator[tuple[Listener, Listener | None]]:
     """Opens the ZeroMQ endpoint and, if one was asked for, the HTTP endpoint."""
-    may_expose = bool(options.api_keys) or options.insecure
     with (
-        listening(options.bind or default_endpoint(), may_expose) as listener,
-        listening_for_http(options.http, may_expose) as http,
+        listening(options.bind or private_endpoint(), options.may_expose) as listener,
+        listening_for_http(options.http, options.may_expose) as http,
     ):
         yield listener, http
 

@@ -21,12 +21,13 @@ from typing import Any, NoReturn
 import msgspec
 
 from rapidmoe.process.background_log import BackgroundHandler
+from rapidmoe.process.replica_id import log_prefix
 from rapidmoe.process.stderr import guard_stderr
 from rapidmoe.protocols.control import Control, Heartbeat, Ready, Stop
 from rapidmoe.protocols.errors import RapidMoEError
 
 HEARTBEAT_S = 0.5
-LOG_LEVEL_VARIABLE = "RAPIDMOE_LOG_LEVEL"  # The launcher sets it for each child, to the level that it has itself.
+LOG_LEVEL_VARIABLE = "RAPIDMOE_LOG_LEVEL"  # The launcher sets it for each child.
 _MAX_MESSAGE_BYTES = 1 << 20
 _PR_SET_PDEATHSIG = 1
 
@@ -122,7 +123,7 @@ def run_child(main: Callable[[Any, Lifeline], None]) -> NoReturn:
     name, fd = sys.argv[1:]
     guard_stderr()
     log_handler = BackgroundHandler()
-    logging.basicConfig(format=f"{name}: %(message)s", handlers=[log_handler])
+    logging.basicConfig(format=f"{log_prefix()}{name}: %(message)s", handlers=[log_handler])
     log = logging.getLogger("rapidmoe")
     log.setLevel(os.environ.get(LOG_LEVEL_VARIABLE, "info").upper())
     log.debug("Started as process %d.", os.getpid())

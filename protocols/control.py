@@ -62,7 +62,7 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     host_tier_fd: int | None  # See `GpuWorkerStart`.
     prefix_store: PrefixStoreSettings | None
     api_key_digests: list[str]  # If it is empty, requests need no key.
-    web_access: WebAccess
+    web_access: WebAccess | None  # It is None if the server has an API key, or no HTTP endpoint.
     logs_requests: bool  # It is false if the lines would write over a chat in the same terminal.
     listener_fd: int  # ZeroMQ clients connect to this socket.
     http_fd: int | None  # It is None if the server has no HTTP endpoint.

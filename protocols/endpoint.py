@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import secrets
 import stat
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from rapidmoe.protocols.errors import RapidMoEError
@@ -13,6 +15,11 @@ _GROUP_AND_OTHER_PERMISSIONS = 0o077
 def default_endpoint() -> str:
     """Returns `RAPIDMOE_ENDPOINT` if that is set, and otherwise a socket in a folder that only this user can enter."""
     return _environment_value("RAPIDMOE_ENDPOINT") or f"ipc://{_private_folder()}/server.sock"
+
+
+def private_endpoint() -> str:
+    """Returns a new socket's endpoint in the default one's folder, for a server that clients need not find unaided."""
+    return f"ipc://{_private_folder()}/{secrets.token_hex(4)}.sock"
 
 
 def clean_api_key(key: str) -> str:
@@ -31,6 +38,12 @@ def clean_api_key(key: str) -> str:
 def api_key_digest(key: bytes) -> str:
     """Returns the digest by which the server knows a key. Only the launcher holds the keys themselves."""
     return hashlib.sha256(key).hexdigest()
+
+
+def matching_digest(given_keys: Iterable[bytes], digests: Container[str]) -> str | None:
+    """Returns the digest of the first key that is among `digests`. Its timing reveals nothing about a key."""
+    given_digests = (api_key_digest(key.strip()) for key in given_keys)
+    return next((digest for digest in given_digests if digest in digests), None)
 
 
 def _private_folder() -> Path:

@@ -9,7 +9,7 @@ from rapidmoe.kernels.reference.device import ReferenceDevice
 
 from support import parrot, tiny
 from support.floats import convert_quietly
-from support.launch import Server
+from support.launch import Launcher
 
 
 def pytest_configure():
@@ -84,7 +84,7 @@ def paper_bundle(tmp_path_factory, checkpoint, calibration):
 @pytest.fixture(scope="session")
 def server(bundle):
     """The full topology, shared by the tests that leave it as they found it. One sequence can fill its KV pool."""
-    with Server(bundle, "--devices", "cpu,cpu", "--kv-tokens", tiny.CONTEXT, http=True) as running:
+    with Launcher(bundle, "--devices", "cpu,cpu", "--kv-tokens", tiny.CONTEXT, http=True) as running:
         yield running
 
 
@@ -97,7 +97,7 @@ def parrot_bundle(tmp_path_factory, calibration):
 @pytest.fixture(scope="session")
 def scripted(parrot_bundle):
     exceptions = "--allow-origin", "https://App.example:443/", "--allow-host", "llm.example"
-    with Server(parrot_bundle, *exceptions, http=True) as running:
+    with Launcher(parrot_bundle, *exceptions, http=True) as running:
         yield running
 
 

@@ -142,7 +142,7 @@ def test_converted_quantized_and_split_by_llama_cpp_a_model_gives_the_same_logit
         assert torch.equal(found, source_logits(dequantized_by_gguf(rounded, tmp_path / "widened.gguf"), TOKENS))
     assert {"Q4_K", "Q6_K"} <= {tensor.kind for tensor in open_model(folder).source.tensors.values()}
 
-    with Server(folder, "--recipe", "exact") as server, server.client() as client:
+    with Server(folder, recipe="exact") as server, server.client() as client:
         assert typical_error(torch.tensor(logits(client, TOKENS)), found[:-1]) < 0.03
     with Server(convert_quietly(folder, tmp_path / "out", calibration)) as server, server.client() as client:
         top_k = tiny.MODELS[name]["num_experts_per_tok"]

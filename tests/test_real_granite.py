@@ -21,7 +21,7 @@ from rapidmoe.protocols.api import Message
 from rapidmoe.weights.checkpoint import Checkpoint
 
 from support.floats import kl, reference_logits, transformers_logits
-from support.launch import Server, logits, run
+from support.launch import Launcher, Server, logits, run
 
 pytestmark = [pytest.mark.granite, pytest.mark.timeout(1800)]
 
@@ -89,7 +89,7 @@ def test_served_offline_on_the_full_topology_it_stays_close_to_the_source(source
     windows = [Checkpoint(source).tokenizer().encode(text)[:512] for text in texts]
     references = [transformers_logits(source, window[:-1]) for window in windows]
     with (
-        Server(DEFAULT_MODEL, "--devices", "cpu,cpu", env={"HF_HUB_OFFLINE": "1"}) as server,
+        Launcher(DEFAULT_MODEL, "--devices", "cpu,cpu", env={"HF_HUB_OFFLINE": "1"}) as server,
         server.client() as client,
     ):
         client.generate(tokens=windows[0], max_tokens=8)
@@ -126,7 +126,7 @@ def test_it_calls_a_tool_and_uses_its_result_through_the_official_clients(first_
     tool = {"name": "get_weather", "description": "Get the current weather in a city."}
     question = {"role": "user", "content": "What is the weather in Oslo right now? Use the tool."}
     weather = '{"celsius": 17, "sky": "cloudy"}'
-    with Server(DEFAULT_MODEL, "--refine", 8, http=True) as server:
+    with Server(DEFAULT_MODEL, refine=8, http=0) as server:
         chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
         asked = {"model": "any", "temperature": 0, "max_tokens": 100}
         tools = [{"type": "function", "function": tool | {"parameters": city}}]

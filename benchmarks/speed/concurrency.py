@@ -11,7 +11,7 @@ from typing import Any
 from granite import DECODE_TOKENS, start_server
 from measurement import Figure, Measurement, Options, Timing
 
-from support.launch import Server
+from support.launch import Launcher, Server
 
 FILE_LINES = 60
 STREAMS = 8
@@ -55,7 +55,7 @@ def measure_drafts(options: Options, folder: Path) -> Iterator[Measurement]:
                 yield Figure(work, "% of tokens were drafts", 100 * drafted.usage.accepted_tokens / len(drafted.tokens))
 
 
-def time_answer(server: Server, request: dict[str, Any]) -> tuple[float, Any]:
+def time_answer(server: Launcher, request: dict[str, Any]) -> tuple[float, Any]:
     """Returns the time for each token after the first, and the answer."""
     with server.client() as client:
         stream = client.stream(**request)
@@ -74,6 +74,6 @@ def measure_streams(options: Options, folder: Path) -> Iterator[Measurement]:
                 yield Timing(f"Granite, {STREAMS} streams, a token", name, (time.perf_counter() - began) / tokens)
 
 
-def generate(server: Server, seed: int) -> int:
+def generate(server: Launcher, seed: int) -> int:
     with server.client() as client:
         return len(client.generate(**prose_request(seed) | {"max_tokens": DECODE_TOKENS}, ignore_eos=True).tokens)

@@ -11,7 +11,7 @@ from measurement import RAPIDMOE, Figure, Measurement, Options, Timing
 from rapidmoe.client import Client
 from rapidmoe.protocols.text import read_text
 
-from support.launch import BIN, Server
+from support.launch import BIN, Launcher, Server
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS = 512
@@ -25,15 +25,15 @@ BUNDLE = "Granite"
 AS_IT_IS = "Granite GGUF"
 
 
-def start_server(options: Options, model: str | Path, *flags: str | int) -> Server:
-    return Server(model, "--gpus", 0, "--threads", options.threads, "--no-prefix-reuse", "--draft", "off", *flags)
+def start_server(options: Options, model: str | Path, *flags: str | int) -> Launcher:
+    return Launcher(model, "--gpus", 0, "--threads", options.threads, "--no-prefix-reuse", "--draft", "off", *flags)
 
 
-def serve_bundle(options: Options) -> Server:
+def serve_bundle(options: Options) -> Launcher:
     return start_server(options, options.model, "--refine", 2)
 
 
-def serve_gguf(options: Options) -> Server:
+def serve_gguf(options: Options) -> Launcher:
     assert options.gguf
     return start_server(options, options.gguf, "--recipe", "exact")
 

@@ -17,7 +17,11 @@ from rapidmoe.protocols.errors import RequestError
 
 async def read_json(request: Request, connections: Connections) -> Json:
     """Returns the JSON object in a request's body. The body counts against the buffers that `connections` limits."""
-    body = await _read_bytes(request, connections)
+    return parse_body(await read_bytes(request, connections))
+
+
+def parse_body(body: bytes | bytearray) -> Json:
+    """Returns the JSON object in a body, or raises a `RequestError` that says what is wrong with it."""
     try:
         text = body.decode("utf-8-sig")
         check_value_count(text)
@@ -70,7 +74,7 @@ def parse_json(text: str) -> object:
         return msgspec.json.decode(repaired)
 
 
-async def _read_bytes(request: Request, connections: Connections) -> bytearray:
+async def read_bytes(request: Request, connections: Connections) -> bytearray:
     """Returns a request's body. Refuses one that is too large or too slow, or for which there is no memory now."""
     declared_bytes = int(request.headers.get("content-length", 0))
     try:

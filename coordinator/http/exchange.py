@@ -32,13 +32,18 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return Response(msgspec.json.encode(body), status_code=status, headers=headers, media_type="application/json")
 
 
+async def wait_for_disconnect(receive: Receive) -> None:
+    """Returns when the client has left or the reply has ended. It discards any body that is still unread."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 @contextmanager
 def cancel_on_disconnect(job: Job, receive: Receive) -> Iterator[None]:
     """Cancels the job when its client disconnects, or at the latest when the block is left."""
 
     async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(receive)
         job.cancel()
 
     watcher = asyncio.create_task(watch())

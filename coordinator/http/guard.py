@@ -1,4 +1,4 @@
-"""Decides which web pages may use the server.
+"""Finds the API key in a request, and decides which web pages may use a server that has none.
 
 A browser sends some POSTs to any address without asking it first, and a page whose name is made to resolve to this
 machine (DNS rebinding) can read the replies too. The first shows in the `Origin` header, and the second in `Host`.
@@ -6,17 +6,34 @@ machine (DNS rebinding) can read the replies too. The first shows in the `Origin
 
 import ipaddress
 import socket
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rapidmoe.coordinator.http.refusals import error_response
 from rapidmoe.protocols.control import WebAccess
 
 _MAX_QUOTED_CHARS = 100
+
+
+def api_keys_in(request: Request) -> list[bytes]:
+    """Returns what a request has in OpenAI's header for the key, and in Anthropic's."""
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    bearer_key = credentials if scheme.lower() == "bearer" else ""
+    keys = [bearer_key, request.headers.get("x-api-key", "")]
+    # Starlette decodes headers as Latin-1, so this restores the bytes that the client sent.
+    return [key.encode("latin-1") for key in keys]
+
+
+def guarded(app: ASGIApp, access: WebAccess | None) -> ASGIApp:
+    """Lets browsers call an app. Unless `access` is None, it first checks `Host` and `Origin`."""
+    # CORS allows every page, because the guard or the API key decides which may call.
+    app = CORSMiddleware(app, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"])
+    return OriginGuard(app, access) if access else app
 
 
 class OriginGuard:
@@ -25,13 +42,10 @@ class OriginGuard:
     A server with an API key has no need of it, since no web page knows the key.
     """
 
-    def __init__(
-        self, app: ASGIApp, access: WebAccess, error_response: Callable[[Request, Exception], Awaitable[Response]]
-    ) -> None:
+    def __init__(self, app: ASGIApp, access: WebAccess) -> None:
         self._app = app
         self._allowed_origins = access.origins
         self._allowed_hosts = {*access.hosts, socket.gethostname().lower()}
-        self._error_response = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
@@ -39,14 +53,14 @@ class OriginGuard:
         if reason is None:
             await self._app(scope, receive, send)
         else:
-            response = await self._error_response(request, HTTPException(403, reason))
+            response = await error_response(request, HTTPException(403, reason))
             await response(scope, receive, send)
 
     def _reason_to_refuse(self, request: Request) -> str | None:
         """Returns the message with which to refuse a request, or None if its `Host` and `Origin` are allowed."""
         host = request.headers.get("host", "localhost").lower()
         origin = request.headers.get("origin", "").lower()
-        local_address, _ = request.scope["server"]
+        local_address, _ = request.scope["server"] or ("", None)  # A Unix socket may have no address.
         if not self._allows_host(_hostname(f"//{host}"), local_address):
             return f"the host {host[:_MAX_QUOTED_CHARS]!r} is not allowed; name it with --allow-host, or set --api-key"
         if origin and not self._allows_origin(origin, host):

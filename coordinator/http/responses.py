@@ -9,9 +9,10 @@ import msgspec
 from rapidmoe.coordinator.chat.lossless_json import json_text
 from rapidmoe.coordinator.http.adapter import Adapter, answer_as_delta, extra_usage, server_sent_event
 from rapidmoe.coordinator.http.fields import Json, RequestFields
-from rapidmoe.coordinator.http.responses_output import Status, new_id
+from rapidmoe.coordinator.http.responses_output import Status
 from rapidmoe.coordinator.http.responses_request import read_responses_request
 from rapidmoe.coordinator.http.responses_store import ResponseStore
+from rapidmoe.coordinator.http.stored_ids import new_id
 from rapidmoe.protocols.errors import RequestError
 from rapidmoe.protocols.replies import CallPiece, Completion, Delta, Usage
 
@@ -70,10 +71,8 @@ class Responses(Adapter):
         yield self._encode({"type": f"response.{status}", "response": self._finish(completion)})
 
     def error_event(self, error: RequestError) -> bytes:
-        failure = {"code": _FAILURE_CODES.get(error.code, "server_error"), "message": error.message}
         _discard(self._output.finish_item("incomplete"))
-        response = self._common_fields | {"status": "failed", "error": failure, "output": self._output.final_items()}
-        return self._encode({"type": "response.failed", "response": response})
+        return self._encode(failure_event(self._common_fields | {"output": self._output.final_items()}, error))
 
     def _finish(self, completion: Completion) -> Json:
         """Returns the final response. It is stored first, so that the client can continue as soon as it has it."""
@@ -99,6 +98,12 @@ class Responses(Adapter):
 
     def _encode(self, event: Json) -> bytes:
         return server_sent_event(event | {"sequence_number": next(self._sequence_numbers)}, name=event["type"])
+
+
+def failure_event(response: Json, error: RequestError) -> Json:
+    """Returns the event that ends a response's stream with an error, but for its sequence number."""
+    failure = {"code": _FAILURE_CODES.get(error.code, "server_error"), "message": error.message}
+    return {"type": "response.failed", "response": response | {"status": "failed", "error": failure}}
 
 
 def _discard(events: Iterator[Json]) -> None:

@@ -2,7 +2,6 @@
 
 import base64
 import re
-import secrets
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from rapidmoe.coordinator.chat.lossless_json import json_text
 from rapidmoe.coordinator.http.fields import Json
 from rapidmoe.coordinator.http.openai import logprob_entries
 from rapidmoe.coordinator.http.responses_tools import CUSTOM_ARGUMENT, TOOL_SEARCH, Toolbox, ToolIdentity
+from rapidmoe.coordinator.http.stored_ids import new_id
 from rapidmoe.protocols.replies import CallPiece, Delta, SampledToken
 
 Status: TypeAlias = Literal["in_progress", "completed", "incomplete"]
@@ -22,10 +22,6 @@ ENCODED_REASONING_PREFIX = "rapidmoe-base64:"  # This tells our `encrypted_conte
 
 _CUSTOM_OPENING = f'{{"{CUSTOM_ARGUMENT}":"'
 _JSON_STRING_CONTENT = re.compile(r'(?:[^"\\]+|\\.)*')
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
 
 
 class _Item(ABC):

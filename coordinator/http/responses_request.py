@@ -10,9 +10,10 @@ from rapidmoe.coordinator.http.dialects import Unsupported
 from rapidmoe.coordinator.http.fields import Json, RequestFields
 from rapidmoe.coordinator.http.options import ResponseFormat, take_reasoning, take_schema
 from rapidmoe.coordinator.http.responses_input import Conversation
-from rapidmoe.coordinator.http.responses_output import Output, new_id
+from rapidmoe.coordinator.http.responses_output import Output
 from rapidmoe.coordinator.http.responses_store import NotStoredError, ResponseStore, Turn
 from rapidmoe.coordinator.http.responses_tools import DeclaredTool, Toolbox, ToolChoice, offered_tools
+from rapidmoe.coordinator.http.stored_ids import new_id
 from rapidmoe.protocols.api import MAX_DEPTH, MAX_FRAME_BYTES, Generate, nests_too_deeply
 from rapidmoe.protocols.codec import check_record_count
 from rapidmoe.protocols.errors import RequestError
@@ -137,11 +138,16 @@ def _take_input(fields: RequestFields, *, is_required: bool) -> list[Json]:
     return given
 
 
+def is_item_reference(item: Json) -> bool:
+    """Tells whether an input item stands for a stored one. A reference need not give its type."""
+    return item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item)
+
+
 def _with_references_resolved(items: list[Json], store: ResponseStore, owner: Hashable) -> list[Json]:
-    """Replaces each `item_reference` by the item. A reference need not give its type."""
+    """Replaces each `item_reference` by the item."""
     stored_by_index = {}
     for index, item in enumerate(items):
-        if item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item):
+        if is_item_reference(item):
             stored = store.get_item(owner, _id_of(item))
             if stored is None:
                 raise NotStoredError("Item", _id_of(item), status=404, param="input")

@@ -1,18 +1,13 @@
-"""Defines the HTTP routes, and runs uvicorn inside the coordinator's event loop."""
+"""Defines the HTTP routes."""
 
-import asyncio
 import socket
 import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TypeAlias
 
-import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -21,26 +16,20 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rapidmoe.coordinator.connections import Connections
 from rapidmoe.coordinator.http import anthropic, openai, tokenizer_routes
 from rapidmoe.coordinator.http.access_log import AccessLog, log_entry
-from rapidmoe.coordinator.http.adapter import UNAVAILABLE_STATUS, Adapter, error_status
+from rapidmoe.coordinator.http.adapter import UNAVAILABLE_STATUS, Adapter
 from rapidmoe.coordinator.http.body import read_json
 from rapidmoe.coordinator.http.exchange import Exchange, cancel_on_disconnect, json_response
 from rapidmoe.coordinator.http.fields import Json, RequestFields
-from rapidmoe.coordinator.http.guard import OriginGuard
-from rapidmoe.coordinator.http.idle import NEXT_REQUEST_S, IdleTimeoutProtocol
+from rapidmoe.coordinator.http.guard import api_keys_in, guarded
+from rapidmoe.coordinator.http.refusals import REFUSALS, error_response
 from rapidmoe.coordinator.http.responses import Responses
 from rapidmoe.coordinator.http.responses_routes import StoredResponseRoutes
 from rapidmoe.coordinator.http.responses_store import ResponseStore
+from rapidmoe.coordinator.http.transport import HttpTransport
 from rapidmoe.coordinator.job import Job, Origin, host_of
 from rapidmoe.coordinator.service import Service
 from rapidmoe.protocols.control import WebAccess
-from rapidmoe.protocols.errors import RequestError
-from rapidmoe.protocols.printing import escaped
 
-_REFUSALS = (RequestError, HTTPException, RecursionError)
-_MAX_SHOWN_PATH_CHARS = 100
-_NO_ROUTE_ADVICE = (
-    "this server has no such route. Its address ends in /v1 for OpenAI's clients, and has no path for Anthropic's"
-)
 _ADAPTER_BY_PATH: dict[str, type[Adapter]] = {
     "/v1/chat/completions": openai.ChatCompletions,
     "/v1/completions": openai.Completions,
@@ -48,14 +37,6 @@ _ADAPTER_BY_PATH: dict[str, type[Adapter]] = {
 }
 
 _NewAdapter: TypeAlias = Callable[[Request, RequestFields], Adapter]
-
-
-class _EmbeddedUvicorn(uvicorn.Server):
-    """Runs uvicorn without its signal handlers, because the launcher decides when the server stops."""
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
 
 class _GenerationEndpoint:
@@ -80,7 +61,7 @@ class _GenerationEndpoint:
             self.open_requests -= 1
 
 
-class HttpServer:
+class HttpServer(HttpTransport):
     """Serves the HTTP APIs on a listening socket that the launcher has opened."""
 
     def __init__(
@@ -88,8 +69,6 @@ class HttpServer:
     ) -> None:
         """`web_access` lists the hosts and origins that may call. It is None if the server has an API key."""
         self._service = service
-        self._connections = connections
-        self._listener = socket.socket(fileno=listener_fd)
         self._created_unix_s = int(time.time())
         self._response_store = ResponseStore()
         self._generation_endpoints = {
@@ -99,40 +78,13 @@ class HttpServer:
         self._generation_endpoints["/v1/responses"] = _GenerationEndpoint(
             service, connections, self._new_responses_adapter
         )
-        self._config = uvicorn.Config(
-            AccessLog(self._build_app(web_access)),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="error",
-            timeout_keep_alive=NEXT_REQUEST_S,
-            proxy_headers=False,  # Any client can write X-Forwarded-For, and would then share that host's prefixes.
-        )
-        self._config.load()
-        self._uvicorn = _EmbeddedUvicorn(self._config)
-        # uvicorn gets no socket, because `run` accepts the connections, within the limits that `connections` keeps.
-        self._uvicorn_task = asyncio.create_task(self._uvicorn.serve(sockets=[]))
+        app = AccessLog(self._build_app(web_access))
+        super().__init__(app, socket.socket(fileno=listener_fd), connections)
 
     @property
     def busy(self) -> bool:
         """Tells whether any reply is still being generated or sent."""
         return any(endpoint.open_requests for endpoint in self._generation_endpoints.values())
-
-    async def run(self) -> None:
-        """Accepts connections until it is cancelled."""
-
-        def new_protocol() -> IdleTimeoutProtocol:
-            return IdleTimeoutProtocol(self._config, self._uvicorn.server_state, app_state={})
-
-        await self._connections.accept(self._listener, new_protocol)
-
-    async def close(self, grace_s: float) -> None:
-        """Gives the last replies `grace_s` to leave, and then drops the connections that remain."""
-        self._uvicorn.should_exit = True
-        await asyncio.wait([self._uvicorn_task], timeout=grace_s)
-        for connection in list(self._uvicorn.server_state.connections):
-            connection.transport.abort()
-        await self._uvicorn_task
 
     def _build_app(self, web_access: WebAccess | None) -> ASGIApp:
         """Returns the app with all routes. Unless `web_access` is None, it first checks `Host` and `Origin`."""
@@ -148,14 +100,8 @@ class HttpServer:
             Route("/health", self._health),
             Route("/metrics", self._metrics),
         ]
-        # CORS allows every page, because the guard or the API key decides which may call.
-        app = CORSMiddleware(
-            Starlette(routes=routes, exception_handlers=dict.fromkeys(_REFUSALS, _error_response)),
-            allow_origin_regex=".*",
-            allow_methods=["*"],
-            allow_headers=["*"],
-        )
-        return OriginGuard(app, web_access, _error_response) if web_access else app
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(REFUSALS, error_response))
+        return guarded(app, web_access)
 
     def _new_adapter(self, adapter_class: type[Adapter], request: Request, fields: RequestFields) -> Adapter:
         return adapter_class(fields, self._service.name)
@@ -227,13 +173,7 @@ def _check_api_key(request: Request, service: Service) -> None:
 
     It notes which key that was in `request.state.key_digest`.
     """
-    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
-    bearer_key = credentials if scheme.lower() == "bearer" else ""
-    keys = [bearer_key, request.headers.get("x-api-key", "")]
-    # Starlette decodes headers as Latin-1, so this restores the bytes that the client sent.
-    request.state.key_digest = service.check_key(
-        [key.encode("latin-1") for key in keys], "`Authorization: Bearer KEY` or `x-api-key`"
-    )
+    request.state.key_digest = service.check_key(api_keys_in(request), "`Authorization: Bearer KEY` or `x-api-key`")
 
 
 async def _read_fields(request: Request, service: Service, connections: Connections) -> RequestFields:
@@ -246,24 +186,3 @@ def _new_job(request: Request, user: str | None) -> Job:
     """Returns a job for a request. Over HTTP, each combination of key, host and end user counts as one client."""
     origin = Origin(host=host_of(request.client), user=user, key_digest=request.state.key_digest)
     return Job(client=origin, origin=origin, timeline=log_entry(request.scope).timeline)
-
-
-async def _error_response(request: Request, error: Exception) -> Response:
-    """Returns the reply to one of the `_REFUSALS`, in the shape of the client's API."""
-    if isinstance(error, RecursionError):  # A body that could only just be parsed may be too deep for the next step.
-        error = RequestError("bad_request", "the body nests too deeply")
-    if isinstance(error, RequestError):
-        log_entry(request.scope).record_error(error)
-    if isinstance(error, HTTPException):
-        status = error.status_code
-        headers = dict(error.headers or {})
-        details = {404: _NO_ROUTE_ADVICE, 405: f"this route takes {headers.get('Allow')}"}
-        route = escaped(f"{request.method} {request.scope['path']}", _MAX_SHOWN_PATH_CHARS)
-        error = RequestError("bad_request", f"{route}: {details.get(status, error.detail)}")
-    else:
-        assert isinstance(error, RequestError)
-        status = error_status(error)
-        headers = {"retry-after": "1"} if error.retryable else {}
-    is_anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
-    body = anthropic.error_body(error, status) if is_anthropic else openai.error_body(error)
-    return json_response(body, status, headers)

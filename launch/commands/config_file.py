@@ -125,7 +125,7 @@ def _as_text(value: Any, option: click.Option, folder: Path) -> str:
 
 def _relative_to(folder: Path, text: str, option: click.Option) -> str:
     """Returns a value that is a path as it would be typed in the current folder, and any other value as it is."""
-    if option.name == "bind" and text.startswith(_IPC):
+    if option.name in ("bind", "http") and text.startswith(_IPC):
         return f"{_IPC}{folder / expand_user(text.removeprefix(_IPC))}"
     path = folder / expand_user(text)
     if option.name == "model":

@@ -14,6 +14,7 @@ from rapidmoe.launch.reports import doctor, doctor_text, plan_report, plan_text
 @click.command(cls=settings.ConfigurableProgram)
 @flags.planning
 @flags.as_json
+@flags.with_hardware
 def plan(
     hardware: Hardware, model: str | None, recipe: sources.RecipeChoice, refine: float | None, as_json: bool
 ) -> None:

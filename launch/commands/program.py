@@ -10,6 +10,7 @@ import click
 import msgspec
 
 from rapidmoe.launch.commands import startup
+from rapidmoe.launch.terminal import owning_terminal
 from rapidmoe.protocols.errors import RapidMoEError
 
 log = logging.getLogger("rapidmoe")
@@ -60,7 +61,8 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
         log.setLevel(logging.INFO)
         _refuse_empty_values(options)
         try:
-            command(**options)
+            with owning_terminal():
+                command(**options)
         except (RapidMoEError, OSError, UnicodeError) as error:
             raise click.ClickException(str(error)) from None
         except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Runs a server in the foreground for `rapidmoe-launch`: handles signals, drains, and holds the optional chat."""
+"""Runs a `Server` in the foreground for `rapidmoe-launch`: handles signals, drains, and holds the optional chat."""
 
 import logging
 import os
@@ -11,42 +11,65 @@ from dataclasses import replace
 from types import FrameType
 from typing import NoReturn
 
+from rapidmoe.launch.commands import settings
+from rapidmoe.launch.commands.program import prefix_log
 from rapidmoe.launch.planning import Hardware
-from rapidmoe.launch.steps import LaunchOptions, RunningServer, launched
+from rapidmoe.launch.server import Server
+from rapidmoe.launch.steps import LaunchOptions
+from rapidmoe.process.stderr import guard_stderr
+from rapidmoe.protocols.endpoint import default_endpoint
 from rapidmoe.protocols.errors import RapidMoEError
 
 log = logging.getLogger(__name__)
 
 
-def serve(options: LaunchOptions, hardware: Hardware, *, chat: bool, drain_timeout_s: float) -> None:
-    """Serves until a signal arrives, a process fails or the chat ends.
-
-    After SIGTERM or SIGHUP, open requests get `drain_timeout_s` to end. With `chat`, a chat runs in this terminal.
-    """
+def prepare_to_serve(process_name: str, *, chat: bool = False) -> None:
+    """Sets up the log of a command that serves, and makes SIGTERM and SIGHUP raise SystemExit."""
+    guard_stderr(wait_for_reader=chat)  # A chat writes the model's reasoning there, and none of that may be dropped.
+    if not sys.stderr.isatty():  # In a log file, every line names its process.
+        prefix_log(process_name)
+    settings.log_sources()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must last.
             signal.signal(number, _exit)
-    options = replace(options, chat_shares_terminal=chat and sys.stderr.isatty())
-    with launched(options, hardware) as server:
+
+
+def serve(options: LaunchOptions, hardware: Hardware, *, chat: bool) -> None:
+    """Serves until a signal arrives, a process fails or the chat ends. With `chat`, a chat runs in this terminal."""
+    has_own_endpoint = options.bind is not None
+    options = replace(
+        options, bind=options.bind or default_endpoint(), chat_shares_terminal=chat and sys.stderr.isatty()
+    )
+    with Server.from_options(options, hardware) as server:
         try:
-            _run_foreground(server, options, chat=chat)
+            log.info("Ready on %s", server.endpoint)
+            if server.http_url:
+                log_http_address(server.http_url)
+            if chat:
+                with _draining_on_hangup():
+                    _chat_until_failure(server, options.api_keys[0] if options.api_keys else None)
+                server.stop(drain=False)
+            else:
+                log.info(
+                    "Talk to it with: rapidmoe chat%s", f" --connect {server.endpoint}" if has_own_endpoint else ""
+                )
+                server.wait()
         except SystemExit:
-            log.info("Stopping, once the open requests have ended or in %g s.", drain_timeout_s)
-            server.supervisor.drain(drain_timeout_s)
+            log_draining(options)
+            server.stop()
+            server.wait()  # It raises if a process failed meanwhile.
             raise
 
 
-def _run_foreground(server: RunningServer, options: LaunchOptions, *, chat: bool) -> None:
-    """Logs where the server listens, and then blocks while it watches the server's processes and runs any chat."""
-    log.info("Ready on %s", server.endpoint)
-    if server.http_url:
-        log.info("OpenAI's API is at %s/v1 and Anthropic's at %s", server.http_url, server.http_url)
-    if chat:
-        with _draining_on_hangup():
-            _chat_while_watching(server, options.api_keys[0] if options.api_keys else None)
+def log_http_address(url: str) -> None:
+    if url.startswith("http://"):
+        log.info("OpenAI's API is at %s/v1 and Anthropic's at %s", url, url)
     else:
-        log.info("Talk to it with: rapidmoe chat%s", f" --connect {server.endpoint}" if options.bind else "")
-        server.supervisor.watch()
+        log.info("OpenAI's and Anthropic's APIs are on %s", url)
+
+
+def log_draining(options: LaunchOptions) -> None:
+    log.info("Stopping, once the open requests have ended or in %g s.", options.drain_timeout)
 
 
 def _exit(number: int, frame: FrameType | None) -> NoReturn:
@@ -69,28 +92,21 @@ def _draining_on_hangup() -> Iterator[None]:
             _exit(signal.SIGHUP, None)
 
 
-def _chat_while_watching(server: RunningServer, api_key: str | None) -> None:
-    """Runs the REPL on the main thread, which Ctrl-C needs. If a child dies, a watcher interrupts it with a signal."""
+def _chat_until_failure(server: Server, api_key: str | None) -> None:
+    """Runs the REPL on the main thread, which Ctrl-C needs. If the server fails, a signal interrupts the REPL."""
     from rapidmoe.client import repl  # Its line editor is slow to import, and most launches have no chat.
 
-    failures: list[RapidMoEError] = []
-    chat_ended_fd = os.eventfd(0)
-
-    def watch() -> None:
+    def interrupt_on_failure() -> None:
         try:
-            server.supervisor.watch(wake_fd=chat_ended_fd)
-        except RapidMoEError as error:
-            failures.append(error)
+            server.wait()
+        except RapidMoEError:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
     signal.signal(signal.SIGUSR1, _exit)
-    watcher = threading.Thread(target=watch, daemon=True)
     try:
-        watcher.start()
+        threading.Thread(target=interrupt_on_failure, daemon=True).start()
         repl.chat(server.endpoint, api_key)
     finally:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        os.eventfd_write(chat_ended_fd, 1)
-        watcher.join()
-        if failures:
-            raise failures[0]
+        if server.failure:
+            raise server.failure

@@ -32,16 +32,15 @@ class ConfigurableProgram(Program):
         super().__init__(*args, **options)
         self._options_by_key: dict[str, click.Option] = {}
 
-    def accept_settings_of(self, launcher: click.Command) -> None:
-        """Adds `--config`, and a variable for each flag that this command shares with the launcher.
+    def accept_settings_of(self, *commands: click.Command) -> None:
+        """Adds `--config`, and a variable for each flag that this command shares with the `commands`.
 
-        The file may set any of the launcher's flags, so that one file serves every command.
+        The file may set any of their flags, so that one file serves every command.
         """
-        self._options_by_key = {_key(option): option for option in _settable_options(launcher)}
+        self._options_by_key = options_by_key(*commands)
         for option in _settable_options(self):
             if _key(option) in self._options_by_key:
-                own_variable = f"RAPIDMOE_{_key(option).upper()}"
-                option.envvar = [own_variable, *_variables(option)]
+                option.envvar = _variables(option)
         config = click.Option(
             ["--config"],
             type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -96,6 +95,11 @@ class ConfigurableProgram(Program):
         context.default_map = {str(self._options_by_key[key].name): value for key, value in values.items()}
 
 
+def options_by_key(*commands: click.Command) -> dict[str, click.Option]:
+    """Returns the commands' flags by the names that they have in a config file, and as keywords."""
+    return {_key(option): option for command in commands for option in _settable_options(command)}
+
+
 def keep_stronger(options: dict[str, Any], first: str, second: str) -> None:
     """Of two flags that exclude each other, unsets the one from the weaker source. Both from one source are refused."""
     context = click.get_current_context()
@@ -143,7 +147,9 @@ def _key(option: click.Parameter) -> str:
 
 
 def _variables(option: click.Parameter) -> list[str]:
-    return [option.envvar] if isinstance(option.envvar, str) else list(option.envvar or ())
+    """Returns the variables that set a flag. `--bind` also follows the one by which clients find the server."""
+    own_variable = f"RAPIDMOE_{_key(option).upper()}"
+    return [own_variable, "RAPIDMOE_ENDPOINT"] if option.name == "bind" else [own_variable]
 
 
 def _variable_in_use(option: click.Parameter) -> str:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from rapidmoe.launch.terminal import may_use_terminal
 from rapidmoe.weights.files import replacing
 from rapidmoe.weights.source import hub_folder
 
@@ -70,7 +71,8 @@ class CachedRepo:
         """Downloads one file. It runs on the caller's thread, so that Ctrl-C stops it at once."""
         from huggingface_hub import hf_hub_download
 
-        hf_hub_download(self._repo, name, revision=commit, cache_dir=self.cache_folder)
+        with _progress_bars_only_on_our_terminal():
+            hf_hub_download(self._repo, name, revision=commit, cache_dir=self.cache_folder)
 
     def delete_incomplete_files(self) -> None:
         """Deletes what killed downloads have left. A download that is still running holds its file's lock."""
@@ -157,3 +159,18 @@ def _download_remainder(path: Path, *, url: str, name: str, size_bytes: int) -> 
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def _progress_bars_only_on_our_terminal() -> Iterator[None]:
+    """Switches the hub's progress bars off in another program's terminal, and then restores that program's setting."""
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    if may_use_terminal() or are_progress_bars_disabled():
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()

@@ -109,7 +109,9 @@ def _checkup_process(arguments: list[str], variables: Mapping[str, str]) -> Iter
     """Starts a self-test, and kills it on leaving if it still runs."""
     command = [sys.executable, "-P", "-m", "rapidmoe.gpu_worker.checkup", *arguments]
     environment = {**os.environ, **CHILD_ENVIRONMENT, **variables}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
+    ) as process:
         try:
             yield process
         finally:

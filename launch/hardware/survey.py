@@ -19,7 +19,9 @@ class HostSurvey:
 
     hardware: Hardware  # These are the user's flags, but with `gpus=0` if they left it open and no GPU can be used.
     topology: Topology
-    pinnable_nodes: Sequence[Node]  # A CPU quota limits how many cores are used, but any of these may be chosen.
+    pinnable_nodes: Sequence[
+        Node
+    ]  # A quota or `--cores` limits how many cores are used, but any of these may be chosen.
     usable_cores: int  # These are the real host's, even if a file gives the topology.
 
     def gpus(self) -> list[DeviceInfo]:
@@ -53,11 +55,11 @@ def survey_host(hardware: Hardware) -> HostSurvey:
 def _read_host(hardware: Hardware) -> HostSurvey:
     """Reads the topology file that `hardware` names, or else discovers this host. It does not check the software."""
     if hardware.topology:
-        described = topology.read_topology(hardware.topology)
+        described = hardware.host()
         return HostSurvey(
             hardware=hardware, topology=described, pinnable_nodes=described.nodes, usable_cores=topology.usable_cores()
         )
     allowed_nodes = topology.allowed_nodes()
-    discovered = topology.discover(allowed=allowed_nodes)
+    discovered = hardware.host(allowed_nodes)
     cores = sum(len(node.cpus) for node in discovered.nodes)
     return HostSurvey(hardware=hardware, topology=discovered, pinnable_nodes=allowed_nodes, usable_cores=cores)

@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
 
@@ -66,10 +67,41 @@ def allowed_nodes(root: Path = Path("/")) -> tuple[Node, ...]:
 
 
 def _within_cpu_quota(nodes: Sequence[Node], root: Path) -> tuple[Node, ...]:
-    """Keeps as many cores as the CPU quota allows, evenly by node. More threads would be throttled in mid-layer."""
+    """Keeps as many cores as the CPU quota allows. More threads would be throttled in mid-layer."""
+    return _at_most(nodes, cores=cgroups.quota_cores(root))
+
+
+def within_budget(topology: Topology, *, cores: int | None, memory_bytes: int | None) -> Topology:
+    """Returns the part of a host that `--cores` and `--memory` leave to a launch. None sets no limit."""
+    if cores is not None:
+        topology = structs.replace(topology, nodes=_at_most(topology.nodes, cores=cores))
+    if memory_bytes is not None:
+        topology = structs.replace(topology, free_bytes=min(topology.free_bytes, max(memory_bytes, 1)))
+    return topology
+
+
+@contextmanager
+def confined_to(cpus: Collection[int] | None) -> Iterator[None]:
+    """Keeps the calling thread on these CPUs for a while, or does nothing for None.
+
+    It then discovers no other CPUs, and the threads and processes that it starts stay on these for good.
+    """
+    if cpus is None:
+        yield
+        return
+    previous_cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, previous_cpus)
+
+
+def _at_most(nodes: Sequence[Node], *, cores: float) -> tuple[Node, ...]:
+    """Keeps so many cores, but at least one, evenly by node."""
     rounds = zip_longest(*(node.cpus for node in nodes))
     interleaved = [cpu for one_of_each_node in rounds for cpu in one_of_each_node if cpu is not None]
-    count = math.floor(min(cgroups.quota_cores(root), len(interleaved)))
+    count = math.floor(min(cores, len(interleaved)))
     kept = set(interleaved[: max(count, 1)])
     return tuple(structs.replace(node, cpus=tuple(cpu for cpu in node.cpus if cpu in kept)) for node in nodes)
 

@@ -17,6 +17,7 @@ from rapidmoe.launch.model import cache
 from rapidmoe.launch.model.conversion_job import ConversionJob, run_job
 from rapidmoe.launch.model.sources import NamedSource
 from rapidmoe.launch.reports.progress import showing_progress
+from rapidmoe.launch.terminal import may_use_terminal
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.models.common.registry import RecognizedModel, recognize
 from rapidmoe.models.common.source import SourceModel
@@ -220,6 +221,6 @@ def _ask_if_slow(
         statement += f" That time is for the CPU alone; {gpu} will take over part of the work."
     if isinstance(source.headers, GgufModel):
         statement += " `rapidmoe-launch --recipe exact` serves it as it is, without converting."
-    if not sys.stdin.isatty():
+    if not (may_use_terminal() and sys.stdin.isatty()):
         raise RapidMoEError(f"{statement} Add --yes to agree.")
     click.confirm(f"{statement} Go on?", abort=True, err=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rapidmoe.convert.workspace import ProgressCallback
+from rapidmoe.launch.terminal import may_use_terminal
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ def showing_progress() -> Iterator[ProgressCallback]:
     from rich.console import Console
 
     console = Console(stderr=True)
+    draws_bars = may_use_terminal() and console.is_terminal
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -26,7 +28,7 @@ def showing_progress() -> Iterator[ProgressCallback]:
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=console,
         speed_estimate_period=_SPEED_WINDOW_S,
-        disable=not console.is_terminal,
+        disable=not draws_bars,
     )
     tasks: dict[str, progress.TaskID] = {}
 
@@ -34,7 +36,7 @@ def showing_progress() -> Iterator[ProgressCallback]:
         if stage not in tasks:
             tasks[stage] = bars.add_task(stage, total=total, completed=done)
         bars.update(tasks[stage], completed=done)
-        if not console.is_terminal:
+        if not draws_bars:
             log.info("%s: %d of %d.", stage, done, total)
 
     with bars:

@@ -1,6 +1,5 @@
 """Starts one of the server's processes, and reads what the kernel knows of it."""
 
-import logging
 import os
 import signal
 import socket
@@ -49,13 +48,12 @@ class Child:
         self.health.tick(elapsed_s, is_stopped, memory_activity)
 
 
-def spawn(role: str, name: str, start: Start, fds: Sequence[int | None]) -> Child:
+def spawn(role: str, name: str, start: Start, fds: Sequence[int | None], log_level: str) -> Child:
     """Runs the package `role`, passes it those `fds` that are not None, and sends it `start` over its lifeline.
 
     `name` is what the log and error messages call the process.
     """
     launcher_end, child_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    log_level = logging.getLevelName(logging.getLogger("rapidmoe").getEffectiveLevel())
     with child_end:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"rapidmoe.{role}", name, str(child_end.fileno())],

@@ -13,6 +13,7 @@ from pathlib import Path
 from rapidmoe.process.lifeline import remove_leftovers
 from rapidmoe.protocols.errors import RapidMoEError
 
+_IPC_ENDPOINT = re.compile(r"ipc://(?P<path>[^@].*)")
 _MAX_PORT = 65535
 # A silent peer is probed after 30 s and then every 10 s, and is dropped when 3 probes go unanswered.
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
@@ -30,8 +31,8 @@ class Listener:
 
 def listening(endpoint: str, may_expose: bool) -> AbstractContextManager[Listener]:
     """Listens where `--bind` says. Unless it `may_expose` the server, it refuses an address beyond loopback."""
-    if ipc := re.fullmatch(r"ipc://(?P<path>[^@].*)", endpoint):
-        return _kept_open(lambda: _listen_ipc(Path(ipc["path"]).absolute()), address=endpoint, flag="--bind")
+    if ipc := _IPC_ENDPOINT.fullmatch(endpoint):
+        return _kept_open(partial(_listen_ipc, Path(ipc["path"]).absolute(), "--bind"), address=endpoint, flag="--bind")
     tcp = re.fullmatch(r"tcp://(?P<host>.+):(?P<port>\d{1,5})", endpoint)
     if not tcp or int(tcp["port"]) > _MAX_PORT:
         raise RapidMoEError(f"--bind must be ipc://PATH or tcp://HOST:PORT, not {endpoint!r}.")
@@ -46,6 +47,8 @@ def listening_for_http(address: str | None, may_expose: bool) -> AbstractContext
     """
     if address is None:
         return nullcontext()
+    if ipc := _IPC_ENDPOINT.fullmatch(address):
+        return _kept_open(partial(_listen_ipc, Path(ipc["path"]).absolute(), "--http"), address=address, flag="--http")
     match = re.fullmatch(r"(?:http://)?(?:(?P<host>[^/]*):)?(?P<port>\d{1,5})/?", address)
     if not match or int(match["port"]) > _MAX_PORT:
         raise RapidMoEError(f"--http must be HOST:PORT, such as 127.0.0.1:8000, or a port alone, not {address!r}.")
@@ -72,12 +75,12 @@ def _kept_open(listen: Callable[[], Listener], *, address: str, flag: str) -> It
         listener.socket.close()
 
 
-def _listen_ipc(path: Path) -> Listener:
+def _listen_ipc(path: Path, flag: str) -> Listener:
     """Binds a Unix socket that only this user can connect to. It replaces the socket of a server that has died."""
     if path.is_socket():
-        _remove_stale_socket(path)
+        _remove_stale_socket(path, flag)
     elif path.exists():
-        raise RapidMoEError(f"{path} exists and is not a socket. Choose another --bind.")
+        raise RapidMoEError(f"{path} exists and is not a socket. Choose another {flag}.")
     server = socket.socket(socket.AF_UNIX)
     os.fchmod(server.fileno(), 0o600)  # Linux gives the path this mode when it is bound.
     server.bind(str(path))
@@ -85,7 +88,7 @@ def _listen_ipc(path: Path) -> Listener:
     return Listener(endpoint=f"ipc://{path}", socket=server, leftovers=[str(path)])
 
 
-def _remove_stale_socket(path: Path) -> None:
+def _remove_stale_socket(path: Path, flag: str) -> None:
     """Deletes a socket whose server is gone, and raises if its server still runs."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
@@ -95,7 +98,7 @@ def _remove_stale_socket(path: Path) -> None:
             path.unlink()
             return
     raise RapidMoEError(
-        f"ipc://{path} is already in use. Talk to that server with `rapidmoe chat`, stop it, or choose another --bind."
+        f"ipc://{path} is already in use. Talk to that server with `rapidmoe chat`, stop it, or choose another {flag}."
     )
 
 

@@ -37,8 +37,9 @@ class ServingSettings:
     reuse_prefixes: bool
     prefix_store: PrefixStoreSettings | None
     api_key_digests: list[str]
-    web_access: WebAccess
+    web_access: WebAccess | None
     hang_timeout_s: float
+    log_level: str
     logs_requests: bool
 
 
@@ -79,7 +80,7 @@ def running(
     The GPUs in `eager_devices` run without CUDA graphs. However the context is left, no child remains. Unless a
     process has failed, the prefix store is first given a moment to catch up.
     """
-    supervisor = Supervisor(settings.hang_timeout_s)
+    supervisor = Supervisor(settings.hang_timeout_s, settings.log_level)
     stop_cause = "the server is shutting down"
     needs_flush = False
     host_tier_fd = create_frames(plan.host_tier)
@@ -110,7 +111,7 @@ def running(
             listener_fd=settings.listener.socket.fileno(),
             http_fd=settings.http.socket.fileno() if settings.http else None,
             steps_fds=[end.fileno() for end in coordinator_ends],
-            leftovers=settings.listener.leftovers,
+            leftovers=settings.listener.leftovers + (settings.http.leftovers if settings.http else []),
         )
         supervisor.start_coordinator(start, [start.listener_fd, start.http_fd, host_tier_fd, *start.steps_fds])
         ready = supervisor.await_ready()

@@ -25,7 +25,8 @@ _COORDINATOR_GRACE_S = 2.0
 class Supervisor:
     """Owns a server's processes. It has no thread, so it notices a failure only while `watch` runs."""
 
-    def __init__(self, hang_timeout_s: float) -> None:
+    def __init__(self, hang_timeout_s: float, log_level: str) -> None:
+        self._log_level = log_level
         self._hang_timeout_s = hang_timeout_s
         self._workers: list[Child] = []
         self._coordinator: Child | None = None
@@ -35,12 +36,12 @@ class Supervisor:
 
     def start_worker(self, role: str, name: str, start: Start, fds: Sequence[int | None]) -> int:
         """Starts a worker as `spawn` does, and returns its pid. GPU workers must start in the order of their layers."""
-        worker = spawn(role, name, start, fds)
+        worker = spawn(role, name, start, fds, self._log_level)
         self._workers.append(worker)
         return worker.process.pid
 
     def start_coordinator(self, start: Start, fds: Sequence[int | None]) -> None:
-        self._coordinator = spawn("coordinator", "the coordinator", start, fds)
+        self._coordinator = spawn("coordinator", "the coordinator", start, fds, self._log_level)
 
     def await_ready(self) -> Ready:
         """Waits until every worker has loaded, tells the coordinator so, and returns its answer."""
@@ -51,11 +52,11 @@ class Supervisor:
         self._coordinator.lifeline.send(Ready(allocated_bytes))
         return self.watch()
 
-    def drain(self, timeout_s: float) -> None:
-        """Returns once the open requests have been answered, or the time is up."""
+    def drain(self, timeout_s: float, *, wake_fd: int) -> None:
+        """Returns once the open requests have been answered, the time is up or `wake_fd` is readable."""
         assert self._coordinator
         self._coordinator.lifeline.send(Drain())
-        self.watch(deadline=time.monotonic() + timeout_s)
+        self.watch(wake_fd=wake_fd, deadline=time.monotonic() + timeout_s)
 
     def flush(self, timeout_s: float) -> None:
         """Ends the open requests, and returns once the prefix store has been written or the time is up."""

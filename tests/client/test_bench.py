@@ -35,7 +35,7 @@ def test_it_prints_tables(server):
 
 
 def test_a_gguf_as_it_is_accepts_refine_and_is_reported_with_whole_experts(checkpoint, tmp_path):
-    with Server(ggufs.write_gguf(checkpoint, tmp_path / "m.gguf"), "--recipe", "auto") as server:
+    with Server(ggufs.write_gguf(checkpoint, tmp_path / "m.gguf"), recipe="auto") as server:
         flags = "--lengths", 8, "--batches", 1, "--answer-tokens", 2, "--requests", 0, "--refine", 1, "--json"
         done = run("rapidmoe", "bench", "--connect", server.endpoint, *flags)
     report = json.loads(done.stdout)

@@ -56,7 +56,7 @@ def test_lm_eval_gives_each_choice_the_score_that_transformers_gives_it(models, 
     # The task calls the model's favourite right in the first four questions, and wrong in the last two.
     write_task(tmp_path, expected[:4].argmax(1).tolist() + expected[4:].argmin(1).tolist())
 
-    with Server(write_gguf(checkpoint, tmp_path / "tiny.gguf"), http=True) as server:
+    with Server(write_gguf(checkpoint, tmp_path / "tiny.gguf"), http=0) as server:
         clients = Clients(server.port, tmp_path, guard)
         (example,) = clients.examples("lm-eval", "sh")
         command = shlex.split(example.replace("\\\n", "").replace("arc_easy", "quiz.yaml"))

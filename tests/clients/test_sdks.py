@@ -38,7 +38,7 @@ def port(tmp_path_factory, calibration):
     """The scripted model, with a context so short that an answer which leaves the script soon ends."""
     folder = tmp_path_factory.mktemp("parrot")
     checkpoint = parrot.write_checkpoint(folder / "parrot", more_scripts=[END_OF_STRICT_CALL])
-    with Server(convert_quietly(checkpoint, folder / "bundle", calibration), "--context", 1024, http=True) as server:
+    with Server(convert_quietly(checkpoint, folder / "bundle", calibration), context=1024, http=0) as server:
         yield server.port
 
 

@@ -155,7 +155,7 @@ def test_the_commands_leave_out_add_and_load_it_and_each_stage_comes_closer_to_t
     tokens = Bundle(tmp_path).tokenizer().encode(tokens)[:200]
     expected = source_logits(source, tokens[:-1])
     for flag, everything in (("off", top_k), (1, 1.4 * top_k), ("auto", 1.8 * top_k)):
-        with Server(tmp_path, "--devices", "cpu,cpu", "--second-stage", flag) as server, server.client() as client:
+        with Server(tmp_path, devices="cpu,cpu", second_stage=flag) as server, server.client() as client:
             most = client.status().max_refine
             assert most == np.ceil(everything)
             assert client.score(tokens, refine=most).usage.mean_refined == pytest.approx(everything)

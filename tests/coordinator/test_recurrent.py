@@ -9,7 +9,7 @@ from rapidmoe.client import AsyncClient
 
 from support import tiny
 from support.floats import convert_quietly
-from support.launch import Server
+from support.launch import Launcher, Server
 from support.prefixes import cached_after_eviction
 from support.reasoning_template import TEMPLATE
 
@@ -28,7 +28,7 @@ def recurrent_bundle(tmp_path_factory, calibration):
 @pytest.fixture(scope="module")
 def server(recurrent_bundle):
     """Its KV pool holds one context, so requests preempt each other."""
-    with Server(recurrent_bundle, "--devices", "cpu,cpu", "--context", CONTEXT, "--kv-tokens", CONTEXT) as running:
+    with Server(recurrent_bundle, devices="cpu,cpu", context=CONTEXT, kv_tokens=CONTEXT) as running:
         yield running
 
 
@@ -99,7 +99,7 @@ def test_an_evicted_snapshot_and_its_pages_come_back_from_host_memory(client):
 def test_a_streamed_prompt_resumes_from_its_snapshot(recurrent_bundle):
     flags = "--devices", "cpu", "--stream-prefill", 100, "--context", 1024
     request = {"tokens": tiny.random_tokens(600), "max_tokens": 4, "temperature": 0, "logprobs": 2}
-    with Server(recurrent_bundle, *flags) as server, server.client() as client:
+    with Launcher(recurrent_bundle, *flags) as server, server.client() as client:
         first, repeated = (client.generate(**request) for _ in range(2))
     assert (first.usage.cached_tokens, repeated.usage.cached_tokens) == (0, 599)
     assert first.logprobs == repeated.logprobs
@@ -108,6 +108,6 @@ def test_a_streamed_prompt_resumes_from_its_snapshot(recurrent_bundle):
 @pytest.mark.slow
 def test_measuring_the_break_even_leaves_no_slot_taken_and_no_snapshot(recurrent_bundle):
     flags = "--devices", "cpu", "--stream-prefill", "auto", "--context", 128
-    with Server(recurrent_bundle, *flags) as server, server.client() as client:
+    with Launcher(recurrent_bundle, *flags) as server, server.client() as client:
         status = client.status()
     assert (status.free_state_slots, status.state_snapshots) == (status.state_slots, 0)

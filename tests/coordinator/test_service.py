@@ -82,7 +82,7 @@ def test_neighbours_and_preemption_change_no_token(bundle):
                 client.score(TOKENS[:150]), *(client.generate(**request) for request in requests)
             )
 
-    with Server(bundle, "--devices", "cpu,cpu", "--kv-tokens", 320) as server, server.client() as client:
+    with Server(bundle, devices="cpu,cpu", kv_tokens=320) as server, server.client() as client:
         alone = [client.generate(**request) for request in requests]
         scores, *answers = asyncio.run(together(server.endpoint))
         assert [answer.tokens for answer in answers] == [answer.tokens for answer in alone]
@@ -108,7 +108,7 @@ def test_one_more_turn_reuses_the_conversation_says_how_much_and_changes_no_bit(
 def test_a_gguf_as_it_is_gives_the_same_answer_and_shares_its_prefix_at_any_refine(checkpoint, tmp_path):
     asked = {"tokens": TOKENS[:99], "max_tokens": 5, "seed": 1, "logprobs": 3}
     path = ggufs.write_gguf(checkpoint, tmp_path / "model.gguf")
-    with Server(path, "--recipe", "exact") as server, server.client() as client:
+    with Server(path, recipe="exact") as server, server.client() as client:
         first = client.generate(**asked, refine=0)
         second = client.generate(**asked, refine=1)
     assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 96)
@@ -116,7 +116,7 @@ def test_a_gguf_as_it_is_gives_the_same_answer_and_shares_its_prefix_at_any_refi
 
 
 def test_reuse_can_be_switched_off_for_the_whole_server(parrot_bundle):
-    with Server(parrot_bundle, "--no-prefix-reuse") as server, server.client() as client:
+    with Server(parrot_bundle, no_prefix_reuse=True) as server, server.client() as client:
         assert [client.generate(tokens=[5] * 99, max_tokens=1).usage.cached_tokens for _ in range(2)] == [0, 0]
 
 
@@ -197,7 +197,7 @@ def odd_client(bundle, tmp_path_factory):
     (copy / "profile.json").write_text(json.dumps(profile | {"decode_factor": 1e30}))
     gguf.GGUFReader(copy / "embedding.gguf", "r+").tensors[0].data[7, :2] = 0xFF
     write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config, manifest.stages)
-    with Server(copy, "--refine", 2) as server, server.client() as client:
+    with Server(copy, refine=2) as server, server.client() as client:
         yield client
 
 

@@ -15,7 +15,7 @@ import zmq
 from rapidmoe.coordinator.service import MAX_OPEN_PER_CLIENT
 
 from support import parrot, tiny
-from support.launch import Server, wait_until
+from support.launch import Launcher, wait_until
 from support.wire import Wire
 
 EXAMPLE = Path(__file__).parents[2] / "examples/zeromq_client.py"
@@ -233,7 +233,7 @@ def test_a_reader_that_stalls_for_20000_tokens_gets_all_its_text_and_every_done(
 
 
 def test_a_key_guards_both_transports_and_the_example_client_works_with_it_over_tcp(parrot_bundle):
-    with Server(
+    with Launcher(
         parrot_bundle, "--api-key", "sésame", "--api-key", "other key", bind="tcp://127.0.0.1:0", http=True
     ) as server:
         wire = Wire(server.endpoint)

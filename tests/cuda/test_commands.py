@@ -18,7 +18,7 @@ from support import tiny
 from support.cuda import CHILD_ENVIRONMENT, REAL, only_simulated
 from support.floats import convert_quietly, kl
 from support.hub import serving
-from support.launch import Server, logits, nvml_stand_in, refused, run
+from support.launch import Launcher, logits, nvml_stand_in, refused, run
 from support.synthetic import config_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(900)]
@@ -42,10 +42,10 @@ def test_a_launch_on_gpus_answers_as_one_on_the_cpu_and_names_a_dead_cpu_worker(
         "ignore_eos": True,
         "refine": 4,
     }  # It reads everything.
-    with Server(bundle, "--gpus", 0) as server, server.client() as client:
+    with Launcher(bundle, "--gpus", 0) as server, server.client() as client:
         expected, answer = logits(client, tokens, refine=4), client.generate(**request)
     devices, environment = "cuda:0,cuda:0" if REAL else "cuda:0,cuda:1", with_gpus(tmp_path, "1,2")
-    with Server(bundle, "--devices", devices, "--context", 16, env=environment) as server, server.client() as client:
+    with Launcher(bundle, "--devices", devices, "--context", 16, env=environment) as server, server.client() as client:
         assert "eagerly" not in server.log
         assert kl(expected, logits(client, tokens, refine=4)) < 0.003
         assert client.generate(**request) == answer
@@ -70,7 +70,7 @@ def test_convert_uses_a_gpu_unless_told_not_to(tmp_path, calibration, gpus):
 def test_a_launch_tests_its_gpu_converts_on_it_lets_go_of_it_and_serves_though_graphs_fail(tmp_path):
     source = tiny.write_checkpoint(tmp_path / "source", num_hidden_layers=1, **SMALL)
     no_graphs = {"RAPIDMOE_EAGER": "1"} if REAL else {"SIMULATED_FAULTS": "capture"}
-    with Server(source, "--gpus", 1, "--context", 8, env=with_gpus(tmp_path, "2") | no_graphs) as server:
+    with Launcher(source, "--gpus", 1, "--context", 8, env=with_gpus(tmp_path, "2") | no_graphs) as server:
         assert re.search("(?s)Testing cuda:0.*eagerly.*Converting on cuda:0", server.log)
         assert server.log.count("Testing cuda:0") == 1
         assert not [mapping for mapping in server.process.memory_maps() if "libtorch" in mapping.path]

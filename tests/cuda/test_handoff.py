@@ -67,7 +67,7 @@ class TwoLayers:
 @pytest.fixture
 def office(bundle, gpu):
     """A CPU worker, and a way to open a device on its mailbox."""
-    opened, supervisor = Bundle(bundle), Supervisor(hang_timeout_s=60)
+    opened, supervisor = Bundle(bundle), Supervisor(hang_timeout_s=60, log_level="info")
     hardware = Hardware(devices=["cpu"], threads=1, numa="off")
     plan = launchable_plan(opened.name, opened.spec, hardware, hardware.host())
     shape, doorbell, (peer, held) = opened.config.planned_mailbox(plan), [create_doorbell()], os.pipe()

@@ -20,7 +20,7 @@ from rapidmoe.weights.kinds import Kind
 
 from support import ggufs, published, tiny
 from support.floats import convert_quietly, kl
-from support.launch import Server, logits, refused
+from support.launch import Launcher, logits, refused
 
 GIB = 2**30
 HOME = next(node for node in discover().nodes if node.cpus)
@@ -43,7 +43,7 @@ def topology_file(folder, devices=(), nodes=2, free_bytes=64 * GIB):
 def test_two_devices_with_a_quarter_cached_spread_and_streaming_answer_as_resident_ones_do(bundle, client, tmp_path):
     flags = "--expert-cache", 0.25, "--numa", "spread", "--stream-prefill", 600, "--eviction", "lru"
     short, long = tiny.random_tokens(500), tiny.random_tokens(1300)
-    with Server(bundle, "--topology", topology_file(tmp_path), *flags) as server, server.client() as small:
+    with Launcher(bundle, "--topology", topology_file(tmp_path), *flags) as server, server.client() as small:
         rough = kl(logits(client, short), logits(client, short, refine=0))
         assert kl(logits(client, short), logits(small, short)) < rough / 20
         assert kl(logits(client, long, refine=tiny.MAX_REFINE), logits(small, long)) < rough / 20
@@ -107,7 +107,7 @@ def test_a_small_model_with_the_same_layers_and_shares_of_bases_launches_and_gen
     scaled = make_report(str(bundle), "auto", None, Hardware(topology=str(flags[1]), context=64))
     assert [gpu.layers for gpu in scaled.gpus] == [gpu.layers for gpu in real.gpus]
     assert scaled.cached_share == pytest.approx(real.cached_share, abs=0.01)
-    with Server(bundle, *flags) as server, server.client() as client:
+    with Launcher(bundle, *flags) as server, server.client() as client:
         reply = client.generate(tokens=[5, 6, 7], **GREEDY)
     assert len(reply.tokens) == 12
     assert 0.8 * real.cached_share < reply.usage.expert_hit_rate < 1
@@ -141,7 +141,7 @@ def test_loading_with_no_room_for_a_second_copy_releases_the_files_pages_as_it_g
     topology = topology_file(tmp_path, nodes=1, free_bytes=needed + size // 5)
     large_gguf.read_bytes()
     arguments = "--recipe", "exact", "--devices", "cpu", "--expert-cache", 0, "--context", 64, "--topology", topology
-    with Server(large_gguf, *arguments) as server, server.client() as client:
+    with Launcher(large_gguf, *arguments) as server, server.client() as client:
         worker, reply = client.status().workers[-1], client.generate(tokens=[5, 6], **GREEDY)
         assert memory_of(worker.pid, "VmHWM") - memory_of(worker.pid, "VmRSS") < size / 5
         assert memory_of(worker.pid, "VmRSS") < 1.2 * size + 70e6  # an idle Python with numpy
@@ -175,7 +175,7 @@ def test_where_binding_and_pinning_are_refused_each_is_one_warning_and_nothing_l
     )
     flags = "--devices", "cpu", "--numa", "local", "--stream-prefill", "auto", "--context", 128
     with (
-        Server(bundle, *flags, env={"LD_PRELOAD": str(tmp_path / "refusing.so")}) as server,
+        Launcher(bundle, *flags, env={"LD_PRELOAD": str(tmp_path / "refusing.so")}) as server,
         server.client() as confined,
     ):
         request = {"tokens": [5, 6, 7]} | GREEDY

@@ -29,7 +29,7 @@ from rapidmoe.store.bundle import Bundle
 from rapidmoe.weights import gguf_model
 
 from support import ggufs, tiny
-from support.launch import Server, alive, wait_until
+from support.launch import Launcher, alive, wait_until
 
 SMALL = {"num_hidden_layers": 1, "intermediate_size": 32, "num_local_experts": 3, "num_experts_per_tok": 2}
 
@@ -167,7 +167,7 @@ def converter_of(server):
 
 
 def test_a_conversion_that_is_killed_is_named(gguf, tmp_path):
-    with Server(gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}) as server:
+    with Launcher(gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}) as server:
         converter_of(server).kill()
         assert server.process.wait(30) == 1
         assert "The conversion was killed by SIGKILL" in server.log
@@ -175,7 +175,7 @@ def test_a_conversion_that_is_killed_is_named(gguf, tmp_path):
 
 @pytest.mark.parametrize("end", [psutil.Process.terminate, psutil.Process.kill])
 def test_a_conversion_ends_with_its_launcher(gguf, tmp_path, end):
-    with Server(gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}) as server:
+    with Launcher(gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}) as server:
         converter = converter_of(server)
         wait_until(lambda: converter.num_threads() > 1)
         end(server.process)
@@ -185,7 +185,9 @@ def test_a_conversion_ends_with_its_launcher(gguf, tmp_path, end):
 
 
 def test_ctrl_z_pauses_a_conversion_and_ctrl_c_ends_it_quietly(gguf, tmp_path):
-    with Server(gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}, own_group=True) as server:
+    with Launcher(
+        gguf, "--recipe", "neuron", wait=False, env={"RAPIDMOE_HOME": str(tmp_path)}, own_group=True
+    ) as server:
         converter = converter_of(server)
         wait_until(lambda: converter.num_threads() > 1)  # It has its job, so the launcher has finished starting it.
         os.killpg(server.process.pid, signal.SIGTSTP)

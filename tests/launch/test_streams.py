@@ -8,7 +8,7 @@ from rapidmoe.store.bundle import Bundle
 
 from support import tiny
 from support.floats import convert_quietly, kl
-from support.launch import BIN, Server, logits, run
+from support.launch import BIN, Launcher, logits, run
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ def test_streamed_prefill_over_two_workers_equals_ordinary_prefill(converted):
     tokens = tiny.random_tokens(600)  # A streamed chunk of this length runs in two pieces.
     everything = Bundle(converted).spec.full_refine
     flags = "--devices", "cpu,cpu", "--expert-cache", 0.5, "--stream-prefill", 550
-    with Server(converted, *flags) as server, server.client() as client:
+    with Launcher(converted, *flags) as server, server.client() as client:
         assert client.score(tokens).usage.mean_refined == pytest.approx(everything)
         streamed = logits(client, tokens)
         # A request that says how much to refine is not streamed.

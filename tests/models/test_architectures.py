@@ -157,7 +157,7 @@ def test_fp8_with_partial_blocks_and_scales_in_other_shards_matches_torchs_own(t
 def test_it_converts_launches_and_generates(models, calibration, tmp_path, name, recipe):
     top_k, expected = tiny.MODELS[name]["num_experts_per_tok"], transformers_logits(models[name], TOKENS[:-1])
     convert_quietly(models[name], tmp_path, calibration, recipe, narrow_matrices=False)
-    with Server(tmp_path, "--devices", "cpu,cpu") as server, server.client() as client:
+    with Server(tmp_path, devices="cpu,cpu") as server, server.client() as client:
         most = client.status().max_refine
         refined, rough = (typical_kl(expected, logits(client, TOKENS, refine=refine)) for refine in (most, 0))
         reply = client.generate(tokens=TOKENS[:40], max_tokens=40, temperature=0, ignore_eos=True)

@@ -236,7 +236,7 @@ def test_a_reused_prefix_gives_the_same_tokens_as_a_fresh_prompt(models, calibra
     options = {"max_tokens": 20, "seed": 1, "ignore_eos": True, "logprobs": 2}
     prompt = tiny.random_tokens(59, seed=5)
     bundle = convert_quietly(models[NAME], tmp_path, calibration)
-    with Server(bundle, "--devices", "cpu,cpu", "--context", 256) as server, server.client() as client:
+    with Server(bundle, devices="cpu,cpu", context=256) as server, server.client() as client:
         longer = prompt + client.generate(tokens=prompt, **options).tokens + [7, 8]
         for tokens, cached_tokens in ((longer, 78), (prompt[:-1] + tiny.random_tokens(30, seed=6), 58)):
             warm, cold = (client.generate(tokens=tokens, reuse=reuse, **options) for reuse in (True, False))

@@ -248,7 +248,7 @@ def test_a_prompt_that_reuses_a_prefix_gives_what_it_gives_afresh(models, calibr
     prompt = tiny.random_tokens(150)
     options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 1, "refine": 5}
     bundle = convert_quietly(models["qwen3_8"], tmp_path, calibration)
-    with Server(bundle, "--devices", "cpu,cpu") as server, server.client() as client:
+    with Server(bundle, devices="cpu,cpu") as server, server.client() as client:
         first = client.generate(tokens=prompt, **options)
         follow_up = prompt + first.tokens + TOKENS[:2]
         reused = client.generate(tokens=follow_up, **options)

@@ -50,7 +50,7 @@ def test_a_worker_for_each_layer_gives_the_logits_of_one(models, tmp_path, name)
     path = recorded_ggufs.write_gguf(name, models[name], tmp_path / "m.gguf")
     model = open_store(path)
     expected = Stepper(cpu_device(model, 80), model, 80).logits(TOKENS, [80])
-    with Server(path, "--devices", ",".join(["cpu"] * model.config.num_layers)) as server, server.client() as client:
+    with Server(path, devices=",".join(["cpu"] * model.config.num_layers)) as server, server.client() as client:
         np.testing.assert_array_equal(logits(client, TOKENS), expected[:-1])
 
 

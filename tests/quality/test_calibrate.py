@@ -54,7 +54,7 @@ def swept_logits(bundle, policy):
 
 def test_the_next_launch_refines_what_was_asked_in_both_phases(calibrated):
     tokens = Bundle(calibrated).tokenizer().encode(tiny.noise(400, seed=3))
-    with Server(calibrated, "--gpus", 0) as server, server.client() as client:
+    with Server(calibrated, gpus=0) as server, server.client() as client:
         assert client.status().refine == 1.2
         for phase in ("prefill", "decode"):
             assert client.score(tokens, phase=phase).usage.mean_refined == pytest.approx(1.2, rel=0.05)
@@ -106,7 +106,7 @@ def test_a_tight_tpot_makes_decode_refine_less_and_the_server_obeys(either, cali
     best, *_ = calibrate(opened, Goal(ttft_s=ttft_s, tpot_s=tpot_s), "token", calibration, quiet)
     assert best.times == pytest.approx((ttft_s, tpot_s), rel=0.04)
     assert best.profile.decode_factor > 1
-    with Server(either, "--devices", "cpu") as server, server.client() as client:
+    with Server(either, devices="cpu") as server, server.client() as client:
         for phase, refined in (("prefill", 1.5), ("decode", 1.3)):
             assert client.score(TOKENS, phase=phase).usage.mean_refined == pytest.approx(refined, rel=0.08)
             expected = swept_logits(
@@ -131,7 +131,7 @@ def test_the_averaged_rule_is_served_as_it_is_evaluated(either, calibration):
     passing = Sweep(first_stage_only, [TOKENS[:-1]], 0.5, [policy]).run(quiet).refined[0]
     assert (passing == passing[:, :1]).all()
     assert refined.mean() == pytest.approx(1.5, rel=0.15)
-    with Server(either, "--devices", "cpu,cpu") as server, server.client() as client:
+    with Server(either, devices="cpu,cpu") as server, server.client() as client:
         np.testing.assert_array_equal(logits(client, TOKENS), swept_logits(opened, policy))
         assert len(client.generate(tokens=TOKENS, max_tokens=5, ignore_eos=True).tokens) == 5
 
@@ -230,7 +230,7 @@ def test_dense_layers_are_run_and_timed_but_get_no_thresholds(models, calibratio
     )
     calibrate(opened, Goal(refine=2), "token", calibration, quiet)
     assert len(opened.calibration().layer_kl) == len(opened.profile().layer_factors) == 2
-    with Server(tmp_path, "--devices", "cpu,cpu,cpu") as server, server.client() as client:
+    with Server(tmp_path, devices="cpu,cpu,cpu") as server, server.client() as client:
         np.testing.assert_array_equal(
             logits(client, TOKENS), swept_logits(opened, in_phase(server_policy(opened.arbiter(), 2), "prefill"))
         )

@@ -59,7 +59,7 @@ def test_it_reports_what_a_server_gives_against_transformers(request, checkpoint
     assert evaluation["source_perplexity"] == pytest.approx(
         float(torch.nn.functional.cross_entropy(source, targets).exp()), rel=1e-4
     )
-    with Server(folder, "--devices", "cpu,cpu") as server, server.client() as client:
+    with Server(folder, devices="cpu,cpu") as server, server.client() as client:
         for refine in (0, 1, 3):
             served = np.concatenate([logits(client, window, refine=refine) for window in windows])
             scores = [client.score(window, refine=refine) for window in windows]

@@ -12,7 +12,7 @@ from rapidmoe.store.bundle import Bundle
 
 from support import tiny
 from support.floats import convert_quietly
-from support.launch import Server, run
+from support.launch import Launcher, run
 
 NARROW_LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 64, "v_head_dim": 32}
 NARROW_DEEPSEEK = NARROW_LATENT | {"intermediate_size": 64, "moe_intermediate_size": 64, "num_experts_per_tok": 3}
@@ -47,7 +47,7 @@ def record_scores(bundle):
     opened = Bundle(bundle)
     tokens = opened.tokenizer().encode(TEXT)
     runs = []
-    with Server(bundle, "--devices", "cpu") as server, server.client() as client:
+    with Launcher(bundle, "--devices", "cpu") as server, server.client() as client:
         for refine, phase in ((None, "prefill"), (None, "decode"), (0, "prefill"), (opened.spec.max_refine, "prefill")):
             scores = client.score(tokens, refine=refine, phase=phase)
             logprobs = [round(logprob, 4) for logprob in scores.logprobs]

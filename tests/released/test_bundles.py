@@ -29,7 +29,7 @@ def test_both_recipes_and_a_calibration_are_among_the_records():
 def test_a_released_bundle_tokenizes_and_scores_at_least_as_well_as_it_did(record, tmp_path):
     expected = json.loads(record.read_text())
     bundle = shutil.copytree(record.with_suffix(""), tmp_path / "bundle")
-    with Server(bundle, "--devices", "cpu") as server, server.client() as client:
+    with Server(bundle, devices="cpu") as server, server.client() as client:
         assert client.tokenize(prompt=expected["text"]) == expected["tokens"]
         assert client.tokenize(messages=expected["messages"]) == expected["prompt"]
         unrefined, fully_refined = (run for run in expected["runs"] if run["refine"] is not None)

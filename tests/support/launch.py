@@ -1,4 +1,4 @@
-"""Runs the real commands."""
+"""Runs real servers and the real commands."""
 
 import http.client
 import json
@@ -10,10 +10,12 @@ import tempfile
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
 
+from rapidmoe import launch
 from rapidmoe.client import Client
 
 BIN = Path(sys.executable).parent
@@ -62,10 +64,43 @@ def logits(client, tokens, **options):
     return np.frombuffer(scores.logits, np.float32).reshape(len(tokens) - 1, -1)
 
 
-class Server:
-    """`rapidmoe-launch`, with a temporary folder of its own so that anything it leaves there is seen.
+class HttpCalls:
+    """Sends raw requests to `self.port`."""
 
-    It drafts only if asked to, since the number of drafts in an answer's usage depends on how long steps take.
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def send(self, path, body=None, headers=None, from_host="127.0.0.1"):
+        """Over HTTP. Returns the connection, with the reply unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=90, source_address=(from_host, 0))
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def ask(self, path, body=None, headers=None, **options):
+        with closing(self.send(path, body, headers, **options)) as connection:
+            reply = connection.getresponse()
+            return reply.status, json.load(reply) if "json" in reply.getheader(
+                "content-type"
+            ) else reply.read().decode()
+
+
+class Server(launch.Server, HttpCalls):
+    """Drafts only if asked to, since the number of drafts in an answer's usage depends on how long steps take."""
+
+    def __init__(self, model, **flags):
+        super().__init__(model, **{"draft": "off"} | flags)
+
+    @property
+    def port(self):
+        return urlsplit(self.http_url).port
+
+
+class Launcher(HttpCalls):
+    """`rapidmoe-launch` as a process, for tests of its log, its variables, its signals and its exit.
+
+    It has a temporary folder of its own, so that anything it leaves there is seen. It drafts as `Server` does.
     """
 
     def __init__(self, model, *args, bind=None, http=False, wait=True, env=None, own_group=False):
@@ -75,7 +110,6 @@ class Server:
         self._log = Path(self._scratch.name) / "log"
         self.endpoint = bind or f"ipc://{self.folder}/server"
         self.port = free_port() if http else None
-        self.url = f"http://127.0.0.1:{self.port}"
         args += ("--http", self.port) if http else ()
         args += () if "--draft" in args else ("--draft", "off")
         with self._log.open("w") as log:
@@ -100,20 +134,6 @@ class Server:
 
     def client(self, **options):
         return Client(self.endpoint, **options)
-
-    def send(self, path, body=None, headers=None, from_host="127.0.0.1"):
-        """Over HTTP. Returns the connection, with the reply unread."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=90, source_address=(from_host, 0))
-        data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
-        return connection
-
-    def ask(self, path, body=None, headers=None, **options):
-        with closing(self.send(path, body, headers, **options)) as connection:
-            reply = connection.getresponse()
-            return reply.status, json.load(reply) if "json" in reply.getheader(
-                "content-type"
-            ) else reply.read().decode()
 
     def __enter__(self):
         return self

@@ -90,7 +90,7 @@ def test_a_server_answers_both_apis_in_the_harmony_format(tmp_path, calibration)
     checkpoint = parrot.write_scripted(tmp_path / "parrot", TEMPLATE, SCRIPTS, SPECIAL_TOKENS)
     question = {"model": "any", "max_tokens": 99, "messages": [{"role": "user", "content": "Hello"}]}
     parameters = {"type": "object", "additionalProperties": False}
-    with Server(convert_quietly(checkpoint, tmp_path / "bundle", calibration), http=True) as server:
+    with Server(convert_quietly(checkpoint, tmp_path / "bundle", calibration), http=0) as server:
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
             (choice,) = client.chat.completions.create(**question).choices
             assert (choice.message.reasoning_content, choice.message.content) == ("Hm.", "Hi")

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from support import tiny
 from support.floats import convert_quietly
-from support.launch import Server
+from support.launch import Launcher, Server
 from support.mtp import write_with_head
 
 CYCLE = list(range(270, 282))
@@ -39,7 +39,7 @@ def mostly_cycling(tensors):
 
 def answers(bundle, draft, at_once=False, devices="cpu,cpu"):
     """By name, each answer with only the part of its usage that drafts must leave alone; and the drafts' totals."""
-    with Server(bundle, "--devices", devices, "--draft", draft, "--kv-tokens", 4096) as server:
+    with Server(bundle, devices=devices, draft=draft, kv_tokens=4096) as server:
 
         def ask(options):
             with server.client() as client:
@@ -85,6 +85,6 @@ def test_answers_are_the_same_from_a_lone_worker_which_runs_ahead(undrafted, dra
 
 
 def test_asking_for_an_mtp_head_that_the_model_lacks_is_refused(bundle):
-    with Server(bundle, "--draft", "mtp", wait=False) as server:
+    with Launcher(bundle, "--draft", "mtp", wait=False) as server:
         assert server.process.wait(60) != 0
         assert "this model has none" in server.log

@@ -43,9 +43,7 @@ def writer(tmp_path_factory, calibration):
     folder = tmp_path_factory.mktemp("writer")
     checkpoint = parrot.write_scripted(folder / "parrot", TEMPLATE, SCRIPTS, ["<|write|>", "<|slip|>"])
     # A lone worker would run ahead, and the tokens of each burst would share a fragment.
-    with Server(
-        convert_quietly(checkpoint, folder / "bundle", calibration), "--devices", "cpu,cpu", http=True
-    ) as server:
+    with Server(convert_quietly(checkpoint, folder / "bundle", calibration), devices="cpu,cpu", http=0) as server:
         yield server
 
 

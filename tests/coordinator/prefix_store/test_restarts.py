@@ -11,7 +11,7 @@ from rapidmoe.coordinator.prefix_store.folder import SUBFOLDER
 from support import tiny
 from support.floats import convert_quietly
 from support.ggufs import write_gguf
-from support.launch import Server, refused, wait_until
+from support.launch import Launcher, refused, wait_until
 from support.prefixes import cached_after_eviction, cached_tokens
 
 PROMPT = tiny.random_tokens(139, seed=21)
@@ -24,7 +24,7 @@ HANGING = {"PYTHONPATH": str(Path(__file__).parents[2] / "support/hanging")}
 @contextmanager
 def serving(model, store, *flags, env=None):
     pool = "--context", 256, "--kv-tokens", 256, "--prefix-store", store
-    with Server(model, *pool, *flags, env=env) as server, server.client() as client:
+    with Launcher(model, *pool, *flags, env=env) as server, server.client() as client:
         yield server, client
 
 
@@ -113,12 +113,12 @@ def test_every_kind_of_state_resumes_after_eviction_and_after_a_restart(models, 
 def test_a_stop_flushes_and_a_prefix_longer_than_host_memory_resumes_only_under_its_key(bundle, tmp_path):
     flags = "--gpus", 0, "--prefix-memory", "off", "--prefix-store", tmp_path, "--api-key", "one", "--api-key", "two"
     tokens = tiny.random_tokens(1500, seed=23)
-    with Server(bundle, *flags) as server, server.client(api_key="one") as client:
+    with Launcher(bundle, *flags) as server, server.client(api_key="one") as client:
         client.generate(tokens=tokens, max_tokens=1)
         server.process.send_signal(signal.SIGINT)
         server.process.wait()
         assert "could not be written" not in server.log
-    with Server(bundle, *flags) as server:
+    with Launcher(bundle, *flags) as server:
         for key, expected in (("two", 0), ("one", 1472)):
             with server.client(api_key=key) as client:
                 assert cached_tokens(client, tokens) == expected

@@ -7,7 +7,7 @@ import pytest
 from rapidmoe.launch.hardware.topology import read_topology
 
 from support import parrot, tiny
-from support.launch import BIN, Server, refused, run, wait_until
+from support.launch import BIN, Launcher, refused, run, wait_until
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_topology_may_be_utf_16(tmp_path, monkeypatch):
 
 def test_variables_and_flags_from_a_windows_file_work(parrot_bundle):
     variables = {"RAPIDMOE_API_KEY": "secret\r", "RAPIDMOE_ISA": "portable\r"}
-    with Server(f"{parrot_bundle}\r", "--recipe", "neuron\r", http=True, env=variables) as server:
+    with Launcher(f"{parrot_bundle}\r", "--recipe", "neuron\r", http=True, env=variables) as server:
         assert server.ask("/v1/models", headers={"Authorization": "Bearer secret"})[0] == 200
         assert server.ask("/v1/models")[0] == 401
         with server.client(api_key="secret\r\n") as client:

@@ -14,7 +14,7 @@ from rapidmoe.launch.cli import launch, rapidmoe
 from support import published, tiny
 from support.floats import kl, transformers_logits
 from support.ggufs import write_gguf
-from support.launch import Server, logits
+from support.launch import Launcher, logits
 
 
 @pytest.fixture(autouse=True)
@@ -234,7 +234,7 @@ def test_a_launch_follows_the_file_in_every_process(tmp_path):
     Path("t.jinja").write_text("{# <tool_call> #}{{ tools | length if tools }}:{{ messages[0].content }}\r\n", "utf-16")
     cpu = max(os.sched_getaffinity(0))
     write_config(f'yarn = 4\nchat_template = "t.jinja"\ntemperature = 0\nlog_level = "debug"\ncpus = {cpu}')
-    with Server(tmp_path / "m.gguf", "--devices", "cpu") as server, server.client() as client:
+    with Launcher(tmp_path / "m.gguf", "--devices", "cpu") as server, server.client() as client:
         assert client.status().context == 192
         tokens = tiny.random_tokens(80)
         found = torch.tensor(logits(client, tokens))

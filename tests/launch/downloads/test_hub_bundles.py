@@ -23,7 +23,7 @@ from rapidmoe.store.bundle import Bundle
 
 from support import tiny
 from support.forgery import RELEASED, forge
-from support.launch import Server, logits, refused, run
+from support.launch import Launcher, logits, refused, run
 
 CALIBRATED = RELEASED / "granite-neuron-calibrated"
 BUNDLE_FILES = {path.name for path in CALIBRATED.iterdir()}
@@ -58,7 +58,7 @@ def test_an_uploaded_bundle_is_planned_from_its_manifest_and_answers_as_the_orig
     assert list(hub.sent) == ["manifest.json"]
 
     tokens = tiny.random_tokens(24)
-    with Server("a/b", env=hub.env) as launched, launched.client() as remote, server.client() as local:
+    with Launcher("a/b", env=hub.env) as launched, launched.client() as remote, server.client() as local:
         np.testing.assert_array_equal(logits(remote, tokens), logits(local, tokens))
         assert remote.status().model == "a/b"
     assert hub.sent == {path.name: path.stat().st_size for path in bundle.iterdir()}
@@ -84,7 +84,7 @@ def test_an_uploaded_released_bundle_scores_as_it_did_and_restarts_without_a_req
     assert run("rapidmoe-launch", "--model", "a/b", "--chat", input="", env=hub.env).returncode == 0
     hub.requests = []
     expected = json.loads(CALIBRATED.with_suffix(".json").read_text())
-    with Server("a/b", env=hub.env) as launched, launched.client() as remote:
+    with Launcher("a/b", env=hub.env) as launched, launched.client() as remote:
         for each in (each for each in expected["runs"] if each["refine"] is not None):  # These refine none, and all.
             scores = remote.score(expected["tokens"], refine=each["refine"], phase=each["phase"])
             assert np.abs(np.subtract(scores.logprobs, each["logprobs"])).mean() < 0.03

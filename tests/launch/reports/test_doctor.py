@@ -8,7 +8,7 @@ import torch
 from rapidmoe.launch.reports.doctor import NodeCheckup, advise
 from rapidmoe.protocols.checkup import GpuCheckup
 
-from support.launch import Server, nvml_stand_in, refused, run
+from support.launch import Launcher, nvml_stand_in, refused, run
 
 without_cuda = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="this torch has CUDA")
 
@@ -31,7 +31,7 @@ def test_gpus_that_this_torch_cannot_use_are_a_fault_and_a_launch_avoids_or_refu
     assert done.returncode == 1
     assert all(text in done.stdout for text in ("driver 580.1", "cuda:0, cuda:1", "Fault: ", "built without CUDA"))
     assert "built without CUDA" in refused("rapidmoe-launch", "--model", bundle, "--gpus", 2, env=environment)
-    with Server(bundle, env=environment) as server:
+    with Launcher(bundle, env=environment) as server:
         assert "Running on the CPU: this torch was built without CUDA" in server.log
 
 

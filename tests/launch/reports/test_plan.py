@@ -19,7 +19,7 @@ from rapidmoe.store.layout import bundle_tensors
 
 from support import published, tiny
 from support.floats import convert_quietly
-from support.launch import Server, refused, run
+from support.launch import Launcher, refused, run
 from support.mtp import write_with_head
 
 GIB = 2**30
@@ -218,7 +218,9 @@ def test_a_launch_allocates_what_the_plan_of_its_source_said(calibration, tmp_pa
     source = write_with_head(tmp_path / "source", name)
     plan = planned("--model", source, "--recipe", recipe, *flags)
     with (
-        Server(convert_quietly(source, tmp_path / "bundle", calibration, recipe), *flags, "--draft", "auto") as server,
+        Launcher(
+            convert_quietly(source, tmp_path / "bundle", calibration, recipe), *flags, "--draft", "auto"
+        ) as server,
         server.client() as client,
     ):
         status = client.status()

@@ -14,7 +14,7 @@ import pytest
 
 from rapidmoe.client import Client, RequestError
 
-from support.launch import BIN, Server, alive, refused, wait_until
+from support.launch import BIN, Launcher, alive, refused, wait_until
 
 ENDLESS = {"tokens": [5], "ignore_eos": True}
 SOON_S = 40  # room for a machine that stalls, and less than any timeout that could pass for the right cause
@@ -73,7 +73,7 @@ def test_a_death_or_hang_ends_every_request_names_its_cause_and_leaves_nothing(
     shared_before = set(Path("/dev/shm").iterdir())
     flags = "--devices", "cpu,cpu", "--drain-timeout", 0.2, "--hang-timeout", 5 if number == signal.SIGUSR2 else 60
     with (
-        Server(parrot_bundle, *flags, "--kv-tokens", "32k", http=True, env=HANGING) as server,
+        Launcher(parrot_bundle, *flags, "--kv-tokens", "32k", http=True, env=HANGING) as server,
         server.client() as first,
         server.client() as second,
     ):
@@ -119,7 +119,7 @@ def test_a_death_or_hang_ends_every_request_names_its_cause_and_leaves_nothing(
 def test_a_death_or_stop_while_loading_leaves_nothing_either(bundle, victim, number):
     shared_before = set(Path("/dev/shm").iterdir())
     with (
-        Server(bundle, "--devices", "cpu,cpu", http=True, wait=False, env=NEVER_READY) as server,
+        Launcher(bundle, "--devices", "cpu,cpu", http=True, wait=False, env=NEVER_READY) as server,
         server.client(connect_timeout_s=60) as client,
     ):
         member(server, "the coordinator")
@@ -142,7 +142,7 @@ def test_a_death_or_stop_while_loading_leaves_nothing_either(bundle, victim, num
 
 @pytest.mark.slow
 def test_a_worker_that_hangs_while_idle_is_named_as_soon_as_it_is_needed(parrot_bundle):
-    with Server(parrot_bundle, "--devices", "cpu,cpu", "--hang-timeout", 3, env=HANGING) as server:
+    with Launcher(parrot_bundle, "--devices", "cpu,cpu", "--hang-timeout", 3, env=HANGING) as server:
         member(server, "Model worker 1").send_signal(signal.SIGUSR2)
         with server.client() as client, pytest.raises(RequestError, match="Model worker 1" + STALLED):
             client.generate(**ENDLESS)
@@ -150,14 +150,14 @@ def test_a_worker_that_hangs_while_idle_is_named_as_soon_as_it_is_needed(parrot_
 
 @pytest.mark.slow
 def test_a_load_that_hangs_is_given_up_and_named(parrot_bundle):
-    with Server(parrot_bundle, "--hang-timeout", 3, wait=False, env=NEVER_READY) as server:
+    with Launcher(parrot_bundle, "--hang-timeout", 3, wait=False, env=NEVER_READY) as server:
         assert server.process.wait(90) == 1
         assert re.search(f"Error: Model worker 0{STALLED} while loading", server.log)
 
 
 @pytest.mark.slow
 def test_a_stopped_launcher_fails_the_health_check_but_no_request_and_then_goes_on(parrot_bundle):
-    with Server(parrot_bundle, "--hang-timeout", 4, http=True) as server, server.client() as client:
+    with Launcher(parrot_bundle, "--hang-timeout", 4, http=True) as server, server.client() as client:
         next(deltas := iter(stream := client.stream(**ENDLESS)))
         server.process.suspend()
         wait_until(lambda: "the launcher is stopped" in trouble(server), SOON_S)
@@ -170,7 +170,7 @@ def test_a_stopped_launcher_fails_the_health_check_but_no_request_and_then_goes_
 
 
 def test_sigterm_lets_open_requests_end_and_refuses_new_ones(parrot_bundle):
-    with Server(parrot_bundle, "--drain-timeout", 100, http=True) as server, server.client() as client:
+    with Launcher(parrot_bundle, "--drain-timeout", 100, http=True) as server, server.client() as client:
         next(deltas := iter(stream := client.stream(**ENDLESS)))
         body = {"prompt": [5], "ignore_eos": True, "max_tokens": 2000}
         over_http = server.send("/v1/completions", body)
@@ -233,7 +233,7 @@ def test_a_flipped_bit_in_any_processs_file_stops_the_launch(bundle, tmp_path, n
     data = bytearray((copy / name).read_bytes())
     data[len(data) // 2] ^= 4
     (copy / name).write_bytes(data)
-    with Server(copy, "--devices", "cpu,cpu", wait=False) as server:
+    with Launcher(copy, "--devices", "cpu,cpu", wait=False) as server:
         assert server.process.wait(90) == 1
         assert f"is damaged: {name} does not match its checksum" in server.log
         assert "Traceback" not in server.log
@@ -250,5 +250,5 @@ def test_a_second_launch_on_an_endpoint_is_refused_and_the_first_goes_on(server,
 
 def test_the_socket_of_a_server_that_was_killed_outright_is_reclaimed(bundle, tmp_path):
     os.mknod(tmp_path / "s", 0o140600)
-    with Server(bundle, bind=f"ipc://{tmp_path}/s") as server, server.client() as client:
+    with Launcher(bundle, bind=f"ipc://{tmp_path}/s") as server, server.client() as client:
         assert client.status().ready

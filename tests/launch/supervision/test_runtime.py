@@ -22,7 +22,7 @@ from rapidmoe.store.loading import Embedding, load_head
 
 from support import tiny
 from support.floats import kl
-from support.launch import Server, logits
+from support.launch import Launcher, Server, logits
 
 TOKENS = tiny.random_tokens(1300)  # three chunks, in flight at once
 HOME = next(node for node in discover().nodes if node.cpus)
@@ -31,7 +31,7 @@ ABSENT_NODE = 1 + max(node.id for node in discover().nodes)
 
 @pytest.fixture(scope="module")
 def one_worker(bundle):
-    with Server(bundle, "--gpus", 0, "--numa", "off", "--threads", 1) as server, server.client() as client:
+    with Server(bundle, gpus=0, numa="off", threads=1) as server, server.client() as client:
         return logits(client, TOKENS)
 
 
@@ -45,7 +45,7 @@ def seven(bundle, tmp_path_factory):
         "free_bytes": 2**35,
     }
     (path := tmp_path_factory.mktemp("topology") / "seven.json").write_text(json.dumps(topology))
-    with Server(bundle, "--gpus", 7, "--numa", "auto", "--topology", path) as server:
+    with Server(bundle, gpus=7, numa="auto", topology=path) as server:
         yield server
 
 
@@ -79,7 +79,7 @@ def test_that_comparison_fails_if_the_cpu_workers_reply_is_zeroed(bundle, one_wo
     for path in copy.glob("residual-*"):
         next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "residual.down_scales").data[:] = 0
     write_manifest(copy, manifest.source, manifest.source_location, manifest.origin, manifest.config, manifest.stages)
-    with Server(copy, "--devices", "cpu,cpu") as server, pytest.raises(AssertionError, match="not equal"):
+    with Server(copy, devices="cpu,cpu") as server, pytest.raises(AssertionError, match="not equal"):
         assert_same_logits(server, one_worker)
 
 
@@ -103,9 +103,9 @@ def test_the_processes_compute_what_the_reference_computes_from_the_bundle(bundl
 @pytest.mark.slow
 def test_the_paper_recipe_runs_through_the_same_workers_and_mailboxes(paper_bundle):
     request = {"tokens": TOKENS[:9], "max_tokens": 30, "temperature": 0, "ignore_eos": True}
-    with Server(paper_bundle, "--gpus", 0, "--threads", 1) as server, server.client() as client:
+    with Server(paper_bundle, gpus=0, threads=1) as server, server.client() as client:
         alone, reply = logits(client, TOKENS), client.generate(**request)
-    with Server(paper_bundle, "--devices", "cpu,cpu,cpu", "--recipe", "paper") as server, server.client() as client:
+    with Server(paper_bundle, devices="cpu,cpu,cpu", recipe="paper") as server, server.client() as client:
         assert [worker.role for worker in client.status().workers] == ["gpu", "gpu", "gpu", "cpu"]
         assert_same_logits(server, alone)
         assert client.generate(**request) == reply
@@ -161,8 +161,8 @@ def test_simultaneous_launches_take_different_cores_and_run_with_the_shortest_co
     flags = "--devices", "cpu", "--threads", 1
     streaming = "--stream-prefill", "auto", "--expert-cache", 0.5
     with (
-        Server(parrot_bundle, *flags, "--context", 2, *streaming, wait=False) as first,
-        Server(parrot_bundle, *flags, "--context", 7, wait=False) as second,
+        Launcher(parrot_bundle, *flags, "--context", 2, *streaming, wait=False) as first,
+        Launcher(parrot_bundle, *flags, "--context", 7, wait=False) as second,
     ):
         cores = []
         for server, context in ((first, 2), (second, 7)):

@@ -1,0 +1,40 @@
+"""Replaces those of Ray's defaults that are unsafe or wrong here. This must happen before Ray is imported."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",  # Ray would fold the replicas' request lines, since they differ only in their numbers.
+    # Each of these would give the replicas a second way in, which listens on every interface.
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "0",
+}
+_FOR_A_LOCAL_CLUSTER = {
+    # Despite its name, this applies to Linux too. Without it, Ray swaps 127.0.0.1 for the host's public address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",  # Whoever can call Ray can run code, and every user of the host can reach loopback.
+    "RAY_memory_monitor_refresh_ms": "0",  # A plan may fill the host's memory, at which Ray would kill the replica.
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray Serve warns of its own use of Ray.
+    "RAY_worker_niceness": "0",  # A replica would otherwise give way to every other program.
+}
+
+
+@contextmanager
+def preparing_for_ray(address: str | None) -> Iterator[Path | None]:
+    """Sets Ray's variables. Without an `address` to join, it yields a private folder that lasts for the context."""
+    os.environ.update(_ALWAYS)
+    if address is not None:
+        yield None
+        return
+    # The paths of Ray's sockets are so long that they would not fit below many a TMPDIR.
+    with tempfile.TemporaryDirectory(prefix="rapidmoe-ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        os.environ.update(_FOR_A_LOCAL_CLUSTER)
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+        os.environ["XDG_RUNTIME_DIR"] = folder  # The sockets of a replica that was killed then go with the folder.
+        yield Path(folder)

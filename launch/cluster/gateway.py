@@ -1,0 +1,182 @@
+"""Takes a cluster's HTTP requests, and hands each to Ray Serve for one of the replicas.
+
+The replicas check keys, validate, answer and log, as a single server does. The gateway reads a body only to see which
+replica should get it. It is used instead of Ray Serve's own proxy, which cannot route by a request's body.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from rapidmoe.coordinator.connections import Connections
+from rapidmoe.coordinator.http.access_log import log_entry
+from rapidmoe.coordinator.http.body import parse_body, read_bytes
+from rapidmoe.coordinator.http.exchange import wait_for_disconnect
+from rapidmoe.coordinator.http.fields import Json
+from rapidmoe.coordinator.http.guard import api_keys_in
+from rapidmoe.coordinator.http.refusals import REFUSALS, error_response
+from rapidmoe.coordinator.job import host_of
+from rapidmoe.launch.cluster.affinity import AffinityTable, prompt_text
+from rapidmoe.launch.cluster.messages import Arrival, HttpRequest, ReplyPart
+from rapidmoe.launch.cluster.metrics import joined_metrics
+from rapidmoe.launch.cluster.reply import Reply
+from rapidmoe.protocols.endpoint import matching_digest
+from rapidmoe.protocols.errors import RequestError
+
+_ARRIVAL_TIMEOUT_S = 10  # Ray would hold a request until a replica has loaded, which may take many minutes.
+_METRICS_TIMEOUT_S = 5
+# The gateway has dealt with these. In particular, a client must not choose the host that it counts as.
+_UNFORWARDED_HEADERS = {
+    *(b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade"),
+    *(b"host", b"origin", b"x-forwarded-for", b"x-forwarded-proto"),
+}
+
+
+class Gateway:
+    """Forwards every route, as an ASGI app."""
+
+    def __init__(self, replicas: DeploymentHandle[Any], connections: Connections, api_key_digests: list[str]) -> None:
+        self._replicas = replicas
+        self._streaming_replicas = replicas.options(stream=True)
+        self._connections = connections
+        self._api_key_digests = api_key_digests
+        self._affinities = AffinityTable()
+        self._has_replicas = False
+        self._is_stopping = False
+        self._forwarding_tasks: set[asyncio.Task[None]] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            await self._serve(request, Reply(request, send))
+        except REFUSALS as error:
+            response = await error_response(request, error)
+            await response(scope, receive, send)
+
+    def report_replicas(self, running: int) -> None:
+        """Records how many replicas Ray reports. While there are none, requests are refused at once."""
+        self._has_replicas = running > 0
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuses new requests, and returns when the open ones have ended. After `timeout_s`, it makes them fail."""
+        self._is_stopping = True
+        try:
+            if self._forwarding_tasks:
+                await asyncio.wait(self._forwarding_tasks, timeout=timeout_s)
+        finally:
+            for task in self._forwarding_tasks:
+                task.cancel()
+
+    async def _serve(self, request: Request, reply: Reply) -> None:
+        """Forwards a request until its reply has ended, its client has left or the cluster stops."""
+        key_digest = matching_digest(api_keys_in(request), self._api_key_digests)
+        # A stranger's body is not read. The replica then refuses the request, unless its route needs no key.
+        may_send_body = key_digest or not self._api_key_digests
+        body = bytes(await read_bytes(request, self._connections)) if may_send_body else b""
+        if self._is_stopping:
+            raise _shutting_down()
+        if not self._has_replicas:
+            raise RequestError("loading", "no replica has loaded the model yet; try again shortly")
+
+        if request.scope["path"] == "/metrics" and request.method == "GET":
+            work = self._gather_metrics(_for_replica(request, body), reply)
+        else:
+            work = self._forward(request, body, reply, owner=f"{key_digest} {host_of(request.client)}")
+        forwarding = asyncio.create_task(work)
+        disconnect = asyncio.create_task(wait_for_disconnect(request.receive))
+        self._forwarding_tasks.add(forwarding)
+        try:
+            await asyncio.wait([forwarding, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._forwarding_tasks.remove(forwarding)
+            forwarding.cancel()
+            disconnect.cancel()
+        if not forwarding.done():  # The client has left.
+            return
+        if forwarding.cancelled():
+            await reply.fail(_shutting_down())
+        elif error := forwarding.exception():
+            await reply.fail(_as_request_error(error))
+
+    async def _forward(self, request: Request, body: bytes, reply: Reply, *, owner: str) -> None:
+        """Sends a request to a replica, and its reply to the client. It tries another only if no server has seen it."""
+        fields: Json = {}
+        if body:
+            with suppress(RequestError):  # The replica will say what is wrong with it.
+                fields = parse_body(body)
+        prompt = prompt_text(fields, owner)
+        affinity = self._affinities.find(request.scope["path"], fields, prompt)
+        forwarded = _for_replica(request, body)
+
+        while True:
+            messages = self._streaming_replicas.forward.remote(affinity, forwarded)
+            try:
+                async with asyncio.timeout(_ARRIVAL_TIMEOUT_S):
+                    arrival: Arrival = await anext(messages)
+                if arrival.is_served:
+                    log_entry(request.scope).record_forwarding()
+                    self._affinities.remember(prompt, arrival.replica)
+                    async for part in messages:
+                        await reply.send(part, replica=arrival.replica)
+                        if part.is_last:
+                            return
+            except BaseException:
+                messages.cancel()
+                raise
+            affinity = replace(affinity, avoided=affinity.avoided | {arrival.replica})
+
+    async def _gather_metrics(self, request: HttpRequest, reply: Reply) -> None:
+        """Replies with the metrics of every replica that answers, or with the first one's refusal."""
+        calls = self._replicas.broadcast("fetch", request)
+        results = await calls.results_async(timeout_s=_METRICS_TIMEOUT_S, return_exceptions=True)
+        part_by_replica: dict[str, ReplyPart] = dict(result for result in results if isinstance(result, tuple))
+        if not part_by_replica:
+            raise _no_replica()
+        for part in part_by_replica.values():
+            if part.status != HTTPStatus.OK:
+                await reply.send(part)
+                return
+        page = joined_metrics({replica: part.body for replica, part in part_by_replica.items()})
+        headers = [(b"content-type", CONTENT_TYPE_LATEST.encode())]
+        await reply.send(ReplyPart(status=HTTPStatus.OK, headers=headers, body=page, is_last=True))
+
+
+def _for_replica(request: Request, body: bytes) -> HttpRequest:
+    """Returns the request as it was sent, with a header that names the client's host."""
+    headers = [(name, value) for name, value in request.headers.raw if name not in _UNFORWARDED_HEADERS]
+    headers.append((b"x-forwarded-for", host_of(request.client).encode()))
+    query = request.scope["query_string"]
+    target = request.scope["raw_path"] + (b"?" + query if query else b"")
+    return HttpRequest(method=request.method, target=target, headers=headers, body=body)
+
+
+def _as_request_error(error: BaseException) -> RequestError:
+    """Returns the retryable error that a client gets for a failure of Ray or of a replica. Any other is raised."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, BackPressureError):
+        return RequestError("overloaded", "too many requests are waiting for a replica; try again shortly")
+    if isinstance(error, TimeoutError):
+        return _no_replica()
+    if isinstance(error, RayError | RayServeException):
+        return RequestError(
+            "worker_died", "the replica that had this request died; try again", reason="its replica died"
+        )
+    raise error
+
+
+def _no_replica() -> RequestError:
+    return RequestError("worker_died", "no replica answers; try again shortly", reason="no replica answers")
+
+
+def _shutting_down() -> RequestError:
+    return RequestError("worker_died", "the server is shutting down")

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from rapidmoe.client import AsyncClient, Client
@@ -34,6 +34,16 @@ class Server:
         server._configure(options, hardware)
         return server
 
+    def _configure(self, options: LaunchOptions, hardware: Hardware) -> None:
+        self._options = options
+        self._hardware = hardware
+        self._running: RunningServer | None = None
+        self._failure: RapidMoEError | None = None
+        self._should_drain = False
+        self._ended = threading.Event()
+        self._stop_requests_fd = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self._stop_requests_fd)
+
     def __enter__(self) -> Self:
         self.start()
         return self
@@ -53,7 +63,7 @@ class Server:
 
     @property
     def failure(self) -> RapidMoEError | None:
-        """Returns the error that has ended the server, or None if it runs or was stopped on request."""
+        """Returns the error that has made the server stop, or None if it runs or was stopped on request."""
         return self._failure
 
     def client(self, **options: Any) -> Client:
@@ -71,13 +81,13 @@ class Server:
         with confined_to(self._hardware.cpus), ExitStack() as stack:
             self._running = stack.enter_context(launched(self._options, self._hardware))
             arguments = (self._running.supervisor, stack.pop_all())
-            threading.Thread(target=self._watch, args=arguments, name="rapidmoe supervisor", daemon=True).start()
+            threading.Thread(target=self._supervise, args=arguments, name="rapidmoe supervisor", daemon=True).start()
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Blocks until the server has ended, and tells whether it has in time. Raises its `failure`, if it has one."""
         self._started()
         has_ended = self._ended.wait(timeout_s)
-        if self._failure:
+        if has_ended and self._failure:
             raise self._failure
         return has_ended
 
@@ -93,16 +103,6 @@ class Server:
             os.eventfd_write(self._stop_requests_fd, 1)
             self._ended.wait()
 
-    def _configure(self, options: LaunchOptions, hardware: Hardware) -> None:
-        self._options = options
-        self._hardware = hardware
-        self._running: RunningServer | None = None
-        self._failure: RapidMoEError | None = None
-        self._should_drain = False
-        self._ended = threading.Event()
-        self._stop_requests_fd = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
-        weakref.finalize(self, os.close, self._stop_requests_fd)
-
     def _started(self) -> RunningServer:
         if not self._running:
             raise RapidMoEError("This Server has not been started. Use it in a `with` statement.")
@@ -111,18 +111,22 @@ class Server:
     def _client_options(self, given: dict[str, Any]) -> dict[str, Any]:
         return {"api_key": next(iter(self._options.api_keys), None)} | given
 
-    def _watch(self, supervisor: Supervisor, launch: ExitStack) -> None:
-        """Watches the processes until one fails or `stop` is called, and then ends them by leaving the `launch`."""
+    def _supervise(self, supervisor: Supervisor, launch: ExitStack) -> None:
+        """Watches the processes, and then ends them by leaving the `launch`, which tells the clients of any failure."""
         try:
-            with launch:
-                supervisor.watch(wake_fd=self._stop_requests_fd)
-                os.eventfd_read(self._stop_requests_fd)
-                if self._should_drain:
-                    supervisor.drain(self._options.drain_timeout, wake_fd=self._stop_requests_fd)
-        except RapidMoEError as error:
-            self._failure = error
-        except Exception as error:
-            self._failure = RapidMoEError(f"Watching the server failed: {error!r}")
-            raise
+            with suppress(RapidMoEError), launch:
+                self._watch(supervisor)
         finally:
             self._ended.set()
+
+    def _watch(self, supervisor: Supervisor) -> None:
+        """Returns after `stop` and any drain. If a process fails first, it records and raises that failure."""
+        try:
+            supervisor.watch(wake_fd=self._stop_requests_fd)
+            os.eventfd_read(self._stop_requests_fd)
+            if self._should_drain:
+                supervisor.drain(self._options.drain_timeout, wake_fd=self._stop_requests_fd)
+        except Exception as error:
+            is_expected = isinstance(error, RapidMoEError)
+            self._failure = RapidMoEError(str(error) if is_expected else f"The supervisor failed: {error!r}")
+            raise

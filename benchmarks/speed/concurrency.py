@@ -11,7 +11,7 @@ from typing import Any
 from granite import DECODE_TOKENS, start_server
 from measurement import Figure, Measurement, Options, Timing
 
-from support.launch import Launcher, Server
+from support.launch import Launcher
 
 FILE_LINES = 60
 STREAMS = 8
@@ -65,7 +65,7 @@ def time_answer(server: Launcher, request: dict[str, Any]) -> tuple[float, Any]:
 
 def measure_streams(options: Options, folder: Path) -> Iterator[Measurement]:
     """Times whole requests that all start at once, on two devices of one thread and on one such device."""
-    serve = partial(Server, options.model, "--threads", 1, "--refine", 2, "--no-prefix-reuse", "--draft", "off")
+    serve = partial(Launcher, options.model, "--threads", 1, "--refine", 2, "--no-prefix-reuse", "--draft", "off")
     with serve("--devices", "cpu,cpu") as two, serve("--gpus", 0) as one, ThreadPoolExecutor(STREAMS) as pool:
         for round_index in range(options.rounds):
             for name, server in {"two devices": two, "one device": one}.items():

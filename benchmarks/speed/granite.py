@@ -11,7 +11,7 @@ from measurement import RAPIDMOE, Figure, Measurement, Options, Timing
 from rapidmoe.client import Client
 from rapidmoe.protocols.text import read_text
 
-from support.launch import BIN, Launcher, Server
+from support.launch import BIN, Launcher
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS = 512
@@ -64,7 +64,7 @@ def time_decode(
 
 
 def time_serving(
-    serve: Callable[[Options], Server], options: Options, *, name: str, with_long_context: bool
+    serve: Callable[[Options], Launcher], options: Options, *, name: str, with_long_context: bool
 ) -> Iterator[Measurement]:
     """Times prefill and decode. Each round takes its prompts from another part of the text."""
     assert options.text
@@ -86,7 +86,7 @@ def time_serving(
                 yield from time_decode(client, options, prompt, work=work, peer_context_tokens=len(prompt))
 
 
-def time_launches(serve: Callable[[Options], Server], options: Options, *, name: str) -> Iterator[Measurement]:
+def time_launches(serve: Callable[[Options], Launcher], options: Options, *, name: str) -> Iterator[Measurement]:
     for _ in range(options.rounds):
         began = time.perf_counter()
         with serve(options) as server, server.client() as client:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rapidmoe.coordinator.http.fields import Json
+from rapidmoe.coordinator.http.fields import RequestFields
 from rapidmoe.coordinator.http.responses_request import is_item_reference
 from rapidmoe.coordinator.http.stored_ids import holder_of
 from rapidmoe.launch.cluster.messages import Affinity
@@ -36,7 +36,7 @@ class AffinityTable:
     def __init__(self) -> None:
         self._replica_by_prompt = OrderedDict[_Fingerprint, str]()  # The oldest comes first.
 
-    def find(self, path: str, fields: Json, prompt: bytes) -> Affinity:
+    def find(self, path: str, fields: RequestFields, prompt: bytes) -> Affinity:
         """Returns the holder of the stored response that a request names, or else of its longest earlier turn."""
         for stored_id in _stored_ids(path, fields):
             if replica := holder_of(stored_id):
@@ -58,12 +58,12 @@ class AffinityTable:
             self._replica_by_prompt.popitem(last=False)
 
 
-def prompt_text(fields: Json, owner: str) -> bytes:
+def prompt_text(fields: RequestFields, owner: str) -> bytes:
     """Returns the text of a request's prompt in any of the APIs, or nothing if it has none. Its `owner` comes first.
 
     The body has not been validated. Whatever has an unexpected type is left out here, and refused by the replica.
     """
-    text = "".join(_texts([fields.get(name) for name in _PROMPT_FIELDS], _MAX_DEPTH))
+    text = "".join(_texts([fields.take(name) for name in _PROMPT_FIELDS], _MAX_DEPTH))
     return f"{owner}\n{text}".encode(errors="replace") if text else b""
 
 
@@ -79,11 +79,11 @@ def _texts(value: object, depth: int) -> Iterator[str]:
             yield from _texts(item, depth - 1)
 
 
-def _stored_ids(path: str, fields: Json) -> list[str]:
+def _stored_ids(path: str, fields: RequestFields) -> list[str]:
     """Returns the ids of the stored responses and items that a request names."""
-    ids = [fields.get("previous_response_id"), fields.get("previousResponseId")]
+    ids = [fields.take("previous_response_id")]
     if path.startswith(_STORED_RESPONSE_PATH):
         ids.append(path.removeprefix(_STORED_RESPONSE_PATH).partition("/")[0])
-    if isinstance(items := fields.get("input"), list):
+    if isinstance(items := fields.take("input"), list):
         ids += [item.get("id") for item in items if isinstance(item, dict) and is_item_reference(item)]
     return [stored_id for stored_id in ids if isinstance(stored_id, str)]

@@ -11,7 +11,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import ApplicationStatus, LoggingConfig
+from ray.serve.schema import ApplicationStatus, LoggingConfig, ReplicaState
 
 from rapidmoe.coordinator.service import MAX_OPEN_REQUESTS
 from rapidmoe.launch.cluster.replica import FAILURE_MARK, Replica
@@ -23,7 +23,8 @@ from rapidmoe.protocols.errors import RapidMoEError
 
 log = logging.getLogger(__name__)
 
-_QUIET = LoggingConfig(log_level="ERROR", enable_access_log=False)
+# Ray Serve would log a traceback for each failure, which the replica or the gateway reports in a line.
+_QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
 
 
 class Deployment:
@@ -45,7 +46,7 @@ class Deployment:
             Replica,
             num_replicas=replicas,
             ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus, "memory": share.memory_bytes},
-            request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
+            request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),  # type: ignore[arg-type]
             # A full server refuses a request at once, and Ray should not make it wait instead.
             max_ongoing_requests=2 * MAX_OPEN_REQUESTS,
             max_queued_requests=MAX_OPEN_REQUESTS * replicas,
@@ -76,4 +77,6 @@ class Deployment:
             report = "".join(deployment.message for deployment in deployments) or application.message
             _, mark, cause = report.rpartition(FAILURE_MARK)
             raise RapidMoEError(f"{mark}{cause}".strip())
-        return sum(deployment.replica_states.get("RUNNING", 0) for deployment in deployments)
+        if any("to be scheduled" in deployment.message for deployment in deployments):
+            log.warning("A replica is waiting for a host with room for it. `ray status` shows what is in use.")
+        return sum(deployment.replica_states.get(ReplicaState.RUNNING, 0) for deployment in deployments)

@@ -21,7 +21,7 @@ from rapidmoe.coordinator.connections import Connections
 from rapidmoe.coordinator.http.access_log import log_entry
 from rapidmoe.coordinator.http.body import parse_body, read_bytes
 from rapidmoe.coordinator.http.exchange import wait_for_disconnect
-from rapidmoe.coordinator.http.fields import Json
+from rapidmoe.coordinator.http.fields import RequestFields
 from rapidmoe.coordinator.http.guard import api_keys_in
 from rapidmoe.coordinator.http.refusals import REFUSALS, error_response
 from rapidmoe.coordinator.job import host_of
@@ -109,16 +109,16 @@ class Gateway:
 
     async def _forward(self, request: Request, body: bytes, reply: Reply, *, owner: str) -> None:
         """Sends a request to a replica, and its reply to the client. It tries another only if no server has seen it."""
-        fields: Json = {}
+        fields = RequestFields({})
         if body:
             with suppress(RequestError):  # The replica will say what is wrong with it.
-                fields = parse_body(body)
+                fields = RequestFields(parse_body(body))
         prompt = prompt_text(fields, owner)
         affinity = self._affinities.find(request.scope["path"], fields, prompt)
         forwarded = _for_replica(request, body)
 
         while True:
-            messages = self._streaming_replicas.forward.remote(affinity, forwarded)
+            messages: Any = self._streaming_replicas.forward.remote(affinity, forwarded)
             try:
                 async with asyncio.timeout(_ARRIVAL_TIMEOUT_S):
                     arrival: Arrival = await anext(messages)

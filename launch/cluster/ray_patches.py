@@ -28,6 +28,6 @@ def keep_replica_port_on_loopback() -> None:
     """
 
     def add_loopback_port(server: Any, address: str) -> Any:
-        return add_port_to_grpc_server(server, "127.0.0.1:0")  # type: ignore[no-untyped-call]
+        return add_port_to_grpc_server(server, "127.0.0.1:0")
 
     mock.patch.object(serve_replica, "add_port_to_grpc_server", add_loopback_port).start()

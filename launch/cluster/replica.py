@@ -40,12 +40,15 @@ class Replica:
             self._server = Server.from_options(replace(options, http=http_endpoint), _within(share, hardware))
             self._server.start()
         except (RapidMoEError, OSError) as error:
+            log.error("Cannot start: %s", error)
             raise RapidMoEError(f"{FAILURE_MARK}{error}") from None
 
     def __del__(self) -> None:
         """Stops the server. Ray Serve calls this once the replica's requests have ended."""
         if self._server:
             self._server.stop(drain=False)
+            if self._server.failure:
+                log.error("Failed: %s", self._server.failure)
 
     def check_health(self) -> None:
         """Raises if the server has failed, so that Ray Serve replaces this replica."""
@@ -54,11 +57,10 @@ class Replica:
 
     async def forward(self, affinity: Affinity, request: HttpRequest) -> AsyncIterator[Arrival | ReplyPart]:
         """Yields an `Arrival` and then the reply. Cancelling it cancels the request. `affinity` is for the router."""
-        try:
-            reader, writer = await asyncio.open_unix_connection(self._socket_path)
-        except OSError:
+        if not self._server or self._server.failure:
             yield Arrival(replica=replica_id(), is_served=False)
             return
+        reader, writer = await asyncio.open_unix_connection(self._socket_path)
         with closing(writer):
             yield Arrival(replica=replica_id(), is_served=True)
             async for part in relay(request, reader, writer):

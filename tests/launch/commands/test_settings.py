@@ -24,7 +24,7 @@ def _in_empty_folder(tmp_path, monkeypatch):
     log = logging.getLogger("rapidmoe")
     monkeypatch.setattr(log, "handlers", [])
     monkeypatch.setattr(log, "propagate", True)
-    monkeypatch.setattr("rapidmoe.launch.cli.guard_stderr", lambda wait_for_reader: None)
+    monkeypatch.setattr("rapidmoe.launch.commands.serve.guard_stderr", lambda wait_for_reader: None)
     level = log.level
     yield
     log.setLevel(level)

@@ -45,7 +45,7 @@ def seven(bundle, tmp_path_factory):
         "free_bytes": 2**35,
     }
     (path := tmp_path_factory.mktemp("topology") / "seven.json").write_text(json.dumps(topology))
-    with Server(bundle, gpus=7, numa="auto", topology=path) as server:
+    with Launcher(bundle, "--gpus", 7, "--numa", "auto", "--topology", path) as server:
         yield server
 
 

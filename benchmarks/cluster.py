@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests python benchmarks/cluster.py [--model M] [--rounds N]
 
-A single server and clusters of one and two replicas are up together, and are measured in turn in every round.
+Each round starts every setup anew, since even an idle Ray takes time from the others. Two plain servers, each with its
+own clients, show what the host would allow without Ray.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import itertools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 from rapidmoe.launch.model.sources import DEFAULT_MODEL
 
@@ -38,52 +39,54 @@ def stream(server: HttpCalls, max_tokens: int) -> float:
     return first_token_s
 
 
-def tokens_per_second(server: HttpCalls, clients: int) -> float:
-    answers = clients * ANSWERS_PER_CLIENT
-    started_s = time.perf_counter()
+def tokens_per_second(server_of_each_client: list[HttpCalls]) -> float:
+    """Has each client ask its questions one after the other, and returns the rate of all their answers."""
+
+    def ask(server: HttpCalls) -> None:
+        for _ in range(ANSWERS_PER_CLIENT):
+            stream(server, ANSWER_TOKENS)
+
+    clients = len(server_of_each_client)
     with ThreadPoolExecutor(clients) as pool:
-        list(pool.map(stream, [server] * answers, [ANSWER_TOKENS] * answers))
-    return answers * ANSWER_TOKENS / (time.perf_counter() - started_s)
+        list(pool.map(stream, server_of_each_client, [1] * clients))
+        started_s = time.perf_counter()
+        list(pool.map(ask, server_of_each_client))
+    return clients * ANSWERS_PER_CLIENT * ANSWER_TOKENS / (time.perf_counter() - started_s)
 
 
-def report_first_token(single: HttpCalls, cluster: HttpCalls, rounds: int) -> None:
-    pairs = [(stream(single, 1), stream(cluster, 1)) for _ in range(rounds * FIRST_TOKEN_REQUESTS)]
-    alone_ms = 1000 * statistics.median(alone for alone, _ in pairs)
-    added_ms = [1000 * (clustered - alone) for alone, clustered in pairs]
-    print(f"First token: {alone_ms:.1f} ms from one server; a cluster adds {statistics.median(added_ms):.1f} ms.")
-
-
-def report_throughput(single: HttpCalls, one: HttpCalls, two: HttpCalls, rounds: int) -> None:
-    runs = {
-        "one server, 4 clients": (single, CLIENTS_PER_REPLICA),
-        "one replica, 4 clients": (one, CLIENTS_PER_REPLICA),
-        "one replica, 8 clients": (one, 2 * CLIENTS_PER_REPLICA),
-        "two replicas, 8 clients": (two, 2 * CLIENTS_PER_REPLICA),
+def measure_round(model: str) -> dict[str, float]:
+    one_core = "--gpus", 0, "--cores", 1
+    figures = {}
+    with Server(model, gpus=0, cores=1, http=0) as first:
+        with Server(model, gpus=0, cores=1, http=0) as second:
+            figures["two plain servers, tokens/s"] = tokens_per_second([first, second] * CLIENTS_PER_REPLICA)
+        with Cluster(model, "--replicas", 1, *one_core) as one:
+            pairs = [(stream(first, 1), stream(one, 1)) for _ in range(FIRST_TOKEN_REQUESTS)]
+            figures["first token of a plain server, ms"] = 1000 * statistics.median(plain for plain, _ in pairs)
+            figures["added by a cluster, ms"] = 1000 * statistics.median(with_ray - plain for plain, with_ray in pairs)
+            one_rate = tokens_per_second([one] * CLIENTS_PER_REPLICA)
+            crowded_rate = tokens_per_second([one] * 2 * CLIENTS_PER_REPLICA)
+    with Cluster(model, "--replicas", 2, *one_core) as two:
+        two_rate = tokens_per_second([two] * 2 * CLIENTS_PER_REPLICA)
+    return figures | {
+        "one replica with 4 clients, tokens/s": one_rate,
+        "one replica with 8 clients, tokens/s": crowded_rate,
+        "two replicas with 8 clients, tokens/s": two_rate,
+        "two replicas / one, at 4 clients a replica": two_rate / one_rate,
+        "two replicas / one, at 8 clients in all": two_rate / crowded_rate,
+        "two plain servers / one replica": figures["two plain servers, tokens/s"] / one_rate,
     }
-    rates = [{name: tokens_per_second(*run) for name, run in runs.items()} for _ in range(rounds)]
-    for name in runs:
-        ratios = [rate["two replicas, 8 clients"] / rate[name] for rate in rates]
-        print(
-            f"{name}: {statistics.median(rate[name] for rate in rates):.0f} tokens/s; two replicas give "
-            f"{statistics.median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f})."
-        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    with ExitStack() as stack:
-        one_core = "--gpus", 0, "--cores", 1, "--memory", "4G"
-        # The two replicas start first, so that each finds an idle core.
-        two = stack.enter_context(Cluster(args.model, "--replicas", 2, *one_core))
-        one = stack.enter_context(Cluster(args.model, "--replicas", 1, *one_core))
-        single = stack.enter_context(Server(args.model, gpus=0, cores=1, memory="4G", http=0))
-        for server in (single, one, two, two):
-            stream(server, 8)
-        report_first_token(single, one, args.rounds)
-        report_throughput(single, one, two, args.rounds)
+    rounds = [measure_round(args.model) for _ in range(args.rounds)]
+    for name in rounds[0]:
+        values = [figures[name] for figures in rounds]
+        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
 
 
 if __name__ == "__main__":

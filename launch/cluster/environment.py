@@ -20,6 +20,10 @@ _FOR_A_LOCAL_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",  # Whoever can call Ray can run code, and every user of the host can reach loopback.
     "RAY_memory_monitor_refresh_ms": "0",  # A plan may fill the host's memory, at which Ray would kill the replica.
+    # Without the dashboard, nothing reads Ray's own metrics or its records of tasks.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",  # The controller shares its cores with the replicas.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray Serve warns of its own use of Ray.
     "RAY_worker_niceness": "0",  # A replica would otherwise give way to every other program.
 }

@@ -1,9 +1,8 @@
 """Defines the actor that Ray Serve runs for each replica."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import aclosing
 from dataclasses import replace
 
 import ray
@@ -24,6 +23,9 @@ from rapidmoe.protocols.errors import RapidMoEError
 log = logging.getLogger("rapidmoe")
 
 FAILURE_MARK = "A replica cannot start: "  # The gateway finds the cause by this, in the traceback that Ray reports.
+# Passing a part of a stream through Ray takes over a millisecond of CPU time, so a replica's streams share a rate.
+_PARTS_PER_S = 30
+_MAX_PART_INTERVAL_S = 0.2
 
 
 class Replica:
@@ -31,6 +33,7 @@ class Replica:
 
     def __init__(self, options: LaunchOptions, hardware: Hardware, share: HostResources) -> None:
         self._server: Server | None = None
+        self._open_requests = 0
         keep_replica_port_on_loopback()
         become_replica(serve.get_replica_context().replica_id.unique_id)
         _set_up_log(options.log_level)
@@ -60,18 +63,22 @@ class Replica:
         if not self._server or self._server.failure:
             yield Arrival(replica=replica_id(), is_served=False)
             return
-        reader, writer = await asyncio.open_unix_connection(self._socket_path)
-        with closing(writer):
-            yield Arrival(replica=replica_id(), is_served=True)
-            async for part in relay(request, reader, writer):
-                yield part
+        yield Arrival(replica=replica_id(), is_served=True)
+        self._open_requests += 1
+        try:
+            async with aclosing(relay(request, self._socket_path, interval_s=self._part_interval_s)) as parts:
+                async for part in parts:
+                    yield part
+        finally:
+            self._open_requests -= 1
 
     async def fetch(self, request: HttpRequest) -> tuple[str, ReplyPart]:
         """Returns this replica's id, and its whole reply to a request that is not streamed."""
-        reader, writer = await asyncio.open_unix_connection(self._socket_path)
-        with closing(writer):
-            (whole,) = [part async for part in relay(request, reader, writer)]
+        (whole,) = [part async for part in relay(request, self._socket_path, interval_s=self._part_interval_s)]
         return replica_id(), whole
+
+    def _part_interval_s(self) -> float:
+        return min(self._open_requests / _PARTS_PER_S, _MAX_PART_INTERVAL_S)
 
 
 def _set_up_log(level: str | None) -> None:

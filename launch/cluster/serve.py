@@ -28,7 +28,7 @@ from rapidmoe.protocols.printing import counted
 
 log = logging.getLogger(__name__)
 
-_STATUS_POLL_S = 0.5
+_STATUS_POLL_S = 1.0
 _CLOSE_GRACE_S = 1.0
 
 

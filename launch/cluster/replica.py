@@ -24,7 +24,7 @@ log = logging.getLogger("rapidmoe")
 
 FAILURE_MARK = "A replica cannot start: "  # The gateway finds the cause by this, in the traceback that Ray reports.
 # Passing a part of a stream through Ray takes over a millisecond of CPU time, so a replica's streams share a rate.
-_PARTS_PER_S = 30
+_PARTS_PER_S = 25
 _MAX_PART_INTERVAL_S = 0.2
 
 

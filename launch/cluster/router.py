@@ -1,7 +1,5 @@
 """Adds the gateway's preference to Ray Serve's choice of a replica."""
 
-import random
-
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from rapidmoe.launch.cluster.messages import Affinity
@@ -13,6 +11,8 @@ _MAX_IMBALANCE = 8
 class AffinityRouter(RequestRouter):
     """Ranks the replicas for a request. Ray Serve takes the first rank that has room, and its least busy replica."""
 
+    _turn = 0
+
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
@@ -21,15 +21,19 @@ class AffinityRouter(RequestRouter):
             pending_request.routing_context.should_backoff = True  # Ray would otherwise try again without a pause.
             affinity, _ = pending_request.args
         replicas = [replica for replica in candidate_replicas if replica.replica_id.unique_id not in affinity.avoided]
-        random.shuffle(replicas)  # Of equally busy replicas, Ray takes the first.
         holders = [replica for replica in replicas if replica.replica_id.unique_id == affinity.replica]
         if not holders:
-            return [replicas]
+            return [self._rotated(replicas)]
         if affinity.is_required:
             return [holders]
         if self._open_requests(holders[0]) - min(map(self._open_requests, replicas)) >= _MAX_IMBALANCE:
             return [replicas]
         return [holders, replicas]
+
+    def _rotated(self, replicas: list[RunningReplica]) -> list[RunningReplica]:
+        """Puts each replica first in turn. Ray takes the first of equals, and its counts lag behind a burst."""
+        self._turn = (self._turn + 1) % max(len(replicas), 1)
+        return replicas[self._turn :] + replicas[: self._turn]
 
     def _open_requests(self, replica: RunningReplica) -> int:
         """Returns the count that Ray has seen lately, or 0 if it has seen none."""

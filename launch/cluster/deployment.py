@@ -11,7 +11,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import ApplicationStatus, LoggingConfig, ReplicaState
+from ray.serve.schema import ApplicationStatus, LoggingConfig
 
 from rapidmoe.coordinator.service import MAX_OPEN_REQUESTS
 from rapidmoe.launch.cluster.replica import FAILURE_MARK, Replica
@@ -23,6 +23,7 @@ from rapidmoe.protocols.errors import RapidMoEError
 
 log = logging.getLogger(__name__)
 
+_STOP_TIMEOUT_S = 15  # This leaves a replica the time to write its prefix store.
 # Ray Serve would log a traceback for each failure, which the replica or the gateway reports in a line.
 _QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
 
@@ -54,6 +55,7 @@ class Deployment:
             health_check_period_s=1,
             health_check_timeout_s=10,
             graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=_STOP_TIMEOUT_S,
             logging_config=_QUIET,
         )
         log_level = logging.getLevelName(log.getEffectiveLevel())
@@ -65,6 +67,7 @@ class Deployment:
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
             yield handle
         finally:
+            log.info("Stopping the replicas. One that is still loading takes %d s.", _STOP_TIMEOUT_S)
             serve.delete(self._name)
 
     def running_replicas(self) -> int:
@@ -79,4 +82,5 @@ class Deployment:
             raise RapidMoEError(f"{mark}{cause}".strip())
         if any("to be scheduled" in deployment.message for deployment in deployments):
             log.warning("A replica is waiting for a host with room for it. `ray status` shows what is in use.")
-        return sum(deployment.replica_states.get(ReplicaState.RUNNING, 0) for deployment in deployments)
+        counts = [count for deployment in deployments for count in deployment.replica_states.items()]
+        return sum(replicas for state, replicas in counts if state == "RUNNING")

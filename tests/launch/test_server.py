@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pexpect
@@ -20,7 +20,7 @@ from rapidmoe.client import RapidMoEError, RequestError
 from rapidmoe.launch import Server
 
 from support import ggufs, parrot, tiny
-from support.launch import alive
+from support.launch import alive, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -166,7 +166,11 @@ server.start()
 print(server.client().status().pid, server.endpoint)
 """
     output = pexpect.spawn(sys.executable, ["-P", "-c", program], timeout=150, encoding="utf-8").read()
-    refused, pid, endpoint = output.split()
+    refused, *warnings, last_line = output.splitlines()
+    pid, endpoint = last_line.split()
+    assert warnings == ["Calibrating on about 32,768 tokens, taken evenly from the text."]
     assert refused == "True"
     assert not Path(endpoint.removeprefix("ipc://")).exists()
-    assert not psutil.pid_exists(int(pid)) or not psutil.Process(int(pid)).cmdline()
+    with suppress(psutil.NoSuchProcess):
+        coordinator = psutil.Process(int(pid))
+        wait_until(lambda: not alive(coordinator))

@@ -13,7 +13,7 @@ from rapidmoe.store import verified
 from rapidmoe.store.bundle import Bundle, write_manifest
 from rapidmoe.store.manifest import Checksum
 
-from support.launch import Server
+from support.launch import Launcher
 
 LAYER = "layer-001.gguf"
 DAY_S = 24 * 3600
@@ -77,7 +77,7 @@ def test_a_file_is_hashed_once_and_nothing_is_written_to_the_bundle(copy, hashed
 
 
 def test_what_the_processes_of_a_launch_verified_is_trusted_from_then_on(copy, hashed):
-    with Server(copy, gpus=0):
+    with Launcher(copy, "--gpus", 0):
         pass
     assert all(verified.is_intact(copy / name, checksum) for name, checksum in Bundle(copy).manifest.files.items())
     assert hashed == []

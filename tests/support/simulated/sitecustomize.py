@@ -21,6 +21,8 @@ if _mentions(
     _gpu = simulated_gpu()
     _gpu.__enter__().faults.update(os.environ.get("SIMULATED_FAULTS", "").split(","))
 if _mentions("bin/rapidmoe", "gpu_check/machine.py"):
-    from rapidmoe.launch.hardware import preflight
+    from rapidmoe.launch.hardware import preflight, survey
+    from rapidmoe.launch.model import conversion
 
-    preflight.missing_gpu_software = lambda: None
+    for _module in (preflight, survey, conversion):  # Importing the package has already bound the name in each.
+        _module.missing_gpu_software = lambda: None

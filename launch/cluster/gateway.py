@@ -129,6 +129,7 @@ class Gateway:
                         await reply.send(part, replica=arrival.replica)
                         if part.is_last:
                             return
+                    raise _replica_died()  # Its server has seen the request, so no other may get it.
             except BaseException:
                 messages.cancel()
                 raise
@@ -168,10 +169,12 @@ def _as_request_error(error: BaseException) -> RequestError:
     if isinstance(error, TimeoutError):
         return _no_replica()
     if isinstance(error, RayError | RayServeException):
-        return RequestError(
-            "worker_died", "the replica that had this request died; try again", reason="its replica died"
-        )
+        return _replica_died()
     raise error
+
+
+def _replica_died() -> RequestError:
+    return RequestError("worker_died", "the replica that had this request died; try again", reason="its replica died")
 
 
 def _no_replica() -> RequestError:

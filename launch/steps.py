@@ -57,7 +57,7 @@ class LaunchOptions:
     no_prefix_reuse: bool = False
     hang_timeout: float = 60
     drain_timeout: float = 30
-    log_level: str | None = None  # With None, the children log what the logger `rapidmoe` of this process would.
+    log_level: str | None = None
     yes: bool = False
     chat_shares_terminal: bool = False  # The log would write over the chat, so requests are left out of it.
 
@@ -65,6 +65,11 @@ class LaunchOptions:
     def may_expose(self) -> bool:
         """Tells whether the server may listen beyond loopback."""
         return bool(self.api_keys) or self.insecure
+
+    @property
+    def effective_log_level(self) -> str:
+        """Returns the level at which the server's processes log: `log_level`, or else that of this process."""
+        return self.log_level or logging.getLevelName(log.getEffectiveLevel())
 
     @property
     def api_key_digests(self) -> list[str]:
@@ -182,7 +187,7 @@ def start_server(
             api_key_digests=options.api_key_digests,
             web_access=options.web_access(http),
             hang_timeout_s=options.hang_timeout,
-            log_level=options.log_level or logging.getLevelName(log.getEffectiveLevel()),
+            log_level=options.effective_log_level,
             logs_requests=not options.chat_shares_terminal,
         )
         with running(model, plan, settings, eager_devices) as supervisor:

@@ -1,4 +1,4 @@
-"""Records whether the terminal is ours. It is in our own commands, and not in a program that starts a `Server`."""
+"""Lets RapidMoE's own commands use the terminal, and keeps a `Server` in another program from doing so."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

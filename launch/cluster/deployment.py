@@ -58,8 +58,7 @@ class Deployment:
             graceful_shutdown_timeout_s=_STOP_TIMEOUT_S,
             logging_config=_QUIET,
         )
-        log_level = logging.getLevelName(log.getEffectiveLevel())
-        application = deployment.bind(replace(options, log_level=log_level), hardware, share)
+        application = deployment.bind(replace(options, log_level=options.effective_log_level), hardware, share)
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         serve.delete(self._name)
         try:

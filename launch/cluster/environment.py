@@ -2,10 +2,6 @@
 
 import os
 import secrets
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -29,16 +25,9 @@ _FOR_A_LOCAL_CLUSTER = {
 }
 
 
-@contextmanager
-def preparing_for_ray(address: str | None) -> Iterator[Path | None]:
-    """Sets Ray's variables. Without an `address` to join, it yields a private folder that lasts for the context."""
+def set_ray_variables(*, is_local: bool) -> None:
+    """Sets the variables for a cluster that this process starts, or else for one that it joins."""
     os.environ.update(_ALWAYS)
-    if address is not None:
-        yield None
-        return
-    # The paths of Ray's sockets are so long that they would not fit below many a TMPDIR.
-    with tempfile.TemporaryDirectory(prefix="rapidmoe-ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+    if is_local:
         os.environ.update(_FOR_A_LOCAL_CLUSTER)
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-        os.environ["XDG_RUNTIME_DIR"] = folder  # The sockets of a replica that was killed then go with the folder.
-        yield Path(folder)

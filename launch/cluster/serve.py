@@ -4,7 +4,6 @@ import asyncio
 import logging
 import signal
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -19,7 +18,7 @@ from rapidmoe.launch.cluster.deployment import Deployment
 from rapidmoe.launch.cluster.gateway import Gateway
 from rapidmoe.launch.cluster.session import cluster_hosts, joined_ray, local_ray
 from rapidmoe.launch.cluster.shares import replica_share, usable_hosts
-from rapidmoe.launch.commands.serve import log_draining, log_http_address
+from rapidmoe.launch.commands.serve import drain_signals, log_draining, log_http_address
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.steps import LaunchOptions
 from rapidmoe.launch.supervision.listener import Listener
@@ -33,18 +32,12 @@ _CLOSE_GRACE_S = 1.0
 
 
 def serve_cluster(
-    options: LaunchOptions,
-    hardware: Hardware,
-    listener: Listener,
-    *,
-    replicas: int | None,
-    address: str | None,
-    ray_folder: Path | None,
+    options: LaunchOptions, hardware: Hardware, listener: Listener, *, replicas: int | None, address: str | None
 ) -> None:
-    """Serves until a signal arrives. It joins the Ray cluster at `address`, or else starts one in `ray_folder`."""
+    """Serves until a signal arrives. It joins the Ray cluster at `address`, or else starts one."""
     options, hardware = _with_absolute_paths(options, hardware)
     deployment = Deployment(listener.endpoint)
-    with local_ray(ray_folder, hardware) if ray_folder else joined_ray(address or "auto"):
+    with joined_ray(address) if address else local_ray(hardware):
         hosts = usable_hosts(cluster_hosts(), hardware)
         replicas = replicas or len(hosts)
         share = replica_share(hosts, replicas, hardware)
@@ -94,9 +87,8 @@ async def _drain_on_signal(gateway: Gateway, options: LaunchOptions) -> None:
     """Waits for SIGTERM or SIGHUP, and then for the open requests. A second SIGTERM ends that wait."""
     loop = asyncio.get_running_loop()
     signalled = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            loop.add_signal_handler(number, signalled.set)
+    for number in drain_signals():
+        loop.add_signal_handler(number, signalled.set)
     await signalled.wait()
     log_draining(options)
     draining = asyncio.create_task(gateway.drain(options.drain_timeout))

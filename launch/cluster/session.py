@@ -1,10 +1,11 @@
 """Starts Ray on this host or joins a running cluster, and leaves nothing of ours behind."""
 
 import logging
+import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
+from tempfile import TemporaryDirectory
 
 import psutil
 import ray
@@ -24,10 +25,14 @@ _EXIT_TIMEOUT_S = 5
 
 
 @contextmanager
-def local_ray(folder: Path, hardware: Hardware) -> Iterator[None]:
+def local_ray(hardware: Hardware) -> Iterator[None]:
     """Runs a Ray cluster of this host alone, on loopback, with the cores, GPUs and memory that a launch could use."""
     host = survey_host(Hardware(topology=hardware.topology, gpus=0 if hardware.gpus == 0 else None))
-    try:
+    with ExitStack() as stack:
+        # A Unix socket's path has at most 107 bytes, and Ray's would not fit below a long TMPDIR.
+        folder = stack.enter_context(TemporaryDirectory(prefix="rapidmoe-ray-", dir="/tmp", ignore_cleanup_errors=True))
+        os.environ["XDG_RUNTIME_DIR"] = folder  # The sockets of a replica that was killed then go with the folder.
+        stack.callback(_end_local_ray)
         with without_api_server():
             ray.init(
                 address="local",
@@ -37,12 +42,10 @@ def local_ray(folder: Path, hardware: Hardware) -> Iterator[None]:
                 include_dashboard=False,
                 logging_config=_logging_config(),
                 _memory=max(host.topology.free_bytes - _OBJECT_STORE_BYTES, 1),
-                _temp_dir=str(folder),
+                _temp_dir=folder,
             )
         log.info("Started Ray on loopback. Its own logs are in %s until the cluster stops.", folder)
         yield
-    finally:
-        _end_local_ray()
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rapidmoe.launch.cluster.environment import preparing_for_ray
+from rapidmoe.launch.cluster.environment import set_ray_variables
 from rapidmoe.launch.commands import flags, settings
 from rapidmoe.launch.commands.serve import prepare_to_serve
 from rapidmoe.launch.planning import Hardware
@@ -32,13 +32,11 @@ def cluster(hardware: Hardware, replicas: int | None, address: str | None, **val
         raise RapidMoEError(f"`rapidmoe cluster` needs Ray Serve. {_HOW_TO_INSTALL}")
     prepare_to_serve("gateway")
     options = LaunchOptions(**values)
-    with (
-        listening_for_http(options.http or _DEFAULT_HTTP, options.may_expose) as listener,
-        preparing_for_ray(address) as ray_folder,
-    ):
+    set_ray_variables(is_local=address is None)
+    with listening_for_http(options.http or _DEFAULT_HTTP, options.may_expose) as listener:
         assert listener
         try:  # Ray reads its variables when it is imported.
             from rapidmoe.launch.cluster.serve import serve_cluster
         except ImportError as error:
             raise RapidMoEError(f"Ray Serve is incomplete or too old here: {error}. {_HOW_TO_INSTALL}") from None
-        serve_cluster(options, hardware, listener, replicas=replicas, address=address, ray_folder=ray_folder)
+        serve_cluster(options, hardware, listener, replicas=replicas, address=address)

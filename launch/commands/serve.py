@@ -29,9 +29,13 @@ def prepare_to_serve(process_name: str, *, chat: bool = False) -> None:
     if not sys.stderr.isatty():  # In a log file, every line names its process.
         prefix_log(process_name)
     settings.log_sources()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must last.
-            signal.signal(number, _exit)
+    for number in drain_signals():
+        signal.signal(number, _exit)
+
+
+def drain_signals() -> list[signal.Signals]:
+    """Returns the signals after which a server drains and stops. nohup ignores SIGHUP, and that must last."""
+    return [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def serve(options: LaunchOptions, hardware: Hardware, *, chat: bool) -> None:
@@ -50,9 +54,8 @@ def serve(options: LaunchOptions, hardware: Hardware, *, chat: bool) -> None:
                     _chat_until_failure(server, options.api_keys[0] if options.api_keys else None)
                 server.stop(drain=False)
             else:
-                log.info(
-                    "Talk to it with: rapidmoe chat%s", f" --connect {server.endpoint}" if has_own_endpoint else ""
-                )
+                connect_flag = f" --connect {server.endpoint}" if has_own_endpoint else ""
+                log.info("Talk to it with: rapidmoe chat%s", connect_flag)
                 server.wait()
         except SystemExit:
             log_draining(options)

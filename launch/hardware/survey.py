@@ -19,9 +19,7 @@ class HostSurvey:
 
     hardware: Hardware  # These are the user's flags, but with `gpus=0` if they left it open and no GPU can be used.
     topology: Topology
-    pinnable_nodes: Sequence[
-        Node
-    ]  # A quota or `--cores` limits how many cores are used, but any of these may be chosen.
+    pinnable_nodes: Sequence[Node]  # A quota or `--cores` limits how many cores are used, but not which of these.
     usable_cores: int  # These are the real host's, even if a file gives the topology.
 
     def gpus(self) -> list[DeviceInfo]:

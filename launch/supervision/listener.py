@@ -32,7 +32,7 @@ class Listener:
 def listening(endpoint: str, may_expose: bool) -> AbstractContextManager[Listener]:
     """Listens where `--bind` says. Unless it `may_expose` the server, it refuses an address beyond loopback."""
     if ipc := _IPC_ENDPOINT.fullmatch(endpoint):
-        return _kept_open(partial(_listen_ipc, Path(ipc["path"]).absolute(), "--bind"), address=endpoint, flag="--bind")
+        return _listening_on_ipc(ipc, flag="--bind")
     tcp = re.fullmatch(r"tcp://(?P<host>.+):(?P<port>\d{1,5})", endpoint)
     if not tcp or int(tcp["port"]) > _MAX_PORT:
         raise RapidMoEError(f"--bind must be ipc://PATH or tcp://HOST:PORT, not {endpoint!r}.")
@@ -48,13 +48,19 @@ def listening_for_http(address: str | None, may_expose: bool) -> AbstractContext
     if address is None:
         return nullcontext()
     if ipc := _IPC_ENDPOINT.fullmatch(address):
-        return _kept_open(partial(_listen_ipc, Path(ipc["path"]).absolute(), "--http"), address=address, flag="--http")
+        return _listening_on_ipc(ipc, flag="--http")
     match = re.fullmatch(r"(?:http://)?(?:(?P<host>[^/]*):)?(?P<port>\d{1,5})/?", address)
     if not match or int(match["port"]) > _MAX_PORT:
         raise RapidMoEError(f"--http must be HOST:PORT, such as 127.0.0.1:8000, or a port alone, not {address!r}.")
     host = match["host"] or "127.0.0.1"
     listen = partial(_listen_tcp, scheme="http", host=host, port=int(match["port"]), may_expose=may_expose)
     return _kept_open(listen, address=address, flag="--http")
+
+
+def _listening_on_ipc(endpoint: re.Match[str], *, flag: str) -> AbstractContextManager[Listener]:
+    """Listens on the Unix socket that a match of `_IPC_ENDPOINT` names."""
+    listen = partial(_listen_ipc, Path(endpoint["path"]).absolute(), flag)
+    return _kept_open(listen, address=endpoint.string, flag=flag)
 
 
 @contextmanager

@@ -14,14 +14,14 @@ from support.launch import BIN, HttpCalls, wait_until
 
 _HEAD = """
 import os, sys
-from rapidmoe.launch.cluster.environment import preparing_for_ray
+from rapidmoe.launch.cluster.environment import set_ray_variables
 from rapidmoe.launch.planning import Hardware
-with preparing_for_ray(None) as folder:
-    import ray
-    from rapidmoe.launch.cluster.session import local_ray
-    with local_ray(folder, Hardware()):
-        print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
-        sys.stdin.read()
+set_ray_variables(is_local=True)
+import ray
+from rapidmoe.launch.cluster.session import local_ray
+with local_ray(Hardware()):
+    print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
+    sys.stdin.read()
 """
 
 

@@ -316,6 +316,9 @@ def test_a_joined_cluster_keeps_running_without_our_replicas(parrot_bundle, tmp_
 
     with ray_head(tmp_path / "refusals") as (head, address, variables):
         flags = "--address", address, "--http", free_port(), "--allow-host", "llm.example"
+        with Cluster(parrot_bundle, *flags, env=variables | {"RAY_AUTH_TOKEN": "guess"}, wait=False) as stranger:
+            assert stranger.process.wait(120) == 1
+            assert re.search("Error: Cannot join the Ray cluster.*token", stranger.log, re.DOTALL)
         with Cluster(parrot_bundle, *flags, env=variables) as killed:
             killed.process.kill()
         (orphan,) = workers()

@@ -10,6 +10,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 PACKAGES := launch coordinator gpu_worker cpu_worker shm protocols process client store models layers moe \
 	weights tokenizer convert quality kernels
 NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
+PAGE := coordinator/page/static
+PRETTIER := build/node/node_modules/.bin/prettier --print-width 120 --log-level warn
 # An editable install lists its modules, so adding or removing one installs again.
 MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
@@ -17,7 +19,8 @@ MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sor
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: chat setup test test-slow test-cuda test-newest-triton test-compile test-sweeps test-floors
-.PHONY: gpu-check test-cluster test-granite test-install test-clients test-llama-cpp bench lint format
+.PHONY: gpu-check test-cluster test-page test-granite test-install test-clients test-llama-cpp bench
+.PHONY: lint format lint-page format-page
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -60,6 +63,10 @@ gpu-check:
 test-cluster: setup
 	$(PYTEST) -m cluster
 
+# Chromium must be on the PATH.
+test-page: setup
+	$(PYTEST) -n 2 --dist loadfile -m browser tests/coordinator/page
+
 test-granite: setup
 	$(BIN)/pytest -m 'granite and not sweep' -s tests/test_real_granite.py
 
@@ -90,6 +97,19 @@ format: setup
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(NATIVE)
+
+# Only these two need Node.js. The page's types are in comments, so it is served as it is written.
+lint-page: build/node/installed
+	build/node/node_modules/.bin/tsc --project tsconfig.json
+	$(PRETTIER) --check $(PAGE)
+
+format-page: build/node/installed
+	$(PRETTIER) --write $(PAGE)
+
+build/node/installed:
+	npm install --prefix $(@D) --silent --ignore-scripts --no-audit --no-fund --no-update-notifier \
+		typescript@5.9.3 prettier@3.6.2
+	@touch $@
 
 build/triton-%: | .venv/created
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==$*

@@ -64,8 +64,9 @@ class Coordinator:
         """Acts on the launcher's messages until the coordinator has to stop, and returns the cause."""
         while True:
             match await self._lifeline.receive_async():
-                case Heartbeat(trouble=trouble):
+                case Heartbeat(trouble=trouble, loaded=loaded):
                     self._service.report_trouble(trouble)
+                    self._service.report_loading(loaded)
                     self._last_launcher_heartbeat_s = time.monotonic()
                 case Ready(allocated_bytes=allocated_bytes):  # Every worker has loaded.
                     self._service.report_allocations(allocated_bytes)

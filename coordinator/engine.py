@@ -14,12 +14,13 @@ from rapidmoe.coordinator.scheduling.scheduler import ScheduledStep, Scheduler
 from rapidmoe.coordinator.scheduling.sequence import Drafts, Sequence
 from rapidmoe.coordinator.scheduling.tiers import Tiers
 from rapidmoe.coordinator.step_channel import StepChannel
+from rapidmoe.coordinator.usage import Work
 from rapidmoe.layers.common.config import ModelConfig
 from rapidmoe.protocols.api import Phase
 from rapidmoe.protocols.control import PrefixStoreSettings
 from rapidmoe.protocols.plan import MAX_RUNNING, HostTier, Plan
 from rapidmoe.protocols.status import StepTimes
-from rapidmoe.protocols.steps import Outcome, Step
+from rapidmoe.protocols.steps import Outcome, SampleRequest, Step
 from rapidmoe.shm.frames import Frames
 
 # The next step waits at most this long for grammars to compute their token masks.
@@ -54,6 +55,7 @@ class Engine:
             tiers=_make_tiers(plan.host_tier, store),
         )
         self.times: dict[Phase, StepTimes] = {"prefill": StepTimes(), "decode": StepTimes()}
+        self.work = Work()  # Like `times`, it leaves out the warm-up.
         self.step_cost = StepCost()
         self.steps_sent = 0
         self._plan = plan
@@ -115,7 +117,7 @@ class Engine:
             step = self._in_flight.popleft()
             self._commit(step, outcomes)
             self._deliver(step, outcomes)
-            self._record_time(step, phase)
+            self._record(step, phase, outcomes)
             self._may_have_work.set()
 
     async def _wait_for_holds(self) -> None:
@@ -186,15 +188,21 @@ class Engine:
                 job.timeline.segment_finished(scheduled.sequence, scheduled.segment, outcome)
                 job.report(Progress(scheduled.segment, outcome))
 
-    def _record_time(self, step: ScheduledStep, phase: Phase) -> None:
-        """Charges a step with the time since the last one ended, so that overlapping steps are not counted twice."""
+    def _record(self, step: ScheduledStep, phase: Phase, outcomes: list[Outcome]) -> None:
+        """Counts a step's work. Its time is that since the last one ended, so that no overlap is counted twice."""
         now_s = time.perf_counter()
         sent_s = self._sent_s.popleft()
         if step.segments and not self._warming_up:
             segments = [scheduled.segment for scheduled in step.segments]
             rows = sum(len(segment.tokens) for segment in segments)
             passes = max(len(segment.tokens) if segment.runs_ahead else 1 for segment in segments)
-            self.times[phase] += StepTimes(steps=passes, rows=rows, total_s=now_s - self._timed_until_s)
+            sampled_tokens = 0
+            for segment, outcome in zip(segments, outcomes, strict=True):
+                self.work.add_segment(Progress(segment, outcome))
+                if isinstance(segment.output, SampleRequest):
+                    sampled_tokens += len(outcome.tokens)
+            total_s = now_s - self._timed_until_s
+            self.times[phase] += StepTimes(steps=passes, rows=rows, total_s=total_s, sampled_tokens=sampled_tokens)
             if phase == "decode":
                 self._pass_s = (now_s - sent_s) / passes
                 self.step_cost.observe(rows // passes, self._pass_s)

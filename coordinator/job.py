@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from rapidmoe.coordinator.timeline import Timeline
 from rapidmoe.protocols.errors import RequestError
+from rapidmoe.protocols.replies import Usage
 from rapidmoe.protocols.steps import Outcome, Segment
 
 Result = TypeVar("Result")
@@ -53,6 +54,7 @@ class Job:
             client has read its earlier replies.
         timeline: The engine records the request's steps in it.
         accepted: This future gets the length of the prompt, once the request has passed every check.
+        usage_so_far: It returns what the request has used until now, or None before its generation has begun.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Job:
         self.room_for_reply = room_for_reply
         self.timeline = timeline or Timeline()
         self.accepted = asyncio.Future[int]()
+        self.usage_so_far: Callable[[], Usage | None] = lambda: None
         self._events: asyncio.Queue[Progress | RequestError | Abandoned] = asyncio.Queue()
         self._ended = asyncio.Future[RequestError | Abandoned]()
         self._branches: list[Job] = []
@@ -75,6 +78,10 @@ class Job:
         """Announces that the request has passed every check, so that a streamed reply can begin."""
         if not self.accepted.done():
             self.accepted.set_result(prompt_tokens)
+
+    def measure_with(self, read_usage: Callable[[], Usage]) -> None:
+        """Makes `usage_so_far` call this function."""
+        self.usage_so_far = read_usage
 
     def branch(self) -> "Job":
         """Returns a job for the results of one of this request's sequences. It ends when this one does."""

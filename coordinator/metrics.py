@@ -98,7 +98,7 @@ class Metrics(Collector):
         for name, meaning in _TIER_COUNTERS.items():
             yield CounterMetricFamily(f"rapidmoe_prefix_{name}", meaning, getattr(status.tiers, name))
 
-        experts = CounterMetricFamily("rapidmoe_experts", "Routed experts of answered requests", labels=["kind"])
+        experts = CounterMetricFamily("rapidmoe_experts", "Experts that rows were routed to", labels=["kind"])
         for kind, count in asdict(status.experts).items():
             experts.add_metric([kind], count)
         yield experts

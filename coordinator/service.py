@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
+from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
 
@@ -26,9 +27,9 @@ from rapidmoe.protocols.api import MAX_LOGITS_BYTES, Generate, Score
 from rapidmoe.protocols.control import CoordinatorStart
 from rapidmoe.protocols.endpoint import matching_digest
 from rapidmoe.protocols.errors import PromptTooLong, RequestError
-from rapidmoe.protocols.replies import Choice, Completion, Delta, Scores, Tokens
-from rapidmoe.protocols.status import ServerStatus
-from rapidmoe.protocols.steps import ScoreRequest
+from rapidmoe.protocols.replies import Choice, Completion, Delta, Scores, Tokens, Usage
+from rapidmoe.protocols.status import ServerStatus, WorkerStatus
+from rapidmoe.protocols.steps import SamplingParams, ScoreRequest
 from rapidmoe.store.model_store import ModelStore
 from rapidmoe.tokenizer.config import TokenizerConfig
 
@@ -41,17 +42,25 @@ MAX_OPEN_PER_CLIENT = 192  # One client's flood leaves room for the others.
 _FLOAT32_BYTES = 4
 _LARGE_REPLY_BYTES = 1 << 20  # Larger logits are computed one request at a time, so that they cannot fill memory.
 
+State: TypeAlias = Literal["loading", "ready", "trouble", "stopping"]
+
 
 class Service:
-    """Offers the server's operations to the transports. Each of them raises nothing but `RequestError`."""
+    """Offers the server's operations to the transports. Each of them raises nothing but `RequestError`.
+
+    Attributes:
+        closed: This future gets the error with which the open requests were ended, once the server stops.
+    """
 
     def __init__(self, start: CoordinatorStart, model: ModelStore, engine: Engine) -> None:
         self.name = start.name
+        self.plan = start.plan
+        self.spec = model.spec
         self.metrics = Metrics(self.status)
+        self.closed = asyncio.Future[RequestError]()
         self._start = start
         self._engine = engine
         self._config = model.config
-        self._spec = model.spec
         self._recipe = model.spec.recipe
         profile = model.profile()
         self._decode_has_own_thresholds = profile.decode_factor != 1
@@ -76,6 +85,7 @@ class Service:
         self._trouble: str | None = None
         self._stream_from: int | None = None
         self._allocated_bytes_by_pid: dict[int, int] = {}
+        self._loaded_by_pid: dict[int, float] = {}
 
     def open(self, *, stream_from: int | None) -> None:
         """Begins to take requests. Prompts of at least `stream_from` tokens get streamed prefill, unless it is None."""
@@ -90,10 +100,16 @@ class Service:
         self.refuse_new_requests(error)
         for job in self._open_jobs:
             job.fail(error)
+        if not self.closed.done():
+            self.closed.set_result(error)
 
     def report_trouble(self, trouble: str | None) -> None:
         """Sets or clears what the watchdog suspects. It makes the health check fail, but refuses no request."""
         self._trouble = trouble
+
+    def report_loading(self, loaded_by_pid: dict[int, float]) -> None:
+        """Records which share of its layers each worker has loaded, for `status` to show."""
+        self._loaded_by_pid = loaded_by_pid
 
     def report_allocations(self, allocated_bytes_by_pid: dict[int, int]) -> None:
         """Records the memory that each worker reported once it had loaded, for `status` to show."""
@@ -117,31 +133,41 @@ class Service:
         return self._trouble or (self._refusal.message if self._refusal else None)
 
     @property
+    def state(self) -> State:
+        if self._trouble:
+            return "trouble"
+        if self._refusal:
+            return "loading" if self._refusal.code == "loading" else "stopping"
+        return "ready"
+
+    @property
     def context(self) -> int:
         """Returns the most tokens that one request may have."""
-        return self._start.plan.context
+        return self.plan.context
 
     @property
     def tokenizer_config(self) -> TokenizerConfig:
         return self._vocabulary.tokenizer.config
 
+    @property
+    def default_temperature(self) -> float:
+        """Returns the temperature of a request that sets none."""
+        temperature = self.tokenizer_config.sampling.temperature
+        return SamplingParams().temperature if temperature is None else temperature
+
     def status(self) -> ServerStatus:
         scheduler = self._engine.scheduler
         blocks = scheduler.blocks
-        workers = [
-            replace(worker, allocated_bytes=self._allocated_bytes_by_pid.get(worker.pid))
-            for worker in self._start.workers
-        ]
         return ServerStatus(
             ready=self._refusal is None,
             trouble=self.trouble,
             model=self.name,
-            workers=workers,
+            workers=[self._worker_status(worker) for worker in self._start.workers],
             pid=os.getpid(),
             context=self.context,
             vocab_size=self._config.vocab_size,
             refine=self._start.refine,
-            max_refine=self._spec.max_refine,
+            max_refine=self.spec.max_refine,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_pages=blocks.pages.size,
@@ -154,7 +180,8 @@ class Service:
             tiers=scheduler.tiers.status(),
             recipe=self._recipe.name,
             stream_from=self._stream_from,
-            experts=self._usage.expert_counts(),
+            experts=self._usage.expert_counts(self._engine.work),
+            prefilled_tokens=self._engine.work.prefill_rows,
             times=dict(self._engine.times),
         )
 
@@ -188,7 +215,7 @@ class Service:
             try:
                 completion = await self._generate(request, job, emit)
             except Abandoned:
-                usage = self._usage.record(Work(), prompt_tokens=0)
+                usage = self._usage.usage(Work(), prompt_tokens=0)
                 cancelled = Choice.of(Delta(), finish_reason="cancelled", stop=None)
                 completion = Completion.from_choices([cancelled] * request.choice_count, usage)
             self.metrics.count(completion.finish_reason, completion.usage)
@@ -207,10 +234,15 @@ class Service:
                         await job.unless_ended(stack.enter_async_context(self._large_reply_lock))
                     scores = await self._score(request, refine, job)
             except Abandoned:
-                usage = self._usage.record(Work(), prompt_tokens=len(request.tokens))
+                usage = self._usage.usage(Work(), prompt_tokens=len(request.tokens))
                 scores = Scores(logprobs=[], top_tokens=[], finish_reason="cancelled", usage=usage, logits=b"")
             self.metrics.count(scores.finish_reason, scores.usage)
             return scores
+
+    def _worker_status(self, worker: WorkerStatus) -> WorkerStatus:
+        allocated_bytes = self._allocated_bytes_by_pid.get(worker.pid)
+        loaded = self._loaded_by_pid.get(worker.pid, 0) if allocated_bytes is None else 1
+        return replace(worker, allocated_bytes=allocated_bytes, loaded=loaded)
 
     async def _prompt(self, request: Generate, job: Job) -> Prompt:
         """Has a sandbox build a request's prompt, with earlier tool calls in the model's own words where known.
@@ -229,6 +261,7 @@ class Service:
         builder = ChoiceBuilder(request, job, settings, vocabulary=self._vocabulary, preparer=self._preparer)
         generations = await builder.build(await self._checked_prompts(request, job), timer)
         run = GenerationRun(generations, job, emit, engine=self._engine, preparer=self._preparer)
+        job.measure_with(partial(self._usage_of, run))
         await run.run()
 
         choices = [generation.choice() for generation in run.generations]
@@ -236,14 +269,16 @@ class Service:
             tool_format = generation.prompt.tool_format
             if tool_format and tool_format.past_calls_as_text and generation.answer.written_calls:
                 self._written_calls.remember(settings.cache_scope, choice.tool_calls, generation.answer.written_calls)
-        usage = self._usage.record(
+        return Completion.from_choices(choices, self._usage_of(run))
+
+    def _usage_of(self, run: GenerationRun) -> Usage:
+        return self._usage.usage(
             run.work,
             prompt_tokens=run.prompt_tokens,
             completion_tokens=run.completion_tokens,
             cached_tokens=run.cached_tokens,
             reasoning_tokens=sum(generation.answer.reasoning_token_count for generation in run.generations),
         )
-        return Completion.from_choices(choices, usage)
 
     async def _checked_prompts(self, request: Generate, job: Job) -> list[Prompt]:
         """Returns all of a request's prompts, or refuses the whole request for the first that is unfit."""
@@ -262,7 +297,7 @@ class Service:
 
     def _sequence_settings(self, request: Generate, job: Job) -> SequenceSettings:
         refine = self._checked_refine(request.refine)
-        refines_some_neurons = 0 < refine < self._spec.full_refine  # With none or all, no threshold matters.
+        refines_some_neurons = 0 < refine < self.spec.full_refine  # With none or all, no threshold matters.
         return SequenceSettings(
             context_tokens=self.context,
             refine=refine,
@@ -303,7 +338,7 @@ class Service:
             logprobs=logprobs,
             top_tokens=top_tokens,
             finish_reason="stop" if len(top_tokens) == len(inputs) else "cancelled",
-            usage=self._usage.record(work, prompt_tokens=len(request.tokens)),
+            usage=self._usage.usage(work, prompt_tokens=len(request.tokens)),
             logits=bytes(logits) if request.logits else None,
         )
 
@@ -365,8 +400,8 @@ class Service:
         """Returns a request's `refine`, or the server's if it gave none."""
         if requested is None:
             return self._start.refine
-        if requested > self._spec.max_refine:
-            raise RequestError("bad_request", f"`refine` must be from 0 to {self._spec.max_refine}, not {requested:g}")
+        if requested > self.spec.max_refine:
+            raise RequestError("bad_request", f"`refine` must be from 0 to {self.spec.max_refine}, not {requested:g}")
         # Whole experts give the same result at any value, so different values should not keep prefixes apart.
         return requested if self._recipe.has_residuals else self._start.refine
 

@@ -14,35 +14,31 @@ class Work:
     """Sums the segments of one request, or of many. Rows that are computed again after a preemption count again."""
 
     rows: int = 0
+    prefill_rows: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
     counts: Counts = field(default_factory=Counts)
 
     def add_segment(self, progress: Progress) -> None:
         self.rows += len(progress.segment.tokens)
+        if progress.segment.phase == "prefill":
+            self.prefill_rows += len(progress.segment.tokens)
         self.counts += progress.outcome.counts
         if progress.segment.draft_count and not progress.segment.runs_ahead:
             self.draft_tokens += progress.segment.draft_count
             self.accepted_tokens += progress.outcome.accepted_drafts
 
-    def add(self, other: "Work") -> None:
-        self.rows += other.rows
-        self.draft_tokens += other.draft_tokens
-        self.accepted_tokens += other.accepted_tokens
-        self.counts += other.counts
-
 
 class UsageMeter:
-    """Turns a request's work into its `Usage`, and keeps the total of all answered requests."""
+    """Turns a request's work into its `Usage`, and the engine's into its counts of experts."""
 
     def __init__(self, *, moe_layers: int, top_k: int, expert_width: int, has_residuals: bool) -> None:
         self._experts_per_row = moe_layers * top_k
         self._top_k = top_k
         self._expert_width = expert_width
         self._has_residuals = has_residuals
-        self._total = Work()
 
-    def record(
+    def usage(
         self,
         work: Work,
         *,
@@ -51,8 +47,7 @@ class UsageMeter:
         cached_tokens: int = 0,
         reasoning_tokens: int = 0,
     ) -> Usage:
-        """Adds a request's work to the total, and returns its usage."""
-        self._total.add(work)
+        """Returns the usage of a request that has caused this work."""
         routed_experts = max(work.rows * self._experts_per_row, 1)
         refined_fraction = 1.0  # Without residuals, every neuron has its full precision.
         if self._has_residuals:
@@ -68,11 +63,11 @@ class UsageMeter:
             expert_hit_rate=1 - work.counts.missed / routed_experts,
         )
 
-    def expert_counts(self) -> ExpertCounts:
-        """Returns how many experts all answered requests were routed to, and what became of the cache's misses."""
-        counts = self._total.counts
+    def expert_counts(self, work: Work) -> ExpertCounts:
+        """Returns how many experts some work was routed to, and what became of the cache's misses."""
+        counts = work.counts
         return ExpertCounts(
-            routed=self._total.rows * self._experts_per_row,
+            routed=work.rows * self._experts_per_row,
             missed=counts.missed,
             copied=counts.copied,
             prefetched=counts.prefetched,

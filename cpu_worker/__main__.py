@@ -19,6 +19,7 @@ def main(start: CpuWorkerStart, lifeline: Lifeline) -> None:
     worker = start.plan.cpu_workers[start.index]
     model = open_planned(Path(os.fsdecode(start.model)), start.plan)
     model.check_ahead([*model.spec.residual_files(worker.layers), *map(layer_file, worker.base_layers)])
+    model.watch_loading(lifeline.loading_reporter(len(worker.layers)))
     host = Host(worker.affinity)
     refiner = load_refiner(
         host,

@@ -17,6 +17,7 @@ def main(start: GpuWorkerStart, lifeline: Lifeline) -> None:
     lifeline.exit_with_peer()
     model = open_planned(Path(os.fsdecode(start.model)), start.plan)
     model.check_ahead(_files_to_load(start, model.spec))
+    model.watch_loading(lifeline.loading_reporter(_layer_loads(start, model.spec)))
 
     # Importing torch takes seconds, so it comes after the files' checks have been started. Its objects last as long as
     # the process, so the garbage collector need never walk them.
@@ -45,6 +46,14 @@ def _files_to_load(start: GpuWorkerStart, spec: ModelSpec) -> list[str]:
     if start.outbound_fd is None:
         files += [HEAD, MTP_HEAD] if start.plan.drafts_by_mtp else [HEAD]
     return files
+
+
+def _layer_loads(start: GpuWorkerStart, spec: ModelSpec) -> int:
+    """Returns how many times this worker reads a layer while it loads."""
+    own_plan = start.plan.gpu_workers[start.index]
+    cache_loads = 2 * len(own_plan.partial_layers)  # The expert cache is sized in one pass, and filled in another.
+    residual_loads = 0 if own_plan.cpu_workers else sum(layer in spec.config.moe_layers for layer in own_plan.layers)
+    return len(own_plan.layers) + cache_loads + residual_loads
 
 
 if __name__ == "__main__":

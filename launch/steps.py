@@ -174,6 +174,8 @@ def start_server(
         log_plan(plan, refine=refine if model.spec.recipe.has_residuals else None, instruction_set=instruction_set())
         if model.spec.recipe.max_stages > 1:
             log.info("%s", describe_second_stage(model.spec, plan).as_line())
+        if http and http.endpoint.startswith("http://"):
+            log.info("Loading. The page at %s shows the progress.", http.endpoint)
         settings = ServingSettings(
             listener=listener,
             http=http,

@@ -1,11 +1,13 @@
 """Provides the lifeline, which is the socket between the launcher and one of its children, and a child's entry point.
 
-The launcher sends the child's start message, and the child answers `Ready` or `Stop`. From then on, both send a
-`Heartbeat` twice a second. Each learns of the other's death when the socket closes, which no signal can prevent.
+The launcher sends the child's start message. A worker then sends `Loading` after each layer, and every child ends its
+start with `Ready` or `Stop`. From then on, both ends send a `Heartbeat` twice a second. Each learns of the other's
+death when the socket closes, which no signal can prevent.
 """
 
 import asyncio
 import ctypes
+import itertools
 import logging
 import os
 import select
@@ -23,7 +25,7 @@ import msgspec
 from rapidmoe.process.background_log import BackgroundHandler
 from rapidmoe.process.replica_id import log_prefix
 from rapidmoe.process.stderr import guard_stderr
-from rapidmoe.protocols.control import Control, Heartbeat, Ready, Stop
+from rapidmoe.protocols.control import Control, Heartbeat, Loading, Ready, Stop
 from rapidmoe.protocols.errors import RapidMoEError
 
 HEARTBEAT_S = 0.5
@@ -75,6 +77,11 @@ class Lifeline:
     def exit_with_peer(self) -> None:
         """Starts a thread that ends this process when the peer dies, whatever the main thread is waiting for."""
         threading.Thread(target=self._watch_peer, daemon=True).start()
+
+    def loading_reporter(self, loads: int) -> Callable[[], None]:
+        """Returns a function that tells the launcher that one more of so many `loads` is done."""
+        done = itertools.count(1)
+        return lambda: self.send(Loading(share=next(done) / loads))
 
     def report_ready(self, allocated_bytes: int, make_heartbeat: Callable[[], Heartbeat]) -> None:
         """Tells the launcher that this worker has loaded.

@@ -70,6 +70,12 @@ class CoordinatorStart(Struct, frozen=True, tag=True):
     leftovers: list[str]  # The coordinator removes these paths if the launcher is no longer there to do it.
 
 
+class Loading(Struct, frozen=True, tag=True):
+    """Tells the launcher which share of its layers a worker has loaded, from 0 to 1."""
+
+    share: float
+
+
 class Ready(Struct, frozen=True, tag=True):
     """Tells the receiver that a child has loaded and can serve."""
 
@@ -84,13 +90,14 @@ class Heartbeat(Struct, frozen=True, tag=True):
     """Shows that the sender is alive.
 
     The launcher's watchdog expects a child that is busy to show progress. In the other direction, the launcher sets
-    `trouble` to tell the coordinator what the watchdog suspects.
+    `trouble` to tell the coordinator what the watchdog suspects, and `loaded` to pass on the workers' `Loading`.
     """
 
     busy: bool = False
     progress: int = 0  # This changes with every layer or request that is done.
     steps: int = 0  # This counts the steps that the coordinator has sent, or that a GPU worker has finished.
     trouble: str | None = None
+    loaded: dict[int, float] = {}  # Its keys are the workers' pids.
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -108,4 +115,4 @@ class Stop(Struct, frozen=True, tag=True):
 
 
 Start = GpuWorkerStart | CpuWorkerStart | CoordinatorStart
-Control = Start | Ready | Heartbeat | Drain | Flush | Stop
+Control = Start | Loading | Ready | Heartbeat | Drain | Flush | Stop

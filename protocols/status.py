@@ -24,10 +24,11 @@ class WorkerStatus(Struct, frozen=True):
     threads: int
     weight_bytes: int  # This is the plan's figure.
     allocated_bytes: int | None = None  # This is what the worker holds once it has loaded.
+    loaded: float = 0  # This is the share of its layers that it has loaded, from 0 to 1.
 
 
 class ExpertCounts(Struct, frozen=True):
-    """Counts how the expert cache has done over all answered requests."""
+    """Counts how the expert cache has done since the server was ready."""
 
     routed: int
     missed: int  # Of the routed experts, these were not in the cache.
@@ -48,6 +49,7 @@ class StepTimes(Struct, frozen=True):
     refining_s: float = 0  # This is the CPU workers' time, which is a part of `layers_s`.
     head_s: float = 0
     sampling_s: float = 0
+    sampled_tokens: int = 0
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*map(add, astuple(self), astuple(other)))
@@ -107,3 +109,4 @@ class ServerStatus(Struct, frozen=True, tag="done"):
     free_state_slots: int = 0  # No request holds these, though they may contain snapshots.
     state_snapshots: int = 0  # This many slots contain a snapshot that the prefix cache can resume from.
     tiers: TierStatus = TierStatus()
+    prefilled_tokens: int = 0  # This counts the prompts' tokens that were computed, and so none that were reused.

@@ -151,6 +151,7 @@ class ModelStore(ABC):
     config: ModelConfig
     spec: ModelSpec
     releases_files = False
+    _on_layer_loaded: Callable[[], None] | None = None
 
     @abstractmethod
     def part(self, name: str) -> Part:
@@ -198,6 +199,10 @@ class ModelStore(ABC):
     def check_ahead(self, names: Iterable[str]) -> None:  # noqa: B027
         """Begins to read and verify, in the background, those of these parts that have checksums."""
 
+    def watch_loading(self, on_layer_loaded: Callable[[], None]) -> None:
+        """Has `each_layer` call a function after every layer."""
+        self._on_layer_loaded = on_layer_loaded
+
     def each_layer(self, layers: Iterable[int], load: Callable[[int], _Loaded]) -> list[_Loaded]:
         """Calls `load` for each layer, and returns the results.
 
@@ -208,6 +213,8 @@ class ModelStore(ABC):
             loaded.append(load(layer))
             if self.releases_files:
                 self._drop_from_page_cache(layer)
+            if self._on_layer_loaded:
+                self._on_layer_loaded()
         return loaded
 
     def _drop_from_page_cache(self, layer: int) -> None:

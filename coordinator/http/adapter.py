@@ -63,6 +63,9 @@ class Adapter(ABC):
     def error_event(self, error: RequestError) -> bytes:
         """Returns the event that ends a stream early."""
 
+    def report_usage(self, usage: Usage | None) -> None:  # noqa: B027
+        """Takes note of what the request has used so far. Only some APIs can put that into a stream."""
+
     def keep_alive_event(self) -> bytes:
         """Returns what a stream sends when it has been silent for a while. Clients skip a comment."""
         return b": working\n\n"

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -21,11 +22,13 @@ Formatted = TypeVar("Formatted")
 
 # A silent stream sends something this often, so that no client or proxy gives up during a long prefill or tool call.
 _KEEP_ALIVE_S = 10.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # This tells nginx to pass each event on at once.
-]
+STREAM_HEADERS = Headers(
+    {
+        "content-type": "text/event-stream; charset=utf-8",
+        "cache-control": "no-cache",
+        "x-accel-buffering": "no",  # This tells nginx to pass each event on at once.
+    }
+)
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -91,7 +94,7 @@ class Exchange:
             await self._generation  # This raises the refusal, unless the client left while its prompt was prepared.
             return
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS.raw})
         await _send_events(send, self._adapter.start_events(prompt_tokens=self._job.accepted.result()))
         await self._stream_deltas(send)
         try:
@@ -111,6 +114,7 @@ class Exchange:
                 timer.cancel()
             deltas = Delta.joined_by_choice(self._unsent)
             self._unsent = []
+            self._adapter.report_usage(self._job.usage_so_far())
             events = [event for delta in deltas for event in await _format(self._delta_events, delta)]
             if not events and loop.time() >= keep_alive_at_s:
                 events = [self._adapter.keep_alive_event()]

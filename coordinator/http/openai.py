@@ -40,9 +40,10 @@ _ERROR_TYPE_AND_CODE = {
 
 
 class _StreamOptions(Struct):
-    """Says whether a stream ends with a chunk that holds the usage."""
+    """Says whether a stream ends with the usage, and whether every piece of the answer has that too."""
 
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None  # This is vLLM's name.
 
 
 def error_body(error: RequestError) -> Json:
@@ -75,6 +76,8 @@ class _OpenAIAdapter(Adapter):
         self.user = fields.take_user("user", "safety_identifier")
         stream_options = fields.take("stream_options", _StreamOptions, default=_StreamOptions())
         self._streams_usage = stream_options.include_usage
+        self._repeats_usage = stream_options.include_usage and stream_options.continuous_usage_stats
+        self._usage_so_far: Json = {}
         self._common_fields: Json = {
             "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -89,12 +92,16 @@ class _OpenAIAdapter(Adapter):
         usage = _usage(completion.usage)
         return self._common_fields | {"object": self._RESPONSE_OBJECT, "choices": choices, "usage": usage}
 
+    def report_usage(self, usage: Usage | None) -> None:
+        if usage and self._repeats_usage:
+            self._usage_so_far = {"usage": _usage(usage)}
+
     def delta_events(self, delta: Delta) -> Iterator[bytes]:
         if delta.progress:
             nothing = _choice(delta.index, self._streamed_output(Delta(index=delta.index)))
             yield self._chunk(choices=[nothing], prompt_progress=_prompt_progress(delta.progress))
         if delta.echo or delta.text or delta.reasoning or delta.call_pieces or delta.logprobs:
-            yield self._chunk(choices=[_choice(delta.index, self._streamed_output(delta))])
+            yield self._chunk(choices=[_choice(delta.index, self._streamed_output(delta))], **self._usage_so_far)
 
     def end_events(self, completion: Completion) -> Iterator[bytes]:
         for index, choice in enumerate(completion.choices):

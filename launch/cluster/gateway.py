@@ -10,6 +10,7 @@ from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
@@ -21,10 +22,11 @@ from rapidmoe.coordinator.connections import Connections
 from rapidmoe.coordinator.http.access_log import log_entry
 from rapidmoe.coordinator.http.body import parse_body, read_bytes
 from rapidmoe.coordinator.http.exchange import wait_for_disconnect
-from rapidmoe.coordinator.http.fields import RequestFields
+from rapidmoe.coordinator.http.fields import Json, RequestFields
 from rapidmoe.coordinator.http.guard import api_keys_in
 from rapidmoe.coordinator.http.refusals import REFUSALS, error_response
 from rapidmoe.coordinator.job import host_of
+from rapidmoe.coordinator.page.app import REPORTS_PATH, Page
 from rapidmoe.launch.cluster.affinity import AffinityTable, prompt_text
 from rapidmoe.launch.cluster.messages import Arrival, HttpRequest, ReplyPart
 from rapidmoe.launch.cluster.metrics import joined_metrics
@@ -33,7 +35,7 @@ from rapidmoe.protocols.endpoint import matching_digest
 from rapidmoe.protocols.errors import RequestError
 
 _ARRIVAL_TIMEOUT_S = 10  # Ray would hold a request until a replica has loaded, which may take many minutes.
-_METRICS_TIMEOUT_S = 5
+_BROADCAST_TIMEOUT_S = 5
 # The gateway has dealt with these. In particular, a client must not choose the host that it counts as.
 _UNFORWARDED_HEADERS = {
     *(b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade"),
@@ -42,7 +44,7 @@ _UNFORWARDED_HEADERS = {
 
 
 class Gateway:
-    """Forwards every route, as an ASGI app."""
+    """Serves the web page and forwards every other route, as an ASGI app."""
 
     def __init__(self, replicas: DeploymentHandle[Any], connections: Connections, api_key_digests: list[str]) -> None:
         self._replicas = replicas
@@ -51,13 +53,17 @@ class Gateway:
         self._api_key_digests = api_key_digests
         self._affinities = AffinityTable()
         self._has_replicas = False
-        self._is_stopping = False
+        self._closed = asyncio.Future[RequestError]()  # It gets the refusal with which the cluster stops.
+        self._page = Page(self._gather_reports, self._closed)
         self._forwarding_tasks: set[asyncio.Task[None]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            await self._serve(request, Reply(request, send))
+            if request.method == "GET" and scope["path"] in self._page.paths:
+                await self._page(scope, receive, send)
+            else:
+                await self._serve(request, Reply(request, send))
         except REFUSALS as error:
             response = await error_response(request, error)
             await response(scope, receive, send)
@@ -68,7 +74,8 @@ class Gateway:
 
     async def drain(self, timeout_s: float) -> None:
         """Refuses new requests, and returns when the open ones have ended. After `timeout_s`, it makes them fail."""
-        self._is_stopping = True
+        if not self._closed.done():
+            self._closed.set_result(_shutting_down())
         try:
             if self._forwarding_tasks:
                 await asyncio.wait(self._forwarding_tasks, timeout=timeout_s)
@@ -82,10 +89,7 @@ class Gateway:
         # A stranger's body is not read. The replica then refuses the request, unless its route needs no key.
         may_send_body = key_digest or not self._api_key_digests
         body = bytes(await read_bytes(request, self._connections)) if may_send_body else b""
-        if self._is_stopping:
-            raise _shutting_down()
-        if not self._has_replicas:
-            raise RequestError("loading", "no replica has loaded the model yet; try again shortly")
+        self._check_available()
 
         if request.scope["path"] == "/metrics" and request.method == "GET":
             work = self._gather_metrics(_for_replica(request, body), reply)
@@ -106,6 +110,12 @@ class Gateway:
             await reply.fail(_shutting_down())
         elif error := forwarding.exception():
             await reply.fail(_as_request_error(error))
+
+    def _check_available(self) -> None:
+        if self._closed.done():
+            raise _shutting_down()
+        if not self._has_replicas:
+            raise RequestError("loading", "no replica has loaded the model yet; try again shortly")
 
     async def _forward(self, request: Request, body: bytes, reply: Reply, *, owner: str) -> None:
         """Sends a request to a replica, and its reply to the client. It tries another only if no server has seen it."""
@@ -137,11 +147,7 @@ class Gateway:
 
     async def _gather_metrics(self, request: HttpRequest, reply: Reply) -> None:
         """Replies with the metrics of every replica that answers, or with the first one's refusal."""
-        calls = self._replicas.broadcast("fetch", request)
-        results = await calls.results_async(timeout_s=_METRICS_TIMEOUT_S, return_exceptions=True)
-        part_by_replica: dict[str, ReplyPart] = dict(result for result in results if isinstance(result, tuple))
-        if not part_by_replica:
-            raise _no_replica()
+        part_by_replica = await self._ask_every_replica(request)
         for part in part_by_replica.values():
             if part.status != HTTPStatus.OK:
                 await reply.send(part)
@@ -149,6 +155,27 @@ class Gateway:
         page = joined_metrics({replica: part.body for replica, part in part_by_replica.items()})
         headers = [(b"content-type", CONTENT_TYPE_LATEST.encode())]
         await reply.send(ReplyPart(status=HTTPStatus.OK, headers=headers, body=page, is_last=True))
+
+    async def _gather_reports(self, request: Request) -> list[Json]:
+        """Returns the web page's report of every replica that answers."""
+        self._check_available()
+        for_reports = replace(_for_replica(request, b""), target=REPORTS_PATH.encode())
+        reports: list[Json] = []
+        for part in (await self._ask_every_replica(for_reports)).values():
+            body = msgspec.json.decode(part.body)
+            if part.status == HTTPStatus.UNAUTHORIZED:
+                raise RequestError("unauthorized", body["error"]["message"])
+            reports += body["reports"]
+        return reports
+
+    async def _ask_every_replica(self, request: HttpRequest) -> dict[str, ReplyPart]:
+        """Returns the whole reply of each replica that answers in time, by its id. Raises if none does."""
+        calls = self._replicas.broadcast("fetch", request)
+        results = await calls.results_async(timeout_s=_BROADCAST_TIMEOUT_S, return_exceptions=True)
+        part_by_replica: dict[str, ReplyPart] = dict(result for result in results if isinstance(result, tuple))
+        if not part_by_replica:
+            raise _no_replica()
+        return part_by_replica
 
 
 def _for_replica(request: Request, body: bytes) -> HttpRequest:

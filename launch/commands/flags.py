@@ -183,7 +183,7 @@ serving = _together(
     click.option("--top-p", type=parsers.Number(0, 1), help=_SAMPLING_HELP),
     click.option("--top-k", type=click.IntRange(0, 1 << 32), metavar="N", help=_SAMPLING_HELP),
     click.option("--min-p", type=parsers.Number(0, 1), help=_SAMPLING_HELP),
-    click.option("--http", metavar="HOST:PORT", help="Also serve OpenAI's and Anthropic's APIs there."),
+    click.option("--http", metavar="HOST:PORT", help="Also serve a web page and OpenAI's and Anthropic's APIs."),
     click.option(
         "--api-key",
         "api_keys",

@@ -66,6 +66,7 @@ def serve(options: LaunchOptions, hardware: Hardware, *, chat: bool) -> None:
 
 def log_http_address(url: str) -> None:
     if url.startswith("http://"):
+        log.info("Chat in a browser at %s", url)
         log.info("OpenAI's API is at %s/v1 and Anthropic's at %s", url, url)
     else:
         log.info("OpenAI's and Anthropic's APIs are on %s", url)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from rapidmoe.launch.supervision.children import Child, describe_exit, spawn
 from rapidmoe.launch.supervision.watchdog import diagnose
 from rapidmoe.process.lifeline import HEARTBEAT_S
-from rapidmoe.protocols.control import Drain, Flush, Heartbeat, Ready, Start, Stop
+from rapidmoe.protocols.control import Drain, Flush, Heartbeat, Loading, Ready, Start, Stop
 from rapidmoe.protocols.errors import RapidMoEError
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class Supervisor:
         self._hang_timeout_s = hang_timeout_s
         self._workers: list[Child] = []
         self._coordinator: Child | None = None
+        self._loaded_by_pid: dict[int, float] = {}
         self._last_check = time.monotonic()
         self._suspects_hang = False
         self._has_flushed = False
@@ -111,6 +112,9 @@ class Supervisor:
             case Heartbeat() as heartbeat:
                 self._record_heartbeat(child, heartbeat)
                 return None
+            case Loading(share=share):
+                self._loaded_by_pid[child.process.pid] = share
+                return None
             case Ready() as ready:
                 return ready
             case Drain():
@@ -153,7 +157,8 @@ class Supervisor:
             log.info("%s.", trouble.cause if trouble else "Every process is making progress again")
         self._suspects_hang = suspects_hang
         if self._coordinator:
-            self._coordinator.lifeline.send(Heartbeat(trouble=trouble.cause if trouble else None))
+            heartbeat = Heartbeat(trouble=trouble.cause if trouble else None, loaded=self._loaded_by_pid)
+            self._coordinator.lifeline.send(heartbeat)
 
     def _children(self) -> list[Child]:
         return [child for child in (*self._workers, self._coordinator) if child]

@@ -1,0 +1,143 @@
+"""What the page shows of the server: its plan, its figures, its loading, its key and its failures."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+import support
+from support.browser import ended
+from support.launch import Launcher, Server, wait_until
+from support.page_model import PLAIN
+
+pytestmark = pytest.mark.browser
+
+HIDE_TAB = """hidden => {
+    Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
+
+
+def workers_of(server):
+    return server.ask("/page/reports")[1]["reports"][0]["status"]["workers"]
+
+
+def test_the_figures_move_while_an_answer_streams(tab):
+    tab.send("Forever.")
+    tab.link("Runtime").click()
+    expect(tab.gauge("Requests")).to_contain_text("1 running")
+    expect(tab.gauge("Decode").locator(".reading")).to_have_text(re.compile(r"[1-9].* tokens/s"))
+    expect(tab.gauge("Prefill")).to_contain_text("while busy")
+    expect(tab.gauge("Expert cache")).to_contain_text("100% hits")
+    expect(tab.gauge("KV pool")).to_contain_text(re.compile(r"[1-9]\d*% in use"))
+    tab.page.keyboard.press("Escape")
+    expect(tab.gauge("Requests")).to_contain_text("0 running")
+    expect(tab.gauge("Decode").locator(".reading")).to_have_text("0 tokens/s")
+
+    total_ms, *parts_ms = map(float, re.findall(r"([\d.]+) ms", tab.gauge("Time per token").inner_text()))
+    assert len(parts_ms) > 2
+    assert sum(parts_ms) == pytest.approx(total_ms, rel=0.01, abs=0.03)
+
+
+def test_the_plan_of_several_workers_with_an_expert_cache_is_drawn(open_tab, bundle):
+    with Server(bundle, http=0, devices="cpu,cpu", expert_cache=0.5, context=128) as server:
+        tab = open_tab(server.url)
+        tab.ask("Hello.")
+        tab.link("Runtime").click()
+        rows = tab.page.locator(".worker")
+        workers = workers_of(server)
+        expect(rows).to_have_count(len(workers))
+        for row, worker in zip(rows.all(), workers, strict=True):
+            cells = row.locator(".lane").last.locator(".held").all()
+            assert [int(re.search(r"\d+", cell.get_attribute("title"))[0]) for cell in cells] == worker["layers"]
+        expect(rows.first).to_contain_text("50% of their bases cached")
+        expect(rows.last).to_contain_text("residuals of layers 0–")
+        with server.client() as client:
+            experts = client.status().experts
+        assert experts.missed > 0
+        expect(tab.gauge("Expert cache")).to_contain_text(
+            f"{100 * (experts.routed - experts.missed) // experts.routed}%"
+        )
+        tab.photograph("runtime")
+
+
+def test_loading_shows_progress_and_a_failure_in_it_shows_its_cause(open_tab, bundle):
+    environment = {"PYTHONPATH": str(Path(support.__file__).with_name("hanging")), "NEVER_LOADS": "Model worker 1"}
+    with Launcher(bundle, "--devices", "cpu,cpu", http=True, wait=False, env=environment) as server:
+        wait_until(lambda: "shows the progress" in server.log)
+        tab = open_tab(server.url)
+        tab.message.fill("Too early.")
+        tab.message.press("Enter")
+        tab.link("Runtime").click()
+        wait_until(lambda: [worker["loaded"] for worker in workers_of(server)] == [1, 0, 1])
+        first, stuck, last = workers_of(server)
+        share = 1 - stuck["weight_bytes"] / sum(worker["weight_bytes"] for worker in (first, stuck, last))
+        expect(tab.banner).to_contain_text(f"Loading the model: {int(100 * share)}%")
+        expect(tab.page.locator(".worker progress")).to_have_accessible_name("Model worker 1 loading")
+        tab.photograph("loading")
+
+        os.kill(stuck["pid"], signal.SIGKILL)
+        expect(tab.banner).to_contain_text(f"Model worker 1 (pid {stuck['pid']}) was killed by SIGKILL")
+        tab.link("Chat").click()
+        expect(tab.message).to_have_value("Too early.")
+        assert tab.chat_requests == []
+
+
+def test_a_dead_worker_is_named_in_every_tab_and_a_new_server_is_found(open_tab, page_bundle):
+    with Launcher(page_bundle, "--devices", "cpu,cpu", http=True) as server:
+        # With a feed each, these would use up the browser's six connections to the server.
+        hidden_tabs = []
+        for _ in range(6):
+            hidden_tabs.append(open_tab(f"{server.url}/#runtime", beside=hidden_tabs[0] if hidden_tabs else None))
+            hidden_tabs[-1].wait_for_state("ready")
+            hidden_tabs[-1].page.evaluate(HIDE_TAB, True)
+        tab = open_tab(server.url, beside=hidden_tabs[0])
+        answer = tab.send("Forever.")
+        expect(answer).to_contain_text("On and on.")
+        pid = workers_of(server)[-1]["pid"]
+        os.kill(pid, signal.SIGKILL)
+        assert server.process.wait(30) != 0
+
+    cause = f"CPU worker 0 (pid {pid}) was killed by SIGKILL"
+    expect(ended(answer)).to_contain_text(cause)
+    expect(answer).to_contain_text("On and on.")
+    for _ in range(2):  # Failing to connect again must not hide the cause.
+        tab.page.wait_for_event("requestfailed")
+    for each in (tab, *hidden_tabs):
+        expect(each.banner).to_contain_text(cause)
+    expect(tab.button("Send")).to_be_disabled()
+    for hidden_tab in hidden_tabs[1:]:
+        hidden_tab.page.close()
+    tab.photograph("dead-worker")
+
+    with Server(page_bundle, http=server.port):
+        expect(tab.ask("Hello.")).to_contain_text(PLAIN)
+        expect(tab.banner).to_be_hidden()
+        hidden_tabs[0].page.evaluate(HIDE_TAB, False)
+        hidden_tabs[0].wait_for_state("ready")
+    expect(tab.banner).to_contain_text("The server is shutting down.")
+
+
+def test_the_key_is_asked_for_until_it_is_right_and_lasts_for_the_tab(open_tab, page_bundle):
+    key = "ключ with spaces"
+    with Server(page_bundle, http=0, api_key=key) as server:
+        tab = open_tab(server.url)
+        field = tab.page.get_by_label("API key", exact=True)
+        expect(field).to_be_focused()
+        tab.page.keyboard.type("wrong\n")
+        expect(tab.page.get_by_text("The server refused that key.")).to_be_visible()
+        tab.photograph("key")
+        tab.page.keyboard.press("Escape")
+        expect(tab.page.locator("#model")).to_be_empty()
+        tab.button("Enter the key").click()
+        field.fill(f" {key} ")
+        field.press("Enter")
+        expect(tab.ask("Hello.")).to_contain_text(PLAIN)
+
+        tab.page.reload()
+        expect(tab.ask("Again.")).to_contain_text(PLAIN)
+        assert key not in tab.page.evaluate("JSON.stringify(localStorage) + document.cookie + location.href")
+        open_tab(server.url, beside=tab).wait_for_state("locked")

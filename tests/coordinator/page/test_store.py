@@ -1,0 +1,144 @@
+"""The conversations that the browser keeps."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from rapidmoe.client.repl.conversation import Conversation
+
+from support.browser import ended
+from support.page_model import PLAIN
+
+pytestmark = pytest.mark.browser
+
+# Users' browsers hold records like this one, so it must open in every later version.
+VERSION_1 = {
+    "id": "old",
+    "revision": 3,
+    "updatedMs": 1_798_761_600_000,
+    "settings": {"systemPrompt": "Be kind.", "temperature": None, "refine": 99},
+    "turns": [
+        {
+            "question": "Who are you?",
+            "chosen": 1,
+            "answers": [
+                {
+                    "options": {"systemPrompt": "Be kind.", "temperature": 0.7, "refine": refine, "seed": 5},
+                    "text": text,
+                    "reasoning": "",
+                    "ending": "complete",
+                    "error": "",
+                    "usage": {
+                        "prompt_tokens": 20,
+                        "completion_tokens": 4,
+                        "prompt_tokens_details": {"cached_tokens": 8},
+                        "mean_refined": refine + 0.1,
+                    },
+                    "firstTokenS": 0.25,
+                    "tokensPerS": 12.5,
+                }
+                for refine, text in ((2, "Nobody."), (6, "A model."))
+            ],
+        }
+    ],
+}
+
+
+def titles(tab):
+    return tab.page.get_by_role("navigation", name="Conversations").get_by_role("link")
+
+
+def test_a_reload_keeps_the_conversations_with_their_settings_and_figures(tab):
+    tab.page.get_by_label("Refine R").fill("2.5")
+    shown = tab.ask("Code.").inner_text()
+    tab.link("New conversation").click()
+    expect(tab.answers).to_have_count(0)
+    tab.page.get_by_label("Refine R").fill("0")
+    tab.ask("Hello.")
+
+    tab.page.reload()
+    expect(tab.answers).to_contain_text(PLAIN)
+    expect(titles(tab)).to_have_text(["Hello.", "Code."])
+    tab.link("Code.").click()
+    expect(tab.answers).to_have_text(shown, use_inner_text=True)
+    expect(tab.page.get_by_label("Refine R")).to_have_value("2.5")
+
+
+def test_a_reload_in_the_middle_keeps_what_had_arrived(tab):
+    expect(tab.send("Forever.")).to_contain_text("On and on.")
+    tab.page.reload()
+    expect(tab.answers).to_contain_text("On and on.")
+    expect(tab.answers).to_contain_text("Interrupted")
+    expect(tab.ask("Hello.")).to_contain_text(PLAIN)
+
+
+def test_a_stored_conversation_of_version_1_goes_on_beside_a_damaged_one(tab, page_server):
+    records = {"rapidmoe.conversation.v1.old": json.dumps(VERSION_1), "rapidmoe.conversation.v1.bad": '{"id": "ba'}
+    tab.page.evaluate("records => Object.assign(localStorage, records) && null", records)
+    tab.page.reload()
+    tab.link("Who are you?").click()
+    expect(tab.answers.last).to_contain_text("4 tokens at 12.5 tokens/s · first in 0.25 s · 8 of 20 prompt tokens")
+    expect(tab.ask("Hello.")).to_contain_text(PLAIN)
+    (request,) = tab.chat_requests
+    assert [message["content"] for message in request["messages"]] == ["Be kind.", "Who are you?", "A model.", "Hello."]
+    with page_server.client() as client:
+        assert request["refine"] == client.status().max_refine
+    assert tab.page.evaluate("localStorage['rapidmoe.conversation.v1.bad']") == '{"id": "ba'
+
+
+def test_two_tabs_follow_each_other(tab, open_tab):
+    tab.ask("First.")
+    other = open_tab(tab.page.url, beside=tab)
+    expect(other.answers).to_have_count(1)
+    other.ask("Second.")
+    expect(tab.answers.nth(1)).to_contain_text(PLAIN)
+    tab.ask("Third.")
+    expect(other.page.locator(".question")).to_have_text(["First.", "Second.", "Third."])
+    expect(titles(other)).to_have_count(1)
+
+
+def test_two_tabs_that_change_one_conversation_at_once_both_keep_theirs(tab, open_tab):
+    tab.ask("First.")
+    held = []
+    tab.page.route("**/completions", lambda route: held.append(route))
+    answer = tab.send("Slow.")
+    other = open_tab(tab.page.url, beside=tab)
+    expect(other.answers).to_have_count(2)
+    other.ask("Quick.")
+    held[0].continue_()
+    ended(answer)
+
+    expect(titles(tab)).to_have_count(2)
+    for each in (tab, other):
+        each.page.reload()
+    expect(tab.page.locator(".question")).to_have_text(["First.", "Slow."])
+    expect(tab.answers.last).to_contain_text(PLAIN)
+    expect(other.page.locator(".question")).to_have_text(["First.", "Slow.", "Quick."])
+
+
+def test_full_storage_is_reported_and_the_chat_can_still_be_exported_for_the_repl(tab):
+    tab.page.evaluate("""() => {
+        for (let size = 1 << 23; size > 0; size >>= 1) {
+            try { localStorage.setItem(`filler ${size}`, "x".repeat(size)); } catch {}
+        }
+    }""")
+    expect(tab.ask("Привет.")).to_contain_text(PLAIN)
+    expect(tab.page.get_by_role("alert")).to_contain_text("storage is full")
+    with tab.page.expect_download() as download:
+        tab.button("Export").click()
+    loaded = Conversation.load(download.value.path())
+    assert [turn.content for turn in loaded.turns] == ["Привет.", PLAIN]
+
+
+def test_deleting_asks_first_and_also_ends_an_answer(tab):
+    expect(tab.send("Forever.")).to_contain_text("On and on.")
+    tab.page.once("dialog", lambda dialog: dialog.dismiss())
+    tab.button("Delete").click()
+    expect(titles(tab)).to_have_count(1)
+    tab.page.once("dialog", lambda dialog: dialog.accept())
+    tab.button("Delete").click()
+    expect(tab.answers).to_have_count(0)
+    tab.ask("Hello.")
+    tab.page.reload()
+    expect(titles(tab)).to_have_text(["Hello."])

@@ -241,8 +241,7 @@ class Service:
 
     def _worker_status(self, worker: WorkerStatus) -> WorkerStatus:
         allocated_bytes = self._allocated_bytes_by_pid.get(worker.pid)
-        loaded = self._loaded_by_pid.get(worker.pid, 0) if allocated_bytes is None else 1
-        return replace(worker, allocated_bytes=allocated_bytes, loaded=loaded)
+        return replace(worker, allocated_bytes=allocated_bytes, loaded=self._loaded_by_pid.get(worker.pid, 0))
 
     async def _prompt(self, request: Generate, job: Job) -> Prompt:
         """Has a sandbox build a request's prompt, with earlier tool calls in the model's own words where known.

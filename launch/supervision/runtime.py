@@ -165,10 +165,10 @@ def _start_workers(
             fds = [start.mailbox_fd, *start.doorbell_fds, start.inbound_fd, start.outbound_fd, *start.cpu_worker_fds]
             name = f"{worker_kind(gpu_worker.device)} {index}"
             pid = supervisor.start_worker("gpu_worker", name, start, [*fds, start.steps_fd, host_tier_fd])
-            workers.append(_describe_worker(gpu_worker, pid))
+            workers.append(describe_worker(gpu_worker, pid))
         for index, cpu_worker in enumerate(plan.cpu_workers):
             pid = _start_cpu_worker(supervisor, model_path=model_path, plan=plan, index=index, channels=channels)
-            workers.append(_describe_worker(cpu_worker, pid))
+            workers.append(describe_worker(cpu_worker, pid))
     return workers
 
 
@@ -196,7 +196,7 @@ def _log_streaming(plan: Plan, stream_from: int | None) -> None:
         log.info("No prompt is streamed, as that measured slower at every length.")
 
 
-def _describe_worker(planned: GpuWorkerPlan | CpuWorkerPlan, pid: int) -> WorkerStatus:
+def describe_worker(planned: GpuWorkerPlan | CpuWorkerPlan, pid: int) -> WorkerStatus:
     return WorkerStatus(
         role="gpu" if isinstance(planned, GpuWorkerPlan) else "cpu",
         pid=pid,

@@ -50,6 +50,7 @@ class Supervisor:
         allocated_bytes: dict[int, int] = {}
         for _ in self._workers:
             allocated_bytes |= self.watch().allocated_bytes
+        self._coordinator.lifeline.send(Heartbeat(loaded=self._loaded_by_pid))
         self._coordinator.lifeline.send(Ready(allocated_bytes))
         return self.watch()
 
@@ -116,6 +117,7 @@ class Supervisor:
                 self._loaded_by_pid[child.process.pid] = share
                 return None
             case Ready() as ready:
+                self._loaded_by_pid.setdefault(child.process.pid, 1)  # It had no layer to load.
                 return ready
             case Drain():
                 return Ready()

@@ -11,7 +11,7 @@ import { REFINE_STEP, Slider } from "./slider.js";
 const NOTE_BY_ENDING = {
   complete: "",
   stopped: "Stopped.",
-  interrupted: "Interrupted, or still being written in another tab.",
+  interrupted: "Interrupted: the connection or the page was closed, unless another tab is still receiving this.",
   "context full": "The context is full. Start a new conversation, or launch with a larger --context.",
 };
 
@@ -142,10 +142,9 @@ function describeFigures({ usage, options, tokensPerS, firstTokenS }) {
     return "";
   }
   const tokens = counted(usage.completion_tokens, "token");
-  const figures = [tokensPerS ? `${tokens} at ${measured(tokensPerS)} tokens/s` : tokens];
-  if (firstTokenS !== null) {
-    figures.push(`first in ${measured(firstTokenS)} s`);
-  }
+  const wait = firstTokenS === null ? "" : ` in ${measured(firstTokenS)} s`;
+  // An answer that came in one piece has no rate.
+  const figures = tokensPerS ? [`${tokens} at ${measured(tokensPerS)} tokens/s`, `first${wait}`] : [tokens + wait];
   const reused = number(usage.prompt_tokens_details.cached_tokens);
   figures.push(`${reused} of ${counted(usage.prompt_tokens, "prompt token")} reused`);
   if (options.refine !== null) {

@@ -91,7 +91,8 @@ export class Feed {
    * @param {ServerError} error
    */
   #report(error) {
-    if (error.code !== "unreachable" || !this.#knowsCause) {
+    const isFromServer = error.code !== "unreachable" && error.code !== "proxy";
+    if (isFromServer || !this.#knowsCause) {
       this.#knowsCause = error.code === "worker_died";
       this.#listener.onError(error);
     }

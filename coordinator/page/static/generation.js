@@ -49,7 +49,7 @@ export class Generation {
       }
       if (this.#connection.signal.aborted) {
         this.answer.ending = "stopped";
-      } else {
+      } else if (error.code !== "unreachable") {
         this.answer.ending = "failed";
         this.answer.error = error.message;
       }

@@ -1,6 +1,6 @@
 // Calls the server with the API key, and reads its streams of events.
 
-/** Holds the server's refusal. Its code is "unreachable" if the server gave none. */
+/** Holds the server's refusal. Without one, the code is "proxy" for another's refusal, or else "unreachable". */
 export class ServerError extends Error {
   /**
    * @param {string} code
@@ -76,7 +76,7 @@ async function refusalIn(response) {
   if (body?.error?.message) {
     return new ServerError(body.error.code, body.error.message);
   }
-  return new ServerError("unreachable", `the request got the HTTP status ${response.status}`);
+  return new ServerError("proxy", `the request got the HTTP status ${response.status}`);
 }
 
 /**

@@ -119,7 +119,7 @@ interface Answer {
   options: AnswerOptions;
   text: string;
   reasoning: string;
-  /** It is "interrupted" until the answer ends, so that it stays so if the page is closed first. */
+  /** It is "interrupted" until the answer ends, and stays so if the connection or the page is closed first. */
   ending: "complete" | "context full" | "stopped" | "interrupted" | "failed";
   error: string;
   usage: Usage | null;

@@ -129,6 +129,22 @@ def test_completions_are_those_of_the_wire_streamed_or_not(server, client, promp
     assert reply.usage.mean_refined == pytest.approx(tiny.FULL_REFINE)
 
 
+def test_a_stream_can_carry_the_usage_so_far_in_every_piece(server):
+    request = {"model": "any", "prompt": [5, 6, 7], "max_tokens": 200, "extra_body": {"ignore_eos": True}}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+
+        def usages(**options):
+            stream = client.completions.create(**request, stream=True, stream_options={"include_usage": True} | options)
+            return [chunk.usage for chunk in stream if chunk.usage]
+
+        assert len(usages()) == 1
+        running = usages(continuous_usage_stats=True)
+    counts = [usage.completion_tokens for usage in running]
+    assert 0 < counts[0] < counts[-1] == 200
+    assert counts == sorted(counts)
+    assert all(usage.prompt_tokens == 3 and usage.mean_refined > 0 for usage in running)
+
+
 def test_the_one_model_is_listed_and_answers_to_any_name(server):
     with connect(server) as client:
         assert [model.id for model in client.models.list()] == [client.models.retrieve("a/b").id] == ["tiny"]

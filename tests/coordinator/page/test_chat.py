@@ -36,10 +36,11 @@ def test_an_answer_is_shown_as_markdown_with_its_reasoning_folded(tab):
 
 
 def test_an_answers_figures_are_the_servers_own(tab, page_server):
-    tab.ask("These figures.")
+    question = "This fills more than one page of the KV pool. " * 3
+    tab.ask(question)
     answer = tab.ask("Code.")
     request = tab.chat_requests[-1]
-    assert [message["content"] for message in request["messages"]] == ["These figures.", PLAIN, "Code."]
+    assert [message["content"] for message in request["messages"]] == [question, PLAIN, "Code."]
     _, reply = page_server.ask("/v1/chat/completions", {"messages": request["messages"]})
     usage = reply["usage"]
     assert figures(answer).startswith(f"{usage['completion_tokens']} tokens")

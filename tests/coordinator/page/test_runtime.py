@@ -1,14 +1,22 @@
 """What the page shows of the server: its plan, its figures, its loading, its key and its failures."""
 
+import json
 import os
 import re
 import signal
 from pathlib import Path
 
+import msgspec
 import pytest
 from playwright.sync_api import expect
 
+from rapidmoe.coordinator.page.report import placements
+from rapidmoe.launch.model.resolve import resolve_model
+from rapidmoe.launch.planning import Hardware, plan_for
+from rapidmoe.launch.supervision.runtime import describe_worker
+
 import support
+from support import ggufs, published
 from support.browser import ended
 from support.launch import Launcher, Server, wait_until
 from support.page_model import PLAIN
@@ -18,6 +26,10 @@ pytestmark = pytest.mark.browser
 HIDE_TAB = """hidden => {
     Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
     document.dispatchEvent(new Event("visibilitychange"));
+}"""
+FEED_ONE_EVENT = """event => {
+    const start = (stream) => stream.enqueue(new TextEncoder().encode(event));
+    window.fetch = async () => new Response(new ReadableStream({ start }));
 }"""
 
 
@@ -62,6 +74,47 @@ def test_the_plan_of_several_workers_with_an_expert_cache_is_drawn(open_tab, bun
             f"{100 * (experts.routed - experts.missed) // experts.routed}%"
         )
         tab.photograph("runtime")
+
+
+@pytest.mark.parametrize("numa", ["local", "spread"])
+def test_the_plan_of_deepseek_on_seven_gpus_is_drawn(tab, page_server, tmp_path, numa):
+    """No such server can start here, so the planner's plan is put into a real server's report."""
+    (tmp_path / "config.json").write_text(json.dumps(published.DEEPSEEK_V3))
+    spec = resolve_model(str(tmp_path)).spec
+    hardware = Hardware(topology="4090x7", numa=numa)
+    plan = plan_for(spec, hardware, hardware.host())
+    (report,) = page_server.ask("/page/reports")[1]["reports"]
+    workers = [describe_worker(worker, pid=0) for worker in (*plan.gpu_workers, *plan.cpu_workers)]
+    report["status"]["workers"] = [msgspec.structs.replace(worker, loaded=1) for worker in workers]
+    report |= {"placements": placements(plan, spec), "layers": spec.config.num_layers}
+    event = f"data: {msgspec.json.encode({'reports': [report]}).decode()}\n\n"
+    tab.page.add_init_script(f"({FEED_ONE_EVENT})({json.dumps(event)})")
+    tab.page.reload()
+    tab.link("Runtime").click()
+
+    names = [f"GPU {index}" for index in range(7)] + ["NUMA node 0", "NUMA node 1"]
+    expect(tab.page.locator(".worker h3")).to_have_text(names)
+    titles = tab.page.locator(".held").evaluate_all("cells => cells.map(cell => cell.title)")
+    assert [title for title in titles if "dense" in title] == [f"Layer {layer}: dense" for layer in range(3)]
+    for layer in range(3, 61):
+        shares = re.findall(rf"Layer {layer}: (\d+)% of its residuals", "\n".join(titles))
+        assert sum(map(int, shares)) == 100
+    for index, worker in enumerate(plan.gpu_workers):
+        cached = f"{100 * worker.memory.cached_bytes // worker.memory.base_bytes}% of their bases cached"
+        expect(tab.page.locator(".worker").nth(index)).to_contain_text(cached)
+    tab.page.locator(".axis").scroll_into_view_if_needed()
+    tab.photograph(f"seven-gpus-{numa}")
+
+
+def test_a_gguf_that_is_served_as_it_is_has_no_dial(open_tab, models, tmp_path):
+    with Server(ggufs.write_gguf(models["mixtral"], tmp_path / "model.gguf"), http=0, context=128) as server:
+        tab = open_tab(server.url)
+        expect(tab.page.get_by_text("there is no R to set")).to_be_visible()
+        answer = tab.ask("Hello.")
+        expect(answer.locator(".figures")).to_have_text(re.compile(r"reused$"))
+        expect(tab.button("Retry")).to_be_visible()
+        expect(tab.button("Compare")).to_be_hidden()
+        expect(tab.page.get_by_label("Refine R")).to_be_hidden()
 
 
 def test_loading_shows_progress_and_a_failure_in_it_shows_its_cause(open_tab, bundle):

@@ -7,15 +7,17 @@ import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import anthropic
 import openai
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from support import parrot, tiny
+from support.browser import Tab, chromium
 from support.cluster import Cluster, ray_head
 from support.launch import Server, alive, free_port, wait_until
 from support.responses import checked_events
@@ -125,6 +127,8 @@ def test_the_official_clients_get_what_one_server_gives(cluster, single):
         ("/v1/chat/completions", {"messages": HELLO}, {}),
         ("/v1/messages", {"messages": HELLO}, {"x-api-key": "guess"}),
         ("/metrics", None, {}),
+        ("/", None, {}),
+        ("/page/events", None, {}),
         ("/v1/chat/completions", b'{"messages": [', KEY),
         ("/v1/chat/completions", b"[" * 5000, KEY),
         ("/v1/responses", {"input": [7, {"id": [1]}, {"content": 1.5}], "previous_response_id": 3}, KEY),
@@ -141,6 +145,19 @@ def test_every_route_and_refusal_is_that_of_one_server(cluster, single, path, bo
 def test_a_browser_may_call_with_the_key(cluster):
     with closing(cluster.send("/v1/models", headers=KEY | {"origin": "https://app.example"})) as connection:
         assert connection.getresponse().headers.get_all("access-control-allow-origin") == ["https://app.example"]
+
+
+def test_the_page_chats_and_shows_each_replica(cluster):
+    with chromium() as browser:
+        tab = Tab(browser.new_context(), cluster.url)
+        tab.page.get_by_label("API key", exact=True).fill("zwö")
+        tab.button("Connect").click()
+        expect(tab.ask("Hello")).to_contain_text(parrot.GREETING)
+        tab.link("Runtime").click()
+        replicas = tab.page.get_by_label("Replica")
+        expect(replicas.get_by_role("option")).to_have_text(sorted(cluster.metric("rapidmoe_ready", KEY)))
+        tab.photograph("cluster")
+        assert tab.errors == []
 
 
 def test_follow_ups_reuse_their_prefix_and_conversations_spread(cluster):
@@ -165,6 +182,16 @@ def test_follow_ups_reuse_their_prefix_and_conversations_spread(cluster):
     assert len(reused) == 96
     assert sum(reused) >= 0.9 * len(reused)
     assert len({replica for replica, _ in conversations}) == 2
+
+
+def test_a_conversation_leaves_its_replica_only_when_that_is_much_busier(cluster):
+    text = "All of these requests begin alike. " * 20
+    with ExitStack() as stack:
+        replies = [stack.enter_context(open_stream(cluster, "/v1/chat/completions", text)) for _ in range(16)]
+        replicas = [reply.getheader(REPLICA) for reply in replies]
+    assert len(set(replicas[:8])) == 1
+    assert len(set(replicas)) == 2
+    wait_until(lambda: not any(cluster.metric("rapidmoe_running", KEY).values()))
 
 
 def test_keys_hosts_and_users_share_no_prefix_and_a_client_cannot_choose_its_host(cluster):
@@ -285,9 +312,11 @@ def test_stopping_drains_and_leaves_no_process_or_socket(cluster):
     assert len([path for path in sockets if path.is_socket()]) >= 4
     endless = open_stream(cluster, "/v1/chat/completions", "Go on.")
     short = cluster.send("/v1/completions", ENDLESS | {"prompt": [6], "max_tokens": 300}, KEY).getresponse()
+    page_events = cluster.send("/page/events", headers=KEY).getresponse()
 
     cluster.process.terminate()
     wait_until(lambda: cluster.ask("/health")[0] == 503)
+    assert "shutting down" in last_event(page_events)["error"]["message"]
     assert short.read().endswith(b"data: [DONE]\n\n")
     cluster.process.terminate()
     assert "shutting down" in last_event(endless)["error"]["message"]

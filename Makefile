@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 PACKAGES := launch coordinator gpu_worker cpu_worker shm protocols process client store models layers moe \
 	weights tokenizer convert quality kernels
 NATIVE := $(shell find shm kernels tests -name '*.cpp' -o -name '*.hpp')
-PAGE := coordinator/page/static
+WEB_PAGE := coordinator/web/static
 PRETTIER := build/node/node_modules/.bin/prettier --print-width 120 --log-level warn
 # An editable install lists its modules, so adding or removing one installs again.
 MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
@@ -19,8 +19,8 @@ MODULES := .venv/modules-$(firstword $(shell find $(PACKAGES) -name '*.py' | sor
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: chat setup test test-slow test-cuda test-newest-triton test-compile test-sweeps test-floors
-.PHONY: gpu-check test-cluster test-page test-granite test-install test-clients test-llama-cpp bench
-.PHONY: lint format lint-page format-page
+.PHONY: gpu-check test-cluster test-web test-granite test-install test-clients test-llama-cpp bench
+.PHONY: lint format lint-web format-web
 
 chat: setup
 	$(BIN)/rapidmoe-launch --chat
@@ -64,8 +64,8 @@ test-cluster: setup
 	$(PYTEST) -m cluster
 
 # Chromium must be on the PATH.
-test-page: setup
-	$(PYTEST) -n 2 --dist loadfile -m browser tests/coordinator/page
+test-web: setup
+	$(PYTEST) -n 2 --dist loadfile -m browser tests/coordinator/web
 
 test-granite: setup
 	$(BIN)/pytest -m 'granite and not sweep' -s tests/test_real_granite.py
@@ -99,12 +99,12 @@ format: setup
 	$(BIN)/clang-format -i $(NATIVE)
 
 # Only these two need Node.js. The page's types are in comments, so it is served as it is written.
-lint-page: build/node/installed
+lint-web: build/node/installed
 	build/node/node_modules/.bin/tsc --project tsconfig.json
-	$(PRETTIER) --check $(PAGE)
+	$(PRETTIER) --check $(WEB_PAGE)
 
-format-page: build/node/installed
-	$(PRETTIER) --write $(PAGE)
+format-web: build/node/installed
+	$(PRETTIER) --write $(WEB_PAGE)
 
 build/node/installed:
 	npm install --prefix $(@D) --silent --ignore-scripts --no-audit --no-fund --no-update-notifier \

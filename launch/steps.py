@@ -175,7 +175,7 @@ def start_server(
         if model.spec.recipe.max_stages > 1:
             log.info("%s", describe_second_stage(model.spec, plan).as_line())
         if http and http.endpoint.startswith("http://"):
-            log.info("Loading. The page at %s shows the progress.", http.endpoint)
+            log.info("Loading. The web page at %s shows the progress.", http.endpoint)
         settings = ServingSettings(
             listener=listener,
             http=http,

@@ -52,6 +52,6 @@ def test_an_installed_copy_converts_launches_and_chats(repository, tmp_path, mon
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     assert not [name for name in ("launch", "shm", "models", "rapidmoe/__init__.py") if (packages / name).exists()]
     assert (packages / "rapidmoe/tokenizer/templates/deepseek_v4.jinja").is_file()
-    page_files = {file.name for file in (ROOT / "coordinator/page/static").iterdir()} - {"types.d.ts"}
-    assert {file.name for file in (packages / "rapidmoe/coordinator/page/static").iterdir()} == page_files
+    page_files = {file.name for file in (ROOT / "coordinator/web/static").iterdir()} - {"types.d.ts"}
+    assert {file.name for file in (packages / "rapidmoe/coordinator/web/static").iterdir()} == page_files
     shutil.rmtree("env")

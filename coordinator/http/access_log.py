@@ -8,12 +8,12 @@ from rapidmoe.coordinator.request_log import LogEntry
 _SCOPE_KEY = "rapidmoe.log_entry"
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 _POLLED_PATHS = {"/health", "/v1/health", "/metrics"}
-_PAGE_PREFIX = "/page/"  # The web page loads its files and its reports from there.
+_WEB_PREFIX = "/web/"  # The web page loads its files and its reports from there.
 # A path may hold a key or a secret id, so only these of its segments are logged. Besides our own routes, they spell
 # those of other servers, to show what a client that got a 404 was looking for.
 _KNOWN_SEGMENTS = {
     *("", "v1", "chat", "completions", "messages", "count_tokens", "responses", "input_items", "input_tokens"),
-    *("models", "health", "metrics", "tokenize", "detokenize", "apply-template", "tokenizer_info", "page"),
+    *("models", "health", "metrics", "tokenize", "detokenize", "apply-template", "tokenizer_info", "web"),
     *("api", "audio", "batches", "cancel", "compact", "completion", "conversations", "embedding", "embeddings"),
     *("favicon.ico", "files", "generate", "images", "infill", "props", "rerank", "show", "slots", "tags", "version"),
 }
@@ -37,7 +37,7 @@ class AccessLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        is_poll = path in _POLLED_PATHS or path.startswith(_PAGE_PREFIX) or scope["method"] == "OPTIONS"
+        is_poll = path in _POLLED_PATHS or path.startswith(_WEB_PREFIX) or scope["method"] == "OPTIONS"
         entry = LogEntry(_route(scope), host_of(scope.get("client")), is_poll=is_poll)
         scope[_SCOPE_KEY] = entry
         has_replied = False

@@ -27,9 +27,9 @@ from rapidmoe.coordinator.http.responses_routes import StoredResponseRoutes
 from rapidmoe.coordinator.http.responses_store import ResponseStore
 from rapidmoe.coordinator.http.transport import HttpTransport
 from rapidmoe.coordinator.job import Job, Origin, host_of
-from rapidmoe.coordinator.page.app import Page
-from rapidmoe.coordinator.page.report import ServerReport, report_on
 from rapidmoe.coordinator.service import Service
+from rapidmoe.coordinator.web.app import WebPage
+from rapidmoe.coordinator.web.report import ServerReport, report_on
 from rapidmoe.protocols.control import WebAccess
 
 _ADAPTER_BY_PATH: dict[str, type[Adapter]] = {
@@ -92,8 +92,8 @@ class HttpServer(HttpTransport):
         """Returns the app with all routes. Unless `web_access` is None, it first checks `Host` and `Origin`."""
         routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in self._generation_endpoints.items()]
         routes += [Route(path, self._use_tokenizer, methods=["POST"]) for path in tokenizer_routes.READER_BY_PATH]
-        page = Page(self._report_to_page, self._service.closed)
-        routes += [Route(path, page, methods=["GET"]) for path in page.paths]
+        web_page = WebPage(self._report_to_web_page, self._service.closed)
+        routes += [Route(path, web_page, methods=["GET"]) for path in web_page.paths]
         routes += [
             Route("/tokenizer_info", self._tokenizer_info),
             Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
@@ -166,7 +166,7 @@ class HttpServer(HttpTransport):
         _check_api_key(request, self._service)
         return Response(self._service.metrics.page(), headers={"content-type": CONTENT_TYPE_LATEST})
 
-    async def _report_to_page(self, request: Request) -> list[ServerReport]:
+    async def _report_to_web_page(self, request: Request) -> list[ServerReport]:
         _check_api_key(request, self._service)
         return [report_on(self._service)]
 

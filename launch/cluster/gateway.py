@@ -26,7 +26,7 @@ from rapidmoe.coordinator.http.fields import Json, RequestFields
 from rapidmoe.coordinator.http.guard import api_keys_in
 from rapidmoe.coordinator.http.refusals import REFUSALS, error_response
 from rapidmoe.coordinator.job import host_of
-from rapidmoe.coordinator.page.app import REPORTS_PATH, Page
+from rapidmoe.coordinator.web.app import REPORTS_PATH, WebPage
 from rapidmoe.launch.cluster.affinity import AffinityTable, prompt_text
 from rapidmoe.launch.cluster.messages import Arrival, HttpRequest, ReplyPart
 from rapidmoe.launch.cluster.metrics import joined_metrics
@@ -54,14 +54,14 @@ class Gateway:
         self._affinities = AffinityTable()
         self._has_replicas = False
         self._closed = asyncio.Future[RequestError]()  # It gets the refusal with which the cluster stops.
-        self._page = Page(self._gather_reports, self._closed)
+        self._web_page = WebPage(self._gather_reports, self._closed)
         self._forwarding_tasks: set[asyncio.Task[None]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            if request.method == "GET" and scope["path"] in self._page.paths:
-                await self._page(scope, receive, send)
+            if request.method == "GET" and scope["path"] in self._web_page.paths:
+                await self._web_page(scope, receive, send)
             else:
                 await self._serve(request, Reply(request, send))
         except REFUSALS as error:

@@ -128,7 +128,7 @@ def test_the_official_clients_get_what_one_server_gives(cluster, single):
         ("/v1/messages", {"messages": HELLO}, {"x-api-key": "guess"}),
         ("/metrics", None, {}),
         ("/", None, {}),
-        ("/page/events", None, {}),
+        ("/web/events", None, {}),
         ("/v1/chat/completions", b'{"messages": [', KEY),
         ("/v1/chat/completions", b"[" * 5000, KEY),
         ("/v1/responses", {"input": [7, {"id": [1]}, {"content": 1.5}], "previous_response_id": 3}, KEY),
@@ -312,7 +312,7 @@ def test_stopping_drains_and_leaves_no_process_or_socket(cluster):
     assert len([path for path in sockets if path.is_socket()]) >= 4
     endless = open_stream(cluster, "/v1/chat/completions", "Go on.")
     short = cluster.send("/v1/completions", ENDLESS | {"prompt": [6], "max_tokens": 300}, KEY).getresponse()
-    page_events = cluster.send("/page/events", headers=KEY).getresponse()
+    page_events = cluster.send("/web/events", headers=KEY).getresponse()
 
     cluster.process.terminate()
     wait_until(lambda: cluster.ask("/health")[0] == 503)

@@ -68,7 +68,7 @@ export class Feed {
     this.#connection = connection;
     let watchdog = setTimeout(() => connection.abort(), SILENCE_MS);
     try {
-      for await (const { reports } of this.#server.events("page/events", connection.signal)) {
+      for await (const { reports } of this.#server.events("web/events", connection.signal)) {
         clearTimeout(watchdog);
         watchdog = setTimeout(() => connection.abort(), SILENCE_MS);
         this.#knowsCause = false;

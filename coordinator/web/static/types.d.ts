@@ -1,6 +1,6 @@
 // Declares the records that the page's modules share. Only the type checker reads this file.
 
-// The server sends these. coordinator/page/report.py and protocols/status.py explain their fields.
+// The server sends these. coordinator/web/report.py and protocols/status.py explain their fields.
 
 interface WorkerStatus {
   device: string | null;

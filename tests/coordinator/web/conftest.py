@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from support import page_model
+from support import web_model
 from support.browser import DESKTOP, OTHER_MACHINE, Tab, chromium
 from support.floats import convert_quietly
 from support.launch import Server
@@ -23,15 +23,15 @@ def bystander_url(bystander):
 
 
 @pytest.fixture(scope="session")
-def page_bundle(tmp_path_factory, calibration, bystander_url):
+def web_bundle(tmp_path_factory, calibration, bystander_url):
     folder = tmp_path_factory.mktemp("page")
-    checkpoint = page_model.write_checkpoint(folder / "scripted", bystander_url)
+    checkpoint = web_model.write_checkpoint(folder / "scripted", bystander_url)
     return convert_quietly(checkpoint, folder / "bundle", calibration)
 
 
 @pytest.fixture(scope="session")
-def page_server(page_bundle):
-    with Server(page_bundle, http=0, refine=1, temperature=0.6, allow_host=[OTHER_MACHINE]) as running:
+def web_server(web_bundle):
+    with Server(web_bundle, http=0, refine=1, temperature=0.6, allow_host=[OTHER_MACHINE]) as running:
         yield running
 
 
@@ -60,5 +60,5 @@ def open_tab(browser):
 
 
 @pytest.fixture
-def tab(open_tab, page_server):
-    return open_tab(page_server.url)
+def tab(open_tab, web_server):
+    return open_tab(web_server.url)

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from rapidmoe.client.repl.conversation import Conversation
 
 from support.browser import ended
-from support.page_model import PLAIN
+from support.web_model import PLAIN
 
 pytestmark = pytest.mark.browser
 
@@ -73,7 +73,7 @@ def test_a_reload_in_the_middle_keeps_what_had_arrived(tab):
     expect(tab.ask("Hello.")).to_contain_text(PLAIN)
 
 
-def test_a_stored_conversation_of_version_1_goes_on_beside_a_damaged_one(tab, page_server):
+def test_a_stored_conversation_of_version_1_goes_on_beside_a_damaged_one(tab, web_server):
     records = {"rapidmoe.conversation.v1.old": json.dumps(VERSION_1), "rapidmoe.conversation.v1.bad": '{"id": "ba'}
     tab.page.evaluate("records => Object.assign(localStorage, records) && null", records)
     tab.page.reload()
@@ -82,7 +82,7 @@ def test_a_stored_conversation_of_version_1_goes_on_beside_a_damaged_one(tab, pa
     expect(tab.ask("Hello.")).to_contain_text(PLAIN)
     (request,) = tab.chat_requests
     assert [message["content"] for message in request["messages"]] == ["Be kind.", "Who are you?", "A model.", "Hello."]
-    with page_server.client() as client:
+    with web_server.client() as client:
         assert request["refine"] == client.status().max_refine
     assert tab.page.evaluate("localStorage['rapidmoe.conversation.v1.bad']") == '{"id": "ba'
 

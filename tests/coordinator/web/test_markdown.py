@@ -63,7 +63,7 @@ class Outline(HTMLParser):
 def render(tab):
     """Returns the HTML of each text. With a `piece` length, a text is shown bit by bit, as if it streamed."""
     script = """async ([texts, piece]) => {
-        const { MarkdownView } = await import("./page/markdown.js");
+        const { MarkdownView } = await import("./web/markdown.js");
         return texts.map((text) => {
             const view = new MarkdownView();
             for (let end = piece; piece && end < text.length; end += piece) view.show(text.slice(0, end));

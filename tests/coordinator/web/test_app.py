@@ -18,7 +18,7 @@ def locked(bundle):
 
 
 def report(server, headers=None):
-    (only,) = server.ask("/page/reports", headers=headers)[1]["reports"]
+    (only,) = server.ask("/web/reports", headers=headers)[1]["reports"]
     return only
 
 
@@ -27,15 +27,15 @@ def test_the_files_need_no_key_but_the_reports_do(locked):
     assert status == 200
     linked = re.findall(r'(?:href|src)="([^#].*?)"', page)
     assert {locked.ask(f"/{path}")[0] for path in linked} == {200}
-    assert [locked.ask(path)[0] for path in ("/page/reports", "/page/events")] == [401, 401]
+    assert [locked.ask(path)[0] for path in ("/web/reports", "/web/events")] == [401, 401]
 
 
-@pytest.mark.parametrize("path", ["/page/../app.py", "/page/%2e%2e/app.py", "/page/", "/page/types.d.ts"])
+@pytest.mark.parametrize("path", ["/web/../app.py", "/web/%2e%2e/app.py", "/web/", "/web/types.d.ts"])
 def test_no_other_file_is_served(server, path):
     assert server.ask(path)[0] == 404
 
 
-@pytest.mark.parametrize("path", ["/", "/page/events"])
+@pytest.mark.parametrize("path", ["/", "/web/events"])
 def test_another_site_cannot_read_a_server_without_a_key(server, path):
     assert server.ask(path, headers={"origin": "https://other.example"})[0] == 403
     assert server.ask(path, headers={"host": "other.example"})[0] == 403
@@ -58,7 +58,7 @@ def test_the_counters_grow_by_what_a_request_has_used(server):
 
 def test_an_open_page_is_told_when_the_server_stops(locked):
     """It stops the server, so it comes last."""
-    with closing(locked.send("/page/events", headers=KEY)) as connection:
+    with closing(locked.send("/web/events", headers=KEY)) as connection:
         reply = connection.getresponse()
         assert json.loads(reply.readline().removeprefix(b"data: "))["reports"][0]["state"] == "ready"
         locked.stop()

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from support.browser import OTHER_MACHINE, PHONE, ended
 from support.launch import wait_until
-from support.page_model import CODE, PLAIN, REASONING, attack
+from support.web_model import CODE, PLAIN, REASONING, attack
 
 pytestmark = pytest.mark.browser
 
@@ -35,13 +35,13 @@ def test_an_answer_is_shown_as_markdown_with_its_reasoning_folded(tab):
     tab.photograph("chat")
 
 
-def test_an_answers_figures_are_the_servers_own(tab, page_server):
+def test_an_answers_figures_are_the_servers_own(tab, web_server):
     question = "This fills more than one page of the KV pool. " * 3
     tab.ask(question)
     answer = tab.ask("Code.")
     request = tab.chat_requests[-1]
     assert [message["content"] for message in request["messages"]] == [question, PLAIN, "Code."]
-    _, reply = page_server.ask("/v1/chat/completions", {"messages": request["messages"]})
+    _, reply = web_server.ask("/v1/chat/completions", {"messages": request["messages"]})
     usage = reply["usage"]
     assert figures(answer).startswith(f"{usage['completion_tokens']} tokens")
     reused = int(re.search(rf"(\d+) of {usage['prompt_tokens']} prompt tokens reused", figures(answer))[1])
@@ -63,13 +63,13 @@ def test_the_settings_start_as_the_servers_and_reach_it(tab):
     assert tab.chat_requests[1]["messages"][0] == {"role": "system", "content": "Be brief."}
 
 
-def test_stop_ends_the_request_and_keeps_the_answer_with_its_figures(tab, page_server):
+def test_stop_ends_the_request_and_keeps_the_answer_with_its_figures(tab, web_server):
     answer = tab.send("Forever.")
     expect(answer.locator(".figures")).to_contain_text("tokens/s")
     tab.button("Stop").click()
     expect(ended(answer)).to_contain_text("Stopped.")
     assert re.match(r"[\d,]+ tokens at [\d,.]+ tokens/s .* reused · R 1, counted", figures(answer))
-    wait_until(lambda: 'outcome="cancelled"' in page_server.ask("/metrics")[1])
+    wait_until(lambda: 'outcome="cancelled"' in web_server.ask("/metrics")[1])
     tab.ask("Thanks.")
     assert tab.chat_requests[-1]["messages"][1]["content"].startswith("On and on.")
 
@@ -170,8 +170,8 @@ def test_everything_can_be_done_by_keyboard(tab):
     expect(tab.gauge("KV pool")).to_be_visible()
 
 
-def test_a_phone_can_chat_and_copy_from_another_machine_without_tls(open_tab, page_server):
-    tab = open_tab(f"http://{OTHER_MACHINE}:{page_server.port}", viewport=PHONE, is_mobile=True, has_touch=True)
+def test_a_phone_can_chat_and_copy_from_another_machine_without_tls(open_tab, web_server):
+    tab = open_tab(f"http://{OTHER_MACHINE}:{web_server.port}", viewport=PHONE, is_mobile=True, has_touch=True)
     assert not tab.page.evaluate("isSecureContext")
     tab.message.fill("Code.")
     tab.button("Send").tap()
@@ -186,9 +186,9 @@ def test_a_phone_can_chat_and_copy_from_another_machine_without_tls(open_tab, pa
     expect(tab.page.get_by_text("Ask anything")).to_be_visible()
 
 
-def test_what_a_model_or_a_user_writes_stays_text(open_tab, page_server, bystander, bystander_url):
+def test_what_a_model_or_a_user_writes_stays_text(open_tab, web_server, bystander, bystander_url):
     """The content security policy is switched off, so that the page's own code has to hold."""
-    tab = open_tab(page_server.url, bypass_csp=True)
+    tab = open_tab(web_server.url, bypass_csp=True)
     markup = attack(bystander_url)
     expect(tab.ask(markup)).to_contain_text(PLAIN)
     answer = tab.ask("Attack.")
@@ -205,7 +205,7 @@ def test_what_a_model_or_a_user_writes_stays_text(open_tab, page_server, bystand
 
     assert tab.page.evaluate("window.attacked") is None
     expect(tab.page.locator("main").locator("script, img, iframe, style, link, meta, svg")).to_have_count(0)
-    own_paths = re.compile(rf"{page_server.url}/(page/[\w.]+|v1/chat/completions|#.*|)")
+    own_paths = re.compile(rf"{web_server.url}/(web/[\w.]+|v1/chat/completions|#.*|)")
     assert [request.url for request in tab.requests if not own_paths.fullmatch(request.url)] == []
     with pytest.raises(BlockingIOError):
         bystander.accept()

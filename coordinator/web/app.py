@@ -14,8 +14,8 @@ from rapidmoe.coordinator.http.adapter import server_sent_event
 from rapidmoe.coordinator.http.exchange import STREAM_HEADERS, json_response
 from rapidmoe.protocols.errors import RequestError
 
-REPORTS_PATH = "/page/reports"
-_EVENTS_PATH = "/page/events"
+REPORTS_PATH = "/web/reports"
+_EVENTS_PATH = "/web/events"
 _EVENT_INTERVAL_S = 1.0
 
 _STATIC = Path(__file__).with_name("static")
@@ -44,7 +44,7 @@ _FILE_HEADERS = {
 ReadReports: TypeAlias = Callable[[Request], Awaitable[Sequence[object]]]
 
 
-class Page:
+class WebPage:
     """Answers a GET of any of its `paths`, as an ASGI app. The files need no API key, since they ask for it."""
 
     def __init__(self, read_reports: ReadReports, closed: asyncio.Future[RequestError]) -> None:
@@ -91,4 +91,4 @@ class Page:
 
 
 def _path_of(file: Path) -> str:
-    return "/" if file.name == "index.html" else f"/page/{file.name}"
+    return "/" if file.name == "index.html" else f"/web/{file.name}"

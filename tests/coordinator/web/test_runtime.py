@@ -10,7 +10,7 @@ import msgspec
 import pytest
 from playwright.sync_api import expect
 
-from rapidmoe.coordinator.page.report import placements
+from rapidmoe.coordinator.web.report import placements
 from rapidmoe.launch.model.resolve import resolve_model
 from rapidmoe.launch.planning import Hardware, plan_for
 from rapidmoe.launch.supervision.runtime import describe_worker
@@ -19,7 +19,7 @@ import support
 from support import ggufs, published
 from support.browser import ended
 from support.launch import Launcher, Server, wait_until
-from support.page_model import PLAIN
+from support.web_model import PLAIN
 
 pytestmark = pytest.mark.browser
 
@@ -34,7 +34,7 @@ FEED_ONE_EVENT = """event => {
 
 
 def workers_of(server):
-    return server.ask("/page/reports")[1]["reports"][0]["status"]["workers"]
+    return server.ask("/web/reports")[1]["reports"][0]["status"]["workers"]
 
 
 def test_the_figures_move_while_an_answer_streams(tab):
@@ -77,13 +77,13 @@ def test_the_plan_of_several_workers_with_an_expert_cache_is_drawn(open_tab, bun
 
 
 @pytest.mark.parametrize("numa", ["local", "spread"])
-def test_the_plan_of_deepseek_on_seven_gpus_is_drawn(tab, page_server, tmp_path, numa):
+def test_the_plan_of_deepseek_on_seven_gpus_is_drawn(tab, web_server, tmp_path, numa):
     """No such server can start here, so the planner's plan is put into a real server's report."""
     (tmp_path / "config.json").write_text(json.dumps(published.DEEPSEEK_V3))
     spec = resolve_model(str(tmp_path)).spec
     hardware = Hardware(topology="4090x7", numa=numa)
     plan = plan_for(spec, hardware, hardware.host())
-    (report,) = page_server.ask("/page/reports")[1]["reports"]
+    (report,) = web_server.ask("/web/reports")[1]["reports"]
     workers = [describe_worker(worker, pid=0) for worker in (*plan.gpu_workers, *plan.cpu_workers)]
     report["status"]["workers"] = [msgspec.structs.replace(worker, loaded=1) for worker in workers]
     report |= {"placements": placements(plan, spec), "layers": spec.config.num_layers}
@@ -139,8 +139,8 @@ def test_loading_shows_progress_and_a_failure_in_it_shows_its_cause(open_tab, bu
         assert tab.chat_requests == []
 
 
-def test_a_dead_worker_is_named_in_every_tab_and_a_new_server_is_found(open_tab, page_bundle):
-    with Launcher(page_bundle, "--devices", "cpu,cpu", http=True) as server:
+def test_a_dead_worker_is_named_in_every_tab_and_a_new_server_is_found(open_tab, web_bundle):
+    with Launcher(web_bundle, "--devices", "cpu,cpu", http=True) as server:
         # With a feed each, these would use up the browser's six connections to the server.
         hidden_tabs = []
         for _ in range(6):
@@ -166,7 +166,7 @@ def test_a_dead_worker_is_named_in_every_tab_and_a_new_server_is_found(open_tab,
         hidden_tab.page.close()
     tab.photograph("dead-worker")
 
-    with Server(page_bundle, http=server.port):
+    with Server(web_bundle, http=server.port):
         expect(tab.ask("Hello.")).to_contain_text(PLAIN)
         expect(tab.banner).to_be_hidden()
         hidden_tabs[0].page.evaluate(HIDE_TAB, False)
@@ -174,9 +174,9 @@ def test_a_dead_worker_is_named_in_every_tab_and_a_new_server_is_found(open_tab,
     expect(tab.banner).to_contain_text("The server is shutting down.")
 
 
-def test_the_key_is_asked_for_until_it_is_right_and_lasts_for_the_tab(open_tab, page_bundle):
+def test_the_key_is_asked_for_until_it_is_right_and_lasts_for_the_tab(open_tab, web_bundle):
     key = "ключ with spaces"
-    with Server(page_bundle, http=0, api_key=key) as server:
+    with Server(web_bundle, http=0, api_key=key) as server:
         tab = open_tab(server.url)
         field = tab.page.get_by_label("API key", exact=True)
         expect(field).to_be_focused()

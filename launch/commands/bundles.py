@@ -17,7 +17,7 @@ from rapidmoe.moe.recipes import SPLIT_RECIPES, RecipeName
 log = logging.getLogger(__name__)
 
 
-@click.group("cache")
+@click.group("cache", short_help="List or delete converted and downloaded models.")
 def cache_commands() -> None:
     """Manage the bundles that were converted or downloaded, in RAPIDMOE_HOME."""
 
@@ -38,7 +38,7 @@ def remove_from_cache(names: tuple[str, ...], recipe: RecipeName | None) -> None
     cache.remove(names, recipe)
 
 
-@click.command()
+@click.command(short_help="Convert a model into a bundle, without serving it.")
 @click.argument("model")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Default: the cache that a launch uses.")
 @click.option(

@@ -23,7 +23,7 @@ def chat(connect: str | None, api_key: str | None) -> None:
     repl.chat(connect, api_key)
 
 
-@click.command("bench")
+@click.command("bench", short_help="Measure the speed of a running server.")
 @flags.connect
 @flags.api_key
 @click.option(

@@ -17,7 +17,7 @@ _DEFAULT_HTTP = "127.0.0.1:8000"
 _HOW_TO_INSTALL = "Install the extra from RapidMoE's folder, on every host: pip install '.[ray]'"
 
 
-@click.command(cls=settings.ConfigurableProgram)
+@click.command(cls=settings.ConfigurableProgram, short_help="Serve several replicas behind one address.")
 @flags.clustering
 @flags.planning
 @flags.serving

@@ -62,7 +62,12 @@ def _together(*decorators: _Decorator) -> _Decorator:
 
 # These say where a model goes, so `rapidmoe plan` has them too.
 planning = _together(
-    click.option("-m", "--model", metavar="M", help="owner/repo[@REVISION][:QUANT], a checkpoint, a GGUF or a bundle."),
+    click.option(
+        "-m",
+        "--model",
+        metavar="M",
+        help="owner/repo[@REVISION][:QUANT], a checkpoint, a GGUF or a bundle; default: Granite 1B-A400M.",
+    ),
     click.option(
         "--gpus",
         default="auto",
@@ -76,7 +81,12 @@ planning = _together(
         callback=parsers.parse_names,
         help="Split the layers among these, instead of --gpus.",
     ),
-    click.option("--numa", type=click.Choice(get_args(NumaMode)), default="auto", help="Bind and pin by node."),
+    click.option(
+        "--numa",
+        type=click.Choice(get_args(NumaMode)),
+        default="auto",
+        help="Which NUMA nodes hold the weights in host memory, and work on them; default: auto.",
+    ),
     click.option(
         "--topology", metavar="FILE", help=f"Instead of this host: a JSON file, or {', '.join(shipped_topologies())}."
     ),

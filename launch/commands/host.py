@@ -11,7 +11,7 @@ from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.reports import doctor, doctor_text, plan_report, plan_text
 
 
-@click.command(cls=settings.ConfigurableProgram)
+@click.command(cls=settings.ConfigurableProgram, short_help="Show whether a model fits, without downloading it.")
 @flags.planning
 @flags.as_json
 @flags.with_hardware
@@ -27,7 +27,7 @@ def plan(
         click.echo(plan_text.as_text(report))
 
 
-@click.command("doctor")
+@click.command("doctor", short_help="Check this machine and its GPUs.")
 @flags.as_json
 @reporting_errors
 def examine_host(as_json: bool) -> None:

@@ -16,7 +16,7 @@ from rapidmoe.moe.profile import RuleName
 from rapidmoe.moe.recipes import RecipeName
 
 
-@click.command()
+@click.command(short_help="Tune a bundle for quality, or for a target speed.")
 @click.argument("model", metavar="DIR")
 @flags.cached_recipe
 @click.option(
@@ -67,7 +67,7 @@ def calibrate(
     run_calibration(bundle, goal=goal, rule=rule, text=calibration)
 
 
-@click.command("eval")
+@click.command("eval", short_help="Measure how much a bundle differs from its source.")
 @click.argument("models", metavar="DIR...", nargs=-1, required=True)
 @click.option(
     "--text",

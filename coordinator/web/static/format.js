@@ -17,11 +17,11 @@ export function measured(value) {
 }
 
 /**
- * Returns a share as a percentage. It rounds down, so that only the whole is 100%.
+ * Returns a share as a percentage. Only nothing is 0%, and only the whole is 100%.
  * @param {number} share
  */
 export function percent(share) {
-  return `${Math.floor(100 * share + 1e-9)}%`;
+  return share > 0 && share < 0.01 ? "<1%" : `${Math.floor(100 * share + 1e-9)}%`;
 }
 
 /** @param {number} sizeBytes */

@@ -268,7 +268,9 @@ class Service:
             tool_format = generation.prompt.tool_format
             if tool_format and tool_format.past_calls_as_text and generation.answer.written_calls:
                 self._written_calls.remember(settings.cache_scope, choice.tool_calls, generation.answer.written_calls)
-        return Completion.from_choices(choices, self._usage_of(run))
+        usage = self._usage_of(run)
+        job.measure_with(lambda: usage)  # The job and the run would otherwise keep each other alive.
+        return Completion.from_choices(choices, usage)
 
     def _usage_of(self, run: GenerationRun) -> Usage:
         return self._usage.usage(

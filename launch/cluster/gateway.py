@@ -162,10 +162,12 @@ class Gateway:
         for_reports = replace(_for_replica(request, b""), target=REPORTS_PATH.encode())
         reports: list[Json] = []
         for part in (await self._ask_every_replica(for_reports)).values():
-            body = msgspec.json.decode(part.body)
             if part.status == HTTPStatus.UNAUTHORIZED:
-                raise RequestError("unauthorized", body["error"]["message"])
-            reports += body["reports"]
+                raise RequestError("unauthorized", msgspec.json.decode(part.body)["error"]["message"])
+            if part.status == HTTPStatus.OK:
+                reports += msgspec.json.decode(part.body)["reports"]
+        if not reports:
+            raise _no_replica()
         return reports
 
     async def _ask_every_replica(self, request: HttpRequest) -> dict[str, ReplyPart]:

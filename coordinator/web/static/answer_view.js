@@ -30,6 +30,7 @@ export class AnswerView {
   #compare = quietButton("Compare", () => this.#toggleComparison());
   #choose = quietButton("Continue with this", () => this.#chat.choose(this.#turn, this.#answer));
   #remove = quietButton("Remove", () => this.#chat.remove(this.#turn, this.#answer));
+  #withdraw = quietButton("Remove the question", () => this.#chat.withdraw(this.#turn));
   #copy = copyButton(() => this.#answer.text);
   #otherRefine = 0;
   #otherDial = new Slider("Other R", REFINE_STEP, (refine) => this.#showOtherRefine(refine));
@@ -47,7 +48,7 @@ export class AnswerView {
     this.#chat = chat;
     this.#turn = turn;
     this.#answer = answer;
-    const actions = [this.#copy, this.#retry, this.#compare, this.#choose, this.#remove];
+    const actions = [this.#copy, this.#retry, this.#compare, this.#choose, this.#remove, this.#withdraw];
     this.element = element("article", { class: "answer", "aria-label": "Answer" }, [
       this.#label,
       this.#reasoning,
@@ -97,6 +98,7 @@ export class AnswerView {
     this.#compare.hidden = !(chat.canAsk && chat.report?.has_residuals) || isEmpty(this.#answer);
     this.#choose.hidden = isChosen || !isLast || chat.generation !== null;
     this.#remove.hidden = isChosen || chat.generation !== null;
+    this.#withdraw.hidden = this.#turn.answers.length > 1 || this.#answer.text !== "" || chat.generation !== null;
     this.#comparison.hidden ||= this.#compare.hidden;
     this.#compare.ariaExpanded = String(!this.#comparison.hidden);
   }
@@ -137,14 +139,14 @@ export function describeEnding(answer) {
 }
 
 /** @param {Answer} answer */
-function describeFigures({ usage, options, tokensPerS, firstTokenS }) {
+function describeFigures({ usage, options, tokensPerS, firstTokenS, lastTokenS }) {
   if (!usage) {
     return "";
   }
   const tokens = counted(usage.completion_tokens, "token");
-  const wait = firstTokenS === null ? "" : ` in ${measured(firstTokenS)} s`;
-  // An answer that came in one piece has no rate.
-  const figures = tokensPerS ? [`${tokens} at ${measured(tokensPerS)} tokens/s`, `first${wait}`] : [tokens + wait];
+  const figures = tokensPerS
+    ? [`${tokens} at ${measured(tokensPerS)} tokens/s`, `first in ${measured(firstTokenS)} s`]
+    : [`${tokens} in ${measured(lastTokenS)} s`];
   const reused = number(usage.prompt_tokens_details.cached_tokens);
   figures.push(`${reused} of ${counted(usage.prompt_tokens, "prompt token")} reused`);
   if (options.refine !== null) {

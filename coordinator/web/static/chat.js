@@ -1,9 +1,10 @@
 // Holds the chat's state, and does all that changes it. The views only show it and call these methods.
 
-import { answerOptions, effectiveRefine, isEmpty, newAnswer, newConversation } from "./conversation.js";
+import { answerOptions, effectiveRefine, newAnswer, newConversation } from "./conversation.js";
 import { sentence } from "./format.js";
 import { Generation } from "./generation.js";
 import { ConversationStore } from "./store.js";
+import { recall, remember } from "./tab_storage.js";
 
 /** @import { Server } from "./server.js" */
 
@@ -11,16 +12,15 @@ const SAVE_INTERVAL_MS = 1000;
 
 export class Chat {
   /** This is the conversation on show. It is stored from its first question on. */
-  current = newConversation();
+  current = newConversation(recall("settings") ?? undefined);
   /** @type {ServerReport | null} This is the latest report. It outlasts the connection. */
   report = null;
   isOnline = false;
-  /** This says why the last save or retry failed. */
+  /** This says why the last retry failed. */
   notice = "";
   #server;
   #onChange;
   #store;
-  #storageProblem = "";
   /** @type {Map<Conversation, Generation>} An answer goes on while another conversation is shown. */
   #generations = new Map();
 
@@ -31,11 +31,11 @@ export class Chat {
   constructor(server, onChange) {
     this.#server = server;
     this.#onChange = onChange;
-    this.#store = new ConversationStore({
-      onChange: () => this.#followOtherTab(),
-      onSave: (problem) => (this.#storageProblem = problem),
+    this.#store = new ConversationStore(() => this.#followOtherTab());
+    addEventListener("pagehide", () => {
+      remember("settings", this.current.settings);
+      this.#generations.forEach((_, conversation) => this.#save(conversation));
     });
-    addEventListener("pagehide", () => this.#generations.forEach((_, conversation) => this.#save(conversation)));
   }
 
   get conversations() {
@@ -51,7 +51,7 @@ export class Chat {
   }
 
   get warning() {
-    return this.notice || this.#storageProblem;
+    return this.notice || this.#store.problem;
   }
 
   /** @param {ServerReport | null} report It is null when the server cannot be reached. */
@@ -86,7 +86,7 @@ export class Chat {
   }
 
   /**
-   * Answers again with the present settings and a new seed. The old answer goes only when the new one has begun.
+   * Answers again with the present settings and a new seed. The old answer goes only once the new one has some text.
    * @param {Turn} turn
    * @param {Answer} old
    */
@@ -95,7 +95,7 @@ export class Chat {
     const answer = newAnswer(answerOptions(conversation.settings, this.#connectedReport()));
     turn.answers.push(answer);
     const replaceOld = () => {
-      if (turn.answers.includes(old) && (isEmpty(old) || !isEmpty(answer))) {
+      if (turn.answers.includes(old) && (old.text === "" || answer.text !== "")) {
         turn.answers.pop();
         turn.answers[turn.answers.indexOf(old)] = answer;
       }
@@ -142,11 +142,27 @@ export class Chat {
     this.choose(turn, chosen);
   }
 
-  deleteCurrent() {
-    this.generation?.stop();
-    this.#store.delete(this.current);
-    this.current.turns = []; // So the end of its answer does not save it again.
-    this.open("");
+  /**
+   * Removes a question that has got no answer, so that the model no longer reads it.
+   * @param {Turn} turn
+   */
+  withdraw(turn) {
+    if (this.current.turns.length === 1) {
+      this.delete(this.current);
+    } else {
+      this.current.turns = this.current.turns.filter((other) => other !== turn);
+      this.#save(this.current);
+    }
+  }
+
+  /** @param {Conversation} conversation */
+  delete(conversation) {
+    this.#generations.get(conversation)?.stop();
+    this.#store.delete(conversation);
+    conversation.turns = []; // So the end of its answer does not save it again.
+    if (conversation === this.current) {
+      this.open("");
+    }
   }
 
   /**
@@ -180,6 +196,11 @@ export class Chat {
   }
 
   #followOtherTab() {
+    for (const conversation of this.#generations.keys()) {
+      if (!this.#store.find(conversation.id)) {
+        this.delete(conversation);
+      }
+    }
     if (!this.generation && this.current.turns.length > 0) {
       this.open(this.current.id);
     }

@@ -3,6 +3,7 @@
 import { effectiveRefine } from "./conversation.js";
 import { byId, setText } from "./dom.js";
 import { REFINE_STEP, Slider } from "./slider.js";
+import { recall, remember } from "./tab_storage.js";
 
 /** @import { Chat } from "./chat.js" */
 
@@ -25,8 +26,10 @@ export class Composer {
     byId("dial", HTMLElement).append(this.#dial.element);
     byId("temperature", HTMLElement).append(this.#temperature.element);
     this.#button.addEventListener("click", (event) => {
-      // The second click of a double click would stop what the first has sent.
-      if (chat.generation && event.detail < 2) {
+      if (event.detail > 1) {
+        return; // The first click of a double click has turned Send into Stop, or Stop into Send.
+      }
+      if (chat.generation) {
         chat.generation.stop();
       } else {
         this.#send();
@@ -39,6 +42,9 @@ export class Composer {
       }
     });
     this.#message.addEventListener("input", () => this.#fitMessage());
+    this.#message.value = recall("unsent-message") ?? "";
+    this.#fitMessage();
+    addEventListener("pagehide", () => remember("unsent-message", this.#message.value));
     this.#systemPrompt.addEventListener("input", () => chat.changeSettings({ systemPrompt: this.#systemPrompt.value }));
     byId("toggle-settings", HTMLButtonElement).addEventListener("click", () => this.#toggleSettings());
     byId("reset-settings", HTMLButtonElement).addEventListener("click", () => {

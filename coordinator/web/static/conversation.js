@@ -24,7 +24,8 @@ export function newAnswer(options) {
     ending: "interrupted",
     error: "",
     usage: null,
-    firstTokenS: null,
+    firstTokenS: 0,
+    lastTokenS: 0,
     tokensPerS: null,
   };
 }

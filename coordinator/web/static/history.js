@@ -44,7 +44,7 @@ export class ReportHistory {
   /**
    * Returns a period in which the counter `work` has grown, with a function that gives any counter's growth in it.
    *
-   * That is the last minute if the server has worked in it, and otherwise all the time since its start.
+   * That is the span of the kept reports if the server has worked in it, and otherwise all the time since its start.
    * @param {Counter} work
    */
   busyPeriod(work) {
@@ -52,7 +52,7 @@ export class ReportHistory {
     const latest = this.latest;
     const isRecent = work(latest) > work(oldest);
     return {
-      name: isRecent ? "in the last minute" : "since the start",
+      name: isRecent ? `in the last ${Math.round(latest.clock_s - oldest.clock_s)} s` : "since the start",
       /** @param {Counter} counter */
       growth: (counter) => Math.max(counter(latest) - (isRecent ? counter(oldest) : 0), 0),
     };

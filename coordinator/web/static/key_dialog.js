@@ -1,10 +1,9 @@
 // Asks for the API key, and remembers it for as long as the tab is open.
 
 import { byId } from "./dom.js";
+import { recall, remember } from "./tab_storage.js";
 
 /** @import { Server } from "./server.js" */
-
-const STORAGE_KEY = "rapidmoe.api-key";
 
 export class KeyDialog {
   #dialog = byId("key-dialog", HTMLDialogElement);
@@ -15,11 +14,7 @@ export class KeyDialog {
   constructor(server) {
     this.#server = server;
     byId("enter-key", HTMLButtonElement).addEventListener("click", () => this.#dialog.showModal());
-    try {
-      server.apiKey = sessionStorage.getItem(STORAGE_KEY) ?? "";
-    } catch {
-      // The browser blocks storage, so the key is asked for after each reload.
-    }
+    server.apiKey = recall("api-key") ?? "";
   }
 
   /** Returns once the user has entered another key. They may close the dialog first, to read their conversations. */
@@ -29,10 +24,6 @@ export class KeyDialog {
     this.#dialog.showModal();
     await new Promise((resolve) => this.#dialog.addEventListener("submit", resolve, { once: true }));
     this.#server.apiKey = this.#input.value.trim();
-    try {
-      sessionStorage.setItem(STORAGE_KEY, this.#server.apiKey);
-    } catch {
-      // See the constructor.
-    }
+    remember("api-key", this.#server.apiKey);
   }
 }

@@ -22,6 +22,8 @@ const composer = new Composer(chat);
 const sidebar = new Sidebar(chat);
 const transcript = new Transcript(chat);
 let isDrawPending = false;
+/** This is the address that has been acted on. The browser's differs from it until its event has arrived. */
+let shownHash = "";
 
 /** Draws the chat once for the next frame, however many tokens arrive before that. */
 function drawSoon() {
@@ -48,9 +50,6 @@ function draw() {
   }
 }
 
-/** This is the address that has been acted on. The browser's differs from it until its event has arrived. */
-let shownHash = "";
-
 function showAddress() {
   shownHash = location.hash;
   const showsRuntime = shownHash === RUNTIME_HASH;
@@ -66,9 +65,13 @@ function showAddress() {
 
 addEventListener("hashchange", showAddress);
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) {
-    chat.generation?.stop();
+  if (event.key !== "Escape" || event.isComposing) {
+    return;
+  }
+  if (sidebar.isOpen) {
     sidebar.setOpen(false);
+  } else {
+    chat.generation?.stop();
   }
 });
 showAddress();

@@ -78,6 +78,8 @@ function renderBlock({ kind, lines }, depth) {
       return renderList(readList(lines), depth);
     case "table":
       return renderTable(readTable(lines));
+    case "math":
+      return element("p", {}, [lines.join("\n")]);
     case "paragraph":
       return element("p", {}, renderInline(lines.join("\n").trim()));
   }
@@ -92,14 +94,15 @@ function renderCode({ language, code }) {
 }
 
 /**
- * Returns a list whose items keep the numbers that they were given, unless those only repeat the first.
+ * Returns a list whose items keep the numbers that they were given, unless those are all the same.
  * @param {ReturnType<typeof readList>} items
  * @param {number} depth
  */
 function renderList(items, depth) {
   const firstNumber = items[0].number;
+  const countsItself = items.every(({ number }) => number === firstNumber);
   const rendered = items.map(({ number, lines }) => {
-    return element("li", number === firstNumber ? {} : { value: String(number) }, renderNested(lines, depth));
+    return element("li", countsItself ? {} : { value: String(number) }, renderNested(lines, depth));
   });
   return firstNumber === null ? element("ul", {}, rendered) : element("ol", { start: String(firstNumber) }, rendered);
 }

@@ -3,15 +3,18 @@
 // It follows CommonMark and GitHub's tables, but is laxer about indentation, as models are.
 
 /**
- * @typedef {"fence" | "indented" | "heading" | "rule" | "quote" | "list" | "table" | "underlined" | "paragraph"} Kind
+ * @typedef {"fence" | "indented" | "math" | "heading" | "underlined" | "rule" | "quote" | "list" | "table"
+ *   | "paragraph"} Kind
  * @typedef {{ kind: Kind, lines: string[] }} Block
  */
 
-const OPENING_FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})(.*)$/s;
+const OPENING_FENCE = /^([ \t]*)(`{3,}(?=[^`]*$)|~{3,})(.*)$/s;
+const OPENING_MATH = /^\s*(?:\$\$|\\\[)/;
+const CLOSING_MATH = /\$\$|\\\]/;
 const HEADING = /^ {0,3}(#{1,6}) +(?=\S)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,80} *$/;
 const QUOTE = /^ {0,3}> ?/;
-const LIST_MARKER = /^( *)([-*+]|\d{1,9}[.)])(?: +|$)/;
+const LIST_MARKER = /^([ \t]*)([-*+]|\d{1,9}[.)])(?: +|$)/;
 const UNDERLINE = /^(?:={3,}|-{3,}) *$/;
 const CELL_BORDER = /`[^`]*`|\\\||(\|)/g;
 const DELIMITER_CELL = /^:?-+:?$/;
@@ -44,7 +47,7 @@ export function splitBlocks(lines) {
 export function readFence([opening, ...rest]) {
   const [, indent, , info] = OPENING_FENCE.exec(opening) ?? [];
   const isClosed = rest.length > 0 && closesFence(rest[rest.length - 1], opening);
-  const code = (isClosed ? rest.slice(0, -1) : rest).map((line) => dedent(line, indent.length));
+  const code = (isClosed ? rest.slice(0, -1) : rest).map((line) => dedent(line, indentOf(indent)));
   return { language: info.trim(), code: code.join("\n") };
 }
 
@@ -111,6 +114,7 @@ export function readTable(lines) {
 function kindAt(lines, index) {
   const line = lines[index];
   if (OPENING_FENCE.test(line)) return "fence";
+  if (OPENING_MATH.test(line) && !CLOSING_MATH.test(line.replace(OPENING_MATH, ""))) return "math";
   if (HEADING.test(line)) return "heading";
   if (RULE.test(line)) return "rule";
   if (QUOTE.test(line)) return "quote";
@@ -147,6 +151,10 @@ function endOf(kind, lines, start) {
       return start + 2;
     case "fence":
       return takeWhile((index) => !closesFence(lines[index], first)) + 1;
+    case "math": // Its lines may look like a list or a quotation. TeX allows no blank one.
+      return takeWhile(
+        (index) => !isBlank(lines[index]) && (index === start + 1 || !CLOSING_MATH.test(lines[index - 1])),
+      );
     case "indented":
       return takeWhile((index) => isBlank(lines[index]) || indentOf(lines[index]) >= CODE_INDENT);
     case "quote":
@@ -208,7 +216,7 @@ function isNextItem(line, firstItem) {
 
 /** @param {string} item */
 function isNumbered(item) {
-  return /^ *\d/.test(item);
+  return /^\s*\d/.test(item);
 }
 
 /**
@@ -245,7 +253,7 @@ function isBlank(line) {
 
 /** @param {string} line */
 function indentOf(line) {
-  return line.search(/[^ ]|$/);
+  return line.slice(0, line.search(/[^ \t]|$/)).replaceAll("\t", " ".repeat(CODE_INDENT)).length;
 }
 
 /**
@@ -253,5 +261,11 @@ function indentOf(line) {
  * @param {number} maxSpaces
  */
 function dedent(line, maxSpaces) {
-  return line.slice(Math.min(indentOf(line), maxSpaces));
+  let spaces = 0;
+  let start = 0;
+  while (spaces < maxSpaces && (line[start] === " " || line[start] === "\t")) {
+    spaces += indentOf(line[start]);
+    start += 1;
+  }
+  return line.slice(start);
 }

@@ -1,16 +1,17 @@
 // Turns the code spans, emphasis and links of Markdown into elements.
 //
-// What it does not understand stays as it was written. That includes HTML, TeX and most backslashes.
+// What it does not understand stays as it was written. That includes HTML, TeX and backslashes.
 
 import { element } from "./dom.js";
 
 // The repetitions are bounded, so that the time stays linear in the text's length.
 const MARKUP = new RegExp(
   [
-    /\\(?<escaped>[*_`~|])/,
+    /(?<tex>\\[([][^`]{1,1000}?\\[)\]]|\$\$[^$`]{1,1000}\$\$|\$(?=\S)[^$`\n]{1,200}(?<=\S)\$(?!\d))/,
+    /(?<escaped>\\[*_`~])/,
     /(?<backticks>`+)/,
     /(?<image>!?)\[(?<label>[^[\]\n]{0,500})\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
-    /(?<address>\bhttps?:\/\/[\w#$%&+,./:;=?@~()-]{1,2000})/,
+    /(?<address>\bhttps?:\/\/[\w#$%&+,./:;=?@~()\u00c0-\u1fff-]{1,2000})/,
     /(?<marker>\*+|_+|~+)/,
   ]
     .map((pattern) => pattern.source)
@@ -34,11 +35,11 @@ export function renderInline(source, { allowsLinks = true } = {}) {
   const markup = new RegExp(MARKUP);
   let position = 0;
   for (let match = markup.exec(source); match; match = markup.exec(source)) {
-    const { escaped, backticks, image, label, target, address, marker } = match.groups ?? {};
+    const { tex, escaped, backticks, image, label, target, address, marker } = match.groups ?? {};
     output.add(source.slice(position, match.index));
     position = markup.lastIndex;
-    if (escaped) {
-      output.add(escaped);
+    if (tex || escaped) {
+      output.add(match[0]);
     } else if (backticks) {
       const end = findBackticks(source, backticks.length, position);
       if (end === null) {
@@ -92,8 +93,9 @@ class InlineOutput {
     const symbol = marker[0];
     const needsWordBoundary = symbol === "_";
     const canClose = /\S/.test(before) && !(needsWordBoundary && LETTER_OR_DIGIT.test(after));
-    const canOpen =
-      /\S/.test(after) && !OPERAND_END.test(before) && !(needsWordBoundary && LETTER_OR_DIGIT.test(before));
+    const isAlternative = marker === "**" && before === "/" && LETTER_OR_DIGIT.test(after); // As in **yes**/**no**.
+    const followsOperand = OPERAND_END.test(before) && !isAlternative;
+    const canOpen = /\S/.test(after) && !followsOperand && !(needsWordBoundary && LETTER_OR_DIGIT.test(before));
     const count = canClose ? this.#close(symbol, marker.length) : marker.length;
     if (canOpen && count > 0 && this.#openers.length < MAX_OPEN_MARKERS) {
       this.#openers.push({ index: this.nodes.length, symbol, count });

@@ -14,7 +14,7 @@ export class Sidebar {
   /** @param {Chat} chat */
   constructor(chat) {
     this.#chat = chat;
-    this.#toggle.addEventListener("click", () => this.setOpen(this.#toggle.ariaExpanded !== "true"));
+    this.#toggle.addEventListener("click", () => this.setOpen(!this.isOpen));
     byId("sidebar", HTMLElement).addEventListener("click", (event) => {
       if (event.target instanceof HTMLAnchorElement) {
         this.setOpen(false);
@@ -23,9 +23,14 @@ export class Sidebar {
     byId("export", HTMLButtonElement).addEventListener("click", () => this.#export());
     byId("delete", HTMLButtonElement).addEventListener("click", () => {
       if (confirm(`Delete “${titleOf(chat.current)}”? This cannot be undone.`)) {
-        chat.deleteCurrent();
+        chat.delete(chat.current);
+        this.setOpen(false);
       }
     });
+  }
+
+  get isOpen() {
+    return this.#toggle.ariaExpanded === "true";
   }
 
   update() {
@@ -45,6 +50,7 @@ export class Sidebar {
   setOpen(isOpen) {
     this.#toggle.ariaExpanded = String(isOpen);
     document.body.classList.toggle("sidebar-open", isOpen);
+    this.#toggle.focus(); // On a wide screen it is hidden, and this does nothing.
   }
 
   #export() {

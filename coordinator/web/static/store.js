@@ -1,21 +1,17 @@
 // Keeps the conversations in the browser's local storage, each under a key of its own.
 
-const KEY_PREFIX = "rapidmoe.conversation.v1.";
+import { counted } from "./format.js";
 
-/**
- * @typedef {object} StoreListener
- * @property {() => void} onChange Another tab has saved or deleted a conversation.
- * @property {(problem: string) => void} onSave The problem is the empty string if the conversation was stored.
- */
+const KEY_PREFIX = "rapidmoe.conversation.v1.";
 
 export class ConversationStore {
   /** @type {Map<string, Conversation>} It also has those that could not be stored. */
   #byId = new Map();
-  #listener;
+  /** @type {Map<Conversation, unknown>} This has the error of each conversation whose last save failed. */
+  #unsaved = new Map();
 
-  /** @param {StoreListener} listener */
-  constructor(listener) {
-    this.#listener = listener;
+  /** @param {() => void} onChange It is called when another tab has saved or deleted a conversation. */
+  constructor(onChange) {
     try {
       Object.keys(localStorage).forEach((key) => this.#load(key));
     } catch {
@@ -23,8 +19,20 @@ export class ConversationStore {
     }
     addEventListener("storage", (event) => {
       this.#load(event.key ?? "");
-      listener.onChange();
+      onChange();
     });
+  }
+
+  /** Returns why some conversation is not stored, or the empty string if all are. */
+  get problem() {
+    const [error] = this.#unsaved.values();
+    if (!error) {
+      return "";
+    }
+    const unsaved = `A reload would lose the latest part of ${counted(this.#unsaved.size, "conversation")}`;
+    return error instanceof DOMException && error.name === "QuotaExceededError"
+      ? `${unsaved}, because the browser's storage is full. Export what you need, or delete older ones.`
+      : `${unsaved}, because the browser blocks this page's storage. Export what you need.`;
   }
 
   /** Returns the conversations, with the latest first. */
@@ -43,7 +51,6 @@ export class ConversationStore {
    */
   save(conversation) {
     conversation.updatedMs = Date.now();
-    let problem = "";
     try {
       const stored = read(KEY_PREFIX + conversation.id);
       if (stored && stored.revision !== conversation.revision) {
@@ -53,22 +60,24 @@ export class ConversationStore {
       const revision = conversation.revision + 1;
       localStorage.setItem(KEY_PREFIX + conversation.id, JSON.stringify({ ...conversation, revision }));
       conversation.revision = revision;
+      this.#unsaved.delete(conversation);
     } catch (error) {
-      const isFull = error instanceof DOMException && error.name === "QuotaExceededError";
-      problem = isFull
-        ? "The browser's storage is full, so this conversation is not being saved. Export it, or delete older ones."
-        : "The browser blocks this page's storage, so conversations are not being saved. Export those that you need.";
+      this.#unsaved.set(conversation, error);
     }
     this.#byId.set(conversation.id, conversation);
-    this.#listener.onSave(problem);
   }
 
-  /** @param {Conversation} conversation */
+  /**
+   * Deletes a conversation, and stores any that were waiting for its room.
+   * @param {Conversation} conversation
+   */
   delete(conversation) {
     this.#byId.delete(conversation.id);
+    this.#unsaved.delete(conversation);
     if (conversation.revision > 0) {
       localStorage.removeItem(KEY_PREFIX + conversation.id);
     }
+    [...this.#unsaved.keys()].forEach((waiting) => this.save(waiting));
   }
 
   /** @param {string} key */

@@ -123,6 +123,7 @@ interface Answer {
   ending: "complete" | "context full" | "stopped" | "interrupted" | "failed";
   error: string;
   usage: Usage | null;
-  firstTokenS: number | null;
+  firstTokenS: number;
+  lastTokenS: number;
   tokensPerS: number | null;
 }

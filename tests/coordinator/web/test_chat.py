@@ -1,5 +1,6 @@
 """Chatting in the page, against a real server."""
 
+import json
 import re
 
 import pytest
@@ -14,6 +15,12 @@ pytestmark = pytest.mark.browser
 
 def figures(answer):
     return answer.locator(".figures").inner_text().replace("\xa0", " ")
+
+
+def event(tokens, **delta):
+    """Returns a piece of a stream, after which so many tokens have been generated."""
+    usage = {"prompt_tokens": 9, "completion_tokens": tokens, "prompt_tokens_details": {"cached_tokens": 0}}
+    return f"data: {json.dumps({'choices': [{'delta': delta}], 'usage': usage | {'mean_refined': 1}})}\n\n"
 
 
 def counted_refine(answer):
@@ -64,12 +71,18 @@ def test_the_settings_start_as_the_servers_and_reach_it(tab):
 
 
 def test_stop_ends_the_request_and_keeps_the_answer_with_its_figures(tab, web_server):
+    def cancellations():
+        return re.findall(r'requests_total{outcome="cancelled"} (\S+)', web_server.ask("/metrics")[1])
+
+    earlier = cancellations()
     answer = tab.send("Forever.")
     expect(answer.locator(".figures")).to_contain_text("tokens/s")
-    tab.button("Stop").click()
+    tab.message.fill("Half a thought")
+    tab.button("Stop").dblclick(delay=100)
     expect(ended(answer)).to_contain_text("Stopped.")
     assert re.match(r"[\d,]+ tokens at [\d,.]+ tokens/s .* reused · R 1, counted", figures(answer))
-    wait_until(lambda: 'outcome="cancelled"' in web_server.ask("/metrics")[1])
+    wait_until(lambda: cancellations() != earlier)
+    expect(tab.message).to_have_value("Half a thought")
     tab.ask("Thanks.")
     assert tab.chat_requests[-1]["messages"][1]["content"].startswith("On and on.")
 
@@ -93,6 +106,44 @@ def test_a_retry_that_fails_keeps_the_earlier_answer(tab):
     tab.page.reload()
     expect(tab.answers).to_have_count(1)
     expect(tab.answers).to_contain_text(PLAIN)
+
+
+def test_a_retry_that_breaks_off_in_its_reasoning_keeps_the_earlier_answer(tab):
+    tab.ask("Hello.")
+    tab.page.route("**/completions", lambda route: route.fulfill(body=event(1, reasoning_content="Hmm")))
+    with tab.page.expect_event("requestfinished", lambda request: request.method == "POST"):
+        tab.button("Retry").click()
+    tab.ask("Next.")
+    assert tab.chat_requests[-1]["messages"][1]["content"] == PLAIN
+
+
+def test_the_speed_is_that_at_which_the_pieces_arrive(tab):
+    """The browser's clock moves only when the test moves it."""
+    tab.wait_for_state("ready")
+    tab.page.evaluate("""() => {
+        window.nowMs = 0;
+        performance.now = () => nowMs;
+        const start = (stream) => (window.push = (text) => stream.enqueue(new TextEncoder().encode(text)));
+        window.fetch = async () => new Response(new ReadableStream({ start }));
+    }""")
+    answer = tab.send("Hello.")
+    for now_ms, tokens, shown in [
+        (500, 2, "2 tokens in 0.5 s"),
+        (501, 4, "4 tokens in 0.5 s"),
+        (2500, 52, "52 tokens at 25 tokens/s · first in 0.5 s"),
+    ]:
+        tab.page.evaluate("([time, text]) => { nowMs = time; push(text); }", [now_ms, event(tokens, content="a")])
+        expect(answer.locator(".figures")).to_contain_text(shown)
+
+
+def test_a_question_that_got_no_answer_can_be_removed(tab):
+    tab.ask("First.")
+    tab.page.route("**/completions", lambda route: route.abort(), times=1)
+    expect(tab.ask("Lost.")).to_contain_text("Interrupted")
+    tab.button("Remove the question").click()
+    expect(tab.answers).to_have_count(1)
+    tab.ask("Second.")
+    assert [message["content"] for message in tab.chat_requests[-1]["messages"]] == ["First.", PLAIN, "Second."]
 
 
 def test_a_refused_question_says_why_and_does_not_block_the_next(tab):

@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
@@ -13,7 +14,7 @@ REFERENCE = MarkdownIt("commonmark", {"html": False}).enable(["table", "striketh
 WORDS = ["expert", "base_bytes", "R", "2 * 3", "a < b", "слово", "层", "(aside)", "end."]
 FRAGMENTS = [
     *("*", "**", "***", "_", "__", "~~", "`", "```", "\\", "[", "]", "![", "](", "(", ")", "|", "|-|", "#", "# ", "> "),
-    *("- ", "1. ", "---", "===", " ", "    ", "\t", "\n", "\n", "\n\n", "\r\n", "\u2028", "<", ">", '"', "&", "://"),
+    *("- ", "1. ", "---", "===", " ", "    ", "\t", "\n", "\n", "\n\n", "\r\n", "\u2028", "<", ">", '"', "&", "$"),
     *("javascript:", "http://", "http://x.test/", "mailto:", "img src=x onerror=y", "ж", "ю", "я"),
 ]
 TAGS = {
@@ -129,7 +130,8 @@ def jumbles(count):
 
 def test_well_formed_markdown_has_the_structure_that_markdown_it_gives_it(render):
     texts = ["\n".join(blocks(random.Random(seed), depth=0)) for seed in range(400)]
-    texts += ["Steps:\n- one\n  - two\n- three\nlazy", "Code:\n\n    x = 1\n\n    y\n\nDone", "***a*** _b_ \\*c\\*"]
+    texts += ["Steps:\n- one\n  - two\n- three\nlazy", "Code:\n\n    x = 1\n\n    y\n\nDone", "***a*** _b_"]
+    texts += ["- a\n\t- b", "1. Run:\n\t```\n\tmake\n\t```", "**yes**/**no** for **$5** or **$10**"]
     for text, html in zip(texts, render(texts), strict=True):
         assert Outline(html).items == Outline(REFERENCE.render(text)).items, text
 
@@ -140,12 +142,23 @@ def test_well_formed_markdown_has_the_structure_that_markdown_it_gives_it(render
         "x**2 + y**2 and src/*/tests/*",
         "Define __init__ and my_long_name_",
         r"\(\mathbf{x}_i + \mathbf{y}_{j}\) and C:\Users\me",
+        "$$\nf(x) = a\n- b\n+ c\n> 0\n$$",
+        "\\[\n- b *c*\n\\]",
+        r"$\|x\|_2$ and $f\big|_{x=0} + |_y_$",
+        r"C:\Users\_me\*.txt",
         "items[0](x) and [a]: b &amp; <T>",
     ],
 )
 def test_code_and_tex_outside_backticks_stay_as_they_were_written(render, text):
     (html,) = render([text])
     assert Outline(html).items == [("p", None), *text.split(), "/p"]
+
+
+def test_items_keep_their_numbers_and_addresses_their_letters(render):
+    restarted, repeated, address = render(["1. a\n2. b\n\n1. c", "1. a\n1. b", "See (https://x.test/Москва)."])
+    assert re.findall(r'value="(\d)"', restarted) == ["1", "2", "1"]
+    assert "value=" not in repeated
+    assert ("a", "https://x.test/Москва") in Outline(address).items
 
 
 def test_any_text_keeps_its_letters_and_gives_only_harmless_elements(render):
@@ -155,7 +168,7 @@ def test_any_text_keeps_its_letters_and_gives_only_harmless_elements(render):
             assert tag in TAGS
             assert attributes.keys() <= ATTRIBUTES
             assert re.match("http|mailto:", attributes.get("href", "http")), text
-        assert set(re.findall("[жюя]", text)) <= set(html), text
+        assert not Counter(re.findall(r"[жюя\\$]", text.replace("\\|", ""))) - Counter(html), text
 
 
 def test_streaming_ends_in_what_the_whole_text_gives(render):
@@ -164,6 +177,23 @@ def test_streaming_ends_in_what_the_whole_text_gives(render):
 
 
 def test_a_model_that_repeats_one_symbol_cannot_crash_the_page(render):
-    units = ["> ", "- ", "*a ", "*a* ", "[", "[a](http://(", "` ``", "|", " ", "1. a\n", "a|b\n", "http://", "~", "\n"]
+    units = [
+        "> ",
+        "- ",
+        "*a ",
+        "*a* ",
+        "[",
+        "[a](http://(",
+        "` ``",
+        "|",
+        " ",
+        "1. a\n",
+        "a|b\n",
+        "http://",
+        "~",
+        "\\(",
+        "$",
+        "\n",
+    ]
     texts = [unit * 30_000 + "end" for unit in units]
     assert all("end" in html for html in render(texts))

@@ -36,6 +36,7 @@ VERSION_1 = {
                         "mean_refined": refine + 0.1,
                     },
                     "firstTokenS": 0.25,
+                    "lastTokenS": 0.49,
                     "tokensPerS": 12.5,
                 }
                 for refine, text in ((2, "Nobody."), (6, "A model."))
@@ -117,7 +118,10 @@ def test_two_tabs_that_change_one_conversation_at_once_both_keep_theirs(tab, ope
     expect(other.page.locator(".question")).to_have_text(["First.", "Slow.", "Quick."])
 
 
-def test_full_storage_is_reported_and_the_chat_can_still_be_exported_for_the_repl(tab):
+def test_with_full_storage_a_chat_can_be_exported_for_the_repl_and_is_saved_once_there_is_room(tab):
+    tab.ask("Old. " * 200)
+    tab.link("New conversation").click()
+    expect(tab.answers).to_have_count(0)
     tab.page.evaluate("""() => {
         for (let size = 1 << 23; size > 0; size >>= 1) {
             try { localStorage.setItem(`filler ${size}`, "x".repeat(size)); } catch {}
@@ -129,6 +133,33 @@ def test_full_storage_is_reported_and_the_chat_can_still_be_exported_for_the_rep
         tab.button("Export").click()
     loaded = Conversation.load(download.value.path())
     assert [turn.content for turn in loaded.turns] == ["Привет.", PLAIN]
+
+    titles(tab).last.click()
+    expect(tab.page.locator(".question")).to_contain_text("Old.")
+    tab.page.once("dialog", lambda dialog: dialog.accept())
+    tab.button("Delete").click()
+    expect(tab.page.get_by_role("alert")).to_be_hidden()
+    tab.page.reload()
+    expect(titles(tab)).to_have_text(["Привет."])
+
+
+def test_a_reload_keeps_what_has_been_typed_but_not_sent(tab):
+    tab.message.fill("Half a thought")
+    tab.button("Settings").click()
+    tab.page.get_by_label("System prompt").fill("Be brief.")
+    tab.page.reload()
+    expect(tab.message).to_have_value("Half a thought")
+    expect(tab.page.get_by_label("System prompt")).to_have_value("Be brief.")
+
+
+def test_a_conversation_that_another_tab_deletes_stays_deleted(tab, open_tab):
+    tab.page.route("**/completions", lambda route: None)  # The answer never comes.
+    tab.send("Hello.")
+    other = open_tab(tab.page.url, beside=tab)
+    other.page.once("dialog", lambda dialog: dialog.accept())
+    other.button("Delete").click()
+    expect(tab.answers).to_have_count(0)
+    assert tab.page.evaluate("localStorage.length") == 0
 
 
 def test_deleting_asks_first_and_also_ends_an_answer(tab):

@@ -233,7 +233,9 @@ def main() -> None:
 
     text = read_text(args.text)[:TEXT_CHARACTERS]
     print(f"{psutil.cpu_count()} CPUs; flags: {' '.join(server_flags) or 'none'}")
-    with Launcher(args.model, "--kv-tokens", KV_TOKENS, *server_flags, http=True) as server, server.client() as client:
+    # Evicted prefixes would fill their share of host memory during the soak, and so hide any leak.
+    memory_flags = ["--kv-tokens", KV_TOKENS, "--prefix-memory", "off"]
+    with Launcher(args.model, *memory_flags, *server_flags, http=True) as server, server.client() as client:
         tokens = client.tokenize(prompt=text)
         measure_batching(client, tokens)
         measure_follow_up(client, text)

@@ -4,6 +4,7 @@ Both sides run a stack of such layers, so that no layer's weights or state stay 
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from measurement import RAPIDMOE, Measurement, Options, Timing, warm_mean
 from model_writer import HEAD_DIM, ModelWriter
+from peers import PeerError
 from torch import Tensor
 
 from rapidmoe.gpu_worker.batches import empty_batch
@@ -149,13 +151,18 @@ def measure(options: Options, folder: Path) -> Iterator[Measurement]:
         hollow = write_model(folder / "hollow.gguf", HOLLOW)
         os.sync()
 
+    peers = list(options.peers)
     for _ in range(options.rounds):
         host.stream.pin(options.cpus)
         yield Timing(DECODE, RAPIDMOE, warm_mean(partial(timed, decode), DECODE_TOKENS) / LAYERS)
         yield Timing(PREFILL, RAPIDMOE, warm_mean(partial(timed, prefill), 1) / LAYERS)
         os.sched_setaffinity(0, options.cpus)
-        for peer in options.peers:
+        for peer in list(peers):
             decode_s = partial(peer.decode_s, threads=options.threads, tokens=DECODE_TOKENS)
             prefill_s = partial(peer.prefill_s, threads=options.threads, tokens=PROMPT_TOKENS)
-            yield Timing(DECODE, peer.name, peer_layer_s(decode_s, real, hollow))
-            yield Timing(PREFILL, peer.name, peer_layer_s(prefill_s, real, hollow))
+            try:
+                yield Timing(DECODE, peer.name, peer_layer_s(decode_s, real, hollow))
+                yield Timing(PREFILL, peer.name, peer_layer_s(prefill_s, real, hollow))
+            except PeerError as error:  # Not every peer reads this architecture's fused tensors.
+                print(f"{peer.name} is left out of the delta layer, because {error}", file=sys.stderr)
+                peers.remove(peer)

@@ -52,7 +52,7 @@ export class ReportHistory {
     const latest = this.latest;
     const isRecent = work(latest) > work(oldest);
     return {
-      name: isRecent ? `in the last ${Math.round(latest.clock_s - oldest.clock_s)} s` : "since the start",
+      name: isRecent ? `in the last ${Math.round(latest.clock_s - oldest.clock_s)}\u00a0s` : "since the start",
       /** @param {Counter} counter */
       growth: (counter) => Math.max(counter(latest) - (isRecent ? counter(oldest) : 0), 0),
     };

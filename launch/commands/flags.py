@@ -13,7 +13,7 @@ from rapidmoe.coordinator.planner.inputs import NumaMode
 from rapidmoe.launch.commands import parsers, settings
 from rapidmoe.launch.commands.program import reporting_errors
 from rapidmoe.launch.hardware.topology import confined_to, shipped_topologies
-from rapidmoe.launch.model.sources import RecipeChoice
+from rapidmoe.launch.model.sources import DEFAULT_MODEL, RecipeChoice
 from rapidmoe.launch.planning import Hardware
 from rapidmoe.launch.steps import LaunchOptions
 from rapidmoe.moe.recipes import RecipeName
@@ -66,7 +66,7 @@ planning = _together(
         "-m",
         "--model",
         metavar="M",
-        help="owner/repo[@REVISION][:QUANT], a checkpoint, a GGUF or a bundle; default: Granite 1B-A400M.",
+        help=f"owner/repo[@REVISION][:QUANT], a checkpoint, a GGUF or a bundle; default: {DEFAULT_MODEL}.",
     ),
     click.option(
         "--gpus",

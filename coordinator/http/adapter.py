@@ -1,7 +1,7 @@
 """Defines what each HTTP API must provide: a translation of its request to `Generate`, and of the answer back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -63,8 +63,8 @@ class Adapter(ABC):
     def error_event(self, error: RequestError) -> bytes:
         """Returns the event that ends a stream early."""
 
-    def report_usage(self, usage: Usage | None) -> None:  # noqa: B027
-        """Takes note of what the request has used so far. Only some APIs can put that into a stream."""
+    def refresh_usage(self, usage_so_far: Callable[[], Usage | None]) -> None:  # noqa: B027
+        """Reads what the request has used so far, if the next events are to carry that. Most streams have no need."""
 
     def keep_alive_event(self) -> bytes:
         """Returns what a stream sends when it has been silent for a while. Clients skip a comment."""

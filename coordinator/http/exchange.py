@@ -114,7 +114,7 @@ class Exchange:
                 timer.cancel()
             deltas = Delta.joined_by_choice(self._unsent)
             self._unsent = []
-            self._adapter.report_usage(self._job.usage_so_far())
+            self._adapter.refresh_usage(self._job.usage_so_far)
             events = [event for delta in deltas for event in await _format(self._delta_events, delta)]
             if not events and loop.time() >= keep_alive_at_s:
                 events = [self._adapter.keep_alive_event()]

@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import ClassVar
 
@@ -92,8 +92,8 @@ class _OpenAIAdapter(Adapter):
         usage = _usage(completion.usage)
         return self._common_fields | {"object": self._RESPONSE_OBJECT, "choices": choices, "usage": usage}
 
-    def report_usage(self, usage: Usage | None) -> None:
-        if usage and self._repeats_usage:
+    def refresh_usage(self, usage_so_far: Callable[[], Usage | None]) -> None:
+        if self._repeats_usage and (usage := usage_so_far()):
             self._usage_so_far = {"usage": _usage(usage)}
 
     def delta_events(self, delta: Delta) -> Iterator[bytes]:

@@ -21,7 +21,6 @@ interface ServerStatus {
   model: string;
   pid: number;
   workers: WorkerStatus[];
-  context: number;
   refine: number;
   max_refine: number;
   running: number;
